@@ -1,0 +1,106 @@
+"""In-memory caches, each with a bound."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ext.errors import InvalidArgument
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Stats(NamedTuple):
+    """What a store holds, and how it has been used."""
+
+    entries: int
+    bytes: int
+    hits: int
+    misses: int
+    evictions: int
+
+
+class Store:
+    """A thread-safe LRU bounded by entries and bytes. Eviction only drops the store's own reference."""
+
+    def __init__(self, max_entries: int = 4096, max_bytes: int = 1 << 30) -> None:
+        if max_entries < 0 or max_bytes < 0:
+            raise InvalidArgument(f"a cache's bounds cannot be negative: got {max_entries} and {max_bytes}")
+        self.max_entries = max_entries
+        self.max_bytes = max_bytes
+        self._items: OrderedDict[tuple[str, Hashable], tuple[Any, int]] = OrderedDict()
+        self._bytes = self._hits = self._misses = self._evictions = 0
+        self._lock = threading.RLock()
+        _stores.add(self)
+
+    def get(self, namespace: str, key: Hashable, kind: type[V]) -> V | None:
+        """The value under `key`, if there is one and it is a `kind`."""
+        with self._lock:
+            value, _ = self._items.get((namespace, key), (None, 0))
+            if value is None or not isinstance(value, kind):
+                self._misses += 1
+                return None
+            self._items.move_to_end((namespace, key))
+            self._hits += 1
+            return value
+
+    def put(self, namespace: str, key: Hashable, value: object, nbytes: int = 0) -> None:
+        """Keep `value`. One that is larger than the whole store is not kept, and evicts nothing."""
+        with self._lock:
+            self._drop((namespace, key))
+            if nbytes > self.max_bytes:
+                return
+            self._items[namespace, key] = (value, nbytes)
+            self._bytes += nbytes
+            while len(self._items) > self.max_entries or self._bytes > self.max_bytes:
+                self._drop(next(iter(self._items)))
+                self._evictions += 1
+
+    def clear(self, namespace: str | None = None) -> None:
+        """Drop every entry, or those of one namespace."""
+        with self._lock:
+            for key in [key for key in self._items if namespace in (None, key[0])]:
+                self._drop(key)
+
+    def stats(self) -> Stats:
+        """The store's counters."""
+        with self._lock:
+            return Stats(len(self._items), self._bytes, self._hits, self._misses, self._evictions)
+
+    def _drop(self, key: tuple[str, Hashable]) -> None:
+        self._bytes -= self._items.pop(key, (None, 0))[1]
+
+
+class Memo(Generic[K, V]):
+    """A bounded dict for paths that cannot afford a lock: `get` is the dict's own, and a full memo empties."""
+
+    def __init__(self, max_entries: int) -> None:
+        self._items: dict[K, V] = {}
+        self._max_entries = max_entries
+        self.get = self._items.get
+        self.clear = self._items.clear
+
+    def put(self, key: K, value: V) -> V:
+        """Keep `value`, and return it."""
+        if len(self._items) >= self._max_entries:
+            self._items.clear()
+        self._items[key] = value
+        return value
+
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    # A thread that held a lock at the fork does not exist in the child, and would never release it.
+    for store in _stores:
+        store._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)

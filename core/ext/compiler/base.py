@@ -1,0 +1,98 @@
+"""The compiler contract."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import ClassVar, Literal
+
+from ext import dtypes
+from ext.compiler.ir import Kernel, walk
+from ext.compiler.properties import Properties
+from ext.errors import ResourceLimit, Unsupported, show_lines
+
+ENTRY_POINT = "ext_kernel"  # the same for all, so that compiled code does not depend on a kernel's name
+
+
+class Compiler(ABC):
+    """Turns IR into code for one target. It needs no device, and is cheap to construct."""
+
+    #: The language's tag, such as "cuda" or "wgsl".
+    language: ClassVar[str]
+    #: The file extension of what `source` returns.
+    extension: ClassVar[str]
+    #: False where compiling costs less than reading a file.
+    cacheable: ClassVar[bool] = True
+
+    def __init__(self, properties: Properties) -> None:
+        self.properties = self.narrow(properties)
+
+    def narrow(self, properties: Properties) -> Properties:
+        """The device's properties, less what this language cannot reach."""
+        return properties
+
+    @abstractmethod
+    def source(self, kernel: Kernel) -> str:
+        """The generated code, for people to read."""
+
+    @abstractmethod
+    def compile(self, kernel: Kernel) -> bytes:
+        """The code that the engine loads. It may be cached on disk, so it holds no addresses."""
+
+    @abstractmethod
+    def version(self) -> str:
+        """All that decides the code besides the IR and the properties: architecture, flags, tool versions."""
+
+    def access(self, kernel: Kernel) -> tuple[Literal["read", "write"], ...]:
+        """How the compiled code uses each buffer."""
+        return tuple(buffer.attr for buffer in kernel.buffers)
+
+    def transfer(self, kernel: Kernel) -> Literal["immediate", "uniform"]:
+        """Whether the parameter block travels with the launch itself, or in a buffer."""
+        return "immediate"
+
+    def check(self, kernel: Kernel) -> None:
+        """Refuse a kernel that is over the target's limits, before any driver sees it."""
+        limits = self.properties
+        for resource, needed, limit in (
+            ("threads in a group", kernel.group_size(limits.group_size), limits.max_group_size),
+            ("bytes of shared memory", kernel.array_bytes("shared"), limits.max_shared_bytes),
+            ("bytes of local arrays", kernel.array_bytes("local"), limits.max_local_bytes),
+            ("buffers", len(kernel.buffers), limits.max_buffers),
+        ):
+            if needed > limit:
+                raise ResourceLimit.over(kernel.name, resource, needed, limit)
+        for node in (*walk(kernel.body), *kernel.buffers, *kernel.scalars):
+            if node.dtype is not dtypes.void and node.dtype not in limits.dtypes:
+                raise Unsupported(f"{kernel.name}: this device has no {node.dtype}{show_lines(node.trace)}")
+            if node.op == "atomic" and node.dtype.bits == 64 and not limits.atomics_64:
+                raise Unsupported(f"{kernel.name}: this device has no 64-bit atomics{show_lines(node.trace)}")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The target's part of a cache key. It covers the compiler's own files, so an upgrade never reads stale code."""
+        folders = {os.path.dirname(__file__)}
+        files = set()
+        for base in type(self).__mro__:
+            module = sys.modules.get(base.__module__)
+            path = getattr(module, "__file__", None)
+            if path and issubclass(base, Compiler):
+                files.add(path)
+                if getattr(module, "__package__", None):
+                    folders.add(os.path.dirname(path))
+        for folder in folders:
+            files |= {
+                os.path.join(root, n)
+                for root, _, names in os.walk(folder)
+                for n in names
+                if n.endswith(".py")
+            }
+        stamps = [
+            (status.st_size, status.st_mtime_ns)
+            for status in map(os.stat, sorted(filter(os.path.exists, files)))
+        ]
+        identity = (type(self).__module__, type(self).__qualname__, self.version(), self.properties, stamps)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()

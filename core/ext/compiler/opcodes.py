@@ -1,0 +1,82 @@
+"""The IR's instruction set: what each opcode takes and means.
+
+A value has a dtype and a width; width 1 is a scalar. Arithmetic takes operands of one dtype and width.
+Floats under 32 bits are only moved, cast and bit-cast, and complex numbers are pairs of floats.
+
+Leaves stand in no block, and may be used anywhere:
+
+    const                       attr: a Python number, in every lane
+    scalar                      a launch parameter; attr: a power of two that divides it
+    buffer                      device memory, 16-byte aligned; attr: "read" or "write" (which may read too)
+    shared, local               memory of one group or one thread, 16-byte aligned; attr: its length
+    view(memory, offset, *shape, *strides)     counted in elements; attr: whether accesses are checked
+
+Thread identity:
+
+    thread_id, group_id         attr: the axis. A kernel without a group shape has only thread_id
+    local_index, subgroup_id    int32; the thread's row-major position in its group, and that // subgroup size
+
+Memory. A vector runs along the last axis. Outside a checked view a lane reads 0 and writes nothing:
+
+    load(view, *index)          attr: True where reading outside is intended
+    inside(view, *index)        which lanes lie in the view
+    store(view, value, *index)
+    atomic(view, value, [expected,] *index)    attr: one of ATOMICS; yields the old value
+    var, get(var), set(var, value)             a var starts at zero each time its declaration runs
+
+Control flow and cooperation:
+
+    if(condition)               blocks: then, else
+    loop                        blocks: the body, repeated until a break. A body that ends in `break` runs once
+    break                       leaves the innermost loop, and ends its block
+    barrier                     orders shared and buffer memory within the group
+    shuffle(value, lane)        the value of another lane in the subgroup; 0 where there is no such lane
+    subgroup_reduce(value)      attr: "add", "min" or "max"
+
+Vectors: splat(x), pack(*lanes), extract(v) (attr: the lane), reduce(v) (attr: one of REDUCTIONS).
+
+`ext.compiler.passes` describes the smaller set that is left after lowering.
+"""
+
+LEAVES = frozenset({"const", "scalar", "buffer", "shared", "local", "view"})
+MEMORIES = frozenset({"buffer", "shared", "local"})
+IDENTITIES = frozenset({"thread_id", "group_id", "local_index", "subgroup_id", "hardware_group"})
+
+# Functions that `ext.compiler.maths` expands for a target that lacks them.
+MATHS_UNARY = frozenset(
+    {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rsqrt", "erf"}
+    | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+)
+MATHS_BINARY = frozenset({"atan2", "pow", "fmod", "hypot"})
+ROUNDINGS = frozenset({"floor", "ceil", "trunc", "round"})  # round: ties go to even
+COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
+
+_FLOAT = frozenset({"float"})
+_INTEGER = frozenset({"int", "uint"})
+_NUMBER = _FLOAT | _INTEGER
+_BITS = _INTEGER | {"bool"}
+
+# Opcode -> (operand count, dtype categories), for operations whose operands all have one type.
+ARITHMETIC: dict[str, tuple[int, frozenset[str]]] = {
+    **dict.fromkeys(MATHS_UNARY | ROUNDINGS | {"sqrt"}, (1, _FLOAT)),
+    **dict.fromkeys(MATHS_BINARY | {"div", "copysign"}, (2, _FLOAT)),
+    **dict.fromkeys(("add", "sub", "mul", "floordiv", "mod", "pow", "min", "max", "lt", "le"), (2, _NUMBER)),
+    **dict.fromkeys(("neg", "abs"), (1, _NUMBER)),
+    **dict.fromkeys(("and", "or", "xor"), (2, _BITS)),
+    **dict.fromkeys(("shl", "shr"), (2, _INTEGER)),
+    **dict.fromkeys(("udiv", "urem"), (2, frozenset({"uint"}))),
+    **dict.fromkeys(("popcount", "clz"), (1, _INTEGER)),
+    **dict.fromkeys(("eq", "ne"), (2, _NUMBER | _BITS)),
+    "not": (1, _BITS),
+    "fma": (3, _FLOAT),
+}
+LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "to_half"}
+
+ATOMICS = frozenset({"add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"})
+REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
+SUBGROUP = frozenset({"shuffle", "subgroup_reduce"})
+
+# The result depends on the operands alone, so equal instructions may be merged.
+PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "inside"}
+# Must run even when nothing uses the result.
+EFFECTS = frozenset({"store", "write", "write_words", "atomic", "barrier", "break", "loop"})

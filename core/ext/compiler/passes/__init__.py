@@ -1,0 +1,58 @@
+"""Lowering: the language's semantics, spelled out once in instructions that every target has.
+
+What is left for a target to print:
+
+- Values are bool, int32, uint32, int64, uint64, float32 and float64. Integer arithmetic wraps.
+- add sub mul div, and or xor not, eq ne lt le, select, cast, bitcast, popcount, clz; on floats also neg abs
+  sqrt floor ceil trunc round fma. `ne` is true of NaN, and the other comparisons false.
+- udiv and urem take unsigned operands and a divisor that is not zero. shl and shr take a count below the width,
+  and shr is arithmetic on signed operands. A cast from float to integer gets a value in range.
+- read(memory, offset, mask), write(memory, offset, mask, value) and atomic(memory, offset, mask, value,
+  [expected]), with `offset` counted in the memory's elements. An element under 32 bits is an integer, extended
+  to a 32-bit value by a read and truncated by a write. A compare_exchange is strong, and on float memory works
+  on the bits, as an unsigned integer. Only atomics on 32- and 64-bit integers are required.
+- shuffle(value, lane), on uint32 and with a lane that exists, if the subgroup size is over 1.
+- var, get, set, if, loop, break, barrier and local_index.
+- Whatever else the target lists in `Lowering.native`, and what its other `Lowering` choices keep.
+"""
+
+from __future__ import annotations
+
+import attrs
+
+from ext.compiler.ir import Kernel
+from ext.compiler.passes.atomics import lower_atomics
+from ext.compiler.passes.grid import lower_grid
+from ext.compiler.passes.memory import lower_memory, remove_masks
+from ext.compiler.passes.narrow import lower_narrow
+from ext.compiler.passes.numbers import lower_maths, lower_numbers
+from ext.compiler.passes.options import Lowering
+from ext.compiler.passes.simplify import simplify
+from ext.compiler.passes.subgroups import lower_subgroups
+from ext.compiler.passes.vectors import scalarise
+from ext.compiler.properties import Properties
+from ext.compiler.verify import verify
+
+__all__ = ["Lowering", "lower"]
+
+
+def lower(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
+    """Run every pass. The buffers and scalars keep their order, and the parameter block its layout."""
+    if options.vectors:
+        options = attrs.evolve(options, words=False)
+    kernel = simplify(kernel)
+    kernel = lower_subgroups(kernel, properties, options)
+    kernel = lower_narrow(kernel, options)
+    kernel = lower_memory(kernel, options)
+    kernel = lower_atomics(kernel, options)
+    if not options.vectors:
+        kernel = scalarise(kernel)
+    kernel = lower_maths(simplify(kernel), options)
+    kernel = lower_numbers(kernel, options)
+    if not options.grid:
+        kernel = lower_grid(kernel, properties)
+    kernel = simplify(kernel)
+    if not options.masks:
+        kernel = remove_masks(kernel)
+    verify(kernel)
+    return kernel

@@ -1,0 +1,229 @@
+"""Indexed accesses to views become masked accesses at flat offsets, as wide as alignment allows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from ext import dtypes
+from ext.compiler.build import (
+    assign,
+    bitcast,
+    cast,
+    const,
+    emit,
+    get,
+    if_,
+    if_else,
+    lane,
+    pack,
+    splat,
+    unsigned,
+    var,
+)
+from ext.compiler.ir import Kernel, Node, walk
+from ext.compiler.passes.narrow import wrap
+from ext.compiler.passes.options import Lowering
+from ext.compiler.rewrite import DONE, Rewriter, rewrite
+from ext.dtypes import DType, uint32, uint64
+
+_TRUE = const(True, dtypes.bool)
+_ANY = 1 << 16  # divides zero, and is more than any access needs
+
+
+def lower_memory(kernel: Kernel, options: Lowering) -> Kernel:
+    """Replace load, store, inside and atomic on views."""
+    return _Memory(kernel, options).kernel(kernel)
+
+
+def remove_masks(kernel: Kernel) -> Kernel:
+    """Put each masked access under an `if`."""
+
+    def rule(old: Node, args: Sequence[Node]) -> Node | None:
+        if old.op not in ("read", "read_words", "write", "write_words", "atomic"):
+            return None
+        memory, offset, mask, *values = args
+        if mask.op == "const" and mask.attr:
+            return None
+        result = None if old.dtype is dtypes.void else emit("var", dtype=old.dtype, width=old.width)
+        if mask.op != "const":
+            with if_(mask):
+                value = emit(
+                    old.op, memory, offset, _TRUE, *values, dtype=old.dtype, width=old.width, attr=old.attr
+                )
+                if result:
+                    assign(result, value)
+        return get(result) if result else DONE
+
+    return rewrite(kernel, rule)
+
+
+class _Place(NamedTuple):
+    """An index into a view. Lane `k` of a vector lies `k` further along the last axis."""
+
+    view: Node
+    index: Sequence[Node]
+
+    @property
+    def memory(self) -> Node:
+        return self.view.args[0]
+
+    @property
+    def shape(self) -> Sequence[Node]:
+        return self.view.args[2 : 2 + len(self.index)]
+
+    @property
+    def strides(self) -> Sequence[Node]:
+        return self.view.args[2 + len(self.index) :]
+
+    def offset(self, step: int = 0) -> Node:
+        start = reduce(
+            lambda total, axis: total + axis[0] * axis[1], zip(self.index, self.strides), self.view.args[1]
+        )
+        return start + self.strides[-1] * step if step else start
+
+    def inside(self, steps: Sequence[int] = (0,)) -> Node:
+        """One lane for each of `steps`. Compared as unsigned, a negative index is too large."""
+        if not self.index:
+            return _TRUE
+        last = self.index[-1] + pack([const(step, self.index[-1].dtype) for step in steps])
+        tests = (unsigned(i) < unsigned(n) for i, n in zip([*self.index[:-1], last], self.shape))
+        return reduce(Node.__and__, tests)
+
+    def mask(self, steps: Sequence[int] = (0,)) -> Node:
+        return self.inside(steps) if self.view.attr else _TRUE
+
+
+class _Memory(Rewriter):
+    def __init__(self, kernel: Kernel, options: Lowering) -> None:
+        super().__init__()
+        self._options = options
+        self._multiples: dict[Node, int] = {}
+        for node in walk(kernel.body):
+            if node.dtype.is_integer and node.width == 1:
+                self._multiples[node] = min(self._derive_multiple(node), _ANY)
+
+    def _multiple(self, node: Node) -> int:
+        """A power of two that is known to divide an integer of the old kernel."""
+        if node.op == "const":
+            return min(node.attr & -node.attr, _ANY) or _ANY
+        return int(node.attr) if node.op == "scalar" else self._multiples.get(node, 1)
+
+    def _derive_multiple(self, node: Node) -> int:
+        if node.op in ("add", "sub", "neg", "min", "max", "select", "cast", "mul", "and", "shl"):
+            known = [self._multiple(arg) if arg.dtype.is_integer else 1 for arg in node.args[-2:]]
+            if node.op == "shl":
+                count = node.args[1]
+                return known[0] << (count.attr if count.op == "const" and 0 <= count.attr < 16 else 0)
+            return known[0] * known[1] if node.op == "mul" else max(known) if node.op == "and" else min(known)
+        return 1
+
+    def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
+        if old.op not in ("load", "store", "inside", "atomic"):
+            return None
+        first = len(args) - (len(args[0].args) // 2 - 1)
+        values = args[1:first]
+        place, known = _Place(args[0], args[first:]), _Place(old.args[0], old.args[first:])
+        width = values[0].width if values else old.width
+        if old.op == "atomic":
+            return emit(
+                "atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr
+            )
+        if old.op == "inside":
+            return self._inside(place, known, width)
+        unit = width > 1 and place.strides[-1].op == "const" and place.strides[-1].attr == 1
+        if unit and self._options.vectors:
+            mask = place.mask((0,) if self._all_or_none(known, width) else range(width))
+            if values:
+                return emit("write", place.memory, place.offset(), mask, values[0])
+            return emit("read", place.memory, place.offset(), mask, dtype=old.dtype, width=width)
+        chunk = self._aligned_chunk(known, width) if unit else 1
+        lanes: list[Node] = []
+        for start in range(0, width, chunk):
+            steps = range(start, start + chunk)
+            stored = [lane(values[0], step) for step in steps] if values else None
+            if chunk == 1:
+                lanes += _by_element(place, steps, old.dtype, stored)
+            elif self._all_or_none(known, chunk) or not place.view.attr:
+                lanes += _by_words(place, steps, place.mask(steps[:1]), stored)
+            else:
+                lanes += _by_words_or_element(place, steps, old.dtype, stored)
+        return DONE if values else pack(lanes)
+
+    def _inside(self, place: _Place, known: _Place, width: int) -> Node:
+        run = width
+        while not self._all_or_none(known, run):
+            run //= 2
+        if run == width:
+            return splat(place.inside(), width)
+        return place.inside([step - step % run for step in range(width)])
+
+    def _all_or_none(self, place: _Place, lanes: int) -> bool:
+        """Whether no run of this many lanes can straddle the view's edge."""
+        return lanes == 1 or min(self._multiple(place.index[-1]), self._multiple(place.shape[-1])) >= lanes
+
+    def _aligned_chunk(self, place: _Place, width: int) -> int:
+        """How many lanes one aligned access of 4 to 16 bytes can move; 1 if there is none."""
+        if not self._options.words or place.memory.op != "buffer":
+            return 1
+        terms = (self._multiple(i) * self._multiple(stride) for i, stride in zip(place.index, place.strides))
+        itemsize = place.memory.dtype.itemsize
+        chunk = min(width, 16 // itemsize, self._multiple(place.view.args[1]), *terms)
+        return chunk if chunk * itemsize >= 4 else 1
+
+
+def _by_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:
+    results = []
+    for position, step in enumerate(steps):
+        where = (place.memory, place.offset(step), place.mask((step,)))
+        results.append(
+            emit("write", *where, stored[position]) if stored else emit("read", *where, dtype=dtype)
+        )
+    return results
+
+
+def _by_words(place: _Place, steps: range, mask: Node, stored: list[Node] | None) -> list[Node]:
+    element = place.memory.dtype
+    where = (place.memory, place.offset(steps[0]), mask)
+    if stored:
+        emit("write_words", *where, pack(_to_words(stored, element)))
+        return []
+    count = len(steps) * element.itemsize // 4
+    words = emit("read_words", *where, dtype=uint32, width=count)
+    return _from_words([lane(words, k) for k in range(count)], element)
+
+
+def _by_words_or_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:
+    result = None if stored else var(const(0, dtype, len(steps)))
+    whole, edge = if_else(place.inside(steps[:1]) & place.inside(steps[-1:]))
+    with whole:
+        lanes = _by_words(place, steps, _TRUE, stored)
+        if result:
+            assign(result, pack(lanes))
+    with edge:
+        lanes = _by_element(place, steps, dtype, stored)
+        if result:
+            assign(result, pack(lanes))
+    if not result:
+        return []
+    vector = get(result)
+    return [lane(vector, k) for k in range(len(steps))]
+
+
+def _from_words(words: list[Node], element: DType) -> list[Node]:
+    if element.bits < 32:
+        return [wrap(word >> shift, element) for word in words for shift in range(0, 32, element.bits)]
+    if element.bits == 64:
+        words = [cast(high, uint64) << 32 | cast(low, uint64) for low, high in zip(words[::2], words[1::2])]
+    return [bitcast(word, element) if element.is_float else cast(word, element) for word in words]
+
+
+def _to_words(lanes: list[Node], element: DType) -> list[Node]:
+    bits = [unsigned(value) for value in lanes]
+    if element.bits == 64:
+        return [cast(value >> shift, uint32) for value in bits for shift in (0, 32)]
+    each = 32 // element.bits
+    if each > 1:
+        bits = [(value & (1 << element.bits) - 1) << k % each * element.bits for k, value in enumerate(bits)]
+    return [reduce(Node.__or__, bits[start : start + each]) for start in range(0, len(bits), each)]

@@ -1,0 +1,42 @@
+"""Vectors become one scalar a lane, for targets whose registers are scalar."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ext.compiler import opcodes
+from ext.compiler.build import apply, assign, emit, get, lane, pack
+from ext.compiler.ir import Kernel, Node
+from ext.compiler.rewrite import DONE, rewrite
+
+
+def scalarise(kernel: Kernel) -> Kernel:
+    """Each vector result is repacked from its lanes; simplification then drops the packs that nothing needs."""
+    variables: dict[Node, list[Node]] = {}
+
+    def rule(old: Node, args: Sequence[Node]) -> Node | None:
+        op, lanes = old.op, range(old.width)
+        if op == "extract":
+            return lane(args[0], old.attr)
+        if op == "reduce":
+            values = [lane(args[0], k) for k in range(args[0].width)]
+            while len(values) > 1:
+                half = len(values) // 2
+                values = [apply(old.attr, a, b) for a, b in zip(values[:half], values[half:])]
+            return values[0]
+        if op == "set" and old.args[0] in variables:
+            for k, variable in enumerate(variables[old.args[0]]):
+                assign(variable, lane(args[1], k))
+            return DONE
+        if old.width == 1:
+            return None
+        if op == "var":
+            variables[old] = [emit("var", dtype=old.dtype) for _ in lanes]
+            return DONE
+        if op == "get":
+            return pack([get(variable) for variable in variables[old.args[0]]])
+        if op in opcodes.LANEWISE:
+            return pack([emit(op, *(lane(arg, k) for arg in args), dtype=old.dtype) for k in lanes])
+        return None
+
+    return rewrite(kernel, rule)

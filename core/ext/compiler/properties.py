@@ -1,0 +1,55 @@
+"""What a device can do, as far as kernels and launches need to know."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from ext import dtypes as _dtypes
+from ext.dtypes import DType
+
+
+@attrs.frozen(kw_only=True)
+class MatrixInstruction:
+    """One hardware matrix product: `c[m, n] += a[m, k] @ b[k, n]`, computed by a whole subgroup.
+
+    A layout gives, for each lane, the (row, column) of each element that the lane holds. It is None where the
+    hardware keeps that private.
+    """
+
+    m: int
+    n: int
+    k: int
+    input: DType
+    accumulator: DType
+    a_layout: tuple[tuple[tuple[int, int], ...], ...] | None = attrs.field(default=None, repr=False)
+    b_layout: tuple[tuple[tuple[int, int], ...], ...] | None = attrs.field(default=None, repr=False)
+    c_layout: tuple[tuple[tuple[int, int], ...], ...] | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class Properties:
+    """A device's limits and preferences. Kernels read them at compile time, through `kl.properties()`."""
+
+    #: "gpu" wants many threads with short vectors; "cpu" wants one thread a group, with wide vectors.
+    kind: Literal["cpu", "gpu"] = "gpu"
+    #: The element types that tensors and kernel values may have.
+    dtypes: frozenset[DType] = attrs.field(default=frozenset(_dtypes.ALL), repr=False)
+    #: Threads in a subgroup, a power of two. With 1, lowering removes all subgroup operations.
+    subgroup_size: int = 1
+    #: The group size that libraries start from, and that `threads=` launches get.
+    group_size: int = 256
+    #: The widest vector that one instruction moves.
+    vector_bytes: int = 16
+    #: Cores or multiprocessors.
+    compute_units: int = 1
+    max_group_size: int = 1024
+    #: The hardware grid's limits. Larger launches are folded into them.
+    max_groups: tuple[int, int, int] = (65535, 65535, 65535)
+    max_shared_bytes: int = 32768
+    max_local_bytes: int = 65536
+    max_buffers: int = 256
+    max_buffer_bytes: int = 1 << 62
+    atomics_64: bool = True
+    matrix: tuple[MatrixInstruction, ...] = ()

@@ -1,0 +1,144 @@
+"""Checks that a kernel, before or after lowering, is well scoped and well typed."""
+
+from __future__ import annotations
+
+from ext import dtypes
+from ext.compiler import opcodes
+from ext.compiler.ir import Block, Kernel, Node
+from ext.errors import CompileError
+
+_SCALAR_DTYPES = (dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64, dtypes.float32, dtypes.float64)
+
+
+def verify(kernel: Kernel) -> None:
+    """Raise `CompileError` at the first instruction that breaks the rules of `opcodes`."""
+    visible = {*kernel.buffers, *kernel.scalars}
+
+    def fail(node: Node, problem: str) -> CompileError:
+        return CompileError(
+            f"invalid IR in {kernel.name}: {node!r} of {list(node.args)} {problem}", node.trace
+        )
+
+    def use(user: Node, node: Node) -> None:
+        if node in visible:
+            return
+        if node.op not in ("const", "shared", "local", "view"):
+            raise fail(user, f"uses {node!r} outside its scope")
+        check(node)
+
+    def check(node: Node) -> None:
+        for arg in node.args:
+            use(node, arg)
+        if len(node.blocks) != {"if": 2, "loop": 1}.get(node.op, 0) or not _well_typed(node, kernel):
+            raise fail(node, "is ill-typed")
+        visible.add(node)
+
+    def check_block(block: Block, in_loop: bool) -> None:
+        for node in block:
+            if node.op in opcodes.LEAVES or (node.op == "break" and not (in_loop and node is block[-1])):
+                raise fail(node, "cannot stand here")
+            check(node)
+            for inner in node.blocks:
+                check_block(inner, in_loop or node.op == "loop")
+        visible.difference_update(block)
+
+    for scalar in kernel.scalars:
+        if scalar.op != "scalar" or scalar.dtype not in _SCALAR_DTYPES:
+            raise fail(scalar, "is no launch parameter")
+    check_block(kernel.body, in_loop=False)
+
+
+def _same(*nodes: Node) -> bool:
+    return all(node.dtype is nodes[0].dtype and node.width == nodes[0].width for node in nodes)
+
+
+def _is(node: Node, dtype: dtypes.DType, width: int = 1) -> bool:
+    return node.dtype is dtype and node.width == width
+
+
+def _well_typed(node: Node, kernel: Kernel) -> bool:
+    op, args = node.op, node.args
+    if node.width not in (1, 2, 4, 8, 16, 32, 64) or node.dtype.is_complex:
+        return False
+    if op in opcodes.ARITHMETIC:
+        count, categories = opcodes.ARITHMETIC[op]
+        if len(args) != count or args[0].dtype.category not in categories or args[0].dtype.is_narrow_float:
+            return False
+        result = dtypes.bool if op in opcodes.COMPARISONS else args[0].dtype
+        return _same(*args) and _is(node, result, args[0].width)
+    if args and args[0].op == "view":
+        return _view_access(node, kernel)
+    if args and args[0].op in opcodes.MEMORIES and op != "view":
+        return _flat_access(node, kernel)
+    match op, args:
+        case "const", ():
+            return type(node.attr) is (
+                float if node.dtype.is_float else int if node.dtype.is_integer else bool
+            )
+        case "shared" | "local", ():
+            return type(node.attr) is int and node.attr > 0
+        case "view", (memory, _, *rest):
+            sizes = all(_is(arg, kernel.index) and arg.op in ("const", "scalar") for arg in args[1:])
+            return memory.op in opcodes.MEMORIES and _same(node, memory) and len(rest) % 2 == 0 and sizes
+        case "thread_id" | "group_id", ():
+            grouped = kernel.group is not None
+            return (
+                _is(node, kernel.index)
+                and node.attr in range(len(kernel.extents))
+                and grouped == (op == "group_id")
+            )
+        case "local_index" | "subgroup_id", ():
+            return _is(node, dtypes.int32)
+        case "hardware_group", ():
+            return _is(node, dtypes.uint32) and node.attr in range(3)
+        case "select", (condition, a, b):
+            return _is(condition, dtypes.bool, node.width) and _same(node, a, b)
+        case "cast", (value,):
+            return value.width == node.width
+        case "bitcast", (value,):
+            return (value.width, value.dtype.bits) == (node.width, node.dtype.bits)
+        case "from_half", (value,):
+            return _is(value, dtypes.uint32, node.width) and node.dtype is dtypes.float32
+        case "to_half", (value,):
+            return _is(value, dtypes.float32, node.width) and node.dtype is dtypes.uint32
+        case "splat" | "pack", _:
+            return len(args) == (node.width if op == "pack" else 1) and all(
+                _is(arg, node.dtype) for arg in args
+            )
+        case "extract" | "reduce", (vector,):
+            choices = range(vector.width) if op == "extract" else opcodes.REDUCTIONS
+            return _is(node, vector.dtype) and node.attr in choices
+        case "get", (variable,):
+            return variable.op == "var" and _same(node, variable)
+        case "set", (variable, value):
+            return variable.op == "var" and _same(variable, value)
+        case "if", (condition,):
+            return _is(condition, dtypes.bool)
+        case "shuffle", (value, lane):
+            return _is(value, node.dtype) and node.width == 1 and _is(lane, dtypes.int32)
+        case "subgroup_reduce", (value,):
+            return _is(value, node.dtype) and node.width == 1 and node.attr in ("add", "min", "max")
+        case "var" | "loop" | "break" | "barrier", ():
+            return True
+    return False
+
+
+def _view_access(node: Node, kernel: Kernel) -> bool:
+    view, *rest = node.args
+    count = {"load": 0, "inside": 0, "store": 1, "atomic": 1 + (node.attr == "compare_exchange")}.get(node.op)
+    if count is None or len(rest) != count + len(view.args) // 2 - 1:
+        return False
+    if count and view.args[0].attr == "read":
+        return False
+    if node.op == "atomic" and node.attr not in opcodes.ATOMICS:
+        return False
+    values = [node] if node.op == "load" else rest[:count]
+    # After the narrowing pass a small element travels in a 32-bit value.
+    typed = all(value.dtype is view.dtype or view.dtype.bits < value.dtype.bits == 32 for value in values)
+    return typed and all(_is(index, kernel.index) for index in rest[count:])
+
+
+def _flat_access(node: Node, kernel: Kernel) -> bool:
+    counts = {"read": 3, "read_words": 3, "write": 4, "write_words": 4}
+    count = 4 + (node.attr == "compare_exchange") if node.op == "atomic" else counts.get(node.op)
+    return len(node.args) == count and _is(node.args[1], kernel.index) and node.args[2].dtype is dtypes.bool
