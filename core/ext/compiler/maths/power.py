@@ -1,0 +1,39 @@
+"""x^y = e^(y ln |x|), with the exponent carried in two floats because e^ magnifies its error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ext.compiler.build import apply, where
+from ext.compiler.ir import Node
+from ext.compiler.maths.exponential import exp_of_sum
+from ext.compiler.maths.floats import flip_sign, fma, two_product
+from ext.compiler.maths.logarithm import log_as_sum
+
+# Constant exponents for which plain arithmetic meets the same error bound and special cases.
+_SHORTCUTS: dict[float, Callable[[Node], Node]] = {
+    -1: lambda x: 1 / x,
+    0.5: lambda x: where(x.eq(-math.inf), math.inf, abs(apply("sqrt", x))),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+}
+
+
+def power(x: Node, y: Node) -> Node:
+    """x^y."""
+    if y.op == "const" and y.attr in _SHORTCUTS:
+        return _SHORTCUTS[y.attr](x)
+    base = abs(x)
+    log_high, log_low = log_as_sum(base)
+    high, low = two_product(y, log_high)
+    result = exp_of_sum(high, fma(y, log_low, low))
+
+    half = y * 0.5
+    whole = apply("trunc", y).eq(y)
+    odd = whole & apply("trunc", half).ne(half)
+    result = where(y.eq(0) | x.eq(1) | (base.eq(1) & whole), 1, result)
+    result = where(odd, flip_sign(result, x), result)
+    return where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
