@@ -31,7 +31,8 @@ def convert(x: Array, dtype: DType) -> Array:
         if dtype.is_narrow_float:
             x = _round_to_odd(x) if source is dtypes.float64 else x.astype(np.float32)
             if dtype in FP8_MAX:
-                x = np.clip(x, -FP8_MAX[dtype], FP8_MAX[dtype])
+                kept = np.isinf(x) & (dtype is dtypes.float8_e5m2)
+                x = np.where(kept, x, np.clip(x, -FP8_MAX[dtype], FP8_MAX[dtype]))
         elif source.is_float and dtype.is_integer:
             low, high = (dtype.dtype.type(bound) for bound in dtypes.int_range(dtype))
             above, below = x >= float(int(high) + 1), x <= float(low)
@@ -76,7 +77,12 @@ def _leading_zeros(x: Array) -> Array:
 def _fma(a: Array, b: Array, c: Array) -> Array:
     if a.dtype == np.float32:
         product, addend = a.astype(np.float64) * b, c.astype(np.float64)
-        return product + addend
+        total = product + addend
+        part = total - product
+        error = (product - (total - part)) + (addend - part)
+        # Nudging an inexact even sum to its odd neighbour makes the second rounding harmless.
+        even = np.isfinite(total) & (error != 0) & (_bits(total) & 1 == 0)
+        return np.where(even, np.nextafter(total, np.copysign(np.inf, error)), total)
     # Dekker's exact product and Knuth's exact sum, wherever neither overflows.
     a_high, b_high = ((x * 134217729.0) - ((x * 134217729.0) - x) for x in (a, b))
     a_low, b_low, product = a - a_high, b - b_high, a * b

@@ -20,7 +20,7 @@ Memory. A vector runs along the last axis. Outside a checked view a lane reads 0
 
     load(view, *index)          attr: True where reading outside is intended
     inside(view, *index)        which lanes lie in the view
-    store(view, value, *index)
+    store(view, value, *index)  attr: True where writing outside is intended
     atomic(view, value, [expected,] *index)    attr: one of ATOMICS; yields the old value
     var, get(var), set(var, value)             a var starts at zero each time its declaration runs
 

@@ -12,20 +12,13 @@ from ext.compiler.ir import Kernel, Node
 from ext.compiler.properties import Properties
 from ext.compiler.rewrite import rewrite
 from ext.dtypes import int32, uint32
-from ext.errors import ResourceLimit
-
-
-def fold(groups: int, properties: Properties, subject: str) -> tuple[int, int, int]:
-    """The hardware grid for this many groups: each axis fills to its limit before the next one grows."""
-    x, y, z = properties.max_groups
-    if groups > x * y * z:
-        raise ResourceLimit.over(subject, "groups", groups, x * y * z)
-    rows = -(-groups // x)
-    return min(groups, x), min(rows, y), -(-rows // y)
 
 
 def lower_grid(kernel: Kernel, properties: Properties) -> Kernel:
-    """Number the threads or groups of the folded grid, and let the surplus ones do nothing."""
+    """Number the threads or groups of the folded grid, and let the surplus ones do nothing.
+
+    The launcher fills each hardware axis to its limit before it lets the next one grow.
+    """
     with into([]) as body:
         extents = [unsigned(extent) for extent in kernel.extents]
         count = extents[0].dtype

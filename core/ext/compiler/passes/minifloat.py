@@ -43,7 +43,7 @@ def decode(bits: Node, dtype: DType) -> Node:
 
 
 def encode(value: Node, dtype: DType) -> Node:
-    """The code nearest to a float32, ties to even. The 8-bit formats saturate."""
+    """The code nearest to a float32, ties to even. The 8-bit formats saturate, but e5m2 keeps an infinity."""
     bits = unsigned(value)
     magnitude = bits & 0x7FFFFFFF
     if dtype is dtypes.bfloat16:
@@ -53,6 +53,8 @@ def encode(value: Node, dtype: DType) -> Node:
     steps = apply("round", bitcast(magnitude, float32) * 2.0 ** (form.bias - 1 + form.mantissa))
     subnormal = unsigned(steps + 2.0**23) & 0xFFFF  # the sum's low mantissa bits are the whole number
     code = where(magnitude < 128 - form.bias << 23, subnormal, apply("min", normal, form.overflow))
+    if dtype is dtypes.float8_e5m2:
+        code = where(magnitude.eq(_INFINITY), form.largest + 1, code)
     return where(magnitude > _INFINITY, form.nan, code) | (bits >> 31) << dtype.bits - 1
 
 

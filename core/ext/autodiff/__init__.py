@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation: the graph, backward rules, checkpointing, and the table's tracked entries."""

@@ -1,0 +1,215 @@
+"""The graph node of one call of an op that has a backward rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ext import late
+from ext.autodiff import saving
+from ext.autodiff.graph import Node, attach
+from ext.autodiff.rules import Rule
+from ext.autodiff.saving import Saved
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.dispatch import structs, trees
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor, Like
+from ext.dispatch.trees import Path
+from ext.errors import DeviceMismatch, KindMismatch, NoGradient, ShapeError
+
+
+class Call(Node):
+    """A recorded call. `paths` says where in the arguments each parent stood.
+
+    A lone tensor result stands at this node. Otherwise each float result stands at its own `_Result`, and `form`
+    is the result with a `_Slot` for each tensor.
+    """
+
+    __slots__ = ("op", "rule", "device", "paths", "kept", "form")
+
+    op: Op
+    rule: Rule
+    device: Device
+    paths: Sequence[Path]
+    kept: dict[str, Any]
+    form: Any
+
+    def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
+        op, values = self.op, []
+        for name in self.rule.names:
+            if name == "grad":
+                values.append(gradient if self.form is None else self._shaped_like_result(gradient))
+            elif name == "needs":
+                values.append(frozenset(path[0] for path, want in zip(self.paths, wanted) if want))
+            else:
+                values.append(self._restore(name, tracked))
+        shares = self.rule.call(*values)
+        if not isinstance(shares, Mapping):
+            raise NoGradient(
+                f"{op.name}: its backward rule returned {type(shares).__name__}, not a dict by parameter"
+            )
+        for name in shares:
+            if name not in op.parameters:
+                raise NoGradient(
+                    f"{op.name}: its backward rule returned a gradient for {name!r}, which is no parameter"
+                )
+        return [
+            self._fit(self._find(shares, path), parent.layout, path, tracked) if want else None
+            for parent, path, want in zip(self.parents, self.paths, wanted)
+        ]
+
+    def _restore(self, name: str, tracked: bool) -> Any:
+        count = 0
+
+        def restore(saved: Saved) -> DispatchTensor:
+            nonlocal count
+            tensor = saved.restore(f"{self.op.name}: {name}", tracked)
+            count += 1
+            if not tracked or tensor.kind != "float" or name not in ("out", "saved"):
+                return tensor
+            if name == "saved":
+                return attach(tensor, _Opaque(self, tensor._layout))
+            return attach(tensor, self if self.form is None else _Result(self, tensor._layout, count - 1))
+
+        return trees.map_leaves(restore, self.kept[name], Saved)
+
+    def _shaped_like_result(self, shares: Mapping[int, DispatchTensor]) -> Any:
+        def fill(slot: _Slot) -> DispatchTensor | None:
+            if slot.position in shares or slot.layout is None:
+                return shares.get(slot.position)
+            zeros: DispatchTensor = late.zeros(slot.layout.shape, dtype=slot.layout.dtype, device=self.device)
+            return zeros
+
+        return trees.map_leaves(fill, self.form, _Slot)
+
+    def _find(self, shares: Any, path: Path) -> Any:
+        for step in path:
+            if shares is None:
+                break
+            key = step if isinstance(step, str) else step[0]
+            try:
+                if isinstance(shares, DispatchTensor):
+                    raise TypeError
+                shares = getattr(shares, key) if structs.is_struct(type(shares)) else shares[key]
+            except (LookupError, AttributeError, TypeError):
+                raise NoGradient(
+                    f"{self.op.name}: its backward rule gave no gradient for {trees.show(path)}, which is tracked; "
+                    "return one, or None for zero"
+                ) from None
+        return shares
+
+    def _fit(self, share: Any, layout: Layout, path: Path, tracked: bool) -> DispatchTensor | None:
+        """A rule's gradient in its input's shape and dtype."""
+        if share is None:
+            return None
+        subject = f"{self.op.name}: the gradient for {trees.show(path)}"
+        if not isinstance(share, DispatchTensor) or share.kind != "float":
+            got = share.dtype if isinstance(share, DispatchTensor) else type(share).__name__
+            raise KindMismatch(f"{subject} must be a float tensor or None, got {got}")
+        if share.device is not self.device:
+            raise DeviceMismatch(f"{subject} is on {share.device}, and the call was on {self.device}")
+        fitted: DispatchTensor = share if tracked else share.detach()
+        if share.shape != layout.shape:
+            pairs = zip(reversed(share.shape), reversed(layout.shape))
+            if share.ndim < len(layout.shape) or any(ours not in (1, theirs) for theirs, ours in pairs):
+                raise ShapeError(
+                    f"{subject} has shape {share.shape}, which is no broadcast of {layout.shape}"
+                )
+            fitted = late.sum_to(fitted, layout.shape)
+        if share.dtype is not layout.dtype:
+            fitted = late.astype(
+                fitted if layout.dtype.is_complex else late.real(fitted), layout.dtype, copy=False
+            )
+        return fitted
+
+
+class _Slot:
+    __slots__ = ("position", "layout")
+
+    def __init__(self, position: int, layout: Layout | None) -> None:
+        self.position = position
+        self.layout = layout
+
+
+class _Result(Node):
+    """One of several results of a call."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, call: Call, layout: Layout, position: int) -> None:
+        super().__init__((call,), layout, call.checkpointing)
+        self.position = position
+
+    def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
+        return [{self.position: gradient}]
+
+
+class _Opaque(Node):
+    """A tensor from a forward rule: it depends on the call's inputs in a way that nothing recorded."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, call: Call, layout: Layout) -> None:
+        super().__init__(call.parents, layout, call.checkpointing)
+        self.name = call.op.name
+
+    def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
+        raise NoGradient(
+            f"{self.name} has no second derivative: its backward rule uses `saved`, whose own gradient is unknown; "
+            "compute that value from the inputs or from `out`"
+        )
+
+
+def _like(tensor: DispatchTensor) -> Like:
+    return Like(tensor.shape, tensor.dtype)
+
+
+def record(call: Call, args: Sequence[Any], result: Any, saved: Any) -> Any:
+    """Complete a node with what its rule keeps, and return the result with its floats standing behind it."""
+    op, rule = call.op, call.rule
+    call.kept = kept = {}
+    call.form = None
+    for name, position, like in rule.inputs:
+        value, schema = args[position], op.schemas[position]
+        if schema.kinds or not schema.direct:
+            value = trees.map_leaves(_like, value, DispatchTensor) if like else saving.keep(value)
+        kept[name] = value
+    if isinstance(result, DispatchTensor):
+        call.layout = result._layout
+        if result.kind != "float":
+            return result
+        tracked = attach(result, call)
+        if op.options.cheap and call.checkpointing == "balanced" and not op.is_async:
+            saving.offer_recipe(op, args, tracked)
+    else:
+        slots: list[_Slot] = []
+
+        def slot(tensor: DispatchTensor) -> _Slot:
+            slots.append(_Slot(len(slots), tensor._layout if tensor.kind == "float" else None))
+            return slots[-1]
+
+        def stand(tensor: DispatchTensor) -> DispatchTensor:
+            place = next(places)
+            return (
+                tensor
+                if place.layout is None
+                else attach(tensor, _Result(call, place.layout, place.position))
+            )
+
+        call.form = trees.map_leaves(slot, result, DispatchTensor)
+        places = iter(slots)
+        tracked = trees.map_leaves(stand, result, DispatchTensor)
+    if rule.out_is_like:
+        kept["out"] = trees.map_leaves(_like, result, DispatchTensor)
+    elif "out" in rule.names:
+        kept["out"] = trees.map_leaves(_keep_result, tracked, DispatchTensor)
+    if "saved" in rule.names:
+        kept["saved"] = saving.keep(saved)
+    return tracked
+
+
+def _keep_result(tensor: DispatchTensor) -> Saved:
+    saved = Saved(tensor)
+    saved.node = None  # the call would otherwise hold itself, and wait for the cycle collector
+    return saved

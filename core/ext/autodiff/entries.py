@@ -1,0 +1,137 @@
+"""The table's entries for calls with a tracked argument."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ext.autodiff.calls import Call, record
+from ext.autodiff.graph import Node
+from ext.backend.opened import Device
+from ext.dispatch import entries, table, trees
+from ext.dispatch.spec import Entry, Implementation, Op
+from ext.dispatch.table import KERNELS, Route
+from ext.dispatch.tensor import DispatchTensor
+from ext.dispatch.trees import Path
+from ext.errors import NoGradient, SpecError, TrackingMismatch
+
+
+def tracked_routes(op: Op, backend: str) -> list[Route]:
+    """The ways to serve `(op, backend, True)`, in order. None depends on which other backends the op lists."""
+    if not op.writes and "float" not in op.result.all_kinds():
+        return [Route("untracked", partial(_untracked, op))]
+    if not op.options.autodiff:
+        return []
+    own = [op.implementations.get((key, True)) for key in (backend, KERNELS)]
+    found = [Route("autodiff implementation", partial(_on_tracked, op, each)) for each in own if each]
+    if "backward" in op.rules or "backward" in op.provided:
+        found.append(Route("backward rule", partial(_with_rule, op)))
+    elif op.default:
+        found.append(Route("default", partial(_on_tracked, op, op.default)))
+    return found
+
+
+def _split(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], list[Any]]:
+    """Check how the arguments are tracked. Returns the tracked ones' paths and nodes, and all of them detached."""
+    paths: list[Path] = []
+    nodes: list[Node] = []
+    constants: list[Path] = []
+
+    def detach(tensor: DispatchTensor, schema: Any, path: Path) -> DispatchTensor:
+        if tensor._node is not None:
+            paths.append(path)
+            nodes.append(tensor._node)
+        elif op.options.strict_tracking and tensor.kind == "float":
+            constants.append(path)
+        return tensor.detach()
+
+    if op.flat:
+        plain = [
+            detach(arg, schema, (name,)) if arg.__class__ is DispatchTensor and schema.kinds else arg
+            for name, schema, arg in zip(op.parameters, op.schemas, args)
+        ]
+    else:
+        plain = op.visit(args, detach)
+    if constants:
+        raise TrackingMismatch(
+            f"{op.name}: {trees.show(paths[0])} is tracked and {trees.show(constants[0])} is not, and the extension "
+            "says strict_tracking=True; track or detach all its floats"
+        )
+    for path, node in zip(paths, nodes):
+        if node.checkpointing != nodes[0].checkpointing:
+            raise TrackingMismatch(
+                f"{op.name}: {trees.show(paths[0])} is tracked with checkpointing={nodes[0].checkpointing!r} and "
+                f"{trees.show(path)} with {node.checkpointing!r}; track both with one strategy"
+            )
+    return paths, nodes, plain
+
+
+def _untracked(op: Op, fallback: Entry) -> Entry:
+    """For an op that returns no float, and so has nothing to track."""
+
+    def entry(device: Device, *args: Any) -> Any:
+        plain = op.visit(args, lambda tensor, schema, path: tensor.detach())
+        return table.entry(op, device.backend, False)(device, *plain)
+
+    return entry
+
+
+def _on_tracked(op: Op, implementation: Implementation, fallback: Entry) -> Entry:
+    """For a function made of ops, which record themselves."""
+    inner = entries.tensor_entry(op, implementation, fallback)
+
+    def entry(device: Device, *args: Any) -> Any:
+        _split(op, args)
+        return inner(device, *args)
+
+    return entry
+
+
+def _with_rule(op: Op, fallback: Entry) -> Entry:
+    """For an op with a backward rule: the untracked entry runs, and one node records the call."""
+    rule, forward = op.rules.get("backward") or op.provided["backward"], op.rules.get("forward")
+    if forward is None and "saved" in rule.names:
+        raise SpecError(
+            f"{op.name}: its backward rule names `saved`; add the @ext.forward rule that returns it"
+        )
+
+    def finish(
+        device: Device, args: Sequence[Any], paths: list[Path], nodes: list[Node], result: Any, saved: Any
+    ) -> Any:
+        for tensor in (
+            (result,) if result.__class__ is DispatchTensor else trees.leaves(result, DispatchTensor)
+        ):
+            if tensor._node is not None:
+                raise NoGradient(
+                    f"{op.name}: its result depends on a tracked tensor that is not an argument; pass it"
+                )
+        call = Call(nodes, nodes[0].layout, nodes[0].checkpointing)
+        call.op, call.rule, call.device, call.paths = op, rule, device, paths
+        return record(call, args, result, saved)
+
+    def steps(device: Device, *args: Any) -> entries.Steps:
+        paths, nodes, plain = _split(op, args)
+        pair = (
+            (yield forward.call(*plain, *[device.engine] * forward.wants_engine))
+            if forward
+            else NotImplemented
+        )
+        if pair is NotImplemented:
+            if "saved" in rule.names:
+                return (yield fallback(device, *args))
+            result = yield table.entry(op, device.backend, False)(device, *plain)
+            return finish(device, args, paths, nodes, result, None)
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise SpecError(
+                f"{op.name}: its forward rule must return (result, saved), got {type(pair).__name__}"
+            )
+        return finish(device, args, paths, nodes, entries.checked(op, device, plain, pair[0]), pair[1])
+
+    def quick(device: Device, *args: Any) -> Any:
+        paths, nodes, plain = _split(op, args)
+        return finish(
+            device, args, paths, nodes, table.entry(op, device.backend, False)(device, *plain), None
+        )
+
+    return entries.driven(op, steps) if forward or op.is_async else quick

@@ -1,0 +1,82 @@
+"""`ext.backward` and `ext.forward`: registering an op's gradient."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from ext.dispatch import declare
+from ext.dispatch.spec import Implementation, Op, positional
+from ext.dispatch.tensor import Like
+from ext.errors import SpecError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SPECIAL = ("grad", "out", "needs", "saved")
+
+
+class Rule(NamedTuple):
+    """A backward rule. `inputs` are the (name, position, shape only) of the arguments that it names."""
+
+    function: Callable[..., Any]
+    call: Callable[..., Any]
+    names: tuple[str, ...]
+    inputs: tuple[tuple[str, int, bool], ...]
+    out_is_like: bool
+
+
+def backward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
+    """Register an op's gradient: a function that returns a dict from parameter names to gradients.
+
+    Its own parameter names say what is kept for it: `grad`, `out`, any input, `needs` (the names of the inputs
+    that want a gradient) and `saved` (from `ext.forward`). Annotate one as `ext.Like` to keep only its shape and
+    dtype. A gradient of None is zero, and broadcast axes are summed for you.
+    """
+    return declare.rule_decorator(op, "backward", _rule, replace)
+
+
+def forward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
+    """Register what runs in an op's place when it is tracked. It returns `(result, saved)` for the backward rule."""
+    return declare.rule_decorator(op, "forward", _forward, replace)
+
+
+def _forward(op: Op, function: Callable[..., Any]) -> Implementation:
+    declare.require_autodiff(op, "a forward rule")
+    return op.adopt(function, "forward rule")
+
+
+def _rule(op: Op, function: Callable[..., Any]) -> Rule:
+    declare.require_autodiff(op, "a backward rule")
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise SpecError(f"{op.name}: its backward rule must be a plain function, also for an async op")
+    signature = inspect.signature(function)
+    for name, parameter in signature.parameters.items():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if variadic or name not in (*SPECIAL, *op.parameters):
+            choices = ", ".join((*SPECIAL, *op.parameters))
+            raise SpecError(f"{op.name}: its backward rule names {name!r}, and may only name {choices}")
+        if name in SPECIAL and name in op.parameters:
+            raise SpecError(
+                f"{op.name}: {name!r} in its backward rule could mean two things; rename the op's parameter"
+            )
+    likes = {
+        name for name, parameter in signature.parameters.items() if _is_like(parameter.annotation, function)
+    }
+    inputs = tuple(
+        (name, op.parameters.index(name), name in likes)
+        for name in signature.parameters
+        if name not in SPECIAL
+    )
+    return Rule(
+        function, positional(function, signature), tuple(signature.parameters), inputs, "out" in likes
+    )
+
+
+def _is_like(annotation: Any, function: Callable[..., Any]) -> bool:
+    if isinstance(annotation, str):
+        return (
+            annotation.rpartition(".")[2] == "Like"
+            or getattr(function, "__globals__", {}).get(annotation) is Like
+        )
+    return annotation is Like

@@ -1,0 +1,82 @@
+"""What is kept for the backward pass: a tensor with its version or, under balanced checkpointing, a recipe for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ext.autodiff.graph import attach
+from ext.backend.opened import Device
+from ext.dispatch import table, trees
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.errors import Overwritten
+
+# A recipe runs at most this many ops. A longer chain keeps a tensor, which bounds the recomputation.
+MAX_RECIPE_OPS = 8
+
+
+class Recipe:
+    """How to compute a cheap op's result again. `pinned` is the memory that this keeps alive."""
+
+    __slots__ = ("op", "device", "args", "cost", "pinned", "version")
+
+    def __init__(self, op: Op, device: Device, args: list[Any], version: int) -> None:
+        self.op = op
+        self.device = device
+        self.args = args
+        self.version = version
+        self.cost = 1
+        self.pinned: dict[Storage, int] = {}
+        for saved in trees.leaves(args, Saved):
+            if isinstance(saved.source, Recipe):
+                self.cost += saved.source.cost
+                self.pinned |= saved.source.pinned
+            elif saved.node is None or saved.node.parents:  # a leaf's memory is its owner's
+                self.pinned[saved.source._storage] = saved.source._layout.nbytes
+
+
+class Saved:
+    """One kept tensor."""
+
+    __slots__ = ("source", "node", "version")
+
+    def __init__(self, tensor: DispatchTensor) -> None:
+        self.node = tensor._node
+        self.version = tensor._version()
+        self.source: DispatchTensor | Recipe = tensor.detach()
+        if self.node is not None and self.node.checkpointing == "balanced":
+            recipe = getattr(tensor, "_recipe", None)
+            if recipe is not None and recipe.version == self.version:
+                self.source = recipe
+
+    def restore(self, subject: str, tracked: bool) -> DispatchTensor:
+        """The tensor as it was; with `tracked`, at its old place in the graph."""
+        source = self.source
+        if isinstance(source, Recipe):
+            args = trees.map_leaves(lambda saved: saved.restore(subject, False), source.args, Saved)
+            tensor: DispatchTensor = table.entry(source.op, source.device.backend, False)(
+                source.device, *args
+            )
+        elif source._version() == self.version:
+            tensor = source
+        else:
+            raise Overwritten(
+                f"{subject} was kept for the backward pass and has been overwritten since; "
+                "write to a copy, or write after taking the gradients"
+            )
+        return attach(tensor, self.node) if tracked and self.node is not None else tensor
+
+
+def keep(value: Any) -> Any:
+    """`value` with each tensor in it saved."""
+    return (
+        Saved(value) if value.__class__ is DispatchTensor else trees.map_leaves(Saved, value, DispatchTensor)
+    )
+
+
+def offer_recipe(op: Op, args: Sequence[Any], result: DispatchTensor) -> None:
+    """Give a cheap op's result a recipe, if keeping that would hold no more memory than keeping the result."""
+    recipe = Recipe(op, result.device, keep(list(args)), result._version())
+    if recipe.cost <= MAX_RECIPE_OPS and sum(recipe.pinned.values()) <= result._layout.nbytes * 9 // 8:
+        result._recipe = recipe

@@ -1,0 +1,204 @@
+"""Taking gradients: of a tracked result, or of a function."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ext import late
+from ext.autodiff.graph import Node, ancestry, attach, backpropagate
+from ext.dispatch import trees
+from ext.dispatch.tensor import DispatchTensor
+from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, ShapeError
+
+
+class _NotReached(NoGradient, KeyError):
+    __str__ = NoGradient.__str__
+
+
+class Gradients:
+    """The gradient of each leaf that a result depends on, looked up by the tensor that `track()` returned."""
+
+    def __init__(self, by_leaf: dict[Node, DispatchTensor]) -> None:
+        self._by_leaf = by_leaf
+
+    def __getitem__(self, tensor: DispatchTensor) -> DispatchTensor:
+        if tensor in self:
+            return self._by_leaf[tensor._node]
+        if not isinstance(tensor, DispatchTensor) or not tensor.tracked:
+            raise _NotReached(
+                "gradients: this is not a tracked tensor; look up the one that .track() returned"
+            )
+        if tensor._node.parents:
+            raise _NotReached(
+                "gradients: this tensor is the result of an op; only those from .track() keep theirs"
+            )
+        raise _NotReached(
+            "gradients: the result does not depend on this tensor; use .get(tensor) if that is expected"
+        )
+
+    def get(self, tensor: DispatchTensor, default: Any = None) -> Any:
+        """The gradient, or `default` if there is none."""
+        return self[tensor] if tensor in self else default  # noqa: SIM401
+
+    def __contains__(self, tensor: object) -> bool:
+        return isinstance(tensor, DispatchTensor) and tensor._node in self._by_leaf
+
+    def __len__(self) -> int:
+        return len(self._by_leaf)
+
+    __iter__ = None  # the leaves' tensors are not held
+
+
+def gradients(
+    result: DispatchTensor, grad: DispatchTensor | None = None, *, tracked: bool = False
+) -> Gradients:
+    """The gradients of a one-element result, or of any result weighted by `grad`.
+
+    With `tracked=True` they are tracked themselves, for second derivatives.
+    """
+    if not isinstance(result, DispatchTensor):
+        raise KindMismatch(f"gradients: the result must be a tensor, got {type(result).__name__}")
+    if not result.tracked:
+        raise NoGradient(
+            "gradients: the result depends on no tracked tensor; use x = x.track() before computing it"
+        )
+    seed = _seed("gradients", result, grad)
+    order = ancestry([result._node])
+    leaves = {node: result.device for node in order if not node.parents}
+    return Gradients(_collect([(result._node, seed)], order, leaves, tracked))
+
+
+def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`f(*args)`, and the function that maps a gradient of that result to one for each argument.
+
+    Arguments and result may nest tensors in structs, lists, tuples and dicts. A tensor that is not a float has
+    the gradient None. Both results are tracked only if they depend on tensors that were tracked already.
+    """
+    outer = [tensor for tensor in trees.leaves(args, DispatchTensor) if tensor.tracked]
+    strategy = outer[0]._node.checkpointing if outer else "none"
+
+    def mark(tensor: DispatchTensor) -> DispatchTensor:
+        # A node of its own keeps this derivative apart from any that is being taken around it.
+        if tensor.kind != "float":
+            return tensor
+        node = tensor._node
+        return attach(
+            tensor, Node((node,) if node else (), tensor._layout, node.checkpointing if node else strategy)
+        )
+
+    inputs = trees.map_leaves(mark, args, DispatchTensor)
+    targets = {t._node: t.device for t in trees.leaves(inputs, DispatchTensor) if t.tracked}
+    if not targets:
+        raise KindMismatch("vjp: no argument holds a float tensor; convert one with ext.asarray")
+    result = f(*inputs)
+    outputs = trees.leaves(result, DispatchTensor)
+    if not outputs:
+        raise KindMismatch(f"vjp: the function must return tensors, got {type(result).__name__}")
+    order = ancestry([tensor._node for tensor in outputs if tensor.tracked])
+    nested = any(not node.parents and node not in targets for node in order)
+
+    def pullback(grad: Any) -> tuple[Any, ...]:
+        seeds = _pair(result, grad)
+        tracked = nested or any(seed.tracked for _, seed in seeds)
+        found = _collect(seeds, order, targets, tracked)
+        shares: tuple[Any, ...] = trees.map_leaves(
+            lambda tensor: found.get(tensor._node), inputs, DispatchTensor
+        )
+        return shares
+
+    return result if nested else trees.map_leaves(DispatchTensor.detach, result, DispatchTensor), pullback
+
+
+def value_and_grad(f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """The function that returns `f`'s one-element result, and its gradient for the arguments at `argnums`."""
+    positions = list(argnums) if isinstance(argnums, Sequence) else [operator.index(argnums)]
+
+    @functools.wraps(f)
+    def both(*args: Any, **kwargs: Any) -> tuple[DispatchTensor, Any]:
+        valid = all(-len(args) <= position < len(args) for position in positions)
+        if not valid or len({position % len(args) for position in positions}) != len(positions):
+            raise InvalidArgument(
+                f"grad: argnums={argnums} must name distinct ones of {len(args)} positional arguments"
+            )
+
+        def of_chosen(*chosen: Any) -> DispatchTensor:
+            given = list(args)
+            for position, value in zip(positions, chosen):
+                given[position] = value
+            result = f(*given, **kwargs)
+            if not isinstance(result, DispatchTensor) or result.kind != "float":
+                got = result.dtype if isinstance(result, DispatchTensor) else type(result).__name__
+                raise KindMismatch(f"grad: the function must return one float tensor, got {got}")
+            return result
+
+        value, pullback = vjp(of_chosen, *(args[position] for position in positions))
+        shares = pullback(_seed("grad", value, None))
+        return value, shares if isinstance(argnums, Sequence) else shares[0]
+
+    return both
+
+
+def grad(f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """The function that returns the gradient of `f`. Apply it again for higher derivatives."""
+    both = value_and_grad(f, argnums)
+    return functools.wraps(f)(lambda *args, **kwargs: both(*args, **kwargs)[1])
+
+
+def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
+    seed: DispatchTensor
+    if grad is None:
+        if result.size != 1 or result.dtype.is_complex:
+            raise ShapeError(
+                f"{subject}: the result is {result.dtype}{list(result.shape)}, not one real number; "
+                "reduce it with ext.sum, or give its gradient"
+            )
+        seed = late.ones(result.shape, dtype=result.dtype, device=result.device)
+        return seed
+    if not isinstance(grad, DispatchTensor) or grad.kind != "float":
+        raise KindMismatch(f"{subject}: the result's gradient must be a float tensor, got {grad!r}")
+    if grad.shape != result.shape:
+        raise ShapeError(f"{subject}: the result has shape {result.shape}, and its gradient {grad.shape}")
+    if grad.device is not result.device:
+        raise DeviceMismatch(
+            f"{subject}: the result is on {result.device}, and its gradient on {grad.device}"
+        )
+    seed = late.astype(grad, result.dtype, copy=False)
+    return seed
+
+
+def _pair(result: Any, grad: Any) -> list[tuple[Node, DispatchTensor]]:
+    """The seeds for the tracked tensors in `result`, from a gradient of the same form. None is zero."""
+    if grad is None or not any(tensor.tracked for tensor in trees.leaves(result, DispatchTensor)):
+        return []
+    if isinstance(result, DispatchTensor):
+        return [(result._node, _seed("vjp", result, grad))]
+    ours, theirs = dict(trees.children(result)), dict(trees.children(grad))
+    if ours.keys() != theirs.keys():
+        raise ShapeError(
+            f"vjp: the gradient must have the form of the result, a {type(result).__name__} of {len(ours)}"
+        )
+    return [seed for step, child in ours.items() for seed in _pair(child, theirs[step])]
+
+
+def _collect(
+    seeds: Sequence[tuple[Node, DispatchTensor]],
+    order: Sequence[Node],
+    targets: dict[Node, Any],
+    tracked: bool,
+) -> dict[Node, DispatchTensor]:
+    """Each target's gradient, in memory of its own, so that writing to one changes no other."""
+    seeds = seeds if tracked else [(node, seed.detach()) for node, seed in seeds]
+    reached = backpropagate(seeds, order, targets, tracked)
+    taken = {seed._storage for _, seed in seeds}
+    for node, device in targets.items():
+        share = reached.get(node)
+        if share is None:
+            share = late.zeros(node.layout.shape, dtype=node.layout.dtype, device=device)
+        elif share._storage in taken or share._layout.overlaps_itself:
+            share = late.copy(share)
+        taken.add(share._storage)
+        reached[node] = share
+    return reached

@@ -1,0 +1,22 @@
+"""The plugin contract. A backend imports this, `ext.compiler` and the top-level `ext`, and nothing else."""
+
+from ext.backend.contract import CONTRACT, PRIMITIVES, Backend, DeviceInfo, hookimpl
+from ext.backend.engine import Engine, Launch, Native
+from ext.backend.host import HostEngine
+from ext.backend.layout import Layout
+from ext.backend.pool import Pool, Pooled
+
+__all__ = [
+    "CONTRACT",
+    "PRIMITIVES",
+    "Backend",
+    "DeviceInfo",
+    "Engine",
+    "HostEngine",
+    "Launch",
+    "Layout",
+    "Native",
+    "Pool",
+    "Pooled",
+    "hookimpl",
+]

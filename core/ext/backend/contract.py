@@ -1,0 +1,81 @@
+"""What a plugin offers: its hooks, and the `Backend` objects that they return."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pluggy
+
+from ext.backend.engine import Engine
+from ext.compiler import Compiler
+
+#: A plugin module states the version that it was written for, as the literal in `EXT_CONTRACT = 1`.
+CONTRACT = 1
+
+#: The ops that a backend without a compiler implements, so that every op made of ops runs on it.
+PRIMITIVES = tuple(
+    f"ext.primitives.{name}"
+    for name in ("assign", "lanewise", "reduce", "matrix_product", "gather", "scatter", "scatter_add")
+)
+
+hookimpl = pluggy.HookimplMarker("ext")
+_hookspec = pluggy.HookspecMarker("ext")
+
+
+class DeviceInfo(NamedTuple):
+    """One device that a backend can open."""
+
+    description: str
+    #: The graphics API that reaches it, if any: "vulkan", "metal", "dx12" or "opengl".
+    api: str | None = None
+    #: A GPU API that runs on the host's processor, or an interpreter.
+    software: bool = False
+
+
+class Backend(ABC):
+    """A family of devices. Making one starts no driver: that waits for `probe`."""
+
+    #: What users call it. The plugin's entry point should have the same name, so that it loads alone.
+    name: str
+    #: The language tag of its compiler; None if it has only a library.
+    language: str | None = None
+    #: Automatic choice takes hardware before software, then the highest priority. cpu has 40; None is never chosen.
+    priority: int | None = 30
+    #: The real hardware that it has run on. Without any, automatic choice first runs a trial kernel.
+    verified_on: str | None = None
+    #: Whether a forked child may use a device that its parent had opened.
+    survives_fork: bool = False
+
+    @abstractmethod
+    def probe(self) -> Sequence[DeviceInfo]:
+        """The devices, best first. Raise `BackendUnavailable`, with the cause and the remedy, if there are none."""
+
+    @abstractmethod
+    def open(self, index: int) -> Engine:
+        """Start an engine on one of the devices that `probe` listed."""
+
+    def targets(self) -> Mapping[str, Callable[[], Compiler]]:
+        """Compilers that work with no device, by architecture; the default first."""
+        return {}
+
+    def catch_all(self, op: Any) -> Callable[..., Any] | None:
+        """What serves an op that has no implementation for this backend, before its kernel does.
+
+        It is called with the device and the op's arguments, as ext tensors, and may return `NotImplemented`.
+        """
+        return None
+
+
+class Hooks:
+    """A plugin module defines any of these, under `@hookimpl`. One with none may still declare extensions."""
+
+    @_hookspec
+    def ext_backends(self) -> Sequence[Backend]:
+        """The backends that this plugin adds."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ext_implement(self, backend: str) -> None:
+        """Register implementations for `backend`. It runs once, before the first op is routed there."""

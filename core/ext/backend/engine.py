@@ -1,0 +1,103 @@
+"""The engine contract: one device's memory and queue."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ext.backend.layout import Layout
+from ext.cache import Store
+from ext.compiler import Compiler, Kernel, Properties
+from ext.errors import Unsupported
+
+
+class Launch(NamedTuple):
+    """One run of a kernel. It is never empty, and it is within the device's limits."""
+
+    #: What `Engine.load` returned.
+    program: Any
+    #: One buffer for each of `Kernel.buffers`. They are all different.
+    buffers: list[Any]
+    #: The scalars, packed as `Kernel.parameters` says.
+    parameters: bytes
+    #: The hardware grid, in groups.
+    grid: tuple[int, int, int]
+    #: Threads in each group, which is one-dimensional.
+    group: int
+    #: The logical size on each axis, for a target that runs the grid itself.
+    extents: tuple[int, ...]
+
+
+class Native(NamedTuple):
+    """What implementations get and return on a backend that has no array type of its own."""
+
+    buffer: Any
+    layout: Layout
+
+
+class Engine(ABC):
+    """Owns one device's memory pool, cache store and queue. Any thread may call it.
+
+    A buffer is any object. It starts at a multiple of 16 bytes, and is freed when the last reference to it goes,
+    in order with the work queued so far. Work may run later than its call, but always in order.
+    """
+
+    def __init__(self, target: Compiler | Properties) -> None:
+        """`target` is the device's compiler, or only its properties if it has a library and no compiler."""
+        self.compiler = target if isinstance(target, Compiler) else None
+        self.properties = target.properties if isinstance(target, Compiler) else target
+        self.cache = Store()
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A buffer of at least `nbytes`, which may be 0. On `MemoryError` the core trims and tries once more."""
+
+    @abstractmethod
+    def write(self, buffer: Any, data: NDArray[np.uint8]) -> None:
+        """Copy contiguous bytes to the start of a buffer. `data` is not empty, and may change after the call."""
+
+    @abstractmethod
+    def read(self, buffer: Any, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        """Wait for queued work, and copy bytes into a new array. The range is not empty, and may be unaligned."""
+
+    def load(self, kernel: Kernel, code: bytes) -> Any:
+        """A program from what the compiler made of `kernel`. It is freed when the last reference to it goes."""
+        raise Unsupported(f"{type(self).__name__} has no compiler, so it cannot run {kernel.name}")
+
+    def launch(self, launch: Launch) -> None:
+        """Queue one run of a program."""
+        raise Unsupported(f"{type(self).__name__} has no compiler, so it cannot launch kernels")
+
+    def synchronize(self) -> None:
+        """Wait until all queued work is done."""
+
+    def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
+        """The backend's own array over a buffer, with no copy. It keeps the buffer alive."""
+        return Native(buffer, layout)
+
+    def from_native(self, array: Any) -> tuple[Any, Layout]:
+        """The buffer and layout of a native array; `TypeError` for anything else.
+
+        For a view of an array from `to_native`, this must give the same buffer object.
+        """
+        if not isinstance(array, Native):
+            raise TypeError("expected an ext.backend.Native")
+        return array
+
+    def context(self) -> AbstractContextManager[object] | None:
+        """What makes this device, its stream and its allocator current for a native implementation, if anything."""
+        return None
+
+    def bytes_in_use(self) -> int | None:
+        """The memory that live buffers hold, without what the pool keeps spare; None if it is not counted."""
+        return None
+
+    def trim(self) -> None:
+        """Give spare pooled memory back."""
+
+    def close(self) -> None:
+        """Release the device. Queued work is done, and buffers and programs may still be dropped later."""

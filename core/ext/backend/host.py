@@ -1,0 +1,67 @@
+"""An engine whose buffers are NumPy arrays: the base of every backend that computes in host memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ext import dtypes
+from ext.backend.engine import Engine
+from ext.backend.layout import Layout
+from ext.cache import Memo
+
+_layouts: Memo[tuple[object, ...], Layout] = Memo(4096)
+
+
+class HostEngine(Engine):
+    """A buffer is a contiguous NumPy array of any dtype and shape, and the native arrays are NumPy's."""
+
+    def allocate(self, nbytes: int) -> Any:
+        return np.empty(nbytes, np.uint8)
+
+    def write(self, buffer: Any, data: NDArray[np.uint8]) -> None:
+        np.ndarray(data.shape, np.uint8, _flat(buffer))[:] = data
+
+    def read(self, buffer: Any, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        return np.ndarray((nbytes,), np.uint8, _flat(buffer), offset).copy()
+
+    def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
+        size = layout.dtype.itemsize
+        strides = [stride * size for stride in layout.strides]
+        array: NDArray[Any] = np.ndarray(
+            layout.shape, layout.dtype.dtype, _flat(buffer), layout.offset * size, strides
+        )
+        if not writable:
+            array.setflags(write=False)
+        return array
+
+    def from_native(self, array: Any) -> tuple[Any, Layout]:
+        if array.__class__ is np.ndarray and array.base is None:
+            layout = _layouts.get((array.shape, array.strides, array.dtype))
+            if layout is not None:
+                return array, layout
+        if not isinstance(array, np.ndarray | np.generic):
+            raise TypeError("expected a NumPy array")
+        array = np.asarray(array)
+        root = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        size = array.itemsize
+        offset = 0 if root is array else array.ctypes.data - root.ctypes.data
+        whole = not any(step % size for step in (offset, *array.strides))
+        if not (
+            whole and root.flags.forc and root.flags.writeable and root.flags.aligned and array.dtype.isnative
+        ):
+            root = array = np.array(array, array.dtype.newbyteorder("="), order="C")
+            offset = 0
+        strides = tuple(stride // size for stride in array.strides)
+        layout = Layout.of(array.shape, dtypes.as_dtype(array.dtype), strides, offset // size)
+        if root is array:
+            _layouts.put((array.shape, array.strides, array.dtype), layout)
+        return root, layout
+
+
+def _flat(buffer: NDArray[Any]) -> NDArray[Any]:
+    return buffer if buffer.dtype.kind != "V" else buffer.reshape(-1, order="A").view(np.uint8)

@@ -1,0 +1,217 @@
+"""Devices: opening one by name, listing them, and ending them."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from ext import late
+from ext.backend import known, selection
+from ext.backend.contract import DeviceInfo
+from ext.backend.engine import Engine
+from ext.backend.plugins import NAME, registry, unavailable
+from ext.cache import Memo
+from ext.errors import BackendUnavailable, ExtError, InvalidArgument
+
+_SPEC = re.compile(rf"({NAME.pattern})(?::([0-9]{{1,9}}))?")
+
+
+class Device:
+    """One device with a running engine. Get it from `ext.device`; equal devices are one object."""
+
+    def __init__(self, backend: str, index: int, info: DeviceInfo, engine: Engine) -> None:
+        self.backend = backend
+        self.index = index
+        self.name = f"{backend}:{index}"
+        self.description = info.description
+        self.api = info.api
+        self.engine = engine
+        self.properties = engine.properties
+        # Launches that are ready to run, by everything that decided them.
+        self._plans: Memo[tuple[Any, ...], Any] = Memo(4096)
+        # Raises what queued kernels have reported; set while there may be something to report.
+        self._check: Callable[[], None] | None = None
+
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise any error that it reported."""
+        self.engine.synchronize()
+        if self._check:
+            self._check()
+
+    def close(self) -> None:
+        """End the engine and free its caches. Its tensors become unusable; `ext.device` starts a new engine."""
+        with registry.lock:
+            engine = self.engine
+            if _open.get((self.backend, self.index)) is not self:
+                return
+            self._end("it has been closed, and its tensors with it; call ext.device(...) for a new one")
+        try:
+            engine.synchronize()
+        finally:
+            self._plans.clear()
+            engine.cache.clear()
+            engine.close()
+
+    def _end(self, reason: str) -> None:
+        del _open[self.backend, self.index]
+        _chosen.clear()
+        self._check = None
+        self.engine = _Ended(f"device {self} is unavailable: {reason}")  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (self.name,)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"ext.device({self.name!r})"
+
+
+class _Ended:
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise BackendUnavailable(self._message)
+
+
+class BackendStatus(NamedTuple):
+    """An installed backend. `verified_on` is the hardware that it has run on; None if it has only been compiled."""
+
+    name: str
+    available: bool
+    reason: str | None
+    verified_on: str | None
+
+
+_open: dict[tuple[str, int], Device] = {}
+_chosen: Memo[tuple[object, ...], Device] = Memo(256)
+_inherited: dict[str, list[Engine]] = {}  # never freed: a driver's state must not be touched after a fork
+
+
+def device(
+    spec: str | Device | None = None, *, api: str | None = None, compiler: str | None = None
+) -> Device:
+    """The device called "backend", "backend:index" or "auto". With none: `EXT_DEVICE`, else the best that works.
+
+    `api` ("vulkan", "metal", "dx12", "opengl") and `compiler` ("spirv", "msl", "wgsl", ...) narrow the choice.
+    """
+    if isinstance(spec, Device):
+        if api is None and compiler is None:
+            return spec
+        spec = spec.name
+    if spec is None:
+        spec = os.environ.get("EXT_DEVICE") or "auto"
+    if not all(isinstance(text, str) for text in (spec, api or "", compiler or "")):
+        raise InvalidArgument(f"device: expected names, got {spec!r}, api={api!r} and compiler={compiler!r}")
+    key = (spec, api, compiler)
+    found = _chosen.get(key)
+    if found is None:
+        with registry.lock:
+            found = _chosen.put(
+                key, _choose(spec, *(None if text == "auto" else text for text in (api, compiler)))
+            )
+    return found
+
+
+def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
+    match = _SPEC.fullmatch(spec.strip())
+    if not match or (match[1] == "auto" and match[2]):
+        raise InvalidArgument(
+            f"device: cannot read {spec!r}; write 'auto', a backend, or 'backend:index' ('cuda:0')"
+        )
+    name = known.canonical(match[1])
+    if name != "auto" and api is None and compiler is None:
+        return _opened(name, int(match[2] or 0))
+    registry.load()
+    platform_api = "metal" if sys.platform == "darwin" else "vulkan"
+    for backend, index in selection.candidates(
+        registry.backends, registry.probe, name=name, api=api, compiler=compiler, platform_api=platform_api
+    ):
+        if name != "auto":
+            if match[2] is None or index == int(match[2]):
+                return _opened(backend, index)
+            continue
+        try:
+            found = _opened(backend, index)
+            if not (registry.backends[backend].verified_on or late.passes_trial(found)):
+                raise BackendUnavailable("its trial kernel gave a wrong answer")
+        except Exception as error:
+            warnings.warn(f"ext passed over {backend}:{index}: {error}", stacklevel=3)
+            continue
+        if backend == "ndarray":
+            warnings.warn(
+                "ext found no compiled backend, so kernels will run in its slow interpreter; "
+                "install ext-backend-cpu, or set EXT_DEVICE=ndarray",
+                stacklevel=3,
+            )
+        return found
+    raise AssertionError("selection ends by raising")
+
+
+def _opened(name: str, index: int) -> Device:
+    if (name, index) not in _open:
+        if name in _inherited:
+            raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
+        infos = registry.probe(name)
+        if index >= len(infos):
+            raise BackendUnavailable(
+                f"there is no device {name}:{index}; the last is {name}:{len(infos) - 1}"
+            )
+        try:
+            engine = registry.backend(name).open(index)
+        except ExtError:
+            raise
+        except Exception as error:
+            raise unavailable(f"device {name}:{index} failed to start", error) from error
+        _open[name, index] = Device(name, index, infos[index], engine)
+    return _open[name, index]
+
+
+def backends() -> list[BackendStatus]:
+    """Every installed backend and every plugin that failed, with the reason for each that cannot be used."""
+    registry.load()
+    found = [BackendStatus(name, False, str(error), None) for name, error in registry.failures.items()]
+    for name, backend in list(registry.backends.items()):
+        reason = None
+        try:
+            registry.probe(name)
+        except BackendUnavailable as error:
+            reason = str(error).partition("is unavailable: ")[2]
+        found.append(BackendStatus(name, reason is None, reason, backend.verified_on))
+    return sorted(found, key=lambda status: status.name)
+
+
+def devices() -> list[Device]:
+    """Every device that can compute, opened. `meta` holds no data, and is not among them."""
+    found = []
+    for status in backends():
+        if status.available and status.name != "meta":
+            for index in range(len(registry.probe(status.name))):
+                try:
+                    found.append(device(f"{status.name}:{index}"))
+                except BackendUnavailable as error:
+                    warnings.warn(str(error), stacklevel=2)
+    return found
+
+
+_FORKED = "its driver was started before this process was forked; use multiprocessing's 'spawn' start method"
+
+
+def _after_fork() -> None:
+    for name in registry.probed():
+        if not registry.backends[name].survives_fork:
+            _inherited.setdefault(name, [])
+    for found in list(_open.values()):
+        if found.backend in _inherited:
+            _inherited[found.backend].append(found.engine)
+            found._end(_FORKED)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,177 @@
+"""Finds plugins and loads them one by one, so that a bad one harms only itself."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import pluggy
+
+from ext.backend import known
+from ext.backend.contract import CONTRACT, Backend, DeviceInfo, Hooks
+from ext.errors import BackendUnavailable
+
+GROUP = "ext.plugins"
+NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
+
+
+class Registry:
+    """The installed plugins, the backends that they gave, and why the others gave none."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.backends: dict[str, Backend] = {}
+        self.failures: dict[str, BackendUnavailable] = {}
+        self._manager = pluggy.PluginManager("ext")
+        self._manager.add_hookspecs(Hooks)
+        self._probes: dict[str, Sequence[DeviceInfo] | BackendUnavailable] = {}
+        self._implemented: set[tuple[str, str]] = set()
+
+    @cached_property
+    def _pending(self) -> list[Any]:
+        from importlib.metadata import entry_points
+
+        # Where two plugins claim one name, the first-party one keeps it, whatever the order on disk.
+        def rank(entry: Any) -> tuple[bool, str, str]:
+            ours = entry.module.startswith("ext.") or entry.module == f"ext_backend_{entry.name}"
+            return not ours, entry.name, entry.value
+
+        return sorted(
+            {(entry.name, entry.value): entry for entry in entry_points(group=GROUP)}.values(), key=rank
+        )
+
+    def names(self) -> tuple[str, ...]:
+        """The names of the installed backends and plugins, without loading any."""
+        with self.lock:
+            return (*self.backends, *self.failures, *(entry.name for entry in self._pending))
+
+    def load(self, name: str | None = None) -> None:
+        """Load the plugins whose entry point has this name, or all."""
+        with self.lock:
+            # Loading a plugin can load others, so the list is searched afresh each time.
+            while entry := next((entry for entry in self._pending if name in (None, entry.name)), None):
+                self._pending.remove(entry)
+                try:
+                    self._register(entry.load(), f"{entry.name} ({entry.value})")
+                except (Exception, SystemExit) as error:
+                    self._fail(entry.name, f"its plugin {entry.value} failed to load", error)
+                except BaseException:
+                    self._pending.insert(0, entry)
+                    raise
+
+    def backend(self, name: str) -> Backend:
+        """The backend with this canonical name."""
+        with self.lock:
+            for scope in (name, None):
+                if name not in self.backends and name not in self.failures:
+                    self.load(scope)
+            if name in self.backends:
+                return self.backends[name]
+            raise _about(
+                name, self.failures.get(name) or BackendUnavailable(known.not_installed(name, self.names()))
+            )
+
+    def probe(self, name: str) -> Sequence[DeviceInfo]:
+        """The devices of a backend, of which there is at least one."""
+        with self.lock:
+            backend = self.backend(name)
+            if name not in self._probes:
+                try:
+                    self._probes[name] = tuple(backend.probe()) or BackendUnavailable("it found no device")
+                except BackendUnavailable as error:
+                    self._probes[name] = error
+                except Exception as error:
+                    self._probes[name] = unavailable("looking for devices failed", error)
+            found = self._probes[name]
+        if isinstance(found, BackendUnavailable):
+            raise _about(name, found)
+        return found
+
+    def probed(self) -> list[str]:
+        """The backends whose drivers have been started."""
+        return [name for name, found in self._probes.items() if not isinstance(found, BackendUnavailable)]
+
+    def implement(self, backend: str) -> None:
+        """Have every plugin register its implementations for `backend`."""
+        with self.lock:
+            self.load()
+            for hook in self._manager.hook.ext_implement.get_hookimpls():
+                if (hook.plugin_name, backend) in self._implemented:
+                    continue
+                self._implemented.add((hook.plugin_name, backend))
+                try:
+                    hook.function(*[backend][: len(hook.argnames)])
+                except Exception as error:
+                    self._fail(
+                        hook.plugin_name, f"registering its implementations for {backend} failed", error
+                    )
+                    warnings.warn(
+                        f"ext plugin {hook.plugin_name}: {self.failures[hook.plugin_name]}", stacklevel=2
+                    )
+
+    def _register(self, plugin: object, label: str) -> None:
+        offers = hasattr(plugin, "ext_backends")
+        version = getattr(plugin, "EXT_CONTRACT", None if offers else CONTRACT)
+        if version != CONTRACT:
+            raise BackendUnavailable(
+                f"it states EXT_CONTRACT = {version!r}, and this ext-core has contract {CONTRACT}; "
+                "install versions that match"
+            )
+        if self._manager.is_registered(plugin):
+            return
+        try:
+            self._manager.register(plugin, label)
+            self._manager.check_pending()
+            hooks = [
+                hook for hook in self._manager.hook.ext_backends.get_hookimpls() if hook.plugin is plugin
+            ]
+            if offers and not hooks:
+                raise BackendUnavailable("its ext_backends is not marked with @ext.backend.hookimpl")
+            added: dict[str, Backend] = {}
+            for backend in [backend for hook in hooks for backend in hook.function()]:  # type: ignore[attr-defined]
+                if (
+                    not isinstance(backend, Backend)
+                    or not NAME.fullmatch(backend.name)
+                    or backend.name == "auto"
+                ):
+                    raise BackendUnavailable(
+                        f"ext_backends returned {backend!r}, not a Backend with a valid name"
+                    )
+                if backend.name in (*self.backends, *added, *known.ALIASES):
+                    raise BackendUnavailable(f"duplicate backend: the name {backend.name!r} is already taken")
+                added[backend.name] = backend
+        except BaseException:
+            if self._manager.has_plugin(label):
+                self._manager.unregister(name=label)
+            raise
+        self.backends.update(added)
+
+    def _fail(self, name: str, what: str, error: BaseException) -> None:
+        while name in self.backends or name in self.failures:
+            name += " (duplicate)"
+        self.failures[name] = unavailable(what, error)
+
+
+def unavailable(what: str, cause: BaseException) -> BackendUnavailable:
+    """The error that says what failed, and keeps its real cause."""
+    detail = cause if isinstance(cause, BackendUnavailable) else f"{type(cause).__name__}: {cause}"
+    error = BackendUnavailable(f"{what}: {detail}")
+    error.__cause__ = cause
+    return error
+
+
+def _about(name: str, reason: BackendUnavailable) -> BackendUnavailable:
+    error = BackendUnavailable(f"backend {name!r} is unavailable: {reason}")
+    error.__cause__ = reason.__cause__
+    return error
+
+
+registry = Registry()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))

@@ -1,0 +1,154 @@
+"""Forward-mode differentiation of IR: each float gets a tangent, through variables, branches and loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import TypeAlias
+
+from ext.compiler.build import apply, assign, cast, const, emit, where
+from ext.compiler.ir import Block, Node, Term
+from ext.compiler.rewrite import Rewriter
+from ext.errors import NoGradient, show_lines
+
+
+def _share(wins: Node, tie: Node, like: Node) -> Node:
+    return where(tie, 0.5, cast(wins, like.dtype))
+
+
+def _rsqrt(x: Node) -> Node:
+    return apply("rsqrt", x)
+
+
+# Opcode -> one function for each operand, from (result, *operands) to the partial derivative.
+Partials: TypeAlias = tuple[Callable[..., Term] | None, ...]
+_PARTIALS: dict[str, Partials] = {
+    "add": (lambda y, a, b: 1, lambda y, a, b: 1),
+    "sub": (lambda y, a, b: 1, lambda y, a, b: -1),
+    "neg": (lambda y, a: -1,),
+    "mul": (lambda y, a, b: b, lambda y, a, b: a),
+    "fma": (lambda y, a, b, c: b, lambda y, a, b, c: a, lambda y, a, b, c: 1),
+    "mod": (lambda y, a, b: 1, lambda y, a, b: -(a // b)),
+    "fmod": (lambda y, a, b: 1, lambda y, a, b: -apply("round", (a - y) / b)),
+    "pow": (
+        lambda y, a, b: where(b.eq(0), 0, b * apply("pow", a, b - 1)),
+        lambda y, a, b: where(a.eq(0) & (b >= 0), 0, y * apply("log", a)),
+    ),
+    "abs": (lambda y, a: where(a.eq(0), 0, apply("copysign", 1, a)),),
+    "copysign": (lambda y, a, b: where(a.eq(0), 0, apply("copysign", 1, a) * apply("copysign", 1, b)), None),
+    "min": (lambda y, a, b: _share(~(a > b), a.eq(b), y), lambda y, a, b: _share(~(b > a), a.eq(b), y)),
+    "max": (lambda y, a, b: _share(~(a < b), a.eq(b), y), lambda y, a, b: _share(~(b < a), a.eq(b), y)),
+    "sqrt": (lambda y, a: 0.5 / y,),
+    "rsqrt": (lambda y, a: -0.5 * y * y * y,),
+    "exp": (lambda y, a: y,),
+    "exp2": (lambda y, a: y * math.log(2),),
+    "expm1": (lambda y, a: apply("exp", a),),
+    "log": (lambda y, a: 1 / a,),
+    "log2": (lambda y, a: (1 / math.log(2)) / a,),
+    "log10": (lambda y, a: (1 / math.log(10)) / a,),
+    "log1p": (lambda y, a: 1 / (1 + a),),
+    "erf": (lambda y, a: apply("exp", -(a * a)) * (2 / math.sqrt(math.pi)),),
+    "sin": (lambda y, a: apply("cos", a),),
+    "cos": (lambda y, a: -apply("sin", a),),
+    "tan": (lambda y, a: 1 + y * y,),
+    "asin": (lambda y, a: _rsqrt((1 - a) * (1 + a)),),
+    "acos": (lambda y, a: -_rsqrt((1 - a) * (1 + a)),),
+    "atan": (lambda y, a: 1 / (1 + a * a),),
+    "sinh": (lambda y, a: apply("cosh", a),),
+    "cosh": (lambda y, a: apply("sinh", a),),
+    "tanh": (lambda y, a: (1 - y) * (1 + y),),
+    "asinh": (lambda y, a: 1 / apply("hypot", a, 1),),
+    "acosh": (lambda y, a: _rsqrt(a - 1) * _rsqrt(a + 1),),
+    "atanh": (lambda y, a: 1 / ((1 - a) * (1 + a)),),
+    "atan2": (
+        lambda y, a, b: b / apply("hypot", a, b) / apply("hypot", a, b),
+        lambda y, a, b: -a / apply("hypot", a, b) / apply("hypot", a, b),
+    ),
+    "hypot": (lambda y, a, b: where(y.eq(0), 0, a / y), lambda y, a, b: where(y.eq(0), 0, b / y)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
+    "floordiv": (None, None),
+}
+_LINEAR = frozenset({"splat", "pack", "extract", "get"})
+
+
+def tangents(block: Block, seeds: Mapping[Node, Node], results: Sequence[Node]) -> list[Node]:
+    """Emit `block` again with tangents, given those of some values from outside it. Returns the results' tangents."""
+    deriver = _Deriver(seeds)
+    deriver.block(block)
+    return [deriver.tangent_or_zero(deriver.value(result)) for result in results]
+
+
+def _finite(x: Node) -> Node:
+    return abs(x) < math.inf
+
+
+class _Deriver(Rewriter):
+    def __init__(self, seeds: Mapping[Node, Node]) -> None:
+        super().__init__()
+        self._tangents = dict(seeds)  # by new node; a missing one is zero
+
+    def tangent_or_zero(self, node: Node) -> Node:
+        return self._tangents.get(node) or const(0, node.dtype, node.width)
+
+    def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
+        if old.blocks:
+            return None
+        node = self.copy(old, args)
+        if tangent := self._derive(node):
+            self._tangents[node] = tangent
+        return node
+
+    def _derive(self, node: Node) -> Node | None:
+        op, args = node.op, node.args
+        if op == "var" and node.dtype.is_float:
+            return emit("var", dtype=node.dtype, width=node.width)
+        if op == "local" and node.dtype.is_float:
+            return Node("local", node.dtype, attr=node.attr)
+        known = [self._tangents.get(arg) for arg in args]
+        if not any(known):
+            return None
+        if op == "bitcast":
+            raise NoGradient(
+                f"a bit cast of a float has no derivative; add an @ext.backward rule{show_lines(node.trace)}"
+            )
+        if op == "set":
+            assign(self._tangents[args[0]], self.tangent_or_zero(args[1]))
+        elif op == "store":
+            emit(op, self._tangents[args[0]], self.tangent_or_zero(args[1]), *args[2:], attr=node.attr)
+        if not node.dtype.is_float:
+            return None
+        if op == "view":
+            return Node(op, node.dtype, args=(self._tangents[args[0]], *args[1:]), attr=node.attr)
+        if op in _LINEAR or op in ("cast", "select", "load") or (op, node.attr) == ("reduce", "add"):
+            operands = (self.tangent_or_zero(arg) if arg.dtype.is_float else arg for arg in args)
+            return emit(op, *operands, dtype=node.dtype, width=node.width, attr=node.attr)
+        if op == "reduce":
+            chosen = cast(args[0].eq(node), node.dtype)
+            total = emit(op, chosen * self._tangents[args[0]], dtype=node.dtype, attr="add")
+            return total / emit(op, chosen, dtype=node.dtype, attr="add")
+        if op == "div":
+            return _quotient(node, *args, *known)
+        terms = [
+            _scaled(t, partial(node, *args)) for t, partial in zip(known, _PARTIALS[op]) if t and partial
+        ]
+        return reduce(Node.__add__, terms) if terms else None
+
+
+def _scaled(tangent: Node, factor: Term) -> Node:
+    if not isinstance(factor, Node):
+        return tangent if factor == 1 else -tangent
+    if tangent.op == "const" and tangent.attr:
+        return tangent * factor
+    # Zero times infinity is zero here: a constant branch stays constant, and so does 1 / (1 + exp(1000)).
+    return where(factor.eq(0) & ~_finite(tangent), 0, tangent) * where(
+        tangent.eq(0) & ~_finite(factor), 0, factor
+    )
+
+
+def _quotient(y: Node, a: Node, b: Node, da: Node | None, db: Node | None) -> Node:
+    terms = [_scaled(da, 1 / b)] if da else []
+    if db:
+        # db / b comes first: for b = 1 + exp(80), y / b alone would underflow.
+        terms.append(-_scaled(where(db.eq(0) & b.eq(0), 0, db / b), y))
+    return reduce(Node.__add__, terms)

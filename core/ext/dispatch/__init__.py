@@ -1,0 +1,1 @@
+"""Tensors, op specs, and the one table that routes every call."""

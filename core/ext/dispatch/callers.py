@@ -1,0 +1,127 @@
+"""Generates the function that users call for an op: a few attribute reads, one look-up in the table, one call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ext.backend import opened
+from ext.backend.opened import Device
+from ext.dispatch import table, trees
+from ext.dispatch.generate import define
+from ext.dispatch.spec import Op, Parameter
+from ext.dispatch.tensor import DispatchTensor
+from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient
+
+_COMMON = (bool, int, float, complex, type(None))
+
+
+def make_caller(op: Op) -> Callable[..., Any]:
+    """The op's public function. Its code is generated at its first call, which keeps declaring an op cheap."""
+    namespace: dict[str, Any] = {"__builtins__": __builtins__, "_ext_generate": lambda: _generate(op, caller)}
+    caller = types.FunctionType((_first_async if op.is_async else _first).__code__, namespace)
+    functools.update_wrapper(caller, op.function)
+    caller.__ext_op__ = op  # type: ignore[attr-defined]
+    return caller
+
+
+def _first(*args: Any, **kwargs: Any) -> Any:
+    return _ext_generate()(*args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+async def _first_async(*args: Any, **kwargs: Any) -> Any:
+    return await _ext_generate()(*args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
+    namespace = caller.__globals__
+    namespace.update(_ext_T=DispatchTensor, _ext_op=op, _ext_route=_route, _ext_resolve=table.resolve)
+    namespace.update(_ext_plain=op.plain.get, _ext_tracked=op.tracked.get)
+    names = ", ".join(op.parameters)
+    prefix, wait = ("async ", "await ") if op.is_async else ("", "")
+    general = f"return {wait}_ext_route(_ext_op, [{names}])"
+    lines = [general]
+    if op.flat and any(schema.kinds for schema in op.schemas):
+        lines = ["_ext_device = None", "_ext_row = _ext_plain"]
+        for position, (name, schema) in enumerate(zip(op.parameters, op.schemas)):
+            if not schema.kinds:
+                lines += [f"if {name}.__class__ is _ext_T and {name}._node is not None: {general}"]
+                continue
+            namespace[f"_ext_kinds{position}"] = schema.kinds
+            namespace[f"_ext_others{position}"] = {cls for cls in _COMMON if issubclass(cls, schema.plain)}
+            lines += [
+                f"if {name}.__class__ is _ext_T and {name}._layout.kind in _ext_kinds{position}:",
+                f"    if _ext_device is None: _ext_device = {name}.device",
+                f"    elif {name}.device is not _ext_device: {general}",
+                f"    if {name}._node is not None: _ext_row = _ext_tracked",
+                f"elif {name}.__class__ not in _ext_others{position}: {general}",
+            ]
+        lines += [
+            f"if _ext_device is None: {general}",
+            "_ext_entry = _ext_row(_ext_device.backend)",
+            "if _ext_entry is None:",
+            "    _ext_entry = _ext_resolve(_ext_op, _ext_device.backend, _ext_row is _ext_tracked)",
+            f"return {wait}_ext_entry(_ext_device, {names})",
+        ]
+    parameters = op.signature.parameters.values()
+    bare = inspect.Signature([Parameter(p.name, p.kind) for p in parameters])
+    code = define(f"{prefix}def caller{bare}", lines, f"caller of {op.id}", namespace).__code__
+    optional = [p for p in parameters if p.default is not Parameter.empty]
+    caller.__defaults__ = tuple(p.default for p in optional if p.kind is not Parameter.KEYWORD_ONLY)
+    caller.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is Parameter.KEYWORD_ONLY}
+    caller.__code__ = code.replace(co_name=caller.__name__, co_qualname=op.name)
+    return caller
+
+
+def _route(op: Op, args: list[Any]) -> Any:
+    """The general caller: it walks nested arguments, and says what is wrong with bad ones."""
+    tensors = op.tensors(args)
+    if not tensors:
+        device = _device_without_tensors(op, args)
+        return table.entry(op, device.backend, False)(device, *args)
+    lead, first, _ = next((found for found in tensors if found[1].kind == "float"), tensors[0])
+    tracked = False
+    for path, tensor, _ in tensors:
+        if tensor.device is not first.device:
+            closed = " (one of them has been closed)" * (tensor.device.name == first.device.name)
+            raise DeviceMismatch(
+                f"{op.name}: {trees.show(lead)} is on {first.device} and {trees.show(path)} is on {tensor.device}"
+                f"{closed}; move one with ext.asarray(..., device=)"
+            )
+        tracked |= tensor._node is not None
+    if op.writes:
+        _begin_writes(op, tensors)
+    return table.entry(op, first.device.backend, tracked)(first.device, *args)
+
+
+def _begin_writes(op: Op, tensors: Sequence[tuple[trees.Path, DispatchTensor, Any]]) -> None:
+    for path, tensor, schema in tensors:
+        if tensor.tracked and (schema.written or "float" not in op.result.all_kinds()):
+            raise NoGradient(
+                f"{op.name}: {trees.show(path)} is tracked, and a write in place has no gradient; "
+                "pass it through .detach(), or use an op that returns a new tensor"
+            )
+        if schema.written and tensor._layout.overlaps_itself:
+            raise InvalidArgument(
+                f"{op.name}: {trees.show(path)} is a broadcast view, and cannot be written; copy it"
+            )
+    for _, tensor, schema in tensors:
+        if schema.written:
+            tensor._storage.version += 1
+
+
+def _device_without_tensors(op: Op, args: list[Any]) -> Device:
+    listed = op.options.backends
+    position = op.parameters.index("device") if "device" in op.parameters else None
+    if position is None and any(schema.all_kinds() for schema in op.schemas):
+        raise KindMismatch(
+            f"{op.name}: no argument holds a tensor, so nothing says where it runs; pass at least one"
+        )
+    asked = None if position is None else args[position]
+    device = opened.device(listed[0] if asked is None and len(listed) == 1 else asked)
+    if position is not None:
+        args[position] = device
+    return device

@@ -1,0 +1,121 @@
+"""Table entries around functions that take ext tensors, and the checks that every result goes through."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeAlias
+
+from ext import late
+from ext.backend.opened import Device
+from ext.dispatch import trees
+from ext.dispatch.schema import Schema
+from ext.dispatch.spec import Entry, Implementation, Op
+from ext.dispatch.tensor import DispatchTensor
+from ext.errors import DeviceMismatch
+
+# An entry written once for plain and async ops: it yields what may need awaiting, and is sent the value.
+Steps: TypeAlias = Generator[Any, Any, Any]
+
+
+def driven(op: Op, steps: Callable[..., Steps]) -> Entry:
+    """The entry that runs `steps`: a function, or a coroutine function for an async op."""
+
+    def plain(*args: Any) -> Any:
+        running, value = steps(*args), None
+        try:
+            while True:
+                value = running.send(value)
+        except StopIteration as stop:
+            return stop.value
+
+    async def awaiting(*args: Any) -> Any:
+        running, value = steps(*args), None
+        try:
+            while True:
+                value = running.send(value)
+                if inspect.isawaitable(value):
+                    value = await value
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            running.close()
+
+    return awaiting if op.is_async else plain
+
+
+def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_device: bool = False) -> Entry:
+    """The entry for a `KERNELS` implementation, a default body, a catch-all or a tracked implementation."""
+    call, wants_engine = implementation.call, implementation.wants_engine
+
+    def steps(device: Device, *args: Any) -> Steps:
+        given, copies = compacted(op, args) if implementation.contiguous else (args, ())
+        result = yield call(*[device] * with_device, *given, *[device.engine] * wants_engine)
+        if result is NotImplemented:
+            return (yield fallback(device, *args))
+        for original, compact in copies:
+            late.assign(original, compact)
+        return checked(op, device, args, result)
+
+    if op.is_async or with_device or wants_engine or implementation.contiguous or not op.flat:
+        return driven(op, steps)
+    kinds, views = op.result.kinds, op.options.views
+
+    def quick(device: Device, *args: Any) -> Any:
+        result = call(*args)
+        if result.__class__ is DispatchTensor and result.device is device and result._layout.kind in kinds:
+            storage = result._storage
+            for arg in args:
+                if isinstance(arg, DispatchTensor) and (
+                    arg._storage is storage or arg.__class__ is not DispatchTensor
+                ):
+                    break
+            else:
+                return result
+            if views:
+                return result
+        return fallback(device, *args) if result is NotImplemented else checked(op, device, args, result)
+
+    return quick
+
+
+def compacted(
+    op: Op, args: Sequence[Any]
+) -> tuple[Sequence[Any], Sequence[tuple[DispatchTensor, DispatchTensor]]]:
+    """The arguments made contiguous, and the (original, copy) pairs that must be written back."""
+    copies = []
+
+    def compact(tensor: DispatchTensor, schema: Schema, path: trees.Path) -> DispatchTensor:
+        if tensor._layout.contiguous:
+            return tensor
+        copy: DispatchTensor = late.copy(tensor)
+        if schema.written:
+            copies.append((tensor, copy))
+        return copy
+
+    return op.visit(args, compact), copies
+
+
+def parts(tensor: DispatchTensor) -> tuple[DispatchTensor, ...]:
+    """The dense tensors that hold a tensor's data."""
+    return (tensor.values, tensor.scales) if tensor.kind == "quantized" else (tensor,)
+
+
+def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
+    """A result of the declared form, on the call's device. Unless the op makes views, it aliases nothing."""
+    taken = {id(part._storage.buffer) for _, tensor, _ in op.tensors(args) for part in parts(tensor)}
+
+    def own(tensor: DispatchTensor, schema: Schema, path: trees.Path) -> DispatchTensor:
+        if tensor.device is not device:
+            raise DeviceMismatch(
+                f"{op.name}: it was called on {device} and its {trees.show(path)} is on {tensor.device}; "
+                "allocate with device=x.device"
+            )
+        if op.options.views or tensor.kind == "quantized":
+            return tensor
+        if id(tensor._storage.buffer) in taken:
+            tensor = late.copy(tensor)
+        taken.add(id(tensor._storage.buffer))
+        return tensor
+
+    return op.result.visit(result, own, ("result",), op.name)

@@ -1,0 +1,113 @@
+"""Table entries around functions that take and return a backend's own arrays."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from ext import late
+from ext.backend.opened import Device
+from ext.dispatch import entries, trees
+from ext.dispatch.generate import define
+from ext.dispatch.quantized import PackedArrays, PackedTensor
+from ext.dispatch.schema import Schema
+from ext.dispatch.spec import Entry, Implementation, Op
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.errors import KindMismatch
+
+
+def unwrap(tensor: DispatchTensor, writable: bool = False) -> Any:
+    """A tensor as its backend's array. The read-only form is kept with the tensor."""
+    if isinstance(tensor, PackedTensor):
+        values, scales = unwrap(tensor.values, writable), unwrap(tensor.scales, writable)
+        return PackedArrays(tensor.scheme, values, scales, tensor.shape, tensor.dtype)
+    if writable:
+        return tensor.device.engine.to_native(tensor._storage.buffer, tensor._layout, True)
+    if tensor._native is None:
+        tensor._native = tensor.device.engine.to_native(tensor._storage.buffer, tensor._layout, False)
+    return tensor._native
+
+
+def _finish(op: Op, device: Device, args: tuple[Any, ...], result: Any) -> Any:
+    # A view of an argument must share its Storage, or a write through one would not count against the other.
+    known = {
+        id(p._storage.buffer): p._storage for _, tensor, _ in op.tensors(args) for p in entries.parts(tensor)
+    }
+
+    def wrap(array: Any, schema: Schema, path: trees.Path) -> DispatchTensor:
+        if isinstance(array, DispatchTensor):
+            return array
+        if isinstance(array, PackedArrays):
+            values, scales = wrap(array.values, schema, path), wrap(array.scales, schema, path)
+            return PackedTensor(array.scheme, values, scales, array.shape, array.dtype)
+        try:
+            buffer, layout = device.engine.from_native(array)
+        except TypeError as error:
+            raise KindMismatch(
+                f"{op.name}: its implementation for {device.backend} returned {type(array).__name__} "
+                f"as {trees.show(path)}: {error}"
+            ) from error
+        return DispatchTensor(device, known.setdefault(id(buffer), Storage(buffer)), layout)
+
+    return entries.checked(op, device, args, op.result.visit(result, wrap, ("result",), op.name, native=True))
+
+
+def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Entry:
+    """The entry for an implementation that was registered for one backend."""
+    call, wants_engine = implementation.call, implementation.wants_engine
+
+    def steps(device: Device, *args: Any) -> entries.Steps:
+        given, copies = entries.compacted(op, args) if implementation.contiguous else (args, ())
+        engine = device.engine
+        with engine.context() or nullcontext():
+            arrays = op.visit(given, lambda tensor, schema, path: unwrap(tensor, schema.written))
+            result = yield call(*arrays, *[engine] * wants_engine)
+            if result is not NotImplemented:
+                for original, compact in copies:
+                    late.assign(original, compact)
+                return _finish(op, device, args, result)
+        return (yield fallback(device, *args))
+
+    general = entries.driven(op, steps)
+    one_tensor = op.result.direct and op.result.kinds and not op.result.plain
+    if op.is_async or implementation.contiguous or not op.flat or not one_tensor:
+        return general
+    return _generated(op, implementation, fallback, general)
+
+
+def _generated(op: Op, implementation: Implementation, fallback: Entry, general: Entry) -> Entry:
+    """`steps` written out for an op of dense tensors and plain values that returns one tensor."""
+    args = [f"a{position}" for position in range(len(op.schemas))]
+    listed = "".join(f"{arg}, " for arg in args)
+    lines, arrays, fresh = ["engine = device.engine"], [], ["layout.kind in kinds"]
+    for arg, schema in zip(args, op.schemas):
+        if not schema.kinds:
+            arrays.append(arg)
+            continue
+        arrays.append(f"n{arg}")
+        lines += [f"if {arg}.__class__ is T:", f"    n{arg} = {arg}._native"]
+        lines += [f"    if n{arg} is None: n{arg} = unwrap({arg})"]
+        lines += [f"elif isinstance({arg}, T): return general(device, {listed})", f"else: n{arg} = {arg}"]
+        fresh.append(f"(n{arg} is {arg} or buffer is not {arg}._storage.buffer)")
+    call = f"result = call({', '.join(arrays + ['engine'] * implementation.wants_engine)})"
+    lines += [
+        "context = engine.context()",
+        f"if context is None: {call}",
+        "else:",
+        f"    with context: {call}",
+        f"if result is NotImplemented: return fallback(device, {listed})",
+        "try: buffer, layout = engine.from_native(result)",
+        f"except TypeError: return finish(op, device, ({listed}), result)",
+        f"if {' and '.join(fresh)}:",
+        "    storage = new(Storage); storage.buffer = buffer; storage.version = 0",
+        "    out = new(T); out.device = device; out._storage = storage; out._layout = layout",
+        "    out._node = out._native = None",
+        "    return out",
+        f"return finish(op, device, ({listed}), result)",
+    ]
+    namespace = {
+        "T": DispatchTensor, "Storage": Storage, "new": object.__new__,
+        "op": op, "kinds": op.result.kinds, "call": implementation.call,
+        "unwrap": unwrap, "finish": _finish, "fallback": fallback, "general": general,
+    }
+    return define(f"def entry(device, {listed})", lines, f"native entry of {op.id}", namespace)

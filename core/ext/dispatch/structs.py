@@ -1,0 +1,61 @@
+"""`ext.struct`: record types whose fields may hold tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar, dataclass_transform
+
+import attrs
+
+from ext.dispatch import annotations
+from ext.errors import SpecError
+
+C = TypeVar("C", bound=type)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(attrs.field,))
+def struct(cls: C) -> C:
+    """Make a frozen attrs class whose fields may be tensors, other structs, containers of them, or anything else.
+
+    Ops take and return structs, and a union of structs serves as an enum.
+    """
+    if not isinstance(cls, type):
+        raise SpecError(f"ext.struct decorates a class, not {cls!r}")
+    try:
+        made: Any = cls if "__attrs_attrs__" in vars(cls) else attrs.frozen(cls, slots=False)
+    except (TypeError, ValueError) as error:
+        raise SpecError(f"struct {cls.__name__}: {error}") from error
+    made.__ext_scope__ = {**annotations.caller_locals(1), cls.__name__: made}
+    return cls
+
+
+def is_struct(cls: type) -> bool:
+    """Whether a class is a struct or derives from one."""
+    return hasattr(cls, "__ext_scope__")
+
+
+def field_types(cls: Any, nearby: Mapping[str, Any]) -> dict[str, Any]:
+    """A struct's evaluated annotations. `nearby` supplies names that were defined after the struct."""
+    found = {}
+    for field in attrs.fields(cls):
+        owner = next(
+            (base for base in cls.__mro__ if field.name in getattr(base, "__annotations__", ())), cls
+        )
+        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        try:
+            scope = getattr(owner, "__ext_scope__", {})
+            found[field.name] = annotations.evaluate(field.type or Any, {**nearby, **module}, scope)
+        except NameError as error:
+            raise SpecError(
+                f"struct {cls.__name__}: the annotation of {field.name!r} is unknown: {error}"
+            ) from error
+    return found
+
+
+def replaced(value: Any, changes: Mapping[str, Any]) -> Any:
+    """A copy of a struct with some fields changed. Validators and converters do not run again."""
+    copy = object.__new__(type(value))
+    for field in attrs.fields(type(value)):
+        object.__setattr__(copy, field.name, changes.get(field.name, getattr(value, field.name)))
+    return copy

@@ -1,0 +1,108 @@
+"""The table: (op, backend, autodiff) -> entry. Every op's call, built-in or not, is routed by it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from ext import debug, late
+from ext.backend.opened import Device
+from ext.backend.plugins import registry
+from ext.dispatch import entries, natives
+from ext.dispatch.spec import Entry, Implementation, Op
+from ext.errors import NoGradient, Unsupported
+
+KERNELS = "<kernels>"
+
+
+class Route(NamedTuple):
+    """One way to serve a key. `make` takes the entry to call when this one declines."""
+
+    label: str
+    make: Callable[[Entry], Entry]
+
+
+def entry(op: Op, backend: str, autodiff: bool) -> Entry:
+    """The entry under a key."""
+    return (op.tracked if autodiff else op.plain).get(backend) or resolve(op, backend, autodiff)
+
+
+def resolve(op: Op, backend: str, autodiff: bool) -> Entry:
+    """Fill in a missing entry: its routes in order, ending in the error that says why none served."""
+    with registry.lock:
+        found = routes(op, backend, autodiff)
+        made: Entry = partial(_refuse, op, bool(found), autodiff and bool(routes(op, backend, False)))
+        for route in reversed(found):
+            made = route.make(_logged(op, route.label, made, declined=True) if debug.level else made)
+        if debug.level and found:
+            made = _logged(op, found[0].label + " (tracked)" * autodiff, made, declined=False)
+        (op.tracked if autodiff else op.plain)[backend] = made
+        return made
+
+
+def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:
+    """The ways to serve a key, in the order in which they are tried."""
+    registry.implement(backend)
+    if op.options.backends and backend not in (*op.options.backends, "meta"):
+        return []
+    if autodiff:
+        tracked: list[Route] = late.tracked_routes(op, backend)
+        return tracked
+    provider = registry.backend(backend)
+    found = []
+    if own := op.implementations.get((backend, False)):
+        found.append(Route("native", partial(natives.native_entry, op, own)))
+    if catch_all := provider.catch_all(op):
+        every = Implementation(catch_all, catch_all)
+        found.append(Route("catch-all", partial(entries.tensor_entry, op, every, with_device=True)))
+    if provider.language and (kernel := op.implementations.get((KERNELS, False), op.provided.get(KERNELS))):
+        found.append(Route("kernel", partial(entries.tensor_entry, op, kernel)))
+    if op.default:
+        found.append(Route("default", partial(entries.tensor_entry, op, op.default)))
+    return found
+
+
+def _refuse(op: Op, declined: bool, runs_untracked: bool, device: Device, *args: Any) -> NoReturn:
+    backend = device.backend
+    if runs_untracked:
+        remedy = (
+            "add an @ext.backward rule" if op.options.autodiff else "declare its extension with autodiff=True"
+        )
+        raise NoGradient(
+            f"{op.name} has no gradient on {backend}, and an argument is tracked; {remedy}, or detach it"
+        )
+    if backend == "meta":
+        raise Unsupported(f"{op.name}: meta cannot tell the shape of its result; add an @ext.shapes rule")
+    if op.options.backends and backend not in op.options.backends:
+        raise Unsupported(
+            f"{op.name} is not declared for {backend}; it runs on {', '.join(op.options.backends)}"
+        )
+    if declined:
+        given = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for _, tensor, _ in op.tensors(args))
+        raise Unsupported(f"{op.name}: every implementation for {backend} declined these arguments ({given})")
+    where = sorted(
+        "backends with a compiler" if key == KERNELS else key
+        for key, tracked in op.implementations
+        if not tracked
+    )
+    raise Unsupported(
+        f"{op.name} has no implementation for {backend}; it runs on {', '.join(where) or 'no backend yet'}. "
+        "Register one with @ext.implements"
+    )
+
+
+def _logged(op: Op, label: str, inner: Entry, declined: bool) -> Entry:
+    def logged(device: Device, *args: Any) -> Any:
+        given = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for _, tensor, _ in op.tensors(args))
+        debug.log(f"{op.name}({given}) on {device}: {label}" + " declined" * declined)
+        if debug.level < debug.TIMINGS or declined or op.is_async:
+            return inner(device, *args)
+        start = time.perf_counter()
+        result = inner(device, *args)
+        device.engine.synchronize()
+        debug.log(f"{op.name} took {(time.perf_counter() - start) * 1e6:.1f} us")
+        return result
+
+    return logged

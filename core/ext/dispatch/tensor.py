@@ -1,0 +1,306 @@
+"""`DispatchTensor`: storage, a layout, and perhaps a place in an autodiff graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ext import dtypes, late
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.dtypes import DType
+from ext.errors import DTypeError, ExtError, KindMismatch, ShapeError
+
+if TYPE_CHECKING:
+    from ext.dispatch.quantized import Scheme
+
+
+class Storage:
+    """A buffer and a count of the writes to it, shared by all its views."""
+
+    __slots__ = ("buffer", "version")
+
+    def __init__(self, buffer: Any) -> None:
+        self.buffer = buffer
+        self.version = 0
+
+
+_Operator: TypeAlias = "Callable[[DispatchTensor, DispatchTensor | complex], DispatchTensor]"
+_OPERANDS = (int, float, complex, np.generic, np.ndarray)  # an ndarray gets as far as the op's clear error
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
+    """An op as a binary operator: plain, reflected and in place."""
+
+    def plain(self: DispatchTensor, other: Any) -> Any:
+        known = isinstance(other, (DispatchTensor, _OPERANDS))
+        return getattr(late, name)(self, other) if known else NotImplemented
+
+    def reflected(self: DispatchTensor, other: Any) -> Any:
+        return getattr(late, name)(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+
+    def in_place(self: DispatchTensor, other: Any) -> Any:
+        result = plain(self, other)
+        # A tracked value is never overwritten: the name is bound to the new tensor, as with a Python number.
+        if result is NotImplemented or result.tracked or self.tracked:
+            return result
+        if result.shape != self.shape:
+            raise ShapeError(
+                f"{name} in place: the result has shape {result.shape}, and the target {self.shape}"
+            )
+        if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
+            raise DTypeError(f"{name} in place: the result is {result.dtype}, and the target {self.dtype}")
+        late.assign(self, result)
+        return self
+
+    return plain, reflected, in_place
+
+
+class DispatchTensor:
+    """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like."""
+
+    __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_recipe", "__weakref__")
+    __array_ufunc__ = None  # NumPy must not copy a tensor to the host to compute with it
+
+    _recipe: Any  # set only under balanced checkpointing
+
+    def __init__(self, device: Device, storage: Storage, layout: Layout) -> None:
+        self.device = device
+        self._storage = storage
+        self._layout = layout
+        self._node: Any = None
+        self._native: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
+        return self._layout.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in elements. It may be zero or negative."""
+        return self._layout.strides
+
+    @property
+    def dtype(self) -> DType:
+        """The element type; for a quantized tensor, the one that it stands for."""
+        return self._layout.dtype
+
+    @property
+    def kind(self) -> str:
+        """One of "float" (complex too), "int", "bool" and "quantized"."""
+        return self._layout.kind
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._layout.size
+
+    @property
+    def T(self) -> DispatchTensor:
+        """A matrix, transposed."""
+        if self.ndim != 2:
+            raise ShapeError(f"T needs a matrix, got shape {self.shape}; use mT or ext.permute_dims")
+        return self.mT
+
+    @property
+    def mT(self) -> DispatchTensor:
+        """A view with the last two axes swapped."""
+        view: DispatchTensor = late.matrix_transpose(self)
+        return view
+
+    if TYPE_CHECKING:  # only a quantized tensor has these
+        scheme: Scheme
+        values: DispatchTensor
+        scales: DispatchTensor
+
+    @property
+    def tracked(self) -> bool:
+        """Whether ops on this tensor are recorded for `ext.gradients`."""
+        return self._node is not None
+
+    @property
+    def checkpointing(self) -> str | None:
+        """The strategy that this tensor is tracked under; None if it is not tracked."""
+        return None if self._node is None else str(self._node.checkpointing)
+
+    def track(self, checkpointing: str = "none") -> DispatchTensor:
+        """The same data as a new leaf of the autodiff graph, with no history.
+
+        Under "balanced" checkpointing, cheap results are recomputed in the backward pass instead of being kept.
+        """
+        leaf: DispatchTensor = late.track(self, checkpointing)
+        return leaf
+
+    def detach(self) -> DispatchTensor:
+        """The same data, untracked."""
+        if self._node is None:
+            return self
+        plain = DispatchTensor(self.device, self._storage, self._layout)
+        plain._native = self._native
+        return plain
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host. It waits for the work that produces the tensor."""
+        layout, device = self._layout, self.device
+        if not layout.size:
+            return np.empty(layout.shape, layout.dtype.dtype)
+        if layout.end - layout.start > 2 * layout.size + 4096:
+            compact: DispatchTensor = late.copy(self.detach())
+            return compact.numpy()
+        size = layout.dtype.itemsize
+        data = device.engine.read(
+            self._storage.buffer, layout.start * size, (layout.end - layout.start) * size
+        )
+        if device._check:
+            device._check()
+        if layout.contiguous:
+            return data.view(layout.dtype.dtype).reshape(layout.shape)
+        strides = [stride * size for stride in layout.strides]
+        return np.ndarray(
+            layout.shape, layout.dtype.dtype, data, (layout.offset - layout.start) * size, strides
+        ).copy()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(f"a tensor of shape {self.shape} is not one number; index or reduce it first")
+        return self.numpy().item()
+
+    def _version(self) -> int:
+        return self._storage.version
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        raise KindMismatch(f"a tensor on {self.device} is not copied to NumPy implicitly; call .numpy()")
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.kind != "int" or self.ndim:
+            raise KindMismatch(
+                f"only an integer tensor with no axes is an index, not {self.dtype}{list(self.shape)}"
+            )
+        return operator.index(self.item())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise KindMismatch("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[DispatchTensor]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> DispatchTensor:
+        selected: DispatchTensor = late.getitem(self, key)
+        return selected
+
+    def __setitem__(self, key: Any, value: DispatchTensor | complex) -> None:
+        late.setitem(self, key, value)
+
+    def __repr__(self) -> str:
+        facts = f"shape={self.shape}, dtype={self.dtype}, device='{self.device}'" + ", tracked" * self.tracked
+        try:
+            values = (
+                np.array2string(self.numpy(), separator=", ", prefix="tensor(")
+                if self.size <= 1000
+                else "..."
+            )
+        except ExtError:
+            values = "..."
+        return f"tensor({values}, {facts})"
+
+    def __neg__(self) -> DispatchTensor:
+        return late.negative(self)  # type: ignore[no-any-return]
+
+    def __pos__(self) -> DispatchTensor:
+        return late.positive(self)  # type: ignore[no-any-return]
+
+    def __abs__(self) -> DispatchTensor:
+        return late.abs(self)  # type: ignore[no-any-return]
+
+    def __invert__(self) -> DispatchTensor:
+        return late.bitwise_invert(self)  # type: ignore[no-any-return]
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+    __lt__, __gt__, __le__, __ge__ = (
+        _operators(op)[0] for op in ("less", "greater", "less_equal", "greater_equal")
+    )
+    __eq__, __ne__ = (_operators(op)[0] for op in ("equal", "not_equal"))  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+
+class Kinds(NamedTuple):
+    """The mark that says which kinds of tensor a parameter takes."""
+
+    names: frozenset[str]
+
+
+WRITTEN = "ext: written"
+_T = TypeVar("_T")
+
+FloatTensor: TypeAlias = Annotated[DispatchTensor, Kinds(frozenset({"float"}))]
+IntTensor: TypeAlias = Annotated[DispatchTensor, Kinds(frozenset({"int"}))]
+BoolTensor: TypeAlias = Annotated[DispatchTensor, Kinds(frozenset({"bool"}))]
+QuantizedTensor: TypeAlias = Annotated[DispatchTensor, Kinds(frozenset({"quantized"}))]
+DenseTensor: TypeAlias = Annotated[DispatchTensor, Kinds(frozenset({"float", "int", "bool"}))]
+Mut: TypeAlias = Annotated[_T, WRITTEN]
+
+
+class Like:
+    """A shape and a dtype with no data: what a shape rule returns, and what a rule keeps of `x: ext.Like`."""
+
+    __slots__ = ("shape", "dtype")
+
+    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtypes.as_dtype(dtype)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return Layout.of(self.shape, self.dtype).size
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Like) and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"ext.Like({self.shape}, {self.dtype!r})"

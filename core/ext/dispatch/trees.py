@@ -1,0 +1,62 @@
+"""Maps over the leaves of nested structs, lists, tuples and dicts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+
+from ext.dispatch import structs
+
+# A parameter's name, then field names and (key,) for each subscript.
+Path: TypeAlias = tuple[Any, ...]
+
+
+def show(path: Path) -> str:
+    """A path as the user would write it."""
+    return str(path[0]) + "".join(
+        f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in path[1:]
+    )
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The (path step, child) pairs of a container; none for anything else."""
+    if isinstance(value, list | tuple):
+        return [((position,), item) for position, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        return [((key,), item) for key, item in value.items()]
+    if structs.is_struct(type(value)):
+        return [(field.name, getattr(value, field.name)) for field in attrs.fields(type(value))]
+    return ()
+
+
+def rebuilt(value: Any, changes: Mapping[Any, Any]) -> Any:
+    """A container with the children at some steps replaced; the same object if there are none."""
+    if not changes:
+        return value
+    if isinstance(value, tuple):
+        items = [changes.get((position,), item) for position, item in enumerate(value)]
+        return getattr(type(value), "_make", tuple)(items)
+    if not isinstance(value, list | Mapping):
+        return structs.replaced(value, changes)
+    result: Any = copy.copy(value) if isinstance(value, list | dict) else dict(value)
+    for (key,), item in changes.items():
+        result[key] = item
+    return result
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, leaf: type) -> Any:
+    """`value` with `function` applied to each instance of `leaf` in it."""
+    if isinstance(value, leaf):
+        return function(value)
+    mapped = ((step, child, map_leaves(function, child, leaf)) for step, child in children(value))
+    return rebuilt(value, {step: new for step, child, new in mapped if new is not child})
+
+
+def leaves(value: Any, leaf: type) -> list[Any]:
+    """Each instance of `leaf` in `value`, in the order in which `map_leaves` meets them."""
+    if isinstance(value, leaf):
+        return [value]
+    return [found for _, child in children(value) for found in leaves(child, leaf)]

@@ -1,0 +1,102 @@
+"""Complex arithmetic, as arithmetic on pairs of reals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ext.lang import values
+from ext.lang.context import error
+from ext.lang.operators import operate as do
+from ext.lang.operators import select
+from ext.lang.values import Complex
+
+
+def operate(op: str, *operands: Any) -> Any:
+    """Apply an operator or a function to operands of which at least one is complex."""
+    if op == "pow" and type(operands[1]) is int and 1 <= operands[1] <= 16:
+        power = operands[0]
+        for _ in range(operands[1] - 1):
+            power = _multiply(power, operands[0])
+        return power
+    if op in ("mul", "div") and not isinstance(operands[1], Complex):
+        return Complex(*(do(op, part, operands[1]) for part in operands[0]))
+    if op == "mul" and not isinstance(operands[0], Complex):
+        return operate(op, *reversed(operands))
+    if op not in _RULES:
+        raise error(f"{op} is not defined on complex numbers; take .real, .imag or abs() first")
+    return _RULES[op](
+        *(operand if isinstance(operand, Complex) else _promoted(operand) for operand in operands)
+    )
+
+
+def _promoted(real: Any) -> Complex:
+    values.common([real])
+    return Complex(do("mul", real, 1.0), 0.0)
+
+
+def _multiply(a: Complex, b: Complex) -> Complex:
+    return Complex(
+        do("sub", do("mul", a.real, b.real), do("mul", a.imag, b.imag)),
+        do("add", do("mul", a.real, b.imag), do("mul", a.imag, b.real)),
+    )
+
+
+def _divide(a: Complex, b: Complex) -> Complex:
+    # Scaling the divisor to about 1 keeps its squared length from overflowing.
+    scale = do("max", do("abs", b.real), do("abs", b.imag))
+    zero = do("eq", scale, 0)
+    real, imag = select(zero, 1, do("div", b.real, scale)), select(zero, 0, do("div", b.imag, scale))
+    length = do("add", do("mul", real, real), do("mul", imag, imag))
+    product = _multiply(a, Complex(do("div", real, length), do("neg", do("div", imag, length))))
+    return Complex(*(do("div", part, scale) for part in product))
+
+
+def _exp(z: Complex) -> Complex:
+    size = do("exp", z.real)
+    return Complex(do("mul", size, do("cos", z.imag)), do("mul", size, do("sin", z.imag)))
+
+
+def _log(z: Complex) -> Complex:
+    return Complex(do("log", do("hypot", *z)), do("atan2", z.imag, z.real))
+
+
+def _sqrt(z: Complex) -> Complex:
+    # The larger part of the root comes from a sum with no cancellation, and the other from z.imag = 2 * re * im.
+    size = select(do("lt", z.real, 0), do("neg", z.real), z.real)
+    large = do("sqrt", do("add", do("mul", size, 0.5), do("mul", do("hypot", *z), 0.5)))
+    small = select(do("eq", large, 0), 0, do("div", z.imag, do("mul", large, 2)))
+    left = Complex(do("abs", small), do("copysign", large, z.imag))
+    root: Complex = select(do("lt", z.real, 0), left, Complex(large, small))
+    return root
+
+
+def _power(a: Complex, b: Complex) -> Any:
+    at_zero = select(_equal(b, Complex(0, 0)), 1.0, 0.0)
+    return select(_equal(a, Complex(0, 0)), at_zero, _exp(_multiply(b, _log(a))))
+
+
+def _equal(a: Complex, b: Complex) -> Any:
+    return do("and", do("eq", a.real, b.real), do("eq", a.imag, b.imag))
+
+
+def _sine(z: Complex, real: Any, imag: Any) -> Complex:
+    return Complex(do("mul", real, do("cosh", z.imag)), do("mul", imag, do("sinh", z.imag)))
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: Complex(do("add", a.real, b.real), do("add", a.imag, b.imag)),
+    "sub": lambda a, b: Complex(do("sub", a.real, b.real), do("sub", a.imag, b.imag)),
+    "neg": lambda z: Complex(do("neg", z.real), do("neg", z.imag)),
+    "mul": _multiply,
+    "div": _divide,
+    "pow": _power,
+    "eq": _equal,
+    "ne": lambda a, b: do("not", _equal(a, b)),
+    "abs": lambda z: do("hypot", *z),
+    "exp": _exp,
+    "log": _log,
+    "sqrt": _sqrt,
+    "sin": lambda z: _sine(z, do("sin", z.real), do("cos", z.real)),
+    "cos": lambda z: _sine(z, do("cos", z.real), do("neg", do("sin", z.real))),
+}

@@ -1,0 +1,98 @@
+"""`kl.kernel`: a Python function that can be launched on any device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, overload
+
+from ext.dispatch import annotations
+from ext.errors import InvalidArgument, KindMismatch, SpecError
+from ext.lang import launching
+from ext.lang.functions import Func
+from ext.lang.launching import Grid
+from ext.lang.parameters import Arguments, roles_of
+
+Sizes: TypeAlias = int | Sequence[int] | None
+
+
+class Kernel:
+    """A kernel. It is compiled for each device and class of arguments when it is first launched with them."""
+
+    def __init__(self, function: Func, unchecked: bool, scope: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, function.function)
+        self.name = function.name
+        self._function = function
+        self._checked = not unchecked
+        self._roles = roles_of(function, scope)
+        for role in self._roles:
+            if role.name in ("threads", "groups", "group"):
+                raise SpecError(
+                    f"{self.name}: the parameter name {role.name!r} belongs to launch(); rename it"
+                )
+        if not any(role.access or role.items for role in self._roles):
+            raise SpecError(
+                f"{self.name}: it takes no tensor, so it could do nothing; add a kl.Out parameter"
+            )
+
+    def launch(
+        self, /, *args: Any, threads: Sizes = None, groups: Sizes = None, group: Sizes = None, **kwargs: Any
+    ) -> None:
+        """Queue a run on the tensors' device: exactly `threads` threads, or `groups` groups of the shape `group`.
+
+        Each is an integer, or a tuple with one for each axis. Barriers, shared memory and subgroups need groups.
+        """
+        if kwargs or len(args) != len(self._roles):
+            args = self._bind(args, kwargs)
+        arguments = Arguments(self.name)
+        arguments.add(self._roles, args)
+        device, storages = arguments.device, arguments.storages
+        if device is None:
+            raise KindMismatch(f"{self.name}: no argument is a tensor, so nothing says where it runs")
+        key = (self, threads, groups, group, launching.aliasing(storages), *arguments.tokens)
+        try:
+            plan = device._plans.get(key)
+        except TypeError:  # sizes given as a list
+            plan = None
+        if plan is None or not plan.guards.hold():
+            grid = Grid.of(self.name, threads, groups, group)
+            plan = launching.plan(device, self._function, self._roles, self._checked, arguments, grid)
+            sizes = (threads, groups, group)
+            if all(
+                type(n) is int
+                for size in sizes
+                if size is not None
+                for n in (size if type(size) is tuple else [size])
+            ):
+                device._plans.put(key, plan)
+        launching.run(device, plan, storages, arguments.numbers)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            bound = self._function.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidArgument(f"{self.name}.launch: {error}") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidArgument(f"{self.name} is a kernel; run it with {self.name}.launch(..., threads=n)")
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+
+@overload
+def kernel(function: Callable[..., Any] | str, /, *, unchecked: bool = False) -> Kernel: ...
+@overload
+def kernel(*, unchecked: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | str | None = None, /, *, unchecked: bool = False) -> Any:
+    """Make a kernel from a function, or from its source text.
+
+    Annotate each parameter as `kl.In`, `kl.Out`, `kl.InOut`, a number type or `kl.Const[...]`. With
+    `unchecked=True`, subscripts are not tested against the bounds, and one outside is undefined behaviour.
+    """
+    scope = annotations.caller_locals(1)
+    if function is None:
+        return lambda decorated: Kernel(Func(decorated), unchecked, scope)
+    return Kernel(Func(function), unchecked, scope)

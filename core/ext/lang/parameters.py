@@ -1,0 +1,253 @@
+"""A kernel's parameters: what each annotation admits, and how arguments flatten into tokens, storage and numbers."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
+
+import attrs
+import numpy as np
+
+from ext import dtypes
+from ext.backend.opened import Device
+from ext.dispatch import annotations
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dtypes import DType
+from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, SpecError
+from ext.lang.functions import Func
+from ext.lang.guards import snapshot
+from ext.lang.views import Access
+
+_T = TypeVar("_T")
+
+
+class _Mark(NamedTuple):
+    name: str
+
+
+In: TypeAlias = Annotated[Any, _Mark("in")]
+Out: TypeAlias = Annotated[Any, _Mark("out")]
+InOut: TypeAlias = Annotated[Any, _Mark("inout")]
+Const: TypeAlias = Annotated[_T, _Mark("const")]
+
+_NUMBERS = {bool: (bool, np.bool_), int: numbers.Integral, float: numbers.Real, complex: numbers.Complex}
+
+
+@attrs.define
+class Role:
+    """What one parameter takes. `numbers` holds Python number types and dtypes, narrowest first."""
+
+    name: str
+    access: Access | None = None
+    numbers: tuple[type | DType, ...] = ()
+    const: tuple[type, ...] = ()
+    optional: bool = False
+    items: Role | None = None
+
+
+#: The role of each part of a bound argument, and of an elementwise function's arguments.
+ANY_INPUT = Role("an operand", "in", (bool, int, float, complex, *dtypes.ALL))
+
+
+def roles_of(function: Func, scope: Mapping[str, Any], default: Role | None = None) -> tuple[Role, ...]:
+    """One role for each parameter. With a `default`, that is the role of all but `kl.Const` ones."""
+    roles = []
+    for name, parameter in function.signature.parameters.items():
+        role = Role(name, optional=parameter.default is None)
+        where = f"{function.name}: parameter {name!r}"
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise SpecError(f"{where} cannot be variadic; take a tuple[kl.In, ...]")
+        try:
+            hint = annotations.evaluate(parameter.annotation, function.function.__globals__, scope)
+        except TypeError:
+            hint = parameter.annotation  # a dtype, which `typing` refuses inside a string
+        except Exception as error:
+            raise SpecError(f"{where} has an annotation that cannot be evaluated: {error}") from error
+        understood = parameter.annotation is not inspect.Parameter.empty and _add(role, hint)
+        if default and not role.const:
+            role = attrs.evolve(default, name=name)
+        elif not understood:
+            raise SpecError(
+                f"{where} needs one of kl.In, kl.Out, kl.InOut, kl.Const[...], int, float, bool or a dtype"
+            )
+        roles.append(role)
+    return tuple(roles)
+
+
+def _add(role: Role, hint: Any) -> bool:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return all([_add(role, arg) for arg in args])  # noqa: C419
+    if origin is Annotated and isinstance(args[-1], _Mark):
+        if args[-1].name != "const":
+            role.access = args[-1].name  # type: ignore[assignment]
+        else:
+            role.const += {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(
+                args[0], (object,)
+            )
+    elif origin is tuple and len(args) == 2 and args[1] is ...:
+        role.items = Role(f"an item of {role.name}")
+        return _add(role.items, args[0])
+    elif hint is type(None):
+        role.optional = True
+    elif isinstance(hint, DType) or (isinstance(hint, type) and hint in _NUMBERS):
+        role.numbers = tuple(
+            kind for kind in ANY_INPUT.numbers if kind is hint or any(kind is n for n in role.numbers)
+        )
+    else:
+        return False
+    return True
+
+
+class Constant:
+    """The token of a compile-time argument."""
+
+    __slots__ = ("value", "_key", "_hash")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = snapshot(value)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return other.__class__ is Constant and other._key == self._key
+
+
+class Group(NamedTuple):
+    """The token before the `count` parts of a bound argument or, with no `key`, the items of a tuple."""
+
+    key: Any
+    count: int  # type: ignore[assignment]
+
+
+class Arguments:
+    """The arguments of one launch, taken apart.
+
+    `tokens` decide the launch: a tensor's layout, a number's type, a constant, None or a `Group`. A plain int,
+    bool or str constant is the pair (its class, itself), which is quicker to hash than a `Constant`.
+    """
+
+    __slots__ = ("subject", "device", "first", "tokens", "storages", "numbers")
+
+    def __init__(self, subject: str) -> None:
+        self.subject = subject
+        self.device: Device | None = None
+        self.first = ""
+        self.tokens: list[Any] = []
+        self.storages: list[Storage] = []
+        self.numbers: list[Any] = []
+
+    def add(self, roles: Sequence[Role], args: Sequence[Any]) -> None:
+        """Check and flatten arguments."""
+        tokens = self.tokens
+        for role, arg in zip(roles, args):
+            cls = arg.__class__
+            if cls is DispatchTensor and role.access:
+                if arg.device is not self.device:
+                    self._place(role, arg)
+                if arg._node is not None:
+                    raise NoGradient(
+                        f"{self.subject}: {role.name} is tracked, and a kernel launch has no gradient; launch it "
+                        "from an op that has an @ext.backward rule, or pass a .detach()ed tensor"
+                    )
+                tokens.append(arg._layout)
+                self.storages.append(arg._storage)
+            elif role.const:
+                if cls in role.const and cls is not float:
+                    tokens.append((cls, arg))
+                else:
+                    tokens.append(self._constant(role, arg))
+            elif role.numbers and cls is float and role.numbers[0] is float:
+                tokens.append(float)
+                self.numbers.append(arg)
+            else:
+                self._add_other(role, arg)
+
+    def _place(self, role: Role, tensor: DispatchTensor) -> None:
+        if self.device is not None:
+            raise DeviceMismatch(
+                f"{self.subject}: {self.first} is on {self.device} and {role.name} is on {tensor.device}; "
+                "move one with ext.asarray(..., device=)"
+            )
+        self.device, self.first = tensor.device, role.name
+
+    def _constant(self, role: Role, arg: Any) -> Any:
+        if role.const != (object,) and isinstance(arg, np.generic):
+            arg = arg.item()
+        if arg is None and role.optional:
+            return None
+        if isinstance(arg, DispatchTensor) or not isinstance(arg, role.const):
+            wanted = "a compile-time value" if object in role.const else role.const[-1].__name__
+            raise KindMismatch(f"{self.subject}: {role.name} must be {wanted}, got {type(arg).__name__}")
+        return Constant(float(arg) if role.const == (int, float) else arg)
+
+    def _add_other(self, role: Role, arg: Any) -> None:
+        if arg is None and role.optional:
+            self.tokens.append(None)
+        elif role.items and isinstance(arg, tuple | list):
+            self.tokens.append(Group(None, len(arg)))
+            self.add([role.items] * len(arg), arg)
+        elif role.access == "in" and hasattr(arg, "__kernel_binding__"):
+            key, parts = arg.__kernel_binding__()
+            self.tokens.append(Group(key, len(parts)))
+            self.add([attrs.evolve(ANY_INPUT, name=role.name)] * len(parts), parts)
+        elif not self._add_number(role, arg):
+            wanted = ["a dense tensor" if role.access != "in" else "a tensor"] * bool(role.access)
+            wanted += [getattr(kind, "__name__", str(kind)) for kind in role.numbers[:4]] + [
+                "a tuple"
+            ] * bool(role.items)
+            got = f"a {arg.kind} tensor" if isinstance(arg, DispatchTensor) else type(arg).__name__
+            remedy = "; convert it with ext.asarray" * (
+                isinstance(arg, np.ndarray | list) and bool(role.access)
+            )
+            raise KindMismatch(
+                f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}{remedy}"
+            )
+
+    def _add_number(self, role: Role, arg: Any) -> bool:
+        kind = _number_kind(role, arg)
+        if kind is None:
+            return False
+        category = kind.category if isinstance(kind, DType) else kind.__name__
+        if category in ("int", "uint", "bool"):
+            value = int(arg)
+            if kind is int and not -(1 << 31) <= value < 1 << 31:
+                kind = dtypes.uint64 if value >> 63 > 0 else dtypes.int64
+            if isinstance(kind, DType) and kind.is_integer and not dtypes.fits(value, kind):
+                raise InvalidArgument(f"{self.subject}: {role.name} is {value}, which does not fit in {kind}")
+            self.numbers.append(value)
+        else:
+            try:
+                self.numbers += (float(arg.real), float(arg.imag)) if category == "complex" else (float(arg),)
+            except OverflowError:
+                raise InvalidArgument(f"{self.subject}: {role.name} is too large for a float") from None
+        self.tokens.append(kind)
+        return True
+
+
+def _number_kind(role: Role, arg: Any) -> type | DType | None:
+    cls = arg.__class__
+    if len(role.numbers) == len(ANY_INPUT.numbers):
+        if cls in _NUMBERS:
+            return cls  # type: ignore[no-any-return]
+        # NumPy's default types are as weak as Python's; the others say what they mean.
+        if isinstance(arg, np.generic) and arg.dtype.name in dtypes.BY_NAME.keys() - {
+            "float64",
+            "int64",
+            "complex128",
+        }:
+            return dtypes.BY_NAME[arg.dtype.name]
+    for kind in role.numbers:
+        python: Any = kind
+        if isinstance(kind, DType):
+            python = {"bool": bool, "float": float, "complex": complex}.get(kind.category, int)
+        if cls is python or isinstance(arg, _NUMBERS[python]):  # type: ignore[arg-type]
+            return kind
+    return None

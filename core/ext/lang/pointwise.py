@@ -1,0 +1,241 @@
+"""Runs a function of scalars over broadcast tensors, as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ext import dtypes
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.compiler import Node, build, walk
+from ext.compiler.arguments import View
+from ext.compiler.ir import Block, runs_once
+from ext.dispatch import memory
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dtypes import DType
+from ext.errors import CompileError, DTypeError, KindMismatch, ShapeError
+from ext.lang import flow, frontend, launching, mathematics, threads, values
+from ext.lang.context import Context, compiling, current
+from ext.lang.functions import Builtin, Func
+from ext.lang.guards import Guards
+from ext.lang.launching import Grid, Plan
+from ext.lang.parameters import ANY_INPUT, Arguments, Constant, Group, Role
+from ext.lang.specialise import Declarations, real_dtype
+from ext.lang.values import Complex
+
+
+def broadcast_shapes(subject: str, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The shape that all of these broadcast to."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if extent != 1:
+                if result[axis] not in (1, extent):
+                    raise ShapeError(f"{subject}: shapes {' and '.join(map(str, shapes))} do not broadcast")
+                result[axis] = extent
+    return tuple(result)
+
+
+def broadcast_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides with which a layout fills a shape that it broadcasts to."""
+    own = (stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides))
+    return (*(0,) * (len(shape) - len(layout.shape)), *own)
+
+
+def _collapsed(layouts: Sequence[Layout], shape: tuple[int, ...]) -> list[Layout]:
+    """The layouts, broadcast, with neighbouring axes merged wherever all of them allow it."""
+    axes: list[tuple[int, tuple[int, ...]]] = []
+    for extent, strides in zip(shape, zip(*(broadcast_strides(layout, shape) for layout in layouts))):
+        if axes and all(outer == inner * extent for outer, inner in zip(axes[-1][1], strides)):
+            axes[-1] = (axes[-1][0] * extent, strides)
+        elif extent != 1:
+            axes.append((extent, strides))
+    extents, columns = zip(*axes or [(1, (1,) * len(layouts))])
+    return [
+        Layout.of(extents, each.dtype, strides, each.offset) for each, strides in zip(layouts, zip(*columns))
+    ]
+
+
+class Traced(NamedTuple):
+    """A function's IR on scalars. `inputs` holds each argument's nodes, and `results` a number for each result."""
+
+    inputs: list[list[Node]]
+    body: Block
+    results: list[Any]
+    several: bool
+    dtypes: list[DType]
+    guards: Guards
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    layouts: list[Layout]
+    several: bool
+
+
+class Pointwise:
+    """A function from numbers to a number, or to a tuple of them."""
+
+    def __init__(self, name: str, function: Func | Builtin, roles: Sequence[Role] | None = None) -> None:
+        self.name = name
+        self.function = function
+        self.roles = roles or [ANY_INPUT] * 8
+
+    def __call__(self, *args: Any) -> Any:
+        """The results, in new tensors of the broadcast shape."""
+        arguments = self.flatten(args)
+        device, storages = arguments.device, arguments.storages
+        if device is None:
+            raise KindMismatch(f"{self.name}: no argument is a tensor; convert one with ext.asarray")
+        key = (self, launching.aliasing(storages), *arguments.tokens)
+        prepared = device._plans.get(key)
+        if prepared is None or not prepared.plan.guards.hold():
+            prepared = device._plans.put(key, self._prepare(device, arguments, None))
+        plan, layouts, several = prepared
+        results = [memory.allocate(device, layout) for layout in layouts]
+        for result in results:
+            storages.append(result._storage)
+        launching.run(device, plan, storages, arguments.numbers)
+        return tuple(results) if several else results[0]
+
+    def into(self, out: DispatchTensor, *args: Any) -> None:
+        """Write the one result to `out`, whose shape the arguments broadcast to."""
+        arguments, device = self.flatten(args), out.device
+        arguments.storages.append(out._storage)
+        key = (self, launching.aliasing(arguments.storages), out._layout, None, *arguments.tokens)
+        prepared = device._plans.get(key)
+        if prepared is None or not prepared.plan.guards.hold():
+            prepared = device._plans.put(key, self._prepare(device, arguments, out._layout))
+        launching.run(device, prepared.plan, arguments.storages, arguments.numbers)
+
+    def flatten(self, args: Sequence[Any]) -> Arguments:
+        """Check and take apart the function's arguments."""
+        arguments = Arguments(self.name)
+        arguments.add(self.roles, args)
+        return arguments
+
+    def trace(self, device: Device, tokens: Sequence[Any]) -> Traced:
+        """Compile the function on one element of each argument, which also tells the results' dtypes."""
+        classes = tuple(token.dtype if isinstance(token, Layout) else token for token in tokens)
+        traced = device.engine.cache.get("pointwise", (self, classes), Traced)
+        if traced is not None and traced.guards.hold():
+            return traced
+        context = Context(device.properties, dtypes.int32, real_dtype(classes))
+        with compiling(context) as block:
+            elements, inputs = map(list, zip(*map(_element, tokens)))
+            try:
+                result = frontend.call(self.function, elements, {})
+            except CompileError as problem:
+                if problem.trace or isinstance(self.function, Func):
+                    raise
+                raise DTypeError(
+                    f"{self.name}: {problem.message}"
+                ) from None  # a built-in op has no line to show
+            several = type(result) is tuple
+            results = list(result) if several else [result]
+            if not results or not all(map(_is_scalar, results)):
+                raise CompileError(
+                    f"{self.name} must return a number or a tuple of numbers, not {values.describe(result)}"
+                )
+            found = [_result_dtype(values.dtype_of(each), tokens) for each in results]
+            results = [values.cast(each, dtypes.widened(dtype)) for each, dtype in zip(results, found)]
+            traced = Traced(inputs, flow.structured(block), results, several, found, context.guards)
+        device.engine.cache.put("pointwise", (self, classes), traced)
+        return traced
+
+    def _prepare(self, device: Device, arguments: Arguments, out: Layout | None) -> _Prepared:
+        tokens = arguments.tokens
+        inputs = [token for token in tokens if isinstance(token, Layout)]
+        shape = broadcast_shapes(self.name, [layout.shape for layout in [*inputs, *filter(None, [out])]])
+        if out is not None and shape != out.shape:
+            raise ShapeError(f"{self.name}: shape {shape} does not fit a target of shape {out.shape}")
+        traced = self.trace(device, tokens)
+        outputs = [out] if out is not None else [Layout.of(shape, dtype) for dtype in traced.dtypes]
+        merged = _collapsed([*inputs, *outputs], shape)
+        width = _width(device, traced, merged)
+        views = iter(merged)
+        launch = Arguments(self.name)
+        launch.tokens = [Constant(self.function), (int, width), Group(None, len(tokens))]
+        launch.tokens += [next(views) if isinstance(token, Layout) else token for token in tokens]
+        launch.tokens += [Group(None, len(outputs)), *views]
+        launch.storages = arguments.storages + [Storage(None) for _ in outputs if out is None]
+        *outer, last = merged[0].shape
+        plan = launching.plan(
+            device, _map, _MAP_ROLES, width > 1, launch, Grid((*outer, -(-last // width)), None)
+        )
+        return _Prepared(plan, outputs, traced.several)
+
+
+def _element(token: Any) -> tuple[Any, list[Node]]:
+    if not isinstance(token, Layout):
+        declarations = Declarations([token])
+        return declarations.next(ANY_INPUT), declarations.numbers
+    dtype = dtypes.widened(dtypes.component(token.dtype))
+    parts = [Node("scalar", dtype, attr=1) for _ in range(1 + token.dtype.is_complex)]
+    return Complex(*parts) if token.dtype.is_complex else parts[0], parts
+
+
+def _is_scalar(value: Any) -> bool:
+    parts = value if isinstance(value, Complex) else (value,)
+    return all(map(values.is_real, parts)) and values.common(parts).width == 1
+
+
+def _result_dtype(computed: DType, tokens: Sequence[Any]) -> DType:
+    """Floats under 32 bits are computed in float32, and a float32 result goes back to their dtype."""
+    found = {
+        token.dtype if isinstance(token, Layout) else token
+        for token in tokens
+        if isinstance(token, Layout | DType)
+    }
+    floats = {dtypes.component(dtype) for dtype in found if dtype.is_float or dtype.is_complex}
+    only = floats.pop() if len(floats) == 1 else computed
+    return only if computed is dtypes.float32 and only.is_narrow_float else computed
+
+
+def _width(device: Device, traced: Traced, layouts: Sequence[Layout]) -> int:
+    """Elements for each thread. A GPU needs 16-byte accesses to reach its bandwidth; a CPU vectorises by itself."""
+    # The lanes beyond a ragged end compute on zeros, on which a loop might never finish.
+    loops = any(node.op == "loop" and not runs_once(node) for node in walk(traced.body))
+    if (
+        device.properties.kind == "cpu"
+        or loops
+        or any(layout.strides[-1] not in (0, 1) for layout in layouts)
+    ):
+        return 1
+    width = min(max(device.properties.vector_bytes // max(layout.dtype.itemsize for layout in layouts), 1), 8)
+    return width if layouts[0].shape[-1] >= 8 * width else 1
+
+
+@Builtin
+def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    *outer, last = (threads.global_id(axis) for axis in range(current().rank))
+    index = (*outer, last * width)
+    default = 0 if width > 1 else None
+    loaded = [each.load(index, width, default) if isinstance(each, View) else each for each in inputs]
+
+    def lane(value: Any, k: int) -> Any:
+        if isinstance(value, Complex):
+            return Complex(*(lane(part, k) for part in value))
+        return build.lane(value, k) if isinstance(value, Node) else value
+
+    results = [frontend.call(function, [lane(value, k) for value in loaded], {}) for k in range(width)]
+    for position, out in enumerate(outputs):
+        lanes = [
+            values.cast(result[position] if type(result) is tuple else result, out.dtype)
+            for result in results
+        ]
+        out.store(index, mathematics.vector(*lanes), intended=width > 1)
+
+
+@Func
+def _map(function: Any, width: int, inputs: Any, outputs: Any) -> None:
+    _apply(function, width, inputs, outputs)
+
+
+_MAP_ROLES = (
+    Role("function", const=(object,)),
+    Role("width", const=(int,)),
+    Role("inputs", items=ANY_INPUT),
+    Role("outputs", items=Role("the target", "out")),
+)

@@ -1,0 +1,162 @@
+"""From the classes of a launch's arguments to the IR of one specialisation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ext import dtypes
+from ext.backend.layout import Layout
+from ext.compiler import Kernel, Node, Properties, build, walk
+from ext.compiler.uniformity import check_convergence
+from ext.dtypes import DType
+from ext.errors import CompileError
+from ext.lang import flow, frontend, values
+from ext.lang.context import Context, compiling, current
+from ext.lang.functions import Func
+from ext.lang.guards import Guards
+from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
+from ext.lang.values import Complex, Weak
+from ext.lang.views import Array
+
+
+class TensorClass(NamedTuple):
+    """What compiled code may assume of a tensor. It holds no sizes."""
+
+    dtype: DType
+    #: For each axis, the stride if it is built into the code (1, or 0 on the last axis), else None.
+    strides: tuple[int | None, ...]
+    #: The offset and the other strides are multiples of 16 bytes.
+    aligned: bool
+    #: So is the last extent.
+    divisible: bool
+    #: Tensors with the same number share storage.
+    buffer: int
+
+
+def classify(layout: Layout, buffer: int) -> tuple[TensorClass, list[int]]:
+    """A layout's class, and the scalars that go with it: offset, extents, and the strides not built in."""
+    dtype, shape, last = layout.dtype, layout.shape, len(layout.shape) - 1
+    # The stride of an axis with one element never matters, so it must not split a class.
+    strides = [
+        stride if n > 1 else int(axis == last) for axis, (n, stride) in enumerate(zip(shape, layout.strides))
+    ]
+    fixed = tuple(s if s == 1 or (s == 0 and axis == last) else None for axis, s in enumerate(strides))
+    free = [stride for stride, known in zip(strides, fixed) if known is None]
+    lanes = max(16 // dtype.itemsize, 1)
+    aligned = not any(number % lanes for number in (layout.offset, *free))
+    halves = 2 if dtype.is_complex else 1
+    found = TensorClass(dtype, fixed, aligned, bool(shape) and not shape[-1] % lanes, buffer)
+    return found, [layout.offset * halves, *shape, *(stride * halves for stride in free)]
+
+
+class Request(NamedTuple):
+    """All that decides a specialisation, besides the values that the kernel captures."""
+
+    function: Func
+    checked: bool
+    #: The launch's tokens, with a `TensorClass` for each layout.
+    classes: tuple[Any, ...]
+    rank: int
+    group: tuple[int, ...] | None
+    index: DType
+
+
+def real_dtype(classes: Sequence[Any]) -> DType:
+    """The dtype of weak floats: float64 only if some argument has it."""
+    found = (each.dtype if isinstance(each, TensorClass | Layout) else each for each in classes)
+    double = any(dtype is dtypes.float64 or dtype is dtypes.complex128 for dtype in found)
+    return dtypes.float64 if double else dtypes.float32
+
+
+def specialise(
+    request: Request, roles: Sequence[Role], properties: Properties, name: str
+) -> tuple[Kernel, Guards]:
+    """Run the front end. The kernel's scalars are the launch's numbers, then the tensors', then the extents."""
+    function, index = request.function, request.index
+    extents = tuple(Node("scalar", index, attr=1) for _ in range(request.rank))
+    context = Context(
+        properties, index, real_dtype(request.classes), request.rank, request.group, extents, request.checked
+    )
+    declarations = Declarations(request.classes)
+    with compiling(context) as block:
+        given = {role.name: declarations.next(role) for role in roles}
+        keywords = {p.name for p in function.signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
+        args = [value for key, value in given.items() if key not in keywords]
+        if frontend.inline(function, args, {key: given[key] for key in keywords}) is not None:
+            where = ((function.function.__code__.co_filename, function.tree.lineno),)
+            raise CompileError(
+                f"{name} returns a value; a kernel writes its results to kl.Out parameters", where
+            )
+        body = flow.structured(block)
+    if not any(node.width > 1 for node in walk(body)):
+        for scalar in declarations.sizes:  # alignment cannot matter, so all its classes share one binary
+            scalar.attr = 1
+    scalars = (*declarations.numbers, *declarations.sizes, *extents)
+    kernel = Kernel(name, tuple(declarations.buffers.values()), scalars, extents, request.group, index, body)
+    check_convergence(kernel)
+    return kernel, context.guards
+
+
+class Declarations:
+    """Turns classes, in order, into launch parameters and the kernel values that stand for them."""
+
+    def __init__(self, classes: Sequence[Any]) -> None:
+        self._classes: Iterator[Any] = iter(classes)
+        self.buffers: dict[int, Node] = {}
+        self.numbers: list[Node] = []
+        self.sizes: list[Node] = []
+
+    def next(self, role: Role) -> Any:
+        """The value of the next argument."""
+        token = next(self._classes)
+        if isinstance(token, TensorClass):
+            return self._tensor(token, role)
+        if isinstance(token, Group):
+            if token.key is None:
+                return tuple(self.next(role.items or role) for _ in range(token.count))
+            return token.key.view([self.next(ANY_INPUT) for _ in range(token.count)])
+        if isinstance(token, Constant):
+            return values.adopt(token.value)
+        if isinstance(token, tuple):
+            return token[1]
+        return None if token is None else self._number(token)
+
+    def _number(self, kind: type | DType) -> Any:
+        if kind is complex or (isinstance(kind, DType) and kind.is_complex):
+            part = dtypes.component(kind) if isinstance(kind, DType) else float
+            return Complex(self._number(part), self._number(part))
+        dtype = (
+            kind
+            if isinstance(kind, DType)
+            else {bool: dtypes.bool, int: current().index, float: current().real}[kind]
+        )
+        carrier = dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
+        self.numbers.append(Node("scalar", carrier, attr=1))
+        return (
+            Weak(self.numbers[-1])
+            if kind is float
+            else build.cast(build.cast(self.numbers[-1], dtype), dtypes.widened(dtype))
+        )
+
+    def _tensor(self, found: TensorClass, role: Role) -> Array:
+        element, index = dtypes.component(found.dtype), current().index
+        buffer = self.buffers.setdefault(found.buffer, Node("buffer", element, attr="read"))
+        if role.access != "in":
+            buffer.attr = "write"
+        halves = 2 if found.dtype.is_complex else 1
+        multiple = 16 // element.itemsize if found.aligned else halves
+
+        def size(known_multiple: int) -> Node:
+            self.sizes.append(Node("scalar", index, attr=known_multiple))
+            return self.sizes[-1]
+
+        offset, rank = size(multiple), len(found.strides)
+        shape = [
+            size(16 // found.dtype.itemsize if found.divisible and axis == rank - 1 else 1)
+            for axis in range(rank)
+        ]
+        strides = [
+            size(multiple) if known is None else build.const(known * halves, index) for known in found.strides
+        ]
+        return Array(buffer, found.dtype, offset, shape, strides, role.access or "in")

@@ -1,0 +1,26 @@
+"""Names from higher layers that lower ones call: operators, adding gradients, resolving tracked entries.
+
+Each is imported on first use, so that static imports only ever point down.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "tracked_routes": "ext.autodiff.entries",
+    "track": "ext.autodiff.graph",
+    "passes_trial": "ext.ops.trial",
+    "copy": "ext.ops.conversion",
+    "assign": "ext.ops.primitives",
+    "getitem": "ext.ops.indexing",
+    "setitem": "ext.ops.indexing",
+    "sum_to": "ext.ops.reductions",
+    "with_primitives": "ext.ops.unfused",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    value = globals()[name] = getattr(importlib.import_module(_HOMES.get(name, "ext.ops")), name)
+    return value

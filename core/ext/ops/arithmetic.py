@@ -1,0 +1,223 @@
+"""The elementwise ops: arithmetic, comparisons, logic and maths. Most gradients are derived from the kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import attrs
+
+from ext import dtypes
+from ext import lang as kl
+from ext.autodiff.rules import backward
+from ext.compiler.ir import const
+from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor
+from ext.errors import DTypeError, KindMismatch
+from ext.lang import values
+from ext.lang.functions import Builtin
+from ext.lang.lifting import lift
+from ext.lang.operators import operate
+from ext.lang.parameters import ANY_INPUT
+from ext.lang.values import Complex
+from ext.ops import checks
+from ext.ops.creation import fitted
+
+_Op = Callable[..., DispatchTensor]
+
+
+def _adopt_integers(name: str, *args: Any) -> Sequence[Any]:
+    """Python ints take the other operand's dtype, which must be able to hold them."""
+    for arg in args:
+        if arg.__class__ is int:
+            break
+    else:
+        return args
+    tensors = [each for each in args if each.__class__ is DispatchTensor]
+    if not tensors or tensors[0].kind == "bool":
+        return args
+    dtype = tensors[0].dtype if len(args) == 2 else checks.result_type(*tensors)
+    convert = dtype.dtype.type if dtype.is_integer else lambda number: number
+    return [convert(fitted(name, each, dtype)) if each.__class__ is int else each for each in args]
+
+
+def _op(
+    name: str,
+    doc: str,
+    function: Callable[..., Any],
+    names: str = "x",
+    result: Any = DenseTensor,
+    **options: Any,
+) -> _Op:
+    roles = [attrs.evolve(ANY_INPUT, name=each) for each in names.split()]
+    if len(roles) > 1 and result is DenseTensor:
+        options.setdefault("prepare", partial(_adopt_integers, name))
+    caller = lift(f"ext.{name}", name, Builtin(function), roles, result, **options)
+    caller.__name__ = caller.__qualname__ = name
+    caller.__module__, caller.__doc__ = "ext", doc
+    return caller
+
+
+def _binary(name: str, opcode: str, doc: str) -> _Op:
+    return _op(name, doc, lambda a, b: operate(opcode, a, b), "x1 x2")
+
+
+def _comparison(name: str, opcode: str, symbol: str, swapped: bool = False) -> _Op:
+    def compare(a: Any, b: Any) -> Any:
+        return operate(opcode, b, a) if swapped else operate(opcode, a, b)
+
+    return _op(
+        name, f"`x1 {symbol} x2`, element by element.", compare, "x1 x2", BoolTensor, prepare=_round_numbers
+    )
+
+
+def _round_numbers(*args: Any) -> Sequence[Any]:
+    """A Python float is compared as the tensor's dtype holds it, so that `half(0.1) == 0.1`."""
+    a, b = args
+    tensor, number = (a, b) if b.__class__ is float else (b, a)
+    if number.__class__ is not float or not tensor.dtype.is_narrow_float or tensor.dtype.bits < 16:
+        return args
+    rounded = const(number, tensor.dtype).attr
+    return (a, rounded) if number is b else (rounded, b)
+
+
+def _logical(name: str, opcode: str) -> _Op:
+    def combine(a: Any, b: Any) -> Any:
+        return operate(opcode, values.cast(a, dtypes.bool), values.cast(b, dtypes.bool))
+
+    return _op(name, f"The {opcode} of two tensors' truth values.", combine, "x1 x2", BoolTensor)
+
+
+def _maths(function: Builtin, result: Any = DenseTensor) -> _Op:
+    return _op(function.function.__name__, str(function.__doc__), lambda x: function(x), result=result)
+
+
+def _extreme(opcode: str, logical: str) -> Callable[..., Any]:
+    return lambda a, b: operate(
+        logical if values.dtype_of(a) is values.dtype_of(b) is dtypes.bool else opcode, a, b
+    )
+
+
+def _sign(x: Any) -> Any:
+    if isinstance(x, Complex):
+        return kl.where(operate("eq", x, 0), 0, operate("div", x, operate("abs", x)))
+    if values.dtype_of(x).category in ("uint", "bool"):
+        return values.cast(operate("ne", x, 0), values.dtype_of(x))
+    return kl.where(operate("lt", 0, x), 1, kl.where(operate("lt", x, 0), -1, kl.where(kl.isnan(x), x, 0)))
+
+
+def _prepare_where(condition: Any, x1: Any, x2: Any) -> Sequence[Any]:
+    if getattr(condition, "kind", "bool") != "bool":
+        raise KindMismatch(
+            f"where: condition must be a tensor of kind bool, got {condition.dtype}; compare it first"
+        )
+    return (condition, *_adopt_integers("where", x1, x2))
+
+
+def _part(position: int) -> Callable[..., Any]:
+    def part(x: Any) -> Any:
+        if position and not isinstance(x, Complex):
+            raise DTypeError(f"imag needs a complex tensor, got {values.dtype_of(x)}")
+        return x[position] if isinstance(x, Complex) else x
+
+    return part
+
+
+add = _binary("add", "add", "`x1 + x2`.")
+subtract = _binary("subtract", "sub", "`x1 - x2`.")
+multiply = _binary("multiply", "mul", "`x1 * x2`.")
+divide = _op("divide", "`x1 / x2`; integers give float32.", partial(operate, "div"), "x1 x2", prepare=None)
+floor_divide = _binary("floor_divide", "floordiv", "`x1 // x2`, rounded down. By integer zero it gives 0.")
+remainder = _binary("remainder", "mod", "`x1 % x2`, with the sign of `x2`. By integer zero it gives 0.")
+pow = _binary("pow", "pow", "`x1 ** x2`.")
+atan2 = _op("atan2", "The angle of the point (x2, x1).", partial(operate, "atan2"), "x1 x2", prepare=None)
+maximum = _op(
+    "maximum",
+    "The greater value; NaN if either is. A tie shares the gradient.",
+    _extreme("max", "or"),
+    "x1 x2",
+)
+minimum = _op(
+    "minimum",
+    "The lesser value; NaN if either is. A tie shares the gradient.",
+    _extreme("min", "and"),
+    "x1 x2",
+)
+negative = _op("negative", "`-x`.", partial(operate, "neg"))
+positive = _op("positive", "A copy of `x`.", lambda x: x)
+square = _op("square", "`x * x`.", lambda x: operate("mul", x, x))
+sign = _op("sign", "-1, 0 or 1; NaN for NaN.", _sign)
+real = _op("real", "The real part, as a copy.", _part(0))
+imag = _op("imag", "The imaginary part of a complex tensor, as a copy.", _part(1))
+conj = _op(
+    "conj",
+    "The complex conjugate.",
+    lambda x: Complex(x.real, operate("neg", x.imag)) if isinstance(x, Complex) else x,
+)
+where = _op(
+    "where",
+    "`x1` where the condition holds, else `x2`.",
+    lambda *args: kl.where(*args),
+    "condition x1 x2",
+    prepare=_prepare_where,
+)
+
+abs, sqrt, exp, expm1, log, log1p, log2 = map(
+    _maths, (kl.abs, kl.sqrt, kl.exp, kl.expm1, kl.log, kl.log1p, kl.log2)
+)
+sin, cos, tan, tanh = map(_maths, (kl.sin, kl.cos, kl.tan, kl.tanh))
+floor, ceil, trunc, round = map(_maths, (kl.floor, kl.ceil, kl.trunc, kl.round))
+isnan, isinf, isfinite = (_maths(function, BoolTensor) for function in (kl.isnan, kl.isinf, kl.isfinite))
+
+equal = _comparison("equal", "eq", "==")
+not_equal = _comparison("not_equal", "ne", "!=")
+less = _comparison("less", "lt", "<")
+less_equal = _comparison("less_equal", "le", "<=")
+greater = _comparison("greater", "lt", ">", swapped=True)
+greater_equal = _comparison("greater_equal", "le", ">=", swapped=True)
+
+logical_and, logical_or, logical_xor = (
+    _logical(f"logical_{opcode}", opcode) for opcode in ("and", "or", "xor")
+)
+logical_not = _op(
+    "logical_not", "Whether each element is zero.", lambda x: operate("eq", x, False), result=BoolTensor
+)
+bitwise_and = _binary("bitwise_and", "and", "`x1 & x2`.")
+bitwise_or = _binary("bitwise_or", "or", "`x1 | x2`.")
+bitwise_xor = _binary("bitwise_xor", "xor", "`x1 ^ x2`.")
+bitwise_invert = _op("bitwise_invert", "`~x`.", partial(operate, "not"))
+
+
+def _shift(opcode: str) -> Callable[..., Any]:
+    return lambda a, b: operate(opcode, values.cast(a, values.common([a, b]).dtype), b)
+
+
+bitwise_left_shift = _op("bitwise_left_shift", "`x1 << x2`; 0 past the width.", _shift("shl"), "x1 x2")
+bitwise_right_shift = _op(
+    "bitwise_right_shift", "`x1 >> x2`; 0 or -1 past the width.", _shift("shr"), "x1 x2"
+)
+
+
+# A derived rule would keep every input; these need none of the floats.
+@backward(add)
+def _add_backward(grad: DispatchTensor) -> dict[str, Any]:
+    return {"x1": grad, "x2": grad}
+
+
+@backward(subtract)
+def _subtract_backward(grad: DispatchTensor, needs: frozenset[str]) -> dict[str, Any]:
+    return {"x1": grad, "x2": -grad if "x2" in needs else None}
+
+
+@backward(negative)
+def _negative_backward(grad: DispatchTensor) -> dict[str, Any]:
+    return {"x": -grad}
+
+
+@backward(where)
+def _where_backward(grad: DispatchTensor, condition: Any, needs: frozenset[str]) -> dict[str, Any]:
+    return {
+        name: where(condition, *sides)
+        for name, sides in (("x1", (grad, 0)), ("x2", (0, grad)))
+        if name in needs
+    }

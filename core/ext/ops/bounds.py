@@ -1,0 +1,87 @@
+"""Checks tensors of indices on their device. A GPU reports a bad one at the next read, so that nothing waits."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ext import dtypes
+from ext import lang as kl
+from ext.backend.host import HostEngine
+from ext.backend.opened import Device
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DispatchTensor, IntTensor
+from ext.errors import OutOfBounds
+from ext.ops import arithmetic, checks, creation
+from ext.ops.conversion import astype
+from ext.ops.manipulation import reshape
+from ext.ops.primitives import Primitives, assign
+
+# The ops that check indices. A report holds a position in this, counted from 1, then the index and the extent.
+_SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy")
+
+
+@extension(name="ext")
+class _Bounds:
+    @staticmethod
+    def in_range(index: IntTensor, extent: int, subject: str, from_end: bool) -> IntTensor:
+        """The indices counted from 0, in the default integer dtype. With `from_end`, negative ones are allowed."""
+        wide = astype(index, checks.default_integer(index.device))
+        least = -extent if from_end and index.dtype.category == "int" else 0
+        bad = reshape((wide < least) | (wide >= extent), (1, -1, 1))
+        if index.size and Primitives.reduce(bad, "max", dtypes.bool).item():
+            raise _error(subject, "an index", extent)
+        return arithmetic.where(wide < 0, wide + extent, wide)
+
+
+in_range = _Bounds.in_range
+
+
+def _error(subject: str, what: str, extent: int) -> OutOfBounds:
+    return OutOfBounds(f"{subject}: {what} is outside an axis of length {extent}")
+
+
+@kl.kernel
+def _check(
+    index: kl.In, out: kl.Out, report: kl.InOut, extent: int, subject: int, from_end: kl.Const[bool]
+) -> None:
+    i = kl.global_id()
+    given = kl.cast(index[i], out.dtype)
+    position = given + extent if from_end and given < 0 else given
+    if not 0 <= position < extent:
+        position = 0
+        if kl.atomic_compare_exchange(report, 0, 0, subject) == 0:
+            report[1] = kl.minimum(kl.maximum(given, -(2**31)), 2**31 - 1)
+            report[2] = kl.minimum(extent, 2**31 - 1)
+    out[i] = position
+
+
+@implements(in_range, KERNELS)
+def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) -> DispatchTensor:
+    device = index.device
+    if index.size and not extent:
+        raise _error(subject, "every index", 0)
+    out = creation.empty((index.size,), dtype=checks.default_integer(device), device=device)
+    report = device.engine.cache.get("reports", None, DispatchTensor)
+    if report is None:
+        if device._check:
+            device._check()
+        report = creation.zeros(3, dtype=dtypes.int32, device=device)
+        device.engine.cache.put("reports", None, report)
+    signed = from_end and index.dtype.category == "int"
+    _check.launch(
+        reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size
+    )
+    if device.backend != "meta":
+        device._check = partial(_raise_reported, device, report)
+        if isinstance(device.engine, HostEngine):
+            device._check()
+    return reshape(out, index.shape)
+
+
+def _raise_reported(device: Device, report: DispatchTensor) -> None:
+    device._check = None
+    subject, index, extent = report.numpy()
+    if subject:
+        assign(report, 0)
+        raise _error(_SUBJECTS[subject - 1], f"index {index}", extent)

@@ -1,0 +1,76 @@
+"""Checks on the plain arguments that many ops share: shapes, axes, dtypes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from ext import dtypes
+from ext.backend.opened import Device
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.errors import DTypeError, KindMismatch, ShapeError
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis that the tensor does not have. NumPy's is both a ValueError and an IndexError, too."""
+
+
+def integers(subject: str, what: str, given: Any) -> tuple[int, ...]:
+    """An integer or a sequence of them, as a tuple."""
+    try:
+        return tuple(map(operator.index, given if isinstance(given, Sequence) else (given,)))
+    except TypeError:
+        raise KindMismatch(
+            f"{subject}: {what} must be an integer or a tuple of integers, got {given!r}"
+        ) from None
+
+
+def shape_of(subject: str, given: Any) -> tuple[int, ...]:
+    """A valid shape."""
+    shape = integers(subject, "shape", given)
+    if shape and min(shape) < 0:
+        raise ShapeError(f"{subject}: shape {shape} has a negative extent")
+    return shape
+
+
+def axes_of(subject: str, given: Any, ndim: int) -> tuple[int, ...]:
+    """Distinct axes, counted from 0, in the order given; all of them for None."""
+    axes = tuple(range(ndim)) if given is None else integers(subject, "axis", given)
+    for axis in axes:
+        if not -ndim <= axis < ndim:
+            raise AxisError(f"{subject}: axis {axis} is outside a tensor with {ndim} axes")
+    axes = tuple(axis % ndim for axis in axes)
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{subject}: {given} names an axis twice")
+    return axes
+
+
+def axis_of(subject: str, given: Any, ndim: int) -> int:
+    """One axis, counted from 0."""
+    if given is None or isinstance(given, Sequence):
+        raise KindMismatch(f"{subject}: axis must be one integer, got {given!r}")
+    return axes_of(subject, given, ndim)[0]
+
+
+def default_integer(device: Device, signed: bool = True) -> DType:
+    """int64, or int32 on a device that lacks it."""
+    return dtypes.integer(64 if dtypes.int64 in device.properties.dtypes else 32, signed)
+
+
+def result_type(*items: Any) -> DType:
+    """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category."""
+    numbers = [type(item) for item in items if type(item) in (bool, int, float, complex)]
+    typed = [item for item in items if type(item) not in (bool, int, float, complex)]
+    if not typed:
+        raise DTypeError("result_type needs at least one tensor or dtype")
+    found = [item.dtype if isinstance(item, DispatchTensor) else dtypes.as_dtype(item) for item in typed]
+    dtype, *rest = sorted(
+        found, key=lambda each: each.is_integer
+    )  # a float settles what two integers could not
+    for other in rest:
+        dtype = dtypes.promote(dtype, other)
+    for number in numbers:
+        dtype = dtypes.promote_weak(dtype, number)
+    return dtype

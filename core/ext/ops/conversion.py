@@ -1,0 +1,141 @@
+"""Ops that copy: between dtypes, and from the host or another device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ext import dtypes
+from ext.autodiff.rules import backward
+from ext.backend import opened
+from ext.backend.opened import Device
+from ext.dispatch import memory
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DenseTensor, DispatchTensor
+from ext.dtypes import DType
+from ext.errors import DTypeError, ExtError, InvalidArgument, NoGradient
+from ext.lang.functions import Builtin
+from ext.lang.pointwise import Pointwise
+from ext.ops import checks
+from ext.ops.creation import empty
+from ext.ops.primitives import assign
+
+_identity = Pointwise("assign", Builtin(lambda value: value))
+
+
+@implements(assign, KERNELS)
+def _assign(target: DispatchTensor, source: Any) -> None:
+    _identity.into(target, source)
+
+
+@extension(autodiff=True, name="ext", cheap=True)
+class _Conversion:
+    @staticmethod
+    def convert(x: DenseTensor, dtype: DType) -> DenseTensor:
+        """A contiguous copy in `dtype`."""
+        if x.dtype.is_complex and not (dtype.is_complex or dtype is dtypes.bool):
+            raise DTypeError(
+                f"astype: converting {x.dtype} to {dtype} would drop a part; use ext.real or ext.abs"
+            )
+        out = empty(x.shape, dtype=dtype, device=x.device)
+        assign(out, x)
+        return out
+
+
+@backward(_Conversion.convert)
+def _convert_backward(grad: DispatchTensor) -> dict[str, Any]:
+    return {"x": grad}
+
+
+def copy(x: DispatchTensor) -> DispatchTensor:
+    """A contiguous copy."""
+    return _Conversion.convert(x, x.dtype)
+
+
+def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True) -> DispatchTensor:
+    """`x` in another dtype. Float to integer truncates and saturates, and NaN gives 0.
+
+    With `copy=False`, a tensor that already has the dtype is returned as it is.
+    """
+    dtype = dtypes.as_dtype(dtype)
+    same = not copy and x.__class__ is DispatchTensor and x.dtype is dtype
+    return x if same else _Conversion.convert(x, dtype)
+
+
+def asarray(
+    obj: Any, /, *, dtype: DType | None = None, device: Device | str | None = None, copy: bool | None = None
+) -> DispatchTensor:
+    """A tensor from a NumPy array, nested lists, a number or another tensor. Host data is always copied.
+
+    Arrays keep their dtype; Python floats become float32, and Python ints int64.
+    """
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if isinstance(obj, DispatchTensor):
+        return _from_tensor(
+            obj, dtype or obj.dtype, obj.device if device is None else opened.device(device), copy
+        )
+    if copy is False:
+        raise InvalidArgument("asarray: host data is always copied, so copy=False cannot be kept")
+    target = opened.device(device)
+    return memory.upload(_host_array(obj, dtype, target), target)
+
+
+def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | None) -> DispatchTensor:
+    if device is x.device and dtype is x.dtype and not copy:
+        return x
+    if copy is False:
+        raise InvalidArgument(
+            f"asarray: {x.dtype} on {x.device} cannot become {dtype} on {device} with copy=False"
+        )
+    if isinstance(x, PackedTensor):
+        parts = [_from_tensor(part, part.dtype, device, copy) for part in (x.values, x.scales)]
+        return PackedTensor(x.scheme, parts[0], parts[1], x.shape, dtype)
+    if device is x.device:
+        return astype(x, dtype)
+    if x.tracked:
+        raise NoGradient(f"asarray: moving a tracked tensor to {device} has no gradient; detach it first")
+    if device.backend == "meta":
+        return empty(x.shape, dtype=dtype, device=device)
+    return memory.upload(_host_array(x.numpy(), dtype, device), device)
+
+
+def _host_array(obj: Any, dtype: DType | None, device: Device) -> Any:
+    python = isinstance(obj, list | tuple | range) or type(obj) in (bool, int, float, complex)
+    try:
+        array = np.asarray(obj)
+        if python and dtype is not None and dtype.is_integer and _all_ints(obj):
+            array = np.asarray(obj, dtype.dtype)  # NumPy checks the range
+    except ExtError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidArgument(f"asarray: cannot read this {type(obj).__name__}: {error}") from error
+    if type(obj).__module__.startswith("numpy.ma"):
+        raise InvalidArgument("asarray: a masked array would lose its mask; fill it first")
+    found = dtypes.as_dtype(array.dtype)
+    if dtype is None and python and not _holds_arrays(obj):
+        narrower = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
+        if found is dtypes.int64 and checks.default_integer(device) is not found:
+            return _host_array(obj, dtypes.int32, device)
+        dtype = narrower.get(found)
+    if dtype is None or dtype is found:
+        return array
+    if found.is_complex and not (dtype.is_complex or dtype is dtypes.bool):
+        raise DTypeError(
+            f"asarray: converting {found} to {dtype} would drop a part; take .real or abs() first"
+        )
+    from ext.compiler.evaluate import convert
+
+    return convert(array, dtype)
+
+
+def _all_ints(obj: Any) -> bool:
+    return all(isinstance(item, int) for item in np.asarray(obj, object).flat)
+
+
+def _holds_arrays(obj: Any) -> bool:
+    while isinstance(obj, list | tuple) and obj:
+        obj = obj[0]
+    return isinstance(obj, np.ndarray | np.generic)

@@ -1,0 +1,178 @@
+"""Ops that make tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ext import dtypes
+from ext import lang as kl
+from ext.backend import opened
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.cache import Memo
+from ext.dispatch import memory
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DenseTensor, DispatchTensor
+from ext.dtypes import DType
+from ext.errors import DTypeError, InvalidArgument, KindMismatch
+from ext.ops import checks
+from ext.ops.primitives import assign
+
+Shape = int | Sequence[int]
+Where = Device | str | None
+
+_layouts: Memo[tuple[Any, ...], Layout] = Memo(4096)
+
+
+def empty(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+    """An uninitialised tensor; float32 unless `dtype` says otherwise."""
+    layout = _layouts.get((shape, dtype)) if shape.__class__ is tuple else None
+    if layout is None:
+        extents = checks.shape_of("empty", shape)
+        layout = Layout.of(extents, dtypes.float32 if dtype is None else dtypes.as_dtype(dtype))
+        if dtype is None or dtype is layout.dtype:
+            _layouts.put((extents, dtype), layout)
+    return memory.allocate(device if isinstance(device, Device) else opened.device(device), layout)
+
+
+def fitted(subject: str, value: Any, dtype: DType) -> Any:
+    """A Python number that `dtype` can stand for."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, int | float | complex):
+        raise KindMismatch(f"{subject}: the value must be a number, got {type(value).__name__}")
+    if isinstance(value, complex) and not dtype.is_complex:
+        raise DTypeError(f"{subject}: {value} is complex, and the tensor is {dtype}")
+    if isinstance(value, int) and dtype.is_integer and not dtypes.fits(value, dtype):
+        raise InvalidArgument(f"{subject}: {value} does not fit in {dtype}")
+    if dtype.is_integer or dtype is dtypes.bool:
+        low, high = dtypes.int_range(dtype)
+        return (
+            bool(value) if dtype is dtypes.bool else 0 if value != value else int(max(low, min(value, high)))
+        )
+    return value if isinstance(value, complex) else float(value)
+
+
+@extension(name="ext")
+class _Creation:
+    @staticmethod
+    def full(
+        shape: Shape, fill_value: complex, *, dtype: DType | None = None, device: Where = None
+    ) -> DenseTensor:
+        """A tensor that holds one value everywhere. Its dtype follows the value, unless given."""
+        if dtype is None:
+            own = (
+                type(fill_value)
+                if type(fill_value) in (bool, float, complex)
+                else getattr(fill_value, "dtype", None)
+            )
+            dtype = checks.default_integer(opened.device(device)) if own is None else dtypes.as_dtype(own)
+        out = empty(checks.shape_of("full", shape), dtype=dtype, device=device)
+        assign(out, fitted("full", fill_value, out.dtype))
+        return out
+
+    @staticmethod
+    def arange(
+        start: float,
+        /,
+        stop: float | None = None,
+        step: float = 1,
+        *,
+        dtype: DType | None = None,
+        device: Where = None,
+    ) -> DenseTensor:
+        """The values from `start` up to but not including `stop`, `step` apart; from 0 if there is one bound."""
+        start, count, found = _progression(start, stop, step, dtype, device)
+        return memory.upload(
+            (start + step * np.arange(count, dtype=object)).astype(found.dtype), opened.device(device)
+        )
+
+
+def _progression(
+    start: Any, stop: Any, step: Any, dtype: DType | None, device: Where
+) -> tuple[Any, int, DType]:
+    start, stop = (0, start) if stop is None else (start, stop)
+    if (
+        not all(isinstance(n, int | float | np.number) and math.isfinite(n) for n in (start, stop, step))
+        or not step
+    ):
+        raise InvalidArgument(
+            f"arange: needs finite numbers and a step that is not 0, got {start!r}, {stop!r}, {step!r}"
+        )
+    whole = all(isinstance(n, int | np.integer) for n in (start, stop, step))
+    count = max(-((int(start) - int(stop)) // int(step)) if whole else math.ceil((stop - start) / step), 0)
+    found = dtypes.as_dtype(
+        dtype or (checks.default_integer(opened.device(device)) if whole else dtypes.float32)
+    )
+    if found.is_integer:
+        if not whole:
+            raise DTypeError(f"arange: {found} needs integer bounds and step, got {start}, {stop}, {step}")
+        for value in (start, int(start) + int(step) * (count - 1)) if count else ():
+            fitted("arange", value, found)
+    return start, count, found
+
+
+@kl.kernel
+def _count(out: kl.Out, start: int | float, step: int | float) -> None:
+    i = kl.global_id()
+    dtype = kl.widened(out.dtype) if out.dtype.bits >= 32 or out.dtype.is_float else dtypes.int32
+    out[i] = kl.cast(start, dtype) + kl.cast(i, dtype) * kl.cast(step, dtype)
+
+
+@implements(_Creation.arange, KERNELS)
+def _arange(start: Any, stop: Any, step: Any, dtype: DType | None, device: Device) -> DispatchTensor:
+    start, count, found = _progression(start, stop, step, dtype, device)
+    out = empty((count,), dtype=found, device=device)
+    _count.launch(out, start, step, threads=count)
+    return out
+
+
+full = _Creation.full
+arange = _Creation.arange
+
+
+def zeros(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+    """A tensor of zeros; float32 unless `dtype` says otherwise."""
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+    """A tensor of ones; float32 unless `dtype` says otherwise."""
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -> dict[str, Any]:
+    if not isinstance(x, DispatchTensor):
+        raise KindMismatch(
+            f"{subject}: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray"
+        )
+    return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
+
+
+def empty_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+    """An uninitialised, contiguous tensor with the shape, and by default the dtype and device, of `x`."""
+    if x.__class__ is DispatchTensor and dtype is None and device is None:
+        layout = x._layout
+        return memory.allocate(x.device, Layout.of(layout.shape, layout.dtype))
+    return empty(**_like("empty_like", x, dtype, device))
+
+
+def full_like(
+    x: DispatchTensor, /, fill_value: complex, *, dtype: DType | None = None, device: Where = None
+) -> DispatchTensor:
+    """As `empty_like`, holding one value."""
+    return full(fill_value=fill_value, **_like("full_like", x, dtype, device))
+
+
+def zeros_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+    """As `empty_like`, holding zeros."""
+    return zeros(**_like("zeros_like", x, dtype, device))
+
+
+def ones_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+    """As `empty_like`, holding ones."""
+    return ones(**_like("ones_like", x, dtype, device))

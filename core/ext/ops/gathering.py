@@ -1,0 +1,134 @@
+"""Ops that read or add at tensors of indices."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ext import dtypes
+from ext import lang as kl
+from ext.autodiff.rules import backward
+from ext.dispatch import memory
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor, IntTensor, Like
+from ext.errors import ShapeError
+from ext.lang.pointwise import broadcast_shapes
+from ext.ops import checks
+from ext.ops.bounds import in_range
+from ext.ops.conversion import astype
+from ext.ops.creation import empty, zeros
+from ext.ops.manipulation import broadcast_to, reshape
+from ext.ops.primitives import Primitives
+
+
+@kl.kernel
+def _gather(x: kl.In, index: kl.In, out: kl.Out) -> None:
+    o, m, i = kl.global_id(0), kl.global_id(1), kl.global_id(2)
+    out[o, m, i] = x[o, index[o, m, i], i]
+
+
+@kl.kernel
+def _scatter(target: kl.InOut, index: kl.In, values: kl.In, add: kl.Const[bool]) -> None:
+    o, m, i = kl.global_id(0), kl.global_id(1), kl.global_id(2)
+    if add:
+        kl.atomic_add(target, (o, index[o, m, i], i), values[o, m, i])
+    else:
+        target[o, index[o, m, i], i] = values[o, m, i]
+
+
+@implements(Primitives.gather, KERNELS)
+def _run_gather(x: DispatchTensor, index: DispatchTensor) -> DispatchTensor:
+    out = empty(index.shape, dtype=x.dtype, device=x.device)
+    _gather.launch(x, index, out, threads=index.shape)
+    return out
+
+
+@implements(Primitives.scatter, KERNELS)
+def _run_scatter(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
+    _scatter.launch(target, index, values, False, threads=index.shape)
+
+
+@implements(Primitives.scatter_add, KERNELS)
+def _run_scatter_add(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
+    _scatter.launch(target, index, values, True, threads=index.shape)
+
+
+def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
+    """A shape as [outer, n, inner] about one axis."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+@extension(autodiff=True, name="ext")
+class _Gathering:
+    @staticmethod
+    def pick(x: DenseTensor, index: IntTensor) -> DenseTensor:
+        """The gather primitive, with a gradient."""
+        return (
+            Primitives.gather(x, index) if index.size else empty(index.shape, dtype=x.dtype, device=x.device)
+        )
+
+    @staticmethod
+    def spread(values: FloatTensor, index: IntTensor, extent: int) -> FloatTensor:
+        """Zeros with a middle axis of `extent`, and each value added at its index: the adjoint of `pick`."""
+        dtype = dtypes.widened(values.dtype)
+        out = zeros((index.shape[0], extent, index.shape[2]), dtype=dtype, device=values.device)
+        wide = astype(values, dtype, copy=False)
+        for part in range(1 + dtype.is_complex) if index.size else ():
+            target, source = (
+                memory.component(each, part) if dtype.is_complex else each for each in (out, wide)
+            )
+            Primitives.scatter_add(target, index, source)
+        return astype(out, values.dtype, copy=False)
+
+    @staticmethod
+    def take(x: DenseTensor, indices: IntTensor, /, *, axis: int | None = None) -> DenseTensor:
+        """The slices of `x` at `indices` along an axis, which may be left out if there is only one."""
+        if axis is None and x.ndim != 1:
+            raise ShapeError(f"take: a tensor of shape {x.shape} needs an axis")
+        at = checks.axis_of("take", axis or 0, x.ndim)
+        return take_checked(x, in_range(indices, x.shape[at], "take", True), at)
+
+    @staticmethod
+    def take_along_axis(x: DenseTensor, indices: IntTensor, /, *, axis: int = -1) -> DenseTensor:
+        """For each index, the element of `x` at its own position, with the index in place of one coordinate."""
+        at = checks.axis_of("take_along_axis", axis, x.ndim)
+        if indices.ndim != x.ndim:
+            raise ShapeError(
+                f"take_along_axis: shapes {x.shape} and {indices.shape} differ in their number of axes"
+            )
+        rest = broadcast_shapes(
+            "take_along_axis", [(*s[:at], 1, *s[at + 1 :]) for s in (x.shape, indices.shape)]
+        )
+        index = in_range(indices, x.shape[at], "take_along_axis", True)
+        wide = [broadcast_to(each, (*rest[:at], each.shape[at], *rest[at + 1 :])) for each in (x, index)]
+        return reshape(pick(*(reshape(each, around(each.shape, at)) for each in wide)), wide[1].shape)
+
+
+pick = _Gathering.pick
+take = _Gathering.take
+take_along_axis = _Gathering.take_along_axis
+
+
+def across(index: DispatchTensor, outer: int, inner: int) -> DispatchTensor:
+    """The same indices for every [outer, :, inner]."""
+    return broadcast_to(reshape(index, (1, index.size, 1)), (outer, index.size, inner))
+
+
+def take_checked(x: DispatchTensor, index: DispatchTensor, axis: int) -> DispatchTensor:
+    """`take`, for indices that are known to be in range."""
+    outer, _, inner = folded = around(x.shape, axis)
+    return reshape(
+        pick(reshape(x, folded), across(index, outer, inner)),
+        (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]),
+    )
+
+
+@backward(pick)
+def _pick_backward(grad: DispatchTensor, x: Like, index: DispatchTensor) -> dict[str, Any]:
+    return {"x": _Gathering.spread(grad, index, x.shape[1])}
+
+
+@backward(_Gathering.spread)
+def _spread_backward(grad: DispatchTensor, index: DispatchTensor) -> dict[str, Any]:
+    return {"values": pick(grad, index)}

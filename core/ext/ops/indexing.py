@@ -1,0 +1,154 @@
+"""`x[key]` and `x[key] = value`, by NumPy's rules for integers, slices, None, `...` and integer tensors."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ext.dispatch.tensor import DispatchTensor
+from ext.errors import (
+    DeviceMismatch,
+    DTypeError,
+    InvalidArgument,
+    KindMismatch,
+    NoGradient,
+    OutOfBounds,
+    ShapeError,
+    Unsupported,
+)
+from ext.lang.pointwise import broadcast_shapes
+from ext.ops import gathering
+from ext.ops.bounds import in_range
+from ext.ops.conversion import asarray, astype, copy
+from ext.ops.creation import fitted, full
+from ext.ops.manipulation import broadcast_to, permute_dims, reshape, window
+from ext.ops.primitives import Primitives, assign
+
+
+class _Selection(NamedTuple):
+    """A view, and row-major positions among its `count` axes from `axis` on; None if the view is all."""
+
+    view: DispatchTensor
+    index: DispatchTensor | None = None
+    axis: int = 0
+    count: int = 0  # type: ignore[assignment]
+
+    @property
+    def merged(self) -> tuple[int, ...]:
+        shape, end = self.view.shape, self.axis + self.count
+        return (*shape[: self.axis], math.prod(shape[self.axis : end]), *shape[end:])
+
+
+def _item(x: DispatchTensor, item: Any) -> Any:
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, list | np.ndarray | range | tuple):
+        item = asarray(item if np.size(item) else np.zeros(np.shape(item), np.int32), device=x.device)
+    if isinstance(item, bool | np.bool_) or getattr(item, "kind", None) == "bool":
+        raise Unsupported("indexing: a boolean mask cannot be an index; use ext.where")
+    if isinstance(item, DispatchTensor) and item.kind == "int":
+        if item.device is not x.device:
+            raise DeviceMismatch(f"indexing: the tensor is on {x.device} and an index is on {item.device}")
+        return item
+    try:
+        return operator.index(item)
+    except TypeError:
+        got = item.dtype if isinstance(item, DispatchTensor) else type(item).__name__
+        raise KindMismatch(
+            f"indexing: an index is an integer, a slice, None, ... or an integer tensor, not {got}"
+        ) from None
+
+
+def _select(x: DispatchTensor, key: Any) -> _Selection:
+    items = [_item(x, item) for item in (key if isinstance(key, tuple) else (key,))]
+    ellipses = [position for position, item in enumerate(items) if item is ...]
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or len(ellipses) > 1:
+        raise OutOfBounds(
+            f"indexing: too many indices for shape {x.shape}" if spare < 0 else "indexing: two `...`"
+        )
+    # Beside a tensor, NumPy counts integers as index arrays too, which decides where the result's axes go.
+    places = [position for position, item in enumerate(items) if isinstance(item, DispatchTensor | int)]
+    adjacent = not places or places[-1] - places[0] == len(places) - 1
+    at = ellipses[0] if ellipses else len(items)
+    items[at : at + 1] = [slice(None)] * spare
+    basic: list[int | range | None] = []
+    tensors: dict[int, DispatchTensor] = {}
+    extents = iter(x.shape)
+    for item in items:
+        extent = 1 if item is None else next(extents)
+        if isinstance(item, DispatchTensor):
+            tensors[sum(not isinstance(each, int) for each in basic)] = item
+            item = slice(None)
+        try:
+            basic.append(None if item is None else range(extent)[item])
+        except IndexError:
+            raise OutOfBounds(f"indexing: index {item} is outside an axis of length {extent}") from None
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"indexing: {error}") from None
+    view = window(x, tuple(basic))
+    if not tensors:
+        return _Selection(view)
+    broadcast_shapes("indexing", [tensor.shape for tensor in tensors.values()])
+    index = None
+    for axis, tensor in tensors.items():
+        own = in_range(tensor, view.shape[axis], "indexing", True)
+        index = own if index is None else index * view.shape[axis] + own
+    if not adjacent:
+        view = permute_dims(view, [*tensors, *(axis for axis in range(view.ndim) if axis not in tensors)])
+    return _Selection(view, index, min(tensors) if adjacent else 0, len(tensors))
+
+
+def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
+    """A view for a basic index, and a copy if the key holds tensors."""
+    found = _select(x, key)
+    if found.index is None:
+        return found.view
+    return gathering.take_checked(reshape(found.view, found.merged), found.index, found.axis)
+
+
+def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
+    """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
+    if x.tracked or getattr(value, "tracked", False):
+        raise NoGradient(
+            "x[...] = value has no gradient, and one of them is tracked; use ext.where, or .detach()"
+        )
+    if isinstance(value, np.ndarray | list):
+        raise KindMismatch(
+            f"x[...] = value needs a tensor or a number, got {type(value).__name__}; use ext.asarray"
+        )
+    found = _select(x, key)
+    view, index = found.view, found.index
+    shape = (
+        view.shape
+        if index is None
+        else (*found.merged[: found.axis], *index.shape, *found.merged[found.axis + 1 :])
+    )
+    if not isinstance(value, DispatchTensor):
+        value = fitted("x[...] = value", value, x.dtype)
+    else:
+        if value.dtype.is_complex and not x.dtype.is_complex:
+            raise DTypeError(f"x[...] = value: the value is {value.dtype}, and the tensor {x.dtype}")
+        if broadcast_shapes("x[...] = value", [value.shape, shape]) != shape:
+            raise ShapeError(f"x[...] = value: shape {value.shape} does not fit a target of shape {shape}")
+        if value._storage is x._storage:
+            if index is None and value._layout is view._layout:
+                return  # the second half of `x[key] += y`
+            value = copy(value)
+    if index is None:
+        assign(view, value)
+    elif math.prod(shape):
+        if x.device._check:
+            x.device._check()  # a bad index must not change anything
+        source = (
+            value if isinstance(value, DispatchTensor) else full((), value, dtype=x.dtype, device=x.device)
+        )
+        outer, _, inner = folded = gathering.around(found.merged, found.axis)
+        target = reshape(view, folded)
+        source = reshape(broadcast_to(astype(source, x.dtype, copy=False), shape), (outer, index.size, inner))
+        Primitives.scatter(target, gathering.across(index, outer, inner), source)
+        if target._storage is not x._storage:
+            assign(view, reshape(target, view.shape))

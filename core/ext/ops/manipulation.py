@@ -1,0 +1,240 @@
+"""Ops that rearrange elements: views, and joining tensors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ext.autodiff.rules import backward
+from ext.backend.layout import Layout
+from ext.dispatch import memory
+from ext.dispatch.declare import extension
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like
+from ext.errors import InvalidArgument, ShapeError
+from ext.lang.pointwise import broadcast_shapes, broadcast_strides
+from ext.ops import checks, conversion
+from ext.ops.creation import Shape, empty, zeros
+from ext.ops.primitives import assign
+
+# One item for each axis: an index that drops it, or a range that keeps it. None adds an axis.
+Window = tuple[int | range | None, ...]
+
+
+@extension(autodiff=True, name="ext", cheap=True, views=True)
+class _Views:
+    @staticmethod
+    def reshape(x: DenseTensor, /, shape: Shape, *, copy: bool | None = None) -> DenseTensor:
+        """The elements in row-major order, in a new shape, one extent of which may be -1. A view where possible."""
+        shape = _complete(checks.integers("reshape", "shape", shape), x)
+        strides = None if copy else _reshaped_strides(x._layout, shape)
+        if strides is None and copy is False:
+            raise InvalidArgument(
+                f"reshape: strides {x.strides} allow no view of shape {shape}, and copy=False"
+            )
+        return memory.view(conversion.copy(x) if strides is None else x, shape, strides)
+
+    @staticmethod
+    def permute_dims(x: DenseTensor, /, axes: Sequence[int]) -> DenseTensor:
+        """A view whose axis `i` is the axis `axes[i]` of `x`."""
+        order = checks.axes_of("permute_dims", axes, x.ndim)
+        if len(order) != x.ndim:
+            raise ShapeError(f"permute_dims: {axes} does not name all {x.ndim} axes")
+        return memory.view(
+            x, tuple(x.shape[axis] for axis in order), tuple(x.strides[axis] for axis in order)
+        )
+
+    @staticmethod
+    def matrix_transpose(x: DenseTensor, /) -> DenseTensor:
+        """A view with the last two axes swapped."""
+        shape, strides = x.shape, x.strides
+        if len(shape) < 2:
+            raise ShapeError(f"matrix_transpose needs at least two axes, got shape {shape}")
+        return memory.view(x, (*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
+
+    @staticmethod
+    def broadcast_to(x: DenseTensor, /, shape: Shape) -> DenseTensor:
+        """A view that repeats `x` to fill `shape`. It cannot be written."""
+        shape = checks.shape_of("broadcast_to", shape)
+        if broadcast_shapes("broadcast_to", [x.shape, shape]) != shape:
+            raise ShapeError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
+        return memory.view(x, shape, broadcast_strides(x._layout, shape))
+
+    @staticmethod
+    def window(x: DenseTensor, key: Window) -> DenseTensor:
+        """The view that a checked basic index selects."""
+        shape, strides, shift, own = [], [], 0, iter(x.strides)
+        for item in key:
+            stride = 0 if item is None else next(own)
+            if isinstance(item, int):
+                shift += item * stride
+            else:
+                span = range(1) if item is None else item
+                shift += span.start * stride if span else 0
+                shape.append(len(span))
+                strides.append(span.step * stride if len(span) > 1 else stride)
+        return memory.view(x, tuple(shape), tuple(strides), shift)
+
+
+reshape = _Views.reshape
+permute_dims = _Views.permute_dims
+matrix_transpose = _Views.matrix_transpose
+broadcast_to = _Views.broadcast_to
+window = _Views.window
+
+
+def _complete(shape: tuple[int, ...], x: DispatchTensor) -> tuple[int, ...]:
+    known = math.prod(extent for extent in shape if extent != -1)
+    filled = tuple(x.size // known if extent == -1 and known else extent for extent in shape)
+    if shape.count(-1) > 1 or min(filled, default=0) < 0 or math.prod(filled) != x.size:
+        raise ShapeError(f"reshape: the {x.size} elements of shape {x.shape} cannot take the shape {shape}")
+    return filled
+
+
+def _reshaped_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Strides that give a view of this shape, if each new axis lies within one evenly spaced run of old ones."""
+    if layout.contiguous:
+        return Layout.of(shape, layout.dtype).strides
+    runs: list[tuple[int, int]] = []  # (length, stride), outermost first
+    for extent, stride in zip(layout.shape, layout.strides):
+        if runs and runs[-1][1] == stride * extent:
+            runs[-1] = (runs[-1][0] * extent, stride)
+        elif extent > 1:
+            runs.append((extent, stride))
+    strides, left, step = [], 1, 1
+    for extent in reversed(shape):
+        if left == 1 and extent > 1:
+            left, step = runs.pop()
+        if left % extent:
+            return None
+        strides.append(step)
+        left, step = left // extent, step * extent
+    return tuple(reversed(strides))
+
+
+@extension(autodiff=True, name="ext")
+class _Joining:
+    @staticmethod
+    def embed(x: DenseTensor, shape: tuple[int, ...], key: Window) -> DenseTensor:
+        """Zeros of `shape`, with `x` in one window: the adjoint of `window`."""
+        out = zeros(shape, dtype=x.dtype, device=x.device)
+        assign(window(out, key), x)
+        return out
+
+    @staticmethod
+    def concat(arrays: Sequence[DenseTensor], /, *, axis: int | None = 0) -> DenseTensor:
+        """Join tensors along an axis; with None, after flattening each."""
+        parts = [reshape(part, -1) for part in arrays] if axis is None else arrays
+        shape, keys = _places([part.shape for part in parts], axis or 0)
+        out = empty(shape, dtype=checks.result_type(*parts), device=parts[0].device)
+        for part, key in zip(parts, keys):
+            assign(window(out, key), part)
+        return out
+
+
+concat = _Joining.concat
+
+
+def _places(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[tuple[int, ...], list[Window]]:
+    axis = checks.axis_of("concat", axis, len(shapes[0]))
+    before, after = shapes[0][:axis], shapes[0][axis + 1 :]
+    if any(
+        (len(shape), shape[:axis], shape[axis + 1 :]) != (len(shapes[0]), before, after) for shape in shapes
+    ):
+        raise ShapeError(f"concat: shapes {', '.join(map(str, shapes))} differ outside axis {axis}")
+    ends = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
+    keys: list[Window] = [
+        (*map(range, before), range(*pair), *map(range, after)) for pair in itertools.pairwise(ends)
+    ]
+    return (*before, ends[-1], *after), keys
+
+
+@backward(reshape)
+def _reshape_backward(grad: DispatchTensor, x: Like) -> dict[str, Any]:
+    return {"x": reshape(grad, x.shape)}
+
+
+@backward(permute_dims)
+def _permute_backward(grad: DispatchTensor, axes: Sequence[int]) -> dict[str, Any]:
+    order = checks.axes_of("permute_dims", axes, grad.ndim)
+    return {"x": permute_dims(grad, [order.index(axis) for axis in range(grad.ndim)])}
+
+
+@backward(matrix_transpose)
+def _transpose_backward(grad: DispatchTensor) -> dict[str, Any]:
+    return {"x": grad.mT}
+
+
+@backward(broadcast_to)
+def _broadcast_backward(grad: DispatchTensor) -> dict[str, Any]:
+    return {"x": grad}
+
+
+@backward(window)
+def _window_backward(grad: DispatchTensor, x: Like, key: Window) -> dict[str, Any]:
+    return {"x": _Joining.embed(grad, x.shape, key)}
+
+
+@backward(_Joining.embed)
+def _embed_backward(grad: DispatchTensor, key: Window) -> dict[str, Any]:
+    return {"x": window(grad, key)}
+
+
+@backward(concat)
+def _concat_backward(grad: DispatchTensor, arrays: Like, axis: int | None) -> dict[str, Any]:
+    likes: Any = arrays
+    _, keys = _places([(like.size,) if axis is None else like.shape for like in likes], axis or 0)
+    return {"arrays": [reshape(window(grad, key), like.shape) for like, key in zip(likes, keys)]}
+
+
+@extension(autodiff=True, name="ext", views=True)
+class _Derived:
+    @staticmethod
+    def expand_dims(x: DenseTensor, /, axis: int = 0) -> DenseTensor:
+        """A view with a new axis of length 1."""
+        at = checks.axis_of("expand_dims", axis, x.ndim + 1)
+        return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+    @staticmethod
+    def squeeze(x: DenseTensor, /, axis: int | tuple[int, ...]) -> DenseTensor:
+        """A view without these axes, which have length 1."""
+        axes = checks.axes_of("squeeze", axis, x.ndim)
+        if any(x.shape[each] != 1 for each in axes):
+            raise ShapeError(f"squeeze: axis {axis} of shape {x.shape} does not have length 1")
+        return reshape(x, tuple(extent for each, extent in enumerate(x.shape) if each not in axes))
+
+    @staticmethod
+    def moveaxis(
+        x: DenseTensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /
+    ) -> DenseTensor:
+        """A view with some axes moved, and the rest in their old order."""
+        origins, targets = (checks.axes_of("moveaxis", given, x.ndim) for given in (source, destination))
+        if len(origins) != len(targets):
+            raise ShapeError(f"moveaxis: {source} and {destination} differ in length")
+        order = [axis for axis in range(x.ndim) if axis not in origins]
+        for target, origin in sorted(zip(targets, origins)):
+            order.insert(target, origin)
+        return permute_dims(x, order)
+
+    @staticmethod
+    def flip(x: DenseTensor, /, *, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
+        """A view with these axes, or all, reversed."""
+        axes = checks.axes_of("flip", axis, x.ndim)
+        return window(
+            x, tuple(range(extent)[:: -1 if each in axes else 1] for each, extent in enumerate(x.shape))
+        )
+
+    @staticmethod
+    def stack(arrays: Sequence[DenseTensor], /, *, axis: int = 0) -> DenseTensor:
+        """Join tensors of one shape along a new axis."""
+        if len({part.shape for part in arrays}) > 1:
+            raise ShapeError(f"stack: shapes {', '.join(str(part.shape) for part in arrays)} differ")
+        return concat([expand_dims(part, axis) for part in arrays], axis=axis)
+
+
+expand_dims = _Derived.expand_dims
+squeeze = _Derived.squeeze
+moveaxis = _Derived.moveaxis
+flip = _Derived.flip
+stack = _Derived.stack

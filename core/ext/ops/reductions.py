@@ -1,0 +1,173 @@
+"""Ops that reduce over axes."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from typing import Any
+
+from ext import dtypes
+from ext.autodiff.rules import backward
+from ext.dispatch.declare import extension
+from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTensor, IntTensor, Like
+from ext.dtypes import DType
+from ext.errors import DTypeError, ShapeError
+from ext.ops import checks, folding  # noqa: F401 - folding registers the kernels
+from ext.ops.arithmetic import isnan, where
+from ext.ops.conversion import astype
+from ext.ops.creation import arange, empty, full
+from ext.ops.manipulation import broadcast_to, permute_dims, reshape
+from ext.ops.primitives import Primitives
+
+Axes = int | tuple[int, ...] | None
+
+
+def _kept(subject: str, shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
+    axes = checks.axes_of(subject, axis, len(shape))
+    return tuple(1 if each in axes else extent for each, extent in enumerate(shape))
+
+
+def _reduce(
+    subject: str, x: DispatchTensor, op: str, axis: Axes, keepdims: bool, dtype: DType, of_none: Any = None
+) -> DispatchTensor:
+    """Reduce through the primitive. `of_none` is the result of reducing no elements, if there is one."""
+    shape = x.shape
+    axes = sorted(checks.axes_of(subject, axis, len(shape)))
+    others = [each for each in range(len(shape)) if each not in axes]
+    result = (
+        tuple(1 if each in axes else n for each, n in enumerate(shape))
+        if keepdims
+        else tuple(shape[k] for k in others)
+    )
+    count = math.prod(shape[each] for each in axes)
+    if op != "add" and x.dtype.is_complex:
+        raise DTypeError(f"{subject}: complex numbers have no order; take ext.abs or ext.real first")
+    if not count and of_none is None:
+        raise ShapeError(f"{subject}: there is nothing to reduce on axes {tuple(axes)} of shape {shape}")
+    if not x.size:
+        return (
+            empty(result, dtype=dtype, device=x.device)
+            if count
+            else full(result, of_none, dtype=dtype, device=x.device)
+        )
+    if axes and axes[-1] - axes[0] >= len(axes):
+        x, outer = permute_dims(x, others + axes), x.size // count
+    else:
+        outer = math.prod(shape[: axes[0]]) if axes else x.size
+    return reshape(Primitives.reduce(reshape(x, (outer, count, x.size // count // outer)), op, dtype), result)
+
+
+def _first(subject: str, op: str, x: DispatchTensor, axis: int | None, keepdims: bool) -> DispatchTensor:
+    """The position of the first extreme element, where a NaN is the most extreme of all."""
+    flat = reshape(x, -1) if axis is None else x
+    at = checks.axis_of(subject, axis or 0, flat.ndim)
+    extent, integer = flat.shape[at], checks.default_integer(x.device)
+    hits = flat == _reduce(subject, flat, op, at, True, x.dtype)
+    positions = arange(extent, dtype=dtypes.int32 if extent < 1 << 31 else integer, device=x.device)
+    positions = reshape(positions, (extent, *(1,) * (flat.ndim - at - 1)))
+    found = _reduce(
+        subject,
+        where(hits | isnan(flat) if x.kind == "float" else hits, positions, extent),
+        "min",
+        at,
+        False,
+        integer,
+    )
+    return reshape(found, _kept(subject, x.shape, axis)) if keepdims else found
+
+
+@extension(autodiff=True, name="ext")
+class _Reductions:
+    @staticmethod
+    def sum(
+        x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
+    ) -> DenseTensor:
+        """The sum over some axes, or all. Integers are summed in 64 bits, and floats in at least 32."""
+        if dtype is not None:
+            x = astype(x, dtype, copy=False)
+        whole = dtype is None and x.kind != "float"
+        found = checks.default_integer(x.device, x.dtype.category != "uint") if whole else x.dtype
+        return _reduce("sum", x, "add", axis, keepdims, found, 0)
+
+    @staticmethod
+    def mean(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> FloatTensor:
+        """The mean over some axes, or all. Integers and bools give float32."""
+        dtype = x.dtype if x.kind == "float" else dtypes.float32
+        count = math.prod(x.shape[each] for each in checks.axes_of("mean", axis, x.ndim))
+        return astype(
+            _reduce("mean", x, "add", axis, keepdims, dtypes.widened(dtype), 0) / float(count),
+            dtype,
+            copy=False,
+        )
+
+    @staticmethod
+    def max(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> DenseTensor:
+        """The greatest element over some axes, or all; NaN if there is one. Ties share the gradient."""
+        return _reduce("max", x, "max", axis, keepdims, x.dtype)
+
+    @staticmethod
+    def min(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> DenseTensor:
+        """The least element over some axes, or all; NaN if there is one. Ties share the gradient."""
+        return _reduce("min", x, "min", axis, keepdims, x.dtype)
+
+    @staticmethod
+    def argmax(x: DenseTensor, /, *, axis: int | None = None, keepdims: bool = False) -> IntTensor:
+        """The position of the first greatest element, or of the first NaN; in the flattened tensor for no axis."""
+        return _first("argmax", "max", x, axis, keepdims)
+
+    @staticmethod
+    def argmin(x: DenseTensor, /, *, axis: int | None = None, keepdims: bool = False) -> IntTensor:
+        """The position of the first least element, or of the first NaN; in the flattened tensor for no axis."""
+        return _first("argmin", "min", x, axis, keepdims)
+
+    @staticmethod
+    def any(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> BoolTensor:
+        """Whether some element is not zero."""
+        return _reduce("any", astype(x, dtypes.bool, copy=False), "max", axis, keepdims, dtypes.bool, False)
+
+    @staticmethod
+    def all(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> BoolTensor:
+        """Whether no element is zero."""
+        return _reduce("all", astype(x, dtypes.bool, copy=False), "min", axis, keepdims, dtypes.bool, True)
+
+
+sum = _Reductions.sum
+mean = _Reductions.mean
+max = _Reductions.max
+min = _Reductions.min
+argmax = _Reductions.argmax
+argmin = _Reductions.argmin
+any = _Reductions.any
+all = _Reductions.all
+
+
+def sum_to(x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:
+    """Undo a broadcast from `shape` by summing."""
+    extra = x.ndim - len(shape)
+    axes = (
+        *range(extra),
+        *(extra + axis for axis, extent in enumerate(shape) if extent != x.shape[extra + axis]),
+    )
+    return reshape(sum(x, axis=axes), shape)
+
+
+@backward(sum)
+def _sum_backward(grad: DispatchTensor, x: Like, axis: Axes) -> dict[str, Any]:
+    return {"x": broadcast_to(reshape(grad, _kept("sum", x.shape, axis)), x.shape)}
+
+
+@backward(mean)
+def _mean_backward(grad: DispatchTensor, x: Like, axis: Axes) -> dict[str, Any]:
+    return _sum_backward(grad * (grad.size / builtins.max(x.size, 1)), x, axis)
+
+
+@backward(max)
+@backward(min)
+def _extreme_backward(
+    grad: DispatchTensor, out: DispatchTensor, x: DispatchTensor, axis: Axes
+) -> dict[str, Any]:
+    kept = _kept("max", x.shape, axis)
+    hits = (x == reshape(out, kept)) | isnan(x)
+    return {
+        "x": where(hits, reshape(grad, kept) / sum(hits, axis=axis, dtype=dtypes.int32, keepdims=True), 0)
+    }

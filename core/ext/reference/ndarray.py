@@ -1,0 +1,89 @@
+"""The `ndarray` backend: NumPy arrays, NumPy for the built-in ops, and the interpreter for kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ext.backend import Backend, DeviceInfo, HostEngine, Launch, hookimpl
+from ext.compiler import Compiler, Kernel, Properties, serial
+
+EXT_CONTRACT = 1
+
+# It behaves as a GPU does, so that a kernel's GPU paths can be debugged on any machine.
+PROPERTIES = Properties(subgroup_size=32, max_groups=(1 << 62, 1, 1), max_shared_bytes=1 << 18)
+
+
+class Listing(Compiler):
+    """Leaves the IR as it is."""
+
+    language = "ir"
+    extension = "ir"
+    cacheable = False
+
+    def source(self, kernel: Kernel) -> str:
+        return serial.listing(kernel)
+
+    def compile(self, kernel: Kernel) -> bytes:
+        return b""
+
+    def version(self) -> str:
+        return str(serial.FORMAT_VERSION)
+
+
+class NdarrayEngine(HostEngine):
+    """Its programs are the IR itself."""
+
+    def load(self, kernel: Kernel, code: bytes) -> Any:
+        return kernel
+
+    def launch(self, launch: Launch) -> None:
+        from ext.reference.interpreter import interpret
+
+        kernel: Kernel = launch.program
+        raw = (buffer.reshape(-1, order="A").view(np.uint8) for buffer in launch.buffers)
+        flat = [
+            data[: data.size - data.size % node.dtype.itemsize].view(node.dtype.dtype)
+            for data, node in zip(raw, kernel.buffers)
+        ]
+        interpret(kernel, self.properties, flat, kernel.parameters.unpack(launch.parameters))
+
+
+class NdarrayBackend(Backend):
+    """Always there, and the last choice."""
+
+    name = "ndarray"
+    language = Listing.language
+    priority = 0
+    verified_on = "x86-64"
+    survives_fork = True
+
+    def probe(self) -> Sequence[DeviceInfo]:
+        return [DeviceInfo(f"NumPy {np.__version__} and the IR interpreter", software=True)]
+
+    def open(self, index: int) -> NdarrayEngine:
+        return NdarrayEngine(Listing(PROPERTIES))
+
+    def catch_all(self, op: Any) -> Callable[..., Any] | None:
+        # The built-in elementwise ops are a ufunc or two each, which NumPy runs faster than the interpreter does.
+        if op.id.startswith("ext.") and op.provided:
+            return lambda device, *args: op.default.call(*args)
+        return None
+
+    def targets(self) -> Mapping[str, Callable[[], Compiler]]:
+        return {"ir": lambda: Listing(PROPERTIES)}
+
+
+@hookimpl
+def ext_backends() -> list[Backend]:
+    return [NdarrayBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "ndarray":
+        from ext.reference import numpy_ops
+
+        numpy_ops.register(backend)
