@@ -106,8 +106,15 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         f"return finish(op, device, ({listed}), result)",
     ]
     namespace = {
-        "T": DispatchTensor, "Storage": Storage, "new": object.__new__,
-        "op": op, "kinds": op.result.kinds, "call": implementation.call,
-        "unwrap": unwrap, "finish": _finish, "fallback": fallback, "general": general,
+        "T": DispatchTensor,
+        "Storage": Storage,
+        "new": object.__new__,
+        "op": op,
+        "kinds": op.result.kinds,
+        "call": implementation.call,
+        "unwrap": unwrap,
+        "finish": _finish,
+        "fallback": fallback,
+        "general": general,
     }
     return define(f"def entry(device, {listed})", lines, f"native entry of {op.id}", namespace)

@@ -56,7 +56,8 @@ class Op:
         self.is_async = inspect.iscoroutinefunction(function)
         self.implementations: dict[tuple[str, bool], Implementation] = {}
         self.rules: dict[str, Any] = {}
-        #: What the op's maker derived, under `KERNELS` and "backward". A registration takes its place.
+        #: What `kl.elementwise` derived: the "pointwise" function, and a `KERNELS` implementation and a "backward"
+        #: rule, whose place a registration takes.
         self.provided: dict[str, Any] = {}
         self.plain: dict[str, Entry] = {}
         self.tracked: dict[str, Entry] = {}

@@ -21,22 +21,18 @@ from ext.lang.operators import operate
 from ext.lang.values import Complex, Weak
 
 BINARY = {
-
-        ast.Add: "add",
-        ast.Sub: "sub",
-        ast.Mult: "mul",
-        ast.Div: "div",
-        ast.FloorDiv: "floordiv",
-        ast.Mod: "mod"
-    ,
-
-        ast.Pow: "pow",
-        ast.LShift: "shl",
-        ast.RShift: "shr",
-        ast.BitAnd: "and",
-        ast.BitOr: "or",
-        ast.BitXor: "xor"
-    ,
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.LShift: "shl",
+    ast.RShift: "shr",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
 }
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "lt", ast.GtE: "le"}
 _NAMES = {

@@ -80,6 +80,7 @@ def lift(
 
     op.default = Implementation(with_primitives, with_primitives)
     op.provided[KERNELS] = Implementation(with_kernel, with_kernel if prepare else pointwise)
+    op.provided["pointwise"] = pointwise
     op.provided["backward"] = _derived_rule(id, pointwise, op.parameters)
     return caller
 

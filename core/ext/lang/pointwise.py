@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ext import dtypes
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.compiler import Node, build, walk
+from ext.cache import Memo
+from ext.compiler import Node, Properties, build, walk
 from ext.compiler.arguments import View
 from ext.compiler.ir import Block, runs_once
 from ext.dispatch import memory
@@ -68,6 +69,16 @@ class Traced(NamedTuple):
     guards: Guards
 
 
+class Mapping(NamedTuple):
+    """A call of a pointwise function, as a launch."""
+
+    arguments: Arguments
+    grid: Grid
+    checked: bool
+    outputs: list[Layout]
+    several: bool
+
+
 class _Prepared(NamedTuple):
     plan: Plan
     layouts: list[Layout]
@@ -77,10 +88,11 @@ class _Prepared(NamedTuple):
 class Pointwise:
     """A function from numbers to a number, or to a tuple of them."""
 
-    def __init__(self, name: str, function: Func | Builtin, roles: Sequence[Role] | None = None) -> None:
+    def __init__(self, name: str, function: Func | Builtin, roles: Sequence[Role]) -> None:
         self.name = name
         self.function = function
-        self.roles = roles or [ANY_INPUT] * 8
+        self.roles = roles
+        self._traces: Memo[tuple[Any, ...], Traced] = Memo(256)
 
     def __call__(self, *args: Any) -> Any:
         """The results, in new tensors of the broadcast shape."""
@@ -115,13 +127,13 @@ class Pointwise:
         arguments.add(self.roles, args)
         return arguments
 
-    def trace(self, device: Device, tokens: Sequence[Any]) -> Traced:
+    def trace(self, properties: Properties, tokens: Sequence[Any]) -> Traced:
         """Compile the function on one element of each argument, which also tells the results' dtypes."""
         classes = tuple(token.dtype if isinstance(token, Layout) else token for token in tokens)
-        traced = device.engine.cache.get("pointwise", (self, classes), Traced)
+        traced = self._traces.get((properties, classes))
         if traced is not None and traced.guards.hold():
             return traced
-        context = Context(device.properties, dtypes.int32, real_dtype(classes))
+        context = Context(properties, dtypes.int32, real_dtype(classes))
         with compiling(context) as block:
             elements, inputs = map(list, zip(*map(_element, tokens)))
             try:
@@ -141,19 +153,19 @@ class Pointwise:
             found = [_result_dtype(values.dtype_of(each), tokens) for each in results]
             results = [values.cast(each, dtypes.widened(dtype)) for each, dtype in zip(results, found)]
             traced = Traced(inputs, flow.structured(block), results, several, found, context.guards)
-        device.engine.cache.put("pointwise", (self, classes), traced)
-        return traced
+        return self._traces.put((properties, classes), traced)
 
-    def _prepare(self, device: Device, arguments: Arguments, out: Layout | None) -> _Prepared:
+    def as_launch(self, arguments: Arguments, out: Layout | None, properties: Properties) -> Mapping:
+        """The launch of `MAP` that computes the function, into `out` or into new contiguous tensors."""
         tokens = arguments.tokens
         inputs = [token for token in tokens if isinstance(token, Layout)]
         shape = broadcast_shapes(self.name, [layout.shape for layout in [*inputs, *filter(None, [out])]])
         if out is not None and shape != out.shape:
             raise ShapeError(f"{self.name}: shape {shape} does not fit a target of shape {out.shape}")
-        traced = self.trace(device, tokens)
+        traced = self.trace(properties, tokens)
         outputs = [out] if out is not None else [Layout.of(shape, dtype) for dtype in traced.dtypes]
         merged = _collapsed([*inputs, *outputs], shape)
-        width = _width(device, traced, merged)
+        width = _width(properties, traced, merged)
         views = iter(merged)
         launch = Arguments(self.name)
         launch.tokens = [Constant(self.function), (int, width), Group(None, len(tokens))]
@@ -161,10 +173,11 @@ class Pointwise:
         launch.tokens += [Group(None, len(outputs)), *views]
         launch.storages = arguments.storages + [Storage(None) for _ in outputs if out is None]
         *outer, last = merged[0].shape
-        plan = launching.plan(
-            device, _map, _MAP_ROLES, width > 1, launch, Grid((*outer, -(-last // width)), None)
-        )
-        return _Prepared(plan, outputs, traced.several)
+        return Mapping(launch, Grid((*outer, -(-last // width)), None), width > 1, outputs, traced.several)
+
+    def _prepare(self, device: Device, arguments: Arguments, out: Layout | None) -> _Prepared:
+        launch, grid, checked, outputs, several = self.as_launch(arguments, out, device.properties)
+        return _Prepared(launching.plan(device, MAP, MAP_ROLES, checked, launch, grid), outputs, several)
 
 
 def _element(token: Any) -> tuple[Any, list[Node]]:
@@ -193,17 +206,13 @@ def _result_dtype(computed: DType, tokens: Sequence[Any]) -> DType:
     return only if computed is dtypes.float32 and only.is_narrow_float else computed
 
 
-def _width(device: Device, traced: Traced, layouts: Sequence[Layout]) -> int:
+def _width(properties: Properties, traced: Traced, layouts: Sequence[Layout]) -> int:
     """Elements for each thread. A GPU needs 16-byte accesses to reach its bandwidth; a CPU vectorises by itself."""
     # The lanes beyond a ragged end compute on zeros, on which a loop might never finish.
     loops = any(node.op == "loop" and not runs_once(node) for node in walk(traced.body))
-    if (
-        device.properties.kind == "cpu"
-        or loops
-        or any(layout.strides[-1] not in (0, 1) for layout in layouts)
-    ):
+    if properties.kind == "cpu" or loops or any(layout.strides[-1] not in (0, 1) for layout in layouts):
         return 1
-    width = min(max(device.properties.vector_bytes // max(layout.dtype.itemsize for layout in layouts), 1), 8)
+    width = min(max(properties.vector_bytes // max(layout.dtype.itemsize for layout in layouts), 1), 8)
     return width if layouts[0].shape[-1] >= 8 * width else 1
 
 
@@ -228,12 +237,12 @@ def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[An
         out.store(index, mathematics.vector(*lanes), intended=width > 1)
 
 
-@Func
 def _map(function: Any, width: int, inputs: Any, outputs: Any) -> None:
     _apply(function, width, inputs, outputs)
 
 
-_MAP_ROLES = (
+MAP = Func(_map)
+MAP_ROLES = (
     Role("function", const=(object,)),
     Role("width", const=(int,)),
     Role("inputs", items=ANY_INPUT),

@@ -18,12 +18,13 @@ from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, ExtError, InvalidArgument, NoGradient
 from ext.lang.functions import Builtin
+from ext.lang.parameters import ANY_INPUT
 from ext.lang.pointwise import Pointwise
 from ext.ops import checks
 from ext.ops.creation import empty
 from ext.ops.primitives import assign
 
-_identity = Pointwise("assign", Builtin(lambda value: value))
+_identity = Pointwise("assign", Builtin(lambda value: value), [ANY_INPUT])
 
 
 @implements(assign, KERNELS)

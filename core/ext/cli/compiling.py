@@ -1,0 +1,145 @@
+"""`ext compile FILE:KERNEL --target NAME`: a kernel's generated code, with no device."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ext
+from ext import dtypes
+from ext.backend import known
+from ext.backend.plugins import registry
+from ext.cli.common import add_command, import_user_code
+from ext.compiler import Compiler
+from ext.errors import CompileError, InvalidArgument
+from ext.lang import ahead
+from ext.lang.functions import Func
+from ext.lang.launching import Grid
+from ext.lang.parameters import Role
+
+_EXTENT = 1024
+_TENSOR = re.compile(r"(\w+)\[([0-9, ]*)\]")
+_SHORT = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
+
+
+def add_commands(commands: Any) -> None:
+    """Add this module's command."""
+    parser = add_command(commands, "compile", _compile)
+    parser.add_argument(
+        "kernel", metavar="FILE:KERNEL", help="a kl.kernel or kl.elementwise in a file or a module"
+    )
+    parser.add_argument(
+        "--target", required=True, metavar="NAME", help="a backend, or backend:architecture (cuda:sm_90)"
+    )
+    parser.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument: a tensor such as x=float16[64,128], a dtype, or a Python literal. "
+        "A tensor that is left out is float32, with as many axes as its subscripts have",
+    )
+    parser.add_argument("--group", metavar="N[,N...]", help="the group's shape; 64 if the kernel needs one")
+    parser.add_argument(
+        "--output", "-o", metavar="FILE", help="write the compiled code here, instead of printing source"
+    )
+
+
+def _compile(arguments: argparse.Namespace) -> None:
+    """Compile a kernel for a target, and print the generated source. It needs no device."""
+    path, _, name = arguments.kernel.rpartition(":")
+    if not path:
+        raise InvalidArgument(f"write FILE:KERNEL, not {arguments.kernel!r}")
+    compiler, module = _target(arguments.target), import_user_code(path)
+    subject = getattr(module, name, None)
+    if not ahead.is_compilable(subject):
+        choices = ", ".join(key for key, value in vars(module).items() if ahead.is_compilable(value))
+        raise InvalidArgument(f"{path} has no kernel {name!r}; it has {choices or 'none'}")
+    function, roles = ahead.parameters_of(subject)
+    given = dict(text.partition("=")[::2] for text in arguments.arg)
+    if unknown := given.keys() - {role.name for role in roles}:
+        raise InvalidArgument(f"{name} has no parameter {', '.join(sorted(unknown))}")
+    args = [_parse(given[role.name]) if role.name in given else _guess(function, role) for role in roles]
+    group = _parse(arguments.group) if arguments.group else None
+    kernel = _specialise(subject, args, compiler, group)
+    compiler.check(kernel)
+    code = compiler.compile(kernel)
+    if not arguments.output:
+        print(compiler.source(kernel))
+        return
+    try:
+        Path(arguments.output).write_bytes(code or compiler.source(kernel).encode())
+    except OSError as error:
+        raise InvalidArgument(f"cannot write {arguments.output}: {error.strerror}") from error
+
+
+def _target(text: str) -> Compiler:
+    name, _, architecture = text.partition(":")
+    by_language = {entry.language: key for key, entry in known.KNOWN.items()}
+    name = known.canonical(by_language.get(name, name))
+    targets = registry.backend("ndarray" if name in ("ir", "meta") else name).targets()
+    if not targets or (architecture and architecture not in targets):
+        raise InvalidArgument(
+            f"{name} has no target {architecture!r}; it has {', '.join(targets) or 'no compiler'}"
+        )
+    return targets[architecture or next(iter(targets))]()
+
+
+def _specialise(subject: Any, args: Sequence[Any], compiler: Compiler, group: Any) -> Any:
+    """Specialise for the simplest launch that the kernel accepts: its errors say when it needs groups or more axes."""
+    rank = 1
+    while True:
+        extents = (_EXTENT,) * rank
+        grid = Grid.of("compile", None, extents, group) if group else Grid(extents, None)
+        try:
+            return ahead.specialised(subject, args, grid, compiler.properties)
+        except CompileError as error:
+            if "is outside this launch" in error.message and rank < 8:
+                rank += 1
+            elif "needs groups" in error.message and not group:
+                group = 64
+            else:
+                raise
+
+
+def _dtype(name: str) -> ext.DType:
+    return dtypes.as_dtype(re.sub(r"^([a-z]{1,2})(?=\d)", lambda found: _SHORT.get(found[1], found[1]), name))
+
+
+def _parse(text: str) -> Any:
+    if tensor := _TENSOR.fullmatch(text):
+        return ext.empty(
+            [int(n) for n in tensor[2].replace(",", " ").split()], dtype=_dtype(tensor[1]), device="meta"
+        )
+    try:
+        return dtypes.BY_NAME.get(text) or ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        raise InvalidArgument(
+            f"cannot read {text!r}; write a tensor as float32[64,128], or a Python literal"
+        ) from None
+
+
+def _guess(function: Func, role: Role) -> Any:
+    default = function.signature.parameters[role.name].default
+    if default is not function.signature.empty and not (role.access and default is None):
+        return default
+    if role.access:
+        return ext.empty((_EXTENT,) * _rank(function, role.name), device="meta")
+    if role.numbers or role.const == (bool,):
+        return False
+    raise InvalidArgument(f"{function.name} needs a value for {role.name}; pass --arg {role.name}=VALUE")
+
+
+def _rank(function: Func, name: str) -> int:
+    for node in ast.walk(function.tree):
+        match node:
+            case ast.Subscript(ast.Name(id), ast.Tuple(index)) | ast.Call(
+                _, [ast.Name(id), ast.Tuple(index), *_]
+            ):
+                if id == name:
+                    return len(index)
+    return 1

@@ -1,0 +1,101 @@
+"""`ext backends`, `ext devices` and `ext ops`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+from typing import Any
+
+import attrs
+
+import ext
+from ext.backend.plugins import registry
+from ext.cli.common import add_command, import_user_code, print_table
+from ext.dispatch import declare, table
+
+
+def add_commands(commands: Any) -> None:
+    """Add this module's commands."""
+    for name, run in (("backends", _backends), ("devices", _devices), ("ops", _ops)):
+        parser = add_command(commands, name, run)
+        parser.add_argument("--json", action="store_true", help="print a list of objects, each with a name")
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="also list the ops of a module or file",
+    )
+
+
+def _show(arguments: argparse.Namespace, items: list[dict[str, Any]], rows: list[list[object]]) -> None:
+    if arguments.json:
+        print(json.dumps(items, indent=2))
+    else:
+        print_table(rows)
+
+
+def _backends(arguments: argparse.Namespace) -> None:
+    """List the installed backends, and why any is unavailable."""
+    found = ext.backends()
+    rows: list[list[object]] = [["backend", "has run on", "status"]]
+    for each in found:
+        hardware = each.verified_on or (
+            "no hardware: compiled only" if each.name in registry.backends else "-"
+        )
+        rows.append([each.name, hardware, "available" if each.available else f"unavailable: {each.reason}"])
+    _show(arguments, [each._asdict() for each in found], rows)
+
+
+def _devices(arguments: argparse.Namespace) -> None:
+    """List the devices that work."""
+    items = []
+    for device in ext.devices():
+        compiler, properties = device.engine.compiler, attrs.asdict(device.properties, recurse=False)
+        properties["dtypes"] = sorted(dtype.name for dtype in device.properties.dtypes)
+        properties["matrix"] = [
+            f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix
+        ]
+        facts = {"name": device.name, "api": device.api, "compiler": compiler and compiler.language}
+        items.append(
+            {**facts, "description": device.description, "backend": device.backend, "properties": properties}
+        )
+    columns = ("name", "api", "compiler", "description")
+    _show(
+        arguments,
+        items,
+        [["device", *columns[1:]], *([item[key] or "-" for key in columns] for item in items)],
+    )
+
+
+def _ops(arguments: argparse.Namespace) -> None:
+    """Show the table: which entry serves each op on each backend."""
+    registry.load()
+    loaded = [
+        *map(importlib.import_module, ("ext.nn", "ext.quant")),
+        *map(import_user_code, arguments.modules),
+    ]
+    backends = sorted(registry.backends)
+    for backend in backends:
+        registry.implement(backend)
+    items: list[dict[str, Any]] = []
+    for name, op in sorted(declare.OPS.items()):
+        plain, tracked = (
+            {b: [r.label for r in table.routes(op, b, autodiff)] for b in backends}
+            for autodiff in (False, True)
+        )
+        items.append({"name": name, "backends": plain, "tracked": tracked})
+    rows: list[list[object]] = [["op", *backends, "gradient"]]
+    for item in items:
+        gradients = dict.fromkeys(labels[0] for labels in item["tracked"].values() if labels)
+        rows.append(
+            [
+                item["name"],
+                *(next(iter(item["backends"][b]), "-") for b in backends),
+                ", ".join(gradients) or "-",
+            ]
+        )
+    del loaded  # the ops live as long as their modules
+    _show(arguments, items, rows)

@@ -1,0 +1,90 @@
+"""`ext doctor` and `ext cache`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import warnings
+from typing import Any
+
+import numpy as np
+
+import ext
+from ext.backend.known import KNOWN
+from ext.backend.plugins import registry
+from ext.cache import DiskCache
+from ext.cli.common import add_command
+from ext.ops.trial import passes_trial
+
+
+def add_commands(commands: Any) -> None:
+    """Add this module's commands."""
+    add_command(commands, "doctor", _doctor)
+    parser = add_command(commands, "cache", _cache)
+    parser.add_argument("action", nargs="?", choices=("info", "clear"), default="info")
+    parser.add_argument("--json", action="store_true", help="print one object")
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    """Try a kernel on every device, and say what is wrong and how to mend it. Exits with 1 if something is broken."""
+    print(
+        f"ext {ext.__version__}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}"
+    )
+    for name, value in sorted(os.environ.items()):
+        if name.startswith("EXT_") and "TOKEN" not in name:
+            print(f"{name}={value}")
+    statuses, broken = ext.backends(), False
+    for status in statuses:
+        if not status.available:
+            broken |= status.name in registry.failures
+            print(
+                f"{'BROKEN' if status.name in registry.failures else 'absent'}  {status.name}: {status.reason}"
+            )
+        for index in range(
+            len(registry.probe(status.name)) if status.available and status.name != "meta" else 0
+        ):
+            problem = _try(f"{status.name}:{index}")
+            broken |= problem is not None
+            print(
+                f"{'BROKEN' if problem else 'ok    '}  {status.name}:{index}: {problem or registry.probe(status.name)[index].description}"
+            )
+    if not any(status.name == "cpu" for status in statuses):
+        print(
+            f"advice  install {KNOWN['cpu'].distribution}, or kernels on the host run in the slow interpreter"
+        )
+    folder = DiskCache.from_environment().folder
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    writable = existing.is_dir() and os.access(existing, os.W_OK)
+    print(
+        f"ok      cache: {folder}"
+        if writable
+        else f"advice  {folder} cannot be written, so each process compiles anew; set EXT_CACHE_DIR"
+    )
+    with warnings.catch_warnings(action="ignore"):
+        print(f"default device: {ext.device()}")
+    return int(broken)
+
+
+def _try(name: str) -> str | None:
+    try:
+        return None if passes_trial(ext.device(name)) else "a trial kernel gave a wrong answer"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def _cache(arguments: argparse.Namespace) -> None:
+    """Show or clear the disk cache of compiled kernels."""
+    cache = DiskCache.from_environment()
+    if arguments.action == "clear":
+        cache.clear()
+    entries, size = cache.usage()
+    if arguments.json:
+        print(
+            json.dumps(
+                {"folder": str(cache.folder), "entries": entries, "bytes": size, "max_bytes": cache.max_bytes}
+            )
+        )
+    else:
+        print(f"{cache.folder}: {entries} entries, {size} of at most {cache.max_bytes} bytes")

@@ -1,0 +1,45 @@
+"""Specialises a kernel for a target that is not at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ext.compiler import Kernel as KernelIR
+from ext.compiler import Properties
+from ext.dispatch.declare import op_of
+from ext.lang import launching, pointwise
+from ext.lang.functions import Func
+from ext.lang.kernels import Kernel
+from ext.lang.launching import Grid
+from ext.lang.parameters import Arguments, Role
+from ext.lang.specialise import specialise
+
+
+def is_compilable(subject: Any) -> bool:
+    """Whether this is a `kl.kernel` or a `kl.elementwise` op."""
+    return isinstance(subject, Kernel) or isinstance(getattr(subject, "__ext_func__", None), Func)
+
+
+def parameters_of(subject: Any) -> tuple[Func, Sequence[Role]]:
+    """The function behind a kernel or an elementwise op, and what its parameters take."""
+    if isinstance(subject, Kernel):
+        return subject._function, subject._roles
+    return subject.__ext_func__, op_of(subject).provided["pointwise"].roles
+
+
+def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties) -> KernelIR:
+    """The IR for arguments like these, which may be on `meta`. An elementwise op has a grid of its own."""
+    function, roles = parameters_of(subject)
+    name = function.name
+    arguments = Arguments(name)
+    arguments.add(roles, args)
+    if isinstance(subject, Kernel):
+        checked = subject._checked
+    else:
+        mapping = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)
+        function, roles, (arguments, grid, checked) = pointwise.MAP, pointwise.MAP_ROLES, mapping[:3]
+    request, _ = launching.request_for(
+        function, checked, arguments.tokens, range(len(arguments.storages)), grid
+    )
+    return specialise(request, roles, properties, name)[0]

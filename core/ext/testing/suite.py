@@ -1,0 +1,114 @@
+"""The conformance suite's cases, and running one on a device."""
+
+from __future__ import annotations
+
+import importlib
+import traceback
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import ext
+from ext.backend import PRIMITIVES
+from ext.dispatch import declare, table
+from ext.dtypes import DType
+
+# Area -> whether its cases launch kernels of their own.
+AREAS = {
+    "transfers": False,
+    "language": True,
+    "numbers": True,
+    "memory": True,
+    "groups": True,
+    "generated": True,
+    "ops": False,
+    "gradients": False,
+    "limits": True,
+    "leaks": False,
+}
+
+
+class Skip(Exception):
+    """A case does not apply to this device."""
+
+
+class Outcome(NamedTuple):
+    """How a case went. `detail` is the reason for a skip, or the traceback of a failure."""
+
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+
+
+class Case(NamedTuple):
+    """One rule that every backend keeps."""
+
+    name: str
+    area: str
+    check: Callable[[ext.Device], None]
+    dtypes: tuple[DType, ...]
+
+    def run(self, device: ext.Device) -> Outcome:
+        """Check the rule on a device."""
+        try:
+            if AREAS[self.area]:
+                needs_compiler(device)
+            needs(device, *self.dtypes)
+            self.check(device)
+            device.synchronize()
+        except Skip as reason:
+            return Outcome("skipped", str(reason))
+        except Exception:
+            return Outcome("failed", traceback.format_exc(limit=-6))
+        return Outcome("passed")
+
+
+_cases: list[Case] = []
+
+
+def case(function: Callable[..., None] | None = None, *, over: Iterable[Any] = (None,)) -> Any:
+    """Add a check of a device to its module's area; with `over`, one for each item, which it also gets.
+
+    A case is skipped where the device lacks a dtype among its item's parts.
+    """
+    if function is None:
+        return partial(case, over=over)
+    area = function.__module__.rpartition(".")[2]
+    for item in over:
+        parts = () if item is None else item if isinstance(item, tuple) else (item,)
+        label = f"[{'-'.join(map(str, parts))}]" if parts else ""
+        check = partial(lambda given, device: function(device, *given), parts)
+        _cases.append(
+            Case(
+                f"{area}.{function.__name__}{label}",
+                area,
+                check,
+                tuple(p for p in parts if isinstance(p, DType)),
+            )
+        )
+    return function
+
+
+def needs(device: ext.Device, *dtypes: DType) -> None:
+    """Skip unless the device has these dtypes."""
+    for dtype in dtypes:
+        if dtype not in device.properties.dtypes:
+            raise Skip(f"the device has no {dtype}")
+
+
+def needs_compiler(device: ext.Device) -> None:
+    """Skip unless the device runs kernels."""
+    if device.engine.compiler is None:
+        raise Skip("the backend has no compiler")
+
+
+def cases() -> list[Case]:
+    """Every case, area by area."""
+    for area in AREAS:
+        importlib.import_module(f"ext.testing.conformance.{area}")
+    return sorted(_cases, key=lambda each: list(AREAS).index(each.area))
+
+
+def missing_primitives(device: ext.Device) -> list[str]:
+    """The primitives that a backend needs and nothing serves."""
+    needed = [id for id in PRIMITIVES if device.engine.compiler is None or not id.endswith(".lanewise")]
+    return [id for id in needed if not table.routes(declare.OPS[id], device.backend, False)]
