@@ -1,0 +1,1 @@
+"""From lowered IR to LLVM text. `module.generate` is the way in."""

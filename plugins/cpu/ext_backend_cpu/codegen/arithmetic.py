@@ -1,0 +1,94 @@
+"""Lane-wise instructions and reductions, on scalars or vectors."""
+
+from __future__ import annotations
+
+import math
+
+from ext import dtypes
+from ext.compiler import Node
+from ext.dtypes import DType
+from ext_backend_cpu.codegen.text import FALSE, I32, Function, Type, Value
+
+_INTEGER = {
+    **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl", "udiv", "urem")},
+    "eq": "icmp eq",
+    "ne": "icmp ne",
+}
+_SIGNED = {**_INTEGER, "shr": "ashr", "lt": "icmp slt", "le": "icmp sle"}
+_UNSIGNED = {**_INTEGER, "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"}
+_FLOAT = {
+    **{op: f"f{op} contract" for op in ("add", "sub", "mul")},
+    **{op: f"fcmp o{op}" for op in ("eq", "lt", "le")},
+    "ne": "fcmp une",
+    "div": "fdiv",
+}
+_BINARY = {"int": _SIGNED, "uint": _UNSIGNED, "bool": _UNSIGNED, "float": _FLOAT}
+_INTRINSICS = {
+    **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "fma", "copysign")},
+    "abs": "fabs",
+    "round": "roundeven",
+    "popcount": "ctpop",
+}
+_I16, _HALF, _SINGLE, _DOUBLE = map(Type, ("i16", "half", "float", "double"))
+
+
+def lanewise(f: Function, node: Node, args: list[Value]) -> Value:
+    """One of `opcodes.LANEWISE`, as lowering leaves them."""
+    op, source, first = node.op, node.args[0].dtype, args[0]
+    if op == "udiv" and first.type.lanes > 1 and source.bits == 32 and node.args[1].op != "const":
+        # No processor divides vectors of integers, and a double holds this quotient closely enough to truncate.
+        a, b = (f.convert("uitofp", arg, _DOUBLE) for arg in args)
+        return f.convert("fptoui", f.binary("fdiv", a, b), I32)
+    if op in _BINARY[source.category]:
+        return f.binary(_BINARY[source.category][op], *args)
+    if op in _INTRINSICS:
+        return f.intrinsic(_INTRINSICS[op], *args)
+    match op:
+        case "select":
+            return f.select(*args)
+        case "not":
+            return f.binary("xor", first, -1)
+        case "neg":
+            return f.let(first.type, f"fneg {first}")
+        case "clz":
+            return f.intrinsic("ctlz", first, FALSE)
+        case "from_half":
+            return f.convert("fpext", f.convert("bitcast", f.convert("trunc", first, _I16), _HALF), _SINGLE)
+        case "to_half":
+            return f.convert("zext", f.convert("bitcast", f.convert("fptrunc", first, _HALF), _I16), I32)
+    return f.convert(op if op == "bitcast" else conversion(source, node.dtype), first, Type.of(node.dtype))
+
+
+def conversion(source: DType, target: DType) -> str:
+    """The instruction that casts between two dtypes."""
+    wider = target.bits > source.bits
+    if source.is_float:
+        if target.is_float:
+            return "fpext" if wider else "fptrunc"
+        return "fptosi" if target.category == "int" else "fptoui"
+    signed = source.category == "int"
+    if target.is_float:
+        return "sitofp" if signed else "uitofp"
+    return "trunc" if not wider else "sext" if signed else "zext"
+
+
+def reduce(f: Function, op: str, dtype: DType, vector: Value) -> Value:
+    """Combine a vector's lanes, half with half, which is the order that the language defines."""
+    if dtype is dtypes.bool:
+        return f.all(vector) if op in ("and", "min") else f.any(vector)
+    while (lanes := vector.type.lanes) > 1:
+        a, b = f.shuffle(vector, range(lanes // 2)), f.shuffle(vector, range(lanes // 2, lanes))
+        if op not in ("min", "max"):
+            vector = f.binary(_BINARY[dtype.category][op], a, b)
+            continue
+        first = f.binary(_BINARY[dtype.category]["lt"], *((a, b) if op == "min" else (b, a)))
+        if dtype.is_float:
+            first = f.binary("or", first, f.binary("fcmp uno", a, a))
+        vector = f.select(first, a, b)
+    return vector
+
+
+def neutral(op: str, dtype: DType) -> float:
+    """What an idle lane adds to a reduction."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtypes.int_range(dtype)
+    return {"add": -0.0 if dtype.is_float else 0, "min": high, "max": low}[op]

@@ -1,0 +1,46 @@
+"""The processors that code can be generated for, and what each does in one instruction."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    """A processor, in LLVM's names. `features` is a list such as "+avx2,-avx512f"."""
+
+    #: "x86_64", "aarch64", ...
+    architecture: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        """Whether a feature is switched on."""
+        return f"+{feature}," in f"{self.features},"
+
+    @property
+    def vector_bytes(self) -> int:
+        """The size of a vector register."""
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    @property
+    def converts_halves(self) -> bool:
+        """Without such instructions LLVM calls a helper, which the process may not have."""
+        return self.has("f16c") or self.architecture == "aarch64"
+
+    def masks(self, bits: int) -> bool:
+        """Whether it loads and stores consecutive elements of this size under a mask."""
+        return self.has("avx512bw") or (self.has("avx2") and bits >= 32)
+
+    def gathers(self, bits: int) -> bool:
+        """Whether it gathers and scatters elements of this size under a mask."""
+        return self.has("avx512bw") and bits >= 32
+
+
+_AVX2 = "+avx2,+fma,+f16c"
+
+NAMED = {
+    "haswell": Target("x86_64", "haswell", _AVX2),
+    "skylake-avx512": Target("x86_64", "skylake-avx512", f"{_AVX2},+avx512f,+avx512bw"),
+    "x86-64-v2": Target("x86_64", "x86-64-v2", "+sse4.2"),
+    "aarch64": Target("aarch64", "generic", "+neon"),
+}

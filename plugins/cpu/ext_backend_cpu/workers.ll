@@ -1,0 +1,224 @@
+; The thread pool. `workers.py` mirrors the two structures, and fills in PAUSE and DECLARE_PAUSE.
+;
+; A launch is cut into parts. Each thread of the team gets tickets for a run of them, so that it meets the same
+; data from one launch to the next, and then takes what is left of the others'. The launching thread is number 0.
+; A thread reads the job only while it holds a ticket, and the job cannot end until that part is done.
+
+%Pool = type {
+  i64,  ; 0 busy: a launch owns the pool
+  i64,  ; 1 pending: parts that are not done
+  ptr,  ; 2 kernel
+  ptr,  ; 3 buffers
+  ptr,  ; 4 parameters
+  i64,  ; 5 team: threads in this launch
+  i64,  ; 6 each: parts for each of them
+  ptr,  ; 7 acquire(lock, wait)
+  ptr,  ; 8 release(lock)
+  i64,  ; 9 spins before a thread sleeps
+  [6 x i64],
+  [0 x %Seat]  ; 11
+}
+%Seat = type {
+  i64,  ; 0 tickets; -1 ends the thread
+  i64,  ; 1 asleep
+  ptr,  ; 2 lock, which is held except while a wake-up is on its way
+  ptr,  ; 3 pool
+  i64,  ; 4 number
+  [11 x i64]
+}
+
+DECLARE_PAUSE
+
+define internal ptr @seat(ptr %pool, i64 %number) nounwind {
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
+  ret ptr %seat
+}
+
+; Whoever clears `asleep` for another thread owes it one release.
+define internal void @wake(ptr %pool, ptr %seat) nounwind {
+  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
+  %awake = icmp eq i64 %was, 0
+  br i1 %awake, label %done, label %signal
+signal:
+  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  %lock = load ptr, ptr %lock.at
+  %release.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %release = load ptr, ptr %release.at
+  call void %release(ptr %lock)
+  br label %done
+done:
+  ret void
+}
+
+; Spin, then sleep, until a word is zero or is not.
+define internal void @await(ptr %pool, ptr %seat, ptr %word, i1 %zero) nounwind {
+entry:
+  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %spins.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %spins = load i64, ptr %spins.at
+  br label %look
+look:
+  %turn = phi i64 [0, %entry], [%next, %spin], [0, %sleep]
+  %seen = load atomic i64, ptr %word acquire, align 8
+  %seen.zero = icmp eq i64 %seen, 0
+  %ready = icmp eq i1 %seen.zero, %zero
+  br i1 %ready, label %done, label %spin
+spin:
+  PAUSE
+  %next = add i64 %turn, 1
+  %patient = icmp ult i64 %next, %spins
+  br i1 %patient, label %look, label %announce
+announce:
+  store atomic i64 1, ptr %asleep seq_cst, align 8
+  %last = load atomic i64, ptr %word seq_cst, align 8
+  %last.zero = icmp eq i64 %last, 0
+  %late = icmp eq i1 %last.zero, %zero
+  br i1 %late, label %retract, label %sleep
+retract:
+  %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
+  %owed = icmp eq i64 %was, 0
+  br i1 %owed, label %sleep, label %done
+sleep:
+  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  %lock = load ptr, ptr %lock.at
+  %acquire.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %acquire = load ptr, ptr %acquire.at
+  call i32 %acquire(ptr %lock, i32 1)
+  br label %look
+done:
+  ret void
+}
+
+; Run parts until no seat has a ticket left.
+define internal void @work(ptr %pool, i64 %me) nounwind {
+entry:
+  %pending = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %kernel.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %buffers.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %parameters.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %team.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %each.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %seats = load atomic i64, ptr %team.at monotonic, align 8
+  br label %visit
+visit:
+  %step = phi i64 [0, %entry], [%next, %leave]
+  %ahead = add i64 %me, %step
+  %owner = urem i64 %ahead, %seats
+  %tickets = call ptr @seat(ptr %pool, i64 %owner)
+  br label %look
+look:
+  %left = load atomic i64, ptr %tickets monotonic, align 8
+  %some = icmp sgt i64 %left, 0
+  br i1 %some, label %claim, label %leave
+claim:
+  %fewer = sub i64 %left, 1
+  %swap = cmpxchg ptr %tickets, i64 %left, i64 %fewer acquire monotonic
+  %won = extractvalue {i64, i1} %swap, 1
+  br i1 %won, label %run, label %look
+run:
+  %kernel = load ptr, ptr %kernel.at
+  %buffers = load ptr, ptr %buffers.at
+  %parameters = load ptr, ptr %parameters.at
+  %team = load atomic i64, ptr %team.at monotonic, align 8
+  %each = load i64, ptr %each.at
+  %parts = mul i64 %team, %each
+  %first = mul i64 %owner, %each
+  %taken = sub i64 %each, %left
+  %part = add i64 %first, %taken
+  call void %kernel(ptr %buffers, ptr %parameters, i64 %part, i64 %parts, i64 %me)
+  %before = atomicrmw sub ptr %pending, i64 1 seq_cst
+  %final = icmp eq i64 %before, 1
+  br i1 %final, label %finish, label %look
+finish:
+  %launcher = call ptr @seat(ptr %pool, i64 0)
+  call void @wake(ptr %pool, ptr %launcher)
+  ret void
+leave:
+  %next = add i64 %step, 1
+  %more = icmp ult i64 %next, %seats
+  br i1 %more, label %visit, label %done
+done:
+  ret void
+}
+
+; Give every worker of a team this many tickets.
+define internal void @deal(ptr %pool, i64 %team, i64 %tickets) nounwind {
+entry:
+  br label %test
+test:
+  %number = phi i64 [1, %entry], [%next, %give]
+  %more = icmp ult i64 %number, %team
+  br i1 %more, label %give, label %done
+give:
+  %seat = call ptr @seat(ptr %pool, i64 %number)
+  store atomic i64 %tickets, ptr %seat seq_cst, align 8
+  call void @wake(ptr %pool, ptr %seat)
+  %next = add i64 %number, 1
+  br label %test
+done:
+  ret void
+}
+
+; The life of a worker.
+define void @ext_serve(ptr %seat) nounwind {
+entry:
+  %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %pool = load ptr, ptr %pool.at
+  %me.at = getelementptr %Seat, ptr %seat, i64 0, i32 4
+  %me = load i64, ptr %me.at
+  br label %idle
+idle:
+  call void @await(ptr %pool, ptr %seat, ptr %seat, i1 false)
+  %tickets = load atomic i64, ptr %seat acquire, align 8
+  %ended = icmp slt i64 %tickets, 0
+  br i1 %ended, label %done, label %busy
+busy:
+  call void @work(ptr %pool, i64 %me)
+  br label %idle
+done:
+  ret void
+}
+
+; Run a launch to its end. While another launch has the pool, this thread does it all.
+define void @ext_share(ptr %pool, ptr %kernel, ptr %buffers, ptr %parameters, i64 %team, i64 %each) nounwind {
+  %swap = cmpxchg ptr %pool, i64 0, i64 1 acquire monotonic
+  %won = extractvalue {i64, i1} %swap, 1
+  br i1 %won, label %together, label %alone
+alone:
+  call void %kernel(ptr %buffers, ptr %parameters, i64 0, i64 1, i64 0)
+  ret void
+together:
+  %pending = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %kernel.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %buffers.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %parameters.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %team.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %each.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %parts = mul i64 %team, %each
+  store atomic i64 %parts, ptr %pending monotonic, align 8
+  store ptr %kernel, ptr %kernel.at
+  store ptr %buffers, ptr %buffers.at
+  store ptr %parameters, ptr %parameters.at
+  store atomic i64 %team, ptr %team.at monotonic, align 8
+  store i64 %each, ptr %each.at
+  %seat = call ptr @seat(ptr %pool, i64 0)
+  store atomic i64 %each, ptr %seat release, align 8
+  call void @deal(ptr %pool, i64 %team, i64 %each)
+  call void @work(ptr %pool, i64 0)
+  call void @await(ptr %pool, ptr %seat, ptr %pending, i1 true)
+  store atomic i64 0, ptr %pool release, align 8
+  ret void
+}
+
+; End the workers and keep the pool busy for good. Returns 0, and does nothing, while a launch has it.
+define i32 @ext_dismiss(ptr %pool, i64 %threads) nounwind {
+  %swap = cmpxchg ptr %pool, i64 0, i64 1 acquire monotonic
+  %won = extractvalue {i64, i1} %swap, 1
+  br i1 %won, label %dismiss, label %refuse
+dismiss:
+  call void @deal(ptr %pool, i64 %threads, i64 -1)
+  ret i32 1
+refuse:
+  ret i32 0
+}

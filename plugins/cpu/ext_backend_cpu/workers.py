@@ -1,0 +1,102 @@
+"""Starts and drives the native threads of `workers.ll`.
+
+They are made, and sleep, through CPython's portable thread layer, but never take the GIL. So nothing that they
+touch may be freed, not even at exit.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import time
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_ulong, c_void_p, py_object
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ext.cache import DiskCache
+from ext_backend_cpu import toolchain
+
+# About 200 us, which bridges the Python between two ops. Waking a thread that sleeps takes tens of them.
+_SPINS = 8192
+_LINE = 128  # processors fetch cache lines in pairs
+_PAUSES = {
+    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
+    "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
+}
+
+
+class _Pool(ctypes.Structure):
+    _fields_ = (("job", c_int64 * 7), ("acquire", c_void_p), ("release", c_void_p), ("spins", c_int64))
+
+
+class _Seat(ctypes.Structure):
+    _fields_ = (("state", c_int64 * 2), ("lock", c_void_p), ("pool", c_void_p), ("number", c_int64))
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+@cache
+def _image() -> toolchain.Image:
+    target = toolchain.host()
+    declaration, call = _PAUSES.get(target.architecture, ("", ""))
+    text = Path(__file__).with_suffix(".ll").read_text()
+    text = text.replace("\nDECLARE_PAUSE\n", f"\n{declaration}\n").replace("  PAUSE\n", f"  {call}\n")
+    key = hashlib.sha256(
+        repr((text, target, toolchain.triple(target), toolchain.VERSION)).encode()
+    ).hexdigest()
+    disk = DiskCache.from_environment()
+    code = disk.get(key)
+    if code is None:
+        code = toolchain.object_code(text, target)
+        disk.put(key, code)
+    image = toolchain.Image(code)
+    image.keep_forever()
+    return image
+
+
+class Workers:
+    """A team of `threads`, counting the one that launches. It is smaller if the system refuses to start some."""
+
+    def __init__(self, threads: int) -> None:
+        image = _image()
+        signature = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, py_object, c_char_p, c_int64, c_int64)
+        self._share = signature(image.address("ext_share"))
+        self._dismiss = ctypes.CFUNCTYPE(c_int, c_void_p, c_int64)(image.address("ext_dismiss"))
+
+        memory = _python("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(threads + 2, _LINE)
+        if not memory:
+            raise MemoryError("no memory for the cpu backend's threads")
+        self._pool = memory + -memory % _LINE
+        pool, acquire = (
+            _Pool.from_address(self._pool),
+            _python("PyThread_acquire_lock", c_int, c_void_p, c_int),
+        )
+        pool.acquire = ctypes.cast(acquire, c_void_p)
+        pool.release = ctypes.cast(_python("PyThread_release_lock", None, c_void_p), c_void_p)
+        pool.spins = _SPINS
+
+        new_lock = _python("PyThread_allocate_lock", c_void_p)
+        start = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
+        self.threads = 0
+        for number in range(threads):
+            seat = _Seat.from_address(self._pool + (number + 1) * _LINE)
+            seat.lock, seat.pool, seat.number = new_lock(), self._pool, number
+            if not seat.lock:
+                raise MemoryError("no memory for the cpu backend's threads")
+            acquire(seat.lock, 1)
+            if number and start(image.address("ext_serve"), ctypes.addressof(seat)) == c_ulong(-1).value:
+                break
+            self.threads += 1
+
+    def run(self, kernel: int, buffers: list[Any], parameters: bytes, parts: int) -> None:
+        """Run a kernel in about this many parts, without the GIL, and wait for it."""
+        team = min(parts, self.threads)
+        self._share(self._pool, kernel, buffers, parameters, team, -(-parts // team))
+
+    def dismiss(self) -> None:
+        """End the threads, once the present launch is done. Later launches run on their caller's thread."""
+        while not self._dismiss(self._pool, self.threads):
+            time.sleep(0.001)
