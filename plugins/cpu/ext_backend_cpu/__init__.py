@@ -6,6 +6,7 @@ import importlib.util
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
@@ -39,6 +40,11 @@ class CpuBackend(Backend):
         from ext_backend_cpu.engine import CpuEngine
 
         return CpuEngine.from_environment()
+
+    def catch_all(self, op: Any) -> Callable[..., Any] | None:
+        from ext_backend_cpu import blas
+
+        return blas.through_float32 if op.id == blas.OP else None
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         return {name: partial(_compiler, name) for name in ("native", *NAMED)}

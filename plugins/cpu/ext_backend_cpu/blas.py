@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 import ext
 from ext.backend import Engine
 
+OP = "ext.primitives.matrix_product"
+
 
 def register() -> None:
     """Serve the primitive on `cpu`."""
-    ext.implements("ext.primitives.matrix_product", "cpu")(_matrix_product)
+    ext.implements(OP, "cpu")(_matrix_product)
 
 
 def _matrix_product(a: NDArray[Any], b: NDArray[Any], engine: Engine) -> Any:
@@ -23,3 +25,17 @@ def _matrix_product(a: NDArray[Any], b: NDArray[Any], engine: Engine) -> Any:
     nbytes = a.size // a.shape[-1] * shape[-1] * a.itemsize
     with np.errstate(all="ignore"):
         return np.matmul(a, b, out=np.ndarray(shape, a.dtype, engine.allocate(nbytes)))
+
+
+def through_float32(device: ext.Device, a: ext.DispatchTensor, b: ext.DispatchTensor) -> Any:
+    """The product of floats under 32 bits. It takes tensors, because kernels convert far faster than NumPy does."""
+    if not a.dtype.is_narrow_float:
+        return NotImplemented
+    return ext.astype(ext.matmul(_widened(a), _widened(b)), a.dtype)
+
+
+def _widened(x: ext.DispatchTensor) -> ext.DispatchTensor:
+    """`x` as float32, converted in the order in which it lies in memory: BLAS transposes for free."""
+    if x.strides[-2] == 1 and x.strides[-1] != 1:
+        return ext.astype(x.mT, ext.float32).mT
+    return ext.astype(x, ext.float32)
