@@ -76,7 +76,10 @@ class Engine(ABC):
         """Wait until all queued work is done."""
 
     def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
-        """The backend's own array over a buffer, with no copy. It keeps the buffer alive."""
+        """The backend's own array over a buffer, with no copy. It keeps the buffer alive.
+
+        `Unsupported`, for a dtype that those arrays lack, passes the call on to the op's next implementation.
+        """
         return Native(buffer, layout)
 
     def from_native(self, array: Any) -> tuple[Any, Layout]:

@@ -13,7 +13,7 @@ from ext.dispatch.quantized import PackedArrays, PackedTensor
 from ext.dispatch.schema import Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.errors import KindMismatch
+from ext.errors import KindMismatch, Unsupported
 
 
 def unwrap(tensor: DispatchTensor, writable: bool = False) -> Any:
@@ -60,8 +60,12 @@ def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Ent
         given, copies = entries.compacted(op, args) if implementation.contiguous else (args, ())
         engine = device.engine
         with engine.context() or nullcontext():
-            arrays = op.visit(given, lambda tensor, schema, path: unwrap(tensor, schema.written))
-            result = yield call(*arrays, *[engine] * wants_engine)
+            try:
+                arrays = op.visit(given, lambda tensor, schema, path: unwrap(tensor, schema.written))
+            except Unsupported:  # the backend's arrays lack a dtype
+                result = NotImplemented
+            else:
+                result = yield call(*arrays, *[engine] * wants_engine)
             if result is not NotImplemented:
                 for original, compact in copies:
                     late.assign(original, compact)
@@ -86,7 +90,8 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
             continue
         arrays.append(f"n{arg}")
         lines += [f"if {arg}.__class__ is T:", f"    n{arg} = {arg}._native"]
-        lines += [f"    if n{arg} is None: n{arg} = unwrap({arg})"]
+        lines += [f"    if n{arg} is None:", f"        try: n{arg} = unwrap({arg})"]
+        lines += [f"        except Unsupported: return fallback(device, {listed})"]
         lines += [f"elif isinstance({arg}, T): return general(device, {listed})", f"else: n{arg} = {arg}"]
         fresh.append(f"(n{arg} is {arg} or buffer is not {arg}._storage.buffer)")
     call = f"result = call({', '.join(arrays + ['engine'] * implementation.wants_engine)})"
@@ -116,5 +121,6 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         "finish": _finish,
         "fallback": fallback,
         "general": general,
+        "Unsupported": Unsupported,
     }
     return define(f"def entry(device, {listed})", lines, f"native entry of {op.id}", namespace)

@@ -47,7 +47,9 @@ def assert_close(
     if dtype.is_float:
         rtol = _TOLERANCES.get(dtype.name, 0.25) if rtol is None else rtol
         with np.errstate(all="ignore"):
-            got, wanted = (each.astype(complex if each.dtype.kind == "c" else float) for each in (got, wanted))
+            got, wanted = (
+                each.astype(complex if each.dtype.kind == "c" else float) for each in (got, wanted)
+            )
         sizes = np.abs(wanted[np.isfinite(wanted)])
         atol = rtol * float((sizes / max(sizes.size, 1)).sum()) if atol is None else atol
         with np.errstate(all="ignore"):

@@ -1,0 +1,95 @@
+"""Reads the data for `train.py`: scikit-learn's digits, or an .npz of samples and labels."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_NAMES = (("x", "y"), ("data", "target"), ("images", "labels"), ("features", "labels"), ("arr_0", "arr_1"))
+_HELD_OUT = 0.25
+
+
+class DataError(Exception):
+    """The data cannot be used."""
+
+
+class Split(NamedTuple):
+    """Scaled float32 samples with int32 labels that count from 0."""
+
+    x: Array
+    labels: Array
+    held_x: Array
+    held_labels: Array
+    classes: int
+
+
+def load(path: str | None, seed: int) -> Split:
+    """Read and split the data. A file with `x_train`, `y_train`, `x_test` and `y_test` keeps its own split."""
+    parts = [_checked(*pair) for pair in (_digits() if path is None else _read(path))]
+    if len({x.shape[1] for x, _ in parts}) > 1:
+        raise DataError("the training and the test samples differ in size")
+    x = np.concatenate([x for x, _ in parts])
+    names, labels = np.unique(np.concatenate([y for _, y in parts]), return_inverse=True)
+    if not 2 <= len(names) <= len(x) // 2:
+        raise DataError(
+            f"{len(x)} samples have {len(names)} different labels; a classifier needs at least two classes, with several samples each"
+        )
+    order = np.arange(len(x)) if len(parts) == 2 else np.random.default_rng(seed).permutation(len(x))
+    train, held = np.split(order, [len(parts[0][0]) if len(parts) == 2 else round(len(x) * (1 - _HELD_OUT))])
+    # Each feature is scaled by its range, which unlike its deviation does not blow up a pixel that is rarely set.
+    x = 2 * (x - x[train].mean(axis=0)) / np.where((spread := np.ptp(x[train], axis=0)) > 0, spread, np.inf)
+    x, labels = x.astype(np.float32), labels.astype(np.int32)
+    return Split(x[train], labels[train], x[held], labels[held], len(names))
+
+
+def _digits() -> list[tuple[Array, Array]]:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise DataError("the digits come with scikit-learn; install it, or pass --data FILE.npz") from None
+    return [load_digits(return_X_y=True)]
+
+
+def _read(path: str) -> list[tuple[Array, Array]]:
+    try:
+        with open(path, "rb") as file:
+            if file.read(2) != b"PK":
+                raise ValueError("it is not an .npz archive")
+        with np.load(path) as archive:
+            names = {name.lower(): name for name in archive.files}
+            for wanted in (("x_train", "y_train", "x_test", "y_test"), *_NAMES):
+                if names.keys() >= set(wanted):
+                    arrays = [np.asarray(archive[names[name]]) for name in wanted]
+                    return list(zip(arrays[::2], arrays[1::2]))
+    except Exception as error:  # a damaged archive can fail in zipfile, zlib or NumPy
+        raise DataError(
+            f"cannot read {path}: {error}; write it with numpy.savez(path, x=samples, y=labels)"
+        ) from error
+    raise DataError(f"{path} holds {', '.join(names.values()) or 'nothing'}; it needs arrays named x and y")
+
+
+def _checked(x: Array, y: Array) -> tuple[Array, Array]:
+    if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
+        raise DataError(f"the samples must be real numbers, one row each, not {x.dtype} of shape {x.shape}")
+    if (
+        y.ndim == 2
+        and y.shape[1] > 1
+        and y.dtype.kind in "biuf"
+        and np.isin(y, (0, 1)).all()
+        and (y.sum(axis=1) == 1).all()
+    ):
+        y = y.argmax(axis=1)  # one-hot
+    if y.shape not in ((len(x),), (len(x), 1)):
+        raise DataError(f"{len(x)} samples need {len(x)} labels, and the labels have shape {y.shape}")
+    x, y = x.reshape(len(x), -1).astype(np.float64), y.ravel()
+    if not np.isfinite(x).all():
+        raise DataError(f"sample {np.argwhere(~np.isfinite(x))[0, 0]} holds NaN or infinity; fill or drop it")
+    if y.dtype.kind not in "biuUS" and not (
+        y.dtype.kind == "f" and np.isfinite(y).all() and (y == y.round()).all()
+    ):
+        raise DataError("the labels must be whole numbers or strings")
+    return x, y

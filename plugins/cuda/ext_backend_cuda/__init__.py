@@ -1,0 +1,53 @@
+"""The `cuda` backend: NVIDIA GPUs, through NVRTC, CuPy and cuBLAS."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import ext_cupy_engine
+from ext.backend import Backend, DeviceInfo, Engine, hookimpl
+from ext.compiler import Compiler
+
+EXT_CONTRACT = 1
+
+
+class CudaBackend(Backend):
+    """Finding and describing the GPUs takes only the driver; CuPy, which is slow to import, waits for `open`."""
+
+    name = "cuda"
+    language = "cuda"
+    priority = 90
+    verified_on = None
+
+    def probe(self) -> Sequence[DeviceInfo]:
+        from ext_backend_cuda import driver
+
+        return [DeviceInfo(gpu.name) for gpu in driver.gpus()]
+
+    def open(self, index: int) -> Engine:
+        from ext_backend_cuda import driver
+        from ext_backend_cuda.compiler import CudaCompiler
+        from ext_cupy_engine.engine import CupyEngine
+
+        gpu = driver.gpus()[index]
+        return CupyEngine(index, CudaCompiler(gpu.capability, gpu.shared_bytes, gpu.multiprocessors))
+
+    def targets(self) -> Mapping[str, Callable[[], Compiler]]:
+        from ext_backend_cuda.compiler import SHARED_KIB, CudaCompiler
+
+        return {
+            f"sm_{capability}": partial(CudaCompiler, capability, kib << 10)
+            for capability, kib in SHARED_KIB.items()
+        }
+
+
+@hookimpl
+def ext_backends() -> list[Backend]:
+    return [CudaBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "cuda":
+        ext_cupy_engine.implement(backend)

@@ -1,0 +1,106 @@
+"""CUDA C++, compiled to a cubin by NVRTC. Special instructions are inline PTX, which needs no header."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Mapping
+from typing import ClassVar
+
+import ext
+from ext.compiler import Compiler, Kernel, Lowering, MatrixInstruction, Properties, lower
+from ext.errors import BackendUnavailable
+from ext_cupy_engine.printer import NATIVE, GpuPrinter
+from ext_cupy_engine.rtc import RuntimeCompiler
+
+#: The most shared memory that one group can ask for, by compute capability; the default target first.
+SHARED_KIB = {90: 227, 75: 64, 80: 163, 86: 99, 89: 99, 100: 227, 120: 99}
+
+
+@functools.cache
+def nvrtc() -> RuntimeCompiler:
+    """NVRTC, from its wheel, a conda environment or the CUDA toolkit."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
+        return RuntimeCompiler(ctypes.CDLL(path), "nvrtc", "CUBIN")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BackendUnavailable(f"NVRTC cannot be loaded; install nvidia-cuda-nvrtc ({error})") from error
+
+
+class _Printer(GpuPrinter):
+    prelude = """\
+__device__ inline float from_half(unsigned h) {
+  float f; asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"((unsigned short)h)); return f;
+}
+__device__ inline unsigned to_half(float f) {
+  unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
+}
+#if __CUDA_ARCH__ >= 800
+__device__ inline float min_nan(float a, float b) {
+  float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;
+}
+__device__ inline float max_nan(float a, float b) {
+  float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;
+}
+#endif"""
+    templates: ClassVar[Mapping[str, str]] = {
+        **GpuPrinter.templates,
+        "shuffle": "__shfl_sync(0xffffffffu, {0}, {1})",
+        "from_half": "from_half({0})",
+        "to_half": "to_half({0})",
+        "min.float32": "min_nan({0}, {1})",
+        "max.float32": "max_nan({0}, {1})",
+    }
+
+
+def _mma(dtype: ext.DType) -> MatrixInstruction:
+    """mma.sync.m16n8k16: each four lanes share a row of A and C, and a column of B, two elements at a time."""
+    lanes = [(lane // 4, 2 * (lane % 4)) for lane in range(32)]
+    return MatrixInstruction(
+        m=16,
+        n=8,
+        k=16,
+        input=dtype,
+        accumulator=ext.float32,
+        a_layout=tuple(
+            tuple((line + 8 * (i // 2 % 2), pair + i % 2 + 8 * (i // 4)) for i in range(8))
+            for line, pair in lanes
+        ),
+        b_layout=tuple(tuple((pair + i % 2 + 8 * (i // 2), line) for i in range(4)) for line, pair in lanes),
+        c_layout=tuple(tuple((line + 8 * (i // 2), pair + i % 2) for i in range(4)) for line, pair in lanes),
+    )
+
+
+class CudaCompiler(Compiler):
+    """Compiles for one compute capability."""
+
+    language = "cuda"
+    extension = "cu"
+
+    def __init__(self, capability: int, shared_bytes: int, multiprocessors: int = 132) -> None:
+        ampere = capability >= 80
+        super().__init__(
+            Properties(
+                subgroup_size=32,
+                compute_units=multiprocessors,
+                max_groups=(2**31 - 1, 65535, 65535),
+                max_shared_bytes=shared_bytes,
+                matrix=(_mma(ext.float16), _mma(ext.bfloat16)) if ampere else (),
+            )
+        )
+        self._options = (f"--gpu-architecture=sm_{capability}", "--std=c++17", "-w")
+        self._lowering = Lowering(
+            native=NATIVE | ({"min.float32", "max.float32"} if ampere else set()), words=True
+        )
+
+    def source(self, kernel: Kernel) -> str:
+        printer = _Printer(lower(kernel, self.properties, self._lowering))
+        return printer.program(kernel.group_size(self.properties.group_size))
+
+    def compile(self, kernel: Kernel) -> bytes:
+        return nvrtc().compile(self.source(kernel), self._options, kernel.name)
+
+    def version(self) -> str:
+        return f"nvrtc {nvrtc().version} {self._options}"

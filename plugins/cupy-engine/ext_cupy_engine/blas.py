@@ -1,0 +1,83 @@
+"""The matrix product through cuBLAS or hipBLAS, accumulated in at least float32, with TF32 off."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy_backends.cuda.api import runtime
+from cupy_backends.cuda.libs import cublas
+
+from ext.errors import DeviceError
+from ext_cupy_engine.engine import CupyEngine
+
+# NumPy's name -> the library's type of the elements, and NumPy's name for the type that it accumulates in.
+_TYPES = {
+    "float16": (runtime.CUDA_R_16F, "float32"),
+    "float32": (runtime.CUDA_R_32F, "float32"),
+    "float64": (runtime.CUDA_R_64F, "float64"),
+    "complex64": (runtime.CUDA_C_32F, "complex64"),
+    "complex128": (runtime.CUDA_C_64F, "complex128"),
+    **({} if runtime.is_hip else {"bfloat16": (14, "float32")}),  # CUDA_R_16BF
+}
+_ONE_AND_ZERO = {name: np.array([1, 0], name) for _, name in _TYPES.values()}
+_NO_REDUCED_PRECISION_SUMS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+_INT_MAX = 2**31 - 1
+
+
+class _Handle:
+    """A library handle, which only one thread may use at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.pointer = cublas.create()
+        if not runtime.is_hip:
+            cublas.setMathMode(self.pointer, _NO_REDUCED_PRECISION_SUMS)
+        weakref.finalize(self, cublas.destroy, self.pointer).atexit = False
+
+
+def _operand(x: Any) -> tuple[Any, int, int, int]:
+    """A batch of matrices as the column-major library sees its transposes: (array, op, leading stride, batch stride)."""
+    rows, columns = x.shape[-2:]
+    x = x.reshape(math.prod(x.shape[:-2]), rows, columns)
+    batch, down, across = (stride // x.itemsize for stride in x.strides)
+    if batch >= 0 or len(x) == 1:
+        if (across == 1 or columns == 1) and (columns <= down <= _INT_MAX or rows == 1):
+            return x, cublas.CUBLAS_OP_N, down if rows > 1 else columns, max(batch, 0)
+        if (down == 1 or rows == 1) and (rows <= across <= _INT_MAX or columns == 1):
+            return x, cublas.CUBLAS_OP_T, across if columns > 1 else rows, max(batch, 0)
+    return x.copy(), cublas.CUBLAS_OP_N, columns, rows * columns
+
+
+def matrix_product(a: Any, b: Any, engine: CupyEngine) -> Any:
+    """The `ext.primitives.matrix_product` of two CuPy arrays. Integers are left to the portable kernel."""
+    *batch, m, k = a.shape
+    count, n = math.prod(batch), b.shape[-1]
+    if a.dtype.name not in _TYPES or max(m, n, k, count) > _INT_MAX:
+        return NotImplemented
+    element, accumulator = _TYPES[a.dtype.name]
+    handle = engine.cache.get("blas", None, _Handle) or _Handle()
+    engine.cache.put("blas", None, handle)
+    (left, left_op, left_lead, left_step), (right, right_op, right_lead, right_step) = (
+        _operand(a),
+        _operand(b),
+    )
+    out, scalars = cupy.empty((*batch, m, n), a.dtype), _ONE_AND_ZERO[accumulator]
+    one = scalars.ctypes.data
+    # Row-major out = a @ b is column-major out^T = b^T @ a^T.
+    try:
+        with handle.lock:
+            cublas.gemmStridedBatchedEx(
+                *(handle.pointer, right_op, left_op, n, m, k, one),
+                *(right.data.ptr, element, right_lead, right_step),
+                *(left.data.ptr, element, left_lead, left_step),
+                *(one + scalars.itemsize, out.data.ptr, element, n, m * n),
+                *(count, _TYPES[accumulator][0], cublas.CUBLAS_GEMM_DEFAULT),
+            )
+    except cublas.CUBLASError as error:
+        raise DeviceError(f"matmul of shapes {a.shape} and {b.shape}: {error}") from error
+    return out

@@ -1,0 +1,39 @@
+"""Times contenders in turns within one run, and prints their medians beside the target."""
+
+import statistics
+import sys
+import time
+
+
+def medians(*contenders, repeats=15, calls=1, sync=lambda: None):
+    """Seconds a call for each contender. They take turns, so that drift in the machine hits all alike."""
+    samples = [[] for _ in contenders]
+    for turn in range(-2, repeats):
+        for contender, times in zip(contenders, samples):
+            sync()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contender()
+            sync()
+            if turn >= 0:
+                times.append((time.perf_counter() - start) / calls)
+    return [statistics.median(times) for times in samples]
+
+
+def duration(seconds):
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
+
+
+def report(work, ours, peer, theirs, target):
+    """One row. `target` is the least that the peer's time over ours should be."""
+    verdict = "met" if theirs / ours >= target else "MISSED"
+    figures = f"{duration(ours)} | {peer} {duration(theirs)} | {theirs / ours:.2f}x"
+    print(f"| {work} | {figures} | {target:.2f}x {verdict} |", flush=True)
+
+
+def main(rows):
+    """Run the rows that the command line names, or all."""
+    print("| work | ext | peer | speed-up | target |\n|---|---|---|---|---|")
+    for row in rows:
+        if row.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            row()
