@@ -1,0 +1,46 @@
+"""What one adapter's WGSL offers beyond the standard, where `Properties` has no field for it."""
+
+from __future__ import annotations
+
+import attrs
+
+from ext import dtypes
+from ext.compiler import Kernel
+from ext.dtypes import DType
+
+#: Follows a kernel's parameters, and keeps their size a multiple of 8. A shader compiler cannot know its value.
+ZEROS = bytes(8)
+
+#: The most that one uniform binding holds on every adapter.
+MAX_PARAMETER_BYTES = 16384
+
+
+@attrs.frozen(kw_only=True)
+class Dialect:
+    """The defaults are what every WebGPU implementation has."""
+
+    #: A group is one-dimensional, so this bounds its size.
+    max_group_x: int = 256
+    #: The largest parameter block that can travel in the command itself.
+    immediate_bytes: int = 0
+    #: `atomic<f32>` exists in buffers.
+    float_atomics: bool = False
+    #: A write to one component of a vector in memory leaves the others alone, also for other threads.
+    component_writes: bool = False
+    #: pack2x16float and unpack2x16float round to nearest even and keep subnormals, infinities and NaN.
+    exact_halves: bool = False
+    #: Float32 division is correctly rounded. WGSL allows it 2.5 ulp.
+    exact_division: bool = False
+
+
+def block_bytes(kernel: Kernel) -> int:
+    """The size of the parameter block as the shader declares it."""
+    return kernel.parameters.size + len(ZEROS)
+
+
+def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:
+    """The dtypes of an adapter with these features. Lowering takes a float64 apart as a 64-bit integer."""
+    lacking = set() if int64 else {dtypes.int64, dtypes.uint64}
+    if not (int64 and float64):
+        lacking |= {dtypes.float64, dtypes.complex128}
+    return frozenset(dtypes.ALL) - lacking

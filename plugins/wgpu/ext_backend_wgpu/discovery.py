@@ -1,0 +1,99 @@
+"""Decides which adapters can be used, and starts an engine with an adapter's own limits."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+
+from ext.cache import DiskCache
+from ext.compiler import Properties
+from ext.errors import BackendUnavailable, ExtError
+from ext_backend_wgpu import trials
+from ext_backend_wgpu.adapters import Adapter, all_adapters
+from ext_backend_wgpu.compiler import WgslCompiler
+from ext_backend_wgpu.dialect import Dialect, dtypes_with
+from ext_backend_wgpu.engine import WgpuEngine
+from ext_backend_wgpu.gpu import Gpu
+from ext_backend_wgpu.queue import Queue
+
+# A folded grid is rounded up to whole rows, whose spare groups start and do nothing. Short rows waste few.
+_ROW_GROUPS = 4096
+
+
+def usable_adapters() -> list[Adapter]:
+    """The adapters that compute correctly, best first."""
+    flaws = [(adapter, _flaw(adapter)) for adapter in all_adapters()]
+    usable = [adapter for adapter, flaw in flaws if not flaw]
+    if not usable:
+        found = "".join(f"{adapter.info.description}, {flaw}; " for adapter, flaw in flaws)
+        raise BackendUnavailable(
+            f"{found or 'wgpu found no adapter; '}install a driver for the GPU, or a recent lavapipe (Mesa 26 works)"
+        )
+    return usable
+
+
+def _flaw(adapter: Adapter) -> str | None:
+    if adapter.limits.maxStorageBuffersPerShaderStage < 8 or adapter.limits.maxComputeWorkgroupSizeX < 128:
+        return "has too little support for compute shaders"
+    if not adapter.info.software:
+        return None
+    # The description names the driver's version. Keeping the verdict spares each process a device's start.
+    disk = DiskCache.from_environment()
+    key = hashlib.sha256(f"wgpu: long loops on {adapter.info.description}".encode()).hexdigest()
+    verdict = disk.get(key)
+    if verdict is None:
+        try:
+            queue = Queue(Gpu(adapter))
+            try:
+                verdict = b"whole" if trials.finishes_long_loops(queue) else b"cut"
+            finally:
+                queue.close()
+        except ExtError as error:
+            return f"failed a trial ({error})"
+        disk.put(key, verdict)
+    return None if verdict == b"whole" else "silently cuts long loops short"
+
+
+def start(adapter: Adapter) -> WgpuEngine:
+    """An engine on a new device."""
+    queue = Queue(Gpu(adapter))
+    try:
+        return WgpuEngine(queue, WgslCompiler(_properties(queue), _dialect(queue)))
+    except ExtError:
+        queue.close()
+        raise
+
+
+def _properties(queue: Queue) -> Properties:
+    adapter = queue.gpu.adapter
+    limits, features, groups = (
+        adapter.limits,
+        adapter.features,
+        adapter.limits.maxComputeWorkgroupsPerDimension,
+    )
+    return Properties(
+        dtypes=dtypes_with(int64="int64" in features, float64="float64" in features),
+        subgroup_size=trials.subgroup_size(queue),
+        # WebGPU does not say how many units a GPU has.
+        compute_units=(os.cpu_count() or 1) if adapter.info.software else 96 if adapter.discrete else 16,
+        max_group_size=limits.maxComputeInvocationsPerWorkgroup,
+        max_groups=(min(groups, _ROW_GROUPS), groups, groups),
+        max_shared_bytes=limits.maxComputeWorkgroupStorageSize & -16,
+        max_buffers=min(limits.maxStorageBuffersPerShaderStage, limits.maxBindingsPerBindGroup, 256),
+        max_buffer_bytes=min(limits.maxStorageBufferBindingSize, limits.maxBufferSize) & -256,
+        atomics_64="int64" in features and "int64 atomics" in features,
+    )
+
+
+def _dialect(queue: Queue) -> Dialect:
+    adapter = queue.gpu.adapter
+    # On OpenGL wgpu imitates immediates with one call for each field.
+    immediates = "immediates" in adapter.features and adapter.info.api != "opengl"
+    return Dialect(
+        max_group_x=adapter.limits.maxComputeWorkgroupSizeX,
+        immediate_bytes=adapter.limits.maxImmediateSize if immediates else 0,
+        float_atomics="float atomics" in adapter.features,
+        component_writes=adapter.info.api == "vulkan",
+        exact_halves=trials.converts_halves_exactly(queue),
+        exact_division=adapter.info.software,
+    )
