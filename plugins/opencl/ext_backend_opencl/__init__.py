@@ -1,0 +1,43 @@
+"""The `opencl` backend. Importing it loads neither pyopencl nor the printer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ext.backend import Backend, DeviceInfo, Engine, hookimpl
+from ext.compiler import Compiler
+from ext.errors import BackendUnavailable
+
+EXT_CONTRACT = 1
+
+
+class OpenCLBackend(Backend):
+    """The OpenCL 1.2 devices of every installed platform."""
+
+    name = "opencl"
+    language = "opencl"
+    priority = 50
+
+    def probe(self) -> Sequence[DeviceInfo]:
+        try:
+            from ext_backend_opencl import devices
+        except ImportError as error:
+            raise BackendUnavailable(f"pyopencl cannot be imported ({error}); install pyopencl") from error
+        return [devices.describe(device) for device in devices.usable()]
+
+    def open(self, index: int) -> Engine:
+        from ext_backend_opencl import devices
+        from ext_backend_opencl.engine import OpenCLEngine
+
+        return OpenCLEngine(devices.usable()[index])
+
+    def targets(self) -> Mapping[str, Callable[[], Compiler]]:
+        from ext_backend_opencl.compiler import TARGETS
+
+        return TARGETS
+
+
+@hookimpl
+def ext_backends() -> list[Backend]:
+    """The hook through which `ext` finds the backend."""
+    return [OpenCLBackend()]

@@ -1,0 +1,79 @@
+"""Builds OpenCL C with a device's driver, into binaries that the core's disk cache keeps."""
+
+from __future__ import annotations
+
+import pyopencl as cl
+
+# The public `Program` keeps an unbounded cache of its own, and turns build logs into warnings.
+from pyopencl._cl import _Program
+
+from ext.compiler import ENTRY_POINT, Kernel
+from ext.errors import CompileError, ResourceLimit
+from ext_backend_opencl import devices
+from ext_backend_opencl.compiler import OpenCLCompiler
+
+# A processor runs a whole group on one thread's stack, and overflowing that ends the process.
+_STACK_BYTES = 2 << 20
+
+
+class DeviceCompiler(OpenCLCompiler):
+    """The compiler of one device."""
+
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        super().__init__(devices.properties_of(device), devices.dialect_of(device))
+        self._context = context
+        self._device = device
+        self._pocl = device.platform.name == "Portable Computing Language"
+        self._flags = "-cl-std=CL1.2 -w"
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._flags += " -cl-fp32-correctly-rounded-divide-sqrt"
+        # Loading follows compiling, and need not build the same program again.
+        self._latest: tuple[bytes, _Program] | None = None
+
+    def version(self) -> str:
+        device = self._device
+        driver = (device.platform.version, device.name, device.version, device.driver_version)
+        return repr((self.dialect, self._flags, driver))
+
+    def check(self, kernel: Kernel) -> None:
+        super().check(kernel)
+        needed = kernel.array_bytes("local") * kernel.group_size(self.properties.group_size)
+        if needed > _STACK_BYTES and devices.is_processor(self._device):
+            raise ResourceLimit.over(kernel.name, "bytes of local arrays in a group", needed, _STACK_BYTES)
+
+    def compile(self, kernel: Kernel) -> bytes:
+        source = self.source(kernel)
+        if self._pocl:
+            # PoCL compiles at the first launch, into a cache of its own, even when it is given a binary.
+            return source.encode()
+        program = self._from_source(kernel.name, source)
+        binaries: list[bytes] = program.get_info(cl.program_info.BINARIES)  # type: ignore[assignment]
+        self._latest = binaries[0], program
+        return binaries[0]
+
+    def entry_point(self, kernel: Kernel, code: bytes) -> cl.Kernel:
+        """The function in what `compile` made, in this process or another."""
+        if self._pocl:
+            return cl.Kernel(self._from_source(kernel.name, code.decode()), ENTRY_POINT)
+        latest = self._latest
+        if latest and latest[0] is code:
+            return cl.Kernel(latest[1], ENTRY_POINT)
+        try:
+            program = _Program(self._context, [self._device], [code])
+            program._build(self._flags.encode())
+            return cl.Kernel(program, ENTRY_POINT)
+        except cl.Error:
+            # A driver may refuse its own binary after an update that left its version as it was.
+            return cl.Kernel(self._from_source(kernel.name, self.source(kernel)), ENTRY_POINT)
+
+    def _from_source(self, name: str, source: str) -> _Program:
+        program, flags = _Program(self._context, source), self._flags
+        if self._pocl and "barrier(" in source:
+            # PoCL's vectoriser gives wrong sums between barriers, and takes many seconds over them.
+            flags += " -cl-opt-disable"
+        try:
+            program._build(flags.encode())
+        except cl.Error as error:
+            log = program.get_build_info(self._device, cl.program_build_info.LOG)
+            raise CompileError(f"the OpenCL driver could not compile {name}: {error}\n{log}") from None
+        return program
