@@ -179,3 +179,17 @@ def test_each_thread_of_any_grid_runs_once(cpu: ext.Device, threads: tuple[int, 
             out[kl.global_id(0), kl.global_id(1), kl.global_id(2)] += 1
 
     agree(cpu, count, [integers(51, 71, 130)], threads=threads)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 7])
+def test_rows_that_share_their_loads_still_write_once_each(cpu: ext.Device, rows: int) -> None:
+    @kl.kernel
+    def product(a: kl.In, b: kl.In, c: kl.InOut):
+        i, j = kl.global_id(0), kl.global_id(1)
+        total = c[i, j]
+        for k in range(a.shape[1]):
+            total += a[i, k] * b[k, j]
+        if j % 3:
+            c[i, j] = total
+
+    agree(cpu, product, [integers(9, 11), integers(11, 150), integers(9, 150)], threads=(rows, 149))

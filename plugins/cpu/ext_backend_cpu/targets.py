@@ -23,6 +23,11 @@ class Target(NamedTuple):
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
     @property
+    def registers(self) -> int:
+        """The number of vector registers."""
+        return 32 if self.has("avx512bw") or self.architecture == "aarch64" else 16
+
+    @property
     def converts_halves(self) -> bool:
         """Without such instructions LLVM calls a helper, which the process may not have."""
         return self.has("f16c") or self.architecture == "aarch64"

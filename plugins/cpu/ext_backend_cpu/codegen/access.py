@@ -52,14 +52,14 @@ class Accesses:
     def __init__(self, f: Function, target: Target, compact: bool) -> None:
         self._f = f
         self._target = target
-        self._compact = compact
+        self.compact = compact
         self._spills: dict[tuple[Type, int], Value] = {}
 
     def read(self, place: Place, mask: Mask) -> Value:
         """The elements, with 0 in the lanes that are masked off."""
         f, zeros = self._f, constant(place.type, 0)
         if mask.whole and mask.full:
-            if self._compact and mask.full != TRUE and (place.type.lanes == 1 or place.stride == 1):
+            if self.compact and mask.full != TRUE and (place.type.lanes == 1 or place.stride == 1):
                 f.globals["@zeros = private constant [512 x i8] zeroinitializer, align 64"] = None
                 first = self._first(place)
                 return f.load(place.type, f.select(mask.full, first, first._replace(name="@zeros")))
@@ -111,7 +111,7 @@ class Accesses:
         f, target, bits = self._f, self._target, place.type.bits
         spanned = place.stride == 1 or self._spreads(place)
         native = target.masks(bits) if spanned else target.gathers(bits)
-        if native and (self._compact or place.stride != 1):
+        if native and (self.compact or place.stride != 1):
             return move(mask.lanes())
         if mask.full:
             return f.either(mask.full, lambda: move(None), lambda: move(mask.lanes()))

@@ -1,7 +1,7 @@
 """A kernel's body for one gang: threads that run in step, one in each lane of the vector registers.
 
 A value with a stride is held as lane 0's scalar. A branch on which the lanes agree is a real one; any other
-narrows a mask. Code never runs with an empty mask, so scalar instructions need no mask at all.
+narrows a mask. Code is skipped when its mask is empty, so scalar instructions need no mask at all.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from ext_backend_cpu.codegen.strides import Strides
 from ext_backend_cpu.codegen.text import BOOL, TRUE, Function, Type, Value, constant, constants
 
 # A side of a branch this short costs less to run for nobody than to test for.
-_SHORT_SIDE = 12
-_HARMLESS = opcodes.PURE | {"var", "get", "set"}
+_SHORT_SIDE = 16
+_HARMLESS = opcodes.PURE | {"var", "get", "set", "break"}
 
 
 class Start(NamedTuple):
@@ -98,6 +98,8 @@ class Gang:
         """Emit a block. `done` is where to go when all the lanes that entered it have left their loop."""
         f = self._f
         for node in block:
+            if self._accesses.compact:
+                f.limit_block(lambda: f.binary("icmp sge", self._start.ids[-1], 0))
             match node.op:
                 case "if":
                     self._if(node, done)
@@ -141,7 +143,7 @@ class Gang:
 
     def _side(self, side: Block, mask: Value) -> None:
         f, self._mask = self._f, mask
-        if len(side) <= _SHORT_SIDE and all(node.op in _HARMLESS or node.op == "break" for node in side):
+        if len(side) <= _SHORT_SIDE and all(map(self._needs_no_lane, side)):
             self._block([node for node in side if node.op != "break"], "")
             if side[-1].op == "break":
                 self._retire()
@@ -150,6 +152,12 @@ class Gang:
         f.unless(f.any(mask), end)
         self._block(side, end)
         f.enter(end)
+
+    def _needs_no_lane(self, node: Node) -> bool:
+        """Whether an instruction does no harm, and takes little time, under an empty mask."""
+        if node.op in ("read", "write"):
+            return node.args[0].op != "local" and self._strides.of(node.args[1]) == 1
+        return node.op in _HARMLESS
 
     def _loop(self, node: Node) -> None:
         f, outer, head, end = self._f, self._mask, self._f.label(), self._f.label()

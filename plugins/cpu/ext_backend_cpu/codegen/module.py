@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from ext.compiler import ENTRY_POINT, Kernel, Properties, walk
+from ext.compiler import ENTRY_POINT, Kernel, Node, Properties, walk
 from ext_backend_cpu import abi
 from ext_backend_cpu.codegen.access import Accesses
 from ext_backend_cpu.codegen.barriers import FRAME, Turns
@@ -17,9 +15,9 @@ from ext_backend_cpu.codegen.text import (
     I8,
     I32,
     I64,
-    METADATA,
     POINTER,
     Function,
+    Globals,
     Type,
     Value,
     constant,
@@ -43,30 +41,52 @@ class Module(NamedTuple):
 
 def generate(kernel: Kernel, properties: Properties, target: Target) -> Module:
     """The module for an unlowered kernel."""
-    plan = schedule(kernel, properties, target)
-    share = _Share(plan, target)
-    entry, scratch_bytes = _entry(plan.kernel, share.array_bytes)
-    pointers = ", ".join(f"ptr noalias {pointer.name}" for pointer in share.pointers)
+    plan, shared = schedule(kernel, properties, target), Globals()
+    versions = ((plan.full, True), (plan.partial, False))
+    steps = [_Step(plan, target, shared, strides, full) for strides, full in versions if strides]
+    share, entry = _Share(plan, shared, steps), Function(shared)
+    scratch_bytes = _enter(entry, plan.kernel, _array_bytes(plan, steps[0].turns))
+    facts = f"[i64 {scratch_bytes}, i64 {0 if plan.loops else plan.instructions + 1}]"
     bits = 8 * target.vector_bytes
     text = (
-        share.f.text(f"internal void @share({pointers}, {_PART}, {_PARTS}) alwaysinline #0"),
-        entry.text(
-            f"void @{ENTRY_POINT}({_BUFFERS}, {_PARAMETERS}, {_PART}, {_PARTS}, {_THREAD}) noinline #0"
-        ),
+        *(step.text for step in steps),
+        share.text,
+        entry.text(ENTRY_POINT, [_BUFFERS, _PARAMETERS, _PART, _PARTS, _THREAD], "noinline"),
         f"define void @{abi.WHOLE}({_BUFFERS}, {_PARAMETERS}) #0 {{",
         f"  call void @{ENTRY_POINT}({_BUFFERS}, {_PARAMETERS}, i64 0, i64 1, i64 0)\n  ret void\n}}",
-        f"@{abi.FACTS} = constant [2 x i64] [i64 {scratch_bytes}, i64 {0 if plan.loops else plan.instructions + 1}]",
-        *share.f.globals,
+        f"@{abi.FACTS} = constant [2 x i64] {facts}",
+        *shared,
         # Without these, LLVM splits 512-bit vectors on the processors where they lower the clock.
         f'attributes #0 = {{nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"}}',
-        METADATA,
     )
     return Module("\n".join(text), plan.huge)
 
 
-def _entry(kernel: Kernel, array_bytes: list[int]) -> tuple[Function, int]:
-    """The function that finds all memory and calls `share`, and the scratch bytes that it needs."""
-    f = Function()
+def _memories(kernel: Kernel) -> dict[Node, Value]:
+    return {node: Value(POINTER, f"%m{k}") for k, node in enumerate((*kernel.buffers, *kernel.arrays))}
+
+
+def _pointers(kernel: Kernel) -> list[Value]:
+    """The first parameters of the inner functions. No two of them overlap."""
+    return [_PARAMETERS, *_memories(kernel).values(), FRAME]
+
+
+def _scalars(f: Function, kernel: Kernel) -> dict[Node, Value]:
+    return {
+        scalar: f.load(Type.of(scalar.dtype), f.offset(_PARAMETERS, I8, offset))
+        for scalar, offset in zip(kernel.scalars, kernel.scalar_offsets)
+    }
+
+
+def _array_bytes(plan: Schedule, turns: Turns) -> list[int]:
+    """The size of each of the kernel's arrays, and of the frame."""
+    copies = {"shared": 1, "local": plan.widest * (turns.gangs if turns.takes_turns else 1)}
+    sizes = (array.attr * array.dtype.itemsize * copies[array.op] for array in plan.kernel.arrays)
+    return [*sizes, turns.frame_bytes]
+
+
+def _enter(f: Function, kernel: Kernel, array_bytes: list[int]) -> int:
+    """Find all memory, and call `share`. Returns the scratch bytes that this takes."""
     items = f.load(POINTER, f.offset(_BUFFERS, I8, abi.LIST_ITEMS))
 
     def data(position: int) -> Value:
@@ -91,8 +111,37 @@ def _entry(kernel: Kernel, array_bytes: list[int]) -> tuple[Function, int]:
         own = f.offset(start, I8, f.binary("mul", _THREAD, scratch_bytes))
         arrays = on_stack | {position: f.offset(own, I8, offset) for position, offset in in_scratch.items()}
     pointers = [_PARAMETERS, *map(data, range(len(kernel.buffers))), *(arrays[key] for key in sorted(arrays))]
-    f.do(f"call void @share({', '.join(map(str, pointers))}, {_PART}, {_PARTS})")
-    return f, scratch_bytes
+    f.run("share", [*pointers, _PART, _PARTS])
+    return scratch_bytes
+
+
+class _Step:
+    """The function that runs one group or, in a launch without groups, one gang. `full`: no lane is idle."""
+
+    def __init__(self, plan: Schedule, target: Target, shared: Globals, strides: Strides, full: bool) -> None:
+        f, kernel, gang = Function(shared), plan.kernel, strides.gang
+        self.name = "full" if full else "partial"
+        #: How far it goes along the row, and how much of the row must be left for it.
+        self.length = 1 if kernel.group else gang
+        self.least = self.length if full else 1
+        barriers = any(node.op == "barrier" for node in walk(kernel.body))
+        self.turns = Turns(f, -(-kernel.group_size(1) // gang), barriers)
+
+        index = Type.of(kernel.index)
+        ids, left = [Value(index, f"%id{axis}") for axis in range(len(kernel.extents))], Value(index, "%left")
+        leaves = _memories(kernel) | _scalars(f, kernel)
+        with self.turns.loop():
+            first, mask = f.binary("mul nuw nsw", self.turns.gang, gang), None
+            if not full:
+                count = f.binary("sub", constant(I32, kernel.group_size(1)), first) if kernel.group else left
+                count = f.convert("trunc", f.intrinsic("umin", count, constant(count.type, gang)), I32)
+                mask = f.binary("icmp slt", constants(I32, range(gang)), f.splat(count, gang))
+            self.turns.begin()
+            accesses = Accesses(f, target, compact=plan.huge)
+            Gang(f, kernel, strides, accesses, Start(leaves, ids, first, mask), self.turns).emit()
+        # Inside the grid's loop, LLVM would hoist each of a huge kernel's constants, in quadratic time.
+        inlining = "noinline" if plan.huge else "alwaysinline"
+        self.text = f.text(self.name, [*_pointers(kernel), *ids, left], inlining, internal=True)
 
 
 class _Share:
@@ -102,31 +151,21 @@ class _Share:
     and a part is a run of consecutive steps.
     """
 
-    def __init__(self, plan: Schedule, target: Target) -> None:
-        self.f = f = Function()
-        self._plan = plan
-        self._kernel = kernel = plan.kernel
-        self._accesses = Accesses(f, target, compact=plan.huge)
-        memories = {
-            node: Value(POINTER, f"%m{k}") for k, node in enumerate((*kernel.buffers, *kernel.arrays))
-        }
-        self._leaves = memories | {
-            scalar: f.load(Type.of(scalar.dtype), f.offset(_PARAMETERS, I8, offset))
-            for scalar, offset in zip(kernel.scalars, kernel.scalar_offsets)
-        }
-        barriers = any(node.op == "barrier" for node in walk(kernel.body))
-        self._turns = turns = Turns(f, -(-kernel.group_size(1) // plan.widest), barriers)
-        self._rows()
-        copies = {"shared": 1, "local": plan.widest * (turns.gangs if turns.takes_turns else 1)}
-        #: Its parameters before `part`, and the sizes of those that come after the buffers.
-        self.pointers = [_PARAMETERS, *memories.values(), FRAME]
-        self.array_bytes = [array.attr * array.dtype.itemsize * copies[array.op] for array in kernel.arrays]
-        self.array_bytes.append(turns.frame_bytes)
+    def __init__(self, plan: Schedule, shared: Globals, steps: list[_Step]) -> None:
+        self._f = Function(shared)
+        self._kernel = plan.kernel
+        self._steps = steps
+        self._rows(plan.rows)
+        self.text = self._f.text(
+            "share", [*_pointers(plan.kernel), _PART, _PARTS], "alwaysinline", internal=True
+        )
 
-    def _rows(self) -> None:
-        f, kernel = self.f, self._kernel
-        step = 1 if kernel.group else self._plan.widest
-        *outer, length = (f.convert("zext", self._leaves[extent], I64) for extent in kernel.extents)
+    def _rows(self, merged: int) -> None:
+        f, kernel, step = self._f, self._kernel, self._steps[0].length
+        scalars = _scalars(f, kernel)
+        *outer, length = (f.convert("zext", scalars[extent], I64) for extent in kernel.extents)
+        if merged > 1:
+            outer[-1] = f.binary("udiv", f.binary("add", outer[-1], merged - 1), merged)
         steps = total = f.binary("udiv", f.binary("add", length, step - 1), step)
         for extent in outer:
             total = f.binary("mul", total, extent)
@@ -139,8 +178,9 @@ class _Share:
             first = f.binary("udiv", first, extent)
         column, *row = position
 
-        with f.loop(lambda: f.binary("icmp ne", f.load(I64, left), 0)):
+        with f.loop() as end:
             begin, remaining = f.load(I64, column), f.load(I64, left)
+            f.unless(f.binary("icmp ne", remaining, 0), end)
             count = f.intrinsic("umin", remaining, f.binary("sub", steps, begin))
             stop = f.intrinsic("umin", f.binary("mul", f.binary("add", begin, count), step), length)
             bounds = (f.binary("mul", begin, step), stop, *(f.load(I64, slot) for slot in reversed(row)))
@@ -156,46 +196,10 @@ class _Share:
                 carry = f.convert("zext", wraps, I64)
 
     def _row(self, ids: list[Value], cursor: Value, stop: Value) -> None:
-        f, plan = self.f, self._plan
-        if self._kernel.group:
-            with self._along(cursor, stop, 1, 1) as group:
-                self._group([*ids, group])
-            return
-        if plan.full:
-            with self._along(cursor, stop, plan.full.gang, plan.full.gang) as thread:
-                self._gang(plan.full, [*ids, thread], constant(I32, 0), None)
-        if plan.partial:
-            with self._along(cursor, stop, plan.partial.gang, 1) as thread:
-                self._gang(plan.partial, [*ids, thread], constant(I32, 0), f.binary("sub", stop, thread))
-
-    @contextmanager
-    def _along(self, cursor: Value, stop: Value, step: int, least: int) -> Iterator[Value]:
-        """A loop that moves the cursor by `step`, while at least `least` positions lie before `stop`."""
-        f = self.f
-        last = f.binary("sub nsw", stop, least)
-        with f.loop(lambda: f.binary("icmp sle", f.load(stop.type, cursor), last)):
-            here = f.load(stop.type, cursor)
-            yield here
-            f.store(f.binary("add nuw nsw", here, step), cursor)
-
-    def _group(self, ids: list[Value]) -> None:
-        f, plan = self.f, self._plan
-        with self._turns.loop():
-            first = f.binary("mul nuw nsw", self._turns.gang, plan.widest)
-            if plan.full:
-                self._gang(plan.full, ids, first, None)
-            elif plan.partial:
-                threads = constant(I32, self._kernel.group_size(1))
-                self._gang(plan.partial, ids, first, f.binary("sub", threads, first))
-
-    def _gang(self, strides: Strides, ids: list[Value], local_index: Value, threads: Value | None) -> None:
-        """One gang, with a thread in each lane or only in the first `threads`."""
-        f, mask = self.f, None
-        if threads:
-            count = f.convert(
-                "trunc", f.intrinsic("umin", threads, constant(threads.type, strides.gang)), I32
-            )
-            mask = f.binary("icmp slt", constants(I32, range(strides.gang)), f.splat(count, strides.gang))
-        self._turns.begin()
-        start = Start(self._leaves, ids, local_index, mask)
-        Gang(f, self._kernel, strides, self._accesses, start, self._turns).emit()
+        f = self._f
+        for step in self._steps:
+            with f.loop() as end:
+                here = f.load(stop.type, cursor)
+                f.unless(f.binary("icmp sle", here, f.binary("sub nsw", stop, step.least)), end)
+                f.run(step.name, [*_pointers(self._kernel), *ids, here, f.binary("sub", stop, here)])
+                f.store(f.binary("add nuw nsw", here, step.length), cursor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -11,6 +11,7 @@ from ext.compiler import Kernel, Lowering, Node, Properties, lower, opcodes, wal
 from ext.compiler.build import const, emit
 from ext.compiler.ir import runs_once
 from ext.compiler.rewrite import DONE, rewrite
+from ext_backend_cpu.codegen.rows import merge_rows, own_to_each_row
 from ext_backend_cpu.codegen.strides import Strides
 from ext_backend_cpu.targets import Target
 
@@ -19,6 +20,7 @@ _NATIVE = frozenset({"copysign", "atomic_add", "subgroup_add", "subgroup_min", "
 _WIDE = 4
 # Sizes in instructions. A small kernel can afford gangs of several registers, and a large one only one copy.
 _SMALL, _LARGE, _HUGE = 300, 1000, 4000
+_MAX_ROWS = 4
 
 
 class Schedule(NamedTuple):
@@ -31,6 +33,8 @@ class Schedule(NamedTuple):
     partial: Strides | None
     instructions: int
     loops: bool
+    #: How many rows of the grid each thread does.
+    rows: int = 1
 
     @property
     def widest(self) -> int:
@@ -62,34 +66,46 @@ def schedule(kernel: Kernel, properties: Properties, target: Target) -> Schedule
     if serial:
         return Schedule(kernel, Strides(kernel, 1), None, size, loops)
     plain = Strides(kernel, register)
-    best = plain if subgroups or size > _LARGE else _best_gang(kernel, nodes, plain)
-    if not threads:
-        return Schedule(kernel, None if size > _LARGE else best, plain, size, loops)
-    full, partial = (None, best) if threads % best.gang else (best, None)
-    return Schedule(kernel, full, partial, size, loops)
+    if not threads and size > _LARGE:
+        return Schedule(kernel, None, plain, size, loops)
+    budget = target.registers // 2  # for running sums
+    best = plain if subgroups or size > _LARGE else _best_gang(kernel, nodes, plain, budget)
+    if threads:
+        full, partial = (None, best) if threads % best.gang else (best, None)
+        return Schedule(kernel, full, partial, size, loops)
+    rows = min(budget // max(_running_sums(nodes, best) * best.gang // register, 1), _MAX_ROWS)
+    if rows > 1 and size <= _SMALL and (own := own_to_each_row(kernel, best)):
+        kernel = merge_rows(kernel, own, rows)
+        return Schedule(kernel, Strides(kernel, best.gang), Strides(kernel, register), size, loops, rows)
+    return Schedule(kernel, best, plain, size, loops)
 
 
-def _best_gang(kernel: Kernel, nodes: list[Node], plain: Strides) -> Strides:
-    """Several registers hide the latency of a loop's running sums, and share the cost of the bounds checks."""
+def _best_gang(kernel: Kernel, nodes: list[Node], plain: Strides, budget: int) -> Strides:
+    """Several registers hide the latency of a loop's running sums, and share the cost of bounds checks."""
     threads, register = kernel.group_size(0), plain.gang
     if _scattered(nodes, plain):
         # In a group with short rows, a gang of one row reads consecutive memory.
         row = kernel.group[-1] if kernel.group else 0
         narrow = Strides(kernel, row) if row in (4, 8) and row < register else plain
         return plain if _scattered(nodes, narrow) else narrow
-    ragged = any(node.op == "loop" and not runs_once(node) for node in plain.ragged)
-    if len(nodes) > _SMALL or ragged or kernel.array_bytes("local"):
+    if len(nodes) > _SMALL or _loops(plain.ragged) or kernel.array_bytes("local"):
         return plain
-    doubles = any(node.dtype.bits == 64 and plain.of(node) is None for node in nodes)
-    for registers in (4, 2) if _loops(nodes) and not doubles else (2,):
-        if threads % (registers * register) == 0:
+    for registers in (4, 2) if _loops(nodes) else (2,):
+        if threads % (registers * register) == 0 and registers * _running_sums(nodes, plain) <= budget:
             wide = Strides(kernel, registers * register)
             if not _scattered(nodes, wide) and wide.ragged == plain.ragged:
                 return wide
     return plain
 
 
-def _loops(nodes: list[Node]) -> bool:
+def _running_sums(nodes: list[Node], strides: Strides) -> int:
+    """The registers that loops carry round, in a gang of one register's width."""
+    inside = [node for loop in nodes if _loops([loop]) for node in walk(loop.blocks[0])]
+    read, written = ({node.args[0] for node in inside if node.op == op} for op in ("get", "set"))
+    return sum(max(node.dtype.bits // 32, 1) for node in read & written if strides.of(node) is None)
+
+
+def _loops(nodes: Iterable[Node]) -> bool:
     return any(node.op == "loop" and not runs_once(node) for node in nodes)
 
 

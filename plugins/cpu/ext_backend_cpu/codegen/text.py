@@ -11,11 +11,17 @@ from ext.dtypes import DType
 
 _BITS = {"half": 16, "float": 32, "double": 64, "ptr": 64}
 
-METADATA = """
-!0 = !{!"branch_weights", i32 2000, i32 1}
-!1 = !{!"llvm.loop.unroll.disable"}
-!2 = !{!"llvm.loop.unroll.runtime.disable"}
-"""
+# LLVM schedules a basic block in time that grows with the square of its length.
+_LONGEST_BLOCK = 400
+
+
+class Globals(dict[str, None]):
+    """The declarations and metadata that a module's functions share, each once."""
+
+    def __init__(self) -> None:
+        self['!0 = !{!"branch_weights", i32 2000, i32 1}'] = None
+        self['!1 = !{!"llvm.loop.unroll.disable"}'] = None
+        self['!2 = !{!"llvm.loop.unroll.runtime.disable"}'] = None
 
 
 class Type(NamedTuple):
@@ -86,22 +92,29 @@ def constants(element: Type, numbers: Iterable[Any]) -> Value:
 
 
 TRUE, FALSE = constant(BOOL, True), constant(BOOL, False)
+NOTHING = Value(VOID, "")
 
 
 class Function:
     """The instructions so far. Whatever changes lives in a `slot`, which LLVM turns into registers."""
 
-    def __init__(self) -> None:
-        self.globals: dict[str, None] = {}
+    def __init__(self, shared: Globals) -> None:
+        self.globals = shared
         self._slots: list[str] = []
         self._lines: list[str] = []
-        self._count = 2  # names are shared with the metadata
+        self._count = self._block_start = 0
         self._block = "entry"
         self._splats: dict[tuple[Value, int], Value] = {}
 
-    def text(self, header: str) -> str:
-        """The finished definition."""
-        return "\n".join([f"define {header} {{", "entry:", *self._slots, *self._lines, "  ret void", "}"])
+    def text(self, name: str, parameters: list[Value], inlining: str, internal: bool = False) -> str:
+        """The finished definition. The pointers that an internal function gets do not overlap."""
+        listed = ", ".join(map(str, parameters)).replace("ptr ", "ptr noalias " if internal else "ptr ")
+        header = f"define {'internal ' * internal}void @{name}({listed}) {inlining} #0 {{"
+        return "\n".join([header, "entry:", *self._slots, *self._lines, "  ret void", "}"])
+
+    def run(self, name: str, args: list[Value]) -> None:
+        """Call another function of the module."""
+        self.do(f"call void @{name}({', '.join(map(str, args))})")
 
     def do(self, instruction: str) -> None:
         """Append an instruction that yields nothing."""
@@ -160,7 +173,7 @@ class Function:
         if result != VOID:
             return self.let(result, instruction)
         self.do(instruction)
-        return Value(VOID, "")
+        return NOTHING
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """Call an intrinsic whose result has the type of its first operand."""
@@ -224,8 +237,13 @@ class Function:
     def begin(self, label: str) -> None:
         """Start a block. The one before it must have ended."""
         self._lines.append(f"{label}:")
-        self._block = label
+        self._block, self._block_start = label, len(self._lines)
         self._splats.clear()
+
+    def limit_block(self, always: Callable[[], Value]) -> None:
+        """End a block that has grown long, on a condition that holds although LLVM cannot tell."""
+        if len(self._lines) - self._block_start > _LONGEST_BLOCK:
+            self.either(always(), lambda: NOTHING, lambda: self.call(VOID, "llvm.trap"))
 
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")
@@ -237,9 +255,9 @@ class Function:
 
     def repeat(self, label: str, unroll: bool = False) -> None:
         """Jump back to a loop's head. With `unroll`, LLVM may unroll it if its length is a constant."""
-        self._count += 1
-        self.globals[f"!{self._count} = distinct !{{!{self._count}, !{1 + unroll}}}"] = None
-        self.do(f"br label %{label}, !llvm.loop !{self._count}")
+        number = len(self.globals)
+        self.globals[f"!{number} = distinct !{{!{number}, !{1 + unroll}}}"] = None
+        self.do(f"br label %{label}, !llvm.loop !{number}")
 
     def branch(self, condition: Value, yes: str, no: str, likely: bool = False) -> None:
         self.do(f"br {condition}, label %{yes}, label %{no}" + ", !prof !0" * likely)
@@ -265,12 +283,11 @@ class Function:
         return value if value.type == VOID else self.let(value.type, f"phi {value.type} {', '.join(sources)}")
 
     @contextmanager
-    def loop(self, more: Callable[[], Value]) -> Iterator[None]:
-        """A while loop around the context's code."""
+    def loop(self) -> Iterator[str]:
+        """Repeat the context's code until it jumps to the label that this yields."""
         head, end = self.label(), self.label()
         self.enter(head)
-        self.unless(more(), end)
-        yield
+        yield end
         self.repeat(head)
         self.begin(end)
 
@@ -279,10 +296,8 @@ class Function:
         """A loop over the positions of a mask's true lanes, in order."""
         bits = self.convert("zext", self.bits(mask), I64)
         left = self.variable(bits)
-        with self.loop(lambda: self.binary("icmp ne", self.load(I64, left), 0)):
+        with self.loop() as end:
             bits = self.load(I64, left)
+            self.unless(self.binary("icmp ne", bits, 0), end)
             self.store(self.binary("and", bits, self.binary("sub", bits, 1)), left)
             yield self.intrinsic("cttz", bits, TRUE)
-
-
-NOTHING = Value(VOID, "")
