@@ -1,0 +1,64 @@
+"""The SPIR-V compiler: what it asks of lowering, and how parameters reach its code."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+from ext.compiler import Compiler, Kernel, Properties, walk
+from ext.errors import ResourceLimit
+from ext_backend_vulkan.features import Features
+
+if TYPE_CHECKING:
+    from ext_backend_vulkan.spirv import Module
+
+
+class SpirvCompiler(Compiler):
+    """Emits SPIR-V 1.5 for Vulkan 1.2, with no outside tool. `source` is the same module as assembly text."""
+
+    language = "spirv"
+    extension = "spv"
+
+    def __init__(self, properties: Properties, features: Features) -> None:
+        super().__init__(properties)
+        self.features = features
+
+    def source(self, kernel: Kernel) -> str:
+        return self._module(kernel).listing()
+
+    def compile(self, kernel: Kernel) -> bytes:
+        return self._module(kernel).binary()
+
+    def version(self) -> str:
+        return repr((self.features, sorted(dtype.name for dtype in self.properties.dtypes)))
+
+    def transfer(self, kernel: Kernel) -> Literal["immediate", "uniform"]:
+        return "immediate" if kernel.parameters.size <= self.features.max_push_bytes else "uniform"
+
+    def check(self, kernel: Kernel) -> None:
+        super().check(kernel)
+        size, limit = kernel.parameters.size, self.features.max_uniform_bytes
+        if size > limit:
+            raise ResourceLimit.over(kernel.name, "bytes of parameters", size, limit)
+
+    def _module(self, kernel: Kernel) -> Module:
+        # A process that finds all its kernels in the cache never needs these.
+        from ext.compiler import Lowering, lower
+        from ext_backend_vulkan.arithmetic import adapt
+        from ext_backend_vulkan.emitter import Emitter
+
+        lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
+        group_size = kernel.group_size(self.properties.group_size)
+        pushed = self.transfer(kernel) == "immediate"
+        return Emitter(adapt(lowered, self.features), self.features, group_size, pushed).module()
+
+    def _native(self, kernel: Kernel) -> frozenset[str]:
+        """No maths function is among them: Vulkan lets sin be off by 2^-11, and exp by 3 + 2|x| ulp."""
+        native = {"from_half", "to_half"} if self.features.half_mode_widths else set()
+        # The other atomics on floats work on the bits, and a shared array that holds bits cannot add floats.
+        on_shared_bits = any(
+            node.op == "atomic" and node.dtype.is_float and node.attr != "add" and node.args[0].args[0].op == "shared"
+            for node in walk(kernel.body)
+        )
+        if not on_shared_bits:
+            native |= {f"atomic_add.float{width}" for width in self.features.atomic_add_widths}
+        return frozenset(native)

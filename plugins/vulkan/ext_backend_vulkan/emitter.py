@@ -1,0 +1,265 @@
+"""A lowered kernel as a SPIR-V module: values, structured control flow and the entry point."""
+
+from __future__ import annotations
+
+from ext import dtypes
+from ext.compiler import ENTRY_POINT, Kernel, Node, opcodes
+from ext.compiler.ir import Block
+from ext.dtypes import DType, float16, float32, uint32
+from ext.errors import CompileError
+from ext_backend_vulkan.features import Features
+from ext_backend_vulkan.spirv import Module
+from ext_backend_vulkan.storage import SUBGROUP, Storage
+
+# Opcode -> the instruction for operands of each of `_CATEGORIES`.
+_CATEGORIES = ("float", "int", "uint", "bool")
+_INSTRUCTIONS: dict[str, tuple[str | None, ...]] = {
+    "add": ("FAdd", "IAdd", "IAdd", None),
+    "sub": ("FSub", "ISub", "ISub", None),
+    "mul": ("FMul", "IMul", "IMul", None),
+    "div": ("FDiv", None, None, None),
+    "neg": ("FNegate", None, None, None),
+    "udiv": (None, None, "UDiv", None),
+    "urem": (None, None, "UMod", None),
+    "shl": (None, "ShiftLeftLogical", "ShiftLeftLogical", None),
+    "shr": (None, "ShiftRightArithmetic", "ShiftRightLogical", None),
+    "and": (None, "BitwiseAnd", "BitwiseAnd", "LogicalAnd"),
+    "or": (None, "BitwiseOr", "BitwiseOr", "LogicalOr"),
+    "xor": (None, "BitwiseXor", "BitwiseXor", "LogicalNotEqual"),
+    "not": (None, "Not", "Not", "LogicalNot"),
+    "eq": ("FOrdEqual", "IEqual", "IEqual", "LogicalEqual"),
+    "ne": ("FUnordNotEqual", "INotEqual", "INotEqual", "LogicalNotEqual"),
+    "lt": ("FOrdLessThan", "SLessThan", "ULessThan", None),
+    "le": ("FOrdLessThanEqual", "SLessThanEqual", "ULessThanEqual", None),
+    "popcount": (None, "BitCount", "BitCount", None),
+    "select": (None, None, None, "Select"),
+}
+_EXTENDED = {
+    "abs": "FAbs",
+    "sqrt": "Sqrt",
+    "floor": "Floor",
+    "ceil": "Ceil",
+    "trunc": "Trunc",
+    "round": "RoundEven",
+    "fma": "Fma",
+    "exp2": "Exp2",
+}
+# Unless these are marked, a driver may reassociate them, which undoes the maths functions' exact steps.
+_ROUNDED = frozenset({"add", "sub", "mul", "div", "fma"})
+_MAIN, _GLSL = "%main", "%glsl"
+
+
+class Emitter:
+    """Emits one kernel. Its parameter block is push constants, or the binding after the last buffer."""
+
+    def __init__(self, kernel: Kernel, features: Features, group_size: int, push_constants: bool) -> None:
+        self._kernel = kernel
+        self._features = features
+        self._group_size = group_size
+        self._push_constants = push_constants
+        self._module = Module()
+        self._storage = Storage(self._module, kernel, features)
+        self._ids: dict[Node, str] = {}
+        self._exits: list[str] = []  # the merge block of each loop that is open
+        self._reached: set[str] = set()  # the blocks that something branches to
+
+    def module(self) -> Module:
+        """The whole module."""
+        module = self._module
+        void = module.declare("%void", "TypeVoid")
+        signature = module.declare("%signature", "TypeFunction", void)
+        module.add("prologue", "Function", "None", signature, result=_MAIN, type=void)
+        module.add("prologue", "Label", result="%entry")
+        self._parameters()
+        if self._block(self._kernel.body):
+            module.do("Return")
+        module.do("FunctionEnd")
+        self._storage.finish()
+        module.add("head", "ExtInstImport", '"GLSL.std.450"', result=_GLSL)
+        module.add("head", "MemoryModel", "Logical", "GLSL450")
+        module.add("head", "EntryPoint", "GLCompute", _MAIN, f'"{ENTRY_POINT}"', *module.interface)
+        module.add("modes", "ExecutionMode", _MAIN, "LocalSize", self._group_size, 1, 1)
+        for width in self._features.preserved_widths:
+            if width in module.float_widths:
+                self._float_mode("SignedZeroInfNanPreserve", width)
+        return module
+
+    def _float_mode(self, mode: str, width: int) -> None:
+        self._module.require(mode)
+        self._module.state("modes", "ExecutionMode", _MAIN, mode, width)
+
+    def _parameters(self) -> None:
+        module, kernel = self._module, self._kernel
+        if not kernel.scalars:
+            return
+        types = [module.type(scalar.dtype) for scalar in kernel.scalars]
+        block = module.declare("%Parameters", "TypeStruct", *types)
+        module.decorate(block, "Block")
+        storage = "PushConstant" if self._push_constants else "Uniform"
+        variable = module.variable("%parameters", storage, block)
+        if not self._push_constants:
+            module.decorate(variable, "DescriptorSet", 0)
+            module.decorate(variable, "Binding", len(kernel.buffers))
+        for member, (scalar, type, offset) in enumerate(zip(kernel.scalars, types, kernel.scalar_offsets)):
+            module.add("decorations", "MemberDecorate", block, member, "Offset", offset)
+            pointer = module.pointer(storage, type)
+            field = module.compute("AccessChain", pointer, variable, module.constant(member))
+            self._ids[scalar] = module.compute("Load", type, field)
+
+    def _block(self, block: Block) -> bool:
+        """Emit a block, and say whether control can run off its end."""
+        for node in block:
+            if node.op == "break":
+                self._branch(self._exits[-1])
+                return False
+            if node.op in ("if", "loop"):
+                if not self._merge(self._if(node) if node.op == "if" else self._loop(node)):
+                    return False
+            elif (result := self._instruction(node)) is not None:
+                self._ids[node] = result
+        return True
+
+    def _label(self, label: str) -> None:
+        self._module.add("body", "Label", result=label)
+
+    def _branch(self, label: str) -> None:
+        self._reached.add(label)
+        self._module.do("Branch", label)
+
+    def _merge(self, label: str) -> bool:
+        self._label(label)
+        if label not in self._reached:
+            self._module.do("Unreachable")
+        return label in self._reached
+
+    def _if(self, node: Node) -> str:
+        then, otherwise, merge = map(self._module.fresh, ("then", "else", "endif"))
+        sides = list(zip((then, otherwise), node.blocks))
+        if not node.blocks[1]:
+            otherwise = merge
+            self._reached.add(merge)
+            sides.pop()
+        self._module.do("SelectionMerge", merge, "None")
+        self._module.do("BranchConditional", self._value(node.args[0]), then, otherwise)
+        for label, block in sides:
+            self._label(label)
+            if self._block(block):
+                self._branch(merge)
+        return merge
+
+    def _loop(self, node: Node) -> str:
+        header, body, again, merge = map(self._module.fresh, ("loop", "do", "again", "endloop"))
+        self._branch(header)
+        self._label(header)
+        self._module.do("LoopMerge", merge, again, "None")
+        self._branch(body)
+        self._label(body)
+        self._exits.append(merge)
+        if self._block(node.blocks[0]):
+            self._branch(again)
+        self._exits.pop()
+        self._label(again)
+        self._branch(header)
+        return merge
+
+    def _value(self, node: Node) -> str:
+        if node.op == "const":
+            return self._module.constant(node.attr, node.dtype, node.width)
+        return self._ids[node]
+
+    def _instruction(self, node: Node) -> str | None:
+        module, op = self._module, node.op
+        if node.args and node.args[0].op in opcodes.MEMORIES:
+            values = [self._value(arg) for arg in node.args[3:]]
+            return self._storage.access(node, self._value(node.args[1]), values)
+        args = [self._value(arg) for arg in node.args]
+        if op == "barrier":
+            self._storage.barrier()
+            return None
+        if op == "set":
+            module.do("Store", *args)
+            return None
+        type = module.type(node.dtype, node.width)
+        match op:
+            case "var":
+                variable = module.variable(module.fresh("var"), "Function", type)
+                module.do("Store", variable, module.zero(type))
+                return variable
+            case "get":
+                return module.compute("Load", type, *args)
+            case "pack" | "splat":
+                return module.compute("CompositeConstruct", type, *args * (node.width // len(args)))
+            case "extract":
+                return module.compute("CompositeExtract", type, *args, node.attr)
+            case "cast":
+                return self._cast(args[0], node.args[0].dtype, node.dtype)
+            case "bitcast":
+                return module.compute("Bitcast", type, *args)
+            case "from_half" | "to_half":
+                return self._half(op, args[0])
+            case "local_index":
+                return self._built_in("LocalInvocationIndex", type)
+            case "hardware_group":
+                group = self._built_in("WorkgroupId", module.type(uint32, 3))
+                return module.compute("CompositeExtract", type, group, node.attr)
+            case "shuffle":
+                return self._shuffle(type, args)
+        return self._arithmetic(node, type, args)
+
+    def _arithmetic(self, node: Node, type: str, args: list[str]) -> str:
+        module, op, dtype = self._module, node.op, node.args[0].dtype
+        if op in ("eq", "ne") and dtype.is_float and args[0] == args[1]:
+            # Compilers fold a comparison of a value with itself.
+            is_nan = module.compute("IsNan", type, args[0])
+            return is_nan if op == "ne" else module.compute("LogicalNot", type, is_nan)
+        if op == "clz":
+            highest = module.compute("ExtInst", type, _GLSL, "FindUMsb", *args)  # -1 for zero
+            return module.compute("ISub", type, module.constant(31), highest)
+        if op in _EXTENDED:
+            result = module.compute("ExtInst", type, _GLSL, _EXTENDED[op], *args)
+        elif op in _INSTRUCTIONS and (name := _INSTRUCTIONS[op][_CATEGORIES.index(dtype.category)]):
+            result = module.compute(name, type, *args)
+        else:
+            raise CompileError(f"{self._kernel.name}: SPIR-V has no {op} on {dtype}", node.trace)
+        if dtype.is_float and op in _ROUNDED:
+            module.decorate(result, "NoContraction")
+        return result
+
+    def _cast(self, value: str, source: DType, target: DType) -> str:
+        letters = {"float": "F", "int": "S", "uint": "U"}
+        if source.is_float != target.is_float:
+            op = f"Convert{letters[source.category]}To{letters[target.category]}"
+        elif source.bits == target.bits:
+            return value
+        else:
+            op = f"{letters[source.category]}Convert"
+        result = self._module.compute(op, self._module.type(target), value)
+        if op == "FConvert":
+            self._module.decorate(result, "NoContraction")  # or Mesa drops a rounding that is widened again
+        return result
+
+    def _half(self, op: str, value: str) -> str:
+        """PackHalf2x16 may round either way and flush subnormals; a conversion obeys the execution modes."""
+        module = self._module
+        for width in self._features.half_mode_widths:
+            self._float_mode("DenormPreserve", width)
+            self._float_mode("RoundingModeRTE", width)
+        half, pair = module.type(float16), module.type(float16, 2)
+        if op == "from_half":
+            low = module.compute("CompositeExtract", half, module.compute("Bitcast", pair, value), 0)
+            return self._cast(low, float16, float32)
+        both = module.compute("CompositeConstruct", pair, self._cast(value, float32, float16), module.zero(half))
+        return module.compute("Bitcast", module.type(dtypes.uint32), both)
+
+    def _built_in(self, name: str, type: str) -> str:
+        variable = self._module.variable(f"%{name}", "Input", type)
+        self._module.decorate(variable, "BuiltIn", name)
+        return self._module.compute("Load", type, variable)
+
+    def _shuffle(self, type: str, args: list[str]) -> str:
+        module = self._module
+        module.require("GroupNonUniformShuffle")
+        if self._features.reconvergence:
+            module.extend("SPV_KHR_subgroup_uniform_control_flow")
+            module.state("modes", "ExecutionMode", _MAIN, "SubgroupUniformControlFlowKHR")
+        return module.compute("GroupNonUniformShuffle", type, module.constant(SUBGROUP), *args)

@@ -1,0 +1,63 @@
+"""What generated code may use beyond `Properties`, and the targets that need no device."""
+
+from __future__ import annotations
+
+import attrs
+
+from ext import dtypes
+from ext.compiler import Properties
+from ext.dtypes import DType
+
+
+@attrs.frozen(kw_only=True)
+class Features:
+    """The defaults are what every Vulkan 1.2 device has. Widths are in bits."""
+
+    #: The integers under 32 bits that memory can hold. The others are packed into words.
+    narrow_widths: tuple[int, ...] = ()
+    #: The floats for which the driver can be told to keep NaN, infinity and the sign of zero.
+    preserved_widths: tuple[int, ...] = ()
+    #: The floats with an atomic addition, in both buffers and shared memory.
+    atomic_add_widths: tuple[int, ...] = ()
+    #: The floats that share float16's modes, if it can round to even and keep subnormals; else empty.
+    half_mode_widths: tuple[int, ...] = ()
+    #: Whether the driver can be told to bring a subgroup together again after a branch.
+    reconvergence: bool = False
+    #: Whether float32 division and square roots are correctly rounded. Vulkan allows them a few ulp.
+    exact_division: bool = False
+    max_push_bytes: int = 128
+    max_uniform_bytes: int = 16384
+
+
+def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:
+    """The dtypes of a device with or without these. Lowering handles a float64's bits as an int64."""
+    lacking = set() if int64 else {dtypes.int64, dtypes.uint64}
+    if not (int64 and float64):
+        lacking |= {dtypes.float64, dtypes.complex128}
+    return frozenset(dtypes.ALL) - lacking
+
+
+TARGETS = {
+    "desktop": (
+        Properties(subgroup_size=32, compute_units=32, max_buffers=31, max_buffer_bytes=1 << 31),
+        Features(
+            narrow_widths=(8, 16),
+            preserved_widths=(16, 32, 64),
+            atomic_add_widths=(32,),
+            half_mode_widths=(16,),
+            reconvergence=True,
+        ),
+    ),
+    "baseline": (
+        Properties(
+            dtypes=dtypes_with(int64=False, float64=False),
+            group_size=128,
+            max_group_size=128,
+            max_shared_bytes=16384,
+            max_buffers=8,
+            max_buffer_bytes=1 << 27,
+            atomics_64=False,
+        ),
+        Features(),
+    ),
+}

@@ -1,0 +1,184 @@
+"""A kernel's memory in SPIR-V: its variables, and the reads, writes, atomics and barriers on them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ext import dtypes
+from ext.compiler import Kernel, Node, opcodes, walk
+from ext.compiler.ir import Block
+from ext.dtypes import DType, uint32
+from ext_backend_vulkan.features import Features
+from ext_backend_vulkan.spirv import Module
+
+DEVICE, WORKGROUP, SUBGROUP = 1, 2, 3  # scopes
+_RELAXED, _ACQUIRE_RELEASE, _BUFFER_MEMORY, _SHARED_MEMORY = 0, 0x8, 0x40, 0x100  # memory semantics
+
+_CLASSES = {"buffer": "StorageBuffer", "shared": "Workgroup", "local": "Function"}
+_ATOMICS = {
+    "add": "IAdd",
+    "and": "And",
+    "or": "Or",
+    "xor": "Xor",
+    "exchange": "Exchange",
+    "compare_exchange": "CompareExchange",
+}
+
+
+class Storage:
+    """Buffer `i` is binding `i` of set 0.
+
+    Pointers cannot be cast, so a buffer has one variable for each type that it is accessed as. An array cannot
+    have several, so one whose floats are exchanged as bits holds integers.
+    """
+
+    def __init__(self, module: Module, kernel: Kernel, features: Features) -> None:
+        self._module = module
+        self._features = features
+        self._bindings = {buffer: binding for binding, buffer in enumerate(kernel.buffers)}
+        self._arrays = {array: f"%{array.op}{number}" for number, array in enumerate(kernel.arrays)}
+        self._views: dict[Node, dict[str, None]] = defaultdict(dict)
+        atomics = [node for node in walk(kernel.body) if node.op == "atomic"]
+        self._as_bits = {node.args[0] for node in atomics if not node.dtype.is_float}
+        self._across_barriers = _written_across_barriers(kernel)
+        self._coherent = self._across_barriers | {node.args[0] for node in atomics}
+
+    def access(self, node: Node, offset: str, values: list[str]) -> str | None:
+        """Emit a memory instruction whose mask lowering has removed, and return its result."""
+        module, memory, index = self._module, node.args[0], node.args[1].dtype
+        value = node.args[3] if values else node
+        if node.op == "atomic":
+            return self._atomic(node, self._element(memory, offset, value.dtype), values)
+        if node.op in ("read_words", "write_words"):
+            position = self._divide(offset, index, 4 * value.width // memory.dtype.itemsize)
+            held, pointer = uint32, self._element(memory, position, uint32, value.width)
+        elif self._is_packed(memory):
+            return self._packed(memory, offset, index, values)
+        else:
+            held = self._held(memory)
+            pointer = self._element(memory, offset, held)
+        if values:
+            module.do("Store", pointer, self._convert(values[0], value.dtype, held))
+            return None
+        return self._convert(module.compute("Load", module.type(held, value.width), pointer), held, node.dtype)
+
+    def barrier(self) -> None:
+        """Emit a barrier. Ordering buffers too is slow, so it is asked for only where it can matter."""
+        semantics = _ACQUIRE_RELEASE | _SHARED_MEMORY | (_BUFFER_MEMORY if self._across_barriers else 0)
+        self._module.do("ControlBarrier", *map(self._module.constant, (WORKGROUP, WORKGROUP, semantics)))
+
+    def finish(self) -> None:
+        """Decorate the buffers' variables, now that all are known."""
+        for buffer, variables in self._views.items():
+            for variable in variables:
+                self._module.decorate(variable, "DescriptorSet", 0)
+                self._module.decorate(variable, "Binding", self._bindings[buffer])
+                written = buffer.attr == "write"
+                self._module.decorate(variable, "Aliased" if written and len(variables) > 1 else "Restrict")
+                if not written:
+                    self._module.decorate(variable, "NonWritable")
+                elif buffer in self._coherent or self._is_packed(buffer):
+                    self._module.decorate(variable, "Coherent")
+
+    def _is_packed(self, memory: Node) -> bool:
+        return memory.dtype.bits < 32 and memory.dtype.bits not in self._features.narrow_widths
+
+    def _held(self, memory: Node) -> DType:
+        if memory.dtype.is_float and memory.op != "buffer" and memory in self._as_bits:
+            return dtypes.integer(memory.dtype.bits, signed=False)
+        return memory.dtype
+
+    def _convert(self, value: str, source: DType, target: DType) -> str:
+        if source.is_float != target.is_float:
+            return self._module.compute("Bitcast", self._module.type(target), value)
+        if source.bits == target.bits:
+            return value
+        op = "SConvert" if source.category == "int" and source.bits < target.bits else "UConvert"
+        return self._module.compute(op, self._module.type(target), value)
+
+    def _divide(self, offset: str, index: DType, divisor: int) -> str:
+        if divisor == 1:
+            return offset
+        shift = self._module.constant(divisor.bit_length() - 1)
+        return self._module.compute("ShiftRightLogical", self._module.type(index), offset, shift)
+
+    def _element(self, memory: Node, position: str, dtype: DType, width: int = 1) -> str:
+        """A pointer to one element of the memory, seen as an array of this type."""
+        module, storage = self._module, _CLASSES[memory.op]
+        type = module.type(dtype, width)
+        if memory.op != "buffer":
+            length = -(-memory.attr * memory.dtype.itemsize // dtype.itemsize)
+            array = module.declare(f"{type}_times_{length}", "TypeArray", type, module.constant(length))
+            variable = module.variable(self._arrays[memory], storage, array)
+            return module.compute("AccessChain", module.pointer(storage, type), variable, position)
+        if dtype.bits < 32:
+            module.require(f"StorageBuffer{dtype.bits}BitAccess")
+        array = module.declare(f"{type}_array", "TypeRuntimeArray", type)
+        module.decorate(array, "ArrayStride", dtype.itemsize * width)
+        block = module.declare(f"{type}_block", "TypeStruct", array)
+        module.decorate(block, "Block")
+        module.state("decorations", "MemberDecorate", block, 0, "Offset", 0)
+        variable = module.variable(f"%b{self._bindings[memory]}_{type[1:]}", storage, block)
+        self._views[memory][variable] = None
+        pointer = module.pointer(storage, type)
+        return module.compute("AccessChain", pointer, variable, module.constant(0), position)
+
+    def _atomic(self, node: Node, pointer: str, values: list[str]) -> str:
+        module, dtype = self._module, node.dtype
+        if dtype.is_float:
+            module.extend("SPV_EXT_shader_atomic_float_add")
+            module.require(f"AtomicFloat{dtype.bits}AddEXT")
+            op = "FAddEXT"
+        else:
+            if dtype.bits == 64:
+                module.require("Int64Atomics")
+            op = _ATOMICS.get(node.attr) or ("S" if dtype.category == "int" else "U") + node.attr.title()
+        return self._update(op, node.args[0], module.type(dtype), pointer, *values)
+
+    def _update(self, op: str, memory: Node, type: str, pointer: str, *values: str) -> str:
+        scope = self._module.constant(DEVICE if memory.op == "buffer" else WORKGROUP)
+        # A compare-exchange has a second value, and a second ordering for when it fails.
+        orderings = [self._module.constant(_RELAXED)] * len(values)
+        return self._module.compute(f"Atomic{op}", type, pointer, scope, *orderings, *values)
+
+    def _packed(self, memory: Node, offset: str, index: DType, values: list[str]) -> str | None:
+        """Access a narrow element as a field of a word, whose other fields other threads may be writing."""
+        module, bits = self._module, memory.dtype.bits
+        word = module.type(uint32)
+        pointer = self._element(memory, self._divide(offset, index, 32 // bits), uint32)
+        start = module.compute("IMul", word, self._convert(offset, index, uint32), module.constant(bits))
+        field = (module.compute("BitwiseAnd", word, start, module.constant(31)), module.constant(bits))
+        if not values:
+            op = "BitFieldSExtract" if memory.dtype.category == "int" else "BitFieldUExtract"
+            return module.compute(op, word, module.compute("Load", word, pointer), *field)
+        if memory.op == "local":
+            old = module.compute("Load", word, pointer)
+            module.do("Store", pointer, module.compute("BitFieldInsert", word, old, values[0], *field))
+            return None
+        for op, others in (("And", -1), ("Or", 0)):
+            operand = module.compute("BitFieldInsert", word, module.constant(others), values[0], *field)
+            self._update(op, memory, word, pointer, operand)
+        return None
+
+
+def _written_across_barriers(kernel: Kernel) -> set[Node]:
+    """The writable buffers that may be accessed on both sides of a barrier."""
+    seen: set[Node] = set()
+    before: set[Node] = set()
+    across: set[Node] = set()
+
+    def scan(block: Block) -> None:
+        for node in block:
+            if node.op == "barrier":
+                before.update(seen)
+            elif node.args and node.args[0].op in opcodes.MEMORIES:
+                seen.add(node.args[0])
+                if node.args[0] in before:
+                    across.add(node.args[0])
+            for inner in node.blocks:
+                scan(inner)
+            if node.op == "loop" and any(each.op == "barrier" for each in walk(node.blocks[0])):
+                across.update(arg for each in walk(node.blocks[0]) for arg in each.args[:1])
+
+    scan(kernel.body)
+    return {buffer for buffer in kernel.buffers if buffer.attr == "write" and buffer in across}

@@ -1,0 +1,295 @@
+"""What is particular to the vulkan backend: its modules, its memory, its stream and its refusals."""
+
+from __future__ import annotations
+
+import gc
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import pytest
+
+import ext
+from ext import lang as kl
+from ext.backend.plugins import registry
+from ext.errors import BackendUnavailable, DeviceError, OutOfMemory, ResourceLimit
+from ext.lang import ahead
+from ext.lang.launching import Grid
+from ext_backend_vulkan import adapter, discovery, stream
+from ext_backend_vulkan.compiler import SpirvCompiler
+from ext_backend_vulkan.driver import lib, vk
+from ext_backend_vulkan.engine import VulkanEngine
+from ext_backend_vulkan.memory import Block
+
+TARGETS = registry.backend("vulkan").targets()
+
+
+@pytest.fixture
+def device(monkeypatch: pytest.MonkeyPatch) -> Iterator[Any]:
+    """A device with an engine of its own, so that tensors of other tests outlive this one."""
+    chosen = discovery.usable_adapters()[0]
+    opened = ext.Device("vulkan", 0, registry.probe("vulkan")[0], VulkanEngine(chosen))
+    yield opened
+    monkeypatch.undo()
+    opened.engine.close()
+
+
+def blank(shape: Any, dtype: ext.DType = ext.float32) -> ext.DispatchTensor:
+    return ext.empty(shape, dtype=dtype, device="meta")
+
+
+def specialised(compiler: Any, kernel: Any, *args: Any) -> Any:
+    return ahead.specialised(kernel, args, Grid((4,), (64,)), compiler.properties)
+
+
+def python(code: str, **variables: str) -> str:
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+@kl.kernel
+def _everything(x: kl.In, flags: kl.InOut, out: kl.InOut, totals: kl.InOut, turns: int) -> None:
+    i = kl.global_id()
+    piece = kl.load(x, i * 8, -np.inf, width=8)
+    own, cells = kl.local(4, ext.int8), kl.shared(2, ext.float32)
+    for turn in range(turns):
+        own[turn] = kl.clz(i) + kl.popcount(turn)
+        if flags[turn]:
+            break
+        piece = kl.sqrt(piece) / kl.exp(piece)
+    kl.atomic_max(cells, 0, kl.where(kl.isnan(piece[0]), np.nan, -0.0))
+    kl.atomic_add(cells, 0, 1e-40)
+    kl.store(out, i * 8, piece + kl.group_sum(max(piece)))
+    flags[i] = own[i & 3] < 0
+    kl.atomic_add(totals, 0, cells[0])
+
+
+@kl.kernel
+def _count(totals: kl.InOut) -> None:
+    kl.atomic_add(totals, 0, 1.0)
+
+
+@kl.kernel
+def _weigh(out: kl.InOut, weights: tuple[int, ...]) -> None:
+    out[kl.global_id()] += sum(weight * (k + 1) for k, weight in enumerate(weights))
+
+
+def _examples(compiler: Any) -> list[Any]:
+    halves = blank(4096, ext.float16)
+    return [
+        specialised(compiler, _everything, halves, blank(9, ext.bool), halves, blank(2), 3),
+        specialised(compiler, _count, blank(2)),
+        specialised(compiler, _weigh, blank(9, ext.int32), [1] * 70),
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_listing_assembles_to_the_module_which_is_valid(target: str, tmp_path: Path) -> None:
+    compiler, path = TARGETS[target](), tmp_path / "module.spv"
+    for kernel in _examples(compiler):
+        command = ["spirv-as", "--target-env", "vulkan1.2", "-o", str(path), "-"]
+        subprocess.run(command, input=compiler.source(kernel), text=True, check=True)
+        assert path.read_bytes()[12:] == compiler.compile(kernel)[12:]  # past the generator's number
+        subprocess.run(["spirv-val", "--target-env", "vulkan1.2", path], check=True)
+
+
+def test_a_module_asks_only_for_what_its_target_has() -> None:
+    def capabilities(compiler: Any) -> set[str]:
+        lines = (line.split() for kernel in _examples(compiler) for line in compiler.source(kernel).split("\n"))
+        return {words[1] for words in lines if words[:1] == ["OpCapability"]}
+
+    assert capabilities(TARGETS["baseline"]()) == {"Shader"}
+    assert capabilities(TARGETS["desktop"]()) >= {
+        "AtomicFloat32AddEXT",
+        "GroupNonUniformShuffle",
+        "RoundingModeRTE",
+        "SignedZeroInfNanPreserve",
+        "StorageBuffer8BitAccess",
+    }
+
+
+@kl.kernel
+def _normalise(x: kl.In, out: kl.InOut, read_back: kl.Const[bool]) -> None:
+    piece = kl.load(x, kl.global_id() * 4, width=4)
+    if read_back:
+        out[kl.global_id()] = 1
+    kl.store(out, kl.global_id() * 4, piece * kl.group_sum(sum(piece)))
+
+
+def test_aligned_vectors_move_as_sixteen_bytes_and_buffers_stay_cached_unless_a_barrier_orders_them() -> None:
+    compiler = TARGETS["desktop"]()
+    plain, ordered = (
+        compiler.source(specialised(compiler, _normalise, blank(1024), blank(1024), flag)) for flag in (False, True)
+    )
+    assert "OpLoad %i32x4" in plain and "Coherent" not in plain and "Aliased" not in plain
+    assert "%b1_f32 Coherent" in ordered and "%b1_i32x4 Aliased" in ordered
+
+
+def test_parameters_are_pushed_where_they_fit_and_refused_beyond_a_uniform_buffer() -> None:
+    compiler: Any = TARGETS["baseline"]()
+    few, many = (specialised(compiler, _weigh, blank(9, ext.int32), [1] * count) for count in (2, 70))
+    assert (compiler.transfer(few), compiler.transfer(many)) == ("immediate", "uniform")
+    assert "PushConstant" in compiler.source(few) and "PushConstant" not in compiler.source(many)
+    small = SpirvCompiler(compiler.properties, attrs.evolve(compiler.features, max_uniform_bytes=256))
+    with pytest.raises(ResourceLimit, match=f"{many.parameters.size} bytes of parameters.* 256"):
+        small.check(many)
+
+
+def test_each_launch_keeps_its_own_uniform_parameters(device: Any) -> None:
+    out = ext.zeros(3, dtype=ext.int32, device=device)
+    for step in range(700):  # more than all the batches hold
+        _weigh.launch(out, [step] * 70, threads=3)
+    assert out.numpy().tolist() == [sum(range(700)) * sum(range(71))] * 3
+
+
+def test_a_corrected_quotient_or_root_keeps_zeros_infinities_and_nan(device: Any) -> None:
+    compiler = device.engine.compiler
+    compiler.features = attrs.evolve(compiler.features, exact_division=False)
+    a, b = np.meshgrid(*[np.array([0, -0.0, 1, 4, -16, 2.0**100, np.inf, -np.inf, np.nan], np.float32)] * 2)
+    x, y = (ext.asarray(each, device=device) for each in (a, b))
+    with np.errstate(all="ignore"):
+        for found, expected in (((x / y).numpy(), a / b), (ext.sqrt(x).numpy(), np.sqrt(a))):
+            np.testing.assert_array_equal(found, expected)
+            assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_transfers_larger_than_staging_cross_in_chunks_at_any_offset(device: Any) -> None:
+    data = np.random.default_rng(0).integers(0, 256, 5 * stream.STAGING_BYTES + 3, np.uint8)
+    buffer = device.engine.allocate(data.size)
+    device.engine.write(buffer, data)
+    assert np.array_equal(device.engine.read(buffer, 5, data.size - 6), data[5:-1])
+
+
+def test_many_buffers_share_few_allocations_which_trim_frees(device: Any) -> None:
+    engine = device.engine
+    blocks = engine._memory.blocks
+    before = len(blocks)
+    buffers = [engine.allocate(size) for size in range(0, 10_000, 2)]
+    assert len(blocks) == before + 1
+    del buffers
+    engine.trim()
+    assert len(blocks) == before
+
+
+def test_free_stretches_never_overlap_and_join_up_again() -> None:
+    rng, block = np.random.default_rng(0), Block(0, None, 1000, 0)
+    held: list[tuple[int, int]] = []
+    for size in rng.integers(1, 90, 2000).tolist():
+        if (start := block.take(size)) is not None:
+            held.append((start, start + size))
+        if held and rng.random() < 0.45:
+            block.give_back(*held.pop(rng.integers(len(held))))
+        edges = [edge for stretch in sorted(held + block.gaps) for edge in stretch]
+        assert [0, *edges[1::2]] == [*edges[::2], 1000]
+    for stretch in held:
+        block.give_back(*stretch)
+    assert block.gaps == [(0, 1000)]
+
+
+def test_the_limit_on_allocations_is_out_of_memory_and_freed_ones_count_no_more(device: Any) -> None:
+    memory = device.engine._memory
+    memory._max_blocks = len(memory.blocks) + 1
+    held = ext.empty(10 << 20, device=device)
+    with pytest.raises(OutOfMemory):
+        ext.empty(20 << 20, device=device)
+    del held
+    ext.empty(20 << 20, device=device)
+
+
+def test_a_dropped_pipeline_and_block_last_until_queued_work_is_done(device: Any) -> None:
+    engine = device.engine
+    total = ext.sum(ext.ones(10 << 20, dtype=ext.int32, device=device)[:100])
+    blocks = len(engine._memory.blocks)
+    engine.cache.clear()
+    device._plans.clear()
+    gc.collect()
+    engine._collect()
+    engine._pool.trim()
+    assert engine._pipelines.alive and len(engine._memory.blocks) == blocks
+    assert total.item() == 100
+    assert not engine._pipelines.alive and len(engine._memory.blocks) == blocks - 1
+
+
+def test_a_lost_device_keeps_raising_and_can_be_closed(device: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    class Losing:
+        def __getattr__(self, name: str) -> Any:
+            return (lambda *args: vk.VK_ERROR_DEVICE_LOST) if name == "vkQueueSubmit" else getattr(lib, name)
+
+    x = ext.ones(3, device=device)
+    with monkeypatch.context() as patch, pytest.raises(DeviceError, match=r"DEVICE_LOST.*open it again"):
+        patch.setattr(stream, "lib", Losing())
+        device.synchronize()
+    for use in (x.numpy, lambda: x + x):
+        with pytest.raises(DeviceError, match="DEVICE_LOST"):
+            use()
+
+
+def test_a_closed_engine_refuses_work_and_its_buffers_may_die_later(device: Any) -> None:
+    engine = device.engine
+    buffer = engine.allocate(8)
+    engine.close()
+    for use in (engine.synchronize, lambda: engine.allocate(1 << 20), lambda: engine.read(buffer, 0, 8)):
+        with pytest.raises((BackendUnavailable, DeviceError), match="closed"):
+            use()
+
+
+def test_matrix_shapes_are_reported_without_layouts(device: Any) -> None:
+    shapes = device.properties.matrix
+    assert any((each.input, each.accumulator) == (ext.float16, ext.float32) for each in shapes)
+    assert all(each.a_layout is each.b_layout is each.c_layout is None for each in shapes)
+
+
+def test_a_device_without_a_required_feature_is_refused_with_the_remedy(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(adapter, "extension_names", lambda *args: frozenset())
+    with pytest.raises(BackendUnavailable, match="lacks VK_KHR_push_descriptor; update its driver"):
+        discovery.usable_adapters.__wrapped__()
+
+
+def test_a_driver_that_cuts_loops_short_is_refused(monkeypatch: pytest.MonkeyPatch) -> None:
+    launch = VulkanEngine.launch
+
+    def cut_short(engine: VulkanEngine, record: Any) -> None:
+        launch(engine, record._replace(parameters=np.array([65535, 1], np.int32).tobytes()))
+
+    monkeypatch.setattr(VulkanEngine, "launch", cut_short)
+    suspect = adapter.Adapter(discovery.usable_adapters()[0].handle)
+    suspect.software = True
+    monkeypatch.setattr(discovery, "Adapter", lambda handle: suspect)
+    with pytest.raises(BackendUnavailable, match=r"after 65535.*newer Mesa"):
+        discovery.usable_adapters.__wrapped__()
+    monkeypatch.setattr(discovery, "usable_adapters", lambda: (suspect,))
+    with pytest.raises(BackendUnavailable, match="after 65535"):
+        discovery.start(0)
+
+
+_OPEN = "import ext\ntry: ext.device('vulkan')\nexcept ext.errors.BackendUnavailable as error: print(error)"
+
+
+def test_a_missing_driver_or_loader_is_named_with_the_remedy(tmp_path: Path) -> None:
+    nothing = str(tmp_path / "none.json")
+    assert "install your GPU's Vulkan driver" in python(_OPEN, VK_DRIVER_FILES=nothing, VK_ICD_FILENAMES=nothing)
+    (tmp_path / "vulkan.py").write_text("raise OSError('Cannot find Vulkan SDK version')")
+    assert "libvulkan1" in python(f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{_OPEN}")
+
+
+def test_the_plugin_and_its_targets_load_no_driver() -> None:
+    code = (
+        "import sys, ext_backend_vulkan as plugin\n"
+        "print([name for name in sys.modules if name.startswith(('vulkan', 'ext_backend_v'))])\n"
+        "[make() for make in plugin.VulkanBackend().targets().values()]\n"
+        "print('vulkan' in sys.modules)"
+    )
+    assert python(code) == "['ext_backend_vulkan']\nFalse\n"
+
+
+def test_exit_is_silent_with_work_still_queued() -> None:
+    code = "import ext\nx = ext.ones(1 << 22, device='vulkan')\nfor _ in range(20): x = ext.sin(x)"
+    assert python(code, NODEVICE_SELECT="1") == ""

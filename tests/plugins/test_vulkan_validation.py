@@ -1,0 +1,123 @@
+"""The vulkan backend under Khronos's validators.
+
+On lavapipe ill-typed SPIR-V runs, and a missing barrier changes nothing, so right answers prove too little.
+The layer is chosen when the process first starts Vulkan, so each test runs this file as a program.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import ext
+from ext import testing
+from ext_backend_vulkan import emitter, stream
+from ext_backend_vulkan.adapter import Adapter
+
+LAYER = {
+    "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+    "VK_LAYER_ENABLES": os.pathsep.join(
+        [
+            "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
+            "VALIDATION_CHECK_ENABLE_SYNCHRONIZATION_VALIDATION_QUEUE_SUBMIT",
+        ]
+    ),
+    # The layer remembers the modules that it has passed, and the driver looks for a display without this.
+    "VK_LAYER_DISABLES": "VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT",
+    "NODEVICE_SELECT": "1",
+}
+
+
+def validated(folder: Path, variant: str, *words: str) -> str:
+    """All that is printed by the cases whose names have one of `words`. Their modules go into `folder`."""
+    done = subprocess.run(
+        [sys.executable, __file__, str(folder), variant, *words],
+        env=os.environ | LAYER | {"EXT_CACHE_BYTES": "0"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def objections(folder: Path) -> list[str]:
+    """What spirv-val says of the modules in a folder."""
+    modules = sorted(folder.glob("*.spv"))
+    assert modules
+    command = ["spirv-val", "--target-env", "vulkan1.2"]
+    runs = (subprocess.run([*command, path], capture_output=True, text=True, check=False) for path in modules)
+    return [f"{run.args[-1]}: {run.stderr}" for run in runs if run.returncode or run.stderr]
+
+
+def test_the_whole_suite_draws_no_message_from_the_layer_or_from_spirv_val(tmp_path: Path) -> None:
+    assert validated(tmp_path, "as it is", "") == ""
+    assert objections(tmp_path) == []
+
+
+def test_a_device_with_no_optional_feature_is_asked_for_none(tmp_path: Path) -> None:
+    cases = ("strided_views", "lane_by_lane", "atomics", "shared_memory_in_a_loop", "subgroup_op", "lacks")
+    assert validated(tmp_path, "no features", *cases) == ""
+    assert objections(tmp_path) == []
+
+
+def test_a_required_subgroup_size_is_asked_for_correctly(tmp_path: Path) -> None:
+    assert validated(tmp_path, "required size", "subgroup_op", "the_largest_group") == ""
+
+
+@pytest.mark.parametrize("fault", ["no barriers", "no barriers between batches"])
+def test_the_layer_reports_a_missing_barrier(tmp_path: Path, fault: str) -> None:
+    assert "SYNC-HAZARD" in validated(tmp_path, fault, "one_buffer_can_be_passed_twice")
+
+
+def test_both_validators_report_an_ill_typed_instruction(tmp_path: Path) -> None:
+    assert "FAdd" in validated(tmp_path, "ill-typed")
+    assert any("FAdd" in text for text in objections(tmp_path))
+
+
+def _alter(variant: str) -> None:
+    patch = pytest.MonkeyPatch()
+    if variant == "no features":
+        patch.setattr(Adapter, "has", lambda self, *features: False)
+        patch.setattr(Adapter, "_subgroup_size", 1)
+    elif variant == "required size":
+        patch.setattr(Adapter, "required_subgroup_size", property(lambda self: self._subgroup_size))
+    elif variant == "no barriers between batches":
+        patch.setattr(stream, "_BATCH_COMMANDS", 1)
+        patch.setattr(stream, "_BATCHES", 16)
+
+
+def _main(folder: str, variant: str, *words: str) -> None:
+    _alter(variant)
+    device = ext.device("vulkan")
+    engine: Any = device.engine
+    load = engine.load
+
+    def keep(kernel: Any, code: bytes) -> Any:
+        Path(folder, f"{hashlib.sha256(code).hexdigest()[:16]}.spv").write_bytes(code)
+        return load(kernel, code)
+
+    engine.load = keep
+    if variant.startswith("no barriers"):
+        engine._stream._barrier = lambda *args: None
+    if variant == "ill-typed":
+        emitter._INSTRUCTIONS["add"] = ("FAdd",) * 4
+        with suppress(ext.errors.CompileError):
+            ext.asarray([1, 2], dtype=ext.int32, device=device) + 1
+    for case in testing.cases():
+        if any(word in case.name for word in words):
+            status, detail = case.run(device)
+            if status == "failed":
+                print(case.name, detail)
+    device.close()  # the layer now reports every object that is left
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
