@@ -288,3 +288,29 @@ def test_a_bad_setting_is_named(name: str, value: str, monkeypatch: pytest.Monke
     monkeypatch.setenv(name, value)
     with pytest.raises(InvalidArgument, match=f"{name} is '{value}'"):
         backend.CpuBackend().open(0)
+
+
+@pytest.mark.parametrize("threads", ["1", "6"])
+def test_tiled_products_match_numpy_and_leave_its_threads_as_they_were(threads: str) -> None:
+    run_python(
+        """
+        import itertools, threadpoolctl
+        rng, before = np.random.default_rng(0), threadpoolctl.threadpool_info()
+        layouts = [
+            lambda x, put: put(x),
+            lambda x, put: put(x.mT.copy()).mT,
+            lambda x, put: put(np.concatenate([x, x], -1))[..., : x.shape[-1]],
+            lambda x, put: put(x.repeat(2, -1))[..., ::2],
+            lambda x, put: put(x[..., ::-1, :].copy())[..., ::-1, :],
+        ]
+        sizes = [(150, 90, 131), (1, 2000, 900), (900, 2000, 1), (1, 600_000, 1), (999, 1, 999), (2, 99_999, 9)]
+        cases = [((), size) for size in sizes] + [((2, 2), (70, 80, 90)), ((30,), (1, 150, 150))]
+        for (batch, (m, k, n)), dtype in zip(cases, itertools.cycle("fDdF")):
+            a, b = (rng.integers(-2, 3, (*batch, *shape)).astype(dtype) for shape in ((m, k), (k, n)))
+            lefts, rights = ([f(x, lambda y: ext.asarray(y, device="cpu")) for f in layouts] for x in (a, b))
+            expected = a @ b
+            assert all(np.array_equal((x @ y).numpy(), expected) for x in lefts for y in rights)
+        assert threadpoolctl.threadpool_info() == before
+        """,
+        EXT_NUM_THREADS=threads,
+    )

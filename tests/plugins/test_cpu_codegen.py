@@ -50,9 +50,7 @@ def assembly(target: str, monkeypatch: pytest.MonkeyPatch, run: Callable[[ext.De
     """The machine code, for a target, of the one kernel that `run` launches."""
     device = ext.device("cpu")
     kernels, load = [], device.engine.load
-    monkeypatch.setattr(
-        device.engine, "load", lambda kernel, code: kernels.append(kernel) or load(kernel, code)
-    )
+    monkeypatch.setattr(device.engine, "load", lambda kernel, code: kernels.append(kernel) or load(kernel, code))
     device.engine.cache.clear()
     run(device)
     return str(backend.CpuBackend().targets()[target]().assembly(kernels[-1]))
@@ -104,9 +102,7 @@ def cooperative_kernel(seed: int) -> str:
     rng = random.Random(seed)
 
     def term() -> str:
-        return rng.choice(
-            ["p", "q", "t", "u", "n", "x[g, t]", "x[g, (t + u) % size]", "held[u % 3]", "held[q % 3]"]
-        )
+        return rng.choice(["p", "q", "t", "u", "n", "x[g, t]", "x[g, (t + u) % size]", "held[u % 3]", "held[q % 3]"])
 
     def suite(depth: int, in_loop: bool) -> list[str]:
         return ["    " + line for _ in range(rng.randint(1, 3)) for line in statement(depth, in_loop)]

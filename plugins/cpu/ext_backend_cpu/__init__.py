@@ -1,4 +1,4 @@
-"""The `cpu` backend: kernels compiled by LLVM, vectorised and run on all cores, and BLAS for matrix products."""
+"""The `cpu` backend: kernels vectorised through LLVM and run on all cores, and BLAS for matrix products."""
 
 from __future__ import annotations
 

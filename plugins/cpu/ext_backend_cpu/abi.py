@@ -4,8 +4,8 @@
     ext_whole(buffers, parameters)                          runs all of it, as thread 0
     ext_facts                                               a `Facts`
 
-`buffers` is a Python list of NumPy arrays, from which the code reads the addresses itself: asking NumPy for one
-costs more than a small launch does. If the kernel needs scratch memory, that is one more array at the end.
+`buffers` is a Python list of NumPy arrays, from which the code reads the addresses itself: asking NumPy for
+one costs more than a small launch does. Scratch memory, if the kernel needs any, is one more array at the end.
 """
 
 from __future__ import annotations

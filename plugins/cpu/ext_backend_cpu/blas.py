@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ext
-from ext.backend import Engine
+from ext_backend_cpu import openblas
+from ext_backend_cpu.engine import POOLED_BYTES, CpuEngine
 
 OP = "ext.primitives.matrix_product"
 
@@ -18,17 +19,22 @@ def register() -> None:
     ext.implements(OP, "cpu")(_matrix_product)
 
 
-def _matrix_product(a: NDArray[Any], b: NDArray[Any], engine: Engine) -> Any:
+def _matrix_product(a: NDArray[Any], b: NDArray[Any], engine: CpuEngine) -> Any:
     if a.dtype.char not in "fdFD":
         return NotImplemented
+    work = a.size * b.shape[-1]
+    nbytes = work // a.shape[-1] * a.itemsize
     shape = (*a.shape[:-1], b.shape[-1])
-    nbytes = a.size // a.shape[-1] * shape[-1] * a.itemsize
-    with np.errstate(all="ignore"):
-        return np.matmul(a, b, out=np.ndarray(shape, a.dtype, engine.allocate(nbytes)))
+    out = np.empty(shape, a.dtype) if nbytes < POOLED_BYTES else np.ndarray(shape, a.dtype, engine.allocate(nbytes))
+    library = openblas.find() if work > openblas.WORTH_A_THREAD else None
+    if not (library and library.multiply(a, b, out, engine)):
+        with np.errstate(all="ignore"):
+            np.matmul(a, b, out=out)
+    return out
 
 
 def through_float32(device: ext.Device, a: ext.DispatchTensor, b: ext.DispatchTensor) -> Any:
-    """The product of floats under 32 bits. It takes tensors, because kernels convert far faster than NumPy does."""
+    """The product of floats under 32 bits. It takes tensors: kernels convert far faster than NumPy does."""
     if not a.dtype.is_narrow_float:
         return NotImplemented
     return ext.astype(ext.matmul(_widened(a), _widened(b)), a.dtype)

@@ -1,4 +1,4 @@
-"""The engine: pooled host memory, loaded programs, and the choice between running alone and sharing a launch."""
+"""The engine: pooled host memory, loaded programs, and whether a launch is worth other threads."""
 
 from __future__ import annotations
 
@@ -92,9 +92,7 @@ class CpuEngine(HostEngine):
             host, target = toolchain.host(), NAMED[name]
             features = (feature[1:] for feature in target.features.split(","))
             if target.architecture != host.architecture or not all(map(host.has, features)):
-                raise BackendUnavailable(
-                    f"this processor cannot run code for EXT_CPU_TARGET={name}; unset it"
-                )
+                raise BackendUnavailable(f"this processor cannot run code for EXT_CPU_TARGET={name}; unset it")
         return cls(LlvmCompiler.named(name))
 
     def allocate(self, nbytes: int) -> Any:
@@ -122,9 +120,21 @@ class CpuEngine(HostEngine):
                 program.brief.put(parameters, False)
             return
         parts = min(grid[0] * group, self._threads * _PARTS_PER_THREAD)
-        (self._workers or self._start()).run(program.entry, buffers, parameters, parts)
+        self.workers().run(program.entry, buffers, parameters, parts)
         if brief is None and perf_counter() - start < _BRIEF_SECONDS:
             program.brief.put(parameters, True)
+
+    def workers(self) -> Workers:
+        """The thread pool, which starts when it is first needed."""
+        workers = self._workers
+        if workers is None:
+            # Starting takes the toolchain's lock, which a fork takes too, so it must not happen under ours.
+            started = Workers(self._threads)
+            with _lock:
+                workers = self._workers = self._workers or started
+            if workers is not started:
+                started.dismiss()
+        return workers
 
     def bytes_in_use(self) -> int:
         """Only pooled buffers are counted."""
@@ -148,15 +158,6 @@ class CpuEngine(HostEngine):
             return self.allocate(nbytes)
         except MemoryError as error:
             raise OutOfMemory(f"cpu cannot allocate {nbytes} bytes for local and shared arrays") from error
-
-    def _start(self) -> Workers:
-        # Starting takes the toolchain's lock, which a fork takes too, so it must not happen under ours.
-        started = Workers(self._threads)
-        with _lock:
-            workers = self._workers = self._workers or started
-        if workers is not started:
-            started.dismiss()
-        return workers
 
 
 _lock = threading.RLock()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from ext.cache import DiskCache
 from ext.errors import CompileError
 from ext_backend_cpu.targets import Target
 
@@ -112,10 +114,20 @@ class Image:
         with _lock:
             return int(self._engine.get_global_value_address(symbol))
 
-    def keep_forever(self) -> None:
-        """Never free the code, not even at exit."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-
     def __del__(self, lock: threading.RLock = _lock) -> None:
         with lock:
             self.__dict__.pop("_engine", None)
+
+
+@cache
+def resident(text: str) -> Image:
+    """A fixed module, through the disk cache. It is never freed, not even at exit: threads may be inside it."""
+    key = hashlib.sha256(repr((text, host(), triple(host()), VERSION)).encode()).hexdigest()
+    disk = DiskCache.from_environment()
+    code = disk.get(key)
+    if code is None:
+        code = object_code(text, host())
+        disk.put(key, code)
+    image = Image(code)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(image))
+    return image

@@ -15,8 +15,9 @@
   ptr,  ; 7 acquire(lock, wait)
   ptr,  ; 8 release(lock)
   i64,  ; 9 spins before a thread sleeps
-  [6 x i64],
-  [0 x %Seat]  ; 11
+  ptr,  ; 10 yield()
+  [5 x i64],
+  [0 x %Seat]  ; 12
 }
 %Seat = type {
   i64,  ; 0 tickets; -1 ends the thread
@@ -30,7 +31,7 @@
 DECLARE_PAUSE
 
 define internal ptr @seat(ptr %pool, i64 %number) nounwind {
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
+  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 12, i64 %number
   ret ptr %seat
 }
 
@@ -51,7 +52,8 @@ done:
   ret void
 }
 
-; Spin, then sleep, until a word is zero or is not.
+; Spin, then sleep, until a word is zero or is not. Now and then the spinning offers the core to others,
+; because it may be shared with the very thread that is awaited.
 define internal void @await(ptr %pool, ptr %seat, ptr %word, i1 %zero) nounwind {
 entry:
   %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
@@ -59,7 +61,7 @@ entry:
   %spins = load i64, ptr %spins.at
   br label %look
 look:
-  %turn = phi i64 [0, %entry], [%next, %spin], [0, %sleep]
+  %turn = phi i64 [0, %entry], [%next, %spin], [%next, %offer], [0, %sleep]
   %seen = load atomic i64, ptr %word acquire, align 8
   %seen.zero = icmp eq i64 %seen, 0
   %ready = icmp eq i1 %seen.zero, %zero
@@ -67,6 +69,13 @@ look:
 spin:
   PAUSE
   %next = add i64 %turn, 1
+  %beat = and i64 %next, 1023
+  %early = icmp ne i64 %beat, 0
+  br i1 %early, label %look, label %offer
+offer:
+  %yield.at = getelementptr %Pool, ptr %pool, i64 0, i32 10
+  %yield = load ptr, ptr %yield.at
+  call i32 %yield()
   %patient = icmp ult i64 %next, %spins
   br i1 %patient, label %look, label %announce
 announce:

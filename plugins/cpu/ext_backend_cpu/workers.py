@@ -1,20 +1,18 @@
 """Starts and drives the native threads of `workers.ll`.
 
-They are made, and sleep, through CPython's portable thread layer, but never take the GIL. So nothing that they
-touch may be freed, not even at exit.
+They are made, and sleep, through CPython's portable thread layer, but never take the GIL. So nothing that
+they touch may be freed, not even at exit.
 """
 
 from __future__ import annotations
 
 import ctypes
-import hashlib
+import sys
 import time
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_ulong, c_void_p, py_object
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ext.cache import DiskCache
 from ext_backend_cpu import toolchain
 
 # About 200 us, which bridges the Python between two ops. Waking a thread that sleeps takes tens of them.
@@ -27,7 +25,13 @@ _PAUSES = {
 
 
 class _Pool(ctypes.Structure):
-    _fields_ = (("job", c_int64 * 7), ("acquire", c_void_p), ("release", c_void_p), ("spins", c_int64))
+    _fields_ = (
+        ("job", c_int64 * 7),
+        ("acquire", c_void_p),
+        ("release", c_void_p),
+        ("spins", c_int64),
+        ("yield_", c_void_p),
+    )
 
 
 class _Seat(ctypes.Structure):
@@ -38,27 +42,20 @@ def _python(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-@cache
+def _system_yield() -> Any:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.SwitchToThread
+    return ctypes.CDLL(None).sched_yield
+
+
 def _image() -> toolchain.Image:
-    target = toolchain.host()
-    declaration, call = _PAUSES.get(target.architecture, ("", ""))
+    declaration, call = _PAUSES.get(toolchain.host().architecture, ("", ""))
     text = Path(__file__).with_suffix(".ll").read_text()
-    text = text.replace("\nDECLARE_PAUSE\n", f"\n{declaration}\n").replace("  PAUSE\n", f"  {call}\n")
-    key = hashlib.sha256(
-        repr((text, target, toolchain.triple(target), toolchain.VERSION)).encode()
-    ).hexdigest()
-    disk = DiskCache.from_environment()
-    code = disk.get(key)
-    if code is None:
-        code = toolchain.object_code(text, target)
-        disk.put(key, code)
-    image = toolchain.Image(code)
-    image.keep_forever()
-    return image
+    return toolchain.resident(text.replace("DECLARE_PAUSE", declaration).replace("PAUSE", call))
 
 
 class Workers:
-    """A team of `threads`, counting the one that launches. It is smaller if the system refuses to start some."""
+    """A team of `threads`, counting the one that launches. Fewer if the system refuses to start some."""
 
     def __init__(self, threads: int) -> None:
         image = _image()
@@ -76,7 +73,7 @@ class Workers:
         )
         pool.acquire = ctypes.cast(acquire, c_void_p)
         pool.release = ctypes.cast(_python("PyThread_release_lock", None, c_void_p), c_void_p)
-        pool.spins = _SPINS
+        pool.spins, pool.yield_ = _SPINS, ctypes.cast(_system_yield(), c_void_p)
 
         new_lock = _python("PyThread_allocate_lock", c_void_p)
         start = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)

@@ -1,4 +1,4 @@
-"""Reads, writes and atomics: one instruction for consecutive lanes, and gathers or lane loops for the rest."""
+"""Reads, writes and atomics: one instruction for consecutive lanes, gathers or lane loops for the rest."""
 
 from __future__ import annotations
 
@@ -66,9 +66,7 @@ class Accesses:
             return f.either(mask.full, lambda: self._read(place, None), lambda: zeros)
         if place.stride == 0:
             lanes = mask.lanes()
-            return f.either(
-                f.any(lanes), lambda: f.select(lanes, self._read(place, None), zeros), lambda: zeros
-            )
+            return f.either(f.any(lanes), lambda: f.select(lanes, self._read(place, None), zeros), lambda: zeros)
         return self._masked(place, mask, lambda lanes: self._read(place, lanes))
 
     def write(self, place: Place, mask: Mask, value: Value) -> None:
@@ -146,9 +144,7 @@ class Accesses:
         if mask is None and stride in (0, 1):
             f.store(value if stride else f.lane(value, type.lanes - 1), self._first(place))
         elif stride and self._spreads(place):
-            span = (
-                f.shuffle(value, (k // stride for k in range(type.lanes * stride))) if stride > 1 else value
-            )
+            span = f.shuffle(value, (k // stride for k in range(type.lanes * stride))) if stride > 1 else value
             operands = (span, self._first(place), _alignment(type), self._spread(mask, place))
             f.call(VOID, f"llvm.masked.store.{span.type.mangled}.p0", *operands)
         elif mask is None or (stride != 0 and self._target.gathers(type.bits)):
@@ -192,7 +188,7 @@ class Accesses:
         return lambda lane: f.offset(place.memory, place.type, f.load(index, f.offset(offsets, index, lane)))
 
     def _spill(self, vector: Value, number: int) -> Value:
-        """A vector in memory, where a loop can index it. All accesses share the slots, to keep the stack small."""
+        """A vector in memory, where a loop can index it. Accesses share the slots, to save stack."""
         if (vector.type, number) not in self._spills:
             self._spills[vector.type, number] = self._f.slot(vector.type)
         self._f.store(vector, self._spills[vector.type, number])

@@ -36,7 +36,7 @@ def lanewise(f: Function, node: Node, args: list[Value]) -> Value:
     """One of `opcodes.LANEWISE`, as lowering leaves them."""
     op, source, first = node.op, node.args[0].dtype, args[0]
     if op == "udiv" and first.type.lanes > 1 and source.bits == 32 and node.args[1].op != "const":
-        # No processor divides vectors of integers, and a double holds this quotient closely enough to truncate.
+        # Neither x86 nor NEON divides integer vectors. A double's quotient is close enough to truncate.
         a, b = (f.convert("uitofp", arg, _DOUBLE) for arg in args)
         return f.convert("fptoui", f.binary("fdiv", a, b), I32)
     if op in _BINARY[source.category]:

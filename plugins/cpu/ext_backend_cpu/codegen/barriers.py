@@ -1,7 +1,7 @@
 """Barriers between the gangs of a group, which take turns on one core.
 
-A gang runs until it meets a barrier, and then gives way to the next. When all have come that far, each in turn
-resumes there. What a gang needs after a barrier lives in the group's frame instead of in registers.
+A gang runs until it meets a barrier, and then gives way to the next. When all have come that far, each in
+turn resumes there. What a gang needs after a barrier lives in the group's frame instead of in registers.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class Turns:
 
     @contextmanager
     def loop(self) -> Iterator[None]:
-        """Run the context's code for each gang. It first computes what every turn needs, then calls `begin`."""
+        """Run the context's code for each gang. It computes what every turn needs, then calls `begin`."""
         f, zero = self._f, constant(I32, 0)
         if self.gangs == 1:
             yield

@@ -190,7 +190,7 @@ class Gang:
 
     def _barrier(self) -> None:
         self._turns.barrier()
-        # Every thread reaches a barrier, so none has left a loop yet, whatever the last gang's lanes did later.
+        # Every thread reaches a barrier, so none has left a loop yet; the slots are those of another gang.
         for loop in self._loops:
             if loop.live:
                 self._f.store(self._start.mask or self._f.splat(TRUE, self._strides.gang), loop.live)
@@ -240,9 +240,7 @@ class Gang:
         f, (condition, a, b) = self._f, node.args
         yes, no = self._vector(a), self._vector(b)
         if condition in self._full and a.op == "read":  # a load with a default: LLVM merges the two branches
-            return f.either(
-                self._full[condition], lambda: yes, lambda: f.select(self._held(condition), yes, no)
-            )
+            return f.either(self._full[condition], lambda: yes, lambda: f.select(self._held(condition), yes, no))
         return f.select(self._held(condition), yes, no)
 
     def _every_lane(self, node: Node) -> Value | None:
@@ -305,14 +303,8 @@ class Gang:
 
     def _write(self, node: Node) -> None:
         f, (memory, _, _, source), active = self._f, node.args, self._mask
-        once = (
-            memory.op != "local"
-            and source.width == 1
-            and all(self._strides.of(arg) == 0 for arg in node.args)
-        )
-        value = f.convert(
-            "trunc", self._held(source) if once else self._vector(source), Type.of(memory.dtype)
-        )
+        once = memory.op != "local" and source.width == 1 and all(self._strides.of(arg) == 0 for arg in node.args)
+        value = f.convert("trunc", self._held(source) if once else self._vector(source), Type.of(memory.dtype))
         place = self._place(node, value.type.lanes)
         if active and self._is_private(node):
             mask = self._taking_part(node, value.type.lanes, None)

@@ -90,9 +90,7 @@ def _enter(f: Function, kernel: Kernel, array_bytes: list[int]) -> int:
     items = f.load(POINTER, f.offset(_BUFFERS, I8, abi.LIST_ITEMS))
 
     def data(position: int) -> Value:
-        return f.load(
-            POINTER, f.offset(f.load(POINTER, f.offset(items, POINTER, position)), I8, abi.ARRAY_DATA)
-        )
+        return f.load(POINTER, f.offset(f.load(POINTER, f.offset(items, POINTER, position)), I8, abi.ARRAY_DATA))
 
     on_stack, in_scratch, stack_bytes, scratch_bytes = {}, {}, 0, 0
     for position, size in sorted(enumerate(array_bytes), key=lambda item: item[1]):
@@ -156,9 +154,7 @@ class _Share:
         self._kernel = plan.kernel
         self._steps = steps
         self._rows(plan.rows)
-        self.text = self._f.text(
-            "share", [*_pointers(plan.kernel), _PART, _PARTS], "alwaysinline", internal=True
-        )
+        self.text = self._f.text("share", [*_pointers(plan.kernel), _PART, _PARTS], "alwaysinline", internal=True)
 
     def _rows(self, merged: int) -> None:
         f, kernel, step = self._f, self._kernel, self._steps[0].length

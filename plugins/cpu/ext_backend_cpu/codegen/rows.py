@@ -28,9 +28,7 @@ def own_to_each_row(kernel: Kernel, strides: Strides) -> set[Node]:
                 own.update((node, node.args[0]) if node.op == "set" else (node,))
     loops = (node for node in nodes if node.op == "loop" and not runs_once(node))
     reads = (node for loop in loops for node in walk(loop.blocks[0]) if node.op == "read")
-    shared = any(
-        node not in own and node.args[0].attr == "read" and strides.of(node) is None for node in reads
-    )
+    shared = any(node not in own and node.args[0].attr == "read" and strides.of(node) is None for node in reads)
     return own if shared and not any(node.op == "if" for node in own) else set()
 
 

@@ -27,8 +27,8 @@ def spans(body: Block) -> dict[Node, range]:
 class Strides:
     """The analysis of one lowered kernel, for gangs of `gang` threads.
 
-    It sees more than `ext.compiler.uniformity` does: a loop's counter is the same in all the lanes that are still
-    in the loop, so a loop of ragged length still reads consecutive memory.
+    It sees more than `ext.compiler.uniformity` does: a loop's counter is the same in all the lanes that are
+    still in the loop, so a loop of ragged length still reads consecutive memory.
     """
 
     def __init__(self, kernel: Kernel, gang: int) -> None:
@@ -37,7 +37,7 @@ class Strides:
         self.ragged: set[Node] = set()
         self._last_axis = len(kernel.extents) - 1
         self._strides: dict[Node, int | None] = {}
-        # Sequences of stride 1 that start at a multiple of the gang, so that lanes differ only in the low bits.
+        # Sequences of stride 1 that start at a multiple of the gang, so lanes differ only in the low bits.
         self._aligned: set[Node] = set()
         self._spans = spans(kernel.body)
         self._depths: dict[Node, int] = {}
@@ -73,7 +73,7 @@ class Strides:
                 self._survey(inner, untouched)
 
     def _block(self, block: Block, path: list[Node], parted: frozenset[Node]) -> bool:
-        """Visit a block inside `path`, of which `parted` lack some lanes. Returns whether only some lanes break."""
+        """Visit a block inside `path`, of which `parted` lack some lanes. True if only some lanes break."""
         some_break = False
         for node in block:
             if node.op == "if":
@@ -126,9 +126,7 @@ class Strides:
         op, args = node.op, node.args
         strides = [self.of(arg) for arg in args]
         if op in opcodes.IDENTITIES:
-            if self.gang == 1 or not (
-                op == "local_index" or (op, node.attr) == ("thread_id", self._last_axis)
-            ):
+            if self.gang == 1 or not (op == "local_index" or (op, node.attr) == ("thread_id", self._last_axis)):
                 return 0
             self._aligned.add(node)
             return 1

@@ -149,9 +149,7 @@ class Function:
     def offset(self, pointer: Value, element: Type, index: Value | int) -> Value:
         """The address of an element, or a vector of addresses."""
         index = constant(I64, index) if isinstance(index, int) else index
-        return self.let(
-            POINTER.times(index.type.lanes), f"getelementptr {element.element}, {pointer}, {index}"
-        )
+        return self.let(POINTER.times(index.type.lanes), f"getelementptr {element.element}, {pointer}, {index}")
 
     def binary(self, op: str, a: Value, b: Value | int) -> Value:
         """An instruction on two operands of one type. `op` may be a comparison, such as "icmp ult"."""
