@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -20,7 +21,8 @@ def bare_launches() -> Callable[[int], None]:
     devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     context = cl.Context([min(devices, key=lambda device: bool(device.type & cl.device_type.CPU))])
     queue = cl.CommandQueue(context)
-    kernel = cl.Kernel(cl.Program(context, _SOURCE).build(), "advance")
+    with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        kernel = cl.Kernel(cl.Program(context, _SOURCE).build(), "advance")
     flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
     buffers = [cl.Buffer(context, flags, hostbuf=np.zeros(_THREADS, np.float32)) for _ in range(2)]
 

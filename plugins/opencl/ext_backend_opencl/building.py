@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sqlite3
+
 import pyopencl as cl
 
 # The public `Program` keeps an unbounded cache of its own, and turns build logs into warnings.
@@ -9,7 +11,7 @@ from pyopencl._cl import _Program
 
 from ext.compiler import ENTRY_POINT, Kernel
 from ext.errors import CompileError, ResourceLimit
-from ext_backend_opencl import devices
+from ext_backend_opencl import devices, pocl
 from ext_backend_opencl.compiler import OpenCLCompiler
 
 # A processor runs a whole group on one thread's stack, and overflowing that ends the process.
@@ -23,7 +25,7 @@ class DeviceCompiler(OpenCLCompiler):
         super().__init__(devices.properties_of(device), devices.dialect_of(device))
         self._context = context
         self._device = device
-        self._pocl = device.platform.name == "Portable Computing Language"
+        self._pocl = device.platform.name == pocl.PLATFORM
         self._flags = "-cl-std=CL1.2 -w"
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._flags += " -cl-fp32-correctly-rounded-divide-sqrt"
@@ -54,26 +56,35 @@ class DeviceCompiler(OpenCLCompiler):
     def entry_point(self, kernel: Kernel, code: bytes) -> cl.Kernel:
         """The function in what `compile` made, in this process or another."""
         if self._pocl:
-            return cl.Kernel(self._from_source(kernel.name, code.decode()), ENTRY_POINT)
+            return _function(self._from_source(kernel.name, code.decode()))
         latest = self._latest
         if latest and latest[0] is code:
-            return cl.Kernel(latest[1], ENTRY_POINT)
+            return _function(latest[1])
         try:
             program = _Program(self._context, [self._device], [code])
             program._build(self._flags.encode())
-            return cl.Kernel(program, ENTRY_POINT)
+            return _function(program)
         except cl.Error:
             # A driver may refuse its own binary after an update that left its version as it was.
-            return cl.Kernel(self._from_source(kernel.name, self.source(kernel)), ENTRY_POINT)
+            return _function(self._from_source(kernel.name, self.source(kernel)))
 
     def _from_source(self, name: str, source: str) -> _Program:
-        program, flags = _Program(self._context, source), self._flags
-        if self._pocl and "barrier(" in source:
-            # PoCL's vectoriser gives wrong sums between barriers, and takes many seconds over them.
-            flags += " -cl-opt-disable"
-        try:
-            program._build(flags.encode())
-        except cl.Error as error:
-            log = program.get_build_info(self._device, cl.program_build_info.LOG)
-            raise CompileError(f"the OpenCL driver could not compile {name}: {error}\n{log}") from None
-        return program
+        attempts = pocl.builds(source, self._device.driver_version) if self._pocl else [(source, "")]
+        for text, flags in attempts:
+            program = _Program(self._context, text)
+            try:
+                program._build((self._flags + flags).encode())
+            except cl.Error as error:
+                reason = f"{error}\n{program.get_build_info(self._device, cl.program_build_info.LOG)}"
+            else:
+                return program
+        raise CompileError(f"the OpenCL driver could not compile {name}: {reason}")
+
+
+def _function(program: _Program) -> cl.Kernel:
+    try:
+        return cl.Kernel(program, ENTRY_POINT)
+    except (OSError, sqlite3.Error):
+        # pyopencl files a caller for each count of arguments, and gives up if the home folder is read-only.
+        cl._PYOPENCL_NO_CACHE = True
+        return cl.Kernel(program, ENTRY_POINT)

@@ -24,7 +24,7 @@ class Dialect(NamedTuple):
 class OpenCLCompiler(Compiler):
     """Prints OpenCL C. With no driver to build it, the code is that text.
 
-    Subgroups of more than one lane need inline PTX or else Intel's extensions, the two ways to fix their size.
+    Subgroups of more than one lane need inline PTX or Intel's extensions, the two ways to fix their size.
     """
 
     language = "opencl"

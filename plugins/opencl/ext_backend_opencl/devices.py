@@ -55,9 +55,7 @@ def is_processor(device: cl.Device) -> bool:
 
 def describe(device: cl.Device) -> DeviceInfo:
     """The device, as listings show it."""
-    return DeviceInfo(
-        f"{device.name.strip()} ({device.platform.name.strip()})", software=is_processor(device)
-    )
+    return DeviceInfo(f"{device.name.strip()} ({device.platform.name.strip()})", software=is_processor(device))
 
 
 def dialect_of(device: cl.Device) -> Dialect:
@@ -66,9 +64,7 @@ def dialect_of(device: cl.Device) -> Dialect:
     # PoCL's CUDA driver answers the same queries, and only NVIDIA's own is known to take this PTX.
     if device.platform.name == "NVIDIA CUDA" and device.address_bits == 64:
         capability = device.compute_capability_major_nv * 10 + device.compute_capability_minor_nv
-    return Dialect(
-        ptx=capability if capability >= 60 else 0, argument_bytes=min(device.max_parameter_size, 4096)
-    )
+    return Dialect(ptx=capability if capability >= 60 else 0, argument_bytes=min(device.max_parameter_size, 4096))
 
 
 def properties_of(device: cl.Device) -> Properties:
@@ -79,8 +75,8 @@ def properties_of(device: cl.Device) -> Properties:
     subgroup = 1
     if dialect_of(device).ptx:
         subgroup = 32
-    elif extensions >= _INTEL_SUBGROUPS and not processor and 16 in device.sub_group_sizes_intel:
-        subgroup = 16
+    elif extensions >= _INTEL_SUBGROUPS and not processor:
+        subgroup = 16  # pyopencl cannot list the sizes, and every Intel GPU has this one
     # NVIDIA's compiler adds a few bytes of shared memory to a kernel's own.
     reserved = 64 if device.platform.name == "NVIDIA CUDA" else 0
     return Properties(

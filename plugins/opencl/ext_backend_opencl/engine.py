@@ -38,7 +38,7 @@ class Program:
 
 
 class _Memory:
-    """Creates buffers that exist. Drivers put that off until first use, and some promise more than they have."""
+    """Creates buffers that exist: drivers put that off until first use, and promise more than they have."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
@@ -95,9 +95,7 @@ class OpenCLEngine(Engine):
                 cl.enqueue_copy(self._queue, buffer.memory, data, is_blocking=True)
                 return
             with self._lock:
-                self._staged.append(
-                    cl.enqueue_copy(self._queue, buffer.memory, data.copy(), is_blocking=False)
-                )
+                self._staged.append(cl.enqueue_copy(self._queue, buffer.memory, data.copy(), is_blocking=False))
                 if len(self._staged) > _MAX_STAGED:
                     self._staged.popleft().wait()
 
@@ -144,8 +142,8 @@ class OpenCLEngine(Engine):
     def _launch_error(self, program: Program, group: int, error: cl.Error) -> ExtError:
         # A kernel's own limit is asked for only now, because NVIDIA's driver states less than it runs.
         if error.code == cl.status_code.INVALID_WORK_GROUP_SIZE:
-            query = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            limit = program.function.get_work_group_info(query, self._queue.device)
+            device = self._queue.device
+            limit = program.function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
             return ResourceLimit.over(program.name, "threads in a group", group, limit)
         return _typed(f"launching {program.name}", error)
 

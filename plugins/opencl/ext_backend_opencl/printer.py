@@ -121,7 +121,7 @@ class Printer(CPrinter):
 
 def _ptx_function(result: str, name: str, parameters: str, code: str, inputs: str, pure: bool = True) -> str:
     register = {"uint": "r", "float": "f", "double": "d"}[result]
-    statement = f'asm{"" if pure else " volatile"}("{code}" : "={register}"(out) : {inputs});'
+    statement = f'__asm__{"" if pure else " volatile"}("{code}" : "={register}"(out) : {inputs});'
     return f"{result} {name}({parameters}) {{\n  {result} out;\n  {statement}\n  return out;\n}}"
 
 
@@ -133,9 +133,7 @@ class PtxPrinter(Printer):
         "shuffle": "ext_shuffle({0}, {1})",
         "min.float32": "ext_min({0}, {1})",
         "max.float32": "ext_max({0}, {1})",
-        **dict.fromkeys(
-            ("atomic_add.float32", "atomic_add.float64"), "ext_add_{space}_{type}({0} + {1}, {2})"
-        ),
+        **dict.fromkeys(("atomic_add.float32", "atomic_add.float64"), "ext_add_{space}_{type}({0} + {1}, {2})"),
     }
     helpers: ClassVar[Mapping[str, str]] = {
         **Printer.helpers,
