@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -159,6 +160,47 @@ def test_a_corrected_quotient_or_root_keeps_zeros_infinities_and_nan(device: Any
         for found, expected in (((x / y).numpy(), a / b), (ext.sqrt(x).numpy(), np.sqrt(a))):
             np.testing.assert_array_equal(found, expected)
             assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_exp_from_the_hardware_keeps_its_limits(device: Any) -> None:
+    compiler = device.engine.compiler
+    compiler.features = attrs.evolve(compiler.features, accurate_exp2=True)
+    edges = np.array([0, 1e-9, 1, 80, 200, 1e9, 1e30, 3e38, np.inf, np.nan], np.float32)
+    data = np.concatenate([edges, -edges])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(ext.exp(ext.asarray(data, device=device)).numpy(), np.exp(data), rtol=2e-5)
+
+
+@kl.kernel
+def _extremes(x: kl.In, out: kl.Out) -> None:
+    row = kl.global_id()
+    piece = kl.load(x, (row, 0), width=4)
+    out[0, row], out[1, row], out[2, row] = max(piece), min(piece), min(max(max(piece), -1.0), piece[0])
+
+
+def test_a_tree_of_minima_and_maxima_is_nan_only_if_a_leaf_is(device: Any) -> None:
+    data = np.array(list(itertools.product([-np.inf, -3e38, 2, np.inf, np.nan], repeat=4)), np.float32)
+    out = ext.empty((3, len(data)), device=device)
+    _extremes.launch(ext.asarray(data, device=device), out, threads=len(data))
+    np.testing.assert_array_equal(out.numpy(), [data.max(1), data.min(1), np.minimum(data.max(1), data[:, 0])])
+
+
+@kl.kernel
+def _scale(x: kl.In, out: kl.Out, rounded: kl.Const[bool]) -> None:
+    piece = kl.load(x, kl.global_id() * 8, width=8) * 3
+    kl.store(out, kl.global_id() * 8, kl.cast(piece, ext.float16) + 1 if rounded else piece + 1)
+
+
+def test_halves_convert_in_pairs_and_a_rounding_is_hidden_from_the_driver(device: Any) -> None:
+    compiler, halves = device.engine.compiler, blank(2048, ext.float16)
+    compiler.features = attrs.evolve(compiler.features, half_mode_widths=(16,))
+    plain, rounded = (compiler.source(specialised(compiler, _scale, halves, halves, flag)) for flag in (False, True))
+    assert plain.count("OpFConvert %f16x2") == 4 and "OpBitwise" not in plain
+    assert rounded.count("OpBitwiseOr") == 8
+    data = np.random.default_rng(0).standard_normal(2048).astype(np.float16)
+    out = ext.empty(2048, dtype=ext.float16, device=device)
+    _scale.launch(ext.asarray(data, device=device), out, True, threads=256)
+    np.testing.assert_array_equal(out.numpy(), data * 3 + 1)
 
 
 def test_transfers_larger_than_staging_cross_in_chunks_at_any_offset(device: Any) -> None:

@@ -160,6 +160,7 @@ class Adapter:
             half_mode_widths=tuple(sorted(tied)) if exact_halves else (),
             reconvergence=self.has("shaderSubgroupUniformControlFlow"),
             exact_division=self.software,
+            accurate_exp2=floats.driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
             max_push_bytes=self.limits.maxPushConstantsSize,
             max_uniform_bytes=min(self.limits.maxUniformBufferRange, 65536),
         )

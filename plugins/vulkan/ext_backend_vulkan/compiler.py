@@ -43,17 +43,23 @@ class SpirvCompiler(Compiler):
     def _module(self, kernel: Kernel) -> Module:
         # A process that finds all its kernels in the cache never needs these.
         from ext.compiler import Lowering, lower
-        from ext_backend_vulkan.arithmetic import adapt
+        from ext_backend_vulkan.arithmetic import adapt_arithmetic
         from ext_backend_vulkan.emitter import Emitter
+        from ext_backend_vulkan.halves import adapt_halves
 
         lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
+        lowered = adapt_halves(adapt_arithmetic(lowered, self.features))
         group_size = kernel.group_size(self.properties.group_size)
         pushed = self.transfer(kernel) == "immediate"
-        return Emitter(adapt(lowered, self.features), self.features, group_size, pushed).module()
+        return Emitter(lowered, self.features, group_size, pushed).module()
 
     def _native(self, kernel: Kernel) -> frozenset[str]:
-        """No maths function is among them: Vulkan lets sin be off by 2^-11, and exp by 3 + 2|x| ulp."""
-        native = {"from_half", "to_half"} if self.features.half_mode_widths else set()
+        """The maths functions stay portable, since Vulkan lets sin be off by 2^-11 and log by 2^-21."""
+        native = {"min.float32", "max.float32"}
+        if self.features.accurate_exp2:
+            native.add("exp.float32")
+        if self.features.half_mode_widths:
+            native |= {"from_half", "to_half"}
         # The other atomics on floats work on the bits, and a shared array that holds bits cannot add floats.
         on_shared_bits = any(
             node.op == "atomic" and node.dtype.is_float and node.attr != "add" and node.args[0].args[0].op == "shared"

@@ -52,7 +52,6 @@ def _loop_problem(adapter: Adapter) -> str | None:
         return None
     kernel, engine = _counting_kernel(), VulkanEngine(adapter)
     try:
-        assert engine.compiler
         program, out = engine.load(kernel, engine.compiler.compile(kernel)), engine.allocate(4)
         engine.launch(Launch(program, [out], kernel.parameters.pack(_TURNS, 1), (1, 1, 1), 1, (1,)))
         turns = int(engine.read(out, 0, 4).view(np.int32)[0])

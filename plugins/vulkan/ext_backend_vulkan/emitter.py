@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ext import dtypes
-from ext.compiler import ENTRY_POINT, Kernel, Node, opcodes
+from ext.compiler import ENTRY_POINT, Kernel, Node, opcodes, walk
 from ext.compiler.ir import Block
 from ext.dtypes import DType, float16, float32, uint32
 from ext.errors import CompileError
@@ -43,9 +42,12 @@ _EXTENDED = {
     "round": "RoundEven",
     "fma": "Fma",
     "exp2": "Exp2",
+    "number_min": "NMin",
+    "number_max": "NMax",
 }
 # Unless these are marked, a driver may reassociate them, which undoes the maths functions' exact steps.
 _ROUNDED = frozenset({"add", "sub", "mul", "div", "fma"})
+_PURE = opcodes.PURE | _EXTENDED.keys()
 _MAIN, _GLSL = "%main", "%glsl"
 
 
@@ -59,6 +61,7 @@ class Emitter:
         self._push_constants = push_constants
         self._module = Module()
         self._storage = Storage(self._module, kernel, features)
+        self._unused = _unused(kernel)
         self._ids: dict[Node, str] = {}
         self._exits: list[str] = []  # the merge block of each loop that is open
         self._reached: set[str] = set()  # the blocks that something branches to
@@ -115,7 +118,7 @@ class Emitter:
             if node.op in ("if", "loop"):
                 if not self._merge(self._if(node) if node.op == "if" else self._loop(node)):
                     return False
-            elif (result := self._instruction(node)) is not None:
+            elif node not in self._unused and (result := self._instruction(node)) is not None:
                 self._ids[node] = result
         return True
 
@@ -196,7 +199,7 @@ class Emitter:
             case "bitcast":
                 return module.compute("Bitcast", type, *args)
             case "from_half" | "to_half":
-                return self._half(op, args[0])
+                return self._half(node, args)
             case "local_index":
                 return self._built_in("LocalInvocationIndex", type)
             case "hardware_group":
@@ -225,7 +228,7 @@ class Emitter:
             module.decorate(result, "NoContraction")
         return result
 
-    def _cast(self, value: str, source: DType, target: DType) -> str:
+    def _cast(self, value: str, source: DType, target: DType, width: int = 1) -> str:
         letters = {"float": "F", "int": "S", "uint": "U"}
         if source.is_float != target.is_float:
             op = f"Convert{letters[source.category]}To{letters[target.category]}"
@@ -233,23 +236,26 @@ class Emitter:
             return value
         else:
             op = f"{letters[source.category]}Convert"
-        result = self._module.compute(op, self._module.type(target), value)
+        result = self._module.compute(op, self._module.type(target, width), value)
         if op == "FConvert":
             self._module.decorate(result, "NoContraction")  # or Mesa drops a rounding that is widened again
         return result
 
-    def _half(self, op: str, value: str) -> str:
+    def _half(self, node: Node, args: list[str]) -> str:
         """PackHalf2x16 may round either way and flush subnormals; a conversion obeys the execution modes."""
         module = self._module
         for width in self._features.half_mode_widths:
             self._float_mode("DenormPreserve", width)
             self._float_mode("RoundingModeRTE", width)
-        half, pair = module.type(float16), module.type(float16, 2)
-        if op == "from_half":
-            low = module.compute("CompositeExtract", half, module.compute("Bitcast", pair, value), 0)
-            return self._cast(low, float16, float32)
-        both = module.compute("CompositeConstruct", pair, self._cast(value, float32, float16), module.zero(half))
-        return module.compute("Bitcast", module.type(dtypes.uint32), both)
+        halves = module.type(float16, 2)
+        if node.op == "from_half":
+            both = module.compute("Bitcast", halves, *args)
+            return self._cast(
+                module.compute("CompositeExtract", module.type(float16), both, node.attr), float16, float32
+            )
+        low, high, *_ = (*args, module.constant(0, float32))
+        floats = module.compute("CompositeConstruct", module.type(float32, 2), low, high)
+        return module.compute("Bitcast", module.type(uint32), self._cast(floats, float32, float16, 2))
 
     def _built_in(self, name: str, type: str) -> str:
         variable = self._module.variable(f"%{name}", "Input", type)
@@ -263,3 +269,15 @@ class Emitter:
             module.extend("SPV_KHR_subgroup_uniform_control_flow")
             module.state("modes", "ExecutionMode", _MAIN, "SubgroupUniformControlFlowKHR")
         return module.compute("GroupNonUniformShuffle", type, module.constant(SUBGROUP), *args)
+
+
+def _unused(kernel: Kernel) -> set[Node]:
+    """The values that rewrites have left with no user. A driver would drop them, but they clutter the listing."""
+    used: set[Node] = set()
+    unused = set()
+    for node in reversed(list(walk(kernel.body))):
+        if node.op in _PURE and node not in used:
+            unused.add(node)
+        else:
+            used.update(node.args)
+    return unused

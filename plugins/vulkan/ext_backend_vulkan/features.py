@@ -25,6 +25,8 @@ class Features:
     reconvergence: bool = False
     #: Whether float32 division and square roots are correctly rounded. Vulkan allows them a few ulp.
     exact_division: bool = False
+    #: Whether fma is fused and exp2 is within 2 ulp everywhere. Vulkan allows it 3 + 2|x| ulp.
+    accurate_exp2: bool = False
     max_push_bytes: int = 128
     max_uniform_bytes: int = 16384
 

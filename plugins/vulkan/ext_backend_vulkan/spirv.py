@@ -52,7 +52,7 @@ _ENUMERANTS = _table("""
     Block=2 ArrayStride=6 BuiltIn=11 Restrict=19 Aliased=20 Coherent=23 NonWritable=24
     Binding=33 DescriptorSet=34 Offset=35 NoContraction=42
     WorkgroupId=26 LocalInvocationIndex=29
-    RoundEven=2 Trunc=3 FAbs=4 Floor=8 Ceil=9 Exp2=29 Sqrt=31 Fma=50 FindUMsb=75
+    RoundEven=2 Trunc=3 FAbs=4 Floor=8 Ceil=9 Exp2=29 Sqrt=31 Fma=50 FindUMsb=75 NMin=79 NMax=80
 """)
 _MAGIC, _VERSION = 0x07230203, 0x00010500  # 1.5 is the newest that Vulkan 1.2 takes
 _SECTIONS = ("capabilities", "extensions", "head", "modes", "decorations", "globals", "prologue", "body")
