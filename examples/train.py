@@ -75,9 +75,7 @@ def loss(weights: list[DispatchTensor], x: DispatchTensor, labels: DispatchTenso
     return ext.nn.cross_entropy(logits(weights, x), labels)
 
 
-def train(
-    data: Split, device: ext.Device, epochs: int, hidden: int, batch: int, rate: float, seed: int
-) -> float:
+def train(data: Split, device: ext.Device, epochs: int, hidden: int, batch: int, rate: float, seed: int) -> float:
     """Train, and return the accuracy on the held-out samples."""
     rng = np.random.default_rng(seed)
     x, labels, held_x, held_labels = (ext.asarray(array, device=device) for array in data[:4])
@@ -93,9 +91,7 @@ def train(
         shuffled_x, shuffled_labels = x[order], labels[order]
         eased = rate * (1 + math.cos(math.pi * (epoch - 1) / epochs)) / 2
         for start in range(0, len(x), batch):
-            value, gradients = step(
-                weights, shuffled_x[start : start + batch], shuffled_labels[start : start + batch]
-            )
+            value, gradients = step(weights, shuffled_x[start : start + batch], shuffled_labels[start : start + batch])
             for k, gradient in enumerate(gradients):
                 weights[k], velocities[k] = momentum_step(weights[k], velocities[k], gradient, eased)
         if epoch % 5 == 0 or epoch == epochs:
@@ -107,9 +103,7 @@ def train(
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", help="such as cpu or cuda:0; see `ext devices`")
     parser.add_argument("--data", metavar="FILE.npz")
     parser.add_argument("--epochs", type=int, default=30)
@@ -122,13 +116,9 @@ def main() -> int:
         parser.error("--epochs, --hidden, --batch and --rate must be positive, and --seed not negative")
     try:
         device, data = ext.device(options.device), load(options.data, options.seed)
-        print(
-            f"{len(data.x)} samples to train on and {len(data.held_x)} held out, on {device} ({device.description})"
-        )
+        print(f"{len(data.x)} samples to train on and {len(data.held_x)} held out, on {device} ({device.description})")
         start = time.perf_counter()
-        accuracy = train(
-            data, device, options.epochs, options.hidden, options.batch, options.rate, options.seed
-        )
+        accuracy = train(data, device, options.epochs, options.hidden, options.batch, options.rate, options.seed)
     except (DataError, ext.ExtError) as error:
         print(f"train.py: {error}", file=sys.stderr)
         return 1

@@ -36,7 +36,7 @@ def load(path: str | None, seed: int) -> Split:
     names, labels = np.unique(np.concatenate([y for _, y in parts]), return_inverse=True)
     if not 2 <= len(names) <= len(x) // 2:
         raise DataError(
-            f"{len(x)} samples have {len(names)} different labels; a classifier needs at least two classes, with several samples each"
+            f"{len(x)} samples have {len(names)} different labels; it takes two or more classes of several samples"
         )
     order = np.arange(len(x)) if len(parts) == 2 else np.random.default_rng(seed).permutation(len(x))
     train, held = np.split(order, [len(parts[0][0]) if len(parts) == 2 else round(len(x) * (1 - _HELD_OUT))])
@@ -66,9 +66,7 @@ def _read(path: str) -> list[tuple[Array, Array]]:
                     arrays = [np.asarray(archive[names[name]]) for name in wanted]
                     return list(zip(arrays[::2], arrays[1::2]))
     except Exception as error:  # a damaged archive can fail in zipfile, zlib or NumPy
-        raise DataError(
-            f"cannot read {path}: {error}; write it with numpy.savez(path, x=samples, y=labels)"
-        ) from error
+        raise DataError(f"cannot read {path}: {error}; write it with numpy.savez(path, x=samples, y=labels)") from error
     raise DataError(f"{path} holds {', '.join(names.values()) or 'nothing'}; it needs arrays named x and y")
 
 
@@ -88,8 +86,6 @@ def _checked(x: Array, y: Array) -> tuple[Array, Array]:
     x, y = x.reshape(len(x), -1).astype(np.float64), y.ravel()
     if not np.isfinite(x).all():
         raise DataError(f"sample {np.argwhere(~np.isfinite(x))[0, 0]} holds NaN or infinity; fill or drop it")
-    if y.dtype.kind not in "biuUS" and not (
-        y.dtype.kind == "f" and np.isfinite(y).all() and (y == y.round()).all()
-    ):
+    if y.dtype.kind not in "biuUS" and not (y.dtype.kind == "f" and np.isfinite(y).all() and (y == y.round()).all()):
         raise DataError("the labels must be whole numbers or strings")
     return x, y

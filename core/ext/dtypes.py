@@ -32,7 +32,8 @@ class DType:
         if self.is_narrow_float and self.name != "float16":
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+            return found
         return np.dtype(self.name)
 
     def __eq__(self, other: object) -> builtins.bool:

@@ -112,9 +112,7 @@ class Printer(CPrinter):
             "  const struct Params p = *g->p;",
         ]
         lines += ["  const int own = g->thread;"]
-        lines += [
-            f"  {self.type(buffer)}* b{i} = g->buffers[{i}];" for i, buffer in enumerate(self.kernel.buffers)
-        ]
+        lines += [f"  {self.type(buffer)}* b{i} = g->buffers[{i}];" for i, buffer in enumerate(self.kernel.buffers)]
         return "\n".join([*lines, self.body(), "  g->finished++;", "}", RUNNER])
 
 
@@ -131,17 +129,13 @@ class CCompiler(Compiler):
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "kernel.so")
             command = [CC, *FLAGS, "-x", "c", "-", "-o", str(library), "-lm"]
-            done = subprocess.run(
-                command, input=self.source(kernel), capture_output=True, text=True, check=False
-            )
+            done = subprocess.run(command, input=self.source(kernel), capture_output=True, text=True, check=False)
             if done.returncode:
                 raise CompileError(f"{CC} could not compile {kernel.name}:\n{done.stderr}")
             return library.read_bytes()
 
     def version(self) -> str:
-        return subprocess.run(
-            [CC, "--version"], capture_output=True, text=True, check=False
-        ).stdout + " ".join(FLAGS)
+        return subprocess.run([CC, "--version"], capture_output=True, text=True, check=False).stdout + " ".join(FLAGS)
 
 
 class CEngine(HostEngine):

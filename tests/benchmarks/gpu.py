@@ -62,18 +62,14 @@ def host_cost():
         partial(triton_add, *theirs, triton_add(*theirs)),
     )
     mine, allocating, bare = medians(*contenders, calls=500, repeats=31, sync=torch.cuda.synchronize)
-    report(
-        "cuda: host cost of a kernel op, output allocated", mine, "Triton, output allocated", allocating, 1
-    )
+    report("cuda: host cost of a kernel op, output allocated", mine, "Triton, output allocated", allocating, 1)
     report("the same", mine, "Triton launch alone", bare, 1)
 
 
 def streaming(function, arrays, device):
     """Seconds a call. Two sets of inputs take turns, and each is several times the size of the cache."""
     sets = itertools.cycle([[ext.asarray(array, device=device) for array in arrays] for _ in range(2)])
-    return medians(lambda: function(*next(sets)), calls=100, repeats=7, sync=ext.device(device).synchronize)[
-        0
-    ]
+    return medians(lambda: function(*next(sets)), calls=100, repeats=7, sync=ext.device(device).synchronize)[0]
 
 
 def softmax_input():
@@ -82,9 +78,7 @@ def softmax_input():
 
 def checked_softmax(data, device):
     expected = torch.softmax(torch.tensor(data, device="cuda").float(), -1).cpu().numpy()
-    np.testing.assert_allclose(
-        ext.nn.softmax(ext.asarray(data, device=device)).numpy(), expected, rtol=2e-3, atol=1e-7
-    )
+    np.testing.assert_allclose(ext.nn.softmax(ext.asarray(data, device=device)).numpy(), expected, rtol=2e-3, atol=1e-7)
     return streaming(ext.nn.softmax, [data], device)
 
 

@@ -50,9 +50,7 @@ def dispatch():
         theirs = [torch.tensor(row, requires_grad=tracked) for row in data]
         np.testing.assert_array_equal(Sum.add(*ours).numpy(), torch_add(*theirs).detach())
         times = medians(partial(Sum.add, *ours), partial(torch_add, *theirs), calls=2000, repeats=51)
-        report(
-            "`numpy.add` op on 8 floats" + ", tracked" * tracked, times[0], "`custom_op`", times[1], target
-        )
+        report("`numpy.add` op on 8 floats" + ", tracked" * tracked, times[0], "`custom_op`", times[1], target)
 
 
 FIRST_KERNEL = """
@@ -73,6 +71,7 @@ def startup():
     """Whole processes, less one that does nothing."""
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "EXT_CACHE_DIR": folder}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         programs = ("pass", "import ext", "import numpy", FIRST_KERNEL, "import torch")
         # Leaving at once keeps each library's shutdown out of its figure.
         commands = ([sys.executable, "-c", f"{text}\nimport os; os._exit(0)"] for text in programs)

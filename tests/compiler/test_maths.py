@@ -37,9 +37,7 @@ def kernel_of(op, dtype, width=16, exponent=None):
     buffers = tuple(Node("buffer", dtype, attr=access) for access in ["read"] * inputs + ["write"])
     rows = Node("scalar", dtypes.int32, attr=1)
     zero, one, columns = (const(value, dtypes.int32) for value in (0, 1, width))
-    *sources, target = (
-        Node("view", dtype, 1, (b, zero, rows, columns, columns, one), False) for b in buffers
-    )
+    *sources, target = (Node("view", dtype, 1, (b, zero, rows, columns, columns, one), False) for b in buffers)
     with into([]) as body:
         row = emit("thread_id", dtype=dtypes.int32, attr=0)
         args = [emit("load", view, row, zero, dtype=dtype, width=width, attr=False) for view in sources]
@@ -58,9 +56,7 @@ def run(kernel, *inputs):
 
     def block(nodes):
         for node in nodes:
-            args = [
-                np.asarray(a.attr, a.dtype.dtype) if a.op == "const" else values.get(a) for a in node.args
-            ]
+            args = [np.asarray(a.attr, a.dtype.dtype) if a.op == "const" else values.get(a) for a in node.args]
             if node.op == "break" or (node.op == "if" and block(node.blocks[0 if args[0] else 1])):
                 return True
             if node.op == "loop":
@@ -141,9 +137,7 @@ def samples(op, dtype, seed=0, count=COUNT):
         x = operand()
         if op in opcodes.MATHS_UNARY:
             return (x,)
-        related = (
-            rng.uniform(-span, span, x.size) / np.log(abs(x)) if op == "pow" else x * rng.normal(size=x.size)
-        )
+        related = rng.uniform(-span, span, x.size) / np.log(abs(x)) if op == "pow" else x * rng.normal(size=x.size)
         y = np.concatenate([operand(), rng.permutation(operand()), related, np.round(related)])
         return np.tile(x, 4), y.astype(dtype.dtype)
 
@@ -207,9 +201,7 @@ def test_a_result_that_is_a_whole_power_or_its_exponent_is_exact(dtype):
     np.testing.assert_array_equal(run(expanded("exp2", dtype), n), powers)
     np.testing.assert_array_equal(run(expanded("log2", dtype), powers), n)
     np.testing.assert_array_equal(run(expanded("pow", dtype), np.full_like(n, 2), n), powers)
-    np.testing.assert_array_equal(
-        run(expanded("log10", dtype), (10 ** np.arange(11)).astype(n.dtype)), range(11)
-    )
+    np.testing.assert_array_equal(run(expanded("log10", dtype), (10 ** np.arange(11)).astype(n.dtype)), range(11))
     cases = [(x, y, x**y) for x in range(-4000, 4000) for y in range(34) if abs(x**y) < 2 << info.nmant]
     x, y, expected = np.array(cases, dtype.dtype).T
     np.testing.assert_array_equal(run(expanded("pow", dtype), x, y), expected)

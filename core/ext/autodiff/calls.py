@@ -46,9 +46,7 @@ class Call(Node):
                 values.append(self._restore(name, tracked))
         shares = self.rule.call(*values)
         if not isinstance(shares, Mapping):
-            raise NoGradient(
-                f"{op.name}: its backward rule returned {type(shares).__name__}, not a dict by parameter"
-            )
+            raise NoGradient(f"{op.name}: its backward rule returned {type(shares).__name__}, not a dict by parameter")
         for name in shares:
             if name not in op.parameters:
                 raise NoGradient(
@@ -113,14 +111,10 @@ class Call(Node):
         if share.shape != layout.shape:
             pairs = zip(reversed(share.shape), reversed(layout.shape))
             if share.ndim < len(layout.shape) or any(ours not in (1, theirs) for theirs, ours in pairs):
-                raise ShapeError(
-                    f"{subject} has shape {share.shape}, which is no broadcast of {layout.shape}"
-                )
+                raise ShapeError(f"{subject} has shape {share.shape}, which is no broadcast of {layout.shape}")
             fitted = late.sum_to(fitted, layout.shape)
         if share.dtype is not layout.dtype:
-            fitted = late.astype(
-                fitted if layout.dtype.is_complex else late.real(fitted), layout.dtype, copy=False
-            )
+            fitted = late.astype(fitted if layout.dtype.is_complex else late.real(fitted), layout.dtype, copy=False)
         return fitted
 
 
@@ -165,9 +159,26 @@ def _like(tensor: DispatchTensor) -> Like:
     return Like(tensor.shape, tensor.dtype)
 
 
-def record(call: Call, args: Sequence[Any], result: Any, saved: Any) -> Any:
-    """Complete a node with what its rule keeps, and return the result with its floats standing behind it."""
-    op, rule = call.op, call.rule
+def record(
+    op: Op,
+    rule: Rule,
+    device: Device,
+    paths: Sequence[Path],
+    parents: Sequence[Node],
+    args: Sequence[Any],
+    result: Any,
+    saved: Any,
+) -> Any:
+    """Make the node of a call, with what its rule keeps, and return the result with its floats standing behind it."""
+    alone = isinstance(result, DispatchTensor)
+    for tensor in (result,) if alone else trees.leaves(result, DispatchTensor):
+        if tensor._node is not None:
+            raise NoGradient(f"{op.name}: its result depends on a tracked tensor that is not an argument; pass it")
+    call = Call(parents, (result._layout if alone else parents[0].layout), parents[0].checkpointing)
+    call.op = op
+    call.rule = rule
+    call.device = device
+    call.paths = paths
     call.kept = kept = {}
     call.form = None
     for name, position, like in rule.inputs:
@@ -175,8 +186,7 @@ def record(call: Call, args: Sequence[Any], result: Any, saved: Any) -> Any:
         if schema.kinds or not schema.direct:
             value = trees.map_leaves(_like, value, DispatchTensor) if like else saving.keep(value)
         kept[name] = value
-    if isinstance(result, DispatchTensor):
-        call.layout = result._layout
+    if alone:
         if result.kind != "float":
             return result
         tracked = attach(result, call)
@@ -191,11 +201,7 @@ def record(call: Call, args: Sequence[Any], result: Any, saved: Any) -> Any:
 
         def stand(tensor: DispatchTensor) -> DispatchTensor:
             place = next(places)
-            return (
-                tensor
-                if place.layout is None
-                else attach(tensor, _Result(call, place.layout, place.position))
-            )
+            return tensor if place.layout is None else attach(tensor, _Result(call, place.layout, place.position))
 
         call.form = trees.map_leaves(slot, result, DispatchTensor)
         places = iter(slots)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ext.autodiff.calls import Call, record
+from ext.autodiff.calls import record
 from ext.autodiff.graph import Node
 from ext.backend.opened import Device
 from ext.dispatch import entries, table, trees
@@ -14,7 +14,7 @@ from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.table import KERNELS, Route
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.trees import Path
-from ext.errors import NoGradient, SpecError, TrackingMismatch
+from ext.errors import SpecError, TrackingMismatch
 
 
 def tracked_routes(op: Op, backend: str) -> list[Route]:
@@ -46,13 +46,7 @@ def _split(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], list[An
             constants.append(path)
         return tensor.detach()
 
-    if op.flat:
-        plain = [
-            detach(arg, schema, (name,)) if arg.__class__ is DispatchTensor and schema.kinds else arg
-            for name, schema, arg in zip(op.parameters, op.schemas, args)
-        ]
-    else:
-        plain = op.visit(args, detach)
+    plain = op.visit(args, detach)
     if constants:
         raise TrackingMismatch(
             f"{op.name}: {trees.show(paths[0])} is tracked and {trees.show(constants[0])} is not, and the extension "
@@ -92,46 +86,36 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
     """For an op with a backward rule: the untracked entry runs, and one node records the call."""
     rule, forward = op.rules.get("backward") or op.provided["backward"], op.rules.get("forward")
     if forward is None and "saved" in rule.names:
-        raise SpecError(
-            f"{op.name}: its backward rule names `saved`; add the @ext.forward rule that returns it"
-        )
-
-    def finish(
-        device: Device, args: Sequence[Any], paths: list[Path], nodes: list[Node], result: Any, saved: Any
-    ) -> Any:
-        for tensor in (
-            (result,) if result.__class__ is DispatchTensor else trees.leaves(result, DispatchTensor)
-        ):
-            if tensor._node is not None:
-                raise NoGradient(
-                    f"{op.name}: its result depends on a tracked tensor that is not an argument; pass it"
-                )
-        call = Call(nodes, nodes[0].layout, nodes[0].checkpointing)
-        call.op, call.rule, call.device, call.paths = op, rule, device, paths
-        return record(call, args, result, saved)
+        raise SpecError(f"{op.name}: its backward rule names `saved`; add the @ext.forward rule that returns it")
 
     def steps(device: Device, *args: Any) -> entries.Steps:
         paths, nodes, plain = _split(op, args)
-        pair = (
-            (yield forward.call(*plain, *[device.engine] * forward.wants_engine))
-            if forward
-            else NotImplemented
-        )
+        pair = (yield forward.call(*plain, *[device.engine] * forward.wants_engine)) if forward else NotImplemented
         if pair is NotImplemented:
             if "saved" in rule.names:
                 return (yield fallback(device, *args))
             result = yield table.entry(op, device.backend, False)(device, *plain)
-            return finish(device, args, paths, nodes, result, None)
+            return record(op, rule, device, paths, nodes, args, result, None)
         if not isinstance(pair, tuple) or len(pair) != 2:
-            raise SpecError(
-                f"{op.name}: its forward rule must return (result, saved), got {type(pair).__name__}"
-            )
-        return finish(device, args, paths, nodes, entries.checked(op, device, plain, pair[0]), pair[1])
+            raise SpecError(f"{op.name}: its forward rule must return (result, saved), got {type(pair).__name__}")
+        return record(op, rule, device, paths, nodes, args, entries.checked(op, device, plain, pair[0]), pair[1])
+
+    places = [(position, (name,)) for position, name in enumerate(op.parameters) if op.schemas[position].kinds]
+    untracked = op.plain.get
 
     def quick(device: Device, *args: Any) -> Any:
-        paths, nodes, plain = _split(op, args)
-        return finish(
-            device, args, paths, nodes, table.entry(op, device.backend, False)(device, *plain), None
-        )
+        """`steps` written out for a flat op, leaving every error to it."""
+        paths, nodes, plain = [], [], list(args)
+        for position, path in places:
+            arg = args[position]
+            if arg.__class__ is DispatchTensor and (node := arg._node) is not None:
+                nodes.append(node)
+                if node.checkpointing != nodes[0].checkpointing:
+                    return general(device, *args)
+                paths.append(path)
+                plain[position] = arg._plain
+        entry = untracked(device.backend) or table.resolve(op, device.backend, False)
+        return record(op, rule, device, paths, nodes, args, entry(device, *plain), None)
 
-    return entries.driven(op, steps) if forward or op.is_async else quick
+    general = entries.driven(op, steps)
+    return general if forward or op.is_async or op.options.strict_tracking or not op.flat else quick

@@ -36,15 +36,14 @@ def attach(tensor: DispatchTensor, node: Node) -> DispatchTensor:
     """The same data, standing at `node`."""
     tracked = DispatchTensor(tensor.device, tensor._storage, tensor._layout)
     tracked._node = node
+    tracked._plain = tensor if tensor._node is None else tensor._plain
     return tracked
 
 
 def track(tensor: DispatchTensor, checkpointing: str) -> DispatchTensor:
     """See `DispatchTensor.track`."""
     if tensor.kind != "float":
-        raise KindMismatch(
-            f"track: only float tensors have gradients, and this one is {tensor.kind} ({tensor.dtype})"
-        )
+        raise KindMismatch(f"track: only float tensors have gradients, and this one is {tensor.kind} ({tensor.dtype})")
     if checkpointing not in STRATEGIES:
         raise InvalidArgument(f"track: checkpointing={checkpointing!r} is unknown; use 'none' or 'balanced'")
     return attach(tensor, Node((), tensor._layout, checkpointing))

@@ -60,23 +60,14 @@ def _rule(op: Op, function: Callable[..., Any]) -> Rule:
             raise SpecError(
                 f"{op.name}: {name!r} in its backward rule could mean two things; rename the op's parameter"
             )
-    likes = {
-        name for name, parameter in signature.parameters.items() if _is_like(parameter.annotation, function)
-    }
+    likes = {name for name, parameter in signature.parameters.items() if _is_like(parameter.annotation, function)}
     inputs = tuple(
-        (name, op.parameters.index(name), name in likes)
-        for name in signature.parameters
-        if name not in SPECIAL
+        (name, op.parameters.index(name), name in likes) for name in signature.parameters if name not in SPECIAL
     )
-    return Rule(
-        function, positional(function, signature), tuple(signature.parameters), inputs, "out" in likes
-    )
+    return Rule(function, positional(function, signature), tuple(signature.parameters), inputs, "out" in likes)
 
 
 def _is_like(annotation: Any, function: Callable[..., Any]) -> bool:
     if isinstance(annotation, str):
-        return (
-            annotation.rpartition(".")[2] == "Like"
-            or getattr(function, "__globals__", {}).get(annotation) is Like
-        )
+        return annotation.rpartition(".")[2] == "Like" or getattr(function, "__globals__", {}).get(annotation) is Like
     return annotation is Like

@@ -55,9 +55,7 @@ class Saved:
         source = self.source
         if isinstance(source, Recipe):
             args = trees.map_leaves(lambda saved: saved.restore(subject, False), source.args, Saved)
-            tensor: DispatchTensor = table.entry(source.op, source.device.backend, False)(
-                source.device, *args
-            )
+            tensor: DispatchTensor = table.entry(source.op, source.device.backend, False)(source.device, *args)
         elif source._version() == self.version:
             tensor = source
         else:
@@ -70,9 +68,7 @@ class Saved:
 
 def keep(value: Any) -> Any:
     """`value` with each tensor in it saved."""
-    return (
-        Saved(value) if value.__class__ is DispatchTensor else trees.map_leaves(Saved, value, DispatchTensor)
-    )
+    return Saved(value) if value.__class__ is DispatchTensor else trees.map_leaves(Saved, value, DispatchTensor)
 
 
 def offer_recipe(op: Op, args: Sequence[Any], result: DispatchTensor) -> None:

@@ -28,16 +28,10 @@ class Gradients:
         if tensor in self:
             return self._by_leaf[tensor._node]
         if not isinstance(tensor, DispatchTensor) or not tensor.tracked:
-            raise _NotReached(
-                "gradients: this is not a tracked tensor; look up the one that .track() returned"
-            )
+            raise _NotReached("gradients: this is not a tracked tensor; look up the one that .track() returned")
         if tensor._node.parents:
-            raise _NotReached(
-                "gradients: this tensor is the result of an op; only those from .track() keep theirs"
-            )
-        raise _NotReached(
-            "gradients: the result does not depend on this tensor; use .get(tensor) if that is expected"
-        )
+            raise _NotReached("gradients: this tensor is the result of an op; only those from .track() keep theirs")
+        raise _NotReached("gradients: the result does not depend on this tensor; use .get(tensor) if that is expected")
 
     def get(self, tensor: DispatchTensor, default: Any = None) -> Any:
         """The gradient, or `default` if there is none."""
@@ -52,9 +46,7 @@ class Gradients:
     __iter__ = None  # the leaves' tensors are not held
 
 
-def gradients(
-    result: DispatchTensor, grad: DispatchTensor | None = None, *, tracked: bool = False
-) -> Gradients:
+def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tracked: bool = False) -> Gradients:
     """The gradients of a one-element result, or of any result weighted by `grad`.
 
     With `tracked=True` they are tracked themselves, for second derivatives.
@@ -62,9 +54,7 @@ def gradients(
     if not isinstance(result, DispatchTensor):
         raise KindMismatch(f"gradients: the result must be a tensor, got {type(result).__name__}")
     if not result.tracked:
-        raise NoGradient(
-            "gradients: the result depends on no tracked tensor; use x = x.track() before computing it"
-        )
+        raise NoGradient("gradients: the result depends on no tracked tensor; use x = x.track() before computing it")
     seed = _seed("gradients", result, grad)
     order = ancestry([result._node])
     leaves = {node: result.device for node in order if not node.parents}
@@ -85,9 +75,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         if tensor.kind != "float":
             return tensor
         node = tensor._node
-        return attach(
-            tensor, Node((node,) if node else (), tensor._layout, node.checkpointing if node else strategy)
-        )
+        return attach(tensor, Node((node,) if node else (), tensor._layout, node.checkpointing if node else strategy))
 
     inputs = trees.map_leaves(mark, args, DispatchTensor)
     targets = {t._node: t.device for t in trees.leaves(inputs, DispatchTensor) if t.tracked}
@@ -104,9 +92,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
         seeds = _pair(result, grad)
         tracked = nested or any(seed.tracked for _, seed in seeds)
         found = _collect(seeds, order, targets, tracked)
-        shares: tuple[Any, ...] = trees.map_leaves(
-            lambda tensor: found.get(tensor._node), inputs, DispatchTensor
-        )
+        shares: tuple[Any, ...] = trees.map_leaves(lambda tensor: found.get(tensor._node), inputs, DispatchTensor)
         return shares
 
     return result if nested else trees.map_leaves(DispatchTensor.detach, result, DispatchTensor), pullback
@@ -148,24 +134,20 @@ def grad(f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0) -> 
 
 
 def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
-    seed: DispatchTensor
     if grad is None:
         if result.size != 1 or result.dtype.is_complex:
             raise ShapeError(
                 f"{subject}: the result is {result.dtype}{list(result.shape)}, not one real number; "
                 "reduce it with ext.sum, or give its gradient"
             )
-        seed = late.ones(result.shape, dtype=result.dtype, device=result.device)
-        return seed
+        grad = late.ones(result.shape, dtype=result.dtype, device=result.device)
     if not isinstance(grad, DispatchTensor) or grad.kind != "float":
         raise KindMismatch(f"{subject}: the result's gradient must be a float tensor, got {grad!r}")
     if grad.shape != result.shape:
         raise ShapeError(f"{subject}: the result has shape {result.shape}, and its gradient {grad.shape}")
     if grad.device is not result.device:
-        raise DeviceMismatch(
-            f"{subject}: the result is on {result.device}, and its gradient on {grad.device}"
-        )
-    seed = late.astype(grad, result.dtype, copy=False)
+        raise DeviceMismatch(f"{subject}: the result is on {result.device}, and its gradient on {grad.device}")
+    seed: DispatchTensor = late.astype(grad, result.dtype, copy=False)
     return seed
 
 

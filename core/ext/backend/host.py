@@ -30,9 +30,7 @@ class HostEngine(Engine):
     def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
         size = layout.dtype.itemsize
         strides = [stride * size for stride in layout.strides]
-        array: NDArray[Any] = np.ndarray(
-            layout.shape, layout.dtype.dtype, _flat(buffer), layout.offset * size, strides
-        )
+        array: NDArray[Any] = np.ndarray(layout.shape, layout.dtype.dtype, _flat(buffer), layout.offset * size, strides)
         if not writable:
             array.setflags(write=False)
         return array
@@ -51,9 +49,7 @@ class HostEngine(Engine):
         size = array.itemsize
         offset = 0 if root is array else array.ctypes.data - root.ctypes.data
         whole = not any(step % size for step in (offset, *array.strides))
-        if not (
-            whole and root.flags.forc and root.flags.writeable and root.flags.aligned and array.dtype.isnative
-        ):
+        if not (whole and root.flags.forc and root.flags.writeable and root.flags.aligned and array.dtype.isnative):
             root = array = np.array(array, array.dtype.newbyteorder("="), order="C")
             offset = 0
         strides = tuple(stride // size for stride in array.strides)

@@ -47,9 +47,7 @@ class Layout:
         self.end = offset + sum(step for step in reach if step > 0) + 1 if self.size else 0
 
     @staticmethod
-    def of(
-        shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None, offset: int = 0
-    ) -> Layout:
+    def of(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None = None, offset: int = 0) -> Layout:
         """The layout with these fields; row-major if there are no strides."""
         key = (shape, dtype, strides, offset)
         found = _layouts.get(key)

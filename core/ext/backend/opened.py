@@ -94,9 +94,7 @@ _chosen: Memo[tuple[object, ...], Device] = Memo(256)
 _inherited: dict[str, list[Engine]] = {}  # never freed: a driver's state must not be touched after a fork
 
 
-def device(
-    spec: str | Device | None = None, *, api: str | None = None, compiler: str | None = None
-) -> Device:
+def device(spec: str | Device | None = None, *, api: str | None = None, compiler: str | None = None) -> Device:
     """The device called "backend", "backend:index" or "auto". With none: `EXT_DEVICE`, else the best that works.
 
     `api` ("vulkan", "metal", "dx12", "opengl") and `compiler` ("spirv", "msl", "wgsl", ...) narrow the choice.
@@ -113,18 +111,14 @@ def device(
     found = _chosen.get(key)
     if found is None:
         with registry.lock:
-            found = _chosen.put(
-                key, _choose(spec, *(None if text == "auto" else text for text in (api, compiler)))
-            )
+            found = _chosen.put(key, _choose(spec, *(None if text == "auto" else text for text in (api, compiler))))
     return found
 
 
 def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
     match = _SPEC.fullmatch(spec.strip())
     if not match or (match[1] == "auto" and match[2]):
-        raise InvalidArgument(
-            f"device: cannot read {spec!r}; write 'auto', a backend, or 'backend:index' ('cuda:0')"
-        )
+        raise InvalidArgument(f"device: cannot read {spec!r}; write 'auto', a backend, or 'backend:index' ('cuda:0')")
     name = known.canonical(match[1])
     if name != "auto" and api is None and compiler is None:
         return _opened(name, int(match[2] or 0))
@@ -160,9 +154,7 @@ def _opened(name: str, index: int) -> Device:
             raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
         infos = registry.probe(name)
         if index >= len(infos):
-            raise BackendUnavailable(
-                f"there is no device {name}:{index}; the last is {name}:{len(infos) - 1}"
-            )
+            raise BackendUnavailable(f"there is no device {name}:{index}; the last is {name}:{len(infos) - 1}")
         try:
             engine = registry.backend(name).open(index)
         except ExtError:

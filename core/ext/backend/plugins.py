@@ -41,9 +41,7 @@ class Registry:
             ours = entry.module.startswith("ext.") or entry.module == f"ext_backend_{entry.name}"
             return not ours, entry.name, entry.value
 
-        return sorted(
-            {(entry.name, entry.value): entry for entry in entry_points(group=GROUP)}.values(), key=rank
-        )
+        return sorted({(entry.name, entry.value): entry for entry in entry_points(group=GROUP)}.values(), key=rank)
 
     def names(self) -> tuple[str, ...]:
         """The names of the installed backends and plugins, without loading any."""
@@ -72,9 +70,7 @@ class Registry:
                     self.load(scope)
             if name in self.backends:
                 return self.backends[name]
-            raise _about(
-                name, self.failures.get(name) or BackendUnavailable(known.not_installed(name, self.names()))
-            )
+            raise _about(name, self.failures.get(name) or BackendUnavailable(known.not_installed(name, self.names())))
 
     def probe(self, name: str) -> Sequence[DeviceInfo]:
         """The devices of a backend, of which there is at least one."""
@@ -107,12 +103,8 @@ class Registry:
                 try:
                     hook.function(*[backend][: len(hook.argnames)])
                 except Exception as error:
-                    self._fail(
-                        hook.plugin_name, f"registering its implementations for {backend} failed", error
-                    )
-                    warnings.warn(
-                        f"ext plugin {hook.plugin_name}: {self.failures[hook.plugin_name]}", stacklevel=2
-                    )
+                    self._fail(hook.plugin_name, f"registering its implementations for {backend} failed", error)
+                    warnings.warn(f"ext plugin {hook.plugin_name}: {self.failures[hook.plugin_name]}", stacklevel=2)
 
     def _register(self, plugin: object, label: str) -> None:
         offers = hasattr(plugin, "ext_backends")
@@ -127,21 +119,13 @@ class Registry:
         try:
             self._manager.register(plugin, label)
             self._manager.check_pending()
-            hooks = [
-                hook for hook in self._manager.hook.ext_backends.get_hookimpls() if hook.plugin is plugin
-            ]
+            hooks = [hook for hook in self._manager.hook.ext_backends.get_hookimpls() if hook.plugin is plugin]
             if offers and not hooks:
                 raise BackendUnavailable("its ext_backends is not marked with @ext.backend.hookimpl")
             added: dict[str, Backend] = {}
             for backend in [backend for hook in hooks for backend in hook.function()]:  # type: ignore[attr-defined]
-                if (
-                    not isinstance(backend, Backend)
-                    or not NAME.fullmatch(backend.name)
-                    or backend.name == "auto"
-                ):
-                    raise BackendUnavailable(
-                        f"ext_backends returned {backend!r}, not a Backend with a valid name"
-                    )
+                if not isinstance(backend, Backend) or not NAME.fullmatch(backend.name) or backend.name == "auto":
+                    raise BackendUnavailable(f"ext_backends returned {backend!r}, not a Backend with a valid name")
                 if backend.name in (*self.backends, *added, *known.ALIASES):
                     raise BackendUnavailable(f"duplicate backend: the name {backend.name!r} is already taken")
                 added[backend.name] = backend

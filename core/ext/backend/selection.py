@@ -36,13 +36,9 @@ def candidates(
         expected = _only_api(owners[0])
         actual = api or _only_api(name) or (expected if _works(probe, owners[0]) else platform_api)
         if expected and actual != expected:
-            raise BackendMismatch(
-                f"compiler {compiler!r} needs the {expected} API, and this is the {actual} API"
-            )
+            raise BackendMismatch(f"compiler {compiler!r} needs the {expected} API, and this is the {actual} API")
         if name not in ("auto", *owners):
-            raise BackendMismatch(
-                f"backend {name!r} does not compile {compiler!r}; ask for {owners[0]!r} or 'auto'"
-            )
+            raise BackendMismatch(f"backend {name!r} does not compile {compiler!r}; ask for {owners[0]!r} or 'auto'")
         names = owners if name == "auto" else [name]
     elif name != "auto":
         names = [name]

@@ -40,9 +40,7 @@ class DiskCache:
         folder = os.environ.get("EXT_CACHE_DIR") or os.path.join(base, "ext")
         limit = os.environ.get("EXT_CACHE_BYTES") or str(DEFAULT_MAX_BYTES)
         if not limit.isdecimal():
-            raise InvalidArgument(
-                f"EXT_CACHE_BYTES is {limit!r}; set it to a number of bytes, or 0 for no cache"
-            )
+            raise InvalidArgument(f"EXT_CACHE_BYTES is {limit!r}; set it to a number of bytes, or 0 for no cache")
         return cls(Path(os.path.expanduser(folder)), int(limit))
 
     def get(self, key: str) -> bytes | None:

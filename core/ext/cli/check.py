@@ -16,9 +16,7 @@ def add_commands(commands: Any) -> None:
     """Add this module's command."""
     parser = add_command(commands, "check", _check)
     parser.add_argument("device", help="such as cpu or cuda:0")
-    parser.add_argument(
-        "-k", dest="words", action="append", metavar="TEXT", help="only cases whose name has this text"
-    )
+    parser.add_argument("-k", dest="words", action="append", metavar="TEXT", help="only cases whose name has this text")
     parser.add_argument("-v", "--verbose", action="store_true", help="name each case before it runs")
 
 

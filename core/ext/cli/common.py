@@ -14,9 +14,7 @@ from typing import Any
 from ext.errors import ExtError, InvalidArgument
 
 
-def add_command(
-    commands: Any, name: str, run: Callable[[argparse.Namespace], int | None]
-) -> argparse.ArgumentParser:
+def add_command(commands: Any, name: str, run: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
     """Add a command that the docstring of `run` describes."""
     parser: argparse.ArgumentParser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)

@@ -29,9 +29,7 @@ _SHORT = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 def add_commands(commands: Any) -> None:
     """Add this module's command."""
     parser = add_command(commands, "compile", _compile)
-    parser.add_argument(
-        "kernel", metavar="FILE:KERNEL", help="a kl.kernel or kl.elementwise in a file or a module"
-    )
+    parser.add_argument("kernel", metavar="FILE:KERNEL", help="a kl.kernel or kl.elementwise in a file or a module")
     parser.add_argument(
         "--target", required=True, metavar="NAME", help="a backend, or backend:architecture (cuda:sm_90)"
     )
@@ -83,9 +81,7 @@ def _target(text: str) -> Compiler:
     name = known.canonical(by_language.get(name, name))
     targets = registry.backend("ndarray" if name in ("ir", "meta") else name).targets()
     if not targets or (architecture and architecture not in targets):
-        raise InvalidArgument(
-            f"{name} has no target {architecture!r}; it has {', '.join(targets) or 'no compiler'}"
-        )
+        raise InvalidArgument(f"{name} has no target {architecture!r}; it has {', '.join(targets) or 'no compiler'}")
     return targets[architecture or next(iter(targets))]()
 
 
@@ -112,15 +108,11 @@ def _dtype(name: str) -> ext.DType:
 
 def _parse(text: str) -> Any:
     if tensor := _TENSOR.fullmatch(text):
-        return ext.empty(
-            [int(n) for n in tensor[2].replace(",", " ").split()], dtype=_dtype(tensor[1]), device="meta"
-        )
+        return ext.empty([int(n) for n in tensor[2].replace(",", " ").split()], dtype=_dtype(tensor[1]), device="meta")
     try:
         return dtypes.BY_NAME.get(text) or ast.literal_eval(text)
     except (ValueError, SyntaxError):
-        raise InvalidArgument(
-            f"cannot read {text!r}; write a tensor as float32[64,128], or a Python literal"
-        ) from None
+        raise InvalidArgument(f"cannot read {text!r}; write a tensor as float32[64,128], or a Python literal") from None
 
 
 def _guess(function: Func, role: Role) -> Any:
@@ -137,9 +129,7 @@ def _guess(function: Func, role: Role) -> Any:
 def _rank(function: Func, name: str) -> int:
     for node in ast.walk(function.tree):
         match node:
-            case ast.Subscript(ast.Name(id), ast.Tuple(index)) | ast.Call(
-                _, [ast.Name(id), ast.Tuple(index), *_]
-            ):
+            case ast.Subscript(ast.Name(id), ast.Tuple(index)) | ast.Call(_, [ast.Name(id), ast.Tuple(index), *_]):
                 if id == name:
                     return len(index)
     return 1

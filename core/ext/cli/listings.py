@@ -42,9 +42,7 @@ def _backends(arguments: argparse.Namespace) -> None:
     found = ext.backends()
     rows: list[list[object]] = [["backend", "has run on", "status"]]
     for each in found:
-        hardware = each.verified_on or (
-            "no hardware: compiled only" if each.name in registry.backends else "-"
-        )
+        hardware = each.verified_on or ("no hardware: compiled only" if each.name in registry.backends else "-")
         rows.append([each.name, hardware, "available" if each.available else f"unavailable: {each.reason}"])
     _show(arguments, [each._asdict() for each in found], rows)
 
@@ -55,19 +53,12 @@ def _devices(arguments: argparse.Namespace) -> None:
     for device in ext.devices():
         compiler, properties = device.engine.compiler, attrs.asdict(device.properties, recurse=False)
         properties["dtypes"] = sorted(dtype.name for dtype in device.properties.dtypes)
-        properties["matrix"] = [
-            f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix
-        ]
+        properties["matrix"] = [f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix]
         facts = {"name": device.name, "api": device.api, "compiler": compiler and compiler.language}
-        items.append(
-            {**facts, "description": device.description, "backend": device.backend, "properties": properties}
-        )
+        items.append({**facts, "description": device.description, "backend": device.backend, "properties": properties})
     columns = ("name", "api", "compiler", "description")
-    _show(
-        arguments,
-        items,
-        [["device", *columns[1:]], *([item[key] or "-" for key in columns] for item in items)],
-    )
+    rows: list[list[object]] = [[item[key] or "-" for key in columns] for item in items]
+    _show(arguments, items, [["device", *columns[1:]], *rows])
 
 
 def _ops(arguments: argparse.Namespace) -> None:
@@ -83,8 +74,7 @@ def _ops(arguments: argparse.Namespace) -> None:
     items: list[dict[str, Any]] = []
     for name, op in sorted(declare.OPS.items()):
         plain, tracked = (
-            {b: [r.label for r in table.routes(op, b, autodiff)] for b in backends}
-            for autodiff in (False, True)
+            {b: [r.label for r in table.routes(op, b, autodiff)] for b in backends} for autodiff in (False, True)
         )
         items.append({"name": name, "backends": plain, "tracked": tracked})
     rows: list[list[object]] = [["op", *backends, "gradient"]]

@@ -28,10 +28,8 @@ def add_commands(commands: Any) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    """Try a kernel on every device, and say what is wrong and how to mend it. Exits with 1 if something is broken."""
-    print(
-        f"ext {ext.__version__}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}"
-    )
+    """Try a kernel on every device, and say what is wrong. Exits with 1 if something is broken."""
+    print(f"ext {ext.__version__}, Python {platform.python_version()}, NumPy {np.__version__}, {platform.platform()}")
     for name, value in sorted(os.environ.items()):
         if name.startswith("EXT_") and "TOKEN" not in name:
             print(f"{name}={value}")
@@ -39,21 +37,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
     for status in statuses:
         if not status.available:
             broken |= status.name in registry.failures
-            print(
-                f"{'BROKEN' if status.name in registry.failures else 'absent'}  {status.name}: {status.reason}"
-            )
-        for index in range(
-            len(registry.probe(status.name)) if status.available and status.name != "meta" else 0
-        ):
-            problem = _try(f"{status.name}:{index}")
-            broken |= problem is not None
-            print(
-                f"{'BROKEN' if problem else 'ok    '}  {status.name}:{index}: {problem or registry.probe(status.name)[index].description}"
-            )
+            print(f"{'BROKEN' if status.name in registry.failures else 'absent'}  {status.name}: {status.reason}")
+        elif status.name != "meta":
+            for index, info in enumerate(registry.probe(status.name)):
+                problem = _try(f"{status.name}:{index}")
+                broken |= problem is not None
+                print(f"{'BROKEN' if problem else 'ok    '}  {status.name}:{index}: {problem or info.description}")
     if not any(status.name == "cpu" for status in statuses):
-        print(
-            f"advice  install {KNOWN['cpu'].distribution}, or kernels on the host run in the slow interpreter"
-        )
+        print(f"advice  install {KNOWN['cpu'].distribution}, or kernels on the host run in the slow interpreter")
     folder = DiskCache.from_environment().folder
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     writable = existing.is_dir() and os.access(existing, os.W_OK)
@@ -82,9 +73,7 @@ def _cache(arguments: argparse.Namespace) -> None:
     entries, size = cache.usage()
     if arguments.json:
         print(
-            json.dumps(
-                {"folder": str(cache.folder), "entries": entries, "bytes": size, "max_bytes": cache.max_bytes}
-            )
+            json.dumps({"folder": str(cache.folder), "entries": entries, "bytes": size, "max_bytes": cache.max_bytes})
         )
     else:
         print(f"{cache.folder}: {entries} entries, {size} of at most {cache.max_bytes} bytes")

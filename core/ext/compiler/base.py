@@ -73,7 +73,7 @@ class Compiler(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The target's part of a cache key. It covers the compiler's own files, so an upgrade never reads stale code."""
+        """The target's part of a cache key. It covers the compiler's own files, so no upgrade reads stale code."""
         folders = {os.path.dirname(__file__)}
         files = set()
         for base in type(self).__mro__:
@@ -84,15 +84,10 @@ class Compiler(ABC):
                 if getattr(module, "__package__", None):
                     folders.add(os.path.dirname(path))
         for folder in folders:
-            files |= {
-                os.path.join(root, n)
-                for root, _, names in os.walk(folder)
-                for n in names
-                if n.endswith(".py")
-            }
+            files |= {os.path.join(root, n) for root, _, names in os.walk(folder) for n in names if n.endswith(".py")}
         stamps = [
-            (status.st_size, status.st_mtime_ns)
-            for status in map(os.stat, sorted(filter(os.path.exists, files)))
+            (status.st_size, status.st_mtime_ns) for status in map(os.stat, sorted(filter(os.path.exists, files)))
         ]
-        identity = (type(self).__module__, type(self).__qualname__, self.version(), self.properties, stamps)
+        target = (self.properties, sorted(dtype.name for dtype in self.properties.dtypes))
+        identity = (type(self).__module__, type(self).__qualname__, self.version(), target, stamps)
         return hashlib.sha256(repr(identity).encode()).hexdigest()

@@ -63,9 +63,7 @@ def where(condition: Node, a: Term, b: Term) -> Node:
     """Choose lane by lane. One of `a` and `b` may be a Python number."""
     nodes = [term for term in (a, b) if isinstance(term, Node)]
     dtype, width = nodes[0].dtype, max(node.width for node in (condition, *nodes))
-    args = (
-        splat(term if isinstance(term, Node) else const(term, dtype), width) for term in (condition, a, b)
-    )
+    args = (splat(term if isinstance(term, Node) else const(term, dtype), width) for term in (condition, a, b))
     return emit("select", *args, dtype=dtype, width=width)
 
 

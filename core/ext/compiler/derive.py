@@ -129,9 +129,7 @@ class _Deriver(Rewriter):
             return total / emit(op, chosen, dtype=node.dtype, attr="add")
         if op == "div":
             return _quotient(node, *args, *known)
-        terms = [
-            _scaled(t, partial(node, *args)) for t, partial in zip(known, _PARTIALS[op]) if t and partial
-        ]
+        terms = [_scaled(t, partial(node, *args)) for t, partial in zip(known, _PARTIALS[op]) if t and partial]
         return reduce(Node.__add__, terms) if terms else None
 
 
@@ -141,9 +139,7 @@ def _scaled(tangent: Node, factor: Term) -> Node:
     if tangent.op == "const" and tangent.attr:
         return tangent * factor
     # Zero times infinity is zero here: a constant branch stays constant, and so does 1 / (1 + exp(1000)).
-    return where(factor.eq(0) & ~_finite(tangent), 0, tangent) * where(
-        tangent.eq(0) & ~_finite(factor), 0, factor
-    )
+    return where(factor.eq(0) & ~_finite(tangent), 0, tangent) * where(tangent.eq(0) & ~_finite(factor), 0, factor)
 
 
 def _quotient(y: Node, a: Node, b: Node, da: Node | None, db: Node | None) -> Node:

@@ -195,6 +195,4 @@ class Kernel:
     @cached_property
     def parameters(self) -> struct.Struct:
         """The format of the parameter block, whose size is a multiple of 8."""
-        return struct.Struct(
-            "@" + "".join(_STRUCT_CODES[scalar.dtype.name] for scalar in self.scalars) + "0q"
-        )
+        return struct.Struct("@" + "".join(_STRUCT_CODES[scalar.dtype.name] for scalar in self.scalars) + "0q")

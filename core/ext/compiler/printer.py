@@ -14,11 +14,7 @@ from ext.compiler.ir import Block, Kernel, Node
 from ext.dtypes import DType
 from ext.errors import CompileError
 
-_LIBM = (
-    opcodes.MATHS_UNARY - {"rsqrt"}
-    | opcodes.MATHS_BINARY
-    | {"sqrt", "floor", "ceil", "trunc", "fma", "copysign"}
-)
+_LIBM = opcodes.MATHS_UNARY - {"rsqrt"} | opcodes.MATHS_BINARY | {"sqrt", "floor", "ceil", "trunc", "fma", "copysign"}
 
 
 def c_maths(single_suffix: str) -> dict[str, str]:
@@ -64,13 +60,8 @@ class CPrinter:
     #: {0} is the array, {1} the offset, {2} and {3} the values, and {space} what `spaces` gives.
     #: An atomic's op is "atomic_add" and so on, and a subgroup reduction's "subgroup_add".
     templates: ClassVar[Mapping[str, str]] = {
-        **{
-            op: f"{{0}} {sign} {{1}}" for op, sign in {"add": "+", "sub": "-", "mul": "*", "div": "/"}.items()
-        },
-        **{
-            op: f"{{0}} {sign} {{1}}"
-            for op, sign in {"udiv": "/", "urem": "%", "shl": "<<", "shr": ">>"}.items()
-        },
+        **{op: f"{{0}} {sign} {{1}}" for op, sign in {"add": "+", "sub": "-", "mul": "*", "div": "/"}.items()},
+        **{op: f"{{0}} {sign} {{1}}" for op, sign in {"udiv": "/", "urem": "%", "shl": "<<", "shr": ">>"}.items()},
         **{op: f"{{0}} {sign} {{1}}" for op, sign in {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}.items()},
         **{op: f"{{0}} {sign} {{1}}" for op, sign in {"and": "&", "or": "|", "xor": "^"}.items()},
         **c_maths("f"),
@@ -171,9 +162,7 @@ class CPrinter:
         suffix = self.suffixes.get(dtype, "")
         if dtype.is_float and not math.isfinite(value):
             word = dtypes.integer(dtype.bits, signed=False)
-            return self.bitcast(
-                self.constant(int(np.asarray(value, dtype.dtype).view(word.dtype)), word), word, dtype
-            )
+            return self.bitcast(self.constant(int(np.asarray(value, dtype.dtype).view(word.dtype)), word), word, dtype)
         if dtype.category == "int" and value == dtypes.int_range(dtype)[0]:
             return f"({value + 1}{suffix} - 1{suffix})"
         text = f"{float(value) if dtype.is_float else value!r}{suffix}"
@@ -206,9 +195,7 @@ class CPrinter:
         dtype = args[0].dtype if args else node.dtype
         if op in ("add", "sub", "mul", "shl") and dtype.category == "int" and self.wrap_through_unsigned:
             word = dtypes.integer(dtype.bits, signed=False)
-            return self.cast(
-                self.fill(op, word, node, [self.cast(text, dtype, word) for text in texts]), word, dtype
-            )
+            return self.cast(self.fill(op, word, node, [self.cast(text, dtype, word) for text in texts]), word, dtype)
         return self.fill(f"subgroup_{node.attr}" if op == "subgroup_reduce" else op, dtype, node, texts)
 
     def access(self, node: Node) -> str:

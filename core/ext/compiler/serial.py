@@ -44,9 +44,7 @@ class _Numbering:
 def dumps(kernel: Kernel) -> str:
     """What the kernel computes, as JSON. Names and source lines are left out."""
     numbering = _Numbering()
-    lists = {
-        name: numbering.block(getattr(kernel, name)) for name in ("buffers", "scalars", "extents", "body")
-    }
+    lists = {name: numbering.block(getattr(kernel, name)) for name in ("buffers", "scalars", "extents", "body")}
     head = {"version": FORMAT_VERSION, "group": kernel.group, "index": kernel.index.name}
     return json.dumps({**head, **lists, "nodes": numbering.rows}, separators=(",", ":"))
 
@@ -61,9 +59,7 @@ def loads(text: str, name: str = "kernel") -> Kernel:
     try:
         data = json.loads(text)
         if data["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"its format version is {data['version']!r}, and this release reads {FORMAT_VERSION}"
-            )
+            raise ValueError(f"its format version is {data['version']!r}, and this release reads {FORMAT_VERSION}")
         nodes: dict[int, Node] = {}
         for op, dtype_name, width, args, attr, blocks in data["nodes"]:
             dtype = dtypes.void if dtype_name == "void" else dtypes.BY_NAME[dtype_name]

@@ -15,9 +15,7 @@ def verify(kernel: Kernel) -> None:
     visible = {*kernel.buffers, *kernel.scalars}
 
     def fail(node: Node, problem: str) -> CompileError:
-        return CompileError(
-            f"invalid IR in {kernel.name}: {node!r} of {list(node.args)} {problem}", node.trace
-        )
+        return CompileError(f"invalid IR in {kernel.name}: {node!r} of {list(node.args)} {problem}", node.trace)
 
     def use(user: Node, node: Node) -> None:
         if node in visible:
@@ -72,9 +70,7 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
         return _flat_access(node, kernel)
     match op, args:
         case "const", ():
-            return type(node.attr) is (
-                float if node.dtype.is_float else int if node.dtype.is_integer else bool
-            )
+            return type(node.attr) is (float if node.dtype.is_float else int if node.dtype.is_integer else bool)
         case "shared" | "local", ():
             return type(node.attr) is int and node.attr > 0
         case "view", (memory, _, *rest):
@@ -82,11 +78,7 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
             return memory.op in opcodes.MEMORIES and _same(node, memory) and len(rest) % 2 == 0 and sizes
         case "thread_id" | "group_id", ():
             grouped = kernel.group is not None
-            return (
-                _is(node, kernel.index)
-                and node.attr in range(len(kernel.extents))
-                and grouped == (op == "group_id")
-            )
+            return _is(node, kernel.index) and node.attr in range(len(kernel.extents)) and grouped == (op == "group_id")
         case "local_index" | "subgroup_id", ():
             return _is(node, dtypes.int32)
         case "hardware_group", ():
@@ -102,9 +94,7 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
         case "to_half", (value,):
             return _is(value, dtypes.float32, node.width) and node.dtype is dtypes.uint32
         case "splat" | "pack", _:
-            return len(args) == (node.width if op == "pack" else 1) and all(
-                _is(arg, node.dtype) for arg in args
-            )
+            return len(args) == (node.width if op == "pack" else 1) and all(_is(arg, node.dtype) for arg in args)
         case "extract" | "reduce", (vector,):
             choices = range(vector.width) if op == "extract" else opcodes.REDUCTIONS
             return _is(node, vector.dtype) and node.attr in choices

@@ -22,7 +22,7 @@ _COMMON = (bool, int, float, complex, type(None))
 def make_caller(op: Op) -> Callable[..., Any]:
     """The op's public function. Its code is generated at its first call, which keeps declaring an op cheap."""
     namespace: dict[str, Any] = {"__builtins__": __builtins__, "_ext_generate": lambda: _generate(op, caller)}
-    caller = types.FunctionType((_first_async if op.is_async else _first).__code__, namespace)
+    caller: types.FunctionType = types.FunctionType((_first_async if op.is_async else _first).__code__, namespace)
     functools.update_wrapper(caller, op.function)
     caller.__ext_op__ = op  # type: ignore[attr-defined]
     return caller
@@ -105,9 +105,7 @@ def _begin_writes(op: Op, tensors: Sequence[tuple[trees.Path, DispatchTensor, An
                 "pass it through .detach(), or use an op that returns a new tensor"
             )
         if schema.written and tensor._layout.overlaps_itself:
-            raise InvalidArgument(
-                f"{op.name}: {trees.show(path)} is a broadcast view, and cannot be written; copy it"
-            )
+            raise InvalidArgument(f"{op.name}: {trees.show(path)} is a broadcast view, and cannot be written; copy it")
     for _, tensor, schema in tensors:
         if schema.written:
             tensor._storage.version += 1
@@ -117,9 +115,7 @@ def _device_without_tensors(op: Op, args: list[Any]) -> Device:
     listed = op.options.backends
     position = op.parameters.index("device") if "device" in op.parameters else None
     if position is None and any(schema.all_kinds() for schema in op.schemas):
-        raise KindMismatch(
-            f"{op.name}: no argument holds a tensor, so nothing says where it runs; pass at least one"
-        )
+        raise KindMismatch(f"{op.name}: no argument holds a tensor, so nothing says where it runs; pass at least one")
     asked = None if position is None else args[position]
     device = opened.device(listed[0] if asked is None and len(listed) == 1 else asked)
     if position is not None:

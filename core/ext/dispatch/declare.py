@@ -10,7 +10,7 @@ from typing import Any, TypeVar, overload
 
 from ext.backend import known
 from ext.backend.plugins import NAME, registry
-from ext.dispatch import annotations
+from ext.dispatch import hints
 from ext.dispatch.callers import make_caller
 from ext.dispatch.spec import Op, Options
 from ext.dispatch.table import KERNELS
@@ -36,7 +36,7 @@ def extension(
     cheap: bool = False,
     views: bool = False,
 ) -> Callable[[C], C]: ...
-def extension(  # type: ignore[misc]
+def extension(
     *backends: Any,
     autodiff: bool = False,
     strict_tracking: bool = False,
@@ -50,7 +50,7 @@ def extension(  # type: ignore[misc]
     floats. An op's id is `module.Class.method`, or `name.method`. `cheap` ops may be recomputed under balanced
     checkpointing. Only the results of `views` ops may share memory with their arguments.
     """
-    scope = annotations.caller_locals(1)
+    scope = hints.caller_locals(1)
     bare = len(backends) == 1 and isinstance(backends[0], type)
     listed = () if bare else tuple(dict.fromkeys(map(_backend_name, backends)))
     options = Options(listed, autodiff, strict_tracking, cheap, views)
@@ -71,9 +71,7 @@ def extension(  # type: ignore[misc]
     return decorate(backends[0]) if bare else decorate
 
 
-def declare(
-    id: str, name: str, function: Callable[..., Any], options: Options, scope: Mapping[str, Any]
-) -> Any:
+def declare(id: str, name: str, function: Callable[..., Any], options: Options, scope: Mapping[str, Any]) -> Any:
     """Declare one op, and return its caller."""
     op = Op(
         id,
@@ -82,7 +80,8 @@ def declare(
         options,
         {key: value for key, value in scope.items() if not inspect.isroutine(value)},
     )
-    op.check()
+    if not id.startswith("ext."):  # the tests check the built-in ops, so that importing them need not
+        op.check()
     with registry.lock:
         OPS[id] = op
         for register in _waiting.pop(id, ()):
@@ -104,9 +103,7 @@ def implements(
     def register(found: Op, function: Callable[..., Any]) -> None:
         listed = found.options.backends
         if listed and target not in (*listed, KERNELS):
-            raise SpecError(
-                f"{found.name} is declared for {', '.join(listed)}, not {target}; add it to ext.extension"
-            )
+            raise SpecError(f"{found.name} is declared for {', '.join(listed)}, not {target}; add it to ext.extension")
         if autodiff:
             require_autodiff(found, "an autodiff implementation")
         implementation = found.adopt(function, f"implementation for {target}", contiguous)
@@ -123,20 +120,14 @@ def implements(
         if not isinstance(op, type):
             when_declared(op, lambda found: register(found, function))
             return function
-        ops = {
-            key: op_of(getattr(op, key)) for key in dir(op) if hasattr(getattr(op, key, None), "__ext_op__")
-        }
+        ops = {key: op_of(getattr(op, key)) for key in dir(op) if hasattr(getattr(op, key, None), "__ext_op__")}
         if not ops or not isinstance(function, type):
-            raise SpecError(
-                f"implements({op.__name__}, ...) takes an extension, and decorates a class of methods"
-            )
+            raise SpecError(f"implements({op.__name__}, ...) takes an extension, and decorates a class of methods")
         given = _methods(function)
         missing = [key for key, found in ops.items() if key not in given and not found.default]
         unknown = [key for key in given if key not in ops]
         if missing or unknown:
-            problem = (
-                f"lacks {', '.join(missing)}" if missing else f"has {', '.join(unknown)}, which is no op"
-            )
+            problem = f"lacks {', '.join(missing)}" if missing else f"has {', '.join(unknown)}, which is no op"
             raise SpecError(f"{function.__name__} does not implement {op.__name__}: it {problem}")
         for key, method in given.items():
             ops[key].adopt(method, f"implementation for {target}")
@@ -198,7 +189,7 @@ def _put(op: Op, held: dict[Any, Any], key: Any, value: Any, what: str, replace:
 
 
 def _methods(cls: type) -> dict[str, Callable[..., Any]]:
-    found = {}
+    found: dict[str, Callable[..., Any]] = {}
     for key, member in vars(cls).items():
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
         if key.startswith("_") or not inspect.isfunction(function):
@@ -211,9 +202,7 @@ def _methods(cls: type) -> dict[str, Callable[..., Any]]:
 
 def _backend_name(name: Any) -> str:
     if not isinstance(name, str) or not NAME.fullmatch(name):
-        raise SpecError(
-            f"{name!r} is not a backend's name; write names such as 'cpu' and 'cuda', with no index"
-        )
+        raise SpecError(f"{name!r} is not a backend's name; write names such as 'cpu' and 'cuda', with no index")
     if name not in known.KNOWN and (guess := known.near_miss(name)) and name not in registry.names():
         warnings.warn(f"ext knows no backend {name!r}; did you mean {guess!r}?", stacklevel=3)
     return known.canonical(name)

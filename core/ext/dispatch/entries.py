@@ -66,9 +66,7 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
         if result.__class__ is DispatchTensor and result.device is device and result._layout.kind in kinds:
             storage = result._storage
             for arg in args:
-                if isinstance(arg, DispatchTensor) and (
-                    arg._storage is storage or arg.__class__ is not DispatchTensor
-                ):
+                if isinstance(arg, DispatchTensor) and (arg._storage is storage or arg.__class__ is not DispatchTensor):
                     break
             else:
                 return result
@@ -79,9 +77,7 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
     return quick
 
 
-def compacted(
-    op: Op, args: Sequence[Any]
-) -> tuple[Sequence[Any], Sequence[tuple[DispatchTensor, DispatchTensor]]]:
+def compacted(op: Op, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[tuple[DispatchTensor, DispatchTensor]]]:
     """The arguments made contiguous, and the (original, copy) pairs that must be written back."""
     copies = []
 

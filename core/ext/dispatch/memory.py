@@ -47,13 +47,9 @@ def upload(array: NDArray[Any], device: Device) -> DispatchTensor:
     return tensor
 
 
-def view(
-    x: DispatchTensor, shape: tuple[int, ...], strides: tuple[int, ...] | None, shift: int = 0
-) -> DispatchTensor:
+def view(x: DispatchTensor, shape: tuple[int, ...], strides: tuple[int, ...] | None, shift: int = 0) -> DispatchTensor:
     """An untracked view of the same storage, starting `shift` elements on. The caller keeps it in bounds."""
-    return DispatchTensor(
-        x.device, x._storage, Layout.of(shape, x._layout.dtype, strides, x._layout.offset + shift)
-    )
+    return DispatchTensor(x.device, x._storage, Layout.of(shape, x._layout.dtype, strides, x._layout.offset + shift))
 
 
 def component(x: DispatchTensor, part: int) -> DispatchTensor:

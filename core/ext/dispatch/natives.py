@@ -30,16 +30,9 @@ def unwrap(tensor: DispatchTensor, writable: bool = False) -> Any:
 
 def _finish(op: Op, device: Device, args: tuple[Any, ...], result: Any) -> Any:
     # A view of an argument must share its Storage, or a write through one would not count against the other.
-    known = {
-        id(p._storage.buffer): p._storage for _, tensor, _ in op.tensors(args) for p in entries.parts(tensor)
-    }
+    known = {id(p._storage.buffer): p._storage for _, tensor, _ in op.tensors(args) for p in entries.parts(tensor)}
 
-    def wrap(array: Any, schema: Schema, path: trees.Path) -> DispatchTensor:
-        if isinstance(array, DispatchTensor):
-            return array
-        if isinstance(array, PackedArrays):
-            values, scales = wrap(array.values, schema, path), wrap(array.scales, schema, path)
-            return PackedTensor(array.scheme, values, scales, array.shape, array.dtype)
+    def dense(array: Any, path: trees.Path) -> DispatchTensor:
         try:
             buffer, layout = device.engine.from_native(array)
         except TypeError as error:
@@ -48,6 +41,12 @@ def _finish(op: Op, device: Device, args: tuple[Any, ...], result: Any) -> Any:
                 f"as {trees.show(path)}: {error}"
             ) from error
         return DispatchTensor(device, known.setdefault(id(buffer), Storage(buffer)), layout)
+
+    def wrap(array: Any, schema: Schema, path: trees.Path) -> DispatchTensor:
+        if isinstance(array, PackedArrays):
+            values, scales = dense(array.values, path), dense(array.scales, path)
+            return PackedTensor(array.scheme, values, scales, array.shape, array.dtype)
+        return array if isinstance(array, DispatchTensor) else dense(array, path)
 
     return entries.checked(op, device, args, op.result.visit(result, wrap, ("result",), op.name, native=True))
 

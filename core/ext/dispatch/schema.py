@@ -108,13 +108,9 @@ class Schema:
         options += ["a number"] * (np.bool_ in self.plain) + ["None"] * (type(None) in self.plain)
         if isinstance(value, DispatchTensor):
             remedy = "ext.quant.dequantize" if value.kind == "quantized" else "ext.astype"
-            got = f"a tensor of kind {value.kind} ({value.dtype})" + f"; convert it with {remedy}" * bool(
-                self.kinds
-            )
+            got = f"a tensor of kind {value.kind} ({value.dtype})" + f"; convert it with {remedy}" * bool(self.kinds)
         else:
-            got = type(value).__name__ + "; convert it with ext.asarray" * (
-                bool(self.kinds) and value is not None
-            )
+            got = type(value).__name__ + "; convert it with ext.asarray" * (bool(self.kinds) and value is not None)
         return f"must be {', or '.join(options)}, got {got}"
 
     def _inner(self, value: Any) -> Iterable[Schema] | None:
@@ -129,16 +125,12 @@ class Schema:
             nearby, shared = self._context
             if (cls, self.written) not in shared:
                 annotations = structs.field_types(cls, nearby)
-                fields = {
-                    name: self._child(None, hint, self.written, ()) for name, hint in annotations.items()
-                }
+                fields = {name: self._child(None, hint, self.written, ()) for name, hint in annotations.items()}
                 shared[cls, self.written] = fields
             self._fields[cls] = shared[cls, self.written]
         return self._fields[cls]
 
-    def _child(
-        self, child: Schema | None, annotation: Any, written: bool, aliases: tuple[Any, ...]
-    ) -> Schema:
+    def _child(self, child: Schema | None, annotation: Any, written: bool, aliases: tuple[Any, ...]) -> Schema:
         child = child or Schema()
         child._context = self._context
         child._add(annotation, written, aliases)
@@ -181,17 +173,13 @@ class Schema:
         elif not self._add_container(cls, args, written, aliases):
             self.plain += _NUMBERS.get(cls, (object,) if getattr(cls, "_is_protocol", False) else (cls,))
 
-    def _add_container(
-        self, cls: type, args: tuple[Any, ...], written: bool, aliases: tuple[Any, ...]
-    ) -> bool:
+    def _add_container(self, cls: type, args: tuple[Any, ...], written: bool, aliases: tuple[Any, ...]) -> bool:
         parts = [self._child(None, arg, written, aliases) for arg in args if arg is not ...]
         if all(part.direct and not part.kinds for part in parts):
             return False
         if cls is tuple and args[-1] is not ...:
             known: list[Any] = self.tuples.get(len(args), [None] * len(args))
-            self.tuples[len(args)] = [
-                self._child(old, arg, written, aliases) for old, arg in zip(known, args)
-            ]
+            self.tuples[len(args)] = [self._child(old, arg, written, aliases) for old, arg in zip(known, args)]
         elif issubclass(cls, Mapping):
             self.values = self._child(self.values, args[-1], written, aliases)
         elif issubclass(list, cls) or cls is tuple:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ext.dispatch import annotations
+from ext.dispatch import hints
 from ext.dispatch.schema import Schema, Visitor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.trees import Path
@@ -97,9 +97,7 @@ class Op:
                     "list exactly one backend in ext.extension(...), or add a `device` parameter"
                 )
         if self.result.plain == (type(None),) and not self.result.all_kinds() and not _any_written(schemas):
-            raise SpecError(
-                f"{self.name}: it returns None and writes nothing; mark a parameter with ext.Mut[...]"
-            )
+            raise SpecError(f"{self.name}: it returns None and writes nothing; mark a parameter with ext.Mut[...]")
         return tuple(schemas)
 
     @cached_property
@@ -172,9 +170,7 @@ class Op:
 
     def _evaluate(self, annotation: Any, what: str) -> Any:
         try:
-            return annotations.evaluate(
-                annotation, getattr(inspect.unwrap(self.function), "__globals__", {}), self._scope
-            )
+            return hints.evaluate(annotation, getattr(inspect.unwrap(self.function), "__globals__", {}), self._scope)
         except Exception as error:
             raise SpecError(f"{self.name}: the annotation of {what} cannot be evaluated: {error}") from error
 
@@ -184,11 +180,7 @@ def _any_written(schemas: Sequence[Schema]) -> bool:
 
 
 def _spelled(parameter: Parameter) -> str:
-    stars = (
-        "*"
-        if parameter.kind is Parameter.VAR_POSITIONAL
-        else "**" * (parameter.kind is Parameter.VAR_KEYWORD)
-    )
+    stars = "*" if parameter.kind is Parameter.VAR_POSITIONAL else "**" * (parameter.kind is Parameter.VAR_KEYWORD)
     return stars + parameter.name
 
 
@@ -196,9 +188,7 @@ def positional(function: Callable[..., Any], signature: inspect.Signature) -> Ca
     """`function`, taking one positional value for each parameter, with `engine` last."""
     parameters = list(signature.parameters.values())
     order = sorted(signature.parameters, key=lambda name: name == "engine")
-    if order == list(signature.parameters) and all(
-        p.kind <= Parameter.POSITIONAL_OR_KEYWORD for p in parameters
-    ):
+    if order == list(signature.parameters) and all(p.kind <= Parameter.POSITIONAL_OR_KEYWORD for p in parameters):
         return function
     passed = (f"{p.name}={p.name}" if p.kind is Parameter.KEYWORD_ONLY else _spelled(p) for p in parameters)
     adapter: Callable[..., Any] = eval(
@@ -213,7 +203,5 @@ def _is_placeholder(function: Callable[..., Any]) -> bool:
     first = steps[0]
     if first.opname == "LOAD_GLOBAL" and first.argval == "NotImplementedError":
         return True
-    returns = first.opname == "RETURN_CONST" or (
-        first.opname == "LOAD_CONST" and steps[1].opname == "RETURN_VALUE"
-    )
+    returns = first.opname == "RETURN_CONST" or (first.opname == "LOAD_CONST" and steps[1].opname == "RETURN_VALUE")
     return returns and first.argval in (None, ...)

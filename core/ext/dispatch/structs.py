@@ -8,7 +8,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 import attrs
 
-from ext.dispatch import annotations
+from ext.dispatch import hints
 from ext.errors import SpecError
 
 C = TypeVar("C", bound=type)
@@ -26,7 +26,7 @@ def struct(cls: C) -> C:
         made: Any = cls if "__attrs_attrs__" in vars(cls) else attrs.frozen(cls, slots=False)
     except (TypeError, ValueError) as error:
         raise SpecError(f"struct {cls.__name__}: {error}") from error
-    made.__ext_scope__ = {**annotations.caller_locals(1), cls.__name__: made}
+    made.__ext_scope__ = {**hints.caller_locals(1), cls.__name__: made}
     return cls
 
 
@@ -39,17 +39,13 @@ def field_types(cls: Any, nearby: Mapping[str, Any]) -> dict[str, Any]:
     """A struct's evaluated annotations. `nearby` supplies names that were defined after the struct."""
     found = {}
     for field in attrs.fields(cls):
-        owner = next(
-            (base for base in cls.__mro__ if field.name in getattr(base, "__annotations__", ())), cls
-        )
+        owner = next((base for base in cls.__mro__ if field.name in getattr(base, "__annotations__", ())), cls)
         module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         try:
             scope = getattr(owner, "__ext_scope__", {})
-            found[field.name] = annotations.evaluate(field.type or Any, {**nearby, **module}, scope)
+            found[field.name] = hints.evaluate(field.type or Any, {**nearby, **module}, scope)
         except NameError as error:
-            raise SpecError(
-                f"struct {cls.__name__}: the annotation of {field.name!r} is unknown: {error}"
-            ) from error
+            raise SpecError(f"struct {cls.__name__}: the annotation of {field.name!r} is unknown: {error}") from error
     return found
 
 

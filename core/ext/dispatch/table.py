@@ -67,25 +67,17 @@ def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:
 def _refuse(op: Op, declined: bool, runs_untracked: bool, device: Device, *args: Any) -> NoReturn:
     backend = device.backend
     if runs_untracked:
-        remedy = (
-            "add an @ext.backward rule" if op.options.autodiff else "declare its extension with autodiff=True"
-        )
-        raise NoGradient(
-            f"{op.name} has no gradient on {backend}, and an argument is tracked; {remedy}, or detach it"
-        )
+        remedy = "add an @ext.backward rule" if op.options.autodiff else "declare its extension with autodiff=True"
+        raise NoGradient(f"{op.name} has no gradient on {backend}, and an argument is tracked; {remedy}, or detach it")
     if backend == "meta":
         raise Unsupported(f"{op.name}: meta cannot tell the shape of its result; add an @ext.shapes rule")
     if op.options.backends and backend not in op.options.backends:
-        raise Unsupported(
-            f"{op.name} is not declared for {backend}; it runs on {', '.join(op.options.backends)}"
-        )
+        raise Unsupported(f"{op.name} is not declared for {backend}; it runs on {', '.join(op.options.backends)}")
     if declined:
         given = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for _, tensor, _ in op.tensors(args))
         raise Unsupported(f"{op.name}: every implementation for {backend} declined these arguments ({given})")
     where = sorted(
-        "backends with a compiler" if key == KERNELS else key
-        for key, tracked in op.implementations
-        if not tracked
+        "backends with a compiler" if key == KERNELS else key for key, tracked in op.implementations if not tracked
     )
     raise Unsupported(
         f"{op.name} has no implementation for {backend}; it runs on {', '.join(where) or 'no backend yet'}. "

@@ -49,9 +49,7 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
         if result is NotImplemented or result.tracked or self.tracked:
             return result
         if result.shape != self.shape:
-            raise ShapeError(
-                f"{name} in place: the result has shape {result.shape}, and the target {self.shape}"
-            )
+            raise ShapeError(f"{name} in place: the result has shape {result.shape}, and the target {self.shape}")
         if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
             raise DTypeError(f"{name} in place: the result is {result.dtype}, and the target {self.dtype}")
         late.assign(self, result)
@@ -63,9 +61,10 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
 class DispatchTensor:
     """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like."""
 
-    __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_recipe", "__weakref__")
+    __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_plain", "_recipe", "__weakref__")
     __array_ufunc__ = None  # NumPy must not copy a tensor to the host to compute with it
 
+    _plain: DispatchTensor  # the untracked twin; set only on a tracked tensor
     _recipe: Any  # set only under balanced checkpointing
 
     def __init__(self, device: Device, storage: Storage, layout: Layout) -> None:
@@ -143,11 +142,7 @@ class DispatchTensor:
 
     def detach(self) -> DispatchTensor:
         """The same data, untracked."""
-        if self._node is None:
-            return self
-        plain = DispatchTensor(self.device, self._storage, self._layout)
-        plain._native = self._native
-        return plain
+        return self if self._node is None else self._plain
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the work that produces the tensor."""
@@ -158,17 +153,13 @@ class DispatchTensor:
             compact: DispatchTensor = late.copy(self.detach())
             return compact.numpy()
         size = layout.dtype.itemsize
-        data = device.engine.read(
-            self._storage.buffer, layout.start * size, (layout.end - layout.start) * size
-        )
+        data = device.engine.read(self._storage.buffer, layout.start * size, (layout.end - layout.start) * size)
         if device._check:
             device._check()
         if layout.contiguous:
             return data.view(layout.dtype.dtype).reshape(layout.shape)
         strides = [stride * size for stride in layout.strides]
-        return np.ndarray(
-            layout.shape, layout.dtype.dtype, data, (layout.offset - layout.start) * size, strides
-        ).copy()
+        return np.ndarray(layout.shape, layout.dtype.dtype, data, (layout.offset - layout.start) * size, strides).copy()
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -196,9 +187,7 @@ class DispatchTensor:
 
     def __index__(self) -> int:
         if self.kind != "int" or self.ndim:
-            raise KindMismatch(
-                f"only an integer tensor with no axes is an index, not {self.dtype}{list(self.shape)}"
-            )
+            raise KindMismatch(f"only an integer tensor with no axes is an index, not {self.dtype}{list(self.shape)}")
         return operator.index(self.item())
 
     def __len__(self) -> int:
@@ -219,11 +208,7 @@ class DispatchTensor:
     def __repr__(self) -> str:
         facts = f"shape={self.shape}, dtype={self.dtype}, device='{self.device}'" + ", tracked" * self.tracked
         try:
-            values = (
-                np.array2string(self.numpy(), separator=", ", prefix="tensor(")
-                if self.size <= 1000
-                else "..."
-            )
+            values = np.array2string(self.numpy(), separator=", ", prefix="tensor(") if self.size <= 1000 else "..."
         except ExtError:
             values = "..."
         return f"tensor({values}, {facts})"
@@ -253,9 +238,7 @@ class DispatchTensor:
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
-    __lt__, __gt__, __le__, __ge__ = (
-        _operators(op)[0] for op in ("less", "greater", "less_equal", "greater_equal")
-    )
+    __lt__, __gt__, __le__, __ge__ = (_operators(op)[0] for op in ("less", "greater", "less_equal", "greater_equal"))
     __eq__, __ne__ = (_operators(op)[0] for op in ("equal", "not_equal"))  # type: ignore[assignment]
     __hash__ = object.__hash__
 

@@ -16,9 +16,7 @@ Path: TypeAlias = tuple[Any, ...]
 
 def show(path: Path) -> str:
     """A path as the user would write it."""
-    return str(path[0]) + "".join(
-        f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in path[1:]
-    )
+    return str(path[0]) + "".join(f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in path[1:])
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:

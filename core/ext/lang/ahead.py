@@ -39,7 +39,5 @@ def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Prope
     else:
         mapping = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)
         function, roles, (arguments, grid, checked) = pointwise.MAP, pointwise.MAP_ROLES, mapping[:3]
-    request, _ = launching.request_for(
-        function, checked, arguments.tokens, range(len(arguments.storages)), grid
-    )
+    request, _ = launching.request_for(function, checked, arguments.tokens, range(len(arguments.storages)), grid)
     return specialise(request, roles, properties, name)[0]

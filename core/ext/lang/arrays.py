@@ -19,17 +19,14 @@ from ext.lang.views import Array, index_of
 
 def _array(space: str, shape: Any, dtype: Any) -> Array:
     extents = tuple(
-        values.static_int(n, f"the size of a {space} array")
-        for n in (shape if isinstance(shape, tuple) else (shape,))
+        values.static_int(n, f"the size of a {space} array") for n in (shape if isinstance(shape, tuple) else (shape,))
     )
     if any(n < 1 for n in extents):
         raise error(f"a {space} array cannot have the shape {extents}")
     dtype = dtypes.as_dtype(dtype)
     halves = 2 if dtype.is_complex else 1
     memory = Node(space, dtypes.component(dtype), attr=math.prod(extents) * halves)
-    zero, *sizes = (
-        build.const(n, current().index) for n in (0, *extents, *(s * halves for s in row_major(extents)))
-    )
+    zero, *sizes = (build.const(n, current().index) for n in (0, *extents, *(s * halves for s in row_major(extents))))
     return Array(memory, dtype, zero, sizes[: len(extents)], sizes[len(extents) :], "inout")
 
 
@@ -45,9 +42,7 @@ def local(shape: Any, dtype: DType) -> Any:
     """An array of this thread's own, with a compile-time shape. It starts as zeros."""
     array = _array("local", shape, dtype)
     memory, index = array.node.args[0], current().index
-    flat = Node(
-        "view", memory.dtype, args=(memory, *(build.const(n, index) for n in (0, memory.attr, 1))), attr=False
-    )
+    flat = Node("view", memory.dtype, args=(memory, *(build.const(n, index) for n in (0, memory.attr, 1))), attr=False)
     counter = build.var(build.const(0, index))
     with build.loop():
         position = build.get(counter)

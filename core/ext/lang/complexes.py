@@ -25,9 +25,7 @@ def operate(op: str, *operands: Any) -> Any:
         return operate(op, *reversed(operands))
     if op not in _RULES:
         raise error(f"{op} is not defined on complex numbers; take .real, .imag or abs() first")
-    return _RULES[op](
-        *(operand if isinstance(operand, Complex) else _promoted(operand) for operand in operands)
-    )
+    return _RULES[op](*(operand if isinstance(operand, Complex) else _promoted(operand) for operand in operands))
 
 
 def _promoted(real: Any) -> Complex:

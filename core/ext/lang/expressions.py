@@ -62,8 +62,7 @@ def items_of(value: Any) -> Sequence[Any]:
     """The items of something whose length is known at compile time."""
     if isinstance(value, Range):
         bounds = [
-            values.static_int(bound, "an unrolled range's bound")
-            for bound in (value.start, value.stop, value.step)
+            values.static_int(bound, "an unrolled range's bound") for bound in (value.start, value.stop, value.step)
         ]
         value = range(*bounds)
     if isinstance(value, Node | Weak) and values.common([value]).width > 1:
@@ -101,9 +100,7 @@ class Expressions:
             cursor.trace = (*self.caller, (self.filename, node.lineno))
         context.steps += 1
         if context.steps > MAX_STEPS:
-            raise error(
-                f"the kernel exceeds {MAX_STEPS} steps after unrolling and inlining; use run-time loops"
-            )
+            raise error(f"the kernel exceeds {MAX_STEPS} steps after unrolling and inlining; use run-time loops")
         method = getattr(self, f"_{type(node).__name__}", None)
         if method is None:
             raise unsupported(node)
@@ -219,9 +216,7 @@ class Expressions:
         return reduce(step, node.values[1:], self.visit(node.values[0]))
 
     def _IfExp(self, node: ast.IfExp) -> Any:
-        return self.choose(
-            self.visit(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse)
-        )
+        return self.choose(self.visit(node.test), lambda: self.visit(node.body), lambda: self.visit(node.orelse))
 
     def _Compare(self, node: ast.Compare) -> Any:
         def rest(left: Any, position: int) -> Any:
@@ -241,9 +236,7 @@ class Expressions:
         member = getattr(type(owner), node.attr, None)
         if isinstance(member, Func):
             return Method(member, owner)
-        if isinstance(owner, Node | Weak | Complex | View) or (
-            values.is_literal(owner) and node.attr == "dtype"
-        ):
+        if isinstance(owner, Node | Weak | Complex | View) or (values.is_literal(owner) and node.attr == "dtype"):
             value = _runtime_attribute(owner, node.attr)
         else:
             value = values.adopt(current().guards.attribute(owner, node.attr))
@@ -256,9 +249,7 @@ class Expressions:
         function, args = self.visit(node.func), self.spread(node.args)
         if any(keyword.arg is None for keyword in node.keywords):
             raise error("** arguments are not supported in a kernel")
-        return self.call(
-            function, args, {str(keyword.arg): self.visit(keyword.value) for keyword in node.keywords}
-        )
+        return self.call(function, args, {str(keyword.arg): self.visit(keyword.value) for keyword in node.keywords})
 
     def _GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp) -> Any:
         def produce(clauses: Sequence[ast.comprehension]) -> Iterator[Any]:
@@ -294,9 +285,7 @@ def subscript(owner: Any, key: Any) -> Any:
         try:
             return owner[key]
         except (LookupError, TypeError, ValueError) as problem:
-            raise error(
-                f"cannot index {values.describe(owner)} with {values.describe(key)}: {problem}"
-            ) from None
+            raise error(f"cannot index {values.describe(owner)} with {values.describe(key)}: {problem}") from None
     raise error(f"{values.describe(owner)} cannot be indexed")
 
 
@@ -306,13 +295,9 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
             raise error("`is` compares compile-time objects; use == on run-time values")
         return (left is right) == isinstance(op, ast.Is)
     if isinstance(op, ast.In | ast.NotIn):
-        found = reduce(
-            lambda so_far, item: operate("or", so_far, operate("eq", left, item)), items_of(right), False
-        )
+        found = reduce(lambda so_far, item: operate("or", so_far, operate("eq", left, item)), items_of(right), False)
         return found if isinstance(op, ast.In) else operate("not", found)
-    return operate(
-        _COMPARISONS[type(op)], *((right, left) if isinstance(op, ast.Gt | ast.GtE) else (left, right))
-    )
+    return operate(_COMPARISONS[type(op)], *((right, left) if isinstance(op, ast.Gt | ast.GtE) else (left, right)))
 
 
 def extents(view: View) -> tuple[Any, ...]:

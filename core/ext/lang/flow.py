@@ -41,9 +41,7 @@ class Fixed:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fixed) and (
-            other.value is self.value or snapshot(other.value) == snapshot(self.value)
-        )
+        return isinstance(other, Fixed) and (other.value is self.value or snapshot(other.value) == snapshot(self.value))
 
 
 class Items(NamedTuple):
@@ -62,15 +60,11 @@ def join(options: Sequence[Any], changing: bool = False) -> Any:
     if any(found and found.cls is Complex for found in tuples):
         tuples = [found or Items(Complex, (option, 0.0)) for found, option in zip(tuples, plain)]
     first = tuples[0]
-    if first and all(
-        found and (found.cls, len(found.forms)) == (first.cls, len(first.forms)) for found in tuples
-    ):
+    if first and all(found and (found.cls, len(found.forms)) == (first.cls, len(first.forms)) for found in tuples):
         forms = tuple(join(column, changing) for column in zip(*(found.forms for found in tuples if found)))
         broken = (form for form in forms if isinstance(form, Fixed) and isinstance(form.value, Unusable))
         return next(broken, Items(first.cls, forms))
-    runtime = any(isinstance(option, Node | Weak | Form) for option in plain) or (
-        changing and values.is_real(plain[0])
-    )
+    runtime = any(isinstance(option, Node | Weak | Form) for option in plain) or (changing and values.is_real(plain[0]))
     if not runtime and all(Fixed(option) == Fixed(plain[0]) for option in plain):
         return Fixed(plain[0])
     try:

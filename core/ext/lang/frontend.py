@@ -43,16 +43,12 @@ def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return inline(function.function, [function.receiver, *args], kwargs)
     if isinstance(function, Func | Closure):
         return inline(function, args, kwargs)
-    builtin = (
-        function if isinstance(function, Builtin) else python.translate(function, (*args, *kwargs.values()))
-    )
+    builtin = function if isinstance(function, Builtin) else python.translate(function, (*args, *kwargs.values()))
     _bind(builtin.signature, getattr(function, "__name__", "this function"), args, kwargs)
     return builtin.function(*args, **kwargs)
 
 
-def _bind(
-    signature: inspect.Signature, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> flow.Names:
+def _bind(signature: inspect.Signature, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> flow.Names:
     try:
         return dict(signature.bind(*args, **kwargs).arguments)
     except TypeError as problem:
@@ -66,9 +62,7 @@ class _Frame(Expressions):
         self.names = names
         self.caller = cursor.trace
         self.filename = (
-            function.frame.filename
-            if isinstance(function, Closure)
-            else function.function.__code__.co_filename
+            function.frame.filename if isinstance(function, Closure) else function.function.__code__.co_filename
         )
         self._function = function
         self._locals = {} if isinstance(function.tree, ast.Lambda) else assigned_names(function.tree.body)
@@ -85,9 +79,7 @@ class _Frame(Expressions):
         if names is None or isinstance(names[_RESULT], flow.Unusable):
             cursor.trace = (*self.caller, (self.filename, tree.lineno))
             raise error(
-                f"{tree.name} never returns"
-                if names is None
-                else f"the result of {tree.name} {names[_RESULT].reason}"
+                f"{tree.name} never returns" if names is None else f"the result of {tree.name} {names[_RESULT].reason}"
             )
         return names[_RESULT]
 
@@ -167,9 +159,7 @@ class _Frame(Expressions):
     def _Assert(self, node: ast.Assert) -> None:
         holds = values.truth(self.visit(node.test))
         if not isinstance(holds, bool):
-            raise error(
-                "an assert in a kernel runs at compile time, and this condition is only known at run time"
-            )
+            raise error("an assert in a kernel runs at compile time, and this condition is only known at run time")
         if not holds:
             raise error(f"assertion failed: {self.visit(node.msg)}" if node.msg else "assertion failed")
 
@@ -293,9 +283,7 @@ def _trip_count(start: Node, stop: Node, step: Node) -> Node:
     up = step > 0
     low, high = build.where(up, start, stop), build.where(up, stop, start)
     span = build.unsigned(high - low)
-    count = (
-        span if step.op == "const" and abs(step.attr) == 1 else (span - 1) // build.unsigned(abs(step)) + 1
-    )
+    count = span if step.op == "const" and abs(step.attr) == 1 else (span - 1) // build.unsigned(abs(step)) + 1
     return build.where((low < high) & step.ne(0), count, 0)
 
 

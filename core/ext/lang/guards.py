@@ -15,7 +15,7 @@ from ext.dtypes import DType
 MISSING = object()
 
 
-def snapshot(value: Any) -> Hashable:
+def snapshot(value: Any) -> tuple[Any, ...]:
     """A key that tells apart any two values that could compile differently: 1, 1.0 and True, or 0.0 and -0.0."""
     cls = type(value)
     if isinstance(value, float | complex):
@@ -49,9 +49,7 @@ class Identity:
 
 
 def _can_change(value: Any) -> bool:
-    return isinstance(value, list | dict | np.ndarray) or (
-        isinstance(value, tuple) and any(map(_can_change, value))
-    )
+    return isinstance(value, list | dict | np.ndarray) or (isinstance(value, tuple) and any(map(_can_change, value)))
 
 
 def _is_ours(module_name: Any) -> bool:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, overload
 
-from ext.dispatch import annotations
+from ext.dispatch import hints
 from ext.errors import InvalidArgument, KindMismatch, SpecError
 from ext.lang import launching
 from ext.lang.functions import Func
@@ -27,13 +27,9 @@ class Kernel:
         self._roles = roles_of(function, scope)
         for role in self._roles:
             if role.name in ("threads", "groups", "group"):
-                raise SpecError(
-                    f"{self.name}: the parameter name {role.name!r} belongs to launch(); rename it"
-                )
+                raise SpecError(f"{self.name}: the parameter name {role.name!r} belongs to launch(); rename it")
         if not any(role.access or role.items for role in self._roles):
-            raise SpecError(
-                f"{self.name}: it takes no tensor, so it could do nothing; add a kl.Out parameter"
-            )
+            raise SpecError(f"{self.name}: it takes no tensor, so it could do nothing; add a kl.Out parameter")
 
     def launch(
         self, /, *args: Any, threads: Sizes = None, groups: Sizes = None, group: Sizes = None, **kwargs: Any
@@ -59,10 +55,7 @@ class Kernel:
             plan = launching.plan(device, self._function, self._roles, self._checked, arguments, grid)
             sizes = (threads, groups, group)
             if all(
-                type(n) is int
-                for size in sizes
-                if size is not None
-                for n in (size if type(size) is tuple else [size])
+                type(n) is int for size in sizes if size is not None for n in (size if type(size) is tuple else [size])
             ):
                 device._plans.put(key, plan)
         launching.run(device, plan, storages, arguments.numbers)
@@ -92,7 +85,7 @@ def kernel(function: Callable[..., Any] | str | None = None, /, *, unchecked: bo
     Annotate each parameter as `kl.In`, `kl.Out`, `kl.InOut`, a number type or `kl.Const[...]`. With
     `unchecked=True`, subscripts are not tested against the bounds, and one outside is undefined behaviour.
     """
-    scope = annotations.caller_locals(1)
+    scope = hints.caller_locals(1)
     if function is None:
         return lambda decorated: Kernel(Func(decorated), unchecked, scope)
     return Kernel(Func(function), unchecked, scope)

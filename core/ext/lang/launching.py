@@ -49,9 +49,7 @@ def _sizes(subject: str, name: str, given: Any, least: int) -> tuple[int, ...]:
     except TypeError:
         sizes = (-1,)
     if min(sizes) < least:
-        raise InvalidArgument(
-            f"{subject}: {name}={given!r} must be an integer of at least {least}, or a tuple of them"
-        )
+        raise InvalidArgument(f"{subject}: {name}={given!r} must be an integer of at least {least}, or a tuple of them")
     return sizes
 
 
@@ -91,9 +89,7 @@ class Plan:
         self.grid = _fold(count if grid.group else -(-count // self.group), limits, self.kernel.name)
         #: The position among the launch's storages of each buffer, and of those that are written.
         self.own = [slots.index(slot) for slot in dict.fromkeys(slots)]
-        self.written = [
-            position for position, node in zip(self.own, self.kernel.buffers) if node.attr == "write"
-        ]
+        self.written = [position for position, node in zip(self.own, self.kernel.buffers) if node.attr == "write"]
 
 
 def _fold(groups: int, limits: Properties, subject: str) -> tuple[int, int, int]:
@@ -138,10 +134,8 @@ def plan(
     _refuse_broadcast_outputs(name, roles, arguments.tokens)
     slots = aliasing(arguments.storages) or range(len(arguments.storages))
     request, sizes = request_for(function, checked, arguments.tokens, slots, grid)
-    if request.index not in device.properties.dtypes:
-        raise ResourceLimit.over(
-            name, "threads or elements", max(*sizes, math.prod(grid.extents)), _NARROW_LIMIT
-        )
+    if request.index_dtype not in device.properties.dtypes:
+        raise ResourceLimit.over(name, "threads or elements", max(*sizes, math.prod(grid.extents)), _NARROW_LIMIT)
     found = engine.cache.get("kernels", request, _Specialised)
     if found is None or not found.guards.hold():
         kernel, guards = specialise(request, roles, device.properties, name)
@@ -157,9 +151,7 @@ def _refuse_broadcast_outputs(subject: str, roles: Sequence[Role], tokens: Seque
         if isinstance(token, Group):
             pending += [role.items or ANY_INPUT if token.key is None else ANY_INPUT] * token.count
         elif isinstance(token, Layout) and role.access != "in" and token.overlaps_itself:
-            raise InvalidArgument(
-                f"{subject}: {role.name} is a broadcast view, and cannot be written; copy it first"
-            )
+            raise InvalidArgument(f"{subject}: {role.name} is a broadcast view, and cannot be written; copy it first")
 
 
 _record = tuple.__new__

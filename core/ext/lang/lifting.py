@@ -11,7 +11,7 @@ from typing import Any
 from ext import late
 from ext.autodiff.rules import Rule
 from ext.compiler import Node, build
-from ext.dispatch import annotations, declare
+from ext.dispatch import declare, hints
 from ext.dispatch.spec import Implementation, Options
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
@@ -36,12 +36,10 @@ def elementwise(function: Callable[..., Any] | str) -> Callable[..., Any]:
     from its code, through branches and loops, unless `ext.backward` gives one. Kernels can call it as a helper.
     """
     body = Func(function)
-    roles = roles_of(body, annotations.caller_locals(1), ANY_INPUT)
+    roles = roles_of(body, hints.caller_locals(1), ANY_INPUT)
     if all(role.const for role in roles):
         raise SpecError(f"{body.name}: an elementwise function needs a parameter that can be a tensor")
-    caller = lift(
-        f"{body.function.__module__}.{body.function.__qualname__}", body.name, body, roles, _RESULTS
-    )
+    caller = lift(f"{body.function.__module__}.{body.function.__qualname__}", body.name, body, roles, _RESULTS)
     caller.__module__ = body.function.__module__
     return caller
 
@@ -96,13 +94,8 @@ def _derived_rule(id: str, pointwise: Pointwise, names: Sequence[str]) -> Rule:
     @functools.cache
     def derivative(wanted: tuple[int, ...], weights: int) -> Callable[..., Any]:
         roles = [*pointwise.roles, *[ANY_INPUT] * weights]
-        roles = [
-            Role(f"x{k}", role.access, role.numbers, role.const, role.optional)
-            for k, role in enumerate(roles)
-        ]
-        body = Builtin(
-            lambda *args: _pull_back(pointwise.function, args[: len(names)], args[len(names) :], wanted)
-        )
+        roles = [Role(f"x{k}", role.access, role.numbers, role.const, role.optional) for k, role in enumerate(roles)]
+        body = Builtin(lambda *args: _pull_back(pointwise.function, args[: len(names)], args[len(names) :], wanted))
         label = f"gradient of {pointwise.name}"
         op = lift(f"{id}.gradient{list(wanted)}", label, body, roles, _RESULTS)
         del declare.OPS[declare.op_of(op).id]
@@ -110,12 +103,8 @@ def _derived_rule(id: str, pointwise: Pointwise, names: Sequence[str]) -> Rule:
 
     def backward(grad: Any, needs: frozenset[str], *args: Any) -> Mapping[str, DispatchTensor]:
         wanted = tuple(position for position, name in enumerate(names) if name in needs)
-        weights = [
-            0.0 if weight is None else weight for weight in (grad if isinstance(grad, tuple) else (grad,))
-        ]
-        return dict(
-            zip((names[position] for position in wanted), derivative(wanted, len(weights))(*args, *weights))
-        )
+        weights = [0.0 if weight is None else weight for weight in (grad if isinstance(grad, tuple) else (grad,))]
+        return dict(zip((names[position] for position in wanted), derivative(wanted, len(weights))(*args, *weights)))
 
     kept = tuple((f"the argument {name}", position, False) for position, name in enumerate(names))
     return Rule(backward, backward, ("grad", "needs", *(label for label, _, _ in kept)), kept, False)
@@ -125,9 +114,7 @@ def _parts(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Complex) else (value,)
 
 
-def _pull_back(
-    function: Any, args: Sequence[Any], weights: Sequence[Any], wanted: Sequence[int]
-) -> tuple[Any, ...]:
+def _pull_back(function: Any, args: Sequence[Any], weights: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, ...]:
     """For each wanted argument, the sum over the results of weight times derivative. One forward pass a real input."""
     from ext.compiler.derive import tangents
 

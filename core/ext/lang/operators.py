@@ -15,10 +15,7 @@ from ext.lang.context import MAX_UNROLL, current, error
 from ext.lang.values import Complex, Form
 
 _PYTHON: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "xor", "neg", "abs")
-    },
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "xor", "neg", "abs")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le")},
     "div": operator.truediv,
     "and": operator.and_,
@@ -69,11 +66,7 @@ def _operand_form(op: str, form: Form) -> Form:
 
 def _fold(op: str, operands: tuple[Any, ...]) -> Any:
     """Python's own result; None where Python would raise, or where the kernel's rules differ."""
-    if (
-        op in ("pow", "shl")
-        and isinstance(operands[0], int)
-        and operands[0].bit_length() * operands[1] > 4096
-    ):
+    if op in ("pow", "shl") and isinstance(operands[0], int) and operands[0].bit_length() * operands[1] > 4096:
         return None
     if op == "mul" and all(isinstance(x, int) and x.bit_length() > 2048 for x in operands):
         return None
@@ -107,9 +100,7 @@ def _on_objects(op: str, operands: tuple[Any, ...]) -> Any:
         except TypeError:
             pass
     hint = "; index it first" * any(hasattr(operand, "load") for operand in operands)
-    raise error(
-        f"{_SYMBOLS.get(op, op)} is not defined on {' and '.join(map(values.describe, operands))}{hint}"
-    )
+    raise error(f"{_SYMBOLS.get(op, op)} is not defined on {' and '.join(map(values.describe, operands))}{hint}")
 
 
 def _shift(op: str, value: Any, count: Any) -> Node:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ext import dtypes
 from ext.backend.opened import Device
-from ext.dispatch import annotations
+from ext.dispatch import hints
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, SpecError
@@ -62,7 +62,7 @@ def roles_of(function: Func, scope: Mapping[str, Any], default: Role | None = No
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise SpecError(f"{where} cannot be variadic; take a tuple[kl.In, ...]")
         try:
-            hint = annotations.evaluate(parameter.annotation, function.function.__globals__, scope)
+            hint = hints.evaluate(parameter.annotation, function.function.__globals__, scope)
         except TypeError:
             hint = parameter.annotation  # a dtype, which `typing` refuses inside a string
         except Exception as error:
@@ -71,9 +71,7 @@ def roles_of(function: Func, scope: Mapping[str, Any], default: Role | None = No
         if default and not role.const:
             role = attrs.evolve(default, name=name)
         elif not understood:
-            raise SpecError(
-                f"{where} needs one of kl.In, kl.Out, kl.InOut, kl.Const[...], int, float, bool or a dtype"
-            )
+            raise SpecError(f"{where} needs one of kl.In, kl.Out, kl.InOut, kl.Const[...], int, float, bool or a dtype")
         roles.append(role)
     return tuple(roles)
 
@@ -86,18 +84,14 @@ def _add(role: Role, hint: Any) -> bool:
         if args[-1].name != "const":
             role.access = args[-1].name  # type: ignore[assignment]
         else:
-            role.const += {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(
-                args[0], (object,)
-            )
+            role.const += {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(args[0], (object,))
     elif origin is tuple and len(args) == 2 and args[1] is ...:
         role.items = Role(f"an item of {role.name}")
         return _add(role.items, args[0])
     elif hint is type(None):
         role.optional = True
     elif isinstance(hint, DType) or (isinstance(hint, type) and hint in _NUMBERS):
-        role.numbers = tuple(
-            kind for kind in ANY_INPUT.numbers if kind is hint or any(kind is n for n in role.numbers)
-        )
+        role.numbers = tuple(kind for kind in ANY_INPUT.numbers if kind is hint or any(kind is n for n in role.numbers))
     else:
         return False
     return True
@@ -186,7 +180,7 @@ class Arguments:
         if isinstance(arg, DispatchTensor) or not isinstance(arg, role.const):
             wanted = "a compile-time value" if object in role.const else role.const[-1].__name__
             raise KindMismatch(f"{self.subject}: {role.name} must be {wanted}, got {type(arg).__name__}")
-        return Constant(float(arg) if role.const == (int, float) else arg)
+        return Constant(float(arg) if role.const == (int, float) and isinstance(arg, int) else arg)
 
     def _add_other(self, role: Role, arg: Any) -> None:
         if arg is None and role.optional:
@@ -200,16 +194,12 @@ class Arguments:
             self.add([attrs.evolve(ANY_INPUT, name=role.name)] * len(parts), parts)
         elif not self._add_number(role, arg):
             wanted = ["a dense tensor" if role.access != "in" else "a tensor"] * bool(role.access)
-            wanted += [getattr(kind, "__name__", str(kind)) for kind in role.numbers[:4]] + [
-                "a tuple"
-            ] * bool(role.items)
+            wanted += [getattr(kind, "__name__", str(kind)) for kind in role.numbers[:4]] + ["a tuple"] * bool(
+                role.items
+            )
             got = f"a {arg.kind} tensor" if isinstance(arg, DispatchTensor) else type(arg).__name__
-            remedy = "; convert it with ext.asarray" * (
-                isinstance(arg, np.ndarray | list) and bool(role.access)
-            )
-            raise KindMismatch(
-                f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}{remedy}"
-            )
+            remedy = "; convert it with ext.asarray" * (isinstance(arg, np.ndarray | list) and bool(role.access))
+            raise KindMismatch(f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}{remedy}")
 
     def _add_number(self, role: Role, arg: Any) -> bool:
         kind = _number_kind(role, arg)

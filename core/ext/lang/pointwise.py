@@ -53,9 +53,7 @@ def _collapsed(layouts: Sequence[Layout], shape: tuple[int, ...]) -> list[Layout
         elif extent != 1:
             axes.append((extent, strides))
     extents, columns = zip(*axes or [(1, (1,) * len(layouts))])
-    return [
-        Layout.of(extents, each.dtype, strides, each.offset) for each, strides in zip(layouts, zip(*columns))
-    ]
+    return [Layout.of(extents, each.dtype, strides, each.offset) for each, strides in zip(layouts, zip(*columns))]
 
 
 class Traced(NamedTuple):
@@ -141,9 +139,7 @@ class Pointwise:
             except CompileError as problem:
                 if problem.trace or isinstance(self.function, Func):
                     raise
-                raise DTypeError(
-                    f"{self.name}: {problem.message}"
-                ) from None  # a built-in op has no line to show
+                raise DTypeError(f"{self.name}: {problem.message}") from None  # a built-in op has no line to show
             several = type(result) is tuple
             results = list(result) if several else [result]
             if not results or not all(map(_is_scalar, results)):
@@ -197,9 +193,7 @@ def _is_scalar(value: Any) -> bool:
 def _result_dtype(computed: DType, tokens: Sequence[Any]) -> DType:
     """Floats under 32 bits are computed in float32, and a float32 result goes back to their dtype."""
     found = {
-        token.dtype if isinstance(token, Layout) else token
-        for token in tokens
-        if isinstance(token, Layout | DType)
+        token.dtype if isinstance(token, Layout) else token for token in tokens if isinstance(token, Layout | DType)
     }
     floats = {dtypes.component(dtype) for dtype in found if dtype.is_float or dtype.is_complex}
     only = floats.pop() if len(floats) == 1 else computed
@@ -230,10 +224,7 @@ def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[An
 
     results = [frontend.call(function, [lane(value, k) for value in loaded], {}) for k in range(width)]
     for position, out in enumerate(outputs):
-        lanes = [
-            values.cast(result[position] if type(result) is tuple else result, out.dtype)
-            for result in results
-        ]
+        lanes = [values.cast(result[position] if type(result) is tuple else result, out.dtype) for result in results]
         out.store(index, mathematics.vector(*lanes), intended=width > 1)
 
 

@@ -33,9 +33,7 @@ def translate(function: Any, args: Sequence[Any]) -> Builtin:
         return _evaluated(function)
     if not callable(function):
         raise error(f"{values.describe(function)} is not a function")
-    if id(function) in _MEANINGS and not (
-        function in (math.log, math.hypot) and values.is_static(tuple(args))
-    ):
+    if id(function) in _MEANINGS and not (function in (math.log, math.hypot) and values.is_static(tuple(args))):
         return _MEANINGS[id(function)]
     name, owner = getattr(function, "__name__", repr(function)), getattr(function, "__self__", None)
     pure = owner is math or isinstance(function, np.ufunc) or isinstance(owner, int | float | str | tuple)
@@ -47,9 +45,7 @@ def translate(function: Any, args: Sequence[Any]) -> Builtin:
         return _evaluated(function)
     if pure or owner is builtins or isinstance(function, type):
         raise error(f"{name} cannot be called here; see ext.lang for what kernels can call")
-    raise error(
-        f"{name} is not a kernel function; decorate it with @kl.func, or call it outside and pass the result"
-    )
+    raise error(f"{name} is not a kernel function; decorate it with @kl.func, or call it outside and pass the result")
 
 
 def _evaluated(function: Callable[..., Any]) -> Builtin:
@@ -66,10 +62,7 @@ def _evaluated(function: Callable[..., Any]) -> Builtin:
 def _range(first: Any, stop: Any = None, step: Any = 1) -> Range:
     bounds = (0, first, step) if stop is None else (first, stop, step)
     for bound in bounds:
-        if not (
-            isinstance(bound, int)
-            or (isinstance(bound, Node) and bound.dtype.is_integer and bound.width == 1)
-        ):
+        if not (isinstance(bound, int) or (isinstance(bound, Node) and bound.dtype.is_integer and bound.width == 1)):
             raise error(f"range needs integers, got {values.describe(bound)}")
     if (step.attr if isinstance(step, Node) and step.op == "const" else step) == 0:
         raise error("range's step cannot be 0")
@@ -94,9 +87,7 @@ def _len(value: Any) -> Any:
 def _fold(op: str, items: Any, *start: Any) -> Any:
     """Combine a vector's lanes, or a tuple's items."""
     if op in ("and", "or"):
-        items = (
-            tuple(map(values.truth, items)) if isinstance(items, tuple) else values.cast(items, dtypes.bool)
-        )
+        items = tuple(map(values.truth, items)) if isinstance(items, tuple) else values.cast(items, dtypes.bool)
     if isinstance(items, Node | Weak):
         form = values.common([items] if op in ("and", "or") else [items, 0])
         narrow = op == "add" and form.dtype.is_integer and form.dtype.bits < 32
@@ -134,43 +125,39 @@ def _function(op: str) -> Callable[..., Any]:
     return (lambda x: operate(op, x)) if opcodes.ARITHMETIC[op][0] == 1 else lambda x, y: operate(op, x, y)
 
 
-_MEANINGS = {
-    id(function): meaning if isinstance(meaning, Builtin) else Builtin(meaning)
-    for function, meaning in [
-        (range, _range),
-        (reversed, _reversed),
-        (len, _len),
-        (tuple, lambda items=(): tuple(items_of(items))),
-        (list, lambda items=(): tuple(items_of(items))),
-        (zip, lambda *each: tuple(zip(*map(items_of, each)))),
-        (
-            enumerate,
-            lambda items, start=0: tuple(enumerate(items_of(items), values.static_int(start, "start"))),
-        ),
-        (sum, _sum),
-        (math.prod, lambda items: _fold("mul", tuple(items_of(items)), 1)),
-        (any, lambda items: _fold("or", items, False)),
-        (all, lambda items: _fold("and", items, True)),
-        (min, lambda first, *rest: _fold("min", (first, *rest) if rest else first)),
-        (max, lambda first, *rest: _fold("max", (first, *rest) if rest else first)),
-        (abs, _function("abs")),
-        (pow, _function("pow")),
-        (divmod, lambda a, b: (operate("floordiv", a, b), operate("mod", a, b))),
-        (int, _int),
-        (
-            float,
-            lambda value: (
-                _evaluated(float).function(value) if isinstance(value, str) else operate("mul", value, 1.0)
-            ),
-        ),
-        (bool, values.truth),
-        (complex, lambda real, imag=0.0: Complex(operate("mul", real, 1.0), operate("mul", imag, 1.0))),
-        (round, partial(_rounded, "round")),
-        *((getattr(math, op), partial(_rounded, op)) for op in ("floor", "ceil", "trunc")),
-        *((getattr(math, op), _function(op)) for op in opcodes.MATHS_UNARY - {"rsqrt"}),
-        *((getattr(math, op), _function(op)) for op in ("sqrt", "atan2", "fmod", "hypot", "copysign")),
-        (math.pow, lambda x, y: operate("pow", operate("mul", x, 1.0), y)),
-        (math.fabs, lambda x: operate("abs", operate("mul", x, 1.0))),
-        *((getattr(math, name), getattr(mathematics, name)) for name in ("isnan", "isinf", "isfinite")),
-    ]
-}
+_TRANSLATIONS: list[tuple[Any, Any]] = [
+    (range, _range),
+    (reversed, _reversed),
+    (len, _len),
+    (tuple, lambda items=(): tuple(items_of(items))),
+    (list, lambda items=(): tuple(items_of(items))),
+    (zip, lambda *each: tuple(zip(*map(items_of, each)))),
+    (
+        enumerate,
+        lambda items, start=0: tuple(enumerate(items_of(items), values.static_int(start, "start"))),
+    ),
+    (sum, _sum),
+    (math.prod, lambda items: _fold("mul", tuple(items_of(items)), 1)),
+    (any, lambda items: _fold("or", items, False)),
+    (all, lambda items: _fold("and", items, True)),
+    (min, lambda first, *rest: _fold("min", (first, *rest) if rest else first)),
+    (max, lambda first, *rest: _fold("max", (first, *rest) if rest else first)),
+    (abs, _function("abs")),
+    (pow, _function("pow")),
+    (divmod, lambda a, b: (operate("floordiv", a, b), operate("mod", a, b))),
+    (int, _int),
+    (
+        float,
+        lambda value: _evaluated(float).function(value) if isinstance(value, str) else operate("mul", value, 1.0),
+    ),
+    (bool, values.truth),
+    (complex, lambda real, imag=0.0: Complex(operate("mul", real, 1.0), operate("mul", imag, 1.0))),
+    (round, partial(_rounded, "round")),
+    *((getattr(math, op), partial(_rounded, op)) for op in ("floor", "ceil", "trunc")),
+    *((getattr(math, op), _function(op)) for op in opcodes.MATHS_UNARY - {"rsqrt"}),
+    *((getattr(math, op), _function(op)) for op in ("sqrt", "atan2", "fmod", "hypot", "copysign")),
+    (math.pow, lambda x, y: operate("pow", operate("mul", x, 1.0), y)),
+    (math.fabs, lambda x: operate("abs", operate("mul", x, 1.0))),
+    *((getattr(math, name), getattr(mathematics, name)) for name in ("isnan", "isinf", "isfinite")),
+]
+_MEANINGS = {id(python): ours if isinstance(ours, Builtin) else Builtin(ours) for python, ours in _TRANSLATIONS}

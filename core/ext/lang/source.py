@@ -107,8 +107,7 @@ def _find_lambda(code: types.CodeType, module: ast.Module) -> ast.Lambda:
             (node.lineno, node.col_offset) <= start and end <= (node.end_lineno, node.end_col_offset)
             for start, end in spans
         )
-        and tuple(arg.arg for arg in node.args.posonlyargs + node.args.args)
-        == code.co_varnames[: code.co_argcount]
+        and tuple(arg.arg for arg in node.args.posonlyargs + node.args.args) == code.co_varnames[: code.co_argcount]
     ]
     if len(found) > 1 and not spans:
         raise ValueError

@@ -38,9 +38,7 @@ def classify(layout: Layout, buffer: int) -> tuple[TensorClass, list[int]]:
     """A layout's class, and the scalars that go with it: offset, extents, and the strides not built in."""
     dtype, shape, last = layout.dtype, layout.shape, len(layout.shape) - 1
     # The stride of an axis with one element never matters, so it must not split a class.
-    strides = [
-        stride if n > 1 else int(axis == last) for axis, (n, stride) in enumerate(zip(shape, layout.strides))
-    ]
+    strides = [stride if n > 1 else int(axis == last) for axis, (n, stride) in enumerate(zip(shape, layout.strides))]
     fixed = tuple(s if s == 1 or (s == 0 and axis == last) else None for axis, s in enumerate(strides))
     free = [stride for stride, known in zip(strides, fixed) if known is None]
     lanes = max(16 // dtype.itemsize, 1)
@@ -59,7 +57,7 @@ class Request(NamedTuple):
     classes: tuple[Any, ...]
     rank: int
     group: tuple[int, ...] | None
-    index: DType
+    index_dtype: DType
 
 
 def real_dtype(classes: Sequence[Any]) -> DType:
@@ -69,11 +67,9 @@ def real_dtype(classes: Sequence[Any]) -> DType:
     return dtypes.float64 if double else dtypes.float32
 
 
-def specialise(
-    request: Request, roles: Sequence[Role], properties: Properties, name: str
-) -> tuple[Kernel, Guards]:
+def specialise(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> tuple[Kernel, Guards]:
     """Run the front end. The kernel's scalars are the launch's numbers, then the tensors', then the extents."""
-    function, index = request.function, request.index
+    function, index = request.function, request.index_dtype
     extents = tuple(Node("scalar", index, attr=1) for _ in range(request.rank))
     context = Context(
         properties, index, real_dtype(request.classes), request.rank, request.group, extents, request.checked
@@ -85,9 +81,7 @@ def specialise(
         args = [value for key, value in given.items() if key not in keywords]
         if frontend.inline(function, args, {key: given[key] for key in keywords}) is not None:
             where = ((function.function.__code__.co_filename, function.tree.lineno),)
-            raise CompileError(
-                f"{name} returns a value; a kernel writes its results to kl.Out parameters", where
-            )
+            raise CompileError(f"{name} returns a value; a kernel writes its results to kl.Out parameters", where)
         body = flow.structured(block)
     if not any(node.width > 1 for node in walk(body)):
         for scalar in declarations.sizes:  # alignment cannot matter, so all its classes share one binary
@@ -127,9 +121,7 @@ class Declarations:
             part = dtypes.component(kind) if isinstance(kind, DType) else float
             return Complex(self._number(part), self._number(part))
         dtype = (
-            kind
-            if isinstance(kind, DType)
-            else {bool: dtypes.bool, int: current().index, float: current().real}[kind]
+            kind if isinstance(kind, DType) else {bool: dtypes.bool, int: current().index, float: current().real}[kind]
         )
         carrier = dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
         self.numbers.append(Node("scalar", carrier, attr=1))
@@ -153,10 +145,7 @@ class Declarations:
 
         offset, rank = size(multiple), len(found.strides)
         shape = [
-            size(16 // found.dtype.itemsize if found.divisible and axis == rank - 1 else 1)
-            for axis in range(rank)
+            size(16 // found.dtype.itemsize if found.divisible and axis == rank - 1 else 1) for axis in range(rank)
         ]
-        strides = [
-            size(multiple) if known is None else build.const(known * halves, index) for known in found.strides
-        ]
+        strides = [size(multiple) if known is None else build.const(known * halves, index) for known in found.strides]
         return Array(buffer, found.dtype, offset, shape, strides, role.access or "in")

@@ -19,11 +19,7 @@ def group_shape(what: str) -> tuple[int, ...]:
     """The launch's group shape, which `what` cannot do without."""
     context = current()
     if context.group is None:
-        remedy = (
-            "launch with groups= and group=, not threads="
-            if context.rank
-            else "it works on one element at a time"
-        )
+        remedy = "launch with groups= and group=, not threads=" if context.rank else "it works on one element at a time"
         raise error(f"{what} needs groups; {remedy}")
     return context.group
 
@@ -187,6 +183,4 @@ def subgroup_shuffle(value: Any, lane: Any) -> Any:
     if source.dtype.bits > 32:
         source = build.apply("min", build.unsigned(source), 1 << 16)
     source = build.cast(source, dtypes.int32)
-    return _across_lanes(
-        "subgroup_shuffle", value, lambda node: build.emit("shuffle", node, source, dtype=node.dtype)
-    )
+    return _across_lanes("subgroup_shuffle", value, lambda node: build.emit("shuffle", node, source, dtype=node.dtype))

@@ -74,11 +74,7 @@ def describe(value: Any) -> str:
         return f"a {len(value.shape)}-D array"
     if isinstance(value, tuple):
         return "a complex number" if isinstance(value, Complex) else f"a tuple of {len(value)}"
-    return (
-        repr(value)
-        if value is None or isinstance(value, int | float | str | DType)
-        else f"a {type(value).__name__}"
-    )
+    return repr(value) if value is None or isinstance(value, int | float | str | DType) else f"a {type(value).__name__}"
 
 
 def adopt(value: Any) -> Any:
@@ -99,9 +95,7 @@ def adopt(value: Any) -> Any:
         value = value.item()
     if isinstance(value, np.ndarray):
         if value.size > MAX_UNROLL:
-            raise error(
-                f"a kernel cannot capture an array of over {MAX_UNROLL} elements; pass it as a tensor"
-            )
+            raise error(f"a kernel cannot capture an array of over {MAX_UNROLL} elements; pass it as a tensor")
         return tuple(map(adopt, value)) if value.ndim else adopt(value[()])
     if isinstance(value, complex):
         return Complex(value.real, value.imag)
@@ -153,9 +147,7 @@ def _form(value: Any) -> Form:
         return Form(value.node.dtype, value.node.width, weak=True)
     if isinstance(value, Node):
         return Form(value.dtype, value.width)
-    raise error(
-        f"expected a real number, got {describe(value)}" + "; index it first" * isinstance(value, View)
-    )
+    raise error(f"expected a real number, got {describe(value)}" + "; index it first" * isinstance(value, View))
 
 
 def convert(value: Any, dtype: DType, width: int | None = None) -> Node:
@@ -191,11 +183,7 @@ def node_of(value: Any) -> Node:
 def cast(value: Any, dtype: DType) -> Any:
     """Convert any number, complex ones too."""
     if dtype.is_complex:
-        parts = (
-            value
-            if isinstance(value, Complex)
-            else (value, convert(0, dtypes.float32, common([value]).width))
-        )
+        parts = value if isinstance(value, Complex) else (value, convert(0, dtypes.float32, common([value]).width))
         return Complex(*(convert(part, dtypes.component(dtype)) for part in parts))
     if isinstance(value, Complex):
         if dtype is not dtypes.bool:
@@ -216,9 +204,7 @@ def truth(value: Any) -> bool | Node:
     if isinstance(value, Node | Weak | Complex):
         node: Node = cast(value, dtypes.bool)
         if node.width != 1:
-            raise error(
-                "a vector is no condition; choose lanes with kl.where, or reduce it with any() or all()"
-            )
+            raise error("a vector is no condition; choose lanes with kl.where, or reduce it with any() or all()")
         return bool(node.attr) if node.op == "const" else node
     if isinstance(value, View):
         raise error("an array is no condition; index it, or write `is not None`")
@@ -230,7 +216,5 @@ def static_int(value: Any, what: str) -> int:
     if isinstance(value, Node) and value.op == "const" and value.width == 1:
         value = value.attr
     if not isinstance(value, int):
-        raise error(
-            f"{what} must be an integer known at compile time, got {describe(value)}; pass it as kl.Const[int]"
-        )
+        raise error(f"{what} must be an integer known at compile time, got {describe(value)}; pass it as kl.Const[int]")
     return int(value)

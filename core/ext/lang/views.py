@@ -34,9 +34,7 @@ class Array(View):
         self.access = access
         if dtype.is_complex:
             shape, strides = (*shape, build.const(2, offset.dtype)), (*strides, build.const(1, offset.dtype))
-        self.node = Node(
-            "view", memory.dtype, args=(memory, offset, *shape, *strides), attr=current().checked
-        )
+        self.node = Node("view", memory.dtype, args=(memory, offset, *shape, *strides), attr=current().checked)
 
     def load(self, index: Sequence[Node], width: int, default: Any) -> Any:
         if self.access == "out":
@@ -68,9 +66,7 @@ class Array(View):
             build.emit("store", view, value, *index, attr=intended)
             return
         for k, place in enumerate(self._pairs(index, values.common(value).width)):
-            build.emit(
-                "store", view, build.pack([build.lane(part, k) for part in value]), *place, attr=intended
-            )
+            build.emit("store", view, build.pack([build.lane(part, k) for part in value]), *place, attr=intended)
 
     def atomic(self, kind: str, index: Sequence[Node], *operands: Any) -> Node:
         """Update one element in one step, and return what it held."""
@@ -81,9 +77,7 @@ class Array(View):
             raise error("a local array belongs to one thread, and needs no atomics")
         bitwise = kind in ("and", "or", "xor")
         if self.dtype.bits < 32 or not (self.dtype.is_integer or (self.dtype.is_float and not bitwise)):
-            raise error(
-                f"atomic_{kind} needs a 32- or 64-bit integer{' or float' * (not bitwise)}, got {self.dtype}"
-            )
+            raise error(f"atomic_{kind} needs a 32- or 64-bit integer{' or float' * (not bitwise)}, got {self.dtype}")
         nodes = (values.convert(operand, self.dtype, 1) for operand in operands)
         return build.emit("atomic", self.node, *nodes, *index, dtype=self.dtype, attr=kind)
 

@@ -38,9 +38,7 @@ class _Classification:
     def log_softmax(x: FloatTensor, axis: int = -1) -> FloatTensor:
         """The logarithm of `softmax`, accurate also where that would round to 0."""
         shifted = _shifted("log_softmax", x, axis)
-        return ops.astype(
-            shifted - ops.log(ops.sum(ops.exp(shifted), axis=axis, keepdims=True)), x.dtype, copy=False
-        )
+        return ops.astype(shifted - ops.log(ops.sum(ops.exp(shifted), axis=axis, keepdims=True)), x.dtype, copy=False)
 
     @staticmethod
     def cross_entropy(
@@ -48,13 +46,9 @@ class _Classification:
     ) -> FloatTensor:
         """The negative log-likelihood of `labels` ([...]) under the softmax of `logits` ([..., classes])."""
         if reduction not in ("mean", "sum", "none"):
-            raise InvalidArgument(
-                f"cross_entropy: reduction={reduction!r} is unknown; use 'mean', 'sum' or 'none'"
-            )
+            raise InvalidArgument(f"cross_entropy: reduction={reduction!r} is unknown; use 'mean', 'sum' or 'none'")
         if not logits.shape or labels.shape != logits.shape[:-1]:
-            raise ShapeError(
-                f"cross_entropy: logits of shape {logits.shape} do not fit labels of shape {labels.shape}"
-            )
+            raise ShapeError(f"cross_entropy: logits of shape {logits.shape} do not fit labels of shape {labels.shape}")
         classes = logits.shape[-1]
         index = ops.reshape(bounds.in_range(labels, classes, "cross_entropy", False), (labels.size, 1, 1))
         chosen = gathering.pick(ops.reshape(log_softmax(logits), (labels.size, classes, 1)), index)

@@ -13,15 +13,13 @@ _MAX_HELD = 64  # elements in one thread's registers
 
 
 @kl.kernel
-def _in_registers(
-    x: kl.In, out: kl.Out, log: kl.Const[bool], width: kl.Const[int], turns: kl.Const[int]
-) -> None:
+def _in_registers(x: kl.In, out: kl.Out, log: kl.Const[bool], width: kl.Const[int], turns: kl.Const[int]) -> None:
     row = kl.group_id()
     starts = [(turn * kl.group_size() + kl.local_id()) * width for turn in range(turns)]
     pieces = [kl.load(x, (row, start), -math.inf, width=width) for start in starts]
     top = kl.group_max(max(max(pieces)))
     powers = [kl.exp(piece - top) for piece in pieces]
-    total = kl.group_sum(sum(sum(powers)))
+    total = kl.group_sum(sum(sum(powers[1:], powers[0])))
     finish = kl.log(total) if log else 1 / total
     for start, piece, power in zip(starts, pieces, powers):
         kl.store(out, (row, start), piece - top - finish if log else power * finish)

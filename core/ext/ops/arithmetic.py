@@ -66,9 +66,7 @@ def _comparison(name: str, opcode: str, symbol: str, swapped: bool = False) -> _
     def compare(a: Any, b: Any) -> Any:
         return operate(opcode, b, a) if swapped else operate(opcode, a, b)
 
-    return _op(
-        name, f"`x1 {symbol} x2`, element by element.", compare, "x1 x2", BoolTensor, prepare=_round_numbers
-    )
+    return _op(name, f"`x1 {symbol} x2`, element by element.", compare, "x1 x2", BoolTensor, prepare=_round_numbers)
 
 
 def _round_numbers(*args: Any) -> Sequence[Any]:
@@ -93,9 +91,7 @@ def _maths(function: Builtin, result: Any = DenseTensor) -> _Op:
 
 
 def _extreme(opcode: str, logical: str) -> Callable[..., Any]:
-    return lambda a, b: operate(
-        logical if values.dtype_of(a) is values.dtype_of(b) is dtypes.bool else opcode, a, b
-    )
+    return lambda a, b: operate(logical if values.dtype_of(a) is values.dtype_of(b) is dtypes.bool else opcode, a, b)
 
 
 def _sign(x: Any) -> Any:
@@ -108,9 +104,7 @@ def _sign(x: Any) -> Any:
 
 def _prepare_where(condition: Any, x1: Any, x2: Any) -> Sequence[Any]:
     if getattr(condition, "kind", "bool") != "bool":
-        raise KindMismatch(
-            f"where: condition must be a tensor of kind bool, got {condition.dtype}; compare it first"
-        )
+        raise KindMismatch(f"where: condition must be a tensor of kind bool, got {condition.dtype}; compare it first")
     return (condition, *_adopt_integers("where", x1, x2))
 
 
@@ -162,9 +156,7 @@ where = _op(
     prepare=_prepare_where,
 )
 
-abs, sqrt, exp, expm1, log, log1p, log2 = map(
-    _maths, (kl.abs, kl.sqrt, kl.exp, kl.expm1, kl.log, kl.log1p, kl.log2)
-)
+abs, sqrt, exp, expm1, log, log1p, log2 = map(_maths, (kl.abs, kl.sqrt, kl.exp, kl.expm1, kl.log, kl.log1p, kl.log2))
 sin, cos, tan, tanh = map(_maths, (kl.sin, kl.cos, kl.tan, kl.tanh))
 floor, ceil, trunc, round = map(_maths, (kl.floor, kl.ceil, kl.trunc, kl.round))
 isnan, isinf, isfinite = (_maths(function, BoolTensor) for function in (kl.isnan, kl.isinf, kl.isfinite))
@@ -176,12 +168,8 @@ less_equal = _comparison("less_equal", "le", "<=")
 greater = _comparison("greater", "lt", ">", swapped=True)
 greater_equal = _comparison("greater_equal", "le", ">=", swapped=True)
 
-logical_and, logical_or, logical_xor = (
-    _logical(f"logical_{opcode}", opcode) for opcode in ("and", "or", "xor")
-)
-logical_not = _op(
-    "logical_not", "Whether each element is zero.", lambda x: operate("eq", x, False), result=BoolTensor
-)
+logical_and, logical_or, logical_xor = (_logical(f"logical_{opcode}", opcode) for opcode in ("and", "or", "xor"))
+logical_not = _op("logical_not", "Whether each element is zero.", lambda x: operate("eq", x, False), result=BoolTensor)
 bitwise_and = _binary("bitwise_and", "and", "`x1 & x2`.")
 bitwise_or = _binary("bitwise_or", "or", "`x1 | x2`.")
 bitwise_xor = _binary("bitwise_xor", "xor", "`x1 ^ x2`.")
@@ -193,9 +181,7 @@ def _shift(opcode: str) -> Callable[..., Any]:
 
 
 bitwise_left_shift = _op("bitwise_left_shift", "`x1 << x2`; 0 past the width.", _shift("shl"), "x1 x2")
-bitwise_right_shift = _op(
-    "bitwise_right_shift", "`x1 >> x2`; 0 or -1 past the width.", _shift("shr"), "x1 x2"
-)
+bitwise_right_shift = _op("bitwise_right_shift", "`x1 >> x2`; 0 or -1 past the width.", _shift("shr"), "x1 x2")
 
 
 # A derived rule would keep every input; these need none of the floats.
@@ -216,8 +202,4 @@ def _negative_backward(grad: DispatchTensor) -> dict[str, Any]:
 
 @backward(where)
 def _where_backward(grad: DispatchTensor, condition: Any, needs: frozenset[str]) -> dict[str, Any]:
-    return {
-        name: where(condition, *sides)
-        for name, sides in (("x1", (grad, 0)), ("x2", (0, grad)))
-        if name in needs
-    }
+    return {name: where(condition, *sides) for name, sides in (("x1", (grad, 0)), ("x2", (0, grad))) if name in needs}

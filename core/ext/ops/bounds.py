@@ -42,9 +42,7 @@ def _error(subject: str, what: str, extent: int) -> OutOfBounds:
 
 
 @kl.kernel
-def _check(
-    index: kl.In, out: kl.Out, report: kl.InOut, extent: int, subject: int, from_end: kl.Const[bool]
-) -> None:
+def _check(index: kl.In, out: kl.Out, report: kl.InOut, extent: int, subject: int, from_end: kl.Const[bool]) -> None:
     i = kl.global_id()
     given = kl.cast(index[i], out.dtype)
     position = given + extent if from_end and given < 0 else given
@@ -69,9 +67,7 @@ def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) 
         report = creation.zeros(3, dtype=dtypes.int32, device=device)
         device.engine.cache.put("reports", None, report)
     signed = from_end and index.dtype.category == "int"
-    _check.launch(
-        reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size
-    )
+    _check.launch(reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size)
     if device.backend != "meta":
         device._check = partial(_raise_reported, device, report)
         if isinstance(device.engine, HostEngine):

@@ -22,9 +22,7 @@ def integers(subject: str, what: str, given: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, given if isinstance(given, Sequence) else (given,)))
     except TypeError:
-        raise KindMismatch(
-            f"{subject}: {what} must be an integer or a tuple of integers, got {given!r}"
-        ) from None
+        raise KindMismatch(f"{subject}: {what} must be an integer or a tuple of integers, got {given!r}") from None
 
 
 def shape_of(subject: str, given: Any) -> tuple[int, ...]:
@@ -66,9 +64,7 @@ def result_type(*items: Any) -> DType:
     if not typed:
         raise DTypeError("result_type needs at least one tensor or dtype")
     found = [item.dtype if isinstance(item, DispatchTensor) else dtypes.as_dtype(item) for item in typed]
-    dtype, *rest = sorted(
-        found, key=lambda each: each.is_integer
-    )  # a float settles what two integers could not
+    dtype, *rest = sorted(found, key=lambda each: each.is_integer)  # a float settles what two integers could not
     for other in rest:
         dtype = dtypes.promote(dtype, other)
     for number in numbers:

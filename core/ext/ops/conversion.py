@@ -38,9 +38,7 @@ class _Conversion:
     def convert(x: DenseTensor, dtype: DType) -> DenseTensor:
         """A contiguous copy in `dtype`."""
         if x.dtype.is_complex and not (dtype.is_complex or dtype is dtypes.bool):
-            raise DTypeError(
-                f"astype: converting {x.dtype} to {dtype} would drop a part; use ext.real or ext.abs"
-            )
+            raise DTypeError(f"astype: converting {x.dtype} to {dtype} would drop a part; use ext.real or ext.abs")
         out = empty(x.shape, dtype=dtype, device=x.device)
         assign(out, x)
         return out
@@ -75,9 +73,7 @@ def asarray(
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(obj, DispatchTensor):
-        return _from_tensor(
-            obj, dtype or obj.dtype, obj.device if device is None else opened.device(device), copy
-        )
+        return _from_tensor(obj, dtype or obj.dtype, obj.device if device is None else opened.device(device), copy)
     if copy is False:
         raise InvalidArgument("asarray: host data is always copied, so copy=False cannot be kept")
     target = opened.device(device)
@@ -88,9 +84,7 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
     if device is x.device and dtype is x.dtype and not copy:
         return x
     if copy is False:
-        raise InvalidArgument(
-            f"asarray: {x.dtype} on {x.device} cannot become {dtype} on {device} with copy=False"
-        )
+        raise InvalidArgument(f"asarray: {x.dtype} on {x.device} cannot become {dtype} on {device} with copy=False")
     if isinstance(x, PackedTensor):
         parts = [_from_tensor(part, part.dtype, device, copy) for part in (x.values, x.scales)]
         return PackedTensor(x.scheme, parts[0], parts[1], x.shape, dtype)
@@ -124,9 +118,7 @@ def _host_array(obj: Any, dtype: DType | None, device: Device) -> Any:
     if dtype is None or dtype is found:
         return array
     if found.is_complex and not (dtype.is_complex or dtype is dtypes.bool):
-        raise DTypeError(
-            f"asarray: converting {found} to {dtype} would drop a part; take .real or abs() first"
-        )
+        raise DTypeError(f"asarray: converting {found} to {dtype} would drop a part; take .real or abs() first")
     from ext.compiler.evaluate import convert
 
     return convert(array, dtype)

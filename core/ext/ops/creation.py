@@ -45,31 +45,25 @@ def fitted(subject: str, value: Any, dtype: DType) -> Any:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, int | float | complex):
         raise KindMismatch(f"{subject}: the value must be a number, got {type(value).__name__}")
-    if isinstance(value, complex) and not dtype.is_complex:
-        raise DTypeError(f"{subject}: {value} is complex, and the tensor is {dtype}")
+    if isinstance(value, complex):
+        if not dtype.is_complex:
+            raise DTypeError(f"{subject}: {value} is complex, and the tensor is {dtype}")
+        return value
     if isinstance(value, int) and dtype.is_integer and not dtypes.fits(value, dtype):
         raise InvalidArgument(f"{subject}: {value} does not fit in {dtype}")
     if dtype.is_integer or dtype is dtypes.bool:
         low, high = dtypes.int_range(dtype)
-        return (
-            bool(value) if dtype is dtypes.bool else 0 if value != value else int(max(low, min(value, high)))
-        )
-    return value if isinstance(value, complex) else float(value)
+        return bool(value) if dtype is dtypes.bool else 0 if value != value else int(max(low, min(value, high)))
+    return float(value)
 
 
 @extension(name="ext")
 class _Creation:
     @staticmethod
-    def full(
-        shape: Shape, fill_value: complex, *, dtype: DType | None = None, device: Where = None
-    ) -> DenseTensor:
+    def full(shape: Shape, fill_value: complex, *, dtype: DType | None = None, device: Where = None) -> DenseTensor:
         """A tensor that holds one value everywhere. Its dtype follows the value, unless given."""
         if dtype is None:
-            own = (
-                type(fill_value)
-                if type(fill_value) in (bool, float, complex)
-                else getattr(fill_value, "dtype", None)
-            )
+            own = type(fill_value) if type(fill_value) in (bool, float, complex) else getattr(fill_value, "dtype", None)
             dtype = checks.default_integer(opened.device(device)) if own is None else dtypes.as_dtype(own)
         out = empty(checks.shape_of("full", shape), dtype=dtype, device=device)
         assign(out, fitted("full", fill_value, out.dtype))
@@ -87,27 +81,18 @@ class _Creation:
     ) -> DenseTensor:
         """The values from `start` up to but not including `stop`, `step` apart; from 0 if there is one bound."""
         start, count, found = _progression(start, stop, step, dtype, device)
-        return memory.upload(
-            (start + step * np.arange(count, dtype=object)).astype(found.dtype), opened.device(device)
-        )
+        return memory.upload((start + step * np.arange(count, dtype=object)).astype(found.dtype), opened.device(device))
 
 
-def _progression(
-    start: Any, stop: Any, step: Any, dtype: DType | None, device: Where
-) -> tuple[Any, int, DType]:
+def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: Where) -> tuple[Any, int, DType]:
     start, stop = (0, start) if stop is None else (start, stop)
-    if (
-        not all(isinstance(n, int | float | np.number) and math.isfinite(n) for n in (start, stop, step))
-        or not step
-    ):
+    if not all(isinstance(n, int | float | np.number) and math.isfinite(n) for n in (start, stop, step)) or not step:
         raise InvalidArgument(
             f"arange: needs finite numbers and a step that is not 0, got {start!r}, {stop!r}, {step!r}"
         )
     whole = all(isinstance(n, int | np.integer) for n in (start, stop, step))
     count = max(-((int(start) - int(stop)) // int(step)) if whole else math.ceil((stop - start) / step), 0)
-    found = dtypes.as_dtype(
-        dtype or (checks.default_integer(opened.device(device)) if whole else dtypes.float32)
-    )
+    found = dtypes.as_dtype(dtype or (checks.default_integer(opened.device(device)) if whole else dtypes.float32))
     if found.is_integer:
         if not whole:
             raise DTypeError(f"arange: {found} needs integer bounds and step, got {start}, {stop}, {step}")
@@ -147,9 +132,7 @@ def ones(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> D
 
 def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -> dict[str, Any]:
     if not isinstance(x, DispatchTensor):
-        raise KindMismatch(
-            f"{subject}: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray"
-        )
+        raise KindMismatch(f"{subject}: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray")
     return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
 
 

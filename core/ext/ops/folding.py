@@ -85,9 +85,7 @@ def _reduce(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
         outer, n, inner = x.shape
         width = vector_width(properties, x.dtype)
         along = n >= (width if on_cpu else 32) and (inner == 1 or abs(x.strides[1]) < abs(x.strides[2]))
-        group = (
-            1 if on_cpu or not along else min(max(power_of_two(n // (4 * width)), 32), properties.group_size)
-        )
+        group = 1 if on_cpu or not along else min(max(power_of_two(n // (4 * width)), 32), properties.group_size)
         step = group * width if along else 1
         # A GPU needs far more threads than it has units to hide its latency, so there few rows get short pieces.
         turns = (

@@ -64,9 +64,7 @@ class _Gathering:
     @staticmethod
     def pick(x: DenseTensor, index: IntTensor) -> DenseTensor:
         """The gather primitive, with a gradient."""
-        return (
-            Primitives.gather(x, index) if index.size else empty(index.shape, dtype=x.dtype, device=x.device)
-        )
+        return Primitives.gather(x, index) if index.size else empty(index.shape, dtype=x.dtype, device=x.device)
 
     @staticmethod
     def spread(values: FloatTensor, index: IntTensor, extent: int) -> FloatTensor:
@@ -75,9 +73,7 @@ class _Gathering:
         out = zeros((index.shape[0], extent, index.shape[2]), dtype=dtype, device=values.device)
         wide = astype(values, dtype, copy=False)
         for part in range(1 + dtype.is_complex) if index.size else ():
-            target, source = (
-                memory.component(each, part) if dtype.is_complex else each for each in (out, wide)
-            )
+            target, source = (memory.component(each, part) if dtype.is_complex else each for each in (out, wide))
             Primitives.scatter_add(target, index, source)
         return astype(out, values.dtype, copy=False)
 
@@ -94,12 +90,8 @@ class _Gathering:
         """For each index, the element of `x` at its own position, with the index in place of one coordinate."""
         at = checks.axis_of("take_along_axis", axis, x.ndim)
         if indices.ndim != x.ndim:
-            raise ShapeError(
-                f"take_along_axis: shapes {x.shape} and {indices.shape} differ in their number of axes"
-            )
-        rest = broadcast_shapes(
-            "take_along_axis", [(*s[:at], 1, *s[at + 1 :]) for s in (x.shape, indices.shape)]
-        )
+            raise ShapeError(f"take_along_axis: shapes {x.shape} and {indices.shape} differ in their number of axes")
+        rest = broadcast_shapes("take_along_axis", [(*s[:at], 1, *s[at + 1 :]) for s in (x.shape, indices.shape)])
         index = in_range(indices, x.shape[at], "take_along_axis", True)
         wide = [broadcast_to(each, (*rest[:at], each.shape[at], *rest[at + 1 :])) for each in (x, index)]
         return reshape(pick(*(reshape(each, around(each.shape, at)) for each in wide)), wide[1].shape)

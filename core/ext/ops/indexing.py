@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import numpy as np
 
 from ext.dispatch.tensor import DispatchTensor
@@ -28,13 +29,14 @@ from ext.ops.manipulation import broadcast_to, permute_dims, reshape, window
 from ext.ops.primitives import Primitives, assign
 
 
-class _Selection(NamedTuple):
+@attrs.frozen
+class _Selection:
     """A view, and row-major positions among its `count` axes from `axis` on; None if the view is all."""
 
     view: DispatchTensor
     index: DispatchTensor | None = None
     axis: int = 0
-    count: int = 0  # type: ignore[assignment]
+    count: int = 0
 
     @property
     def merged(self) -> tuple[int, ...]:
@@ -67,9 +69,7 @@ def _select(x: DispatchTensor, key: Any) -> _Selection:
     ellipses = [position for position, item in enumerate(items) if item is ...]
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0 or len(ellipses) > 1:
-        raise OutOfBounds(
-            f"indexing: too many indices for shape {x.shape}" if spare < 0 else "indexing: two `...`"
-        )
+        raise OutOfBounds(f"indexing: too many indices for shape {x.shape}" if spare < 0 else "indexing: two `...`")
     # Beside a tensor, NumPy counts integers as index arrays too, which decides where the result's axes go.
     places = [position for position, item in enumerate(items) if isinstance(item, DispatchTensor | int)]
     adjacent = not places or places[-1] - places[0] == len(places) - 1
@@ -113,19 +113,13 @@ def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
 def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
     if x.tracked or getattr(value, "tracked", False):
-        raise NoGradient(
-            "x[...] = value has no gradient, and one of them is tracked; use ext.where, or .detach()"
-        )
+        raise NoGradient("x[...] = value has no gradient, and one of them is tracked; use ext.where, or .detach()")
     if isinstance(value, np.ndarray | list):
-        raise KindMismatch(
-            f"x[...] = value needs a tensor or a number, got {type(value).__name__}; use ext.asarray"
-        )
+        raise KindMismatch(f"x[...] = value needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
     found = _select(x, key)
     view, index = found.view, found.index
     shape = (
-        view.shape
-        if index is None
-        else (*found.merged[: found.axis], *index.shape, *found.merged[found.axis + 1 :])
+        view.shape if index is None else (*found.merged[: found.axis], *index.shape, *found.merged[found.axis + 1 :])
     )
     if not isinstance(value, DispatchTensor):
         value = fitted("x[...] = value", value, x.dtype)
@@ -143,9 +137,7 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     elif math.prod(shape):
         if x.device._check:
             x.device._check()  # a bad index must not change anything
-        source = (
-            value if isinstance(value, DispatchTensor) else full((), value, dtype=x.dtype, device=x.device)
-        )
+        source = value if isinstance(value, DispatchTensor) else full((), value, dtype=x.dtype, device=x.device)
         outer, _, inner = folded = gathering.around(found.merged, found.axis)
         target = reshape(view, folded)
         source = reshape(broadcast_to(astype(source, x.dtype, copy=False), shape), (outer, index.size, inner))

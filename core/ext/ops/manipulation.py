@@ -30,9 +30,7 @@ class _Views:
         shape = _complete(checks.integers("reshape", "shape", shape), x)
         strides = None if copy else _reshaped_strides(x._layout, shape)
         if strides is None and copy is False:
-            raise InvalidArgument(
-                f"reshape: strides {x.strides} allow no view of shape {shape}, and copy=False"
-            )
+            raise InvalidArgument(f"reshape: strides {x.strides} allow no view of shape {shape}, and copy=False")
         return memory.view(conversion.copy(x) if strides is None else x, shape, strides)
 
     @staticmethod
@@ -41,9 +39,7 @@ class _Views:
         order = checks.axes_of("permute_dims", axes, x.ndim)
         if len(order) != x.ndim:
             raise ShapeError(f"permute_dims: {axes} does not name all {x.ndim} axes")
-        return memory.view(
-            x, tuple(x.shape[axis] for axis in order), tuple(x.strides[axis] for axis in order)
-        )
+        return memory.view(x, tuple(x.shape[axis] for axis in order), tuple(x.strides[axis] for axis in order))
 
     @staticmethod
     def matrix_transpose(x: DenseTensor, /) -> DenseTensor:
@@ -139,14 +135,10 @@ concat = _Joining.concat
 def _places(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[tuple[int, ...], list[Window]]:
     axis = checks.axis_of("concat", axis, len(shapes[0]))
     before, after = shapes[0][:axis], shapes[0][axis + 1 :]
-    if any(
-        (len(shape), shape[:axis], shape[axis + 1 :]) != (len(shapes[0]), before, after) for shape in shapes
-    ):
+    if any((len(shape), shape[:axis], shape[axis + 1 :]) != (len(shapes[0]), before, after) for shape in shapes):
         raise ShapeError(f"concat: shapes {', '.join(map(str, shapes))} differ outside axis {axis}")
     ends = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
-    keys: list[Window] = [
-        (*map(range, before), range(*pair), *map(range, after)) for pair in itertools.pairwise(ends)
-    ]
+    keys: list[Window] = [(*map(range, before), range(*pair), *map(range, after)) for pair in itertools.pairwise(ends)]
     return (*before, ends[-1], *after), keys
 
 
@@ -205,9 +197,7 @@ class _Derived:
         return reshape(x, tuple(extent for each, extent in enumerate(x.shape) if each not in axes))
 
     @staticmethod
-    def moveaxis(
-        x: DenseTensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /
-    ) -> DenseTensor:
+    def moveaxis(x: DenseTensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> DenseTensor:
         """A view with some axes moved, and the rest in their old order."""
         origins, targets = (checks.axes_of("moveaxis", given, x.ndim) for given in (source, destination))
         if len(origins) != len(targets):
@@ -221,9 +211,7 @@ class _Derived:
     def flip(x: DenseTensor, /, *, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
         """A view with these axes, or all, reversed."""
         axes = checks.axes_of("flip", axis, x.ndim)
-        return window(
-            x, tuple(range(extent)[:: -1 if each in axes else 1] for each, extent in enumerate(x.shape))
-        )
+        return window(x, tuple(range(extent)[:: -1 if each in axes else 1] for each, extent in enumerate(x.shape)))
 
     @staticmethod
     def stack(arrays: Sequence[DenseTensor], /, *, axis: int = 0) -> DenseTensor:

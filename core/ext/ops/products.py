@@ -43,9 +43,7 @@ def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
     *batch, m, k = a.shape
     count, n = math.prod(batch), b.shape[-1]
     out = empty((count, m, n), dtype=a.dtype, device=a.device)
-    _product.launch(
-        reshape(a, (count, m, k)), reshape(b, (count, k, n)), out, threads=(count, -(-m // _ROWS), n)
-    )
+    _product.launch(reshape(a, (count, m, k)), reshape(b, (count, k, n)), out, threads=(count, -(-m // _ROWS), n))
     return reshape(out, (*batch, m, n))
 
 
@@ -53,7 +51,7 @@ def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
 class _Products:
     @staticmethod
     def matmul(x1: DenseTensor, x2: DenseTensor, /) -> DenseTensor:
-        """`x1 @ x2`: matrices in the last two axes, broadcast over the rest. A vector counts as a row, then a column."""
+        """`x1 @ x2`: matrices in the last two axes, broadcast over the rest. Either may be a vector."""
         if not x1.shape or not x2.shape or x1.shape[-1] != x2.shape[-2:][0]:
             raise ShapeError(f"matmul: shapes {x1.shape} and {x2.shape} do not share their inner extent")
         dtype = dtypes.promote(x1.dtype, x2.dtype)
@@ -78,9 +76,7 @@ matmul = _Products.matmul
 
 
 def _as_matrices(x1: DispatchTensor, x2: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor]:
-    return (reshape(x1, (1, x1.size)) if x1.ndim == 1 else x1), (
-        reshape(x2, (x2.size, 1)) if x2.ndim == 1 else x2
-    )
+    return (reshape(x1, (1, x1.size)) if x1.ndim == 1 else x1), (reshape(x2, (x2.size, 1)) if x2.ndim == 1 else x2)
 
 
 def _adjoint(x: DispatchTensor) -> DispatchTensor:
@@ -93,16 +89,12 @@ def _matmul_backward(
 ) -> dict[str, Any]:
     a, b = _as_matrices(x1, x2)
     if x1.ndim == 1 or x2.ndim == 1:
-        grad = reshape(
-            grad, (*broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
-        )
+        grad = reshape(grad, (*broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]))
     shares = {}
     if "x1" in needs:
         shares["x1"] = grad @ _adjoint(b)
     if "x2" in needs:
-        if (
-            b.ndim == 2 and a.ndim > 2
-        ):  # summing over the batch inside the product needs no copy of x2 for each item
+        if b.ndim == 2 and a.ndim > 2:  # summing over the batch inside the product needs no copy of x2 for each item
             a, grad = (reshape(each, (math.prod(each.shape[:-1]), each.shape[-1])) for each in (a, grad))
         share = _adjoint(a) @ grad
         shares["x2"] = reshape(share, share.shape[:-1]) if x2.ndim == 1 else share

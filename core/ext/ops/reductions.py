@@ -35,9 +35,7 @@ def _reduce(
     axes = sorted(checks.axes_of(subject, axis, len(shape)))
     others = [each for each in range(len(shape)) if each not in axes]
     result = (
-        tuple(1 if each in axes else n for each, n in enumerate(shape))
-        if keepdims
-        else tuple(shape[k] for k in others)
+        tuple(1 if each in axes else n for each, n in enumerate(shape)) if keepdims else tuple(shape[k] for k in others)
     )
     count = math.prod(shape[each] for each in axes)
     if op != "add" and x.dtype.is_complex:
@@ -79,9 +77,7 @@ def _first(subject: str, op: str, x: DispatchTensor, axis: int | None, keepdims:
 @extension(autodiff=True, name="ext")
 class _Reductions:
     @staticmethod
-    def sum(
-        x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
-    ) -> DenseTensor:
+    def sum(x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> DenseTensor:
         """The sum over some axes, or all. Integers are summed in 64 bits, and floats in at least 32."""
         if dtype is not None:
             x = astype(x, dtype, copy=False)
@@ -163,11 +159,7 @@ def _mean_backward(grad: DispatchTensor, x: Like, axis: Axes) -> dict[str, Any]:
 
 @backward(max)
 @backward(min)
-def _extreme_backward(
-    grad: DispatchTensor, out: DispatchTensor, x: DispatchTensor, axis: Axes
-) -> dict[str, Any]:
+def _extreme_backward(grad: DispatchTensor, out: DispatchTensor, x: DispatchTensor, axis: Axes) -> dict[str, Any]:
     kept = _kept("max", x.shape, axis)
     hits = (x == reshape(out, kept)) | isnan(x)
-    return {
-        "x": where(hits, reshape(grad, kept) / sum(hits, axis=axis, dtype=dtypes.int32, keepdims=True), 0)
-    }
+    return {"x": where(hits, reshape(grad, kept) / sum(hits, axis=axis, dtype=dtypes.int32, keepdims=True), 0)}

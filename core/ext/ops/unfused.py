@@ -90,9 +90,7 @@ class _Run:
                 return self.constant(False, dtypes.bool)
             elif op == "set":
                 new = (
-                    args[1]
-                    if mask is None
-                    else Primitives.lanewise("select", [mask, args[1], args[0]], args[1].dtype)
+                    args[1] if mask is None else Primitives.lanewise("select", [mask, args[1], args[0]], args[1].dtype)
                 )
                 self.values[node.args[0]] = new
             elif op in ("var", "get"):

@@ -57,8 +57,7 @@ class _Decoded(View):
                 >> 32 - bits
             )
             lanes.append(
-                build.cast(value, dtypes.float32)
-                * self._scales.load([*outer, k // self._scheme.block], 1, quiet)
+                build.cast(value, dtypes.float32) * self._scales.load([*outer, k // self._scheme.block], 1, quiet)
             )
             inside.append(build.unsigned(k) < build.unsigned(self.shape[-1]))
         mask = build.pack(inside)

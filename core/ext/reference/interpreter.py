@@ -21,17 +21,17 @@ _BATCH_THREADS = 1 << 16
 _BATCH_BYTES = 1 << 26
 
 
-def interpret(
-    kernel: Kernel, properties: Properties, buffers: Sequence[Array], scalars: Sequence[Any]
-) -> None:
-    """Run a launch on flat arrays of the buffers' dtypes, some groups at a time."""
-    given = dict(zip(kernel.scalars, scalars))
+def interpret(kernel: Kernel, properties: Properties, buffers: Sequence[Array], parameters: bytes) -> None:
+    """Run a launch on the bytes of contiguous NumPy arrays, some groups at a time."""
+    given = dict(zip(kernel.scalars, kernel.parameters.unpack(parameters)))
     extents = [given[extent] for extent in kernel.extents]
     size = kernel.group_size(1)
     footprint = kernel.array_bytes("shared") + size * kernel.array_bytes("local")
     batch = max(min(_BATCH_THREADS // size, _BATCH_BYTES // max(footprint, 1)), 1)
     fixed = {node: np.full((1, 1), value, node.dtype.dtype) for node, value in given.items()}
-    fixed |= dict(zip(kernel.buffers, buffers))
+    for node, buffer in zip(kernel.buffers, buffers):
+        data = buffer.reshape(-1, order="A").view(np.uint8)
+        fixed[node] = data[: data.size - data.size % node.dtype.itemsize].view(node.dtype.dtype)
     with np.errstate(all="ignore"):
         for first in range(0, math.prod(extents), batch):
             groups = np.arange(first, min(first + batch, math.prod(extents)))
@@ -75,9 +75,7 @@ class _Threads:
             if node.op == "if":
                 condition = self.value(node.args[0])
                 sides = zip(node.blocks, (active & condition, active & ~condition))
-                then, otherwise = (
-                    self.block(side, mask) if side and mask.any() else mask for side, mask in sides
-                )
+                then, otherwise = (self.block(side, mask) if side and mask.any() else mask for side, mask in sides)
                 active = then | otherwise
                 if not active.any():
                     break
@@ -162,9 +160,7 @@ class _Threads:
         if debug.level and not intended and (active & ~inside).any():
             thread, lane = np.argwhere(active & ~inside)[0]
             at = tuple(int(np.broadcast_to(coordinate, inside.shape)[thread, lane]) for coordinate in index)
-            raise OutOfBounds(
-                f"{self.kernel.name}: index {at} is outside shape {tuple(shape)}{show_lines(node.trace)}"
-            )
+            raise OutOfBounds(f"{self.kernel.name}: index {at} is outside shape {tuple(shape)}{show_lines(node.trace)}")
         return self.values[memory], np.broadcast_to(place, inside.shape), inside
 
     def _inside(self, node: Node, active: Array) -> Array:
@@ -189,14 +185,10 @@ class _Threads:
         starts = np.flatnonzero(np.diff(places, prepend=-1))
         lengths = np.diff(starts, append=len(places))
         combine: Any = FUNCTIONS.get(node.attr)
-        if combine and len(starts) < lengths.max(
-            initial=0
-        ):  # few elements, much contention: one scan for each
+        if combine and len(starts) < lengths.max(initial=0):  # few elements, much contention: one scan for each
             for start, length in zip(starts, lengths):
                 some = threads[start : start + length]
-                running = combine.accumulate(
-                    np.append(memory[places[start]], operands[some]), dtype=memory.dtype
-                )
+                running = combine.accumulate(np.append(memory[places[start]], operands[some]), dtype=memory.dtype)
                 result[some], memory[places[start]] = running[:-1], running[-1]
             return result[:, None]
         for turn in range(lengths.max(initial=0)):  # the turn-th visitor of every element at once

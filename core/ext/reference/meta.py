@@ -1,4 +1,4 @@
-"""The `meta` backend: shapes and dtypes with no data. Kernels are compiled to IR, which finds their errors, and not run."""
+"""The `meta` backend: shapes and dtypes with no data. Kernels are checked by the front end, and not run."""
 
 from __future__ import annotations
 
@@ -27,9 +27,7 @@ class MetaEngine(Engine):
         pass
 
     def read(self, buffer: Any, offset: int, nbytes: int) -> NDArray[np.uint8]:
-        raise Unsupported(
-            "a tensor on meta has no data to read; give the op that needs a value an @ext.shapes rule"
-        )
+        raise Unsupported("a tensor on meta has no data to read; give the op that needs a value an @ext.shapes rule")
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
         return None
@@ -70,9 +68,7 @@ class MetaBackend(Backend):
 
             result = rule.call(*args, *[device.engine] * rule.wants_engine)
             return (
-                result
-                if result is NotImplemented
-                else op.result.visit(result, make, ("result",), op.name, native=True)
+                result if result is NotImplemented else op.result.visit(result, make, ("result",), op.name, native=True)
             )
 
         return by_rule

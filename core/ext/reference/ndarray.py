@@ -42,13 +42,7 @@ class NdarrayEngine(HostEngine):
     def launch(self, launch: Launch) -> None:
         from ext.reference.interpreter import interpret
 
-        kernel: Kernel = launch.program
-        raw = (buffer.reshape(-1, order="A").view(np.uint8) for buffer in launch.buffers)
-        flat = [
-            data[: data.size - data.size % node.dtype.itemsize].view(node.dtype.dtype)
-            for data, node in zip(raw, kernel.buffers)
-        ]
-        interpret(kernel, self.properties, flat, kernel.parameters.unpack(launch.parameters))
+        interpret(launch.program, self.properties, launch.buffers, launch.parameters)
 
 
 class NdarrayBackend(Backend):

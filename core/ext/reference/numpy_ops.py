@@ -35,9 +35,7 @@ class _NumPy:
     def lanewise(op: str, operands: list[Array], dtype: DType) -> Array:
         with np.errstate(all="ignore"):
             return (
-                operands[0].view(dtype.dtype)
-                if op == "bitcast"
-                else np.asarray(FUNCTIONS[op](*operands), dtype.dtype)
+                operands[0].view(dtype.dtype) if op == "bitcast" else np.asarray(FUNCTIONS[op](*operands), dtype.dtype)
             )
 
     @staticmethod

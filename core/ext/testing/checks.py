@@ -47,9 +47,7 @@ def assert_close(
     if dtype.is_float:
         rtol = _TOLERANCES.get(dtype.name, 0.25) if rtol is None else rtol
         with np.errstate(all="ignore"):
-            got, wanted = (
-                each.astype(complex if each.dtype.kind == "c" else float) for each in (got, wanted)
-            )
+            got, wanted = (each.astype(complex if each.dtype.kind == "c" else float) for each in (got, wanted))
         sizes = np.abs(wanted[np.isfinite(wanted)])
         atol = rtol * float((sizes / max(sizes.size, 1)).sum()) if atol is None else atol
         with np.errstate(all="ignore"):
@@ -109,18 +107,14 @@ def check_gradients(function: Callable[..., Any], *args: Any, directions: int = 
     args = trees.map_leaves(precise, args, DispatchTensor)
     results, pullback = ext.vjp(lambda *given: _floats(_call(function, *given)), *args)
     weights = [noise(result) for result in results]
-    shares = _floats(
-        pullback([ext.asarray(w, dtype=r.dtype, device=device) for w, r in zip(weights, results)])
-    )
+    shares = _floats(pullback([ext.asarray(w, dtype=r.dtype, device=device) for w, r in zip(weights, results)]))
 
     def weighted(position: int, shift: Any) -> float:
         order = iter(range(len(shares)))
 
         def shifted(tensor: DispatchTensor) -> DispatchTensor:
             chosen = tensor.kind == "float" and next(order) == position
-            return (
-                ext.asarray(tensor.numpy() + shift, dtype=tensor.dtype, device=device) if chosen else tensor
-            )
+            return ext.asarray(tensor.numpy() + shift, dtype=tensor.dtype, device=device) if chosen else tensor
 
         moved = _floats(_call(function, *trees.map_leaves(shifted, args, DispatchTensor)))
         return sum(inner(weight, result.numpy()) for weight, result in zip(weights, moved))
@@ -129,9 +123,7 @@ def check_gradients(function: Callable[..., Any], *args: Any, directions: int = 
         gradient = share.numpy()
         for _ in range(directions):
             direction = noise(share)
-            measured = (weighted(position, step * direction) - weighted(position, -step * direction)) / (
-                2 * step
-            )
+            measured = (weighted(position, step * direction) - weighted(position, -step * direction)) / (2 * step)
             claimed, scale = inner(gradient, direction), float(np.linalg.norm(gradient.ravel()))
             if not abs(claimed - measured) <= tolerance * (scale + abs(measured) + 0.1):
                 raise CheckFailed(
@@ -157,11 +149,7 @@ def check_op(
     differences, and `meta` must give the same shapes and dtypes.
     """
     spec, host = declare.op_of(op), ext.device("ndarray")
-    chosen = (
-        sorted(ext.devices(), key=lambda each: each is not host)
-        if devices is None
-        else map(ext.device, devices)
-    )
+    chosen = sorted(ext.devices(), key=lambda each: each is not host) if devices is None else map(ext.device, devices)
     if spec.default and not spec.provided and reference is None:
         given = _moved((args, kwargs), host)
         expected: Any = (_call(spec.function, *given[0], **given[1]), given)
@@ -170,13 +158,9 @@ def check_op(
         expected = (reference(*given[0], **given[1]), given)
     else:
         expected = None
-    checked = []
+    checked: list[ext.Device] = []
     for device in chosen:
-        given = (
-            _moved((args, kwargs), device)
-            if device.backend != "meta" and _fits((args, kwargs), device)
-            else None
-        )
+        given = _moved((args, kwargs), device) if device.backend != "meta" and _fits((args, kwargs), device) else None
         if given is None or not table.routes(spec, device.backend, False):
             continue
         placed = {"device": device} if "device" in spec.parameters and not _tensors(given) else {}

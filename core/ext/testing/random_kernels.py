@@ -59,9 +59,7 @@ class _Writer:
         return simple
 
     def suite(self, depth: int, in_loop: bool) -> list[str]:
-        return [
-            "    " + line for _ in range(self.rng.randint(1, 3)) for line in self.statement(depth, in_loop)
-        ]
+        return ["    " + line for _ in range(self.rng.randint(1, 3)) for line in self.statement(depth, in_loop)]
 
     def statement(self, depth: int, in_loop: bool) -> list[str]:
         rng = self.rng
@@ -88,9 +86,7 @@ class _Writer:
 
     def loop(self, kind: str, depth: int, in_loop: bool) -> list[str]:
         rng, name = self.rng, f"k{depth}"
-        bound = (
-            f"int({self.number(0)} % 5)" if self.plain_python else f"kl.cast({self.number(0)} % 5, ext.int32)"
-        )
+        bound = f"int({self.number(0)} % 5)" if self.plain_python else f"kl.cast({self.number(0)} % 5, ext.int32)"
         if kind == "while":
             head = [f"{name} = 0", f"while {name} < 4 and {self.condition(0)}:", f"    {name} += 1"]
         else:
@@ -124,6 +120,4 @@ def random_kernel(seed: int, dtype: str = "int32", plain_python: bool = False) -
     lines += [f"p, q, r, s = a[i, j], b[i, j], {writer.typed('j')}, {writer.typed('n')}", *writer.helper()]
     lines += [line for _ in range(5) for line in writer.statement(3, False)]
     lines += [f"out[i, j, {k}] = {name} ^ held[{k}]" for k, name in enumerate(_VARIABLES)]
-    return "def generated(a: kl.In, b: kl.In, out: kl.InOut, n: int):\n" + "".join(
-        f"    {line}\n" for line in lines
-    )
+    return "def generated(a: kl.In, b: kl.In, out: kl.InOut, n: int):\n" + "".join(f"    {line}\n" for line in lines)

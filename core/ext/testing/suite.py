@@ -13,6 +13,8 @@ from ext.backend import PRIMITIVES
 from ext.dispatch import declare, table
 from ext.dtypes import DType
 
+Check = Callable[..., None]
+
 # Area -> whether its cases launch kernels of their own.
 AREAS = {
     "transfers": False,
@@ -65,27 +67,25 @@ class Case(NamedTuple):
 _cases: list[Case] = []
 
 
-def case(function: Callable[..., None] | None = None, *, over: Iterable[Any] = (None,)) -> Any:
-    """Add a check of a device to its module's area; with `over`, one for each item, which it also gets.
+def case(function: Check) -> Check:
+    """Add a check of a device to its module's area."""
+    return case_over([()])(function)
 
-    A case is skipped where the device lacks a dtype among its item's parts.
-    """
-    if function is None:
-        return partial(case, over=over)
-    area = function.__module__.rpartition(".")[2]
-    for item in over:
-        parts = () if item is None else item if isinstance(item, tuple) else (item,)
-        label = f"[{'-'.join(map(str, parts))}]" if parts else ""
-        check = partial(lambda given, device: function(device, *given), parts)
-        _cases.append(
-            Case(
-                f"{area}.{function.__name__}{label}",
-                area,
-                check,
-                tuple(p for p in parts if isinstance(p, DType)),
-            )
-        )
-    return function
+
+def case_over(items: Iterable[Any]) -> Callable[[Check], Check]:
+    """Add a case for each item, whose parts the check also gets. It is skipped where a dtype among them is missing."""
+
+    def add(function: Check) -> Check:
+        area = function.__module__.rpartition(".")[2]
+        for item in items:
+            parts = item if isinstance(item, tuple) else (item,)
+            label = f"[{'-'.join(map(str, parts))}]" if parts else ""
+            check = partial(lambda given, device: function(device, *given), parts)
+            needed = tuple(part for part in parts if isinstance(part, DType))
+            _cases.append(Case(f"{area}.{function.__name__}{label}", area, check, needed))
+        return function
+
+    return add
 
 
 def needs(device: ext.Device, *dtypes: DType) -> None:

@@ -18,7 +18,7 @@ class CudaBackend(Backend):
     name = "cuda"
     language = "cuda"
     priority = 90
-    verified_on = None
+    verified_on = "NVIDIA H100"
 
     def probe(self) -> Sequence[DeviceInfo]:
         from ext_backend_cuda import driver
@@ -37,8 +37,7 @@ class CudaBackend(Backend):
         from ext_backend_cuda.compiler import SHARED_KIB, CudaCompiler
 
         return {
-            f"sm_{capability}": partial(CudaCompiler, capability, kib << 10)
-            for capability, kib in SHARED_KIB.items()
+            f"sm_{capability}": partial(CudaCompiler, capability, kib << 10) for capability, kib in SHARED_KIB.items()
         }
 
 

@@ -65,8 +65,7 @@ def _mma(dtype: ext.DType) -> MatrixInstruction:
         input=dtype,
         accumulator=ext.float32,
         a_layout=tuple(
-            tuple((line + 8 * (i // 2 % 2), pair + i % 2 + 8 * (i // 4)) for i in range(8))
-            for line, pair in lanes
+            tuple((line + 8 * (i // 2 % 2), pair + i % 2 + 8 * (i // 4)) for i in range(8)) for line, pair in lanes
         ),
         b_layout=tuple(tuple((pair + i % 2 + 8 * (i // 2), line) for i in range(4)) for line, pair in lanes),
         c_layout=tuple(tuple((line + 8 * (i // 2), pair + i % 2) for i in range(4)) for line, pair in lanes),
@@ -91,9 +90,7 @@ class CudaCompiler(Compiler):
             )
         )
         self._options = (f"--gpu-architecture=sm_{capability}", "--std=c++17", "-w")
-        self._lowering = Lowering(
-            native=NATIVE | ({"min.float32", "max.float32"} if ampere else set()), words=True
-        )
+        self._lowering = Lowering(native=NATIVE | ({"min.float32", "max.float32"} if ampere else set()), words=True)
 
     def source(self, kernel: Kernel) -> str:
         printer = _Printer(lower(kernel, self.properties, self._lowering))

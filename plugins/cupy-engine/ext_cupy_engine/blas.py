@@ -41,15 +41,17 @@ class _Handle:
 
 
 def _operand(x: Any) -> tuple[Any, int, int, int]:
-    """A batch of matrices as the column-major library sees its transposes: (array, op, leading stride, batch stride)."""
+    """Matrices as the column-major library sees their transposes: (array, op, leading stride, batch stride)."""
     rows, columns = x.shape[-2:]
-    x = x.reshape(math.prod(x.shape[:-2]), rows, columns)
-    batch, down, across = (stride // x.itemsize for stride in x.strides)
-    if batch >= 0 or len(x) == 1:
+    if x.ndim > 3:
+        x = x.reshape(math.prod(x.shape[:-2]), rows, columns)
+    size = x.itemsize
+    *_, batch, down, across = [0] + [stride // size for stride in x.strides]
+    if batch >= 0:
         if (across == 1 or columns == 1) and (columns <= down <= _INT_MAX or rows == 1):
-            return x, cublas.CUBLAS_OP_N, down if rows > 1 else columns, max(batch, 0)
+            return x, cublas.CUBLAS_OP_N, down if rows > 1 else columns, batch
         if (down == 1 or rows == 1) and (rows <= across <= _INT_MAX or columns == 1):
-            return x, cublas.CUBLAS_OP_T, across if columns > 1 else rows, max(batch, 0)
+            return x, cublas.CUBLAS_OP_T, across if columns > 1 else rows, batch
     return x.copy(), cublas.CUBLAS_OP_N, columns, rows * columns
 
 
@@ -57,11 +59,13 @@ def matrix_product(a: Any, b: Any, engine: CupyEngine) -> Any:
     """The `ext.primitives.matrix_product` of two CuPy arrays. Integers are left to the portable kernel."""
     *batch, m, k = a.shape
     count, n = math.prod(batch), b.shape[-1]
-    if a.dtype.name not in _TYPES or max(m, n, k, count) > _INT_MAX:
+    name = a.dtype.type.__name__  # `dtype.name` takes microseconds
+    if name not in _TYPES or max(m, n, k, count) > _INT_MAX:
         return NotImplemented
-    element, accumulator = _TYPES[a.dtype.name]
-    handle = engine.cache.get("blas", None, _Handle) or _Handle()
-    engine.cache.put("blas", None, handle)
+    element, accumulator = _TYPES[name]
+    handle = engine.cache.get("blas", None, _Handle)
+    if handle is None:
+        engine.cache.put("blas", None, handle := _Handle())
     (left, left_op, left_lead, left_step), (right, right_op, right_lead, right_step) = (
         _operand(a),
         _operand(b),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -35,16 +35,12 @@ class _Program:
         self.pack_into = struct.Struct(f"{len(kernel.buffers)}Q{kernel.parameters.size}s").pack_into
         self.shared_bytes = dynamic_shared_bytes(kernel)
         module = driver.moduleLoadData(code)
-        self._unload = lambda: engine.retired.append(module)
+        weakref.finalize(self, engine.retired.append, module)
         self.function = driver.moduleGetFunction(module, ENTRY_POINT)
         if self.shared_bytes and not runtime.is_hip:
             driver.funcSetAttribute(
                 self.function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes
             )
-
-    def __del__(self) -> None:
-        if hasattr(self, "_unload"):
-            self._unload()
 
 
 class _Thread(threading.local):
@@ -53,14 +49,34 @@ class _Thread(threading.local):
     def __init__(self, index: int) -> None:
         self.arguments = (ctypes.c_uint64 * (_MAX_PARAMETER_BYTES // 8))()
         start = ctypes.addressof(self.arguments)
-        self._pointers = (ctypes.c_uint64 * len(self.arguments))(
-            *range(start, start + _MAX_PARAMETER_BYTES, 8)
-        )
+        self._pointers = (ctypes.c_uint64 * len(self.arguments))(*range(start, start + _MAX_PARAMETER_BYTES, 8))
         self.both = (self.arguments, ctypes.addressof(self._pointers))
         # A new thread has no context until the runtime is told, even of the device that it would assume.
         before = runtime.getDevice()
         runtime.setDevice(index)
         runtime.setDevice(before)
+
+
+class _Current:
+    """Makes an engine's device, stream and pool CuPy's current ones. It skips what is current already."""
+
+    def __init__(self, engine: CupyEngine) -> None:
+        self._index = engine.index
+        self._parts = [cupy.cuda.using_allocator(engine.pool.malloc)]
+        if runtime.getDevice() != engine.index:
+            self._parts += [cupy.cuda.Device(engine.index), cupy.cuda.Stream.null]
+        elif cupy.cuda.get_current_stream().ptr != _STREAM:
+            self._parts.append(cupy.cuda.Stream.null)
+
+    def __enter__(self) -> None:
+        for part in self._parts:
+            part.__enter__()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        for part in reversed(self._parts):
+            part.__exit__(None, None, None)
+        if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
+            raise OutOfMemory(f"GPU {self._index}: {error}") from error
 
 
 class CupyEngine(Engine):
@@ -87,9 +103,7 @@ class CupyEngine(Engine):
 
     def read(self, buffer: Any, offset: int, nbytes: int) -> NDArray[np.uint8]:
         data = np.empty(nbytes, np.uint8)
-        self._on_device(
-            runtime.memcpy, data.ctypes.data, buffer.ptr + offset, nbytes, runtime.memcpyDeviceToHost
-        )
+        self._on_device(runtime.memcpy, data.ctypes.data, buffer.ptr + offset, nbytes, runtime.memcpyDeviceToHost)
         return data
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
@@ -107,9 +121,7 @@ class CupyEngine(Engine):
         program, buffers, parameters, (x, y, z), group, _ = launch
         program.pack_into(arguments, 0, *[buffer.ptr for buffer in buffers], parameters)
         try:
-            driver.launchKernel(
-                program.function, x, y, z, group, 1, 1, program.shared_bytes, _STREAM, pointers, 0
-            )
+            driver.launchKernel(program.function, x, y, z, group, 1, 1, program.shared_bytes, _STREAM, pointers, 0)
         except _FAILURES as error:
             raise self._failure(error) from error
 
@@ -139,12 +151,10 @@ class CupyEngine(Engine):
         if borrowed or memory.ptr % 16 or any(step % size for step in (offset, *array.strides)):
             with self.context():
                 return self.from_native(array.copy())
-        return memory, Layout.of(
-            array.shape, dtype, tuple(stride // size for stride in array.strides), offset // size
-        )
+        return memory, Layout.of(array.shape, dtype, tuple(stride // size for stride in array.strides), offset // size)
 
     def context(self) -> AbstractContextManager[object]:
-        return self._current()
+        return _Current(self)
 
     def bytes_in_use(self) -> int:
         return int(self._on_device(self.pool.used_bytes))
@@ -155,14 +165,6 @@ class CupyEngine(Engine):
     def close(self) -> None:
         self._unload_retired()
         self.trim()
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        with cupy.cuda.Device(self.index), cupy.cuda.Stream.null, cupy.cuda.using_allocator(self.pool.malloc):
-            try:
-                yield
-            except cupy.cuda.memory.OutOfMemoryError as error:
-                raise OutOfMemory(f"GPU {self.index}: {error}") from error
 
     def _unload_retired(self) -> None:
         modules = [self.retired.pop() for _ in range(len(self.retired))]

@@ -69,11 +69,7 @@ class GpuPrinter(CPrinter):
 
     def bitcast(self, text: str, source: ext.DType, target: ext.DType) -> str:
         if source.bits == 64:
-            call = (
-                f"__longlong_as_double((long long){text})"
-                if target.is_float
-                else f"__double_as_longlong({text})"
-            )
+            call = f"__longlong_as_double((long long){text})" if target.is_float else f"__double_as_longlong({text})"
         else:
             call = f"__int_as_float((int){text})" if target.is_float else f"__float_as_int({text})"
         return call if target.is_float else self.cast(call, source, target)
@@ -105,8 +101,7 @@ class GpuPrinter(CPrinter):
     def _shared(self) -> list[str]:
         if not dynamic_shared_bytes(self.kernel):
             return [
-                f"__shared__ __attribute__((aligned(16))) {self.declare_array(array)}"
-                for array in self.shared_arrays()
+                f"__shared__ __attribute__((aligned(16))) {self.declare_array(array)}" for array in self.shared_arrays()
             ]
         lines, offset = ["extern __shared__ __attribute__((aligned(16))) unsigned char pool[];"], 0
         for array in self.shared_arrays():

@@ -19,9 +19,7 @@ EXT_CONTRACT = 1
 def _gpus() -> list[dict[str, Any]]:
     # The kernel driver's node, or WSL's, is much quicker to look for than CuPy is to import.
     if sys.platform == "linux" and not any(map(os.path.exists, ("/dev/kfd", "/dev/dxg"))):
-        raise BackendUnavailable(
-            "no AMD GPU driver was found (there is no /dev/kfd); install amdgpu and ROCm 7"
-        )
+        raise BackendUnavailable("no AMD GPU driver was found (there is no /dev/kfd); install amdgpu and ROCm 7")
     try:
         from cupy_backends.cuda.api import runtime
     except ImportError as error:
@@ -50,16 +48,12 @@ class RocmBackend(Backend):
         from ext_cupy_engine.engine import CupyEngine
 
         gpu = _gpus()[index]
-        return CupyEngine(
-            index, HipCompiler(gpu["gcnArchName"].decode(), gpu["warpSize"], gpu["multiProcessorCount"])
-        )
+        return CupyEngine(index, HipCompiler(gpu["gcnArchName"].decode(), gpu["warpSize"], gpu["multiProcessorCount"]))
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         from ext_backend_rocm.compiler import WAVES, HipCompiler
 
-        return {
-            architecture: partial(HipCompiler, architecture, wave) for architecture, wave in WAVES.items()
-        }
+        return {architecture: partial(HipCompiler, architecture, wave) for architecture, wave in WAVES.items()}
 
 
 @hookimpl

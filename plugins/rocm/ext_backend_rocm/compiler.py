@@ -24,17 +24,13 @@ def hiprtc() -> RuntimeCompiler:
     """hiprtc, from `ROCM_PATH`, this environment, /opt/rocm or the system's library path."""
     roots = filter(None, (os.environ.get("ROCM_PATH"), sys.prefix, "/opt/rocm"))
     folders = [*(os.path.join(root, "lib") for root in roots), ""]
-    for path in (
-        os.path.join(folder, name) for folder in folders for name in ("libhiprtc.so.7", "libhiprtc.so.6")
-    ):
+    for path in (os.path.join(folder, name) for folder in folders for name in ("libhiprtc.so.7", "libhiprtc.so.6")):
         try:
             return RuntimeCompiler(ctypes.CDLL(path), "hiprtc", "Code")
         except OSError as error:
             if os.path.exists(path):
                 raise BackendUnavailable(f"hiprtc cannot be loaded: {error}") from error
-    raise BackendUnavailable(
-        "hiprtc was not found; install ROCm, and set ROCM_PATH if it is not in /opt/rocm"
-    )
+    raise BackendUnavailable("hiprtc was not found; install ROCm, and set ROCM_PATH if it is not in /opt/rocm")
 
 
 class _Printer(GpuPrinter):
@@ -52,7 +48,7 @@ class _Printer(GpuPrinter):
 
 
 def _matrix(architecture: str) -> tuple[MatrixInstruction, ...]:
-    """The 16x16x16 float16 product: MFMA on CDNA, where a lane holds 4 of each; WMMA on RDNA 3, where it holds 16, 16 and 8."""
+    """The 16x16x16 float16 product: MFMA on CDNA, and WMMA on RDNA 3, where the halves of a wave repeat A and B."""
     if architecture.startswith(("gfx908", "gfx90a", "gfx94")):
         depths = [range(4 * (lane // 16), 4 * (lane // 16) + 4) for lane in range(64)]
         rows = depths
@@ -61,10 +57,7 @@ def _matrix(architecture: str) -> tuple[MatrixInstruction, ...]:
     else:
         return ()
     a = tuple(tuple((lane % 16, k) for k in held) for lane, held in enumerate(depths))
-    b, c = (
-        tuple(tuple((row, lane % 16) for row in held) for lane, held in enumerate(each))
-        for each in (depths, rows)
-    )
+    b, c = (tuple(tuple((row, lane % 16) for row in held) for lane, held in enumerate(each)) for each in (depths, rows))
     return (
         MatrixInstruction(
             m=16, n=16, k=16, input=ext.float16, accumulator=ext.float32, a_layout=a, b_layout=b, c_layout=c

@@ -23,9 +23,7 @@ def lower_atomics(kernel: Kernel, options: Lowering) -> Kernel:
         bits = dtypes.integer(old.dtype.bits, signed=False)
 
         def swap(mask: Node, new: Node, before: Node) -> Node:
-            return emit(
-                "atomic", memory, offset, mask, unsigned(new), before, dtype=bits, attr="compare_exchange"
-            )
+            return emit("atomic", memory, offset, mask, unsigned(new), before, dtype=bits, attr="compare_exchange")
 
         if expected:
             return bitcast(swap(mask, value, unsigned(expected[0])), old.dtype)

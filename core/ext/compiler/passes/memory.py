@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+
+import attrs
 
 from ext import dtypes
 from ext.compiler.build import (
@@ -49,9 +50,7 @@ def remove_masks(kernel: Kernel) -> Kernel:
         result = None if old.dtype is dtypes.void else emit("var", dtype=old.dtype, width=old.width)
         if mask.op != "const":
             with if_(mask):
-                value = emit(
-                    old.op, memory, offset, _TRUE, *values, dtype=old.dtype, width=old.width, attr=old.attr
-                )
+                value = emit(old.op, memory, offset, _TRUE, *values, dtype=old.dtype, width=old.width, attr=old.attr)
                 if result:
                     assign(result, value)
         return get(result) if result else DONE
@@ -59,7 +58,8 @@ def remove_masks(kernel: Kernel) -> Kernel:
     return rewrite(kernel, rule)
 
 
-class _Place(NamedTuple):
+@attrs.frozen
+class _Place:
     """An index into a view. Lane `k` of a vector lies `k` further along the last axis."""
 
     view: Node
@@ -78,9 +78,7 @@ class _Place(NamedTuple):
         return self.view.args[2 + len(self.index) :]
 
     def offset(self, step: int = 0) -> Node:
-        start = reduce(
-            lambda total, axis: total + axis[0] * axis[1], zip(self.index, self.strides), self.view.args[1]
-        )
+        start = reduce(lambda total, axis: total + axis[0] * axis[1], zip(self.index, self.strides), self.view.args[1])
         return start + self.strides[-1] * step if step else start
 
     def inside(self, steps: Sequence[int] = (0,)) -> Node:
@@ -127,9 +125,7 @@ class _Memory(Rewriter):
         place, known = _Place(args[0], args[first:]), _Place(old.args[0], old.args[first:])
         width = values[0].width if values else old.width
         if old.op == "atomic":
-            return emit(
-                "atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr
-            )
+            return emit("atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr)
         if old.op == "inside":
             return self._inside(place, known, width)
         unit = width > 1 and place.strides[-1].op == "const" and place.strides[-1].attr == 1
@@ -177,9 +173,7 @@ def _by_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | 
     results = []
     for position, step in enumerate(steps):
         where = (place.memory, place.offset(step), place.mask((step,)))
-        results.append(
-            emit("write", *where, stored[position]) if stored else emit("read", *where, dtype=dtype)
-        )
+        results.append(emit("write", *where, stored[position]) if stored else emit("read", *where, dtype=dtype))
     return results
 
 

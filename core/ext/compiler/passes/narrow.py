@@ -20,9 +20,7 @@ _MAY_OVERFLOW = frozenset({"add", "sub", "mul", "neg", "abs", "not", "shl", "pow
 
 def stored_as(dtype: DType) -> DType:
     """The element type of memory that holds `dtype`, once lowered."""
-    return (
-        dtypes.integer(dtype.bits, signed=False) if dtype is dtypes.bool or dtype.is_narrow_float else dtype
-    )
+    return dtypes.integer(dtype.bits, signed=False) if dtype is dtypes.bool or dtype.is_narrow_float else dtype
 
 
 def _is_narrow(dtype: DType) -> bool:

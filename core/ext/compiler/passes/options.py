@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import attrs
 
 from ext.dtypes import DType
+
+
+def _frozen(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(names)
 
 
 @attrs.frozen(kw_only=True)
@@ -17,7 +23,7 @@ class Lowering:
     on floats "atomic_add".
     """
 
-    native: frozenset[str] = attrs.field(default=frozenset(), converter=frozenset)
+    native: frozenset[str] = attrs.field(default=frozenset(), converter=_frozen)
     #: Keep vectors. A vector read or write covers consecutive elements, and its mask is a scalar or a vector.
     vectors: bool = False
     #: Move aligned vectors of buffers with read_words(memory, offset, mask) and write_words(..., value), whose

@@ -78,22 +78,12 @@ def _identity(old: Node, args: Sequence[Node]) -> Node | None:
         value, other = other, value
     if other.op != "const":
         return None
-    if (
-        op in ("mul", "div", "udiv", "floordiv")
-        and other.attr == 1
-        and not (op == "floordiv" and old.dtype.is_float)
-    ):
+    if op in ("mul", "div", "udiv", "floordiv") and other.attr == 1 and not (op == "floordiv" and old.dtype.is_float):
         return value
     if old.dtype.is_float:
         return None
     if other.attr == 0:
-        return (
-            value
-            if op in ("add", "sub", "or", "xor", "shl", "shr")
-            else other
-            if op in ("mul", "and")
-            else None
-        )
+        return value if op in ("add", "sub", "or", "xor", "shl", "shr") else other if op in ("mul", "and") else None
     if value.dtype is dtypes.bool:
         return {"and": value, "or": other}.get(op)
     return None

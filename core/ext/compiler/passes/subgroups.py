@@ -33,11 +33,7 @@ def lower_subgroups(kernel: Kernel, properties: Properties, options: Lowering) -
             return emit("subgroup_reduce", value, dtype=value.dtype, attr=op)
         for step in reversed(range(size.bit_length() - 1)):
             partner = own_lane() ^ 1 << step
-            other = (
-                fetch(value, partner, _identity(op, value.dtype))
-                if threads % size
-                else _shuffle(value, partner)
-            )
+            other = fetch(value, partner, _identity(op, value.dtype)) if threads % size else _shuffle(value, partner)
             value = apply(op, value, other)
         # With lanes missing, the butterfly is complete only in lane 0.
         return _shuffle(value, const(0, int32)) if threads % size else value

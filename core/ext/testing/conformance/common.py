@@ -33,9 +33,7 @@ def put(device: ext.Device, data: Any, dtype: ext.DType | None = None) -> ext.Di
     return ext.asarray(data, dtype=dtype, device=device)
 
 
-def blank(
-    device: ext.Device, shape: int | tuple[int, ...], dtype: ext.DType = ext.float32
-) -> ext.DispatchTensor:
+def blank(device: ext.Device, shape: int | tuple[int, ...], dtype: ext.DType = ext.float32) -> ext.DispatchTensor:
     """An output that holds 7, so that an element which nothing wrote shows."""
     return put(device, np.full(shape, 7).astype(dtype.dtype))
 
@@ -57,8 +55,6 @@ def raises(kind: type[Exception], *words: object) -> Iterator[None]:
     try:
         yield
     except kind as error:
-        require(
-            all(str(word) in str(error) for word in words), f"the message {str(error)!r} should name {words}"
-        )
+        require(all(str(word) in str(error) for word in words), f"the message {str(error)!r} should name {words}")
     else:
         raise CheckFailed(f"{kind.__name__} was not raised")

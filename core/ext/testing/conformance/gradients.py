@@ -12,7 +12,7 @@ from ext import Device
 from ext import lang as kl
 from ext.testing.checks import assert_close, check_gradients
 from ext.testing.conformance.common import put, same, sample
-from ext.testing.suite import case, needs_compiler
+from ext.testing.suite import case, case_over, needs_compiler
 
 
 @kl.elementwise
@@ -29,19 +29,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "elementwise": lambda a, b: _leaky(a, b[:, :1]),
     "reductions": lambda a, b: ext.sum(a, axis=0) * ext.mean(b) + ext.max(a, axis=1, keepdims=True),
     "matmul": lambda a, b: (ext.stack([a, b]) @ b.mT, a[0] @ b[1], a @ b[0]),
-    "views": lambda a, b: ext.concat(
-        [ext.reshape(a.mT, (2, -1))[:, ::-2], ext.broadcast_to(b[1, None, :3], (2, 3))]
-    ),
+    "views": lambda a, b: ext.concat([ext.reshape(a.mT, (2, -1))[:, ::-2], ext.broadcast_to(b[1, None, :3], (2, 3))]),
     "indexing": lambda a, b: a[[2, 0, 2]] * b[:, [1]],
     "softmax": lambda a, b: (ext.nn.softmax(a, axis=0), ext.nn.log_softmax(b)),
     "cross_entropy": lambda a, b: ext.nn.cross_entropy(a * b, put(a.device, [3, 0, 3], ext.int32)),
-    "second_order": lambda a, b: ext.grad(
-        lambda x: ext.sum(ext.nn.softmax(x @ b.mT) ** 2 * ext.sin(x[:, :3]))
-    )(a),
+    "second_order": lambda a, b: ext.grad(lambda x: ext.sum(ext.nn.softmax(x @ b.mT) ** 2 * ext.sin(x[:, :3])))(a),
 }
 
 
-@case(over=_FUNCTIONS)
+@case_over(_FUNCTIONS)
 def gradients_match_finite_differences(device: Device, name: str) -> None:
     check_gradients(
         _FUNCTIONS[name],
@@ -51,7 +47,7 @@ def gradients_match_finite_differences(device: Device, name: str) -> None:
     )
 
 
-@case(over=(ext.complex64,))
+@case_over((ext.complex64,))
 def complex_gradients_match_finite_differences(device: Device, dtype: ext.DType) -> None:
     a, b = put(device, sample((3, 3), dtype)), put(device, sample((3, 3), seed=1))
     check_gradients(lambda z, x: (abs(z * x), ext.conj(z) @ ext.exp(z) / z[[1, 1, 0]]), a, b, directions=2)
@@ -71,7 +67,7 @@ def a_gradient_is_derived_through_a_run_time_loop(device: Device) -> None:
     assert_close(ext.grad(lambda x: _reciprocal_of_sum(x, 3))(put(device, 1.0)), -3 / 16)
 
 
-@case(over=(ext.float16, ext.float32))
+@case_over((ext.float16, ext.float32))
 def gradients_add_up_over_every_use(device: Device, dtype: ext.DType) -> None:
     x = put(device, sample(5, dtype)).track()
     found = ext.gradients(ext.sum(ext.asarray(x, copy=True)) + ext.sum(2 * x))[x]

@@ -9,7 +9,7 @@ from ext import Device
 from ext import lang as kl
 from ext.errors import CompileError
 from ext.testing.conformance.common import blank, put, raises, same, sample
-from ext.testing.suite import Skip, case
+from ext.testing.suite import Skip, case, case_over
 
 
 def _fit(device: Device, threads: int) -> None:
@@ -25,7 +25,7 @@ def _ids(out: kl.Out) -> None:
             out[axis, k, kl.global_id(0), kl.global_id(1)] = fact
 
 
-@case(over=((1, 1), (3, 5), (4, 16)))
+@case_over(((1, 1), (3, 5), (4, 16)))
 def ids_place_each_thread_in_its_group(device: Device, *group: int) -> None:
     out = blank(device, (2, 3, 2 * group[0], 3 * group[1]), ext.int32)
     _ids.launch(out, groups=(2, 3), group=group)
@@ -47,8 +47,8 @@ def _rotate(x: kl.In, out: kl.Out, turns: int) -> None:
     out[kl.global_id()] = value
 
 
-@case(
-    over=[
+@case_over(
+    [
         (ext.float32, 256),
         (ext.float32, 50),
         (ext.int8, 64),
@@ -117,7 +117,7 @@ def _histogram(x: kl.In, out: kl.InOut) -> None:
         kl.atomic_add(out, own, bins[own])
 
 
-@case(over=(ext.int32, ext.float32))
+@case_over((ext.int32, ext.float32))
 def atomics_work_on_shared_memory(device: Device, dtype: ext.DType) -> None:
     data, out = sample(5 * 128, ext.int32), put(device, np.zeros(16, dtype.dtype))
     _histogram.launch(put(device, data), out, groups=5, group=128)
@@ -129,16 +129,14 @@ def _subgroups(x: kl.In, out: kl.Out) -> None:
     i, lane = kl.global_id(), kl.subgroup_lane()
     v = x[i]
     moved = (kl.subgroup_shuffle(v, 0), kl.subgroup_shuffle(v, lane + 1), kl.subgroup_shuffle(v, lane - 2))
-    for k, value in enumerate(
-        (kl.subgroup_sum(v), kl.subgroup_min(v), kl.subgroup_max(v), *moved, kl.subgroup_id())
-    ):
+    for k, value in enumerate((kl.subgroup_sum(v), kl.subgroup_min(v), kl.subgroup_max(v), *moved, kl.subgroup_id())):
         out[k, i] = value
     if kl.subgroup_id() % 2:
         out[6, i] = kl.subgroup_sum(1)
 
 
-@case(
-    over=[
+@case_over(
+    [
         (ext.int32, 128),
         (ext.float32, 128),
         (ext.float32, 77),
@@ -148,9 +146,9 @@ def _subgroups(x: kl.In, out: kl.Out) -> None:
     ]
 )
 def subgroup_operations_cover_the_lanes_that_exist(device: Device, dtype: ext.DType, size: int) -> None:
-    data = (
-        (sample((2, size), ext.int32) % 2000 - 1000) * np.int64(1 << 33 if dtype.bits == 64 else 1)
-    ).astype(dtype.dtype)
+    data = ((sample((2, size), ext.int32) % 2000 - 1000) * np.int64(1 << 33 if dtype.bits == 64 else 1)).astype(
+        dtype.dtype
+    )
     out, lanes, expected = blank(device, (7, 2 * size), dtype), device.properties.subgroup_size, []
     _subgroups.launch(put(device, data.ravel()), out, groups=2, group=size)
     for row in data:
@@ -180,7 +178,7 @@ def _collectives(x: kl.In, out: kl.Out) -> None:
             out[k, row, kl.global_id()] = value
 
 
-@case(over=[(ext.int32, 1), (ext.int32, 5), (ext.float32, 64), (ext.float32, 200), (ext.int32, 1024)])
+@case_over([(ext.int32, 1), (ext.int32, 5), (ext.float32, 64), (ext.float32, 200), (ext.int32, 1024)])
 def group_reductions_and_scans_work_at_any_size(device: Device, dtype: ext.DType, size: int) -> None:
     _fit(device, size)
     data, out = (

@@ -12,7 +12,7 @@ from ext import Device
 from ext import lang as kl
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import blank, put, same, sample
-from ext.testing.suite import case
+from ext.testing.suite import case, case_over
 
 
 def _branches(x: int, n: int) -> int:
@@ -74,13 +74,11 @@ def _closures(x: int, n: int) -> int:
     def scaled(v: int, by: int = 2) -> int:
         return v * by + n
 
-    twice = lambda f, v: f(f(v))  # noqa: E731
+    twice: Any = lambda f, v: f(f(v))  # noqa: E731
     return max(twice(scaled, x), scaled(x, by=-3), round(x / 4), math.floor(x / 3))
 
 
-_PROGRAMS = {
-    each.__name__.strip("_"): each for each in (_branches, _collatz, _jumps, _tuples, _ranges, _closures)
-}
+_PROGRAMS = {each.__name__.strip("_"): each for each in (_branches, _collatz, _jumps, _tuples, _ranges, _closures)}
 
 
 @kl.kernel
@@ -89,7 +87,7 @@ def _apply(x: kl.In, out: kl.Out, n: int, function: kl.Const[Any]) -> None:
     out[i] = function(x[i], n)
 
 
-@case(over=_PROGRAMS)
+@case_over(_PROGRAMS)
 def control_flow_matches_python(device: Device, name: str) -> None:
     inputs, out = range(-45, 56), blank(device, 101, ext.int32)
     _apply.launch(put(device, inputs, ext.int32), out, 5, kl.func(_PROGRAMS[name]), threads=101)
@@ -132,7 +130,7 @@ def _positions(out: kl.InOut) -> None:
     out[index] += 1 + sum(i * kl.global_size(axis) for axis, i in enumerate(index))
 
 
-@case(over=((1,), (1000,), (3, 1), (17, 33), (2, 3, 5), (3, 1, 4, 2, 19)))
+@case_over(((1,), (1000,), (3, 1), (17, 33), (2, 3, 5), (3, 1, 4, 2, 19)))
 def exactly_the_threads_asked_for_run(device: Device, *threads: int) -> None:
     out = put(device, np.zeros([n + 1 for n in threads], np.int32))
     _positions.launch(out, threads=threads)
@@ -207,7 +205,7 @@ def _sort_rows(x: kl.In, out: kl.Out, n: kl.Const[int]) -> None:
         out[row, i] = held[i]
 
 
-@case(over=(ext.int8, ext.float16, ext.float32))
+@case_over((ext.int8, ext.float16, ext.float32))
 def each_thread_has_its_own_local_array(device: Device, dtype: ext.DType) -> None:
     data, out = sample((70, 11), dtype), blank(device, (70, 11), dtype)
     _sort_rows.launch(put(device, data), out, 11, threads=70)
@@ -241,7 +239,7 @@ def _complex(a: kl.In, b: kl.In, out: kl.Out) -> None:
     out[i] = total / b[i] + kl.exp(a[i]) * abs(b[i]) - kl.sqrt(a[i]) ** 2
 
 
-@case(over=(ext.complex64, ext.complex128))
+@case_over((ext.complex64, ext.complex128))
 def complex_numbers_work(device: Device, dtype: ext.DType) -> None:
     a, b, out = sample(50, dtype), sample(50, dtype, 1), blank(device, 50, dtype)
     _complex.launch(put(device, a), put(device, b), out, threads=50)

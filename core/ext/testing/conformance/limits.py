@@ -9,7 +9,7 @@ from ext import Device
 from ext import lang as kl
 from ext.errors import OutOfMemory, ResourceLimit
 from ext.testing.conformance.common import blank, put, raises, require, same
-from ext.testing.suite import Skip, case
+from ext.testing.suite import Skip, case, case_over
 
 
 @kl.kernel
@@ -75,7 +75,7 @@ def _mark(x: kl.InOut, row: int) -> None:
     x[row, kl.global_id()] = kl.global_id() + row % 100
 
 
-@case(over=(ext.uint8,))
+@case_over((ext.uint8,))
 def an_offset_beyond_two_to_the_31_does_not_wrap(device: Device, dtype: ext.DType) -> None:
     try:
         x = ext.empty((320, 7_864_320), dtype=dtype, device=device)

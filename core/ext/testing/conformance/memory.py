@@ -11,7 +11,7 @@ import ext
 from ext import Device, dtypes
 from ext import lang as kl
 from ext.testing.conformance.common import blank, put, require, same, sample
-from ext.testing.suite import Skip, case
+from ext.testing.suite import Skip, case, case_over
 
 
 @kl.kernel
@@ -20,7 +20,7 @@ def _copy(x: kl.In, out: kl.Out) -> None:
     out[i, j] = x[i, j]
 
 
-@case(over=dtypes.ALL)
+@case_over(dtypes.ALL)
 def strided_views_are_read_and_written_in_place(device: Device, dtype: ext.DType) -> None:
     data, expected = sample((12, 45), dtype), np.full((45, 13), 7).astype(dtype.dtype)
     out = put(device, expected)
@@ -60,16 +60,12 @@ def each_axis_has_its_own_bounds(device: Device) -> None:
     same(around, np.pad(np.ones((3, 20)), ((3, 3), (4, 6)), constant_values=7))
 
 
-@case(over=(ext.int8, ext.int32, ext.uint32, ext.int64, ext.uint64))
+@case_over((ext.int8, ext.int32, ext.uint32, ext.int64, ext.uint64))
 def no_index_wraps_back_inside(device: Device, dtype: ext.DType) -> None:
     low, high = dtypes.int_range(dtype)
     indices = [
         1,
-        *(
-            v
-            for v in (-1, 4, low, high, 1 << 30, 1 << 32, (1 << 32) + 2, -(1 << 32))
-            if low <= v <= high and v
-        ),
+        *(v for v in (-1, 4, low, high, 1 << 30, 1 << 32, (1 << 32) + 2, -(1 << 32)) if low <= v <= high and v),
     ]
     reads, writes = blank(device, len(indices)), blank(device, 4)
     _subscripts.launch(
@@ -116,8 +112,8 @@ def _vectors(x: kl.In, out: kl.InOut, width: kl.Const[int], shift: kl.Const[int]
     kl.store(out, (row, start), kl.load(x, (row, start + width), 1, width=width))
 
 
-@case(
-    over=[
+@case_over(
+    [
         (ext.bool, 16),
         (ext.int8, 4),
         (ext.float16, 8),
@@ -133,9 +129,7 @@ def vectors_are_checked_lane_by_lane_at_any_alignment(device: Device, dtype: ext
     for columns, shift in ((np.s_[:48], 0), (np.s_[:43], 0), (np.s_[3:50], -1), (np.s_[::2], 0)):
         data, expected = sample((3, 64), dtype), np.full((3, 64), 7).astype(dtype.dtype)
         out = put(device, expected)
-        _vectors.launch(
-            put(device, data)[:, columns], out[:, columns], width, shift, threads=(3, 64 // width + 1)
-        )
+        _vectors.launch(put(device, data)[:, columns], out[:, columns], width, shift, threads=(3, 64 // width + 1))
         expected[:, columns] = np.pad(data[:, columns][:, width:], ((0, 0), (0, width)), constant_values=1)
         same(out, expected, f"columns {columns}")
 
@@ -148,9 +142,7 @@ def _lanes(x: kl.In, out: kl.Out) -> None:
         piece = kl.load(x, (row, k), width=8)
         if k != row * 8:
             total += kl.where(piece > 0, piece // 3, -piece) * kl.vector(*range(8))
-    for k, value in enumerate(
-        (sum(total), max(total), total[2], total[row], any(total > 60), all(total > 0))
-    ):
+    for k, value in enumerate((sum(total), max(total), total[2], total[row], any(total > 60), all(total > 0))):
         out[row, k] = value
 
 
@@ -158,9 +150,9 @@ def _lanes(x: kl.In, out: kl.Out) -> None:
 def vectors_compute_and_reduce(device: Device) -> None:
     data, out = sample((5, 24), ext.int32) % 41 - 20, blank(device, (5, 6), ext.int32)
     _lanes.launch(put(device, data), out, threads=5)
-    terms = (np.where(data > 0, data // 3, -data).reshape(5, 3, 8) * np.arange(8)) * (
-        1 - np.eye(5, 3, dtype=int)
-    )[..., None]
+    terms = (np.where(data > 0, data // 3, -data).reshape(5, 3, 8) * np.arange(8)) * (1 - np.eye(5, 3, dtype=int))[
+        ..., None
+    ]
     total = terms.sum(axis=1)
     same(
         out,
@@ -194,7 +186,7 @@ def _atomics(x: kl.In, cells: kl.InOut, tickets: kl.Out) -> None:
         kl.atomic_and(cells, (10, i % 3), x[i] | 64)
 
 
-@case(over=(ext.int32, ext.uint32, ext.float32, ext.int64, ext.uint64, ext.float64))
+@case_over((ext.int32, ext.uint32, ext.float32, ext.int64, ext.uint64, ext.float64))
 def atomics_lose_no_update(device: Device, dtype: ext.DType) -> None:
     if dtype.bits == 64 and not device.properties.atomics_64:
         raise Skip("the device has no 64-bit atomics")
@@ -240,7 +232,7 @@ def _row_dot(w: kl.In, x: kl.In, out: kl.Out) -> None:
     out[n] = total
 
 
-@case(over=(("int8", 127), ("int4", 7), ("int2", 1)))
+@case_over((("int8", 127), ("int4", 7), ("int2", 1)))
 def a_quantized_tensor_is_read_like_a_plain_one(device: Device, scheme: str, largest: int) -> None:
     codes: Any = sample((6, 45), ext.int32) % (2 * largest + 1) - largest
     codes[:, ::16] = largest

@@ -14,7 +14,7 @@ from ext import Device, dtypes
 from ext import lang as kl
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import INTEGERS, REALS, blank, put, same, sample
-from ext.testing.suite import case, needs
+from ext.testing.suite import case, case_over, needs
 
 _WIDE = (ext.float32, ext.float64)
 _NARROW = tuple(dtype for dtype in dtypes.ALL if dtype.is_narrow_float)
@@ -27,9 +27,7 @@ def _table(a: kl.In, b: kl.In, out: kl.Out, formulas: kl.Const[Any]) -> None:
         out[k, i] = value
 
 
-def _tabulate(
-    device: Device, formulas: Callable[..., Any], a: Any, b: Any, count: int, dtype: Any = None
-) -> Any:
+def _tabulate(device: Device, formulas: Callable[..., Any], a: Any, b: Any, count: int, dtype: Any = None) -> Any:
     out = blank(device, (count, len(a)), dtypes.as_dtype(dtype or a.dtype))
     _table.launch(put(device, a), put(device, b), out, kl.func(formulas), threads=len(a))
     return out.numpy()
@@ -67,14 +65,12 @@ def _integer_formulas(a: Any, b: Any) -> tuple[Any, ...]:
     )
 
 
-@case(over=INTEGERS)
+@case_over(INTEGERS)
 def integers_wrap_floor_and_shift_as_specified(device: Device, dtype: ext.DType) -> None:
     low, high = dtypes.int_range(dtype)
     bits = dtype.bits
     edges = [
-        v
-        for v in (low, low + 1, -7, -2, -1, 0, 1, 2, 7, bits - 1, bits, 65, high // 2 + 1, high)
-        if low <= v <= high
+        v for v in (low, low + 1, -7, -2, -1, 0, 1, 2, 7, bits - 1, bits, 65, high // 2 + 1, high) if low <= v <= high
     ]
     pairs = [
         *itertools.product(edges, edges),
@@ -125,7 +121,7 @@ def _exact_formulas(a: Any, b: Any) -> tuple[Any, ...]:
     return (min(a, b), max(a, b), a % b, a // b, kl.fmod(a, b), *rounded, *tests, -5.0 % 3.0)
 
 
-@case(over=_WIDE)
+@case_over(_WIDE)
 def floats_compare_round_and_floor_as_numpy_does(device: Device, dtype: ext.DType) -> None:
     edges = [
         -math.inf,
@@ -178,9 +174,7 @@ def floats_compare_round_and_floor_as_numpy_does(device: Device, dtype: ext.DTyp
     same(_tabulate(device, _exact_formulas, a, b, len(expected)), np.array(expected))
 
 
-_FUNCTIONS = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
-)
+_FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 _MATHS = tuple(getattr(kl, name) for name in _FUNCTIONS.split())
 
 
@@ -196,16 +190,14 @@ def _maths_formulas(a: Any, b: Any) -> tuple[Any, ...]:
     )
 
 
-@case(over=_WIDE)
+@case_over(_WIDE)
 def maths_is_accurate_over_the_whole_range(device: Device, dtype: ext.DType) -> None:
     edges = [0.0, 1e-20, 1e-5, 0.5, 1.0, 2.0, 3.0, 44.0, 80.0, 1000.0, 1e6, 1e18, math.inf, math.nan]
-    first = np.concatenate(
-        [edges, np.negative(edges), sample(200, ext.float64), 8 * sample(100, ext.float64, 1)]
-    )
+    first = np.concatenate([edges, np.negative(edges), sample(200, ext.float64), 8 * sample(100, ext.float64, 1)])
     a = np.tile(first, 3).astype(dtype.dtype)
-    b = np.concatenate(
-        [np.resize([2.0, -3.0, 0.0, 0.5, math.inf], 2 * first.size), sample(first.size, seed=2)]
-    ).astype(a.dtype)
+    b = np.concatenate([np.resize([2.0, -3.0, 0.0, 0.5, math.inf], 2 * first.size), sample(first.size, seed=2)]).astype(
+        a.dtype
+    )
     x, y = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(all="ignore"):
         rest = (
@@ -247,7 +239,7 @@ def _converted(value: Any, target: ext.DType) -> Any:
     return (value - low) % (1 << target.bits) + low
 
 
-@case(over=REALS)
+@case_over(REALS)
 def casts_to_integers_wrap_from_integers_and_saturate_from_floats(device: Device, source: ext.DType) -> None:
     edges = [
         0.0,
@@ -267,9 +259,7 @@ def casts_to_integers_wrap_from_integers_and_saturate_from_floats(device: Device
     ]
     with np.errstate(all="ignore"):
         data = (
-            np.array(edges + [-edge for edge in edges]).astype(source.dtype)
-            if source.is_float
-            else sample(50, source)
+            np.array(edges + [-edge for edge in edges]).astype(source.dtype) if source.is_float else sample(50, source)
         )
     targets = [dtype for dtype in (ext.bool, *INTEGERS) if dtype in device.properties.dtypes]
     for some in (targets[:5], targets[5:]):
@@ -284,7 +274,7 @@ def casts_to_integers_wrap_from_integers_and_saturate_from_floats(device: Device
             )
 
 
-@case(over=(ext.bool, *INTEGERS))
+@case_over((ext.bool, *INTEGERS))
 def integers_convert_to_the_nearest_float(device: Device, source: ext.DType) -> None:
     data = sample(50, source)
     outs = [blank(device, 50, target) for target in _WIDE if target in device.properties.dtypes]
@@ -293,7 +283,7 @@ def integers_convert_to_the_nearest_float(device: Device, source: ext.DType) -> 
         assert_close(out, data.astype(out.dtype.dtype), rtol=np.finfo(out.dtype.dtype).eps, atol=0)
 
 
-@case(over=_NARROW)
+@case_over(_NARROW)
 def every_code_of_a_small_float_decodes_and_ties_round_to_even(device: Device, dtype: ext.DType) -> None:
     codes = np.arange(1 << dtype.bits).astype(f"u{dtype.itemsize}").view(dtype.dtype)
     with np.errstate(all="ignore"):
@@ -314,9 +304,7 @@ def every_code_of_a_small_float_decodes_and_ties_round_to_even(device: Device, d
         threads=encoded.size,
     )
     beyond = ladder[-1] if dtype.bits == 8 else np.inf
-    same(
-        encoded, np.append(data.astype(dtype.dtype).astype(np.float32), [beyond, -beyond, np.nan]), "encoding"
-    )
+    same(encoded, np.append(data.astype(dtype.dtype).astype(np.float32), [beyond, -beyond, np.nan]), "encoding")
 
 
 @case
@@ -354,10 +342,8 @@ def _weak(x: kl.In, out: kl.Out, scale: float) -> None:
     out[0, i], out[1, i], out[2, i] = x[i] * 0.1, x[i] * scale, i / 3
 
 
-@case(over=_WIDE)
-def literals_and_float_arguments_take_the_precision_of_their_operands(
-    device: Device, dtype: ext.DType
-) -> None:
+@case_over(_WIDE)
+def literals_and_float_arguments_take_the_precision_of_their_operands(device: Device, dtype: ext.DType) -> None:
     needs(device, ext.float64)
     data, out = sample(9, dtype), blank(device, (3, 9), ext.float64)
     _weak.launch(put(device, data), out, 0.3, threads=9)

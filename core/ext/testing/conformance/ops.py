@@ -13,12 +13,10 @@ from ext import lang as kl
 from ext.errors import OutOfBounds
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import FLOATS, blank, put, raises, require, same, sample
-from ext.testing.suite import case
+from ext.testing.suite import case, case_over
 
 _UNARY = "abs negative square sign sqrt exp expm1 log log1p log2 sin cos tan tanh floor ceil trunc round isnan isinf"
-_BINARY = (
-    "add subtract multiply maximum minimum floor_divide remainder equal not_equal less less_equal greater"
-)
+_BINARY = "add subtract multiply maximum minimum floor_divide remainder equal not_equal less less_equal greater"
 
 
 def _wide(data: Any) -> Any:
@@ -27,7 +25,7 @@ def _wide(data: Any) -> Any:
     )
 
 
-@case(over=_UNARY.split())
+@case_over(_UNARY.split())
 def unary_ops_match_numpy(device: Device, name: str) -> None:
     data = np.append(3 * sample(131), np.array([0, 44, 89, 1000, -1000, math.inf, math.nan], np.float32))
     with np.errstate(all="ignore"):
@@ -35,7 +33,7 @@ def unary_ops_match_numpy(device: Device, name: str) -> None:
     assert_close(getattr(ext, name)(put(device, data)), expected, rtol=2e-6, atol=1e-37)
 
 
-@case(over=[(name, dtype) for name in _BINARY.split() for dtype in (ext.float32, ext.int16)])
+@case_over([(name, dtype) for name in _BINARY.split() for dtype in (ext.float32, ext.int16)])
 def binary_ops_broadcast_and_match_numpy(device: Device, name: str, dtype: ext.DType) -> None:
     a, b = sample((3, 1, 40), dtype), sample((5, 40), dtype, 1)
     b[0] = a[0, 0]
@@ -44,7 +42,7 @@ def binary_ops_broadcast_and_match_numpy(device: Device, name: str, dtype: ext.D
     assert_close(found, expected)
 
 
-@case(over=(*FLOATS, ext.int8, ext.uint32, ext.int64, ext.complex64))
+@case_over((*FLOATS, ext.int8, ext.uint32, ext.int64, ext.complex64))
 def python_numbers_keep_the_tensors_dtype(device: Device, dtype: ext.DType) -> None:
     data = sample((4, 67), dtype)
     x = put(device, data)
@@ -70,7 +68,7 @@ def _soft_threshold(x: Any, limit: Any) -> Any:
     return shrunk / (1 + kl.exp(-x)), True
 
 
-@case(over=FLOATS)
+@case_over(FLOATS)
 def an_elementwise_function_with_branches_runs(device: Device, dtype: ext.DType) -> None:
     data = sample((3, 50), dtype)
     value, kept = _soft_threshold(put(device, data), 0.5)
@@ -80,8 +78,8 @@ def an_elementwise_function_with_branches_runs(device: Device, dtype: ext.DType)
     same(kept, abs(x) >= 0.5)
 
 
-@case(
-    over=[
+@case_over(
+    [
         ((5,), None),
         ((7, 300), 1),
         ((300, 7), 0),
@@ -101,7 +99,7 @@ def reductions_match_numpy_on_any_axes(device: Device, shape: tuple[int, ...], a
         same(ext.argmin(x, axis=axis), data.argmin(axis), "argmin")
 
 
-@case(over=(ext.bool, ext.int8, ext.uint16, ext.float16, ext.bfloat16, ext.float64, ext.complex64))
+@case_over((ext.bool, ext.int8, ext.uint16, ext.float16, ext.bfloat16, ext.float64, ext.complex64))
 def sums_accumulate_in_a_wide_dtype(device: Device, dtype: ext.DType) -> None:
     data = sample((3, 5000), dtype)
     data = abs(data) if dtype.is_float else data
@@ -132,7 +130,7 @@ def empty_tensors_pass_through_ops(device: Device) -> None:
     same(ext.nn.softmax(blank(device, (0, 4))), np.zeros((0, 4)))
 
 
-@case(over=(*FLOATS, ext.int32, ext.complex64))
+@case_over((*FLOATS, ext.int32, ext.complex64))
 def matmul_matches_numpy(device: Device, dtype: ext.DType) -> None:
     shapes: Any = [
         ((19, 600), (600, 35)),
@@ -151,8 +149,8 @@ def matmul_matches_numpy(device: Device, dtype: ext.DType) -> None:
     assert_close(x @ x.mT, exact @ exact.T, what="a transpose")
 
 
-@case(
-    over=[
+@case_over(
+    [
         (ext.float32, 10),
         (ext.float32, 1001),
         (ext.float16, 4096),

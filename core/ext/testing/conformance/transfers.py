@@ -10,20 +10,18 @@ import ext
 from ext import Device, dtypes
 from ext.errors import Unsupported
 from ext.testing.conformance.common import put, raises, require, same, sample
-from ext.testing.suite import case
+from ext.testing.suite import case, case_over
 
 
-@case(over=dtypes.ALL)
+@case_over(dtypes.ALL)
 def every_dtype_survives_a_round_trip(device: Device, dtype: ext.DType) -> None:
     for shape in ((), (0,), (1,), (3, 5), (2, 0, 3), (1021,)):
         data = sample(shape, dtype)
         back = put(device, data).numpy()
-        require(
-            back.dtype == data.dtype and back.tobytes() == data.tobytes(), f"{dtype}{shape} came back changed"
-        )
+        require(back.dtype == data.dtype and back.tobytes() == data.tobytes(), f"{dtype}{shape} came back changed")
 
 
-@case(over=(ext.uint8, ext.float16, ext.float32))
+@case_over((ext.uint8, ext.float16, ext.float32))
 def views_read_back_at_any_offset_and_stride(device: Device, dtype: ext.DType) -> None:
     data = sample((7, 9), dtype)
     x = put(device, data)

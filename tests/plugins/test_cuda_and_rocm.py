@@ -1,0 +1,145 @@
+"""With no GPU, the conformance suite's kernels are compiled for each target. With one, CuPy's side is tried too."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+from support import ROOT, cli, require
+
+import ext
+from ext import FloatTensor, testing
+from ext.backend import DeviceInfo
+from ext.backend.opened import Device
+from ext.backend.plugins import registry
+from ext.errors import BackendUnavailable
+from ext.reference.ndarray import Listing, NdarrayEngine
+
+AREAS = ["language", "numbers", "memory", "groups", "generated", "ops", "gradients", "limits"]
+STATUS = {status.name: status for status in ext.backends()}
+on_a_gpu = pytest.mark.skipif(not STATUS["cuda"].available, reason="there is no NVIDIA GPU")
+
+
+@functools.cache
+def compiler_for(target):
+    backend, architecture = target.split(":")
+    compiler = registry.backend(backend).targets()[architecture]()
+    try:
+        compiler.version()
+    except BackendUnavailable as error:
+        require(False, str(error))
+    return compiler
+
+
+def kernels_of(area, properties):
+    """The kernels that an area's cases launch on a device with these properties, whose results the interpreter gives."""
+    found = []
+
+    class Recorder(NdarrayEngine):
+        def load(self, kernel, code):
+            found.append(kernel)
+            return kernel
+
+    # Named as a backend with no implementations of its own, so that every op comes down to its kernel.
+    device = Device("cpu", 0, DeviceInfo("a recorder"), Recorder(Listing(properties)))
+    for case in testing.cases():
+        if case.area == area and not any(word in case.name for word in ("long_loop", "more_groups")):
+            status, detail = case.run(device)
+            assert status != "failed", detail
+    return found
+
+
+@pytest.mark.parametrize("area", AREAS)
+@pytest.mark.parametrize(
+    ("target", "every"),
+    [("cuda:sm_90", 1), ("cuda:sm_75", 8), ("rocm:gfx942", 4), ("rocm:gfx90a", 12), ("rocm:gfx1100", 12)],
+)
+def test_the_suites_kernels_compile(target, every, area):
+    compiler = compiler_for(target)
+    kernels = kernels_of(area, compiler.properties)
+    # The first of each name, and every few of the rest: a compile takes up to a second.
+    chosen = {*{kernel.name: kernel for kernel in kernels[::-1]}.values(), *kernels[::every]}
+    assert chosen and all(compiler.compile(kernel).startswith(b"\x7fELF") for kernel in chosen)
+
+
+def test_waves_are_32_or_64_wide():
+    targets = registry.backend("rocm").targets()
+    assert [targets[name]().properties.subgroup_size for name in ("gfx90a", "gfx942", "gfx1100")] == [64, 64, 32]
+
+
+@pytest.mark.parametrize("target", ["cuda", "rocm:gfx90a"])
+def test_the_example_compiles_from_the_command_line(target):
+    compiler_for("cuda:sm_90" if target == "cuda" else target)
+    assert "__global__" in cli("compile", f"{ROOT}/examples/train.py:matmul_add_relu_kernel", "--target", target).stdout
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942", "rocm:gfx1100"])
+def test_a_matrix_layout_covers_each_element_equally_often(target):
+    backend, architecture = target.split(":")
+    instructions = registry.backend(backend).targets()[architecture]().properties.matrix
+    assert instructions
+    for each in instructions:
+        for layout, shape in (
+            (each.a_layout, (each.m, each.k)),
+            (each.b_layout, (each.k, each.n)),
+            (each.c_layout, (each.m, each.n)),
+        ):
+            counts = np.zeros(shape, int)
+            np.add.at(counts, tuple(np.reshape(layout, (-1, 2)).T), 1)
+            assert counts.min() == counts.max() > 0
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="there is an NVIDIA driver")
+def test_with_no_driver_cuda_is_listed_with_the_reason():
+    assert not STATUS["cuda"].available and "no NVIDIA driver" in STATUS["cuda"].reason
+    with pytest.raises(BackendUnavailable, match="no NVIDIA driver"):
+        ext.device("cuda")
+
+
+@on_a_gpu
+def test_a_cupy_implementation_runs_on_the_engines_stream_and_pool():
+    import cupy
+
+    @ext.extension
+    class Ops:
+        @staticmethod
+        def op(x: FloatTensor, view: bool) -> FloatTensor: ...
+
+    @ext.implements(Ops.op, "cuda")
+    def _(x, view):
+        assert cupy.cuda.get_current_stream().ptr == 0
+        return x[::-1] if view else cupy.maximum(x, 0).T[1:]
+
+    data = np.arange(-600, 600, dtype=np.float32).reshape(30, 40)
+    x = ext.asarray(data, device="cuda")[:, ::-1]
+    engine, foreign = x.device.engine, cupy.get_default_memory_pool().total_bytes()
+    before = engine.bytes_in_use()
+    with cupy.cuda.Stream(non_blocking=True):
+        result = Ops.op(x, False)
+    assert engine.bytes_in_use() > before and cupy.get_default_memory_pool().total_bytes() == foreign
+    np.testing.assert_array_equal((result + 0).numpy(), np.maximum(data[:, ::-1], 0).T[1:])
+    Ops.op(x, True)[...] = 0
+    np.testing.assert_array_equal(x.numpy(), data[:, ::-1])
+
+
+@on_a_gpu
+def test_the_reported_matrix_layout_is_the_hardwares():
+    import cupy
+
+    source = r"""extern "C" __global__ void mma(const unsigned* a, const unsigned* b, float* c) {
+      a += 4 * threadIdx.x; b += 2 * threadIdx.x; c += 4 * threadIdx.x;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    }"""
+    mma = ext.device("cuda").properties.matrix[0]
+    a, b = (np.random.default_rng(n).integers(-9, 9, (16, n)).astype(np.float16) for n in (16, 8))
+
+    def held(matrix, layout):
+        return np.ascontiguousarray(matrix[tuple(np.moveaxis(layout, 2, 0))])
+
+    c = cupy.zeros((32, 4), np.float32)
+    cupy.RawKernel(source, "mma")(
+        (1,), (32,), (cupy.array(held(a, mma.a_layout)), cupy.array(held(b, mma.b_layout)), c)
+    )
+    np.testing.assert_array_equal(c.get(), held(a.astype(float) @ b, mma.c_layout))

@@ -1,0 +1,72 @@
+import re
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, required_device, run
+
+from ext.cli.common import import_user_code
+from ext.testing import check_op
+
+TRAIN = ROOT / "examples/train.py"
+RNG = np.random.default_rng(0)
+LABELS = RNG.integers(0, 3, 300)
+SAMPLES = RNG.standard_normal((300, 2, 3)) + 4 * np.eye(3)[LABELS, None]
+
+
+def accuracy(*args):
+    return float(re.search(r"held-out accuracy: ([\d.]+)%", run(sys.executable, TRAIN, *args).stdout)[1])
+
+
+def test_the_example_learns_the_digits_on_cpu():
+    assert accuracy() >= 96
+
+
+@pytest.mark.parametrize("backend", ["wgpu", "vulkan", "opencl"])
+def test_the_example_learns_the_digits_on_each_portable_backend(backend):
+    required_device(backend)
+    assert accuracy("--device", backend, "--epochs", 6) >= 96
+
+
+def test_the_examples_op_is_right_on_every_device():
+    op = import_user_code(str(TRAIN)).Fused.matmul_add_relu
+    lhs, rhs, bias = (RNG.standard_normal(shape).astype(np.float32) for shape in ((7, 19), (19, 33), 33))
+    assert check_op(op, lhs, rhs, bias, reference=lambda a, b, c: np.maximum(a @ b + c, 0))
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"x": SAMPLES, "y": LABELS},
+        {"X": SAMPLES * 1e6 + 1e9, "y": np.array(["cat", "dog", "eel"])[LABELS]},
+        {"data": np.asfortranarray(SAMPLES).astype(">f4"), "target": np.eye(3)[LABELS]},
+        {
+            "x_train": SAMPLES[:200],
+            "y_train": LABELS[:200, None] * 5.0 - 1,
+            "x_test": SAMPLES[200:],
+            "y_test": LABELS[200:] * 5 - 1,
+        },
+    ],
+)
+def test_the_example_learns_a_users_own_file(arrays, tmp_path):
+    np.savez_compressed(tmp_path / "mine.npz", **arrays)
+    assert accuracy("--data", tmp_path / "mine.npz", "--epochs", 5) >= 96
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"a": SAMPLES}, "needs arrays named x and y"),
+        ({"x": SAMPLES, "y": LABELS[1:]}, "300 samples need 300 labels"),
+        ({"x": SAMPLES * np.where(np.arange(300) == 7, np.nan, 1)[:, None, None], "y": LABELS}, "sample 7 holds NaN"),
+        ({"x": SAMPLES, "y": LABELS + 0.5}, "whole numbers"),
+        ({"x": SAMPLES, "y": LABELS * 0}, "1 different labels"),
+        ({"x": SAMPLES.astype(object), "y": LABELS}, "cannot read"),
+        (None, "not an .npz"),
+    ],
+)
+def test_a_bad_file_gets_one_clear_line(arrays, message, tmp_path):
+    path = tmp_path / "mine.npz"
+    np.savez(path, **arrays) if arrays else path.write_text("1,2,3")
+    (line,) = run(sys.executable, TRAIN, "--data", path, status=1).stderr.splitlines()
+    assert message in line

@@ -1,0 +1,55 @@
+"""What the tests share: required tools, child processes, and plugins that exist only for one test."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import ext
+
+ROOT = Path(__file__).parent.parent
+
+
+def require(present, what):
+    """CI installs every driver and tool, so there a missing one is a failure. Elsewhere it is a skip."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def required_device(name):
+    """A device that runs with no GPU, given the right packages."""
+    try:
+        return ext.device(name)
+    except ext.errors.BackendUnavailable as error:
+        require(False, str(error))
+
+
+def run(*command, env=None, status=0, cwd=None, timeout=600):
+    """Run a command with some variables added, and require its exit status."""
+    environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+    done = subprocess.run(
+        list(map(str, command)), env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == status, done.stdout[-6000:] + done.stderr[-6000:]
+    return done
+
+
+def python(code, **options):
+    return run(sys.executable, "-c", textwrap.dedent(code), **options)
+
+
+def cli(*args, **options):
+    return run(sys.executable, "-m", "ext", *args, **options)
+
+
+def install_plugin(folder, name, source, module=None):
+    """Make `folder`, once it is on PYTHONPATH, hold a distribution whose entry point `name` is this source."""
+    module = module or f"plugin_{name.replace('-', '_')}"
+    (folder / f"{module}.py").write_text(textwrap.dedent(source))
+    info = folder / f"{module}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[ext.plugins]\n{name} = {module}\n")
