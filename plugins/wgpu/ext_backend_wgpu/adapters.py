@@ -6,7 +6,7 @@ the counter that wgpu adds to every loop, and cost several times as much a launc
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from wgpu.backends import wgpu_native  # type: ignore[import-untyped]
@@ -15,6 +15,9 @@ from ext.backend import DeviceInfo
 
 ffi: Any = wgpu_native.ffi
 lib: Any = wgpu_native.lib
+
+# Constants of wgpu.h that cffi cannot evaluate.
+_PRIMARY_APIS, _OPENGL, _FLAGS_FROM_ENVIRONMENT = 0b1101, 0b10, 1 << 27
 
 _APIS = {
     lib.WGPUBackendType_Vulkan: "vulkan",
@@ -39,7 +42,7 @@ _FIXED_SUBGROUPS = ("llvmpipe", "Apple M")
 
 
 class Adapter(NamedTuple):
-    """One GPU through one API. Adapters, like their instance, last as long as the process."""
+    """One GPU through one API. Adapters last as long as the process."""
 
     handle: Any
     info: DeviceInfo
@@ -57,21 +60,32 @@ def text(view: Any) -> str:
     return str(ffi.unpack(view.data, view.length).decode(errors="replace")) if view.data else ""
 
 
-@cache
-def instance() -> Any:
-    """An instance of this backend's own, so that other users of the package can still configure theirs."""
-    return lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *"))
+def adapters(keep: Callable[[Adapter], bool]) -> list[Adapter]:
+    """Those that `keep` accepts: hardware before software, OpenGL after the other APIs, discrete GPUs first."""
+    found = [*_search(_PRIMARY_APIS, keep), *_search(_OPENGL, keep)]
+    return sorted(found, key=lambda each: (each.info.software, each.info.api == "opengl", not each.discrete))
 
 
-def all_adapters() -> list[Adapter]:
-    """Hardware before software, OpenGL after the other APIs, and then discrete GPUs first."""
-    count = lib.wgpuInstanceEnumerateAdapters(instance(), ffi.NULL, ffi.NULL)
-    handles = ffi.new("WGPUAdapter[]", count)
-    lib.wgpuInstanceEnumerateAdapters(instance(), ffi.NULL, handles)
-    adapters = [adapter for adapter in map(_describe, handles) if adapter.info.api]
-    return sorted(
-        adapters, key=lambda each: (each.info.software, each.info.api == "opengl", not each.discrete)
-    )
+def _search(apis: int, keep: Callable[[Adapter], bool]) -> list[Adapter]:
+    # An instance of this backend's own lets other users of the package configure theirs.
+    fields = {
+        "chain": (ffi.NULL, lib.WGPUSType_InstanceExtras),
+        "backends": apis,
+        "flags": _FLAGS_FROM_ENVIRONMENT,
+    }
+    extras = ffi.new("WGPUInstanceExtras *", fields)
+    instance = lib.wgpuCreateInstance(ffi.new("WGPUInstanceDescriptor *", [ffi.addressof(extras, "chain")]))
+    handles = ffi.new("WGPUAdapter[]", lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, ffi.NULL))
+    lib.wgpuInstanceEnumerateAdapters(instance, ffi.NULL, handles)
+    kept = []
+    for adapter in map(_describe, handles):
+        if adapter.info.api and keep(adapter):
+            kept.append(adapter)
+        else:
+            lib.wgpuAdapterRelease(adapter.handle)
+    # Each adapter keeps its instance. One that has none must go: Mesa's idle threads crash a forked child's exit.
+    lib.wgpuInstanceRelease(instance)
+    return kept
 
 
 def _describe(handle: Any) -> Adapter:

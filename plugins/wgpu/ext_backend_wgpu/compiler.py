@@ -12,13 +12,13 @@ from ext.compiler.ir import Block
 from ext.errors import ResourceLimit
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, Dialect, block_bytes, dtypes_with
 
-# Shader compilers recurse over a kernel, and end the process when their stack runs out.
+# Shader compilers take minutes over more, and end the process if their stack runs out. naga nests 127 braces deep.
 MAX_INSTRUCTIONS = 100_000
 MAX_NESTING = 100
 
 # WGSL promises too little of its maths functions: exp may be off by 3 + 2|x| ulp, and sin by 2^-11.
 _NATIVE = frozenset(
-    {f"{op}.{dtype}" for op in ("min", "max") for dtype in ("int32", "uint32")}
+    {f"{op}.{dtype}" for op in ("min", "max") for dtype in ("int32", "uint32", "float32")}
     | {f"subgroup_{op}.{dtype}" for op in ("add", "min", "max") for dtype in ("int32", "uint32")}
     | {"subgroup_add.float32"}
 )
@@ -32,7 +32,7 @@ _TARGETS = {
             immediate_bytes=128,
             float_atomics=True,
             component_writes=True,
-            exact_halves=True,
+            accurate=("from_half", "to_half", "exp.float32"),
         ),
     ),
     # The standard's default limits, and no extension.
@@ -104,7 +104,7 @@ class WgslCompiler(Compiler):
         return repr(self.dialect)
 
     def _native(self, kernel: Kernel) -> frozenset[str]:
-        native = _NATIVE | ({"from_half", "to_half"} if self.dialect.exact_halves else set())
+        native = _NATIVE | set(self.dialect.accurate)
         # atomic<f32> has no compare-exchange and cannot be shared, and an array has only one type.
         if self.dialect.float_atomics and all(
             node.attr == "add" and node.args[0].args[0].op == "buffer"

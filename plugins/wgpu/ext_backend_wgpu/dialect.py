@@ -14,6 +14,13 @@ ZEROS = bytes(8)
 #: The most that one uniform binding holds on every adapter.
 MAX_PARAMETER_BYTES = 16384
 
+#: e^x = 2^t (1 + r), where the fma recovers what rounding t lost. Saturating keeps r finite where t is not.
+HARDWARE_EXP = """fn hardware_exp(x: f32, zero: u32) -> f32 {
+  let t = x * bitcast<f32>(0x3fb8aa3bu | zero);
+  let r = fma(t, -0.6931471805599453f, x);
+  return exp2(t) * (saturate(r + 0.5f) + 0.5f);
+}"""
+
 
 @attrs.frozen(kw_only=True)
 class Dialect:
@@ -27,10 +34,10 @@ class Dialect:
     float_atomics: bool = False
     #: A write to one component of a vector in memory leaves the others alone, also for other threads.
     component_writes: bool = False
-    #: pack2x16float and unpack2x16float round to nearest even and keep subnormals, infinities and NaN.
-    exact_halves: bool = False
-    #: Float32 division is correctly rounded. WGSL allows it 2.5 ulp.
-    exact_division: bool = False
+    #: Float32 division and square roots are correctly rounded. On a GPU they start from an approximate reciprocal.
+    exact_rounding: bool = False
+    #: Those of "from_half", "to_half" and "exp.float32" whose short forms are accurate, which WGSL does not promise.
+    accurate: tuple[str, ...] = ()
 
 
 def block_bytes(kernel: Kernel) -> int:

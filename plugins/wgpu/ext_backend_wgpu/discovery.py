@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 
 from ext.cache import DiskCache
 from ext.compiler import Properties
 from ext.errors import BackendUnavailable, ExtError
 from ext_backend_wgpu import trials
-from ext_backend_wgpu.adapters import Adapter, all_adapters
+from ext_backend_wgpu.adapters import Adapter, adapters
 from ext_backend_wgpu.compiler import WgslCompiler
 from ext_backend_wgpu.dialect import Dialect, dtypes_with
 from ext_backend_wgpu.engine import WgpuEngine
@@ -22,20 +23,28 @@ _ROW_GROUPS = 4096
 
 def usable_adapters() -> list[Adapter]:
     """The adapters that compute correctly, best first."""
-    flaws = [(adapter, _flaw(adapter)) for adapter in all_adapters()]
-    usable = [adapter for adapter, flaw in flaws if not flaw]
+    flaws = []
+
+    def keep(adapter: Adapter) -> bool:
+        flaw = _flaw(adapter)
+        if flaw:
+            flaws.append(f"{adapter.info.description}, {flaw}")
+        return not flaw
+
+    usable = adapters(keep)
     if not usable:
-        found = "".join(f"{adapter.info.description}, {flaw}; " for adapter, flaw in flaws)
-        raise BackendUnavailable(
-            f"{found or 'wgpu found no adapter; '}install a driver for the GPU, or a recent lavapipe (Mesa 26 works)"
-        )
+        cause = "; ".join(flaws) or "wgpu found no adapter"
+        raise BackendUnavailable(f"{cause}; install a driver for the GPU, or a recent lavapipe (Mesa 26 works)")
     return usable
 
 
 def _flaw(adapter: Adapter) -> str | None:
-    if adapter.limits.maxStorageBuffersPerShaderStage < 8 or adapter.limits.maxComputeWorkgroupSizeX < 128:
+    info, limits = adapter.info, adapter.limits
+    # On NVIDIA wgpu gets an OpenGL 3.3 context, for which it reports limits and cannot compile.
+    old_opengl = info.api == "opengl" and re.search(r", (3\.\d|4\.[012])\b", info.description)
+    if old_opengl or limits.maxStorageBuffersPerShaderStage < 8 or limits.maxComputeWorkgroupSizeX < 128:
         return "has too little support for compute shaders"
-    if not adapter.info.software:
+    if not info.software and info.api != "opengl":
         return None
     # The description names the driver's version. Keeping the verdict spares each process a device's start.
     disk = DiskCache.from_environment()
@@ -94,6 +103,6 @@ def _dialect(queue: Queue) -> Dialect:
         immediate_bytes=adapter.limits.maxImmediateSize if immediates else 0,
         float_atomics="float atomics" in adapter.features,
         component_writes=adapter.info.api == "vulkan",
-        exact_halves=trials.converts_halves_exactly(queue),
-        exact_division=adapter.info.software,
+        exact_rounding=adapter.info.software,
+        accurate=trials.accurate_instructions(queue),
     )

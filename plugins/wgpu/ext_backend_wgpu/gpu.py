@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ext.errors import BackendUnavailable, CompileError, DeviceError, ExtError, OutOfMemory
-from ext_backend_wgpu.adapters import Adapter, ffi, instance, lib, text
+from ext_backend_wgpu.adapters import Adapter, ffi, lib, text
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES
 
 STORAGE = lib.WGPUBufferUsage_Storage | lib.WGPUBufferUsage_CopySrc | lib.WGPUBufferUsage_CopyDst
@@ -23,9 +23,7 @@ def _report(key: Any, kind: int | None, message: Any) -> None:
     _reports.get(int(ffi.cast("uintptr_t", key)), []).append((kind, text(message)))
 
 
-_ON_ERROR = ffi.callback(
-    "WGPUUncapturedErrorCallback", lambda _, kind, words, key, __: _report(key, kind, words)
-)
+_ON_ERROR = ffi.callback("WGPUUncapturedErrorCallback", lambda _, kind, words, key, __: _report(key, kind, words))
 _ON_LOST = ffi.callback("WGPUDeviceLostCallback", lambda _, __, words, key, ___: _report(key, None, words))
 
 
@@ -89,7 +87,7 @@ class Gpu:
             ffi.new("WGPUDeviceDescriptor *", wanted),
             {"mode": mode, "callback": callback},
         )
-        lib.wgpuInstanceProcessEvents(instance())
+        # The native library answers before it returns.
         device, message = answers[0]
         if not device:
             del _reports[self._key]
@@ -137,9 +135,7 @@ class Gpu:
                 for i, kind in enumerate(kinds)
             ]
             entries = ffi.new("WGPUBindGroupLayoutEntry[]", fields)
-            wanted = ffi.new(
-                "WGPUBindGroupLayoutDescriptor *", {"entryCount": len(kinds), "entries": entries}
-            )
+            wanted = ffi.new("WGPUBindGroupLayoutDescriptor *", {"entryCount": len(kinds), "entries": entries})
             raw = lib.wgpuDeviceCreateBindGroupLayout(self.device, wanted)
             layout = self._own(raw, lib.wgpuBindGroupLayoutRelease)
             self.check(f"lay out {len(kinds)} buffers")
@@ -163,9 +159,7 @@ class Gpu:
         """A bind group that shows the parameter block at a dynamic offset into a uniform buffer."""
         return self.bind(self.layout(("uniform",)), [buffer], MAX_PARAMETER_BYTES)
 
-    def program(
-        self, name: str, code: bytes, access: tuple[str, ...], immediate_bytes: int | None
-    ) -> Program:
+    def program(self, name: str, code: bytes, access: tuple[str, ...], immediate_bytes: int | None) -> Program:
         """Compile a module with one entry point. With None for `immediate_bytes` it reads a uniform buffer."""
         self.collect()
         layouts = [self.layout(access), *([self.layout(("uniform",))] if immediate_bytes is None else [])]
@@ -175,9 +169,7 @@ class Gpu:
             "bindGroupLayouts": raws,
             "immediateSize": immediate_bytes or 0,
         }
-        raw = lib.wgpuDeviceCreatePipelineLayout(
-            self.device, ffi.new("WGPUPipelineLayoutDescriptor *", fields)
-        )
+        raw = lib.wgpuDeviceCreatePipelineLayout(self.device, ffi.new("WGPUPipelineLayoutDescriptor *", fields))
         layout = self._own(raw, lib.wgpuPipelineLayoutRelease)
         module = self._module(code)
         self.check(f"compile {name}", CompileError)
@@ -191,14 +183,10 @@ class Gpu:
 
     def _module(self, code: bytes) -> Handle:
         data = ffi.from_buffer(code)
-        source = ffi.new(
-            "WGPUShaderSourceWGSL *", ((ffi.NULL, lib.WGPUSType_ShaderSourceWGSL), (data, len(code)))
-        )
+        source = ffi.new("WGPUShaderSourceWGSL *", ((ffi.NULL, lib.WGPUSType_ShaderSourceWGSL), (data, len(code))))
         wanted = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(source, "chain")})
         # wgpu's other check, a 64-bit counter in every loop, keeps drivers from unrolling.
-        raw = lib.wgpuDeviceCreateShaderModuleTrusted(
-            self.device, wanted, lib.WGPUShaderRuntimeChecks_BoundsChecks
-        )
+        raw = lib.wgpuDeviceCreateShaderModuleTrusted(self.device, wanted, lib.WGPUShaderRuntimeChecks_BoundsChecks)
         return self._own(raw, lib.wgpuShaderModuleRelease)
 
     def _own(self, raw: Any, release: Callable[[Any], None]) -> Handle:

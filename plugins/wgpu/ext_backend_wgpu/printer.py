@@ -12,6 +12,7 @@ from ext import dtypes
 from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Node, opcodes, walk
 from ext.dtypes import DType
 from ext_backend_wgpu.barriers import ordering_buffers
+from ext_backend_wgpu.dialect import HARDWARE_EXP
 
 # WGSL's only compare-exchange may fail although the values are equal.
 _COMPARE_EXCHANGE = """fn compare_exchange_{array}(at: u32, value: {type}, expected: {type}) -> {type} {{
@@ -35,9 +36,7 @@ _WRITE_BITS = """fn write_bits_{array}(at: u32, mask: u32, bits: u32) {{
 }}"""
 
 _HELPERS = {"atomic_compare_exchange": _COMPARE_EXCHANGE, "write_bits": _WRITE_BITS}
-_OPERATORS = (
-    "add sub mul div udiv urem shl shr eq ne lt le and or xor neg not not.bool xor.bool get set break"
-)
+_OPERATORS = "add sub mul div udiv urem shl shr eq ne lt le and or xor neg not not.bool xor.bool get set break"
 _HIGH, _LOW = "u32(bitcast<u64>({0}) >> 32u)", "u32(bitcast<u64>({0}))"
 
 
@@ -65,6 +64,7 @@ class WgslPrinter(CPrinter):
         **{op: CPrinter.templates[op] for op in _OPERATORS.split()},
         **{op: f"{op}({{0}})" for op in ("abs", "sqrt", "floor", "ceil", "trunc", "round")},
         **{op: f"{op}({{0}}, {{1}})" for op in ("min", "max")},
+        "exp": "hardware_exp({0}, zero)",
         "fma": "fma({0}, {1}, {2})",
         "select": "select({2}, {1}, {0})",
         "popcount": "countOneBits({0})",
@@ -77,7 +77,7 @@ class WgslPrinter(CPrinter):
             ("clz.int64", "clz.uint64"),
             f"{{type}}(select(countLeadingZeros({_HIGH}), 32u + countLeadingZeros({_LOW}), {_HIGH} == 0u))",
         ),
-        "from_half": "unpack2x16float({0}).x",
+        "from_half": "unpack2x16float({0}).{attr}",
         "to_half": "pack2x16float(vec2({0}, 0.0f))",
         "to_halves": "pack2x16float(vec2({0}, {1}))",
         "hardware_group": "group[{attr}]",
@@ -154,9 +154,7 @@ class WgslPrinter(CPrinter):
     def cast(self, text: str, source: DType, target: DType) -> str:
         if source.is_integer and target.is_integer and source.category != target.category:
             resized = dtypes.integer(target.bits, signed=source.category == "int")
-            return self.bitcast(
-                text if resized is source else self.cast(text, source, resized), resized, target
-            )
+            return self.bitcast(text if resized is source else self.cast(text, source, resized), resized, target)
         return f"{self.types[target]}({text})"
 
     def bitcast(self, text: str, source: DType, target: DType) -> str:
@@ -172,6 +170,8 @@ class WgslPrinter(CPrinter):
         if all(arg.op == "const" for arg in args):
             # WGSL would evaluate this when it compiles, and refuse what overflows.
             texts[0] = self._opaque(args[0])
+        if op == "exp":
+            self._helpers[HARDWARE_EXP] = None
         if op in ("cast", "bitcast"):
             return (self.cast if op == "cast" else self.bitcast)(texts[0], args[0].dtype, node.dtype)
         if op in ("shl", "shr", "shuffle"):

@@ -70,9 +70,7 @@ class Queue:
         if program.immediate:
             lib.wgpuComputePassEncoderSetImmediates(commands, 0, block, len(block))
         else:
-            lib.wgpuComputePassEncoderSetBindGroup(
-                commands, 1, self._uniform_group.raw, 1, [len(self._parameters)]
-            )
+            lib.wgpuComputePassEncoderSetBindGroup(commands, 1, self._uniform_group.raw, 1, [len(self._parameters)])
             self._parameters += block + bytes(-len(block) % self._alignment)
         x, y, z = grid
         lib.wgpuComputePassEncoderDispatchWorkgroups(commands, x, y, z)
@@ -206,20 +204,14 @@ class Queue:
         # It is put back only once it is unmapped: an interrupted read must not leave a mapped buffer in use.
         kept, self._readback = self._readback, None
         staging = kept[0].raw
-        lib.wgpuCommandEncoderCopyBufferToBuffer(
-            self._recorder(), buffer.raw, offset - skip, staging, 0, size
-        )
+        lib.wgpuCommandEncoderCopyBufferToBuffer(self._recorder(), buffer.raw, offset - skip, staging, 0, size)
         self.submit()
         _mapped.pop(id(self), None)
         mode, key = lib.WGPUCallbackMode_AllowSpontaneous, ffi.cast("void *", id(self))
-        lib.wgpuBufferMapAsync(
-            staging, lib.WGPUMapMode_Read, 0, size, (ffi.NULL, mode, _ON_MAPPED, key, ffi.NULL)
-        )
+        lib.wgpuBufferMapAsync(staging, lib.WGPUMapMode_Read, 0, size, (ffi.NULL, mode, _ON_MAPPED, key, ffi.NULL))
         self.wait()
         if not _mapped.pop(id(self), False):
             raise DeviceError(f"wgpu could not map {size} bytes to read them")
-        ffi.memmove(
-            into, ffi.cast("char *", lib.wgpuBufferGetMappedRange(staging, 0, size)) + skip, into.size
-        )
+        ffi.memmove(into, ffi.cast("char *", lib.wgpuBufferGetMappedRange(staging, 0, size)) + skip, into.size)
         lib.wgpuBufferUnmap(staging)
         self._readback = kept

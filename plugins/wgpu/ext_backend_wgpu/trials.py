@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ext.errors import CompileError
+from ext_backend_wgpu.dialect import HARDWARE_EXP
 from ext_backend_wgpu.queue import Queue
 
 _TURNS = 70_000
@@ -24,10 +27,11 @@ fn main(@builtin(local_invocation_index) own: u32, @builtin(subgroup_size) size:
   data[2u * own + 1u] = subgroupShuffle(own, (own & (size - 1u)) ^ 1u);
 }"""
 
-_HALVES = """
+_EACH = """
 @compute @workgroup_size(THREADS) fn main(@builtin(local_invocation_index) own: u32) {
-  let code = pack2x16float(vec2(bitcast<f32>(data[own]), 0.0));
-  data[own] = bitcast<u32>(unpack2x16float(code).x);
+  let word = data[own];
+  let x = bitcast<f32>(word);
+  data[own] = bitcast<u32>(FORMULA);
 }"""
 
 
@@ -59,12 +63,38 @@ def subgroup_size(queue: Queue) -> int:
     return int(sizes[0]) if (sizes == sizes[0]).all() and (partners == np.arange(threads) ^ 1).all() else 1
 
 
-def converts_halves_exactly(queue: Queue) -> bool:
+def _evaluate(queue: Queue, formula: str, data: NDArray[Any]) -> NDArray[np.uint32]:
+    """The bits of a formula in `word`, or in the float `x`, for each of at most 128 words."""
+    return _run(queue, HARDWARE_EXP + _EACH.replace("FORMULA", formula), data.size, data.view(np.uint32))
+
+
+def accurate_instructions(queue: Queue) -> tuple[str, ...]:
+    """The instructions whose short forms give the right answers on this adapter."""
+    verdicts = {**_half_conversions(queue), "exp.float32": _has_accurate_exp(queue)}
+    return tuple(name for name, right in verdicts.items() if right)
+
+
+def _half_conversions(queue: Queue) -> dict[str, bool]:
     """WGSL leaves the rounding to float16 open, and also what becomes of subnormals, overflow and NaN."""
     ties = [1 + 2.0**-11, 1 + 3 * 2.0**-11, 2.0**-25, 3 * 2.0**-25, 2.0**-14 - 2.0**-25, 65520.0]
     data = np.array([*ties, 0.0, 2.0**-24, 1e9, np.inf, np.nan], np.float32)
     with np.errstate(all="ignore"):
         data = np.concatenate([data, np.nextafter(data, 0), np.nextafter(data, np.inf), -data])
-        expected = data.astype(np.float16).astype(np.float32)
-    found = _run(queue, _HALVES, data.size, data.view(np.uint32)).view(np.float32)
-    return np.array_equal(found, expected, equal_nan=True)
+        expected = data.astype(np.float16)
+    # In one shader the two conversions could cancel.
+    packed = _evaluate(queue, "pack2x16float(vec2(x, 0.0))", data).astype(np.uint16).view(np.float16)
+    unpacked = _evaluate(queue, "unpack2x16float(word).x", expected.view(np.uint16).astype(np.uint32))
+    return {
+        "from_half": np.array_equal(unpacked.view(np.float32), expected, equal_nan=True),
+        "to_half": np.array_equal(packed, expected, equal_nan=True),
+    }
+
+
+def _has_accurate_exp(queue: Queue) -> bool:
+    """Whether `HARDWARE_EXP`, a third of the length of core's exp, stays within a few ulp over the whole range."""
+    edges = np.array([0, 1e-20, 200, 1e18, 3e38, np.inf, np.nan])
+    data = np.concatenate([np.linspace(-87, 88.7, 100), edges, -edges]).astype(np.float32)
+    found = _evaluate(queue, "hardware_exp(x, arrayLength(&data) - THREADS)", data).view(np.float32)
+    with np.errstate(all="ignore"):
+        expected = np.exp(data.astype(np.float64)).astype(np.float32)
+    return bool(np.allclose(found, expected, rtol=6 * 2.0**-23, atol=0, equal_nan=True) and found[100] == 1)
