@@ -54,7 +54,7 @@ def test_listing_the_backend_does_not_load_llvm() -> None:
 
 def test_python_runs_while_a_kernel_does(cpu: ext.Device) -> None:
     @kl.kernel
-    def wait(flags: kl.InOut):
+    def wait(flags: kl.InOut) -> None:
         kl.atomic_add(flags, 0, 1)
         for _ in range(1 << 30):
             if kl.atomic_add(flags, 1, 0) != 0:
@@ -90,7 +90,7 @@ def test_groups_run_on_several_threads_at_once() -> None:
 
 def test_eight_python_threads_may_launch_at_once(cpu: ext.Device) -> None:
     @kl.kernel
-    def tally(own: kl.InOut, counts: kl.InOut):
+    def tally(own: kl.InOut, counts: kl.InOut) -> None:
         i = kl.global_id()
         own[i] += 1
         kl.atomic_add(counts, i % 3, 1)
@@ -205,7 +205,7 @@ def test_the_largest_arrays_fit_a_thread_with_a_small_stack(cpu: ext.Device) -> 
     local, shared = cpu.properties.max_local_bytes // 4, cpu.properties.max_shared_bytes // 4
 
     @kl.kernel
-    def fill(out: kl.Out):
+    def fill(out: kl.Out) -> None:
         t, own, box = kl.local_id(), kl.local(local, ext.int32), kl.shared(shared, ext.int32)
         for k in range(local):
             own[k] = k + t
@@ -227,7 +227,7 @@ def test_the_largest_arrays_fit_a_thread_with_a_small_stack(cpu: ext.Device) -> 
 @linux_only
 def test_offsets_reach_past_two_to_the_31(cpu: ext.Device) -> None:
     @kl.kernel
-    def mark(x: kl.InOut):
+    def mark(x: kl.InOut) -> None:
         i = kl.global_id()
         x[x.shape[0] - 100 + i] = i
         x[(1 << 31) + i * i] = x[x.shape[0] - 100 + i] + 1

@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def agree(cpu: ext.Device, kernel: Any, arrays: list[Any], *numbers: Any, **grid
         tensors = [ext.asarray(array.copy(), device=device) for array in arrays]
         kernel.launch(*tensors, *numbers, **grid)
         results.append(tensors[-1].numpy())
-    np.testing.assert_array_equal(*results)
+    np.testing.assert_array_equal(results[0], results[1])
 
 
 def integers(*shape: int, seed: int = 0) -> Any:
@@ -49,11 +50,11 @@ def integers(*shape: int, seed: int = 0) -> Any:
 def assembly(target: str, monkeypatch: pytest.MonkeyPatch, run: Callable[[ext.Device], object]) -> str:
     """The machine code, for a target, of the one kernel that `run` launches."""
     device = ext.device("cpu")
-    kernels, load = [], device.engine.load
-    monkeypatch.setattr(device.engine, "load", lambda kernel, code: kernels.append(kernel) or load(kernel, code))
+    load = Mock(wraps=device.engine.load)
+    monkeypatch.setattr(device.engine, "load", load)
     device.engine.cache.clear()
     run(device)
-    return str(backend.CpuBackend().targets()[target]().assembly(kernels[-1]))
+    return str(backend.CpuBackend().targets()[target]().assembly(load.call_args.args[0]))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_scalar_maths_becomes_vector_instructions_and_calls_nothing(
     target: str, instruction: str, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     @kl.elementwise
-    def mixed(x):
+    def mixed(x: Any) -> Any:
         return kl.tanh(x) * kl.exp(x)
 
     text = assembly(target, monkeypatch, lambda device: mixed(ext.ones(99, dtype=ext.float16, device=device)))
@@ -78,7 +79,7 @@ def test_scalar_maths_becomes_vector_instructions_and_calls_nothing(
 
 def test_a_loop_of_ragged_length_still_reads_consecutive_memory(monkeypatch: pytest.MonkeyPatch) -> None:
     @kl.kernel
-    def strided(x: kl.In, out: kl.Out):
+    def strided(x: kl.In, out: kl.Out) -> None:
         total = 0.0
         for k in range(kl.global_id(), x.shape[0], 64):
             total += x[k]
@@ -145,7 +146,7 @@ def test_barriers_match_the_interpreter(cpu: ext.Device, seed: int, group: int) 
 
 def test_threads_with_wide_vectors_take_turns_at_barriers(cpu: ext.Device) -> None:
     @kl.kernel
-    def rotate(x: kl.In, out: kl.Out):
+    def rotate(x: kl.In, out: kl.Out) -> None:
         t, box = kl.local_id(), kl.shared(48, ext.int32)
         own = kl.load(x, (kl.group_id(), t * 16), width=16)
         kl.store(box, t * 16, own)
@@ -158,7 +159,7 @@ def test_threads_with_wide_vectors_take_turns_at_barriers(cpu: ext.Device) -> No
 @pytest.mark.parametrize("dtype", ["int8", "int64"])
 def test_any_constant_stride_keeps_to_its_own_elements(cpu: ext.Device, dtype: str) -> None:
     @kl.kernel
-    def spread(x: kl.In, out: kl.InOut):
+    def spread(x: kl.In, out: kl.InOut) -> None:
         i = kl.global_id()
         for row, stride in enumerate((-1, 1, 2, 3, 4)):
             start = 90 if stride < 0 else -3
@@ -170,7 +171,7 @@ def test_any_constant_stride_keeps_to_its_own_elements(cpu: ext.Device, dtype: s
 @pytest.mark.parametrize("threads", [(50, 9, 1), (1, 70, 3), (3, 2, 129)])
 def test_each_thread_of_any_grid_runs_once(cpu: ext.Device, threads: tuple[int, ...]) -> None:
     @kl.kernel
-    def count(out: kl.InOut):
+    def count(out: kl.InOut) -> None:
         for _ in range(out.shape[0] // 51):
             out[kl.global_id(0), kl.global_id(1), kl.global_id(2)] += 1
 
@@ -180,7 +181,7 @@ def test_each_thread_of_any_grid_runs_once(cpu: ext.Device, threads: tuple[int, 
 @pytest.mark.parametrize("rows", [1, 4, 7])
 def test_rows_that_share_their_loads_still_write_once_each(cpu: ext.Device, rows: int) -> None:
     @kl.kernel
-    def product(a: kl.In, b: kl.In, c: kl.InOut):
+    def product(a: kl.In, b: kl.In, c: kl.InOut) -> None:
         i, j = kl.global_id(0), kl.global_id(1)
         total = c[i, j]
         for k in range(a.shape[1]):
@@ -189,3 +190,12 @@ def test_rows_that_share_their_loads_still_write_once_each(cpu: ext.Device, rows
             c[i, j] = total
 
     agree(cpu, product, [integers(9, 11), integers(11, 150), integers(9, 150)], threads=(rows, 149))
+
+
+@pytest.mark.parametrize("shape", [(37, 1), (37, 3), (2, 19, 7), (1, 70), (50, 45)])
+def test_short_and_transposed_rows_are_each_covered_once(cpu: ext.Device, shape: tuple[int, ...]) -> None:
+    a, b = integers(*shape), integers(*shape[:-2], *shape[:-3:-1], seed=1)
+    x, y = ext.asarray(a, device=cpu), ext.asarray(b, device=cpu)
+    x += y.mT
+    x += x[..., :1] * 1
+    np.testing.assert_array_equal(x.numpy(), (a + b.mT) + (a + b.mT)[..., :1])

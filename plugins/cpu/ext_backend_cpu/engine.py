@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import threading
 import weakref
@@ -106,20 +107,20 @@ class CpuEngine(HostEngine):
         return Program(code, kernel.group_size(self.properties.group_size))
 
     def launch(self, launch: Launch) -> None:
-        program, buffers, parameters, grid, group, _ = launch
+        program, buffers, parameters, grid, _, extents = launch
         if program.scratch_bytes:
             buffers = [*buffers, self._scratch(program.scratch_bytes)]
         if grid[0] <= program.brief_groups or self._threads == 1:
             program.whole(buffers, parameters)
             return
-        brief = program.brief.get(parameters)
+        parts = min(math.prod(extents), self._threads * _PARTS_PER_THREAD)
+        brief = parts == 1 or program.brief.get(parameters)
         start = perf_counter()
         if brief:
             program.whole(buffers, parameters)
             if perf_counter() - start > _BRIEF_SECONDS:
                 program.brief.put(parameters, False)
             return
-        parts = min(grid[0] * group, self._threads * _PARTS_PER_THREAD)
         self.workers().run(program.entry, buffers, parameters, parts)
         if brief is None and perf_counter() - start < _BRIEF_SECONDS:
             program.brief.put(parameters, True)

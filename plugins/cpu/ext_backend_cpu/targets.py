@@ -32,6 +32,11 @@ class Target(NamedTuple):
         """Without such instructions LLVM calls a helper, which the process may not have."""
         return self.has("f16c") or self.architecture == "aarch64"
 
+    @property
+    def gathers_slowly(self) -> bool:
+        """AMD's gathers and scatters are microcode, and lose to plain accesses."""
+        return self.cpu.startswith("znver")
+
     def masks(self, bits: int) -> bool:
         """Whether it loads and stores consecutive elements of this size under a mask."""
         return self.has("avx512bw") or (self.has("avx2") and bits >= 32)

@@ -21,7 +21,9 @@ from ext_backend_cpu.codegen.text import (
 from ext_backend_cpu.targets import Target
 
 # Up to this stride, moving the whole span and shuffling beats a gather.
-MAX_SPREAD = 4
+_MAX_SPREAD = 4
+# Gathers and scatters in one kernel that may be written out lane by lane.
+_MAX_UNROLLED = 16
 
 
 class Place(NamedTuple):
@@ -53,6 +55,7 @@ class Accesses:
         self._f = f
         self._target = target
         self.compact = compact
+        self._unrolled_count = 0
         self._spills: dict[tuple[Type, int], Value] = {}
 
     def read(self, place: Place, mask: Mask) -> Value:
@@ -109,12 +112,12 @@ class Accesses:
         f, target, bits = self._f, self._target, place.type.bits
         spanned = place.stride == 1 or self._spreads(place)
         native = target.masks(bits) if spanned else target.gathers(bits)
-        if native and (self.compact or place.stride != 1):
+        if native and (self.compact or not (place.stride == 1 or (not spanned and self._unrolls()))):
             return move(mask.lanes())
         if mask.full:
             return f.either(mask.full, lambda: move(None), lambda: move(mask.lanes()))
         lanes = mask.lanes()
-        if native and target.has("avx512bw"):
+        if native and spanned and target.has("avx512bw"):
             return move(lanes)
         return f.either(f.all(lanes), lambda: move(None), lambda: move(lanes))
 
@@ -130,6 +133,8 @@ class Accesses:
             operands = (self._first(place), _alignment(type), self._spread(mask, place), constant(span, 0))
             loaded = f.call(span, f"llvm.masked.load.{span.mangled}.p0", *operands)
             return f.shuffle(loaded, range(0, span.lanes, stride)) if stride > 1 else loaded
+        if mask is None and self._unrolls():
+            return f.pack([f.load(type.times(1), pointer) for pointer in self._unrolled(place)])
         if mask is None or self._target.gathers(type.bits):
             pointers = f.offset(place.memory, type, self._offsets(place))
             operands = (pointers, _alignment(type), mask or f.splat(TRUE, type.lanes), constant(type, 0))
@@ -147,6 +152,9 @@ class Accesses:
             span = f.shuffle(value, (k // stride for k in range(type.lanes * stride))) if stride > 1 else value
             operands = (span, self._first(place), _alignment(type), self._spread(mask, place))
             f.call(VOID, f"llvm.masked.store.{span.type.mangled}.p0", *operands)
+        elif mask is None and self._unrolls():
+            for position, address in enumerate(self._unrolled(place)):
+                f.store(f.lane(value, position), address)
         elif mask is None or (stride != 0 and self._target.gathers(type.bits)):
             pointers = f.offset(place.memory, type, self._offsets(place))
             operands = (value, pointers, _alignment(type), mask or f.splat(TRUE, type.lanes))
@@ -157,9 +165,18 @@ class Accesses:
                 f.store(f.load(type.times(1), f.offset(source, type, lane)), pointer(lane))
         return NOTHING
 
+    def _unrolls(self) -> bool:
+        """Whether a full gather or scatter should be one plain access for each lane."""
+        return self._target.gathers_slowly and not self.compact and self._unrolled_count < _MAX_UNROLLED
+
+    def _unrolled(self, place: Place) -> list[Value]:
+        self._unrolled_count += 1
+        f, offsets = self._f, self._offsets(place)
+        return [f.offset(place.memory, place.type, f.lane(offsets, k)) for k in range(place.type.lanes)]
+
     def _spreads(self, place: Place) -> bool:
         """Whether one masked instruction can cover all the lanes."""
-        return place.stride in (1, 2, MAX_SPREAD) and self._target.masks(place.type.bits)
+        return place.stride in (1, 2, _MAX_SPREAD) and self._target.masks(place.type.bits)
 
     def _spread(self, mask: Value | None, place: Place) -> Value:
         """A mask with the gaps between the lanes switched off."""

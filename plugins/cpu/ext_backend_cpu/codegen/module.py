@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from ext.compiler import ENTRY_POINT, Kernel, Node, Properties, walk
@@ -10,7 +12,6 @@ from ext_backend_cpu.codegen.access import Accesses
 from ext_backend_cpu.codegen.barriers import FRAME, Turns
 from ext_backend_cpu.codegen.gang import Gang, Start
 from ext_backend_cpu.codegen.schedule import Schedule, schedule
-from ext_backend_cpu.codegen.strides import Strides
 from ext_backend_cpu.codegen.text import (
     I8,
     I32,
@@ -42,8 +43,7 @@ class Module(NamedTuple):
 def generate(kernel: Kernel, properties: Properties, target: Target) -> Module:
     """The module for an unlowered kernel."""
     plan, shared = schedule(kernel, properties, target), Globals()
-    versions = ((plan.full, True), (plan.partial, False))
-    steps = [_Step(plan, target, shared, strides, full) for strides, full in versions if strides]
+    steps = [_Step(plan, target, shared, number) for number in range(len(plan.versions))]
     share, entry = _Share(plan, shared, steps), Function(shared)
     scratch_bytes = _enter(entry, plan.kernel, _array_bytes(plan, steps[0].turns))
     facts = f"[i64 {scratch_bytes}, i64 {0 if plan.loops else plan.instructions + 1}]"
@@ -80,7 +80,7 @@ def _scalars(f: Function, kernel: Kernel) -> dict[Node, Value]:
 
 def _array_bytes(plan: Schedule, turns: Turns) -> list[int]:
     """The size of each of the kernel's arrays, and of the frame."""
-    copies = {"shared": 1, "local": plan.widest * (turns.gangs if turns.takes_turns else 1)}
+    copies = {"shared": 1, "local": plan.versions[0].strides.gang * (turns.gangs if turns.takes_turns else 1)}
     sizes = (array.attr * array.dtype.itemsize * copies[array.op] for array in plan.kernel.arrays)
     return [*sizes, turns.frame_bytes]
 
@@ -114,14 +114,14 @@ def _enter(f: Function, kernel: Kernel, array_bytes: list[int]) -> int:
 
 
 class _Step:
-    """The function that runs one group or, in a launch without groups, one gang. `full`: no lane is idle."""
+    """The function in which one version runs one group or, in a launch without groups, one gang."""
 
-    def __init__(self, plan: Schedule, target: Target, shared: Globals, strides: Strides, full: bool) -> None:
+    def __init__(self, plan: Schedule, target: Target, shared: Globals, number: int) -> None:
+        strides, masked, *_ = plan.versions[number]
         f, kernel, gang = Function(shared), plan.kernel, strides.gang
-        self.name = "full" if full else "partial"
-        #: How far it goes along the row, and how much of the row must be left for it.
+        self.name = f"step{number}"
+        #: How far it goes along the row.
         self.length = 1 if kernel.group else gang
-        self.least = self.length if full else 1
         barriers = any(node.op == "barrier" for node in walk(kernel.body))
         self.turns = Turns(f, -(-kernel.group_size(1) // gang), barriers)
 
@@ -130,7 +130,7 @@ class _Step:
         leaves = _memories(kernel) | _scalars(f, kernel)
         with self.turns.loop():
             first, mask = f.binary("mul nuw nsw", self.turns.gang, gang), None
-            if not full:
+            if masked:
                 count = f.binary("sub", constant(I32, kernel.group_size(1)), first) if kernel.group else left
                 count = f.convert("trunc", f.intrinsic("umin", count, constant(count.type, gang)), I32)
                 mask = f.binary("icmp slt", constants(I32, range(gang)), f.splat(count, gang))
@@ -145,23 +145,23 @@ class _Step:
 class _Share:
     """The function that runs one part of a launch.
 
-    The grid is rows along its last axis. A row is cut into steps, each one group or one of the widest gangs,
-    and a part is a run of consecutive steps.
+    The grid is rows along its last axis. A band of rows is cut into steps, each as wide as one group or one of
+    the widest gangs, and a part is a run of consecutive steps.
     """
 
     def __init__(self, plan: Schedule, shared: Globals, steps: list[_Step]) -> None:
         self._f = Function(shared)
-        self._kernel = plan.kernel
+        self._plan = plan
+        self._scalars = _scalars(self._f, plan.kernel)
         self._steps = steps
-        self._rows(plan.rows)
+        self._rows(plan.merged * plan.band)
         self.text = self._f.text("share", [*_pointers(plan.kernel), _PART, _PARTS], "alwaysinline", internal=True)
 
-    def _rows(self, merged: int) -> None:
-        f, kernel, step = self._f, self._kernel, self._steps[0].length
-        scalars = _scalars(f, kernel)
-        *outer, length = (f.convert("zext", scalars[extent], I64) for extent in kernel.extents)
-        if merged > 1:
-            outer[-1] = f.binary("udiv", f.binary("add", outer[-1], merged - 1), merged)
+    def _rows(self, together: int) -> None:
+        f, kernel, step = self._f, self._plan.kernel, self._steps[0].length
+        *outer, length = (f.convert("zext", self._scalars[extent], I64) for extent in kernel.extents)
+        if together > 1:
+            outer[-1] = f.binary("udiv", f.binary("add", outer[-1], together - 1), together)
         steps = total = f.binary("udiv", f.binary("add", length, step - 1), step)
         for extent in outer:
             total = f.binary("mul", total, extent)
@@ -181,7 +181,7 @@ class _Share:
             stop = f.intrinsic("umin", f.binary("mul", f.binary("add", begin, count), step), length)
             bounds = (f.binary("mul", begin, step), stop, *(f.load(I64, slot) for slot in reversed(row)))
             start, stop, *ids = (f.convert("trunc", bound, Type.of(kernel.index)) for bound in bounds)
-            self._row(ids, f.variable(start), stop)
+            self._row(ids, start, stop)
             f.store(f.binary("sub", remaining, count), left)
             f.store(constant(I64, 0), column)
             carry = constant(I64, 1)
@@ -191,11 +191,32 @@ class _Share:
                 f.store(f.select(wraps, constant(I64, 0), following), slot)
                 carry = f.convert("zext", wraps, I64)
 
-    def _row(self, ids: list[Value], cursor: Value, stop: Value) -> None:
-        f = self._f
-        for step in self._steps:
-            with f.loop() as end:
-                here = f.load(stop.type, cursor)
-                f.unless(f.binary("icmp sle", here, f.binary("sub nsw", stop, step.least)), end)
-                f.run(step.name, [*_pointers(self._kernel), *ids, here, f.binary("sub", stop, here)])
-                f.store(f.binary("add nuw nsw", here, step.length), cursor)
+    def _row(self, ids: list[Value], start: Value, stop: Value) -> None:
+        f, pointers = self._f, _pointers(self._plan.kernel)
+        for step, version in zip(self._steps, self._plan.versions):
+            ahead = f.intrinsic("smax", f.binary("sub", stop, start), constant(stop.type, 0))
+            count = f.binary("udiv", f.binary("add", ahead, step.length - version.least), step.length)
+            end = f.binary("add nuw nsw", start, f.binary("mul nuw nsw", count, step.length))
+            skipped = f.label()
+            f.unless(f.binary("icmp slt", start, end), skipped)
+            with ExitStack() as loops:
+                along = f.count(start, end, step.length)
+                if version.downwards:
+                    here, own = loops.enter_context(along), loops.enter_context(self._band(ids))
+                else:
+                    own, here = loops.enter_context(self._band(ids)), loops.enter_context(along)
+                f.run(step.name, [*pointers, *own, here, f.binary("sub", stop, here)])
+            f.enter(skipped)
+            start = end
+
+    @contextmanager
+    def _band(self, ids: list[Value]) -> Iterator[list[Value]]:
+        """A loop over the rows of a band."""
+        f, band = self._f, self._plan.band
+        if band == 1:
+            yield ids
+            return
+        first = f.binary("mul nuw nsw", ids[-1], band)
+        stop = f.intrinsic("smin", f.binary("add", first, band), self._scalars[self._plan.kernel.extents[-2]])
+        with f.count(first, stop, 1) as row:
+            yield [*ids[:-1], row]

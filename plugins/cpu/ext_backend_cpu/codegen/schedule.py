@@ -19,27 +19,35 @@ _NATIVE = frozenset({"copysign", "atomic_add", "subgroup_add", "subgroup_min", "
 # Vectors under this width are complex pairs and the like, which fill no register.
 _WIDE = 4
 # Sizes in instructions. A small kernel can afford gangs of several registers, and a large one only one copy.
-_SMALL, _LARGE, _HUGE = 300, 1000, 4000
-_MAX_ROWS = 4
+_TINY, _SMALL, _LARGE, _HUGE = 40, 300, 1000, 4000
+_MAX_MERGED = 4
+_BAND = 16
+
+
+class Version(NamedTuple):
+    """One copy of the kernel's code."""
+
+    strides: Strides
+    #: Whether some of a gang's lanes may have no thread.
+    masked: bool = False
+    #: The fewest positions of a row that it takes on.
+    least: int = 1
+    #: Whether it goes down a band's rows before it moves along. That suits short rows and transposed accesses.
+    downwards: bool = True
 
 
 class Schedule(NamedTuple):
-    """A lowered kernel, and the gangs that run it."""
+    """A lowered kernel, and how it covers the grid."""
 
     kernel: Kernel
-    #: For gangs that have a thread in every lane; None if it is not worth a copy of the code.
-    full: Strides | None
-    #: For gangs that may have idle lanes; None if there are none.
-    partial: Strides | None
+    #: Widest first. Each goes along a row for as far as it can, and leaves the rest to the next.
+    versions: list[Version]
     instructions: int
     loops: bool
-    #: How many rows of the grid each thread does.
-    rows: int = 1
-
-    @property
-    def widest(self) -> int:
-        """The most threads in any gang."""
-        return max(strides.gang for strides in (self.full, self.partial) if strides)
+    #: The rows of the grid that each thread does at once.
+    merged: int = 1
+    #: The rows that are handed out together.
+    band: int = 1
 
     @property
     def huge(self) -> bool:
@@ -49,10 +57,9 @@ class Schedule(NamedTuple):
 
 def schedule(kernel: Kernel, properties: Properties, target: Target) -> Schedule:
     """Threads run one at a time if they bring their own vectors, and else in gangs."""
-    nodes, threads = list(walk(kernel.body)), kernel.group_size(0)
+    nodes, threads, register = list(walk(kernel.body)), kernel.group_size(0), target.vector_bytes // 4
     if threads == 1:
         properties = attrs.evolve(properties, subgroup_size=1)
-    register = properties.subgroup_size
     subgroups = threads > 1 and any(node.op in opcodes.SUBGROUP for node in nodes)
     # A lone thread with loops or arrays works on data of its own, which a gang of them would have to gather.
     serial = threads == 1 and (bool(kernel.arrays) or _loops(nodes))
@@ -60,24 +67,36 @@ def schedule(kernel: Kernel, properties: Properties, target: Target) -> Schedule
     native = _NATIVE | {"from_half", "to_half"} if target.converts_halves else _NATIVE
     kernel = lower(kernel, properties, Lowering(native=native, vectors=serial, masks=True, grid=True))
     if threads == 1 and not serial:
-        kernel, threads, register = _as_threads(kernel), 0, target.vector_bytes // 4
+        kernel = _as_threads(kernel)
     nodes = list(walk(kernel.body))
-    size, loops = len(nodes), _loops(nodes)
+    plain = Strides(kernel, 1 if serial else register)
+    plan = Schedule(kernel, [Version(plain, masked=not serial)], len(nodes), _loops(nodes))
     if serial:
-        return Schedule(kernel, Strides(kernel, 1), None, size, loops)
-    plain = Strides(kernel, register)
-    if not threads and size > _LARGE:
-        return Schedule(kernel, None, plain, size, loops)
+        return plan
     budget = target.registers // 2  # for running sums
-    best = plain if subgroups or size > _LARGE else _best_gang(kernel, nodes, plain, budget)
-    if threads:
-        full, partial = (None, best) if threads % best.gang else (best, None)
-        return Schedule(kernel, full, partial, size, loops)
-    rows = min(budget // max(_running_sums(nodes, best) * best.gang // register, 1), _MAX_ROWS)
-    if rows > 1 and size <= _SMALL and (own := own_to_each_row(kernel, best)):
-        kernel = merge_rows(kernel, own, rows)
-        return Schedule(kernel, Strides(kernel, best.gang), Strides(kernel, register), size, loops, rows)
-    return Schedule(kernel, best, plain, size, loops)
+    best = plain if subgroups or len(nodes) > _LARGE else _best_gang(kernel, nodes, plain, budget)
+    if kernel.group:
+        return plan._replace(versions=[Version(best, masked=threads % best.gang != 0)])
+    return plan if len(nodes) > _LARGE else _along_rows(plan, nodes, best, budget)
+
+
+def _along_rows(plan: Schedule, nodes: list[Node], best: Strides, budget: int) -> Schedule:
+    """For a launch without groups: full gangs, then masked ones, then single threads where those are quicker."""
+    kernel, plain, small = plan.kernel, plan.versions[0].strides, len(nodes) <= _SMALL
+    merged = min(budget // max(_running_sums(nodes, best) * best.gang // plain.gang, 1), _MAX_MERGED)
+    if merged > 1 and small and (own := own_to_each_row(kernel, best)):
+        kernel = merge_rows(kernel, own, merged)
+        best, plain = Strides(kernel, best.gang), Strides(kernel, plain.gang)
+        plan = plan._replace(kernel=kernel, merged=merged)
+    has_rows = len(kernel.extents) > 1
+    scattered = has_rows and _scattered(nodes, plan.versions[0].strides)
+    transposed = scattered and _transposes(kernel, plain)
+    versions = [Version(best, least=best.gang, downwards=transposed), Version(plain, masked=True)]
+    if (scattered and small) or (has_rows and len(nodes) <= _TINY and not plan.loops):
+        # A masked access, and a gather even more, costs as much for one lane as several plain ones do.
+        least = plain.gang // (2 if scattered else 4)
+        versions[1:] = [Version(plain, masked=True, least=least), Version(Strides(kernel, 1))]
+    return plan._replace(versions=versions, band=_BAND if has_rows and not plan.loops else 1)
 
 
 def _best_gang(kernel: Kernel, nodes: list[Node], plain: Strides, budget: int) -> Strides:
@@ -114,6 +133,13 @@ def _scattered(nodes: list[Node], strides: Strides) -> bool:
         node.op == "atomic" or (node.op in ("read", "write") and strides.of(node.args[1]) not in (0, 1))
         for node in nodes
     )
+
+
+def _transposes(kernel: Kernel, along: Strides) -> bool:
+    """Whether some access jumps along a row of the grid, and is consecutive from one row to the next."""
+    down = Strides(kernel, along.gang, axis=-2)
+    offsets = (node.args[1] for node in walk(kernel.body) if node.op in ("read", "write"))
+    return any(along.of(offset) is None and down.of(offset) in (1, 2) for offset in offsets)
 
 
 def _as_threads(kernel: Kernel) -> Kernel:

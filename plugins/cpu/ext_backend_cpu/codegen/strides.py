@@ -25,17 +25,17 @@ def spans(body: Block) -> dict[Node, range]:
 
 
 class Strides:
-    """The analysis of one lowered kernel, for gangs of `gang` threads.
+    """The analysis of one lowered kernel, for gangs of `gang` threads along an axis, counted from the end.
 
     It sees more than `ext.compiler.uniformity` does: a loop's counter is the same in all the lanes that are
     still in the loop, so a loop of ragged length still reads consecutive memory.
     """
 
-    def __init__(self, kernel: Kernel, gang: int) -> None:
+    def __init__(self, kernel: Kernel, gang: int, axis: int = -1) -> None:
         self.gang = gang
         #: The loops that lanes leave at different times, and the branches in which they do.
         self.ragged: set[Node] = set()
-        self._last_axis = len(kernel.extents) - 1
+        self._axis = len(kernel.extents) + axis
         self._strides: dict[Node, int | None] = {}
         # Sequences of stride 1 that start at a multiple of the gang, so lanes differ only in the low bits.
         self._aligned: set[Node] = set()
@@ -126,7 +126,7 @@ class Strides:
         op, args = node.op, node.args
         strides = [self.of(arg) for arg in args]
         if op in opcodes.IDENTITIES:
-            if self.gang == 1 or not (op == "local_index" or (op, node.attr) == ("thread_id", self._last_axis)):
+            if self.gang == 1 or not (op == "local_index" or (op, node.attr) == ("thread_id", self._axis)):
                 return 0
             self._aligned.add(node)
             return 1

@@ -290,6 +290,16 @@ class Function:
         self.begin(end)
 
     @contextmanager
+    def count(self, start: Value, stop: Value, step: int) -> Iterator[Value]:
+        """A loop over a range of integers that are not negative."""
+        cursor = self.variable(start)
+        with self.loop() as end:
+            here = self.load(start.type, cursor)
+            self.unless(self.binary("icmp slt", here, stop), end)
+            yield here
+            self.store(self.binary("add nuw nsw", here, step), cursor)
+
+    @contextmanager
     def each_lane(self, mask: Value) -> Iterator[Value]:
         """A loop over the positions of a mask's true lanes, in order."""
         bits = self.convert("zext", self.bits(mask), I64)
