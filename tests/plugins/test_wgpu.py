@@ -59,7 +59,7 @@ def count_calls(monkeypatch: pytest.MonkeyPatch, owner: object, name: str) -> li
 def run_python(script: str) -> subprocess.CompletedProcess[str]:
     # Without this variable Mesa's window-system layer complains on every start.
     environment = {"XDG_RUNTIME_DIR": tempfile.gettempdir(), **os.environ}
-    command = [sys.executable, "-c", script]
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-c", script]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
 
 
@@ -163,6 +163,18 @@ def test_small_launches_share_submissions_and_bind_groups(
         x = x + 1
     assert x.numpy()[0] == 301
     assert len(submissions) < 10 and len(groups) < 10
+
+
+def test_large_work_starts_at_once_and_then_in_growing_batches(queue: Queue, monkeypatch: pytest.MonkeyPatch) -> None:
+    program = queue.gpu.program("idle", b"@compute @workgroup_size(256) fn main() {}", (), None)
+    submissions = count_calls(monkeypatch, queue, "_finish")
+    for launches, expected in ((1, 1), (40, 4), (1, 1)):
+        submissions.clear()
+        for _ in range(launches):
+            queue.dispatch(program, [], b"", (4096, 1, 1), 256)
+        assert len(submissions) == expected
+        queue.wait()
+    queue.close()
 
 
 def test_a_cached_bind_group_keeps_no_buffer_in_use_and_trimming_drops_it(device: ext.Device, queue: Queue) -> None:

@@ -28,6 +28,7 @@ class WgpuBackend(Backend):
     name = "wgpu"
     language = "wgsl"
     priority = 60
+    verified_on = "NVIDIA H200"
 
     @cached_property
     def _adapters(self) -> list[Adapter]:

@@ -15,7 +15,7 @@ from ext_backend_wgpu.gpu import READBACK, UNIFORM, Gpu, Handle, Program
 
 _MAX_DISPATCHES = 128  # in one submission
 _MAX_SUBMISSIONS = 16  # in flight; each holds command buffers and staging memory
-_WORTH_STARTING = 1 << 20  # threads that take an idle GPU about as long as a submission takes the host
+_WORTH_STARTING = 1 << 20  # threads
 _MAX_BIND_GROUPS = 4096
 _PARAMETER_BYTES = 1 << 16  # of the blocks that one submission reads from the uniform buffer
 _PIECE_BYTES = 1 << 25  # of a transfer, which bounds its staging memory
@@ -39,6 +39,9 @@ class Queue:
         self._pass: Any = None
         self._program: Program | None = None
         self._dispatches = self._threads = self._staged_bytes = 0
+        # After a wait the GPU is idle, so large work starts at once. A submission can take the host as long as a
+        # large kernel takes the GPU, so each must hold twice as much as all those before it.
+        self._enough_threads = _WORTH_STARTING
         #: The layouts and buffers of the open pass's dispatches.
         self._bound: set[Handle] = set()
         self._bind_groups: dict[tuple[Handle, ...], Handle] = {}
@@ -80,7 +83,7 @@ class Queue:
         if (
             self._dispatches >= _MAX_DISPATCHES
             or len(self._parameters) >= _PARAMETER_BYTES
-            or (self._threads >= _WORTH_STARTING and self._is_idle())
+            or self._threads >= self._enough_threads
         ):
             self.submit()
 
@@ -134,7 +137,7 @@ class Queue:
         while not lib.wgpuDevicePoll(self.gpu.device, True, ffi.NULL):
             self.gpu.check("wait for the device")
         self._in_flight.clear()
-        self._staged_bytes = 0
+        self._staged_bytes, self._enough_threads = 0, _WORTH_STARTING
         self.gpu.check("finish its work")
 
     def forget(self) -> None:
@@ -155,10 +158,6 @@ class Queue:
             self._bind_groups.clear()
         bindings = self._bind_groups[key] = self.gpu.bind(key[0], key[1:])
         return bindings
-
-    def _is_idle(self) -> bool:
-        self.gpu.check("launch a kernel")
-        return bool(lib.wgpuDevicePoll(self.gpu.device, False, ffi.NULL))
 
     def _stage(self, buffer: Handle, offset: int, data: NDArray[np.uint8] | bytes) -> None:
         self.gpu.check("write to a buffer")
@@ -186,6 +185,7 @@ class Queue:
     def _finish(self) -> Any:
         """The recorded commands. wgpu validates them here, and submitting invalid ones would end the process."""
         encoder, self._encoder = self._recorder(), None
+        self._enough_threads += 2 * self._threads
         self._dispatches = self._threads = 0
         self._unsubmitted_writes = False
         self._bound.clear()
