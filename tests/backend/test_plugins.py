@@ -75,7 +75,7 @@ def test_importing_starts_no_driver_and_a_device_loads_only_its_own_plugin():
         import sys, ext
         heavy = {"llvmlite", "cupy", "wgpu", "vulkan", "pyopencl", "torch", "ml_dtypes", "scipy"}
         def loaded():
-            return sorted(name for name in sys.modules if name in heavy or (name.startswith("ext_") and "." not in name))
+            return sorted(name for name in sys.modules if name in heavy or name.startswith("ext_") and "." not in name)
         print(loaded())
         ext.device("cpu")
         print([name for name in loaded() if name not in heavy])
@@ -114,7 +114,11 @@ def test_a_plugin_can_implement_an_op_that_it_never_imports(tmp_path):
 @pytest.mark.parametrize(("fault", "chosen"), [("pass", "untried"), ("def launch(self, launch): pass", "cpu")])
 def test_a_backend_that_has_never_run_on_hardware_is_chosen_only_after_a_right_trial(tmp_path, fault, chosen):
     install_plugin(tmp_path, "untried", backend("untried", priority=1000).replace("    pass", f"    {fault}"))
-    code = "import ext; from ext.backend.plugins import registry; registry.backend('cpu').priority = 999; print(ext.device().backend)"
+    code = """
+        import ext
+        ext.backend.plugins.registry.backend("cpu").priority = 999  # above any GPU that this machine has
+        print(ext.device().backend)
+    """
     done = python(code, env={"PYTHONPATH": tmp_path, "EXT_DEVICE": ""})
     assert (done.stdout.strip(), "trial kernel gave a wrong answer" in done.stderr) == (chosen, chosen == "cpu")
 

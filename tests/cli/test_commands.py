@@ -41,7 +41,7 @@ def test_devices_lists_their_properties(capsys):
 
 def test_ops_shows_which_entry_serves_each_op(capsys):
     found = listed(capsys, "ops", "--import", str(EXAMPLE))
-    assert found["ext.primitives.matrix_product"]["backends"]["cpu"] == ["native", "kernel"]
+    assert found["ext.primitives.matrix_product"]["backends"]["cuda"] == ["native", "kernel"]
     fused = found["train.Fused.matmul_add_relu"]
     assert (fused["backends"]["cuda"], fused["tracked"]["cuda"]) == (["kernel", "default"], ["backward rule"])
     assert main(["ops"]) == 0 and "ext.nn.softmax" in capsys.readouterr().out
@@ -69,7 +69,7 @@ def test_cache_counts_and_clears(tmp_path):
         ("wgsl", "@compute"),
         ("vulkan", "OpEntryPoint"),
         ("metal", "kernel void"),
-        ("opencl", "__kernel"),
+        ("opencl", "get_local_id"),
     ],
 )
 @pytest.mark.parametrize("name", ["matmul_add_relu_kernel", "momentum_step"])

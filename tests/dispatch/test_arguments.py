@@ -35,7 +35,7 @@ class Tree:
 
 
 Operand = Dense | Sparse | Empty
-Nest = Union[FloatTensor, list["Nest"], dict[str, "Nest"]]
+Nest = Union[FloatTensor, list["Nest"], dict[str, "Nest"]]  # noqa: UP007
 
 
 def floats(*values, device="cpu"):

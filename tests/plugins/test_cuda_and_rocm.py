@@ -32,7 +32,7 @@ def compiler_for(target):
 
 
 def kernels_of(area, properties):
-    """The kernels that an area's cases launch on a device with these properties, whose results the interpreter gives."""
+    """The kernels that an area's cases launch on a device with these properties. The interpreter runs them."""
     found = []
 
     class Recorder(NdarrayEngine):
@@ -41,7 +41,7 @@ def kernels_of(area, properties):
             return kernel
 
     # Named as a backend with no implementations of its own, so that every op comes down to its kernel.
-    device = Device("cpu", 0, DeviceInfo("a recorder"), Recorder(Listing(properties)))
+    device = Device("opencl", 0, DeviceInfo("a recorder"), Recorder(Listing(properties)))
     for case in testing.cases():
         if case.area == area and not any(word in case.name for word in ("long_loop", "more_groups")):
             status, detail = case.run(device)
