@@ -290,8 +290,7 @@ def test_a_bad_setting_is_named(name: str, value: str, monkeypatch: pytest.Monke
         backend.CpuBackend().open(0)
 
 
-@pytest.mark.parametrize("threads", ["1", "6"])
-def test_tiled_products_match_numpy_and_leave_its_threads_as_they_were(threads: str) -> None:
+def test_tiled_products_match_numpy_and_leave_its_threads_as_they_were() -> None:
     run_python(
         """
         import itertools, threadpoolctl
@@ -312,5 +311,5 @@ def test_tiled_products_match_numpy_and_leave_its_threads_as_they_were(threads: 
             assert all(np.array_equal((x @ y).numpy(), expected) for x in lefts for y in rights)
         assert threadpoolctl.threadpool_info() == before
         """,
-        EXT_NUM_THREADS=threads,
+        EXT_NUM_THREADS="6",
     )

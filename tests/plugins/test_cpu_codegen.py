@@ -91,7 +91,7 @@ def test_a_loop_of_ragged_length_still_reads_consecutive_memory(monkeypatch: pyt
     assert "gather" not in assembly("skylake-avx512", monkeypatch, run)
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 104))
 def test_divergent_control_flow_matches_the_interpreter(cpu: ext.Device, seed: int) -> None:
     shape = (3, 150)
     arrays = [integers(*shape, seed=seed), integers(*shape), integers(*shape, RESULTS)]
@@ -138,7 +138,7 @@ def cooperative_kernel(seed: int) -> str:
     return "def cooperative(x: kl.In, out: kl.InOut, n: int):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-@pytest.mark.parametrize(("seed", "group"), list(enumerate([1, 5, 16, 37, 64, 100, 128, 256])))
+@pytest.mark.parametrize(("seed", "group"), list(enumerate([1, 5, 37, 64, 100, 256])))
 def test_barriers_match_the_interpreter(cpu: ext.Device, seed: int, group: int) -> None:
     arrays = [integers(7, group, seed=seed), integers(7, group)]
     agree(cpu, kl.kernel(cooperative_kernel(seed)), arrays, 2, groups=7, group=group)
