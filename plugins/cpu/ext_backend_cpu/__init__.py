@@ -28,7 +28,7 @@ class CpuBackend(Backend):
     name = "cpu"
     language = "llvm"
     priority = 40
-    verified_on = "x86-64 (AMD Zen 5), Linux"
+    verified_on = "x86-64"
     survives_fork = True
 
     def probe(self) -> Sequence[DeviceInfo]:

@@ -17,7 +17,7 @@ class OpenCLBackend(Backend):
     name = "opencl"
     language = "opencl"
     priority = 50
-    verified_on = "NVIDIA H200"
+    verified_on = "NVIDIA H100"
 
     def probe(self) -> Sequence[DeviceInfo]:
         try:

@@ -17,6 +17,7 @@ class VulkanBackend(Backend):
     name = "vulkan"
     language = "spirv"
     priority = 70
+    verified_on = "NVIDIA H100"
 
     def probe(self) -> Sequence[DeviceInfo]:
         from ext_backend_vulkan.discovery import usable_adapters

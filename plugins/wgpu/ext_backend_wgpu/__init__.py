@@ -28,7 +28,7 @@ class WgpuBackend(Backend):
     name = "wgpu"
     language = "wgsl"
     priority = 60
-    verified_on = "NVIDIA H200"
+    verified_on = "NVIDIA H100"
 
     @cached_property
     def _adapters(self) -> list[Adapter]:
