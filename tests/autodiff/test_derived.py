@@ -32,6 +32,7 @@ def test_each_unary_function_has_first_and_second_derivatives(name):
     "formula",
     [
         "x / y",
+        "kl.exp(x) / (kl.exp2(y) - 3 * kl.exp(x * y)) + kl.log(-kl.exp(x) * -kl.exp(y) + kl.exp(x))",
         "x % y",
         "x // y",
         "x ** y",
@@ -125,6 +126,10 @@ def test_a_gradient_passes_through_a_local_array_and_a_helper(device):
         ("kl.where(x > 0, kl.log(x), x)", [0, 2], [1, 0.5]),
         ("x / (1 + kl.exp(-x))", [-1000, -100, 1000], [0, 0, 1]),
         ("1 / (1 + kl.exp(-x))", [-1000, -88, 1000], [0, 0, 0]),
+        ("x / (1 + kl.exp(-1.702 * x))", [-53, -52, -51.9], [0, 0, 0]),
+        ("kl.log(1 + kl.exp(10 * x))", [8.7, 8.8, 20], [10, 10, 10]),
+        ("kl.log1p(2 * kl.exp(10 * x))", [8.7, -20], [10, 0]),
+        ("kl.cast(kl.cast(x * 1000, ext.float8_e4m3fn), ext.float32) / 1000", [0.1], [1]),
         ("x ** 2.0", [0, -3], [0, -6]),
         ("kl.tanh(x)", [-1000, 44], [0, 0]),
     ],
@@ -147,3 +152,23 @@ def test_a_bit_cast_has_no_derivative_until_a_rule_gives_one():
         slopes(op, x)
     ext.backward(op)(lambda grad: {"x": 2 * grad})
     assert slopes(op, x) == [2]
+
+
+def test_a_captured_value_that_changes_between_the_passes_is_refused(device):
+    scale = 2.0
+    op = kl.elementwise(lambda x: x * scale)
+    x = doubles([1], device).track()
+    y = op(x)
+    scale = 5.0
+    with pytest.raises(NoGradient, match="has changed"):
+        ext.gradients(y)
+    assert ext.gradients(op(x))[x].item() == 5
+
+
+def test_complex_powers_and_roots_are_right_at_zero_and_on_the_cut(device):
+    z = ext.asarray([0j, -2], device=device)
+    assert [(z**n).numpy().tolist() for n in (0, 2)] == [[1, 1], [0, 4]]
+    assert ext.isinf(z**-1.5).numpy().tolist() == [True, False]
+    assert slopes(lambda v: ext.real(v**1), z) == [1, 1]
+    assert slopes(lambda v: ext.real(ext.sqrt(v)), ext.asarray([-4 + 0j], device=device)) == [0.25j]
+    np.testing.assert_allclose((ext.asarray([1 + 0.01j], device=device) ** -200).numpy(), (1 + 0.01j) ** -200, 1e-4)

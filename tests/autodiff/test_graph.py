@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import tracemalloc
 
@@ -229,9 +230,9 @@ def test_a_tracked_tensor_is_neither_launched_on_nor_written():
     for target, value in ((x, 1), (tensor(1), x)):
         with pytest.raises(NoGradient):
             target[0] = value
-    total = kept = tensor(0)
-    total += x
-    assert (slope(total, x), kept.item()) == ([1], 0)
+    for target, value in ((x, 1), (tensor(1), x), (x * 2, 1)):
+        with pytest.raises(NoGradient, match="in place"):
+            target += value
 
 
 def test_a_result_that_depends_on_a_captured_tracked_tensor_is_refused():
@@ -280,3 +281,89 @@ def test_balanced_checkpointing_gives_second_derivatives():
     first = ext.gradients(ext.sum(ext.exp(ext.sin(x[::-1] * 2))), tracked=True)[x]
     v = 2 * x.numpy()
     np.testing.assert_allclose(slope(first, x), 4 * np.exp(np.sin(v)) * (np.cos(v) ** 2 - np.sin(v)))
+
+
+@dataclasses.dataclass
+class Pair:
+    a: FloatTensor
+    b: float
+
+
+@pytest.mark.parametrize(
+    ("annotation", "wrap"), [(tuple, lambda v: (v, 1.0)), (list, lambda v: [v]), (Pair, lambda v: Pair(v, 1.0))]
+)
+@pytest.mark.parametrize("autodiff", [True, False])
+def test_a_loosely_annotated_result_never_loses_its_gradient(annotation, wrap, autodiff):
+    @ext.extension(autodiff=autodiff)
+    class Ops:
+        @staticmethod
+        def op(x: FloatTensor) -> annotation:
+            return wrap(x * 2)
+
+    def loss(x):
+        result = Ops.op(x)
+        return (result.a if annotation is Pair else result[0]) + x
+
+    if autodiff:
+        assert ext.grad(loss)(tensor(1)).item() == 3
+    else:
+        with pytest.raises(NoGradient):
+            ext.grad(loss)(tensor(1))
+
+
+def test_what_is_not_traced_has_the_gradient_none():
+    found = ext.grad(lambda pair: pair.a * pair.b)(Pair(tensor(1), 2.0))
+    assert (found.a.item(), found.b) == (2, None)
+
+
+def test_a_rule_sees_what_the_forward_pass_saw_or_refuses():
+    x, axes = ext.ones((2, 2)).track(), [0]
+    loss = ext.sum(x, axis=axes) * ext.asarray([1.0, 10.0])
+    axes[0] = 1
+    assert slope(loss, x) == [[1, 10], [1, 10]]
+
+    @ext.extension(autodiff=True)
+    class Ops:
+        @staticmethod
+        def loose(x: FloatTensor, weights: list) -> FloatTensor:
+            return x * weights[0]
+
+        @staticmethod
+        def stateful(x: FloatTensor, state: ext.Mut[FloatTensor]) -> FloatTensor: ...
+
+    ext.backward(Ops.loose)(lambda grad, weights: {"x": grad * weights[0]})
+    ext.backward(Ops.stateful)(lambda grad, state: {"x": grad * state})
+    weight = ext.ones(2)
+    loss = Ops.loose(x, [weight])
+    weight += 1
+    with pytest.raises(Overwritten):
+        slope(loss, x)
+    with pytest.raises(SpecError, match="overwrites"):
+        Ops.stateful(x, weight)
+
+
+def test_a_rule_that_writes_to_its_gradient_is_refused():
+    x = tensor(1).track()
+    with pytest.raises(Overwritten, match="wrote to `grad`"):
+        ext.gradients(with_rule(lambda grad: {"a": grad.__imul__(2)})(x, tensor(2)) + x)
+
+
+def test_a_rule_that_launches_a_kernel_gives_first_derivatives_beside_other_tracked_tensors():
+    double = kl.kernel("def k(g: kl.In, out: kl.Out): out[0] = 2 * g[0]")
+
+    def rule(grad):
+        out = ext.empty_like(grad)
+        double.launch(grad, out, threads=1)
+        return {"a": out}
+
+    op, w = with_rule(rule), tensor(5).track("balanced")
+    first = ext.grad(lambda a: op(a, tensor(2)) * w, checkpointing="balanced")(tensor(1))
+    assert first.item() == 10
+    with pytest.raises(NoGradient, match="no second derivative"):
+        ext.gradients(first)
+
+
+def test_the_softmax_rules_do_not_overflow_in_float16():
+    grad = np.array([2e4, 2e4, 2e4, 1e4])
+    (found,) = ext.vjp(ext.nn.log_softmax, ext.zeros(4, dtype=ext.float16))[1](ext.asarray(grad, dtype=ext.float16))
+    np.testing.assert_allclose(found.numpy(), grad - grad.sum() / 4, rtol=5e-3)

@@ -102,8 +102,12 @@ def test_anything_else_passes_through_untouched(annotation):
 
 
 def test_a_tracked_tensor_cannot_slip_through_as_a_plain_value():
-    with pytest.raises(KindMismatch, match="value is a tracked tensor"):
-        seen_by_native(object, floats(1).track())
+    x, cycle = floats(1).track(), []
+    for annotation, value in ((int, x), (object, x), (dict, {"w": [x]}), (list[object], [Dense(x)])):
+        with pytest.raises(KindMismatch, match="value holds a tracked tensor"):
+            seen_by_native(annotation, value)
+    cycle.append(cycle)
+    assert seen_by_native(list, cycle) is cycle
 
 
 def test_a_quantized_tensor_arrives_still_packed(device):

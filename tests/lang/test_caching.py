@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -188,3 +189,20 @@ def test_closing_a_device_ends_its_tensors_and_the_next_one_starts_afresh():
         with pytest.raises(BackendUnavailable, match="closed"):
             use()
     assert ext.device("ndarray") is not old and (ext.ones(1, device="ndarray") + 1).item() == 2
+
+
+def test_source_text_sees_its_callers_globals_change(monkeypatch):
+    op = kl.elementwise("OWN = 1\ndef f(x): return x * GLOBAL * OWN")
+    assert op(ext.ones(1)).item() == 123
+    monkeypatch.setitem(globals(), "GLOBAL", 1234)
+    assert op(ext.ones(1)).item() == 1234
+
+
+def test_a_record_is_keyed_by_its_fields_and_not_by_its_own_equality():
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        scale: object = dataclasses.field(compare=False)
+
+    op = kl.elementwise("def f(x, settings: kl.Const[object]): return x * settings.scale")
+    found = [op(ext.asarray(1), Settings(scale)).item() for scale in (2, 2.0, 3.0)]
+    assert repr(found) == "[2, 2.0, 3.0]"

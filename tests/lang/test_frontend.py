@@ -1,6 +1,7 @@
 import math
 import sys
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -48,6 +49,16 @@ def forever(n):
     return forever(n + 1)
 
 
+class Pair(NamedTuple):
+    a: float
+    b: float
+
+    @property
+    def larger(self):
+        return self.a if self.a > self.b else self.b
+
+
+TABLE = np.arange(4).reshape(2, 2)
 CAPTURED = ext.ones(1, device="ndarray")
 
 
@@ -83,11 +94,12 @@ CAPTURED = ext.ones(1, device="ndarray")
         ("y = kl.bitcast(i, ext.float64)", "one size"),
         ("y = kl.vector(1, 2) + kl.vector(1, 2, 3, 4)", "widths 2 and 4"),
         ("if kl.vector(i, i): pass", "kl.where"),
-        ("y = kl.cast(i, ext.uint64) + i", "no integer dtype holds both"),
+        ("y = kl.cast(i, ext.uint64) + (i - 1)", "no integer dtype holds both"),
         ("assert x.ndim == 2, 'a matrix'", "assertion failed: a matrix"),
         ("assert i > 0", "only known at run time"),
         ("kl.barrier()", "needs groups"),
         ("y = kl.global_id(1)", "outside this launch"),
+        ("y = [(z := k) for k in range(2)]", "inside a comprehension"),
         ("y = forever(0)", "nest more than 32 deep"),
     ],
 )
@@ -136,6 +148,14 @@ def test_a_barrier_under_uniform_control_flow_is_allowed(body, device):
         ("out[i] = -5.0 % 3.0 + 7 // 0 + (1 << -1) + 2 ** -1", [1.5] * 4),
         ("out[i] = 1 / 0 if i else math.nan > 0", [0] + [math.inf] * 3),
         ("out[i] = x[i - 1] + x[-1] + x[4]", [0, 0, 1, 2]),
+        ("for k in reversed(range(0, kl.cast(i * 3, ext.uint8), 2)): out[i] = out[i] * 10 + k", [0, 20, 420, 86420]),
+        ("y = x[i] * 2e9 + 0.5\nout[i] = y - math.floor(y)", [0.5, 0, 0, 0]),
+        ("out[i] = kl.cast(int(x[i] * 2.0**40), ext.int64) >> 40", [0, 1, 2, 3]),
+        ("out[i] = TABLE[i][1] + TABLE[1, i] * TABLE.shape[0]", [5, 9, 0, 0]),
+        ("out[i] = Pair(x[i], 2).larger + (i in range(1, n))", [2, 3, 3, 3]),
+        ("out[i] = (kl.cast(i - 1, ext.uint64) > i - 2) + math.log(x[2] * 4, 2) // 1.4", [3] * 4),
+        ("best = -1\nfor k in range(i): best = kl.cast(k, ext.uint32)\nout[i] = best", [-1, 0, 1, 2]),
+        ("out[i] = sum(k for k in range(3) if k < 2 if (0, 1)[k]) + (np.finfo(x.dtype).max > 1e38)", [2] * 4),
         ("out[i] = (i > 0) + (i > 1)", [0, 1, 2, 2]),
         ("out[i] = kl.cast(255, ext.uint8) + 300 + (kl.cast(i, ext.uint32) > -1)", [556] * 4),
         ("out[i] = (y := x[i] * 2) + y", [0, 4, 8, 12]),
@@ -258,3 +278,43 @@ def test_editing_a_file_after_importing_it_changes_nothing(tmp_path):
         )
     )
     assert run(sys.executable, script).stdout == "6.0 2.0 2.0\n"
+
+
+def test_a_factory_never_compiles_a_file_that_was_edited_after_it_was_imported(tmp_path):
+    script = tmp_path / "factory.py"
+    script.write_text(
+        "import pathlib, ext\n"
+        "def make(c):\n"
+        "    return ext.lang.elementwise(lambda x: x * c)\n"
+        "path = pathlib.Path(__file__)\n"
+        "path.write_text(path.read_text().replace('x * c', 'x + c'))\n"
+        "print(make(10)(ext.ones(1)).item())\n"
+    )
+    assert "has been edited" in run(sys.executable, script, status=1).stderr
+
+
+@pytest.mark.parametrize("dtype", [ext.uint32, ext.uint64])
+@pytest.mark.parametrize("loop", ["range", "kl.unroll"])
+def test_integers_from_literals_and_arguments_adopt_an_unsigned_dtype(dtype, loop, device):
+    text = f"""
+        def fnv(x: kl.In, out: kl.Out, prime: int):
+            h = 0x811C9DC5
+            for j in {loop}(3):
+                h = (h ^ x[j]) * prime + j + kl.global_id() * x.size
+                h ^= h >> 15
+            out[0] = h % prime
+    """
+    data, expected = [4000000000, 123456789, 77], 0x811C9DC5
+    for j, word in enumerate(data):
+        expected = ((expected ^ word) * 16777619 + j) % (1 << dtype.bits)
+        expected ^= expected >> 15
+    out = ext.empty(1, dtype=dtype, device=device)
+    kl.kernel(text).launch(ext.asarray(data, dtype=dtype, device=device), out, 16777619, threads=1)
+    assert out.item() == expected % 16777619
+
+
+def test_a_precision_that_is_asked_for_is_kept(device):
+    scaled = kl.elementwise("def f(x): return kl.cast(x, ext.float32) * 1000")
+    assert scaled(ext.full(1, 100, dtype=ext.float16, device=device)).item() == 1e5
+    tenth = kl.elementwise("def f(x): return kl.cast(x, ext.float64) * (0.1 if x > 0 else 0.2)")
+    assert tenth(ext.ones(1, device=device)).item() == 0.1

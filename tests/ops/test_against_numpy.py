@@ -1,6 +1,8 @@
 """The built-in ops' corners and errors. The conformance suite has their common cases."""
 
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -171,3 +173,18 @@ def test_bad_input_gets_a_typed_error_that_names_it(call, error, message):
     with pytest.raises(error, match=message) as caught:
         call(ext.asarray(DATA))
     assert isinstance(caught.value, ext.ExtError)
+
+
+def test_a_copy_is_independent_and_pickling_is_refused():
+    w = ext.asarray(np.eye(2))
+    assert_close(w @ w, np.eye(2))
+    v = copy.deepcopy({"w": w})["w"]
+    v *= 2
+    assert_close(v @ w, 2 * np.eye(2))
+    assert (copy.copy(w.track()).tracked, f"{v[0, 0]:.1f}") == (True, "2.0")
+    with pytest.raises(errors.Unsupported, match="numpy"):
+        pickle.dumps(w)
+
+
+def test_integers_beyond_float16_can_be_multiplied_into_it():
+    assert_close(ext.asarray([70000]) @ ext.asarray([2**-10], dtype=ext.float16), 70000 / 1024)

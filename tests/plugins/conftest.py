@@ -15,8 +15,14 @@ def _runs_on(backend, driver):
 
 _NEEDS = {
     "test_wgpu*.py": ("lavapipe", lambda: _runs_on("wgpu", "llvmpipe")),
-    "test_vulkan*.py": ("lavapipe and spirv-tools", lambda: _runs_on("vulkan", "llvmpipe") and shutil.which("spirv-val")),
-    "test_opencl.py": ("PoCL and clang-19", lambda: _runs_on("opencl", "Portable Computing") and shutil.which("clang-19")),
+    "test_vulkan*.py": (
+        "lavapipe and spirv-tools",
+        lambda: _runs_on("vulkan", "llvmpipe") and shutil.which("spirv-val"),
+    ),
+    "test_opencl.py": (
+        "PoCL and clang-19",
+        lambda: _runs_on("opencl", "Portable Computing") and shutil.which("clang-19"),
+    ),
     "test_metal.py": ("clang++-19", lambda: shutil.which("clang++-19")),
 }
 

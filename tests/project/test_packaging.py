@@ -34,7 +34,9 @@ def test_every_wheel_builds_and_installs_and_the_example_runs(tmp_path):
 
     if os.environ.get("CI"):  # NVIDIA's libraries come to about a gigabyte
         environment.install("--find-links", dist, "ext-backend-cuda")
-        cuda = next(each for each in json.loads(environment.run("ext", "backends", "--json").stdout) if each["name"] == "cuda")
+        cuda = next(
+            each for each in json.loads(environment.run("ext", "backends", "--json").stdout) if each["name"] == "cuda"
+        )
         assert cuda["available"] or "driver" in cuda["reason"]
         environment.run("python", "-c", "import ext_cupy_engine.blas")
         kernel = f"{source}/examples/train.py:matmul_add_relu_kernel"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ from ext.autodiff.rules import Rule
 from ext.autodiff.saving import Saved
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import structs, trees
+from ext.dispatch import trees
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.dispatch.trees import Path
-from ext.errors import DeviceMismatch, KindMismatch, NoGradient, ShapeError
+from ext.errors import DeviceMismatch, KindMismatch, NoGradient, Overwritten, ShapeError
 
 
 class Call(Node):
@@ -36,7 +37,21 @@ class Call(Node):
     form: Any
 
     def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
+        try:
+            return self._pull(gradient, wanted, tracked)
+        except NoGradient as reason:
+            if not tracked or isinstance(reason, Overwritten):
+                raise
+            # A rule that launches kernels cannot be recorded. That only matters if its result is differentiated.
+            sources = [*self.parents, *(t._node for t in trees.leaves(gradient, DispatchTensor) if t.tracked)]
+            shares = self._pull(trees.map_leaves(DispatchTensor.detach, gradient, DispatchTensor), wanted, False)
+            why = f"its backward rule is not made of ops with gradients ({reason})"
+            return [None if s is None else attach(s, _Opaque(self, sources, s._layout, why)) for s in shares]
+
+    def _pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
         op, values = self.op, []
+        given = [gradient] if self.form is None else list(gradient.values())
+        versions = [tensor._storage.version for tensor in given]
         for name in self.rule.names:
             if name == "grad":
                 values.append(gradient if self.form is None else self._shaped_like_result(gradient))
@@ -45,6 +60,10 @@ class Call(Node):
             else:
                 values.append(self._restore(name, tracked))
         shares = self.rule.call(*values)
+        if versions != [tensor._storage.version for tensor in given]:
+            raise Overwritten(
+                f"{op.name}: its backward rule wrote to `grad`, which other rules share; use a new tensor"
+            )
         if not isinstance(shares, Mapping):
             raise NoGradient(f"{op.name}: its backward rule returned {type(shares).__name__}, not a dict by parameter")
         for name in shares:
@@ -58,7 +77,9 @@ class Call(Node):
         ]
 
     def _restore(self, name: str, tracked: bool) -> Any:
-        count = 0
+        kept, count = self.kept[name], 0
+        if not trees.holds(kept, lambda item: isinstance(item, Saved)):
+            return kept
 
         def restore(saved: Saved) -> DispatchTensor:
             nonlocal count
@@ -67,10 +88,10 @@ class Call(Node):
             if not tracked or tensor.kind != "float" or name not in ("out", "saved"):
                 return tensor
             if name == "saved":
-                return attach(tensor, _Opaque(self, tensor._layout))
+                return attach(tensor, _Opaque(self, self.parents, tensor._layout, _USES_SAVED))
             return attach(tensor, self if self.form is None else _Result(self, tensor._layout, count - 1))
 
-        return trees.map_leaves(restore, self.kept[name], Saved)
+        return trees.map_leaves(restore, kept, Saved)
 
     def _shaped_like_result(self, shares: Mapping[int, DispatchTensor]) -> Any:
         def fill(slot: _Slot) -> DispatchTensor | None:
@@ -89,7 +110,7 @@ class Call(Node):
             try:
                 if isinstance(shares, DispatchTensor):
                     raise TypeError
-                shares = getattr(shares, key) if structs.is_struct(type(shares)) else shares[key]
+                shares = getattr(shares, key) if trees.field_names(type(shares)) else shares[key]
             except (LookupError, AttributeError, TypeError):
                 raise NoGradient(
                     f"{self.op.name}: its backward rule gave no gradient for {trees.show(path)}, which is tracked; "
@@ -139,20 +160,24 @@ class _Result(Node):
         return [{self.position: gradient}]
 
 
+_USES_SAVED = "its backward rule uses `saved`, whose own gradient is unknown; compute that from the inputs or `out`"
+
+
 class _Opaque(Node):
-    """A tensor from a forward rule: it depends on the call's inputs in a way that nothing recorded."""
+    """A tensor that depends on its parents in a way that nothing recorded."""
 
-    __slots__ = ("name",)
+    __slots__ = ("message",)
 
-    def __init__(self, call: Call, layout: Layout) -> None:
-        super().__init__(call.parents, layout, call.checkpointing)
-        self.name = call.op.name
+    def __init__(self, call: Call, parents: Sequence[Node], layout: Layout, why: str) -> None:
+        super().__init__(parents, layout, call.checkpointing)
+        self.message = f"{call.op.name} has no second derivative: {why}"
 
     def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
-        raise NoGradient(
-            f"{self.name} has no second derivative: its backward rule uses `saved`, whose own gradient is unknown; "
-            "compute that value from the inputs or from `out`"
-        )
+        raise NoGradient(self.message)
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, DispatchTensor)
 
 
 def _like(tensor: DispatchTensor) -> Like:
@@ -183,9 +208,13 @@ def record(
     call.form = None
     for name, position, like in rule.inputs:
         value, schema = args[position], op.schemas[position]
-        if schema.kinds or not schema.direct:
+        if schema.kinds or not schema.direct or (schema.opaque and trees.holds(value, _is_tensor)):
             value = trees.map_leaves(_like, value, DispatchTensor) if like else saving.keep(value)
-        kept[name] = value
+        elif value.__class__ in (list, dict) and not schema.opaque:
+            value = copy.deepcopy(value)  # such as a list of axes, which its owner may go on to change
+        kept[name] = value if value.__class__ is not list or schema.direct else list(value)
+    if rule.witness:
+        kept["witness"] = rule.witness()
     if alone:
         if result.kind != "float":
             return result

@@ -19,7 +19,7 @@ from ext.errors import SpecError, TrackingMismatch
 
 def tracked_routes(op: Op, backend: str) -> list[Route]:
     """The ways to serve `(op, backend, True)`, in order. None depends on which other backends the op lists."""
-    if not op.writes and "float" not in op.result.all_kinds():
+    if not op.writes and not op.result.may_hold_floats():
         return [Route("untracked", partial(_untracked, op))]
     if not op.options.autodiff:
         return []
@@ -87,6 +87,12 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
     rule, forward = op.rules.get("backward") or op.provided["backward"], op.rules.get("forward")
     if forward is None and "saved" in rule.names:
         raise SpecError(f"{op.name}: its backward rule names `saved`; add the @ext.forward rule that returns it")
+
+    for name, position, like in rule.inputs if op.writes else ():
+        if not like and any(schema.written for schema in op.schemas[position].reachable()):
+            raise SpecError(
+                f"{op.name}: its backward rule names {name}, which the op overwrites; save a copy in @ext.forward"
+            )
 
     def steps(device: Device, *args: Any) -> entries.Steps:
         paths, nodes, plain = _split(op, args)

@@ -24,6 +24,8 @@ class Rule(NamedTuple):
     names: tuple[str, ...]
     inputs: tuple[tuple[str, int, bool], ...]
     out_is_like: bool
+    #: Called after the op has run. The rule gets what it returned as "witness".
+    witness: Callable[[], Any] | None = None
 
 
 def backward(op: Any, *, replace: bool = False) -> Callable[[F], F]:

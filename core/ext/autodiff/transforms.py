@@ -7,11 +7,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ext import late
 from ext.autodiff.graph import Node, ancestry, attach, backpropagate
 from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, ShapeError
+
+_NUMERIC = (DispatchTensor, float, complex, np.ndarray, np.inexact)
 
 
 class _NotReached(NoGradient, KeyError):
@@ -61,21 +65,24 @@ def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tra
     return Gradients(_collect([(result._node, seed)], order, leaves, tracked))
 
 
-def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def vjp(
+    f: Callable[..., Any], *args: Any, checkpointing: str | None = None
+) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """`f(*args)`, and the function that maps a gradient of that result to one for each argument.
 
-    Arguments and result may nest tensors in structs, lists, tuples and dicts. A tensor that is not a float has
-    the gradient None. Both results are tracked only if they depend on tensors that were tracked already.
+    Arguments and result may nest tensors in structs, lists, tuples and dicts. A number or an array that is not a
+    float tensor has the gradient None. Both results are tracked only if they depend on tensors that were tracked
+    already. `checkpointing` is the strategy for the arguments that are not.
     """
     outer = [tensor for tensor in trees.leaves(args, DispatchTensor) if tensor.tracked]
-    strategy = outer[0]._node.checkpointing if outer else "none"
+    strategy = checkpointing or (outer[0]._node.checkpointing if outer else "none")
 
     def mark(tensor: DispatchTensor) -> DispatchTensor:
         # A node of its own keeps this derivative apart from any that is being taken around it.
         if tensor.kind != "float":
             return tensor
         node = tensor._node
-        return attach(tensor, Node((node,) if node else (), tensor._layout, node.checkpointing if node else strategy))
+        return attach(tensor, Node((node,), tensor._layout, node.checkpointing)) if node else tensor.track(strategy)
 
     inputs = trees.map_leaves(mark, args, DispatchTensor)
     targets = {t._node: t.device for t in trees.leaves(inputs, DispatchTensor) if t.tracked}
@@ -91,14 +98,16 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[A
     def pullback(grad: Any) -> tuple[Any, ...]:
         seeds = _pair(result, grad)
         tracked = nested or any(seed.tracked for _, seed in seeds)
-        found = _collect(seeds, order, targets, tracked)
-        shares: tuple[Any, ...] = trees.map_leaves(lambda tensor: found.get(tensor._node), inputs, DispatchTensor)
+        found: dict[Any, DispatchTensor] = _collect(seeds, order, targets, tracked)
+        shares: tuple[Any, ...] = trees.map_leaves(lambda x: found.get(getattr(x, "_node", None)), inputs, _NUMERIC)
         return shares
 
     return result if nested else trees.map_leaves(DispatchTensor.detach, result, DispatchTensor), pullback
 
 
-def value_and_grad(f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def value_and_grad(
+    f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0, *, checkpointing: str | None = None
+) -> Callable[..., Any]:
     """The function that returns `f`'s one-element result, and its gradient for the arguments at `argnums`."""
     positions = list(argnums) if isinstance(argnums, Sequence) else [operator.index(argnums)]
 
@@ -120,16 +129,18 @@ def value_and_grad(f: Callable[..., DispatchTensor], argnums: int | Sequence[int
                 raise KindMismatch(f"grad: the function must return one float tensor, got {got}")
             return result
 
-        value, pullback = vjp(of_chosen, *(args[position] for position in positions))
+        value, pullback = vjp(of_chosen, *(args[position] for position in positions), checkpointing=checkpointing)
         shares = pullback(_seed("grad", value, None))
         return value, shares if isinstance(argnums, Sequence) else shares[0]
 
     return both
 
 
-def grad(f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def grad(
+    f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0, *, checkpointing: str | None = None
+) -> Callable[..., Any]:
     """The function that returns the gradient of `f`. Apply it again for higher derivatives."""
-    both = value_and_grad(f, argnums)
+    both = value_and_grad(f, argnums, checkpointing=checkpointing)
     return functools.wraps(f)(lambda *args, **kwargs: both(*args, **kwargs)[1])
 
 

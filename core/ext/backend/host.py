@@ -40,8 +40,8 @@ class HostEngine(Engine):
             layout = _layouts.get((array.shape, array.strides, array.dtype))
             if layout is not None:
                 return array, layout
-        if not isinstance(array, np.ndarray | np.generic):
-            raise TypeError("expected a NumPy array")
+        if not isinstance(array, np.ndarray | np.generic) or hasattr(array, "mask"):
+            raise TypeError("expected a NumPy array with no mask")
         array = np.asarray(array)
         root = array
         while isinstance(root.base, np.ndarray):

@@ -62,7 +62,7 @@ def _compile(arguments: argparse.Namespace) -> None:
     if unknown := given.keys() - {role.name for role in roles}:
         raise InvalidArgument(f"{name} has no parameter {', '.join(sorted(unknown))}")
     args = [_parse(given[role.name]) if role.name in given else _guess(function, role) for role in roles]
-    group = _parse(arguments.group) if arguments.group else None
+    group = [int(n) if n.strip().isdecimal() else n for n in arguments.group.split(",")] if arguments.group else None
     kernel = _specialise(subject, args, compiler, group)
     compiler.check(kernel)
     code = compiler.compile(kernel)

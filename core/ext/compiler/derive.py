@@ -10,6 +10,7 @@ from typing import TypeAlias
 from ext.compiler.build import apply, assign, cast, const, emit, where
 from ext.compiler.ir import Block, Node, Term
 from ext.compiler.rewrite import Rewriter
+from ext.dtypes import widened
 from ext.errors import NoGradient, show_lines
 
 
@@ -69,7 +70,7 @@ _PARTIALS: dict[str, Partials] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
     "floordiv": (None, None),
 }
-_LINEAR = frozenset({"splat", "pack", "extract", "get"})
+_LINEAR = frozenset({"splat", "pack", "extract", "get", "select", "load"})
 
 
 def tangents(block: Block, seeds: Mapping[Node, Node], results: Sequence[Node]) -> list[Node]:
@@ -84,12 +85,15 @@ def _finite(x: Node) -> Node:
 
 
 class _Deriver(Rewriter):
+    """A tangent is never narrower than float32, so that rounding a value does not round its slope."""
+
     def __init__(self, seeds: Mapping[Node, Node]) -> None:
         super().__init__()
         self._tangents = dict(seeds)  # by new node; a missing one is zero
+        self._rates: dict[Node, Node] = {}
 
     def tangent_or_zero(self, node: Node) -> Node:
-        return self._tangents.get(node) or const(0, node.dtype, node.width)
+        return self._tangents.get(node) or const(0, widened(node.dtype), node.width)
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         if old.blocks:
@@ -97,40 +101,74 @@ class _Deriver(Rewriter):
         node = self.copy(old, args)
         if tangent := self._derive(node):
             self._tangents[node] = tangent
+            if rate := self._rate(node):
+                self._rates[node] = rate
         return node
 
+    def _rate(self, node: Node) -> Node | None:
+        """tangent / value, for sums and products of exponentials.
+
+        The tangent of 1 + exp(10 * x) overflows before its value does. Its rate, which is all that a logarithm or
+        a quotient needs, never does.
+        """
+        if node.op in ("exp", "exp2"):
+            return self._tangents[node.args[0]] * (1 if node.op == "exp" else math.log(2))
+        moving = [(k, arg) for k, arg in enumerate(node.args) if arg in self._tangents]
+        if node.op not in ("add", "sub", "mul", "neg") or any(arg not in self._rates for _, arg in moving):
+            return None
+        if node.op in ("mul", "neg"):
+            return reduce(Node.__add__, (self._rates[arg] for _, arg in moving))
+        parts = ((-arg if node.op == "sub" and k else arg, self._rates[arg]) for k, arg in moving)
+        return reduce(Node.__add__, (_scaled(rate, _fraction(part, node)) for part, rate in parts))
+
     def _derive(self, node: Node) -> Node | None:
-        op, args = node.op, node.args
-        if op == "var" and node.dtype.is_float:
-            return emit("var", dtype=node.dtype, width=node.width)
-        if op == "local" and node.dtype.is_float:
-            return Node("local", node.dtype, attr=node.attr)
+        op, args, dtype = node.op, node.args, widened(node.dtype)
+        if op == "var" and dtype.is_float:
+            return emit("var", dtype=dtype, width=node.width)
+        if op == "local" and dtype.is_float:
+            return Node("local", dtype, attr=node.attr)
         known = [self._tangents.get(arg) for arg in args]
         if not any(known):
             return None
         if op == "bitcast":
-            raise NoGradient(
-                f"a bit cast of a float has no derivative; add an @ext.backward rule{show_lines(node.trace)}"
-            )
+            lines = show_lines(node.trace)
+            raise NoGradient(f"a bit cast of a float has no derivative; add an @ext.backward rule{lines}")
         if op == "set":
             assign(self._tangents[args[0]], self.tangent_or_zero(args[1]))
         elif op == "store":
             emit(op, self._tangents[args[0]], self.tangent_or_zero(args[1]), *args[2:], attr=node.attr)
-        if not node.dtype.is_float:
+        if not dtype.is_float:
             return None
         if op == "view":
-            return Node(op, node.dtype, args=(self._tangents[args[0]], *args[1:]), attr=node.attr)
-        if op in _LINEAR or op in ("cast", "select", "load") or (op, node.attr) == ("reduce", "add"):
+            return Node(op, dtype, args=(self._tangents[args[0]], *args[1:]), attr=node.attr)
+        if op == "cast":
+            return cast(self._tangents[args[0]], dtype)
+        if op in _LINEAR or (op, node.attr) == ("reduce", "add"):
             operands = (self.tangent_or_zero(arg) if arg.dtype.is_float else arg for arg in args)
-            return emit(op, *operands, dtype=node.dtype, width=node.width, attr=node.attr)
+            return emit(op, *operands, dtype=dtype, width=node.width, attr=node.attr)
         if op == "reduce":
-            chosen = cast(args[0].eq(node), node.dtype)
-            total = emit(op, chosen * self._tangents[args[0]], dtype=node.dtype, attr="add")
-            return total / emit(op, chosen, dtype=node.dtype, attr="add")
+            chosen = cast(args[0].eq(node), dtype)
+            total = emit(op, chosen * self._tangents[args[0]], dtype=dtype, attr="add")
+            return total / emit(op, chosen, dtype=dtype, attr="add")
         if op == "div":
-            return _quotient(node, *args, *known)
+            return self._quotient(node, *args)
+        if op in ("log", "log1p") and (rate := self._rates.get(args[0])):
+            return rate if op == "log" else _scaled(rate, _fraction(args[0], 1 + args[0]))
         terms = [_scaled(t, partial(node, *args)) for t, partial in zip(known, _PARTIALS[op]) if t and partial]
         return reduce(Node.__add__, terms) if terms else None
+
+    def _quotient(self, y: Node, a: Node, b: Node) -> Node:
+        terms = []
+        if da := self._tangents.get(a):
+            terms.append(_scaled(self._rates[a], y) if a in self._rates else _scaled(da, 1 / b))
+        if db := self._tangents.get(b):
+            # db / b comes first: for a large b, y / b alone would underflow.
+            terms.append(-_scaled(self._rates.get(b) or where(db.eq(0) & b.eq(0), 0, db / b), y))
+        return reduce(Node.__add__, terms)
+
+
+def _fraction(part: Node, whole: Node) -> Node:
+    return where(part.eq(whole) & ~_finite(part), 1, part / whole)
 
 
 def _scaled(tangent: Node, factor: Term) -> Node:
@@ -140,11 +178,3 @@ def _scaled(tangent: Node, factor: Term) -> Node:
         return tangent * factor
     # Zero times infinity is zero here: a constant branch stays constant, and so does 1 / (1 + exp(1000)).
     return where(factor.eq(0) & ~_finite(tangent), 0, tangent) * where(tangent.eq(0) & ~_finite(factor), 0, factor)
-
-
-def _quotient(y: Node, a: Node, b: Node, da: Node | None, db: Node | None) -> Node:
-    terms = [_scaled(da, 1 / b)] if da else []
-    if db:
-        # db / b comes first: for b = 1 + exp(80), y / b alone would underflow.
-        terms.append(-_scaled(where(db.eq(0) & b.eq(0), 0, db / b), y))
-    return reduce(Node.__add__, terms)

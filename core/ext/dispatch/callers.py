@@ -12,6 +12,7 @@ from ext.backend import opened
 from ext.backend.opened import Device
 from ext.dispatch import table, trees
 from ext.dispatch.generate import define
+from ext.dispatch.schema import hides_tracked
 from ext.dispatch.spec import Op, Parameter
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient
@@ -39,7 +40,7 @@ async def _first_async(*args: Any, **kwargs: Any) -> Any:
 def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     namespace = caller.__globals__
     namespace.update(_ext_T=DispatchTensor, _ext_op=op, _ext_route=_route, _ext_resolve=table.resolve)
-    namespace.update(_ext_plain=op.plain.get, _ext_tracked=op.tracked.get)
+    namespace.update(_ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked)
     names = ", ".join(op.parameters)
     prefix, wait = ("async ", "await ") if op.is_async else ("", "")
     general = f"return {wait}_ext_route(_ext_op, [{names}])"
@@ -48,7 +49,8 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
         lines = ["_ext_device = None", "_ext_row = _ext_plain"]
         for position, (name, schema) in enumerate(zip(op.parameters, op.schemas)):
             if not schema.kinds:
-                lines += [f"if {name}.__class__ is _ext_T and {name}._node is not None: {general}"]
+                tracked = f"{name}.__class__ is _ext_T and {name}._node is not None"
+                lines += [f"if {f'_ext_hides({name})' if schema.opaque else tracked}: {general}"]
                 continue
             namespace[f"_ext_kinds{position}"] = schema.kinds
             namespace[f"_ext_others{position}"] = {cls for cls in _COMMON if issubclass(cls, schema.plain)}

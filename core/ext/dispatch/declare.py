@@ -94,9 +94,10 @@ def implements(
 ) -> Callable[[F], F]:
     """Register a function as an op's implementation, or a class of functions as those of a whole extension.
 
-    `op` may be an id, even of an op that is declared later. For a named backend the function gets and returns
-    that backend's arrays; for `ext.KERNELS`, or with `autodiff=True`, ext tensors. It may return `NotImplemented`
-    to pass a call on, and may name `engine` as a parameter. `contiguous` compacts its tensors first.
+    `op` may be an id, even of an op that is declared later. For a named backend the function gets and returns that
+    backend's arrays; for `ext.KERNELS`, or with `autodiff=True`, ext tensors. It may return `NotImplemented` to pass
+    a call on, and may name `engine` as a parameter. `contiguous` compacts its tensors first. What it returns
+    becomes the caller's, so it must not keep that memory for later calls.
     """
     target = backend if backend == KERNELS else _backend_name(backend)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ext import late
 from ext.backend.opened import Device
 from ext.dispatch import trees
-from ext.dispatch.schema import Schema
+from ext.dispatch.schema import RESULT, Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch
@@ -104,7 +104,7 @@ def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
     def own(tensor: DispatchTensor, schema: Schema, path: trees.Path) -> DispatchTensor:
         if tensor.device is not device:
             raise DeviceMismatch(
-                f"{op.name}: it was called on {device} and its {trees.show(path)} is on {tensor.device}; "
+                f"{op.name}: it was called on {device} and {trees.show(path)} is on {tensor.device}; "
                 "allocate with device=x.device"
             )
         if op.options.views or tensor.kind == "quantized":
@@ -114,4 +114,4 @@ def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
         taken.add(id(tensor._storage.buffer))
         return tensor
 
-    return op.result.visit(result, own, ("result",), op.name)
+    return op.result.visit(result, own, (RESULT,), op.name)

@@ -10,7 +10,7 @@ from ext.backend.opened import Device
 from ext.dispatch import entries, trees
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedArrays, PackedTensor
-from ext.dispatch.schema import Schema
+from ext.dispatch.schema import RESULT, Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import KindMismatch, Unsupported
@@ -48,7 +48,7 @@ def _finish(op: Op, device: Device, args: tuple[Any, ...], result: Any) -> Any:
             return PackedTensor(array.scheme, values, scales, array.shape, array.dtype)
         return array if isinstance(array, DispatchTensor) else dense(array, path)
 
-    return entries.checked(op, device, args, op.result.visit(result, wrap, ("result",), op.name, native=True))
+    return entries.checked(op, device, args, op.result.visit(result, wrap, (RESULT,), op.name, native=True))
 
 
 def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Entry:

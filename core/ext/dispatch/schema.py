@@ -10,9 +10,11 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from ext.backend.opened import Device
 from ext.dispatch import structs, trees
 from ext.dispatch.tensor import WRITTEN, DispatchTensor, Kinds
 from ext.dispatch.trees import Path
+from ext.dtypes import DType
 from ext.errors import KindMismatch
 
 ALL_KINDS = frozenset({"float", "int", "bool", "quantized"})
@@ -23,7 +25,19 @@ _NUMBERS: dict[type, tuple[type, ...]] = {
     complex: (numbers.Complex, np.bool_),
 }
 
+_CLOSED = (int, float, complex, str, bytes, range, slice, type(None), np.ndarray, np.generic, DType, Device)
+
+#: The start of every path into a result. No parameter can have this name.
+RESULT = "the result"
+
 Visitor: TypeAlias = "Callable[[Any, Schema, Path], Any]"
+
+
+def hides_tracked(value: Any) -> bool:
+    """Whether a value is, or has in its containers, a tracked tensor."""
+    return not isinstance(value, _CLOSED) and trees.holds(
+        value, lambda item: isinstance(item, DispatchTensor) and item.tracked
+    )
 
 
 class Schema:
@@ -33,6 +47,8 @@ class Schema:
         self.kinds: frozenset[str] = frozenset()
         self.written = False
         self.plain: tuple[type, ...] = ()
+        #: The annotation leaves open what the value holds, so tensors may hide in it.
+        self.opaque = False
         self.structs: tuple[type, ...] = ()
         self.tuples: dict[int, list[Schema]] = {}  # by length
         self.items: Schema | None = None  # of a list, or a tuple of any length
@@ -74,6 +90,10 @@ class Schema:
         """The kinds of tensor that may stand anywhere in the value."""
         return frozenset().union(*(schema.kinds for schema in self.reachable()))
 
+    def may_hold_floats(self) -> bool:
+        """Whether a float tensor may stand anywhere in the value, declared or not."""
+        return any("float" in schema.kinds or schema.opaque for schema in self.reachable())
+
     def visit(self, value: Any, visitor: Visitor, path: Path, subject: str, native: bool = False) -> Any:
         """Check a value, and return it with each tensor replaced by what `visitor` makes of it.
 
@@ -82,7 +102,10 @@ class Schema:
         if isinstance(value, DispatchTensor) and value.kind in self.kinds:
             return visitor(value, self, path)
         if self.direct and not self.kinds and not (isinstance(value, DispatchTensor) and value.tracked):
-            return value
+            # A result keeps whatever tracking it has, but an argument's would be lost on the way in.
+            if not (self.opaque and path[0] != RESULT and hides_tracked(value)):
+                return value
+            raise KindMismatch(f"{subject}: {trees.show(path)} {self.complaint(value)}")
         inner = self._inner(value)
         if inner is not None:
             changes = {}
@@ -101,7 +124,7 @@ class Schema:
     def complaint(self, value: Any) -> str:
         """Why `value` does not fit, and the remedy."""
         if self.direct and not self.kinds:
-            return "is a tracked tensor, and is not declared as a tensor; annotate it as ext.FloatTensor, or detach it"
+            return "holds a tracked tensor where none is declared; annotate it with ext.FloatTensor, or detach it"
         options = [f"a tensor of kind {' or '.join(sorted(self.kinds))}"] if self.kinds else []
         options += [cls.__name__ for cls in self.structs] + [f"a tuple of {length}" for length in self.tuples]
         options += ["a list or tuple"] * bool(self.items) + ["a dict"] * bool(self.values)
@@ -167,11 +190,14 @@ class Schema:
             self.written |= written
         elif not isinstance(cls, type) or cls is Any:
             self.plain += (type(None),) if annotation is None else (object,)
+            self.opaque |= annotation is not None and origin is not typing.Literal
         elif structs.is_struct(cls):
             self.structs += (cls,)
             self.written |= written
         elif not self._add_container(cls, args, written, aliases):
             self.plain += _NUMBERS.get(cls, (object,) if getattr(cls, "_is_protocol", False) else (cls,))
+            parts = [self._child(None, arg, False, aliases) for arg in args if arg is not ...]
+            self.opaque |= any(part.opaque for part in parts) if parts else not issubclass(cls, _CLOSED)
 
     def _add_container(self, cls: type, args: tuple[Any, ...], written: bool, aliases: tuple[Any, ...]) -> bool:
         parts = [self._child(None, arg, written, aliases) for arg in args if arg is not ...]

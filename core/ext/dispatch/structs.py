@@ -47,11 +47,3 @@ def field_types(cls: Any, nearby: Mapping[str, Any]) -> dict[str, Any]:
         except NameError as error:
             raise SpecError(f"struct {cls.__name__}: the annotation of {field.name!r} is unknown: {error}") from error
     return found
-
-
-def replaced(value: Any, changes: Mapping[str, Any]) -> Any:
-    """A copy of a struct with some fields changed. Validators and converters do not run again."""
-    copy = object.__new__(type(value))
-    for field in attrs.fields(type(value)):
-        object.__setattr__(copy, field.name, changes.get(field.name, getattr(value, field.name)))
-    return copy

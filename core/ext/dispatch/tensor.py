@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from ext import dtypes, late
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dtypes import DType
-from ext.errors import DTypeError, ExtError, KindMismatch, ShapeError
+from ext.errors import DTypeError, ExtError, KindMismatch, NoGradient, ShapeError, Unsupported
 
 if TYPE_CHECKING:
     from ext.dispatch.quantized import Scheme
@@ -45,9 +45,10 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
 
     def in_place(self: DispatchTensor, other: Any) -> Any:
         result = plain(self, other)
-        # A tracked value is never overwritten: the name is bound to the new tensor, as with a Python number.
-        if result is NotImplemented or result.tracked or self.tracked:
+        if result is NotImplemented:
             return result
+        if result.tracked or self.tracked:
+            raise NoGradient(f"{name} in place has no gradient, and an operand is tracked; write x = x + y, not x += y")
         if result.shape != self.shape:
             raise ShapeError(f"{name} in place: the result has shape {result.shape}, and the target {self.shape}")
         if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
@@ -172,6 +173,21 @@ class DispatchTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         raise KindMismatch(f"a tensor on {self.device} is not copied to NumPy implicitly; call .numpy()")
+
+    def __copy__(self) -> DispatchTensor:
+        if self.tracked and self._node.parents:
+            raise NoGradient("a copy of a tracked result would lose its history; use ext.asarray(x, copy=True)")
+        copy: DispatchTensor = late.asarray(self.detach(), copy=True)
+        return copy.track(self._node.checkpointing) if self.tracked else copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DispatchTensor:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported("a tensor cannot be pickled; store x.numpy() instead")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())

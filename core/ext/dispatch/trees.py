@@ -1,4 +1,4 @@
-"""Maps over the leaves of nested structs, lists, tuples and dicts."""
+"""Maps over the leaves of nested structs, dataclasses, lists, tuples and dicts."""
 
 from __future__ import annotations
 
@@ -25,9 +25,20 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
         return [((position,), item) for position, item in enumerate(value)]
     if isinstance(value, Mapping):
         return [((key,), item) for key, item in value.items()]
-    if structs.is_struct(type(value)):
-        return [(field.name, getattr(value, field.name)) for field in attrs.fields(type(value))]
+    if structs.is_struct(type(value)) or hasattr(type(value), "__dataclass_fields__"):
+        return [(name, getattr(value, name)) for name in field_names(type(value)) or ()]
     return ()
+
+
+def field_names(cls: Any) -> list[str] | None:
+    """The fields of an attrs class or a dataclass; None for any other."""
+    if attrs.has(cls):
+        return [field.name for field in attrs.fields(cls)]
+    if not hasattr(cls, "__dataclass_fields__"):
+        return None
+    import dataclasses
+
+    return [field.name for field in dataclasses.fields(cls)]
 
 
 def rebuilt(value: Any, changes: Mapping[Any, Any]) -> Any:
@@ -38,14 +49,17 @@ def rebuilt(value: Any, changes: Mapping[Any, Any]) -> Any:
         items = [changes.get((position,), item) for position, item in enumerate(value)]
         return getattr(type(value), "_make", tuple)(items)
     if not isinstance(value, list | Mapping):
-        return structs.replaced(value, changes)
+        record = object.__new__(type(value))  # validators and converters must not run again
+        for name, child in children(value):
+            object.__setattr__(record, name, changes.get(name, child))
+        return record
     result: Any = copy.copy(value) if isinstance(value, list | dict) else dict(value)
     for (key,), item in changes.items():
         result[key] = item
     return result
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, leaf: type) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, leaf: type | tuple[type, ...]) -> Any:
     """`value` with `function` applied to each instance of `leaf` in it."""
     if isinstance(value, leaf):
         return function(value)
@@ -58,3 +72,16 @@ def leaves(value: Any, leaf: type) -> list[Any]:
     if isinstance(value, leaf):
         return [value]
     return [found for _, child in children(value) for found in leaves(child, leaf)]
+
+
+def holds(value: Any, test: Callable[[Any], bool]) -> bool:
+    """Whether anything in `value` passes a test. `value` may contain itself."""
+    pending, seen = [value], {}
+    while pending:
+        item = pending.pop()
+        if test(item):
+            return True
+        if id(item) not in seen:
+            seen[id(item)] = item
+            pending += (child for _, child in children(item))
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,8 @@ from ext.lang.values import Complex
 
 def operate(op: str, *operands: Any) -> Any:
     """Apply an operator or a function to operands of which at least one is complex."""
-    if op == "pow" and type(operands[1]) is int and 1 <= operands[1] <= 16:
-        power = operands[0]
-        for _ in range(operands[1] - 1):
-            power = _multiply(power, operands[0])
-        return power
+    if op == "pow" and not isinstance(operands[1], Complex) and values.dtype_of(operands[1]).is_integer:
+        return _whole_power(*operands)
     if op in ("mul", "div") and not isinstance(operands[1], Complex):
         return Complex(*(do(op, part, operands[1]) for part in operands[0]))
     if op == "mul" and not isinstance(operands[0], Complex):
@@ -64,14 +62,25 @@ def _sqrt(z: Complex) -> Complex:
     size = select(do("lt", z.real, 0), do("neg", z.real), z.real)
     large = do("sqrt", do("add", do("mul", size, 0.5), do("mul", do("hypot", *z), 0.5)))
     small = select(do("eq", large, 0), 0, do("div", z.imag, do("mul", large, 2)))
-    left = Complex(do("abs", small), do("copysign", large, z.imag))
+    side = do("copysign", 1.0, z.imag)
+    left = Complex(do("mul", small, side), do("mul", large, side))
     root: Complex = select(do("lt", z.real, 0), left, Complex(large, small))
     return root
 
 
 def _power(a: Complex, b: Complex) -> Any:
-    at_zero = select(_equal(b, Complex(0, 0)), 1.0, 0.0)
+    at_zero = select(_equal(b, Complex(0, 0)), 1.0, select(do("lt", 0, b.real), 0.0, Complex(math.inf, math.nan)))
     return select(_equal(a, Complex(0, 0)), at_zero, _exp(_multiply(b, _log(a))))
+
+
+def _whole_power(z: Complex, n: Any) -> Any:
+    """By squaring, which is exact for small whole numbers and right at 0, unless the exponent is large."""
+    size, power, square = do("abs", n), Complex(1.0, 0.0), z
+    for bit in range(min(size.bit_length(), 7) if isinstance(size, int) else 7):
+        power = select(do("ne", do("and", size, 1 << bit), 0), _multiply(power, square), power)
+        square = _multiply(square, square)
+    small = select(do("lt", n, 0), _divide(Complex(1.0, 0.0), power), power)
+    return select(do("eq", do("shr", size, 7), 0), small, _power(z, _promoted(n)))
 
 
 def _equal(a: Complex, b: Complex) -> Any:

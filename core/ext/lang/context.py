@@ -33,6 +33,10 @@ class Context:
     checked: bool = True
     guards: Guards = attrs.Factory(Guards)
     steps: int = 0
+    #: The float behind each `int(x)`. Python's int has no width, so one that is converted again starts from there.
+    truncated: dict[Node, Node] = attrs.Factory(dict)
+    #: Whether a float was cast to float32 by name.
+    asked_for_float32: bool = False
 
 
 _active = threading.local()

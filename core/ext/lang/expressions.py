@@ -54,8 +54,8 @@ def unsupported(node: ast.AST) -> Exception:
 class Range:
     """`range` on kernel values: the subject of a run-time loop, unless it is unrolled."""
 
-    def __init__(self, start: Any, stop: Any, step: Any) -> None:
-        self.start, self.stop, self.step = start, stop, step
+    def __init__(self, start: Any, stop: Any, step: Any, backward: bool = False) -> None:
+        self.start, self.stop, self.step, self.backward = start, stop, step, backward
 
 
 def items_of(value: Any) -> Sequence[Any]:
@@ -64,7 +64,7 @@ def items_of(value: Any) -> Sequence[Any]:
         bounds = [
             values.static_int(bound, "an unrolled range's bound") for bound in (value.start, value.stop, value.step)
         ]
-        value = range(*bounds)
+        value = range(*bounds)[:: -1 if value.backward else 1]
     if isinstance(value, Node | Weak) and values.common([value]).width > 1:
         return [operators.lane(value, k) for k in range(values.common([value]).width)]
     if not isinstance(value, tuple | range | dict) or isinstance(value, Complex):
@@ -236,10 +236,16 @@ class Expressions:
         member = getattr(type(owner), node.attr, None)
         if isinstance(member, Func):
             return Method(member, owner)
+        if isinstance(member, property) and isinstance(owner, tuple) and not values.is_static(owner):
+            return self.call(member.fget if isinstance(member.fget, Func) else Func(member.fget), [owner], {})
         if isinstance(owner, Node | Weak | Complex | View) or (values.is_literal(owner) and node.attr == "dtype"):
             value = _runtime_attribute(owner, node.attr)
         else:
-            value = values.adopt(current().guards.attribute(owner, node.attr))
+            try:
+                value = current().guards.attribute(owner, node.attr)
+            except Exception as problem:
+                raise error(f"reading {node.attr!r} raised {type(problem).__name__}: {problem}") from problem
+            value = values.adopt(value)
         if value is MISSING:
             name = getattr(owner, "__name__", None) or values.describe(owner)
             raise error(f"{name} has no attribute {node.attr!r}")
@@ -258,12 +264,15 @@ class Expressions:
                 return
             for item in items_of(self.visit(clauses[0].iter)):
                 self.bind(clauses[0].target, item)
-                tests = [values.truth(self.visit(test)) for test in clauses[0].ifs]
-                if not all(isinstance(test, bool) for test in tests):
+                tests = (values.truth(self.visit(test)) for test in clauses[0].ifs)
+                verdict = next((test for test in tests if test is not True), True)
+                if not isinstance(verdict, bool):
                     raise error("a comprehension's condition must be known at compile time")
-                if all(tests):
+                if verdict:
                     yield from produce(clauses[1:])
 
+        if any(isinstance(part, ast.NamedExpr | ast.Lambda) for part in ast.walk(node)):
+            raise error("`:=` and lambda are not supported inside a comprehension; use a loop")
         outer = self.names
         self.names = dict(outer)
         items = tuple(produce(node.generators))
@@ -280,7 +289,9 @@ def subscript(owner: Any, key: Any) -> Any:
     if isinstance(owner, Node | Weak) and values.common([owner]).width > 1:
         return operators.lane(owner, key)
     if isinstance(owner, tuple | range | dict | str) and not isinstance(owner, Complex):
-        if isinstance(key, Node) and isinstance(owner, tuple):
+        if isinstance(owner, values.Table) and type(key) is tuple:
+            return reduce(subscript, key, owner)
+        if isinstance(key, Node | Weak) and isinstance(owner, tuple):
             return operators.lane(owner, key)
         try:
             return owner[key]
@@ -295,6 +306,9 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
             raise error("`is` compares compile-time objects; use == on run-time values")
         return (left is right) == isinstance(op, ast.Is)
     if isinstance(op, ast.In | ast.NotIn):
+        if isinstance(right, Range) and right.step == 1 and values.dtype_of(left).is_integer:
+            within = operate("and", operate("le", right.start, left), operate("lt", left, right.stop))
+            return within if isinstance(op, ast.In) else operate("not", within)
         found = reduce(lambda so_far, item: operate("or", so_far, operate("eq", left, item)), items_of(right), False)
         return found if isinstance(op, ast.In) else operate("not", found)
     return operate(_COMPARISONS[type(op)], *((right, left) if isinstance(op, ast.Gt | ast.GtE) else (left, right)))
@@ -302,7 +316,7 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
 
 def extents(view: View) -> tuple[Any, ...]:
     """A view's shape, with Python ints where it is known at compile time."""
-    return tuple(extent.attr if extent.op == "const" else extent for extent in view.shape)
+    return tuple(extent.attr if extent.op == "const" else Weak(extent) for extent in view.shape)
 
 
 def _runtime_attribute(owner: Any, name: str) -> Any:

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ext import dtypes
 from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node, cursor
@@ -17,6 +18,7 @@ from ext.lang.flow import Scope, Variable
 from ext.lang.functions import Builtin, Closure, Func, Method, assigned_names
 from ext.lang.guards import MISSING
 from ext.lang.operators import operate
+from ext.lang.values import Weak
 
 _RESULT = "the result"
 _MAX_RETYPINGS = 64
@@ -192,7 +194,9 @@ class _Frame(Expressions):
         subject = self.visit(node.iter)
         if not isinstance(subject, Range):
             return self._unrolled(node, items_of(subject))
-        form = values.common([subject.start, subject.stop, subject.step, values.Form(current().index)])
+        form = values.common([subject.start, subject.stop, subject.step, values.Form(current().index, weak=True)])
+        if form.dtype is dtypes.uint32:  # so that arithmetic on the loop's variable can go below zero
+            form = values.Form(dtypes.int64)
         start, stop, step = (
             values.convert(bound, form.dtype, 1) for bound in (subject.start, subject.stop, subject.step)
         )
@@ -204,12 +208,17 @@ class _Frame(Expressions):
             def more() -> Node:
                 done = build.get(counter)
                 build.assign(counter, done + 1)
-                turn[0] = start + build.cast(done, form.dtype) * step
+                turn[0] = start + build.cast(count - 1 - done if subject.backward else done, form.dtype) * step
                 return done < count
 
             return more
 
-        return self._loop(node, prepare, lambda: self.bind(node.target, turn[0]))
+        # Counting up from a weak start never goes below zero, so the variable is as weak as an unrolled loop's.
+        weak = (
+            all(values.common([bound, 0]).weak for bound in (subject.start, subject.step))
+            and form.dtype.category == "int"
+        )
+        return self._loop(node, prepare, lambda: self.bind(node.target, Weak(turn[0]) if weak else turn[0]))
 
     def _turn(self, node: ast.For | ast.While, end: Scope, assigned: Mapping[str, None]) -> bool:
         """Compile a loop's body once. False if it never goes on to another turn."""

@@ -24,14 +24,7 @@ class Func:
     def __init__(self, function: Any, depth: int = 2) -> None:
         """`depth` counts the frames up to the user's, whose names a source string may use."""
         if isinstance(function, str):
-            frame = sys._getframe(depth)
-            scope = {
-                "ext": sys.modules["ext"],
-                "kl": sys.modules["ext.lang"],
-                **frame.f_globals,
-                **frame.f_locals,
-            }
-            function = source.from_text(function, scope)
+            function = source.from_text(function, sys._getframe(depth))
         if not isinstance(function, types.FunctionType):
             raise SpecError(f"expected a Python function or its source text, got {function!r}")
         self.function = function

@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from ext.dispatch import trees
 from ext.dtypes import DType
 
 MISSING = object()
+# Source text runs in a copy of its caller's names. Under this it keeps the real globals, and its own names.
+CALLER = "__ext_caller__"
 
 
 def snapshot(value: Any) -> tuple[Any, ...]:
     """A key that tells apart any two values that could compile differently: 1, 1.0 and True, or 0.0 and -0.0."""
-    cls = type(value)
+    cls: Any = type(value)
     if isinstance(value, float | complex):
         return cls, repr(value)
     if isinstance(value, list | tuple):
@@ -26,11 +29,13 @@ def snapshot(value: Any) -> tuple[Any, ...]:
         return cls, tuple((snapshot(key), snapshot(item)) for key, item in value.items())
     if isinstance(value, np.ndarray | np.generic):
         return cls, value.dtype, value.shape, value.tobytes()
-    try:
-        hash(value)
-    except TypeError:
-        return cls, Identity(value)
-    return cls, value
+    if isinstance(value, set | frozenset):
+        return cls, frozenset(map(snapshot, value))
+    if isinstance(value, int | str | bytes | range | types.MethodType | types.BuiltinMethodType):
+        return cls, value
+    # An object's own == may call two values equal that compile differently, so records go by their fields.
+    fields = trees.field_names(cls) if cls.__eq__ is not object.__eq__ else None
+    return cls, Identity(value) if fields is None else snapshot([getattr(value, name) for name in fields])
 
 
 class Identity:
@@ -49,7 +54,9 @@ class Identity:
 
 
 def _can_change(value: Any) -> bool:
-    return isinstance(value, list | dict | np.ndarray) or (isinstance(value, tuple) and any(map(_can_change, value)))
+    return isinstance(value, list | dict | set | np.ndarray) or (
+        isinstance(value, tuple) and any(map(_can_change, value))
+    )
 
 
 def _is_ours(module_name: Any) -> bool:
@@ -83,6 +90,9 @@ class Guards:
 
     def global_name(self, names: dict[str, Any], name: str) -> Any:
         """A global or a built-in; `MISSING` if there is neither."""
+        live, own = names.get(CALLER, (names, ()))
+        if name not in own and (name in live or name not in names):
+            names = live
         value = names.get(name, MISSING)
         if _is_ours(names.get("__name__")):
             pass

@@ -16,10 +16,11 @@ from ext.dispatch.spec import Implementation, Options
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
-from ext.errors import SpecError
+from ext.errors import Overwritten, SpecError
 from ext.lang import flow, frontend, values
 from ext.lang.context import current
 from ext.lang.functions import Builtin, Func
+from ext.lang.guards import Guards
 from ext.lang.operators import operate
 from ext.lang.parameters import ANY_INPUT, Role, roles_of
 from ext.lang.pointwise import Pointwise
@@ -101,13 +102,16 @@ def _derived_rule(id: str, pointwise: Pointwise, names: Sequence[str]) -> Rule:
         del declare.OPS[declare.op_of(op).id]
         return op
 
-    def backward(grad: Any, needs: frozenset[str], *args: Any) -> Mapping[str, DispatchTensor]:
+    def backward(grad: Any, needs: frozenset[str], guards: Guards, *args: Any) -> Mapping[str, DispatchTensor]:
+        if not guards.hold():
+            raise Overwritten(f"{pointwise.name}: a value that it captures has changed since the forward pass")
         wanted = tuple(position for position, name in enumerate(names) if name in needs)
         weights = [0.0 if weight is None else weight for weight in (grad if isinstance(grad, tuple) else (grad,))]
         return dict(zip((names[position] for position in wanted), derivative(wanted, len(weights))(*args, *weights)))
 
     kept = tuple((f"the argument {name}", position, False) for position, name in enumerate(names))
-    return Rule(backward, backward, ("grad", "needs", *(label for label, _, _ in kept)), kept, False)
+    given = ("grad", "needs", "witness", *(label for label, _, _ in kept))
+    return Rule(backward, backward, given, kept, False, lambda: pointwise.guards)
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from ext import dtypes
-from ext.compiler import build, opcodes
+from ext.compiler import Node, build, opcodes
 from ext.dtypes import DType
 from ext.lang import operators, values
-from ext.lang.context import error
+from ext.lang.context import current, error
 from ext.lang.functions import Builtin
 from ext.lang.operators import operate
 from ext.lang.values import Complex
@@ -106,7 +106,9 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 @Builtin
 def cast(x: Any, dtype: DType) -> Any:
     """Convert by value. Float to integer truncates and saturates, and NaN gives 0."""
-    return values.cast(x, dtypes.as_dtype(dtype))
+    target = dtypes.as_dtype(dtype)
+    current().asked_for_float32 |= target is dtypes.float32 and isinstance(x, Node) and x.dtype.is_float
+    return values.cast(x, target)
 
 
 @Builtin

@@ -9,7 +9,6 @@ from typing import Any
 
 from ext import dtypes
 from ext.compiler import build, opcodes
-from ext.compiler.ir import Node
 from ext.lang import values
 from ext.lang.context import MAX_UNROLL, current, error
 from ext.lang.values import Complex, Form
@@ -26,6 +25,7 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "min": lambda a, b: a if a != a or a < b else b,
     "max": lambda a, b: a if a != a or a > b else b,
 }
+_BY_VALUE = opcodes.COMPARISONS | {"min", "max", "floordiv", "mod"}
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "not": "~"}
 
 
@@ -47,10 +47,30 @@ def operate(op: str, *operands: Any) -> Any:
         base, exponent = operands
         power = operate("mul", base, base if exponent > 1 else 1)
         return power if exponent < 3 else operate("mul", power, base if exponent == 3 else power)
+    if op in opcodes.COMPARISONS and (mixed := _compare_mixed_signs(op, *operands)) is not None:
+        return mixed
+    if op in _BY_VALUE and current().index is dtypes.int64 and values.common(operands).dtype is dtypes.uint32:
+        operands = tuple(map(values.bare, operands))  # an id may be too large for uint32
     form = _operand_form(op, values.common(operands))
+    if op in ("sub", "neg", "not") and form.dtype.is_integer:
+        form = form._replace(weak=False)  # it may be negative
     nodes = (values.convert(operand, form.dtype, form.width) for operand in operands)
     result = build.apply(op, *(build.cast(node, dtypes.widened(form.dtype)) for node in nodes))
     return result if op in opcodes.COMPARISONS else form.wrap(build.cast(result, form.dtype))
+
+
+def _compare_mixed_signs(op: str, a: Any, b: Any) -> Any:
+    """Compare uint64 with a signed integer, although no dtype holds both. None for any other pair."""
+    first, second = (values.common([operand]) for operand in (a, b))
+    if {first.dtype.category, second.dtype.category} != {"int", "uint"} or dtypes.uint64 not in (
+        first.dtype,
+        second.dtype,
+    ):
+        return None
+    signed_first = first.dtype.category == "int"
+    if_negative = op == "ne" or (op != "eq" and signed_first)
+    as_unsigned = operate(op, values.convert(a, dtypes.uint64), values.convert(b, dtypes.uint64))
+    return select(operate("lt", a if signed_first else b, 0), if_negative, as_unsigned)
 
 
 def _operand_form(op: str, form: Form) -> Form:
@@ -103,7 +123,7 @@ def _on_objects(op: str, operands: tuple[Any, ...]) -> Any:
     raise error(f"{_SYMBOLS.get(op, op)} is not defined on {' and '.join(map(values.describe, operands))}{hint}")
 
 
-def _shift(op: str, value: Any, count: Any) -> Node:
+def _shift(op: str, value: Any, count: Any) -> Any:
     """The result has the left operand's dtype, whatever the count's."""
     forms = [_operand_form(op, values.common([operand])) for operand in (value, count)]
     dtype = forms[0].dtype
@@ -113,7 +133,8 @@ def _shift(op: str, value: Any, count: Any) -> Node:
     amount = values.convert(count, forms[1].dtype)
     if amount.dtype.bits > dtype.bits:
         amount = build.apply("min", build.unsigned(amount), 64)
-    return build.apply(op, values.convert(value, dtype, width), build.cast(amount, dtype))
+    shifted = build.apply(op, values.convert(value, dtype, width), build.cast(amount, dtype))
+    return forms[0].wrap(shifted) if dtype is forms[0].dtype else shifted
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
@@ -140,7 +161,11 @@ def lane(vector: Any, position: Any) -> Any:
         items = [lane(vector, k) for k in range(form.width)]
     if not values.common([position]).dtype.is_integer:
         raise error(f"an index must be an integer, got {values.describe(position)}")
-    chosen: Any = False
+    chosen: Any = _zero_like(items[0] if items else 0)
     for k, item in enumerate(items):
         chosen = select(operate("eq", position, k), item, chosen)
     return chosen
+
+
+def _zero_like(item: Any) -> Any:
+    return values.retuple(item, [_zero_like(part) for part in item]) if isinstance(item, tuple) else False

@@ -114,6 +114,10 @@ class Constant:
         return other.__class__ is Constant and other._key == self._key
 
 
+class Negative:
+    """The token of a negative `int` argument. Only the others are weakly typed."""
+
+
 class Group(NamedTuple):
     """The token before the `count` parts of a bound argument or, with no `key`, the items of a tuple."""
 
@@ -210,6 +214,8 @@ class Arguments:
             value = int(arg)
             if kind is int and not -(1 << 31) <= value < 1 << 31:
                 kind = dtypes.uint64 if value >> 63 > 0 else dtypes.int64
+            elif kind is int and value < 0:
+                kind = Negative
             if isinstance(kind, DType) and kind.is_integer and not dtypes.fits(value, kind):
                 raise InvalidArgument(f"{self.subject}: {role.name} is {value}, which does not fit in {kind}")
             self.numbers.append(value)

@@ -90,6 +90,8 @@ class Pointwise:
         self.name = name
         self.function = function
         self.roles = roles
+        #: What the latest call captured.
+        self.guards = Guards()
         self._traces: Memo[tuple[Any, ...], Traced] = Memo(256)
 
     def __call__(self, *args: Any) -> Any:
@@ -103,6 +105,7 @@ class Pointwise:
         if prepared is None or not prepared.plan.guards.hold():
             prepared = device._plans.put(key, self._prepare(device, arguments, None))
         plan, layouts, several = prepared
+        self.guards = plan.guards
         results = [memory.allocate(device, layout) for layout in layouts]
         for result in results:
             storages.append(result._storage)
@@ -146,7 +149,8 @@ class Pointwise:
                 raise CompileError(
                     f"{self.name} must return a number or a tuple of numbers, not {values.describe(result)}"
                 )
-            found = [_result_dtype(values.dtype_of(each), tokens) for each in results]
+            found = [values.dtype_of(each) for each in results]
+            found = found if context.asked_for_float32 else [_result_dtype(dtype, tokens) for dtype in found]
             results = [values.cast(each, dtypes.widened(dtype)) for each, dtype in zip(results, found)]
             traced = Traced(inputs, flow.structured(block), results, several, found, context.guards)
         return self._traces.put((properties, classes), traced)
@@ -212,7 +216,7 @@ def _width(properties: Properties, traced: Traced, layouts: Sequence[Layout]) ->
 
 @Builtin
 def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-    *outer, last = (threads.global_id(axis) for axis in range(current().rank))
+    *outer, last = (values.bare(threads.global_id(axis)) for axis in range(current().rank))
     index = (*outer, last * width)
     default = 0 if width > 1 else None
     loaded = [each.load(index, width, default) if isinstance(each, View) else each for each in inputs]

@@ -31,9 +31,11 @@ def translate(function: Any, args: Sequence[Any]) -> Builtin:
         return Builtin(lambda value: values.cast(value, dtypes.as_dtype(function)))
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
         return _evaluated(function)
+    if function is np.finfo or function is np.iinfo:
+        return _evaluated(function)
     if not callable(function):
         raise error(f"{values.describe(function)} is not a function")
-    if id(function) in _MEANINGS and not (function in (math.log, math.hypot) and values.is_static(tuple(args))):
+    if id(function) in _MEANINGS and not (function is math.hypot and values.is_static(tuple(args))):
         return _MEANINGS[id(function)]
     name, owner = getattr(function, "__name__", repr(function)), getattr(function, "__self__", None)
     pure = owner is math or isinstance(function, np.ufunc) or isinstance(owner, int | float | str | tuple)
@@ -61,7 +63,7 @@ def _evaluated(function: Callable[..., Any]) -> Builtin:
 
 def _range(first: Any, stop: Any = None, step: Any = 1) -> Range:
     bounds = (0, first, step) if stop is None else (first, stop, step)
-    for bound in bounds:
+    for bound in map(values.bare, bounds):
         if not (isinstance(bound, int) or (isinstance(bound, Node) and bound.dtype.is_integer and bound.width == 1)):
             raise error(f"range needs integers, got {values.describe(bound)}")
     if (step.attr if isinstance(step, Node) and step.op == "const" else step) == 0:
@@ -72,10 +74,7 @@ def _range(first: Any, stop: Any = None, step: Any = 1) -> Range:
 def _reversed(items: Any) -> Any:
     if not isinstance(items, Range):
         return tuple(reversed(items_of(items)))
-    # The last item is `start` plus a whole number of steps; in an empty range it lies before `start`.
-    beyond = operate("floordiv", operate("sub", items.start, items.stop), items.step)
-    last = operate("sub", items.start, operate("mul", operate("add", beyond, 1), items.step))
-    return Range(last, operate("sub", items.start, items.step), operate("neg", items.step))
+    return Range(items.start, items.stop, items.step, not items.backward)
 
 
 def _len(value: Any) -> Any:
@@ -111,8 +110,17 @@ def _sum(items: Any, start: Any = 0) -> Any:
 def _int(value: Any) -> Any:
     if values.is_literal(value) and abs(value) < math.inf:
         return int(value)
-    dtype = values.common([value]).dtype
-    return value if dtype.is_integer and dtype.bits >= 32 else values.convert(value, current().index)
+    dtype, context = values.common([value]).dtype, current()
+    if not dtype.is_float:
+        return value if dtype.bits >= 32 else values.convert(value, context.index)
+    source = values.convert(value, dtypes.widened(dtype))
+    whole = build.cast(source, dtypes.int64 if dtype is dtypes.float64 else context.index)
+    context.truncated[whole] = source
+    return whole
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    return operate("log", x) if base is None else operate("div", operate("log", x), operate("log", base))
 
 
 def _rounded(op: str, value: Any) -> Any:
@@ -154,7 +162,8 @@ _TRANSLATIONS: list[tuple[Any, Any]] = [
     (complex, lambda real, imag=0.0: Complex(operate("mul", real, 1.0), operate("mul", imag, 1.0))),
     (round, partial(_rounded, "round")),
     *((getattr(math, op), partial(_rounded, op)) for op in ("floor", "ceil", "trunc")),
-    *((getattr(math, op), _function(op)) for op in opcodes.MATHS_UNARY - {"rsqrt"}),
+    *((getattr(math, op), _function(op)) for op in opcodes.MATHS_UNARY - {"rsqrt", "log"}),
+    (math.log, _log),
     *((getattr(math, op), _function(op)) for op in ("sqrt", "atan2", "fmod", "hypot", "copysign")),
     (math.pow, lambda x, y: operate("pow", operate("mul", x, 1.0), y)),
     (math.fabs, lambda x: operate("abs", operate("mul", x, 1.0))),

@@ -6,22 +6,33 @@ import ast
 import hashlib
 import inspect
 import linecache
+import os
 import sys
 import textwrap
+import time
 import types
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from ext.errors import CompileError
+from ext.lang.guards import CALLER, MISSING
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
+_IMPORTED_AT = time.time()
+
 
 def lines_of(function: types.FunctionType) -> list[str]:
-    """The text of the function's file as it is now. Take it at definition: the file may be edited later."""
+    """The text that the function was compiled from; none if it is lost. Ask at definition: files get edited."""
     filename = function.__code__.co_filename
     if not filename.startswith("<"):
-        linecache.checkcache(filename)
+        earlier = linecache.getlines(filename) if filename in linecache.cache else []
+        if _edited_lately(filename):
+            if _compiles_to("".join(earlier), function.__code__):
+                return earlier
+            linecache.checkcache(filename)
+            lines = linecache.getlines(filename, function.__globals__)
+            return lines if _compiles_to("".join(lines), function.__code__) else []
+    # `exec` gives its strings the same file name as `-c` does.
     if filename == "<string>" and sys.argv[:1] == ["-c"]:
         command = sys.orig_argv[len(sys.orig_argv) - len(sys.argv)]
         if _compiles_to(command, function.__code__):
@@ -50,14 +61,16 @@ def parse(function: types.FunctionType, lines: list[str]) -> Definition:
         raise CompileError(f"{code.co_name}: a kernel cannot be async", ((code.co_filename, tree.lineno),))
     if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
         raise CompileError(
-            f"the source of {code.co_name} cannot be found in {code.co_filename}; define it in a file or a "
-            'notebook, or pass the decorator its text, as in kl.kernel("""def f(...): ...""")'
+            f"the source of {code.co_name} is not in {code.co_filename}, or has been edited there; "
+            "define it in a file or a notebook, or pass the decorator its text"
         )
     return tree
 
 
-def from_text(text: str, scope: Mapping[str, Any]) -> types.FunctionType:
-    """Run source text with the names of `scope` in view, and return the last function that it defines."""
+def from_text(text: str, caller: types.FrameType) -> types.FunctionType:
+    """Run source text with the caller's names, `ext` and `kl` in view, and return the last function that it defines."""
+    local = {} if caller.f_locals is caller.f_globals else caller.f_locals
+    scope = {"ext": sys.modules["ext"], "kl": sys.modules["ext.lang"], **caller.f_globals, **local}
     text = textwrap.dedent(text)
     filename = f"<kernel {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:12]}>"
     _register(filename, text)
@@ -74,10 +87,18 @@ def from_text(text: str, scope: Mapping[str, Any]) -> types.FunctionType:
     except Exception as error:
         trace = ((filename, getattr(error, "lineno", None) or 1),)
         raise CompileError(f"the source text does not run: {type(error).__name__}: {error}", trace) from error
+    names[CALLER] = (caller.f_globals, {*local, *(key for key in names if names[key] is not scope.get(key, MISSING))})
     function = names[definitions[-1].name]
     if not isinstance(function, types.FunctionType):
         raise CompileError(f"the source text rebinds {definitions[-1].name}")
     return function
+
+
+def _edited_lately(filename: str) -> bool:
+    try:
+        return os.stat(filename).st_mtime > _IMPORTED_AT - 1
+    except OSError:
+        return False
 
 
 def _register(filename: str, text: str) -> None:
@@ -85,10 +106,10 @@ def _register(filename: str, text: str) -> None:
 
 
 def _compiles_to(text: str, code: types.CodeType) -> bool:
-    """Whether `text` holds this very function; `exec` gives its strings the same file name as `-c` does."""
+    """Whether `text` holds this very function."""
     try:
         pending = [compile(text, "<string>", "exec", dont_inherit=True)]
-    except SyntaxError:
+    except (SyntaxError, ValueError):
         return False
     for found in pending:
         pending += [inner for inner in found.co_consts if isinstance(inner, types.CodeType)]

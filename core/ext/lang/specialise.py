@@ -15,7 +15,7 @@ from ext.lang import flow, frontend, values
 from ext.lang.context import Context, compiling, current
 from ext.lang.functions import Func
 from ext.lang.guards import Guards
-from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
+from ext.lang.parameters import ANY_INPUT, Constant, Group, Negative, Role
 from ext.lang.values import Complex, Weak
 from ext.lang.views import Array
 
@@ -69,11 +69,18 @@ def real_dtype(classes: Sequence[Any]) -> DType:
 
 def specialise(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> tuple[Kernel, Guards]:
     """Run the front end. The kernel's scalars are the launch's numbers, then the tensors', then the extents."""
+    kernel, guards = _specialise(request, roles, properties, name, real_dtype(request.classes))
+    if real_dtype(request.classes) is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(kernel.body)):
+        return _specialise(request, roles, properties, name, dtypes.float64)  # it casts to float64 itself
+    return kernel, guards
+
+
+def _specialise(
+    request: Request, roles: Sequence[Role], properties: Properties, name: str, real: DType
+) -> tuple[Kernel, Guards]:
     function, index = request.function, request.index_dtype
     extents = tuple(Node("scalar", index, attr=1) for _ in range(request.rank))
-    context = Context(
-        properties, index, real_dtype(request.classes), request.rank, request.group, extents, request.checked
-    )
+    context = Context(properties, index, real, request.rank, request.group, extents, request.checked)
     declarations = Declarations(request.classes)
     with compiling(context) as block:
         given = {role.name: declarations.next(role) for role in roles}
@@ -109,7 +116,7 @@ class Declarations:
         if isinstance(token, Group):
             if token.key is None:
                 return tuple(self.next(role.items or role) for _ in range(token.count))
-            return token.key.view([self.next(ANY_INPUT) for _ in range(token.count)])
+            return token.key.view([values.bare(self.next(ANY_INPUT)) for _ in range(token.count)])
         if isinstance(token, Constant):
             return values.adopt(token.value)
         if isinstance(token, tuple):
@@ -120,15 +127,16 @@ class Declarations:
         if kind is complex or (isinstance(kind, DType) and kind.is_complex):
             part = dtypes.component(kind) if isinstance(kind, DType) else float
             return Complex(self._number(part), self._number(part))
-        dtype = (
-            kind if isinstance(kind, DType) else {bool: dtypes.bool, int: current().index, float: current().real}[kind]
-        )
+        context = current()
+        python = {bool: dtypes.bool, int: context.index, Negative: context.index, float: context.real}
+        dtype = kind if isinstance(kind, DType) else python[kind]
         carrier = dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
-        self.numbers.append(Node("scalar", carrier, attr=1))
+        scalar = Node("scalar", carrier, attr=1)
+        self.numbers.append(scalar)
         return (
-            Weak(self.numbers[-1])
-            if kind is float
-            else build.cast(build.cast(self.numbers[-1], dtype), dtypes.widened(dtype))
+            Weak(scalar)
+            if kind is float or kind is int
+            else build.cast(build.cast(scalar, dtype), dtypes.widened(dtype))
         )
 
     def _tensor(self, found: TensorClass, role: Role) -> Array:

@@ -12,7 +12,7 @@ from ext.lang import values
 from ext.lang.context import current, error
 from ext.lang.expressions import Range, items_of
 from ext.lang.functions import Builtin
-from ext.lang.values import Complex
+from ext.lang.values import Complex, Weak, bare
 
 
 def group_shape(what: str) -> tuple[int, ...]:
@@ -35,6 +35,10 @@ def _axis(axis: Any) -> int:
     return position
 
 
+def _position(node: Node) -> Weak:
+    return Weak(build.cast(node, current().index))
+
+
 def _local_index() -> Node:
     return build.emit("local_index", dtype=dtypes.int32)
 
@@ -44,15 +48,15 @@ def global_id(axis: int = 0) -> Any:
     """This thread's position in the whole launch. Neighbouring threads differ on the last axis."""
     context = current()
     if context.group is None:
-        return build.emit("thread_id", dtype=context.index, attr=_axis(axis))
-    return group_id(axis) * group_size(axis) + local_id(axis)
+        return Weak(build.emit("thread_id", dtype=context.index, attr=_axis(axis)))
+    return Weak(bare(group_id(axis)) * group_size(axis) + bare(local_id(axis)))
 
 
 @Builtin
 def global_size(axis: int = 0) -> Any:
     """The number of threads on an axis of the launch."""
     position, context = _axis(axis), current()
-    return context.extents[position] * (context.group[position] if context.group else 1)
+    return Weak(context.extents[position] * (context.group[position] if context.group else 1))
 
 
 @Builtin
@@ -60,23 +64,23 @@ def local_id(axis: int = 0) -> Any:
     """This thread's position in its group."""
     shape, position = group_shape("kl.local_id"), _axis(axis)
     if shape[position] == 1:
-        return build.const(0, current().index)
+        return _position(build.const(0, dtypes.int32))
     own = _local_index() // math.prod(shape[position + 1 :])
-    return build.cast(own % shape[position] if position else own, current().index)
+    return _position(own % shape[position] if position else own)
 
 
 @Builtin
 def local_index() -> Any:
     """This thread's row-major position in its group, over all axes."""
     alone = math.prod(group_shape("kl.local_index")) == 1
-    return build.const(0, current().index) if alone else build.cast(_local_index(), current().index)
+    return _position(build.const(0, dtypes.int32) if alone else _local_index())
 
 
 @Builtin
 def group_id(axis: int = 0) -> Any:
     """This group's position in the launch."""
     group_shape("kl.group_id")
-    return build.emit("group_id", dtype=current().index, attr=_axis(axis))
+    return Weak(build.emit("group_id", dtype=current().index, attr=_axis(axis)))
 
 
 @Builtin
@@ -90,7 +94,7 @@ def group_size(axis: int | None = 0) -> int:
 def group_count(axis: int = 0) -> Any:
     """The number of groups on an axis of the launch."""
     group_shape("kl.group_count")
-    return current().extents[_axis(axis)]
+    return Weak(current().extents[_axis(axis)])
 
 
 @Builtin
@@ -125,14 +129,14 @@ def subgroup_size() -> int:
 def subgroup_id() -> Any:
     """This subgroup's position in its group."""
     group_shape("kl.subgroup_id")
-    return build.cast(build.emit("subgroup_id", dtype=dtypes.int32), current().index)
+    return _position(build.emit("subgroup_id", dtype=dtypes.int32))
 
 
 @Builtin
 def subgroup_lane() -> Any:
     """This thread's position in its subgroup."""
     group_shape("kl.subgroup_lane")
-    return build.cast(_local_index() % subgroup_size(), current().index)
+    return _position(_local_index() % subgroup_size())
 
 
 def _across_lanes(name: str, value: Any, exchange: Callable[[Node], Node], keeps_dtype: bool = True) -> Any:

@@ -7,6 +7,7 @@ of values. Python numbers are weakly typed: they take the dtype of what they mee
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,10 @@ from ext.lang.context import MAX_UNROLL, current, error
 
 
 class Weak:
-    """A run-time float that came from literals or `float` arguments, and so adopts another float's dtype."""
+    """A run-time number that stands for a Python number, such as an id or a `float` argument, and so adopts a dtype.
+
+    A weak integer is never negative, so it can become uint32 or uint64 with no loss. It never becomes narrower.
+    """
 
     __slots__ = ("node",)
 
@@ -36,6 +40,15 @@ class Complex(NamedTuple):
     imag: Any
 
 
+class Table(tuple[Any, ...]):
+    """A captured NumPy array, as nested tuples."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
+        return (len(self), *getattr(next(iter(self), None), "shape", ()))
+
+
 class Form(NamedTuple):
     """The type of a real run-time number."""
 
@@ -45,7 +58,7 @@ class Form(NamedTuple):
 
     def wrap(self, node: Node) -> Node | Weak:
         """A node of this form as a value."""
-        return Weak(node) if self.weak and node.dtype.is_float else node
+        return Weak(node) if self.weak else node
 
 
 def is_literal(value: Any) -> bool:
@@ -96,10 +109,10 @@ def adopt(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         if value.size > MAX_UNROLL:
             raise error(f"a kernel cannot capture an array of over {MAX_UNROLL} elements; pass it as a tensor")
-        return tuple(map(adopt, value)) if value.ndim else adopt(value[()])
+        return Table(map(adopt, value)) if value.ndim else adopt(value[()])
     if isinstance(value, complex):
         return Complex(value.real, value.imag)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not isinstance(value, Table):
         return retuple(value, [adopt(item) for item in value])
     return {key: adopt(item) for key, item in value.items()} if isinstance(value, dict) else value
 
@@ -117,19 +130,28 @@ def common(values: Sequence[Any]) -> Form:
     if len(widths) > 1:
         raise error(f"vectors of widths {' and '.join(map(str, sorted(widths)))} cannot be combined")
     width = max(widths, default=1)
-    strong = [form.dtype for form in forms if not form.weak]
-    if not any(dtype.is_float for dtype in strong):
-        if len(strong) < len(forms) or any(isinstance(value, float) for value in literals):
-            return Form(current().real, width, weak=True)
-    else:
-        strong = [dtype for dtype in strong if dtype.is_float]
-    dtype = strong[0] if strong else dtypes.bool
-    for other in strong[1:]:
-        dtype = dtypes.promote(dtype, other)
-    for value in () if dtype.is_float else literals:
+    floats = [form for form in forms if form.dtype.is_float]
+    if strong := [form.dtype for form in floats if not form.weak]:
+        return Form(reduce(dtypes.promote, strong), width)
+    if floats or any(isinstance(value, float) for value in literals):
+        return Form(current().real, width, weak=True)
+    dtype = reduce(dtypes.promote, (form.dtype for form in forms if not form.weak), dtypes.bool)
+    weak = dtype is dtypes.bool and all(value >= 0 for value in literals)
+    if dtype not in (dtypes.uint32, dtypes.uint64):
+        dtype = reduce(_promote_weak, (form.dtype for form in forms if form.weak), dtype)
+    for value in literals:
         if not isinstance(value, bool) and not (dtype.is_integer and dtypes.fits(value, dtype)):
-            dtype = dtypes.promote(dtype, integer_for(value))
-    return Form(dtype, width)
+            dtype = (_promote_weak if weak else dtypes.promote)(dtype, integer_for(value))
+    return Form(dtype, width, weak and dtype.is_integer)
+
+
+def _promote_weak(a: DType, b: DType) -> DType:
+    return dtypes.uint64 if dtypes.uint64 in (a, b) else dtypes.promote(a, b)
+
+
+def bare(value: Any) -> Any:
+    """A value with its weakness, if any, dropped."""
+    return value.node if isinstance(value, Weak) else value
 
 
 def integer_for(value: int) -> DType:
@@ -161,7 +183,10 @@ def convert(value: Any, dtype: DType, width: int | None = None) -> Node:
         node = convert(float(value), dtype) if dtype.is_float else build.const(value, dtype)
     else:
         _form(value)
-        node = build.cast(value.node if isinstance(value, Weak) else value, dtype)
+        node = bare(value)
+        if node.dtype is not dtype and node in current().truncated:
+            node = build.apply("trunc", current().truncated[node])
+        node = build.cast(node, dtype)
     if width is not None and node.width not in (1, width):
         raise error(f"expected {'a scalar' if width == 1 else f'{width} lanes'}, got {describe(node)}")
     return build.splat(node, width or node.width)
@@ -213,6 +238,7 @@ def truth(value: Any) -> bool | Node:
 
 def static_int(value: Any, what: str) -> int:
     """An integer that must be known at compile time."""
+    value = bare(value)
     if isinstance(value, Node) and value.op == "const" and value.width == 1:
         value = value.attr
     if not isinstance(value, int):

@@ -108,7 +108,7 @@ def index_of(view: View, key: Any) -> list[Node]:
 
 
 def _coordinate(item: Any) -> Node:
-    index = current().index
+    index, item = current().index, values.bare(item)
     # Narrowing must not wrap an index back inside, so it stops short of the dtype's ends, beyond any extent.
     far = (1 << index.bits - 1) - (1 << 16)
     if type(item) is int:

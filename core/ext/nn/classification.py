@@ -22,7 +22,7 @@ def _checked_axis(subject: str, x: DispatchTensor, axis: int) -> int:
 
 
 def _shifted(subject: str, x: DispatchTensor, axis: int) -> DispatchTensor:
-    at, wide = _checked_axis(subject, x, axis), ops.astype(x, dtypes.widened(x.dtype), copy=False)
+    at, wide = _checked_axis(subject, x, axis), _wide(x)
     return wide - ops.max(wide, axis=at, keepdims=True) if x.size else wide
 
 
@@ -85,11 +85,16 @@ def _log_softmax(x: DispatchTensor, axis: int) -> DispatchTensor:
     return _by_rows("log_softmax", x, axis, log=True)
 
 
+def _wide(x: DispatchTensor) -> DispatchTensor:
+    return ops.astype(x, dtypes.widened(x.dtype), copy=False)
+
+
 @backward(softmax)
 def _softmax_backward(grad: DispatchTensor, out: DispatchTensor, axis: int) -> dict[str, Any]:
+    grad = _wide(grad)
     return {"x": out * (grad - ops.sum(grad * out, axis=axis, keepdims=True))}
 
 
 @backward(log_softmax)
 def _log_softmax_backward(grad: DispatchTensor, out: DispatchTensor, axis: int) -> dict[str, Any]:
-    return {"x": grad - ops.exp(out) * ops.sum(grad, axis=axis, keepdims=True)}
+    return {"x": grad - ops.exp(_wide(out)) * ops.sum(_wide(grad), axis=axis, keepdims=True)}

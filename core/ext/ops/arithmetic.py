@@ -34,7 +34,7 @@ def _adopt_integers(name: str, *args: Any) -> Sequence[Any]:
     else:
         return args
     tensors = [each for each in args if each.__class__ is DispatchTensor]
-    if not tensors or tensors[0].kind == "bool":
+    if not tensors or tensors[0].kind == "bool" or tensors[0].dtype.is_complex:
         return args
     dtype = tensors[0].dtype if len(args) == 2 else checks.result_type(*tensors)
     convert = dtype.dtype.type if dtype.is_integer else lambda number: number

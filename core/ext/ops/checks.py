@@ -6,6 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ext import dtypes
 from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor
@@ -59,6 +61,7 @@ def default_integer(device: Device, signed: bool = True) -> DType:
 
 def result_type(*items: Any) -> DType:
     """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category."""
+    items = tuple(item.item() if type(item) in (np.int64, np.float64, np.complex128) else item for item in items)
     numbers = [type(item) for item in items if type(item) in (bool, int, float, complex)]
     typed = [item for item in items if type(item) not in (bool, int, float, complex)]
     if not typed:

@@ -22,36 +22,47 @@ from ext.ops.manipulation import broadcast_to, reshape
 from ext.ops.primitives import Primitives
 
 
+@kl.func
+def _position(middle_last: bool) -> tuple[Any, Any, Any]:
+    return kl.global_id(0), kl.global_id(2 if middle_last else 1), kl.global_id(1 if middle_last else 2)
+
+
 @kl.kernel
-def _gather(x: kl.In, index: kl.In, out: kl.Out) -> None:
-    o, m, i = kl.global_id(0), kl.global_id(1), kl.global_id(2)
+def _gather(x: kl.In, index: kl.In, out: kl.Out, middle_last: kl.Const[bool]) -> None:
+    o, m, i = _position(middle_last)
     out[o, m, i] = x[o, index[o, m, i], i]
 
 
 @kl.kernel
-def _scatter(target: kl.InOut, index: kl.In, values: kl.In, add: kl.Const[bool]) -> None:
-    o, m, i = kl.global_id(0), kl.global_id(1), kl.global_id(2)
+def _scatter(target: kl.InOut, index: kl.In, values: kl.In, add: kl.Const[bool], middle_last: kl.Const[bool]) -> None:
+    o, m, i = _position(middle_last)
     if add:
         kl.atomic_add(target, (o, index[o, m, i], i), values[o, m, i])
     else:
         target[o, index[o, m, i], i] = values[o, m, i]
 
 
+def _for_each_index(kernel: kl.Kernel, source: DispatchTensor, index: DispatchTensor, *rest: Any) -> None:
+    """Neighbouring threads differ on the launch's last axis, which should not have length 1."""
+    outer, count, inner = index.shape
+    kernel.launch(source, index, *rest, inner == 1, threads=(outer, 1, count) if inner == 1 else index.shape)
+
+
 @implements(Primitives.gather, KERNELS)
 def _run_gather(x: DispatchTensor, index: DispatchTensor) -> DispatchTensor:
     out = empty(index.shape, dtype=x.dtype, device=x.device)
-    _gather.launch(x, index, out, threads=index.shape)
+    _for_each_index(_gather, x, index, out)
     return out
 
 
 @implements(Primitives.scatter, KERNELS)
 def _run_scatter(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
-    _scatter.launch(target, index, values, False, threads=index.shape)
+    _for_each_index(_scatter, target, index, values, False)
 
 
 @implements(Primitives.scatter_add, KERNELS)
 def _run_scatter_add(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
-    _scatter.launch(target, index, values, True, threads=index.shape)
+    _for_each_index(_scatter, target, index, values, True)
 
 
 def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:

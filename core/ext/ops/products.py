@@ -59,6 +59,8 @@ class _Products:
             raise DTypeError("matmul is not defined on bool; convert with ext.astype")
         if x1.ndim == x2.ndim == 2 and x1.dtype is x2.dtype and x1.size and x2.size:
             return Primitives.matrix_product(x1, x2)
+        if dtype.is_narrow_float and x1.dtype is not x2.dtype:  # the integers might overflow it
+            return astype(matmul(*(astype(each, dtypes.float32) for each in (x1, x2))), dtype)
         a, b = (astype(each, dtype, copy=False) for each in _as_matrices(x1, x2))
         batch = broadcast_shapes("matmul", [a.shape[:-2], b.shape[:-2]])
         shape = (*batch, *x1.shape[-2:-1], *x2.shape[1:][-1:])

@@ -27,6 +27,7 @@ def with_primitives(op: Op, pointwise: Pointwise, args: Sequence[Any]) -> Any:
     tensors = [arg for arg in args if isinstance(arg, DispatchTensor)]
     device, shape = tensors[0].device, broadcast_shapes(op.name, [tensor.shape for tensor in tensors])
     traced = pointwise.trace(device.properties, arguments.tokens)
+    pointwise.guards = traced.guards
     run, numbers = _Run(op.name, device), iter(arguments.numbers)
     for arg, nodes in zip(args, traced.inputs):
         for part, node in enumerate(nodes):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import ext
 from ext.backend import Backend, DeviceInfo, Engine, Launch, hookimpl
 from ext.compiler import Kernel
+from ext.dispatch.schema import RESULT
 from ext.errors import SpecError, Unsupported
 from ext.reference.ndarray import PROPERTIES, Listing
 
@@ -68,7 +69,7 @@ class MetaBackend(Backend):
 
             result = rule.call(*args, *[device.engine] * rule.wants_engine)
             return (
-                result if result is NotImplemented else op.result.visit(result, make, ("result",), op.name, native=True)
+                result if result is NotImplemented else op.result.visit(result, make, (RESULT,), op.name, native=True)
             )
 
         return by_rule
