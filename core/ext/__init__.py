@@ -32,96 +32,10 @@ from ext.dtypes import (
     uint64,
 )
 from ext.errors import ExtError
-from ext.ops import (
-    abs,
-    add,
-    all,
-    any,
-    arange,
-    argmax,
-    argmin,
-    asarray,
-    astype,
-    atan2,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    broadcast_to,
-    ceil,
-    concat,
-    conj,
-    cos,
-    divide,
-    empty,
-    empty_like,
-    equal,
-    exp,
-    expand_dims,
-    expm1,
-    flip,
-    floor,
-    floor_divide,
-    full,
-    full_like,
-    greater,
-    greater_equal,
-    imag,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    matmul,
-    matrix_transpose,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    moveaxis,
-    multiply,
-    negative,
-    not_equal,
-    ones,
-    ones_like,
-    permute_dims,
-    positive,
-    pow,
-    real,
-    remainder,
-    reshape,
-    result_type,
-    round,
-    sign,
-    sin,
-    sqrt,
-    square,
-    squeeze,
-    stack,
-    subtract,
-    sum,
-    take,
-    take_along_axis,
-    tan,
-    tanh,
-    trunc,
-    where,
-    zeros,
-    zeros_like,
-)
 
 if _typing.TYPE_CHECKING:
-    from ext import nn, quant
+    from ext import nn, quant, testing
+    from ext.ops import *  # noqa: F403
 
 __version__ = "0.1.0"
 
@@ -247,6 +161,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "testing",
     "trunc",
     "uint16",
     "uint32",
@@ -260,8 +175,19 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _typing.Any:
-    # The libraries load on first use, which keeps `import ext` quick.
-    if name not in ("nn", "quant", "testing"):
+def _load(name: str) -> _typing.Any:
+    # The built-in ops and the libraries are declared on first use, which keeps `import ext` quick.
+    if name in ("nn", "quant", "testing"):
+        return _importlib.import_module(f"ext.{name}")
+    if name not in __all__:
         raise AttributeError(f"module 'ext' has no attribute {name!r}")
-    return _importlib.import_module(f"ext.{name}")
+    value = globals()[name] = getattr(_importlib.import_module("ext.ops"), name)
+    return value
+
+
+if not _typing.TYPE_CHECKING:  # a type checker should still report a misspelt name
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

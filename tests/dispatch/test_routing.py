@@ -235,6 +235,7 @@ def test_every_built_in_op_has_a_valid_spec_and_a_docstring():
     assert ext.nn.softmax and ext.quant.quantize
     ours = [op for id, op in list(declare.OPS.items()) if id.startswith("ext.")]
     assert len(ours) > 80 and all(len(op.schemas) == len(op.parameters) for op in ours)
+    assert set(ext.ops.__all__) <= set(ext.__all__)
     assert [name for name in ext.__all__ if not getattr(ext, name).__doc__] == []
 
 

@@ -12,6 +12,7 @@ import ext
 from ext.backend import PRIMITIVES
 from ext.dispatch import declare, table
 from ext.dtypes import DType
+from ext.ops.primitives import Primitives
 
 Check = Callable[..., None]
 
@@ -111,4 +112,5 @@ def cases() -> list[Case]:
 def missing_primitives(device: ext.Device) -> list[str]:
     """The primitives that a backend needs and nothing serves."""
     needed = [id for id in PRIMITIVES if device.engine.compiler is None or not id.endswith(".lanewise")]
-    return [id for id in needed if not table.routes(declare.OPS[id], device.backend, False)]
+    ops = {id: declare.op_of(getattr(Primitives, id.rpartition(".")[2])) for id in needed}
+    return [id for id, op in ops.items() if not table.routes(op, device.backend, False)]
