@@ -30,6 +30,8 @@ def required_device(name):
 def run(*command, env=None, status=0, cwd=None, timeout=600):
     """Run a command with some variables added, and require its exit status."""
     environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+    if env and env.get("PYTHONPATH") and os.environ.get("PYTHONPATH"):
+        environment["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
     done = subprocess.run(
         list(map(str, command)), env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout
     )

@@ -141,3 +141,26 @@ def test_after_a_fork_cpu_works_and_a_started_driver_says_why_it_does_not(tmp_pa
         print(x.item())
     """
     assert python(code, env={"PYTHONPATH": tmp_path}, timeout=120).stdout.split() == ["100000.0", "True", "True", "1.0"]
+
+
+def test_threads_that_all_make_their_first_call_at_once_finish():
+    code = """
+        import sys, threading, ext
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        start = threading.Barrier(4)
+
+        @ext.extension("ndarray")
+        class Ops:
+            def answer() -> int:
+                return 1
+
+        def first_call(job):
+            start.wait()
+            return job()
+
+        jobs = [Ops.answer, lambda: ext.ones(1).item(), lambda: ext.arange(2)[1].item()]
+        jobs.append(lambda: ext.nn.softmax(ext.ones(1)).item())
+        print(sum(ThreadPoolExecutor(4).map(first_call, jobs)))
+    """
+    assert [python(code, timeout=120).stdout for _ in range(3)] == ["4.0\n"] * 3

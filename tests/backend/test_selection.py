@@ -1,6 +1,8 @@
+import sys
 from types import SimpleNamespace
 
 import pytest
+from support import required_device
 
 import ext
 from ext.backend import DeviceInfo, selection
@@ -123,3 +125,14 @@ def test_one_device_is_one_object_under_every_name():
 def test_a_bad_device_is_an_error_and_never_device_0(spec, error, message):
     with pytest.raises(error, match=message):
         ext.device(spec)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it expects Vulkan to be the platform's API")
+def test_the_rule_reaches_the_real_plugins():
+    vulkan, wgpu = required_device("vulkan"), required_device("wgpu")
+    assert ext.device("auto", api="vulkan") is ext.device("auto", compiler="spirv") is vulkan
+    assert ext.device("auto", api="vulkan", compiler="wgsl") is ext.device("webgpu") is wgpu
+    with pytest.raises(BackendMismatch, match="metal API, and this is the vulkan API"):
+        ext.device("auto", compiler="msl")
+    with pytest.raises(BackendUnavailable, match="only on macOS"):
+        ext.device("auto", api="metal")

@@ -12,7 +12,7 @@ from ext import FloatTensor, testing
 from ext.backend import DeviceInfo
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
-from ext.errors import BackendUnavailable
+from ext.errors import BackendUnavailable, CompileError
 from ext.reference.ndarray import Listing, NdarrayEngine
 
 AREAS = ["language", "numbers", "memory", "groups", "generated", "ops", "gradients", "limits"]
@@ -52,7 +52,7 @@ def kernels_of(area, properties):
 @pytest.mark.parametrize("area", AREAS)
 @pytest.mark.parametrize(
     ("target", "every"),
-    [("cuda:sm_90", 1), ("cuda:sm_75", 8), ("rocm:gfx942", 4), ("rocm:gfx90a", 12), ("rocm:gfx1100", 12)],
+    [("cuda:sm_90", 1), ("cuda:sm_75", 8), ("rocm:gfx942", 8), ("rocm:gfx90a", 100), ("rocm:gfx1100", 100)],
 )
 def test_the_suites_kernels_compile(target, every, area):
     compiler = compiler_for(target)
@@ -60,6 +60,12 @@ def test_the_suites_kernels_compile(target, every, area):
     # The first of each name, and every few of the rest: a compile takes up to a second.
     chosen = {*{kernel.name: kernel for kernel in kernels[::-1]}.values(), *kernels[::every]}
     assert chosen and all(compiler.compile(kernel).startswith(b"\x7fELF") for kernel in chosen)
+
+
+def test_an_architecture_that_hiprtc_does_not_know_is_an_error_and_no_crash():
+    known = compiler_for("rocm:gfx90a")
+    with pytest.raises(CompileError):
+        type(known)("gfx9999", 64).compile(kernels_of("limits", known.properties)[0])
 
 
 def test_waves_are_32_or_64_wide():

@@ -82,10 +82,8 @@ def declare(id: str, name: str, function: Callable[..., Any], options: Options, 
     )
     if not id.startswith("ext."):  # the tests check the built-in ops, so that importing them need not
         op.check()
-    with registry.lock:
-        OPS[id] = op
-        for register in _waiting.pop(id, ()):
-            register(op)
+    OPS[id] = op
+    _register_waiting(id)
     return make_caller(op)
 
 
@@ -172,12 +170,18 @@ def op_of(caller: Any) -> Op:
 
 def when_declared(op: Any, register: Callable[[Op], None]) -> None:
     """Run `register` on an op now or, for an id that is not known yet, when it is declared."""
-    with registry.lock:
-        found = OPS.get(op) if isinstance(op, str) else op_of(op)
-        if found is None:
-            _waiting.setdefault(op, []).append(register)
-        else:
-            register(found)
+    if isinstance(op, str):
+        _waiting.setdefault(op, []).append(register)
+        _register_waiting(op)
+    else:
+        register(op_of(op))
+
+
+def _register_waiting(id: str) -> None:
+    # Declaring takes no lock: it runs during imports, which a thread that is loading plugins may be waiting for.
+    if op := OPS.get(id):
+        for register in _waiting.pop(id, ()):
+            register(op)
 
 
 def _put(op: Op, held: dict[Any, Any], key: Any, value: Any, what: str, replace: bool) -> None:

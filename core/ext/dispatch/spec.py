@@ -61,6 +61,7 @@ class Op:
         self.provided: dict[str, Any] = {}
         self.plain: dict[str, Entry] = {}
         self.tracked: dict[str, Entry] = {}
+        self.revision = 0
         self._scope = scope
         if self.signature.return_annotation is inspect.Signature.empty:
             raise SpecError(f"{name}: the return type is missing; annotate it, as in `-> ext.FloatTensor`")
@@ -165,6 +166,7 @@ class Op:
 
     def refresh(self) -> None:
         """Drop the op's table entries, so that its next calls see what has been registered since."""
+        self.revision += 1
         self.plain.clear()
         self.tracked.clear()
 

@@ -31,15 +31,15 @@ def entry(op: Op, backend: str, autodiff: bool) -> Entry:
 
 def resolve(op: Op, backend: str, autodiff: bool) -> Entry:
     """Fill in a missing entry: its routes in order, ending in the error that says why none served."""
-    with registry.lock:
-        found = routes(op, backend, autodiff)
-        made: Entry = partial(_refuse, op, bool(found), autodiff and bool(routes(op, backend, False)))
-        for route in reversed(found):
-            made = route.make(_logged(op, route.label, made, declined=True) if debug.level else made)
-        if debug.level and found:
-            made = _logged(op, found[0].label + " (tracked)" * autodiff, made, declined=False)
-        (op.tracked if autodiff else op.plain)[backend] = made
-        return made
+    revision, found = op.revision, routes(op, backend, autodiff)
+    made: Entry = partial(_refuse, op, bool(found), autodiff and bool(routes(op, backend, False)))
+    for route in reversed(found):
+        made = route.make(_logged(op, route.label, made, declined=True) if debug.level else made)
+    if debug.level and found:
+        made = _logged(op, found[0].label + " (tracked)" * autodiff, made, declined=False)
+    (op.tracked if autodiff else op.plain)[backend] = made
+    # A plugin or another thread may have registered something meanwhile.
+    return made if op.revision == revision else resolve(op, backend, autodiff)
 
 
 def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:

@@ -2,35 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import os
-import sys
 from collections.abc import Mapping
 from typing import ClassVar
 
 import ext
 from ext.compiler import Compiler, Kernel, Lowering, MatrixInstruction, Properties, lower
-from ext.errors import BackendUnavailable
+from ext_backend_rocm import hiprtc
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
-from ext_cupy_engine.rtc import RuntimeCompiler
 
-#: Lanes in a wave, by architecture. hiprtc crashes on a name that it does not know, so targets come only from here.
+#: Lanes in a wave, by architecture.
 WAVES = {"gfx942": 64, "gfx90a": 64, "gfx908": 64, "gfx1100": 32, "gfx1030": 32}
-
-
-@functools.cache
-def hiprtc() -> RuntimeCompiler:
-    """hiprtc, from `ROCM_PATH`, this environment, /opt/rocm or the system's library path."""
-    roots = filter(None, (os.environ.get("ROCM_PATH"), sys.prefix, "/opt/rocm"))
-    folders = [*(os.path.join(root, "lib") for root in roots), ""]
-    for path in (os.path.join(folder, name) for folder in folders for name in ("libhiprtc.so.7", "libhiprtc.so.6")):
-        try:
-            return RuntimeCompiler(ctypes.CDLL(path), "hiprtc", "Code")
-        except OSError as error:
-            if os.path.exists(path):
-                raise BackendUnavailable(f"hiprtc cannot be loaded: {error}") from error
-    raise BackendUnavailable("hiprtc was not found; install ROCm, and set ROCM_PATH if it is not in /opt/rocm")
 
 
 class _Printer(GpuPrinter):
@@ -88,7 +69,7 @@ class HipCompiler(Compiler):
         return printer.program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:
-        return hiprtc().compile(self.source(kernel), self._options, kernel.name)
+        return hiprtc.build(self.source(kernel), self._options, kernel.name)
 
     def version(self) -> str:
-        return f"hiprtc {hiprtc().version} {self._options}"
+        return f"hiprtc {hiprtc.version()} {self._options}"
