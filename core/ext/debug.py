@@ -3,7 +3,7 @@
 import os
 import sys
 
-DISPATCHES, TIMINGS, SOURCE, IR = 1, 2, 3, 4
+TIMINGS, SOURCE, IR = 2, 3, 4
 
 
 def _read_level() -> int:
