@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 import pytest
+from support import run
 
 import ext
 from ext import lang as kl
@@ -31,10 +31,7 @@ assert ext.nn.softmax(x + x).numpy().tolist() == [[0.5, 0.5]]
 
 
 def python(script: str, **environment: object) -> subprocess.CompletedProcess[str]:
-    variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
-    done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
+    return run(sys.executable, "-c", script, env=environment)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 import pytest
+from support import run
 
 import ext
 from ext import lang as kl
@@ -49,10 +49,7 @@ def specialised(compiler: Any, kernel: Any, *args: Any) -> Any:
 
 
 def python(code: str, **variables: str) -> str:
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
+    done = run(sys.executable, "-c", code, env=variables)
     return done.stdout + done.stderr
 
 

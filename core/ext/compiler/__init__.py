@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ext.compiler.base import ENTRY_POINT, Compiler
 from ext.compiler.ir import Kernel, Node, walk
-from ext.compiler.properties import MatrixInstruction, Properties
+from ext.compiler.properties import MatrixInstruction, Properties, dtypes_with
 
 if TYPE_CHECKING:
     from ext.compiler.passes import Lowering, lower
@@ -23,6 +23,7 @@ __all__ = [
     "Node",
     "Properties",
     "c_maths",
+    "dtypes_with",
     "lower",
     "walk",
 ]

@@ -53,3 +53,11 @@ class Properties:
     max_buffer_bytes: int = 1 << 62
     atomics_64: bool = True
     matrix: tuple[MatrixInstruction, ...] = ()
+
+
+def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:
+    """The dtypes of a device with or without these. Lowering takes a float64 apart as a 64-bit integer."""
+    lacking = set() if int64 else {_dtypes.int64, _dtypes.uint64}
+    if not (int64 and float64):
+        lacking |= {_dtypes.float64, _dtypes.complex128}
+    return frozenset(_dtypes.ALL) - lacking

@@ -38,6 +38,12 @@ def inline(function: Func | Closure, args: Sequence[Any], kwargs: Mapping[str, A
     return _Frame(function, bound).run()
 
 
+def inline_in_order(function: Func, args: Sequence[Any]) -> Any:
+    """`inline`, given one value for each parameter, the keyword-only ones too."""
+    named = {p.name: arg for p, arg in zip(function.signature.parameters.values(), args) if p.kind is p.KEYWORD_ONLY}
+    return inline(function, args[: len(args) - len(named)], named)
+
+
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call any kernel value."""
     function = getattr(function, "__ext_func__", function) if inspect.isfunction(function) else function

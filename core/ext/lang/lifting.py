@@ -57,8 +57,8 @@ def lift(
     own = list(body.signature.parameters.values()) if isinstance(body, Func) else []
     given = own or [inspect.Parameter(role.name, inspect.Parameter.POSITIONAL_ONLY) for role in roles]
     scalar = body
-    if any(parameter.kind is parameter.KEYWORD_ONLY for parameter in own):
-        scalar = Builtin(lambda *args: _call_with_keywords(body, own, args))
+    if isinstance(body, Func) and any(parameter.kind is parameter.KEYWORD_ONLY for parameter in own):
+        scalar = Builtin(lambda *args: frontend.inline_in_order(body, args))
     pointwise = Pointwise(name, scalar, roles)
 
     @functools.wraps(body.function)
@@ -82,11 +82,6 @@ def lift(
     op.provided["pointwise"] = pointwise
     op.provided["backward"] = _derived_rule(id, pointwise, op.parameters)
     return caller
-
-
-def _call_with_keywords(body: Any, parameters: Sequence[inspect.Parameter], args: Sequence[Any]) -> Any:
-    named = {p.name: arg for p, arg in zip(parameters, args) if p.kind is p.KEYWORD_ONLY}
-    return frontend.call(body, args[: len(args) - len(named)], named)
 
 
 def _derived_rule(id: str, pointwise: Pointwise, names: Sequence[str]) -> Rule:
@@ -132,7 +127,7 @@ def _pull_back(function: Any, args: Sequence[Any], weights: Sequence[Any], wante
     with build.into([]) as block:
         result = frontend.call(function, inputs, {})
     pairs = [
-        (part.node if isinstance(part, Weak) else part, weight)
+        (values.bare(part), weight)
         for each, whole in zip(result if type(result) is tuple else (result,), weights)
         for part, weight in zip(_parts(each), _parts(whole))
         if isinstance(part, Node | Weak) and values.dtype_of(part).is_float

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import hashlib
 import inspect
 import linecache
@@ -107,13 +108,18 @@ def _register(filename: str, text: str) -> None:
 
 def _compiles_to(text: str, code: types.CodeType) -> bool:
     """Whether `text` holds this very function."""
+    return code in _code_in(text)
+
+
+@functools.lru_cache(maxsize=4)  # every kernel of a file asks about the same text
+def _code_in(text: str) -> list[types.CodeType]:
     try:
-        pending = [compile(text, "<string>", "exec", dont_inherit=True)]
+        found = [compile(text, "<string>", "exec", dont_inherit=True)]
     except (SyntaxError, ValueError):
-        return False
-    for found in pending:
-        pending += [inner for inner in found.co_consts if isinstance(inner, types.CodeType)]
-    return code in pending
+        return []
+    for code in found:
+        found += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    return found
 
 
 def _find_lambda(code: types.CodeType, module: ast.Module) -> ast.Lambda:

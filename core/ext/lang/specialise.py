@@ -83,10 +83,7 @@ def _specialise(
     context = Context(properties, index, real, request.rank, request.group, extents, request.checked)
     declarations = Declarations(request.classes)
     with compiling(context) as block:
-        given = {role.name: declarations.next(role) for role in roles}
-        keywords = {p.name for p in function.signature.parameters.values() if p.kind is p.KEYWORD_ONLY}
-        args = [value for key, value in given.items() if key not in keywords]
-        if frontend.inline(function, args, {key: given[key] for key in keywords}) is not None:
+        if frontend.inline_in_order(function, [declarations.next(role) for role in roles]) is not None:
             where = ((function.function.__code__.co_filename, function.tree.lineno),)
             raise CompileError(f"{name} returns a value; a kernel writes its results to kl.Out parameters", where)
         body = flow.structured(block)

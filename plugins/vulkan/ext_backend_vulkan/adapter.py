@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from ext import dtypes
-from ext.compiler import MatrixInstruction, Properties
+from ext.compiler import MatrixInstruction, Properties, dtypes_with
 from ext_backend_vulkan.driver import (
     API_VERSION,
     NULL,
@@ -20,7 +20,7 @@ from ext_backend_vulkan.driver import (
     listed,
     vk,
 )
-from ext_backend_vulkan.features import Features, dtypes_with
+from ext_backend_vulkan.features import Features
 
 _PUSH = "VK_KHR_push_descriptor"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"

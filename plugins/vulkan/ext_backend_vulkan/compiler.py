@@ -29,7 +29,7 @@ class SpirvCompiler(Compiler):
         return self._module(kernel).binary()
 
     def version(self) -> str:
-        return repr((self.features, sorted(dtype.name for dtype in self.properties.dtypes)))
+        return repr(self.features)
 
     def transfer(self, kernel: Kernel) -> Literal["immediate", "uniform"]:
         return "immediate" if kernel.parameters.size <= self.features.max_push_bytes else "uniform"

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from ext import dtypes
-from ext.compiler import Properties
-from ext.dtypes import DType
+from ext.compiler import Properties, dtypes_with
 
 
 @attrs.frozen(kw_only=True)
@@ -29,14 +27,6 @@ class Features:
     accurate_exp2: bool = False
     max_push_bytes: int = 128
     max_uniform_bytes: int = 16384
-
-
-def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:
-    """The dtypes of a device with or without these. Lowering handles a float64's bits as an int64."""
-    lacking = set() if int64 else {dtypes.int64, dtypes.uint64}
-    if not (int64 and float64):
-        lacking |= {dtypes.float64, dtypes.complex128}
-    return frozenset(dtypes.ALL) - lacking
 
 
 TARGETS = {

@@ -7,10 +7,10 @@ from typing import Literal
 import attrs
 
 from ext import dtypes
-from ext.compiler import Compiler, Kernel, Properties, walk
+from ext.compiler import Compiler, Kernel, Properties, dtypes_with, walk
 from ext.compiler.ir import Block
 from ext.errors import ResourceLimit
-from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, Dialect, block_bytes, dtypes_with
+from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, Dialect, block_bytes
 
 # Shader compilers take minutes over more, and end the process if their stack runs out. naga nests 127 braces deep.
 MAX_INSTRUCTIONS = 100_000

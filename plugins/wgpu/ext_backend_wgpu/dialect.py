@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from ext import dtypes
 from ext.compiler import Kernel
-from ext.dtypes import DType
 
 #: Follows a kernel's parameters, and keeps their size a multiple of 8. A shader compiler cannot know its value.
 ZEROS = bytes(8)
@@ -43,11 +41,3 @@ class Dialect:
 def block_bytes(kernel: Kernel) -> int:
     """The size of the parameter block as the shader declares it."""
     return kernel.parameters.size + len(ZEROS)
-
-
-def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:
-    """The dtypes of an adapter with these features. Lowering takes a float64 apart as a 64-bit integer."""
-    lacking = set() if int64 else {dtypes.int64, dtypes.uint64}
-    if not (int64 and float64):
-        lacking |= {dtypes.float64, dtypes.complex128}
-    return frozenset(dtypes.ALL) - lacking

@@ -7,12 +7,12 @@ import os
 import re
 
 from ext.cache import DiskCache
-from ext.compiler import Properties
+from ext.compiler import Properties, dtypes_with
 from ext.errors import BackendUnavailable, ExtError
 from ext_backend_wgpu import trials
 from ext_backend_wgpu.adapters import Adapter, adapters
 from ext_backend_wgpu.compiler import WgslCompiler
-from ext_backend_wgpu.dialect import Dialect, dtypes_with
+from ext_backend_wgpu.dialect import Dialect
 from ext_backend_wgpu.engine import WgpuEngine
 from ext_backend_wgpu.gpu import Gpu
 from ext_backend_wgpu.queue import Queue
