@@ -34,7 +34,7 @@ from ext.dtypes import (
 from ext.errors import ExtError
 
 if _typing.TYPE_CHECKING:
-    from ext import nn, quant, testing
+    from ext import nn, quant, testing, tiles
     from ext.ops import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -162,6 +162,7 @@ __all__ = [
     "tan",
     "tanh",
     "testing",
+    "tiles",
     "trunc",
     "uint16",
     "uint32",
@@ -177,7 +178,7 @@ __all__ = [
 
 def _load(name: str) -> _typing.Any:
     # The built-in ops and the libraries are declared on first use, which keeps `import ext` quick.
-    if name in ("nn", "quant", "testing"):
+    if name in ("nn", "quant", "testing", "tiles"):
         return _importlib.import_module(f"ext.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ext' has no attribute {name!r}")

@@ -13,6 +13,7 @@ __all__ = [
     "DeviceError",
     "DeviceMismatch",
     "ExtError",
+    "FileError",
     "InvalidArgument",
     "KindMismatch",
     "NoGradient",
@@ -47,6 +48,10 @@ class DTypeError(ExtError, TypeError):
 
 class InvalidArgument(ExtError, ValueError):
     """An argument has the right type and a value that cannot be used."""
+
+
+class FileError(ExtError, OSError, ValueError):
+    """A file cannot be read or written, or is not what it should be."""
 
 
 class ShapeError(InvalidArgument):

@@ -1,6 +1,7 @@
 """The kernel-argument protocol: host binding, compile key, kernel-side view.
 
-Anything that a `kl.In` parameter takes besides a plain tensor answers `__kernel_binding__()` with a `Binding`.
+Anything that a kernel's tensor parameter takes besides a plain tensor answers `__kernel_binding__(written)` with a
+`Binding`, or raises if it cannot be written.
 """
 
 from __future__ import annotations
@@ -18,24 +19,34 @@ class View(ABC):
 
     #: What the kernel sees as `x.dtype`.
     dtype: DType
-    #: One node of the kernel's index dtype for each axis.
-    shape: tuple[Node, ...]
+    #: One node of the kernel's index dtype for each axis; None for an axis with no end.
+    shape: tuple[Any, ...]
 
     @abstractmethod
-    def load(self, index: Sequence[Node], width: int, default: Any) -> Any:
+    def load(self, index: Sequence[Node], width: int, default: Any, dtype: DType | None = None) -> Any:
         """The value at `index`, or `width` of them along the last axis. Outside: `default`, or 0 if it is None."""
+
+    @abstractmethod
+    def store(self, index: Sequence[Node], value: Any, intended: bool) -> None:
+        """Write a value, or a vector along the last axis. `intended`: writing outside is no mistake."""
+
+    @abstractmethod
+    def atomic(self, kind: str, index: Sequence[Node], *operands: Any) -> Node:
+        """Update one element in one step, and return what it held."""
 
 
 class Key(Protocol):
     """The structure of an argument. It is hashable and holds no sizes; equal keys share compiled code."""
 
-    def view(self, parts: Sequence[Any]) -> View:
-        """The argument's view, given a view for each tensor and a node for each number among its parts."""
+    def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> Any:
+        """What the kernel sees, given a view for each of the binding's parts and a node for each of its numbers."""
         ...
 
 
 class Binding(NamedTuple):
-    """An argument on the host: its key, and its parts, which are tensors, numbers or other bound arguments."""
+    """An argument on the host. Its parts are tensors or other bound arguments, of which only the first is written."""
 
     key: Key
     parts: tuple[Any, ...]
+    #: Integers, which arrive in the kernel's index dtype.
+    numbers: tuple[int, ...] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from ext import dtypes
@@ -24,6 +24,7 @@ __all__ = [
     "lane",
     "loop",
     "pack",
+    "pick",
     "reduce",
     "splat",
     "unsigned",
@@ -80,7 +81,23 @@ def lane(value: Node, position: int) -> Node:
         return Node("const", value.dtype, attr=value.attr)
     if value.op in ("pack", "splat"):
         return value.args[position if value.op == "pack" else 0]
+    if value.op == "pick":
+        return lane(value.args[0], value.attr[position])
     return emit("extract", value, dtype=value.dtype, attr=position)
+
+
+def pick(value: Node, positions: Iterable[int]) -> Node:
+    """A vector of some of a vector's lanes, in any order. A scalar is its own every lane."""
+    chosen = tuple(positions)
+    if chosen == tuple(range(value.width)):
+        return value
+    if value.width == 1 or value.op in ("const", "splat") or len(set(chosen)) == 1:
+        return splat(lane(value, chosen[0]), len(chosen))
+    if value.op == "pack":
+        return pack([value.args[position] for position in chosen])
+    if value.op == "pick":
+        return pick(value.args[0], (value.attr[position] for position in chosen))
+    return emit("pick", value, dtype=value.dtype, width=len(chosen), attr=chosen)
 
 
 def reduce(op: str, value: Node) -> Node:

@@ -170,7 +170,7 @@ class Kernel:
     @cached_property
     def arrays(self) -> tuple[Node, ...]:
         """The shared and local memories in use."""
-        used = (arg.args[0] if arg.op == "view" else arg for node in walk(self.body) for arg in node.args[:1])
+        used = (arg.args[0] if arg.op == "view" else arg for node in walk(self.body) for arg in node.args)
         return tuple(dict.fromkeys(memory for memory in used if memory.op in ("shared", "local")))
 
     def array_bytes(self, space: str) -> int:

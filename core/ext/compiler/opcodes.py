@@ -33,7 +33,18 @@ Control flow and cooperation:
     shuffle(value, lane)        the value of another lane in the subgroup; 0 where there is no such lane
     subgroup_reduce(value)      attr: "add", "min" or "max"
 
-Vectors: splat(x), pack(*lanes), extract(v) (attr: the lane), reduce(v) (attr: one of REDUCTIONS).
+Vectors:
+
+    splat(x), pack(*lanes), extract(v) (attr: the lane), reduce(v) (attr: one of REDUCTIONS)
+    pick(v)                     attr: for each lane of the result, the lane of v that it takes
+    lookup(table, index)        for each uint32 lane of index, that lane of the float32 table, modulo its width
+
+Matrix units. A whole subgroup runs these with equal operands. Their views are of shared memory, with three axes of
+constant size: a block, its rows and its columns. A block that is not there stands for the last:
+
+    matrix                      attr: (rows, columns). An opaque float32 accumulator, zero each time this runs
+    matrix_add(matrix, a, i, b, j)      adds the product of block i of a and block j of b
+    matrix_store(matrix, view, i)       fills block i with the accumulator's rows from attr on
 
 `ext.compiler.passes` describes the smaller set that is left after lowering.
 """
@@ -74,9 +85,11 @@ LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "t
 
 ATOMICS = frozenset({"add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"})
 REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
-SUBGROUP = frozenset({"shuffle", "subgroup_reduce"})
+SUBGROUP = frozenset({"shuffle", "subgroup_reduce", "matrix_add", "matrix_store"})
 
 # The result depends on the operands alone, so equal instructions may be merged.
-PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "inside"}
+PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
 # Must run even when nothing uses the result.
-EFFECTS = frozenset({"store", "write", "write_words", "atomic", "barrier", "break", "loop"})
+EFFECTS = frozenset(
+    {"store", "write", "write_words", "atomic", "barrier", "break", "loop", "matrix_add", "matrix_store"}
+)

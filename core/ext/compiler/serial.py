@@ -64,6 +64,7 @@ def loads(text: str, name: str = "kernel") -> Kernel:
         for op, dtype_name, width, args, attr, blocks in data["nodes"]:
             dtype = dtypes.void if dtype_name == "void" else dtypes.BY_NAME[dtype_name]
             value = float.fromhex(attr) if op == "const" and dtype.is_float else attr
+            value = tuple(value) if isinstance(value, list) else value
             inner = tuple([nodes[n] for n in block] for block in blocks)
             nodes[len(nodes)] = Node(op, dtype, width, tuple(nodes[n] for n in args), value, inner)
         buffers, scalars, extents, body = (

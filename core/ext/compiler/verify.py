@@ -64,6 +64,8 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
             return False
         result = dtypes.bool if op in opcodes.COMPARISONS else args[0].dtype
         return _same(*args) and _is(node, result, args[0].width)
+    if op.startswith("matrix"):
+        return _matrix_access(node, kernel)
     if args and args[0].op == "view":
         return _view_access(node, kernel)
     if args and args[0].op in opcodes.MEMORIES and op != "view":
@@ -98,6 +100,12 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
         case "extract" | "reduce", (vector,):
             choices = range(vector.width) if op == "extract" else opcodes.REDUCTIONS
             return _is(node, vector.dtype) and node.attr in choices
+        case "pick", (vector,):
+            lanes = node.attr if type(node.attr) is tuple else ()
+            within = all(type(lane) is int and 0 <= lane < vector.width for lane in lanes)
+            return node.dtype is vector.dtype and len(lanes) == node.width and within
+        case "lookup", (table, index):
+            return node.dtype is table.dtype is dtypes.float32 and _is(index, dtypes.uint32, node.width)
         case "get", (variable,):
             return variable.op == "var" and _same(node, variable)
         case "set", (variable, value):
@@ -132,3 +140,25 @@ def _flat_access(node: Node, kernel: Kernel) -> bool:
     counts = {"read": 3, "read_words": 3, "write": 4, "write_words": 4}
     count = 4 + (node.attr == "compare_exchange") if node.op == "atomic" else counts.get(node.op)
     return len(node.args) == count and _is(node.args[1], kernel.index) and node.args[2].dtype is dtypes.bool
+
+
+def _matrix_access(node: Node, kernel: Kernel) -> bool:
+    if node.op == "matrix":
+        sizes = type(node.attr) is tuple and all(type(n) is int and 0 <= n <= 1024 for n in node.attr)
+        return _is(node, dtypes.float32) and not node.args and sizes and len(node.attr) in (2, 3) and all(node.attr[:2])
+    if len(node.args) != {"matrix_add": 5, "matrix_store": 3}.get(node.op) or node.args[0].op != "matrix":
+        return False
+    (rows, columns, *lowered), places = node.args[0].attr, node.args[1::2]
+    if not all(_is(index, kernel.index) for index in node.args[2::2]):
+        return False
+    if lowered:
+        return all(memory.op == "shared" for memory in places)
+    if not all(view.op == "view" and view.args[0].op == "shared" and len(view.args) == 8 for view in places):
+        return False
+    if not all(arg.op == "const" for view in places for arg in view.args[1:]):
+        return False
+    first, last = ([extent.attr for extent in view.args[3:5]] for view in (places[0], places[-1]))
+    if node.op == "matrix_store":
+        fits = type(node.attr) is int and 0 <= node.attr <= rows - first[0]
+        return places[0].dtype is dtypes.float32 and first[1] == columns and fits
+    return _same(*places) and places[0].dtype.is_float and (first[0], first[1], last[1]) == (rows, last[0], columns)

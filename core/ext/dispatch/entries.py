@@ -94,7 +94,7 @@ def compacted(op: Op, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[tupl
 
 def parts(tensor: DispatchTensor) -> tuple[DispatchTensor, ...]:
     """The dense tensors that hold a tensor's data."""
-    return (tensor.values, tensor.scales) if tensor.kind == "quantized" else (tensor,)
+    return tuple(tensor.parts.values()) if tensor.kind == "quantized" else (tensor,)
 
 
 def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:

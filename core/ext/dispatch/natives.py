@@ -19,8 +19,8 @@ from ext.errors import KindMismatch, Unsupported
 def unwrap(tensor: DispatchTensor, writable: bool = False) -> Any:
     """A tensor as its backend's array. The read-only form is kept with the tensor."""
     if isinstance(tensor, PackedTensor):
-        values, scales = unwrap(tensor.values, writable), unwrap(tensor.scales, writable)
-        return PackedArrays(tensor.scheme, values, scales, tensor.shape, tensor.dtype)
+        parts = {name: unwrap(part, writable) for name, part in tensor.parts.items()}
+        return PackedArrays(tensor.scheme, parts, tensor.shape, tensor.dtype)
     if writable:
         return tensor.device.engine.to_native(tensor._storage.buffer, tensor._layout, True)
     if tensor._native is None:
@@ -44,8 +44,8 @@ def _finish(op: Op, device: Device, args: tuple[Any, ...], result: Any) -> Any:
 
     def wrap(array: Any, schema: Schema, path: trees.Path) -> DispatchTensor:
         if isinstance(array, PackedArrays):
-            values, scales = dense(array.values, path), dense(array.scales, path)
-            return PackedTensor(array.scheme, values, scales, array.shape, array.dtype)
+            parts = {name: dense(part, path) for name, part in array.parts.items()}
+            return PackedTensor(array.scheme, parts, array.shape, array.dtype)
         return array if isinstance(array, DispatchTensor) else dense(array, path)
 
     return entries.checked(op, device, args, op.result.visit(result, wrap, (RESULT,), op.name, native=True))

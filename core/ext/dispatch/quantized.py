@@ -1,66 +1,97 @@
-"""The quantized kind of tensor: a scheme, and the dense tensors that hold its packed values and scales."""
+"""The quantized kind of tensor: a scheme, and the dense tensors that hold its packed values, scales and the rest."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
 from ext.backend.layout import Layout
-from ext.compiler.arguments import Binding, Key
-from ext.dispatch.tensor import DispatchTensor
+from ext.compiler.arguments import Binding
+from ext.dispatch.tensor import DispatchTensor, Like
 from ext.dtypes import DType
-from ext.errors import KindMismatch
+from ext.errors import KindMismatch, ShapeError
 
 
-class Scheme(Key, Protocol):
-    """How values are packed. It is also the compile key of a kernel argument: (values, scales, *shape)."""
+class Scheme(Protocol):
+    """How values are packed. `ext.quant` has the schemes."""
 
     @property
     def name(self) -> str:
         """Such as "int4"."""
 
+    @property
+    def block(self) -> int | str:
+        """How many values share a scale, or "channel" for a row and "tensor" for all."""
+
+    @property
+    def shared(self) -> frozenset[str]:
+        """The parts that belong to the whole tensor. The others have all its axes but the last."""
+
+    def parts(self, shape: tuple[int, ...]) -> Mapping[str, Like]:
+        """What a tensor of this shape is made of."""
+
+    def bind(self, parts: Mapping[str, DispatchTensor], shape: tuple[int, ...]) -> Binding:
+        """The tensor as a kernel's argument."""
+
 
 class PackedTensor(DispatchTensor):
     """A `DispatchTensor` of kind "quantized". Its layout has the shape and dtype that it stands for."""
 
-    __slots__ = ("scheme", "values", "scales")
+    __slots__ = ("scheme", "parts", "values", "scales", "_binding")
 
     def __init__(
-        self,
-        scheme: Scheme,
-        values: DispatchTensor,
-        scales: DispatchTensor,
-        shape: tuple[int, ...],
-        dtype: DType,
+        self, scheme: Scheme, parts: Mapping[str, DispatchTensor], shape: tuple[int, ...], dtype: DType
     ) -> None:
-        super().__init__(values.device, values._storage, Layout.of(shape, dtype))
-        self.scheme = scheme
-        self.values = values
-        self.scales = scales
+        wanted, given = scheme.parts(shape), {name: Like(part.shape, part.dtype) for name, part in parts.items()}
+        if given != wanted or not dtype.is_float:
+            raise ShapeError(f"a {dtype} tensor of shape {shape} in {scheme} is made of {wanted}, not of {given}")
+        self.scheme, self.parts = scheme, {name: parts[name] for name in wanted}
+        self.values, self.scales = parts["values"], parts["scales"]
+        self._binding: Binding | None = None
+        super().__init__(self.values.device, self.values._storage, Layout.of(shape, dtype))
 
     @property
     def kind(self) -> str:
         return "quantized"
 
+    def rows(self, select: Callable[[DispatchTensor], DispatchTensor]) -> PackedTensor:
+        """The tensor whose parts are what `select`, which leaves their last axis alone, makes of these."""
+        parts = {name: part if name in self.scheme.shared else select(part) for name, part in self.parts.items()}
+        return PackedTensor(self.scheme, parts, (*parts["values"].shape[:-1], self.shape[-1]), self.dtype)
+
     def numpy(self) -> NDArray[Any]:
         raise KindMismatch(f"this {self.scheme.name} tensor is packed; call ext.quant.dequantize on it first")
 
     def _version(self) -> int:
-        return self.values._version() + self.scales._version()
+        return sum(part._version() for part in self.parts.values())
 
-    def __kernel_binding__(self) -> Binding:
-        return Binding(self.scheme, (self.values, self.scales, *self.shape))
+    def __kernel_binding__(self, written: bool) -> Binding:
+        if written:
+            raise KindMismatch(f"a kernel cannot write a tensor in {self.scheme}; write its .values and .scales")
+        if self._binding is None:
+            self._binding = self.scheme.bind(self.parts, self.shape)
+        return self._binding
 
     def __repr__(self) -> str:
         return f"tensor({self.scheme}, shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
 
 
 class PackedArrays(NamedTuple):
-    """A quantized tensor as a native implementation sees it: `values` and `scales` are the backend's arrays."""
+    """A quantized tensor as a native implementation sees it: its parts are the backend's arrays."""
 
     scheme: Scheme
-    values: Any
-    scales: Any
+    parts: Mapping[str, Any]
     shape: tuple[int, ...]
     dtype: DType
+
+    @property
+    def values(self) -> Any:
+        """The packed words."""
+        return self.parts["values"]
+
+    @property
+    def scales(self) -> Any:
+        """The finest scales."""
+        return self.parts["scales"]

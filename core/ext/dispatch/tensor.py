@@ -122,6 +122,7 @@ class DispatchTensor:
         scheme: Scheme
         values: DispatchTensor
         scales: DispatchTensor
+        parts: dict[str, DispatchTensor]
 
     @property
     def tracked(self) -> bool:

@@ -53,17 +53,21 @@ def local(shape: Any, dtype: DType) -> Any:
 
 
 @Builtin
-def load(array: Any, index: Any, default: Any = 0, *, width: int = 1) -> Any:
-    """The element at `index`, or a vector of `width` along the last axis, with `default` wherever that is outside."""
+def load(array: Any, index: Any, default: Any = 0, *, width: int = 1, dtype: DType | None = None) -> Any:
+    """The element at `index`, or a vector of `width` along the last axis, with `default` wherever that is outside.
+
+    Given a `dtype`, plain elements are cast to it, and packed ones decoded to it.
+    """
     if not isinstance(array, View):
         raise error(f"kl.load needs an array, got {values.describe(array)}")
     if check_width(width) > 1 and not array.shape:
         raise error("a vector cannot be read from an array with no axes")
-    return array.load(index_of(array, index), check_width(width), 0 if default is None else default)
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    return array.load(index_of(array, index), check_width(width), 0 if default is None else default, wanted)
 
 
-def _writable(name: str, array: Any) -> Array:
-    if not isinstance(array, Array):
+def _writable(name: str, array: Any) -> View:
+    if not isinstance(array, View):
         raise error(f"kl.{name} needs an array that can be written, got {values.describe(array)}")
     return array
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import attrs
 
 from ext.compiler import Node, Properties
+from ext.compiler.alignment import Multiples
 from ext.compiler.build import into
 from ext.compiler.ir import Block, cursor
 from ext.dtypes import DType
@@ -33,6 +34,8 @@ class Context:
     checked: bool = True
     guards: Guards = attrs.Factory(Guards)
     steps: int = 0
+    #: Tells which power of two divides an integer.
+    multiple: Multiples = attrs.Factory(Multiples)
     #: The float behind each `int(x)`. Python's int has no width, so one that is converted again starts from there.
     truncated: dict[Node, Node] = attrs.Factory(dict)
     #: Whether a float was cast to float32 by name.

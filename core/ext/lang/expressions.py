@@ -18,7 +18,7 @@ from ext.lang.context import MAX_STEPS, MAX_UNROLL, current, error
 from ext.lang.functions import Builtin, Closure, Func, Method
 from ext.lang.guards import MISSING
 from ext.lang.operators import operate
-from ext.lang.values import Complex, Weak
+from ext.lang.values import Aggregate, Complex, Handle, Weak
 
 BINARY = {
     ast.Add: "add",
@@ -52,10 +52,12 @@ def unsupported(node: ast.AST) -> Exception:
 
 
 class Range:
-    """`range` on kernel values: the subject of a run-time loop, unless it is unrolled."""
+    """`range` on kernel values: the subject of a run-time loop, unless it is unrolled. It yields `item` of each."""
 
-    def __init__(self, start: Any, stop: Any, step: Any, backward: bool = False) -> None:
-        self.start, self.stop, self.step, self.backward = start, stop, step, backward
+    def __init__(
+        self, start: Any, stop: Any, step: Any, backward: bool = False, item: Callable[[Any], Any] = lambda n: n
+    ) -> None:
+        self.start, self.stop, self.step, self.backward, self.item = start, stop, step, backward, item
 
 
 def items_of(value: Any) -> Sequence[Any]:
@@ -64,10 +66,10 @@ def items_of(value: Any) -> Sequence[Any]:
         bounds = [
             values.static_int(bound, "an unrolled range's bound") for bound in (value.start, value.stop, value.step)
         ]
-        value = range(*bounds)[:: -1 if value.backward else 1]
+        return tuple(map(value.item, items_of(range(*bounds)[:: -1 if value.backward else 1])))
     if isinstance(value, Node | Weak) and values.common([value]).width > 1:
         return [operators.lane(value, k) for k in range(values.common([value]).width)]
-    if not isinstance(value, tuple | range | dict) or isinstance(value, Complex):
+    if not isinstance(value, tuple | range | dict) or isinstance(value, Complex | Aggregate):
         raise error(f"cannot iterate over {values.describe(value)}; loop over range(...) and index it")
     if isinstance(value, range) and value[MAX_UNROLL:]:
         raise error(f"this would unroll more than {MAX_UNROLL} times; use a plain range")
@@ -236,6 +238,11 @@ class Expressions:
         member = getattr(type(owner), node.attr, None)
         if isinstance(member, Func):
             return Method(member, owner)
+        if isinstance(owner, Handle | Aggregate):
+            value = MISSING if node.attr.startswith("_") else getattr(owner, node.attr, MISSING)
+            if value is MISSING:
+                raise error(f"{values.describe(owner)} has no attribute {node.attr!r}")
+            return Builtin(value) if inspect.ismethod(value) else value
         if isinstance(member, property) and isinstance(owner, tuple) and not values.is_static(owner):
             return self.call(member.fget if isinstance(member.fget, Func) else Func(member.fget), [owner], {})
         if isinstance(owner, Node | Weak | Complex | View) or (values.is_literal(owner) and node.attr == "dtype"):
@@ -288,7 +295,7 @@ def subscript(owner: Any, key: Any) -> Any:
         return owner.load(views.index_of(owner, key), 1, None)
     if isinstance(owner, Node | Weak) and values.common([owner]).width > 1:
         return operators.lane(owner, key)
-    if isinstance(owner, tuple | range | dict | str) and not isinstance(owner, Complex):
+    if isinstance(owner, tuple | range | dict | str) and not isinstance(owner, Complex | Aggregate):
         if isinstance(owner, values.Table) and type(key) is tuple:
             return reduce(subscript, key, owner)
         if isinstance(key, Node | Weak) and isinstance(owner, tuple):
@@ -316,7 +323,7 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
 
 def extents(view: View) -> tuple[Any, ...]:
     """A view's shape, with Python ints where it is known at compile time."""
-    return tuple(extent.attr if extent.op == "const" else Weak(extent) for extent in view.shape)
+    return tuple(extent and (extent.attr if extent.op == "const" else Weak(extent)) for extent in view.shape)
 
 
 def _runtime_attribute(owner: Any, name: str) -> Any:

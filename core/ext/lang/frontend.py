@@ -224,7 +224,9 @@ class _Frame(Expressions):
             all(values.common([bound, 0]).weak for bound in (subject.start, subject.step))
             and form.dtype.category == "int"
         )
-        return self._loop(node, prepare, lambda: self.bind(node.target, Weak(turn[0]) if weak else turn[0]))
+        return self._loop(
+            node, prepare, lambda: self.bind(node.target, subject.item(Weak(turn[0]) if weak else turn[0]))
+        )
 
     def _turn(self, node: ast.For | ast.While, end: Scope, assigned: Mapping[str, None]) -> bool:
         """Compile a loop's body once. False if it never goes on to another turn."""
@@ -303,7 +305,6 @@ def _trip_count(start: Node, stop: Node, step: Node) -> Node:
 
 
 def _store(owner: Any, key: Any, value: Any) -> None:
-    if not isinstance(owner, views.Array):
-        hint = "it is read-only" if isinstance(owner, View) else "use kl.local for an array that can change"
-        raise error(f"cannot assign to an item of {values.describe(owner)}; {hint}")
+    if not isinstance(owner, View):
+        raise error(f"cannot assign to an item of {values.describe(owner)}; use kl.local for an array that can change")
     owner.store(views.index_of(owner, key), value, intended=False)

@@ -17,12 +17,9 @@ from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
 from ext.lang.functions import Func
 from ext.lang.guards import Guards
-from ext.lang.parameters import ANY_INPUT, Arguments, Group, Role
+from ext.lang.parameters import NARROW_LIMIT, Arguments, Group, Role
 from ext.lang.programs import program_for
 from ext.lang.specialise import Request, classify, specialise
-
-# Up to here 32-bit indices have room for a last, partly idle group or vector.
-_NARROW_LIMIT = (1 << 31) - (1 << 24)
 
 
 class Grid(NamedTuple):
@@ -117,10 +114,12 @@ def request_for(
             largest = max(largest, token.size, token.end * (1 + token.dtype.is_complex), *token.shape)
             token, own = classify(token, next(buffers))
             sizes += own
+        elif isinstance(token, Group) and token.wide:
+            largest = max(largest, NARROW_LIMIT + 1)
         classes.append(token)
     if largest >> 62:
         raise ResourceLimit.over(function.name, "threads or elements", largest, 1 << 62)
-    index = dtypes.int64 if largest > _NARROW_LIMIT else dtypes.int32
+    index = dtypes.int64 if largest > NARROW_LIMIT else dtypes.int32
     return Request(function, checked, tuple(classes), len(grid.extents), grid.group, index), sizes
 
 
@@ -135,7 +134,8 @@ def plan(
     slots = aliasing(arguments.storages) or range(len(arguments.storages))
     request, sizes = request_for(function, checked, arguments.tokens, slots, grid)
     if request.index_dtype not in device.properties.dtypes:
-        raise ResourceLimit.over(name, "threads or elements", max(*sizes, math.prod(grid.extents)), _NARROW_LIMIT)
+        needed = max(*sizes, math.prod(grid.extents), NARROW_LIMIT + 1)
+        raise ResourceLimit.over(name, "threads or elements", needed, NARROW_LIMIT)
     found = engine.cache.get("kernels", request, _Specialised)
     if found is None or not found.guards.hold():
         kernel, guards = specialise(request, roles, device.properties, name)
@@ -149,7 +149,7 @@ def _refuse_broadcast_outputs(subject: str, roles: Sequence[Role], tokens: Seque
     for token in tokens:
         role = pending.pop()
         if isinstance(token, Group):
-            pending += [role.items or ANY_INPUT if token.key is None else ANY_INPUT] * token.count
+            pending += reversed(role.of_parts(token))
         elif isinstance(token, Layout) and role.access != "in" and token.overlaps_itself:
             raise InvalidArgument(f"{subject}: {role.name} is a broadcast view, and cannot be written; copy it first")
 

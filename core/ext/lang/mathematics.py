@@ -17,6 +17,8 @@ from ext.lang.values import Complex
 
 def _function(op: str, doc: str, name: str | None = None) -> Builtin:
     def unary(x: Any) -> Any:
+        if isinstance(x, values.Aggregate):
+            return x.lift(unary, [x])
         whole = op in opcodes.ROUNDINGS and not values.common([x]).dtype.is_float
         return x if whole else operate(op, x)
 
@@ -70,6 +72,8 @@ clz = _function("clz", "The number of zero bits above the highest one that is se
 @Builtin
 def fma(a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once where the device can."""
+    if whole := values.aggregate_in((a, b, c)):
+        return whole.lift(fma, (a, b, c))
     if values.common([a, b, c]).dtype.is_float:
         return operate("fma", a, b, c)
     return operate("add", operate("mul", a, b), c)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ext import dtypes
@@ -31,6 +32,8 @@ _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>", "not": 
 
 def operate(op: str, *operands: Any) -> Any:
     """Apply one of `opcodes.ARITHMETIC`, at compile time if the operands are known then."""
+    if whole := values.aggregate_in(operands):
+        return whole.lift(partial(operate, op), operands)
     if any(isinstance(operand, Complex) for operand in operands):
         from ext.lang import complexes
 
@@ -139,6 +142,8 @@ def _shift(op: str, value: Any, count: Any) -> Any:
 
 def select(condition: Any, a: Any, b: Any) -> Any:
     """Choose between two numbers, or two tuples of numbers, lane by lane."""
+    if whole := values.aggregate_in((condition, a, b)):
+        return whole.lift(select, (condition, a, b))
     if isinstance(a, Complex) or isinstance(b, Complex):
         a, b = (x if isinstance(x, Complex) else Complex(x, 0) for x in (a, b))
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):

@@ -7,6 +7,7 @@ import numbers
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import attrs
@@ -20,6 +21,7 @@ from ext.dtypes import DType
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, SpecError
 from ext.lang.functions import Func
 from ext.lang.guards import snapshot
+from ext.lang.values import Handle
 from ext.lang.views import Access
 
 _T = TypeVar("_T")
@@ -34,10 +36,13 @@ Out: TypeAlias = Annotated[Any, _Mark("out")]
 InOut: TypeAlias = Annotated[Any, _Mark("inout")]
 Const: TypeAlias = Annotated[_T, _Mark("const")]
 
+# Up to here 32-bit indices have room for a last, partly idle group or vector.
+NARROW_LIMIT = (1 << 31) - (1 << 24)
+
 _NUMBERS = {bool: (bool, np.bool_), int: numbers.Integral, float: numbers.Real, complex: numbers.Complex}
 
 
-@attrs.define
+@attrs.define(slots=False)
 class Role:
     """What one parameter takes. `numbers` holds Python number types and dtypes, narrowest first."""
 
@@ -48,8 +53,19 @@ class Role:
     optional: bool = False
     items: Role | None = None
 
+    def of_parts(self, group: Group) -> list[Role]:
+        """The roles of what follows a `Group` token."""
+        if group.key is None:
+            return [self.items or self] * group.count
+        first, other = self._parts
+        return [first, *[other] * (group.count - 1)][: group.count]
 
-#: The role of each part of a bound argument, and of an elementwise function's arguments.
+    @cached_property
+    def _parts(self) -> tuple[Role, Role]:
+        return Role(self.name, self.access), Role(self.name, "in")
+
+
+#: The role of an elementwise function's arguments.
 ANY_INPUT = Role("an operand", "in", (bool, int, float, complex, *dtypes.ALL))
 
 
@@ -88,6 +104,8 @@ def _add(role: Role, hint: Any) -> bool:
     elif origin is tuple and len(args) == 2 and args[1] is ...:
         role.items = Role(f"an item of {role.name}")
         return _add(role.items, args[0])
+    elif isinstance(hint, type) and issubclass(hint, Handle):
+        role.access = "in"
     elif hint is type(None):
         role.optional = True
     elif isinstance(hint, DType) or (isinstance(hint, type) and hint in _NUMBERS):
@@ -123,6 +141,9 @@ class Group(NamedTuple):
 
     key: Any
     count: int  # type: ignore[assignment]
+    #: How many integers a bound argument brings, and whether one of them needs 64-bit indices.
+    numbers: int = 0
+    wide: bool = False
 
 
 class Arguments:
@@ -192,10 +213,12 @@ class Arguments:
         elif role.items and isinstance(arg, tuple | list):
             self.tokens.append(Group(None, len(arg)))
             self.add([role.items] * len(arg), arg)
-        elif role.access == "in" and hasattr(arg, "__kernel_binding__"):
-            key, parts = arg.__kernel_binding__()
-            self.tokens.append(Group(key, len(parts)))
-            self.add([attrs.evolve(ANY_INPUT, name=role.name)] * len(parts), parts)
+        elif role.access and hasattr(arg, "__kernel_binding__"):
+            key, parts, given = arg.__kernel_binding__(role.access != "in")
+            group = Group(key, len(parts), len(given), max(given, default=0) > NARROW_LIMIT)
+            self.tokens.append(group)
+            self.numbers += given
+            self.add(role.of_parts(group), parts)
         elif not self._add_number(role, arg):
             wanted = ["a dense tensor" if role.access != "in" else "a tensor"] * bool(role.access)
             wanted += [getattr(kind, "__name__", str(kind)) for kind in role.numbers[:4]] + ["a tuple"] * bool(

@@ -74,7 +74,7 @@ def _range(first: Any, stop: Any = None, step: Any = 1) -> Range:
 def _reversed(items: Any) -> Any:
     if not isinstance(items, Range):
         return tuple(reversed(items_of(items)))
-    return Range(items.start, items.stop, items.step, not items.backward)
+    return Range(items.start, items.stop, items.step, not items.backward, items.item)
 
 
 def _len(value: Any) -> Any:

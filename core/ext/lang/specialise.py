@@ -15,7 +15,7 @@ from ext.lang import flow, frontend, values
 from ext.lang.context import Context, compiling, current
 from ext.lang.functions import Func
 from ext.lang.guards import Guards
-from ext.lang.parameters import ANY_INPUT, Constant, Group, Negative, Role
+from ext.lang.parameters import Constant, Group, Negative, Role
 from ext.lang.values import Complex, Weak
 from ext.lang.views import Array
 
@@ -111,9 +111,9 @@ class Declarations:
         if isinstance(token, TensorClass):
             return self._tensor(token, role)
         if isinstance(token, Group):
-            if token.key is None:
-                return tuple(self.next(role.items or role) for _ in range(token.count))
-            return token.key.view([values.bare(self.next(ANY_INPUT)) for _ in range(token.count)])
+            numbers = [self._number(Negative) for _ in range(token.numbers)]
+            parts = tuple(self.next(each) for each in role.of_parts(token))
+            return parts if token.key is None else token.key.view(parts, numbers)
         if isinstance(token, Constant):
             return values.adopt(token.value)
         if isinstance(token, tuple):

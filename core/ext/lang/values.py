@@ -6,7 +6,7 @@ of values. Python numbers are weakly typed: they take the dtype of what they mee
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -38,6 +38,23 @@ class Complex(NamedTuple):
 
     real: Any
     imag: Any
+
+
+class Handle:
+    """A library's object that stands for something at run time. Its public methods run as the kernel compiles."""
+
+
+class Aggregate(tuple[Any, ...]):
+    """A library's record of numbers, on which operators and maths functions work element by element."""
+
+    def lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Apply a function of numbers or vectors to `operands`, of which this record is one."""
+        raise NotImplementedError
+
+
+def aggregate_in(operands: Sequence[Any]) -> Aggregate | None:
+    """The first `Aggregate` among some values."""
+    return next((operand for operand in operands if isinstance(operand, Aggregate)), None)
 
 
 class Table(tuple[Any, ...]):
@@ -75,7 +92,7 @@ def is_static(value: Any) -> bool:
     """Whether all of a value is known at compile time."""
     if isinstance(value, tuple):
         return all(map(is_static, value))
-    return not isinstance(value, Node | Weak | View)
+    return not isinstance(value, Node | Weak | View | Handle)
 
 
 def describe(value: Any) -> str:
@@ -85,7 +102,7 @@ def describe(value: Any) -> str:
         return f"a run-time {dtype}" if width == 1 else f"a vector of {width} {dtype}"
     if isinstance(value, View):
         return f"a {len(value.shape)}-D array"
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not isinstance(value, Aggregate):
         return "a complex number" if isinstance(value, Complex) else f"a tuple of {len(value)}"
     return repr(value) if value is None or isinstance(value, int | float | str | DType) else f"a {type(value).__name__}"
 
@@ -207,6 +224,8 @@ def node_of(value: Any) -> Node:
 
 def cast(value: Any, dtype: DType) -> Any:
     """Convert any number, complex ones too."""
+    if isinstance(value, Aggregate):
+        return value.lift(lambda each: cast(each, dtype), [value])
     if dtype.is_complex:
         parts = value if isinstance(value, Complex) else (value, convert(0, dtypes.float32, common([value]).width))
         return Complex(*(convert(part, dtypes.component(dtype)) for part in parts))
@@ -231,6 +250,8 @@ def truth(value: Any) -> bool | Node:
         if node.width != 1:
             raise error("a vector is no condition; choose lanes with kl.where, or reduce it with any() or all()")
         return bool(node.attr) if node.op == "const" else node
+    if isinstance(value, Aggregate):
+        raise error(f"{describe(value)} is no condition; choose elements with kl.where")
     if isinstance(value, View):
         raise error("an array is no condition; index it, or write `is not None`")
     return bool(value)

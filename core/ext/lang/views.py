@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -36,7 +37,7 @@ class Array(View):
             shape, strides = (*shape, build.const(2, offset.dtype)), (*strides, build.const(1, offset.dtype))
         self.node = Node("view", memory.dtype, args=(memory, offset, *shape, *strides), attr=current().checked)
 
-    def load(self, index: Sequence[Node], width: int, default: Any) -> Any:
+    def load(self, index: Sequence[Node], width: int, default: Any, dtype: DType | None = None) -> Any:
         if self.access == "out":
             raise error("a kl.Out parameter cannot be read; declare it as kl.InOut")
         if self.dtype.is_complex:
@@ -44,9 +45,15 @@ class Array(View):
             value: Any = Complex(*(build.pack([build.lane(pair, part) for pair in pairs]) for part in (0, 1)))
         else:
             value = self._read(index, width, default)
-        if default is None or (type(default) is int and default == 0):
-            return value
-        return operators.select(self.inside(index, width), value, default)
+        if not is_zero(default):
+            value = operators.select(self.inside(index, width), value, default)
+        return value if dtype is None else values.cast(value, dtype)
+
+    def trusted(self) -> Array:
+        """The same array with no bounds checks, for a library that has proved its indices."""
+        twin = copy.copy(self)
+        twin.node = Node("view", self.node.dtype, args=self.node.args, attr=False)
+        return twin
 
     def inside(self, index: Sequence[Node], width: int) -> Node:
         """Which lanes lie in the array."""
@@ -57,7 +64,6 @@ class Array(View):
         return build.emit("inside", self.node, *index, dtype=dtypes.bool, width=width)
 
     def store(self, index: Sequence[Node], value: Any, intended: bool) -> None:
-        """Write a value, or a vector along the last axis. `intended`: writing outside is no mistake."""
         self._require_writable()
         value, view = values.cast(value, self.dtype), self._checked() if intended else self.node
         if not index and values.common(value if isinstance(value, Complex) else [value]).width > 1:
@@ -69,7 +75,6 @@ class Array(View):
             build.emit("store", view, build.pack([build.lane(part, k) for part in value]), *place, attr=intended)
 
     def atomic(self, kind: str, index: Sequence[Node], *operands: Any) -> Node:
-        """Update one element in one step, and return what it held."""
         self._require_writable()
         if self.access == "out":
             raise error("an atomic reads what it updates; declare the parameter as kl.InOut")
@@ -92,11 +97,17 @@ class Array(View):
         intended = default is not None
         view = self._checked() if intended else self.node
         raw = build.emit("load", view, *index, dtype=view.dtype, width=width, attr=intended)
-        return build.cast(raw, dtypes.widened(view.dtype))
+        element = dtypes.component(self.dtype)  # another argument may have the buffer as another dtype of this size
+        return build.cast(build.bitcast(raw, element), dtypes.widened(element))
 
     def _pairs(self, index: Sequence[Node], width: int) -> list[tuple[Node, ...]]:
         zero = build.const(0, current().index)
         return [(*index[:-1], index[-1] + k, zero) if k else (*index, zero) for k in range(width)]
+
+
+def is_zero(default: Any) -> bool:
+    """Whether a load's default is what a masked read gives anyway."""
+    return default is None or (type(default) is int and default == 0)
 
 
 def index_of(view: View, key: Any) -> list[Node]:

@@ -1,5 +1,22 @@
 """Ops for neural networks."""
 
+from ext.nn.attention import paged_attention
 from ext.nn.classification import cross_entropy, log_softmax, softmax
+from ext.nn.normalisation import layer_norm, rms_norm
+from ext.nn.paging import paged_write
+from ext.nn.rotary import rope
+from ext.nn.weighted import embedding, linear, routed_linear
 
-__all__ = ["cross_entropy", "log_softmax", "softmax"]
+__all__ = [
+    "cross_entropy",
+    "embedding",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "paged_attention",
+    "paged_write",
+    "rms_norm",
+    "rope",
+    "routed_linear",
+    "softmax",
+]

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, Literal
 
-from ext import dtypes, ops
+from ext import ops
 from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor
-from ext.errors import DTypeError, InvalidArgument, ShapeError
+from ext.errors import InvalidArgument, ShapeError
+from ext.nn.common import as_rows, require_real, widened
 from ext.nn.rowwise import softmax_rows
 from ext.ops import bounds, checks, gathering
 
 
 def _checked_axis(subject: str, x: DispatchTensor, axis: int) -> int:
-    if x.dtype.is_complex:
-        raise DTypeError(f"{subject} is not defined on {x.dtype}")
+    require_real(subject, x)
     return checks.axis_of(subject, axis, x.ndim)
 
 
 def _shifted(subject: str, x: DispatchTensor, axis: int) -> DispatchTensor:
-    at, wide = _checked_axis(subject, x, axis), _wide(x)
+    at, wide = _checked_axis(subject, x, axis), widened(x)
     return wide - ops.max(wide, axis=at, keepdims=True) if x.size else wide
 
 
@@ -71,8 +70,7 @@ def _by_rows(subject: str, x: DispatchTensor, axis: int, log: bool) -> DispatchT
     if x.ndim == 2 and at == 1:
         return softmax_rows(x, log)
     moved = ops.moveaxis(x, at, -1)
-    rows = ops.reshape(moved, (math.prod(moved.shape[:-1]), moved.shape[-1]))
-    return ops.moveaxis(ops.reshape(softmax_rows(rows, log), moved.shape), -1, at)
+    return ops.moveaxis(ops.reshape(softmax_rows(as_rows(moved), log), moved.shape), -1, at)
 
 
 @implements(softmax, KERNELS)
@@ -85,16 +83,12 @@ def _log_softmax(x: DispatchTensor, axis: int) -> DispatchTensor:
     return _by_rows("log_softmax", x, axis, log=True)
 
 
-def _wide(x: DispatchTensor) -> DispatchTensor:
-    return ops.astype(x, dtypes.widened(x.dtype), copy=False)
-
-
 @backward(softmax)
 def _softmax_backward(grad: DispatchTensor, out: DispatchTensor, axis: int) -> dict[str, Any]:
-    grad = _wide(grad)
+    grad = widened(grad)
     return {"x": out * (grad - ops.sum(grad * out, axis=axis, keepdims=True))}
 
 
 @backward(log_softmax)
 def _log_softmax_backward(grad: DispatchTensor, out: DispatchTensor, axis: int) -> dict[str, Any]:
-    return {"x": grad - ops.exp(_wide(out)) * ops.sum(_wide(grad), axis=axis, keepdims=True)}
+    return {"x": grad - ops.exp(widened(out)) * ops.sum(widened(grad), axis=axis, keepdims=True)}

@@ -18,7 +18,7 @@ from ext.ops.manipulation import reshape
 from ext.ops.primitives import Primitives, assign
 
 # The ops that check indices. A report holds a position in this, counted from 1, then the index and the extent.
-_SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy")
+_SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy", "embedding")
 
 
 @extension(name="ext")

@@ -86,8 +86,10 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
     if copy is False:
         raise InvalidArgument(f"asarray: {x.dtype} on {x.device} cannot become {dtype} on {device} with copy=False")
     if isinstance(x, PackedTensor):
-        parts = [_from_tensor(part, part.dtype, device, copy) for part in (x.values, x.scales)]
-        return PackedTensor(x.scheme, parts[0], parts[1], x.shape, dtype)
+        if not dtype.is_float:
+            raise DTypeError(f"asarray: a quantized tensor cannot stand for {dtype}; call ext.quant.dequantize first")
+        parts = {name: _from_tensor(part, part.dtype, device, copy) for name, part in x.parts.items()}
+        return PackedTensor(x.scheme, parts, x.shape, dtype)
     if device is x.device:
         return astype(x, dtype)
     if x.tracked:

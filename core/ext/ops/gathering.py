@@ -109,6 +109,7 @@ class _Gathering:
 
 
 pick = _Gathering.pick
+spread = _Gathering.spread
 take = _Gathering.take
 take_along_axis = _Gathering.take_along_axis
 
@@ -129,9 +130,9 @@ def take_checked(x: DispatchTensor, index: DispatchTensor, axis: int) -> Dispatc
 
 @backward(pick)
 def _pick_backward(grad: DispatchTensor, x: Like, index: DispatchTensor) -> dict[str, Any]:
-    return {"x": _Gathering.spread(grad, index, x.shape[1])}
+    return {"x": spread(grad, index, x.shape[1])}
 
 
-@backward(_Gathering.spread)
+@backward(spread)
 def _spread_backward(grad: DispatchTensor, index: DispatchTensor) -> dict[str, Any]:
     return {"values": pick(grad, index)}

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import (
     DeviceMismatch,
@@ -104,10 +105,26 @@ def _select(x: DispatchTensor, key: Any) -> _Selection:
 
 def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
     """A view for a basic index, and a copy if the key holds tensors."""
+    if isinstance(x, PackedTensor):
+        return _packed_rows(x, key if isinstance(key, tuple) else (key,))
     found = _select(x, key)
     if found.index is None:
         return found.view
     return gathering.take_checked(reshape(found.view, found.merged), found.index, found.axis)
+
+
+def _packed_rows(x: PackedTensor, key: tuple[Any, ...]) -> DispatchTensor:
+    """Whole rows of a quantized tensor, which stay packed."""
+    named = [item for item in key if item is not None and item is not ...]
+    if len(named) >= x.ndim or any(item is ... for item in key[:-1]):
+        last = key[-1]
+        if not isinstance(last, slice) or range(x.shape[-1])[last] != range(x.shape[-1]):
+            raise Unsupported(
+                "indexing: a quantized tensor is packed along its last axis, which must stay whole and last; "
+                "call ext.quant.dequantize first"
+            )
+        key = (*key[:-1], slice(None))
+    return x.rows(lambda part: getitem(part, key))
 
 
 def setitem(x: DispatchTensor, key: Any, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""The matrix product, and the portable kernel that serves it where a backend has no library for the dtype."""
+"""The matrix product, and how the tile product serves it where a backend has no library for the dtype."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from ext import dtypes
-from ext import lang as kl
 from ext.autodiff.rules import backward
+from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
@@ -17,33 +17,24 @@ from ext.ops.arithmetic import conj
 from ext.ops.conversion import astype
 from ext.ops.creation import empty, zeros
 from ext.ops.manipulation import broadcast_to, reshape
-from ext.ops.primitives import Primitives
-
-_ROWS = 8  # for each thread, so that one element of `b` serves several products
-_PIECE = 512  # terms in one running sum: rounding error grows with it
-
-
-@kl.kernel
-def _product(a: kl.In, b: kl.In, out: kl.Out) -> None:
-    batch, top, j = kl.global_id(0), kl.global_id(1) * _ROWS, kl.global_id(2)
-    zero = kl.cast(0, kl.widened(out.dtype))
-    totals = (zero,) * _ROWS
-    for start in range(0, a.shape[2], _PIECE):
-        sums = (zero,) * _ROWS
-        for k in range(start, min(start + _PIECE, a.shape[2])):
-            right = b[batch, k, j]
-            sums = tuple(part + kl.load(a, (batch, top + r, k)) * right for r, part in enumerate(sums))
-        totals = tuple(total + part for total, part in zip(totals, sums))
-    for r, total in enumerate(totals):
-        kl.store(out, (batch, top + r, j), total)
+from ext.ops.primitives import Primitives, assign
+from ext.tiles.operand import Operand
+from ext.tiles.products import as_stored, multiply_into
 
 
 @implements(Primitives.matrix_product, KERNELS)
 def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
     *batch, m, k = a.shape
     count, n = math.prod(batch), b.shape[-1]
+    if a.dtype.is_complex:
+        (p, q), (r, s) = ([memory.component(each, part) for part in (0, 1)] for each in (a, b))
+        out = empty((*batch, m, n), dtype=a.dtype, device=a.device)
+        assign(memory.component(out, 0), Primitives.matrix_product(p, r) - Primitives.matrix_product(q, s))
+        assign(memory.component(out, 1), Primitives.matrix_product(p, s) + Primitives.matrix_product(q, r))
+        return out
     out = empty((count, m, n), dtype=a.dtype, device=a.device)
-    _product.launch(reshape(a, (count, m, k)), reshape(b, (count, k, n)), out, threads=(count, -(-m // _ROWS), n))
+    left, right = as_stored(reshape(a, (count, m, k)), "t m k"), as_stored(reshape(b, (count, k, n)), "t k n")
+    multiply_into(Operand(out, "t, m, n"), left, right, t=count, m=m, n=n, k=k)
     return reshape(out, (*batch, m, n))
 
 

@@ -1,5 +1,7 @@
-"""Quantized tensors, which ops and kernels read while they are still packed."""
+"""Quantized tensors, which ops and kernels read while they are still packed, and the files that hold weights."""
 
-from ext.quant.packing import dequantize, quantize
+from ext.quant.files import Weights, load, save
+from ext.quant.quantizing import dequantize, quantize
+from ext.quant.schemes import Scheme
 
-__all__ = ["dequantize", "quantize"]
+__all__ = ["Scheme", "Weights", "dequantize", "load", "quantize", "save"]

@@ -1,66 +1,186 @@
-"""The block-scaled integer formats, and how a kernel reads them.
+"""The one table of quantized formats. Each is a tree of levels, from which its parts and its operand follow.
 
-Values are two's complement, packed along the last axis into uint32 words with the first in the low bits. Each row
-starts a new word. Each block of a row has one float32 scale, and an element stands for value * scale.
+A row is the last axis. Every part but those of the whole tensor has one row for each, which starts a new word.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import attrs
 
-from ext import dtypes
-from ext.compiler import Node, build
-from ext.compiler.arguments import View
-from ext.lang import operators
+from ext.compiler.arguments import Binding
+from ext.dispatch.tensor import DispatchTensor, Like
+from ext.dtypes import DType, float16, float32, uint32
+from ext.errors import InvalidArgument, ShapeError
+from ext.tiles.operand import Operand
+from ext.tiles.packing import FIELDS
 
-BITS = {"int8": 8, "int4": 4, "int2": 2}
+Block = int | str
+
+
+class Level(NamedTuple):
+    """One stored part. Each of its elements, a dtype or a packing, covers `span` values of a row."""
+
+    part: str
+    element: DType | str
+    span: Block = 1
+    scales: tuple[Level, ...] = ()
+    offsets: tuple[Level, ...] = ()
+    factor: float = 1.0
+    codebook: str | None = None
+
+    def tree(self) -> Iterator[Level]:
+        """This level and all under it."""
+        yield self
+        for level in (*self.scales, *self.offsets):
+            yield from level.tree()
+
+
+def _scaled(packing: str, scale: DType | str = float32, *coarser: Level) -> Callable[[Block, int], Level]:
+    return lambda block, bits: Level("values", packing, scales=(Level("scales", scale, block), *coarser))
+
+
+def _indices(scale: DType) -> Callable[[Block, int], Level]:
+    def level(block: Block, bits: int) -> Level:
+        return Level("values", f"uint{bits}", scales=(Level("scales", scale, block),), codebook="codebook")
+
+    return level
+
+
+def _planes(high: str | None, scales: tuple[Level, ...], *offsets: Level) -> Callable[[Block, int], Level]:
+    """Four low bits, and the higher ones as an offset under the same scales: no bit of a word goes spare."""
+    upper = (Level("high", high, scales=scales, factor=16.0),) if high else ()
+    return lambda block, bits: Level("values", "uint4", scales=scales, offsets=(*upper, *offsets))
+
+
+_HALF = (Level("scales", float16, 32),)
+_MINIMA = Level("offsets", float16, 32)
+_SUPER = Level("super_scales", float16, 256)
+_K_SCALES = (Level("scales", "uint8", 32), _SUPER)
+_K_MINIMA = Level("offsets", "uint8", 32, scales=(Level("super_offsets", float16, 256),), factor=-1.0)
+
+
+class Format(NamedTuple):
+    """A row of the table."""
+
+    levels: Callable[[Block, int], Level]
+    block: Block
+    #: The greatest code, which a block's greatest magnitude maps to; None for a format that only files have.
+    largest: float | None = None
+    bits: int = 0
+
+
+FORMATS = {
+    "int8": Format(_scaled("int8"), 32, 127),
+    "int4": Format(_scaled("int4"), 32, 7),
+    "int2": Format(_scaled("int2"), 32, 1),
+    "fp8_e4m3": Format(_scaled("e4m3"), "channel", 448),
+    "fp8_e5m2": Format(_scaled("e5m2"), "channel", 57344),
+    "mxfp4": Format(_scaled("e2m1", "ue8m0"), 32, 6),
+    "nvfp4": Format(_scaled("e2m1", "e4m3", Level("tensor_scale", float32, "tensor")), 16, 6),
+    "nf4": Format(_indices(float32), 64, 1, bits=4),
+    "codebook": Format(_indices(float32), 64, 1),
+    # GGUF's. Its signed 5-bit code q - 16 is the low bits less 16 times the inverted high one.
+    "Q8_0": Format(_scaled("int8", float16), 32),
+    "Q4_0": Format(_scaled("int4", float16), 32),
+    "Q4_1": Format(_planes(None, _HALF, _MINIMA), 32),
+    "Q5_0": Format(_planes(None, _HALF, Level("high", "uint1", scales=_HALF, factor=-16.0)), 32),
+    "Q5_1": Format(_planes("uint1", _HALF, _MINIMA), 32),
+    "Q4_K": Format(_planes(None, _K_SCALES, _K_MINIMA), 32),
+    "Q5_K": Format(_planes("uint1", _K_SCALES, _K_MINIMA), 32),
+    "Q6_K": Format(_planes("int2", (Level("scales", "int8", 16), _SUPER)), 16),
+    "IQ4_NL": Format(_indices(float16), 32, bits=4),
+    # Unlike ue8m0 its scales have no NaN, so they go through a table.
+    "MXFP4": Format(
+        lambda *_: Level("values", "e2m1", scales=(Level("scales", "uint8", 32, codebook="powers"),), factor=2.0), 32
+    ),
+}
+ALIASES = {"fp8": "fp8_e4m3"}
+
+#: The quantiles of a normal distribution, as QLoRA defines them.
+NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
 
 
 @attrs.frozen(cache_hash=True)
-class BlockScheme:
-    """A format, and the number of elements that share a scale."""
+class Scheme:
+    """A format by name, how many values share a scale, and for a codebook the bits of an index."""
 
     name: str
-    block: int
+    #: A number of values along the last axis, "channel" for a whole row, or "tensor".
+    block: Block
+    bits: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        known = FORMATS.get(self.name) if isinstance(self.name, str) else None
+        if known is None:
+            raise InvalidArgument(f"the scheme {self.name!r} is unknown; use one of {', '.join(FORMATS)}")
+        if self.block not in ("channel", "tensor") and not (type(self.block) is int and 0 < self.block < 1 << 30):
+            raise InvalidArgument(f"block={self.block!r} must be a positive integer, 'channel' or 'tensor'")
+        if self.block != known.block and (known.largest is None or (self.block, self.name[-3:]) == ("tensor", "fp4")):
+            raise InvalidArgument(f"{self.name} cannot have block={self.block!r}; its own is {known.block}")
+        if type(self.bits) is not int or not (
+            0 < self.bits <= 16 if self.name == "codebook" else self.bits == known.bits
+        ):
+            raise InvalidArgument(f"{self.name} cannot have indices of {self.bits!r} bits")
 
     @property
-    def bits(self) -> int:
-        """The width of one value."""
-        return BITS[self.name]
+    def shared(self) -> frozenset[str]:
+        """The parts that belong to the whole tensor."""
+        levels = list(levels_of(self).tree())
+        return frozenset(
+            [each.part for each in levels if each.span == "tensor"] + [e.codebook for e in levels if e.codebook]
+        )
 
-    def view(self, parts: Sequence[Any]) -> View:
-        """The kernel-side view of (values, scales, *shape)."""
-        return _Decoded(self, parts[0], parts[1], tuple(parts[2:]))
+    def parts(self, shape: tuple[int, ...]) -> Mapping[str, Like]:
+        """The name, shape and dtype of each dense tensor that a tensor of this shape is made of."""
+        return _parts(self, shape)
+
+    def bind(self, parts: Mapping[str, DispatchTensor], shape: tuple[int, ...]) -> Binding:
+        """Those tensors as one argument of a kernel."""
+        return _operand(levels_of(self), parts, len(shape), shape).__kernel_binding__(False)
 
     def __str__(self) -> str:
-        return f"{self.name} in blocks of {self.block}"
+        return f"{self.name} " + (f"in blocks of {self.block}" if isinstance(self.block, int) else f"per {self.block}")
 
 
-class _Decoded(View):
-    def __init__(self, scheme: BlockScheme, words: View, scales: View, shape: tuple[Node, ...]) -> None:
-        self.dtype = dtypes.float32
-        self.shape = shape
-        self._scheme, self._words, self._scales = scheme, words, scales
+@functools.lru_cache(maxsize=256)
+def levels_of(scheme: Scheme) -> Level:
+    """The scheme's values, with the other levels under them."""
+    return FORMATS[scheme.name].levels(scheme.block, scheme.bits)
 
-    def load(self, index: Sequence[Node], width: int, default: Any) -> Any:
-        *outer, first = index
-        bits, lanes, inside = self._scheme.bits, [], []
-        quiet = None if default is None else 0
-        for k in (first + step for step in range(width)):
-            word = self._words.load([*outer, k // (32 // bits)], 1, quiet)
-            value = (
-                build.cast(word, dtypes.int32)
-                << build.cast(32 - bits - k % (32 // bits) * bits, dtypes.int32)
-                >> 32 - bits
-            )
-            lanes.append(
-                build.cast(value, dtypes.float32) * self._scales.load([*outer, k // self._scheme.block], 1, quiet)
-            )
-            inside.append(build.unsigned(k) < build.unsigned(self.shape[-1]))
-        mask = build.pack(inside)
-        for coordinate, extent in zip(outer, self.shape):
-            mask &= build.unsigned(coordinate) < build.unsigned(extent)
-        return operators.select(mask, build.pack(lanes), 0 if default is None else default)
+
+@functools.lru_cache(maxsize=1024)
+def _parts(scheme: Scheme, shape: tuple[int, ...]) -> Mapping[str, Like]:
+    if not shape:
+        raise ShapeError("a quantized tensor needs at least one axis")
+    parts = {}
+    for level in levels_of(scheme).tree():
+        count = -(-shape[-1] // level.span) if isinstance(level.span, int) else 1
+        if isinstance(level.element, DType):
+            parts[level.part] = Like(() if level.span == "tensor" else (*shape[:-1], count), level.element)
+            continue
+        field = FIELDS[level.element]
+        parts[level.part] = Like((*shape[:-1], -(-count // field.per_word)), uint32)
+        if level.codebook:
+            parts[level.codebook] = Like((1 << field.bits,), float32)
+    return parts
+
+
+def _operand(level: Level, parts: Mapping[str, DispatchTensor], rank: int, shape: Any = None) -> Operand:
+    indices = [f"row{axis}" for axis in range(rank - 1)] + ["0" if level.span == "channel" else f"k // {level.span}"]
+    projection = "" if level.span == "tensor" else ", ".join(indices)
+    packing = level.element if isinstance(level.element, str) else None
+    operand = Operand(parts[level.part], projection, packing=packing, shape=shape).scaled(level.factor)
+    for scale in level.scales:
+        operand = operand.scaled(_operand(scale, parts, rank))
+    for offset in level.offsets:
+        operand = operand.offset(_operand(offset, parts, rank))
+    return operand.codebook(parts[level.codebook]) if level.codebook else operand

@@ -123,6 +123,13 @@ class _Threads:
     def _extract(self, node: Node, active: Array) -> Array:
         return self.value(node.args[0])[:, node.attr, None]
 
+    def _pick(self, node: Node, active: Array) -> Array:
+        return self.value(node.args[0])[:, list(node.attr)]
+
+    def _lookup(self, node: Node, active: Array) -> Array:
+        table, index = node.args
+        return np.take_along_axis(self._each(table), self._each(index) % table.width, axis=1)
+
     def _reduce(self, node: Node, active: Array) -> Array:
         lanes = self.value(node.args[0])
         while lanes.shape[1] > 1:
@@ -142,6 +149,28 @@ class _Threads:
         combine: Any = FUNCTIONS[node.attr]
         totals = combine.reduceat(self._each(node.args[0]), np.flatnonzero(leads), dtype=node.dtype.dtype)
         return totals[np.cumsum(leads) - 1]
+
+    def _matrix(self, node: Node, active: Array) -> Array:
+        return np.zeros((np.count_nonzero(self.local % self.lanes == 0), *node.attr), np.float32)
+
+    def _blocks(self, view: Node, block: Node, active: Array) -> tuple[Array, Array, Array]:
+        """A view's memory, the places of each active subgroup's block in it, and which subgroups those are."""
+        memory, (offset, count, rows, columns, *strides) = view.args[0], (arg.attr for arg in view.args[1:])
+        leads = np.flatnonzero(self.local % self.lanes == 0)
+        running = active[leads, 0]
+        chosen = self._each(block)[leads[running], 0]
+        start = offset + leads[running] // self.size * memory.attr
+        start += np.where((chosen < 0) | (chosen >= count), count - 1, chosen) * strides[0]
+        within = np.arange(rows)[:, None] * strides[1] + np.arange(columns) * strides[2]
+        return self.values[memory], start[:, None, None] + within, running
+
+    def _matrix_add(self, node: Node, active: Array) -> None:
+        (a, left, running), (b, right, _) = (self._blocks(*node.args[k : k + 2], active) for k in (1, 3))
+        self.values[node.args[0]][running] += a[left].astype(np.float32) @ b[right].astype(np.float32)
+
+    def _matrix_store(self, node: Node, active: Array) -> None:
+        memory, places, running = self._blocks(node.args[1], node.args[2], active)
+        memory[places] = self.values[node.args[0]][running, node.attr : node.attr + places.shape[1]]
 
     def _locate(self, node: Node, active: Array, width: int, intended: bool) -> tuple[Array, Array, Array]:
         """The memory that an access goes to, each lane's place in it, and which lanes lie inside the view."""

@@ -7,13 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from ext import dtypes
 from ext.backend import Backend, DeviceInfo, HostEngine, Launch, hookimpl
-from ext.compiler import Compiler, Kernel, Properties, serial
+from ext.compiler import Compiler, Kernel, MatrixInstruction, Properties, serial
 
 EXT_CONTRACT = 1
 
 # It behaves as a GPU does, so that a kernel's GPU paths can be debugged on any machine.
-PROPERTIES = Properties(subgroup_size=32, max_groups=(1 << 62, 1, 1), max_shared_bytes=1 << 18)
+PROPERTIES = Properties(
+    subgroup_size=32,
+    max_groups=(1 << 62, 1, 1),
+    max_shared_bytes=1 << 18,
+    matrix=tuple(
+        MatrixInstruction(m=16, n=16, k=16, input=dtype, accumulator=dtypes.float32)
+        for dtype in (dtypes.float16, dtypes.bfloat16)
+    ),
+)
 
 
 class Listing(Compiler):

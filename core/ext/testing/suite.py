@@ -24,8 +24,12 @@ AREAS = {
     "memory": True,
     "groups": True,
     "generated": True,
+    "operands": True,
+    "tiles": True,
     "ops": False,
     "gradients": False,
+    "quantized": True,
+    "layers": True,
     "limits": True,
     "leaks": False,
 }

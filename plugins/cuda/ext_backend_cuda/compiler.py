@@ -7,9 +7,9 @@ import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
-import ext
-from ext.compiler import Compiler, Kernel, Lowering, MatrixInstruction, Properties, lower
+from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower
 from ext.errors import BackendUnavailable
+from ext_backend_cuda import mma
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
 from ext_cupy_engine.rtc import RuntimeCompiler
 
@@ -54,22 +54,8 @@ __device__ inline float max_nan(float a, float b) {
         "max.float32": "max_nan({0}, {1})",
     }
 
-
-def _mma(dtype: ext.DType) -> MatrixInstruction:
-    """mma.sync.m16n8k16: each four lanes share a row of A and C, and a column of B, two elements at a time."""
-    lanes = [(lane // 4, 2 * (lane % 4)) for lane in range(32)]
-    return MatrixInstruction(
-        m=16,
-        n=8,
-        k=16,
-        input=dtype,
-        accumulator=ext.float32,
-        a_layout=tuple(
-            tuple((line + 8 * (i // 2 % 2), pair + i % 2 + 8 * (i // 4)) for i in range(8)) for line, pair in lanes
-        ),
-        b_layout=tuple(tuple((pair + i % 2 + 8 * (i // 2), line) for i in range(4)) for line, pair in lanes),
-        c_layout=tuple(tuple((line + 8 * (i // 2), pair + i % 2) for i in range(4)) for line, pair in lanes),
-    )
+    def statement(self, node: Node) -> list[str]:
+        return mma.statement(self, node) if node.op.startswith("matrix") else super().statement(node)
 
 
 class CudaCompiler(Compiler):
@@ -86,11 +72,12 @@ class CudaCompiler(Compiler):
                 compute_units=multiprocessors,
                 max_groups=(2**31 - 1, 65535, 65535),
                 max_shared_bytes=shared_bytes,
-                matrix=(_mma(ext.float16), _mma(ext.bfloat16)) if ampere else (),
+                matrix=mma.INSTRUCTIONS if ampere else (),
             )
         )
         self._options = (f"--gpu-architecture=sm_{capability}", "--std=c++17", "-w")
-        self._lowering = Lowering(native=NATIVE | ({"min.float32", "max.float32"} if ampere else set()), words=True)
+        recent = {"min.float32", "max.float32", "matrix"} if ampere else set()
+        self._lowering = Lowering(native=NATIVE | recent, words=True)
 
     def source(self, kernel: Kernel) -> str:
         printer = _Printer(lower(kernel, self.properties, self._lowering))

@@ -11,7 +11,7 @@ from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Node, c_maths, walk
 #: Shared memory beyond this must be asked for at launch.
 STATIC_SHARED_BYTES = 48 * 1024
 
-NATIVE = frozenset({*c_maths("f"), "rsqrt", "from_half", "to_half", "atomic_add"})
+NATIVE = frozenset({*c_maths("f"), "rsqrt", "from_half", "to_half", "atomic_add", "shared_words"})
 
 
 def dynamic_shared_bytes(kernel: Kernel) -> int:

@@ -13,6 +13,11 @@ What is left for a target to print:
   on the bits, as an unsigned integer. Only atomics on 32- and 64-bit integers are required.
 - shuffle(value, lane), on uint32 and with a lane that exists, if the subgroup size is over 1.
 - var, get, set, if, loop, break, barrier and local_index.
+- With "matrix" in `Lowering.native`, and only where an instruction divides every size, each memory has a stride of
+  1, and its offsets and other stride are multiples of 16 bytes. All are counted in elements:
+  matrix, with attr (rows, columns, the instruction's position in `Properties.matrix`);
+  matrix_add(matrix, a, offset, b, offset), with attr (depth, then a's and b's row and column strides);
+  matrix_store(matrix, memory, offset), with attr (first row, rows, row stride, 1).
 - Whatever else the target lists in `Lowering.native`, and what its other `Lowering` choices keep.
 """
 
@@ -23,13 +28,14 @@ import attrs
 from ext.compiler.ir import Kernel
 from ext.compiler.passes.atomics import lower_atomics
 from ext.compiler.passes.grid import lower_grid
+from ext.compiler.passes.matrices import lower_matrices
 from ext.compiler.passes.memory import lower_memory, remove_masks
 from ext.compiler.passes.narrow import lower_narrow
 from ext.compiler.passes.numbers import lower_maths, lower_numbers
 from ext.compiler.passes.options import Lowering
 from ext.compiler.passes.simplify import simplify
 from ext.compiler.passes.subgroups import lower_subgroups
-from ext.compiler.passes.vectors import scalarise
+from ext.compiler.passes.vectors import lower_lanes, scalarise
 from ext.compiler.properties import Properties
 from ext.compiler.verify import verify
 
@@ -41,6 +47,8 @@ def lower(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
     if options.vectors:
         options = attrs.evolve(options, words=False)
     kernel = simplify(kernel)
+    kernel = lower_matrices(kernel, properties, options)
+    kernel = lower_lanes(kernel, options)
     kernel = lower_subgroups(kernel, properties, options)
     kernel = lower_narrow(kernel, options)
     kernel = lower_memory(kernel, options)

@@ -8,6 +8,7 @@ from functools import reduce
 import attrs
 
 from ext import dtypes
+from ext.compiler.alignment import Multiples
 from ext.compiler.build import (
     assign,
     bitcast,
@@ -23,19 +24,18 @@ from ext.compiler.build import (
     unsigned,
     var,
 )
-from ext.compiler.ir import Kernel, Node, walk
+from ext.compiler.ir import Kernel, Node
 from ext.compiler.passes.narrow import wrap
 from ext.compiler.passes.options import Lowering
 from ext.compiler.rewrite import DONE, Rewriter, rewrite
 from ext.dtypes import DType, uint32, uint64
 
 _TRUE = const(True, dtypes.bool)
-_ANY = 1 << 16  # divides zero, and is more than any access needs
 
 
 def lower_memory(kernel: Kernel, options: Lowering) -> Kernel:
     """Replace load, store, inside and atomic on views."""
-    return _Memory(kernel, options).kernel(kernel)
+    return _Memory(options).kernel(kernel)
 
 
 def remove_masks(kernel: Kernel) -> Kernel:
@@ -94,28 +94,10 @@ class _Place:
 
 
 class _Memory(Rewriter):
-    def __init__(self, kernel: Kernel, options: Lowering) -> None:
+    def __init__(self, options: Lowering) -> None:
         super().__init__()
         self._options = options
-        self._multiples: dict[Node, int] = {}
-        for node in walk(kernel.body):
-            if node.dtype.is_integer and node.width == 1:
-                self._multiples[node] = min(self._derive_multiple(node), _ANY)
-
-    def _multiple(self, node: Node) -> int:
-        """A power of two that is known to divide an integer of the old kernel."""
-        if node.op == "const":
-            return min(node.attr & -node.attr, _ANY) or _ANY
-        return int(node.attr) if node.op == "scalar" else self._multiples.get(node, 1)
-
-    def _derive_multiple(self, node: Node) -> int:
-        if node.op in ("add", "sub", "neg", "min", "max", "select", "cast", "mul", "and", "shl"):
-            known = [self._multiple(arg) if arg.dtype.is_integer else 1 for arg in node.args[-2:]]
-            if node.op == "shl":
-                count = node.args[1]
-                return known[0] << (count.attr if count.op == "const" and 0 <= count.attr < 16 else 0)
-            return known[0] * known[1] if node.op == "mul" else max(known) if node.op == "and" else min(known)
-        return 1
+        self._multiple = Multiples()  # asked about the old kernel's nodes
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         if old.op not in ("load", "store", "inside", "atomic"):
@@ -161,7 +143,8 @@ class _Memory(Rewriter):
 
     def _aligned_chunk(self, place: _Place, width: int) -> int:
         """How many lanes one aligned access of 4 to 16 bytes can move; 1 if there is none."""
-        if not self._options.words or place.memory.op != "buffer":
+        spaces = ("buffer", "shared") if "shared_words" in self._options.native else ("buffer",)
+        if not self._options.words or place.memory.op not in spaces:
             return 1
         terms = (self._multiple(i) * self._multiple(stride) for i, stride in zip(place.index, place.strides))
         itemsize = place.memory.dtype.itemsize

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ext import dtypes
-from ext.compiler.build import apply, bitcast, cast, const, unsigned, where
+from ext.compiler.build import apply, bitcast, cast, const, emit, unsigned, where
 from ext.compiler.ir import Node
 from ext.dtypes import DType, float32, uint32
 
@@ -40,6 +40,16 @@ def decode(bits: Node, dtype: DType) -> Node:
         special = code << 23 - form.mantissa | _INFINITY
     magnitude = where(code > form.largest, special, where(code < 1 << form.mantissa, subnormal, normal))
     return bitcast(magnitude | (bits & sign) << 32 - dtype.bits, float32)
+
+
+def decode_through_half(bits: Node, dtype: DType) -> Node:
+    """`decode`, for a target that converts float16 itself. Every 8-bit value is a float16 times a power of two."""
+    half = bits if dtype is dtypes.float16 else bits << 8
+    if dtype is not dtypes.float8_e4m3fn:
+        return emit("from_half", half, dtype=float32, width=bits.width)
+    magnitude = bits & 0x7F
+    half = where(magnitude.eq(0x7F), 0x7E00, magnitude << 7) | half & 0x8000
+    return emit("from_half", half, dtype=float32, width=bits.width) * 256.0
 
 
 def encode(value: Node, dtype: DType) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ext import dtypes
 from ext.compiler import opcodes
-from ext.compiler.build import const, lane, splat
+from ext.compiler.build import const, lane, pick, splat
 from ext.compiler.evaluate import evaluate
 from ext.compiler.ir import Block, Kernel, Node
 from ext.compiler.rewrite import DONE, Rewriter
@@ -37,16 +37,20 @@ class _Folder(Rewriter):
         if old.op == "if" and args[0].op == "const":
             super().block(old.blocks[0 if args[0].attr else 1])
             return DONE
-        if old.op not in opcodes.PURE:
+        if old.op not in opcodes.PURE and not _reads_constant_memory(old):
             return None
         simpler = _fold(old, args) or _identity(old, args)
         if simpler:
             return simpler
-        operands = ((arg.dtype, repr(arg.attr)) if arg.op == "const" else arg for arg in args)
+        operands = ((arg.dtype, arg.width, repr(arg.attr)) if arg.op == "const" else arg for arg in args)
         key = (old.op, old.dtype, old.width, old.attr, *operands)
         if key not in self._known:
             self._known[key] = self.copy(old, args)
         return self._known[key]
+
+
+def _reads_constant_memory(node: Node) -> bool:
+    return node.op == "load" and node.args[0].args[0].attr == "read"
 
 
 def _fold(old: Node, args: Sequence[Node]) -> Node | None:
@@ -66,9 +70,12 @@ def _identity(old: Node, args: Sequence[Node]) -> Node | None:
         return splat(args[0], old.width)
     if op == "extract" and args[0].op in ("const", "pack", "splat"):
         return lane(args[0], old.attr)
+    if op == "pick" and args[0].op in ("const", "pack", "splat"):
+        return pick(args[0], old.attr)
     if op in ("cast", "bitcast") and args[0].op == op and args[0].args[0].dtype is old.dtype:
         integers = old.dtype.is_integer and args[0].dtype.is_integer and args[0].dtype.bits >= old.dtype.bits
-        return args[0].args[0] if op == "bitcast" or integers else None
+        widened = old.dtype.is_narrow_float and args[0].dtype is dtypes.float32
+        return args[0].args[0] if op == "bitcast" or integers or widened else None
     if op == "not" and args[0].op == "not":
         return args[0].args[0]
     if len(args) != 2 or op not in opcodes.ARITHMETIC:

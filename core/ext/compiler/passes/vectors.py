@@ -1,13 +1,32 @@
-"""Vectors become one scalar a lane, for targets whose registers are scalar."""
+"""Vectors for targets that lack them: one scalar a lane, and moves between lanes spelled out."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from ext.compiler import opcodes
-from ext.compiler.build import apply, assign, emit, get, lane, pack
-from ext.compiler.ir import Kernel, Node
+from ext.compiler.build import apply, assign, emit, get, lane, pack, splat, where
+from ext.compiler.ir import Kernel, Node, walk
+from ext.compiler.passes.options import Lowering
 from ext.compiler.rewrite import DONE, rewrite
+
+
+def lower_lanes(kernel: Kernel, options: Lowering) -> Kernel:
+    """Expand `pick` and `lookup`, unless the target keeps them."""
+    lacking = {"pick", "lookup"} - (options.native if options.vectors else set())
+
+    def rule(old: Node, args: Sequence[Node]) -> Node | None:
+        if old.op not in lacking:
+            return None
+        if old.op == "pick":
+            return pack([lane(args[0], position) for position in old.attr])
+        entries, bit = [lane(args[0], k) for k in range(args[0].width)], 1
+        while len(entries) > 1:
+            odd = (args[1] & bit).ne(0)
+            entries, bit = [where(odd, b, a) for a, b in zip(entries[::2], entries[1::2])], 2 * bit
+        return splat(entries[0], old.width)
+
+    return rewrite(kernel, rule) if any(node.op in lacking for node in walk(kernel.body)) else kernel
 
 
 def scalarise(kernel: Kernel) -> Kernel:

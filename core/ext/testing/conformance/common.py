@@ -58,3 +58,27 @@ def raises(kind: type[Exception], *words: object) -> Iterator[None]:
         require(all(str(word) in str(error) for word in words), f"the message {str(error)!r} should name {words}")
     else:
         raise CheckFailed(f"{kind.__name__} was not raised")
+
+
+def words_of(codes: Any, bits: int) -> Any:
+    """Rows of integers, packed in uint32 words with the first in the low bits."""
+    per_word = 32 // bits
+    padded = np.pad(codes, [(0, 0)] * (np.ndim(codes) - 1) + [(0, -np.shape(codes)[-1] % per_word)])
+    fields = padded.astype(np.uint32).reshape(*padded.shape[:-1], -1, per_word) & (1 << bits) - 1
+    return (fields << np.arange(per_word, dtype=np.uint32) * bits).sum(-1, np.uint32)
+
+
+def meanings(packing: str) -> Any:
+    """The number that each code of a packing stands for, as ml_dtypes has it for the floats."""
+    import ml_dtypes
+
+    floats = {"e2m1": "float4_e2m1fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "ue8m0": "float8_e8m0fnu"}
+    if packing in floats:
+        return (
+            np.arange(16 if packing == "e2m1" else 256, dtype=np.uint8)
+            .view(getattr(ml_dtypes, floats[packing]))
+            .astype("f")
+        )
+    count = 1 << int(packing.partition("int")[2])
+    codes = np.arange(count, dtype=np.float32)
+    return codes if packing.startswith("u") else np.where(codes < count // 2, codes, codes - count)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import Any
-
 import numpy as np
 
 import ext
@@ -221,29 +218,3 @@ def a_kernel_takes_many_arguments(device: Device) -> None:
     out = blank(device, (2, 3, 4))
     _many.launch([put(device, each) for each in data], out, list(range(count)), threads=(2, 3, 4))
     same(out, np.tensordot(np.arange(count), data, 1))
-
-
-@kl.kernel
-def _row_dot(w: kl.In, x: kl.In, out: kl.Out) -> None:
-    n = kl.global_id()
-    total = 0.0
-    for k in range(w.shape[1]):
-        total += w[n, k] * x[k]
-    out[n] = total
-
-
-@case_over((("int8", 127), ("int4", 7), ("int2", 1)))
-def a_quantized_tensor_is_read_like_a_plain_one(device: Device, scheme: str, largest: int) -> None:
-    codes: Any = sample((6, 45), ext.int32) % (2 * largest + 1) - largest
-    codes[:, ::16] = largest
-    scales = np.array(list(itertools.islice(itertools.cycle([0.5, 2.0, 0.0, 0.25]), 18))).reshape(6, 3)
-    dense = (codes * scales.repeat(16, axis=1)[:, :45]).astype(np.float32)
-    x, packed = (
-        put(device, np.arange(45, dtype=np.float32)),
-        ext.quant.quantize(put(device, dense), scheme, block=16),
-    )
-    for w in (put(device, dense), packed):
-        out = blank(device, 6)
-        _row_dot.launch(w, x, out, threads=6)
-        same(out, dense @ np.arange(45))
-    same(ext.quant.dequantize(packed), dense)

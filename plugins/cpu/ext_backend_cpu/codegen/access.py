@@ -53,7 +53,7 @@ class Accesses:
 
     def __init__(self, f: Function, target: Target, compact: bool) -> None:
         self._f = f
-        self._target = target
+        self.target = target
         self.compact = compact
         self._unrolled_count = 0
         self._spills: dict[tuple[Type, int], Value] = {}
@@ -109,7 +109,7 @@ class Accesses:
 
     def _masked(self, place: Place, mask: Mask, move: Callable[[Value | None], Value]) -> Value:
         """`move` under a mask, with a path round the mask wherever that is faster."""
-        f, target, bits = self._f, self._target, place.type.bits
+        f, target, bits = self._f, self.target, place.type.bits
         spanned = place.stride == 1 or self._spreads(place)
         native = target.masks(bits) if spanned else target.gathers(bits)
         if native and (self.compact or not (place.stride == 1 or (not spanned and self._unrolls()))):
@@ -135,7 +135,7 @@ class Accesses:
             return f.shuffle(loaded, range(0, span.lanes, stride)) if stride > 1 else loaded
         if mask is None and self._unrolls():
             return f.pack([f.load(type.times(1), pointer) for pointer in self._unrolled(place)])
-        if mask is None or self._target.gathers(type.bits):
+        if mask is None or self.target.gathers(type.bits):
             pointers = f.offset(place.memory, type, self._offsets(place))
             operands = (pointers, _alignment(type), mask or f.splat(TRUE, type.lanes), constant(type, 0))
             return f.call(type, f"llvm.masked.gather.{type.mangled}.{pointers.type.mangled}", *operands)
@@ -155,7 +155,7 @@ class Accesses:
         elif mask is None and self._unrolls():
             for position, address in enumerate(self._unrolled(place)):
                 f.store(f.lane(value, position), address)
-        elif mask is None or (stride != 0 and self._target.gathers(type.bits)):
+        elif mask is None or (stride != 0 and self.target.gathers(type.bits)):
             pointers = f.offset(place.memory, type, self._offsets(place))
             operands = (value, pointers, _alignment(type), mask or f.splat(TRUE, type.lanes))
             f.call(VOID, f"llvm.masked.scatter.{type.mangled}.{pointers.type.mangled}", *operands)
@@ -167,7 +167,7 @@ class Accesses:
 
     def _unrolls(self) -> bool:
         """Whether a full gather or scatter should be one plain access for each lane."""
-        return self._target.gathers_slowly and not self.compact and self._unrolled_count < _MAX_UNROLLED
+        return self.target.gathers_slowly and not self.compact and self._unrolled_count < _MAX_UNROLLED
 
     def _unrolled(self, place: Place) -> list[Value]:
         self._unrolled_count += 1
@@ -176,7 +176,7 @@ class Accesses:
 
     def _spreads(self, place: Place) -> bool:
         """Whether one masked instruction can cover all the lanes."""
-        return place.stride in (1, 2, _MAX_SPREAD) and self._target.masks(place.type.bits)
+        return place.stride in (1, 2, _MAX_SPREAD) and self.target.masks(place.type.bits)
 
     def _spread(self, mask: Value | None, place: Place) -> Value:
         """A mask with the gaps between the lanes switched off."""

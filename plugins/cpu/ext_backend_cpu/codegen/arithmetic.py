@@ -8,6 +8,7 @@ from ext import dtypes
 from ext.compiler import Node
 from ext.dtypes import DType
 from ext_backend_cpu.codegen.text import FALSE, I32, Function, Type, Value
+from ext_backend_cpu.targets import Target
 
 _INTEGER = {
     **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl", "udiv", "urem")},
@@ -57,6 +58,24 @@ def lanewise(f: Function, node: Node, args: list[Value]) -> Value:
         case "to_half":
             return f.convert("zext", f.convert("bitcast", f.convert("fptrunc", first, _HALF), _I16), I32)
     return f.convert(op if op == "bitcast" else conversion(source, node.dtype), first, Type.of(node.dtype))
+
+
+def lookup(f: Function, target: Target, table: Value, index: Value) -> Value:
+    """A table's entries by x86's permute, which reads one register and ignores the index's higher bits."""
+    lanes, count, entries = target.vector_bytes // 4, index.type.lanes, table.type.lanes
+    name = "llvm.x86.avx512.permvar.sf.512" if lanes == 16 else "llvm.x86.avx2.permps"
+    parts = [f.shuffle(table, ((at + k) % entries for k in range(lanes))) for at in range(0, entries, lanes)]
+    pieces = []
+    for start in range(0, count, lanes):
+        own = f.shuffle(index, ((start + k) % count for k in range(lanes))) if count > 1 else f.splat(index, lanes)
+        found, bit = [f.call(_SINGLE.times(lanes), name, part, own) for part in parts], lanes
+        while len(found) > 1:
+            odd = f.binary("icmp ne", f.binary("and", own, bit), 0)
+            found, bit = [f.select(odd, b, a) for a, b in zip(found[::2], found[1::2])], 2 * bit
+        pieces += found
+    while len(pieces) > 1:
+        pieces = [f.join(a, b) for a, b in zip(pieces[::2], pieces[1::2])]
+    return f.shuffle(pieces[0], range(count))
 
 
 def conversion(source: DType, target: DType) -> str:

@@ -220,6 +220,10 @@ class Gang:
                 return self._held(args[0]) if strided else f.pack([self._held(arg) for arg in args])
             case "extract":
                 return f.lane(self._vector(args[0]), node.attr)
+            case "pick":
+                return f.shuffle(self._vector(args[0]), node.attr)
+            case "lookup":
+                return arithmetic.lookup(f, self._accesses.target, *map(self._vector, args))
             case "reduce" | "subgroup_reduce":
                 return self._reduce(node.attr, args[0], self._mask)
             case "shuffle":

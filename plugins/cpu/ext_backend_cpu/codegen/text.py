@@ -212,6 +212,11 @@ class Function:
         instruction = f"shufflevector {vector}, {vector.type} zeroinitializer, {constants(I32, picks)}"
         return self.let(vector.type.times(len(picks)), instruction)
 
+    def join(self, a: Value, b: Value) -> Value:
+        """Two vectors of one type, end to end."""
+        lanes = 2 * a.type.lanes
+        return self.let(a.type.times(lanes), f"shufflevector {a}, {b}, {constants(I32, range(lanes))}")
+
     def bits(self, mask: Value) -> Value:
         """A vector of booleans as one integer."""
         type = Type(f"i{mask.type.lanes}")

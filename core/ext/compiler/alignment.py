@@ -1,0 +1,48 @@
+"""Which power of two is known to divide an integer: what proves a wide access aligned, or wholly in bounds."""
+
+from __future__ import annotations
+
+from ext.compiler.ir import Node
+
+_ANY = 1 << 16  # divides zero, and is more than any access needs
+_CARRY = frozenset({"add", "sub", "neg", "min", "max", "select", "cast", "mod", "mul", "and", "shl", "shr", "floordiv"})
+
+
+class Multiples:
+    """Call it with a scalar node. It remembers what it has worked out."""
+
+    def __init__(self) -> None:
+        self._known: dict[Node, int] = {}
+
+    def assume(self, node: Node, multiple: int) -> Node:
+        """Take the caller's word for a multiple of `node`, and return the node."""
+        self._known[node] = max(self(node), multiple)
+        return node
+
+    def __call__(self, node: Node) -> int:
+        pending = [node]
+        while pending:  # a chain of operands may be longer than Python's stack is deep
+            top = pending[-1]
+            operands = top.args[-2:] if top.op in _CARRY and top.dtype.is_integer else ()
+            unknown = [arg for arg in operands if arg not in self._known] if top not in self._known else []
+            if unknown:
+                pending += unknown
+            elif pending.pop() not in self._known:
+                self._known[top] = min(_derive(top, [self._known[arg] for arg in operands]), _ANY)
+        return self._known[node]
+
+
+def _derive(node: Node, known: list[int]) -> int:
+    if not node.dtype.is_integer:
+        return 1
+    if node.op == "const":
+        return int(node.attr & -node.attr) or _ANY
+    if not known:
+        return int(node.attr) if node.op == "scalar" else 1
+    by = int(node.args[-1].attr) if node.args[-1].op == "const" else -1
+    if node.op == "shl":
+        return known[0] << (by if 0 <= by < 16 else 0)
+    if node.op in ("shr", "floordiv"):
+        divisor = by if node.op == "floordiv" else 1 << by if 0 <= by <= 16 else 0
+        return known[0] // divisor if divisor > 0 and known[0] % divisor == 0 else 1
+    return known[0] * known[1] if node.op == "mul" else max(known) if node.op == "and" else min(known)

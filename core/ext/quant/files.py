@@ -1,0 +1,179 @@
+"""`load` and `save`: weights as a lazy mapping over a file, whatever its format."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from ext import dtypes
+from ext.backend import opened
+from ext.backend.opened import Device
+from ext.dispatch import memory
+from ext.dispatch.declare import extension
+from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.errors import BackendUnavailable, FileError, InvalidArgument, KindMismatch, ShapeError
+from ext.quant.quantizing import dequantize as dequantized
+from ext.quant.schemes import Scheme
+
+
+class Packed(NamedTuple):
+    """A quantized tensor on the host."""
+
+    scheme: Scheme
+    parts: Mapping[str, NDArray[Any]]
+    shape: tuple[int, ...]
+    dtype: DType = dtypes.float32
+
+
+class Reader(Protocol):
+    """One open file, or the shards of one."""
+
+    names: list[str]
+    metadata: dict[str, Any]
+
+    def read(self, name: str, dequantize: bool) -> NDArray[Any] | Packed:
+        """A tensor. Only with `dequantize` may it decode a type that no scheme holds."""
+
+
+def library(name: str) -> Any:
+    """A file format's own package."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise BackendUnavailable(f"this needs the {name.partition('.')[0]} package; install it ({error})") from error
+
+
+def _located(path: Path) -> Path:
+    """The file itself, or the one set of weights in a folder."""
+    if not path.is_dir():
+        return path
+    for pattern in ("*.safetensors.index.json", "*.safetensors", "*-00001-of-*.gguf", "*.gguf"):
+        found = sorted(path.glob(pattern))
+        if len(found) > 1:
+            raise FileError(f"load: {path} holds {', '.join(each.name for each in found)}; name one of them")
+        if found:
+            return found[0]
+    raise FileError(f"load: {path} holds no .safetensors or .gguf file")
+
+
+def _stamp(path: Path) -> list[int]:
+    try:
+        status = path.stat()
+    except (OSError, ValueError) as error:
+        raise FileError(f"load: cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+@functools.lru_cache(maxsize=4)
+def _reader(path: Path, *stamp: int) -> Reader:
+    from ext.quant.gguf_files import GgufReader
+    from ext.quant.safetensors_files import SafetensorsReader
+
+    try:
+        with open(path, "rb") as file:
+            magic = file.read(4)
+    except OSError as error:
+        raise FileError(f"load: cannot read {path}: {error.strerror}") from error
+    return GgufReader(path) if magic == b"GGUF" or path.suffix.lower() == ".gguf" else SafetensorsReader(path)
+
+
+@extension(name="ext.quant")
+class _Files:
+    """Ops, so that they run where the device is."""
+
+    @staticmethod
+    def file_index(path: str, device: Device) -> dict[str, Any]:
+        """The path of a file, the "stamp" that tells its versions apart, and its "names" and "metadata"."""
+        file = _located(Path(path).expanduser()).absolute()
+        stamp = _stamp(file)
+        reader = _reader(file, *stamp)
+        return {"path": str(file), "stamp": stamp, "names": list(reader.names), "metadata": dict(reader.metadata)}
+
+    @staticmethod
+    def file_tensor(path: str, stamp: list[int], name: str, dequantize: bool, device: Device) -> DispatchTensor:
+        """One tensor of the file that `file_index` described."""
+        if _stamp(Path(path)) != list(stamp):
+            raise FileError(f"load: {path} has changed since it was opened; load it again")
+        found = _reader(Path(path), *stamp).read(name, dequantize)
+        if not isinstance(found, Packed):
+            return memory.upload(found, device)
+        parts = {part: memory.upload(array, device) for part, array in found.parts.items()}
+        try:
+            packed = PackedTensor(found.scheme, parts, found.shape, found.dtype)
+        except ShapeError as error:
+            raise FileError(f"load: {name!r} in {path} is damaged: {error}") from error
+        return dequantized(packed) if dequantize else packed
+
+
+class Weights(Mapping[str, DispatchTensor]):
+    """A file's tensors by name. Each look-up reads one to the device; keep the result to use it again."""
+
+    def __init__(self, path: str, device: Device, dequantize: bool) -> None:
+        self._device, self._dequantize = device, dequantize
+        self._index = _Files.file_index(path, device)
+        self._names = dict.fromkeys(self._index["names"])
+        #: The file's own key-value pairs.
+        self.metadata: dict[str, Any] = self._index["metadata"]
+
+    def __getitem__(self, name: str) -> DispatchTensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return _Files.file_tensor(self._index["path"], self._index["stamp"], name, self._dequantize, self._device)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors of {self._index['path']}, for {self._device}>"
+
+
+def _path(subject: str, path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise KindMismatch(f"{subject}: the path must be a string or a Path, got {type(path).__name__}")
+    return os.fsdecode(path)
+
+
+def load(path: str | os.PathLike[str], *, device: Device | str | None = None, dequantize: bool = False) -> Weights:
+    """Open a .safetensors or .gguf file, an index or first file of shards, or a folder that holds one of those.
+
+    Quantized tensors stay packed. With `dequantize` they arrive dense, as do GGUF types that no scheme holds.
+    """
+    return Weights(_path("load", path), opened.device(device), bool(dequantize))
+
+
+def save(
+    path: str | os.PathLike[str], tensors: Mapping[str, DispatchTensor], *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write dense and quantized tensors as safetensors. The path holds either its old contents or all of the new."""
+    from ext.quant.safetensors_files import write
+
+    target = Path(_path("save", path)).expanduser()
+    if not isinstance(tensors, Mapping) or not isinstance(metadata or {}, Mapping):
+        raise KindMismatch("save: tensors and metadata must be mappings by name")
+    for key, text in (metadata or {}).items():
+        if not isinstance(key, str) or not isinstance(text, str):
+            raise InvalidArgument(f"save: metadata holds strings only, and {key!r} is {type(text).__name__}")
+    found: dict[str, NDArray[Any] | Packed] = {}
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or not isinstance(tensor, DispatchTensor):
+            raise KindMismatch(f"save: expected tensors by name, and {name!r} is {type(tensor).__name__}")
+        if isinstance(tensor, PackedTensor) and isinstance(tensor.scheme, Scheme):
+            parts = {part: each.numpy() for part, each in tensor.parts.items()}
+            found[name] = Packed(tensor.scheme, parts, tensor.shape, tensor.dtype)
+        else:
+            found[name] = tensor.numpy()
+    write(target, found, dict(metadata or {}))

@@ -1,0 +1,22 @@
+"""Operands, which any kernel reads like tensors however they are stored, and tiles, which spread work over threads."""
+
+from ext.tiles.operand import Operand
+from ext.tiles.reading import vectors
+from ext.tiles.region import Region
+from ext.tiles.space import Partitioning, Space, groups, loop, static, subgroups, threads
+from ext.tiles.tile import Tile, map
+
+__all__ = [
+    "Operand",
+    "Partitioning",
+    "Region",
+    "Space",
+    "Tile",
+    "groups",
+    "loop",
+    "map",
+    "static",
+    "subgroups",
+    "threads",
+    "vectors",
+]

@@ -1,0 +1,125 @@
+"""Where a thread stands in a partitioned space: the arithmetic behind a `Region`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import attrs
+
+from ext.compiler import Node, build
+from ext.lang import threads, values
+from ext.lang.context import current
+from ext.tiles.refusals import refuse
+from ext.tiles.runs import TRUE, both, within
+from ext.tiles.space import Cut, Plan
+from ext.tiles.tile import Holding, Position, Share
+
+
+def index(value: int) -> Node:
+    """A constant of the kernel's index dtype."""
+    return build.const(value, current().index)
+
+
+def digit(cut: Cut) -> Node:
+    """Which of a parallel cut's parts this thread has."""
+    own: Node = values.bare(threads.local_index())
+    assert cut.stride and cut.count
+    return own // cut.stride % cut.count
+
+
+@contextmanager
+def counting(count: Node) -> Iterator[Node]:
+    """A run-time loop, which yields its turn."""
+    counter = build.var(index(0))
+    with build.loop():
+        turn = build.get(counter)
+        build.break_if(turn >= count)
+        build.assign(counter, turn + 1)
+        yield turn
+
+
+@attrs.frozen(eq=False)
+class Box:
+    """The part of the space that is left once the levels before `depth` have each chosen one of their parts."""
+
+    plan: Plan
+    extents: Mapping[str, Node]
+    origin: Mapping[str, Node]
+    depth: int
+    parent: Box | None = None
+
+    def size(self, axis: str, what: str) -> int:
+        """Its compile-time length on an axis, which `what` needs."""
+        if axis not in self.plan.axes:
+            raise refuse("axis_missing", what=what, axis=axis, axes=self.plan.axes)
+        size = self.plan.size(axis, self.depth)
+        if size is None:
+            raise refuse("axis_not_static", what=what, axis=axis)
+        return size
+
+    def cuts(self, axis: str) -> list[Cut]:
+        """The cuts of an axis that are still to come."""
+        return [cut for cut in self.plan.cuts[axis] if cut.level >= self.depth]
+
+    def parallel(self, axes: Sequence[str]) -> list[Cut]:
+        """Those that spread these axes over several threads."""
+        return [cut for axis in axes for cut in self.cuts(axis) if cut.stride and cut.count != 1]
+
+    def holding(self, axes: Sequence[str], what: str) -> Holding:
+        """What each thread holds of a tile over these axes: its own part of parallel levels, and all of loops."""
+        shares = []
+        for axis in axes:
+            leaf, starts = self.size(axis, what), [0]
+            for cut in self.cuts(axis):
+                leaf = cut.size
+                if not cut.stride:
+                    starts = [start + turn * cut.size for start in starts for turn in range(cut.count or 0)]
+            width = min(leaf & -leaf, 64)
+            shares.append(Share(tuple(start + k for start in starts for k in range(0, leaf, width)), width))
+        return Holding(tuple(axes), tuple(shares))
+
+    def corner(self, axis: str) -> Node:
+        """The first coordinate that this thread holds."""
+        return sum((digit(cut) * cut.size for cut in self.parallel([axis])), self.origin[axis])
+
+    def at(self, corners: Mapping[str, Node], position: Position) -> dict[str, Node]:
+        """The coordinates of a position in a thread's share."""
+        return {axis: corners[axis] + offset if offset else corners[axis] for axis, offset in position.items()}
+
+    def inside(self, at: Mapping[str, Node], along: str | None, width: int) -> Node:
+        """Which of `width` coordinates along an axis lie in the space."""
+        mask = TRUE
+        for axis, coordinate in at.items():
+            extent = self.extents[axis]
+            if extent.op != "const" or extent.attr != self.plan.size(axis, 0):
+                mask = both(mask, within(coordinate, extent, width if axis == along else 1))
+        return mask
+
+    def turns(self, axes: Sequence[str]) -> Node:
+        """How many parts the next level, a loop, makes of these axes."""
+        return math.prod((count for _, _, count in self._looped(axes)), start=index(1))
+
+    def descend(self, axes: Sequence[str], turn: Node | None = None) -> Box:
+        """One level down on these axes: to this thread's part, or to a loop's part number `turn`."""
+        origin = dict(self.origin)
+        if turn is None:
+            for axis in axes:
+                origin[axis] = sum(
+                    (digit(c) * c.size for c in self.cuts(axis)[:1] if c.level == self.depth), origin[axis]
+                )
+        else:
+            looped = self._looped(axes)
+            for position, (axis, size, count) in reversed(list(enumerate(looped))):
+                origin[axis] += (turn % count if position else turn) * size
+                turn = turn // count
+        return Box(self.plan, self.extents, origin, self.depth + 1, self)
+
+    def _looped(self, axes: Sequence[str]) -> list[tuple[str, int, Node]]:
+        found = []
+        for axis, size in self.plan.levels[self.depth].sizes:
+            if axis in axes:
+                count = self.cuts(axis)[0].count
+                found.append((axis, size, (self.extents[axis] + (size - 1)) // size if count is None else index(count)))
+        return found

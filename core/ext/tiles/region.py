@@ -1,0 +1,171 @@
+"""`Region`: the part of a space that a group or a loop's step works on, and what it does with tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ext import dtypes
+from ext.compiler import Node, build
+from ext.dtypes import DType
+from ext.lang import threads, values
+from ext.lang.context import current, error
+from ext.lang.expressions import Range
+from ext.lang.values import Handle, Weak
+from ext.tiles import exchange, multiplying
+from ext.tiles.box import Box, digit, index
+from ext.tiles.projection import names
+from ext.tiles.reading import finish
+from ext.tiles.runs import TRUE, both, masked, spread
+from ext.tiles.sources import Copy, Stage, Window, source_in
+from ext.tiles.space import Plan
+from ext.tiles.tile import Tile, common_holding
+
+
+class Region(Handle):
+    """A kernel parameter of this type gets the running group's part of a `Partitioning`.
+
+    Axes are named in strings such as "m, n". All the threads of the region must make each call together.
+    """
+
+    def __init__(self, box: Box) -> None:
+        self._box = box
+
+    @classmethod
+    def _of_group(cls, plan: Plan, numbers: Sequence[Node]) -> Region:
+        context, given = current(), iter(numbers)
+        grouped = bool(plan.levels) and plan.levels[0].kind == "groups"
+        cut = plan.levels[0].sizes if grouped else ()
+        if context.group != (*(1,) * (len(cut) - 1), plan.thread_count()):
+            raise error("a kernel that takes a partitioning runs on that partitioning's grid; use its .launch(...)")
+        extents = {
+            axis: context.multiple.assume(next(given), multiple) if fixed is None else index(fixed)
+            for axis, fixed, multiple in zip(plan.axes, plan.fixed, plan.multiples)
+        }
+        origin = {axis: index(0) for axis in plan.axes}
+        origin |= {axis: values.bare(threads.group_id(k)) * size for k, (axis, size) in enumerate(cut)}
+        return cls(Box(plan, extents, origin, int(grouped)))
+
+    def steps(self) -> Any:
+        """The regions of the next loop level, for a `for` statement. With no loop left, this region once."""
+        box, levels = self._box, self._box.plan.levels
+        if not any(level.kind == "loop" for level in levels[box.depth :]):
+            return (self,)
+        while levels[box.depth].kind != "loop":
+            box = box.descend(box.plan.axes)
+        counts = [box.cuts(axis)[0].count for axis, _ in levels[box.depth].sizes]
+        count = Weak(box.turns(box.plan.axes)) if None in counts else math.prod(filter(None, counts))
+        return Range(
+            0, count, 1, item=lambda turn: Region(box.descend(box.plan.axes, values.convert(turn, current().index)))
+        )
+
+    def origin(self, axis: str) -> Any:
+        """The region's first coordinate on an axis."""
+        return Weak(self._box.origin[self._axes(axis, known=True)[0]])
+
+    def coordinates(self, axis: str) -> Tile:
+        """A tile of the coordinates along an axis."""
+        holding = self._box.holding(self._axes(axis)[:1], "a tile")
+        corner = self._box.corner(holding.axes[0])
+        lanes = build.pack([index(k) for k in range(holding.width)])
+        return Tile._of(holding, lambda position: corner + position[holding.axes[0]] + lanes)
+
+    def full(self, axes: str, value: Any) -> Tile:
+        """A tile that holds one number."""
+        return Tile._of(self._box.holding(self._axes(axes), "a tile"), lambda _: value)
+
+    def load(self, source: Any, default: Any = 0, dtype: DType | None = None) -> Tile:
+        """The region's tile of an operand or a stage, with `default` beyond the edges, decoded to `dtype`."""
+        box, wanted = self._box, None if dtype is None else dtypes.as_dtype(dtype)
+        found = source_in(box, source, "Region.load")
+        holding = box.holding(found.axes, "a tile")
+        corners = {axis: box.corner(axis) for axis in found.axes}
+
+        def vector(position: dict[str, int]) -> Any:
+            at, along, width = box.at(corners, position), holding.along, holding.width
+            return finish(found.read(at, along, width, box.inside(at, along, width)), width, default, wanted)
+
+        return Tile._of(holding, vector)
+
+    def store(self, target: Any, tile: Any) -> None:
+        """Write a tile or a number to the region's part of an operand. What lies beyond the edges is dropped."""
+        box = self._box
+        window = source_in(box, target, "Region.store")
+        if not isinstance(window, Window):
+            raise error("a stage cannot be written; store to an operand")
+        holding = box.holding(window.axes, "a tile")
+        tile = self._own(tile if isinstance(tile, Tile) else self.full("", tile))
+        for axis in tile.axes:
+            if axis not in window.axes and box.size(axis, "a tile") > 1:
+                raise error(f"the tile has the axis {axis!r}, and the operand only {window.axes}; reduce it first")
+        others = [axis for axis in box.plan.axes if axis not in window.axes]
+        corners = {axis: box.corner(axis) for axis in window.axes}
+        # Threads that differ only on other axes hold the same values, so the first of them writes.
+        with build.if_(functools.reduce(both, (digit(cut).eq(0) for cut in box.parallel(others)), TRUE)):
+            for position in holding.positions():
+                at, along, width = box.at(corners, position), holding.along, holding.width
+                value = tile._at({**dict.fromkeys(others, 0), **position}, along, width)
+                window.write(at, along, build.splat(value, width), box.inside(at, along, width))
+
+    def reduce(self, tile: Tile, over: str, op: str = "add") -> Tile:
+        """Combine a tile along some axes with "add", "min" or "max", leaving out what lies beyond the edges."""
+        box, axes = self._box, self._axes(over)
+        if not isinstance(tile, Tile) or not set(axes) <= set(tile.axes) or op not in ("add", "min", "max"):
+            raise error(f"Region.reduce needs a tile with the axes {axes}, and 'add', 'min' or 'max'")
+        dtype = dtypes.widened(tile.dtype) if tile.dtype.is_float or tile.dtype.bits >= 32 else dtypes.int32
+        low, high = (-math.inf, math.inf) if dtype.is_float else dtypes.int_range(dtype)
+        holding = self._own(tile)._holding
+        kept, gone = holding.without(axes), holding.without([axis for axis in holding.axes if axis not in axes])
+        corners = {axis: box.corner(axis) for axis in axes}
+        sideways = holding.along in axes
+        along, width = holding.along, holding.width
+
+        def part(position: dict[str, int]) -> Node:
+            pieces = []
+            for inner in gone.positions() if sideways else gone.elements():
+                mask = box.inside(box.at(corners, inner), along, width)
+                value = build.cast(tile._at({**position, **inner}, along, width), dtype)
+                pieces.append(spread(masked(mask, value, {"add": 0, "min": high, "max": low}[op]), width))
+            total = functools.reduce(functools.partial(build.apply, op), pieces)
+            return build.reduce(op, total) if sideways else total
+
+        def vector(position: dict[str, int]) -> Node:
+            if not (sideways and kept.along):
+                return part(position)
+            return build.pack([part({**position, kept.along: position[kept.along] + k}) for k in range(kept.width)])
+
+        partial = [vector(position) for position in kept.positions()]
+        return Tile._make((kept, tuple(exchange.across(op, partial, box.parallel(axes)))))
+
+    def stage(self, source: Any, dtype: DType | None = None) -> Stage:
+        """Copy the region's part of an operand to shared memory, decoded. `load` and `multiply` read the copy."""
+        window = source_in(self._box, source, "Region.stage")
+        if not isinstance(window, Window):
+            raise error("this is in shared memory already")
+        stage = Stage(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
+        threads.barrier()  # the turn before may still be reading
+        Copy(window, stage).whole(self._box, index(0))
+        threads.barrier()
+        return stage
+
+    def multiply(self, a: Any, b: Any, over: str, dtype: DType | None = None) -> Tile:
+        """The sum of `a * b` along some axes, through all the loops that cut them, in at least float32.
+
+        The factors are operands or stages. They may first be rounded to `dtype`, by default the one that holds both.
+        Matrix units do the work if they take that dtype, and a loop with `stages` comes before a level of subgroups.
+        """
+        factors = [source_in(self._box, each, "Region.multiply") for each in (a, b)]
+        common = dtypes.promote(factors[0].dtype, factors[1].dtype) if dtype is None else dtypes.as_dtype(dtype)
+        return multiplying.multiply(self._box, factors[0], factors[1], self._axes(over, known=True), common)
+
+    def _axes(self, text: Any, known: bool = False) -> tuple[str, ...]:
+        axes = names(text) if isinstance(text, str) else ("",)
+        if len(set(axes)) < len(axes) or not set(axes) <= set(self._box.plan.axes) or (known and not axes):
+            raise error(f"expected distinct names among {self._box.plan.axes}, got {values.describe(text)}")
+        return axes
+
+    def _own(self, tile: Tile) -> Tile:
+        common_holding([tile._holding, self._box.holding(tile.axes, "a tile")])
+        return tile

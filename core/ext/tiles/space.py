@@ -1,0 +1,173 @@
+"""A space of named axes, and the levels that cut it over groups, subgroups, threads and loops."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import attrs
+
+from ext.compiler import Node
+from ext.compiler.arguments import Binding
+from ext.errors import InvalidArgument, KindMismatch
+from ext.lang.kernels import Kernel
+from ext.tiles.refusals import refuse
+from ext.tiles.spec import size_class
+
+
+class Level(NamedTuple):
+    """Cuts each of some axes into parts of a size. Neighbouring parts differ on the last one named."""
+
+    kind: Literal["groups", "subgroups", "threads", "loop"]
+    sizes: tuple[tuple[str, int], ...]
+    stages: int = 0
+
+
+def groups(**sizes: int) -> Level:
+    """A level that gives each part, of these sizes, to a group."""
+    return Level("groups", tuple(sizes.items()))
+
+
+def subgroups(**sizes: int) -> Level:
+    """A level that gives each part to a subgroup: to as many threads as the `threads` level after it has parts."""
+    return Level("subgroups", tuple(sizes.items()))
+
+
+def threads(**sizes: int) -> Level:
+    """A level that gives each part to a thread."""
+    return Level("threads", tuple(sizes.items()))
+
+
+def loop(*, stages: int = 0, **sizes: int) -> Level:
+    """A level whose parts are taken in turn.
+
+    With `stages`, `Region.multiply` copies each part of its factors to shared memory, and has that many under way.
+    """
+    return Level("loop", tuple(sizes.items()), stages)
+
+
+class _Static(NamedTuple):
+    extent: int
+
+
+def static(extent: int) -> Any:
+    """An extent of a `Space` that is compiled into the kernel."""
+    return _Static(extent)
+
+
+class Cut(NamedTuple):
+    """What one level does to one axis. Under a parallel level, a thread has part `local_index // stride % count`."""
+
+    level: int
+    size: int
+    #: None where it follows from a run-time extent.
+    count: int | None  # type: ignore[assignment]
+    stride: int | None = None
+
+
+@attrs.frozen(cache_hash=True, slots=False)
+class Plan:
+    """A partitioning's structure, which is its compile key."""
+
+    axes: tuple[str, ...]
+    #: For each axis its static extent, or None.
+    fixed: tuple[int | None, ...]
+    #: For each axis a power of two that divides its extent.
+    multiples: tuple[int, ...]
+    levels: tuple[Level, ...]
+
+    @functools.cached_property
+    def cuts(self) -> dict[str, list[Cut]]:
+        """Each axis's cuts, coarsest first."""
+        cuts: dict[str, list[Cut]] = {axis: [] for axis in self.axes}
+        parallel = []
+        for number, level in enumerate(self.levels):
+            for axis, size in level.sizes:
+                if axis not in cuts:
+                    raise refuse("axis_missing", what=f"level {number}", axis=axis, axes=self.axes)
+                outer = cuts[axis][-1].size if cuts[axis] else self.fixed[self.axes.index(axis)]
+                if type(size) is not int or not 0 < size <= 1 << 20 or (cuts[axis] and cuts[axis][-1].size % size):
+                    raise refuse("level_size", level=number, axis=axis, size=size, within=outer or "nothing else")
+                if level.kind in ("subgroups", "threads"):
+                    if outer is None:
+                        raise refuse("axis_not_static", what=f"a level of {level.kind}", axis=axis)
+                    parallel.append((axis, len(cuts[axis])))
+                cuts[axis].append(Cut(number, size, None if outer is None else max(-(-outer // size), 1)))
+        stride = 1
+        for axis, position in reversed(parallel):
+            cuts[axis][position] = cuts[axis][position]._replace(stride=stride)
+            stride *= cuts[axis][position].count or 1
+        return cuts
+
+    def thread_count(self, after: int = -1) -> int:
+        """The threads that share one part of a level; by default, those of a group."""
+        return math.prod(c.count or 1 for cuts in self.cuts.values() for c in cuts if c.stride and c.level > after)
+
+    def size(self, axis: str, depth: int) -> int | None:
+        """How far an axis reaches once the levels before `depth` have cut it; None if only the run time knows."""
+        cuts = self.cuts[axis]
+        if made := [cut for cut in cuts if cut.level < depth]:
+            return made[-1].size
+        if cuts:
+            return cuts[0].count and cuts[0].count * cuts[0].size
+        extent = self.fixed[self.axes.index(axis)]
+        return extent if extent is None else max(extent, 1)
+
+    def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> Any:
+        """The region of the running group."""
+        from ext.tiles.region import Region
+
+        return Region._of_group(self, numbers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(*fields: Any) -> tuple[Plan, int]:
+    plan = Plan(*fields)
+    kinds = [level.kind for level in plan.levels]
+    parallel = [kind for kind in kinds if kind in ("subgroups", "threads")]
+    if "groups" in kinds[1:] or parallel not in ([], ["subgroups"], ["threads"], ["subgroups", "threads"]):
+        raise refuse("levels_order")
+    return plan, plan.thread_count()
+
+
+class Space:
+    """Named axes with their extents, which are run-time numbers unless they are marked `tiles.static`."""
+
+    def __init__(self, **extents: int) -> None:
+        try:
+            #: The extent of each axis.
+            self.extents = {axis: operator.index(getattr(n, "extent", n)) for axis, n in extents.items()}
+        except TypeError:
+            raise KindMismatch(f"Space: each extent must be an integer, got {extents}") from None
+        if min(self.extents.values(), default=0) < 0:
+            raise InvalidArgument(f"Space: an extent is negative in {self.extents}")
+        self._fixed = tuple(n if isinstance(extents[axis], _Static) else None for axis, n in self.extents.items())
+
+    def partition(self, *levels: Level) -> Partitioning:
+        """The space cut by each level in turn, coarsest first."""
+        return Partitioning(self, levels)
+
+
+class Partitioning:
+    """A space and its levels, from which the launch's grid follows. Get one from `Space.partition`."""
+
+    def __init__(self, space: Space, levels: Sequence[Level]) -> None:
+        if not all(isinstance(level, Level) for level in levels):
+            raise KindMismatch("Space.partition takes levels: tiles.groups(...), loop, subgroups and threads")
+        extents = space.extents
+        plan, count = _plan(tuple(extents), space._fixed, tuple(map(size_class, extents.values())), tuple(levels))
+        cut = levels[0].sizes if levels and levels[0].kind == "groups" else ()
+        #: The launch's `groups=` and `group=`.
+        self.groups = tuple(-(-extents[axis] // size) for axis, size in cut) or (1,)
+        self.group = (*(1,) * (len(self.groups) - 1), count)
+        self._binding = Binding(plan, (), tuple(n for n, fixed in zip(extents.values(), space._fixed) if fixed is None))
+
+    def launch(self, kernel: Kernel, /, *args: Any, **kwargs: Any) -> None:
+        """Launch a kernel whose first parameter is a `tiles.Region`, with these arguments for the others."""
+        kernel.launch(self, *args, groups=self.groups, group=self.group, **kwargs)
+
+    def __kernel_binding__(self, written: bool) -> Binding:
+        return self._binding

@@ -1,0 +1,87 @@
+"""The IR's matrix instructions on tensor cores: `ldmatrix` from shared memory, and `mma.sync.m16n8k16`."""
+
+from __future__ import annotations
+
+import ext
+from ext.compiler import CPrinter, MatrixInstruction, Node
+
+_LANE = "(int)(threadIdx.x & 31)"
+
+
+def _instruction(dtype: ext.DType) -> MatrixInstruction:
+    """Each four lanes share a row of A and C, and a column of B, two elements at a time."""
+    lanes = [(lane // 4, 2 * (lane % 4)) for lane in range(32)]
+    return MatrixInstruction(
+        m=16,
+        n=8,
+        k=16,
+        input=dtype,
+        accumulator=ext.float32,
+        a_layout=tuple(
+            tuple((line + 8 * (i // 2 % 2), pair + i % 2 + 8 * (i // 4)) for i in range(8)) for line, pair in lanes
+        ),
+        b_layout=tuple(tuple((pair + i % 2 + 8 * (i // 2), line) for i in range(4)) for line, pair in lanes),
+        c_layout=tuple(tuple((line + 8 * (i // 2), pair + i % 2) for i in range(4)) for line, pair in lanes),
+    )
+
+
+INSTRUCTIONS = (_instruction(ext.float16), _instruction(ext.bfloat16))
+
+
+def statement(printer: CPrinter, node: Node) -> list[str]:
+    """The lines of `matrix`, `matrix_add` or `matrix_store`. An accumulator is an array of 16x8 fragments."""
+    if node.op == "matrix":
+        printer.names[node] = name = f"v{len(printer.names)}"
+        return [f"float {name}[{node.attr[0] // 16}][{node.attr[1] // 8}][4] = {{}};"]
+    total, *places = map(printer.value, node.args)
+    starts = [f"{memory} + {offset}" for memory, offset in zip(places[::2], places[1::2])]
+    lines = (_add if node.op == "matrix_add" else _store)(total, *node.args[0].attr, starts, node.attr)
+    return ["{", *printer.indent(lines), "}"]
+
+
+def _load(name: str, start: str, line_stride: int, depth_stride: int, corners: list[tuple[int, int]]) -> str:
+    """Read 8x8 blocks at these (line, depth) corners into registers, in which a lane holds a pair along the depth.
+
+    Each eight lanes give the addresses of one block's runs of 16 bytes.
+    """
+    count, transposed = len(corners), depth_stride != 1
+    first, second, *rest = (line * line_stride + depth * depth_stride for line, depth in corners)
+    block = f"({_LANE} >> 3 & 1) * {second - first}" + (f" + ({_LANE} >> 4) * {rest[0] - first}" if rest else "")
+    address = f"{start} + {first} + {block} + ({_LANE} & 7) * {depth_stride if transposed else line_stride}"
+    registers = ", ".join(f"%{k}" for k in range(count))
+    outputs = ", ".join(f'"=r"({name}[{k}])' for k in range(count))
+    code = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {{{registers}}}, [%{count}];"
+    source = f'"r"((unsigned)__cvta_generic_to_shared({address}))'
+    return f'unsigned {name}[{count}]; asm volatile("{code}" : {outputs} : {source} : "memory");'
+
+
+def _add(total: str, rows: int, columns: int, which: int, starts: list[str], attr: tuple[int, ...]) -> list[str]:
+    depth, a_row, a_depth, b_depth, b_column = attr
+    kind = "f16" if INSTRUCTIONS[which].input is ext.float16 else "bf16"
+    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+    code += " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    lines = []
+    for k in range(0, depth, 16):
+        for n in range(0, columns, 16):
+            corners = [(column, k + half) for column in range(n, min(n + 16, columns), 8) for half in (0, 8)]
+            lines.append(_load(f"right{k}_{n}", starts[1], b_column, b_depth, corners))
+        for m in range(0, rows, 16):
+            corners = [(m + row, k + half) for half in (0, 8) for row in (0, 8)]
+            lines.append(_load(f"left{k}_{m}", starts[0], a_row, a_depth, corners))
+            for n in range(0, columns, 8):
+                sums = ", ".join(f'"+f"({total}[{m // 16}][{n // 8}][{i}])' for i in range(4))
+                factors = [f"left{k}_{m}[{i}]" for i in range(4)]
+                factors += [f"right{k}_{n - n % 16}[{n % 16 // 4 + i}]" for i in range(2)]
+                inputs = ", ".join(f'"r"({factor})' for factor in factors)
+                lines.append(f'asm volatile("{code}" : {sums} : {inputs});')
+    return lines
+
+
+def _store(total: str, rows: int, columns: int, which: int, starts: list[str], attr: tuple[int, ...]) -> list[str]:
+    first, count, stride, _ = attr
+    lines = [f"float* own = {starts[0]} + ({_LANE} >> 2) * {stride} + ({_LANE} & 3) * 2;"]
+    for row in range(0, count, 8):
+        for n in range(0, columns, 8):
+            pair = ", ".join(f"{total}[{(first + row) // 16}][{n // 8}][{row % 16 // 4 + i}]" for i in range(2))
+            lines.append(f"*(float2*)(own + {row * stride + n}) = float2{{{pair}}};")
+    return lines
