@@ -22,6 +22,7 @@ Memory. A vector runs along the last axis. Outside a checked view a lane reads 0
     inside(view, *index)        which lanes lie in the view
     store(view, value, *index)  attr: True where writing outside is intended
     atomic(view, value, [expected,] *index)    attr: one of ATOMICS; yields the old value
+    prefetch(view, *index)      a hint that this place, which may lie anywhere, will soon be read
     var, get(var), set(var, value)             a var starts at zero each time its declaration runs
 
 Control flow and cooperation:
@@ -91,5 +92,5 @@ SUBGROUP = frozenset({"shuffle", "subgroup_reduce", "matrix_add", "matrix_store"
 PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
 # Must run even when nothing uses the result.
 EFFECTS = frozenset(
-    {"store", "write", "write_words", "atomic", "barrier", "break", "loop", "matrix_add", "matrix_store"}
+    {"store", "write", "write_words", "atomic", "prefetch", "barrier", "break", "loop", "matrix_add", "matrix_store"}
 )

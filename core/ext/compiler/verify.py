@@ -123,7 +123,9 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
 
 def _view_access(node: Node, kernel: Kernel) -> bool:
     view, *rest = node.args
-    count = {"load": 0, "inside": 0, "store": 1, "atomic": 1 + (node.attr == "compare_exchange")}.get(node.op)
+    count = {"load": 0, "inside": 0, "prefetch": 0, "store": 1, "atomic": 1 + (node.attr == "compare_exchange")}.get(
+        node.op
+    )
     if count is None or len(rest) != count + len(view.args) // 2 - 1:
         return False
     if count and view.args[0].attr == "read":
@@ -137,7 +139,7 @@ def _view_access(node: Node, kernel: Kernel) -> bool:
 
 
 def _flat_access(node: Node, kernel: Kernel) -> bool:
-    counts = {"read": 3, "read_words": 3, "write": 4, "write_words": 4}
+    counts = {"prefetch": 3, "read": 3, "read_words": 3, "write": 4, "write_words": 4}
     count = 4 + (node.attr == "compare_exchange") if node.op == "atomic" else counts.get(node.op)
     return len(node.args) == count and _is(node.args[1], kernel.index) and node.args[2].dtype is dtypes.bool
 

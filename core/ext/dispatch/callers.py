@@ -12,6 +12,7 @@ from ext.backend import opened
 from ext.backend.opened import Device
 from ext.dispatch import table, trees
 from ext.dispatch.generate import define
+from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import hides_tracked
 from ext.dispatch.spec import Op, Parameter
 from ext.dispatch.tensor import DispatchTensor
@@ -40,7 +41,9 @@ async def _first_async(*args: Any, **kwargs: Any) -> Any:
 def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     namespace = caller.__globals__
     namespace.update(_ext_T=DispatchTensor, _ext_op=op, _ext_route=_route, _ext_resolve=table.resolve)
-    namespace.update(_ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked)
+    namespace.update(
+        _ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked, _ext_Packed=PackedTensor
+    )
     names = ", ".join(op.parameters)
     prefix, wait = ("async ", "await ") if op.is_async else ("", "")
     general = f"return {wait}_ext_route(_ext_op, [{names}])"
@@ -54,8 +57,9 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
                 continue
             namespace[f"_ext_kinds{position}"] = schema.kinds
             namespace[f"_ext_others{position}"] = {cls for cls in _COMMON if issubclass(cls, schema.plain)}
+            packed = f" or {name}.__class__ is _ext_Packed" * ("quantized" in schema.kinds)
             lines += [
-                f"if {name}.__class__ is _ext_T and {name}._layout.kind in _ext_kinds{position}:",
+                f"if {name}.__class__ is _ext_T and {name}._layout.kind in _ext_kinds{position}{packed}:",
                 f"    if _ext_device is None: _ext_device = {name}.device",
                 f"    elif {name}.device is not _ext_device: {general}",
                 f"    if {name}._node is not None: _ext_row = _ext_tracked",

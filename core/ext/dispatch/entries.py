@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from ext import late
 from ext.backend.opened import Device
 from ext.dispatch import trees
+from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import RESULT, Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor
@@ -66,7 +67,9 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
         if result.__class__ is DispatchTensor and result.device is device and result._layout.kind in kinds:
             storage = result._storage
             for arg in args:
-                if isinstance(arg, DispatchTensor) and (arg._storage is storage or arg.__class__ is not DispatchTensor):
+                if isinstance(arg, DispatchTensor) and (
+                    arg._storage is storage or (arg.__class__ is PackedTensor and storage in arg.storages)
+                ):
                     break
             else:
                 return result

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
-from typing import Any
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,34 @@ from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import OutOfMemory, ResourceLimit, Unsupported
+
+
+class Watcher(Protocol):
+    """Is told what a thread does to devices."""
+
+    def allocated(self, tensor: DispatchTensor) -> None:
+        """A new tensor."""
+
+    def launched(self, plan: Any, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
+        """A kernel's launch."""
+
+    def unseen(self) -> None:
+        """Any other write, such as an upload or a call into a library."""
+
+
+#: By thread. It is usually empty, which is quick to test.
+watchers: dict[int, tuple[Watcher, ...]] = {}
+
+
+def watching_this_thread() -> tuple[Watcher, ...]:
+    """This thread's watchers."""
+    return watchers.get(threading.get_ident(), ())
+
+
+def report_unseen() -> None:
+    """Tell this thread's watchers of a write that is no launch."""
+    for watcher in watching_this_thread():
+        watcher.unseen()
 
 
 def allocate(device: Device, layout: Layout) -> DispatchTensor:
@@ -34,7 +64,11 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
             raise OutOfMemory(
                 f"{device} cannot allocate {nbytes} bytes for a {layout.dtype} tensor of shape {layout.shape}"
             ) from error
-    return DispatchTensor(device, Storage(buffer), layout)
+    tensor = DispatchTensor(device, Storage(buffer), layout)
+    if watchers:
+        for watcher in watching_this_thread():
+            watcher.allocated(tensor)
+    return tensor
 
 
 def upload(array: NDArray[Any], device: Device) -> DispatchTensor:
@@ -42,6 +76,7 @@ def upload(array: NDArray[Any], device: Device) -> DispatchTensor:
     dtype = dtypes.as_dtype(array.dtype)
     tensor = allocate(device, Layout.of(array.shape, dtype))
     if array.size:
+        report_unseen()
         data = np.ascontiguousarray(array, dtype.dtype).reshape(-1).view(np.uint8)
         device.engine.write(tensor._storage.buffer, data)
     return tensor

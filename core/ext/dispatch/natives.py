@@ -7,7 +7,7 @@ from typing import Any
 
 from ext import late
 from ext.backend.opened import Device
-from ext.dispatch import entries, trees
+from ext.dispatch import entries, memory, trees
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedArrays, PackedTensor
 from ext.dispatch.schema import RESULT, Schema
@@ -58,6 +58,7 @@ def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Ent
     def steps(device: Device, *args: Any) -> entries.Steps:
         given, copies = entries.compacted(op, args) if implementation.contiguous else (args, ())
         engine = device.engine
+        memory.report_unseen()
         with engine.context() or nullcontext():
             try:
                 arrays = op.visit(given, lambda tensor, schema, path: unwrap(tensor, schema.written))

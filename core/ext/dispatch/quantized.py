@@ -39,7 +39,7 @@ class Scheme(Protocol):
 class PackedTensor(DispatchTensor):
     """A `DispatchTensor` of kind "quantized". Its layout has the shape and dtype that it stands for."""
 
-    __slots__ = ("scheme", "parts", "values", "scales", "_binding")
+    __slots__ = ("scheme", "parts", "values", "scales", "structure", "storages", "_binding")
 
     def __init__(
         self, scheme: Scheme, parts: Mapping[str, DispatchTensor], shape: tuple[int, ...], dtype: DType
@@ -51,6 +51,9 @@ class PackedTensor(DispatchTensor):
         self.values, self.scales = parts["values"], parts["scales"]
         self._binding: Binding | None = None
         super().__init__(self.values.device, self.values._storage, Layout.of(shape, dtype))
+        #: All that tells it from another but its storages.
+        self.structure = (scheme, self._layout, *(part._layout for part in self.parts.values()))
+        self.storages = [part._storage for part in self.parts.values()]
 
     @property
     def kind(self) -> str:

@@ -13,6 +13,7 @@ from ext.backend.engine import Launch
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.compiler import Kernel, Properties
+from ext.dispatch.memory import watchers, watching_this_thread
 from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
 from ext.lang.functions import Func
@@ -161,6 +162,9 @@ def run(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequen
     """Every launch passes through here."""
     if not plan.grid[0]:
         return
+    if watchers:
+        for watcher in watching_this_thread():
+            watcher.launched(plan, storages, numbers)
     for position in plan.written:
         storages[position].version += 1
     parameters = plan.pack(*numbers, *plan.sizes) if numbers else plan.packed

@@ -18,6 +18,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
 from ext.errors import InvalidArgument, KindMismatch, ShapeError
+from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, require_real, shaped
 from ext.nn.paging import paged
 from ext.ops.folding import power_of_two
@@ -206,6 +207,7 @@ def _checked_window(window: int | None) -> int:
 
 
 @implements(paged_attention, KERNELS)
+@replayed
 def _paged_attention(
     q: DispatchTensor,
     k_pool: DispatchTensor,

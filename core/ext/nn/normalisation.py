@@ -8,6 +8,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor
 from ext.errors import InvalidArgument, ShapeError
+from ext.lang.recording import replayed
 from ext.nn.common import as_rows, require_real, shaped, widened
 from ext.ops.folding import power_of_two, vector_width
 
@@ -90,12 +91,14 @@ def _by_rows(x: DispatchTensor, weight: Optional, bias: Optional, eps: float, ce
 
 
 @implements(rms_norm, KERNELS)
+@replayed
 def _rms_norm(x: DispatchTensor, weight: Optional, eps: float) -> DispatchTensor:
     _check("rms_norm", x, weight, None, eps)
     return _by_rows(x, weight, None, eps, centre=False)
 
 
 @implements(layer_norm, KERNELS)
+@replayed
 def _layer_norm(x: DispatchTensor, weight: Optional, bias: Optional, eps: float) -> DispatchTensor:
     _check("layer_norm", x, weight, bias, eps)
     return _by_rows(x, weight, bias, eps, centre=True)

@@ -9,6 +9,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, Mut, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
+from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, as_rows, require_real
 from ext.quant import encoding
 from ext.quant.schemes import FORMATS, Scheme
@@ -56,6 +57,7 @@ def _encoded(pool: PackedTensor, values: DispatchTensor) -> dict[str, DispatchTe
 
 
 @implements(paged_write, KERNELS)
+@replayed
 def _paged_write(
     pool: DispatchTensor, table: DispatchTensor, positions: DispatchTensor, values: DispatchTensor
 ) -> None:

@@ -14,6 +14,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor
 from ext.errors import InvalidArgument, ShapeError
+from ext.lang.recording import replayed
 from ext.nn.common import require_real, shaped
 
 
@@ -56,7 +57,7 @@ def _turn(x: kl.In, positions: kl.In, frequencies: kl.In, out: kl.Out, interleav
 
 
 def _powers(x: DispatchTensor, base: float) -> DispatchTensor:
-    size, dtype, cache = x.shape[-1], dtypes.widened(x.dtype), x.device.engine.cache
+    size, dtype, cache = x.shape[-1], dtypes.widened(dtypes.component(x.dtype)), x.device.engine.cache
     if size % 2:
         raise ShapeError(f"rope: a head of {size} values cannot be cut into pairs; pass frequencies= to turn a part")
     if not 0 < base < math.inf:
@@ -72,20 +73,24 @@ def _powers(x: DispatchTensor, base: float) -> DispatchTensor:
 def _rope(
     x: DispatchTensor, positions: DispatchTensor, base: float, interleaved: bool, frequencies: DispatchTensor | None
 ) -> DispatchTensor:
+    given = _powers(x, base) if frequencies is None and x.ndim > 1 else frequencies
+    return _turned(x, positions, given, bool(interleaved))
+
+
+@replayed
+def _turned(x: DispatchTensor, positions: DispatchTensor, frequencies: Any, interleaved: bool) -> DispatchTensor:
     require_real("rope", x, frequencies)
     lead = x.shape[:-2]
     fits = positions.ndim <= len(lead) and all(n in (1, m) for n, m in zip(positions.shape[::-1], lead[::-1]))
     if x.ndim < 2 or not fits:
         raise ShapeError(f"rope needs x [..., heads, d] and positions [...], got {x.shape} and {positions.shape}")
-    if frequencies is None:
-        frequencies = _powers(x, base)
-    elif frequencies.ndim != 1 or 2 * frequencies.size > x.shape[-1]:
+    if frequencies.ndim != 1 or 2 * frequencies.size > x.shape[-1]:
         raise ShapeError(f"rope: frequencies of shape {frequencies.shape} do not fit heads of {x.shape[-1]} values")
     shape = (math.prod(lead), *x.shape[-2:])
     out = ops.empty(shape, dtype=x.dtype, device=x.device)
     each = shaped(positions if positions.shape == lead else ops.broadcast_to(positions, lead), shape[:1])
     threads = (*shape[:2], shape[2] - frequencies.size)
-    _turn.launch(shaped(x, shape), each, frequencies, out, bool(interleaved), threads=threads)
+    _turn.launch(shaped(x, shape), each, frequencies, out, interleaved, threads=threads)
     return shaped(out, x.shape)
 
 

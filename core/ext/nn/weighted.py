@@ -11,6 +11,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, Like, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
+from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_rows, require_real, shaped
 from ext.ops import bounds, gathering
 from ext.tiles.operand import Operand
@@ -102,6 +103,7 @@ def _product(x: DispatchTensor, w: DispatchTensor, axes: str, bias: Any, experts
 
 
 @implements(linear, KERNELS)
+@replayed
 def _linear(x: DispatchTensor, w: DispatchTensor, bias: DispatchTensor | None) -> Any:
     _check_linear(x, w, bias)
     rows = as_rows(x)
@@ -111,12 +113,14 @@ def _linear(x: DispatchTensor, w: DispatchTensor, bias: DispatchTensor | None) -
 
 
 @implements(routed_linear, KERNELS)
+@replayed
 def _routed_linear(x: DispatchTensor, w: DispatchTensor, experts: DispatchTensor) -> DispatchTensor:
     _check_routed(x, w, experts)
     return _product(x, w, "n k", None, experts)
 
 
 @implements(_Transposed.linear_transposed, KERNELS)
+@replayed
 def _linear_transposed(grad: DispatchTensor, w: DispatchTensor, experts: DispatchTensor | None) -> DispatchTensor:
     return _product(grad, w, "k n", None, experts)
 

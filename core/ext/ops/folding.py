@@ -13,6 +13,7 @@ from ext.dispatch.declare import implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
+from ext.lang.recording import replayed
 from ext.ops.creation import empty
 from ext.ops.primitives import Primitives
 
@@ -76,6 +77,7 @@ def power_of_two(least: int) -> int:
 
 
 @implements(Primitives.reduce, KERNELS)
+@replayed
 def _reduce(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
     device, properties = x.device, x.device.properties
     running = dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32

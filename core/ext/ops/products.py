@@ -13,6 +13,7 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.errors import DTypeError, ShapeError
 from ext.lang.pointwise import broadcast_shapes
+from ext.lang.recording import replayed
 from ext.ops.arithmetic import conj
 from ext.ops.conversion import astype
 from ext.ops.creation import empty, zeros
@@ -23,6 +24,7 @@ from ext.tiles.products import as_stored, multiply_into
 
 
 @implements(Primitives.matrix_product, KERNELS)
+@replayed
 def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
     *batch, m, k = a.shape
     count, n = math.prod(batch), b.shape[-1]

@@ -87,7 +87,7 @@ class _Threads:
                 return np.zeros_like(active)
             elif node.op in opcodes.LANEWISE:
                 self.values[node] = evaluate(node, [self.value(arg) for arg in node.args])
-            elif node.op != "barrier":  # the threads are always in step
+            elif node.op not in ("barrier", "prefetch"):  # the threads are always in step
                 result = getattr(self, f"_{node.op}")(node, active)
                 if result is not None:
                     self.values[node] = np.asarray(result, node.dtype.dtype)

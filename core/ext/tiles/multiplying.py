@@ -1,25 +1,21 @@
-"""The tile product: the loops over the summed axes, their staging, and the sums in each thread's registers."""
+"""The tile product: the loops over the summed axes, and their staging."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ext import dtypes
-from ext.compiler import Node, build
-from ext.compiler.build import apply, cast, get, pick
+from ext.compiler import Node
 from ext.dtypes import DType
 from ext.lang import threads
 from ext.lang.context import current, error
 from ext.tiles import exchange
 from ext.tiles.box import Box, counting, index
 from ext.tiles.matrix_units import MatrixSums
-from ext.tiles.runs import Run, part_of, spread
-from ext.tiles.sources import Copy, Stage, Staged, Window
-from ext.tiles.tile import Holding, Position, Tile
-
-Source: TypeAlias = Window | Staged
+from ext.tiles.sources import Copy, Source, Stage, Staged, Window
+from ext.tiles.sums import DotSums, OuterSums
+from ext.tiles.tile import Tile
 
 
 def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) -> Tile:
@@ -47,7 +43,7 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
     if current().properties.kind == "cpu":  # the cache serves a factor that already does
         orders = [() if factor.axes[-1] == result.along else order for factor, order in zip((a, b), orders)]
     dots = staged is None and a.axes[-1] == b.axes[-1] and a.axes[-1] in over
-    sums = (_DotSums if dots else _OuterSums)(box, result, over, wide)
+    sums = (DotSums if dots else OuterSums)(box, result, over, wide)
     _walk(box, (a, b), over, _Staging(box, orders, wide, None), sums.add)
     return Tile._make((result, tuple(exchange.across("add", sums.finish(), box.parallel(over)))))
 
@@ -114,118 +110,3 @@ class _Staging:
             compute(box.descend(over, turn), turn & 1)
             for mover, vectors in zip(movers, fetched):
                 mover.commit(following, turn + 1 & 1, vectors)
-
-
-def _multiply_add(a: Node, b: Node, total: Node | None) -> Node:
-    return a * b if total is None else apply("fma", a, b, total) if a.dtype.is_float else a * b + total
-
-
-class _Sums:
-    """A thread's running sums, for the part of the result that it holds."""
-
-    def __init__(self, top: Box, result: Holding, over: Sequence[str], dtype: DType) -> None:
-        self.result, self.over, self.dtype = result, over, dtype
-        self.corners = {axis: top.corner(axis) for axis in result.axes}
-
-    def holding(self, leaf: Box, axes: Sequence[str]) -> Holding:
-        """What this thread takes of a factor in one finest part of the summed axes."""
-        own = leaf.holding(self.over, "a product")
-        shares = dict(zip((*self.result.axes, *own.axes), (*self.result.shares, *own.shares)))
-        return Holding(tuple(axes), tuple(shares[axis] for axis in axes))
-
-    def read(self, leaf: Box, factor: Source, position: Position, width: int) -> Run:
-        """A vector of a factor. Only the summed axes need a mask: what else lies beyond the edges is never stored."""
-        at = leaf.at({**leaf.origin, **self.corners}, {axis: position[axis] for axis in factor.axes})
-        along = factor.axes[-1]
-        return factor.read(at, along, width, leaf.inside({axis: at[axis] for axis in self.over}, along, width))
-
-
-class _OuterSums(_Sums):
-    """Vectors along the result's last axis, to which each summed coordinate adds an outer product."""
-
-    def __init__(self, top: Box, result: Holding, over: Sequence[str], dtype: DType) -> None:
-        super().__init__(top, result, over, dtype)
-        self._totals = [build.emit("var", dtype=dtype, width=result.width) for _ in result.numbering]
-
-    def add(self, leaf: Box, factors: Sequence[Source]) -> None:
-        def tile(factor: Source) -> Tile:
-            own = self.holding(leaf, factor.axes)
-            return Tile._of(own, lambda at: spread(self.read(leaf, factor, at, own.width).value(self.dtype), own.width))
-
-        a, b = map(tile, factors)
-        along, width, totals = self.result.along, self.result.width, list(map(get, self._totals))
-        for inner in self.holding(leaf, self.over).elements():
-            for place, position in enumerate(self.result.positions()):
-                at = {**position, **inner}
-                totals[place] = _multiply_add(a._at(at, along, width), b._at(at, along, width), totals[place])
-        for variable, total in zip(self._totals, totals):
-            build.assign(variable, total)
-
-    def finish(self) -> list[Node]:
-        return list(map(get, self._totals))
-
-
-class _DotSums(_Sums):
-    """For factors that both lie along a summed axis: each element is a dot product, in lanes that are added last."""
-
-    def __init__(self, top: Box, result: Holding, over: Sequence[str], dtype: DType) -> None:
-        super().__init__(top, result, over, dtype)
-        properties = current().properties
-        self._lanes = properties.vector_bytes // dtype.itemsize if properties.kind == "cpu" else 1
-        self._totals = [build.emit("var", dtype=dtype, width=self._lanes) for _ in result.elements()]
-
-    def add(self, leaf: Box, factors: Sequence[Source]) -> None:
-        along = factors[0].axes[-1]
-        summed = self.holding(leaf, sorted(self.over, key=lambda axis: axis == along))
-        totals, width = list(map(get, self._totals)), summed.width
-        for inner in summed.positions():
-            runs: list[dict[tuple[int, ...], Run]] = [{}, {}]
-            pairs = []
-            for position in self.result.elements():
-                at = {**position, **inner}
-                keys = [tuple(at[axis] for axis in factor.axes) for factor in factors]
-                for factor, found, key in zip(factors, runs, keys):
-                    if key not in found:
-                        found[key] = self.read(leaf, factor, at, width)
-                pairs.append([found[key] for found, key in zip(runs, keys)])
-            coded = int(pairs[0][0].scale is None)
-            pieces = functools.cache(functools.partial(self._pieces, width))
-            for place, pair in enumerate(pairs):
-                uses = len(pairs) // len(runs[coded])
-                totals[place] = self._dot(pieces, pair[1 - coded], pair[coded], width, uses, totals[place])
-        for variable, total in zip(self._totals, totals):
-            build.assign(variable, total)
-
-    def _pieces(self, width: int, run: Run) -> list[Node]:
-        """A run's values, in vectors as wide as the sums. A run that is too short for one is padded with zeros."""
-        value = spread(run.value(self.dtype), width)
-        if width < self._lanes:
-            zeros = [build.const(0, self.dtype)] * (self._lanes - width)
-            return [build.pack([*(build.lane(value, k) for k in range(width)), *zeros])]
-        return [pick(value, range(start, start + self._lanes)) for start in range(0, width, self._lanes)]
-
-    def _dot(self, pieces: Callable[[Run], list[Node]], x: Run, w: Run, width: int, uses: int, total: Node) -> Node:
-        """A scale that many values share multiplies their sum once, unless scaled values serve enough other sums."""
-        xs = pieces(x)
-        block = width // w.scale.width // self._lanes if w.scale else 0
-        if not w.scale or block <= uses:
-            return functools.reduce(lambda so_far, pair: _multiply_add(*pair, so_far), zip(xs, pieces(w)), total)
-        codes = pieces(Run(w.codes))
-        for start in range(0, len(xs), block):
-            part: Node | None = None
-            for k in range(start, start + block):
-                part = _multiply_add(xs[k], codes[k], part)
-            assert part
-            scale = cast(build.lane(w.scale, start // block), self.dtype)
-            total = _multiply_add(part * w.factor, scale, total)
-        if w.offset:
-            block = max(width // w.offset.width // self._lanes, 1)
-            for start in range(0, len(xs), block):
-                offset = part_of(w.offset, start * self._lanes, self._lanes, width)
-                together = functools.reduce(Node.__add__, xs[start : start + block])
-                total = _multiply_add(together, spread(cast(offset, self.dtype), self._lanes), total)
-        return total
-
-    def finish(self) -> list[Node]:
-        sums, width = [build.reduce("add", get(total)) for total in self._totals], self.result.width
-        return [build.pack(sums[start : start + width]) for start in range(0, len(sums), width)]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Literal, NamedTuple
 
 from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.build import bitcast, cast, const, lane, pack, pick, where
-from ext.dtypes import float32, int32, uint32
+from ext.dtypes import DType, float32, uint32
 from ext.lang.context import current
 
 
@@ -46,62 +48,76 @@ def in_vectors(count: int) -> bool:
     return count >= 4 and current().properties.kind == "cpu"
 
 
-def shifted(words: Node, field: Field, count: int) -> Node:
-    """The first `count` values, each in the low bits of a lane, under whatever followed it in its word."""
-    spread = pick(words, (k // field.per_word for k in range(count)))
-    return spread >> pack([const(k % field.per_word * field.bits, uint32) for k in range(count)])
+def decoding_order(field: Field, count: int, lanes: int) -> list[int]:
+    """The order in which values are cheapest to decode in registers of `lanes`: a lane stays with its word."""
+    words = count // field.per_word
+    if count <= lanes or count % field.per_word:
+        return list(range(count))
+    span = min(words, lanes)
+    steps = span * field.per_word // lanes
+    return [
+        (first + k % span) * field.per_word + k // span * steps + step
+        for first in range(0, words, span)
+        for step in range(steps)
+        for k in range(lanes)
+    ]
+
+
+def _by_lane(words: Node, field: Field, count: int, finish: Callable[[Node, list[int]], Node]) -> Node:
+    """What `finish` makes of each value's word and its bit in that. A dot product need not undo the order."""
+    order = decoding_order(field, count, current().properties.vector_bytes // 4 if in_vectors(count) else count)
+    found = finish(pick(words, (k // field.per_word for k in order)), [k % field.per_word * field.bits for k in order])
+    return pick(found, sorted(range(count), key=order.__getitem__))
+
+
+def _constants(numbers: Iterable[float], dtype: DType = uint32) -> Node:
+    return pack([const(number, dtype) for number in numbers])
 
 
 def codes(words: Node, field: Field, count: int) -> Node:
     """The bits of the first `count` values."""
-    return shifted(words, field, count) & (1 << field.bits) - 1
+    return _by_lane(words, field, count, lambda own, bits: own >> _constants(bits) & (1 << field.bits) - 1)
 
 
 def look_up(table: Node, words: Node, field: Field, count: int) -> Node:
     """The lanes of a vector of 2^bits floats that the first `count` values name."""
-    return build.emit("lookup", table, shifted(words, field, count), dtype=float32, width=count)
+
+    def finish(own: Node, bits: list[int]) -> Node:
+        return build.emit("lookup", table, own >> _constants(bits), dtype=float32, width=count)
+
+    return _by_lane(words, field, count, finish)
 
 
 def decode(words: Node, field: Field, count: int) -> tuple[Node, float]:
     """The first `count` values, as float32 lanes that still need multiplying by a power of two."""
-    if field.name == "ue8m0":
-        code = codes(words, field, count)
-        # The least scale is subnormal, and the greatest code is NaN.
-        return bitcast(code << 23 | where(code.eq(0) | code.eq(255), const(1 << 22, uint32), 0), float32), 1.0
-    if not field.finite:
-        dtype = dtypes.float8_e4m3fn if field.name == "e4m3" else dtypes.float8_e5m2
-        return cast(bitcast(cast(shifted(words, field, count), dtypes.uint8), dtype), float32), 1.0
+    if field.kind != "float" and field.bits <= 4 and in_vectors(count) and current().properties.vector_bytes == 64:
+        size = 1 << field.bits  # a table in one register takes fewer instructions, and fewer constants
+        table = (code - size * (field.kind == "int" and 2 * code >= size) for code in range(size))
+        return look_up(_constants(table, float32), words, field, count), 1.0
+    if field.name != "e2m1":
+        return _by_lane(words, field, count, partial(_integers if field.finite else _bytes, field)), 1.0
     if in_vectors(count):
-        return _decode_vector(words, field, count), 1.0
+        return look_up(_constants(E2M1, float32), words, field, count), 1.0
     places = [(lane(words, k // field.per_word), k % field.per_word * field.bits) for k in range(count)]
-    if field.name == "e2m1":
-        return pack([_e2m1_as_half(word, shift) for word, shift in places]), 2.0**14
-    return pack([_integer(word, shift, field) for word, shift in places]), 1.0
+    return pack([_e2m1_as_half(word, shift) for word, shift in places]), 2.0**14
 
 
-def _decode_vector(words: Node, field: Field, count: int) -> Node:
-    size = 1 << field.bits
-    if field.name == "e2m1" or size <= current().properties.vector_bytes // 4 == 16:
-        integers = [code - size * (field.kind == "int" and 2 * code >= size) for code in range(size)]
-        table = pack([const(value, float32) for value in (E2M1 if field.name == "e2m1" else integers)])
-        return look_up(table, words, field, count)
-    if field.kind == "uint":
-        return cast(cast(codes(words, field, count), int32), float32)
-    spread = cast(pick(words, (k // field.per_word for k in range(count))), int32)
-    spare = 32 - field.bits
-    return cast(spread << pack([const(spare - k * field.bits % 32, int32) for k in range(count)]) >> spare, float32)
+def _bytes(field: Field, words: Node, bits: list[int]) -> Node:
+    code = words >> _constants(bits) & 0xFF
+    if field.name == "ue8m0":  # the least is subnormal, and the greatest NaN
+        return bitcast(code << 23 | where(code.eq(0) | code.eq(255), const(1 << 22, uint32), 0), float32)
+    dtype = dtypes.float8_e4m3fn if field.name == "e4m3" else dtypes.float8_e5m2
+    return cast(bitcast(cast(code, dtypes.uint8), dtype), float32)
 
 
-def _integer(word: Node, shift: int, field: Field) -> Node:
+def _integers(field: Field, words: Node, bits: list[int]) -> Node:
     """Left where it is in a float's mantissa, under the right exponent, a field counts in ones: no conversion."""
-    if shift + field.bits > 23:
-        drop = min(shift, 16)
-        word, shift = word >> drop, shift - drop
-    if shift + field.bits > 23:
-        word, shift = word >> shift, 0
+    stays = [bit % 16 if bit % 16 + field.bits <= 23 else 0 for bit in bits]
     half = (field.kind == "int") << field.bits - 1
-    pattern = (word & (1 << field.bits) - 1 << shift) ^ (150 - shift << 23 | half << shift)
-    return bitcast(pattern, float32) - float((1 << 23 - shift) + half)
+    moved = words >> _constants(bit - at for bit, at in zip(bits, stays))
+    own = moved & _constants((1 << field.bits) - 1 << at for at in stays)
+    pattern = own ^ _constants(150 - at << 23 | half << at for at in stays)
+    return bitcast(pattern, float32) - _constants(((1 << 23 - at) + half for at in stays), float32)
 
 
 def _e2m1_as_half(word: Node, shift: int) -> Node:

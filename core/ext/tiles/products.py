@@ -3,23 +3,51 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from ext import dtypes
 from ext import lang as kl
+from ext.backend.layout import Layout
 from ext.compiler import Properties
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.tiles.operand import Operand
+from ext.tiles.packing import decoding_order
 from ext.tiles.region import Region
 from ext.tiles.space import Level, Space, groups, loop, subgroups, threads
+from ext.tiles.spec import changed
+
+_RUN = 64  # packed values that a CPU decodes at once
+_WORTH_SHUFFLING = 128  # rows of packed values
 
 
 @kl.kernel
 def _product(block: Region, a: kl.In, b: kl.In, bias: kl.In | None, out: kl.Out, dtype: kl.Const[Any]) -> None:
     total = block.multiply(a, b, "k", dtype)
     block.store(out, total if bias is None else total + block.load(bias))
+
+
+@kl.kernel
+def _shuffle(a: kl.In, out: kl.Out, order: kl.Const[Any]) -> None:
+    *row, run = (kl.global_id(axis) for axis in range(a.ndim))
+    at = (*row, run * _RUN)
+    values = kl.load(a, at, width=_RUN)
+    kl.store(out, at, kl.vector(*[values[k] for k in order]))
+
+
+def _in_decoding_order(a: Operand, b: Operand, extents: Mapping[str, int]) -> Operand:
+    """A copy of the few rows of `a`, shuffled once as the packed values of `b` come out of their words."""
+    device, spec = a.values.device, b.values.__kernel_binding__(False).key if b.spec.quantized else b.spec
+    if spec.packing is None or spec.packing.per_word.bit_count() > 1:
+        return a
+    order = tuple(decoding_order(spec.packing, _RUN, device.properties.vector_bytes // 4))
+    *rows, runs = (*(extents[axis] for axis in a.axes[:-1]), -(-extents["k"] // _RUN))
+    copy = memory.allocate(device, Layout.of((*rows, runs * _RUN), dtypes.widened(a.element)))
+    _shuffle.launch(a, copy, order, threads=(*rows, runs))
+    shuffled = Operand(copy, ", ".join(a.axes), width=_RUN)
+    return shuffled._with(changed(shuffled.spec, order=order))
 
 
 def as_stored(x: DispatchTensor, axes: str) -> Operand:
@@ -39,7 +67,9 @@ def multiply_into(out: Operand, a: Operand, b: Operand, bias: Operand | None = N
     along_k = a.axes[-1] == b.axes[-1] == "k"
     rows, columns = (1 << max(min(extent, 4096) - 1, 0).bit_length() for extent in (m, n))
     if properties.kind == "cpu":
-        levels = _for_cpu(properties, along_k, b.spec.encoded, dtype, rows, m * k <= 1 << 18)
+        if along_k and n >= _WORTH_SHUFFLING:
+            a = _in_decoding_order(a, b, extents)
+        levels = _for_cpu(properties, along_k, b.spec.encoded, dtype, max(min(m, 6), 1), m * k <= 1 << 18)
     elif along_k and rows <= 8:
         levels = _few_rows(properties, b.spec.encoded, dtype, rows, 1 << max(min(k, 1 << 13) - 1, 0).bit_length())
     else:
@@ -57,8 +87,8 @@ def _for_cpu(
         return groups(t=1, n=lanes * (4 if roomy else 2), m=min(rows, 6)), loop(k=64, stages=1), loop(k=1)
     m, n = min(rows, 4), 4 if roomy or rows < 4 else 2
     # Groups that follow each other share whichever factor the cache cannot keep whole.
-    cut = groups(t=1, n=n, m=m) if few else groups(t=1, m=m, n=n)
-    return cut, loop(k=64 if packed or rows < 4 else lanes)
+    cut = groups(t=1, n=n, m=m) if few and rows > 4 else groups(t=1, m=m, n=n)
+    return cut, loop(k=_RUN if packed or rows < 4 else lanes)
 
 
 @functools.lru_cache(maxsize=256)

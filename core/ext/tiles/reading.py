@@ -182,6 +182,9 @@ class OperandView(View):
         if skipped:
             index[-1] = where(mask, index[-1], _OUTSIDE)
         elements = self.stored.load(index, count, default)
+        if order := self.spec.order:
+            assert count == len(order)
+            elements = build.pick(elements, sorted(range(count), key=order.__getitem__))
         return Run(elements if skipped else masked(mask, elements), inside)
 
     def _unpacked(self, index: list[Node], count: int, mask: Node, inside: Node, default: int | None) -> Run:
@@ -206,6 +209,14 @@ class OperandView(View):
             return packing.look_up(table.load([const(0, index)], 1 << field.bits, None, real), words, field, count)
         codes = cast(packing.codes(words, field, count), index)
         return pack([table.load([lane(codes, k)], 1, None, real) for k in range(count)])
+
+    def prefetch(self, at: Coordinates) -> None:
+        """Hint that the values here will soon be read."""
+        index = self._project(self._placed(at, None, 1, TRUE)[0])
+        if self.spec.quantized:
+            return self.stored.prefetch(self.stored._named(index)[0])
+        index[-1] //= self.spec.packing.per_word if self.spec.packing else 1
+        build.emit("prefetch", self.stored.node, *index)
 
     # Writing
 

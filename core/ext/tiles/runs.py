@@ -36,12 +36,12 @@ def both(a: Node, b: Node) -> Node:
 
 def masked(mask: Node, value: Node, otherwise: float = 0) -> Node:
     """`value` where the mask holds."""
+    if mask is TRUE:
+        return value
+    if mask.width == 1 and value.op == "pick":  # the order in which it was decoded stays in sight
+        return pick(where(mask, value.args[0], otherwise), value.attr)
     width = max(mask.width, value.width)
-    return (
-        value
-        if mask is TRUE
-        else where(mask if mask.width == 1 else spread(mask, width), spread(value, width), otherwise)
-    )
+    return where(mask if mask.width == 1 else spread(mask, width), spread(value, width), otherwise)
 
 
 def part_of(value: Node, start: int, count: int, width: int) -> Node:

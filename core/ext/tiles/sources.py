@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from ext.compiler import Node, build
 from ext.dtypes import DType
@@ -31,6 +31,10 @@ class Window:
     def read(self, at: Mapping[str, Node], along: str | None, width: int, mask: Node) -> Run:
         """As `OperandView.read`."""
         return self.view.read({**at, **self._settled}, along, width, mask)
+
+    def prefetch(self, at: Mapping[str, Node]) -> None:
+        """As `OperandView.prefetch`."""
+        self.view.prefetch({**at, **self._settled})
 
     def write(self, at: Mapping[str, Node], along: str | None, value: Node, mask: Node) -> None:
         """As `OperandView.write`."""
@@ -163,7 +167,10 @@ class Staged:
         return Run(self.stage._read(at, along, width), mask)
 
 
-def source_in(box: Box, given: Any, what: str) -> Window | Staged:
+Source: TypeAlias = Window | Staged
+
+
+def source_in(box: Box, given: Any, what: str) -> Source:
     """An operand or a stage, as a box reads it."""
     if isinstance(given, OperandView):
         window = Window(box, given)

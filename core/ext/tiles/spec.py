@@ -56,6 +56,8 @@ class Spec:
     placing: Placing | None = None
     codebook: Spec | None = None
     tensor_map: bool = False
+    #: Which value lies at each place of a run of the last axis, if they are shuffled. Only whole runs can be read.
+    order: tuple[int, ...] = ()
 
     @property
     def axes(self) -> tuple[str, ...]:

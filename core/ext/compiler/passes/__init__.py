@@ -28,6 +28,7 @@ import attrs
 from ext.compiler.ir import Kernel
 from ext.compiler.passes.atomics import lower_atomics
 from ext.compiler.passes.grid import lower_grid
+from ext.compiler.passes.interior import split_interiors
 from ext.compiler.passes.matrices import lower_matrices
 from ext.compiler.passes.memory import lower_memory, remove_masks
 from ext.compiler.passes.narrow import lower_narrow
@@ -53,8 +54,7 @@ def lower(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
     kernel = lower_narrow(kernel, options)
     kernel = lower_memory(kernel, options)
     kernel = lower_atomics(kernel, options)
-    if not options.vectors:
-        kernel = scalarise(kernel)
+    kernel = split_interiors(simplify(kernel)) if options.vectors else scalarise(kernel)
     kernel = lower_maths(simplify(kernel), options)
     kernel = lower_numbers(kernel, options)
     if not options.grid:

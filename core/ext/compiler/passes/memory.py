@@ -100,7 +100,7 @@ class _Memory(Rewriter):
         self._multiple = Multiples()  # asked about the old kernel's nodes
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
-        if old.op not in ("load", "store", "inside", "atomic"):
+        if old.op not in ("load", "store", "inside", "atomic", "prefetch"):
             return None
         first = len(args) - (len(args[0].args) // 2 - 1)
         values = args[1:first]
@@ -108,6 +108,9 @@ class _Memory(Rewriter):
         width = values[0].width if values else old.width
         if old.op == "atomic":
             return emit("atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr)
+        if old.op == "prefetch":
+            kept = self._options.vectors and "prefetch" in self._options.native
+            return emit("prefetch", place.memory, place.offset(), _TRUE) if kept else DONE
         if old.op == "inside":
             return self._inside(place, known, width)
         unit = width > 1 and place.strides[-1].op == "const" and place.strides[-1].attr == 1

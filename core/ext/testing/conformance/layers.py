@@ -16,7 +16,7 @@ from ext.testing.suite import case, case_over
 
 @case_over(((ext.float32, 1), (ext.float32, 37), (ext.float16, 37)))
 def linear_takes_plain_and_quantized_weights(device: Device, dtype: DType, rows: int) -> None:
-    x, w, bias = (sample(shape, dtype, seed) for seed, shape in enumerate(((rows, 96), (50, 96), 50)))
+    x, w, bias = (sample(shape, dtype, seed) for seed, shape in enumerate(((rows, 96), (130, 96), 130)))
     q = quantize(put(device, w), "int4")
     for weights, dense in ((put(device, w), w), (q, dequantize(q, dtype=ext.float32).numpy())):
         expected = x.astype(float) @ dense.astype(float).T + bias.astype(float)

@@ -79,6 +79,10 @@ class Accesses:
         else:
             self._masked(place, mask, lambda lanes: self._write(place, lanes, value))
 
+    def prefetch(self, place: Place) -> None:
+        """Ask for an element's cache line. No address makes that fault."""
+        self._f.call(VOID, "llvm.prefetch.p0", self._first(place), *(constant(I32, n) for n in (0, 3, 1)))
+
     def atomic(self, place: Place, mask: Value, kind: str, dtype: DType, operands: list[Value]) -> Value:
         """Update one element for each lane in turn, and yield what they held."""
         f, type = self._f, operands[0].type

@@ -114,6 +114,8 @@ class Gang:
                     f.store(constant(self._type(node), 0), self._slot(node))
                 case "set":
                     self._set(*node.args)
+                case "prefetch":
+                    self._accesses.prefetch(self._place(node, 1))
                 case "write":
                     self._write(node)
                 case op if op not in opcodes.IDENTITIES:
