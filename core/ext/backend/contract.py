@@ -10,6 +10,7 @@ import pluggy
 
 from ext.backend.engine import Engine
 from ext.compiler import Compiler
+from ext.errors import BackendUnavailable
 
 #: A plugin module states the version that it was written for, as the literal in `EXT_CONTRACT = 1`.
 CONTRACT = 1
@@ -56,6 +57,10 @@ class Backend(ABC):
     def open(self, index: int) -> Engine:
         """Start an engine on one of the devices that `probe` listed."""
 
+    def connect(self, address: str, options: Mapping[str, Any]) -> tuple[DeviceInfo, Engine]:
+        """Start an engine on the device "NAME://address". `options` are the other arguments of `ext.device`."""
+        raise BackendUnavailable(f"{self.name} has no devices at addresses; name one as '{self.name}:0'")
+
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         """Compilers that work with no device, by architecture; the default first."""
         return {}
@@ -79,3 +84,7 @@ class Hooks:
     @_hookspec
     def ext_implement(self, backend: str) -> None:
         """Register implementations for `backend`. It runs once, before the first op is routed there."""
+
+    @_hookspec
+    def ext_commands(self, commands: Any) -> None:
+        """Add to the `ext` command, through argparse's subparsers. Each sets a default `run(arguments)`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -94,6 +95,10 @@ class Engine(ABC):
     def context(self) -> AbstractContextManager[object] | None:
         """What makes this device, its stream and its allocator current for a native implementation, if anything."""
         return None
+
+    def siblings(self) -> Sequence[str]:
+        """The full names of a server's devices, if this engine's address named the server and no one of them."""
+        return ()
 
     def bytes_in_use(self) -> int | None:
         """The memory that live buffers hold, without what the pool keeps spare; None if it is not counted."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,15 +20,16 @@ from ext.cache import Memo
 from ext.errors import BackendUnavailable, ExtError, InvalidArgument
 
 _SPEC = re.compile(rf"({NAME.pattern})(?::([0-9]{{1,9}}))?")
+_ADDRESS = re.compile(rf"({NAME.pattern})://(.*)", re.DOTALL)
 
 
 class Device:
     """One device with a running engine. Get it from `ext.device`; equal devices are one object."""
 
-    def __init__(self, backend: str, index: int, info: DeviceInfo, engine: Engine) -> None:
+    def __init__(self, backend: str, index: int, info: DeviceInfo, engine: Engine, address: str | None = None) -> None:
         self.backend = backend
         self.index = index
-        self.name = f"{backend}:{index}"
+        self.name = f"{backend}:{index}" if address is None else f"{backend}://{address}"
         self.description = info.description
         self.api = info.api
         self.engine = engine
@@ -90,17 +93,27 @@ class BackendStatus(NamedTuple):
 
 
 _open: dict[tuple[str, int], Device] = {}
+_connections: weakref.WeakValueDictionary[tuple[Any, ...], Device] = weakref.WeakValueDictionary()
+_connection_numbers = itertools.count()
 _chosen: Memo[tuple[object, ...], Device] = Memo(256)
 _inherited: dict[str, list[Engine]] = {}  # never freed: a driver's state must not be touched after a fork
 
 
-def device(spec: str | Device | None = None, *, api: str | None = None, compiler: str | None = None) -> Device:
+def device(
+    spec: str | Device | None = None,
+    *,
+    api: str | None = None,
+    compiler: str | None = None,
+    token: str | None = None,
+    ca: str | os.PathLike[str] | None = None,
+) -> Device:
     """The device called "backend", "backend:index" or "auto". With none: `EXT_DEVICE`, else the best that works.
 
     `api` ("vulkan", "metal", "dx12", "opengl") and `compiler` ("spirv", "msl", "wgsl", ...) narrow the choice.
+    A device at an address, "remote://host:port/cuda:0", may need a `token`, and a `ca` file to trust its server by.
     """
     if isinstance(spec, Device):
-        if api is None and compiler is None:
+        if api is None and compiler is None and token is None and ca is None:
             return spec
         spec = spec.name
     if spec is None:
@@ -108,10 +121,35 @@ def device(spec: str | Device | None = None, *, api: str | None = None, compiler
     if not all(isinstance(text, str) for text in (spec, api or "", compiler or "")):
         raise InvalidArgument(f"device: expected names, got {spec!r}, api={api!r} and compiler={compiler!r}")
     key = (spec, api, compiler)
+    if "://" in spec:
+        return _connected(spec.strip(), key[1:], token, ca)
+    if token is not None or ca is not None:
+        raise InvalidArgument(f"device: token= and ca= are for a device at an address, and {spec!r} is none")
     found = _chosen.get(key)
     if found is None:
         with registry.lock:
             found = _chosen.put(key, _choose(spec, *(None if text == "auto" else text for text in (api, compiler))))
+    return found
+
+
+def _connected(spec: str, narrowed: tuple[str | None, ...], token: Any, ca: Any) -> Device:
+    """A name with no credentials means the connection that is open, if there is one."""
+    match = _ADDRESS.fullmatch(spec)
+    if not match or any(narrowed) or not isinstance(token or "", str) or not isinstance(ca or "", str | os.PathLike):
+        raise InvalidArgument("device: write an address as 'remote://host:port', with only token= and ca= as strings")
+    name, options = known.canonical(match[1]), {"token": token, "ca": None if ca is None else os.fspath(ca)}
+    key, bare = (name, match[2], *options.values()), (name, match[2], None, None)
+    if (found := _connections.get(key)) and _open.get((name, found.index)) is found:
+        return found
+    if name in _inherited:
+        raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
+    info, engine = registry.backend(name).connect(match[2], options)  # it may take seconds, so it holds no lock
+    with registry.lock:
+        if not ((found := _connections.get(key)) and _open.get((name, found.index)) is found):
+            found = Device(name, next(_connection_numbers), info, engine, match[2])
+            _open[name, found.index] = _connections[key] = _connections[bare] = found
+            return found
+    engine.close()
     return found
 
 
@@ -196,7 +234,7 @@ _FORKED = "its driver was started before this process was forked; use multiproce
 
 
 def _after_fork() -> None:
-    for name in registry.probed():
+    for name in {*registry.probed(), *(backend for backend, _ in _open)}:
         if not registry.backends[name].survives_fork:
             _inherited.setdefault(name, [])
     for found in list(_open.values()):

@@ -106,6 +106,11 @@ class Registry:
                     self._fail(hook.plugin_name, f"registering its implementations for {backend} failed", error)
                     warnings.warn(f"ext plugin {hook.plugin_name}: {self.failures[hook.plugin_name]}", stacklevel=2)
 
+    def add_commands(self, commands: Any) -> None:
+        """Have every plugin add its commands."""
+        self.load()
+        self._manager.hook.ext_commands(commands=commands)
+
     def _register(self, plugin: object, label: str) -> None:
         offers = hasattr(plugin, "ext_backends")
         version = getattr(plugin, "EXT_CONTRACT", None if offers else CONTRACT)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import ext
+from ext.backend.plugins import registry
 from ext.cli import check, compiling, listings, maintenance, scaffold
 
 
@@ -18,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (listings, maintenance, compiling, check, scaffold):
         module.add_commands(commands)
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] not in commands.choices:  # ours need not wait for the plugins to load
+        registry.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments) or 0

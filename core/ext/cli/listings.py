@@ -13,6 +13,7 @@ import ext
 from ext.backend.plugins import registry
 from ext.cli.common import add_command, import_user_code, print_table
 from ext.dispatch import declare, table
+from ext.serving import LIBRARIES
 
 
 def add_commands(commands: Any) -> None:
@@ -20,6 +21,8 @@ def add_commands(commands: Any) -> None:
     for name, run in (("backends", _backends), ("devices", _devices), ("ops", _ops)):
         parser = add_command(commands, name, run)
         parser.add_argument("--json", action="store_true", help="print a list of objects, each with a name")
+        if name == "devices":
+            parser.add_argument("names", nargs="*", metavar="DEVICE", help="only these, such as remote://host:port")
     parser.add_argument(
         "--import",
         dest="modules",
@@ -47,10 +50,16 @@ def _backends(arguments: argparse.Namespace) -> None:
     _show(arguments, [each._asdict() for each in found], rows)
 
 
+def _named(name: str) -> list[ext.Device]:
+    """A device, or all those of a server whose address names none."""
+    first = ext.device(name)
+    return [ext.device(each) for each in first.engine.siblings()] or [first]
+
+
 def _devices(arguments: argparse.Namespace) -> None:
     """List the devices that work."""
     items = []
-    for device in ext.devices():
+    for device in [each for name in arguments.names for each in _named(name)] or ext.devices():
         compiler, properties = device.engine.compiler, attrs.asdict(device.properties, recurse=False)
         properties["dtypes"] = sorted(dtype.name for dtype in device.properties.dtypes)
         properties["matrix"] = [f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix]
@@ -65,7 +74,7 @@ def _ops(arguments: argparse.Namespace) -> None:
     """Show the table: which entry serves each op on each backend."""
     registry.load()
     loaded = [
-        *map(importlib.import_module, ("ext.nn", "ext.quant")),
+        *map(importlib.import_module, LIBRARIES),
         *map(import_user_code, arguments.modules),
     ]
     backends = sorted(registry.backends)

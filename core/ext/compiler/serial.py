@@ -61,6 +61,9 @@ def loads(text: str, name: str = "kernel") -> Kernel:
         if data["version"] != FORMAT_VERSION:
             raise ValueError(f"its format version is {data['version']!r}, and this release reads {FORMAT_VERSION}")
         nodes: dict[int, Node] = {}
+        placed = [n for row in data["nodes"] for block in row[5] for n in block] + data["body"]
+        if len(set(placed)) < len(placed):
+            raise ValueError("an instruction stands in two places")
         for op, dtype_name, width, args, attr, blocks in data["nodes"]:
             dtype = dtypes.void if dtype_name == "void" else dtypes.BY_NAME[dtype_name]
             value = float.fromhex(attr) if op == "const" and dtype.is_float else attr
@@ -73,7 +76,7 @@ def loads(text: str, name: str = "kernel") -> Kernel:
         group = None if data["group"] is None else tuple(data["group"])
         kernel = Kernel(name, buffers, scalars, extents, group, dtypes.BY_NAME[data["index"]], list(body))
         verify(kernel)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
         raise CompileError(f"this is not a serialised kernel: {error}") from error
     return kernel
 

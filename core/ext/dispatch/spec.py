@@ -56,8 +56,8 @@ class Op:
         self.is_async = inspect.iscoroutinefunction(function)
         self.implementations: dict[tuple[str, bool], Implementation] = {}
         self.rules: dict[str, Any] = {}
-        #: What `kl.elementwise` derived: the "pointwise" function, and a `KERNELS` implementation and a "backward"
-        #: rule, whose place a registration takes.
+        #: What `kl.elementwise` derived: the "pointwise" function and its "derivative", and a `KERNELS`
+        #: implementation and a "backward" rule, whose place a registration takes.
         self.provided: dict[str, Any] = {}
         self.plain: dict[str, Entry] = {}
         self.tracked: dict[str, Entry] = {}

@@ -84,13 +84,13 @@ class Plan:
         self.group = self.kernel.group_size(limits.group_size)
         self.extents = grid.extents
         count = math.prod(grid.extents)
-        self.grid = _fold(count if grid.group else -(-count // self.group), limits, self.kernel.name)
+        self.grid = fold(count if grid.group else -(-count // self.group), limits, self.kernel.name)
         #: The position among the launch's storages of each buffer, and of those that are written.
         self.own = [slots.index(slot) for slot in dict.fromkeys(slots)]
         self.written = [position for position, node in zip(self.own, self.kernel.buffers) if node.attr == "write"]
 
 
-def _fold(groups: int, limits: Properties, subject: str) -> tuple[int, int, int]:
+def fold(groups: int, limits: Properties, subject: str) -> tuple[int, int, int]:
     """The hardware grid, as `lower_grid` reads it: each axis fills to its limit before the next one grows."""
     x, y, z = limits.max_groups
     if groups > x * y * z:

@@ -80,22 +80,29 @@ def lift(
     op.default = Implementation(with_primitives, with_primitives)
     op.provided[KERNELS] = Implementation(with_kernel, with_kernel if prepare else pointwise)
     op.provided["pointwise"] = pointwise
-    op.provided["backward"] = _derived_rule(id, pointwise, op.parameters)
+    op.provided["derivative"] = derivative = _derivatives(id, pointwise, op.parameters)
+    op.provided["backward"] = _derived_rule(derivative, pointwise, op.parameters)
     return caller
 
 
-def _derived_rule(id: str, pointwise: Pointwise, names: Sequence[str]) -> Rule:
-    """The rule runs one more elementwise op, so it has derivatives of every order."""
+def _derivatives(id: str, pointwise: Pointwise, names: Sequence[str]) -> Callable[..., Callable[..., Any]]:
+    """What gives the op that takes the arguments and a weight for each result, and returns the wanted gradients."""
 
-    @functools.cache
+    @functools.lru_cache(maxsize=64)
     def derivative(wanted: tuple[int, ...], weights: int) -> Callable[..., Any]:
         roles = [*pointwise.roles, *[ANY_INPUT] * weights]
         roles = [Role(f"x{k}", role.access, role.numbers, role.const, role.optional) for k, role in enumerate(roles)]
         body = Builtin(lambda *args: _pull_back(pointwise.function, args[: len(names)], args[len(names) :], wanted))
         label = f"gradient of {pointwise.name}"
-        op = lift(f"{id}.gradient{list(wanted)}", label, body, roles, _RESULTS)
+        op = lift(f"{id}.gradient[{','.join(map(str, wanted))}]/{weights}", label, body, roles, _RESULTS)
         del declare.OPS[declare.op_of(op).id]
         return op
+
+    return derivative
+
+
+def _derived_rule(derivative: Callable[..., Callable[..., Any]], pointwise: Pointwise, names: Sequence[str]) -> Rule:
+    """The rule runs one more elementwise op, so it has derivatives of every order."""
 
     def backward(grad: Any, needs: frozenset[str], guards: Guards, *args: Any) -> Mapping[str, DispatchTensor]:
         if not guards.hold():

@@ -137,7 +137,7 @@ def _attend(
     heads = [first_head + g for g in range(shape.heads)]
     queries = [[kl.load(q, (b, t, head, c), width=width) * scale for c in columns] for head in heads]
     zero = kl.cast(0, real)
-    states = ((zero - math.inf, zero, (kl.vector(zero, width=width),) * shape.turns),) * shape.heads
+    states: Any = ((zero - math.inf, zero, (kl.vector(zero, width=width),) * shape.turns),) * shape.heads
     for first in range(start, end, teams * shape.tokens):
         # A token past the end is looked for outside the table, so no unused slot is ever read.
         places = [kl.where(s < end, s, -1) for s in [first + j * teams + team for j in range(shape.tokens)]]

@@ -132,7 +132,9 @@ class SafetensorsReader:
 
 def write(path: Path, tensors: Mapping[str, NDArray[Any] | Packed], metadata: dict[str, str]) -> None:
     """Write beside the target, and rename."""
-    package, arrays, described = library("safetensors"), {}, {}
+    package = library("safetensors")
+    arrays: dict[str, Any] = {}
+    described: dict[str, dict[str, Any]] = {}
     if taken := metadata.keys() & {_VERSION, _QUANTIZED}:
         raise InvalidArgument(f"save: the metadata key {min(taken)!r} is the format's own")
     for name, tensor in tensors.items():

@@ -165,7 +165,7 @@ class _Threads:
         return self.values[memory], start[:, None, None] + within, running
 
     def _matrix_add(self, node: Node, active: Array) -> None:
-        (a, left, running), (b, right, _) = (self._blocks(*node.args[k : k + 2], active) for k in (1, 3))
+        (a, left, running), (b, right, _) = (self._blocks(node.args[k], node.args[k + 1], active) for k in (1, 3))
         self.values[node.args[0]][running] += a[left].astype(np.float32) @ b[right].astype(np.float32)
 
     def _matrix_store(self, node: Node, active: Array) -> None:

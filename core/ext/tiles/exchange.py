@@ -34,7 +34,8 @@ def _through_shared_memory(op: str, own: Sequence[Node], cut: Cut) -> list[Node]
     room = current().properties.max_shared_bytes // (4 * count * lanes[0].dtype.itemsize)
     batch = max(min(len(lanes), room), 1)
     board = arrays.shared((batch, count), lanes[0].dtype).trusted()
-    first, results = thread - digit(cut) * cut.stride, []
+    first = thread - digit(cut) * cut.stride
+    results: list[Node] = []
     for start in range(0, len(lanes), batch):
         rows = list(enumerate(lanes[start : start + batch]))
         threads.barrier()

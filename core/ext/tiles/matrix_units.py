@@ -55,8 +55,8 @@ class MatrixSums:
 
     def _blocks(self, stage: Stage, axis: str, length: int) -> tuple[Node, Node]:
         """A stage's copies as a view of blocks that are `length` long on an axis, and this subgroup's block."""
-        memory, _, *sizes = stage._array.node.args
-        copies, between, *rest = (sizes[0], *sizes[len(sizes) // 2 :])
+        memory, sizes = stage._array.node.args[0], stage._array.node.args[2:]
+        copies, (between, *rest) = sizes[0], sizes[len(sizes) // 2 :]
         strides = {name: stride.attr for name, stride in zip(stage.axes, rest)}
         extents = {axis: length, self._k: stage._sizes[stage.axes.index(self._k)]}
         order = (axis, self._k) if axis == self._m else (self._k, axis)

@@ -11,6 +11,7 @@ from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler import Properties
 from ext.dispatch import memory
+from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.tiles.operand import Operand
@@ -39,7 +40,8 @@ def _shuffle(a: kl.In, out: kl.Out, order: kl.Const[Any]) -> None:
 
 def _in_decoding_order(a: Operand, b: Operand, extents: Mapping[str, int]) -> Operand:
     """A copy of the few rows of `a`, shuffled once as the packed values of `b` come out of their words."""
-    device, spec = a.values.device, b.values.__kernel_binding__(False).key if b.spec.quantized else b.spec
+    device = a.values.device
+    spec: Any = b.values.__kernel_binding__(False).key if isinstance(b.values, PackedTensor) else b.spec
     if spec.packing is None or spec.packing.per_word.bit_count() > 1:
         return a
     order = tuple(decoding_order(spec.packing, _RUN, device.properties.vector_bytes // 4))

@@ -42,8 +42,8 @@ class OperandView(View):
         self._page = next(numbers) if spec.placing and spec.placing.kind == "pages" else None
         self._scales = [OperandView(level, parts, numbers) for level in spec.scales]
         self._offsets = [OperandView(level, parts, numbers) for level in spec.offsets]
-        self._table = spec.placing and OperandView(spec.placing.table, parts, numbers)
-        self._codebook = spec.codebook and OperandView(spec.codebook, parts, numbers)
+        self._table = OperandView(spec.placing.table, parts, numbers) if spec.placing else None
+        self._codebook = OperandView(spec.codebook, parts, numbers) if spec.codebook else None
         self._held = list(self.stored.shape)
         if spec.packing:
             self._held[-1] *= spec.packing.per_word
@@ -214,7 +214,8 @@ class OperandView(View):
         """Hint that the values here will soon be read."""
         index = self._project(self._placed(at, None, 1, TRUE)[0])
         if self.spec.quantized:
-            return self.stored.prefetch(self.stored._named(index)[0])
+            self.stored.prefetch(self.stored._named(index)[0])
+            return
         index[-1] //= self.spec.packing.per_word if self.spec.packing else 1
         build.emit("prefetch", self.stored.node, *index)
 

@@ -97,7 +97,7 @@ class Copy:
     def __init__(self, window: Window, stage: Stage) -> None:
         self._window, self._stage = window, stage
         self._sizes = [stage._sizes[stage.axes.index(axis)] for axis in window.axes]
-        self._threads = threads.group_size(None)
+        self._threads: int = threads.group_size(None)
         properties, last = current().properties, (self._sizes or [1])[-1]
         wanted = 32 if window.view.spec.encoded else 16 // window.dtype.itemsize
         fair = 1 << max(math.prod(self._sizes) // self._threads, 1).bit_length() - 1

@@ -30,7 +30,7 @@ def split_interiors(kernel: Kernel) -> Kernel:
             found.emit_interior(outer.value)
         return None
 
-    outer.rule = rule  # type: ignore[method-assign, assignment]
+    outer.rule = rule  # type: ignore[method-assign]
     return outer.kernel(kernel)
 
 

@@ -16,7 +16,7 @@ from ext.testing.suite import case, case_over
 
 @case_over(((ext.float32, 1), (ext.float32, 37), (ext.float16, 37)))
 def linear_takes_plain_and_quantized_weights(device: Device, dtype: DType, rows: int) -> None:
-    x, w, bias = (sample(shape, dtype, seed) for seed, shape in enumerate(((rows, 96), (130, 96), 130)))
+    x, w, bias = (sample(shape, dtype, seed) for seed, shape in enumerate(((rows, 96), (130, 96), (130,))))
     q = quantize(put(device, w), "int4")
     for weights, dense in ((put(device, w), w), (q, dequantize(q, dtype=ext.float32).numpy())):
         expected = x.astype(float) @ dense.astype(float).T + bias.astype(float)
@@ -82,8 +82,8 @@ def paged_attention_sees_only_what_was_written(
 def nan_in_unused_slots_never_reaches_the_result(device: Device) -> None:
     pool = np.full((2, 4, 1, 1), np.nan, np.float32)
     pool[1, 0] = 2
-    pools, table = [put(device, pool)] * 2, put(device, [[0], [1], [1]], ext.int32)
-    found = nn.paged_attention(put(device, np.ones((3, 1, 1), "f")), *pools, table, put(device, [0, 1, 5], ext.int32))  # type: ignore[call-arg]
+    q, both, table = put(device, np.ones((3, 1, 1), "f")), put(device, pool), put(device, [[0], [1], [1]], ext.int32)
+    found = nn.paged_attention(q, both, both, table, put(device, [0, 1, 5], ext.int32))
     same(found, [[[0]], [[2]], [[np.nan]]])
 
 

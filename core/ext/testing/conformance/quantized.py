@@ -26,7 +26,7 @@ def _nearest(x: Any, grid: Any) -> Any:
 
 def rounded(w: Any, scheme: str, block: int) -> Any:
     """What a matrix comes back as."""
-    grid = np.float32(NF4) if scheme == "nf4" else meanings(_GRIDS.get(scheme, scheme))
+    grid = np.array(NF4, "f") if scheme == "nf4" else meanings(_GRIDS.get(scheme, scheme))
     largest = grid[np.isfinite(grid)].max()
     blocks = np.pad(w, ((0, 0), (0, -w.shape[1] % block))).reshape(len(w), -1, block)
     top = np.abs(blocks).max(-1, keepdims=True)
@@ -52,7 +52,7 @@ def rounded(w: Any, scheme: str, block: int) -> Any:
     )
 )
 def a_scheme_rounds_to_its_nearest_value(device: Device, scheme: str, block: int) -> None:
-    w = sample((5, 192)) * np.float32([[1], [1e-3], [30], [0], [1]])
+    w = sample((5, 192)) * np.array([[1], [1e-3], [30], [0], [1]], "f")
     w[4, :64] = [0] * 16 + [0.01] * 16 + [0] * 32
     q = quantize(put(device, w), scheme, block=block)
     assert_close(dequantize(q), rounded(w, scheme, block), rtol=1e-6, atol=0)
@@ -78,7 +78,7 @@ def a_block_that_is_not_finite_comes_back_as_nan(device: Device, scheme: str) ->
 
 @case
 def one_scale_serves_a_channel_or_the_tensor(device: Device) -> None:
-    w, table = sample((2, 3, 10)), np.float32([0.5, -2, 1, 0.25, -1])
+    w, table = sample((2, 3, 10)), np.array([0.5, -2, 1, 0.25, -1], "f")
     assert_close(
         dequantize(quantize(put(device, w), "int8", block="tensor")),
         rounded(w.reshape(1, 60), "int8", 60).reshape(w.shape),
