@@ -166,7 +166,7 @@ def test_quantizing_rounds_ties_to_even_and_keeps_zero_blocks(device):
         (lambda x: ext.asarray([300], dtype=ext.uint8), errors.InvalidArgument, "300"),
         (lambda x: ext.asarray(x.track(), device="ndarray"), errors.NoGradient, "detach"),
         (lambda x: ext.quant.quantize(x, "int3"), errors.InvalidArgument, "int8, int4"),
-        (lambda x: ext.quant.quantize(x, "int4")[0], errors.KindMismatch, "dequantize"),
+        (lambda x: ext.quant.quantize(x, "int4") + 1, errors.KindMismatch, "dequantize"),
     ],
 )
 def test_bad_input_gets_a_typed_error_that_names_it(call, error, message):

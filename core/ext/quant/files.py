@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from ext import dtypes
 from ext.backend import opened
 from ext.backend.opened import Device
+from ext.cache import Memo
 from ext.dispatch import memory
 from ext.dispatch.declare import extension
 from ext.dispatch.quantized import PackedTensor
@@ -36,11 +36,15 @@ class Packed(NamedTuple):
 class Reader(Protocol):
     """One open file, or the shards of one."""
 
+    paths: list[Path]
     names: list[str]
     metadata: dict[str, Any]
 
     def read(self, name: str, dequantize: bool) -> NDArray[Any] | Packed:
         """A tensor. Only with `dequantize` may it decode a type that no scheme holds."""
+
+
+_readers: Memo[tuple[Any, ...], Reader] = Memo(4)
 
 
 def library(name: str) -> Any:
@@ -64,24 +68,23 @@ def _located(path: Path) -> Path:
     raise FileError(f"load: {path} holds no .safetensors or .gguf file")
 
 
-def _stamp(path: Path) -> list[int]:
+def _stamp(reader: Reader) -> list[int]:
+    """What tells one version of a reader's files from another."""
     try:
-        status = path.stat()
-    except (OSError, ValueError) as error:
-        raise FileError(f"load: cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    return [status.st_ino, status.st_size, status.st_mtime_ns]
+        return [n for each in map(os.stat, reader.paths) for n in (each.st_ino, each.st_size, each.st_mtime_ns)]
+    except OSError:
+        return []
 
 
-@functools.lru_cache(maxsize=4)
-def _reader(path: Path, *stamp: int) -> Reader:
+def _open(path: Path) -> Reader:
     from ext.quant.gguf_files import GgufReader
     from ext.quant.safetensors_files import SafetensorsReader
 
     try:
         with open(path, "rb") as file:
             magic = file.read(4)
-    except OSError as error:
-        raise FileError(f"load: cannot read {path}: {error.strerror}") from error
+    except (OSError, ValueError) as error:
+        raise FileError(f"load: cannot read {path}: {getattr(error, 'strerror', error)}") from error
     return GgufReader(path) if magic == b"GGUF" or path.suffix.lower() == ".gguf" else SafetensorsReader(path)
 
 
@@ -93,16 +96,18 @@ class _Files:
     def file_index(path: str, device: Device) -> dict[str, Any]:
         """The path of a file, the "stamp" that tells its versions apart, and its "names" and "metadata"."""
         file = _located(Path(path).expanduser()).absolute()
-        stamp = _stamp(file)
-        reader = _reader(file, *stamp)
+        reader = _open(file)
+        stamp = _stamp(reader)
+        _readers.put((str(file), *stamp), reader)
         return {"path": str(file), "stamp": stamp, "names": list(reader.names), "metadata": dict(reader.metadata)}
 
     @staticmethod
     def file_tensor(path: str, stamp: list[int], name: str, dequantize: bool, device: Device) -> DispatchTensor:
         """One tensor of the file that `file_index` described."""
-        if _stamp(Path(path)) != list(stamp):
+        reader = _readers.get((path, *stamp)) or _readers.put((path, *stamp), _open(Path(path)))
+        if _stamp(reader) != list(stamp):
             raise FileError(f"load: {path} has changed since it was opened; load it again")
-        found = _reader(Path(path), *stamp).read(name, dequantize)
+        found = reader.read(name, dequantize)
         if not isinstance(found, Packed):
             return memory.upload(found, device)
         parts = {part: memory.upload(array, device) for part, array in found.parts.items()}

@@ -138,7 +138,8 @@ class GgufReader:
         paths = [path]
         if match := _SHARD.fullmatch(path.name):
             paths = [path.with_name(f"{match[1]}-{n + 1:05}-of-{match[3]}{match[4]}") for n in range(int(match[3]))]
-        readers = [_open(each) for each in paths or [path]]
+        self.paths = paths or [path]
+        readers = [_open(each) for each in self.paths]
         self._path = path
         self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self.names = list(self._tensors)

@@ -124,7 +124,7 @@ class SafetensorsReader:
         for file in files.values():
             self.metadata = file.metadata | self.metadata
         self._files = {name: files[shard] for name, shard in listed.items()}
-        self.names = list(listed)
+        self.names, self.paths = list(listed), [path, *(file.path for file in files.values())]
 
     def read(self, name: str, dequantize: bool) -> NDArray[Any] | Packed:
         return self._files[name].read(name)

@@ -145,15 +145,16 @@ class OperandView(View):
         if self._page:
             placed = at  # a pool's scales go through tables of their own
 
-        def level(op: str, levels: Sequence[OperandView]) -> Node | None:
-            # The coarsest come first, since their products are the fewest.
-            found = [each.read(placed, along, width, TRUE).value(self.dtype) for each in reversed(levels)]
-            return masked(inside, functools.reduce(functools.partial(combine, op), found)) if found else None
+        def level(each: OperandView) -> Node:
+            return each.read(placed, along, width, TRUE).value(self.dtype)
 
-        scale, offset = level("mul", self._scales), level("add", self._offsets)
-        if spec.quantized and (scale or offset or spec.factor != 1):
+        # The coarsest scales come first, since their products are the fewest.
+        scales = [level(each) for each in reversed(self._scales)]
+        scale = masked(inside, functools.reduce(functools.partial(combine, "mul"), scales)) if scales else None
+        offsets = tuple(masked(inside, level(each)) for each in self._offsets)
+        if spec.quantized and (scale or spec.factor != 1):
             run = Run(run.value())
-        return Run(run.codes, inside, run.factor * spec.factor, scale or run.scale, offset or run.offset)
+        return Run(run.codes, inside, run.factor * spec.factor, scale or run.scale, run.offsets + offsets)
 
     def _stored_run(self, at: Coordinates, along: str | None, width: int, mask: Node, intended: bool) -> Run:
         step, count = self._reach(at, along, width)

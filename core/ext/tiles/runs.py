@@ -64,22 +64,22 @@ def within(first: Node, extent: Node, width: int = 1) -> Node:
 
 
 class Run(NamedTuple):
-    """The values `codes * factor * scale + offset`, which are 0 wherever `inside` does not hold."""
+    """The values `codes * factor * scale`, plus each offset in turn, which are 0 wherever `inside` does not hold."""
 
     codes: Node
     inside: Node = TRUE
     factor: float = 1.0
     scale: Node | None = None
-    offset: Node | None = None
+    offsets: tuple[Node, ...] = ()
 
     def value(self, dtype: DType | None = None) -> Node:
         """The values, computed in a dtype that is at least as wide as any of their parts."""
-        parts = [part for part in (self.codes, self.scale, self.offset) if part]
+        parts = [part for part in (self.codes, self.scale, *self.offsets) if part]
         if len(parts) == 1 and self.factor == 1:
             return self.codes if dtype is None else cast(self.codes, dtype)
         real = dtypes.float64 if dtypes.float64 in (dtype, *(part.dtype for part in parts)) else dtypes.float32
         value = cast(self.codes, real) * self.factor
-        for op, level in (("mul", self.scale), ("add", self.offset)):
+        for op, level in (("mul", self.scale), *(("add", offset) for offset in self.offsets)):
             value = combine(op, value, cast(level, real)) if level else value
         return cast(value, dtype or real)
 

@@ -103,7 +103,7 @@ class Copy:
         fair = 1 << max(math.prod(self._sizes) // self._threads, 1).bit_length() - 1
         self._width = min(64 if properties.kind == "cpu" else wanted, last & -last, fair)
         self._count = math.prod(self._sizes) // self._width
-        self._turns = -(-self._count // self._threads)
+        self._turns: int = -(-self._count // self._threads)
 
     @property
     def fits_registers(self) -> bool:

@@ -138,8 +138,8 @@ class _Dot:
 
     def _values_of(self, run: Run) -> list[Node]:
         def piece(own: list[int]) -> Run:
-            scale, offset = (level and self._take(level, own) for level in (run.scale, run.offset))
-            return Run(self._take(run.codes, own), factor=run.factor, scale=scale, offset=offset)
+            scale, offsets = run.scale and self._take(run.scale, own), (self._take(each, own) for each in run.offsets)
+            return Run(self._take(run.codes, own), factor=run.factor, scale=scale, offsets=tuple(offsets))
 
         return [piece(own).value(self._dtype) for own in self._pieces]
 
@@ -153,7 +153,8 @@ class _Dot:
             return cast(summed(range(len(xs)), total), self._dtype)
         for block in self._blocks(w.scale):
             total = _multiply_add(summed(block, None) * w.factor, self._take(w.scale, self._pieces[block[0]]), total)
-        for block in self._blocks(w.offset) if w.offset else ():
-            together = functools.reduce(Node.__add__, (xs[k] for k in block))
-            total = _multiply_add(together, self._take(w.offset or together, self._pieces[block[0]]), total)
+        for offset in w.offsets:
+            for block in self._blocks(offset):
+                together = functools.reduce(Node.__add__, (xs[k] for k in block))
+                total = _multiply_add(together, self._take(offset, self._pieces[block[0]]), total)
         return total

@@ -35,7 +35,8 @@ def statement(printer: CPrinter, node: Node) -> list[str]:
         return [f"float {name}[{node.attr[0] // 16}][{node.attr[1] // 8}][4] = {{}};"]
     total, *places = map(printer.value, node.args)
     starts = [f"{memory} + {offset}" for memory, offset in zip(places[::2], places[1::2])]
-    lines = (_add if node.op == "matrix_add" else _store)(total, *node.args[0].attr, starts, node.attr)
+    rows, columns, which = node.args[0].attr
+    lines = (_add if node.op == "matrix_add" else _store)(total, rows, columns, which, starts, node.attr)
     return ["{", *printer.indent(lines), "}"]
 
 

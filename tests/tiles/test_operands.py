@@ -1,0 +1,142 @@
+"""What the conformance suite leaves to the host: compile keys, rebinding, and mistakes inside kernels."""
+
+import attrs
+import numpy as np
+import pytest
+
+import ext
+from ext import lang as kl
+from ext import tiles
+from ext.compiler import Lowering, lower, walk
+from ext.errors import CompileError, KindMismatch
+from ext.lang import ahead, launching
+from ext.lang.launching import Grid
+from ext.reference.ndarray import PROPERTIES
+from ext.testing.conformance.common import words_of
+from ext.tiles import Operand, Space, groups, loop, subgroups, threads
+
+
+@kl.kernel
+def copy(w: kl.In, out: kl.Out):
+    out[kl.global_id(0), kl.global_id(1)] = w[kl.global_id(0), kl.global_id(1)]
+
+
+def dense(w, shape):
+    out = ext.empty(shape)
+    copy.launch(w, out, threads=shape)
+    return out.numpy()
+
+
+def test_buffers_numbers_and_sizes_of_one_class_never_recompile(monkeypatch):
+    def read(rows, step, shift):
+        codes, scales = np.arange(rows * 64).reshape(rows, 64) % 8, np.arange(rows * 4, dtype="f").reshape(rows, 4)
+        w = Operand(ext.asarray(words_of(codes, 4)), "? * n + ?, k", packing="int4", numbers=(step, shift))
+        w = w.scaled(Operand(ext.asarray(scales), "n, k // ?", numbers=[16]))
+        chosen = np.arange(3) * step + shift
+        expected = codes[chosen % rows] * (chosen >= 0)[:, None] * scales[:3].repeat(16, 1)
+        np.testing.assert_array_equal(dense(w, (3, 64)), expected)
+
+    read(8, 1, 0)
+    monkeypatch.setattr(launching, "specialise", None)
+    read(20, 3, 2)
+    read(9, -1, 1)
+    read(5, 2, -1)
+
+
+def test_rebound_takes_values_scales_table_and_codebook_in_order():
+    def tensors(seed):
+        rng = np.random.default_rng(seed)
+        host = [rng.integers(0, 4, (3, 16)), rng.random(3, "f"), rng.permutation(3).astype("u4"), rng.random(4, "f")]
+        codes, scales, entries, book = host
+        return [ext.asarray(each) for each in (words_of(codes, 2), *host[1:])], (book[codes] * scales[:, None])[entries]
+
+    (values, scales, entries, book), before = tensors(0)
+    w = Operand(values, "e, k", packing="uint2").codebook(book).indexed(Operand(entries, "t"), coordinate="e")
+    w = w.scaled(Operand(scales, "e"))
+    others, after = tensors(1)
+    np.testing.assert_array_equal(dense(w.rebound(iter(others)), (3, 16)), after)
+    np.testing.assert_array_equal(dense(w, (3, 16)), before)
+    assert (w.axes, w.element, w.rebound(others).spec) == (("t", "k"), ext.uint32, w.spec)
+
+
+def test_a_tensor_map_is_read_as_tiles_under_words_of_scales(device):
+    @kl.kernel
+    def through_a_stage(block: tiles.Region, x: kl.In, out: kl.Out):
+        block.store(out, block.load(block.stage(x)))
+
+    data, out = np.arange(96, dtype="f").reshape(6, 16), ext.zeros((6, 16), device=device)
+    scales = Operand(ext.asarray(words_of([[127, 128, 126, 130]] * 6, 8), device=device), "m, k // 4", packing="ue8m0")
+    x = Operand(ext.asarray(data, device=device), "m, k").tensor_map().scaled(scales)
+    Space(m=6, k=16).partition(groups(m=4, k=8), threads(m=1)).launch(through_a_stage, x, Operand(out, "m, k"))
+    np.testing.assert_array_equal(out.numpy(), data * np.repeat([1, 2, 0.5, 8], 4))
+
+
+@kl.kernel
+def product(block: tiles.Region, a: kl.In, b: kl.In, out: kl.Out):
+    block.store(out, block.multiply(a, b, "k"))
+
+
+def matrix_product_ir(dtype):
+    plan = Space(m=64, n=64, k=64).partition(
+        groups(m=32, n=32), loop(k=16, stages=2), subgroups(m=16), loop(m=8), threads(m=1, n=8)
+    )
+    given = [Operand(ext.empty((64, 64), dtype=dtype, device="meta"), axes) for axes in ("m, k", "k, n", "m, n")]
+    return ahead.specialised(product, [plan, *given], Grid(plan.groups, plan.group), PROPERTIES)
+
+
+def test_matrix_units_take_the_dtypes_that_they_have_and_are_emulated_where_not_printed():
+    def uses_units(kernel):
+        return any(node.op == "matrix_add" for node in walk(kernel.body))
+
+    half = matrix_product_ir(ext.float16)
+    assert uses_units(half) and not uses_units(matrix_product_ir(ext.float32))
+    assert uses_units(lower(half, PROPERTIES, Lowering(native={"matrix"})))
+    assert not uses_units(lower(half, PROPERTIES, Lowering()))
+    assert not uses_units(lower(half, attrs.evolve(PROPERTIES, matrix=()), Lowering(native={"matrix"})))
+
+
+def test_emulated_matrix_units_compute_the_product(monkeypatch):
+    device = ext.device("cpu")
+    claimed = attrs.evolve(device.properties, matrix=PROPERTIES.matrix)
+    monkeypatch.setattr(device, "properties", claimed)
+    a, b = np.random.default_rng(0).integers(-4, 4, (2, 20, 20)).astype(np.float16)
+    out, lanes = ext.zeros((20, 20)), claimed.subgroup_size
+    levels = groups(m=32, n=16), loop(k=16, stages=1), subgroups(m=16), threads(m=4, n=64 // lanes)
+    operands = Operand(ext.asarray(a), "m, k"), Operand(ext.asarray(b), "k, n"), Operand(out, "m, n")
+    emitted = []
+    monkeypatch.setattr(
+        launching, "program_for", lambda *args, real=launching.program_for: emitted.append(args[0]) or real(*args)
+    )
+    Space(m=20, n=20, k=20).partition(*levels).launch(product, *operands)
+    assert any(node.op == "matrix_add" for node in walk(emitted[-1].body))
+    np.testing.assert_array_equal(out.numpy(), a.astype("f") @ b)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("block.load(plain)", "tiles.Operand"),
+        ("block.store(row, block.load(x))", "reduce it first"),
+        ("block.store(x, block.load(x))", "cannot be written"),
+        ("block.reduce(block.load(x), 'q')", "distinct names"),
+        ("block.multiply(x, row, 'n')", "both factors"),
+        ("block.load(x)[0]", "cannot be indexed"),
+        ("1 if block.load(x) else 0", "no condition"),
+        ("block.nothing", "no attribute"),
+        ("whole = block.load(x)\n for step in block.steps(): whole + step.load(x)", "same level"),
+        ("for step in kl.unroll(block.steps()): held = step.stage(x)\n block.load(held)", "stage the operand again"),
+    ],
+)
+def test_a_mistake_with_tiles_names_its_remedy(body, words):
+    kernel = kl.kernel(f"def k(block: tiles.Region, x: kl.In, row: kl.Out, plain: kl.In):\n {body}")
+    plan = Space(m=4, n=8).partition(groups(m=2, n=8), loop(n=4), threads(n=2))
+    with pytest.raises(CompileError, match=words):
+        plan.launch(kernel, Operand(ext.ones((4, 8)), "m, n"), Operand(ext.ones(4), "m"), ext.ones(4))
+
+
+def test_a_partitioning_runs_only_on_its_own_grid_and_packed_tensors_are_never_outputs():
+    plan, x = Space(m=4, n=4, k=4).partition(groups(m=2, n=2, k=4), threads(m=1)), Operand(ext.ones((4, 4)), "m, k")
+    with pytest.raises(CompileError, match="grid"):
+        product.launch(plan, x, x, x, groups=plan.groups, group=(1, 1, 5))
+    with pytest.raises(KindMismatch, match="cannot write"):
+        copy.launch(ext.ones((4, 4)), ext.quant.quantize(ext.ones((4, 4)), "int4"), threads=(4, 4))
