@@ -19,6 +19,8 @@ class Dialect(NamedTuple):
     ptx: int = 0
     #: The room for all of a kernel's arguments. Every full-profile device has this much.
     argument_bytes: int = 1024
+    #: Whether a value that is used once is printed where it is used, for a driver that is slow over variables.
+    nested: bool = False
 
 
 class OpenCLCompiler(Compiler):
@@ -46,7 +48,7 @@ class OpenCLCompiler(Compiler):
     def source(self, kernel: Kernel) -> str:
         from ext_backend_opencl.printer import print_kernel
 
-        return print_kernel(kernel, self.properties, self.dialect.ptx, self.transfer(kernel) == "immediate")
+        return print_kernel(kernel, self.properties, self.dialect, self.transfer(kernel) == "immediate")
 
     def compile(self, kernel: Kernel) -> bytes:
         return self.source(kernel).encode()

@@ -10,6 +10,7 @@ from ext import dtypes
 from ext.backend import DeviceInfo
 from ext.compiler import Properties
 from ext.errors import BackendUnavailable
+from ext_backend_opencl import pocl
 from ext_backend_opencl.compiler import Dialect
 
 _REMEDY = "install your GPU's OpenCL driver, or PoCL (pocl-opencl-icd) to run on the processor"
@@ -64,7 +65,11 @@ def dialect_of(device: cl.Device) -> Dialect:
     # PoCL's CUDA driver answers the same queries, and only NVIDIA's own is known to take this PTX.
     if device.platform.name == "NVIDIA CUDA" and device.address_bits == 64:
         capability = device.compute_capability_major_nv * 10 + device.compute_capability_minor_nv
-    return Dialect(ptx=capability if capability >= 60 else 0, argument_bytes=min(device.max_parameter_size, 4096))
+    return Dialect(
+        ptx=capability if capability >= 60 else 0,
+        argument_bytes=min(device.max_parameter_size, 4096),
+        nested=device.platform.name == pocl.PLATFORM,
+    )
 
 
 def properties_of(device: cl.Device) -> Properties:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from ext.compiler import opcodes
 
 PLATFORM = "Portable Computing Language"
+# In characters. A longer kernel takes several seconds to optimise, though it would then run many times faster.
+_LONGEST_OPTIMISED = 150_000
 
 
 def builds(source: str, driver_version: str) -> Iterator[tuple[str, str]]:
     """The texts and extra flags to try in turn."""
     # PoCL's vectoriser gives wrong sums between barriers, and takes many seconds over them.
-    flags = " -cl-opt-disable" if "barrier(" in source else ""
+    flags = " -cl-opt-disable" if "barrier(" in source or len(source) > _LONGEST_OPTIMISED else ""
     # Parsing the 18,000 lines that declare the built-ins is most of a build. Their include guard skips them.
     if re.match(r"3\.1\b", driver_version):
         called = sorted(set(re.findall(r"(\w+)\(", source)))
@@ -43,6 +45,8 @@ def _overloads(name: str) -> list[str]:
         return [f"{_PURE} {t} {name}({', '.join([t] * _FLOAT_OPERANDS[name])})" for t in ("float", "double")]
     if name in ("popcount", "clz"):
         return [f"{_PURE} {t} {name}({t})" for t in ("int", "uint", "long", "ulong")]
+    if name == "select":
+        return [f"{_PURE} {t} select({t}, {t}, int)" for t in ("int", "uint", "float")]
     if name.startswith(("atomic_", "atom_")):
         return [
             f"{t} {name}(volatile {space} {t}*{f', {t}' * (1 + name.endswith('cmpxchg'))})"

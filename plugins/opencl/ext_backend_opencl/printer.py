@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import ClassVar
 
 from ext import dtypes
-from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Lowering, Node, Properties, c_maths, lower, walk
+from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Lowering, Node, Properties, c_maths, lower, opcodes, walk
+from ext.compiler.ir import Block
 from ext.compiler.rewrite import DONE, rewrite
 from ext.dtypes import DType
+from ext_backend_opencl.compiler import Dialect
 
 # The full profile bounds the error of every one of these: 16 ulp for pow and erf, and at most 6 for the rest.
 _MATHS = {**c_maths(""), "rsqrt": "rsqrt({0})"}
@@ -18,20 +21,22 @@ _ATOMICS = {
     "compare_exchange": "cmpxchg(AT, {3}, {2})",
 }
 _ATOMIC_PREFIXES = {"int32": "atomic", "uint32": "atomic", "int64": "atom", "uint64": "atom"}
+_MAX_NESTED = 1000  # characters in an expression, which keeps it within Clang's 256 levels of brackets
 
 
-def print_kernel(kernel: Kernel, properties: Properties, ptx: int, immediate: bool) -> str:
+def print_kernel(kernel: Kernel, properties: Properties, dialect: Dialect, immediate: bool) -> str:
     """The source of a kernel whose parameter block is an argument if `immediate`, and else in a buffer."""
     native = {*_MATHS, "from_half", "to_half"}
-    if ptx:
+    if dialect.ptx:
         native |= {"atomic_add"}
-    if ptx >= 80:
+    if dialect.ptx >= 80:
         native |= {"min.float32", "max.float32"}
     if kernel.group_size(properties.group_size) == 1:
         # A lone thread waits for nobody, and a processor's driver does far better without barriers.
         kernel = rewrite(kernel, lambda node, _: DONE if node.op == "barrier" else None)
     lowered = lower(kernel, properties, Lowering(native=frozenset(native), words=True))
-    return (PtxPrinter if ptx else Printer)(lowered).program(properties, immediate)
+    printer = PtxPrinter if dialect.ptx else NestingPrinter if dialect.nested else Printer
+    return printer(lowered).program(properties, immediate)
 
 
 class Printer(CPrinter):
@@ -117,6 +122,33 @@ class Printer(CPrinter):
 
     def bitcast(self, text: str, source: DType, target: DType) -> str:
         return f"as_{self.types[target]}({text})"
+
+
+class NestingPrinter(Printer):
+    """Names only the values that need it. Unoptimised, PoCL takes time quadratic in the number of variables."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._uses = Counter(arg for node in walk(kernel.body) for arg in node.args)
+        self._nested: set[Node] = set()
+
+    def block(self, block: Block) -> list[str]:
+        # A value that an inner block uses stays where it is, or a loop would compute it again.
+        operands = {arg for node in block for arg in node.args}
+        self._nested |= {node for node in block if node.op in opcodes.PURE and node in operands}
+        return super().block(block)
+
+    def statement(self, node: Node) -> list[str]:
+        if node in self._nested and self._uses[node] == 1 and len(text := self.expression(node)) < _MAX_NESTED:
+            self.names[node] = f"(({self.type(node)})({text}))"
+            return []
+        return super().statement(node)
+
+    def expression(self, node: Node) -> str:
+        if node.op == "select" and node.dtype.bits == 32 and node.width == 1:
+            # Clang prints `?:` as branches, of which a table look-up would have thousands.
+            return "select({2}, {1}, (int){0})".format(*map(self.value, node.args))
+        return super().expression(node)
 
 
 def _ptx_function(result: str, name: str, parameters: str, code: str, inputs: str, pure: bool = True) -> str:
