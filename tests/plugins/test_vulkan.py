@@ -282,7 +282,7 @@ def test_a_closed_engine_refuses_work_and_its_buffers_may_die_later(device: Any)
 
 def test_matrix_shapes_are_reported_without_layouts(device: Any) -> None:
     shapes = device.properties.matrix
-    assert any((each.input, each.accumulator) == (ext.float16, ext.float32) for each in shapes)
+    assert {(each.input, each.accumulator) for each in shapes} == {(ext.float16, ext.float32)}
     assert all(each.a_layout is each.b_layout is each.c_layout is None for each in shapes)
 
 

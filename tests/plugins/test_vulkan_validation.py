@@ -18,8 +18,9 @@ import pytest
 
 import ext
 from ext import testing
-from ext_backend_vulkan import emitter, stream
+from ext_backend_vulkan import cooperative, emitter, stream
 from ext_backend_vulkan.adapter import Adapter
+from ext_backend_vulkan.driver import ffi, lib, listed
 
 LAYER = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
@@ -82,8 +83,17 @@ def test_both_validators_report_an_ill_typed_instruction(tmp_path: Path) -> None
     assert any("FAdd" in text for text in objections(tmp_path))
 
 
+def _layer_knows_cooperative_matrices() -> bool:
+    layers = listed(lib.vkEnumerateInstanceLayerProperties)
+    layer = next(each for each in layers if ffi.string(each.layerName).decode() == LAYER["VK_INSTANCE_LAYERS"])
+    return bool(layer.specVersion >= 1 << 22 | 3 << 12 | 256)
+
+
 def _alter(variant: str) -> None:
     patch = pytest.MonkeyPatch()
+    if not _layer_knows_cooperative_matrices():  # Debian 12's does not, nor does its spirv-val
+        offers = Adapter._offers
+        patch.setattr(Adapter, "_offers", lambda self, name: name != cooperative.EXTENSION and offers(self, name))
     if variant == "no features":
         patch.setattr(Adapter, "has", lambda self, *features: False)
         patch.setattr(Adapter, "_subgroup_size", 1)

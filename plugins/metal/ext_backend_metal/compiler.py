@@ -14,12 +14,14 @@ _BUFFER_SLOTS = 31
 _SET_BYTES_LIMIT = 4096
 
 #: The Apple7 family and later: every Mac with Apple silicon. MSL keeps a simdgroup matrix's layout private.
+#: The specification's table gives a product one element type, but Metal's header lets the sum's differ.
 APPLE_SILICON = Properties(
     subgroup_size=32,
     compute_units=8,  # Metal does not tell; this is the smallest M1's count, rounded up
     max_groups=((1 << 22) - 1, 65535, 65535),  # a thread's position in the grid has 32 bits an axis
     matrix=tuple(
-        MatrixInstruction(m=8, n=8, k=8, input=dtype, accumulator=dtype) for dtype in (dtypes.float16, dtypes.float32)
+        MatrixInstruction(m=8, n=8, k=8, input=dtype, accumulator=dtypes.float32)
+        for dtype in (dtypes.float16, dtypes.float32)
     ),
 )
 #: The Intel and AMD GPUs of the Mac2 family, where the width of a SIMD-group may differ between pipelines.

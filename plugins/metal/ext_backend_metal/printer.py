@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from ext import dtypes
-from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Lowering, Node, Properties, c_maths, lower
+from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Lowering, MatrixInstruction, Node, Properties, c_maths, lower
 from ext.dtypes import DType
+from ext_backend_metal import matrices
 
 # The specification holds these to 4 ulp. MSL lacks some other functions, and the core expands all the rest.
 _PRECISE = ("exp", "exp2", "log", "log2", "rsqrt", "sqrt")
 _EXACT = ("floor", "ceil", "trunc", "round", "abs", "fma", "copysign")
-_LOWERING = Lowering(native=frozenset({*_PRECISE, "copysign", "from_half", "to_half"}), words=True)
+_LOWERING = Lowering(native=frozenset({*_PRECISE, "copysign", "from_half", "to_half", "matrix"}), words=True)
 
 _CELL = "reinterpret_cast<{space} atomic_{type}*>({0} + {1})"
 _ATOMICS = {"exchange": "exchange", **{op: f"fetch_{op}" for op in ("add", "min", "max", "and", "or", "xor")}}
@@ -37,7 +38,7 @@ T ext_compare_exchange(Cell cell, T expected, T value) {
 
 def print_kernel(kernel: Kernel, properties: Properties) -> str:
     """The source of a library that holds this one kernel."""
-    return Printer(lower(kernel, properties, _LOWERING)).program(properties)
+    return Printer(lower(kernel, properties, _LOWERING), properties.matrix).program(properties)
 
 
 class Printer(CPrinter):
@@ -78,6 +79,15 @@ class Printer(CPrinter):
         "from_half": "float(as_type<half>(ushort({0})))",
         "to_half": "uint(as_type<ushort>(half({0})))",
     }
+
+    def __init__(self, kernel: Kernel, instructions: Sequence[MatrixInstruction]) -> None:
+        super().__init__(kernel)
+        self._instructions = instructions
+
+    def statement(self, node: Node) -> list[str]:
+        if node.op.startswith("matrix"):
+            return matrices.statement(self, node, self._instructions)
+        return super().statement(node)
 
     def program(self, properties: Properties) -> str:
         """The whole translation unit. The parameter block takes the slot after the last buffer's."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-import ext
-from ext.compiler import Compiler, Kernel, Lowering, MatrixInstruction, Properties, lower
+from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower
 from ext_backend_rocm import hiprtc
+from ext_backend_rocm.matrices import Unit, unit_of
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
 
 #: Lanes in a wave, by architecture.
@@ -27,23 +27,14 @@ class _Printer(GpuPrinter):
         "to_half": "__builtin_bit_cast(unsigned short, (_Float16){0})",
     }
 
+    def __init__(self, kernel: Kernel, unit: Unit | None) -> None:
+        super().__init__(kernel)
+        self._unit = unit
 
-def _matrix(architecture: str) -> tuple[MatrixInstruction, ...]:
-    """The 16x16x16 float16 product: MFMA on CDNA, and WMMA on RDNA 3, where the halves of a wave repeat A and B."""
-    if architecture.startswith(("gfx908", "gfx90a", "gfx94")):
-        depths = [range(4 * (lane // 16), 4 * (lane // 16) + 4) for lane in range(64)]
-        rows = depths
-    elif architecture.startswith("gfx11"):
-        depths, rows = [range(16)] * 32, [range(lane // 16, 16, 2) for lane in range(32)]
-    else:
-        return ()
-    a = tuple(tuple((lane % 16, k) for k in held) for lane, held in enumerate(depths))
-    b, c = (tuple(tuple((row, lane % 16) for row in held) for lane, held in enumerate(each)) for each in (depths, rows))
-    return (
-        MatrixInstruction(
-            m=16, n=16, k=16, input=ext.float16, accumulator=ext.float32, a_layout=a, b_layout=b, c_layout=c
-        ),
-    )
+    def statement(self, node: Node) -> list[str]:
+        if self._unit and node.op.startswith("matrix"):
+            return self._unit.statement(self, node)
+        return super().statement(node)
 
 
 class HipCompiler(Compiler):
@@ -53,19 +44,20 @@ class HipCompiler(Compiler):
     extension = "hip"
 
     def __init__(self, architecture: str, wave: int, compute_units: int = 104) -> None:
+        self._unit = unit_of(architecture, wave)
         super().__init__(
             Properties(
                 subgroup_size=wave,
                 compute_units=compute_units,
                 max_groups=(2**22 - 1, 65535, 65535),  # an axis holds fewer than 2^32 threads
                 max_shared_bytes=64 << 10,
-                matrix=_matrix(architecture),
+                matrix=(self._unit.instruction,) if self._unit else (),
             )
         )
         self._options = (f"--offload-arch={architecture}", f"-DWAVE={wave}", "-O3", "-w")
 
     def source(self, kernel: Kernel) -> str:
-        printer = _Printer(lower(kernel, self.properties, Lowering(native=NATIVE, words=True)))
+        printer = _Printer(lower(kernel, self.properties, Lowering(native=NATIVE | {"matrix"}, words=True)), self._unit)
         return printer.program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:

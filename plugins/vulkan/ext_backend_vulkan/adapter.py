@@ -9,17 +9,8 @@ from typing import Any
 
 from ext import dtypes
 from ext.compiler import MatrixInstruction, Properties, dtypes_with
-from ext_backend_vulkan.driver import (
-    API_VERSION,
-    NULL,
-    create,
-    extension_names,
-    ffi,
-    instance,
-    lib,
-    listed,
-    vk,
-)
+from ext_backend_vulkan import cooperative
+from ext_backend_vulkan.driver import API_VERSION, create, extension_names, ffi, lib, listed, vk
 from ext_backend_vulkan.features import Features
 
 _PUSH = "VK_KHR_push_descriptor"
@@ -28,13 +19,18 @@ _FLOAT_ATOMICS = "VK_EXT_shader_atomic_float"
 _RECONVERGENCE = "VK_KHR_shader_subgroup_uniform_control_flow"
 _PORTABILITY = "VK_KHR_portability_subset"  # must be enabled where it is listed
 
+_SHARED_LAYOUT = " ".join(f"workgroupMemoryExplicitLayout{access}" for access in ("", "8BitAccess", "16BitAccess"))
+_MEMORY_MODEL = "vulkanMemoryModel vulkanMemoryModelDeviceScope"
+_MATRIX_NEEDS = f"cooperativeMatrix computeFullSubgroups {_MEMORY_MODEL} {_SHARED_LAYOUT}"
+
 # Structure -> the extension that brings it, and the features in it that are enabled where present.
 _CORE_FEATURES = "shaderInt16 shaderInt64 shaderFloat64"
 _FEATURES = {
     "Vulkan11Features": (None, "storageBuffer16BitAccess"),
     "Vulkan12Features": (
         None,
-        "storageBuffer8BitAccess shaderInt8 shaderFloat16 shaderBufferInt64Atomics shaderSharedInt64Atomics",
+        "storageBuffer8BitAccess shaderInt8 shaderFloat16 shaderBufferInt64Atomics shaderSharedInt64Atomics "
+        + _MEMORY_MODEL,
     ),
     "SubgroupSizeControlFeatures": (_SIZE_CONTROL, "subgroupSizeControl computeFullSubgroups"),
     "ShaderAtomicFloatFeaturesEXT": (
@@ -43,6 +39,8 @@ _FEATURES = {
         "shaderBufferFloat64AtomicAdd shaderSharedFloat64AtomicAdd",
     ),
     "ShaderSubgroupUniformControlFlowFeaturesKHR": (_RECONVERGENCE, "shaderSubgroupUniformControlFlow"),
+    "WorkgroupMemoryExplicitLayoutFeaturesKHR": ("VK_KHR_workgroup_memory_explicit_layout", _SHARED_LAYOUT),
+    "CooperativeMatrixFeaturesKHR": (cooperative.EXTENSION, "cooperativeMatrix"),
 }
 _RANKS = {
     vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: 0,
@@ -54,19 +52,6 @@ _TIED_TO_HALF = {
     vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL: {16},
     vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY: {16, 64},
     vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE: {16, 32, 64},
-}
-_COMPONENTS = {
-    vk.VK_COMPONENT_TYPE_FLOAT16_KHR: dtypes.float16,
-    vk.VK_COMPONENT_TYPE_FLOAT32_KHR: dtypes.float32,
-    vk.VK_COMPONENT_TYPE_FLOAT64_KHR: dtypes.float64,
-    vk.VK_COMPONENT_TYPE_SINT8_KHR: dtypes.int8,
-    vk.VK_COMPONENT_TYPE_SINT32_KHR: dtypes.int32,
-    vk.VK_COMPONENT_TYPE_UINT8_KHR: dtypes.uint8,
-    vk.VK_COMPONENT_TYPE_UINT32_KHR: dtypes.uint32,
-    # These are newer than the package's headers.
-    1000141000: dtypes.bfloat16,
-    1000491002: dtypes.float8_e4m3fn,
-    1000491003: dtypes.float8_e5m2,
 }
 _LEAST_BUFFERS = 8
 _TYPICAL_COMPUTE_UNITS = 32  # core Vulkan does not tell
@@ -158,6 +143,7 @@ class Adapter:
                 n for n in (32, 64) if self.has(f"shaderBufferFloat{n}AtomicAdd", f"shaderSharedFloat{n}AtomicAdd")
             ),
             half_mode_widths=tuple(sorted(tied)) if exact_halves else (),
+            shared_layout=self.has(*_SHARED_LAYOUT.split()),
             reconvergence=self.has("shaderSubgroupUniformControlFlow"),
             exact_division=self.software,
             accurate_exp2=floats.driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
@@ -188,9 +174,12 @@ class Adapter:
             for structure, (extension, names) in _FEATURES.items()
             if self._offers(extension)
         ]
+        wanted = {_PUSH, _PORTABILITY, *(extension for extension, _ in _FEATURES.values())}
+        if any(each.input is dtypes.bfloat16 for each in self.properties.matrix):
+            chain.append(cooperative.bfloat16_features())
+            wanted.add(cooperative.BFLOAT16)
         for structure, following in pairwise(chain):
             structure.pNext = ffi.addressof(following)
-        wanted = {_PUSH, _PORTABILITY, *(extension for extension, _ in _FEATURES.values())}
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.queue_family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(
             pNext=chain[0],
@@ -220,7 +209,9 @@ class Adapter:
         lib.vkGetPhysicalDeviceFeatures(self.handle, core)
         found = [(core, _CORE_FEATURES)]
         found += [(self._query(key), names) for key, (needs, names) in _FEATURES.items() if self._offers(needs)]
-        return frozenset(name for each, names in found for name in names.split() if getattr(each, name))
+        present = frozenset(name for each, names in found for name in names.split() if getattr(each, name))
+        # Enabling the model without that scope would forbid every kernel's atomics on buffers.
+        return present if "vulkanMemoryModelDeviceScope" in present else present - {"vulkanMemoryModel"}
 
     @cached_property
     def _subgroup_size(self) -> int:
@@ -245,22 +236,11 @@ class Adapter:
         return (os.cpu_count() or 1) if self.software else _TYPICAL_COMPUTE_UNITS
 
     def _matrix(self) -> tuple[MatrixInstruction, ...]:
-        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
-        if not self._offers("VK_KHR_cooperative_matrix"):
+        if self._subgroup_size == 1 or not self.has(*_MATRIX_NEEDS.split()):
             return ()
-        address = lib.vkGetInstanceProcAddr(instance(), name.encode())
-        if address == NULL:
-            return ()
-        blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
-        shapes = listed(ffi.cast(f"PFN_{name}", address), self.handle, blank=blank)
-        return tuple(
-            MatrixInstruction(
-                m=s.MSize, n=s.NSize, k=s.KSize, input=_COMPONENTS[s.AType], accumulator=_COMPONENTS[s.CType]
-            )
-            for s in shapes
-            if s.scope == vk.VK_SCOPE_SUBGROUP_KHR
-            and not s.saturatingAccumulation
-            and s.AType == s.BType
-            and s.CType == s.ResultType
-            and {s.AType, s.CType} <= _COMPONENTS.keys()
-        )
+        inputs = {dtypes.float16: self.has("shaderFloat16"), dtypes.bfloat16: self._bfloat16, dtypes.float32: True}
+        return tuple(each for each in cooperative.instructions(self.handle) if inputs[each.input])
+
+    @cached_property
+    def _bfloat16(self) -> bool:
+        return self._offers(cooperative.BFLOAT16) and cooperative.has_bfloat16(self.handle)

@@ -51,11 +51,13 @@ class SpirvCompiler(Compiler):
         lowered = adapt_halves(adapt_arithmetic(lowered, self.features))
         group_size = kernel.group_size(self.properties.group_size)
         pushed = self.transfer(kernel) == "immediate"
-        return Emitter(lowered, self.features, group_size, pushed).module()
+        return Emitter(lowered, self.features, self.properties.matrix, group_size, pushed).module()
 
     def _native(self, kernel: Kernel) -> frozenset[str]:
         """The maths functions stay portable, since Vulkan lets sin be off by 2^-11 and log by 2^-21."""
         native = {"min.float32", "max.float32"}
+        if self.features.shared_layout:
+            native |= {"shared_words", "matrix"}
         if self.features.accurate_exp2:
             native.add("exp.float32")
         if self.features.half_mode_widths:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from ext.compiler import ENTRY_POINT, Kernel, Node, opcodes, walk
+from collections.abc import Sequence
+
+from ext.compiler import ENTRY_POINT, Kernel, MatrixInstruction, Node, opcodes, walk
 from ext.compiler.ir import Block
 from ext.dtypes import DType, float16, float32, uint32
 from ext.errors import CompileError
 from ext_backend_vulkan.features import Features
+from ext_backend_vulkan.matrices import Matrices
 from ext_backend_vulkan.spirv import Module
 from ext_backend_vulkan.storage import SUBGROUP, Storage
 
@@ -54,13 +57,16 @@ _MAIN, _GLSL = "%main", "%glsl"
 class Emitter:
     """Emits one kernel. Its parameter block is push constants, or the binding after the last buffer."""
 
-    def __init__(self, kernel: Kernel, features: Features, group_size: int, push_constants: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, features: Features, matrix: Sequence[MatrixInstruction], group_size: int, pushed: bool
+    ) -> None:
         self._kernel = kernel
         self._features = features
         self._group_size = group_size
-        self._push_constants = push_constants
+        self._push_constants = pushed
         self._module = Module()
         self._storage = Storage(self._module, kernel, features)
+        self._matrices = Matrices(self._module, self._storage, matrix)
         self._unused = _unused(kernel)
         self._ids: dict[Node, str] = {}
         self._exits: list[str] = []  # the merge block of each loop that is open
@@ -79,7 +85,7 @@ class Emitter:
         module.do("FunctionEnd")
         self._storage.finish()
         module.add("head", "ExtInstImport", '"GLSL.std.450"', result=_GLSL)
-        module.add("head", "MemoryModel", "Logical", "GLSL450")
+        module.add("head", "MemoryModel", "Logical", self._storage.model)
         module.add("head", "EntryPoint", "GLCompute", _MAIN, f'"{ENTRY_POINT}"', *module.interface)
         module.add("modes", "ExecutionMode", _MAIN, "LocalSize", self._group_size, 1, 1)
         for width in self._features.preserved_widths:
@@ -172,6 +178,9 @@ class Emitter:
 
     def _instruction(self, node: Node) -> str | None:
         module, op = self._module, node.op
+        if op.startswith("matrix"):
+            self._matrices.emit(node, [self._value(offset) for offset in node.args[2::2]])
+            return None
         if node.args and node.args[0].op in opcodes.MEMORIES:
             values = [self._value(arg) for arg in node.args[3:]]
             return self._storage.access(node, self._value(node.args[1]), values)

@@ -83,7 +83,9 @@ class Pipelines:
     def _compile(self, code: bytes, layout: _Layout, group_size: int) -> Any:
         size = self._adapter.required_subgroup_size
         sizing = size and vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size)
-        full = size and group_size % size == 0 and self._adapter.has("computeFullSubgroups")
+        lanes = size or self._adapter.properties.subgroup_size
+        # Cooperative matrices need this even where subgroups have only one size.
+        full = lanes > 1 and group_size % lanes == 0 and self._adapter.has("computeFullSubgroups")
         module = create("ShaderModule", self._device, vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code))
         try:
             stage = vk.VkPipelineShaderStageCreateInfo(

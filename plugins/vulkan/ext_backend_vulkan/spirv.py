@@ -36,6 +36,8 @@ _OPCODES = _table("""
     AtomicSMin=236 AtomicUMin=237 AtomicSMax=238 AtomicUMax=239 AtomicAnd=240 AtomicOr=241 AtomicXor=242
     LoopMerge=246 SelectionMerge=247 Label=248 Branch=249 BranchConditional=250 Return=253 Unreachable=255
     GroupNonUniformShuffle=345 AtomicFAddEXT=6035
+    TypeCooperativeMatrixKHR=4456 CooperativeMatrixLoadKHR=4457 CooperativeMatrixStoreKHR=4458
+    CooperativeMatrixMulAddKHR=4459
 """)
 # Some capabilities have the name of an execution mode, and another number.
 _CAPABILITIES = _table("""
@@ -43,9 +45,14 @@ _CAPABILITIES = _table("""
     StorageBuffer16BitAccess=4433 StorageBuffer8BitAccess=4448
     DenormPreserve=4464 SignedZeroInfNanPreserve=4466 RoundingModeRTE=4467
     AtomicFloat32AddEXT=6033 AtomicFloat64AddEXT=6034
+    WorkgroupMemoryExplicitLayoutKHR=4428
+    WorkgroupMemoryExplicitLayout8BitAccessKHR=4429 WorkgroupMemoryExplicitLayout16BitAccessKHR=4430
+    VulkanMemoryModel=5345 VulkanMemoryModelDeviceScope=5346
+    CooperativeMatrixKHR=6022 BFloat16TypeKHR=5116 BFloat16CooperativeMatrixKHR=5118
 """)
 _ENUMERANTS = _table("""
-    None=0 Logical=0 GLSL450=1 GLCompute=5
+    None=0 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0
+    MakePointerAvailable|NonPrivatePointer=40 MakePointerVisible|NonPrivatePointer=48
     LocalSize=17 SubgroupUniformControlFlowKHR=4421
     DenormPreserve=4459 SignedZeroInfNanPreserve=4461 RoundingModeRTE=4462
     Input=1 Uniform=2 Workgroup=4 Function=7 PushConstant=9 StorageBuffer=12

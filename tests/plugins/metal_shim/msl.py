@@ -53,7 +53,12 @@ _BUILT_IN = {
     ("uint3", "threadgroup_position_in_grid"): "uint3{group[0], group[1], group[2]}",
     ("uint", "thread_index_in_threadgroup"): "own",
 }
-_FAULTS = (None, "only some threads reached a barrier", "simd_shuffle read a lane that is not active")
+_FAULTS = (
+    None,
+    "only some threads reached a barrier",
+    "simd_shuffle read a lane that is not active",
+    "only some lanes reached a matrix product",
+)
 _running = threading.Lock()
 
 
@@ -75,7 +80,7 @@ class Function:
         self.name = header[2]
         self.slots: list[int] = []
         values = ", ".join(map(self._argument, header[3].split(",")))
-        self._cooperates = "threadgroup_barrier" in source or "simd_shuffle" in source
+        self._cooperates = any(word in source for word in ("threadgroup_barrier", "simd_shuffle", "simdgroup_"))
         # One group runs at a time, so static storage serves as its memory.
         text = re.sub(r"(?m)^(\s*)(threadgroup \w+ \w+\[)", r"\1static \2", source)
         text = text.replace(header[0], re.sub(r"\[\[.*?\]\]", "", header[0]))

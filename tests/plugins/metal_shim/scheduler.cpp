@@ -7,18 +7,20 @@
 #endif
 
 typedef void (*Thread)(void** buffers, const unsigned* group, unsigned own);
-enum Outcome { FINE, DIVERGENT_BARRIER, INACTIVE_LANE };
+enum Outcome { FINE, DIVERGENT_BARRIER, INACTIVE_LANE, DIVERGENT_PRODUCT };
 
 namespace {
 
 constexpr unsigned WIDTH = 32, MAX_THREADS = 1024, STACK_BYTES = 1 << 19;
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_PRODUCT, DONE };
 
 struct Fiber {
   jmp_buf paused;
   bool started;
   State state;
   unsigned offered, lane, received;
+  const float* factors;  // this lane's two elements of A, then of B
+  float* sums;
 } fibers[MAX_THREADS];
 alignas(16) char stacks[MAX_THREADS][STACK_BYTES];
 jmp_buf scheduler;
@@ -51,10 +53,19 @@ void resume(unsigned index) {
   setcontext(&start);
 }
 
+// Lane 4 * row + column / 2 holds an element of an 8x8 matrix.
+void multiply(Fiber* lanes) {
+  for (unsigned row = 0; row < 8; row++)
+    for (unsigned column = 0; column < 8; column++)
+      for (unsigned k = 0; k < 8; k++)
+        lanes[4 * row + column / 2].sums[column % 2] +=
+            lanes[4 * row + k / 2].factors[k % 2] * lanes[4 * k + column / 2].factors[2 + column % 2];
+}
+
 // Until each of its lanes is done or at a barrier.
 Outcome run_simd_group(unsigned first, unsigned end) {
-  for (bool shuffled = true; shuffled;) {
-    shuffled = false;
+  for (bool waited = true; waited;) {
+    waited = false;
     for (unsigned i = first; i < end; i++)
       if (fibers[i].state == READY) resume(i);
     for (unsigned i = first; i < end; i++) {
@@ -63,8 +74,14 @@ Outcome run_simd_group(unsigned first, unsigned end) {
       if (source >= end || fibers[source].state != AT_SHUFFLE) return INACTIVE_LANE;
       fibers[i].received = fibers[source].offered;
     }
+    unsigned multiplying = 0;
+    for (unsigned i = first; i < end; i++) multiplying += fibers[i].state == AT_PRODUCT;
+    if (multiplying == WIDTH)
+      multiply(fibers + first);
+    else if (multiplying)
+      return DIVERGENT_PRODUCT;
     for (unsigned i = first; i < end; i++)
-      if (fibers[i].state == AT_SHUFFLE) fibers[i].state = READY, shuffled = true;
+      if (fibers[i].state == AT_SHUFFLE || fibers[i].state == AT_PRODUCT) fibers[i].state = READY, waited = true;
   }
   return FINE;
 }
@@ -101,6 +118,14 @@ extern "C" unsigned shim_shuffle(unsigned value, unsigned lane) {
   fibers[own].lane = lane;
   wait_as(AT_SHUFFLE);
   return fibers[own].received;
+}
+
+extern "C" unsigned shim_lane() { return own % WIDTH; }
+
+extern "C" void shim_multiply(const float* factors, float* sums) {
+  fibers[own].factors = factors;
+  fibers[own].sums = sums;
+  wait_as(AT_PRODUCT);
 }
 
 extern "C" bool shim_fails_spuriously() {
