@@ -34,7 +34,7 @@ from ext.dtypes import (
 from ext.errors import ExtError
 
 if _typing.TYPE_CHECKING:
-    from ext import nn, quant, testing, tiles
+    from ext import fft, nn, quant, testing, tiles
     from ext.ops import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -90,6 +90,7 @@ __all__ = [
     "expand_dims",
     "expm1",
     "extension",
+    "fft",
     "flip",
     "float16",
     "float32",
@@ -146,6 +147,7 @@ __all__ = [
     "remainder",
     "reshape",
     "result_type",
+    "roll",
     "round",
     "shapes",
     "sign",
@@ -178,7 +180,7 @@ __all__ = [
 
 def _load(name: str) -> _typing.Any:
     # The built-in ops and the libraries are declared on first use, which keeps `import ext` quick.
-    if name in ("nn", "quant", "testing", "tiles"):
+    if name in ("fft", "nn", "quant", "testing", "tiles"):
         return _importlib.import_module(f"ext.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ext' has no attribute {name!r}")

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import ext
 from ext.backend import Backend, DeviceInfo, HostEngine, Launch, hookimpl
 from ext.compiler import ENTRY_POINT, Compiler, CPrinter, Kernel, Lowering, Properties, c_maths, lower, walk
 from ext.errors import BackendUnavailable, CompileError, OutOfMemory
@@ -178,3 +179,9 @@ class CBackend(Backend):
 def ext_backends() -> list[Backend]:
     """The hook through which `ext` finds the backend."""
     return [CBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "c":
+        ext.fft.register(backend, ext.fft.Portable())

@@ -1,5 +1,6 @@
 """Times contenders in turns within one run, and prints their medians beside the target."""
 
+import itertools
 import statistics
 import sys
 import time
@@ -20,15 +21,34 @@ def medians(*contenders, repeats=15, calls=1, sync=lambda: None):
     return [statistics.median(times) for times in samples]
 
 
+def rotating(function, sets):
+    """Calls `function` on each set of arguments in turn, so that none stays in the cache."""
+    turns = itertools.cycle(sets)
+    return lambda: function(*next(turns))
+
+
+def on_gpu(device, *contenders, calls=100):
+    """`medians`, waiting for both an `ext` device and PyTorch's GPU."""
+    import torch
+
+    import ext
+
+    def sync():
+        ext.device(device).synchronize()
+        torch.cuda.synchronize()
+
+    return medians(*contenders, calls=calls, repeats=7, sync=sync)
+
+
 def duration(seconds):
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
 
 
 def report(work, ours, peer, theirs, target):
     """One row. `target` is the least that the peer's time over ours should be."""
-    verdict = "met" if theirs / ours >= target else "MISSED"
+    verdict = "" if target is None else f"{target:.2f}x {'met' if theirs / ours >= target else 'MISSED'}"
     figures = f"{duration(ours)} | {peer} {duration(theirs)} | {theirs / ours:.2f}x"
-    print(f"| {work} | {figures} | {target:.2f}x {verdict} |", flush=True)
+    print(f"| {work} | {figures} | {verdict} |", flush=True)
 
 
 def main(rows):

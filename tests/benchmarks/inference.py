@@ -3,24 +3,17 @@
 The rows `cpu` and `cpu_memory` run anywhere, and the others on an NVIDIA GPU.
 """
 
-import itertools
 import subprocess
 import sys
 
 import numpy as np
 import torch
-from harness import main, medians, report
+from harness import main, medians, on_gpu, report, rotating
 
 import ext
 from ext import nn, quant
 
 rng = np.random.default_rng(0)
-
-
-def rotating(function, sets):
-    """Calls `function` on each set of arguments in turn, so that none stays in the cache."""
-    turns = itertools.cycle(sets)
-    return lambda: function(*next(turns))
 
 
 def copies(x, count):
@@ -74,14 +67,6 @@ def cpu_memory():
     grown, dense = int(subprocess.check_output([sys.executable, "-c", PEAK])), 14336 * 4096 * 2
     verdict = "met" if grown < dense / 10 else "MISSED"
     print(f"| cpu: its peak memory | +{grown >> 10} KiB | bf16 weights {dense >> 20} MiB | | under a tenth {verdict} |")
-
-
-def on_gpu(device, *contenders):
-    def sync():
-        ext.device(device).synchronize()
-        torch.cuda.synchronize()
-
-    return medians(*contenders, calls=100, repeats=7, sync=sync)
 
 
 def linear_of(q, row):

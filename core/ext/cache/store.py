@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -34,7 +34,8 @@ class Store:
         self.max_entries = max_entries
         self.max_bytes = max_bytes
         self._items: OrderedDict[tuple[str, Hashable], tuple[Any, int]] = OrderedDict()
-        self._bytes = self._hits = self._misses = self._evictions = 0
+        self._bytes = 0
+        self._hits, self._misses, self._evictions = (Counter[str]() for _ in range(3))
         self._lock = threading.RLock()
         _stores.add(self)
 
@@ -43,10 +44,10 @@ class Store:
         with self._lock:
             value, _ = self._items.get((namespace, key), (None, 0))
             if value is None or not isinstance(value, kind):
-                self._misses += 1
+                self._misses[namespace] += 1
                 return None
             self._items.move_to_end((namespace, key))
-            self._hits += 1
+            self._hits[namespace] += 1
             return value
 
     def put(self, namespace: str, key: Hashable, value: object, nbytes: int = 0) -> None:
@@ -58,8 +59,9 @@ class Store:
             self._items[namespace, key] = (value, nbytes)
             self._bytes += nbytes
             while len(self._items) > self.max_entries or self._bytes > self.max_bytes:
-                self._drop(next(iter(self._items)))
-                self._evictions += 1
+                oldest = next(iter(self._items))
+                self._drop(oldest)
+                self._evictions[oldest[0]] += 1
 
     def clear(self, namespace: str | None = None) -> None:
         """Drop every entry, or those of one namespace."""
@@ -67,10 +69,12 @@ class Store:
             for key in [key for key in self._items if namespace in (None, key[0])]:
                 self._drop(key)
 
-    def stats(self) -> Stats:
-        """The store's counters."""
+    def stats(self, namespace: str | None = None) -> Stats:
+        """The counters of the whole store, or of one namespace."""
         with self._lock:
-            return Stats(len(self._items), self._bytes, self._hits, self._misses, self._evictions)
+            sizes = [nbytes for (own, _), (_, nbytes) in self._items.items() if namespace in (None, own)]
+            counters = (self._hits, self._misses, self._evictions)
+            return Stats(len(sizes), sum(sizes), *(c.total() if namespace is None else c[namespace] for c in counters))
 
     def _drop(self, key: tuple[str, Hashable]) -> None:
         self._bytes -= self._items.pop(key, (None, 0))[1]

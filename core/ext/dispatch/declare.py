@@ -88,14 +88,20 @@ def declare(id: str, name: str, function: Callable[..., Any], options: Options, 
 
 
 def implements(
-    op: Any, backend: str, *, autodiff: bool = False, contiguous: bool = False, replace: bool = False
+    op: Any,
+    backend: str,
+    *,
+    autodiff: bool = False,
+    contiguous: bool = False,
+    native: bool = True,
+    replace: bool = False,
 ) -> Callable[[F], F]:
     """Register a function as an op's implementation, or a class of functions as those of a whole extension.
 
     `op` may be an id, even of an op that is declared later. For a named backend the function gets and returns that
-    backend's arrays; for `ext.KERNELS`, or with `autodiff=True`, ext tensors. It may return `NotImplemented` to pass
-    a call on, and may name `engine` as a parameter. `contiguous` compacts its tensors first. What it returns
-    becomes the caller's, so it must not keep that memory for later calls.
+    backend's arrays; for `ext.KERNELS`, or with `autodiff=True` or `native=False`, ext tensors. It may return
+    `NotImplemented` to pass a call on, and may name `engine` as a parameter. `contiguous` compacts its tensors first.
+    What it returns becomes the caller's, so it must not keep that memory for later calls.
     """
     target = backend if backend == KERNELS else _backend_name(backend)
 
@@ -105,7 +111,7 @@ def implements(
             raise SpecError(f"{found.name} is declared for {', '.join(listed)}, not {target}; add it to ext.extension")
         if autodiff:
             require_autodiff(found, "an autodiff implementation")
-        implementation = found.adopt(function, f"implementation for {target}", contiguous)
+        implementation = found.adopt(function, f"implementation for {target}", contiguous)._replace(native=native)
         _put(
             found,
             found.implementations,

@@ -39,6 +39,7 @@ class Implementation(NamedTuple):
     call: Callable[..., Any]
     wants_engine: bool = False
     contiguous: bool = False
+    native: bool = True
 
 
 class Op:

@@ -53,7 +53,7 @@ def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:
     provider = registry.backend(backend)
     found = []
     if own := op.implementations.get((backend, False)):
-        found.append(Route("native", partial(natives.native_entry, op, own)))
+        found.append(Route("native", partial(natives.native_entry if own.native else entries.tensor_entry, op, own)))
     if catch_all := provider.catch_all(op):
         every = Implementation(catch_all, catch_all)
         found.append(Route("catch-all", partial(entries.tensor_entry, op, every, with_device=True)))
@@ -81,7 +81,7 @@ def _refuse(op: Op, declined: bool, runs_untracked: bool, device: Device, *args:
     )
     raise Unsupported(
         f"{op.name} has no implementation for {backend}; it runs on {', '.join(where) or 'no backend yet'}. "
-        "Register one with @ext.implements"
+        f"Register one with {'ext.fft.register' if op.id == 'ext.fft.transform' else '@ext.implements'}"
     )
 
 

@@ -72,8 +72,10 @@ from ext.ops.manipulation import (
 )
 from ext.ops.products import matmul
 from ext.ops.reductions import all, any, argmax, argmin, max, mean, min, sum
+from ext.ops.repeating import roll
 
 __all__ = [
+    "roll",
     "abs",
     "add",
     "all",

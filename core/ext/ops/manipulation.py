@@ -130,6 +130,7 @@ class _Joining:
 
 
 concat = _Joining.concat
+embed = _Joining.embed
 
 
 def _places(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[tuple[int, ...], list[Window]]:
@@ -165,10 +166,10 @@ def _broadcast_backward(grad: DispatchTensor) -> dict[str, Any]:
 
 @backward(window)
 def _window_backward(grad: DispatchTensor, x: Like, key: Window) -> dict[str, Any]:
-    return {"x": _Joining.embed(grad, x.shape, key)}
+    return {"x": embed(grad, x.shape, key)}
 
 
-@backward(_Joining.embed)
+@backward(embed)
 def _embed_backward(grad: DispatchTensor, key: Window) -> dict[str, Any]:
     return {"x": window(grad, key)}
 

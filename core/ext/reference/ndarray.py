@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+import ext
 from ext import dtypes
 from ext.backend import Backend, DeviceInfo, HostEngine, Launch, hookimpl
 from ext.compiler import Compiler, Kernel, MatrixInstruction, Properties, serial
@@ -87,6 +88,7 @@ def ext_backends() -> list[Backend]:
 @hookimpl
 def ext_implement(backend: str) -> None:
     if backend == "ndarray":
-        from ext.reference import numpy_ops
+        from ext.reference import numpy_fft, numpy_ops
 
         numpy_ops.register(backend)
+        ext.fft.register(backend, numpy_fft.NumpyFft())

@@ -30,6 +30,7 @@ AREAS = {
     "gradients": False,
     "quantized": True,
     "layers": True,
+    "fft": False,
     "limits": True,
     "leaks": False,
 }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
 from ext.errors import BackendUnavailable
@@ -58,6 +59,7 @@ def ext_backends() -> list[Backend]:
 @hookimpl
 def ext_implement(backend: str) -> None:
     if backend == "cpu":
-        from ext_backend_cpu import blas
+        from ext_backend_cpu import blas, fft
 
         blas.register()
+        ext.fft.register(backend, fft.ScipyFft())

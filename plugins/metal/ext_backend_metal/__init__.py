@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
 from ext.errors import BackendUnavailable
@@ -45,3 +46,9 @@ class MetalBackend(Backend):
 def ext_backends() -> list[Backend]:
     """The hook through which `ext` finds the backend."""
     return [MetalBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "metal":
+        ext.fft.register(backend, ext.fft.Portable())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
 from ext.errors import BackendUnavailable
@@ -42,3 +43,9 @@ class OpenCLBackend(Backend):
 def ext_backends() -> list[Backend]:
     """The hook through which `ext` finds the backend."""
     return [OpenCLBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "opencl":
+        ext.fft.register(backend, ext.fft.Portable())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
 
@@ -40,3 +41,9 @@ class VulkanBackend(Backend):
 def ext_backends() -> list[Backend]:
     """The hook through which `ext` finds the backend."""
     return [VulkanBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "vulkan":
+        ext.fft.register(backend, ext.fft.Portable())

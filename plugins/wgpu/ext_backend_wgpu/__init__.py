@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
 from ext.errors import BackendUnavailable
@@ -57,3 +58,9 @@ class WgpuBackend(Backend):
 def ext_backends() -> list[Backend]:
     """The hook through which `ext` finds the backend."""
     return [WgpuBackend()]
+
+
+@hookimpl
+def ext_implement(backend: str) -> None:
+    if backend == "wgpu":
+        ext.fft.register(backend, ext.fft.Portable())

@@ -1,0 +1,171 @@
+"""The portable FFT's one kernel: a pass of Stockham's algorithm, in stages through registers and shared memory.
+
+Tensors are [outer, n, inner]. A transform of N points in passes of R, of which those before have multiplied to
+`done`, reads a column's points N / R apart and writes them `done` apart. A stage does the same within a group.
+An inverse is the forward transform between two conjugations.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ext import lang as kl
+from ext.fft.butterflies import dft, times
+from ext.fft.planning import FINE_BITS, loaded_powers, stage_offsets
+from ext.lang.functions import Builtin
+
+_loaded_powers = Builtin(lambda radix: tuple(loaded_powers(radix)))
+_stage_offsets = Builtin(stage_offsets)
+
+
+class Shape(NamedTuple):
+    """A group takes `columns` transforms of `length` points, each with `threads` threads."""
+
+    length: int
+    radices: tuple[int, ...]
+    threads: int
+    columns: int
+    #: Whether neighbouring threads take neighbouring columns, not points, as they read and as they write.
+    reads_across: bool
+    writes_across: bool
+    #: Whether a transform has other passes, and whether the tensors have an inner axis.
+    partial: bool
+    inner: bool
+
+
+@kl.func
+def _seat(shape: Shape, across: bool, radix: int) -> Any:
+    """This thread's column within the group, and its butterflies in a stage."""
+    own = kl.local_index()
+    column, first = (own % shape.columns, own // shape.columns) if across else divmod(own, shape.threads)
+    return column, [first + start for start in range(0, shape.length // radix, shape.threads)]
+
+
+@kl.func
+def _padded(position: Any) -> Any:
+    """Points that are 16 apart fall in different banks."""
+    return position + position // 16
+
+
+@kl.func
+def _twiddled(points: Any, table: Any, start: int, done: int, k: Any) -> Any:
+    powers = _loaded_powers(len(points))
+    loaded = [table[start + row * done + k] for row in range(len(powers))]
+    turned = points[:1]
+    for r in kl.unroll(1, len(points)):
+        high = loaded[powers.index(r if r < 4 else r - r % 4)]
+        turned += (times(points[r], high if r in powers else times(high, loaded[r % 4 - 1])),)
+    return turned
+
+
+@kl.func
+def _stages(inputs: Any, board: Any, table: Any, start: int, radices: Any, shape: Shape, board_in_use: bool) -> Any:
+    """From the points of this thread's first butterflies to those of its last."""
+    outputs, done = [dft(points) for points in inputs], 1
+    column, butterflies = _seat(shape, shape.reads_across, radices[0])
+    for stage in kl.unroll(1, len(radices)):
+        if stage > 1 or board_in_use:
+            kl.barrier()
+        before, radix = radices[stage - 1], radices[stage]
+        for j, points in zip(butterflies, outputs):
+            if shape.length // before % shape.threads == 0 or j < shape.length // before:
+                first = j // done * done * before + j % done
+                for r, point in enumerate(points):
+                    board[column, _padded(first + r * done)] = point
+        kl.barrier()
+        done *= before
+        across = shape.writes_across if stage == len(radices) - 1 else shape.reads_across
+        column, butterflies = _seat(shape, across, radix)
+        apart = shape.length // radix
+        inputs = [[kl.load(board, (column, _padded(j + r * apart))) for r in range(radix)] for j in butterflies]
+        outputs = [dft(_twiddled(points, table, start, done, j % done)) for j, points in zip(butterflies, inputs)]
+        start += len(_loaded_powers(radix)) * done
+    return outputs
+
+
+@kl.func
+def _column(shape: Shape, own: Any, pieces: Any, inner: Any) -> Any:
+    """A column's outer index, its number within its transform, and its inner index."""
+    rest, i = divmod(kl.group_id() * shape.columns + own, inner if shape.inner else 1)
+    o, piece = divmod(rest, pieces if shape.partial else 1)
+    return o, piece, i
+
+
+@kl.func
+def _read(x: Any, o: Any, position: Any, i: Any, mirror: Any, sign: Any) -> Any:
+    """A point, conjugated if `sign` is -1. With `mirror`, x is the first half of a Hermitian signal of that length."""
+    if mirror is None:
+        point = kl.load(x, (o, position, i))
+        return complex(point.real, point.imag * sign)
+    beyond = 2 * position > mirror
+    point = kl.load(x, (o, kl.where(beyond, kl.where(position < mirror, mirror - position, -1), position), i))
+    real = (position == 0) | (2 * position == mirror)
+    return complex(point.real, kl.where(real, 0, point.imag * kl.where(beyond, -sign, sign)))
+
+
+@kl.kernel
+def run_pass(
+    x: kl.In,
+    out: kl.Out,
+    table: kl.In,
+    coarse: kl.In | None,
+    fine: kl.In | None,
+    before: kl.In | None,
+    between: kl.In | None,
+    after: kl.In | None,
+    pieces: int,
+    done: int,
+    mirror: int | None,
+    sign_in: float,
+    sign_out: float,
+    scale: float,
+    shape: kl.Const[Shape],
+) -> None:
+    """Points beyond x are 0, and those beyond `out` are dropped; a real `out` gets the real parts.
+
+    Each input is multiplied by `before`, and each output by the conjugate of `after`. With `between`, the spectrum is
+    multiplied by that, conjugated and transformed again before it leaves the registers.
+    """
+    length, radices = shape.length, shape.radices
+    board = kl.shared((shape.columns, _padded(length) | 1), table.dtype) if len(radices) > 1 else None
+    apart, step = (pieces, done) if shape.partial else (1, 1)
+
+    own, butterflies = _seat(shape, shape.reads_across, radices[0])
+    o, piece, i = _column(shape, own, pieces, x.shape[2])
+    inputs: Any = ()
+    for j in butterflies:
+        points: Any = ()
+        for r in kl.unroll(radices[0]):
+            number = j + r * (length // radices[0])
+            point = _read(x, o, piece + number * apart, i, mirror, sign_in)
+            if before is not None:
+                point = times(point, kl.load(before, piece + number * apart))
+            if coarse is not None and fine is not None:
+                power = number * (piece % done) * (pieces // done)
+                point = times(point, times(kl.load(coarse, power >> FINE_BITS), fine[power % (1 << FINE_BITS)]))
+            points += (kl.cast(point, table.dtype),)
+        inputs += (points,)
+    outputs = _stages(inputs, board, table, 0, radices, shape, False)
+
+    own, butterflies = _seat(shape, shape.writes_across, radices[-1])
+    o, piece, i = _column(shape, own, pieces, x.shape[2])
+    if between is not None:
+        row, spacing = o if between.shape[0] > 1 else 0, length // radices[-1]
+        inputs = [
+            [times(point, kl.load(between, (row, j + r * spacing))).conjugate() for r, point in enumerate(points)]
+            for j, points in zip(butterflies, outputs)
+        ]
+        # With the radices reversed, the points that a thread has just made are those that it needs first.
+        outputs = _stages(inputs, board, table, _stage_offsets(radices), radices[::-1], shape, True)
+        radices = radices[::-1]
+        own, butterflies = _seat(shape, shape.writes_across, radices[-1])
+
+    first, count = piece // step * step * length + piece % step, length // radices[-1]
+    for j, points in zip(butterflies, outputs):
+        if count % shape.threads == 0 or j < count:
+            for r, point in enumerate(points):
+                position = first + (j + r * count) * step
+                if after is not None:
+                    point = times(point, kl.load(after, position).conjugate())
+                scaled = complex(point.real * scale, point.imag * (scale * sign_out))
+                kl.store(out, (o, position, i), scaled if out.dtype.is_complex else scaled.real)

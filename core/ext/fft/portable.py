@@ -1,0 +1,111 @@
+"""Runs the portable FFT: finds a plan and its tables on the device, and launches its passes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from ext import dtypes, ops
+from ext.backend.opened import Device
+from ext.compiler import Properties
+from ext.dispatch import memory
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.fft import planning
+from ext.fft.kernel import Shape, run_pass
+from ext.fft.planning import Plan
+from ext.fft.plans import Plans
+from ext.fft.spec import Spec
+from ext.ops.gathering import around
+
+
+def plan_on(device: Device, n: int, dtype: DType, apart: bool, plans: Plans) -> Plan:
+    """A plan whose tables are tensors. The owner's store holds it on the host, and the engine's the copy."""
+    key = (n, dtype, planning.capacity(device.properties, dtype), apart)
+    host = plans.host.get("fft", key, Plan)
+    if host is None:
+        host = planning.make_plan(*key)
+        plans.host.put("fft", key, host, _nbytes(host))
+    found = plans.device.get("fft.device", key, Plan)
+    if found is None:
+        found = host._replace(tables={name: memory.upload(table, device) for name, table in host.tables.items()})
+        plans.device.put("fft.device", key, found, _nbytes(host))
+    return found
+
+
+def _nbytes(plan: Plan) -> int:
+    return sum(table.nbytes for table in plan.tables.values()) + 8 * sum(map(len, plan.passes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(
+    properties: Properties, dtype: DType, radices: tuple[int, ...], partial: bool, first: bool, inner: bool
+) -> Shape:
+    length, most = math.prod(radices), min(properties.max_group_size, 512)
+    threads = min(length // radices[0], most)
+    reads, writes = inner or partial, inner or (partial and not first)
+    wanted = max(128 // threads, 16 if reads else 1)
+    columns = max(min(wanted, most // threads, planning.capacity(properties, dtype) // (length + 1)), 1)
+    columns = 1 << columns.bit_length() - 1
+    return Shape(length, radices, threads, columns, reads, writes if len(radices) > 1 else reads, partial, inner)
+
+
+def launch_passes(
+    x: DispatchTensor,
+    out: DispatchTensor,
+    plan: Plan,
+    *,
+    mirror: int | None = None,
+    signs: tuple[float, float] = (1.0, 1.0),
+    scale: float = 1.0,
+    before: Any = None,
+    between: Any = None,
+    after: Any = None,
+) -> None:
+    """The forward transform of [outer, n, inner], with what `run_pass` can do at its start and at its end."""
+    (outer, _, inner), done, dtype = x.shape, 1, plan.tables["stages0"].dtype
+    for number, radices in enumerate(plan.passes):
+        first, last = number == 0, number == len(plan.passes) - 1
+        target = out if last else ops.empty((outer, plan.length, inner), dtype=dtype, device=x.device)
+        shape = _shape(x.device.properties, dtype, radices, len(plan.passes) > 1, first, inner > 1)
+        pieces = plan.length // shape.length
+        run_pass.launch(
+            x,
+            target,
+            plan.tables[f"stages{number}"],
+            *((None, None, before) if first else (plan.tables["coarse"], plan.tables["fine"], None)),
+            between,
+            after if last else None,
+            pieces,
+            done,
+            mirror if first else None,
+            signs[0] if first else 1.0,
+            *((signs[1], scale) if last else (1.0, 1.0)),
+            shape,
+            groups=-(-outer * pieces * inner // shape.columns),
+            group=shape.threads * shape.columns,
+        )
+        x, done = target, done * shape.length
+
+
+def transform(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+    """A transform over one axis."""
+    (axis,), (n,), dtype = spec.axes, spec.lengths, dtypes.complex_of(spec.dtype)
+    outer, _, inner = folded = around(x.shape, axis)
+    plan = plan_on(x.device, n, dtype, inner > 1, plans)
+    result = ops.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
+    source = memory.view(x, folded, None) if x._layout.contiguous else ops.reshape(x, folded)
+    out = memory.view(result, around(result.shape, axis), None)
+    sign, mirror = -1.0 if spec.inverse else 1.0, n if spec.kind == "c2r" else None
+    chirp, spectrum = plan.tables.get("chirp"), plan.tables.get("filter")
+    if chirp is None:
+        launch_passes(source, out, plan, mirror=mirror, signs=(sign, sign), scale=spec.scale)
+    elif len(plan.passes) == 1:
+        tables = {"before": chirp, "between": spectrum, "after": chirp}
+        launch_passes(source, out, plan, mirror=mirror, signs=(sign, -sign), scale=spec.scale, **tables)
+    else:
+        middle = ops.empty((outer, plan.length, inner), dtype=dtype, device=x.device)
+        launch_passes(source, middle, plan, mirror=mirror, signs=(sign, -1.0), before=chirp, after=spectrum)
+        launch_passes(middle, out, plan, signs=(1.0, -sign), scale=spec.scale, after=chirp)
+    return result

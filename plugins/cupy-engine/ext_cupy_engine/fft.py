@@ -1,0 +1,76 @@
+"""The FFT, through cuFFT or hipFFT. Plans are made here and kept by the engine; CuPy's own cache never sees them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import Any
+
+import ext
+from ext import DispatchTensor
+from ext.errors import DeviceError, OutOfMemory, Unsupported
+from ext.fft import Capability, Plans, Spec
+
+_MAX_AXES = 3
+
+
+class _Plan:
+    """A library's plan with its workspace. Dropping it is safe in flight: both are freed in the stream's order."""
+
+    def __init__(self, spec: Spec, batch: int) -> None:
+        from cupy.cuda import cufft
+
+        letters = {"r": "R", "c": "C"} if spec.dtype in (ext.float32, ext.complex64) else {"r": "D", "c": "Z"}
+        kind = getattr(cufft, f"CUFFT_{letters[spec.kind[0]]}2{letters[spec.kind[2]]}")
+        self.direction = cufft.CUFFT_INVERSE if spec.inverse else cufft.CUFFT_FORWARD
+        self.lock = threading.Lock()
+        if len(spec.lengths) == 1:
+            self.plan = cufft.Plan1d(spec.lengths[0], kind, batch)
+        else:
+            last = spec.result_shape[spec.axes[-1]]
+            self.plan = cufft.PlanNd(spec.lengths, None, 1, 1, None, 1, 1, kind, batch, "C", -1, last)
+        # The library does not say how large its twiddles are. One for each point of each axis is about right.
+        workspace = getattr(self.plan, "work_area", None)
+        self.nbytes = (workspace.mem.size if workspace else 0) + sum(spec.lengths) * spec.dtype.itemsize
+
+
+class VendorFft(Capability):
+    """The library transforms up to three last axes of contiguous memory, and scales nothing."""
+
+    def check(self, x: DispatchTensor, spec: Spec) -> None:
+        if max(x.size, math.prod(spec.result_shape)) >> 31:
+            raise Unsupported(f"fft: CuPy plans hold under 2^31 points, not shape {x.shape}; transform it in parts")
+
+    def execute_view(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+        for step in spec.split(_MAX_AXES):
+            last = tuple(range(x.ndim - len(step.axes), x.ndim))
+            moved = x if step.axes == last else ext.moveaxis(x, step.axes, last)
+            own = Spec(step.kind, step.inverse, step.norm, last, step.lengths, moved.shape, moved.dtype)
+            x = super().execute_view(moved, own, plans)
+            x = x if step.axes == last else ext.moveaxis(x, last, step.axes)
+        if spec.scale != 1:
+            x *= spec.scale
+        return x
+
+    def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+        from cupy.cuda import cufft
+
+        if spec.kind == "c2r":  # the library overwrites its input, and expects that to be Hermitian
+            x, n = ext.asarray(x, copy=True), spec.lengths[-1]
+            ends = x[..., :: n // 2] if n % 2 == 0 else x[..., :1]
+            ends[...] = ext.real(ends)
+        out = ext.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
+        key = (spec.kind, spec.inverse, spec.dtype, spec.lengths, math.prod(x.shape[: -len(spec.axes)]))
+        context: Any = x.device.engine.context()
+        try:
+            with context:
+                found = plans.device.get("fft.device", key, _Plan)
+                if found is None:
+                    found = _Plan(spec, key[-1])
+                    plans.device.put("fft.device", key, found, found.nbytes)
+                with found.lock:
+                    found.plan.fft(self.array(x), self.array(out, writable=True), found.direction)
+        except cufft.CuFFTError as error:
+            kind = OutOfMemory if "ALLOC_FAILED" in str(error) else DeviceError
+            raise kind(f"fft: the vendor's library reported {error} for shape {x.shape}") from error
+        return out
