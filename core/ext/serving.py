@@ -1,25 +1,60 @@
-"""For a plugin that runs ops and kernels in another process: finding an op by id, and running IR that it was sent."""
+"""For a plugin that runs ops and kernels in another process: taking tensors apart, and running what it was sent.
+
+A dense tensor is `DispatchTensor(device, Storage(buffer), layout)`, and all tensors over one buffer must share one
+`Storage`. A quantized one is `PackedTensor(scheme, parts, shape, dtype)`.
+"""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
+import operator
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
+from ext import dtypes, late
+from ext.backend import opened
+from ext.backend.contract import DeviceInfo
 from ext.backend.engine import Launch
+from ext.backend.host import HostEngine
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
+from ext.cache import Memo
 from ext.compiler import untrusted
-from ext.dispatch import declare
-from ext.dispatch.spec import Op
-from ext.dispatch.tensor import Storage
+from ext.dispatch import declare, entries, memory, table
+from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.spec import Entry, Op
+from ext.dispatch.structs import is_struct
+from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, Unsupported
-from ext.lang import launching, programs
+from ext.lang import launching, programs, recording
 
-__all__ = ["ForeignKernel", "find_op"]
+__all__ = [
+    "ForeignKernel",
+    "Op",
+    "PackedTensor",
+    "Storage",
+    "entry",
+    "find_op",
+    "is_struct",
+    "layout_of",
+    "meta_like",
+    "op_ids",
+    "raise_reported",
+    "storage_of",
+    "supervised",
+]
 
-LIBRARIES = ("ext.ops", "ext.nn", "ext.quant")
+#: A dense tensor's storage, whose `buffer` is the engine's, and its layout there.
+storage_of: Callable[[DispatchTensor], Storage] = operator.attrgetter("_storage")
+layout_of: Callable[[DispatchTensor], Layout] = operator.attrgetter("_layout")
+
+LIBRARIES = ("ext.ops", "ext.nn", "ext.quant", "ext.fft.executor")
 _GRADIENT = re.compile(r"(.*)\.gradient\[([0-9]{1,2}(?:,[0-9]{1,2})*)\]/([0-9]{1,2})")
 _MAX_ORDER = 8  # of a derivative
 
@@ -31,10 +66,98 @@ def find_op(id: str) -> Op | None:
         if base and "derivative" in base.provided and max(wanted) < len(base.parameters):
             return declare.op_of(base.provided["derivative"](wanted, int(match[3])))
     if id not in declare.OPS:
-        registry.load()
-        for name in LIBRARIES:
-            importlib.import_module(name)
+        _declare_installed()
     return declare.OPS.get(id)
+
+
+def op_ids() -> list[str]:
+    """The ids that `find_op` knows now, without the derived gradients."""
+    _declare_installed()
+    return sorted(declare.OPS)
+
+
+def _declare_installed() -> None:
+    registry.load()
+    for name in LIBRARIES:
+        importlib.import_module(name)
+
+
+def entry(op: Op, device: Device) -> Entry:
+    """What runs an op untracked, given the device and a value for each parameter. `op.tensors` checks those.
+
+    An op that is declared only for other backends, such as the caller's own, runs its kernel or its default body.
+    """
+    found = table.entry(op, device.backend, False)
+    if op.options.backends and device.backend not in (*op.options.backends, "meta"):
+        kernel = op.implementations.get((table.KERNELS, False)) if device.engine.compiler else None
+        for implementation in filter(None, (op.default, kernel)):
+            found = entries.tensor_entry(op, implementation, found)
+    return found
+
+
+def meta_like(device: Device) -> Device:
+    """A new `meta` device with another's properties, on which ops choose the dtypes that they would choose there."""
+    engine: Any = opened.device("meta").engine
+    twin = type(engine)(type(engine.compiler)(device.properties))
+    return Device("meta", -1, DeviceInfo(f"the shapes and dtypes of {device}", software=True), twin)
+
+
+def raise_reported(device: Device) -> None:
+    """Raise what queued kernels have reported, such as a bad index. It waits only if one of them may have."""
+    if device._check:
+        device._check()
+
+
+def supervised(sizes: Mapping[Storage, int], admit: Callable[[DispatchTensor], None]) -> AbstractContextManager[None]:
+    """A context for running an op, in this thread, on arguments that nobody vouches for.
+
+    `admit` is shown each tensor that is allocated, and may raise; the tensor then starts as zeros. Each launch is
+    proved inside those tensors, and inside the bytes that `sizes` gives for the arguments' storages.
+    """
+    return recording.watching(_Supervisor(sizes, admit))
+
+
+_proved: Memo[tuple[Any, ...], bool] = Memo(4096)
+_views_of = functools.lru_cache(maxsize=256)(untrusted.views_of)
+_UNKNOWN = 1 << 62  # the size of what a library or a cache made
+
+
+class _Sized(Storage):
+    __slots__ = ("nbytes",)
+    nbytes: int
+
+
+class _Supervisor:
+    def __init__(self, sizes: Mapping[Storage, int], admit: Callable[[DispatchTensor], None]) -> None:
+        self._sizes = sizes
+        self._admit = admit
+
+    def allocated(self, tensor: DispatchTensor) -> None:
+        engine, layout = tensor.device.engine, tensor._layout
+        storage = tensor._storage = _Sized(tensor._storage.buffer)  # a table of sizes would keep temporaries alive
+        storage.nbytes = layout.nbytes
+        self._admit(tensor)
+        if not layout.size:
+            return
+        if isinstance(engine, HostEngine):
+            HostEngine.to_native(engine, storage.buffer, Layout.of((layout.nbytes,), dtypes.uint8), True).fill(0)
+            return
+        watchers = memory.watchers.pop(thread := threading.get_ident())  # a recording must not take this for the op's
+        try:
+            late.assign(tensor, 0)
+        finally:
+            memory.watchers[thread] = watchers
+
+    def launched(self, plan: launching.Plan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
+        own = [storages[position] for position in plan.own]
+        sizes = [self._sizes.get(storage, getattr(storage, "nbytes", _UNKNOWN)) for storage in own]
+        key = (plan, *sizes, *numbers)
+        if not _proved.get(key):
+            untrusted.check_launch(plan.kernel, _views_of(plan.kernel), sizes, plan.pack(*numbers, *plan.sizes))
+            _proved.put(key, True)
+
+    def unseen(self) -> None:
+        pass
 
 
 class ForeignKernel:

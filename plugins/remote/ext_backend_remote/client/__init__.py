@@ -1,0 +1,1 @@
+"""The side that has handles: it turns ops, transfers and launches into messages."""

@@ -1,0 +1,1 @@
+"""The side that has the device. It trusts nothing that a client sends."""
