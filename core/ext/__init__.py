@@ -2,6 +2,7 @@
 
 import importlib as _importlib
 import typing as _typing
+from math import e, inf, nan, pi
 
 from ext import errors, lang
 from ext.autodiff.rules import backward, forward
@@ -34,157 +35,50 @@ from ext.dtypes import (
 from ext.errors import ExtError
 
 if _typing.TYPE_CHECKING:
-    from ext import fft, nn, quant, testing, tiles
+    from ext import fft, interop, linalg, nn, quant, random, testing, tiles
+    from ext.interop.dlpack import from_dlpack
     from ext.ops import *  # noqa: F403
 
 __version__ = "0.1.0"
+__array_api_version__ = "2025.12"
+
+newaxis = None
 
 __all__ = [
-    "BoolTensor",
-    "DType",
-    "Device",
-    "DispatchTensor",
-    "ExtError",
-    "FloatTensor",
-    "Gradients",
-    "IntTensor",
-    "KERNELS",
-    "Like",
-    "Mut",
-    "QuantizedTensor",
-    "abs",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "asarray",
-    "astype",
-    "atan2",
-    "backends",
-    "backward",
-    "bfloat16",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "broadcast_to",
-    "ceil",
-    "complex128",
-    "complex64",
-    "concat",
-    "conj",
-    "cos",
-    "device",
-    "devices",
-    "divide",
-    "empty",
-    "empty_like",
-    "equal",
-    "errors",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "extension",
-    "fft",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "floor",
-    "floor_divide",
-    "forward",
-    "full",
-    "full_like",
-    "grad",
-    "gradients",
-    "greater",
-    "greater_equal",
-    "imag",
-    "implements",
-    "int16",
-    "int32",
-    "int64",
-    "int8",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "lang",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log2",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "negative",
-    "nn",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "permute_dims",
-    "positive",
-    "pow",
-    "quant",
-    "real",
-    "remainder",
-    "reshape",
-    "result_type",
-    "roll",
-    "round",
-    "shapes",
-    "sign",
-    "sin",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "struct",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "testing",
-    "tiles",
-    "trunc",
-    "uint16",
-    "uint32",
-    "uint64",
-    "uint8",
-    "value_and_grad",
-    "vjp",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+    "BoolTensor", "DType", "Device", "DispatchTensor", "ExtError", "FloatTensor", "Gradients", "IntTensor",
+    "KERNELS", "Like", "Mut", "QuantizedTensor", "backends", "backward", "device", "devices", "extension",
+    "forward", "from_dlpack", "grad", "gradients", "implements", "shapes", "struct", "value_and_grad", "vjp",
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float8_e4m3fn",
+    "float8_e5m2", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "e", "inf", "nan",
+    "newaxis", "pi",
+    "errors", "fft", "interop", "lang", "linalg", "nn", "quant", "random", "testing", "tiles",
+    # The ops, which are declared on first use.
+    "__array_namespace_info__", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
+    "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays",
+    "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip", "concat", "conj", "copysign", "cos", "cosh",
+    "count_nonzero", "cumulative_prod", "cumulative_sum", "diff", "divide", "empty", "empty_like", "equal", "exp",
+    "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide", "full", "full_like", "greater",
+    "greater_equal", "hypot", "iinfo", "imag", "isdtype", "isfinite", "isin", "isinf", "isnan", "less",
+    "less_equal", "linspace", "log", "log10", "log1p", "log2", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
+    "minimum", "moveaxis", "multiply", "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like",
+    "permute_dims", "positive", "pow", "prod", "real", "reciprocal", "remainder", "repeat", "reshape",
+    "result_type", "roll", "round", "searchsorted", "sign", "signbit", "sin", "sinh", "sort", "sqrt", "square",
+    "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
+    "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
+    "vecdot", "where", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def _load(name: str) -> _typing.Any:
     # The built-in ops and the libraries are declared on first use, which keeps `import ext` quick.
-    if name in ("fft", "nn", "quant", "testing", "tiles"):
+    if name in ("fft", "interop", "linalg", "nn", "quant", "random", "testing", "tiles"):
         return _importlib.import_module(f"ext.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ext' has no attribute {name!r}")
-    value = globals()[name] = getattr(_importlib.import_module("ext.ops"), name)
+    home = "ext.interop.dlpack" if name == "from_dlpack" else "ext.ops"
+    value = globals()[name] = getattr(_importlib.import_module(home), name)
     return value
 
 

@@ -17,6 +17,7 @@ __all__ = [
     "InvalidArgument",
     "KindMismatch",
     "NoGradient",
+    "NotShareable",
     "OutOfBounds",
     "OutOfMemory",
     "Overwritten",
@@ -72,6 +73,10 @@ class TrackingMismatch(ExtError, ValueError):
 
 class Unsupported(ExtError, NotImplementedError):
     """The backend cannot run this op, dtype or feature."""
+
+
+class NotShareable(ExtError, BufferError):
+    """Memory cannot pass between `ext` and another library as it is."""
 
 
 class NoGradient(ExtError, RuntimeError):

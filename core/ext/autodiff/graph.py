@@ -32,6 +32,29 @@ class Node:
         return [gradient] * len(self.parents)
 
 
+class Leaf(Node):
+    """Where `track` starts."""
+
+    __slots__ = ("device",)
+
+    def __init__(self, tensor: DispatchTensor, checkpointing: str) -> None:
+        super().__init__((), tensor._layout, checkpointing)
+        self.device = tensor.device
+
+
+class Move(Node):
+    """A copy to another device, whose gradient is copied back."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, tensor: DispatchTensor) -> None:
+        super().__init__((tensor._node,), tensor._layout, tensor._node.checkpointing)
+        self.source = tensor.device
+
+    def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
+        return [gradient.to(self.source)]
+
+
 def attach(tensor: DispatchTensor, node: Node) -> DispatchTensor:
     """The same data, standing at `node`."""
     tracked = DispatchTensor(tensor.device, tensor._storage, tensor._layout)
@@ -46,7 +69,7 @@ def track(tensor: DispatchTensor, checkpointing: str) -> DispatchTensor:
         raise KindMismatch(f"track: only float tensors have gradients, and this one is {tensor.kind} ({tensor.dtype})")
     if checkpointing not in STRATEGIES:
         raise InvalidArgument(f"track: checkpointing={checkpointing!r} is unknown; use 'none' or 'balanced'")
-    return attach(tensor, Node((), tensor._layout, checkpointing))
+    return attach(tensor, Leaf(tensor, checkpointing))
 
 
 def ancestry(roots: Collection[Node]) -> list[Node]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ext import late
-from ext.autodiff.graph import Node, ancestry, attach, backpropagate
+from ext.autodiff.graph import Leaf, Node, ancestry, attach, backpropagate
 from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, ShapeError
@@ -61,7 +61,7 @@ def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tra
         raise NoGradient("gradients: the result depends on no tracked tensor; use x = x.track() before computing it")
     seed = _seed("gradients", result, grad)
     order = ancestry([result._node])
-    leaves = {node: result.device for node in order if not node.parents}
+    leaves: dict[Node, Any] = {node: node.device for node in order if isinstance(node, Leaf)}
     return Gradients(_collect([(result._node, seed)], order, leaves, tracked))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,9 @@ class Engine(ABC):
     A buffer is any object. It starts at a multiple of 16 bytes, and is freed when the last reference to it goes,
     in order with the work queued so far. Work may run later than its call, but always in order.
     """
+
+    #: DLPack's (device type, index), if other libraries can share this device's memory by address.
+    dlpack_device: tuple[int, int] | None = None
 
     def __init__(self, target: Compiler | Properties) -> None:
         """`target` is the device's compiler, or only its properties if it has a library and no compiler."""
@@ -95,6 +98,25 @@ class Engine(ABC):
     def context(self) -> AbstractContextManager[object] | None:
         """What makes this device, its stream and its allocator current for a native implementation, if anything."""
         return None
+
+    def address(self, buffer: Any) -> int:
+        """Where a buffer starts. An engine with a `dlpack_device` has this and `import_memory`."""
+        raise Unsupported(f"{type(self).__name__} cannot share its memory")
+
+    def import_memory(self, address: int, nbytes: int, owner: Any) -> Any:
+        """A buffer over another library's memory, at a multiple of 16 bytes. It keeps `owner` alive."""
+        raise Unsupported(f"{type(self).__name__} cannot use another library's memory")
+
+    def stream(self) -> int | None:
+        """The native handle of this thread's stream; None if the device has no streams."""
+        return None
+
+    def use_stream(self, stream: int) -> AbstractContextManager[object]:
+        """Puts this thread's work on another library's stream, after the work so far and before what follows."""
+        return nullcontext()
+
+    def order(self, first: int, then: int) -> None:
+        """Make one native stream wait for what is queued on another."""
 
     def siblings(self) -> Sequence[str]:
         """The full names of a server's devices, if this engine's address named the server and no one of them."""

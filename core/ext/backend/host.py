@@ -15,8 +15,28 @@ from ext.cache import Memo
 _layouts: Memo[tuple[object, ...], Layout] = Memo(4096)
 
 
+class Foreign:
+    """What makes NumPy see an array at an address, and keep its owner alive."""
+
+    __slots__ = ("owner", "__array_interface__")
+
+    def __init__(
+        self, owner: Any, address: int, shape: Any, typestr: str, strides: Any = None, fixed: bool = False
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, fixed),
+            "shape": shape,
+            "typestr": typestr,
+            "strides": strides,
+            "version": 3,
+        }
+
+
 class HostEngine(Engine):
     """A buffer is a contiguous NumPy array of any dtype and shape, and the native arrays are NumPy's."""
+
+    dlpack_device = (1, 0)
 
     def allocate(self, nbytes: int) -> Any:
         return np.empty(nbytes, np.uint8)
@@ -26,6 +46,12 @@ class HostEngine(Engine):
 
     def read(self, buffer: Any, offset: int, nbytes: int) -> NDArray[np.uint8]:
         return np.ndarray((nbytes,), np.uint8, _flat(buffer), offset).copy()
+
+    def address(self, buffer: Any) -> int:
+        return int(buffer.__array_interface__["data"][0])
+
+    def import_memory(self, address: int, nbytes: int, owner: Any) -> Any:
+        return np.asarray(Foreign(owner, address, (nbytes,), "|u1"))
 
     def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
         size = layout.dtype.itemsize

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +14,7 @@ from ext import dtypes
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.errors import OutOfMemory, ResourceLimit, Unsupported
+from ext.errors import InvalidArgument, OutOfMemory, ResourceLimit, Unsupported
 
 
 class Watcher(Protocol):
@@ -32,6 +32,8 @@ class Watcher(Protocol):
 
 #: By thread. It is usually empty, which is quick to test.
 watchers: dict[int, tuple[Watcher, ...]] = {}
+#: By thread, what allocates from the library that is calling an op. It gives None for another device.
+lenders: dict[int, Callable[[Device, Layout], Storage | None]] = {}
 
 
 def watching_this_thread() -> tuple[Watcher, ...]:
@@ -53,18 +55,19 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
     if nbytes > properties.max_buffer_bytes:
         subject = f"a {layout.dtype} tensor of shape {layout.shape} on {device}"
         raise ResourceLimit.over(subject, "bytes in one buffer", nbytes, properties.max_buffer_bytes)
+    lender = lenders.get(threading.get_ident()) if lenders else None
     try:
-        buffer = device.engine.allocate(nbytes)
+        storage = (lender and lender(device, layout)) or Storage(device.engine.allocate(nbytes))
     except MemoryError:
         gc.collect()
         device.engine.trim()
         try:
-            buffer = device.engine.allocate(nbytes)
+            storage = Storage(device.engine.allocate(nbytes))
         except MemoryError as error:
             raise OutOfMemory(
                 f"{device} cannot allocate {nbytes} bytes for a {layout.dtype} tensor of shape {layout.shape}"
             ) from error
-    tensor = DispatchTensor(device, Storage(buffer), layout)
+    tensor = DispatchTensor(device, storage, layout)
     if watchers:
         for watcher in watching_this_thread():
             watcher.allocated(tensor)
@@ -93,3 +96,42 @@ def component(x: DispatchTensor, part: int) -> DispatchTensor:
     strides = tuple(2 * stride for stride in layout.strides)
     halves = Layout.of(layout.shape, dtypes.component(layout.dtype), strides, 2 * layout.offset + part)
     return DispatchTensor(x.device, x._storage, halves)
+
+
+class Borrowed(Storage):
+    """Memory that another library owns. `span` is its range of addresses."""
+
+    __slots__ = ("span", "owner")
+
+    def __init__(self, device: Device, span: range, owner: Any) -> None:
+        self.span, self.owner = span, owner
+        self.buffer = device.engine.import_memory(span.start, len(span), owner)
+        if not isinstance(self, ReadOnly):
+            self.version = 0
+
+
+class ReadOnly(Borrowed):
+    """Every write counts itself before it starts, so that is where one is refused."""
+
+    __slots__ = ()
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    @version.setter
+    def version(self, value: int) -> None:
+        raise InvalidArgument("this tensor's memory was lent read-only; write to ext.asarray(x, copy=True)")
+
+
+def may_overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
+    """Whether two tensors have one storage, or reach the same addresses through another library."""
+    if a._storage is b._storage:
+        return True
+    if a.device is not b.device or not (isinstance(a._storage, Borrowed) or isinstance(b._storage, Borrowed)):
+        return False
+    (a_start, a_end), (b_start, b_end) = (
+        [x.device.engine.address(x._storage.buffer) + n * x.dtype.itemsize for n in (x._layout.start, x._layout.end)]
+        for x in (a, b)
+    )
+    return a_start < b_end and b_start < a_end

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +14,13 @@ from ext import dtypes, late
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dtypes import DType
-from ext.errors import DTypeError, ExtError, KindMismatch, NoGradient, ShapeError, Unsupported
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, NoGradient, ShapeError, Unsupported
 
 if TYPE_CHECKING:
     from ext.dispatch.quantized import Scheme
+
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class Storage:
@@ -44,16 +48,15 @@ def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
         return getattr(late, name)(other, self) if isinstance(other, _OPERANDS) else NotImplemented
 
     def in_place(self: DispatchTensor, other: Any) -> Any:
-        result = plain(self, other)
+        recorded = self.tracked or getattr(other, "tracked", False)
+        result = plain(late.require_sole_owner(f"{name} in place", self, other) if recorded else self, other)
         if result is NotImplemented:
             return result
-        if result.tracked or self.tracked:
-            raise NoGradient(f"{name} in place has no gradient, and an operand is tracked; write x = x + y, not x += y")
         if result.shape != self.shape:
             raise ShapeError(f"{name} in place: the result has shape {result.shape}, and the target {self.shape}")
         if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
             raise DTypeError(f"{name} in place: the result is {result.dtype}, and the target {self.dtype}")
-        late.assign(self, result)
+        (late.take_over if recorded else late.assign)(self, result)
         return self
 
     return plain, reflected, in_place
@@ -172,8 +175,44 @@ class DispatchTensor:
     def _version(self) -> int:
         return self._storage.version
 
+    def to(self, device: Device | str) -> DispatchTensor:
+        """The tensor on a device: itself if it is there already, else a copy, through which gradients flow back."""
+        moved: DispatchTensor = late.moved(self, device)
+        return moved
+
+    def to_device(self, device: Device | str, /, *, stream: Any = None) -> DispatchTensor:
+        """`to`, under its name in the Array API."""
+        if stream is not None:
+            raise Unsupported("to_device takes no stream; a device's work is always in order")
+        return self.to(device)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise InvalidArgument(f"the Array API version {api_version!r} is not one of {', '.join(API_VERSIONS)}")
+        return sys.modules["ext"]
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        raise KindMismatch(f"a tensor on {self.device} is not copied to NumPy implicitly; call .numpy()")
+        array: NDArray[Any] = late.host_array(self, dtype, copy)
+        return array
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return late.to_capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.engine.dlpack_device or (12, self.device.index)  # DLPack's code for any other kind
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        found: dict[str, Any] = late.cuda_interface(self)
+        return found
 
     def __copy__(self) -> DispatchTensor:
         if self.tracked and self._node.parents:
@@ -184,8 +223,9 @@ class DispatchTensor:
     def __deepcopy__(self, memo: dict[int, Any]) -> DispatchTensor:
         return self.__copy__()
 
-    def __reduce__(self) -> NoReturn:
-        raise Unsupported("a tensor cannot be pickled; store x.numpy() instead")
+    def __reduce__(self) -> tuple[Any, ...]:
+        found: tuple[Any, ...] = late.pickled(self)
+        return found
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -223,12 +263,8 @@ class DispatchTensor:
         late.setitem(self, key, value)
 
     def __repr__(self) -> str:
-        facts = f"shape={self.shape}, dtype={self.dtype}, device='{self.device}'" + ", tracked" * self.tracked
-        try:
-            values = np.array2string(self.numpy(), separator=", ", prefix="tensor(") if self.size <= 1000 else "..."
-        except ExtError:
-            values = "..."
-        return f"tensor({values}, {facts})"
+        text: str = late.shown(self)
+        return text
 
     def __neg__(self) -> DispatchTensor:
         return late.negative(self)  # type: ignore[no-any-return]

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from ext import dtypes
 from ext.lang import values
+from ext.lang.complex_functions import FUNCTIONS
 from ext.lang.context import error
+from ext.lang.functions import Func
 from ext.lang.operators import operate as do
 from ext.lang.operators import select
 from ext.lang.values import Complex
@@ -48,29 +52,13 @@ def _divide(a: Complex, b: Complex) -> Complex:
     return Complex(*(do("div", part, scale) for part in product))
 
 
-def _exp(z: Complex) -> Complex:
-    size = do("exp", z.real)
-    return Complex(do("mul", size, do("cos", z.imag)), do("mul", size, do("sin", z.imag)))
-
-
-def _log(z: Complex) -> Complex:
-    return Complex(do("log", do("hypot", *z)), do("atan2", z.imag, z.real))
-
-
-def _sqrt(z: Complex) -> Complex:
-    # The larger part of the root comes from a sum with no cancellation, and the other from z.imag = 2 * re * im.
-    size = select(do("lt", z.real, 0), do("neg", z.real), z.real)
-    large = do("sqrt", do("add", do("mul", size, 0.5), do("mul", do("hypot", *z), 0.5)))
-    small = select(do("eq", large, 0), 0, do("div", z.imag, do("mul", large, 2)))
-    side = do("copysign", 1.0, z.imag)
-    left = Complex(do("mul", small, side), do("mul", large, side))
-    root: Complex = select(do("lt", z.real, 0), left, Complex(large, small))
-    return root
+def _elementary(function: Func, z: Complex) -> Any:
+    return function(values.cast(z, dtypes.complex_of(dtypes.widened(values.common([*z, 0.0]).dtype))))
 
 
 def _power(a: Complex, b: Complex) -> Any:
     at_zero = select(_equal(b, Complex(0, 0)), 1.0, select(do("lt", 0, b.real), 0.0, Complex(math.inf, math.nan)))
-    return select(_equal(a, Complex(0, 0)), at_zero, _exp(_multiply(b, _log(a))))
+    return select(_equal(a, Complex(0, 0)), at_zero, do("exp", _multiply(b, do("log", a))))
 
 
 def _whole_power(z: Complex, n: Any) -> Any:
@@ -87,10 +75,6 @@ def _equal(a: Complex, b: Complex) -> Any:
     return do("and", do("eq", a.real, b.real), do("eq", a.imag, b.imag))
 
 
-def _sine(z: Complex, real: Any, imag: Any) -> Complex:
-    return Complex(do("mul", real, do("cosh", z.imag)), do("mul", imag, do("sinh", z.imag)))
-
-
 _RULES: dict[str, Callable[..., Any]] = {
     "add": lambda a, b: Complex(do("add", a.real, b.real), do("add", a.imag, b.imag)),
     "sub": lambda a, b: Complex(do("sub", a.real, b.real), do("sub", a.imag, b.imag)),
@@ -101,9 +85,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "eq": _equal,
     "ne": lambda a, b: do("not", _equal(a, b)),
     "abs": lambda z: do("hypot", *z),
-    "exp": _exp,
-    "log": _log,
-    "sqrt": _sqrt,
-    "sin": lambda z: _sine(z, do("sin", z.real), do("cos", z.real)),
-    "cos": lambda z: _sine(z, do("cos", z.real), do("neg", do("sin", z.real))),
+    "round": lambda z: Complex(do("round", z.real), do("round", z.imag)),
+    **{name: partial(_elementary, function) for name, function in FUNCTIONS.items()},
 }

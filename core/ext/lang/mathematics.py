@@ -19,7 +19,7 @@ def _function(op: str, doc: str, name: str | None = None) -> Builtin:
     def unary(x: Any) -> Any:
         if isinstance(x, values.Aggregate):
             return x.lift(unary, [x])
-        whole = op in opcodes.ROUNDINGS and not values.common([x]).dtype.is_float
+        whole = op in opcodes.ROUNDINGS and not isinstance(x, Complex) and not values.common([x]).dtype.is_float
         return x if whole else operate(op, x)
 
     def binary(x: Any, y: Any) -> Any:

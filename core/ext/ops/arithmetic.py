@@ -102,6 +102,18 @@ def _sign(x: Any) -> Any:
     return kl.where(operate("lt", 0, x), 1, kl.where(operate("lt", x, 0), -1, kl.where(kl.isnan(x), x, 0)))
 
 
+@kl.func
+def _logaddexp(x1: Any, x2: Any) -> Any:
+    a, b = x1 * 1.0, x2 * 1.0
+    high, low = kl.where(a > b, a, b), kl.where(a > b, b, a)
+    return kl.where(kl.isinf(high) & ~kl.isnan(low), high, high + kl.log1p(kl.exp(low - high)))
+
+
+@kl.func
+def _signbit(x: Any) -> Any:
+    return kl.copysign(1.0, x) < 0
+
+
 def _prepare_where(condition: Any, x1: Any, x2: Any) -> Sequence[Any]:
     if getattr(condition, "kind", "bool") != "bool":
         raise KindMismatch(f"where: condition must be a tensor of kind bool, got {condition.dtype}; compare it first")
@@ -125,6 +137,13 @@ floor_divide = _binary("floor_divide", "floordiv", "`x1 // x2`, rounded down. By
 remainder = _binary("remainder", "mod", "`x1 % x2`, with the sign of `x2`. By integer zero it gives 0.")
 pow = _binary("pow", "pow", "`x1 ** x2`.")
 atan2 = _op("atan2", "The angle of the point (x2, x1).", partial(operate, "atan2"), "x1 x2", prepare=None)
+hypot = _op("hypot", str(kl.hypot.__doc__), partial(operate, "hypot"), "x1 x2", prepare=None)
+copysign = _op(
+    "copysign", "The size of `x1` with the sign of `x2`.", partial(operate, "copysign"), "x1 x2", prepare=None
+)
+logaddexp = _op("logaddexp", "`log(exp(x1) + exp(x2))`, with no overflow.", _logaddexp, "x1 x2", prepare=None)
+reciprocal = _op("reciprocal", "`1 / x`.", lambda x: operate("div", 1.0, x))
+signbit = _op("signbit", "Whether the sign bit is set, as it is in -0.0.", _signbit, result=BoolTensor)
 maximum = _op(
     "maximum",
     "The greater value; NaN if either is. A tie shares the gradient.",
@@ -156,8 +175,10 @@ where = _op(
     prepare=_prepare_where,
 )
 
-abs, sqrt, exp, expm1, log, log1p, log2 = map(_maths, (kl.abs, kl.sqrt, kl.exp, kl.expm1, kl.log, kl.log1p, kl.log2))
-sin, cos, tan, tanh = map(_maths, (kl.sin, kl.cos, kl.tan, kl.tanh))
+abs, sqrt, exp, expm1 = map(_maths, (kl.abs, kl.sqrt, kl.exp, kl.expm1))
+log, log1p, log2, log10 = map(_maths, (kl.log, kl.log1p, kl.log2, kl.log10))
+sin, cos, tan, asin, acos, atan = map(_maths, (kl.sin, kl.cos, kl.tan, kl.asin, kl.acos, kl.atan))
+sinh, cosh, tanh, asinh, acosh, atanh = map(_maths, (kl.sinh, kl.cosh, kl.tanh, kl.asinh, kl.acosh, kl.atanh))
 floor, ceil, trunc, round = map(_maths, (kl.floor, kl.ceil, kl.trunc, kl.round))
 isnan, isinf, isfinite = (_maths(function, BoolTensor) for function in (kl.isnan, kl.isinf, kl.isfinite))
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ext import dtypes
+from ext import dtypes, late
+from ext.autodiff.graph import Move, attach
 from ext.autodiff.rules import backward
 from ext.backend import opened
 from ext.backend.opened import Device
@@ -16,7 +17,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
-from ext.errors import DTypeError, ExtError, InvalidArgument, NoGradient
+from ext.errors import DTypeError, ExtError, InvalidArgument
 from ext.lang.functions import Builtin
 from ext.lang.parameters import ANY_INPUT
 from ext.lang.pointwise import Pointwise
@@ -54,12 +55,14 @@ def copy(x: DispatchTensor) -> DispatchTensor:
     return _Conversion.convert(x, x.dtype)
 
 
-def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True) -> DispatchTensor:
+def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True, device: Device | str | None = None) -> DispatchTensor:
     """`x` in another dtype. Float to integer truncates and saturates, and NaN gives 0.
 
     With `copy=False`, a tensor that already has the dtype is returned as it is.
     """
     dtype = dtypes.as_dtype(dtype)
+    if device is not None and isinstance(x, DispatchTensor) and x.kind != "quantized":
+        return asarray(x, dtype=dtype, device=device, copy=copy or None)
     same = not copy and x.__class__ is DispatchTensor and x.dtype is dtype
     return x if same else _Conversion.convert(x, dtype)
 
@@ -67,15 +70,20 @@ def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True) -> DispatchTen
 def asarray(
     obj: Any, /, *, dtype: DType | None = None, device: Device | str | None = None, copy: bool | None = None
 ) -> DispatchTensor:
-    """A tensor from a NumPy array, nested lists, a number or another tensor. Host data is always copied.
+    """A tensor from a NumPy array, nested lists, a number, another library's array or another tensor.
 
-    Arrays keep their dtype; Python floats become float32, and Python ints int64.
+    All but a tensor are copied, unless `copy=False`. Arrays keep their dtype; Python floats become float32, and
+    Python ints int64. Another library's array stays on its own device, unless one is named.
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(obj, DispatchTensor):
         return _from_tensor(obj, dtype or obj.dtype, obj.device if device is None else opened.device(device), copy)
+    foreign = hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__")
+    if foreign and (copy is False or not isinstance(obj, np.ndarray)):
+        shared = late.from_foreign(obj, device, False if copy is False else None)
+        return _from_tensor(shared, dtype or shared.dtype, shared.device, copy is not False)
     if copy is False:
-        raise InvalidArgument("asarray: host data is always copied, so copy=False cannot be kept")
+        raise InvalidArgument(f"asarray: a {type(obj).__name__} has no memory to share, so copy=False cannot be kept")
     target = opened.device(device)
     return memory.upload(_host_array(obj, dtype, target), target)
 
@@ -92,11 +100,18 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
         return PackedTensor(x.scheme, parts, x.shape, dtype)
     if device is x.device:
         return astype(x, dtype)
-    if x.tracked:
-        raise NoGradient(f"asarray: moving a tracked tensor to {device} has no gradient; detach it first")
-    if device.backend == "meta":
-        return empty(x.shape, dtype=dtype, device=device)
-    return memory.upload(_host_array(x.numpy(), dtype, device), device)
+    if dtype is not x.dtype:  # wherever both dtypes exist
+        here = dtype in x.device.properties.dtypes
+        if here or x.tracked or x.dtype in device.properties.dtypes:
+            return moved(astype(x, dtype), device) if here else astype(moved(x, device), dtype)
+    made = empty(x.shape, dtype=dtype, device=device) if device.backend == "meta" else None
+    made = memory.upload(_host_array(x.numpy(), dtype, device), device) if made is None else made
+    return attach(made, Move(x)) if x.tracked else made
+
+
+def moved(x: DispatchTensor, device: Device | str) -> DispatchTensor:
+    """See `DispatchTensor.to`."""
+    return _from_tensor(x, x.dtype, opened.device(device), None)
 
 
 def _host_array(obj: Any, dtype: DType | None, device: Device) -> Any:

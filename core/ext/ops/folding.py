@@ -21,8 +21,9 @@ _MAX_TURNS = 256  # of one running sum: rounding error grows with it
 
 
 @kl.func
-def _combine(op: str, a: Any, b: Any) -> Any:
-    return a + b if op == "add" else kl.minimum(a, b) if op == "min" else kl.maximum(a, b)
+def combine(op: str, a: Any, b: Any) -> Any:
+    """One step of a reduction or a scan."""
+    return a + b if op == "add" else a * b if op == "mul" else kl.minimum(a, b) if op == "min" else kl.maximum(a, b)
 
 
 @kl.kernel
@@ -41,9 +42,7 @@ def _along_rows(
     start = part * piece * step
     total = kl.vector(kl.cast(neutral, dtype), width=width)
     for k in range(start + kl.local_id(2) * width, start + min(piece * step, x.shape[2] - start), step):
-        total = _combine(
-            op, total, kl.cast(kl.load(x, (o, i, k), 0 if op == "add" else x[o, i, 0], width=width), dtype)
-        )
+        total = combine(op, total, kl.cast(kl.load(x, (o, i, k), 0 if op == "add" else x[o, i, 0], width=width), dtype))
     if op != "add":
         result = kl.group_min(min(total)) if op == "min" else kl.group_max(max(total))
     elif dtype.is_complex:
@@ -61,7 +60,7 @@ def _across_rows(x: kl.In, out: kl.Out, piece: int, op: kl.Const[str], dtype: kl
     start = part * piece
     total = kl.cast(x[o, start, i], dtype)
     for k in range(start + 1, start + min(piece, x.shape[1] - start)):
-        total = _combine(op, total, kl.cast(x[o, k, i], dtype))
+        total = combine(op, total, kl.cast(x[o, k, i], dtype))
     out[o, part, i] = total
 
 
@@ -69,6 +68,11 @@ def vector_width(properties: Properties, dtype: DType) -> int:
     """Lanes for a kernel that streams along rows: a CPU fills its registers, and a GPU moves 16 bytes at once."""
     itemsize = max(dtype.itemsize, 4) if properties.kind == "cpu" else dtype.itemsize
     return min(max(properties.vector_bytes // itemsize, 1), 64)
+
+
+def running_dtype(dtype: DType) -> DType:
+    """The dtype of a running sum or product."""
+    return dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
 
 
 def power_of_two(least: int) -> int:
@@ -80,13 +84,14 @@ def power_of_two(least: int) -> int:
 @replayed
 def _reduce(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
     device, properties = x.device, x.device.properties
-    running = dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
+    running = running_dtype(dtype)
     low, high = dtypes.int_range(running) if running.is_integer else (-math.inf, math.inf)
     on_cpu = properties.kind == "cpu"
     while True:
         outer, n, inner = x.shape
         width = vector_width(properties, x.dtype)
         along = n >= (width if on_cpu else 32) and (inner == 1 or abs(x.strides[1]) < abs(x.strides[2]))
+        along &= op != "mul"  # groups have no product
         group = 1 if on_cpu or not along else min(max(power_of_two(n // (4 * width)), 32), properties.group_size)
         step = group * width if along else 1
         # A GPU needs far more threads than it has units to hide its latency, so there few rows get short pieces.

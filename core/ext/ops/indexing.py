@@ -1,4 +1,4 @@
-"""`x[key]` and `x[key] = value`, by NumPy's rules for integers, slices, None, `...` and integer tensors."""
+"""`x[key]` and `x[key] = value`, by NumPy's rules for integers, slices, None, `...`, integer tensors and masks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import (
@@ -16,18 +17,18 @@ from ext.errors import (
     DTypeError,
     InvalidArgument,
     KindMismatch,
-    NoGradient,
     OutOfBounds,
     ShapeError,
     Unsupported,
 )
 from ext.lang.pointwise import broadcast_shapes
-from ext.ops import gathering
+from ext.ops import assignment, gathering
 from ext.ops.bounds import in_range
 from ext.ops.conversion import asarray, astype, copy
 from ext.ops.creation import fitted, full
-from ext.ops.manipulation import broadcast_to, permute_dims, reshape, window
+from ext.ops.manipulation import broadcast_to, expand_dims, permute_dims, reshape, window
 from ext.ops.primitives import Primitives, assign
+from ext.ops.sets import nonzero
 
 
 @attrs.frozen
@@ -50,9 +51,9 @@ def _item(x: DispatchTensor, item: Any) -> Any:
         return item
     if isinstance(item, list | np.ndarray | range | tuple):
         item = asarray(item if np.size(item) else np.zeros(np.shape(item), np.int32), device=x.device)
-    if isinstance(item, bool | np.bool_) or getattr(item, "kind", None) == "bool":
-        raise Unsupported("indexing: a boolean mask cannot be an index; use ext.where")
-    if isinstance(item, DispatchTensor) and item.kind == "int":
+    if isinstance(item, bool | np.bool_):
+        item = asarray(bool(item), device=x.device)
+    if isinstance(item, DispatchTensor) and item.kind in ("int", "bool"):
         if item.device is not x.device:
             raise DeviceMismatch(f"indexing: the tensor is on {x.device} and an index is on {item.device}")
         return item
@@ -61,12 +62,31 @@ def _item(x: DispatchTensor, item: Any) -> Any:
     except TypeError:
         got = item.dtype if isinstance(item, DispatchTensor) else type(item).__name__
         raise KindMismatch(
-            f"indexing: an index is an integer, a slice, None, ... or an integer tensor, not {got}"
+            f"indexing: an index is an integer, a slice, None, ... or an integer or bool tensor, not {got}"
         ) from None
 
 
+def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor, list[Any]]:
+    """Each mask as the indices at which it is true. One with no axes first gives `x` a new axis."""
+    masks = [getattr(item, "kind", None) == "bool" for item in items]
+    if not any(masks):
+        return x, items
+    spans = [item.ndim if mask else int(item is not None and item is not ...) for item, mask in zip(items, masks)]
+    spare, axis, plain = x.ndim - sum(spans), 0, []
+    if spare < 0:
+        raise OutOfBounds(f"indexing: too many indices for shape {x.shape}")
+    for item, mask, span in zip(items, masks, spans):
+        if mask and not span:
+            x, item, span = expand_dims(x, axis), reshape(item, 1), 1
+        if mask and any(n not in (0, m) for n, m in zip(item.shape, x.shape[axis:])):
+            raise OutOfBounds(f"indexing: a mask of shape {item.shape} does not fit shape {x.shape} at axis {axis}")
+        plain += nonzero(item) if mask else [item]
+        axis += spare if item is ... else span
+    return x, plain
+
+
 def _select(x: DispatchTensor, key: Any) -> _Selection:
-    items = [_item(x, item) for item in (key if isinstance(key, tuple) else (key,))]
+    x, items = _without_masks(x, [_item(x, item) for item in (key if isinstance(key, tuple) else (key,))])
     ellipses = [position for position, item in enumerate(items) if item is ...]
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0 or len(ellipses) > 1:
@@ -129,10 +149,15 @@ def _packed_rows(x: PackedTensor, key: tuple[Any, ...]) -> DispatchTensor:
 
 def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
-    if x.tracked or getattr(value, "tracked", False):
-        raise NoGradient("x[...] = value has no gradient, and one of them is tracked; use ext.where, or .detach()")
     if isinstance(value, np.ndarray | list):
         raise KindMismatch(f"x[...] = value needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
+    if isinstance(value, DispatchTensor) and value.dtype.is_complex and not x.dtype.is_complex:
+        raise DTypeError(f"x[...] = value: the value is {value.dtype}, and the tensor {x.dtype}")
+    if isinstance(value, DispatchTensor) and x.kind != "float":
+        value = value.detach()
+    if x.tracked or getattr(value, "tracked", False):
+        before = assignment.require_sole_owner("x[...] = value", x, value)
+        return assignment.take_over(x, assignment.updated(before, key, value))
     found = _select(x, key)
     view, index = found.view, found.index
     shape = (
@@ -141,12 +166,12 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     if not isinstance(value, DispatchTensor):
         value = fitted("x[...] = value", value, x.dtype)
     else:
-        if value.dtype.is_complex and not x.dtype.is_complex:
-            raise DTypeError(f"x[...] = value: the value is {value.dtype}, and the tensor {x.dtype}")
+        if value.ndim > len(shape) and set(value.shape[: value.ndim - len(shape)]) == {1}:
+            value = reshape(value, value.shape[value.ndim - len(shape) :])
         if broadcast_shapes("x[...] = value", [value.shape, shape]) != shape:
             raise ShapeError(f"x[...] = value: shape {value.shape} does not fit a target of shape {shape}")
-        if value._storage is x._storage:
-            if index is None and value._layout is view._layout:
+        if memory.may_overlap(value, x):
+            if index is None and value._layout is view._layout and value._storage is x._storage:
                 return  # the second half of `x[key] += y`
             value = copy(value)
     if index is None:

@@ -13,7 +13,7 @@ from ext.dispatch import memory
 from ext.dispatch.declare import extension
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like
 from ext.errors import InvalidArgument, ShapeError
-from ext.lang.pointwise import broadcast_shapes, broadcast_strides
+from ext.lang import pointwise
 from ext.ops import checks, conversion
 from ext.ops.creation import Shape, empty, zeros
 from ext.ops.primitives import assign
@@ -53,9 +53,9 @@ class _Views:
     def broadcast_to(x: DenseTensor, /, shape: Shape) -> DenseTensor:
         """A view that repeats `x` to fill `shape`. It cannot be written."""
         shape = checks.shape_of("broadcast_to", shape)
-        if broadcast_shapes("broadcast_to", [x.shape, shape]) != shape:
+        if pointwise.broadcast_shapes("broadcast_to", [x.shape, shape]) != shape:
             raise ShapeError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
-        return memory.view(x, shape, broadcast_strides(x._layout, shape))
+        return memory.view(x, shape, pointwise.broadcast_strides(x._layout, shape))
 
     @staticmethod
     def window(x: DenseTensor, key: Window) -> DenseTensor:
@@ -184,10 +184,11 @@ def _concat_backward(grad: DispatchTensor, arrays: Like, axis: int | None) -> di
 @extension(autodiff=True, name="ext", views=True)
 class _Derived:
     @staticmethod
-    def expand_dims(x: DenseTensor, /, axis: int = 0) -> DenseTensor:
-        """A view with a new axis of length 1."""
-        at = checks.axis_of("expand_dims", axis, x.ndim + 1)
-        return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+    def expand_dims(x: DenseTensor, /, axis: int | tuple[int, ...] = 0) -> DenseTensor:
+        """A view with new axes of length 1, at these places of the result."""
+        count = len(checks.integers("expand_dims", "axis", axis))
+        new, old = checks.axes_of("expand_dims", axis, x.ndim + count), iter(x.shape)
+        return reshape(x, tuple(1 if each in new else next(old) for each in range(x.ndim + count)))
 
     @staticmethod
     def squeeze(x: DenseTensor, /, axis: int | tuple[int, ...]) -> DenseTensor:
@@ -221,7 +222,26 @@ class _Derived:
             raise ShapeError(f"stack: shapes {', '.join(str(part.shape) for part in arrays)} differ")
         return concat([expand_dims(part, axis) for part in arrays], axis=axis)
 
+    @staticmethod
+    def unstack(x: DenseTensor, /, *, axis: int = 0) -> tuple[DenseTensor, ...]:
+        """Views of the slices along an axis."""
+        at, whole = checks.axis_of("unstack", axis, x.ndim), [range(extent) for extent in x.shape]
+        return tuple(window(x, (*whole[:at], position, *whole[at + 1 :])) for position in whole[at])
 
+    @staticmethod
+    def broadcast_arrays(*arrays: DenseTensor) -> tuple[DenseTensor, ...]:
+        """Views of tensors in the shape that they all broadcast to."""
+        shape = pointwise.broadcast_shapes("broadcast_arrays", [each.shape for each in arrays])
+        return tuple(broadcast_to(each, shape) for each in arrays)
+
+
+def broadcast_shapes(*shapes: Shape) -> tuple[int, ...]:
+    """The shape that all of these broadcast to."""
+    return pointwise.broadcast_shapes("broadcast_shapes", [checks.shape_of("broadcast_shapes", s) for s in shapes])
+
+
+unstack = _Derived.unstack
+broadcast_arrays = _Derived.broadcast_arrays
 expand_dims = _Derived.expand_dims
 squeeze = _Derived.squeeze
 moveaxis = _Derived.moveaxis

@@ -29,7 +29,7 @@ class Primitives:
 
     @staticmethod
     def reduce(x: DenseTensor, op: str, dtype: DType) -> DenseTensor:
-        """Combine the middle axis of [outer, n, inner] with "add", "min" or "max", in `dtype`. `x` is not empty."""
+        """Combine the middle of [outer, n, inner], which is not empty, with "add", "mul", "min" or "max" in `dtype`."""
         raise NotImplementedError
 
     @staticmethod

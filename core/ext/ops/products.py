@@ -1,8 +1,9 @@
-"""The matrix product, and how the tile product serves it where a backend has no library for the dtype."""
+"""Products of matrices and tensors, which the tile product serves where a backend has no library for the dtype."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ext import dtypes
@@ -14,10 +15,11 @@ from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.errors import DTypeError, ShapeError
 from ext.lang.pointwise import broadcast_shapes
 from ext.lang.recording import replayed
+from ext.ops import checks, reductions
 from ext.ops.arithmetic import conj
 from ext.ops.conversion import astype
 from ext.ops.creation import empty, zeros
-from ext.ops.manipulation import broadcast_to, reshape
+from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives, assign
 from ext.tiles.operand import Operand
 from ext.tiles.products import as_stored, multiply_into
@@ -66,8 +68,47 @@ class _Products:
             shape,
         )
 
+    @staticmethod
+    def tensordot(
+        x1: DenseTensor, x2: DenseTensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
+    ) -> DenseTensor:
+        """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
+        if isinstance(axes, Sequence) and len(axes) == 2:
+            given: Any = axes
+        else:
+            (count,) = checks.shape_of("tensordot", [axes])
+            given = range(-count, 0), range(count)
+        left, right = (checks.axes_of("tensordot", each, x.ndim) for each, x in zip(given, (x1, x2)))
+        summed = [x1.shape[axis] for axis in left]
+        if summed != [x2.shape[axis] for axis in right]:
+            raise ShapeError(f"tensordot: shapes {x1.shape} and {x2.shape} differ on the axes {left} and {right}")
+        a = moveaxis(x1, left, tuple(range(-len(left), 0)))
+        b = moveaxis(x2, right, tuple(range(len(right))))
+        rows, columns, k = a.shape[: a.ndim - len(left)], b.shape[len(right) :], math.prod(summed)
+        return reshape(matmul(reshape(a, (math.prod(rows), k)), reshape(b, (k, math.prod(columns)))), rows + columns)
+
+    @staticmethod
+    def vecdot(x1: DenseTensor, x2: DenseTensor, /, *, axis: int = -1) -> DenseTensor:
+        """The sum of `conj(x1) * x2` along an axis, broadcast over the others."""
+        a, b = (moveaxis(x, checks.axis_of("vecdot", axis, x.ndim), -1) for x in (x1, x2))
+        if a.shape[-1] != b.shape[-1]:
+            raise ShapeError(f"vecdot: shapes {x1.shape} and {x2.shape} differ on axis {axis}")
+        dtype = dtypes.promote(a.dtype, b.dtype)
+        terms = astype(conj(a) if a.dtype.is_complex else a, dtypes.widened(dtype), copy=False) * b
+        return astype(reductions.sum(terms, axis=-1, dtype=terms.dtype), dtype, copy=False)
+
+    @staticmethod
+    def outer(x1: DenseTensor, x2: DenseTensor, /) -> DenseTensor:
+        """The product of each element of one vector with each of another."""
+        if x1.ndim != 1 or x2.ndim != 1:
+            raise ShapeError(f"outer needs two vectors, got shapes {x1.shape} and {x2.shape}")
+        return reshape(x1, (x1.size, 1)) * x2
+
 
 matmul = _Products.matmul
+tensordot = _Products.tensordot
+vecdot = _Products.vecdot
+outer = _Products.outer
 
 
 def _as_matrices(x1: DispatchTensor, x2: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor]:

@@ -13,11 +13,12 @@ from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTe
 from ext.dtypes import DType
 from ext.errors import DTypeError, ShapeError
 from ext.ops import checks, folding  # noqa: F401 - folding registers the kernels
-from ext.ops.arithmetic import isnan, where
+from ext.ops.arithmetic import conj, isnan, where
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, empty, full
-from ext.ops.manipulation import broadcast_to, permute_dims, reshape
+from ext.ops.manipulation import broadcast_to, flip, permute_dims, reshape
 from ext.ops.primitives import Primitives
+from ext.ops.scans import accumulated, cumulative_prod
 
 Axes = int | tuple[int, ...] | None
 
@@ -38,7 +39,7 @@ def _reduce(
         tuple(1 if each in axes else n for each, n in enumerate(shape)) if keepdims else tuple(shape[k] for k in others)
     )
     count = math.prod(shape[each] for each in axes)
-    if op != "add" and x.dtype.is_complex:
+    if op in ("min", "max") and x.dtype.is_complex:
         raise DTypeError(f"{subject}: complex numbers have no order; take ext.abs or ext.real first")
     if not count and of_none is None:
         raise ShapeError(f"{subject}: there is nothing to reduce on axes {tuple(axes)} of shape {shape}")
@@ -79,11 +80,16 @@ class _Reductions:
     @staticmethod
     def sum(x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> DenseTensor:
         """The sum over some axes, or all. Integers are summed in 64 bits, and floats in at least 32."""
-        if dtype is not None:
-            x = astype(x, dtype, copy=False)
-        whole = dtype is None and x.kind != "float"
-        found = checks.default_integer(x.device, x.dtype.category != "uint") if whole else x.dtype
-        return _reduce("sum", x, "add", axis, keepdims, found, 0)
+        x, total = accumulated(x, dtype)
+        return _reduce("sum", x, "add", axis, keepdims, total, 0)
+
+    @staticmethod
+    def prod(
+        x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
+    ) -> DenseTensor:
+        """The product over some axes, or all, in the dtype that `sum` would use."""
+        x, total = accumulated(x, dtype)
+        return _reduce("prod", x, "mul", axis, keepdims, total, 1)
 
     @staticmethod
     def mean(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> FloatTensor:
@@ -128,6 +134,7 @@ class _Reductions:
 
 
 sum = _Reductions.sum
+prod = _Reductions.prod
 mean = _Reductions.mean
 max = _Reductions.max
 min = _Reductions.min
@@ -163,3 +170,16 @@ def _extreme_backward(grad: DispatchTensor, out: DispatchTensor, x: DispatchTens
     kept = _kept("max", x.shape, axis)
     hits = (x == reshape(out, kept)) | isnan(x)
     return {"x": where(hits, reshape(grad, kept) / sum(hits, axis=axis, dtype=dtypes.int32, keepdims=True), 0)}
+
+
+@backward(prod)
+def _prod_backward(grad: DispatchTensor, x: DispatchTensor, axis: Axes) -> dict[str, Any]:
+    """The product of all the others, from both sides: dividing would fail at a zero."""
+    axes = checks.axes_of("prod", axis, x.ndim)
+    order = [*(each for each in range(x.ndim) if each not in axes), *axes]
+    moved = permute_dims(astype(x, grad.dtype, copy=False), order)
+    rows = reshape(moved, (grad.size, math.prod(x.shape[each] for each in axes)))
+    before, after = (cumulative_prod(each, axis=1, include_initial=True)[:, :-1] for each in (rows, flip(rows, axis=1)))
+    others = before * flip(after, axis=1)
+    share = reshape(grad, (grad.size, 1)) * (conj(others) if others.dtype.is_complex else others)
+    return {"x": permute_dims(reshape(share, moved.shape), [order.index(each) for each in range(x.ndim)])}

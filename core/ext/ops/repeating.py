@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
 from ext.dispatch.declare import extension
-from ext.dispatch.tensor import DenseTensor
-from ext.errors import ShapeError
-from ext.ops import checks
-from ext.ops.manipulation import concat, reshape, window
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor
+from ext.errors import InvalidArgument, ShapeError
+from ext.ops import checks, reductions
+from ext.ops.conversion import astype
+from ext.ops.creation import arange
+from ext.ops.gathering import take_checked
+from ext.ops.manipulation import broadcast_to, concat, reshape, window
+from ext.ops.scans import cumulative_sum
+from ext.ops.sorting import searchsorted
 
 
 @extension(autodiff=True, name="ext")
@@ -29,5 +37,34 @@ class _Repeating:
             rolled = concat(list(parts), axis=at)
         return reshape(rolled, x.shape)
 
+    @staticmethod
+    def tile(x: DenseTensor, repetitions: tuple[int, ...], /) -> DenseTensor:
+        """`x` repeated whole along each axis. The shorter of its shape and `repetitions` gets leading ones."""
+        counts = checks.shape_of("tile", repetitions)
+        pairs = list(itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]
+        spaced = reshape(x, tuple(n for _, extent in pairs for n in (1, extent)))
+        spread = broadcast_to(spaced, tuple(itertools.chain(*pairs)))
+        return reshape(spread, tuple(map(math.prod, pairs)), copy=True)
+
+    @staticmethod
+    def repeat(x: DenseTensor, repeats: int | IntTensor, /, *, axis: int | None = None) -> DenseTensor:
+        """Each element along an axis, or of the flattened tensor, some times over: one count, or one for each."""
+        flat = reshape(x, -1) if axis is None else x
+        at = checks.axis_of("repeat", axis or 0, flat.ndim)
+        before, n, after = flat.shape[:at], flat.shape[at], flat.shape[at + 1 :]
+        if not isinstance(repeats, DispatchTensor):
+            (count,) = checks.shape_of("repeat", [repeats])
+            spread = broadcast_to(reshape(flat, (*before, n, 1, *after)), (*before, n, count, *after))
+            return reshape(spread, (*before, n * count, *after), copy=True)
+        if repeats.shape not in ((), (1,), (n,)):
+            raise ShapeError(f"repeat: counts of shape {repeats.shape} do not fit an axis of length {n}")
+        counts = astype(broadcast_to(repeats, (n,)), checks.default_integer(x.device))
+        ends = cumulative_sum(counts, include_initial=True)
+        if reductions.any(counts < 0) or reductions.any(ends < 0):
+            raise InvalidArgument("repeat: a count is negative, or their sum too large")
+        return take_checked(flat, searchsorted(ends[1:], arange(int(ends[n]), device=x.device), side="right"), at)
+
 
 roll = _Repeating.roll
+tile = _Repeating.tile
+repeat = _Repeating.repeat

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ext.backend import HostEngine, Launch, Pool, Pooled
+from ext.backend import HostEngine, Launch, Pool
 from ext.cache import Memo
 from ext.compiler import ENTRY_POINT, Kernel
 from ext.errors import BackendUnavailable, InvalidArgument, OutOfMemory
@@ -61,17 +61,6 @@ def _new_block(nbytes: int) -> _Block:
     return _Block(owner, address + -address % abi.ALIGNMENT)
 
 
-class _Lease:
-    """The base of a pooled array. NumPy keeps it, and so the memory, for as long as any view lives."""
-
-    __slots__ = ("pooled", "__array_interface__")
-
-    def __init__(self, pooled: Pooled[_Block], nbytes: int) -> None:
-        self.pooled = pooled
-        data = (pooled.memory.address, False)
-        self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "|u1", "version": 3}
-
-
 class CpuEngine(HostEngine):
     """A launch returns when it is done, so there is never queued work."""
 
@@ -101,7 +90,7 @@ class CpuEngine(HostEngine):
             return np.empty(nbytes, np.uint8)
         with _lock:
             pooled = self._pool.allocate(nbytes)
-        return np.asarray(_Lease(pooled, nbytes))
+        return self.import_memory(pooled.memory.address, nbytes, pooled)
 
     def load(self, kernel: Kernel, code: bytes) -> Program:
         return Program(code, kernel.group_size(self.properties.group_size))

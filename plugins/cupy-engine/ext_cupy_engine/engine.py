@@ -6,8 +6,8 @@ import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import cupy
@@ -24,7 +24,7 @@ from ext_cupy_engine.printer import dynamic_shared_bytes
 T = TypeVar("T")
 
 _MAX_PARAMETER_BYTES = 4096
-_STREAM = 0  # the default stream, which orders our work with that of CuPy and PyTorch
+_DEFAULT = 0  # the stream that orders our work with that of CuPy and PyTorch
 _FAILURES = (driver.CUDADriverError, runtime.CUDARuntimeError)
 
 
@@ -47,6 +47,7 @@ class _Thread(threading.local):
     """One thread's place for a launch's arguments, and the array of pointers into it that the driver reads."""
 
     def __init__(self, index: int) -> None:
+        self.stream = _DEFAULT
         self.arguments = (ctypes.c_uint64 * (_MAX_PARAMETER_BYTES // 8))()
         start = ctypes.addressof(self.arguments)
         self._pointers = (ctypes.c_uint64 * len(self.arguments))(*range(start, start + _MAX_PARAMETER_BYTES, 8))
@@ -57,16 +58,32 @@ class _Thread(threading.local):
         runtime.setDevice(before)
 
 
+class _Imported(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    """Another library's memory, as one of our buffers."""
+
+
+class _Handle:
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._stream
+
+
+def _as_cupy(stream: int) -> Any:
+    return cupy.cuda.Stream.null if stream == _DEFAULT else cupy.cuda.Stream.from_external(_Handle(stream))
+
+
 class _Current:
     """Makes an engine's device, stream and pool CuPy's current ones. It skips what is current already."""
 
     def __init__(self, engine: CupyEngine) -> None:
         self._index = engine.index
         self._parts = [cupy.cuda.using_allocator(engine.pool.malloc)]
-        if runtime.getDevice() != engine.index:
-            self._parts += [cupy.cuda.Device(engine.index), cupy.cuda.Stream.null]
-        elif cupy.cuda.get_current_stream().ptr != _STREAM:
-            self._parts.append(cupy.cuda.Stream.null)
+        stream, elsewhere = engine.stream(), runtime.getDevice() != engine.index
+        self._parts += [cupy.cuda.Device(engine.index)] * elsewhere
+        if elsewhere or cupy.cuda.get_current_stream().ptr != stream:
+            self._parts.append(_as_cupy(stream))
 
     def __enter__(self) -> None:
         for part in self._parts:
@@ -85,6 +102,7 @@ class CupyEngine(Engine):
     def __init__(self, index: int, compiler: Compiler) -> None:
         super().__init__(compiler)
         self.index = index
+        self.dlpack_device = (10 if runtime.is_hip else 2, index)
         self.pool = cupy.cuda.MemoryPool()
         #: Modules that nothing refers to. Queued launches may still use them.
         self.retired: list[int] = []
@@ -93,18 +111,26 @@ class CupyEngine(Engine):
     def allocate(self, nbytes: int) -> Any:
         if runtime.getDevice() != self.index:
             return self._on_device(self.allocate, nbytes)
+        if cupy.cuda.get_current_stream().ptr != self._thread.stream:  # the pool reuses memory within CuPy's stream
+            with _as_cupy(self._thread.stream):
+                return self.allocate(nbytes)
         try:
             return self.pool.malloc(nbytes or 1).mem
         except _FAILURES as error:
             raise self._failure(error) from error
 
     def write(self, buffer: Any, data: NDArray[np.uint8]) -> None:
-        self._on_device(runtime.memcpy, buffer.ptr, data.ctypes.data, data.size, runtime.memcpyHostToDevice)
+        self._copy(buffer.ptr, data.ctypes.data, data.size, runtime.memcpyHostToDevice)
 
     def read(self, buffer: Any, offset: int, nbytes: int) -> NDArray[np.uint8]:
         data = np.empty(nbytes, np.uint8)
-        self._on_device(runtime.memcpy, data.ctypes.data, buffer.ptr + offset, nbytes, runtime.memcpyDeviceToHost)
+        self._copy(data.ctypes.data, buffer.ptr + offset, nbytes, runtime.memcpyDeviceToHost)
         return data
+
+    def _copy(self, *args: int) -> None:
+        """Between the device and the host, in the order of this thread's stream."""
+        self._on_device(runtime.memcpyAsync, *args, self._thread.stream)
+        self.synchronize()
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
         needed = 8 * len(kernel.buffers) + kernel.parameters.size
@@ -115,18 +141,55 @@ class CupyEngine(Engine):
         return self._on_device(_Program, self, kernel, code)
 
     def launch(self, launch: Launch) -> None:
-        arguments, pointers = self._thread.both
+        thread = self._thread
+        arguments, pointers = thread.both
         if runtime.getDevice() != self.index:
             return self._on_device(self.launch, launch)
         program, buffers, parameters, (x, y, z), group, _ = launch
         program.pack_into(arguments, 0, *[buffer.ptr for buffer in buffers], parameters)
         try:
-            driver.launchKernel(program.function, x, y, z, group, 1, 1, program.shared_bytes, _STREAM, pointers, 0)
+            driver.launchKernel(
+                program.function, x, y, z, group, 1, 1, program.shared_bytes, thread.stream, pointers, 0
+            )
         except _FAILURES as error:
             raise self._failure(error) from error
 
     def synchronize(self) -> None:
-        self._on_device(runtime.streamSynchronize, _STREAM)
+        self._on_device(runtime.streamSynchronize, self._thread.stream)
+
+    def address(self, buffer: Any) -> int:
+        return int(buffer.ptr)
+
+    def import_memory(self, address: int, nbytes: int, owner: Any) -> Any:
+        return _Imported(address, nbytes, owner, self.index)
+
+    def stream(self) -> int:
+        return self._thread.stream
+
+    @contextmanager
+    def use_stream(self, stream: int) -> Iterator[None]:
+        outer = self._thread.stream
+        # A stream that is being captured into a graph may not depend on any other.
+        joined = stream != outer and (stream == _DEFAULT or not self._on_device(runtime.streamIsCapturing, stream))
+        if joined:
+            self.order(outer, stream)
+        self._thread.stream = stream
+        try:
+            yield
+        finally:
+            self._thread.stream = outer
+            if joined:
+                self.order(stream, outer)
+
+    def order(self, first: int, then: int) -> None:
+        def wait() -> None:
+            event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            runtime.eventRecord(event, first)
+            runtime.streamWaitEvent(then, event)
+            runtime.eventDestroy(event)
+
+        if first != then and {first, then} != {_DEFAULT, 1}:  # 1 is CUDA's other name for the default stream
+            self._on_device(wait)
 
     def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
         size = layout.dtype.itemsize
@@ -147,7 +210,7 @@ class CupyEngine(Engine):
         memory = array.data.mem
         offset = array.data.ptr - memory.ptr
         # Memory that CuPy only borrows may start anywhere, even in the middle of a reversed view.
-        borrowed = isinstance(memory, cupy.cuda.UnownedMemory)
+        borrowed = isinstance(memory, cupy.cuda.UnownedMemory) and not isinstance(memory, _Imported)
         if borrowed or memory.ptr % 16 or any(step % size for step in (offset, *array.strides)):
             with self.context():
                 return self.from_native(array.copy())
@@ -168,7 +231,7 @@ class CupyEngine(Engine):
 
     def _unload_retired(self) -> None:
         modules = [self.retired.pop() for _ in range(len(self.retired))]
-        self.synchronize()
+        self._on_device(runtime.deviceSynchronize)
         for module in modules:
             self._on_device(driver.moduleUnload, module)
 

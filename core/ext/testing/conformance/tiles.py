@@ -82,7 +82,13 @@ def a_product_reads_packed_factors_and_nothing_past_the_space(device: Device, wa
 def a_product_on_matrix_units(device: Device, dtype: DType, left: str, right: str) -> None:
     sizes, lanes = {"m": 40, "n": 72, "k": 88}, min(max(device.properties.subgroup_size, 4), 64)
     a, b = (sample(tuple(sizes[axis] for axis in axes.split()), dtype, len(axes)) for axes in (left, right))
-    levels = (groups(m=32, n=32), loop(k=32, stages=2), subgroups(m=32, n=16), loop(m=lanes // 4, k=2), threads(m=1, n=4))
+    levels = (
+        groups(m=32, n=32),
+        loop(k=32, stages=2),
+        subgroups(m=32, n=16),
+        loop(m=lanes // 4, k=2),
+        threads(m=1, n=4),
+    )
     factors = [Operand(put(device, data), axes.replace(" ", ", ")) for data, axes in ((a, left), (b, right))]
     out = blank(device, (40, 72))
     Space(**sizes).partition(*levels).launch(_multiply, *factors, Operand(out, "m, n"), "k")

@@ -1,0 +1,34 @@
+"""`ext` ops inside other libraries' programs. Each library is imported only when its function is called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ext.backend.opened import Device
+
+__all__ = ["to_jax", "to_torch"]
+
+
+def to_torch(op: Callable[..., Any], *, copy: bool = False, device: Device | str | None = None) -> Callable[..., Any]:
+    """An op as a function of PyTorch tensors, with autograd, that `torch.compile` can trace.
+
+    On the CPU, CUDA and mps it copies nothing. With `copy=True`, other tensors go through the host and back, and so do
+    all if `device` names another. The function's `.op` is its `torch.library` operator, and `.operands(*args)` gives
+    that one's arguments.
+    """
+    from ext.interop.torch_ops import wrap
+
+    return wrap(op, copy, device)
+
+
+def to_jax(op: Callable[..., Any], *, device: Device | str | None = None) -> Callable[..., Any]:
+    """An op as a function of JAX arrays, for `jax.grad`, `jax.jit` and `jax.vmap`.
+
+    Called on concrete arrays, it runs where they are and copies nothing. In a compiled computation they pass through
+    the host. `device` names where it runs instead.
+    """
+    from ext.interop.jax_ops import wrap
+
+    return wrap(op, device)

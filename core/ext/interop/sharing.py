@@ -1,0 +1,92 @@
+"""Memory by its address: what DLPack and the array interfaces have in common."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ext.backend import opened
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.dispatch.memory import Borrowed, ReadOnly
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.errors import BackendUnavailable, NotShareable, Unsupported
+
+HOST, CUDA, ROCM = 1, 2, 10  # DLPack's device types
+_ON_HOST = (HOST, 3, 11)  # and its pinned memory
+_BACKENDS = {CUDA: "cuda", 13: "cuda", ROCM: "rocm"}
+
+
+class Memory(NamedTuple):
+    """An array of some library's. Its strides count elements."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: DType
+    read_only: bool
+    owner: Any
+
+
+def device_for(place: Sequence[int]) -> Device | None:
+    """The device that can use memory of DLPack's (type, index); None if there is no backend for that type."""
+    kind, index = map(int, place)
+    if kind in _BACKENDS:
+        return opened.device(f"{_BACKENDS[kind]}:{index}")
+    if kind not in _ON_HOST:
+        return None
+    if os.environ.get("EXT_DEVICE", "").partition(":")[0] == "ndarray":
+        return opened.device("ndarray")
+    try:
+        return opened.device("cpu")
+    except BackendUnavailable:
+        return opened.device("ndarray")
+
+
+def reaches(device: Device, place: Sequence[int]) -> bool:
+    """Whether a device can use memory of DLPack's (type, index) as it is."""
+    return device.engine.dlpack_device == ((HOST, 0) if place[0] in _ON_HOST else tuple(place))
+
+
+class _Lease:
+    """Holds another library's array until the work that was queued on it is done."""
+
+    def __init__(self, device: Device, owner: Any) -> None:
+        self._engine, self._device, self._owner = device.engine, device, owner
+
+    def __del__(self) -> None:
+        if self._device.engine is self._engine:
+            self._engine.synchronize()
+
+
+def borrow(memory: Memory, device: Device) -> DispatchTensor:
+    """A tensor over memory that the device can reach."""
+    size, layout = memory.dtype.itemsize, Layout.of(memory.shape, memory.dtype, memory.strides)
+    if memory.dtype not in device.properties.dtypes:
+        raise Unsupported(f"{device} has no {memory.dtype}; convert the data first, or use another device")
+    if memory.address % size:
+        raise NotShareable(f"this {memory.dtype} array does not start at a multiple of {size} bytes; copy it first")
+    start = (memory.address + layout.start * size) // 16 * 16
+    span = range(start, max(memory.address + layout.end * size, start + 1))
+    owner = memory.owner if device.engine.stream() is None else _Lease(device, memory.owner)
+    storage = (ReadOnly if memory.read_only else Borrowed)(device, span, owner)
+    return DispatchTensor(
+        device, storage, Layout.of(memory.shape, memory.dtype, layout.strides, (memory.address - start) // size)
+    )
+
+
+def lend(x: DispatchTensor) -> Memory:
+    """Where a tensor lies."""
+    if x.kind == "quantized":
+        raise NotShareable("a quantized tensor is several; share its .parts, or call ext.quant.dequantize")
+    if x.tracked:
+        raise NotShareable("a tracked tensor would lose its gradient in another library; share x.detach()")
+    engine = x.device.engine
+    if engine.dlpack_device is None:
+        raise NotShareable(f"no other library can reach the memory of {x.device}; copy it with .numpy() or .to(...)")
+    if x.device._check:
+        x.device._check()
+    address = engine.address(x._storage.buffer) + x._layout.offset * x.dtype.itemsize
+    return Memory(address, x.shape, x.strides, x.dtype, isinstance(x._storage, ReadOnly), x._storage)

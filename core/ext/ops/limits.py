@@ -1,0 +1,72 @@
+"""Elementwise ops that need the dtype of their tensor: clipping, and the next float."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ext import dtypes
+from ext import lang as kl
+from ext.autodiff.rules import backward
+from ext.dispatch.declare import extension
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor
+from ext.errors import DTypeError
+from ext.ops import checks
+from ext.ops.conversion import astype
+from ext.ops.creation import fitted
+
+
+@kl.elementwise
+def _clipped(x: Any, low: Any, high: Any) -> Any:
+    raised = kl.where((x < low) | (low != low), low, x)
+    return kl.where((raised > high) | (high != high), high, raised)
+
+
+@kl.elementwise
+def _stepped(x1: Any, x2: Any, dtype: kl.Const[Any], word: kl.Const[Any]) -> Any:
+    """The next bit pattern, found without comparing floats that a GPU might flush."""
+    a, b = kl.cast(x1, dtype), kl.cast(x2, dtype)
+    own, goal, one = kl.bitcast(a, word), kl.bitcast(b, word), kl.cast(1, word)
+    sign = one << word.bits - 1
+    size, other = own & ~sign, goal & ~sign
+    outward = ((own ^ goal) & sign == 0) & (other > size)
+    moved = kl.where(size == 0, goal & sign | one, kl.where(outward, own + one, own - one))
+    found = kl.bitcast(kl.where((own == goal) | (size | other == 0), goal, moved), dtype)
+    return kl.where(kl.isnan(a), a, kl.where(kl.isnan(b), b, found))
+
+
+@extension(autodiff=True, name="ext", cheap=True)
+class _Limits:
+    @staticmethod
+    def clip(
+        x: DenseTensor, /, min: DenseTensor | float | None = None, max: DenseTensor | float | None = None
+    ) -> DenseTensor:
+        """`x`, raised to `min` and then lowered to `max`, in its own dtype; NaN if any of them is."""
+        if x.dtype.is_complex or x.kind == "bool":
+            raise DTypeError(f"clip is not defined on {x.dtype}")
+        ends = dtypes.int_range(x.dtype) if x.dtype.is_integer else (-float("inf"), float("inf"))
+
+        def bound(given: Any, end: float) -> Any:
+            if isinstance(given, DispatchTensor):
+                return given
+            number = end if given is None else sorted([*ends, given])[1] if x.dtype.is_integer else given
+            held = fitted("clip", number, x.dtype)
+            return x.dtype.dtype.type(held) if x.dtype.is_integer else held
+
+        return astype(_clipped(x, bound(min, ends[0]), bound(max, ends[1])), x.dtype, copy=False)
+
+    @staticmethod
+    def nextafter(x1: FloatTensor | float, x2: FloatTensor | float, /) -> FloatTensor:
+        """The float that follows `x1` in the direction of `x2`."""
+        dtype = checks.result_type(x1, x2)
+        if dtype.is_complex:
+            raise DTypeError(f"nextafter is not defined on {dtype}")
+        return astype(_stepped(x1, x2, dtype, dtypes.integer(dtype.bits, signed=False)), dtype, copy=False)
+
+
+clip = _Limits.clip
+nextafter = _Limits.nextafter
+
+
+@backward(nextafter)
+def _nextafter_backward(grad: DispatchTensor) -> dict[str, Any]:
+    return {"x1": grad, "x2": None}

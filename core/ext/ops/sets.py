@@ -1,0 +1,136 @@
+"""Ops whose result's size depends on the data. Each reads one number from the device, and so waits for it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ext import dtypes
+from ext.dispatch.declare import extension
+from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor
+from ext.errors import KindMismatch, ShapeError
+from ext.ops import checks
+from ext.ops.arithmetic import imag, real, where
+from ext.ops.conversion import astype
+from ext.ops.creation import arange, empty, full
+from ext.ops.gathering import take_checked
+from ext.ops.manipulation import concat, reshape
+from ext.ops.primitives import Primitives
+from ext.ops.scans import cumulative_sum
+from ext.ops.sorting import argsort
+
+
+def _placed(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> DispatchTensor:
+    """A vector, after `target[index] = values` with indices that are known to be in range."""
+    if index.size:
+        Primitives.scatter(*(reshape(each, (1, -1, 1)) for each in (target, index, values)))
+    return target
+
+
+def _positions(mask: DispatchTensor) -> DispatchTensor:
+    """Where a vector of bools is true."""
+    ranks = cumulative_sum(mask, include_initial=True)
+    count = int(ranks[mask.size])
+    spare = empty(count + 1, dtype=ranks.dtype, device=mask.device)  # the others all land on its last element
+    return _placed(spare, where(mask, ranks[:-1], count), arange(mask.size, device=mask.device))[:count]
+
+
+def _classes(flat: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, DispatchTensor]:
+    """A vector's stable order, which sorted elements differ from the one before, and each element's class."""
+    if flat.dtype.is_complex:
+        order = argsort(imag(flat))
+        order = take_checked(order, argsort(take_checked(real(flat), order, 0)), 0)
+    else:
+        order = argsort(flat)
+    ordered = take_checked(flat, order, 0)
+    new = concat([full(min(flat.size, 1), True, device=flat.device), ordered[1:] != ordered[:-1]])
+    return order, new, _placed(empty(flat.size, dtype=order.dtype, device=flat.device), order, cumulative_sum(new) - 1)
+
+
+@extension(name="ext")
+class _Sets:
+    @staticmethod
+    def nonzero(x: DenseTensor, /) -> tuple[IntTensor, ...]:
+        """The indices of the elements that are not zero, in row-major order: one vector for each axis."""
+        if not x.ndim:
+            raise ShapeError("nonzero needs a tensor with at least one axis")
+        rest, found = _positions(reshape(astype(x, dtypes.bool, copy=False), -1)), []
+        for extent in x.shape[:0:-1]:
+            found.append(rest % extent)
+            rest = rest // extent
+        return (rest, *found[::-1])
+
+    @staticmethod
+    def unique_places(x: DenseTensor) -> tuple[IntTensor, IntTensor, IntTensor]:
+        """Where each distinct value first stands in the flattened tensor, each element's class, and the counts."""
+        order, new, inverse = _classes(reshape(x, -1))
+        starts = _positions(new)
+        ends = concat([starts, full(1, x.size, device=x.device)])[1:]
+        return take_checked(order, starts, 0), reshape(inverse, x.shape), ends - starts
+
+    @staticmethod
+    def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
+        """Whether each element of `x1` equals some element of `x2`; with `invert`, none."""
+        dtype, device = checks.result_type(x1, x2), next(x.device for x in (x1, x2) if isinstance(x, DispatchTensor))
+        a, b = (
+            astype(x, dtype) if isinstance(x, DispatchTensor) else full((), x, dtype=dtype, device=device)
+            for x in (x1, x2)
+        )
+        classes = _classes(concat([a, b], axis=None))[2]
+        marks = full(classes.size, bool(invert), device=device)
+        _placed(marks, classes[a.size :], full(b.size, not invert, device=device))
+        return reshape(take_checked(marks, classes[: a.size], 0), a.shape)
+
+
+nonzero = _Sets.nonzero
+isin = _Sets.isin
+
+
+class UniqueAll(NamedTuple):
+    """What `unique_all` returns."""
+
+    values: DispatchTensor
+    indices: DispatchTensor
+    inverse_indices: DispatchTensor
+    counts: DispatchTensor
+
+
+class UniqueCounts(NamedTuple):
+    """What `unique_counts` returns."""
+
+    values: DispatchTensor
+    counts: DispatchTensor
+
+
+class UniqueInverse(NamedTuple):
+    """What `unique_inverse` returns."""
+
+    values: DispatchTensor
+    inverse_indices: DispatchTensor
+
+
+def unique_all(x: DenseTensor, /) -> UniqueAll:
+    """The distinct values in order, where each first stands, which of them each element is, and their counts.
+
+    Every NaN is distinct. A value's gradient goes to where it first stands.
+    """
+    if not isinstance(x, DispatchTensor):
+        raise KindMismatch(f"unique: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray")
+    indices, inverse, counts = _Sets.unique_places(x)
+    return UniqueAll(take_checked(reshape(x, -1), indices, 0), indices, inverse, counts)
+
+
+def unique_counts(x: DenseTensor, /) -> UniqueCounts:
+    """The distinct values in order, and how often each occurs."""
+    found = unique_all(x)
+    return UniqueCounts(found.values, found.counts)
+
+
+def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
+    """The distinct values in order, and which of them each element is."""
+    found = unique_all(x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_values(x: DenseTensor, /) -> DispatchTensor:
+    """The distinct values, in order."""
+    return unique_all(x).values
