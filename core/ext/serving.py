@@ -25,7 +25,7 @@ from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.cache import Memo
-from ext.compiler import untrusted
+from ext.compiler import Properties, untrusted
 from ext.dispatch import declare, entries, memory, table
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Entry, Op
@@ -43,7 +43,7 @@ __all__ = [
     "find_op",
     "is_struct",
     "layout_of",
-    "meta_like",
+    "meta_with",
     "op_ids",
     "raise_reported",
     "storage_of",
@@ -54,7 +54,7 @@ __all__ = [
 storage_of: Callable[[DispatchTensor], Storage] = operator.attrgetter("_storage")
 layout_of: Callable[[DispatchTensor], Layout] = operator.attrgetter("_layout")
 
-LIBRARIES = ("ext.ops", "ext.nn", "ext.quant", "ext.fft.executor")
+LIBRARIES = ("ext.ops", "ext.nn", "ext.quant", "ext.fft.executor", "ext.linalg", "ext.random")
 _GRADIENT = re.compile(r"(.*)\.gradient\[([0-9]{1,2}(?:,[0-9]{1,2})*)\]/([0-9]{1,2})")
 _MAX_ORDER = 8  # of a derivative
 
@@ -95,11 +95,12 @@ def entry(op: Op, device: Device) -> Entry:
     return found
 
 
-def meta_like(device: Device) -> Device:
-    """A new `meta` device with another's properties, on which ops choose the dtypes that they would choose there."""
+@functools.lru_cache(maxsize=16)
+def meta_with(properties: Properties) -> Device:
+    """A `meta` device with another's properties, on which ops choose the dtypes that they would choose there."""
     engine: Any = opened.device("meta").engine
-    twin = type(engine)(type(engine.compiler)(device.properties))
-    return Device("meta", -1, DeviceInfo(f"the shapes and dtypes of {device}", software=True), twin)
+    twin = type(engine)(type(engine.compiler)(properties))
+    return Device("meta", -1, DeviceInfo("shapes and dtypes only", software=True), twin)
 
 
 def raise_reported(device: Device) -> None:

@@ -162,8 +162,7 @@ def _predict(
     creates = op.id.startswith("ext.") and not op.id.startswith("ext.quant.file_")
     if op.is_async or not (tensors or creates or "shapes" in op.rules):
         return None
-    engine = _engine(device)
-    meta = engine.meta = engine.meta or serving.meta_like(device)
+    meta = serving.meta_with(device.properties)
     stand_ins = [DispatchTensor(meta, Storage(object()), layout_of(tensor)) for tensor in tensors]
     outputs: list[DispatchTensor] = []
     try:

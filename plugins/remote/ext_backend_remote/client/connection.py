@@ -22,7 +22,7 @@ from ext_backend_remote.protocol import Failure, Free, Request, encode
 _LINGER_SECONDS = 0.001
 _BATCH_BYTES = 1 << 16
 # A caller may run ahead of the transport by twice this.
-_WINDOW_BYTES = 4 << 20
+_WINDOW_BYTES = 1 << 20
 
 #: What a reply's reader returns while it expects more of them.
 MORE = object()

@@ -10,7 +10,6 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-import ext
 from ext.backend import DeviceInfo, Engine, Launch
 from ext.compiler import Compiler, Kernel, serial
 from ext.errors import RemoteError
@@ -76,8 +75,7 @@ class RemoteEngine(Engine):
         self.ops = welcome.ops
         #: Why kernels do not run here, and the remedy; None if they do.
         self.no_kernels = welcome.no_kernels
-        #: Where `calls` predicts results, and what it has predicted.
-        self.meta: ext.Device | None = None
+        #: How `calls` sends the ops that it has seen.
         self.plans: dict[Any, Any] = {}
         self._siblings = [] if device else [f"{name.rstrip('/')}/{each}" for each in welcome.devices]
 
