@@ -52,6 +52,16 @@ def load(block: tiles.Region, x: kl.In):
         step.load(x)
 
 
+@kl.kernel
+def totals(block: tiles.Region, x: kl.In, out: kl.Out):
+    for step in block.steps():
+        step.store(out, step.reduce(step.load(x), "k"))
+
+
+def sum_rows(*levels):
+    Space(m=2, k=8).partition(*levels).launch(totals, Operand(floats(2, 8), "m, k"), Operand(floats(2), "m"))
+
+
 def run(x, *levels, **extents):
     Space(**extents).partition(*levels).launch(load, x)
 
@@ -130,6 +140,10 @@ MISUSES = [
     ("vectors_width", {"bound": 2, "asked": 4}, lambda: as_vectors(Operand(floats(8), "k", width=2), ext.float32, 4)),
     ("levels_order", {}, lambda: Space(m=4).partition(loop(m=2), groups(m=1))),
     ("level_size", {"size": 3, "within": 4}, lambda: Space(m=4).partition(groups(m=4), threads(m=3))),
+    ("sum_in_parts", {"axis": "k"}, lambda: sum_rows(groups(m=1, k=4))),
+    ("sum_in_parts", {"axis": "k"}, lambda: sum_rows(groups(m=1, k=8), threads(k=4), loop(k=4))),
+    ("codebook_not_plain", {}, lambda: indices().codebook(Operand(floats(16), "entry", shape=[3]))),
+    ("table_not_u32", {}, lambda: pool().paged(Operand(words(2, 2), "b, s", boundary="clamp"))),
     ("axis_not_static", {"axis": "m"}, lambda: Space(m=4).partition(threads(m=1))),
     ("axis_not_static", {"axis": "k"}, lambda: run(indices(), groups(m=1), m=4, k=4)),
 ]

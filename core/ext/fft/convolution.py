@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+import numpy as np
+
 from ext import dtypes, ops
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
@@ -58,7 +60,10 @@ def convolve(
     A "circular" result is as long as `x`, and `h` may be no longer.
     """
     signal, (cache, portable) = as_float("convolve", x), choices_of(cache)
-    taps = as_float("convolve", h if isinstance(h, DispatchTensor) else ops.asarray(h, device=signal.device))
+    if not isinstance(h, DispatchTensor):  # host data takes the signal's precision
+        real = dtypes.component(signal.dtype)
+        h = ops.asarray(h, dtype=dtypes.complex_of(real) if np.iscomplexobj(h) else real, device=signal.device)
+    taps = as_float("convolve", h)
     if mode not in ("full", "same", "valid", "circular"):
         raise InvalidArgument(f"convolve: mode={mode!r} is unknown; use 'full', 'same', 'valid' or 'circular'")
     n, m = (each.shape[-1] if each.ndim else 0 for each in (signal, taps))

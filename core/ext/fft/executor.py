@@ -58,6 +58,8 @@ class _ScipyBackend:
             if dtypes.BY_NAME.get(array.dtype.name) not in self._device.properties.dtypes:
                 return NotImplemented
         options = {key: value for key, value in given.items() if key not in ("overwrite_x", "workers")}
+        if isinstance(options.get("s"), int):  # SciPy takes one length for a sequence of them
+            options["s"] = (options["s"],)
         result = _TRANSFORMS[method.__name__](ops.asarray(array, device=self._device), **options)
         return result if array is x and isinstance(x, DispatchTensor) else result.numpy()
 

@@ -15,7 +15,7 @@ from ext.ops.creation import Where
 
 
 def _frequencies(subject: str, n: Any, d: float, dtype: DType | None, device: Where) -> DispatchTensor:
-    if not hasattr(n, "__index__") or n < 1 or not d:
+    if not hasattr(n, "__index__") or n < 1 or not checks.real(subject, "d", d):
         raise InvalidArgument(f"{subject}: n must be a positive integer and d not 0, got {n!r} and {d!r}")
     n, wanted = int(n), dtypes.as_dtype(dtype or dtypes.float32)
     if not wanted.is_float:

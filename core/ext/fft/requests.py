@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ext import dtypes, ops
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError
@@ -48,7 +50,9 @@ def choices_of(cache: Any) -> Choices:
 
 
 def as_tensor(subject: str, x: Any) -> DispatchTensor:
-    """A dense tensor. Host data goes to the default device."""
+    """A dense tensor. Host data goes to the default device, and Python's numbers are double where it has that."""
+    if isinstance(x, list | tuple) and dtypes.float64 in (made := ops.asarray(x)).device.properties.dtypes:
+        x = np.asarray(x) if made.kind == "float" else made
     tensor = x if isinstance(x, DispatchTensor) else ops.asarray(x)
     if tensor.kind == "quantized":
         raise KindMismatch(f"{subject}: x is quantized; convert it with ext.quant.dequantize")

@@ -21,6 +21,7 @@ from ext.errors import InvalidArgument, KindMismatch, ShapeError
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, require_real, shaped
 from ext.nn.paging import paged
+from ext.ops import checks
 from ext.ops.folding import power_of_two
 from ext.tiles.operand import Operand
 
@@ -44,7 +45,7 @@ class _Attention:
 
         The pools are [pages, page, kv_h, d], and each h / kv_h heads share one of theirs. The t queries are a
         sequence's last tokens, and each sees those up to itself, or only the last `window` of them. `scale` defaults to
-        1 / sqrt(d). A query that sees nothing gives zeros, and a sequence that is longer than its table NaN.
+        1 / sqrt(d). A query that sees nothing gives zeros, and one that sees a token with no page NaN.
         """
         raise NotImplementedError
 
@@ -117,9 +118,11 @@ def _attend(
     q: kl.In,
     keys: kl.In,
     values: kl.In,
+    table: kl.In,
     lengths: kl.In,
     out: kl.Out,
     sizes: kl.Out | None,
+    pages: int,
     scale: float,
     window: int,
     shape: kl.Const[_Shape],
@@ -133,6 +136,11 @@ def _attend(
     start = max(end - window, 0)
     each = -(-(end - start) // kl.group_count(2))
     start, end = start + stretch * each, min(start + (stretch + 1) * each, end)
+
+    page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
+    for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, shape.group):
+        lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
+    lost = kl.group_max(lost)
 
     heads = [first_head + g for g in range(shape.heads)]
     queries = [[kl.load(q, (b, t, head, c), width=width) * scale for c in columns] for head in heads]
@@ -150,7 +158,7 @@ def _attend(
         top = kl.group_max(own)
         weight = kl.exp2(own - _finite(top))
         total = kl.group_sum(total * weight if lane == 0 else zero)
-        share = kl.where(length > keys.shape[1], math.nan, kl.where(total == 0, 0, weight / total))
+        share = kl.where(lost > 0, math.nan, kl.where(total == 0, 0, weight / total))
         if sizes is not None and kl.local_index() == 0:
             sizes[b, t, head, stretch] = top + kl.log2(total)
         if shape.group == 1:
@@ -236,10 +244,11 @@ def _paged_attention(
     real, entries = dtypes.widened(q.dtype), Operand(as_entries(table), "b, s")
     parts = ops.empty((b, t, h, stretches, d), dtype=q.dtype if stretches == 1 else real, device=device)
     sizes = None if stretches == 1 else ops.empty((b, t, h, stretches), dtype=real, device=device)
-    factor = math.log2(math.e) * (1 / math.sqrt(d) if scale is None else scale)
+    factor = math.log2(math.e) * (1 / math.sqrt(d) if scale is None else checks.real("paged_attention", "scale", scale))
     pools = paged(k_pool, entries), paged(v_pool, entries)
     grid = {"groups": (b, t, stretches, h // shape.heads), "group": (1, 1, 1, shape.group)}
-    _attend.launch(shaped(q, full), *pools, as_int32(lengths), parts, sizes, factor, reach, shape, **grid)
+    tensors = shaped(q, full), *pools, entries.values, as_int32(lengths), parts, sizes
+    _attend.launch(*tensors, k_pool.shape[0], factor, reach, shape, **grid)
     if sizes is not None:
         merged = ops.empty(full, dtype=q.dtype, device=device)
         _merge.launch(parts, sizes, merged, threads=full)

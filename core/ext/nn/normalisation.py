@@ -10,6 +10,7 @@ from ext.dispatch.tensor import DispatchTensor, FloatTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.lang.recording import replayed
 from ext.nn.common import as_rows, require_real, shaped, widened
+from ext.ops import checks
 from ext.ops.folding import power_of_two, vector_width
 
 Optional = DispatchTensor | None
@@ -20,7 +21,7 @@ def _check(subject: str, x: DispatchTensor, weight: Optional, bias: Optional, ep
     if not x.shape or any(each is not None and each.shape != x.shape[-1:] for each in (weight, bias)):
         given = " and ".join(str(each.shape) for each in (x, weight, bias) if each is not None)
         raise ShapeError(f"{subject} needs x [..., n], and a weight and bias [n], got {given}")
-    if not eps >= 0:
+    if not checks.real(subject, "eps", eps) >= 0:
         raise InvalidArgument(f"{subject}: eps={eps} must not be negative")
 
 

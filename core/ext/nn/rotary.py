@@ -16,6 +16,7 @@ from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.lang.recording import replayed
 from ext.nn.common import require_real, shaped
+from ext.ops import checks
 
 
 @extension(autodiff=True, name="ext.nn")
@@ -60,7 +61,7 @@ def _powers(x: DispatchTensor, base: float) -> DispatchTensor:
     size, dtype, cache = x.shape[-1], dtypes.widened(dtypes.component(x.dtype)), x.device.engine.cache
     if size % 2:
         raise ShapeError(f"rope: a head of {size} values cannot be cut into pairs; pass frequencies= to turn a part")
-    if not 0 < base < math.inf:
+    if not 0 < checks.real("rope", "base", base) < math.inf:
         raise InvalidArgument(f"rope: base={base} must be positive")
     powers = cache.get("rope", (size, base, dtype), DispatchTensor)
     if powers is None:

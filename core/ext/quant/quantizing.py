@@ -28,7 +28,7 @@ class _Quantizing:
 
         The schemes are "int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4", "nf4", and "codebook" with a
         table of 2 to 65,536 entries. Ties go to even, and overflow saturates. Zeros come back as zeros, and a
-        block that holds NaN or infinity as NaN.
+        NaN or infinity makes NaN of all that shares a scale with it.
         """
         raise NotImplementedError
 

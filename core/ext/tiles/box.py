@@ -49,6 +49,8 @@ class Box:
     origin: Mapping[str, Node]
     depth: int
     parent: Box | None = None
+    #: The axes along which some box of this kernel has summed only its own part, while others have the rest.
+    partial: set[str] = attrs.Factory(set)
 
     def size(self, axis: str, what: str) -> int:
         """Its compile-time length on an axis, which `what` needs."""
@@ -66,6 +68,13 @@ class Box:
     def parallel(self, axes: Sequence[str]) -> list[Cut]:
         """Those that spread these axes over several threads."""
         return [cut for axis in axes for cut in self.cuts(axis) if cut.stride and cut.count != 1]
+
+    def note_sum(self, axes: Sequence[str]) -> None:
+        """Record that these axes are summed within this box."""
+        for axis in axes:
+            above = (cut for cut in self.plan.cuts[axis] if cut.level < self.depth)
+            if axis in self.plan.spread or any(cut.stride and cut.count != 1 for cut in above):
+                self.partial.add(axis)
 
     def holding(self, axes: Sequence[str], what: str) -> Holding:
         """What each thread holds of a tile over these axes: its own part of parallel levels, and all of loops."""
@@ -114,7 +123,7 @@ class Box:
             for position, (axis, size, count) in reversed(list(enumerate(looped))):
                 origin[axis] += (turn % count if position else turn) * size
                 turn = turn // count
-        return Box(self.plan, self.extents, origin, self.depth + 1, self)
+        return Box(self.plan, self.extents, origin, self.depth + 1, self, self.partial)
 
     def _looped(self, axes: Sequence[str]) -> list[tuple[str, int, Node]]:
         found = []

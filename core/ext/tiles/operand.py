@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Real
 from typing import Any, Literal
 
 from ext.compiler.arguments import Binding
@@ -65,8 +66,7 @@ class Operand:
             boundary=boundary,
             bounds=tuple(n if n is None else size_class(n) for n in extents),
         )
-        given = _given_numbers(numbers, mapped) if numbers or mapped.slots else ()
-        self._numbers = given + tuple(n for n in extents if n is not None)
+        self._numbers = _given_numbers(numbers, mapped) + tuple(n for n in extents if n is not None)
         self._scales: tuple[Operand, ...] = ()
         self._offsets: tuple[Operand, ...] = ()
         self._table: Operand | None = None
@@ -90,8 +90,8 @@ class Operand:
 
     def scaled(self, by: Operand | float) -> Operand:
         """Under one more level of scales, coarser than those so far, or times a compile-time number."""
-        if isinstance(by, int | float):
-            return self._with(changed(self.spec, factor=self.spec.factor * by))
+        if not isinstance(by, Operand) and isinstance(by, Real):
+            return self._with(changed(self.spec, factor=self.spec.factor * float(by)))
         spec = changed(self.spec, scales=(*self.spec.scales, _operand("scaled", by).spec))
         return self._with(spec, _scales=(*self._scales, by))
 

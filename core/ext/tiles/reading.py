@@ -61,8 +61,11 @@ class OperandView(View):
             if extent and self._page and axis == placing.axis:
                 return extent << self._page if placing.shifts else extent * self._page
             return extent
+        return self._bounds.get(axis) or self._held_extent(axis)
+
+    def _held_extent(self, axis: str) -> Node | None:
         spans = zip(self.spec.projection.dimensions, self._held)
-        return self._bounds.get(axis) or next((n * d.divisor.factor for d, n in spans if d.sole_axis == axis), None)
+        return next((n * d.divisor.factor for d, n in spans if d.sole_axis == axis), None)
 
     # Subscripts
 
@@ -97,7 +100,8 @@ class OperandView(View):
             # Where an index is the moved axis alone, the buffer's own bounds catch what has no place.
             alone = {dimension.sole_axis for dimension in self.spec.projection.dimensions}
             if self.spec.boundary == "clamp" or not alone >= moved.keys():
-                mask = both(mask, moved[placing.moved[0]] >= 0)
+                place_at, extent = moved[placing.moved[0]], self._held_extent(placing.moved[0])
+                mask = both(mask, place_at >= 0 if extent is None else within(place_at, extent))
         for axis, extent in self._bounds.items():
             mask = both(mask, within(at[axis], extent, width if axis == along else 1))
         return at, mask

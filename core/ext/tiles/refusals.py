@@ -21,10 +21,10 @@ REASONS = {
     "axis_missing": "{what} has the axis {axis!r}, which is not among {axes}",
     # Codebooks
     "codebook_of_values_not_indices": "a codebook needs values packed as unsigned indices, not as {packing}",
-    "codebook_not_plain": "a codebook is a plain tensor of real numbers with one axis, read one value at a time",
+    "codebook_not_plain": "a codebook is a tensor of real numbers with one axis, and no options",
     "codebook_short": "a codebook of {entries} entries is too short for indices of {bits} bits",
     # Index tables
-    "table_not_u32": "an index table is a plain uint32 operand, read one entry at a time; this one holds {dtype}",
+    "table_not_u32": "an index table is a uint32 operand with no options besides its axes; this one holds {dtype}",
     "table_rank": "an index table needs one axis for each of its keys, and has {rank} for {keys}",
     "placed_twice": "these values are already placed by a table, as {kind}; an operand has one",
     "placed_axis_missing": "the table places the axis {axis!r}, and the values only have {axes}",
@@ -50,6 +50,8 @@ REASONS = {
     # Partitionings
     "levels_order": "levels go in this order: at most one of groups, then loops, with subgroups before threads",
     "level_size": "level {level} cuts {axis!r} into parts of {size}, which must be at least 1 and divide {within}",
+    "sum_in_parts": "{axis!r} is summed in parts, by several groups or threads, that would overwrite each other here; "
+    "sum it in a region that spans it, or give the target this axis too",
     "axis_not_static": "{what} needs a compile-time size of {axis!r}; cut it at an earlier level, or make it static",
 }
 

@@ -14,10 +14,12 @@ from ext.lang import threads, values
 from ext.lang.context import current, error
 from ext.lang.expressions import Range
 from ext.lang.values import Handle, Weak
+from ext.lang.views import is_zero
 from ext.tiles import exchange, multiplying
 from ext.tiles.box import Box, digit, index
 from ext.tiles.projection import names
 from ext.tiles.reading import finish
+from ext.tiles.refusals import refuse
 from ext.tiles.runs import TRUE, both, masked, spread
 from ext.tiles.sources import Copy, Stage, Window, source_in
 from ext.tiles.space import Plan
@@ -80,6 +82,8 @@ class Region(Handle):
         """The region's tile of an operand or a stage, with `default` beyond the edges, decoded to `dtype`."""
         box, wanted = self._box, None if dtype is None else dtypes.as_dtype(dtype)
         found = source_in(box, source, "Region.load")
+        if not (isinstance(found, Window) or is_zero(default)):
+            raise error("a stage holds zeros beyond the edges, so it takes no other default; load from the operand")
         holding = box.holding(found.axes, "a tile")
         corners = {axis: box.corner(axis) for axis in found.axes}
 
@@ -101,6 +105,8 @@ class Region(Handle):
             if axis not in window.axes and box.size(axis, "a tile") > 1:
                 raise error(f"the tile has the axis {axis!r}, and the operand only {window.axes}; reduce it first")
         others = [axis for axis in box.plan.axes if axis not in window.axes]
+        for axis in box.partial.intersection(others):
+            raise refuse("sum_in_parts", axis=axis)
         corners = {axis: box.corner(axis) for axis in window.axes}
         # Threads that differ only on other axes hold the same values, so the first of them writes.
         with build.if_(functools.reduce(both, (digit(cut).eq(0) for cut in box.parallel(others)), TRUE)):
@@ -117,6 +123,7 @@ class Region(Handle):
         dtype = dtypes.widened(tile.dtype) if tile.dtype.is_float or tile.dtype.bits >= 32 else dtypes.int32
         low, high = (-math.inf, math.inf) if dtype.is_float else dtypes.int_range(dtype)
         holding = self._own(tile)._holding
+        box.note_sum(axes)
         kept, gone = holding.without(axes), holding.without([axis for axis in holding.axes if axis not in axes])
         corners = {axis: box.corner(axis) for axis in axes}
         sideways = holding.along in axes
@@ -158,7 +165,9 @@ class Region(Handle):
         """
         factors = [source_in(self._box, each, "Region.multiply") for each in (a, b)]
         common = dtypes.promote(factors[0].dtype, factors[1].dtype) if dtype is None else dtypes.as_dtype(dtype)
-        return multiplying.multiply(self._box, factors[0], factors[1], self._axes(over, known=True), common)
+        axes = self._axes(over, known=True)
+        self._box.note_sum(axes)
+        return multiplying.multiply(self._box, factors[0], factors[1], axes, common)
 
     def _axes(self, text: Any, known: bool = False) -> tuple[str, ...]:
         axes = names(text) if isinstance(text, str) else ("",)

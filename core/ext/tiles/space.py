@@ -26,19 +26,26 @@ class Level(NamedTuple):
     stages: int = 0
 
 
+def _level(kind: Any, sizes: dict[str, int], stages: int = 0) -> Level:
+    try:
+        return Level(kind, tuple((axis, operator.index(n)) for axis, n in sizes.items()), operator.index(stages))
+    except TypeError:
+        raise KindMismatch(f"tiles.{kind}: sizes and stages must be integers, got {sizes} and {stages!r}") from None
+
+
 def groups(**sizes: int) -> Level:
     """A level that gives each part, of these sizes, to a group."""
-    return Level("groups", tuple(sizes.items()))
+    return _level("groups", sizes)
 
 
 def subgroups(**sizes: int) -> Level:
     """A level that gives each part to a subgroup: to as many threads as the `threads` level after it has parts."""
-    return Level("subgroups", tuple(sizes.items()))
+    return _level("subgroups", sizes)
 
 
 def threads(**sizes: int) -> Level:
     """A level that gives each part to a thread."""
-    return Level("threads", tuple(sizes.items()))
+    return _level("threads", sizes)
 
 
 def loop(*, stages: int = 0, **sizes: int) -> Level:
@@ -46,7 +53,7 @@ def loop(*, stages: int = 0, **sizes: int) -> Level:
 
     With `stages`, `Region.multiply` copies each part of its factors to shared memory, and has that many under way.
     """
-    return Level("loop", tuple(sizes.items()), stages)
+    return _level("loop", sizes, stages)
 
 
 class _Static(NamedTuple):
@@ -78,6 +85,8 @@ class Plan:
     #: For each axis a power of two that divides its extent.
     multiples: tuple[int, ...]
     levels: tuple[Level, ...]
+    #: The axes that lie in more than one group.
+    spread: tuple[str, ...] = ()
 
     @functools.cached_property
     def cuts(self) -> dict[str, list[Cut]]:
@@ -89,7 +98,7 @@ class Plan:
                 if axis not in cuts:
                     raise refuse("axis_missing", what=f"level {number}", axis=axis, axes=self.axes)
                 outer = cuts[axis][-1].size if cuts[axis] else self.fixed[self.axes.index(axis)]
-                if type(size) is not int or not 0 < size <= 1 << 20 or (cuts[axis] and cuts[axis][-1].size % size):
+                if not 0 < size <= 1 << 20 or (cuts[axis] and cuts[axis][-1].size % size):
                     raise refuse("level_size", level=number, axis=axis, size=size, within=outer or "nothing else")
                 if level.kind in ("subgroups", "threads"):
                     if outer is None:
@@ -158,8 +167,10 @@ class Partitioning:
         if not all(isinstance(level, Level) for level in levels):
             raise KindMismatch("Space.partition takes levels: tiles.groups(...), loop, subgroups and threads")
         extents = space.extents
-        plan, count = _plan(tuple(extents), space._fixed, tuple(map(size_class, extents.values())), tuple(levels))
         cut = levels[0].sizes if levels and levels[0].kind == "groups" else ()
+        spread = tuple(axis for axis, size in cut if extents.get(axis, 0) > size)
+        multiples = tuple(map(size_class, extents.values()))
+        plan, count = _plan(tuple(extents), space._fixed, multiples, tuple(levels), spread)
         #: The launch's `groups=` and `group=`.
         self.groups = tuple(-(-extents[axis] // size) for axis, size in cut) or (1,)
         self.group = (*(1,) * (len(self.groups) - 1), count)

@@ -77,7 +77,8 @@ class Spec:
     @property
     def plain(self) -> bool:
         """Whether it is nothing but single values under a projection."""
-        return not (self.encoded or self.placing or self.tensor_map or self.width > 1)
+        bounded = any(self.bounds) or self.boundary != "zero"
+        return not (self.encoded or self.placing or self.tensor_map or self.width > 1 or bounded)
 
     def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> Any:
         """The operand as a kernel sees it."""

@@ -82,9 +82,10 @@ def paged_attention_sees_only_what_was_written(
 def nan_in_unused_slots_never_reaches_the_result(device: Device) -> None:
     pool = np.full((2, 4, 1, 1), np.nan, np.float32)
     pool[1, 0] = 2
-    q, both, table = put(device, np.ones((3, 1, 1), "f")), put(device, pool), put(device, [[0], [1], [1]], ext.int32)
-    found = nn.paged_attention(q, both, both, table, put(device, [0, 1, 5], ext.int32))
-    same(found, [[[0]], [[2]], [[np.nan]]])
+    q, both = put(device, np.ones((6, 1, 1), "f")), put(device, pool)
+    table = put(device, [[0], [1], [1], [-1], [2], [-1]], ext.int32)
+    found = nn.paged_attention(q, both, both, table, put(device, [0, 1, 5, 1, 1, 0], ext.int32))
+    same(found[:, 0, 0], [0, 2, np.nan, np.nan, np.nan, 0])
 
 
 @case_over(((ext.float32, 300), (ext.float16, 64)))
