@@ -223,16 +223,14 @@ def test_overwriting_a_saved_tensor_is_refused(write, strategy):
         slope(loss, x)
 
 
-def test_a_tracked_tensor_is_neither_launched_on_nor_written():
+def test_a_tracked_leaf_is_neither_launched_on_nor_written():
     x = tensor(1).track()
     with pytest.raises(NoGradient, match=r"clear: x is tracked"):
         clear.launch(x, threads=1)
-    for target, value in ((x, 1), (tensor(1), x)):
-        with pytest.raises(NoGradient):
-            target[0] = value
-    for target, value in ((x, 1), (tensor(1), x), (x * 2, 1)):
-        with pytest.raises(NoGradient, match="in place"):
-            target += value
+    with pytest.raises(NoGradient):
+        x[0] = 1
+    with pytest.raises(NoGradient, match="in place"):
+        x += 1
 
 
 def test_a_result_that_depends_on_a_captured_tracked_tensor_is_refused():

@@ -1,4 +1,4 @@
-"""The FFT beside SciPy's and PyTorch's: `python tests/benchmarks/fourier.py [ROW...]`. All but `cpu` need an NVIDIA GPU."""
+"""The FFT beside SciPy's and PyTorch's: `python tests/benchmarks/fourier.py [ROW...]`. All but `cpu` need a GPU."""
 
 import numpy as np
 import scipy.fft

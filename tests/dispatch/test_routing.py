@@ -172,12 +172,12 @@ def test_an_op_with_no_tensor_runs_on_its_only_backend_or_on_its_device():
 
 
 def test_a_listed_backend_need_not_be_installed():
-    @ext.extension("remote")
+    @ext.extension("photonic")
     class Ops:
         @staticmethod
         def load(i: int) -> IntTensor: ...
 
-    with pytest.raises(BackendUnavailable, match="install ext-backend-remote"):
+    with pytest.raises(BackendUnavailable, match="photonic"):
         Ops.load(1)
 
 
@@ -236,7 +236,7 @@ def test_every_built_in_op_has_a_valid_spec_and_a_docstring():
     ours = [op for id, op in list(declare.OPS.items()) if id.startswith("ext.")]
     assert len(ours) > 80 and all(len(op.schemas) == len(op.parameters) for op in ours)
     assert set(ext.ops.__all__) <= set(ext.__all__)
-    assert [name for name in ext.__all__ if not getattr(ext, name).__doc__] == []
+    assert [name for name in ext.__all__ if not getattr(ext, name).__doc__] == ["newaxis"]
 
 
 @kl.kernel

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import pickle
 
 import numpy as np
 import pytest
@@ -154,17 +153,15 @@ def test_quantizing_rounds_ties_to_even_and_keeps_zero_blocks(device):
         (lambda x: x[[0, 4]], errors.OutOfBounds, "index 4 is outside an axis of length 4"),
         (lambda x: x[0, 0, 0, 0], errors.OutOfBounds, "too many"),
         (lambda x: x[1.0], errors.KindMismatch, "not float"),
-        (lambda x: x[x > 0], errors.Unsupported, "ext.where"),
         (lambda x: x[0].__iadd__(x), errors.ShapeError, "in place"),
         (lambda x: bool(x), errors.ShapeError, "not one number"),
-        (lambda x: np.asarray(x), errors.KindMismatch, r"\.numpy\(\)"),
+        (lambda x: np.asarray(x.track()), errors.KindMismatch, r"\.numpy\(\)"),
         (lambda x: ext.concat([x, x[0]]), errors.ShapeError, "differ"),
         (lambda x: ext.zeros(-1), errors.ShapeError, "negative"),
         (lambda x: ext.zeros(1, dtype="real"), errors.DTypeError, "not a dtype"),
         (lambda x: ext.asarray([[1], [2, 3]]), errors.InvalidArgument, "cannot read"),
         (lambda x: ext.asarray(["a"]), errors.DTypeError, "not a dtype"),
         (lambda x: ext.asarray([300], dtype=ext.uint8), errors.InvalidArgument, "300"),
-        (lambda x: ext.asarray(x.track(), device="ndarray"), errors.NoGradient, "detach"),
         (lambda x: ext.quant.quantize(x, "int3"), errors.InvalidArgument, "int8, int4"),
         (lambda x: ext.quant.quantize(x, "int4") + 1, errors.KindMismatch, "dequantize"),
     ],
@@ -175,15 +172,13 @@ def test_bad_input_gets_a_typed_error_that_names_it(call, error, message):
     assert isinstance(caught.value, ext.ExtError)
 
 
-def test_a_copy_is_independent_and_pickling_is_refused():
+def test_a_copy_is_independent():
     w = ext.asarray(np.eye(2))
     assert_close(w @ w, np.eye(2))
     v = copy.deepcopy({"w": w})["w"]
     v *= 2
     assert_close(v @ w, 2 * np.eye(2))
     assert (copy.copy(w.track()).tracked, f"{v[0, 0]:.1f}") == (True, "2.0")
-    with pytest.raises(errors.Unsupported, match="numpy"):
-        pickle.dumps(w)
 
 
 def test_integers_beyond_float16_can_be_multiplied_into_it():

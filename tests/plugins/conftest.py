@@ -10,7 +10,10 @@ import ext
 
 
 def _runs_on(backend, driver):
-    return any(device.backend == backend and driver in device.description for device in ext.devices())
+    try:
+        return driver in ext.device(backend).description
+    except ext.errors.BackendUnavailable:
+        return False
 
 
 _NEEDS = {

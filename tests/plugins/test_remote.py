@@ -224,6 +224,16 @@ def test_an_op_with_no_tensor_runs_on_the_server(plain):
         device = ext.device({plain.address!r})
         batch, pid = Data.load_batch(4)
         assert batch.device is device and pid == {plain.process.pid} and batch.numpy().tolist() == [[4] * 3] * 2
+        device.close()
+        again = ext.device({plain.address!r})
+        assert Data.load_batch(1)[0].device is again
+        other = ext.device({plain.address!r} + "/cpu:0")
+        try:
+            Data.load_batch(1)
+        except ext.errors.InvalidArgument as error:
+            assert other.name in str(error)
+        else:
+            raise SystemExit("it chose between two connections")
     """
     python(code, env={"PYTHONPATH": Path(__file__).parent})
 

@@ -70,3 +70,8 @@ def test_a_bad_file_gets_one_clear_line(arrays, message, tmp_path):
     np.savez(path, **arrays) if arrays else path.write_text("1,2,3")
     (line,) = run(sys.executable, TRAIN, "--data", path, status=1).stderr.splitlines()
     assert message in line
+
+
+def test_a_pytorch_model_learns_through_the_examples_op():
+    output = run(sys.executable, ROOT / "examples/torch_layer.py", "--epochs", 8).stdout
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", output)[1]) >= 94

@@ -32,7 +32,7 @@ def tracked_routes(op: Op, backend: str) -> list[Route]:
     return found
 
 
-def _split(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], list[Any]]:
+def split_tracked(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], list[Any]]:
     """Check how the arguments are tracked. Returns the tracked ones' paths and nodes, and all of them detached."""
     paths: list[Path] = []
     nodes: list[Node] = []
@@ -76,7 +76,7 @@ def _on_tracked(op: Op, implementation: Implementation, fallback: Entry) -> Entr
     inner = entries.tensor_entry(op, implementation, fallback)
 
     def entry(device: Device, *args: Any) -> Any:
-        _split(op, args)
+        split_tracked(op, args)
         return inner(device, *args)
 
     return entry
@@ -95,7 +95,7 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
             )
 
     def steps(device: Device, *args: Any) -> entries.Steps:
-        paths, nodes, plain = _split(op, args)
+        paths, nodes, plain = split_tracked(op, args)
         pair = (yield forward.call(*plain, *[device.engine] * forward.wants_engine)) if forward else NotImplemented
         if pair is NotImplemented:
             if "saved" in rule.names:

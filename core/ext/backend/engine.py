@@ -49,6 +49,8 @@ class Engine(ABC):
 
     #: DLPack's (device type, index), if other libraries can share this device's memory by address.
     dlpack_device: tuple[int, int] | None = None
+    #: Why a backend that has a language runs no kernels on this device, and the remedy.
+    no_kernels: str | None = None
 
     def __init__(self, target: Compiler | Properties) -> None:
         """`target` is the device's compiler, or only its properties if it has a library and no compiler."""

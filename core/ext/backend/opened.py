@@ -125,7 +125,7 @@ def device(
         return _connected(spec.strip(), key[1:], token, ca)
     if token is not None or ca is not None:
         raise InvalidArgument(f"device: token= and ca= are for a device at an address, and {spec!r} is none")
-    found = _chosen.get(key)
+    found = _chosen.get(key) or _sole_connection(spec)
     if found is None:
         with registry.lock:
             found = _chosen.put(key, _choose(spec, *(None if text == "auto" else text for text in (api, compiler))))
@@ -151,6 +151,16 @@ def _connected(spec: str, narrowed: tuple[str | None, ...], token: Any, ca: Any)
             return found
     engine.close()
     return found
+
+
+def _sole_connection(name: str) -> Device | None:
+    """What a backend's bare name means if its devices are at addresses: `EXT_DEVICE`, or the one that is open."""
+    if (default := os.environ.get("EXT_DEVICE", "")).startswith(f"{name}://"):
+        return device(default)
+    found = [each for each in list(_open.values()) if each.name.startswith(f"{name}://")]
+    if len(found) > 1:
+        raise InvalidArgument(f"device: {name!r} could be {' or '.join(map(str, found))}; name one, or set EXT_DEVICE")
+    return found[0] if found else None
 
 
 def _choose(spec: str, api: str | None, compiler: str | None) -> Device:

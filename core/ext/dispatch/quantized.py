@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -36,10 +39,15 @@ class Scheme(Protocol):
         """The tensor as a kernel's argument."""
 
 
+#: The quantized tensors that exist, for another library's graphs, which can hold a string but no object.
+LIVE: weakref.WeakValueDictionary[str, PackedTensor] = weakref.WeakValueDictionary()
+_PROCESS, _serials = os.urandom(4).hex(), itertools.count()
+
+
 class PackedTensor(DispatchTensor):
     """A `DispatchTensor` of kind "quantized". Its layout has the shape and dtype that it stands for."""
 
-    __slots__ = ("scheme", "parts", "values", "scales", "structure", "storages", "_binding")
+    __slots__ = ("scheme", "parts", "values", "scales", "structure", "storages", "handle", "_binding")
 
     def __init__(
         self, scheme: Scheme, parts: Mapping[str, DispatchTensor], shape: tuple[int, ...], dtype: DType
@@ -53,6 +61,9 @@ class PackedTensor(DispatchTensor):
         super().__init__(self.values.device, self.values._storage, Layout.of(shape, dtype))
         #: All that tells it from another but its storages.
         self.structure = (scheme, self._layout, *(part._layout for part in self.parts.values()))
+        #: Its key in `LIVE`.
+        self.handle = f"{_PROCESS}{next(_serials)}"
+        LIVE[self.handle] = self
         self.storages = [part._storage for part in self.parts.values()]
 
     @property

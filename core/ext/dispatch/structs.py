@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, dataclass_transform
 
 import attrs
@@ -26,8 +26,17 @@ def struct(cls: C) -> C:
         made: Any = cls if "__attrs_attrs__" in vars(cls) else attrs.frozen(cls, slots=False)
     except (TypeError, ValueError) as error:
         raise SpecError(f"struct {cls.__name__}: {error}") from error
+    if "_cached_setattr_get" in (generated := getattr(made.__init__, "__globals__", {})):
+        # `torch.compile` cannot trace the setter from attrs, and would look for these globals in the named module.
+        generated["_cached_setattr_get"] = _setter
+        generated.pop("__name__", None)
+    made.__ext_fields__ = tuple(field.name for field in attrs.fields(made))
     made.__ext_scope__ = {**hints.caller_locals(1), cls.__name__: made}
     return cls
+
+
+def _setter(instance: Any) -> Callable[[str, Any], None]:
+    return lambda name, value: object.__setattr__(instance, name, value)
 
 
 def is_struct(cls: type) -> bool:

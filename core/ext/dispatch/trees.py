@@ -67,7 +67,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, leaf: type | tuple[ty
     return rebuilt(value, {step: new for step, child, new in mapped if new is not child})
 
 
-def leaves(value: Any, leaf: type) -> list[Any]:
+def leaves(value: Any, leaf: type | tuple[type, ...]) -> list[Any]:
     """Each instance of `leaf` in `value`, in the order in which `map_leaves` meets them."""
     if isinstance(value, leaf):
         return [value]

@@ -20,7 +20,8 @@ def pickled(x: DispatchTensor) -> tuple[Any, ...]:
     """What `__reduce__` returns. Views become tensors of their own."""
     if x.tracked and x._node.parents:
         raise NoGradient("a pickle of a tracked result would lose its history; pickle x.detach()")
-    state = {"shape": x.shape, "dtype": x.dtype.name, "device": x.device.name, "checkpointing": x.checkpointing}
+    state: dict[str, Any] = {"shape": x.shape, "dtype": x.dtype.name, "device": x.device.name}
+    state["checkpointing"] = x.checkpointing
     if isinstance(x, PackedTensor) and isinstance(x.scheme, Scheme):
         state |= {"scheme": (x.scheme.name, x.scheme.block, x.scheme.bits), "parts": x.parts}
     elif x.device.backend != "meta":

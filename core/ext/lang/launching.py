@@ -130,7 +130,8 @@ def plan(
     """Plan a launch, compiling if this class of launch is new or a captured value has changed."""
     engine, name = device.engine, arguments.subject
     if engine.compiler is None:
-        raise Unsupported(f"{name}: {device.backend} has no compiler, so it runs ops but no kernels")
+        reason = engine.no_kernels or f"{device.backend} has no compiler, so it runs ops but no kernels"
+        raise Unsupported(f"{name}: {reason}")
     _refuse_broadcast_outputs(name, roles, arguments.tokens)
     slots = aliasing(arguments.storages) or range(len(arguments.storages))
     request, sizes = request_for(function, checked, arguments.tokens, slots, grid)

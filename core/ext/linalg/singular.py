@@ -44,8 +44,8 @@ def _orthogonal(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, Disp
         turned = ops.asarray(False, device=x.device)
         for _ in ring:
             a, b = rows[..., :half, :], rows[..., half:, :]
-            lengths = (ops.sum(squared_size(each[..., :n]), axis=-1, keepdims=True) for each in (a, b))
-            cos, sin, needed = _rotation(*lengths, ops.vecdot(a[..., :n], b[..., :n])[..., None], ops.finfo(x).eps * 4)
+            squares = (ops.sum(squared_size(each[..., :n]), axis=-1, keepdims=True) for each in (a, b))
+            cos, sin, needed = _rotation(*squares, ops.vecdot(a[..., :n], b[..., :n])[..., None], ops.finfo(x).eps * 4)
             rows = ops.take(ops.concat([cos * a - ops.conj(sin) * b, sin * a + cos * b], axis=-2), following, axis=-2)
             turned = turned | ops.any(needed)
         if not turned:

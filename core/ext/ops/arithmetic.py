@@ -102,14 +102,12 @@ def _sign(x: Any) -> Any:
     return kl.where(operate("lt", 0, x), 1, kl.where(operate("lt", x, 0), -1, kl.where(kl.isnan(x), x, 0)))
 
 
-@kl.func
 def _logaddexp(x1: Any, x2: Any) -> Any:
-    a, b = x1 * 1.0, x2 * 1.0
-    high, low = kl.where(a > b, a, b), kl.where(a > b, b, a)
+    a, b = operate("mul", x1, 1.0), operate("mul", x2, 1.0)
+    high, low = kl.where(operate("lt", b, a), a, b), kl.where(operate("lt", b, a), b, a)
     return kl.where(kl.isinf(high) & ~kl.isnan(low), high, high + kl.log1p(kl.exp(low - high)))
 
 
-@kl.func
 def _signbit(x: Any) -> Any:
     return kl.copysign(1.0, x) < 0
 

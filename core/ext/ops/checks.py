@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -73,3 +74,10 @@ def result_type(*items: Any) -> DType:
     for number in numbers:
         dtype = dtypes.promote_weak(dtype, number)
     return dtype
+
+
+def real(subject: str, name: str, given: Any) -> float:
+    """A real number that is not a tensor."""
+    if not isinstance(given, Real):
+        raise KindMismatch(f"{subject}: {name} must be a real number, got {given!r}")
+    return float(given)

@@ -72,7 +72,8 @@ def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor,
     if not any(masks):
         return x, items
     spans = [item.ndim if mask else int(item is not None and item is not ...) for item, mask in zip(items, masks)]
-    spare, axis, plain = x.ndim - sum(spans), 0, []
+    spare, axis = x.ndim - sum(spans), 0
+    plain: list[Any] = []
     if spare < 0:
         raise OutOfBounds(f"indexing: too many indices for shape {x.shape}")
     for item, mask, span in zip(items, masks, spans):

@@ -81,7 +81,7 @@ def finfo(type: DType | DispatchTensor, /) -> FloatInfo:
     else:
         import ml_dtypes
 
-        found = ml_dtypes.finfo(dtype.dtype)
+        found = ml_dtypes.finfo(dtype.dtype)  # type: ignore[no-untyped-call]
     return FloatInfo(
         dtype.bits, float(found.eps), float(found.max), float(found.min), float(found.smallest_normal), dtype
     )

@@ -27,6 +27,7 @@ AREAS = {
     "operands": True,
     "tiles": True,
     "ops": False,
+    "arrays": False,
     "gradients": False,
     "quantized": True,
     "layers": True,
@@ -105,6 +106,12 @@ def needs_compiler(device: ext.Device) -> None:
     """Skip unless the device runs kernels."""
     if device.engine.compiler is None:
         raise Skip("the backend has no compiler")
+
+
+def needs_own_ops(device: ext.Device) -> None:
+    """Skip unless the device runs a `kl.elementwise` function that it has not installed."""
+    if device.engine.no_kernels:
+        raise Skip(device.engine.no_kernels)
 
 
 def cases() -> list[Case]:

@@ -75,6 +75,7 @@ def matrix_product(a: Any, b: Any, engine: CupyEngine) -> Any:
     # Row-major out = a @ b is column-major out^T = b^T @ a^T.
     try:
         with handle.lock:
+            cublas.setStream(handle.pointer, engine.stream())
             cublas.gemmStridedBatchedEx(
                 *(handle.pointer, right_op, left_op, n, m, k, one),
                 *(right.data.ptr, element, right_lead, right_step),

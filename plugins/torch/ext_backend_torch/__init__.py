@@ -18,7 +18,7 @@ class TorchBackend(Backend):
     name = "torch"
     language = "torch"  # each device has the compiler of the backend that owns its kind of memory
     priority = None
-    verified_on = "x86-64 (never on ROCm or mps)"
+    verified_on = "x86-64 and NVIDIA H100 (never on ROCm or mps)"
     survives_fork = True
 
     def probe(self) -> Sequence[DeviceInfo]:

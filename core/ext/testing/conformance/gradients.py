@@ -12,7 +12,7 @@ from ext import Device
 from ext import lang as kl
 from ext.testing.checks import assert_close, check_gradients
 from ext.testing.conformance.common import put, same, sample
-from ext.testing.suite import case, case_over, needs_compiler
+from ext.testing.suite import case, case_over, needs_compiler, needs_own_ops
 
 
 @kl.elementwise
@@ -39,6 +39,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @case_over(_FUNCTIONS)
 def gradients_match_finite_differences(device: Device, name: str) -> None:
+    if name == "elementwise":
+        needs_own_ops(device)
     check_gradients(
         _FUNCTIONS[name],
         put(device, sample((3, 4), seed=3)),

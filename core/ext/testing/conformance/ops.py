@@ -13,7 +13,7 @@ from ext import lang as kl
 from ext.errors import OutOfBounds
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import FLOATS, blank, put, raises, require, same, sample
-from ext.testing.suite import case, case_over
+from ext.testing.suite import case, case_over, needs_own_ops
 
 _UNARY = "abs negative square sign sqrt exp expm1 log log1p log2 sin cos tan tanh floor ceil trunc round isnan isinf"
 _BINARY = "add subtract multiply maximum minimum floor_divide remainder equal not_equal less less_equal greater"
@@ -70,6 +70,7 @@ def _soft_threshold(x: Any, limit: Any) -> Any:
 
 @case_over(FLOATS)
 def an_elementwise_function_with_branches_runs(device: Device, dtype: ext.DType) -> None:
+    needs_own_ops(device)
     data = sample((3, 50), dtype)
     value, kept = _soft_threshold(put(device, data), 0.5)
     x = _wide(data)

@@ -73,7 +73,6 @@ class RemoteEngine(Engine):
         self.info = DeviceInfo(welcome.description, welcome.api)
         #: The ids of the ops that the server has.
         self.ops = welcome.ops
-        #: Why kernels do not run here, and the remedy; None if they do.
         self.no_kernels = welcome.no_kernels
         #: How `calls` sends the ops that it has seen.
         self.plans: dict[Any, Any] = {}

@@ -1,0 +1,163 @@
+"""PyTorch's tensors as ours and back, for the length of one call."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from ext import dtypes, ops
+from ext.backend import opened
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.backend.plugins import registry
+from ext.dispatch import memory
+from ext.dispatch.memory import Borrowed
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.errors import DeviceMismatch, DTypeError, NotShareable
+from ext.interop import sharing
+
+TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+_POOLED_BYTES = 1 << 20  # on the host, memory that our pool has touched before is far quicker than fresh pages
+
+
+def dtype_of(tensor: torch.Tensor) -> dtypes.DType:
+    """A tensor's dtype, as ours."""
+    if tensor.dtype not in FROM_TORCH or tensor.layout is not torch.strided:
+        raise DTypeError(f"ext takes strided tensors of its own dtypes, not {tensor.layout} ones of {tensor.dtype}")
+    return FROM_TORCH[tensor.dtype]
+
+
+@functools.lru_cache(maxsize=64)
+def _name_for(place: torch.device) -> str | None:
+    """The device that uses a PyTorch device's memory as it is; "" for the host's, and None if there is none."""
+    if place.type in ("cpu", "cuda"):
+        return "" if place.type == "cpu" else f"{'rocm' if torch.version.hip else 'cuda'}:{place.index}"
+    if place.type != "mps":
+        return None
+    described = [info.description for info in registry.probe("torch")]
+    return next((f"torch:{n}" for n, text in enumerate(described) if text.startswith("PyTorch on mps")), None)
+
+
+class Visit:
+    """A context in which an op runs on PyTorch's stream, and allocates from PyTorch."""
+
+    def __init__(self, subject: str, place: torch.device, copy: bool, asked: Device | str | None) -> None:
+        self._subject, self._place = subject, place
+        name = _name_for(place) if place.type != "mps" or not copy else None
+        own = None if name is None else opened.device(name) if name else sharing.device_for((sharing.HOST, 0))
+        device = own if asked is None else opened.device(asked)
+        self._shares = (
+            own is not None
+            and device is not None
+            and (device is own or own.engine.dlpack_device == device.engine.dlpack_device is not None)
+        )
+        if not self._shares and not copy:
+            raise NotShareable(
+                f"{subject}: {device or 'ext'} cannot use tensors on {place} as they are; pass copy=True"
+            )
+        self.device = device or opened.device()
+        self._by_address = self._shares and place.type != "mps"
+        self._storages: dict[Any, Storage] = {}
+        self._fresh: set[Storage] = set()
+        self._stream: Any = None
+
+    def __enter__(self) -> Visit:
+        thread = threading.get_ident()
+        self._outer = memory.lenders.get(thread)
+        if self._by_address:
+            memory.lenders[thread] = self._allocate
+            if self._place.type == "cuda" and (stream := torch._C._cuda_getCurrentRawStream(self._place.index)):
+                self._stream = self.device.engine.use_stream(stream)
+                self._stream.__enter__()
+        return self
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        try:
+            # Nothing of ours will read from the device later, so a bad index is reported now.
+            if self.device._check and kind is None and not (self._stream and torch.cuda.is_current_stream_capturing()):
+                self.device._check()
+        finally:
+            memory.lenders.pop(threading.get_ident(), None)
+            if self._outer:
+                memory.lenders[threading.get_ident()] = self._outer
+            if self._stream:
+                self._stream.__exit__(None, None, None)
+
+    def _allocate(self, device: Device, layout: Layout) -> Storage | None:
+        if (
+            device is not self.device
+            or not layout.size
+            or (self._place.type == "cpu" and layout.nbytes >= _POOLED_BYTES)
+        ):
+            return None
+        try:
+            owner = torch.empty(layout.shape, dtype=TO_TORCH[layout.dtype], device=self._place)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
+        start = owner.data_ptr()
+        storage = Borrowed(device, range(start, start + layout.nbytes), owner)
+        self._fresh.add(storage)
+        return storage
+
+    def enter(self, tensor: torch.Tensor) -> DispatchTensor:
+        """An untracked tensor of ours. Views of one storage share ours."""
+        if tensor.device != self._place:
+            raise DeviceMismatch(f"{self._subject}: its tensors are on {self._place} and {tensor.device}; move one")
+        dtype, device = dtype_of(tensor), self.device
+        if tensor.is_neg() or tensor.is_conj():
+            tensor = tensor.resolve_conj().resolve_neg()
+        if not self._by_address:
+            if not self._shares:
+                return ops.asarray(tensor.detach().cpu(), device=device)
+            buffer, layout = device.engine.from_native(tensor.detach())
+            return DispatchTensor(device, self._storages.setdefault(id(buffer), Storage(buffer)), layout)
+        whole = tensor.untyped_storage()
+        start, layout = (
+            whole.data_ptr(),
+            Layout.of(tuple(tensor.shape), dtype, tensor.stride(), tensor.storage_offset()),
+        )
+        if not layout.size:
+            return memory.allocate(device, Layout.of(layout.shape, dtype))
+        if start % 16:
+            return sharing.borrow(
+                sharing.Memory(tensor.data_ptr(), layout.shape, layout.strides, dtype, False, tensor), device
+            )
+        storage = self._storages.get((start, dtype))
+        if storage is None:
+            storage = self._storages[start, dtype] = Borrowed(device, range(start, start + whole.nbytes()), tensor)
+        return DispatchTensor(device, storage, layout)
+
+    def leave(self, x: DispatchTensor) -> Any:
+        """A contiguous PyTorch tensor that aliases nothing, as its operators return. A quantized one stays."""
+        if x.kind == "quantized":
+            return x
+        storage, layout = x._storage, x._layout
+        if not self._shares:
+            return (
+                torch.from_dlpack(x.to(sharing.device_for((sharing.HOST, 0)) or x.device)).contiguous().to(self._place)
+            )
+        if not layout.size:
+            return torch.empty(layout.shape, dtype=TO_TORCH[layout.dtype], device=self._place)
+        if layout.contiguous and not layout.offset:
+            if storage in self._fresh and isinstance(storage, Borrowed):
+                owner = storage.owner
+                if owner.numel() == layout.size and owner.dtype is TO_TORCH[layout.dtype]:
+                    self._fresh.remove(storage)
+                    return owner if owner.shape == layout.shape else owner.view(layout.shape).detach()
+            elif storage.__class__ is Storage and storage not in self._storages.values():
+                self._storages[storage] = storage
+                return (
+                    torch.from_dlpack(x)
+                    if self._by_address
+                    else x.device.engine.to_native(storage.buffer, layout, True)
+                )
+        return self.leave(ops.asarray(x, copy=True))
+
+    def write_back(self, tensor: torch.Tensor, x: DispatchTensor) -> None:
+        """Finish a write to what `enter` made of a tensor."""
+        if not self._shares or tensor.is_neg() or tensor.is_conj():
+            tensor.copy_(self.leave(x))
