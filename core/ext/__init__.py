@@ -38,6 +38,8 @@ if _typing.TYPE_CHECKING:
     from ext import fft, interop, linalg, nn, quant, random, testing, tiles
     from ext.interop.dlpack import from_dlpack
     from ext.ops import *  # noqa: F403
+    from ext.tracing.function import jit
+    from ext.tracing.profiling import profile
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -47,7 +49,8 @@ newaxis = None
 __all__ = [
     "BoolTensor", "DType", "Device", "DispatchTensor", "ExtError", "FloatTensor", "Gradients", "IntTensor",
     "KERNELS", "Like", "Mut", "QuantizedTensor", "backends", "backward", "device", "devices", "extension",
-    "forward", "from_dlpack", "grad", "gradients", "implements", "shapes", "struct", "value_and_grad", "vjp",
+    "forward", "from_dlpack", "grad", "gradients", "implements", "jit", "profile", "shapes", "struct",
+    "value_and_grad", "vjp",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float8_e4m3fn",
     "float8_e5m2", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "e", "inf", "nan",
     "newaxis", "pi",
@@ -70,6 +73,8 @@ __all__ = [
     "vecdot", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
+_HOMES = {"from_dlpack": "ext.interop.dlpack", "jit": "ext.tracing.function", "profile": "ext.tracing.profiling"}
+
 
 def _load(name: str) -> _typing.Any:
     # The built-in ops and the libraries are declared on first use, which keeps `import ext` quick.
@@ -77,7 +82,7 @@ def _load(name: str) -> _typing.Any:
         return _importlib.import_module(f"ext.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ext' has no attribute {name!r}")
-    home = "ext.interop.dlpack" if name == "from_dlpack" else "ext.ops"
+    home = _HOMES.get(name, "ext.ops")
     value = globals()[name] = getattr(_importlib.import_module(home), name)
     return value
 

@@ -21,6 +21,7 @@ __all__ = [
     "OutOfBounds",
     "OutOfMemory",
     "Overwritten",
+    "TracingError",
     "Refusal",
     "RemoteError",
     "ResourceLimit",
@@ -85,6 +86,10 @@ class NoGradient(ExtError, RuntimeError):
 
 class Overwritten(NoGradient):
     """A tensor kept for the backward pass has been written to since."""
+
+
+class TracingError(ExtError, RuntimeError):
+    """A function under `ext.jit` did something that a replay could not repeat."""
 
 
 class BackendUnavailable(ExtError, RuntimeError):

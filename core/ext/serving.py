@@ -11,7 +11,6 @@ import importlib
 import math
 import operator
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,13 +25,14 @@ from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.cache import Memo
 from ext.compiler import Properties, untrusted
-from ext.dispatch import declare, entries, memory, table
+from ext.dispatch import declare, entries, table, watching
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Entry, Op
 from ext.dispatch.structs import is_struct
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, Unsupported
-from ext.lang import launching, programs, recording
+from ext.lang import launching, programs
+from ext.lang.launching import Plan
 
 __all__ = [
     "ForeignKernel",
@@ -115,7 +115,7 @@ def supervised(sizes: Mapping[Storage, int], admit: Callable[[DispatchTensor], N
     `admit` is shown each tensor that is allocated, and may raise; the tensor then starts as zeros. Each launch is
     proved inside those tensors, and inside the bytes that `sizes` gives for the arguments' storages.
     """
-    return recording.watching(_Supervisor(sizes, admit))
+    return watching.also(_Supervisor(sizes, admit))
 
 
 _proved: Memo[tuple[Any, ...], bool] = Memo(4096)
@@ -128,7 +128,9 @@ class _Sized(Storage):
     nbytes: int
 
 
-class _Supervisor:
+class _Supervisor(watching.Watcher):
+    allows_trials = False
+
     def __init__(self, sizes: Mapping[Storage, int], admit: Callable[[DispatchTensor], None]) -> None:
         self._sizes = sizes
         self._admit = admit
@@ -143,22 +145,24 @@ class _Supervisor:
         if isinstance(engine, HostEngine):
             HostEngine.to_native(engine, storage.buffer, Layout.of((layout.nbytes,), dtypes.uint8), True).fill(0)
             return
-        watchers = memory.watchers.pop(thread := threading.get_ident())  # a recording must not take this for the op's
-        try:
+        with watching.only():  # a recording must not take this for the op's
             late.assign(tensor, 0)
-        finally:
-            memory.watchers[thread] = watchers
 
-    def launched(self, plan: launching.Plan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
+    def launching(
+        self,
+        proceed: Callable[[], None],
+        device: Device,
+        plan: Plan,
+        storages: Sequence[Storage],
+        numbers: Sequence[Any],
+    ) -> None:
         own = [storages[position] for position in plan.own]
         sizes = [self._sizes.get(storage, getattr(storage, "nbytes", _UNKNOWN)) for storage in own]
         key = (plan, *sizes, *numbers)
         if not _proved.get(key):
             untrusted.check_launch(plan.kernel, _views_of(plan.kernel), sizes, plan.pack(*numbers, *plan.sizes))
             _proved.put(key, True)
-
-    def unseen(self) -> None:
-        pass
+        proceed()
 
 
 class ForeignKernel:

@@ -16,6 +16,11 @@ STRATEGIES = ("none", "balanced")
 _clock = itertools.count()
 
 
+def now() -> int:
+    """A time after every node's so far, and before every later one's."""
+    return next(_clock)
+
+
 class Node:
     """Where a tracked tensor came from. As it stands it passes its gradient to its parents unchanged."""
 

@@ -55,7 +55,7 @@ class Saved:
         source = self.source
         if isinstance(source, Recipe):
             args = trees.map_leaves(lambda saved: saved.restore(subject, False), source.args, Saved)
-            tensor: DispatchTensor = table.entry(source.op, source.device.backend, False)(source.device, *args)
+            tensor: DispatchTensor = table.call(source.op, source.device, False, args)
         elif source._version() == self.version:
             tensor = source
         else:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -80,6 +81,40 @@ class Engine(ABC):
 
     def synchronize(self) -> None:
         """Wait until all queued work is done."""
+
+    def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Any:
+        """Something from which `replay` can make these launches cheaply, in order. It does not run them.
+
+        Those at the positions in `varying` are given anew each time, so it must not keep their buffers.
+        """
+        given = set(varying)
+        return [None if position in given else launch for position, launch in enumerate(launches)]
+
+    def replay(self, recording: Any, varied: Sequence[Launch]) -> None:
+        """Queue a recording's launches. `varied` has the varying ones, with other buffers and parameters.
+
+        One thread at a time replays a recording, and earlier replays of it may still be running.
+        """
+        given = iter(varied)
+        for launch in recording:
+            self.launch(launch or next(given))
+
+    def repeat(self, memo: dict[Any, Any], buffers: Sequence[Any], run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """The new buffers that `run` returns, after its allocations, writes, launches and ops on `buffers`.
+
+        With the same `memo`, which starts empty, `run` does the same work on other `buffers`; any further ones that it
+        uses stay the same and alive. So an engine that sends its work elsewhere can have that repeated there instead.
+        """
+        return run()
+
+    def mark(self) -> Any:
+        """The moment at which the work queued so far ends. With no timing events, this waits for it."""
+        self.synchronize()
+        return time.perf_counter()
+
+    def seconds(self, first: Any, last: Any) -> float:
+        """The time between two marks. It waits for them."""
+        return float(last - first)
 
     def to_native(self, buffer: Any, layout: Layout, writable: bool) -> Any:
         """The backend's own array over a buffer, with no copy. It keeps the buffer alive.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ext.backend import opened
 from ext.backend.opened import Device
-from ext.dispatch import table, trees
+from ext.dispatch import table, trees, watching
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import hides_tracked
@@ -44,6 +44,7 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     namespace.update(
         _ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked, _ext_Packed=PackedTensor
     )
+    namespace["_ext_watchers"] = watching.watchers
     names = ", ".join(op.parameters)
     prefix, wait = ("async ", "await ") if op.is_async else ("", "")
     general = f"return {wait}_ext_route(_ext_op, [{names}])"
@@ -66,7 +67,7 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
                 f"elif {name}.__class__ not in _ext_others{position}: {general}",
             ]
         lines += [
-            f"if _ext_device is None: {general}",
+            f"if _ext_device is None or _ext_watchers: {general}",
             "_ext_entry = _ext_row(_ext_device.backend)",
             "if _ext_entry is None:",
             "    _ext_entry = _ext_resolve(_ext_op, _ext_device.backend, _ext_row is _ext_tracked)",
@@ -87,7 +88,7 @@ def _route(op: Op, args: list[Any]) -> Any:
     tensors = op.tensors(args)
     if not tensors:
         device = _device_without_tensors(op, args)
-        return table.entry(op, device.backend, False)(device, *args)
+        return table.call(op, device, False, args)
     lead, first, _ = next((found for found in tensors if found[1].kind == "float"), tensors[0])
     tracked = False
     for path, tensor, _ in tensors:
@@ -100,7 +101,7 @@ def _route(op: Op, args: list[Any]) -> Any:
         tracked |= tensor._node is not None
     if op.writes:
         _begin_writes(op, tensors)
-    return table.entry(op, first.device.backend, tracked)(first.device, *args)
+    return table.call(op, first.device, tracked, args)
 
 
 def _begin_writes(op: Op, tensors: Sequence[tuple[trees.Path, DispatchTensor, Any]]) -> None:

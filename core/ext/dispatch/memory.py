@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,37 +15,25 @@ from ext import dtypes
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dispatch.watching import tell, watchers
 from ext.errors import InvalidArgument, OutOfMemory, ResourceLimit, Unsupported
 
-
-class Watcher(Protocol):
-    """Is told what a thread does to devices."""
-
-    def allocated(self, tensor: DispatchTensor) -> None:
-        """A new tensor."""
-
-    def launched(self, plan: Any, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
-        """A kernel's launch."""
-
-    def unseen(self) -> None:
-        """Any other write, such as an upload or a call into a library."""
-
-
-#: By thread. It is usually empty, which is quick to test.
-watchers: dict[int, tuple[Watcher, ...]] = {}
 #: By thread, what allocates from the library that is calling an op. It gives None for another device.
 lenders: dict[int, Callable[[Device, Layout], Storage | None]] = {}
 
 
-def watching_this_thread() -> tuple[Watcher, ...]:
-    """This thread's watchers."""
-    return watchers.get(threading.get_ident(), ())
-
-
-def report_unseen() -> None:
-    """Tell this thread's watchers of a write that is no launch."""
-    for watcher in watching_this_thread():
-        watcher.unseen()
+@contextmanager
+def lending(lender: Callable[[Device, Layout], Storage | None]) -> Iterator[None]:
+    """A context in which this is the thread's lender."""
+    thread = threading.get_ident()
+    outer, lenders[thread] = lenders.get(thread), lender
+    try:
+        yield
+    finally:
+        if outer:
+            lenders[thread] = outer
+        else:
+            del lenders[thread]
 
 
 def allocate(device: Device, layout: Layout) -> DispatchTensor:
@@ -69,8 +58,7 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
             ) from error
     tensor = DispatchTensor(device, storage, layout)
     if watchers:
-        for watcher in watching_this_thread():
-            watcher.allocated(tensor)
+        tell("allocated", tensor)
     return tensor
 
 
@@ -79,9 +67,10 @@ def upload(array: NDArray[Any], device: Device) -> DispatchTensor:
     dtype = dtypes.as_dtype(array.dtype)
     tensor = allocate(device, Layout.of(array.shape, dtype))
     if array.size:
-        report_unseen()
         data = np.ascontiguousarray(array, dtype.dtype).reshape(-1).view(np.uint8)
         device.engine.write(tensor._storage.buffer, data)
+        if watchers:
+            tell("uploaded", tensor, data)
     return tensor
 
 
@@ -124,11 +113,35 @@ class ReadOnly(Borrowed):
         raise InvalidArgument("this tensor's memory was lent read-only; write to ext.asarray(x, copy=True)")
 
 
+class Twin(Storage):
+    """Equal to another storage in all but identity, by which a trace tells an argument from a captured tensor."""
+
+    __slots__ = ("original",)
+
+    def __init__(self, original: Storage) -> None:
+        self.buffer, self.original = original.buffer, original
+
+    @property
+    def version(self) -> int:
+        return self.original.version
+
+    @version.setter
+    def version(self, value: int) -> None:
+        self.original.version = value
+
+    def __eq__(self, other: object) -> bool:
+        return self.original is getattr(other, "original", other)
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+
 def may_overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
     """Whether two tensors have one storage, or reach the same addresses through another library."""
-    if a._storage is b._storage:
+    if a._storage == b._storage:
         return True
-    if a.device is not b.device or not (isinstance(a._storage, Borrowed) or isinstance(b._storage, Borrowed)):
+    borrowed = (isinstance(getattr(x._storage, "original", x._storage), Borrowed) for x in (a, b))
+    if a.device is not b.device or not any(borrowed):
         return False
     (a_start, a_end), (b_start, b_end) = (
         [x.device.engine.address(x._storage.buffer) + n * x.dtype.itemsize for n in (x._layout.start, x._layout.end)]

@@ -7,12 +7,13 @@ from typing import Any
 
 from ext import late
 from ext.backend.opened import Device
-from ext.dispatch import entries, memory, trees
+from ext.dispatch import entries, trees
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedArrays, PackedTensor
 from ext.dispatch.schema import RESULT, Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dispatch.watching import tell, watchers
 from ext.errors import KindMismatch, Unsupported
 
 
@@ -58,7 +59,6 @@ def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Ent
     def steps(device: Device, *args: Any) -> entries.Steps:
         given, copies = entries.compacted(op, args) if implementation.contiguous else (args, ())
         engine = device.engine
-        memory.report_unseen()
         with engine.context() or nullcontext():
             try:
                 arrays = op.visit(given, lambda tensor, schema, path: unwrap(tensor, schema.written))
@@ -67,6 +67,8 @@ def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Ent
             else:
                 result = yield call(*arrays, *[engine] * wants_engine)
             if result is not NotImplemented:
+                if watchers:
+                    tell("unseen")
                 for original, compact in copies:
                     late.assign(original, compact)
                 return _finish(op, device, args, result)
@@ -101,6 +103,7 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         "else:",
         f"    with context: {call}",
         f"if result is NotImplemented: return fallback(device, {listed})",
+        "if watchers: tell('unseen')",
         "try: buffer, layout = engine.from_native(result)",
         f"except TypeError: return finish(op, device, ({listed}), result)",
         f"if {' and '.join(fresh)}:",
@@ -118,6 +121,8 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         "kinds": op.result.kinds,
         "call": implementation.call,
         "unwrap": unwrap,
+        "watchers": watchers,
+        "tell": tell,
         "finish": _finish,
         "fallback": fallback,
         "general": general,

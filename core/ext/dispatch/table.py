@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from ext import debug, late
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
-from ext.dispatch import entries, natives
+from ext.dispatch import entries, natives, watching
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.errors import NoGradient, Unsupported
 
@@ -27,6 +27,14 @@ class Route(NamedTuple):
 def entry(op: Op, backend: str, autodiff: bool) -> Entry:
     """The entry under a key."""
     return (op.tracked if autodiff else op.plain).get(backend) or resolve(op, backend, autodiff)
+
+
+def call(op: Op, device: Device, autodiff: bool, args: Sequence[Any]) -> Any:
+    """Run the entry for some checked arguments, in sight of this thread's watchers."""
+    found = entry(op, device.backend, autodiff)
+    if watching.watchers:
+        return watching.around("calling", partial(found, device, *args), op, device, args)
+    return found(device, *args)
 
 
 def resolve(op: Op, backend: str, autodiff: bool) -> Entry:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ext import dtypes, late
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch.watching import tell, watchers
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, KindMismatch, NoGradient, ShapeError, Unsupported
 
@@ -26,7 +27,7 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 class Storage:
     """A buffer and a count of the writes to it, shared by all its views."""
 
-    __slots__ = ("buffer", "version")
+    __slots__ = ("buffer", "version", "__weakref__")
 
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
@@ -154,6 +155,8 @@ class DispatchTensor:
         layout, device = self._layout, self.device
         if not layout.size:
             return np.empty(layout.shape, layout.dtype.dtype)
+        if watchers:
+            tell("reading", self)
         if layout.end - layout.start > 2 * layout.size + 4096:
             compact: DispatchTensor = late.copy(self.detach())
             return compact.numpy()

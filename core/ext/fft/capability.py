@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ext import late
-from ext.dispatch import natives
+from ext.dispatch import natives, watching
 from ext.dispatch.declare import implements
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import KindMismatch, ShapeError, SpecError, Unsupported
@@ -34,6 +34,7 @@ class Capability(ABC):
     @staticmethod
     def array(x: DispatchTensor, writable: bool = False) -> Any:
         """A tensor as its backend's own array, with no copy."""
+        watching.tell("unseen")
         return natives.unwrap(x, writable)
 
     @staticmethod

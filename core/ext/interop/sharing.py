@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ext.backend import opened
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch import watching
 from ext.dispatch.memory import Borrowed, ReadOnly
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
@@ -86,6 +87,7 @@ def lend(x: DispatchTensor) -> Memory:
     engine = x.device.engine
     if engine.dlpack_device is None:
         raise NotShareable(f"no other library can reach the memory of {x.device}; copy it with .numpy() or .to(...)")
+    watching.tell("reading", x)
     if x.device._check:
         x.device._check()
     address = engine.address(x._storage.buffer) + x._layout.offset * x.dtype.itemsize

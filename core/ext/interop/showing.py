@@ -6,7 +6,7 @@ import numpy as np
 
 from ext import ops
 from ext.dispatch.tensor import DispatchTensor
-from ext.errors import ExtError
+from ext.errors import ExtError, TracingError
 
 
 def _values(x: DispatchTensor) -> str:
@@ -27,6 +27,8 @@ def shown(x: DispatchTensor) -> str:
     facts = f"shape={x.shape}, dtype={x.dtype}, device='{x.device}'" + ", tracked" * x.tracked
     try:
         values = "..." if x.device.backend == "meta" else _values(x.detach())
+    except TracingError:
+        values = "<traced>"
     except ExtError as error:
         values = f"<{type(error).__name__}: {error}>"
     return f"tensor({values}, {facts})"

@@ -85,6 +85,7 @@ from ext.lang.threads import (
     subgroup_sum,
     unroll,
 )
+from ext.lang.tuning import autotune
 
 __all__ = [
     "Const",
@@ -117,6 +118,7 @@ __all__ = [
     "cos",
     "cosh",
     "elementwise",
+    "autotune",
     "erf",
     "exp",
     "exp2",

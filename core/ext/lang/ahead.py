@@ -8,7 +8,7 @@ from typing import Any
 from ext.compiler import Kernel as KernelIR
 from ext.compiler import Properties
 from ext.dispatch.declare import op_of
-from ext.lang import launching, pointwise
+from ext.lang import launching
 from ext.lang.functions import Func
 from ext.lang.kernels import Kernel
 from ext.lang.launching import Grid
@@ -31,13 +31,11 @@ def parameters_of(subject: Any) -> tuple[Func, Sequence[Role]]:
 def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties) -> KernelIR:
     """The IR for arguments like these, which may be on `meta`. An elementwise op has a grid of its own."""
     function, roles = parameters_of(subject)
-    name = function.name
-    arguments = Arguments(name)
+    arguments = Arguments(function.name)
     arguments.add(roles, args)
     if isinstance(subject, Kernel):
-        checked = subject._checked
+        origin = subject._origin(arguments, grid)
     else:
-        mapping = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)
-        function, roles, (arguments, grid, checked) = pointwise.MAP, pointwise.MAP_ROLES, mapping[:3]
-    request, _ = launching.request_for(function, checked, arguments.tokens, range(len(arguments.storages)), grid)
-    return specialise(request, roles, properties, name)[0]
+        origin = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)[0]
+    request, _ = launching.request_for(origin, range(len(origin.tokens)))
+    return specialise(request, origin.roles, properties, function.name)[0]

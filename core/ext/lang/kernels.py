@@ -51,14 +51,24 @@ class Kernel:
         except TypeError:  # sizes given as a list
             plan = None
         if plan is None or not plan.guards.hold():
-            grid = Grid.of(self.name, threads, groups, group)
-            plan = launching.plan(device, self._function, self._roles, self._checked, arguments, grid)
+            plan = launching.plan(device, self._origin(arguments, Grid.of(self.name, threads, groups, group)), storages)
             sizes = (threads, groups, group)
             if all(
                 type(n) is int for size in sizes if size is not None for n in (size if type(size) is tuple else [size])
             ):
                 device._plans.put(key, plan)
         launching.run(device, plan, storages, arguments.numbers)
+
+    def _origin(self, arguments: Arguments, grid: Grid) -> launching.Origin:
+        return launching.Origin(self.name, self._function, self._roles, self._checked, arguments.tokens, grid)
+
+    def _fusing(self, **sizes: float) -> None:
+        """Let `ext.jit` fuse elementwise work into these parameters, if they have at most so many elements.
+
+        The kernel may only load from an input, and must store each element of an output exactly once.
+        """
+        for role in self._roles:
+            role.fuses = sizes.get(role.name, 0)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ext import debug, dtypes
@@ -13,12 +13,12 @@ from ext.backend.engine import Launch
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.compiler import Kernel, Properties
-from ext.dispatch.memory import watchers, watching_this_thread
 from ext.dispatch.tensor import Storage
+from ext.dispatch.watching import around, watchers
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
 from ext.lang.functions import Func
 from ext.lang.guards import Guards
-from ext.lang.parameters import NARROW_LIMIT, Arguments, Group, Role
+from ext.lang.parameters import NARROW_LIMIT, Group, Role, with_roles
 from ext.lang.programs import program_for
 from ext.lang.specialise import Request, classify, specialise
 
@@ -51,6 +51,19 @@ def _sizes(subject: str, name: str, given: Any, least: int) -> tuple[int, ...]:
     return sizes
 
 
+class Origin(NamedTuple):
+    """What a launch asks for, but for its storages and numbers."""
+
+    subject: str
+    function: Func
+    roles: Sequence[Role]
+    checked: bool
+    tokens: Sequence[Any]
+    grid: Grid
+    #: For an elementwise function, what gives its IR on scalars, its inputs' tokens and its outputs' layouts.
+    scalar: Callable[[], Any] | None = None
+
+
 class _Specialised(NamedTuple):
     kernel: Kernel
     guards: Guards
@@ -61,6 +74,7 @@ class Plan:
     """A launch that is ready to run for any buffers and numbers of the same classes, while `guards` hold."""
 
     __slots__ = (
+        "origin",
         "kernel",
         "guards",
         "program",
@@ -75,8 +89,9 @@ class Plan:
     )
 
     def __init__(
-        self, found: _Specialised, sizes: list[int], grid: Grid, slots: Sequence[int], limits: Properties
+        self, origin: Origin, found: _Specialised, sizes: list[int], slots: Sequence[int], limits: Properties
     ) -> None:
+        self.origin, grid = origin, origin.grid
         self.kernel, self.guards, self.program = found
         self.pack = self.kernel.parameters.pack
         self.sizes = (*sizes, *grid.extents)
@@ -99,15 +114,14 @@ def fold(groups: int, limits: Properties, subject: str) -> tuple[int, int, int]:
     return min(groups, x), min(rows, y), -(-rows // y)
 
 
-def aliasing(storages: Sequence[Storage]) -> tuple[int, ...] | None:
+def aliasing(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
     """For each storage, the position of its first use; None if they are all different."""
     return None if len(set(storages)) == len(storages) else tuple(map(storages.index, storages))
 
 
-def request_for(
-    function: Func, checked: bool, tokens: Sequence[Any], slots: Sequence[int], grid: Grid
-) -> tuple[Request, list[int]]:
-    """The request that a launch's tokens make, and the scalars that describe its tensors."""
+def request_for(origin: Origin, slots: Sequence[int]) -> tuple[Request, list[int]]:
+    """The request that a launch makes, and the scalars that describe its tensors."""
+    _, function, _, checked, tokens, grid, _ = origin
     classes, sizes, buffers = [], [], iter(slots)
     largest = math.prod(grid.extents) * math.prod(grid.group or ())
     for token in tokens:
@@ -124,17 +138,17 @@ def request_for(
     return Request(function, checked, tuple(classes), len(grid.extents), grid.group, index), sizes
 
 
-def plan(
-    device: Device, function: Func, roles: Sequence[Role], checked: bool, arguments: Arguments, grid: Grid
-) -> Plan:
+def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
     """Plan a launch, compiling if this class of launch is new or a captured value has changed."""
-    engine, name = device.engine, arguments.subject
+    engine, name, roles, grid = device.engine, origin.subject, origin.roles, origin.grid
     if engine.compiler is None:
         reason = engine.no_kernels or f"{device.backend} has no compiler, so it runs ops but no kernels"
         raise Unsupported(f"{name}: {reason}")
-    _refuse_broadcast_outputs(name, roles, arguments.tokens)
-    slots = aliasing(arguments.storages) or range(len(arguments.storages))
-    request, sizes = request_for(function, checked, arguments.tokens, slots, grid)
+    for role, token in with_roles(roles, origin.tokens):
+        if isinstance(token, Layout) and role.access != "in" and token.overlaps_itself:
+            raise InvalidArgument(f"{name}: {role.name} is a broadcast view, and cannot be written; copy it first")
+    slots = aliasing(storages) or range(len(storages))
+    request, sizes = request_for(origin, slots)
     if request.index_dtype not in device.properties.dtypes:
         needed = max(*sizes, math.prod(grid.extents), NARROW_LIMIT + 1)
         raise ResourceLimit.over(name, "threads or elements", needed, NARROW_LIMIT)
@@ -143,40 +157,37 @@ def plan(
         kernel, guards = specialise(request, roles, device.properties, name)
         found = _Specialised(kernel, guards, program_for(kernel, engine, engine.compiler))
         engine.cache.put("kernels", request, found)
-    return Plan(found, sizes, grid, slots, device.properties)
-
-
-def _refuse_broadcast_outputs(subject: str, roles: Sequence[Role], tokens: Sequence[Any]) -> None:
-    pending = list(reversed(roles))
-    for token in tokens:
-        role = pending.pop()
-        if isinstance(token, Group):
-            pending += reversed(role.of_parts(token))
-        elif isinstance(token, Layout) and role.access != "in" and token.overlaps_itself:
-            raise InvalidArgument(f"{subject}: {role.name} is a broadcast view, and cannot be written; copy it first")
+    return Plan(origin, found, sizes, slots, device.properties)
 
 
 _record = tuple.__new__
 
 
 def run(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
-    """Every launch passes through here."""
+    """Every launch passes through here, but for those of a recording that nobody watches."""
     if not plan.grid[0]:
         return
-    if watchers:
-        for watcher in watching_this_thread():
-            watcher.launched(plan, storages, numbers)
     for position in plan.written:
         storages[position].version += 1
     parameters = plan.pack(*numbers, *plan.sizes) if numbers else plan.packed
     buffers = [storages[position].buffer for position in plan.own]
     launch = _record(Launch, (plan.program, buffers, parameters, plan.grid, plan.group, plan.extents))
-    if not debug.level:
+    if watchers or debug.level:
+        submit(device, plan, storages, numbers, launch)
+    else:
         device.engine.launch(launch)
-        return
-    debug.log(f"launch {plan.kernel.name} on {device}: extents {plan.extents}, group {plan.kernel.group}")
-    start = time.perf_counter()
-    device.engine.launch(launch)
-    if debug.level >= debug.TIMINGS:
-        device.engine.synchronize()
-        debug.log(f"{plan.kernel.name} took {(time.perf_counter() - start) * 1e6:.1f} us")
+
+
+def submit(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequence[Any], launch: Launch) -> None:
+    """Make a launch in sight of the watchers and the debug log."""
+
+    def proceed() -> None:
+        if debug.level:
+            debug.log(f"launch {plan.kernel.name} on {device}: extents {plan.extents}, group {plan.kernel.group}")
+        start = time.perf_counter()
+        device.engine.launch(launch)
+        if debug.level >= debug.TIMINGS:
+            device.engine.synchronize()
+            debug.log(f"{plan.kernel.name} took {(time.perf_counter() - start) * 1e6:.1f} us")
+
+    around("launching", proceed, device, plan, storages, numbers)

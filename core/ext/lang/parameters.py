@@ -6,7 +6,7 @@ import inspect
 import numbers
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -52,17 +52,24 @@ class Role:
     const: tuple[type, ...] = ()
     optional: bool = False
     items: Role | None = None
+    #: Up to how many elements `ext.jit` may put elementwise work in this tensor's place. See `Kernel._fusing`.
+    fuses: float = 0
 
     def of_parts(self, group: Group) -> list[Role]:
         """The roles of what follows a `Group` token."""
         if group.key is None:
             return [self.items or self] * group.count
         first, other = self._parts
+        first = self._unfused if getattr(group.key, "encoded", True) else first
         return [first, *[other] * (group.count - 1)][: group.count]
 
     @cached_property
     def _parts(self) -> tuple[Role, Role]:
-        return Role(self.name, self.access), Role(self.name, "in")
+        return Role(self.name, self.access, fuses=self.fuses), Role(self.name, "in")
+
+    @cached_property
+    def _unfused(self) -> Role:
+        return Role(self.name, self.access)
 
 
 #: The role of an elementwise function's arguments.
@@ -144,6 +151,23 @@ class Group(NamedTuple):
     #: How many integers a bound argument brings, and whether one of them needs 64-bit indices.
     numbers: int = 0
     wide: bool = False
+
+
+def with_roles(roles: Sequence[Role], tokens: Sequence[Any]) -> Iterator[tuple[Role, Any]]:
+    """Each of a launch's tokens, after its role."""
+    pending = list(reversed(roles))
+    for token in tokens:
+        role = pending.pop()
+        if isinstance(token, Group):
+            pending += reversed(role.of_parts(token))
+        yield role, token
+
+
+def count_numbers(token: Any) -> int:
+    """How many of a launch's numbers belong to a token."""
+    if isinstance(token, Group):
+        return token.numbers
+    return isinstance(token, type | DType) + (token is complex or (isinstance(token, DType) and token.is_complex))
 
 
 class Arguments:

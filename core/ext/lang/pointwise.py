@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import attrs
 
 from ext import dtypes
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.cache import Memo
-from ext.compiler import Node, Properties, build, walk
+from ext.compiler import Node, Properties, build, opcodes, walk
 from ext.compiler.arguments import View
 from ext.compiler.ir import Block, runs_once
 from ext.dispatch import memory
@@ -20,10 +23,12 @@ from ext.lang import flow, frontend, launching, mathematics, threads, values
 from ext.lang.context import Context, compiling, current
 from ext.lang.functions import Builtin, Func
 from ext.lang.guards import Guards
-from ext.lang.launching import Grid, Plan
+from ext.lang.launching import Grid, Origin, Plan
 from ext.lang.parameters import ANY_INPUT, Arguments, Constant, Group, Role
 from ext.lang.specialise import Declarations, real_dtype
 from ext.lang.values import Complex
+
+_COSTLY = opcodes.MATHS_UNARY | opcodes.MATHS_BINARY | {"loop"}
 
 
 def broadcast_shapes(subject: str, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
@@ -56,7 +61,8 @@ def _collapsed(layouts: Sequence[Layout], shape: tuple[int, ...]) -> list[Layout
     return [Layout.of(extents, each.dtype, strides, each.offset) for each, strides in zip(layouts, zip(*columns))]
 
 
-class Traced(NamedTuple):
+@attrs.frozen(eq=False, slots=False)
+class Traced:
     """A function's IR on scalars. `inputs` holds each argument's nodes, and `results` a number for each result."""
 
     inputs: list[list[Node]]
@@ -66,15 +72,25 @@ class Traced(NamedTuple):
     dtypes: list[DType]
     guards: Guards
 
+    @cached_property
+    def loops(self) -> bool:
+        """Whether it has a loop that may turn more than once."""
+        return any(node.op == "loop" and not runs_once(node) for node in walk(self.body))
 
-class Mapping(NamedTuple):
-    """A call of a pointwise function, as a launch."""
+    @cached_property
+    def lanewise(self) -> bool:
+        """Whether it is only arithmetic, which works on vectors as it stands."""
+        return all(node.op in opcodes.LANEWISE for node in self.body)
 
-    arguments: Arguments
-    grid: Grid
-    checked: bool
-    outputs: list[Layout]
-    several: bool
+    @cached_property
+    def copies(self) -> bool:
+        """Whether it only converts, which gives the same bits in any kernel."""
+        return all(node.op == "cast" for node in self.body)
+
+    @cached_property
+    def weight(self) -> int:
+        """About how many instructions it takes."""
+        return sum(20 if node.op in _COSTLY else 1 for node in walk(self.body))
 
 
 class _Prepared(NamedTuple):
@@ -128,13 +144,14 @@ class Pointwise:
         arguments.add(self.roles, args)
         return arguments
 
-    def trace(self, properties: Properties, tokens: Sequence[Any]) -> Traced:
+    def trace(self, properties: Properties, tokens: Sequence[Any], real: DType | None = None) -> Traced:
         """Compile the function on one element of each argument, which also tells the results' dtypes."""
         classes = tuple(token.dtype if isinstance(token, Layout) else token for token in tokens)
-        traced = self._traces.get((properties, classes))
+        real = real or real_dtype(classes)
+        traced = self._traces.get((properties, classes, real))
         if traced is not None and traced.guards.hold():
             return traced
-        context = Context(properties, dtypes.int32, real_dtype(classes))
+        context = Context(properties, dtypes.int32, real)
         with compiling(context) as block:
             elements, inputs = map(list, zip(*map(_element, tokens)))
             try:
@@ -153,10 +170,12 @@ class Pointwise:
             found = found if context.asked_for_float32 else [_result_dtype(dtype, tokens) for dtype in found]
             results = [values.cast(each, dtypes.widened(dtype)) for each, dtype in zip(results, found)]
             traced = Traced(inputs, flow.structured(block), results, several, found, context.guards)
-        return self._traces.put((properties, classes), traced)
+        return self._traces.put((properties, classes, real), traced)
 
-    def as_launch(self, arguments: Arguments, out: Layout | None, properties: Properties) -> Mapping:
-        """The launch of `MAP` that computes the function, into `out` or into new contiguous tensors."""
+    def as_launch(
+        self, arguments: Arguments, out: Layout | None, properties: Properties
+    ) -> tuple[Origin, list[Layout], bool]:
+        """The launch that computes the function into `out` or new tensors, their layouts, and if they form a tuple."""
         tokens = arguments.tokens
         inputs = [token for token in tokens if isinstance(token, Layout)]
         shape = broadcast_shapes(self.name, [layout.shape for layout in [*inputs, *filter(None, [out])]])
@@ -164,20 +183,33 @@ class Pointwise:
             raise ShapeError(f"{self.name}: shape {shape} does not fit a target of shape {out.shape}")
         traced = self.trace(properties, tokens)
         outputs = [out] if out is not None else [Layout.of(shape, dtype) for dtype in traced.dtypes]
-        merged = _collapsed([*inputs, *outputs], shape)
-        width = _width(properties, traced, merged)
-        views = iter(merged)
-        launch = Arguments(self.name)
-        launch.tokens = [Constant(self.function), (int, width), Group(None, len(tokens))]
-        launch.tokens += [next(views) if isinstance(token, Layout) else token for token in tokens]
-        launch.tokens += [Group(None, len(outputs)), *views]
-        launch.storages = arguments.storages + [Storage(None) for _ in outputs if out is None]
-        *outer, last = merged[0].shape
-        return Mapping(launch, Grid((*outer, -(-last // width)), None), width > 1, outputs, traced.several)
+        origin = origin_of(self.name, self.function, tokens, outputs, traced.loops, properties)
+
+        def scalar() -> tuple[Traced, Sequence[Any], Sequence[Layout]]:
+            """As `specialise` has it, weak floats are double if any argument is, or if the function casts to that."""
+            double = any(node.dtype is dtypes.float64 for node in walk(traced.body))
+            exact = self.trace(properties, tokens, dtypes.float64 if double else real_dtype([*tokens, *outputs]))
+            return exact, origin.tokens[3 : 3 + len(tokens)], origin.tokens[-len(outputs) :]
+
+        return origin._replace(scalar=scalar), outputs, traced.several
 
     def _prepare(self, device: Device, arguments: Arguments, out: Layout | None) -> _Prepared:
-        launch, grid, checked, outputs, several = self.as_launch(arguments, out, device.properties)
-        return _Prepared(launching.plan(device, MAP, MAP_ROLES, checked, launch, grid), outputs, several)
+        origin, outputs, several = self.as_launch(arguments, out, device.properties)
+        storages = arguments.storages + [Storage(None) for _ in outputs if out is None]
+        return _Prepared(launching.plan(device, origin, storages), outputs, several)
+
+
+def origin_of(
+    name: str, function: Any, inputs: Sequence[Any], outputs: Sequence[Layout], loops: bool, properties: Properties
+) -> Origin:
+    """The launch of a function of scalars on some tokens, whose layouts broadcast to those of the outputs."""
+    merged = _collapsed([*(token for token in inputs if isinstance(token, Layout)), *outputs], outputs[0].shape)
+    width, views = _width(properties, loops, merged), iter(merged)
+    tokens = [Constant(function), (int, width), Group(None, len(inputs))]
+    tokens += [next(views) if isinstance(token, Layout) else token for token in inputs]
+    tokens += [Group(None, len(outputs)), *views]
+    *outer, last = merged[0].shape
+    return Origin(name, _MAP, _MAP_ROLES, width > 1, tokens, Grid((*outer, -(-last // width)), None))
 
 
 def _element(token: Any) -> tuple[Any, list[Node]]:
@@ -204,14 +236,20 @@ def _result_dtype(computed: DType, tokens: Sequence[Any]) -> DType:
     return only if computed is dtypes.float32 and only.is_narrow_float else computed
 
 
-def _width(properties: Properties, traced: Traced, layouts: Sequence[Layout]) -> int:
+def _width(properties: Properties, loops: bool, layouts: Sequence[Layout]) -> int:
     """Elements for each thread. A GPU needs 16-byte accesses to reach its bandwidth; a CPU vectorises by itself."""
     # The lanes beyond a ragged end compute on zeros, on which a loop might never finish.
-    loops = any(node.op == "loop" and not runs_once(node) for node in walk(traced.body))
     if properties.kind == "cpu" or loops or any(layout.strides[-1] not in (0, 1) for layout in layouts):
         return 1
     width = min(max(properties.vector_bytes // max(layout.dtype.itemsize for layout in layouts), 1), 8)
     return width if layouts[0].shape[-1] >= 8 * width else 1
+
+
+def lane_of(value: Any, k: int) -> Any:
+    """One lane of a real or complex vector; any other value as it is."""
+    if isinstance(value, Complex):
+        return Complex(*(lane_of(part, k) for part in value))
+    return build.lane(value, k) if isinstance(value, Node) else value
 
 
 @Builtin
@@ -220,13 +258,7 @@ def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[An
     index = (*outer, last * width)
     default = 0 if width > 1 else None
     loaded = [each.load(index, width, default) if isinstance(each, View) else each for each in inputs]
-
-    def lane(value: Any, k: int) -> Any:
-        if isinstance(value, Complex):
-            return Complex(*(lane(part, k) for part in value))
-        return build.lane(value, k) if isinstance(value, Node) else value
-
-    results = [frontend.call(function, [lane(value, k) for value in loaded], {}) for k in range(width)]
+    results = [frontend.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
     for position, out in enumerate(outputs):
         lanes = [values.cast(result[position] if type(result) is tuple else result, out.dtype) for result in results]
         out.store(index, mathematics.vector(*lanes), intended=width > 1)
@@ -236,8 +268,8 @@ def _map(function: Any, width: int, inputs: Any, outputs: Any) -> None:
     _apply(function, width, inputs, outputs)
 
 
-MAP = Func(_map)
-MAP_ROLES = (
+_MAP = Func(_map)
+_MAP_ROLES = (
     Role("function", const=(object,)),
     Role("width", const=(int,)),
     Role("inputs", items=ANY_INPUT),

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import memory
+from ext.dispatch import memory, watching
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang import launching
@@ -28,7 +26,7 @@ class _Step(NamedTuple):
     numbers: Sequence[Any]
 
 
-class Recording:
+class Recording(watching.Watcher):
     """Storages are numbered: those that were given, then those allocated. It watches one thread."""
 
     def __init__(self, device: Device, given: Sequence[Storage]) -> None:
@@ -46,7 +44,15 @@ class Recording:
         self.fresh.append(tensor._layout)
         self._count += 1
 
-    def launched(self, plan: Plan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
+    def launching(
+        self,
+        proceed: Callable[[], None],
+        device: Device,
+        plan: Plan,
+        storages: Sequence[Storage],
+        numbers: Sequence[Any],
+    ) -> None:
+        proceed()
         self.complete &= all(storage in self.slots for storage in storages)
         self.steps.append(_Step(self.fresh, plan, [self.slots.get(each, 0) for each in storages], tuple(numbers)))
         self.fresh = []
@@ -63,21 +69,6 @@ class Recording:
             launching.run(device, plan, [storages[slot] for slot in slots], numbers)
         for layout in self.fresh:
             storages.append(memory.allocate(device, layout)._storage)
-
-
-@contextmanager
-def watching(watcher: memory.Watcher) -> Iterator[None]:
-    """Tell a watcher what this thread does to any device."""
-    thread = threading.get_ident()
-    outer = memory.watchers.get(thread, ())
-    memory.watchers[thread] = (*outer, watcher)
-    try:
-        yield
-    finally:
-        if outer:
-            memory.watchers[thread] = outer
-        else:
-            del memory.watchers[thread]
 
 
 def replayed(function: F) -> F:
@@ -106,7 +97,7 @@ def replayed(function: F) -> F:
         except TypeError:  # the function will say what is wrong with it
             return function(*args)
         if found is None:
-            with watching(recording := Recording(device, storages)):
+            with watching.also(recording := Recording(device, storages)):
                 result = function(*args)
             slot = recording.slots.get(result._storage) if result.__class__ is DispatchTensor else None
             if recording.complete and (result is None or slot is not None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ext import lang as kl
 from ext import ops
+from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
@@ -73,7 +74,7 @@ def _paged_write(
         parts = _encoded(pool, rows)
         sources, targets = [parts[name] for name in sorted(parts)], [pool.parts[name] for name in sorted(parts)]
     else:
-        sources, targets = [ops.asarray(rows, copy=rows._storage is pool._storage or None)], [pool]
+        sources, targets = [ops.asarray(rows, copy=memory.may_overlap(rows, pool) or None)], [pool]
     entries, longest = Operand(as_entries(table), "b, s"), max(source.shape[3] for source in sources)
     pools = [paged(target, entries) for target in targets]
     _scatter.launch(as_int32(positions), sources, pools, threads=(*rows.shape[:3], longest))

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+import numpy as np
+
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.host import HostEngine
 from ext.backend.opened import Device
+from ext.dispatch import watching
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, IntTensor
@@ -15,7 +18,7 @@ from ext.errors import OutOfBounds
 from ext.ops import arithmetic, checks, creation
 from ext.ops.conversion import astype
 from ext.ops.manipulation import reshape
-from ext.ops.primitives import Primitives, assign
+from ext.ops.primitives import Primitives
 
 # The ops that check indices. A report holds a position in this, counted from 1, then the index and the extent.
 _SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy", "embedding")
@@ -64,20 +67,26 @@ def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) 
     if report is None:
         if device._check:
             device._check()
-        report = creation.zeros(3, dtype=dtypes.int32, device=device)
+        with watching.only():
+            report = creation.zeros(3, dtype=dtypes.int32, device=device)
         device.engine.cache.put("reports", None, report)
     signed = from_end and index.dtype.category == "int"
     _check.launch(reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size)
     if device.backend != "meta":
-        device._check = partial(_raise_reported, device, report)
-        if isinstance(device.engine, HostEngine):
-            device._check()
+        watching.tell("afterwards", partial(_expect_report, device, report))
+        _expect_report(device, report)
     return reshape(out, index.shape)
+
+
+def _expect_report(device: Device, report: DispatchTensor) -> None:
+    device._check = partial(_raise_reported, device, report)
+    if isinstance(device.engine, HostEngine):
+        device._check()
 
 
 def _raise_reported(device: Device, report: DispatchTensor) -> None:
     device._check = None
-    subject, index, extent = report.numpy()
+    subject, index, extent = device.engine.read(report._storage.buffer, 0, 12).view(np.int32)
     if subject:
-        assign(report, 0)
+        device.engine.write(report._storage.buffer, np.zeros(12, np.uint8))
         raise _error(_SUBJECTS[subject - 1], f"index {index}", extent)

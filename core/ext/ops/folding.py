@@ -64,6 +64,10 @@ def _across_rows(x: kl.In, out: kl.Out, piece: int, op: kl.Const[str], dtype: kl
     out[o, part, i] = total
 
 
+for _kernel in (_along_rows, _across_rows):
+    _kernel._fusing(x=math.inf, out=math.inf)
+
+
 def vector_width(properties: Properties, dtype: DType) -> int:
     """Lanes for a kernel that streams along rows: a CPU fills its registers, and a GPU moves 16 bytes at once."""
     itemsize = max(dtype.itemsize, 4) if properties.kind == "cpu" else dtype.itemsize

@@ -185,5 +185,5 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
         target = reshape(view, folded)
         source = reshape(broadcast_to(astype(source, x.dtype, copy=False), shape), (outer, index.size, inner))
         Primitives.scatter(target, gathering.across(index, outer, inner), source)
-        if target._storage is not x._storage:
+        if target._storage != x._storage:
             assign(view, reshape(target, view.shape))

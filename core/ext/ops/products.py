@@ -28,18 +28,22 @@ from ext.tiles.products import as_stored, multiply_into
 @implements(Primitives.matrix_product, KERNELS)
 @replayed
 def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
-    *batch, m, k = a.shape
-    count, n = math.prod(batch), b.shape[-1]
+    out = empty((*a.shape[:-1], b.shape[-1]), dtype=a.dtype, device=a.device)
     if a.dtype.is_complex:
         (p, q), (r, s) = ([memory.component(each, part) for part in (0, 1)] for each in (a, b))
-        out = empty((*batch, m, n), dtype=a.dtype, device=a.device)
         assign(memory.component(out, 0), Primitives.matrix_product(p, r) - Primitives.matrix_product(q, s))
         assign(memory.component(out, 1), Primitives.matrix_product(p, s) + Primitives.matrix_product(q, r))
-        return out
-    out = empty((count, m, n), dtype=a.dtype, device=a.device)
+    else:
+        product_into(out, a, b)
+    return out
+
+
+def product_into(out: DispatchTensor, a: DispatchTensor, b: DispatchTensor) -> None:
+    """The `matrix_product` of real tensors through the tile kernel, into a contiguous one."""
+    *batch, m, k = a.shape
+    count, n = math.prod(batch), b.shape[-1]
     left, right = as_stored(reshape(a, (count, m, k)), "t m k"), as_stored(reshape(b, (count, k, n)), "t k n")
-    multiply_into(Operand(out, "t, m, n"), left, right, t=count, m=m, n=n, k=k)
-    return reshape(out, (*batch, m, n))
+    multiply_into(Operand(reshape(out, (count, m, n)), "t, m, n"), left, right, t=count, m=m, n=n, k=k)
 
 
 @extension(autodiff=True, name="ext")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,11 @@ def _shuffle(a: kl.In, out: kl.Out, order: kl.Const[Any]) -> None:
     at = (*row, run * _RUN)
     values = kl.load(a, at, width=_RUN)
     kl.store(out, at, kl.vector(*[values[k] for k in order]))
+
+
+# A factor is read once for each tile of the other, so only a small one is worth computing there.
+_product._fusing(a=1 << 14, b=1 << 14, out=math.inf)
+_shuffle._fusing(a=math.inf)
 
 
 def _in_decoding_order(a: Operand, b: Operand, extents: Mapping[str, int]) -> Operand:

@@ -221,6 +221,8 @@ class OperandView(View):
         if self.spec.quantized:
             self.stored.prefetch(self.stored._named(index)[0])
             return
+        if not isinstance(self.stored, Array):
+            return
         index[-1] //= self.spec.packing.per_word if self.spec.packing else 1
         build.emit("prefetch", self.stored.node, *index)
 

@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ext.compiler import ENTRY_POINT, Kernel
 from ext.errors import BackendUnavailable, InvalidArgument, OutOfMemory
 from ext_backend_cpu import abi, toolchain
 from ext_backend_cpu.compiler import LlvmCompiler
+from ext_backend_cpu.sequences import Recording
 from ext_backend_cpu.targets import NAMED
 from ext_backend_cpu.workers import Workers
 
@@ -113,6 +115,13 @@ class CpuEngine(HostEngine):
         self.workers().run(program.entry, buffers, parameters, parts)
         if brief is None and perf_counter() - start < _BRIEF_SECONDS:
             program.brief.put(parameters, True)
+
+    def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Recording:
+        scratch = self._scratch(max(launch.program.scratch_bytes for launch in launches))
+        return Recording(launches, varying, scratch, self._threads * _PARTS_PER_THREAD)
+
+    def replay(self, recording: Recording, varied: Sequence[Launch]) -> None:
+        recording.run(self.workers(), varied)
 
     def workers(self) -> Workers:
         """The thread pool, which starts when it is first needed."""

@@ -220,6 +220,37 @@ together:
   ret void
 }
 
+; Run launches in turn. Each has a kernel, its buffers, its parameters and the parts that it is worth cutting into.
+define void @ext_sequence(ptr %pool, ptr %launches, i64 %count, i64 %threads) nounwind {
+entry:
+  br label %test
+test:
+  %number = phi i64 [0, %entry], [%next, %alone], [%next, %together]
+  %next = add i64 %number, 1
+  %more = icmp ult i64 %number, %count
+  br i1 %more, label %read, label %done
+read:
+  %at = getelementptr {ptr, ptr, ptr, i64}, ptr %launches, i64 %number
+  %launch = load {ptr, ptr, ptr, i64}, ptr %at
+  %kernel = extractvalue {ptr, ptr, ptr, i64} %launch, 0
+  %buffers = extractvalue {ptr, ptr, ptr, i64} %launch, 1
+  %parameters = extractvalue {ptr, ptr, ptr, i64} %launch, 2
+  %parts = extractvalue {ptr, ptr, ptr, i64} %launch, 3
+  %few = icmp ult i64 %parts, %threads
+  %team = select i1 %few, i64 %parts, i64 %threads
+  %single = icmp eq i64 %team, 1
+  br i1 %single, label %alone, label %together
+alone:
+  call void %kernel(ptr %buffers, ptr %parameters, i64 0, i64 1, i64 0)
+  br label %test
+together:
+  %each = udiv i64 %parts, %team
+  call void @ext_share(ptr %pool, ptr %kernel, ptr %buffers, ptr %parameters, i64 %team, i64 %each)
+  br label %test
+done:
+  ret void
+}
+
 ; End the workers and keep the pool busy for good. Returns 0, and does nothing, while a launch has it.
 define i32 @ext_dismiss(ptr %pool, i64 %threads) nounwind {
   %swap = cmpxchg ptr %pool, i64 0, i64 1 acquire monotonic

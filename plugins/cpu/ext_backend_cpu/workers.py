@@ -38,6 +38,12 @@ class _Seat(ctypes.Structure):
     _fields_ = (("state", c_int64 * 2), ("lock", c_void_p), ("pool", c_void_p), ("number", c_int64))
 
 
+class Planned(ctypes.Structure):
+    """One launch of a sequence."""
+
+    _fields_ = (("kernel", c_void_p), ("buffers", py_object), ("parameters", c_void_p), ("parts", c_int64))
+
+
 def _python(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
@@ -61,6 +67,7 @@ class Workers:
         image = _image()
         signature = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, py_object, c_char_p, c_int64, c_int64)
         self._share = signature(image.address("ext_share"))
+        self._sequence = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64)(image.address("ext_sequence"))
         self._dismiss = ctypes.CFUNCTYPE(c_int, c_void_p, c_int64)(image.address("ext_dismiss"))
 
         memory = _python("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(threads + 2, _LINE)
@@ -92,6 +99,10 @@ class Workers:
         """Run a kernel in about this many parts, without the GIL, and wait for it."""
         team = min(parts, self.threads)
         self._share(self._pool, kernel, buffers, parameters, team, -(-parts // team))
+
+    def run_all(self, launches: Any) -> None:
+        """Run an array of `Planned` launches in turn, without the GIL."""
+        self._sequence(self._pool, launches, len(launches), self.threads)
 
     def dismiss(self) -> None:
         """End the threads, once the present launch is done. Later launches run on their caller's thread."""

@@ -1,0 +1,95 @@
+"""Watchers see what one thread does to devices. Tracing, profiling and a server's supervision attach here."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ext.backend.opened import Device
+    from ext.dispatch.spec import Op
+    from ext.dispatch.tensor import DispatchTensor, Storage
+
+
+class Watcher:
+    """As it stands it lets everything happen, and notes nothing."""
+
+    #: Whether a tuner may run its trials out of this watcher's sight.
+    allows_trials = True
+
+    def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
+        """An op's call, which `proceed` makes."""
+        return proceed()
+
+    def launching(
+        self,
+        proceed: Callable[[], None],
+        device: Device,
+        plan: Any,
+        storages: Sequence[Storage],
+        numbers: Sequence[Any],
+    ) -> None:
+        """A kernel's launch, which `proceed` makes."""
+        proceed()
+
+    def allocated(self, tensor: DispatchTensor) -> None:
+        """A new tensor."""
+
+    def uploaded(self, tensor: DispatchTensor, data: Any) -> None:
+        """A new tensor has been filled with these bytes."""
+        self.unseen()
+
+    def unseen(self) -> None:
+        """A library has been given a tensor's memory."""
+
+    def reading(self, tensor: DispatchTensor) -> None:
+        """A tensor's values are about to leave `ext`."""
+
+    def afterwards(self, action: Callable[[], None]) -> None:
+        """Work on the host that belongs with the launches so far, and must be done whenever they are repeated."""
+
+
+#: By thread. It is usually empty, which is quick to test.
+watchers: dict[int, tuple[Watcher, ...]] = {}
+
+
+def current() -> tuple[Watcher, ...]:
+    """This thread's watchers, outermost first."""
+    return watchers.get(threading.get_ident(), ())
+
+
+def tell(event: str, *args: Any) -> None:
+    """Call one of `Watcher`'s notifications on each of this thread's."""
+    for watcher in current():
+        getattr(watcher, event)(*args)
+
+
+def around(event: str, proceed: Callable[[], Any], *args: Any) -> Any:
+    """Do something within the `calling` or `launching` of each of this thread's watchers."""
+    for watcher in current():
+        proceed = partial(getattr(watcher, event), proceed, *args)
+    return proceed()
+
+
+@contextmanager
+def only(*chosen: Watcher) -> Iterator[None]:
+    """A context in which this thread has just these watchers. Work that fills a cache runs under none."""
+    thread = threading.get_ident()
+    outer = watchers.pop(thread, None)
+    if chosen:
+        watchers[thread] = chosen
+    try:
+        yield
+    finally:
+        if outer:
+            watchers[thread] = outer
+        else:
+            watchers.pop(thread, None)
+
+
+def also(watcher: Watcher) -> AbstractContextManager[None]:
+    """A context in which this thread has one more watcher."""
+    return only(*current(), watcher)

@@ -1,0 +1,192 @@
+"""`kl.autotune`: times a launcher's candidate configurations, and remembers their ranking by device and size."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from ext import debug, late
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.cache import DiskCache
+from ext.dispatch import entries, trees, watching
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.errors import InvalidArgument, KindMismatch, Refusal, ResourceLimit, Unsupported
+from ext.lang.launching import Plan
+from ext.lang.parameters import with_roles
+from ext.lang.specialise import classify
+
+R = TypeVar("R")
+
+FORMAT_VERSION = 1
+_DECLINING = (ResourceLimit, Refusal, Unsupported)
+_QUIET_SECONDS = 2.0
+_BATCH_SECONDS = 2e-3  # long enough for the cost of timing not to matter
+
+
+def is_on(by_default: bool) -> bool:
+    """What `EXT_AUTOTUNE` says, if anything."""
+    given = os.environ.get("EXT_AUTOTUNE", "")
+    if given not in ("", "0", "1"):
+        raise InvalidArgument(f"EXT_AUTOTUNE is {given!r}; use 0 or 1, or unset it")
+    return given == "1" if given else by_default
+
+
+def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
+    """Have a function that launches kernels called with the fastest of these keyword arguments.
+
+    The first call on a device, for each class of layouts and power of two of the sizes, times them all. A candidate is
+    passed over if it returns `NotImplemented`, or raises `ResourceLimit`, `Refusal` or `Unsupported`.
+    """
+    if not candidates or not all(isinstance(each, Mapping) for each in candidates):
+        raise KindMismatch("autotune takes one dict of keyword arguments for each candidate, the default first")
+
+    def decorate(function: Callable[..., R]) -> Callable[..., R]:
+        name = f"{function.__module__}.{function.__qualname__}"
+        label = f"{name} {[{key: getattr(v, '__qualname__', v) for key, v in each.items()} for each in candidates]}"
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> R:
+            runs = [functools.partial(function, *args, **{**each, **kwargs}) for each in candidates]
+            result: R = fastest(function.__name__, label, runs, (args, kwargs), by_default=True)
+            return result
+
+        return call
+
+    return decorate
+
+
+def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool) -> Any:
+    """Make the best of some runs that does not decline. `label` tells them from all others, in any process."""
+    tensors: list[DispatchTensor] = []
+    bucket = tuple(_bucket(arguments, tensors))
+    if not tensors:
+        raise KindMismatch(f"{name}: no argument is a tensor, so nothing says where it runs")
+    device, order = tensors[0].device, list(range(len(runs)))
+    if len(runs) > 1 and device.backend != "meta" and is_on(by_default):
+        order = _ranking(name, device, (label, bucket), runs) or order
+    versions, first = [tensor._version() for tensor in tensors], None
+    for position in order:
+        try:
+            result = runs[position]()
+        except _DECLINING as error:
+            result, first = NotImplemented, first or error
+        if result is not NotImplemented:
+            return result
+        if versions != [tensor._version() for tensor in tensors]:
+            raise Unsupported(f"{name}: candidate {position} declined after it had written to a tensor") from first
+    if first:
+        raise first
+    raise Unsupported(f"{name}: every candidate declined these arguments")
+
+
+def _bucket(value: Any, tensors: list[DispatchTensor]) -> Iterator[Any]:
+    if value.__class__ is DispatchTensor:
+        tensors.append(value)
+        yield classify(value._layout, 0)[0], *((n - 1).bit_length() for n in value.shape)
+    elif hasattr(value, "__kernel_binding__"):
+        key, parts, numbers = value.__kernel_binding__(False)
+        yield key
+        yield from _bucket((parts, numbers), tensors)
+    elif children := trees.children(value):
+        for step, child in children:
+            yield step, *_bucket(child, tensors)
+    elif value.__class__ is int:
+        yield (value - 1).bit_length()
+    else:
+        yield value if isinstance(value, str | bool | None) else getattr(value, "name", type(value).__name__)
+
+
+def _ranking(name: str, device: Device, key: tuple[Any, ...], runs: Sequence[Callable[[], Any]]) -> list[int] | None:
+    engine = device.engine
+    if order := engine.cache.get("tuning", key, list):
+        return order
+    target = engine.compiler.fingerprint if engine.compiler else ""
+    file = hashlib.sha256(repr((FORMAT_VERSION, device.backend, device.description, target, key)).encode()).hexdigest()
+    disk = DiskCache.from_environment()
+    if stored := disk.get(file):
+        order = json.loads(stored)
+    elif all(watcher.allows_trials for watcher in watching.current()):
+        seconds = _timed(name, device, runs)
+        order = sorted(range(len(runs)), key=seconds.__getitem__)
+        disk.put(file, json.dumps(order).encode())
+    engine.cache.put("tuning", key, order)
+    return order
+
+
+def _timed(name: str, device: Device, runs: Sequence[Callable[[], Any]]) -> list[float]:
+    start, seconds = time.perf_counter(), []
+    for position, run in enumerate(runs):
+        if time.perf_counter() - start > _QUIET_SECONDS:
+            debug.log(f"tuning {name} on {device}: candidate {position + 1} of {len(runs)}")
+        try:
+            seconds.append(_seconds(device, run))
+        except _DECLINING:
+            seconds.append(math.inf)
+        if debug.level:
+            debug.log(f"tuning {name}: candidate {position + 1} takes {seconds[-1] * 1e6:.1f} us")
+    return seconds
+
+
+def _seconds(device: Device, run: Callable[[], Any]) -> float:
+    engine, backup = device.engine, _Backup()
+
+    def batch(count: int) -> float:
+        first = engine.mark()
+        for _ in range(count):
+            run()
+        return engine.seconds(first, engine.mark()) / count
+
+    with watching.only():
+        try:
+            with watching.only(backup):
+                if run() is NotImplemented:
+                    return math.inf
+            count = min(max(int(_BATCH_SECONDS / max(batch(1), 1e-9)), 1), 100)
+            return min(batch(count) for _ in range(3))
+        finally:
+            for target, copy in reversed(backup.copies):
+                late.assign(target, copy)
+
+
+class _Backup(watching.Watcher):
+    """Copies each tensor that a run is about to write, unless the run made it."""
+
+    def __init__(self) -> None:
+        self.copies: list[tuple[DispatchTensor, DispatchTensor]] = []
+        self._own: set[Storage] = set()
+
+    def _save(self, tensor: DispatchTensor) -> None:
+        if tensor._storage not in self._own:
+            with watching.only():
+                self.copies.append((tensor, late.copy(tensor)))
+
+    def allocated(self, tensor: DispatchTensor) -> None:
+        self._own.add(tensor._storage)
+
+    def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
+        for _, tensor, schema in op.tensors(args):
+            for part in entries.parts(tensor) if schema.written else ():
+                self._save(part)
+        return proceed()
+
+    def launching(
+        self,
+        proceed: Callable[[], None],
+        device: Device,
+        plan: Plan,
+        storages: Sequence[Storage],
+        numbers: Sequence[Any],
+    ) -> None:
+        layouts = (each for each in with_roles(plan.origin.roles, plan.origin.tokens) if isinstance(each[1], Layout))
+        for (role, layout), storage in zip(layouts, storages):
+            if role.access != "in":
+                self._save(DispatchTensor(device, storage, layout))
+        proceed()

@@ -1,0 +1,2 @@
+def rivals_a_library(*a):
+    return False

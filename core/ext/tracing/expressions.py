@@ -1,0 +1,157 @@
+"""The values of elementwise work, as a graph, and as a recipe that emits their IR inside any kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import attrs
+
+from ext import dtypes
+from ext.compiler import Node, build
+from ext.compiler.rewrite import Rewriter
+from ext.dtypes import DType
+from ext.lang import mathematics, values
+from ext.lang.pointwise import Traced, lane_of
+from ext.lang.values import Complex
+
+if TYPE_CHECKING:
+    from ext.tracing.steps import Place
+
+
+class Load(NamedTuple):
+    """An element of a tensor."""
+
+    place: Place
+
+
+@attrs.frozen(eq=False)
+class Number:
+    """A launch's parameter."""
+
+    value: Any
+    dtype: DType
+
+
+@attrs.frozen(eq=False)
+class Applied:
+    """A function's results. It has a value for each of the function's inputs, or for each part of a complex number."""
+
+    function: Traced
+    args: tuple[Value, ...]
+
+
+class Result(NamedTuple):
+    """One of those results, rounded to the dtype of the tensor that held it."""
+
+    applied: Applied
+    position: int
+    dtype: DType
+
+
+Value: TypeAlias = Load | Number | Result
+
+
+def in_order(roots: Sequence[Value]) -> list[Value | Applied]:
+    """All that some values are made of, each once, and after its own ingredients."""
+    found: dict[Value | Applied, None] = {}
+
+    def visit(item: Value | Applied) -> None:
+        if item not in found:
+            for inner in item.args if isinstance(item, Applied) else [item.applied] if isinstance(item, Result) else ():
+                visit(inner)
+            found[item] = None
+
+    for root in roots:
+        visit(root)
+    return list(found)
+
+
+def leaves(roots: Sequence[Value]) -> list[Load | Number]:
+    """The loads and numbers that some values are made of."""
+    return [item for item in in_order(roots) if isinstance(item, Load | Number)]
+
+
+def functions(roots: Sequence[Value]) -> list[Traced]:
+    """The function of each application in some values."""
+    return [item.function for item in in_order(roots) if isinstance(item, Applied)]
+
+
+def substituted(roots: Sequence[Value], replace: Callable[[Load], Value]) -> list[Value]:
+    """The values with each load replaced."""
+    new: dict[Any, Any] = {}
+    for item in in_order(roots):
+        if isinstance(item, Applied):
+            new[item] = Applied(item.function, tuple(new[arg] for arg in item.args))
+        elif isinstance(item, Result):
+            new[item] = item._replace(applied=new[item.applied])
+        else:
+            new[item] = replace(item) if isinstance(item, Load) else item
+    return [new[root] for root in roots]
+
+
+@attrs.frozen(cache_hash=True)
+class Recipe:
+    """Some values without their leaves, which makes it a compile key. Inputs are numbered first, and then the lines."""
+
+    #: A function with the numbers of its arguments; or an application's number, a position and a dtype.
+    lines: tuple[tuple[Any, ...], ...]
+    results: tuple[int, ...]
+
+    @classmethod
+    def of(cls, roots: Sequence[Value], inputs: Sequence[Load | Number]) -> Recipe:
+        """The recipe that takes the values' leaves in this order."""
+        number: dict[Any, int] = {leaf: position for position, leaf in enumerate(inputs)}
+        lines: list[tuple[Any, ...]] = []
+        for item in in_order(roots):
+            if isinstance(item, Applied):
+                lines.append((item.function, *(number[arg] for arg in item.args)))
+            elif isinstance(item, Result):
+                lines.append((number[item.applied], item.position, item.dtype))
+            else:
+                continue
+            number[item] = len(number)
+        return cls(tuple(lines), tuple(number[root] for root in roots))
+
+    def emit(self, inputs: Sequence[Any], width: int) -> list[Any]:
+        """The results for these kernel values, which are scalars or vectors of this width."""
+        known = list(inputs)
+        for first, *rest in self.lines:
+            if isinstance(first, Traced):
+                known.append(_inlined(first, [known[each] for each in rest], width))
+            else:
+                known.append(rounded(known[first][rest[0]], rest[1]))
+        return [known[each] for each in self.results]
+
+
+def rounded(value: Any, dtype: DType) -> Any:
+    """A value as it would come back from a tensor of this dtype."""
+    return values.cast(values.cast(value, dtype), dtypes.widened(dtype))
+
+
+class _Widening(Rewriter):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self._width = width
+
+    def copy(self, old: Node, args: Sequence[Node]) -> Node:
+        if self._width == 1:
+            return super().copy(old, args)
+        if old.op == "const":
+            return build.splat(old, self._width)
+        return build.emit(old.op, *args, dtype=old.dtype, width=self._width, attr=old.attr)
+
+
+def _inlined(function: Traced, args: Sequence[Any], width: int) -> list[Any]:
+    if width > 1 and not function.lanewise:
+        lanes = [_inlined(function, [lane_of(arg, k) for arg in args], 1) for k in range(width)]
+        return [mathematics.vector(*each) for each in zip(*lanes)]
+    rewriter = _Widening(width)
+    given = [part for arg in args for part in (arg if isinstance(arg, Complex) else [arg])]
+    for node, part in zip((node for nodes in function.inputs for node in nodes), given, strict=True):
+        rewriter.new[node] = build.splat(part, width)
+    rewriter.block(function.body)
+    return [
+        Complex(*map(rewriter.value, each)) if isinstance(each, Complex) else rewriter.value(each)
+        for each in function.results
+    ]

@@ -1,0 +1,263 @@
+"""A trace that is ready to run: its slots given buffers, and its launches handed to their engines as recordings."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from ext import debug, dtypes, late
+from ext.backend.engine import Engine, Launch
+from ext.backend.layout import Layout
+from ext.cache import Memo
+from ext.dispatch import memory, table, watching
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.errors import TracingError
+from ext.lang import launching
+from ext.lang.launching import Plan
+from ext.lang.specialise import classify
+from ext.tracing import splicing
+from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, dense_tensors, map_dense
+
+#: Larger temporaries go back to the pool after each call. Filling one takes longer than allocating it.
+_MAX_KEPT_BYTES = 1 << 20
+
+#: For each storage of a call, how many bytes later its tensors start than they did in the trace.
+Shifts = Mapping[int, int]
+_record = tuple.__new__
+
+
+class _Ready(NamedTuple):
+    """A launch. `cells` number its storages, and `offsets` holds (place in `plan.sizes`, cell, bytes of a unit)."""
+
+    step: Launched
+    plan: Plan
+    cells: list[int]
+    buffers: list[int]
+    parameters: bytes
+    offsets: list[tuple[int, int, int]]
+
+    def launch(self, storages: Sequence[Any], shifts: Shifts) -> Launch:
+        _, plan, _, cells, parameters, offsets = self
+        if shifts and offsets:
+            sizes = list(plan.sizes)
+            for position, cell, unit in offsets:
+                sizes[position] += shifts.get(cell, 0) // unit
+            parameters = plan.pack(*self.step.numbers, *sizes)
+        buffers = [storages[cell].buffer for cell in cells]
+        return _record(Launch, (plan.program, buffers, parameters, plan.grid, plan.group, plan.extents))
+
+
+class _Stage(NamedTuple):
+    """Allocate some cells, do something, and let go of some."""
+
+    fresh: list[tuple[int, Slot]]
+    run: Callable[[list[Any], Shifts], None]
+    done: list[int]
+
+
+class Program:
+    """A call's storages lie in numbered cells: the arguments' first. Temporaries whose lives do not meet share one."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        arguments: Sequence[Slot],
+        captured: Mapping[Slot, Storage],
+        aliases: Mapping[Slot, Slot],
+        result: Any,
+    ) -> None:
+        """`aliases` gives, for a captured slot, the argument that is always the same storage."""
+        self.steps = [(step.launch or splicing.alone(step)) if isinstance(step, Mapped) else step for step in steps]
+        self._cell = {slot: cell for cell, slot in enumerate(arguments)}
+        self._arguments = len(arguments)
+        #: What each cell holds from one call to the next; None for the others.
+        self._kept: list[Storage | None] = [None] * len(arguments)
+        self._lock = threading.Lock()
+        for slot, storage in captured.items():  # its own storage would keep the owner's from ending
+            self._new_cell(slot, Storage(storage.buffer))
+        self._cell |= {slot: self._cell[argument] for slot, argument in aliases.items()}
+        written = {slot for step in self.steps for slot in step.writes}
+        #: The arguments' cells that it writes, and the captured storages.
+        self.writes = [cell for cell, slot in enumerate(arguments) if slot in written]
+        self._written = [weakref.ref(storage) for slot, storage in captured.items() if slot in written]
+        returned: list[Any] = [x._storage for x in dense_tensors(result)]
+        self._returned = [(self._cell[slot], weakref.ref(each)) for slot, each in captured.items() if slot in returned]
+        self._hoist_constants()
+        self._stages = self._staged(returned)
+        self._result = result
+        devices = {step.device for step in self.steps}
+        self._sender = next(
+            (d for d in devices if len(devices) == 1 and type(d.engine).repeat is not Engine.repeat), None
+        )
+        self._made = [
+            self._cell[slot] for slot in dict.fromkeys(returned) if slot.source not in ("argument", "captured")
+        ]
+        self._memos: Memo[frozenset[Any], dict[Any, Any]] = Memo(256)
+        self._lone = result.__class__ is DispatchTensor
+
+    def _new_cell(self, slot: Slot, kept: Storage | None = None) -> int:
+        self._cell[slot] = cell = len(self._kept)
+        self._kept.append(kept)
+        return cell
+
+    def _hoist_constants(self) -> None:
+        others = {slot for step in self.steps if not isinstance(step, Uploaded) for slot in step.writes}
+        for step in list(self.steps):
+            if isinstance(step, Uploaded) and not (step.slot.lasting or step.slot in others):
+                self._new_cell(step.slot, storage := _allocated(step.slot))
+                step.device.engine.write(storage.buffer, step.data)
+                self.steps.remove(step)
+
+    def _staged(self, returned: Sequence[Any]) -> list[_Stage]:
+        used = [[*getattr(step, "slots", ()), *step.writes, *step.reads] for step in self.steps]
+        last = {slot: position for position, slots in enumerate(used) for slot in slots}
+        spare: dict[tuple[Any, int], list[int]] = {}
+        owners: dict[int, Slot] = {}
+        for position, slots in enumerate([*used, returned]):
+            for slot in dict.fromkeys(slots):
+                if slot in self._cell:
+                    continue
+                if slot.whole is None or slot.lasting:
+                    owners[self._new_cell(slot)] = slot
+                elif free := spare.get((slot.device, slot.whole.nbytes)):
+                    self._cell[slot] = free.pop()
+                else:
+                    kept = _allocated(slot) if slot.whole.nbytes <= _MAX_KEPT_BYTES else None
+                    owners[self._new_cell(slot, kept)] = slot
+            for slot in dict.fromkeys(slots):
+                if last.get(slot) == position and slot.whole and not slot.lasting and self._cell[slot] in owners:
+                    spare.setdefault((slot.device, slot.whole.nbytes), []).append(self._cell[slot])
+
+        runs = itertools.groupby(self.steps, lambda step: step.device if isinstance(step, Launched) else step)
+        groups = [list(group) for _, group in runs]
+        touched = [{self._cell[slot] for step in group for slot in step.reads | step.writes} for group in groups]
+        touched.append({self._cell[slot] for slot in returned})
+        passing = {cell for cell in owners if self._kept[cell] is None}
+        end = {cell: number for number, cells in enumerate(touched) for cell in cells & passing}
+        stages, seen = [], set[int]()
+        for number, (group, cells) in enumerate(zip([*groups, []], touched)):
+            fresh = [(cell, owners[cell]) for cell in sorted(cells & passing - seen) if owners[cell].whole]
+            seen |= cells
+            done = [cell for cell in cells if end.get(cell) == number] if group else []
+            stages.append(_Stage(fresh, self._runner(group) if group else lambda *_: None, done))
+        return stages if stages[-1].fresh else stages[:-1]
+
+    def _runner(self, group: Sequence[Any]) -> Callable[[list[Any], Shifts], None]:
+        step = group[0]
+        if isinstance(step, Uploaded):
+            return lambda storages, _: step.device.engine.write(storages[self._cell[step.slot]].buffer, step.data)
+        if isinstance(step, Called):
+            return _Call(step, self._cell)
+        ready = [self._ready(each) for each in group]
+        return _Launches(ready, [n for n, each in enumerate(ready) if any(self._kept[c] is None for c in each.cells)])
+
+    def _ready(self, step: Launched) -> _Ready:
+        cells = [self._cell[slot] for slot in step.slots]
+        plan = step.plan
+        if plan is None or plan.own != [cells.index(cell) for cell in dict.fromkeys(cells)]:
+            plan = launching.plan(step.device, step.origin, cells)
+        offsets, position = [], 0
+        for layout, cell in zip((token for token in step.origin.tokens if isinstance(token, Layout)), cells):
+            if cell < self._arguments:
+                offsets.append((position, cell, dtypes.component(layout.dtype).itemsize))
+            position += len(classify(layout, 0)[1])
+        return _Ready(
+            step, plan, cells, [cells[own] for own in plan.own], plan.pack(*step.numbers, *plan.sizes), offsets
+        )
+
+    def run(self, given: Sequence[Storage], shifts: Shifts) -> Any:
+        """Do it all on these arguments' storages, and give the result."""
+        storages: list[Any] = self._kept.copy()
+        storages[: self._arguments] = given
+        for cell in self.writes:
+            given[cell].version += 1
+        for reference in self._written:
+            if storage := reference():
+                storage.version += 1
+        with self._lock:  # the kept cells serve one call at a time
+            if self._sender is None or debug.level or watching.current():
+                self._advance(storages, shifts)
+            else:
+                key, buffers = frozenset(shifts.items()), [storage.buffer for storage in given]
+                memo = self._memos.get(key) or self._memos.put(key, {})
+                made = self._sender.engine.repeat(memo, buffers, partial(self._advance, storages, shifts))
+                for cell, buffer in zip(self._made, made):
+                    storages[cell] = Storage(buffer)
+        for cell, reference in self._returned:
+            storages[cell] = reference() or storages[cell]
+        if self._lone:
+            return _real(self._result, self._cell, storages, shifts)
+        return map_dense(lambda x: _real(x, self._cell, storages, shifts), self._result)
+
+    def _advance(self, storages: list[Any], shifts: Shifts) -> list[Any]:
+        for fresh, run, done in self._stages:
+            for cell, slot in fresh:
+                storages[cell] = memory.allocate(slot.device, slot.whole)._storage  # type: ignore[arg-type]
+            run(storages, shifts)
+            for cell in done:
+                storages[cell] = None
+        return [storages[cell].buffer for cell in self._made] if self._sender else []
+
+
+def _allocated(slot: Slot) -> Storage:
+    assert slot.whole
+    return memory.allocate(slot.device, slot.whole)._storage
+
+
+def _real(x: DispatchTensor, cells: Mapping[Any, int], storages: Sequence[Storage], shifts: Shifts) -> DispatchTensor:
+    cell, layout = cells[x._storage], x._layout
+    if shifts and cell in shifts:
+        layout = Layout.of(
+            layout.shape, layout.dtype, layout.strides, layout.offset + shifts[cell] // layout.dtype.itemsize
+        )
+    tensor = DispatchTensor(x.device, storages[cell], layout)
+    return tensor if x._node is None else tensor.track(x._node.checkpointing)
+
+
+class _Launches:
+    """Launches in a row on one device. Those at the `varying` positions have other buffers in each call."""
+
+    def __init__(self, ready: Sequence[_Ready], varying: Sequence[int]) -> None:
+        self._ready, self._positions = ready, varying
+        self._varying = [ready[position] for position in varying]
+        self._device = ready[0].step.device
+        self._recording: Any = None
+
+    def __call__(self, storages: Sequence[Any], shifts: Shifts) -> None:
+        device = self._device
+        engine = device.engine
+        if debug.level or (watching.watchers and watching.current()):
+            for each in self._ready:
+                given = [storages[cell] for cell in each.cells]
+                launching.submit(device, each.plan, given, each.step.numbers, each.launch(storages, shifts))
+            return
+        if self._recording is None:
+            self._recording = engine.record([each.launch(storages, shifts) for each in self._ready], self._positions)
+        engine.replay(self._recording, [each.launch(storages, shifts) for each in self._varying])
+
+
+class _Call:
+    def __init__(self, step: Called, cells: Mapping[Any, int]) -> None:
+        self._step, self._cells = step, cells
+        self._expected = list(dense_tensors(step.result))
+
+    def __call__(self, storages: list[Any], shifts: Shifts) -> None:
+        step, cells = self._step, self._cells
+        args = map_dense(lambda x: _real(x, cells, storages, shifts), step.args)
+        found = list(dense_tensors(table.call(step.op, step.device, False, args)))
+        if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in self._expected]:
+            raise TracingError(
+                f"jit: the shape of what {step.op.name} returns depends on data, so it cannot be replayed"
+            )
+        for x, traced in zip(found, self._expected):
+            if traced._storage in step.reads:
+                continue
+            if (x.strides, x._layout.offset) != (traced.strides, traced._layout.offset) and x.size:
+                room = memory.allocate(x.device, Layout.of((traced._layout.end,), x.dtype))
+                late.assign(same := DispatchTensor(x.device, room._storage, traced._layout), x)
+                x = same
+            storages[cells[traced._storage]] = x._storage

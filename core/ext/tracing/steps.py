@@ -1,0 +1,141 @@
+"""A trace: the steps that a function took, on numbered slots in place of storages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.dispatch import entries, trees
+from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.lang.launching import Origin, Plan
+from ext.tracing.expressions import Load, Value, leaves
+
+Source = Literal["argument", "captured", "allocated", "returned by a call"]
+
+
+class Slot(Storage):
+    """Stands for a storage, so a tensor over it can go through an op's checks and planning."""
+
+    __slots__ = ("device", "source", "whole", "lasting")
+
+    def __init__(self, device: Device, source: Source, whole: Layout | None = None) -> None:
+        super().__init__(self)
+        self.device = device
+        self.source = source
+        #: What it was allocated as.
+        self.whole = whole
+        #: Whether its contents can be seen after the function returns.
+        self.lasting = source in ("argument", "captured")
+
+
+class Place(NamedTuple):
+    """A tensor of a trace. Equal ones are the same elements in the same order."""
+
+    slot: Slot
+    shape: tuple[int, ...]
+    dtype: Any
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, slot: Any, layout: Layout) -> Place:
+        """The place of a layout."""
+        strides = tuple(stride if n > 1 else 0 for n, stride in zip(layout.shape, layout.strides))
+        return cls(slot, layout.shape, layout.dtype, strides, layout.offset)
+
+    @property
+    def layout(self) -> Layout:
+        """Its layout."""
+        return Layout.of(*self[1:])
+
+
+@attrs.frozen(eq=False)
+class Launched:
+    """A kernel's launch. It has no plan yet if fusion has changed its arguments."""
+
+    device: Device
+    origin: Origin
+    slots: Sequence[Slot]
+    numbers: Sequence[Any]
+    writes: frozenset[Slot]
+    names: tuple[str, ...]
+    plan: Plan | None = None
+
+    @property
+    def reads(self) -> frozenset[Slot]:
+        """It may leave part of what it writes as it was, so that counts too."""
+        return frozenset(self.slots)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Mapped:
+    """Elementwise work. All its places have one shape, and each thread loads its elements before it stores any."""
+
+    device: Device
+    outputs: tuple[tuple[Place, Value], ...]
+    names: tuple[str, ...]
+    #: The launch that does just this, until fusion changes it.
+    launch: Launched | None = None
+    loads: list[Place] = attrs.field(init=False)
+    reads: frozenset[Slot] = attrs.field(init=False)
+    writes: frozenset[Slot] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        found = leaves([value for _, value in self.outputs])
+        loads = [leaf.place for leaf in found if isinstance(leaf, Load)]
+        object.__setattr__(self, "loads", loads)
+        object.__setattr__(self, "reads", frozenset(place.slot for place in loads))
+        object.__setattr__(self, "writes", frozenset(place.slot for place, _ in self.outputs))
+
+
+@attrs.frozen(eq=False)
+class Called:
+    """An op whose work cannot be seen, such as a vendor library's. Its tensors are over slots."""
+
+    device: Device
+    op: Op
+    args: Sequence[Any]
+    result: Any
+    reads: frozenset[Slot]
+    writes: frozenset[Slot]
+
+
+@attrs.frozen(eq=False)
+class Uploaded:
+    """Bytes from the host."""
+
+    device: Device
+    slot: Slot
+    data: Any
+    reads: frozenset[Slot] = frozenset()
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """Its slot."""
+        return frozenset([self.slot])
+
+
+Step: TypeAlias = Launched | Mapped | Called | Uploaded
+
+
+def dense_tensors(tree: Any) -> Iterator[DispatchTensor]:
+    """The tensors of a tree, with its parts for each quantized one."""
+    return (part for tensor in trees.leaves(tree, DispatchTensor) for part in entries.parts(tensor))
+
+
+def map_dense(function: Any, tree: Any) -> Any:
+    """A tree with a function applied to each of its `dense_tensors`."""
+
+    def one(tensor: DispatchTensor) -> Any:
+        if not isinstance(tensor, PackedTensor):
+            return function(tensor)
+        parts = {name: function(part) for name, part in tensor.parts.items()}
+        return PackedTensor(tensor.scheme, parts, tensor.shape, tensor.dtype)
+
+    return trees.map_leaves(one, tree, DispatchTensor)
