@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import subprocess
 import sys
@@ -186,6 +187,19 @@ def test_a_cached_bind_group_keeps_no_buffer_in_use_and_trimming_drops_it(device
     assert device.engine.bytes_in_use() == before
     assert not queue._bind_groups
     assert (y.numpy() == 4).all()
+
+
+def test_a_buffer_that_dies_in_a_cycle_is_released_only_when_the_pool_drops_it(
+    device: ext.Device, queue: Queue
+) -> None:
+    cycle: list[Any] = [device.engine.allocate(256)]
+    cycle.append(cycle)
+    raw = cycle[0].memory.raw
+    del cycle
+    gc.collect()
+    assert raw not in [dropped for _, dropped in queue.gpu._dropped]
+    device.engine._pool.trim()
+    assert raw in [dropped for _, dropped in queue.gpu._dropped]
 
 
 @pytest.mark.parametrize(("offset", "nbytes"), [(0, 1), (1, 2), (3, 2), (5, 1022), (1026, 1)])
