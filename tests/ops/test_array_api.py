@@ -51,6 +51,22 @@ def test_nextafter_steps_over_zero_and_to_infinity():
     assert_close(ext.nextafter(ext.asarray(x), ext.asarray(y)), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("where", ["ndarray", "meta"])
+def test_lists_that_hold_tensors_are_stacked_on_their_device_and_in_their_dtype(where):
+    x = ext.asarray(DATA[0, 0], device=where)
+    found = ext.asarray([[0.5, x[1]], x[2:4], np.float32([1, 2])])
+    assert (found.device, found.dtype, found.shape) == (x.device, ext.float64, (3, 2))
+    with pytest.raises(errors.ShapeError):
+        ext.asarray([x, [1.0]])
+
+
+def test_a_list_of_tensors_keeps_their_values_and_gradients():
+    x = ext.asarray([2.0, 3.0]).track()
+    found = ext.asarray([(7, x[1]), x * x], dtype=ext.float64, device="ndarray")
+    assert_close(found, np.float64([[7, 3], [4, 9]]))
+    assert_close(ext.gradients(ext.sum(found))[x], [4, 7])
+
+
 def test_a_tracked_write_is_refused_where_a_view_could_not_follow_it():
     leaf = ext.ones(3).track()
     with pytest.raises(errors.NoGradient, match="track"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +75,8 @@ def asarray(
     """A tensor from a NumPy array, nested lists, a number, another library's array or another tensor.
 
     All but a tensor are copied, unless `copy=False`. Arrays keep their dtype; Python floats become float32, and
-    Python ints int64. Another library's array stays on its own device, unless one is named.
+    Python ints int64. Another library's array stays on its own device, unless one is named. Lists that hold
+    tensors are stacked: by default on the first one's device, and in the dtype that their items promote to.
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(obj, DispatchTensor):
@@ -84,8 +87,33 @@ def asarray(
         return _from_tensor(shared, dtype or shared.dtype, shared.device, copy is not False)
     if copy is False:
         raise InvalidArgument(f"asarray: a {type(obj).__name__} has no memory to share, so copy=False cannot be kept")
+    if isinstance(obj, list | tuple) and (leaves := _leaves_with_tensors(obj)):
+        return _stacked(obj, leaves, dtype, device)
     target = opened.device(device)
     return memory.upload(_host_array(obj, dtype, target), target)
+
+
+def _leaves_with_tensors(obj: Sequence[Any]) -> list[Any]:
+    """The innermost items of nested lists, if any is a tensor. It looks at types, since most hold many numbers."""
+    levels, level, found = [], obj, False
+    for _ in range(64):  # a list may hold itself
+        levels.append(level)
+        types = set(map(type, level))
+        found = found or any(issubclass(each, DispatchTensor) for each in types)
+        if not any(issubclass(each, list | tuple) for each in types):
+            return [item for each in levels for item in each if not isinstance(item, list | tuple)] if found else []
+        rows = level if types <= {list, tuple} else [item for item in level if isinstance(item, list | tuple)]
+        level = list(itertools.chain.from_iterable(rows))
+    raise InvalidArgument(f"asarray: this {type(obj).__name__} is nested more than 64 deep")
+
+
+def _stacked(obj: Sequence[Any], leaves: list[Any], dtype: DType | None, device: Device | str | None) -> DispatchTensor:
+    device = device or next(leaf.device for leaf in leaves if isinstance(leaf, DispatchTensor))
+    dtype = dtype or checks.result_type(
+        *(leaf if isinstance(leaf, DispatchTensor | int | float | complex) else asarray(leaf).dtype for leaf in leaves)
+    )
+    stacked: DispatchTensor = late.stack([asarray(item, dtype=dtype, device=device) for item in obj])
+    return stacked
 
 
 def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | None) -> DispatchTensor:
