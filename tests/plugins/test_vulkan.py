@@ -6,6 +6,7 @@ import gc
 import itertools
 import subprocess
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -146,6 +147,60 @@ def test_each_launch_keeps_its_own_uniform_parameters(device: Any) -> None:
     for step in range(700):  # more than all the batches hold
         _weigh.launch(out, [step] * 70, threads=3)
     assert out.numpy().tolist() == [sum(range(700)) * sum(range(71))] * 3
+
+
+def launches_of(device: Any, calls: list[tuple[Any, int, int]]) -> list[Any]:
+    """For each (tensor, weight, number of weights), a launch of `_weigh` that has not run."""
+    launches: list[Any] = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device.engine, "launch", launches.append)
+        for out, weight, count in calls:
+            _weigh.launch(out, [weight] * count, threads=3)
+    return launches
+
+
+def test_a_replay_issues_only_its_varying_launches_and_short_runs(device: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    engine, issued = device.engine, []
+    out, first, other = (ext.zeros(3, dtype=ext.int32, device=device) for _ in range(3))
+    fixed = [(out, weight, count) for weight, count in enumerate([70, 2, 70, 70, 2, 2, 70, 2, 70], 1)]
+    launches = launches_of(device, [*fixed[:4], (first, 1, 2), *fixed[4:6], (first, 1, 2), *fixed[6:]])
+    assert launches[0].program.uniform and not launches[1].program.uniform
+    recording, varied = engine.record(launches, [4, 7]), launches_of(device, [(other, 2, 2), (other, 3, 2)])
+    launch = engine.launch
+    monkeypatch.setattr(engine, "launch", lambda each: issued.append(launch(each)))
+    for _ in range(100):  # more than all the batches hold
+        engine.replay(recording, varied)
+    assert len(issued) == 400
+    total = sum(weight * sum(range(count + 1)) for _, weight, count in fixed)
+    assert [each.numpy()[0] for each in (out, first, other)] == [100 * total, 0, 1500]
+
+
+def test_a_dropped_recording_lasts_until_queued_work_is_done(device: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    engine, out, freed = device.engine, ext.zeros(3, dtype=ext.int32, device=device), []
+    destroy = engine._secondaries.destroy
+    monkeypatch.setattr(engine._secondaries, "destroy", lambda commands: freed.append(destroy(commands)))
+    before, given = engine.bytes_in_use(), ext.zeros(3, dtype=ext.int32, device=device)
+    held = [ext.zeros(3, dtype=ext.int32, device=device)]
+    launches = launches_of(device, [(given, 1, 2), *[(held[0], 1, 70)] * 3, *[(out, 2, 2)] * 3])
+    recording = engine.record(launches, [0])
+    weak = [weakref.ref(launch.buffers[0]) for launch in launches[:2]]
+    engine.replay(recording, launches[:1])
+    del launches, given, held
+    assert [each() is not None for each in weak] == [False, True]
+    del recording
+    engine._collect()
+    assert not freed and engine.bytes_in_use() == before
+    assert out.numpy().tolist() == [18] * 3 and len(freed) == 1
+
+
+def test_a_recording_may_outlive_its_engine(device: Any) -> None:
+    engine, launches = device.engine, launches_of(device, [(ext.zeros(3, dtype=ext.int32, device=device), 1, 2)] * 3)
+    recording = engine.record(launches, [])
+    engine.replay(recording, [])
+    engine.close()
+    for use in (lambda: engine.replay(recording, []), lambda: engine.record(launches, [])):
+        with pytest.raises((BackendUnavailable, DeviceError), match="closed"):
+            use()
 
 
 def test_a_corrected_quotient_or_root_keeps_zeros_infinities_and_nan(device: Any) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 import pytest
 
 import ext
+from ext import lang as kl
 from ext import testing
 from ext_backend_vulkan import cooperative, emitter, stream
 from ext_backend_vulkan.adapter import Adapter
@@ -78,6 +79,12 @@ def test_the_layer_reports_a_missing_barrier(tmp_path: Path, fault: str) -> None
     assert "SYNC-HAZARD" in validated(tmp_path, fault, "one_buffer_can_be_passed_twice")
 
 
+def test_recordings_draw_no_message_unless_they_lack_barriers(tmp_path: Path) -> None:
+    sound, _, faulty = validated(tmp_path, "recordings").partition("with no barriers")
+    assert sound == ""
+    assert "SYNC-HAZARD" in faulty and "Validation Error: [ VUID" not in faulty
+
+
 def test_both_validators_report_an_ill_typed_instruction(tmp_path: Path) -> None:
     assert "FAdd" in validated(tmp_path, "ill-typed")
     assert any("FAdd" in text for text in objections(tmp_path))
@@ -104,6 +111,31 @@ def _alter(variant: str) -> None:
         patch.setattr(stream, "_BATCHES", 16)
 
 
+@kl.kernel
+def _add(x: kl.In, out: kl.Out, terms: tuple[int, ...]) -> None:
+    out[kl.global_id()] = x[kl.global_id()] + sum(terms)
+
+
+def _replay(device: ext.Device) -> Any:
+    """Drops one recording under queued work, and returns another.
+
+    Each launch reads what the last one wrote, since the layer lets two dispatches write to one buffer unordered.
+    """
+    a, b, given = (ext.zeros(4, dtype=ext.int32, device=device) for _ in range(3))
+
+    def step(x: Any) -> None:
+        chain = [a, b, a, b, x, a, b, a, b, a]
+        for source, target, count in zip(chain, chain[1:], [2, 70, 70] * 3):
+            _add.launch(source, target, [1] * count, threads=4)
+
+    for _ in range(2):
+        jitted = ext.jit(step)
+        for _ in range(25):
+            jitted(given)
+    assert a.numpy()[0] == 50 * 426
+    return jitted
+
+
 def _main(folder: str, variant: str, *words: str) -> None:
     _alter(variant)
     device = ext.device("vulkan")
@@ -121,6 +153,11 @@ def _main(folder: str, variant: str, *words: str) -> None:
         emitter._INSTRUCTIONS["add"] = ("FAdd",) * 4
         with suppress(ext.errors.CompileError):
             ext.asarray([1, 2], dtype=ext.int32, device=device) + 1
+    if variant == "recordings":
+        alive = [_replay(device)]
+        print("with no barriers", flush=True)
+        engine._stream.separate = lambda commands: None
+        alive.append(_replay(device))
     for case in testing.cases():
         if any(word in case.name for word in words):
             status, detail = case.run(device)

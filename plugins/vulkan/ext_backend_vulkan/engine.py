@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,12 +19,14 @@ from ext.errors import BackendUnavailable
 from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.compiler import SpirvCompiler
 from ext_backend_vulkan.driver import NULL, ffi, lib
-from ext_backend_vulkan.memory import DESCRIPTOR, Memory, Range
+from ext_backend_vulkan.memory import ALIGNMENT, DESCRIPTOR, Memory, Range
 from ext_backend_vulkan.pipelines import COMPUTE_POINT, COMPUTE_STAGE, Pipelines, Program
+from ext_backend_vulkan.recordings import Recorded, Recording, Secondaries
 from ext_backend_vulkan.stream import STAGING_BYTES, Stream
 
 # A launch of this many threads outlasts a submission, so it does not wait for its batch to fill.
 _LARGE_LAUNCH = 1 << 20
+_MIN_RECORDED = 3  # launches in a row
 
 
 class VulkanEngine(Engine):
@@ -39,6 +43,7 @@ class VulkanEngine(Engine):
         self._device = device = adapter.open()
         self._memory = Memory(adapter, device)
         self._pipelines = Pipelines(adapter, device)
+        self._secondaries = Secondaries(device, adapter.queue_family)
         self._stream = Stream(device, adapter.queue_family, self._memory)
         self._pool: Pool[Range] = Pool(
             self._take,
@@ -92,22 +97,37 @@ class VulkanEngine(Engine):
             return self._pipelines.load(kernel, code, self.compiler.transfer(kernel) == "uniform")
 
     def launch(self, launch: Launch) -> None:
-        program, buffers, parameters, (x, y, z), group, _ = launch
-        descriptors = b"".join([buffer.memory.descriptor for buffer in buffers])
+        program, _, parameters, (x, y, _), group, _ = launch
         with self._lock:
+            uniform = b""
             if program.uniform:
                 staging, offset, mapped = self._stream.stage(len(parameters) + -len(parameters) % 16)
                 mapped.data[: len(parameters)] = parameters
-                descriptors += DESCRIPTOR.pack(staging.handle, offset, mapped.size)
-            commands = self._stream.next()
-            self._bind(commands, COMPUTE_POINT, program.pipeline)
-            if descriptors:
-                self._push_descriptors(commands, program.template, program.layout, 0, descriptors)
-            if parameters and not program.uniform:
-                self._push_constants(commands, program.layout, COMPUTE_STAGE, 0, len(parameters), parameters)
-            self._dispatch(commands, x, y, z)
+                uniform = DESCRIPTOR.pack(staging.handle, offset, mapped.size)
+            self._encode(self._stream.next(), launch, uniform)
             if x * y * group >= _LARGE_LAUNCH:
                 self._stream.feed()
+
+    def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Recording:
+        recording = Recording(self._secondaries.dropped.append)
+        for fixed, group in itertools.groupby(super().record(launches, varying), bool):
+            run = list(group)
+            if fixed and len(run) >= _MIN_RECORDED:
+                self._record(run, recording)
+            else:
+                recording.parts += run
+        return recording
+
+    def replay(self, recording: Recording, varied: Sequence[Launch]) -> None:
+        given = iter(varied)
+        for part in recording.parts:
+            if isinstance(part, Recorded):
+                with self._lock:
+                    self._stream.execute(part.commands, part.launches)
+                    if part.large:
+                        self._stream.feed()
+            else:
+                self.launch(part or next(given))
 
     def synchronize(self) -> None:
         with self._lock:
@@ -128,6 +148,7 @@ class VulkanEngine(Engine):
             if self._device is None:
                 return
             self._stream.close()
+            self._secondaries.close()
             self._pipelines.close()
             self._memory.close()
             lib.vkDestroyDevice(self._device, NULL)
@@ -135,6 +156,50 @@ class VulkanEngine(Engine):
 
     def _command(self, name: str) -> Any:
         return ffi.cast(f"PFN_{name}", lib.vkGetDeviceProcAddr(self._device, name.encode()))
+
+    def _encode(self, commands: Any, launch: Launch, uniform: bytes) -> None:
+        """`uniform` is the descriptor of its parameters, or empty if they are pushed."""
+        program, buffers, parameters, (x, y, z), _, _ = launch
+        descriptors = b"".join([buffer.memory.descriptor for buffer in buffers]) + uniform
+        self._bind(commands, COMPUTE_POINT, program.pipeline)
+        if descriptors:
+            self._push_descriptors(commands, program.template, program.layout, 0, descriptors)
+        if parameters and not uniform:
+            self._push_constants(commands, program.layout, COMPUTE_STAGE, 0, len(parameters), parameters)
+        self._dispatch(commands, x, y, z)
+
+    def _record(self, run: Sequence[Launch], recording: Recording) -> None:
+        recording.held += run
+        uniforms = self._uniforms(run, recording)
+        large = sum(launch.grid[0] * launch.grid[1] * launch.group for launch in run) >= _LARGE_LAUNCH
+        with self._lock:
+            self._collect()
+            with self._secondaries.new() as commands:
+                for position, (launch, uniform) in enumerate(zip(run, uniforms)):
+                    if position:
+                        self._stream.separate(commands)
+                    self._encode(commands, launch, uniform)
+        recording.parts.append(Recorded(commands, len(run), large))
+
+    def _uniforms(self, run: Sequence[Launch], recording: Recording) -> list[bytes]:
+        """For each launch, what `_encode` needs, over a buffer that the recording holds."""
+        blocks = [launch.parameters if launch.program.uniform else b"" for launch in run]
+        if not any(blocks):
+            return blocks
+        padded = [block + bytes(-len(block) % ALIGNMENT) for block in blocks]
+        data = np.frombuffer(b"".join(padded), np.uint8)
+        recording.held.append(buffer := self.allocate(data.size))
+        self.write(buffer, data)
+        with self._lock:
+            self._stream.show_uniforms()
+        handle, offsets = (
+            buffer.memory.block.handle,
+            itertools.accumulate(map(len, padded), initial=buffer.memory.offset),
+        )
+        return [
+            block and DESCRIPTOR.pack(handle, offset, len(block) + -len(block) % 16)
+            for block, offset in zip(blocks, offsets)
+        ]
 
     def _require_open(self) -> None:
         if self._device is None:
@@ -150,6 +215,8 @@ class VulkanEngine(Engine):
 
     def _collect(self) -> None:
         self._require_open()
+        while self._secondaries.dropped:
+            self._stream.when_done(partial(self._secondaries.destroy, self._secondaries.dropped.popleft()))
         while self._pipelines.dropped:
             self._stream.when_done(partial(self._pipelines.destroy, self._pipelines.dropped.popleft()))
 

@@ -84,7 +84,7 @@ class Memory:
             if (offset := block.take(size)) is not None:
                 break
         else:
-            usage = _COPIES | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+            usage = _COPIES | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
             block, offset = self._allocate(_BLOCK_BYTES if small else size, usage, _LOCAL), 0
             block.take(size)
             if small:

@@ -24,6 +24,7 @@ _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _IN_ORDER = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
 _TO_HOST = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=vk.VK_ACCESS_HOST_READ_BIT)
+_TO_UNIFORMS = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=vk.VK_ACCESS_UNIFORM_READ_BIT)
 _ONCE = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
 
 
@@ -76,6 +77,18 @@ class Stream:
         self._barrier(batch.commands, _STAGES, _STAGES, 0, 1, self._in_order, 0, NULL, 0, NULL)
         return batch.commands
 
+    def separate(self, commands: Any) -> None:
+        """Make what comes next in a secondary command buffer wait for all before it, as `next` does."""
+        self._barrier(commands, _STAGES, _STAGES, 0, 1, self._in_order, 0, NULL, 0, NULL)
+
+    def execute(self, secondary: Any, count: int) -> None:
+        """Queue a secondary command buffer, which holds this many commands."""
+        lib.vkCmdExecuteCommands(self.next(), 1, [secondary])
+        assert self._open
+        self._open.count += count - 1
+        if self._open.count >= _BATCH_COMMANDS:
+            self._submit()
+
     def stage(self, nbytes: int) -> tuple[Block, int, NDArray[np.uint8]]:
         """Staging memory for the next command: its block, its offset there, and the host's view of it."""
         batch = self._open
@@ -90,6 +103,10 @@ class Stream:
         assert self._open
         host, barrier = vk.VK_PIPELINE_STAGE_HOST_BIT, ffi.addressof(_TO_HOST)
         self._barrier(self._open.commands, _STAGES, host, 0, 1, barrier, 0, NULL, 0, NULL)
+
+    def show_uniforms(self) -> None:
+        """Let all later commands read what has been written so far as uniform buffers."""
+        self._barrier(self.next(), _STAGES, _STAGES, 0, 1, ffi.addressof(_TO_UNIFORMS), 0, NULL, 0, NULL)
 
     def when_done(self, action: Callable[[], None]) -> None:
         """Call `action` once all commands so far have finished, and before their staging memory is reused."""
