@@ -48,6 +48,7 @@ __all__ = [
     "raise_reported",
     "storage_of",
     "supervised",
+    "unwatched",
 ]
 
 #: A dense tensor's storage, whose `buffer` is the engine's, and its layout there.
@@ -101,6 +102,11 @@ def meta_with(properties: Properties) -> Device:
     engine: Any = opened.device("meta").engine
     twin = type(engine)(type(engine.compiler)(properties))
     return Device("meta", -1, DeviceInfo("shapes and dtypes only", software=True), twin)
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """A context whose work no trace or profile sees, such as running an op on `meta` in order to send it."""
+    return watching.only()
 
 
 def raise_reported(device: Device) -> None:

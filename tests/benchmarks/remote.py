@@ -60,6 +60,18 @@ def chained_ops():
     row("their round trips", f"{trips}, in {frames} frames", "", "5", trips <= 5)
 
 
+def replayed_ops():
+    def chain(x):
+        for _ in range(200):
+            x = x + 1
+        return x
+
+    with server() as (address, _):
+        x, jitted = ext.zeros(16, device=ext.device(address)), ext.jit(chain)
+        ours, eager = medians(lambda: jitted(x).numpy(), lambda: chain(x).numpy(), repeats=31)
+    report("a replay of 200 ops and a read", ours, "eager", eager, 1.0)
+
+
 def _bare_server(ports):
     """The least that moves an array into another over gRPC, in either direction."""
     held = np.empty(GIB, np.uint8)
@@ -157,4 +169,4 @@ def many_clients():
 
 
 if __name__ == "__main__":
-    main([chained_ops, transfers, transfer_memory, many_clients])
+    main([chained_ops, replayed_ops, transfers, transfer_memory, many_clients])

@@ -122,6 +122,47 @@ def test_a_kernel_is_refused_by_the_server_too():
     assert "CompileError" in refusal(opened(allow_kernels=True), Load(2, "k", "{}"), Sync(True))
 
 
+def keep(handle, variables, *requests):
+    return protocol.Keep(handle, protocol.encode((variables, requests)))
+
+
+def test_a_sequence_is_only_its_own_sessions_and_is_proved_again_for_each_buffer():
+    session = opened()
+    negate = signature(ext.negative, [["tensor", 0]], [FOUR], result=["tensor", 0], outputs=[((4,), "float32")])
+    send(session, keep(2, [8, 9], Call(negate, [8], [9], [])))
+    (data,) = send(session, protocol.Repeat(2, [1, 3]), Read(3, 0, 16))
+    assert np.frombuffer(data.data, np.float32).tolist() == [-1, -2, -3, -4]
+    assert "has 15 bytes" in refusal(session, Allocate(4, 15), protocol.Repeat(2, [4, 5]), Read(5, 0, 16))
+    for asked, *requests in [
+        (opened(), protocol.Repeat(2, [1, 6])),
+        (session, protocol.Repeat(2, [1])),
+        (session, Free(2), protocol.Repeat(2, [1, 6])),
+    ]:
+        with pytest.raises(RemoteError, match="no sequence 2"):
+            send(asked, *requests)
+
+
+def test_a_sequence_allocates_zeros_within_the_clients_memory():
+    session = opened()
+    send(session, keep(2, [9], Allocate(9, 600_000), Write(9, 1, b"a")))
+    (data,) = send(session, protocol.Repeat(2, [3]), Read(3, 0, 3))
+    assert bytes(data.data) == b"\0a\0"
+    assert "OutOfMemory" in refusal(session, protocol.Repeat(2, [4]), Read(4, 0, 3))
+
+
+def test_a_sequence_cannot_nest_or_ask_and_all_of_them_are_limited(monkeypatch):
+    for request in (protocol.Repeat(2, []), keep(3, []), Sync(True)):
+        with pytest.raises(RemoteError, match="no script"):
+            send(opened(), keep(2, [], request))
+    monkeypatch.setattr(protocol, "MAX_SEQUENCES", 2)
+    monkeypatch.setattr(protocol, "MAX_SEQUENCE_BYTES", 1000)
+    large = Write(1, 0, bytes(600))
+    send(opened(), keep(2, [], large), Free(2), keep(3, [], large), keep(4, []))
+    for requests in ([keep(2, [], large), keep(3, [], large)], [keep(2, []), keep(3, []), keep(4, [])]):
+        with pytest.raises(RemoteError, match="may keep 2 sequences, of 1000 bytes"):
+            send(opened(), *requests)
+
+
 def test_deep_nesting_is_refused():
     tree = 0
     for _ in range(40):
@@ -176,6 +217,12 @@ def test_results_are_predicted_for_the_servers_own_dtypes(monkeypatch):
     device.close()
 
 
+def test_a_server_offers_no_intrinsics(monkeypatch):
+    served = ext.device("ndarray")
+    monkeypatch.setattr(served, "properties", attrs.evolve(served.properties, intrinsics=frozenset({"special"})))
+    assert send(new_session(), Hello(protocol.VERSION))[0].properties.intrinsics == frozenset()
+
+
 @kl.kernel
 def _double(x: kl.InOut):
     x[kl.global_id()] *= 2
@@ -183,7 +230,7 @@ def _double(x: kl.InOut):
 
 def _mutated(value, rng):
     """One leaf or branch of a tree, replaced."""
-    if isinstance(value, bytes) and value[:1] == b"\x96" and rng.random() < 0.9:  # a signature
+    if isinstance(value, bytes) and value[:1] in (b"\x96", b"\x92") and rng.random() < 0.9:  # a signature or a script
         return msgspec.msgpack.encode(_mutated(msgspec.msgpack.decode(value), rng))
     if isinstance(value, list) and value and rng.random() < 0.93:
         at = rng.randrange(len(value))
@@ -201,7 +248,15 @@ def test_no_damaged_frame_does_more_than_end_its_own_session():
     x[:2] = Served.width(Labelled(Served.spread(x[::-2], 1.0), "a"))
     Odd.echo(x, {"a": [range(3), 1j, np.eye(2), ext.int8, ext.quant.Scheme("int4", 32), 1 << 70]})
     assert x.numpy().tolist() == [2, 2, 6, 8]
+
+    @ext.jit
+    def step(x):
+        _double.launch(x, threads=4)
+        return -x + 1, ext.asarray([5.0], device=device)
+
+    assert [step(x) for _ in range(3)][-1][0].numpy().tolist() == [-15, -15, -47, -63]
     device.close()
+    assert {"Keep", "Repeat"} <= {request[0] for request in tap.requests}
 
     rng, ops, ended, failed = random.Random(0), served_ops(), 0, 0
     for turn in range(1200):

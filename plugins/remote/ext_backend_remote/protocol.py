@@ -26,6 +26,7 @@ SERVICE, METHOD = "ext.Remote", "Session"
 MAX_FRAME_BYTES = 8 << 20
 MAX_REPLY_BYTES = 64 << 20  # a weights file's metadata may hold a whole tokenizer
 MAX_FRAME_REQUESTS = 1024
+MAX_SEQUENCES, MAX_SEQUENCE_BYTES = 1 << 12, 16 << 20
 CHUNK_BYTES = 1 << 20
 NO_DATA = memoryview(b"")
 
@@ -42,6 +43,11 @@ Strided: TypeAlias = tuple[Shape, str, tuple[Step, ...], Size]
 def strided(layout: Layout) -> Strided:
     """A layout as it travels."""
     return layout.shape, layout.dtype.name, layout.strides, layout.offset
+
+
+def may_keep(sequences: int, nbytes: int) -> bool:
+    """Whether one client may have this many sequences, whose scripts have this many bytes in all."""
+    return sequences <= MAX_SEQUENCES and nbytes <= MAX_SEQUENCE_BYTES
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False, eq=False):
@@ -79,7 +85,7 @@ class Read(Message):
 
 
 class Free(Message):
-    """Drops a buffer or a kernel."""
+    """Drops a buffer, a kernel or a sequence."""
 
     handle: int
 
@@ -128,6 +134,21 @@ class Run(Message):
     buffers: list[int]
     parameters: bytes
     written: list[int]
+
+
+class Keep(Message):
+    """Stores a sequence of requests, and does not run them. Going beyond `may_keep` breaks the protocol."""
+
+    handle: Own
+    #: An encoded `Script`.
+    script: bytes
+
+
+class Repeat(Message):
+    """Stands for a sequence's requests, with these handles in place of its variables."""
+
+    sequence: int
+    handles: list[int]
 
 
 class Sync(Message):
@@ -180,7 +201,10 @@ class Failure(Message):
     details: Any = None
 
 
-Request: TypeAlias = Hello | Allocate | Write | Read | Free | Call | Ask | Load | Run | Sync
+Request: TypeAlias = Hello | Allocate | Write | Read | Free | Call | Ask | Load | Run | Keep | Repeat | Sync
+Repeatable: TypeAlias = Allocate | Write | Free | Call | Run
+#: The variables, which are the handles of buffers that each `Repeat` replaces, and the requests.
+Script: TypeAlias = tuple[list[int], list[Repeatable]]
 Reply: TypeAlias = Welcome | Data | Result | Done | Failure
 
 
@@ -195,6 +219,7 @@ encode = msgspec.msgpack.Encoder(enc_hook=_name).encode
 _requests = msgspec.msgpack.Decoder(Annotated[list[Request], Meta(max_length=MAX_FRAME_REQUESTS)])
 _replies = msgspec.msgpack.Decoder(Reply, dec_hook=lambda kind, name: dtype_named(name))
 _signatures = msgspec.msgpack.Decoder(Signature)
+_scripts = msgspec.msgpack.Decoder(Script)
 
 
 def frame_of(encoded: list[bytes]) -> bytes:
@@ -230,3 +255,9 @@ def decode_signature(data: bytes) -> Signature:
     """A call's signature."""
     signature: Signature = _decode(_signatures, data, "signature")
     return signature
+
+
+def decode_script(data: bytes) -> Script:
+    """A sequence's script."""
+    script: Script = _decode(_scripts, data, "script")
+    return script

@@ -13,7 +13,8 @@ from ext.backend import Layout
 from ext.errors import DeviceMismatch, ResourceLimit, Unsupported
 from ext.serving import Op, Storage, layout_of, storage_of
 from ext_backend_remote import values
-from ext_backend_remote.client.engine import Handle, RemoteEngine, new_number
+from ext_backend_remote.client.engine import RemoteEngine
+from ext_backend_remote.client.handles import Handle, new_number
 from ext_backend_remote.protocol import Ask, Call, Result, Signature, encode, strided
 
 _MAX_PLANS = 4096
@@ -166,7 +167,8 @@ def _predict(
     stand_ins = [DispatchTensor(meta, Storage(object()), layout_of(tensor)) for tensor in tensors]
     outputs: list[DispatchTensor] = []
     try:
-        result = serving.entry(op, meta)(meta, *(values.unpack(tree, meta, stand_ins) for tree in trees))
+        with serving.unwatched():
+            result = serving.entry(op, meta)(meta, *(values.unpack(tree, meta, stand_ins) for tree in trees))
         tree = values.pack(result, meta, outputs)
     except (
         Exception

@@ -58,6 +58,8 @@ class Connection:
 
     def __init__(self, link: Link, name: str) -> None:
         self.name = name
+        #: By thread, what is shown each request that the thread sends.
+        self.listeners: dict[int, Callable[[Request], None]] = {}
         self._link = link
         self._process = os.getpid()
         self._outbox: deque[bytes | _Frame | threading.Event] = deque()
@@ -82,6 +84,8 @@ class Connection:
         """Queue a request that has no answer. It waits only while the transport is far behind."""
         if self._lost:
             raise RemoteError(self._lost)
+        if self.listeners:
+            self._show(request)
         data = encode(request)
         self._outbox.append(data if len(data) < _BATCH_BYTES else _Frame(_checked(protocol.frame_of([data]))))
         if not self._woken:
@@ -95,6 +99,9 @@ class Connection:
         """As `post`, for a whole frame."""
         if self._lost:
             raise RemoteError(self._lost)
+        if threading.get_ident() in self.listeners:
+            for request in protocol.decode_requests(data):
+                self._show(request)
         self._outbox.append(_Frame(data))
         self._wake.put(True)
         self._window += len(data)
@@ -104,6 +111,8 @@ class Connection:
     def free(self, handle: int) -> None:
         """Queue a `Free`. It takes no lock and raises nothing, since any allocation in any thread may cause it."""
         if not self._lost:
+            if self.listeners:
+                self._show(Free(handle))
             self._outbox.append(encode(Free(handle)))
             if not self._woken:
                 self._woken = True
@@ -111,6 +120,7 @@ class Connection:
 
     def request(self, request: Request, read: Callable[[Any], Any]) -> Future[Any]:
         """Send a request now. The future gets a `Failure`, or what `read` makes of the reply in another thread."""
+        self._show(request)
         data, future = encode(request), Future[Any]()
         item = data if len(data) < _BATCH_BYTES else _Frame(_checked(protocol.frame_of([data])))
         future.set_running_or_notify_cancel()  # its reply will come, even if the caller stops waiting
@@ -142,6 +152,10 @@ class Connection:
         if os.getpid() == self._process:
             self._lose(f"the connection to {self.name} has been closed")
             self._receiver.join(timeout=5)
+
+    def _show(self, request: Request) -> None:
+        if listener := self.listeners.get(threading.get_ident()):
+            listener(request)
 
     def _mark(self) -> threading.Event:
         mark = threading.Event()

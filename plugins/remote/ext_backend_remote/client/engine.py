@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -15,25 +14,11 @@ from ext.compiler import Compiler, Kernel, serial
 from ext.errors import RemoteError
 from ext_backend_remote import protocol
 from ext_backend_remote.client.connection import MORE, Connection, Link, Traffic
+from ext_backend_remote.client.handles import Handle, new_number
+from ext_backend_remote.client.repeating import Repeater
 from ext_backend_remote.protocol import Allocate, Data, Hello, Load, Read, Run, Sync, Welcome, Write
 
 _BULK_BYTES = 1 << 16
-
-#: No two connections share a number, so a handle that reached the wrong server would name nothing there.
-new_number = itertools.count(1).__next__
-
-
-class Handle:
-    """Something that the server holds for as long as this lives."""
-
-    __slots__ = ("number", "connection")
-
-    def __init__(self, connection: Connection, number: int) -> None:
-        self.connection = connection
-        self.number = number
-
-    def __del__(self) -> None:
-        self.connection.free(self.number)
 
 
 class _Program(NamedTuple):
@@ -76,6 +61,7 @@ class RemoteEngine(Engine):
         self.no_kernels = welcome.no_kernels
         #: How `calls` sends the ops that it has seen.
         self.plans: dict[Any, Any] = {}
+        self._repeater = Repeater(self.connection)
         self._siblings = [] if device else [f"{name.rstrip('/')}/{each}" for each in welcome.devices]
 
     def _greet(self, device: str | None, patience: float | None) -> Welcome:
@@ -122,6 +108,9 @@ class RemoteEngine(Engine):
         handle, written = launch.program
         buffers = [buffer.number for buffer in launch.buffers]
         self.connection.post(Run(handle.number, buffers, launch.parameters, [buffers[each] for each in written]))
+
+    def repeat(self, memo: dict[Any, Any], buffers: Sequence[Any], run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        return self._repeater.repeat(memo, buffers, run)
 
     def synchronize(self) -> None:
         self.connection.ask(Sync(report=True), lambda done: done.bytes_in_use)

@@ -28,7 +28,7 @@ from ext.errors import (
 )
 from ext_backend_remote.client import dialling
 from ext_backend_remote.client.connection import Connection
-from ext_backend_remote.client.engine import Handle, new_number
+from ext_backend_remote.client.handles import Handle, new_number
 from ext_backend_remote.cluster.link import ActorLink
 from ext_backend_remote.cluster.worker import Setup, Worker, summary
 

@@ -19,8 +19,10 @@ from ext_backend_remote.protocol import (
     Done,
     Free,
     Hello,
+    Keep,
     Load,
     Read,
+    Repeat,
     Request,
     Run,
     Sync,
@@ -31,6 +33,7 @@ from ext_backend_remote.protocol import (
 from ext_backend_remote.server.holdings import Held, Holdings
 from ext_backend_remote.server.policy import Policy
 from ext_backend_remote.server.running import Runner, is_served
+from ext_backend_remote.server.sequences import Sequences
 
 
 def served_ops() -> frozenset[str]:
@@ -48,6 +51,7 @@ class Session:
         self._policy = policy
         self._ops = ops
         self._runner: Runner | None = None
+        self._sequences = Sequences()
 
     def feed(self, frame: bytes) -> Iterator[bytes]:
         """Run a frame's requests, giving each reply as soon as it is ready."""
@@ -59,6 +63,11 @@ class Session:
                 runner.call(request)
             elif type(request) is Free:
                 self.holdings.free(request.handle)
+                self._sequences.free(request.handle)
+            elif isinstance(request, Repeat):
+                self._repeat(request, runner)
+            elif isinstance(request, Keep):
+                self._sequences.keep(request)
             elif isinstance(request, Ask):
                 yield runner.ask(request)
             elif isinstance(request, Read | Sync):
@@ -72,6 +81,7 @@ class Session:
         """Free all that the client holds."""
         if self._runner:
             self._runner = None
+            self._sequences.clear()
             self.holdings.clear()
             self.holdings.device.engine.trim()
 
@@ -89,7 +99,9 @@ class Session:
         self.holdings = Holdings(device, self._policy.max_memory)
         self._runner = Runner(self.holdings, self._policy)
         properties = attrs.evolve(
-            device.properties, max_buffer_bytes=min(device.properties.max_buffer_bytes, self._policy.max_memory)
+            device.properties,
+            max_buffer_bytes=min(device.properties.max_buffer_bytes, self._policy.max_memory),
+            intrinsics=frozenset(),  # a client's kernel that used one would be refused
         )
         description = f"{device}, {device.description}"
         return encode(
@@ -102,6 +114,15 @@ class Session:
         if not self._policy.allow_kernels:
             return "the server runs a client's own kernels only when it is started with --allow-kernels"
         return None
+
+    def _repeat(self, request: Repeat, runner: Runner) -> None:
+        for each in self._sequences.expand(request):
+            if isinstance(each, Call):
+                runner.call(each)
+            elif isinstance(each, Free):
+                self.holdings.free(each.handle)
+            else:
+                self._obey(each)
 
     def _obey(self, request: Allocate | Write | Load | Run) -> None:
         holdings = self.holdings
