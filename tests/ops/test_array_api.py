@@ -67,6 +67,11 @@ def test_a_list_of_tensors_keeps_their_values_and_gradients():
     assert_close(ext.gradients(ext.sum(found))[x], [4, 7])
 
 
+def test_an_export_to_a_device_that_is_missing_is_a_buffer_error():
+    with pytest.raises(BufferError, match="cannot be reached"):
+        ext.ones(2).__dlpack__(dl_device=(2, 99))
+
+
 def test_a_tracked_write_is_refused_where_a_view_could_not_follow_it():
     leaf = ext.ones(3).track()
     with pytest.raises(errors.NoGradient, match="track"):

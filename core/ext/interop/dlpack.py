@@ -17,7 +17,7 @@ from ext.backend.opened import Device
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.errors import KindMismatch, NotShareable
+from ext.errors import BackendUnavailable, KindMismatch, NotShareable
 from ext.interop import interfaces, sharing
 from ext.interop.sharing import CUDA, HOST, Memory
 
@@ -82,7 +82,10 @@ def to_capsule(x: DispatchTensor, stream: int | None, max_version: Any, dl_devic
     """What `__dlpack__` returns."""
     place = x.__dlpack_device__()
     if dl_device is not None and tuple(dl_device) != place:
-        target = sharing.device_for(dl_device)
+        try:
+            target = sharing.device_for(dl_device)
+        except BackendUnavailable as error:
+            raise NotShareable(f"DLPack's device {tuple(dl_device)} cannot be reached: {error}") from error
         if copy is False or target is None:
             raise NotShareable(f"a tensor on {x.device} cannot be given to DLPack's device {tuple(dl_device)} as it is")
         x, place = x.to(target), tuple(map(int, dl_device))  # type: ignore[assignment]
