@@ -64,11 +64,18 @@ def greedy(model: Llama, prompt: Sequence[int], count: int, cache_scheme: str | 
     cache = model.new_cache(len(prompt) + count, cache_scheme)
     for start in range(0, len(prompt), CHUNK):
         logits = model.logits(prompt[start : start + CHUNK], start, cache, last=1)
-    for position in range(len(prompt), len(prompt) + count):
-        token = int(ext.argmax(logits))
-        yield token
-        if position + 1 < len(prompt) + count:
-            logits = model.logits([token], position, cache)
+
+    @ext.jit
+    def step(token: ext.DispatchTensor, position: ext.DispatchTensor) -> ext.DispatchTensor:
+        scores = ext.nn.linear(model.hidden(token, position, cache), model.head)
+        position += 1
+        return ext.argmax(scores, axis=1)
+
+    token, position = ext.argmax(logits, axis=1), ext.full((1, 1), len(prompt), dtype=ext.int32, device=model.device)
+    for remaining in reversed(range(count)):
+        yield int(token)
+        if remaining:
+            token = step(token, position)
 
 
 def perplexity(model: Llama, tokens: Sequence[int], context: int, cache_scheme: str | None = None) -> float:
@@ -92,8 +99,8 @@ def stream(model: Llama, folder: Path, tokenizer: Tokenizer, prompt: list[int], 
         if token in ends:
             break
         print(decoder.step(tokenizer, token) or "", end="", flush=True)
-    # The first two steps compile the kernels for many rows and for one, unless the disk cache has them.
-    steps = np.diff(times[2:])
+    # The first steps compile kernels, unless the disk cache has them, and trace and record the decoder.
+    steps = np.diff(times[3:])
     rate = f", then {len(steps) / steps.sum():.1f} tokens a second" if len(steps) else ""
     print(flush=True)
     print(f"{model.device}: {len(prompt)} tokens of prompt in {times[1] - times[0]:.2f} s{rate}", file=sys.stderr)

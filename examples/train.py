@@ -75,6 +75,21 @@ def loss(weights: list[DispatchTensor], x: DispatchTensor, labels: DispatchTenso
     return ext.nn.cross_entropy(logits(weights, x), labels)
 
 
+def descend(
+    weights: list[DispatchTensor],
+    velocities: list[DispatchTensor],
+    x: DispatchTensor,
+    labels: DispatchTensor,
+    rate: DispatchTensor,
+) -> DispatchTensor:
+    """One step of training, in place. The rate is a tensor, since each new number would need a trace of its own."""
+    value: DispatchTensor
+    value, gradients = ext.value_and_grad(loss)(weights, x, labels)
+    for weight, velocity, gradient in zip(weights, velocities, gradients):
+        weight[...], velocity[...] = momentum_step(weight, velocity, gradient, rate)
+    return value
+
+
 def train(data: Split, device: ext.Device, epochs: int, hidden: int, batch: int, rate: float, seed: int) -> float:
     """Train, and return the accuracy on the held-out samples."""
     rng = np.random.default_rng(seed)
@@ -84,16 +99,15 @@ def train(data: Split, device: ext.Device, epochs: int, hidden: int, batch: int,
         initial = rng.standard_normal((inputs, outputs)) / math.sqrt(inputs)
         weights += [ext.asarray(initial, dtype=ext.float32, device=device), ext.zeros(outputs, device=device)]
     velocities = [ext.zeros_like(weight) for weight in weights]
-    step = ext.value_and_grad(loss)
+    step = ext.jit(descend)
     accuracy = 0.0
     for epoch in range(1, epochs + 1):
         order = ext.asarray(rng.permutation(len(x)), dtype=ext.int32, device=device)
         shuffled_x, shuffled_labels = x[order], labels[order]
-        eased = rate * (1 + math.cos(math.pi * (epoch - 1) / epochs)) / 2
+        eased = ext.asarray(rate * (1 + math.cos(math.pi * (epoch - 1) / epochs)) / 2, device=device)
         for start in range(0, len(x), batch):
-            value, gradients = step(weights, shuffled_x[start : start + batch], shuffled_labels[start : start + batch])
-            for k, gradient in enumerate(gradients):
-                weights[k], velocities[k] = momentum_step(weights[k], velocities[k], gradient, eased)
+            rows = slice(start, start + batch)
+            value = step(weights, velocities, shuffled_x[rows], shuffled_labels[rows], eased)
         if epoch % 5 == 0 or epoch == epochs:
             accuracy = float(ext.mean(ext.argmax(logits(weights, held_x), axis=1) == held_labels))
             print(f"epoch {epoch:3}  loss {float(value):.4f}  held out {accuracy:.1%}")

@@ -27,7 +27,8 @@ class Pool(Generic[M]):
     """Reuses memory at once, which is safe on one in-order queue. Call it under the engine's lock.
 
     A buffer can die at any moment and in any thread, so dying only appends to a queue, which the next call drains.
-    `destroy` must not free memory that queued work still uses.
+    `destroy` must not free memory that queued work still uses. Memory must not free itself in a `__del__` of its own,
+    which runs together with its buffer's when both die in a reference cycle.
     """
 
     def __init__(

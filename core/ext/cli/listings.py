@@ -61,6 +61,7 @@ def _devices(arguments: argparse.Namespace) -> None:
     items = []
     for device in [each for name in arguments.names for each in _named(name)] or ext.devices():
         compiler, properties = device.engine.compiler, attrs.asdict(device.properties, recurse=False)
+        properties["intrinsics"] = sorted(device.properties.intrinsics)
         properties["dtypes"] = sorted(dtype.name for dtype in device.properties.dtypes)
         properties["matrix"] = [f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix]
         facts = {"name": device.name, "api": device.api, "compiler": compiler and compiler.language}

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import ClassVar, Literal
 
 from ext import dtypes
+from ext.compiler import opcodes
 from ext.compiler.ir import Kernel, walk
 from ext.compiler.properties import Properties
 from ext.errors import ResourceLimit, Unsupported, show_lines
@@ -68,6 +69,8 @@ class Compiler(ABC):
         for node in (*walk(kernel.body), *kernel.buffers, *kernel.scalars):
             if node.dtype is not dtypes.void and node.dtype not in limits.dtypes:
                 raise Unsupported(f"{kernel.name}: this device has no {node.dtype}{show_lines(node.trace)}")
+            if node.op in opcodes.INTRINSICS and not limits.intrinsics:
+                raise Unsupported(f"{kernel.name}: this device has no {node.op} instruction")
             if node.op == "atomic" and node.dtype.bits == 64 and not limits.atomics_64:
                 raise Unsupported(f"{kernel.name}: this device has no 64-bit atomics{show_lines(node.trace)}")
 

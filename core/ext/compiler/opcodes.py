@@ -47,6 +47,22 @@ constant size: a block, its rows and its columns. A block that is not there stan
     matrix_add(matrix, a, i, b, j)      adds the product of block i of a and block j of b
     matrix_store(matrix, view, i)       fills block i with the accumulator's rows from attr on
 
+Intrinsics. Lowering keeps them, so a library emits them only where `Properties.intrinsics` has their family, and has
+another way for other targets. A dtype in an attr is the name of a 16-bit float, and a uint32 holds a pair of those.
+
+    pair(low, high), pair_add(a, b)     attr: the dtype. Two float32, rounded; the sums of two pairs
+    fragments                   attr: (rows, columns). Zeroed float32 sums of a subgroup of 32, whose lane l holds
+                                rows l // 4 + 8i, and the two columns from 2 * (l % 4) + 8j
+    fragments_add(f, *a, *b)    attr: (dtype, row, column). Adds a 16x16 times a 16x8 matrix there, of 4 and 2 pairs
+    fragments_wait(f), fragments_get(f)     ends `ring_multiply`; attr: (row, column) from the lane's first
+    ring(shared, limit, buffer, offset, *shape, *strides)     attr: (dtype, blocks, rows, columns, axis, tensor map?).
+                                Blocks in a layout of the target's choice, for boxes of a tensor's last two axes. The
+                                tensor is 16-byte aligned, and `axis` ends at `limit` at the latest
+    ring_fill(ring, block, *index)          the group starts copying a box, with zeros beyond the tensor
+    ring_wait(block, *rings)    the group waits for a block's one fill. attr: each ring's later fills, at most
+    ring_multiply(f, a, b, block, row, column)     adds the subgroup's part of two blocks' product; attr: for each,
+                                whether its rows are the summed axis. It may go on reading until the next one returns
+
 `ext.compiler.passes` describes the smaller set that is left after lowering.
 """
 
@@ -86,11 +102,14 @@ LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "t
 
 ATOMICS = frozenset({"add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"})
 REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
-SUBGROUP = frozenset({"shuffle", "subgroup_reduce", "matrix_add", "matrix_store"})
+_ACTIONS = frozenset({"fragments_add", "fragments_wait", "ring_fill", "ring_wait", "ring_multiply"})
+INTRINSICS = _ACTIONS | {"pair", "pair_add", "fragments", "fragments_get", "ring"}
+RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for their barriers
+SUBGROUP = _ACTIONS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store"}
 
 # The result depends on the operands alone, so equal instructions may be merged.
 PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
 # Must run even when nothing uses the result.
-EFFECTS = frozenset(
+EFFECTS = _ACTIONS | frozenset(
     {"store", "write", "write_words", "atomic", "prefetch", "barrier", "break", "loop", "matrix_add", "matrix_store"}
 )

@@ -53,6 +53,9 @@ class Properties:
     max_buffer_bytes: int = 1 << 62
     atomics_64: bool = True
     matrix: tuple[MatrixInstruction, ...] = ()
+    #: The families of `opcodes.INTRINSICS` that the compiler prints: "fragments", "ring", "tensor_map" for rings that
+    #: a tensor map fills, and "wide_multiply" where `ring_multiply` is fastest with 16 whole rows for each subgroup.
+    intrinsics: frozenset[str] = attrs.field(default=frozenset(), repr=False)
 
 
 def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:

@@ -93,7 +93,11 @@ def _problems(kernel: Kernel) -> Iterator[str]:
 
 def _is_sound(node: Node, kernel: Kernel) -> bool:
     op, attr = node.op, node.attr
-    if op in _LOWERED or type(node.width) is not int or (node.dtype is dtypes.void) != (op in _STATEMENTS):
+    if (
+        op in _LOWERED | opcodes.INTRINSICS
+        or type(node.width) is not int
+        or (node.dtype is dtypes.void) != (op in _STATEMENTS)
+    ):
         return False
     if node.dtype.is_complex or not (op in _WITH_ATTR or attr is None or type(attr) is bool):
         return False

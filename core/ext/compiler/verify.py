@@ -64,6 +64,8 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
             return False
         result = dtypes.bool if op in opcodes.COMPARISONS else args[0].dtype
         return _same(*args) and _is(node, result, args[0].width)
+    if op in opcodes.INTRINSICS:  # only our own libraries write these
+        return all(arg.width == 1 for arg in (node, *args))
     if op.startswith("matrix"):
         return _matrix_access(node, kernel)
     if args and args[0].op == "view":

@@ -45,7 +45,7 @@ def exp(z: Any) -> Any:
 @func
 def expm1(z: Any) -> Any:
     half, whole = m.sin(z.imag * 0.5), exp(z)
-    near = m.expm1(z.real) * m.cos(z.imag) - 2 * half * half
+    near = m.expm1(z.real) * m.cos(z.imag) + (0 - 2 * half * half)
     return complex(m.where(abs(z.real) < 1, near, whole.real - 1), whole.imag)
 
 

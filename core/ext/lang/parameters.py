@@ -60,7 +60,7 @@ class Role:
         if group.key is None:
             return [self.items or self] * group.count
         first, other = self._parts
-        first = self._unfused if getattr(group.key, "encoded", True) else first
+        first = first if getattr(group.key, "fusable", False) else self._unfused
         return [first, *[other] * (group.count - 1)][: group.count]
 
     @cached_property

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from ext import dtypes
 from ext.compiler import MatrixInstruction, Node, build
 from ext.dtypes import DType
 from ext.lang import arrays, threads, values
 from ext.lang.context import current
-from ext.tiles.box import Box, digit, index
+from ext.tiles.box import Box, counting, digit, index
+from ext.tiles.runs import TRUE
 from ext.tiles.sources import Stage, Staged, Window
 from ext.tiles.tile import Holding, Tile
 
@@ -22,6 +24,7 @@ class MatrixSums:
         self._top, self._level, self._instruction = top, level, instruction
         self._m, self._n, self._k = axes
         self._shape = tuple(top.plan.size(axis, level + 1) or 0 for axis in axes[:2])
+        self._staged_bytes = 0
         self._total = build.emit("matrix", dtype=dtypes.float32, attr=self._shape)
 
     @classmethod
@@ -70,8 +73,8 @@ class MatrixSums:
     def add(self, step: Box, factors: Sequence[Window | Staged]) -> None:
         """Add the product of one step's stages."""
         a, b = (factor.stage for factor in factors if isinstance(factor, Staged))
-        rows, columns = self._shape
-        build.emit("matrix_add", self._total, *self._blocks(a, self._m, rows), *self._blocks(b, self._n, columns))
+        self._staged_bytes = sum(each._array.node.args[0].attr for each in (a, b)) * self.dtype.itemsize
+        build.emit("matrix_add", self._total, *self._blocks(a, self._m, self._shape[0]), *self._blocks(b, self._n, self._shape[1]))
 
     def finish(self, result: Holding) -> Tile:
         """The sums as a tile. Where they lie is the hardware's secret, so they go through shared memory, in strips."""
@@ -83,21 +86,22 @@ class MatrixSums:
         heights = range(self._instruction.m, rows + 1, self._instruction.m)
         height = next(h for h in heights if rows % h == 0 and all(offset % h + reach < h for offset in offsets))
         count = top.plan.thread_count() // current().properties.subgroup_size
-        board = arrays.shared((count, height, columns + 4), dtypes.float32).trusted()
-        sizes = list(board.node.args)
-        sizes[4] = index(columns)
-        strip, subgroup = (
-            Node("view", dtypes.float32, args=tuple(sizes), attr=False),
-            values.bare(threads.subgroup_id()),
-        )
-        found = {}
-        by_column = result.width if result.along == n else 1
+        # Subgroups take turns if the stages have left too little room for them all.
+        room = (current().properties.max_shared_bytes - self._staged_bytes) // (4 * height * (columns + 4))
+        together = next(each for each in range(max(min(room, count), 1), 0, -1) if count % each == 0)
+        board = arrays.shared((together, height, columns + 4), dtypes.float32).trusted()
+        strip = Node("view", dtypes.float32, args=(*board.node.args[:4], index(columns), *board.node.args[5:]), attr=False)
+        subgroup, width = values.bare(threads.subgroup_id()), result.width if result.along == n else 1
+        found = {(at[m], at[n]): build.emit("var", dtype=dtypes.float32, width=width) for at in result.positions()}
         for first in range(0, rows, height):
-            threads.barrier()
-            build.emit("matrix_store", self._total, strip, subgroup, attr=first)
-            threads.barrier()
-            for position in result.positions():
-                if first <= position[m] < first + height:
-                    place = [subgroup, corner[m] + (position[m] - first), corner[n] + position[n]]
-                    found[position[m], position[n]] = board.load(place, by_column, None)
-        return Tile._of(result, lambda position: found[position[m], position[n]])
+            with counting(index(count // together)) if together < count else nullcontext(index(0)) as turn:
+                threads.barrier()
+                with build.if_(own := (subgroup // together).eq(turn) if together < count else TRUE):
+                    build.emit("matrix_store", self._total, strip, subgroup % together, attr=first)
+                threads.barrier()
+                with build.if_(own):
+                    for (row, column), variable in found.items():
+                        if first <= row < first + height:
+                            place = [subgroup % together, corner[m] + (row - first), corner[n] + column]
+                            build.assign(variable, board.load(place, width, None))
+        return Tile._of(result, lambda position: build.get(found[position[m], position[n]]))

@@ -10,8 +10,9 @@ from ext.compiler import Node
 from ext.dtypes import DType
 from ext.lang import threads
 from ext.lang.context import current, error
-from ext.tiles import exchange
+from ext.tiles import exchange, rings
 from ext.tiles.box import Box, counting, index
+from ext.tiles.fragments import StreamedSums
 from ext.tiles.matrix_units import MatrixSums
 from ext.tiles.sources import Copy, Source, Stage, Staged, Window
 from ext.tiles.sums import DotSums, OuterSums
@@ -34,6 +35,11 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
     levels = box.plan.levels
     staged = next((n for n in range(box.depth, len(levels)) if levels[n].stages > 0), None)
     wide = dtypes.widened(dtype) if dtype.is_float else dtype if dtype.bits >= 32 else dtypes.int32
+    if found := staged is not None and rings.multiply(box, (a, b), over, result, dtype):
+        return found
+    if streamed := staged is None and StreamedSums.if_possible(box, a, b, over, result, dtype):
+        _walk(box, (a, b), over, None, streamed.add)
+        return Tile._make((result, tuple(exchange.across("add", streamed.finish(result), box.parallel(over)))))
     if units := staged is not None and MatrixSums.if_possible(box, a, b, over, dtype, staged):
         orders = [factor.axes for factor in (a, b)]
         _walk(box, (a, b), over, _Staging(box, orders, units.dtype, units.add), units.add)
@@ -79,9 +85,10 @@ class _Staging:
             for axis in order:
                 if axis not in over and first.size(axis, "staging") != self._top.size(axis, "staging"):
                     raise error(f"a loop with stages must come before any level that cuts {axis!r} again")
-        ahead = stages > 1 and current().properties.kind == "gpu"
+        ahead = current().properties.kind == "gpu"
+        spare = int(ahead and stages > 1)
         copies = {
-            position: (stage := Stage(first, order, self._dtype, 1 + ahead), Copy(factor, stage))
+            position: (stage := Stage(first, order, self._dtype, 1 + spare), Copy(factor, stage))
             for position, (factor, order) in enumerate(zip(factors, self._orders))
             if order and isinstance(factor, Window)
         }
@@ -107,6 +114,8 @@ class _Staging:
             threads.barrier()
             following = box.descend(over, turn + 1)
             fetched = [mover.fetch(following) for mover in movers]
-            compute(box.descend(over, turn), turn & 1)
+            compute(box.descend(over, turn), turn & spare)
+            if not spare:
+                threads.barrier()
             for mover, vectors in zip(movers, fetched):
-                mover.commit(following, turn + 1 & 1, vectors)
+                mover.commit(following, turn + 1 & spare, vectors)

@@ -141,9 +141,9 @@ class Operand:
         """Declared as a tensor map: moved in whole boxes as it lies, and so never indexed, paged or rebound."""
         layout, lanes = self.values._layout, 16 // self.element.itemsize
         whole = all(each.sole_axis and each.divisor.factor == 1 for each in self.spec.projection.dimensions)
-        aligned = layout.strides[-1:] == (1,) and not any(
-            n % lanes or n < 0 for n in (layout.offset, *layout.strides[:-1])
-        )
+        steps = [stride for n, stride in zip(layout.shape[:-1], layout.strides) if n > 1]
+        aligned = layout.strides[-1:] == (1,) and not any(n % lanes for n in (layout.offset, *steps))
+        aligned = aligned and min(layout.size, *steps, 1) > 0
         spec = changed(self.spec, tensor_map=True)
         if not (whole and aligned and self.values.ndim <= 5) or spec.quantized or spec.boundary != "zero":
             raise refuse("tensor_map_layout", strides=layout.strides, offset=layout.offset)

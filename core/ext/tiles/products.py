@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,18 +9,23 @@ from typing import Any
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
-from ext.compiler import Properties
 from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
+from ext.errors import Refusal
+from ext.lang import tuning
+from ext.lang.specialise import classify
+from ext.tiles import schedules
 from ext.tiles.operand import Operand
 from ext.tiles.packing import decoding_order
 from ext.tiles.region import Region
-from ext.tiles.space import Level, Space, groups, loop, subgroups, threads
+from ext.tiles.schedules import RUN
+from ext.tiles.space import Space, groups
 from ext.tiles.spec import changed
 
-_RUN = 64  # packed values that a CPU decodes at once
+_WORTH_PANELS = 48  # rows of `a`
+_FITS_THE_CACHE = 1 << 14  # elements of `b`
 _WORTH_SHUFFLING = 128  # rows of packed values
 
 
@@ -32,16 +36,22 @@ def _product(block: Region, a: kl.In, b: kl.In, bias: kl.In | None, out: kl.Out,
 
 
 @kl.kernel
+def _copy(block: Region, source: kl.In, out: kl.Out) -> None:
+    block.store(out, block.load(source))
+
+
+@kl.kernel
 def _shuffle(a: kl.In, out: kl.Out, order: kl.Const[Any]) -> None:
     *row, run = (kl.global_id(axis) for axis in range(a.ndim))
-    at = (*row, run * _RUN)
-    values = kl.load(a, at, width=_RUN)
+    at = (*row, run * RUN)
+    values = kl.load(a, at, width=RUN)
     kl.store(out, at, kl.vector(*[values[k] for k in order]))
 
 
 # A factor is read once for each tile of the other, so only a small one is worth computing there.
 _product._fusing(a=1 << 14, b=1 << 14, out=math.inf)
 _shuffle._fusing(a=math.inf)
+_copy._fusing(source=math.inf)
 
 
 def _in_decoding_order(a: Operand, b: Operand, extents: Mapping[str, int]) -> Operand:
@@ -50,11 +60,11 @@ def _in_decoding_order(a: Operand, b: Operand, extents: Mapping[str, int]) -> Op
     spec: Any = b.values.__kernel_binding__(False).key if isinstance(b.values, PackedTensor) else b.spec
     if spec.packing is None or spec.packing.per_word.bit_count() > 1:
         return a
-    order = tuple(decoding_order(spec.packing, _RUN, device.properties.vector_bytes // 4))
-    *rows, runs = (*(extents[axis] for axis in a.axes[:-1]), -(-extents["k"] // _RUN))
-    copy = memory.allocate(device, Layout.of((*rows, runs * _RUN), dtypes.widened(a.element)))
+    order = tuple(decoding_order(spec.packing, RUN, device.properties.vector_bytes // 4))
+    *rows, runs = (*(extents[axis] for axis in a.axes[:-1]), -(-extents["k"] // RUN))
+    copy = memory.allocate(device, Layout.of((*rows, runs * RUN), dtypes.widened(a.element)))
     _shuffle.launch(a, copy, order, threads=(*rows, runs))
-    shuffled = Operand(copy, ", ".join(a.axes), width=_RUN)
+    shuffled = Operand(copy, ", ".join(a.axes), width=RUN)
     return shuffled._with(changed(shuffled.spec, order=order))
 
 
@@ -67,66 +77,66 @@ def as_stored(x: DispatchTensor, axes: str) -> Operand:
     return Operand(x, ", ".join([*batch, rows, columns]))
 
 
+def _in_panels(b: Operand, width: int, dtype: DType, extents: Mapping[str, int]) -> Operand:
+    """A copy of `b` in which the rows of each `width` columns follow each other, so that a cache holds them all."""
+    t, k, count = extents["t"] if "t" in b.axes else 1, extents["k"], -(-extents["n"] // width)
+    whole = memory.allocate(b.values.device, Layout.of((t * count * k * width,), dtype))
+    panels = memory.view(whole, (t, count, k, count * width), (count * k * width, (k - 1) * width, width, 1))
+    copy = Operand(panels, ("t, k, n -> t" if "t" in b.axes else "k, n -> 0") + f", n // {width}, k, n")
+    Space(t=t, k=k, n=count * width).partition(groups(t=1, k=4, n=width)).launch(_copy, b, copy)
+    return copy
+
+
+def _mapped(factor: Operand) -> Operand:
+    try:
+        return factor.tensor_map()
+    except Refusal:
+        return factor
+
+
 def multiply_into(out: Operand, a: Operand, b: Operand, bias: Operand | None = None, **extents: int) -> None:
-    """`out = a @ b + bias`, on the axes "m", "n" and "k", and a batch axis "t" that any of them may have."""
+    """`out = a @ b + bias`, on the axes "m", "n" and "k", and a batch axis "t" that any of them may have.
+
+    The buffer of `out` ends where "n" does.
+    """
+    extents = {"t": 1, **extents}
     m, n, k = extents["m"], extents["n"], extents["k"]
     dtype = a.element if b.spec.encoded else dtypes.promote(a.element, b.element)
     properties = out.values.device.properties
-    along_k = a.axes[-1] == b.axes[-1] == "k"
-    rows, columns = (1 << max(min(extent, 4096) - 1, 0).bit_length() for extent in (m, n))
-    if properties.kind == "cpu":
-        if along_k and n >= _WORTH_SHUFFLING:
-            a = _in_decoding_order(a, b, extents)
-        levels = _for_cpu(properties, along_k, b.spec.encoded, dtype, max(min(m, 6), 1), m * k <= 1 << 18)
+    along_k, plain = a.axes[-1] == b.axes[-1] == "k", a.spec.plain and b.spec.plain
+    halves = dtype in (dtypes.float16, dtypes.bfloat16) and a.spec.plain and a.element is dtype
+    rows, columns, depth = (1 << max(min(extent, 8192) - 1, 0).bit_length() for extent in (m, n, k))
+    if properties.kind == "cpu" and plain and m >= _WORTH_PANELS and n * k > _FITS_THE_CACHE:
+        width = schedules.panel(properties, dtype, columns)
+        b, candidates = _in_panels(b, width, dtypes.widened(dtype), extents), schedules.cpu_panels(width)
+    elif properties.kind == "cpu" and along_k:
+        a = _in_decoding_order(a, b, extents) if n >= _WORTH_SHUFFLING else a
+        candidates = schedules.cpu_dots(properties, b.spec.encoded, dtype, max(min(m, 6), 1), m * k <= 1 << 18)
+    elif properties.kind == "cpu":
+        candidates = schedules.cpu_outer(schedules.panel(properties, dtype, columns), max(min(m, 6), 1))
+    elif along_k and halves and b.spec.encoded and "fragments" in properties.intrinsics and m <= 64 and _streams(b, m):
+        candidates = schedules.streamed(min(rows, 16), depth)
     elif along_k and rows <= 8:
-        levels = _few_rows(properties, b.spec.encoded, dtype, rows, 1 << max(min(k, 1 << 13) - 1, 0).bit_length())
-    else:
-        levels = _many_rows(properties, dtype, rows, columns)
-    Space(**{"t": 1, **extents}).partition(*levels).launch(_product, a, b, bias, out, dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def _for_cpu(
-    properties: Properties, along_k: bool, packed: bool, dtype: DType, rows: int, few: bool
-) -> tuple[Level, ...]:
-    """One thread a group, with as many running sums as the registers hold."""
-    lanes, roomy = properties.vector_bytes // max(dtype.itemsize, 4), properties.vector_bytes == 64
-    if not along_k:
-        return groups(t=1, n=lanes * (4 if roomy else 2), m=min(rows, 6)), loop(k=64, stages=1), loop(k=1)
-    m, n = min(rows, 4), 4 if roomy or rows < 4 else 2
-    # Groups that follow each other share whichever factor the cache cannot keep whole.
-    cut = groups(t=1, n=n, m=m) if few and rows > 4 else groups(t=1, m=m, n=n)
-    return cut, loop(k=_RUN if packed or rows < 4 else lanes)
-
-
-@functools.lru_cache(maxsize=256)
-def _few_rows(properties: Properties, packed: bool, dtype: DType, rows: int, depth: int) -> tuple[Level, ...]:
-    """Memory-bound: each team of threads streams a few rows of `b`, 16 bytes a thread."""
-    run = 32 if packed else max(16 // dtype.itemsize, 1)
-    team = min(max(properties.subgroup_size, 32), max(depth // run, 4))
-    m, n = min(rows, 4), 4 if packed else 2
-    return groups(t=1, n=n * 128 // team, m=m), subgroups(n=n), loop(k=team * run), threads(k=run)
-
-
-@functools.lru_cache(maxsize=256)
-def _many_rows(properties: Properties, dtype: DType, rows: int, columns: int) -> tuple[Level, ...]:
-    """Compute-bound: the factors go through shared memory, to matrix units or to a block of registers a thread."""
-    size, room = properties.subgroup_size, properties.max_shared_bytes
-    large = min(rows, columns) >= 1024
-    inputs = (dtype, dtypes.widened(dtype)) if dtype.is_float else ()
-    units = [each for each in properties.matrix if each.input in inputs and each.accumulator is dtypes.float32]
-    if units and 8 <= size <= 64:
-        depth = 64 // min(each.input.itemsize for each in units)
-        m, n = (128, 128) if large and room >= 1 << 16 else (min(max(rows, 32), 64), 64)
-        columns_each = 4 if n < 128 else 8
-        across = n // 2 // columns_each
-        return (
-            groups(t=1, m=m, n=n),
-            loop(k=depth, stages=2),
-            subgroups(m=m // 2, n=n // 2),
-            loop(m=max(size // across, 1)),
-            threads(m=1, n=columns_each),
+        candidates = schedules.few_rows(properties, b.spec.encoded, dtype, rows, depth)
+    elif halves and plain and b.element is dtype and "ring" in properties.intrinsics and all(map(_is_aligned, (a, b))):
+        a, b = map(_mapped, (a, b)) if "tensor_map" in properties.intrinsics else (a, b)
+        candidates = schedules.ringed(
+            properties, rows << min(extents["t"].bit_length() - 1, 8) if extents["t"] else rows, columns
         )
-    m, n = (128, 128) if large and dtype.itemsize <= 4 else (min(max(rows, 16), 64), 64)
-    each = min(m // 16, 4)
-    return groups(t=1, m=m, n=n), loop(k=8, stages=2), loop(m=16 * each, n=64), threads(m=each, n=4)
+    else:
+        candidates = schedules.many_rows(properties, dtype, rows, columns)
+    args, space = (a, b, bias, out._with(changed(out.spec, fitted=True)), dtype), Space(**extents)
+    runs = [lambda each=each: space.partition(*each).launch(_product, *args) for each in candidates]
+    tuning.fastest("the tile product", repr(candidates), runs, args, by_default=False)
+
+
+def _is_aligned(factor: Operand) -> bool:
+    layout = factor.values._layout
+    return layout.size > 0 and layout.strides[-1] == 1 and classify(layout, 0)[0].aligned
+
+
+def _streams(b: Operand, rows: int) -> bool:
+    """For a row or two, matrix units only gain where the codes go to them as they are."""
+    scheme = getattr(b.values, "scheme", None)
+    exact = scheme and scheme.name == "int4" and (isinstance(scheme.block, str) or scheme.block % 128 == 0)
+    return bool(exact) or rows > 2

@@ -18,7 +18,7 @@ from ext.lang.functions import Builtin
 from ext.lang.views import Array, is_zero
 from ext.tiles import packing
 from ext.tiles.placing import place
-from ext.tiles.projection import ONE
+from ext.tiles.projection import ONE, Dimension, Number
 from ext.tiles.refusals import refuse
 from ext.tiles.runs import TRUE, Run, both, combine, in_pieces, masked, spread, within
 from ext.tiles.spec import Spec
@@ -121,6 +121,13 @@ class OperandView(View):
         if width == 1 or not moving:
             return width, 1
         last = dimensions[-1]
+
+        def stays(each: Dimension, number: Number) -> bool:
+            """Whether an outer index is the same for the whole run."""
+            whole = number == ONE and each.divisor.slot is None and each.divisor.factor % width == 0
+            return each is not last and whole and current().multiple(each.numerator(at, self._given)) % width == 0
+
+        moving = [pair for pair in moving if not stays(*pair)] or moving
         simple = len(moving) == 1 and moving[0][0] is last and moving[0][1] == ONE and last.divisor.slot is None
         if not simple or self.spec.boundary == "clamp":
             return 1, 1
@@ -158,7 +165,22 @@ class OperandView(View):
         offsets = tuple(masked(inside, level(each)) for each in self._offsets)
         if spec.quantized and (scale or spec.factor != 1):
             run = Run(run.value())
-        return Run(run.codes, inside, run.factor * spec.factor, scale or run.scale, run.offsets + offsets)
+        return Run(run.codes, inside, run.factor * spec.factor, scale or run.scale, run.offsets + offsets, run.int4)
+
+    def steady(self, axis: str) -> int:
+        """A number of coordinates on an axis over whose aligned runs no scale changes; 0 if none ever does."""
+
+        def span(view: OperandView) -> int:
+            own = [each for each in view.spec.projection.dimensions if axis in each.axes]
+            simple = all(each.sole_axis for each in own) and not view._is_gathered(axis) and axis not in view._bounds
+            inner = (span(each) for each in (*view._scales, *view._offsets))
+            return math.gcd(*(each.divisor.factor for each in own), *inner) if simple else 1
+
+        if not self.spec.quantized:
+            return math.gcd(*map(span, self._scales))
+        last = self.spec.projection.dimensions[-1]
+        direct = (last.sole_axis, last.divisor) == (axis, ONE) and not self._scales
+        return int(self.stored.steady(self.stored.axes[-1])) if direct else 1
 
     def _stored_run(self, at: Coordinates, along: str | None, width: int, mask: Node, intended: bool) -> Run:
         step, count = self._reach(at, along, width)
@@ -203,8 +225,10 @@ class OperandView(View):
         if field.name == "ue8m0":  # its code 0 is not zero
             return Run(masked(inside, packing.decode(words, field, count)[0]), inside)
         by_word = mask.width <= words.width
-        codes, factor = packing.decode(masked(mask, words) if by_word else words, field, count)
-        return Run(codes if by_word else masked(mask, codes), inside, factor)
+        words = masked(mask, words) if by_word else words
+        codes, factor = packing.decode(words, field, count)
+        whole = by_word and field.name == "int4" and count >= field.per_word
+        return Run(codes if by_word else masked(mask, codes), inside, factor, int4=words if whole else None)
 
     def _entries(self, words: Node, field: packing.Field, count: int) -> Node:
         """This codebook's entries for some packed indices. The host has checked that it has them all."""

@@ -37,7 +37,8 @@ REASONS = {
     "scales_of_a_pool_unpaged": "scales or offsets that span {axis!r} of a pool must be paged themselves",
     # Tensor maps
     "tensor_map_layout": "a tensor map needs 1 to 5 whole axes, a last stride of 1, and an offset and other strides "
-    "that are multiples of 16 bytes; these values have the strides {strides} and the offset {offset}",
+    "that are positive multiples of 16 bytes; these values have the strides {strides} and the offset {offset}",
+    "tensor_map_unsupported": "this device has no tensor maps, which need NVIDIA sm_90; pass a plain operand",
     "index_of_a_tensor_map": "a tensor map's values land as they lie, so no table can place them",
     "tensor_map_scales": "a tensor map's finest scales must be packed words of block scales",
     "tensor_map_read_directly": "a tensor map is only read and written as tiles",

@@ -113,7 +113,8 @@ class Region(Handle):
             for position in holding.positions():
                 at, along, width = box.at(corners, position), holding.along, holding.width
                 value = tile._at({**dict.fromkeys(others, 0), **position}, along, width)
-                window.write(at, along, build.splat(value, width), box.inside(at, along, width))
+                checked = {axis: each for axis, each in at.items() if not (axis == along and window.view.spec.fitted)}
+                window.write(at, along, build.splat(value, width), box.inside(checked, along, width))
 
     def reduce(self, tile: Tile, over: str, op: str = "add") -> Tile:
         """Combine a tile along some axes with "add", "min" or "max", leaving out what lies beyond the edges."""

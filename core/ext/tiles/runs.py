@@ -71,6 +71,8 @@ class Run(NamedTuple):
     factor: float = 1.0
     scale: Node | None = None
     offsets: tuple[Node, ...] = ()
+    #: The words that hold the codes, if those are int4.
+    int4: Node | None = None
 
     def value(self, dtype: DType | None = None) -> Node:
         """The values, computed in a dtype that is at least as wide as any of their parts."""

@@ -6,11 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
+
 from ext.compiler import Node, build
 from ext.dtypes import DType
 from ext.lang import arrays, threads, values
 from ext.lang.context import current, error
 from ext.lang.values import Handle
+from ext.lang.views import Array
 from ext.tiles.box import Box, counting, index
 from ext.tiles.reading import OperandView, finish
 from ext.tiles.refusals import refuse
@@ -23,6 +26,8 @@ class Window:
     """An operand within a box. A key whose entry is the same all over the box is none of its axes."""
 
     def __init__(self, box: Box, view: OperandView) -> None:
+        if view.spec.tensor_map and "tensor_map" not in current().properties.intrinsics:
+            raise refuse("tensor_map_unsupported")
         self.view = view
         self.dtype = view.dtype
         self._settled = _settled_keys(box, view)
@@ -31,6 +36,13 @@ class Window:
     def read(self, at: Mapping[str, Node], along: str | None, width: int, mask: Node) -> Run:
         """As `OperandView.read`."""
         return self.view.read({**at, **self._settled}, along, width, mask)
+
+    def array(self, dtype: DType) -> Array | None:
+        """The array, if the operand is nothing but one of this dtype with a name for each axis."""
+        spec, stored = self.view.spec, self.view.stored
+        named = [(each.sole_axis, each.divisor.factor) for each in spec.projection.dimensions]
+        bare = attrs.evolve(spec, tensor_map=False, width=1).plain and named == [(axis, 1) for axis in self.axes]
+        return stored if bare and isinstance(stored, Array) and stored.dtype is stored.node.dtype is dtype else None
 
     def prefetch(self, at: Mapping[str, Node]) -> None:
         """As `OperandView.prefetch`."""

@@ -58,6 +58,8 @@ class Spec:
     tensor_map: bool = False
     #: Which value lies at each place of a run of the last axis, if they are shuffled. Only whole runs can be read.
     order: tuple[int, ...] = ()
+    #: The buffer's last axis ends where the space does, so a store needs no mask along it.
+    fitted: bool = False
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -73,6 +75,11 @@ class Spec:
     def encoded(self) -> bool:
         """Whether a value differs from what the buffer holds."""
         return bool(self.packing or self.quantized or self.scales or self.offsets or self.factor != 1)
+
+    @property
+    def fusable(self) -> bool:
+        """Whether its buffer is only ever loaded from or stored to, so that `ext.jit` may put work in its place."""
+        return not (self.encoded or self.tensor_map)
 
     @property
     def plain(self) -> bool:

@@ -86,13 +86,13 @@ class Program:
         self._written = [weakref.ref(storage) for slot, storage in captured.items() if slot in written]
         returned: list[Any] = [x._storage for x in dense_tensors(result)]
         self._returned = [(self._cell[slot], weakref.ref(each)) for slot, each in captured.items() if slot in returned]
-        self._hoist_constants()
-        self._stages = self._staged(returned)
-        self._result = result
         devices = {step.device for step in self.steps}
         self._sender = next(
             (d for d in devices if len(devices) == 1 and type(d.engine).repeat is not Engine.repeat), None
         )
+        self._hoist_constants()
+        self._stages = self._staged(returned)
+        self._result = result
         self._made = [
             self._cell[slot] for slot in dict.fromkeys(returned) if slot.source not in ("argument", "captured")
         ]
@@ -126,8 +126,9 @@ class Program:
                 elif free := spare.get((slot.device, slot.whole.nbytes)):
                     self._cell[slot] = free.pop()
                 else:
-                    kept = _allocated(slot) if slot.whole.nbytes <= _MAX_KEPT_BYTES else None
-                    owners[self._new_cell(slot, kept)] = slot
+                    # On a server a failed op marks what it writes, and a kept buffer would carry that to later calls.
+                    keep = slot.whole.nbytes <= _MAX_KEPT_BYTES and not self._sender
+                    owners[self._new_cell(slot, _allocated(slot) if keep else None)] = slot
             for slot in dict.fromkeys(slots):
                 if last.get(slot) == position and slot.whole and not slot.lasting and self._cell[slot] in owners:
                     spare.setdefault((slot.device, slot.whole.nbytes), []).append(self._cell[slot])

@@ -28,10 +28,10 @@ class CudaBackend(Backend):
     def open(self, index: int) -> Engine:
         from ext_backend_cuda import driver
         from ext_backend_cuda.compiler import CudaCompiler
-        from ext_cupy_engine.engine import CupyEngine
+        from ext_backend_cuda.engine import CudaEngine
 
         gpu = driver.gpus()[index]
-        return CupyEngine(index, CudaCompiler(gpu.capability, gpu.shared_bytes, gpu.multiprocessors))
+        return CudaEngine(index, CudaCompiler(gpu.capability, gpu.shared_bytes, gpu.multiprocessors))
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         from ext_backend_cuda.compiler import SHARED_KIB, CudaCompiler

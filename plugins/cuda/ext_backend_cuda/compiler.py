@@ -7,9 +7,9 @@ import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
-from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower
+from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower, walk
 from ext.errors import BackendUnavailable
-from ext_backend_cuda import mma
+from ext_backend_cuda import fragments, mma, rings
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
 from ext_cupy_engine.rtc import RuntimeCompiler
 
@@ -54,8 +54,25 @@ __device__ inline float max_nan(float a, float b) {
         "max.float32": "max_nan({0}, {1})",
     }
 
+    def __init__(self, kernel: Kernel, hopper: bool) -> None:
+        super().__init__(kernel)
+        self._rings, self._maps = rings.RingPrinter(self, hopper), len(rings.mapped_rings(kernel))
+
     def statement(self, node: Node) -> list[str]:
+        if node.op.startswith("ring") or node.op == "fragments_wait":
+            return self._rings.statement(node)
+        if node.op.startswith(("fragments", "pair")):
+            return fragments.statement(self, node)
         return mma.statement(self, node) if node.op.startswith("matrix") else super().statement(node)
+
+    def parameter_struct(self) -> str:
+        text = super().parameter_struct()
+        if self._maps:
+            text = text.replace(" };", f" TensorMap maps[{self._maps}]; }};").replace("aligned(8)", "aligned(128)")
+        return f"{rings.PRELUDE}\n{text}" if any(node.op == "ring" for node in walk(self.kernel.body)) else text
+
+    def parameter_block(self) -> str:
+        return "const __grid_constant__ Params p" if self._maps else super().parameter_block()
 
 
 class CudaCompiler(Compiler):
@@ -65,7 +82,8 @@ class CudaCompiler(Compiler):
     extension = "cu"
 
     def __init__(self, capability: int, shared_bytes: int, multiprocessors: int = 132) -> None:
-        ampere = capability >= 80
+        ampere, self._hopper = capability >= 80, capability == 90  # later chips have no wgmma
+        intrinsics = ["fragments", "ring"] * ampere + ["tensor_map", "wide_multiply"] * self._hopper
         super().__init__(
             Properties(
                 subgroup_size=32,
@@ -73,14 +91,15 @@ class CudaCompiler(Compiler):
                 max_groups=(2**31 - 1, 65535, 65535),
                 max_shared_bytes=shared_bytes,
                 matrix=mma.INSTRUCTIONS if ampere else (),
+                intrinsics=frozenset(intrinsics),
             )
         )
-        self._options = (f"--gpu-architecture=sm_{capability}", "--std=c++17", "-w")
+        self._options = (f"--gpu-architecture=sm_{capability}{'a' * self._hopper}", "--std=c++17", "-w")
         recent = {"min.float32", "max.float32", "matrix"} if ampere else set()
         self._lowering = Lowering(native=NATIVE | recent, words=True)
 
     def source(self, kernel: Kernel) -> str:
-        printer = _Printer(lower(kernel, self.properties, self._lowering))
+        printer = _Printer(lower(kernel, self.properties, self._lowering), self._hopper)
         return printer.program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:

@@ -1,13 +1,14 @@
-"""Asks NVIDIA's driver which GPUs there are."""
+"""NVIDIA's driver, and the GPUs that it has."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.util
 import sys
 from typing import Any, NamedTuple
 
-from ext.errors import BackendUnavailable
+from ext.errors import BackendUnavailable, DeviceError
 from ext_backend_cuda.compiler import nvrtc
 
 # Values of CUdevice_attribute.
@@ -23,22 +24,37 @@ class Gpu(NamedTuple):
     multiprocessors: int
 
 
-def gpus() -> list[Gpu]:
-    """The GPUs, in the driver's order, if the driver and the installed libraries suit each other."""
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The driver."""
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
         raise BackendUnavailable(f"no NVIDIA driver was found ({error}); install one for CUDA 13") from error
 
-    def call(function: str, *args: Any) -> None:
-        if status := library[function](*args):
-            text = ctypes.c_char_p(b"unknown error")
-            library.cuGetErrorString(status, ctypes.byref(text))
-            reason = (text.value or b"").decode()
-            raise BackendUnavailable(
-                f"the NVIDIA driver says {reason!r} ({function}); check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            )
 
+def check(what: str, status: int) -> None:
+    """Raise the error for a status of the driver's, if it is one."""
+    if status:
+        text = ctypes.c_char_p(b"unknown error")
+        library().cuGetErrorString(status, ctypes.byref(text))
+        raise DeviceError(f"the NVIDIA driver says {(text.value or b'').decode()!r} ({what})")
+
+
+def call(function: str, *args: Any) -> None:
+    """Call one of its functions."""
+    check(function, getattr(library(), function)(*args))
+
+
+def gpus() -> list[Gpu]:
+    """The GPUs, in the driver's order, if the driver and the installed libraries suit each other."""
+    try:
+        return _gpus()
+    except DeviceError as error:
+        raise BackendUnavailable(f"{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from None
+
+
+def _gpus() -> list[Gpu]:
     def number(function: str, *args: Any) -> int:
         value = ctypes.c_int()
         call(function, ctypes.byref(value), *args)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ext
 from ext.compiler import CPrinter, MatrixInstruction, Node
+from ext_backend_cuda.fragments import KINDS, multiply_add
 
 _LANE = "(int)(threadIdx.x & 31)"
 
@@ -58,9 +59,7 @@ def _load(name: str, start: str, line_stride: int, depth_stride: int, corners: l
 
 def _add(total: str, rows: int, columns: int, which: int, starts: list[str], attr: tuple[int, ...]) -> list[str]:
     depth, a_row, a_depth, b_depth, b_column = attr
-    kind = "f16" if INSTRUCTIONS[which].input is ext.float16 else "bf16"
-    code = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
-    code += " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    kind = KINDS[INSTRUCTIONS[which].input.name]
     lines = []
     for k in range(0, depth, 16):
         for n in range(0, columns, 16):
@@ -70,11 +69,9 @@ def _add(total: str, rows: int, columns: int, which: int, starts: list[str], att
             corners = [(m + row, k + half) for half in (0, 8) for row in (0, 8)]
             lines.append(_load(f"left{k}_{m}", starts[0], a_row, a_depth, corners))
             for n in range(0, columns, 8):
-                sums = ", ".join(f'"+f"({total}[{m // 16}][{n // 8}][{i}])' for i in range(4))
                 factors = [f"left{k}_{m}[{i}]" for i in range(4)]
                 factors += [f"right{k}_{n - n % 16}[{n % 16 // 4 + i}]" for i in range(2)]
-                inputs = ", ".join(f'"r"({factor})' for factor in factors)
-                lines.append(f'asm volatile("{code}" : {sums} : {inputs});')
+                lines.append(multiply_add(kind, f"{total}[{m // 16}][{n // 8}]", factors))
     return lines
 
 

@@ -32,7 +32,7 @@ class _Program:
     """A loaded module, and the layout of its arguments: the buffers' addresses, then the parameter block."""
 
     def __init__(self, engine: CupyEngine, kernel: Kernel, code: bytes) -> None:
-        self.pack_into = struct.Struct(f"{len(kernel.buffers)}Q{kernel.parameters.size}s").pack_into
+        self.lay_out(len(kernel.buffers), kernel.parameters.size)
         self.shared_bytes = dynamic_shared_bytes(kernel)
         module = driver.moduleLoadData(code)
         weakref.finalize(self, engine.retired.append, module)
@@ -41,6 +41,17 @@ class _Program:
             driver.funcSetAttribute(
                 self.function, driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes
             )
+
+    def lay_out(self, buffers: int, size: int, complete: Callable[[Any, bytes], bytes] | None = None) -> None:
+        """`complete` makes a block of this size from the buffers' addresses and a launch's parameters."""
+        layout = struct.Struct(f"{buffers}Q{size}s")
+        self.argument_bytes = layout.size
+
+        def completed(target: Any, offset: int, *given: Any) -> None:
+            assert complete
+            layout.pack_into(target, offset, *given[:-1], complete(given[:-1], given[-1]))
+
+        self.pack_into: Callable[..., None] = completed if complete else layout.pack_into
 
 
 class _Thread(threading.local):
@@ -156,6 +167,15 @@ class CupyEngine(Engine):
 
     def synchronize(self) -> None:
         self._on_device(runtime.streamSynchronize, self._thread.stream)
+
+    def mark(self) -> Any:
+        event = self._on_device(cupy.cuda.Event)
+        self._on_device(runtime.eventRecord, event.ptr, self._thread.stream)
+        return event
+
+    def seconds(self, first: Any, last: Any) -> float:
+        self._on_device(last.synchronize)
+        return float(self._on_device(cupy.cuda.get_elapsed_time, first, last)) / 1e3
 
     def address(self, buffer: Any) -> int:
         return int(buffer.ptr)

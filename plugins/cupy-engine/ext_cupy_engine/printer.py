@@ -85,7 +85,7 @@ class GpuPrinter(CPrinter):
             for i, buffer in enumerate(self.kernel.buffers)
         ]
         head = f'extern "C" __global__ void __launch_bounds__({group_size}) {ENTRY_POINT}('
-        signature = head + ", ".join([*parameters, "const Params p"]) + ") {"
+        signature = head + ", ".join([*parameters, self.parameter_block()]) + ") {"
         return "\n".join(
             [
                 self.prelude,
@@ -97,6 +97,10 @@ class GpuPrinter(CPrinter):
                 "",
             ]
         )
+
+    def parameter_block(self) -> str:
+        """The kernel's last parameter."""
+        return "const Params p"
 
     def _shared(self) -> list[str]:
         if not dynamic_shared_bytes(self.kernel):

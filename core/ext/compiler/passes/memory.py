@@ -146,7 +146,7 @@ class _Memory(Rewriter):
 
     def _aligned_chunk(self, place: _Place, width: int) -> int:
         """How many lanes one aligned access of 4 to 16 bytes can move; 1 if there is none."""
-        spaces = ("buffer", "shared") if "shared_words" in self._options.native else ("buffer",)
+        spaces = ("buffer", "shared") if self._options.has("shared_words", place.memory.dtype) else ("buffer",)
         if not self._options.words or place.memory.op not in spaces:
             return 1
         terms = (self._multiple(i) * self._multiple(stride) for i, stride in zip(place.index, place.strides))

@@ -11,7 +11,7 @@ from ext import Device, DType, tiles
 from ext import lang as kl
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import blank, put, same, sample, words_of
-from ext.testing.suite import case, case_over
+from ext.testing.suite import Skip, case, case_over
 from ext.tiles import Operand, Region, Space, groups, loop, subgroups, threads
 
 
@@ -94,6 +94,42 @@ def a_product_on_matrix_units(device: Device, dtype: DType, left: str, right: st
     Space(**sizes).partition(*levels).launch(_multiply, *factors, Operand(out, "m, n"), "k")
     formula = f"{left},{right}->mn".replace(" ", "")
     assert_close(out, np.einsum(formula, a.astype(float), b.astype(float)), rtol=1e-4)
+
+
+_RINGS = [(16, 128, "m k", "k n"), (16, 128, "k m", "n k"), (32, 64, "m k", "n k"), (32, 64, "k m", "k n")]
+
+
+@case_over([(dtype, *ring) for dtype, ring in zip((ext.float16, ext.bfloat16) * 2, _RINGS)])
+def a_product_copies_several_steps_ahead(
+    device: Device, dtype: DType, height: int, width: int, left: str, right: str
+) -> None:
+    offered = device.properties.intrinsics
+    if "ring" not in offered:
+        raise Skip("the device has no asynchronous copies")
+    held, sizes = {"m": 200, "n": 136, "k": 344}, {"m": 200, "n": 136, "k": 333}
+    a, b = (sample((2, *(held[axis] for axis in axes.split())), dtype, len(axes)) for axes in (left, right))
+    formula, cut = f"t{left},t{right}->tmn".replace(" ", ""), np.s_[: sizes["k"]]
+    wide = (
+        x.astype(float)[(..., *(cut if axis == "k" else np.s_[:] for axis in s.split()))]
+        for x, s in ((a, left), (b, right))
+    )
+    expected = np.einsum(formula, *wide)
+    steps = loop(k=64, stages=3), subgroups(m=height, n=width), loop(m=8, n=8), threads(m=1, n=2)
+    factors = [Operand(put(device, data), f"t {axes}".replace(" ", ", ")) for data, axes in ((a, left), (b, right))]
+    for given in (factors, *[[each.tensor_map() for each in factors]] * ("tensor_map" in offered)):
+        out = blank(device, expected.shape)
+        plan = Space(t=2, **sizes).partition(groups(t=1, m=128, n=128), *steps)
+        plan.launch(_multiply, *given, Operand(out, "t, m, n"), "k")
+        assert_close(out, expected, rtol=1e-4)
+
+
+@case_over(((ext.bfloat16, "int4", 128, 1), (ext.float16, "int4", "channel", 19), (ext.bfloat16, "int4", 32, 5)))
+def few_rows_meet_packed_weights_in_registers(device: Device, dtype: DType, scheme: str, block: Any, rows: int) -> None:
+    if "fragments" not in device.properties.intrinsics:
+        raise Skip("the device has no matrix fragments")
+    x, q = sample((rows, 680), dtype), ext.quant.quantize(put(device, sample((77, 680), seed=1)), scheme, block=block)
+    expected = x.astype(float) @ ext.quant.dequantize(q).numpy().T
+    assert_close(ext.nn.linear(put(device, x), q), expected)
 
 
 @case
