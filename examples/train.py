@@ -11,6 +11,7 @@ import argparse
 import math
 import sys
 import time
+import typing
 
 import numpy as np
 from training_data import DataError, Split, load
@@ -83,11 +84,10 @@ def descend(
     rate: DispatchTensor,
 ) -> DispatchTensor:
     """One step of training, in place. The rate is a tensor, since each new number would need a trace of its own."""
-    value: DispatchTensor
     value, gradients = ext.value_and_grad(loss)(weights, x, labels)
     for weight, velocity, gradient in zip(weights, velocities, gradients):
         weight[...], velocity[...] = momentum_step(weight, velocity, gradient, rate)
-    return value
+    return typing.cast(DispatchTensor, value)
 
 
 def train(data: Split, device: ext.Device, epochs: int, hidden: int, batch: int, rate: float, seed: int) -> float:

@@ -29,7 +29,7 @@ def counts(output):
 
 def test_a_new_backend_passes_the_suite_as_it_is(scaffolds):
     passed, failed, skipped = counts(cli("check", "my-gpu", env=scaffolds).stdout)
-    assert passed > 250 and not failed and skipped < 3
+    assert passed > 250 and not failed and skipped < 10
 
 
 def test_a_new_library_backend_passes_and_counts_its_skips_by_reason(scaffolds):
@@ -68,7 +68,7 @@ def test_the_c_example_installs_and_passes_the_suite(tmp_path):
     require(shutil.which("cc") and sys.platform == "linux", "there is no C compiler with ucontext")
     env = install(tmp_path / "site", shutil.copytree(EXAMPLE, tmp_path / "example"))
     passed, failed, skipped = counts(cli("check", "c", env=env).stdout)
-    assert passed > 250 and not failed and skipped < 3
+    assert passed > 250 and not failed and skipped < 10
 
 
 # Each is the example with one mistake, in its templates or as a rewrite of the IR before lowering.

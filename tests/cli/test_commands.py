@@ -107,3 +107,10 @@ def test_compile_explains_a_mistake_without_a_traceback(args, message, tmp_path,
     path.write_text(KERNELS)
     assert main(["compile", *(arg.format(path) for arg in args)]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_bench_gives_each_rate_beside_a_ceiling():
+    rows = json.loads(cli("bench", "cpu", "--mebibytes", 1, "--json").stdout)
+    assert [row["unit"] for row in rows] == ["GB/s"] * 4 + ["GFLOP/s"]
+    assert all(0 < row["achieved"] < 20 * row["ceiling"] for row in rows)
+    assert "runs no compiled kernels" in cli("bench", "ndarray", status=1).stderr

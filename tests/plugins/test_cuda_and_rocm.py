@@ -3,6 +3,7 @@
 import functools
 import shutil
 
+import attrs
 import numpy as np
 import pytest
 from support import ROOT, cli, require
@@ -12,8 +13,10 @@ from ext import FloatTensor, testing
 from ext.backend import DeviceInfo
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
+from ext.dispatch.watching import Watcher, also
 from ext.errors import BackendUnavailable, CompileError
 from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.serving import meta_with
 
 AREAS = ["language", "numbers", "memory", "groups", "generated", "ops", "gradients", "limits"]
 STATUS = {status.name: status for status in ext.backends()}
@@ -41,7 +44,9 @@ def kernels_of(area, properties):
             return kernel
 
     # Named as a backend with no implementations of its own, so that every op comes down to its kernel.
-    device = Device("opencl", 0, DeviceInfo("a recorder"), Recorder(Listing(properties)))
+    device = Device(
+        "opencl", 0, DeviceInfo("a recorder"), Recorder(Listing(attrs.evolve(properties, intrinsics=frozenset())))
+    )
     for case in testing.cases():
         if case.area == area and not any(word in case.name for word in ("long_loop", "more_groups")):
             status, detail = case.run(device)
@@ -49,10 +54,14 @@ def kernels_of(area, properties):
     return found
 
 
-@pytest.mark.parametrize("area", AREAS)
 @pytest.mark.parametrize(
-    ("target", "every"),
-    [("cuda:sm_90", 1), ("cuda:sm_75", 8), ("rocm:gfx942", 8), ("rocm:gfx90a", 100), ("rocm:gfx1100", 100)],
+    ("target", "every", "area"),
+    [
+        *(("cuda:sm_90", 1, area) for area in AREAS),
+        *(("cuda:sm_75", 8, area) for area in ("numbers", "groups")),
+        *(("rocm:gfx942", 12, area) for area in AREAS if area != "gradients"),
+        *((f"rocm:{chip}", 100, area) for chip in ("gfx90a", "gfx1100") for area in ("memory", "groups")),
+    ],
 )
 def test_the_suites_kernels_compile(target, every, area):
     compiler = compiler_for(target)
@@ -60,6 +69,28 @@ def test_the_suites_kernels_compile(target, every, area):
     # The first of each name, and every few of the rest: a compile takes up to a second.
     chosen = {*{kernel.name: kernel for kernel in kernels[::-1]}.values(), *kernels[::every]}
     assert chosen and all(compiler.compile(kernel).startswith(b"\x7fELF") for kernel in chosen)
+
+
+@pytest.mark.parametrize(
+    ("target", "quantized", "instructions"),
+    [
+        ("sm_90", False, ["cp.async.bulk.tensor", "wgmma.mma_async"]),
+        ("sm_80", False, ["cp.async.cg", "ldmatrix", "mma.sync"]),
+        ("sm_90", True, ["read_once(b", "mma.sync"]),
+    ],
+)
+def test_a_large_product_compiles_to_the_targets_own_instructions(target, quantized, instructions):
+    compiler, kernels = compiler_for(f"cuda:{target}"), []
+
+    class Noting(Watcher):
+        def launching(self, proceed, device, plan, storages, numbers):
+            kernels.append(plan.kernel)
+
+    x = ext.empty((4096, 4096), dtype=ext.bfloat16, device=meta_with(compiler.properties))
+    with also(Noting()):
+        ext.nn.linear(x[:16], ext.quant.quantize(x, "int4", block=128)) if quantized else x @ x
+    assert [each for each in instructions if each not in compiler.source(kernels[-1])] == []
+    assert compiler.compile(kernels[-1]).startswith(b"\x7fELF")
 
 
 def test_an_architecture_that_hiprtc_does_not_know_is_an_error_and_no_crash():

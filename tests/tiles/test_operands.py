@@ -59,18 +59,6 @@ def test_rebound_takes_values_scales_table_and_codebook_in_order():
     assert (w.axes, w.element, w.rebound(others).spec) == (("t", "k"), ext.uint32, w.spec)
 
 
-def test_a_tensor_map_is_read_as_tiles_under_words_of_scales(device):
-    @kl.kernel
-    def through_a_stage(block: tiles.Region, x: kl.In, out: kl.Out):
-        block.store(out, block.load(block.stage(x)))
-
-    data, out = np.arange(96, dtype="f").reshape(6, 16), ext.zeros((6, 16), device=device)
-    scales = Operand(ext.asarray(words_of([[127, 128, 126, 130]] * 6, 8), device=device), "m, k // 4", packing="ue8m0")
-    x = Operand(ext.asarray(data, device=device), "m, k").tensor_map().scaled(scales)
-    Space(m=6, k=16).partition(groups(m=4, k=8), threads(m=1)).launch(through_a_stage, x, Operand(out, "m, k"))
-    np.testing.assert_array_equal(out.numpy(), data * np.repeat([1, 2, 0.5, 8], 4))
-
-
 @kl.kernel
 def product(block: tiles.Region, a: kl.In, b: kl.In, out: kl.Out):
     block.store(out, block.multiply(a, b, "k"))

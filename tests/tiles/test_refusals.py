@@ -129,6 +129,7 @@ MISUSES = [
     ("tensor_map_scales", {}, lambda: mapped().scaled(Operand(floats(4), "b"))),
     ("tensor_map_read_directly", {}, lambda: subscript.launch(mapped(), floats(1), threads=1)),
     ("tensor_map_read_directly", {}, lambda: as_vectors(mapped(), ext.float32, 1)),
+    ("tensor_map_unsupported", {}, lambda: run(mapped(), groups(b=1, s=1, d=8), b=4, s=4, d=8)),
     ("rebound_tensor_map", {}, lambda: mapped().rebound([floats(4, 4, 8)])),
     ("rebound_count", {"expected": 2, "given": 1}, lambda: indices().codebook(floats(16)).rebound([words(4)])),
     ("rebound_layout", {"position": 0, "given": "uint32[5]"}, lambda: indices().rebound([words(5)])),

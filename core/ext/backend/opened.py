@@ -32,6 +32,7 @@ class Device:
         self.name = f"{backend}:{index}" if address is None else f"{backend}://{address}"
         self.description = info.description
         self.api = info.api
+        self._software = info.software
         self.engine = engine
         self.properties = engine.properties
         # Launches that are ready to run, by everything that decided them.

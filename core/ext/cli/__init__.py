@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import ext
 from ext.backend.plugins import registry
-from ext.cli import check, compiling, listings, maintenance, scaffold
+from ext.cli import bench, check, compiling, listings, maintenance, scaffold
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ext", description=ext.__doc__)
     parser.add_argument("--version", action="version", version=f"ext {ext.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (listings, maintenance, compiling, check, scaffold):
+    for module in (listings, maintenance, compiling, check, bench, scaffold):
         module.add_commands(commands)
     argv = sys.argv[1:] if argv is None else argv
     if not argv or argv[0] not in commands.choices:  # ours need not wait for the plugins to load

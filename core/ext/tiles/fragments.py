@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.build import bitcast, cast, lane
 from ext.dtypes import DType, uint32
+from ext.lang import threads, values
 from ext.lang.context import current
 from ext.tiles.box import Box, digit, index
-from ext.tiles.runs import masked, spread
+from ext.tiles.runs import OUTSIDE, TRUE, both, masked, spread, within
 from ext.tiles.sources import Source, Window
 from ext.tiles.space import Cut
 from ext.tiles.tile import Holding, Tile
@@ -22,7 +24,10 @@ _BIASED = {dtypes.float16: (0x6408, 0xE408), dtypes.bfloat16: (0x4308, 0xC308)}
 
 
 class Fragments:
-    """A subgroup's sums: lane `l` holds rows `l // 4 + 8i` and the two columns from `2 * (l % 4) + 8j`."""
+    """A subgroup's sums: lane `l` holds rows `l // 4 + 8i` and the two columns from `2 * (l % 4) + 8j`.
+
+    A partitioning may give it eight columns from `8 * (l % 4) + 32j` instead, which it can store as 16 bytes.
+    """
 
     def __init__(self, rows: str, columns: str, shape: tuple[int, int], lanes: tuple[Cut, Cut]) -> None:
         self.rows, self.columns, self.shape, self.lanes = rows, columns, shape, lanes
@@ -36,9 +41,11 @@ class Fragments:
             return None
         lanes = [cut for axis in (rows, columns) for cut in top.parallel([axis]) if cut.level > level]
         height, width = (plan.size(axis, level + 1) or 0 for axis in (rows, columns))
-        wanted = {rows: list(range(0, height, 8)), columns: [n + k for n in range(0, width, 8) for k in (0, 1)]}
+        each = 8 if result.along == columns and result.width == 8 else 2
+        offsets = [n + k for n in range(0, width, 4 * each) for k in range(each)]
+        wanted = {rows: list(range(0, height, 8)), columns: offsets}
         held = all(share.offsets == wanted.get(axis, [0]) for axis, share in zip(result.axes, result.shares))
-        shaped = plan.thread_count(level) == 32 and [cut[1:] for cut in lanes] == [(1, 8, 4), (2, 4, 1)]
+        shaped = plan.thread_count(level) == 32 and [cut[1:] for cut in lanes] == [(1, 8, 4), (each, 4, 1)]
         others = [axis for axis in result.axes if axis not in wanted]
         if not (held and shaped) or height % 16 or top.parallel(others):
             return None
@@ -56,10 +63,25 @@ class Fragments:
         """The tile whose values `element(row, column)` gives."""
 
         def vector(position: dict[str, int]) -> Node:
+            if self.lanes[1].size == 8:
+                row, first = position[self.rows], position[self.columns]
+                return _transposed([[element(row, first + 8 * j + k) for k in (0, 1)] for j in range(4)])
             places = ({**position, result.along: position[result.along or ""] + k} for k in range(result.width))
             return build.pack([element(at[self.rows], at[self.columns]) for at in places])
 
         return Tile._of(result, vector)
+
+
+def _transposed(pairs: list[list[Node]]) -> Node:
+    """Four lanes swap their four pairs, so that lane `q` gets pair `q` of each."""
+    own = values.bare(threads.subgroup_lane())
+    for bit in (1, 2):
+        upper = (own & bit).ne(0)
+        for j, k in itertools.product((0, 3 - bit), (0, 1)):
+            low, high = pairs[j][k], pairs[j | bit][k]
+            other = threads.subgroup_shuffle(build.where(upper, low, high), own ^ bit)
+            pairs[j][k], pairs[j | bit][k] = build.where(upper, other, low), build.where(upper, high, other)
+    return build.pack([value for pair in pairs for value in pair])
 
 
 def element(fragments: Node, row: int, column: int) -> Node:
@@ -92,7 +114,7 @@ class StreamedSums:
         if tokens in w.axes or outputs in x.axes or top.plan.size(over[0], len(top.plan.levels)) != 4 * _RUN:
             return None
         fragments = Fragments.matching(top, result, outputs, tokens, dtype)
-        return fragments and cls(top, fragments, over[0], dtype)
+        return cls(top, fragments, over[0], dtype) if fragments else None
 
     def add(self, leaf: Box, factors: Sequence[Any]) -> None:
         """Add the products of one finest part."""
@@ -107,7 +129,7 @@ class StreamedSums:
         runs = {row: w.read(at(own.rows, row), k, _RUN, mask) for row in range(0, height, 8)}
         sample = runs[0]
         # Codes are exact in 16 bits, and a scale that all four lanes share can multiply their sum.
-        exact = bool(sample.int4 and sample.scale and not sample.offsets and sample.inside.width == 1)
+        exact = bool(sample.int4 and sample.scale and not sample.offsets)
         exact = exact and w.view.steady(k) % (4 * _RUN) == 0
         pairs = [
             (word + n, word + n + 4) if exact else (word + 2 * n, word + 2 * n + 1)
@@ -116,11 +138,14 @@ class StreamedSums:
         ]
         weights = {row: self._codes(run) if exact else self._values(run, pairs) for row, run in runs.items()}
         sums = own.zeros()
+        if exact:  # codes beyond the end of the weights may be anything, so they meet zeros
+            mask = both(mask, within(first, w.view.shape[-1], _RUN))
         for column in range(0, width, 8):
             view = x.array(self._dtype)
             place = [at(own.columns, column)[axis] for axis in x.axes]
+            place[-1] = first if mask.width > 1 else build.where(mask, first, OUTSIDE)
             raw = build.emit("load", view._checked(), *place, dtype=self._dtype, width=_RUN, attr=True)
-            bits = masked(mask, cast(bitcast(raw, dtypes.uint16), uint32))
+            bits = masked(mask if mask.width > 1 else TRUE, cast(bitcast(raw, dtypes.uint16), uint32))
             words = [lane(bits, low) | lane(bits, high) << 16 for low, high in pairs]
             for n in range(0, len(pairs), 2):
                 for row in range(0, height, 16):
@@ -138,7 +163,7 @@ class StreamedSums:
     def _codes(self, run: Any) -> list[Node]:
         """A word's values `n` and `n + 4` become a pair of floats by taking an exponent, and losing their bias."""
         biased, bias = (half * 0x10001 for half in _BIASED[self._dtype])
-        words = masked(run.inside, run.int4)
+        words = run.int4
         found = ((lane(words, word) >> 4 * n & 0x000F000F) ^ biased for word in range(words.width) for n in range(4))
         return [
             build.emit("pair_add", each, build.const(bias, uint32), dtype=uint32, attr=self._dtype.name)
@@ -146,9 +171,9 @@ class StreamedSums:
         ]
 
     def _values(self, run: Any, pairs: Sequence[tuple[int, int]]) -> list[Node]:
-        values = spread(run.value(dtypes.float32), _RUN)
+        decoded = spread(run.value(dtypes.float32), _RUN)
         return [
-            build.emit("pair", *(lane(values, n) for n in pair), dtype=uint32, attr=self._dtype.name) for pair in pairs
+            build.emit("pair", *(lane(decoded, n) for n in pair), dtype=uint32, attr=self._dtype.name) for pair in pairs
         ]
 
     def finish(self, result: Holding) -> list[Node]:

@@ -74,7 +74,12 @@ class MatrixSums:
         """Add the product of one step's stages."""
         a, b = (factor.stage for factor in factors if isinstance(factor, Staged))
         self._staged_bytes = sum(each._array.node.args[0].attr for each in (a, b)) * self.dtype.itemsize
-        build.emit("matrix_add", self._total, *self._blocks(a, self._m, self._shape[0]), *self._blocks(b, self._n, self._shape[1]))
+        build.emit(
+            "matrix_add",
+            self._total,
+            *self._blocks(a, self._m, self._shape[0]),
+            *self._blocks(b, self._n, self._shape[1]),
+        )
 
     def finish(self, result: Holding) -> Tile:
         """The sums as a tile. Where they lie is the hardware's secret, so they go through shared memory, in strips."""
@@ -90,7 +95,9 @@ class MatrixSums:
         room = (current().properties.max_shared_bytes - self._staged_bytes) // (4 * height * (columns + 4))
         together = next(each for each in range(max(min(room, count), 1), 0, -1) if count % each == 0)
         board = arrays.shared((together, height, columns + 4), dtypes.float32).trusted()
-        strip = Node("view", dtypes.float32, args=(*board.node.args[:4], index(columns), *board.node.args[5:]), attr=False)
+        strip = Node(
+            "view", dtypes.float32, args=(*board.node.args[:4], index(columns), *board.node.args[5:]), attr=False
+        )
         subgroup, width = values.bare(threads.subgroup_id()), result.width if result.along == n else 1
         found = {(at[m], at[n]): build.emit("var", dtype=dtypes.float32, width=width) for at in result.positions()}
         for first in range(0, rows, height):

@@ -25,7 +25,6 @@ from ext.tiles.space import Space, groups
 from ext.tiles.spec import changed
 
 _WORTH_PANELS = 48  # rows of `a`
-_FITS_THE_CACHE = 1 << 14  # elements of `b`
 _WORTH_SHUFFLING = 128  # rows of packed values
 
 
@@ -83,8 +82,12 @@ def _in_panels(b: Operand, width: int, dtype: DType, extents: Mapping[str, int])
     whole = memory.allocate(b.values.device, Layout.of((t * count * k * width,), dtype))
     panels = memory.view(whole, (t, count, k, count * width), (count * k * width, (k - 1) * width, width, 1))
     copy = Operand(panels, ("t, k, n -> t" if "t" in b.axes else "k, n -> 0") + f", n // {width}, k, n")
-    Space(t=t, k=k, n=count * width).partition(groups(t=1, k=4, n=width)).launch(_copy, b, copy)
+    Space(t=t, k=k, n=count * width).partition(groups(t=1, k=4, n=width)).launch(_copy, b, _fitted(copy))
     return copy
+
+
+def _fitted(target: Operand) -> Operand:
+    return target._with(changed(target.spec, fitted=True))
 
 
 def _mapped(factor: Operand) -> Operand:
@@ -97,7 +100,7 @@ def _mapped(factor: Operand) -> Operand:
 def multiply_into(out: Operand, a: Operand, b: Operand, bias: Operand | None = None, **extents: int) -> None:
     """`out = a @ b + bias`, on the axes "m", "n" and "k", and a batch axis "t" that any of them may have.
 
-    The buffer of `out` ends where "n" does.
+    The buffer of `out` ends where the extents do.
     """
     extents = {"t": 1, **extents}
     m, n, k = extents["m"], extents["n"], extents["k"]
@@ -106,16 +109,19 @@ def multiply_into(out: Operand, a: Operand, b: Operand, bias: Operand | None = N
     along_k, plain = a.axes[-1] == b.axes[-1] == "k", a.spec.plain and b.spec.plain
     halves = dtype in (dtypes.float16, dtypes.bfloat16) and a.spec.plain and a.element is dtype
     rows, columns, depth = (1 << max(min(extent, 8192) - 1, 0).bit_length() for extent in (m, n, k))
-    if properties.kind == "cpu" and plain and m >= _WORTH_PANELS and n * k > _FITS_THE_CACHE:
+    if properties.kind == "cpu" and plain and m >= _WORTH_PANELS and n > 1:
         width = schedules.panel(properties, dtype, columns)
-        b, candidates = _in_panels(b, width, dtypes.widened(dtype), extents), schedules.cpu_panels(width)
+        b, candidates = (
+            _in_panels(b, width, dtypes.widened(dtype), extents),
+            schedules.cpu_panels(width, narrow=width <= 16),
+        )
     elif properties.kind == "cpu" and along_k:
         a = _in_decoding_order(a, b, extents) if n >= _WORTH_SHUFFLING else a
         candidates = schedules.cpu_dots(properties, b.spec.encoded, dtype, max(min(m, 6), 1), m * k <= 1 << 18)
     elif properties.kind == "cpu":
         candidates = schedules.cpu_outer(schedules.panel(properties, dtype, columns), max(min(m, 6), 1))
     elif along_k and halves and b.spec.encoded and "fragments" in properties.intrinsics and m <= 64 and _streams(b, m):
-        candidates = schedules.streamed(min(rows, 16), depth)
+        candidates = schedules.streamed(min(rows, 16), columns, depth)
     elif along_k and rows <= 8:
         candidates = schedules.few_rows(properties, b.spec.encoded, dtype, rows, depth)
     elif halves and plain and b.element is dtype and "ring" in properties.intrinsics and all(map(_is_aligned, (a, b))):
@@ -125,7 +131,7 @@ def multiply_into(out: Operand, a: Operand, b: Operand, bias: Operand | None = N
         )
     else:
         candidates = schedules.many_rows(properties, dtype, rows, columns)
-    args, space = (a, b, bias, out._with(changed(out.spec, fitted=True)), dtype), Space(**extents)
+    args, space = (a, b, bias, _fitted(out), dtype), Space(**extents)
     runs = [lambda each=each: space.partition(*each).launch(_product, *args) for each in candidates]
     tuning.fastest("the tile product", repr(candidates), runs, args, by_default=False)
 

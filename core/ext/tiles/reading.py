@@ -20,11 +20,10 @@ from ext.tiles import packing
 from ext.tiles.placing import place
 from ext.tiles.projection import ONE, Dimension, Number
 from ext.tiles.refusals import refuse
-from ext.tiles.runs import TRUE, Run, both, combine, in_pieces, masked, spread, within
+from ext.tiles.runs import OUTSIDE, TRUE, Run, both, combine, in_pieces, masked, spread, within
 from ext.tiles.spec import Spec
 
 Coordinates = Mapping[str, Node]
-_OUTSIDE = -(1 << 16)  # an index that no buffer has, and that spoils no proof of alignment
 
 
 class OperandView(View):
@@ -207,7 +206,7 @@ class OperandView(View):
         if self.spec.packing:
             return self._unpacked(index, count, mask, inside, default)
         if skipped:
-            index[-1] = where(mask, index[-1], _OUTSIDE)
+            index[-1] = where(mask, index[-1], OUTSIDE)
         elements = self.stored.load(index, count, default)
         if order := self.spec.order:
             assert count == len(order)
@@ -294,7 +293,7 @@ class _Vectors(View):
 
     def _first(self, index: Sequence[Node]) -> list[Node]:
         ends = (
-            where(within(each, extent), each * self._width, _OUTSIDE)
+            where(within(each, extent), each * self._width, OUTSIDE)
             for each, extent in zip(index[-1:], self.shape[-1:])
         )
         return [*index[:-1], *ends]

@@ -108,12 +108,14 @@ class Region(Handle):
         for axis in box.partial.intersection(others):
             raise refuse("sum_in_parts", axis=axis)
         corners = {axis: box.corner(axis) for axis in window.axes}
+        spec = window.view.spec
+        fitted = {each.sole_axis for each in spec.projection.dimensions if spec.fitted}
         # Threads that differ only on other axes hold the same values, so the first of them writes.
         with build.if_(functools.reduce(both, (digit(cut).eq(0) for cut in box.parallel(others)), TRUE)):
             for position in holding.positions():
                 at, along, width = box.at(corners, position), holding.along, holding.width
                 value = tile._at({**dict.fromkeys(others, 0), **position}, along, width)
-                checked = {axis: each for axis, each in at.items() if not (axis == along and window.view.spec.fitted)}
+                checked = {axis: each for axis, each in at.items() if axis not in fitted}
                 window.write(at, along, build.splat(value, width), box.inside(checked, along, width))
 
     def reduce(self, tile: Tile, over: str, op: str = "add") -> Tile:

@@ -35,7 +35,7 @@ def multiply(box: Box, factors: Sequence[Source], over: Sequence[str], result: H
 
     stages, limit = level.stages, box.extents[k]
     threads.barrier()  # an earlier product may still be reading
-    rings = [_ring(each, dtype, stages, *size, each.axes.index(k), limit) for each, size in zip(windows, sizes)]
+    rings = [_ring(each, dtype, stages, size, each.axes.index(k), limit) for each, size in zip(windows, sizes)]
     total, count = own.zeros(), box.turns(over)
     corners = [own.corner(box, axis) for axis in (m, n)]
 
@@ -73,7 +73,8 @@ def _is_aligned(array: Array | None) -> bool:
     return (last.op, last.attr) == ("const", 1) and all(current().multiple(each) >= 8 for each in (offset, *strides))
 
 
-def _ring(window: Window, dtype: DType, blocks: int, rows: int, columns: int, axis: int, limit: Node) -> Node:
+def _ring(window: Window, dtype: DType, blocks: int, size: Sequence[int], axis: int, limit: Node) -> Node:
+    rows, columns = size
     memory = arrays.shared(blocks * rows * columns + opcodes.RING_SPARE_BYTES // dtype.itemsize, dtype).node.args[0]
     attr = (dtype.name, blocks, rows, columns, axis, window.view.spec.tensor_map)
     return build.emit("ring", memory, limit, *window.view.stored.node.args, dtype=current().index, attr=attr)

@@ -16,6 +16,7 @@ from ext.dtypes import DType
 from ext.lang.context import current
 
 TRUE = const(True, dtypes.bool)
+OUTSIDE = -(1 << 16)  # an index that no buffer has, and that spoils no proof of alignment
 
 
 def spread(value: Node, width: int) -> Node:

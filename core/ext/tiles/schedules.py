@@ -39,9 +39,9 @@ def cpu_outer(width: int, rows: int) -> Candidates:
 
 
 @functools.lru_cache(maxsize=256)
-def cpu_panels(width: int) -> Candidates:
+def cpu_panels(width: int, narrow: bool) -> Candidates:
     """The same, for a second factor that has been copied to panels of this width."""
-    return [(groups(t=1, n=width, m=m), loop(k=k)) for m, k in ((6, 1), (6, 2), (4, 2))]
+    return [(groups(t=1, n=width, m=m), loop(k=k)) for m, k in ((8 if narrow else 6, 1), (4, 1), (4, 2))]
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,28 +66,17 @@ def few_rows(properties: Properties, packed: bool, dtype: DType, rows: int, dept
 
 
 @functools.lru_cache(maxsize=256)
-def streamed(rows: int, depth: int) -> Candidates:
+def streamed(rows: int, columns: int, depth: int) -> Candidates:
     """Memory-bound, on matrix units: subgroups share out `k`, and each streams some rows of `b`."""
     m = 8 if rows <= 8 else 16
 
-    def levels(n: int, across: int, along: int) -> tuple[Level, ...]:
+    def levels(n: int, along: int) -> tuple[Level, ...]:
         parts = loop(k=128 * min(along, max(depth // 128, 1))), subgroups(n=n, k=128)
-        return groups(t=1, n=n * across, m=m), *parts, loop(n=8, m=8), threads(n=1, m=2)
+        return groups(t=1, n=n, m=m), *parts, loop(n=8, m=8), threads(n=1, m=2)
 
-    return [
-        levels(*each)
-        for each in (
-            (32, 1, 4),
-            (16, 1, 4),
-            (64, 1, 4),
-            (16, 1, 8),
-            (32, 1, 8),
-            (32, 2, 4),
-            (32, 2, 2),
-            (16, 2, 2),
-            (64, 1, 2),
-        )
-    ]
+    wide = [(32, 8), (32, 4)] if rows <= 8 else [(32, 4), (32, 8)]
+    # Few columns are cut finer, so that every unit has some.
+    return [levels(*each) for each in ([*wide, (16, 8), (64, 4)] if columns >= 8192 else [(16, 8), *wide])]
 
 
 @functools.lru_cache(maxsize=256)
@@ -97,9 +86,10 @@ def ringed(properties: Properties, rows: int, columns: int) -> Candidates:
     # A tile, a subgroup's block of it, and the stages.
     sizes = [(128, 256, 16, 256, 4), (128, 128, 16, 128, 3), (64, 128, 16, 128, 4), (64, 64, 16, 64, 4)] * wide
     sizes += [(128, 128, 64, 32, 3), (64, 64, 32, 32, 3)]
+    lanes = loop(m=8, n=32), threads(m=1, n=8)
     filling = [each for each in sizes if 8 * rows * columns >= 7 * each[0] * each[1] * properties.compute_units]
     return [
-        (groups(t=1, m=m, n=n), loop(k=64, stages=s), subgroups(m=height, n=width), loop(m=8, n=8), threads(m=1, n=2))
+        (groups(t=1, m=m, n=n), loop(k=64, stages=s), subgroups(m=height, n=width), *lanes)
         for m, n, height, width, s in dict.fromkeys([*filling, sizes[3 if wide else -1], *sizes])
     ]
 
@@ -117,16 +107,23 @@ def many_rows(properties: Properties, dtype: DType, rows: int, columns: int) -> 
     if units and 8 <= size <= 64:
         depth = 64 // min(each.input.itemsize for each in units)
 
-        def on_units(m: int, n: int) -> tuple[Level, ...]:
+        def on_units(m: int, n: int, height: int, width: int, stages: int) -> tuple[Level, ...]:
             each = 4 if n < 128 else 8
-            lanes = loop(m=max(size // (n // 2 // each), 1)), threads(m=1, n=each)
-            return groups(t=1, m=m, n=n), loop(k=depth, stages=2), subgroups(m=m // 2, n=n // 2), *lanes
+            lanes = loop(m=max(size // (width // each), 1)), threads(m=1, n=each)
+            return groups(t=1, m=m, n=n), loop(k=depth, stages=stages), subgroups(m=height, n=width), *lanes
 
-        return [on_units(*each) for each in ([(128, 128), medium] if large else [medium, (128, 128)])]
+        # Few sums a thread let many threads hide each other's waits.
+        order = [on_units(*medium, medium[0] // 2, 32, 2), on_units(128, 128, 64, 32, 2), on_units(128, 256, 64, 32, 1)]
+        return order[::-1] if large else order
 
     def in_registers(m: int, n: int) -> tuple[Level, ...]:
         each = min(m // 16, 4)
-        return groups(t=1, m=m, n=n), loop(k=8, stages=2), loop(m=16 * each, n=64), threads(m=each, n=4)
+        return (
+            groups(t=1, m=m, n=n),
+            loop(k=16 if m == 128 else 8, stages=2),
+            loop(m=16 * each, n=64),
+            threads(m=each, n=4),
+        )
 
-    order = [(128, 128), medium] if large and dtype.itemsize <= 4 else [medium, (128, 128)]
-    return [*(in_registers(*each) for each in order), small]
+    tiles = [(128, 128), medium] if large and dtype.itemsize <= 4 else [medium, (128, 128)]
+    return [*(in_registers(*each) for each in tiles), small]

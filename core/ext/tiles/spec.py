@@ -58,7 +58,7 @@ class Spec:
     tensor_map: bool = False
     #: Which value lies at each place of a run of the last axis, if they are shuffled. Only whole runs can be read.
     order: tuple[int, ...] = ()
-    #: The buffer's last axis ends where the space does, so a store needs no mask along it.
+    #: The buffer ends where the space does, so a store needs no mask of its own.
     fitted: bool = False
 
     @property

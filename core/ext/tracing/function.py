@@ -234,6 +234,8 @@ def _without_cached_uploads(tracer: Tracer) -> list[Step] | None:
 
 def _borrowed_overlap(storages: Sequence[Storage], written: Sequence[int]) -> bool:
     """Two imports of one array are two storages, and only eager ops notice that they meet."""
+    if set(map(type, storages)) == {Storage}:
+        return False
     spans = {cell: each.span for cell, each in enumerate(storages) if isinstance(each, memory.Borrowed)}
     pairs = itertools.product(spans.keys() & written, spans)
     return any(a != b and spans[a].start < spans[b].stop and spans[b].start < spans[a].stop for a, b in pairs)

@@ -22,7 +22,6 @@ from ext.lang.launching import Plan
 from ext.tracing.expressions import Applied, Load, Number, Result, Value
 from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Uploaded, dense_tensors, map_dense
 
-
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

@@ -38,6 +38,13 @@ __device__ inline unsigned to_half(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
 #if __CUDA_ARCH__ >= 800
+// Packed weights on their way to the matrix units leave L1 to the other factor, and come from memory in long runs.
+__device__ inline uint4 read_once(const unsigned* place) {
+  uint4 r;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(place));
+  return r;
+}
 __device__ inline float min_nan(float a, float b) {
   float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;
 }
@@ -57,6 +64,18 @@ __device__ inline float max_nan(float a, float b) {
     def __init__(self, kernel: Kernel, hopper: bool) -> None:
         super().__init__(kernel)
         self._rings, self._maps = rings.RingPrinter(self, hopper), len(rings.mapped_rings(kernel))
+        self._streams = any(node.op == "fragments_add" for node in walk(kernel.body))
+
+    def access(self, node: Node) -> str:
+        memory, offset = node.args[:2]
+        if self._streams and (node.op, node.width, memory.attr, memory.dtype.name) == (
+            "read_words",
+            4,
+            "read",
+            "uint32",
+        ):
+            return f"read_once({self.value(memory)} + {self.value(offset)})"
+        return super().access(node)
 
     def statement(self, node: Node) -> list[str]:
         if node.op.startswith("ring") or node.op == "fragments_wait":

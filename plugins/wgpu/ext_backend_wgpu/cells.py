@@ -58,7 +58,7 @@ def _layout(memory: Node, uses: list[Node], roomy: bool, dialect: Dialect) -> _L
     def layout(dtype: DType, width: int = 1, *, packed: bool = False, atomic: bool = False) -> _Layout:
         size = memory.attr
         if packed and memory.op != "buffer":
-            size = -(-size * memory.dtype.itemsize // 4)
+            size = -(-size * memory.dtype.itemsize // (4 * width))
         return _Layout(Node(memory.op, dtype, width, attr=size), packed, atomic)
 
     small = memory.dtype.bits < 32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 import ext
 from ext import Device, DType, tiles
 from ext import lang as kl
+from ext.errors import Refusal
 from ext.testing.checks import assert_close
-from ext.testing.conformance.common import blank, put, same, sample, words_of
+from ext.testing.conformance.common import blank, put, raises, same, sample, words_of
 from ext.testing.suite import Skip, case, case_over
 from ext.tiles import Operand, Region, Space, groups, loop, subgroups, threads
 
@@ -114,7 +116,8 @@ def a_product_copies_several_steps_ahead(
         for x, s in ((a, left), (b, right))
     )
     expected = np.einsum(formula, *wide)
-    steps = loop(k=64, stages=3), subgroups(m=height, n=width), loop(m=8, n=8), threads(m=1, n=2)
+    each = 8 if dtype is ext.float16 else 2
+    steps = loop(k=64, stages=3), subgroups(m=height, n=width), loop(m=8, n=4 * each), threads(m=1, n=each)
     factors = [Operand(put(device, data), f"t {axes}".replace(" ", ", ")) for data, axes in ((a, left), (b, right))]
     for given in (factors, *[[each.tensor_map() for each in factors]] * ("tensor_map" in offered)):
         out = blank(device, expected.shape)
@@ -160,6 +163,21 @@ def ragged_groups_each_meet_their_own_expert(device: Device) -> None:
     plan = Space(g=3, m=8, n=5, k=6).partition(groups(g=1, m=2, n=4), loop(k=2), threads(m=1))
     plan.launch(_multiply, rows, routed, results, "k")
     assert_close(out, np.concatenate([x[:2] @ w[3], x[2:7] @ w[1], np.full((1, 5), 7)]))
+
+
+@kl.kernel
+def _through_a_stage(block: Region, x: kl.In, out: kl.Out) -> None:
+    block.store(out, block.load(block.stage(x)))
+
+
+@case
+def a_tensor_map_is_read_as_tiles_or_refused(device: Device) -> None:
+    data, out = sample((6, 16)), blank(device, (6, 16))
+    scales = Operand(put(device, words_of([[127, 128, 126, 130]] * 6, 8)), "m, k // 4", packing="ue8m0")
+    x, plan = Operand(put(device, data), "m, k").tensor_map().scaled(scales), Space(m=6, k=16)
+    with nullcontext() if "tensor_map" in device.properties.intrinsics else raises(Refusal, "no tensor maps"):
+        plan.partition(groups(m=4, k=8), threads(m=1)).launch(_through_a_stage, x, Operand(out, "m, k"))
+        same(out, data * np.repeat([1, 2, 0.5, 8], 4))
 
 
 @kl.kernel

@@ -1,0 +1,112 @@
+"""`ext bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import ext
+from ext import lang as kl
+from ext.cli.common import add_command, print_table
+from ext.errors import InvalidArgument, Unsupported
+from ext.ops.products import product_into
+
+_CHAINS, _TURNS = 16, 1024
+
+
+class _Row(NamedTuple):
+    work: str
+    unit: str
+    achieved: float
+    ceiling: float
+    ceiling_from: str
+
+
+def add_commands(commands: Any) -> None:
+    """Add this module's command."""
+    parser = add_command(commands, "bench", _bench)
+    parser.add_argument("device", nargs="?", help="by default the best that works")
+    parser.add_argument("--mebibytes", type=int, metavar="N", help="of each tensor; 256 on a GPU, and otherwise 64")
+    parser.add_argument("--json", action="store_true", help="print a list of objects")
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    """Time our kernels on a device, beside the most that it was measured to move or compute."""
+    device = ext.device(arguments.device)
+    if device.engine.compiler is None or device.backend in ("meta", "ndarray"):
+        raise Unsupported(f"bench: {device} runs no compiled kernels")
+    size = arguments.mebibytes
+    size = (256 if device.properties.kind == "gpu" and not device._software else 64) if size is None else size
+    if size < 1:
+        raise InvalidArgument("bench: --mebibytes must be at least 1")
+    rows = [*_bandwidths(device, size << 20), *_arithmetic(device, size << 20)]
+    if arguments.json:
+        print(json.dumps([row._asdict() for row in rows]))
+        return
+    print(f"{device}: {device.description}")
+    lines = [
+        (work, f"{achieved:,.1f} {unit}", f"{achieved / ceiling:.0%}", f"{ceiling:,.1f} {unit} ({source})")
+        for work, unit, achieved, ceiling, source in rows
+    ]
+    print_table([("work", "achieved", "of", "ceiling"), *lines])
+
+
+def _rate(device: ext.Device, amount: float, run: Callable[[], Any]) -> float:
+    """Billions a second, in the median of some batches of 20 ms."""
+
+    def seconds(count: int) -> float:
+        first = device.engine.mark()
+        for _ in range(count):
+            run()
+        return device.engine.seconds(first, device.engine.mark()) / count
+
+    run()
+    count = min(math.ceil(0.02 / seconds(1)), 200)
+    return amount / sorted(seconds(count) for _ in range(5))[2] / 1e9
+
+
+def _random(device: ext.Device, *shape: int, dtype: ext.DType = ext.float32) -> ext.DispatchTensor:
+    return ext.random.uniform(ext.random.key(0, device=device), shape, dtype=dtype) - 0.5
+
+
+def _bandwidths(device: ext.Device, nbytes: int) -> Iterator[_Row]:
+    x, y = (_random(device, nbytes >> 14, 4096) for _ in range(2))
+    q = ext.quant.quantize(ext.broadcast_to(x[:1], (nbytes >> 11, 4096)), "int4", block=128)
+    row = ext.astype(x[:1], ext.float32 if device.properties.kind == "cpu" else ext.float16)
+    copying = _rate(device, 2 * nbytes, partial(ext.asarray, x, copy=True)), "a copy"
+    reading = _rate(device, nbytes, partial(ext.sum, x, axis=1)), "a sum of rows"
+    for work, moved, run, ceiling in (
+        ("add", 3 * nbytes, partial(ext.add, x, y), copying),
+        ("softmax", 2 * nbytes, partial(ext.nn.softmax, x), copying),
+        ("rms_norm", 2 * nbytes, partial(ext.nn.rms_norm, x), copying),
+        ("int4 linear, 1 row", nbytes * 17 // 16, partial(ext.nn.linear, row, q), max(reading, copying)),
+    ):
+        yield _Row(work, "GB/s", _rate(device, moved, run), *ceiling)
+
+
+@kl.kernel
+def _multiply_adds(out: kl.Out, factor: float, turns: int, width: kl.Const[int]) -> None:
+    sums: Any = tuple([kl.load(out, kl.global_id(), width=width) + k for k in range(_CHAINS)])
+    for _ in range(turns // 8):
+        for _ in kl.unroll(8):
+            sums = tuple([kl.fma(each, factor, factor) for each in sums])
+    out[kl.global_id()] = sum(sum(sums[1:], sums[0]))
+
+
+def _arithmetic(device: ext.Device, nbytes: int) -> Iterator[_Row]:
+    on_gpu = device.properties.kind == "gpu" and not device._software
+    properties, n = device.properties, math.isqrt(nbytes >> (4 if on_gpu else 6))
+    width, group = (properties.vector_bytes // 4, 1) if properties.kind == "cpu" else (1, properties.group_size)
+    out = ext.zeros(nbytes >> (8 if on_gpu else 10) >> width.bit_length() - 1, device=device)
+    busy = partial(_multiply_adds.launch, out, 0.5, _TURNS, width, groups=out.size // group, group=group)
+    peak = _rate(device, 2 * _CHAINS * _TURNS * width * out.size, busy), "multiply-adds alone"
+    for dtype in (ext.float32, ext.float16)[: 1 + any(each.input is ext.float16 for each in device.properties.matrix)]:
+        a, b, c = (_random(device, n, n, dtype=dtype) for _ in range(3))
+        ours = _rate(device, 2 * n**3, partial(product_into, c, a, b))
+        if dtype is ext.float16:  # no portable kernel keeps matrix units busy with nothing else
+            peak = max(ours, _rate(device, 2 * n**3, partial(ext.matmul, a, b))), "the fastest product"
+        yield _Row(f"tile product {n}^3, {dtype}", "GFLOP/s", ours, *peak)
