@@ -89,7 +89,7 @@ def _bandwidths(device: ext.Device, nbytes: int) -> Iterator[_Row]:
 
 
 @kl.kernel
-def _multiply_adds(out: kl.Out, factor: float, turns: int, width: kl.Const[int]) -> None:
+def _multiply_adds(out: kl.InOut, factor: float, turns: int, width: kl.Const[int]) -> None:
     sums: Any = tuple([kl.load(out, kl.global_id(), width=width) + k for k in range(_CHAINS)])
     for _ in range(turns // 8):
         for _ in kl.unroll(8):
