@@ -67,12 +67,18 @@ class Node:
     def __le__(self, other: Term) -> Node: return apply("le", self, other)
     def __gt__(self, other: Term) -> Node: return apply("lt", other, self)
     def __ge__(self, other: Term) -> Node: return apply("le", other, self)
-    def eq(self, other: Term) -> Node: return apply("eq", self, other)
-    def ne(self, other: Term) -> Node: return apply("ne", self, other)
     def __neg__(self) -> Node: return apply("neg", self)
     def __abs__(self) -> Node: return apply("abs", self)
     def __invert__(self) -> Node: return apply("not", self)
     # fmt: on
+
+    def eq(self, other: Term) -> Node:
+        """Emit a test of equality; `==` compares the nodes themselves."""
+        return apply("eq", self, other)
+
+    def ne(self, other: Term) -> Node:
+        """Emit a test of inequality."""
+        return apply("ne", self, other)
 
 
 class _Cursor(threading.local):
