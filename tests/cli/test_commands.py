@@ -1,7 +1,8 @@
 import json
+import sys
 
 import pytest
-from support import ROOT, cli, install_plugin
+from support import ROOT, cli, install_plugin, run
 
 from ext.cli import main
 
@@ -45,6 +46,15 @@ def test_ops_shows_which_entry_serves_each_op(capsys):
     fused = found["train.Fused.matmul_add_relu"]
     assert (fused["backends"]["cuda"], fused["tracked"]["cuda"]) == (["kernel", "default"], ["backward rule"])
     assert main(["ops"]) == 0 and "ext.nn.softmax" in capsys.readouterr().out
+
+
+def test_ops_imports_from_the_working_folder_and_names_a_broken_plugin(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "mine.py").write_text("from ext import lang as kl\n@kl.elementwise\ndef twice(x): return 2 * x")
+    install_plugin(tmp_path, "broken", "import a_missing_module")
+    # As for the installed script, -P keeps the working folder off the path.
+    done = run(sys.executable, "-P", "-m", "ext", "ops", "--import", "mine", cwd=work, env={"PYTHONPATH": tmp_path})
+    assert "mine.twice" in done.stdout and "a_missing_module" in done.stderr
 
 
 def test_doctor_fails_only_for_what_is_broken(tmp_path):

@@ -33,6 +33,7 @@ def import_user_code(name: str) -> ModuleType:
     path = Path(name)
     try:
         if path.suffix != ".py":
+            sys.path.append(str(Path.cwd()))  # `python -m ext` looks here, and the installed script would not
             return importlib.import_module(name)
         spec = importlib.util.spec_from_file_location(path.stem, path.resolve())
         if not path.is_file() or spec is None or spec.loader is None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import sys
 from typing import Any
 
 import attrs
 
 import ext
 from ext.backend.plugins import registry
+from ext.cli import support
 from ext.cli.common import add_command, import_user_code, print_table
 from ext.dispatch import declare, table
 from ext.serving import LIBRARIES
@@ -20,9 +22,11 @@ def add_commands(commands: Any) -> None:
     """Add this module's commands."""
     for name, run in (("backends", _backends), ("devices", _devices), ("ops", _ops)):
         parser = add_command(commands, name, run)
-        parser.add_argument("--json", action="store_true", help="print a list of objects, each with a name")
+        formats = parser.add_mutually_exclusive_group()
+        formats.add_argument("--json", action="store_true", help="print a list of objects, each with a name")
         if name == "devices":
             parser.add_argument("names", nargs="*", metavar="DEVICE", help="only these, such as remote://host:port")
+    formats.add_argument("--markdown", action="store_true", help="print the support matrix, by family of ops")
     parser.add_argument(
         "--import",
         dest="modules",
@@ -81,6 +85,11 @@ def _ops(arguments: argparse.Namespace) -> None:
     backends = sorted(registry.backends)
     for backend in backends:
         registry.implement(backend)
+    for name, error in registry.failures.items():
+        print(f"ext: the ops of {name} may be missing: {error}", file=sys.stderr)
+    if arguments.markdown:
+        print(support.page())
+        return
     items: list[dict[str, Any]] = []
     for name, op in sorted(declare.OPS.items()):
         plain, tracked = (
