@@ -32,6 +32,7 @@ AREAS = {
     "quantized": True,
     "layers": True,
     "fft": False,
+    "corners": False,
     "replay": False,
     "limits": True,
     "leaks": False,

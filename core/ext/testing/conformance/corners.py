@@ -1,0 +1,79 @@
+"""Small inputs that other runtimes got wrong, each with its right result."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import ext
+from ext import Device, fft
+from ext.testing.checks import assert_close
+from ext.testing.conformance.common import meanings, put, raises, require, same, sample
+from ext.testing.conformance.fft import needs_fft
+from ext.testing.suite import case, needs_compiler
+
+
+@case
+def tanh_of_a_large_number_is_exactly_one(device: Device) -> None:
+    same(ext.tanh(put(device, [44.0, 89.0, 1000.0, -1000.0])), [1, 1, 1, -1])
+
+
+@case
+def an_accuracy_from_tracked_logits_is_untracked(device: Device) -> None:
+    logits = put(device, [[0.0, 1.0], [2.0, 1.0]]).track()
+    accuracy = ext.mean(ext.argmax(logits, axis=1) == put(device, [1, 1]))
+    same(accuracy, 0.5)
+    require(not accuracy.tracked, "the accuracy is tracked")
+
+
+@case
+def a_flipped_view_crosses_dlpack(device: Device) -> None:
+    data = np.arange(12, dtype=np.int32).reshape(3, 4)
+    same(ext.from_dlpack(data[:, ::-1], device=device)[0], [3, 2, 1, 0], "the import")
+    same(np.from_dlpack(put(device, data)[:, ::-1], device="cpu", copy=True)[0], [3, 2, 1, 0], "the export")
+
+
+@case
+def zeros_are_quantized_exactly_with_finite_scales(device: Device) -> None:
+    needs_compiler(device)
+    for row in ([0.0] * 16 + [0.01] * 16, [0.0] * 32):
+        q = ext.quant.quantize(put(device, [row]), "nvfp4")
+        assert_close(ext.quant.dequantize(q), [row], rtol=1e-5, atol=0)
+        scales = meanings("e4m3")[q.scales.numpy().view(np.uint8)]
+        require(bool(np.isfinite(scales).all()), f"the scales are {scales}")
+
+
+@case
+def a_real_inverse_drops_only_the_imaginary_parts_that_it_must(device: Device) -> None:
+    needs_fft(device)
+    assert_close(fft.irfft(put(device, [4 + 100j, 0, 4 + 7j]), 4), [2, 0, 2, 0])
+    assert_close(fft.irfft(put(device, [5, 0, 5j]), 5), [1, -0.17557, 2.90211, -0.90211, 2.17557], atol=1e-5)
+
+
+@case
+def a_real_inverse_leaves_its_spectrum_alone(device: Device) -> None:
+    needs_fft(device)
+    spectrum = fft.rfftn(put(device, [[0.0, 1.0], [2.0, 3.0]]))
+    assert_close(fft.irfftn(spectrum), [[0, 1], [2, 3]])
+    assert_close(spectrum, [[6, -2], [-4, 0]], what="the spectrum")
+
+
+@case
+def a_transform_of_no_points_is_refused(device: Device) -> None:
+    needs_fft(device)
+    with raises(ValueError):
+        fft.fft(put(device, []))
+
+
+@case
+def c_and_fortran_order_transform_alike(device: Device) -> None:
+    needs_fft(device)
+    x = sample((3, 1, 2, 2), ext.complex64)
+    for tensor in (put(device, x), ext.permute_dims(put(device, x.T.copy()), (3, 2, 1, 0))):
+        assert_close(fft.fft2(tensor), np.fft.fft2(x))
+
+
+@case
+def the_points_that_a_transform_drops_get_no_gradient(device: Device) -> None:
+    needs_fft(device)
+    slope = ext.grad(lambda x: ext.sum(ext.real(fft.fft(x, n=2))))
+    assert_close(slope(put(device, [1.0, 2.0, 3.0, 4.0])), [2, 0, 0, 0])
