@@ -1,14 +1,24 @@
+import json
 import re
 import sys
+import tomllib
 
 import pytest
-from support import ROOT, run
+from support import ROOT, cli, install_plugin, require, run
+
+from ext.backend.known import KNOWN
+from ext.backend.plugins import registry
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
@@ -20,5 +30,33 @@ def test_a_pages_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def exists(path, anchor):
+        target = page.parent / (path or page.name)
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [
+        link for link in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()) if not exists(*link)
+    ] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[2:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()] == []
+
+
+def test_the_tutorials_package_is_found_through_its_entry_point(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    project = tomllib.loads(blocks(page, "toml")[0])["project"]
+    ((name, module),) = project["entry-points"]["ext.plugins"].items()
+    install_plugin(tmp_path, name, "\n".join(blocks(page)[1:4]), module)
+    ops = {each["name"]: each for each in json.loads(cli("ops", "--json", env={"PYTHONPATH": tmp_path}).stdout)}
+    norm = ops["row_norms.Rows.norm"]
+    assert (norm["backends"]["cpu"], norm["tracked"]["cpu"]) == (["kernel", "default"], ["backward rule"])
+
+
+def test_the_support_matrix_is_up_to_date_and_marks_what_has_never_run():
+    require(KNOWN.keys() <= set(registry.names()), "the page covers every plugin, and some are not installed")
+    page = (ROOT / "docs/support.md").read_text()
+    assert cli("ops", "--markdown").stdout == page, "run `ext ops --markdown > docs/support.md`"
+    assert set(re.findall(r"`(\w+)` \(compiled only\)", page)) == {"metal", "rocm"} and not re.search(
+        r"`(metal|rocm)`(?! \(compiled)", page
+    )
