@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import re
 import sys
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ext import late
 from ext.backend import known, selection
 from ext.backend.contract import DeviceInfo
 from ext.backend.engine import Engine
+from ext.backend.interrupts import uninterrupted
 from ext.backend.plugins import NAME, registry, unavailable
 from ext.cache import Memo
 from ext.errors import BackendUnavailable, ExtError, InvalidArgument
 
 _SPEC = re.compile(rf"({NAME.pattern})(?::([0-9]{{1,9}}))?")
 _ADDRESS = re.compile(rf"({NAME.pattern})://(.*)", re.DOTALL)
+
+
+class _Reports(threading.local):
+    """What one thread's kernels report on one device."""
+
+    #: Raises what they have reported; set while there may be something to report.
+    check: Callable[[], None] | None = None
+    #: Where they write it.
+    buffer: Any = None
 
 
 class Device:
@@ -37,11 +49,14 @@ class Device:
         self.properties = engine.properties
         # Launches that are ready to run, by everything that decided them.
         self._plans: Memo[tuple[Any, ...], Any] = Memo(4096)
-        # Raises what queued kernels have reported; set while there may be something to report.
-        self._check: Callable[[], None] | None = None
+        self._reports = _Reports()
+
+    @property
+    def _check(self) -> Callable[[], None] | None:
+        return self._reports.check
 
     def synchronize(self) -> None:
-        """Wait for all queued work, and raise any error that it reported."""
+        """Wait for all queued work, and raise any error that this thread's part of it reported."""
         self.engine.synchronize()
         if self._check:
             self._check()
@@ -63,7 +78,7 @@ class Device:
     def _end(self, reason: str) -> None:
         del _open[self.backend, self.index]
         _chosen.clear()
-        self._check = None
+        self._reports = _Reports()
         self.engine = _Ended(f"device {self} is unavailable: {reason}")  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,7 +112,7 @@ _open: dict[tuple[str, int], Device] = {}
 _connections: weakref.WeakValueDictionary[tuple[Any, ...], Device] = weakref.WeakValueDictionary()
 _connection_numbers = itertools.count()
 _chosen: Memo[tuple[object, ...], Device] = Memo(256)
-_inherited: dict[str, list[Engine]] = {}  # never freed: a driver's state must not be touched after a fork
+_inherited: set[str] = set()
 
 
 def device(
@@ -119,7 +134,7 @@ def device(
         spec = spec.name
     if spec is None:
         spec = os.environ.get("EXT_DEVICE") or "auto"
-    if not all(isinstance(text, str) for text in (spec, api or "", compiler or "")):
+    if not all(isinstance(text, str) for text in (spec, *(each for each in (api, compiler) if each is not None))):
         raise InvalidArgument(f"device: expected names, got {spec!r}, api={api!r} and compiler={compiler!r}")
     key = (spec, api, compiler)
     if "://" in spec:
@@ -136,7 +151,7 @@ def device(
 def _connected(spec: str, narrowed: tuple[str | None, ...], token: Any, ca: Any) -> Device:
     """A name with no credentials means the connection that is open, if there is one."""
     match = _ADDRESS.fullmatch(spec)
-    if not match or any(narrowed) or not isinstance(token or "", str) or not isinstance(ca or "", str | os.PathLike):
+    if not match or any(narrowed) or not isinstance(token, str | None) or not isinstance(ca, str | os.PathLike | None):
         raise InvalidArgument("device: write an address as 'remote://host:port', with only token= and ca= as strings")
     name, options = known.canonical(match[1]), {"token": token, "ca": None if ca is None else os.fspath(ca)}
     key, bare = (name, match[2], *options.values()), (name, match[2], None, None)
@@ -174,7 +189,7 @@ def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
     registry.load()
     platform_api = "metal" if sys.platform == "darwin" else "vulkan"
     for backend, index in selection.candidates(
-        registry.backends, registry.probe, name=name, api=api, compiler=compiler, platform_api=platform_api
+        registry.backends, _probe, name=name, api=api, compiler=compiler, platform_api=platform_api
     ):
         if name != "auto":
             if match[2] is None or index == int(match[2]):
@@ -197,11 +212,16 @@ def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
     raise AssertionError("selection ends by raising")
 
 
+def _probe(name: str) -> Sequence[DeviceInfo]:
+    if name in _inherited:
+        raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
+    return registry.probe(name)
+
+
+@uninterrupted
 def _opened(name: str, index: int) -> Device:
     if (name, index) not in _open:
-        if name in _inherited:
-            raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
-        infos = registry.probe(name)
+        infos = _probe(name)
         if index >= len(infos):
             raise BackendUnavailable(f"there is no device {name}:{index}; the last is {name}:{len(infos) - 1}")
         try:
@@ -214,6 +234,11 @@ def _opened(name: str, index: int) -> Device:
     return _open[name, index]
 
 
+def running() -> list[Device]:
+    """The devices that are open."""
+    return list(_open.values())
+
+
 def backends() -> list[BackendStatus]:
     """Every installed backend and every plugin that failed, with the reason for each that cannot be used."""
     registry.load()
@@ -221,7 +246,7 @@ def backends() -> list[BackendStatus]:
     for name, backend in list(registry.backends.items()):
         reason = None
         try:
-            registry.probe(name)
+            _probe(name)
         except BackendUnavailable as error:
             reason = str(error).partition("is unavailable: ")[2]
         found.append(BackendStatus(name, reason is None, reason, backend.verified_on))
@@ -244,14 +269,25 @@ def devices() -> list[Device]:
 _FORKED = "its driver was started before this process was forked; use multiprocessing's 'spawn' start method"
 
 
+def _skip_native_exit_handlers() -> None:
+    """A driver's would wait for threads that a child lacks. Handlers run last first, once Python has finished."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 def _after_fork() -> None:
     for name in {*registry.probed(), *(backend for backend, _ in _open)}:
         if not registry.backends[name].survives_fork:
-            _inherited.setdefault(name, [])
+            _inherited.add(name)
     for found in list(_open.values()):
         if found.backend in _inherited:
-            _inherited[found.backend].append(found.engine)
+            # A driver's state must not be touched after a fork, so it is not freed, even at exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(found.engine))
             found._end(_FORKED)
+    if _inherited:
+        _skip_native_exit_handlers()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,6 +13,8 @@ import pluggy
 
 from ext.backend import known
 from ext.backend.contract import CONTRACT, Backend, DeviceInfo, Hooks
+from ext.backend.interrupts import uninterrupted
+from ext.cache.imports import first_use
 from ext.errors import BackendUnavailable
 
 GROUP = "ext.plugins"
@@ -24,13 +25,19 @@ class Registry:
     """The installed plugins, the backends that they gave, and why the others gave none."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = first_use
         self.backends: dict[str, Backend] = {}
         self.failures: dict[str, BackendUnavailable] = {}
         self._manager = pluggy.PluginManager("ext")
         self._manager.add_hookspecs(Hooks)
         self._probes: dict[str, Sequence[DeviceInfo] | BackendUnavailable] = {}
         self._implemented: set[tuple[str, str]] = set()
+        #: Whether a plugin is registering its implementations again, having been cut short by Ctrl-C or a fork.
+        self.repeating = False
+        self._begun: set[tuple[str, str]] = set()
+        self._loading: list[Any] = []
+        self._implementing: list[tuple[str, str]] = []
+        self._probing: set[str] = set()  # a name stays here once its probe has begun
 
     @cached_property
     def _pending(self) -> list[Any]:
@@ -48,11 +55,13 @@ class Registry:
         with self.lock:
             return (*self.backends, *self.failures, *(entry.name for entry in self._pending))
 
+    @uninterrupted
     def load(self, name: str | None = None) -> None:
         """Load the plugins whose entry point has this name, or all."""
         with self.lock:
             # Loading a plugin can load others, so the list is searched afresh each time.
             while entry := next((entry for entry in self._pending if name in (None, entry.name)), None):
+                self._loading.append(entry)
                 self._pending.remove(entry)
                 try:
                     self._register(entry.load(), f"{entry.name} ({entry.value})")
@@ -61,6 +70,8 @@ class Registry:
                 except BaseException:
                     self._pending.insert(0, entry)
                     raise
+                finally:
+                    self._loading = [each for each in self._loading if each is not entry]
 
     def backend(self, name: str) -> Backend:
         """The backend with this canonical name."""
@@ -72,11 +83,13 @@ class Registry:
                 return self.backends[name]
             raise _about(name, self.failures.get(name) or BackendUnavailable(known.not_installed(name, self.names())))
 
+    @uninterrupted
     def probe(self, name: str) -> Sequence[DeviceInfo]:
         """The devices of a backend, of which there is at least one."""
         with self.lock:
             backend = self.backend(name)
             if name not in self._probes:
+                self._probing.add(name)
                 try:
                     self._probes[name] = tuple(backend.probe()) or BackendUnavailable("it found no device")
                 except BackendUnavailable as error:
@@ -90,26 +103,42 @@ class Registry:
 
     def probed(self) -> list[str]:
         """The backends whose drivers have been started."""
-        return [name for name, found in self._probes.items() if not isinstance(found, BackendUnavailable)]
+        return [name for name in self._probing if not isinstance(self._probes.get(name), BackendUnavailable)]
 
+    @uninterrupted
     def implement(self, backend: str) -> None:
         """Have every plugin register its implementations for `backend`."""
         with self.lock:
             self.load()
             for hook in self._manager.hook.ext_implement.get_hookimpls():
-                if (hook.plugin_name, backend) in self._implemented:
+                key = (hook.plugin_name, backend)
+                if key in self._implemented or key in self._implementing:
                     continue
-                self._implemented.add((hook.plugin_name, backend))
+                outer, self.repeating = self.repeating, key in self._begun
+                self._begun.add(key)
+                self._implementing.append(key)
                 try:
                     hook.function(*[backend][: len(hook.argnames)])
+                    self._implemented.add(key)
                 except Exception as error:
+                    self._implemented.add(key)
                     self._fail(hook.plugin_name, f"registering its implementations for {backend} failed", error)
                     warnings.warn(f"ext plugin {hook.plugin_name}: {self.failures[hook.plugin_name]}", stacklevel=2)
+                finally:
+                    self.repeating = outer
+                    self._implementing = [each for each in self._implementing if each != key]
 
     def add_commands(self, commands: Any) -> None:
         """Have every plugin add its commands."""
         self.load()
         self._manager.hook.ext_commands(commands=commands)
+
+    def _after_fork(self) -> None:
+        """What another thread was in the middle of is done again when it is next needed."""
+        for entry in self._loading:
+            if entry not in self._pending:
+                self._pending.insert(0, entry)
+        self._loading, self._implementing, self.repeating = [], [], False
 
     def _register(self, plugin: object, label: str) -> None:
         offers = hasattr(plugin, "ext_backends")
@@ -163,4 +192,4 @@ def _about(name: str, reason: BackendUnavailable) -> BackendUnavailable:
 registry = Registry()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(registry, "lock", threading.RLock()))
+    os.register_at_fork(after_in_child=registry._after_fork)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -12,23 +13,19 @@ M = TypeVar("M")
 class Pooled(Generic[M]):
     """A buffer from a pool. Its memory goes back there when the last reference to it goes."""
 
-    __slots__ = ("memory", "nbytes", "_returned", "__weakref__")
+    __slots__ = ("memory", "nbytes", "__weakref__")
 
-    def __init__(self, memory: M, nbytes: int, returned: Callable[[tuple[M, int]], None]) -> None:
+    def __init__(self, memory: M, nbytes: int) -> None:
         self.memory = memory
         self.nbytes = nbytes
-        self._returned = returned
-
-    def __del__(self) -> None:
-        self._returned((self.memory, self.nbytes))
 
 
 class Pool(Generic[M]):
     """Reuses memory at once, which is safe on one in-order queue. Call it under the engine's lock.
 
     A buffer can die at any moment and in any thread, so dying only appends to a queue, which the next call drains.
-    `destroy` must not free memory that queued work still uses. Memory must not free itself in a `__del__` of its own,
-    which runs together with its buffer's when both die in a reference cycle.
+    That runs no Python, which would swallow a Ctrl-C, and no call comes between a change and its count.
+    `destroy` must not free memory that queued work still uses.
     """
 
     def __init__(
@@ -43,7 +40,8 @@ class Pool(Generic[M]):
         self._destroy = destroy
         self._max_spare_bytes = max_spare_bytes
         self._max_buffer_bytes = max_buffer_bytes
-        self._returned: deque[tuple[M, int]] = deque()
+        self._lent: dict[weakref.ref[Pooled[M]], tuple[M, int]] = {}
+        self._returned: deque[weakref.ref[Pooled[M]]] = deque()
         self._spare: dict[int, list[M]] = {}  # the class that was used longest ago comes first
         self._spare_bytes = self._used_bytes = 0
 
@@ -54,14 +52,16 @@ class Pool(Generic[M]):
         if self._returned:
             self._drain()
         spare = self._spare.get(size)
-        if spare:
-            memory = spare.pop()
-            self._spare_bytes -= size
-        else:
+        if not spare:
             self._shrink(self._max_spare_bytes)
-            memory = self._create(size)
+            spare = self._spare[size] = [self._create(size)]
+            self._spare_bytes += size
+        pooled = Pooled(spare[-1], size)
+        self._lent[weakref.ref(pooled, self._returned.append)] = spare[-1], size
+        del spare[-1]
+        self._spare_bytes -= size
         self._used_bytes += size
-        return Pooled(memory, size, self._returned.append)
+        return pooled
 
     def bytes_in_use(self) -> int:
         """The size of the buffers that are alive."""
@@ -75,15 +75,23 @@ class Pool(Generic[M]):
 
     def _drain(self) -> None:
         while self._returned:
-            memory, size = self._returned.popleft()
-            spare = self._spare[size] = self._spare.pop(size, [])
-            spare.append(memory)
-            self._spare_bytes += size
-            self._used_bytes -= size
+            reference = self._returned[0]
+            if reference in self._lent:
+                memory, size = self._lent[reference]
+                spare = self._spare.setdefault(size, [])
+                del self._lent[reference], self._spare[size]
+                spare += [memory]
+                self._spare[size] = spare
+                self._spare_bytes += size
+                self._used_bytes -= size
+            del self._returned[0]
 
     def _shrink(self, limit: int) -> None:
         while self._spare_bytes > limit:
-            size = next(iter(self._spare))
-            for memory in self._spare.pop(size):
+            size, spare = next(iter(self._spare.items()))
+            while spare:
+                memory = spare[-1]
+                del spare[-1]
                 self._spare_bytes -= size
                 self._destroy(memory)
+            del self._spare[size]

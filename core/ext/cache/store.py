@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from ext.cache.forks import forkable_lock
 from ext.errors import InvalidArgument
 
 K = TypeVar("K")
@@ -36,8 +34,7 @@ class Store:
         self._items: OrderedDict[tuple[str, Hashable], tuple[Any, int]] = OrderedDict()
         self._bytes = 0
         self._hits, self._misses, self._evictions = (Counter[str]() for _ in range(3))
-        self._lock = threading.RLock()
-        _stores.add(self)
+        self._lock = forkable_lock()
 
     def get(self, namespace: str, key: Hashable, kind: type[V]) -> V | None:
         """The value under `key`, if there is one and it is a `kind`."""
@@ -77,7 +74,9 @@ class Store:
             return Stats(len(sizes), sum(sizes), *(c.total() if namespace is None else c[namespace] for c in counters))
 
     def _drop(self, key: tuple[str, Hashable]) -> None:
-        self._bytes -= self._items.pop(key, (None, 0))[1]
+        if found := self._items.get(key):
+            del self._items[key]  # not `pop`: Ctrl-C can strike after a call, and the count would stay too high
+            self._bytes -= found[1]
 
 
 class Memo(Generic[K, V]):
@@ -95,16 +94,3 @@ class Memo(Generic[K, V]):
             self._items.clear()
         self._items[key] = value
         return value
-
-
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    # A thread that held a lock at the fork does not exist in the child, and would never release it.
-    for store in _stores:
-        store._lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -191,12 +192,19 @@ def _register_waiting(id: str) -> None:
 
 
 def _put(op: Op, held: dict[Any, Any], key: Any, value: Any, what: str, replace: bool) -> None:
-    if key in held and not replace:
+    if key in held and not (replace or registry.repeating or _abandoned(held[key].function)):
         code = getattr(held[key].function, "__code__", None)
         origin = f", from {code.co_filename}:{code.co_firstlineno}" if code else ""
         raise SpecError(f"{op.name} already has {what}{origin}; pass replace=True to replace it")
     held[key] = value
     op.refresh()
+
+
+def _abandoned(function: Any) -> bool:
+    """Whether one of our modules defined it in an import that was cut short, and is being imported again."""
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    name = scope.get("__name__", "")
+    return name.startswith(("ext.", "ext_")) and getattr(sys.modules.get(name), "__dict__", None) is not scope
 
 
 def _methods(cls: type) -> dict[str, Callable[..., Any]]:

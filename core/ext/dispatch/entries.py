@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
 from ext import late
+from ext.backend import shortage
 from ext.backend.opened import Device
 from ext.dispatch import trees
 from ext.dispatch.quantized import PackedTensor
@@ -51,7 +52,10 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
 
     def steps(device: Device, *args: Any) -> Steps:
         given, copies = compacted(op, args) if implementation.contiguous else (args, ())
-        result = yield call(*[device] * with_device, *given, *[device.engine] * wants_engine)
+        try:
+            result = yield call(*[device] * with_device, *given, *[device.engine] * wants_engine)
+        except MemoryError as error:
+            shortage.recover(device, op.name, error, None)
         if result is NotImplemented:
             return (yield fallback(device, *args))
         for original, compact in copies:
@@ -63,7 +67,10 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
     kinds, views = op.result.kinds, op.options.views
 
     def quick(device: Device, *args: Any) -> Any:
-        result = call(*args)
+        try:
+            result = call(*args)
+        except MemoryError as error:
+            shortage.recover(device, op.name, error, None)
         if result.__class__ is DispatchTensor and result.device is device and result._layout.kind in kinds:
             storage = result._storage
             for arg in args:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
+from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.dispatch.watching import tell, watchers
+from ext.dispatch.watching import forget_others_at_fork, tell, watchers
 from ext.errors import InvalidArgument, OutOfMemory, ResourceLimit, Unsupported
 
 #: By thread, what allocates from the library that is calling an op. It gives None for another device.
 lenders: dict[int, Callable[[Device, Layout], Storage | None]] = {}
+forget_others_at_fork(lenders)
 
 
 @contextmanager
@@ -48,8 +49,7 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
     try:
         storage = (lender and lender(device, layout)) or Storage(device.engine.allocate(nbytes))
     except MemoryError:
-        gc.collect()
-        device.engine.trim()
+        shortage.make_room(device)
         try:
             storage = Storage(device.engine.allocate(nbytes))
         except MemoryError as error:
@@ -67,11 +67,19 @@ def upload(array: NDArray[Any], device: Device) -> DispatchTensor:
     dtype = dtypes.as_dtype(array.dtype)
     tensor = allocate(device, Layout.of(array.shape, dtype))
     if array.size:
-        data = np.ascontiguousarray(array, dtype.dtype).reshape(-1).view(np.uint8)
-        device.engine.write(tensor._storage.buffer, data)
+        try:
+            data = _fill(tensor, array)
+        except MemoryError as error:
+            data = shortage.recover(device, "an upload", error, _fill, tensor, array)
         if watchers:
             tell("uploaded", tensor, data)
     return tensor
+
+
+def _fill(tensor: DispatchTensor, array: NDArray[Any]) -> NDArray[np.uint8]:
+    data = np.ascontiguousarray(array, tensor._layout.dtype.dtype).reshape(-1).view(np.uint8)
+    tensor.device.engine.write(tensor._storage.buffer, data)
+    return data
 
 
 def view(x: DispatchTensor, shape: tuple[int, ...], strides: tuple[int, ...] | None, shift: int = 0) -> DispatchTensor:
@@ -134,6 +142,19 @@ class Twin(Storage):
 
     def __hash__(self) -> int:
         return hash(self.original)
+
+
+class PerThread(Storage):
+    """A different buffer in each thread, so it must be asked for at every launch."""
+
+    __slots__ = ("_own",)
+
+    def __init__(self, own: Callable[[], Any]) -> None:
+        self._own, self.version = own, 0
+
+    @property
+    def buffer(self) -> Any:
+        return self._own()
 
 
 def may_overlap(a: DispatchTensor, b: DispatchTensor) -> bool:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from ext import late
+from ext.backend import shortage
 from ext.backend.opened import Device
 from ext.dispatch import entries, trees
 from ext.dispatch.generate import define
@@ -65,7 +66,11 @@ def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Ent
             except Unsupported:  # the backend's arrays lack a dtype
                 result = NotImplemented
             else:
-                result = yield call(*arrays, *[engine] * wants_engine)
+                arrays += [engine] * wants_engine
+                try:
+                    result = yield call(*arrays)
+                except MemoryError as error:
+                    result = yield shortage.recover(device, op.name, error, None if op.writes else call, *arrays)
             if result is not NotImplemented:
                 if watchers:
                     tell("unseen")
@@ -96,12 +101,18 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         lines += [f"        except Unsupported: return fallback(device, {listed})"]
         lines += [f"elif isinstance({arg}, T): return general(device, {listed})", f"else: n{arg} = {arg}"]
         fresh.append(f"(n{arg} is {arg} or buffer is not {arg}._storage.buffer)")
-    call = f"result = call({', '.join(arrays + ['engine'] * implementation.wants_engine)})"
+    passed = ", ".join(arrays + ["engine"] * implementation.wants_engine)
+    call = [
+        f"    try: result = call({passed})",
+        f"    except MemoryError as error: result = recover(device, op.name, error, call, {passed})",
+    ]
     lines += [
         "context = engine.context()",
-        f"if context is None: {call}",
+        "if context is None:",
+        *call,
         "else:",
-        f"    with context: {call}",
+        "    with context:",
+        *(f"    {line}" for line in call),
         f"if result is NotImplemented: return fallback(device, {listed})",
         "if watchers: tell('unseen')",
         "try: buffer, layout = engine.from_native(result)",
@@ -124,6 +135,7 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         "watchers": watchers,
         "tell": tell,
         "finish": _finish,
+        "recover": shortage.recover,
         "fallback": fallback,
         "general": general,
         "Unsupported": Unsupported,

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes, late
+from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch.watching import tell, watchers
@@ -152,7 +153,7 @@ class DispatchTensor:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the work that produces the tensor."""
-        layout, device = self._layout, self.device
+        layout = self._layout
         if not layout.size:
             return np.empty(layout.shape, layout.dtype.dtype)
         if watchers:
@@ -160,10 +161,18 @@ class DispatchTensor:
         if layout.end - layout.start > 2 * layout.size + 4096:
             compact: DispatchTensor = late.copy(self.detach())
             return compact.numpy()
+        try:
+            return self._read()
+        except MemoryError as error:
+            array: NDArray[Any] = shortage.recover(self.device, "a read", error, self._read)
+            return array
+
+    def _read(self) -> NDArray[Any]:
+        layout, device = self._layout, self.device
         size = layout.dtype.itemsize
         data = device.engine.read(self._storage.buffer, layout.start * size, (layout.end - layout.start) * size)
-        if device._check:
-            device._check()
+        if check := device._reports.check:
+            check()
         if layout.contiguous:
             return data.view(layout.dtype.dtype).reshape(layout.shape)
         strides = [stride * size for stride in layout.strides]

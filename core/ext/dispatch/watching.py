@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -78,18 +79,38 @@ def around(event: str, proceed: Callable[[], Any], *args: Any) -> Any:
 def only(*chosen: Watcher) -> Iterator[None]:
     """A context in which this thread has just these watchers. Work that fills a cache runs under none."""
     thread = threading.get_ident()
-    outer = watchers.pop(thread, None)
-    if chosen:
-        watchers[thread] = chosen
+    outer = watchers.get(thread, ())
     try:
+        if chosen:
+            watchers[thread] = chosen
+        elif outer:
+            del watchers[thread]
         yield
+    except GeneratorExit:  # Ctrl-C skipped the exit, and this is being collected, perhaps during other work
+        if watchers.get(thread) is not chosen:
+            outer = watchers.get(thread, ())
+        raise
     finally:
         if outer:
             watchers[thread] = outer
-        else:
-            watchers.pop(thread, None)
+        elif thread in watchers:
+            del watchers[thread]
 
 
 def also(watcher: Watcher) -> AbstractContextManager[None]:
     """A context in which this thread has one more watcher."""
     return only(*current(), watcher)
+
+
+def forget_others_at_fork(by_thread: dict[int, Any]) -> None:
+    """A child's new threads get the numbers of those that it lacks, and must not inherit their entries."""
+
+    def forget() -> None:
+        for thread in by_thread.keys() - {threading.get_ident()}:
+            del by_thread[thread]
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=forget)
+
+
+forget_others_at_fork(watchers)

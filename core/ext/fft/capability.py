@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from ext import late
+from ext.backend import shortage
 from ext.dispatch import natives, watching
 from ext.dispatch.declare import implements
 from ext.dispatch.tensor import DispatchTensor, Storage
@@ -85,7 +86,10 @@ def register(backend: str, capability: Capability, *, replace: bool = False) -> 
             empty: DispatchTensor = late.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
             return empty
         chosen.check(x, spec)
-        result = chosen.execute_view(x, spec, plans)
+        try:
+            result = chosen.execute_view(x, spec, plans)
+        except MemoryError as error:
+            result = shortage.recover(x.device, "fft", error, chosen.execute_view, x, spec, plans)
         if not isinstance(result, DispatchTensor) or (result.shape, result.dtype) != (
             spec.result_shape,
             spec.result_dtype,

@@ -1,16 +1,21 @@
-"""Checks tensors of indices on their device. A GPU reports a bad one at the next read, so that nothing waits."""
+"""Checks tensors of indices on their device. A GPU reports a bad one at the next read, so that nothing waits.
+
+Each thread has its own report, so the error goes to the thread that used the index.
+"""
 
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.host import HostEngine
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import watching
+from ext.dispatch import memory, watching
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, IntTensor
@@ -32,8 +37,10 @@ class _Bounds:
         wide = astype(index, checks.default_integer(index.device))
         least = -extent if from_end and index.dtype.category == "int" else 0
         bad = reshape((wide < least) | (wide >= extent), (1, -1, 1))
-        if index.size and Primitives.reduce(bad, "max", dtypes.bool).item():
-            raise _error(subject, "an index", extent)
+        watching.tell("unseen")  # so that a replay makes the whole call again, with its read
+        with watching.only():
+            if index.size and Primitives.reduce(bad, "max", dtypes.bool).item():
+                raise _error(subject, "an index", extent)
         return arithmetic.where(wide < 0, wide + extent, wide)
 
 
@@ -65,28 +72,32 @@ def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) 
     out = creation.empty((index.size,), dtype=checks.default_integer(device), device=device)
     report = device.engine.cache.get("reports", None, DispatchTensor)
     if report is None:
-        if device._check:
-            device._check()
-        with watching.only():
-            report = creation.zeros(3, dtype=dtypes.int32, device=device)
+        report = DispatchTensor(device, memory.PerThread(partial(_own_report, device)), Layout.of((3,), dtypes.int32))
         device.engine.cache.put("reports", None, report)
     signed = from_end and index.dtype.category == "int"
     _check.launch(reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size)
     if device.backend != "meta":
-        watching.tell("afterwards", partial(_expect_report, device, report))
+        watching.tell("unseen")  # a recording would keep this thread's report
         _expect_report(device, report)
     return reshape(out, index.shape)
 
 
+def _own_report(device: Device) -> Any:
+    if device._reports.buffer is None:
+        with watching.only():
+            device._reports.buffer = creation.zeros(3, dtype=dtypes.int32, device=device)._storage.buffer
+    return device._reports.buffer
+
+
 def _expect_report(device: Device, report: DispatchTensor) -> None:
-    device._check = partial(_raise_reported, device, report)
+    device._reports.check = partial(_raise_reported, device, report)
     if isinstance(device.engine, HostEngine):
-        device._check()
+        _raise_reported(device, report)
 
 
 def _raise_reported(device: Device, report: DispatchTensor) -> None:
-    device._check = None
     subject, index, extent = device.engine.read(report._storage.buffer, 0, 12).view(np.int32)
+    device._reports.check = None  # only now: the wait may be interrupted
     if subject:
         device.engine.write(report._storage.buffer, np.zeros(12, np.uint8))
         raise _error(_SUBJECTS[subject - 1], f"index {index}", extent)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ext.backend import HostEngine, Launch, Pool
+from ext.backend import HostEngine, Launch, Pool, uninterrupted
 from ext.cache import Memo
 from ext.compiler import ENTRY_POINT, Kernel
 from ext.errors import BackendUnavailable, InvalidArgument, OutOfMemory
@@ -125,14 +125,16 @@ class CpuEngine(HostEngine):
 
     def workers(self) -> Workers:
         """The thread pool, which starts when it is first needed."""
-        workers = self._workers
-        if workers is None:
-            # Starting takes the toolchain's lock, which a fork takes too, so it must not happen under ours.
-            started = Workers(self._threads)
-            with _lock:
-                workers = self._workers = self._workers or started
-            if workers is not started:
-                started.dismiss()
+        return self._workers or self._start_workers()
+
+    @uninterrupted
+    def _start_workers(self) -> Workers:
+        # Starting takes the toolchain's lock, which a fork takes too, so it must not happen under ours.
+        started = Workers(self._threads)
+        with _lock:
+            workers = self._workers = self._workers or started
+        if workers is not started:
+            started.dismiss()
         return workers
 
     def bytes_in_use(self) -> int:
@@ -153,6 +155,10 @@ class CpuEngine(HostEngine):
 
     def _scratch(self, each: int) -> Any:
         nbytes = each * self.properties.compute_units + abi.ALIGNMENT
+        try:
+            return self.allocate(nbytes)
+        except MemoryError:
+            self.trim()
         try:
             return self.allocate(nbytes)
         except MemoryError as error:

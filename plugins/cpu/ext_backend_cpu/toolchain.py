@@ -5,20 +5,23 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from ext.backend import uninterrupted
 from ext.cache import DiskCache
 from ext.errors import CompileError
 from ext_backend_cpu.targets import Target
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
+# Ctrl-C within llvmlite can leave its lock held or an object with two owners, so every call is uninterrupted.
 # A child that is forked in the middle of a call would inherit LLVM's locks, held by a thread that it lacks.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -26,6 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
+@uninterrupted
 def host() -> Target:
     """The processor that this process runs on."""
     with _lock:
@@ -39,6 +43,7 @@ def host() -> Target:
         return Target(architecture, llvm.get_host_cpu_name(), features)
 
 
+@uninterrupted
 def triple(target: Target) -> str:
     """The host's own triple where the architecture allows, so that the code can be loaded."""
     if target.architecture != host().architecture:
@@ -87,12 +92,14 @@ def _dispose(passes: Any) -> None:
     passes.detach()
 
 
+@uninterrupted
 def object_code(text: str, target: Target, quick: bool = False) -> bytes:
     """Relocatable code for a module. `quick` leaves out the passes whose time grows fastest with its size."""
     with _optimised(text, target, quick) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
+@uninterrupted
 def assembly(text: str, target: Target, quick: bool = False) -> str:
     """What `object_code` holds, for people to read."""
     with _optimised(text, target, quick) as (machine, module):
@@ -102,6 +109,7 @@ def assembly(text: str, target: Target, quick: bool = False) -> str:
 class Image:
     """Object code in executable memory, which is freed with this object."""
 
+    @uninterrupted
     def __init__(self, code: bytes) -> None:
         with _lock:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host(), 0))
@@ -109,13 +117,19 @@ class Image:
             self._engine.finalize_object()
         self._code = code  # LLVM does not copy it
 
+    @uninterrupted
     def address(self, symbol: str) -> int:
         """Where a function or a constant lies."""
         with _lock:
             return int(self._engine.get_global_value_address(symbol))
 
-    def __del__(self, lock: threading.RLock = _lock) -> None:
-        with lock:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # by then a daemon thread may have stopped for good with the lock
+            self._free()
+
+    @uninterrupted
+    def _free(self) -> None:
+        with _lock:
             self.__dict__.pop("_engine", None)
 
 

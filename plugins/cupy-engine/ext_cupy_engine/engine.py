@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _MAX_PARAMETER_BYTES = 4096
 _DEFAULT = 0  # the stream that orders our work with that of CuPy and PyTorch
+_NO_MEMORY = 2  # in the driver and the runtime, of CUDA and of HIP
 _FAILURES = (driver.CUDADriverError, runtime.CUDARuntimeError)
 
 
@@ -117,6 +118,7 @@ class CupyEngine(Engine):
         self.pool = cupy.cuda.MemoryPool()
         #: Modules that nothing refers to. Queued launches may still use them.
         self.retired: list[int] = []
+        self._unloading = threading.Lock()
         self._thread = _Thread(index)
 
     def allocate(self, nbytes: int) -> Any:
@@ -250,7 +252,8 @@ class CupyEngine(Engine):
         self.trim()
 
     def _unload_retired(self) -> None:
-        modules = [self.retired.pop() for _ in range(len(self.retired))]
+        with self._unloading:
+            modules = [self.retired.pop() for _ in range(len(self.retired))]
         self._on_device(runtime.deviceSynchronize)
         for module in modules:
             self._on_device(driver.moduleUnload, module)
@@ -268,5 +271,8 @@ class CupyEngine(Engine):
         except _FAILURES as error:
             raise self._failure(error) from error
 
-    def _failure(self, error: Exception) -> DeviceError:
+    def _failure(self, error: Exception) -> Exception:
+        if getattr(error, "status", None) == _NO_MEMORY:  # outside the pool, as for a module or local arrays
+            self.pool.free_all_blocks()
+            return OutOfMemory(f"GPU {self.index} reported {error}")
         return DeviceError(f"GPU {self.index} reported {error}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import ext
 from ext import DispatchTensor
-from ext.errors import DeviceError, OutOfMemory, Unsupported
+from ext.errors import DeviceError, Unsupported
 from ext.fft import Capability, Plans, Spec
 
 _MAX_AXES = 3
@@ -71,6 +71,6 @@ class VendorFft(Capability):
                 with found.lock:
                     found.plan.fft(self.array(x), self.array(out, writable=True), found.direction)
         except cufft.CuFFTError as error:
-            kind = OutOfMemory if "ALLOC_FAILED" in str(error) else DeviceError
+            kind = MemoryError if "ALLOC_FAILED" in str(error) else DeviceError
             raise kind(f"fft: the vendor's library reported {error} for shape {x.shape}") from error
         return out

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from ext.backend import Engine, Launch, Pool, Pooled
+from ext.backend import Engine, Launch, Pool, Pooled, uninterrupted
 from ext.compiler import Kernel
 from ext.errors import DeviceError, ExtError, OutOfMemory, ResourceLimit
 from ext_backend_opencl.building import DeviceCompiler
@@ -44,12 +44,15 @@ class _Memory:
         self._queue = queue
         self._context = queue.context
         self._free_bytes = queue.device.global_mem_size
+        # PoCL ends the process if it cannot allocate at first use. This way it allocates, or refuses, at once.
+        on_host = queue.device.type & cl.device_type.CPU
+        self._flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if on_host else 0)
 
     def create(self, nbytes: int) -> cl.Buffer:
         if nbytes > self._free_bytes:
             raise MemoryError(f"{nbytes} bytes are needed, and {self._free_bytes} are free")
         try:
-            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            memory = cl.Buffer(self._context, self._flags, nbytes)
             cl.enqueue_migrate_mem_objects(self._queue, [memory], cl.mem_migration_flags.CONTENT_UNDEFINED)
         except cl.Error as error:
             if error.code in (*_EXHAUSTED, cl.status_code.OUT_OF_RESOURCES):
@@ -105,6 +108,7 @@ class OpenCLEngine(Engine):
             cl.enqueue_copy(self._queue, data, buffer.memory, src_offset=offset, is_blocking=True)
         return data
 
+    @uninterrupted
     def load(self, kernel: Kernel, code: bytes) -> Program:
         with _reporting(f"loading {kernel.name}"):
             function = self._compiler.entry_point(kernel, code)
@@ -122,12 +126,13 @@ class OpenCLEngine(Engine):
                     self.write(block, np.frombuffer(parameters, np.uint8))
                     function.set_arg(len(buffers), block.memory)
                 elif parameters != program.parameters:
+                    program.parameters = None  # Ctrl-C may strike after the call
                     # `set_arg` finds out that bytes are no buffer by catching C++ exceptions, which is slow.
                     function._set_arg_buf(len(buffers), parameters)
                     program.parameters = parameters
                 event = cl.enqueue_nd_range_kernel(self._queue, function, (x * group, y, z), (group, 1, 1))
                 self._unflushed += 1
-                if self._unflushed == _BATCH:
+                if self._unflushed >= _BATCH:
                     self._flush(event)
         except cl.Error as error:
             raise self._launch_error(program, group, error) from None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ext.backend import Engine, Launch, Pool, Pooled
+from ext.backend import Engine, Launch, Pool, Pooled, uninterrupted
 from ext.compiler import Kernel
 from ext.errors import BackendUnavailable
 from ext_backend_vulkan.adapter import Adapter
@@ -89,6 +89,7 @@ class VulkanEngine(Engine):
             self._finish()
         return data
 
+    @uninterrupted
     def load(self, kernel: Kernel, code: bytes) -> Program:
         with self._lock:
             self._collect()
@@ -108,6 +109,7 @@ class VulkanEngine(Engine):
             if x * y * group >= _LARGE_LAUNCH:
                 self._stream.feed()
 
+    @uninterrupted
     def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Recording:
         recording = Recording(self._secondaries.dropped.append)
         for fixed, group in itertools.groupby(super().record(launches, varying), bool):
@@ -142,6 +144,7 @@ class VulkanEngine(Engine):
             self._finish()
             self._pool.trim()
 
+    @uninterrupted
     def close(self) -> None:
         atexit.unregister(self._settle)
         with self._loading, self._lock:
@@ -205,6 +208,7 @@ class VulkanEngine(Engine):
         if self._device is None:
             raise BackendUnavailable("the Vulkan device has been closed; call ext.device(...) for a new one")
 
+    @uninterrupted
     def _take(self, size: int) -> Range:
         self._require_open()
         return self._memory.take(size)

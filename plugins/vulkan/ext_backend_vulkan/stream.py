@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ext.backend import uninterrupted
 from ext.errors import DeviceError
 from ext_backend_vulkan.driver import NULL, check, create, ffi, lib, vk
 from ext_backend_vulkan.memory import ALIGNMENT, Block, Memory
@@ -165,15 +166,18 @@ class Stream:
         self._check(lib.vkResetFences(self._device, 1, [batch.fence]), "reset a fence")
         self._check(lib.vkResetCommandPool(self._device, batch.pool, 0), "reset a command pool")
         self._check(lib.vkBeginCommandBuffer(batch.commands, ffi.addressof(_ONCE)), "record commands")
-        self._open = self._idle.pop()
+        self._open = batch
+        del self._idle[-1]  # not `pop`, after which Ctrl-C could lose the batch
         return batch
 
     def _submit(self) -> None:
         if self._failure:
             raise DeviceError(self._failure)
-        batch = self._open
-        if batch is None:
-            return
+        if self._open:
+            self._send(self._open)
+
+    @uninterrupted
+    def _send(self, batch: _Batch) -> None:
         try:
             self._open = None
             check(lib.vkEndCommandBuffer(batch.commands), "record commands")
@@ -182,7 +186,7 @@ class Stream:
         except DeviceError as error:
             raise self._lost(error) from None
         except BaseException:
-            # Ctrl-C leaves it unknown whether the batch ran, and going on could give wrong results.
+            # A second Ctrl-C leaves it unknown whether the batch ran, and going on could give wrong results.
             self._lost("a submission was interrupted")
             raise
 
@@ -193,7 +197,8 @@ class Stream:
         self._check(result, "finish its work")
         while batch.afterwards:
             batch.afterwards.popleft()()
-        self._idle.append(self._running.popleft())
+        del self._running[0]  # as in `_begin`
+        self._idle.append(batch)
 
     def _check(self, result: int, action: str) -> None:
         try:

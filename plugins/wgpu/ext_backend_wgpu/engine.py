@@ -29,20 +29,9 @@ class WgpuEngine(Engine):
         super().__init__(compiler)
         self._queue = queue
         self._lock = threading.RLock()
-        # The collector finalises everything in a dead cycle, also a handle that its `Pooled` has just given back.
-        held: set[Handle] = set()
-
-        def create(nbytes: int) -> Handle:
-            held.add(buffer := queue.gpu.buffer(nbytes))
-            return buffer
-
-        def destroy(buffer: Handle) -> None:
-            held.remove(buffer)
-            queue.forget()
-
         self._pool: Pool[Handle] = Pool(
-            create,
-            destroy,
+            queue.gpu.buffer,
+            lambda buffer: queue.forget(),
             max_spare_bytes=(1 if queue.gpu.adapter.info.software else 4) << 30,
             max_buffer_bytes=self.properties.max_buffer_bytes,
         )

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ext.backend import uninterrupted
 from ext.errors import BackendUnavailable, CompileError, DeviceError, ExtError, OutOfMemory
 from ext_backend_wgpu.adapters import Adapter, ffi, lib, text
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES
@@ -114,6 +115,7 @@ class Gpu:
             release, raw = self._dropped.popleft()
             release(raw)
 
+    @uninterrupted
     def buffer(self, nbytes: int, usage: int = STORAGE) -> Handle:
         """A buffer. It is never destroyed, only released: submitting a destroyed buffer ends the process."""
         self.collect()
@@ -142,6 +144,7 @@ class Gpu:
             self._layouts[kinds] = layout
         return self._layouts[kinds]
 
+    @uninterrupted
     def bind(self, layout: Handle, buffers: Sequence[Handle], nbytes: int = (1 << 64) - 1) -> Handle:
         """A bind group of whole buffers, or of their first `nbytes`."""
         entries = ffi.new(
@@ -159,6 +162,7 @@ class Gpu:
         """A bind group that shows the parameter block at a dynamic offset into a uniform buffer."""
         return self.bind(self.layout(("uniform",)), [buffer], MAX_PARAMETER_BYTES)
 
+    @uninterrupted
     def program(self, name: str, code: bytes, access: tuple[str, ...], immediate_bytes: int | None) -> Program:
         """Compile a module with one entry point. With None for `immediate_bytes` it reads a uniform buffer."""
         self.collect()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ext.backend import uninterrupted
 from ext.errors import DeviceError, ExtError
 from ext_backend_wgpu.adapters import ffi, lib
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, ZEROS
@@ -65,7 +66,9 @@ class Queue:
         key = (program.layout, *buffers)
         bindings = self._bind_groups.get(key) or self._bind(key)
         commands = self._pass or self._begin()
+        self._bound.update(key)
         if program is not self._program:
+            self._program = None  # Ctrl-C may strike after the call
             lib.wgpuComputePassEncoderSetPipeline(commands, program.pipeline.raw)
             self._program = program
         lib.wgpuComputePassEncoderSetBindGroup(commands, 0, bindings.raw, 0, ffi.NULL)
@@ -77,7 +80,6 @@ class Queue:
             self._parameters += block + bytes(-len(block) % self._alignment)
         x, y, z = grid
         lib.wgpuComputePassEncoderDispatchWorkgroups(commands, x, y, z)
-        self._bound.update(key)
         self._dispatches += 1
         self._threads += x * y * z * group
         if (
@@ -111,8 +113,11 @@ class Queue:
 
     def submit(self) -> None:
         """Start the queued work."""
-        if not (self._encoder or self._unsubmitted_writes):
-            return
+        if self._encoder or self._unsubmitted_writes:
+            self._send()
+
+    @uninterrupted
+    def _send(self) -> None:
         gpu = self.gpu
         try:
             if self._parameters:
@@ -178,6 +183,7 @@ class Queue:
             self._encoder = lib.wgpuDeviceCreateCommandEncoder(self.gpu.device, ffi.NULL)
         return self._encoder
 
+    @uninterrupted
     def _begin(self) -> Any:
         self._pass = lib.wgpuCommandEncoderBeginComputePass(self._recorder(), ffi.NULL)
         return self._pass
@@ -195,6 +201,7 @@ class Queue:
         self.gpu.check("record its commands")
         return commands
 
+    @uninterrupted
     def _read_piece(self, buffer: Handle, offset: int, into: NDArray[np.uint8]) -> None:
         skip = offset % 4
         size = skip + into.size + 3 & -4
