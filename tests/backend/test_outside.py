@@ -67,8 +67,17 @@ def test_new_backend_overwrites_nothing(tmp_path, name, message):
 def test_the_c_example_installs_and_passes_the_suite(tmp_path):
     require(shutil.which("cc") and sys.platform == "linux", "there is no C compiler with ucontext")
     env = install(tmp_path / "site", shutil.copytree(EXAMPLE, tmp_path / "example"))
-    passed, failed, skipped = counts(cli("check", "c", env=env).stdout)
-    assert passed > 250 and not failed and skipped < 10
+    areas = (
+        "transfers",
+        "language",
+        "numbers",
+        "memory",
+        "groups",
+        "limits",
+        "replay",
+    )  # the rest take minutes to build
+    passed, failed, skipped = counts(cli("check", "c", *(f"-k{area}." for area in areas), env=env).stdout)
+    assert passed > 140 and not failed and skipped < 3
 
 
 # Each is the example with one mistake, in its templates or as a rewrite of the IR before lowering.

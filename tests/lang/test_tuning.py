@@ -70,6 +70,21 @@ def test_a_trace_holds_the_winner_alone():
     assert f.explain() == "kernel on cpu:0: count_up" and x.numpy().tolist() == [3] * 64
 
 
+def test_every_trial_starts_from_the_same_values_even_through_a_replay():
+    data, position = ext.zeros((2, 4)), ext.asarray([3])
+    bump = ext.jit(lambda x: count_up.launch(x, 0, threads=4))
+    bump(data[0])
+
+    @kl.autotune({"step": 1}, {"step": 1.0})
+    def append(row, *, step):
+        bump(row)
+        row[position] = 9.0
+        position[...] = position + step
+
+    append(data[1])
+    assert (data.numpy().tolist(), position.item()) == ([[1] * 4, [1, 1, 1, 9]], 4)
+
+
 def test_with_no_candidate_in_the_limits_the_first_error_is_raised():
     launch = kl.autotune({"group": 1 << 20})(lambda x, group: count_up.launch(x, 0, groups=1, group=group))
     with pytest.raises(errors.ResourceLimit):

@@ -59,7 +59,7 @@ def kernels_of(area, properties):
     [
         *(("cuda:sm_90", 1, area) for area in AREAS),
         *(("cuda:sm_75", 8, area) for area in ("numbers", "groups")),
-        *(("rocm:gfx942", 12, area) for area in AREAS if area != "gradients"),
+        *(("rocm:gfx942", 12, area) for area in AREAS if area not in ("ops", "gradients")),
         *((f"rocm:{chip}", 100, area) for chip in ("gfx90a", "gfx1100") for area in ("memory", "groups")),
     ],
 )

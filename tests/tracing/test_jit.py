@@ -1,6 +1,8 @@
 """`ext.jit`: what keys a trace, what it captures, and what it refuses."""
 
+import dataclasses
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -247,3 +249,94 @@ def test_threads_share_a_jitted_function():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert wrong == []
+
+
+class Cell:
+    gain = 1.0
+
+    def __init__(self):
+        self.h, self.options = tensor(0), {"shift": 0.0}
+
+    def scaled(self, x):
+        return x * self.gain * GAIN + self.options["shift"]
+
+    @ext.jit
+    def read(self, x):
+        return self.scaled(x) + self.h
+
+    @ext.jit
+    def step(self, x):
+        self.h = self.h + x
+        return self.h
+
+
+def test_attributes_containers_and_helpers_are_followed(monkeypatch):
+    cell, schedule, x = Cell(), tensor(10, 20), tensor(1)
+    changes = [
+        (2, lambda: None),
+        (6, lambda: setattr(cell, "gain", 3.0)),
+        (7, lambda: cell.options.update(shift=1.0)),
+        (13, lambda: monkeypatch.setitem(globals(), "GAIN", np.float32(4))),
+        (23, lambda: setattr(cell, "h", schedule[:1])),
+        (33, lambda: setattr(cell, "h", schedule[1:])),
+    ]
+    for expected, change in changes:
+        change()
+        assert [cell.read(x).item() for _ in range(2)] == [expected] * 2
+    assert cell.read.explain(x).count("kernel") == 1
+
+
+def test_state_that_is_kept_and_returned_moves_on():
+    cell = Cell()
+    with pytest.warns(UserWarning, match="keeps a tensor"):
+        states = [cell.step(tensor(1)) for _ in range(4)]
+    assert [each.item() for each in states] == [1, 2, 3, 4]
+
+
+def test_an_instance_and_its_traces_end_together():
+    cell = Cell()
+    assert [cell.read(tensor(1)).item() for _ in range(2)] == [2, 2]
+    references = weakref.ref(cell), weakref.ref(cell.h._storage.buffer)
+    del cell
+    assert [each() for each in references] == [None, None]
+
+
+def test_a_record_with_more_than_its_fields_and_an_opaque_result_are_right():
+    @dataclasses.dataclass
+    class Settings:
+        w: FloatTensor
+        training = True
+
+    settings, f = Settings(tensor(3)), ext.jit(lambda s: types.SimpleNamespace(y=s.w * (1 if s.training else 2)))
+    settings.training = False
+    assert f(settings).y.item() == 6
+    settings.w += 1
+    assert f(settings).y.item() == 8
+
+
+def test_the_same_leaf_twice_differs_from_two_leaves():
+    slope, w = ext.jit(lambda a, b: ext.gradients(ext.sum(a * b))[a]), tensor(3).track()
+    assert [slope(w, other).item() for other in (w, w, w.track(), w.track())] == [6, 6, 3, 3]
+
+
+def test_an_import_that_overlaps_a_captured_tensor_is_noticed():
+    x = tensor(1, 2, 3)
+    mirror = ext.jit(lambda y: x.__setitem__(..., y[::-1] * 1))
+    for given in (tensor(1, 2, 3), tensor(3, 2, 1), ext.from_dlpack(np.from_dlpack(x))):
+        mirror(given)
+    assert x.numpy().tolist() == [3, 2, 1]
+
+
+def test_a_bad_index_changes_nothing_in_a_replay():
+    x = tensor(1, 1)
+    put = ext.jit(lambda index: x.__setitem__(index, 7.0))
+    put(ext.asarray([1]))
+    with pytest.raises(errors.OutOfBounds):
+        put(ext.asarray([9]))
+    assert x.numpy().tolist() == [1, 7]
+
+
+def test_arguments_that_never_repeat_get_a_warning():
+    scale = ext.jit(lambda x, by: x * by, max_traces=2)
+    with pytest.warns(UserWarning, match="over 2 values"):
+        assert [scale(tensor(1), float(n)).item() for n in range(6)] == [0, 1, 2, 3, 4, 5]

@@ -20,6 +20,8 @@ class Watcher:
 
     #: Whether a tuner may run its trials out of this watcher's sight.
     allows_trials = True
+    #: Whether a jitted function may replay, with launches whose plans are those of the trace's arguments.
+    allows_replays = False
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """An op's call, which `proceed` makes."""

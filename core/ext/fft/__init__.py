@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from ext.cache.imports import imported
 from ext.fft.capability import Capability, Portable, register
 from ext.fft.plans import PlanCache, Plans
 from ext.fft.spec import Spec
@@ -49,7 +49,7 @@ __all__ = [
 def _load(name: str) -> Any:
     # Plugins register as a process starts, which should not wait for transforms that it may never use.
     for home in ("transforms", "frequencies", "convolution", "short_time", "executor") if name in __all__ else ():
-        if name in vars(module := importlib.import_module(f"{__name__}.{home}")):
+        if name in vars(module := imported(f"{__name__}.{home}")):
             return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -60,6 +60,13 @@ class Range:
         self.start, self.stop, self.step, self.backward, self.item = start, stop, step, backward, item
 
 
+def _count_steps(count: int) -> None:
+    context = current()
+    context.steps += count
+    if context.steps > MAX_STEPS:
+        raise error(f"the kernel exceeds {MAX_STEPS} steps after unrolling and inlining; use run-time loops")
+
+
 def items_of(value: Any) -> Sequence[Any]:
     """The items of something whose length is known at compile time."""
     if isinstance(value, Range):
@@ -97,12 +104,10 @@ class Expressions:
 
     def visit(self, node: ast.expr | ast.stmt) -> Any:
         """Compile one piece of syntax, with errors and instructions pointing at its line."""
-        context, outer = current(), cursor.trace
+        outer = cursor.trace
         if not outer or outer[-1][1] != node.lineno or len(outer) == len(self.caller):
             cursor.trace = (*self.caller, (self.filename, node.lineno))
-        context.steps += 1
-        if context.steps > MAX_STEPS:
-            raise error(f"the kernel exceeds {MAX_STEPS} steps after unrolling and inlining; use run-time loops")
+        _count_steps(1)
         method = getattr(self, f"_{type(node).__name__}", None)
         if method is None:
             raise unsupported(node)
@@ -181,7 +186,12 @@ class Expressions:
         return self.names[node.target.id]
 
     def _Tuple(self, node: ast.Tuple | ast.List) -> Any:
-        return tuple(self.spread(node.elts))
+        items = tuple(self.spread(node.elts))
+        pending = [item for item in items if type(item) is tuple]
+        while pending:  # `t = (t, t)` doubles what every later use must walk
+            _count_steps(len(pending[-1]))
+            pending += [item for item in pending.pop() if type(item) is tuple]
+        return items
 
     _List = _Tuple
 

@@ -88,6 +88,11 @@ class Traced:
         return all(node.op == "cast" for node in self.body)
 
     @cached_property
+    def multiplies(self) -> bool:
+        """Whether a result might come from a multiplication of floats, as those of most maths functions do."""
+        return any(node.op in _COSTLY or node.op in ("mul", "div") for node in walk(self.body) if node.dtype.is_float)
+
+    @cached_property
     def weight(self) -> int:
         """About how many instructions it takes."""
         return sum(20 if node.op in _COSTLY else 1 for node in walk(self.body))

@@ -141,6 +141,7 @@ def _seconds(device: Device, run: Callable[[], Any]) -> float:
     def batch(count: int) -> float:
         first = engine.mark()
         for _ in range(count):
+            backup.restore(backup.read)  # each run must start from the same values
             run()
         return engine.seconds(first, engine.mark()) / count
 
@@ -152,8 +153,7 @@ def _seconds(device: Device, run: Callable[[], Any]) -> float:
             count = min(max(int(_BATCH_SECONDS / max(batch(1), 1e-9)), 1), 100)
             return min(batch(count) for _ in range(3))
         finally:
-            for target, copy in reversed(backup.copies):
-                late.assign(target, copy)
+            backup.restore()
 
 
 class _Backup(watching.Watcher):
@@ -161,7 +161,14 @@ class _Backup(watching.Watcher):
 
     def __init__(self) -> None:
         self.copies: list[tuple[DispatchTensor, DispatchTensor]] = []
+        #: The storages whose values a run may use.
+        self.read: set[Storage] = set()
         self._own: set[Storage] = set()
+
+    def restore(self, only: set[Storage] | None = None) -> None:
+        for target, copy in reversed(self.copies):
+            if only is None or target._storage in only:
+                late.assign(target, copy)
 
     def _save(self, tensor: DispatchTensor) -> None:
         if tensor._storage not in self._own:
@@ -173,8 +180,10 @@ class _Backup(watching.Watcher):
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         for _, tensor, schema in op.tensors(args):
-            for part in entries.parts(tensor) if schema.written else ():
-                self._save(part)
+            for part in entries.parts(tensor):
+                self.read.add(part._storage)
+                if schema.written:
+                    self._save(part)
         return proceed()
 
     def launching(
@@ -187,6 +196,8 @@ class _Backup(watching.Watcher):
     ) -> None:
         layouts = (each for each in with_roles(plan.origin.roles, plan.origin.tokens) if isinstance(each[1], Layout))
         for (role, layout), storage in zip(layouts, storages):
+            if role.access != "out":
+                self.read.add(storage)
             if role.access != "in":
                 self._save(DispatchTensor(device, storage, layout))
         proceed()

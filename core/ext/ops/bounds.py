@@ -18,7 +18,7 @@ from ext.backend.opened import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DispatchTensor, IntTensor
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor, Mut
 from ext.errors import OutOfBounds
 from ext.ops import arithmetic, checks, creation
 from ext.ops.conversion import astype
@@ -43,8 +43,19 @@ class _Bounds:
                 raise _error(subject, "an index", extent)
         return arithmetic.where(wide < 0, wide + extent, wide)
 
+    @staticmethod
+    def raise_if_outside(index: IntTensor, target: Mut[DenseTensor]) -> None:
+        """Wait for the check of the indices at which a target is about to be written. It is an op so that a replay waits too."""
+        device = index.device
+        watching.tell("unseen")
+        if (
+            report := device.engine.cache.get("reports", None, DispatchTensor)
+        ) is not None and device.backend != "meta":
+            _raise_reported(device, report)
+
 
 in_range = _Bounds.in_range
+raise_if_outside = _Bounds.raise_if_outside
 
 
 def _error(subject: str, what: str, extent: int) -> OutOfBounds:
@@ -77,7 +88,7 @@ def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) 
     signed = from_end and index.dtype.category == "int"
     _check.launch(reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size)
     if device.backend != "meta":
-        watching.tell("unseen")  # a recording would keep this thread's report
+        watching.tell("afterwards", partial(_expect_report, device, report))
         _expect_report(device, report)
     return reshape(out, index.shape)
 

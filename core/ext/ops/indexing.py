@@ -23,7 +23,7 @@ from ext.errors import (
 )
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import assignment, gathering
-from ext.ops.bounds import in_range
+from ext.ops.bounds import in_range, raise_if_outside
 from ext.ops.conversion import asarray, astype, copy
 from ext.ops.creation import fitted, full
 from ext.ops.manipulation import broadcast_to, expand_dims, permute_dims, reshape, window
@@ -178,8 +178,7 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     if index is None:
         assign(view, value)
     elif math.prod(shape):
-        if x.device._check:
-            x.device._check()  # a bad index must not change anything
+        raise_if_outside(index, view)  # a bad index must not change anything
         source = value if isinstance(value, DispatchTensor) else full((), value, dtype=x.dtype, device=x.device)
         outer, _, inner = folded = gathering.around(found.merged, found.axis)
         target = reshape(view, folded)

@@ -51,6 +51,15 @@ class Result(NamedTuple):
 
 Value: TypeAlias = Load | Number | Result
 
+# A product passes through an exclusive or with this, so that no compiler joins it with the next op's sum. Eagerly it
+# is rounded in between, and `sqrt(x * x - y * y)` must not turn to NaN where x equals y.
+_ZERO = Number(0, dtypes.uint32)
+
+
+def _is_fenced(item: Any) -> bool:
+    wide = isinstance(item, Result) and item.dtype.category in ("float", "complex") and not item.dtype.is_narrow_float
+    return wide and item.applied.function.multiplies
+
 
 def in_order(roots: Sequence[Value]) -> list[Value | Applied]:
     """All that some values are made of, each once, and after its own ingredients."""
@@ -69,7 +78,8 @@ def in_order(roots: Sequence[Value]) -> list[Value | Applied]:
 
 def leaves(roots: Sequence[Value]) -> list[Load | Number]:
     """The loads and numbers that some values are made of."""
-    return [item for item in in_order(roots) if isinstance(item, Load | Number)]
+    items = in_order(roots)
+    return [item for item in items if isinstance(item, Load | Number)] + [_ZERO] * any(map(_is_fenced, items))
 
 
 def functions(roots: Sequence[Value]) -> list[Traced]:
@@ -94,7 +104,7 @@ def substituted(roots: Sequence[Value], replace: Callable[[Load], Value]) -> lis
 class Recipe:
     """Some values without their leaves, which makes it a compile key. Inputs are numbered first, and then the lines."""
 
-    #: A function with the numbers of its arguments; or an application's number, a position and a dtype.
+    #: A function with the numbers of its arguments; or an application's number, a position, a dtype and `_ZERO`'s.
     lines: tuple[tuple[Any, ...], ...]
     results: tuple[int, ...]
 
@@ -107,7 +117,9 @@ class Recipe:
             if isinstance(item, Applied):
                 lines.append((item.function, *(number[arg] for arg in item.args)))
             elif isinstance(item, Result):
-                lines.append((number[item.applied], item.position, item.dtype))
+                lines.append(
+                    (number[item.applied], item.position, item.dtype, number[_ZERO] if _is_fenced(item) else None)
+                )
             else:
                 continue
             number[item] = len(number)
@@ -120,13 +132,21 @@ class Recipe:
             if isinstance(first, Traced):
                 known.append(_inlined(first, [known[each] for each in rest], width))
             else:
-                known.append(rounded(known[first][rest[0]], rest[1]))
+                value = rounded(known[first][rest[0]], rest[1])
+                known.append(value if rest[2] is None else _fenced(value, known[rest[2]]))
         return [known[each] for each in self.results]
 
 
 def rounded(value: Any, dtype: DType) -> Any:
     """A value as it would come back from a tensor of this dtype."""
     return values.cast(values.cast(value, dtype), dtypes.widened(dtype))
+
+
+def _fenced(value: Any, zero: Node) -> Any:
+    if isinstance(value, Complex):
+        return Complex(*(_fenced(part, zero) for part in value))
+    bits = build.unsigned(value)
+    return build.bitcast(bits ^ build.cast(zero, bits.dtype), value.dtype)
 
 
 class _Widening(Rewriter):

@@ -1,7 +1,7 @@
 """Drops dead work, and fuses elementwise work with its neighbours.
 
-No value is computed in two kernels, unless it is a constant or a copy: each may round `a * b + c` in its own way, and
-then `x == max(x)` could hold nowhere.
+No value is computed in two kernels, unless it is a constant or a copy: within one op each compiler run may round
+`a * b + c` in its own way, and then `x == max(x)` could hold nowhere.
 """
 
 from __future__ import annotations

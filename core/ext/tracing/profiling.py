@@ -47,6 +47,8 @@ class _Span:
 
 
 class _Timer(watching.Watcher):
+    allows_replays = True
+
     def __init__(self) -> None:
         self.spans: list[_Span] = []
         self._open: list[_Span] = []
@@ -144,7 +146,9 @@ def profile() -> Iterator[Profile]:
     A device with no timing events is waited for around each one, which slows the program.
     """
     found, timer = Profile(), _Timer()
-    with watching.also(timer):
-        yield found
-    timer.settle()
-    found._spans = timer.spans
+    try:
+        with watching.also(timer):
+            yield found
+    finally:
+        timer.settle()
+        found._spans = timer.spans

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from ext import debug, dtypes, late
 from ext.backend.engine import Engine, Launch
 from ext.backend.layout import Layout
-from ext.cache import Memo
+from ext.cache import Memo, forkable_lock
 from ext.dispatch import memory, table, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
@@ -20,6 +19,7 @@ from ext.lang import launching
 from ext.lang.launching import Plan
 from ext.lang.specialise import classify
 from ext.tracing import splicing
+from ext.tracing.signatures import mapped
 from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, dense_tensors, map_dense
 
 #: Larger temporaries go back to the pool after each call. Filling one takes longer than allocating it.
@@ -76,13 +76,15 @@ class Program:
         self._arguments = len(arguments)
         #: What each cell holds from one call to the next; None for the others.
         self._kept: list[Storage | None] = [None] * len(arguments)
-        self._lock = threading.Lock()
+        self._lock = forkable_lock()
         for slot, storage in captured.items():  # its own storage would keep the owner's from ending
-            self._new_cell(slot, Storage(storage.buffer))
+            self._new_cell(slot, None if isinstance(storage, memory.PerThread) else Storage(storage.buffer))
+        self._per_thread = [(self._cell[slot], s) for slot, s in captured.items() if isinstance(s, memory.PerThread)]
         self._cell |= {slot: self._cell[argument] for slot, argument in aliases.items()}
         written = {slot for step in self.steps for slot in step.writes}
-        #: The arguments' cells that it writes, and the captured storages.
-        self.writes = [cell for cell, slot in enumerate(arguments) if slot in written]
+        self._writes = [cell for cell, slot in enumerate(arguments) if slot in written]
+        self._outside = [(slot, self._cell[slot], slot in written) for slot in (*arguments, *captured)]
+        self._borrows = any(isinstance(storage, memory.Borrowed) for storage in captured.values())
         self._written = [weakref.ref(storage) for slot, storage in captured.items() if slot in written]
         returned: list[Any] = [x._storage for x in dense_tensors(result)]
         self._returned = [(self._cell[slot], weakref.ref(each)) for slot, each in captured.items() if slot in returned]
@@ -170,11 +172,25 @@ class Program:
             step, plan, cells, [cells[own] for own in plan.own], plan.pack(*step.numbers, *plan.sizes), offsets
         )
 
+    def writes_through_aliases(self, given: Sequence[Storage], shifts: Shifts) -> bool:
+        """Memory that another library has lent may be under two storages, and only eager ops notice that."""
+        if not (self._writes or self._written) or not (self._borrows or set(map(type, given)) - {Storage}):
+            return False
+        storages, spans = [*given, *self._kept[self._arguments :]], []
+        for slot, cell, written in self._outside:
+            if (storage := storages[cell]) and slot.reach and slot.device.engine.dlpack_device:
+                start = slot.device.engine.address(storage.buffer)
+                spans.append((start, start + slot.reach + shifts.get(cell, 0), cell, written))
+        pairs = itertools.product((each for each in spans if each[3]), spans)
+        return any(a[2] != b[2] and a[0] < b[1] and b[0] < a[1] for a, b in pairs)
+
     def run(self, given: Sequence[Storage], shifts: Shifts) -> Any:
         """Do it all on these arguments' storages, and give the result."""
         storages: list[Any] = self._kept.copy()
         storages[: self._arguments] = given
-        for cell in self.writes:
+        for cell, own in self._per_thread:
+            storages[cell] = own
+        for cell in self._writes:
             given[cell].version += 1
         for reference in self._written:
             if storage := reference():
@@ -192,7 +208,7 @@ class Program:
             storages[cell] = reference() or storages[cell]
         if self._lone:
             return _real(self._result, self._cell, storages, shifts)
-        return map_dense(lambda x: _real(x, self._cell, storages, shifts), self._result)
+        return mapped(lambda x: _real(x, self._cell, storages, shifts), self._result)
 
     def _advance(self, storages: list[Any], shifts: Shifts) -> list[Any]:
         for fresh, run, done in self._stages:

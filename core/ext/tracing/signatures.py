@@ -1,27 +1,59 @@
-"""What decides a trace: the arguments' layouts and plain values, and what the function names from outside."""
+"""A call's arguments and results as trees, and the key that the arguments give a trace."""
 
 from __future__ import annotations
 
-import dis
-import types
+import enum
+import numbers
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from ext.backend.opened import Device
 from ext.dispatch import trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dtypes import DType
 from ext.errors import KindMismatch
-from ext.lang.guards import snapshot
+from ext.lang.guards import Identity, snapshot
 from ext.lang.parameters import NARROW_LIMIT
+from ext.tracing.steps import map_dense
 
 _EXACT = frozenset({int, bool, str, type(None)})
+#: What nothing can change, so that a replay may return it again.
+CONSTANTS = (type(None), numbers.Number, np.generic, str, bytes, range, slice, enum.Enum, DType, Device, type)
+
+
+def children(value: Any) -> list[tuple[Any, Any]] | None:
+    """As `trees.children`; None for a leaf. A record that has more than its fields is one, and keeps its identity."""
+    found = list(trees.children(value))
+    if isinstance(value, list | tuple | dict):
+        return found
+    extra = found and trees.field_names(type(value)) and getattr(value, "__dict__", {}).keys() - dict(found).keys()
+    return None if extra or not found else found
+
+
+def mapped(function: Callable[[DispatchTensor], Any], value: Any) -> Any:
+    """A copy of a tree, with a function applied to each dense tensor."""
+    if isinstance(value, DispatchTensor):
+        return map_dense(function, value)
+    found = children(value)
+    if not found:
+        return value.copy() if isinstance(value, list | dict) else value
+    return trees.rebuilt(value, {step: mapped(function, child) for step, child in found})
+
+
+def leaves(value: Any) -> list[Any]:
+    """All in a tree that is no container."""
+    found = children(value)
+    return [value] if found is None else [leaf for _, child in found for leaf in leaves(child)]
 
 
 class Signature:
     """A call's arguments, taken apart. A batch cut from a larger tensor has the same `key` wherever it starts."""
 
-    __slots__ = ("key", "cells", "starts", "derived")
+    __slots__ = ("key", "cells", "starts", "nodes")
 
     def __init__(self, arguments: Any) -> None:
         self.key: list[Any] = []
@@ -29,8 +61,8 @@ class Signature:
         self.cells: dict[Storage, int] = {}
         #: By that number, the bytes that `key` leaves out of each offset. They are a multiple of 16.
         self.starts: dict[int, int] = {}
-        #: Whether a tensor is the result of tracked ops.
-        self.derived = False
+        #: The number of each tracked tensor's place in its graph.
+        self.nodes: dict[Any, int] = {}
         self._add(arguments)
 
     def _add(self, values: Any) -> None:
@@ -43,12 +75,11 @@ class Signature:
                 if offset and cell == count and 2 * layout.end < NARROW_LIMIT:
                     self.starts[cell] = offset * layout.dtype.itemsize & -16
                 if self.starts and cell in self.starts:
-                    offset = offset - self.starts[cell] // layout.dtype.itemsize, 2 * layout.end < NARROW_LIMIT
-                    offset = offset[0] if offset[1] else (layout.offset,)
+                    near = 2 * layout.end < NARROW_LIMIT
+                    offset = offset - self.starts[cell] // layout.dtype.itemsize if near else (offset,)
                 key += (value.device, layout.shape, layout.strides, layout.dtype, offset, cell)
-                if value._node is not None:
-                    key.append(value._node.checkpointing)
-                    self.derived |= bool(value._node.parents)
+                if (node := value._node) is not None:
+                    key += (node.checkpointing, self.nodes.setdefault(node, len(self.nodes)))
             elif cls in _EXACT:
                 key += (cls, value)
             elif cls is tuple or cls is list:
@@ -57,89 +88,40 @@ class Signature:
             elif cls is PackedTensor:
                 key += (value.scheme, value.shape, value.dtype)
                 self._add(value.parts.values())
-            elif children := list(trees.children(value)):
-                key += (cls, tuple(step for step, _ in children))
-                self._add(child for _, child in children)
+            elif (found := children(value)) is not None:
+                key += (cls, tuple(step for step, _ in found))
+                self._add(child for _, child in found)
             else:
                 key.append(_plain(value))
 
 
+class _Weak(weakref.ref[Any]):
+    """An object by identity, which it does not keep alive."""
+
+    def __hash__(self) -> int:
+        return self.number  # type: ignore[attr-defined, no-any-return]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Weak) and other() is self() and (self is other or self() is not None)
+
+
 def _plain(value: Any) -> Any:
-    if isinstance(value, float | complex | dict | slice):
-        return type(value), repr(value)
+    cls: Any = type(value)
+    if isinstance(value, float | complex | np.generic):
+        return snapshot(value)
+    if isinstance(value, slice):
+        return cls, repr(value)
+    if cls.__eq__ is object.__eq__ or trees.field_names(cls) is not None:
+        if not hasattr(value, "__weakref__"):
+            return Identity(value)
+        reference: Any = _Weak(value)
+        reference.number = id(value)
+        return reference
     try:
         hash(value)
     except TypeError:
         raise KindMismatch(
-            f"jit: a plain argument is part of a trace's key, and {type(value).__name__} cannot be hashed; "
+            f"jit: a plain argument is part of a trace's key, and {cls.__name__} cannot be hashed; "
             "convert arrays with ext.asarray"
         ) from None
-    return snapshot(value) if hasattr(value, "dtype") and hasattr(value, "tobytes") else (type(value), value)
-
-
-def watch_names(function: Any) -> Callable[[], bool]:
-    """Tells whether the numbers and tensors that a function and its helpers name, and never assign, are unchanged."""
-    watched: list[tuple[Callable[[], Any], Callable[[], Any]]] = []
-    found = list(_reached(function, {}))
-    assigned = {(id(each.__globals__), name) for each in found for name in _names(each.__code__, "STORE_")}
-    for each in found:
-        for name, read in _outside(each):
-            value = read()
-            if (id(each.__globals__), name) in assigned:
-                continue
-            if isinstance(value, DispatchTensor):
-                watched.append((read, weakref.ref(value)))
-            elif isinstance(value, int | float | complex | str):
-                watched.append((read, lambda value=value: value))  # type: ignore[misc]
-
-    def hold() -> bool:
-        for read, then in watched:
-            now, before = read(), then()
-            if now is not before and (isinstance(now, DispatchTensor) or snapshot(now) != snapshot(before)):
-                return False
-        return True
-
-    return hold
-
-
-def _names(code: types.CodeType, prefix: str) -> Iterator[str]:
-    """The globals and enclosing variables that some code loads or stores."""
-    for each in dis.get_instructions(code):
-        if each.opname == prefix + "GLOBAL" or (each.opname == prefix + "DEREF" and each.argval in code.co_freevars):
-            yield each.argval
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner, prefix)
-
-
-def _outside(function: types.FunctionType) -> Iterator[tuple[str, Callable[[], Any]]]:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-
-    def contents(cell: types.CellType) -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return None
-
-    for name in dict.fromkeys(_names(function.__code__, "LOAD_")):
-        if name in cells:
-            yield name, types.MethodType(contents, cells[name])
-        else:
-            yield name, types.MethodType(function.__globals__.get, name)
-
-
-def _reached(function: Any, seen: dict[Any, None]) -> Iterator[types.FunctionType]:
-    """A function, and those that it names from its own module. One of ours, such as `ext.grad`'s, leads to any."""
-    function = getattr(function, "__func__", function)
-    if not isinstance(function, types.FunctionType) or function in seen or hasattr(function, "__ext_op__"):
-        return
-    seen[function] = None
-    ours = str(function.__globals__.get("__name__")).partition(".")[0] == "ext"
-    if not ours:
-        yield function
-    for name, read in _outside(function):
-        value = read()
-        if name in function.__code__.co_freevars or (
-            not ours and getattr(value, "__globals__", 0) is function.__globals__
-        ):
-            yield from _reached(value, seen)
+    return cls, value

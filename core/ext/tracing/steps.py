@@ -22,7 +22,7 @@ Source = Literal["argument", "captured", "allocated", "returned by a call"]
 class Slot(Storage):
     """Stands for a storage, so a tensor over it can go through an op's checks and planning."""
 
-    __slots__ = ("device", "source", "whole", "lasting")
+    __slots__ = ("device", "source", "whole", "lasting", "reach")
 
     def __init__(self, device: Device, source: Source, whole: Layout | None = None) -> None:
         super().__init__(self)
@@ -32,6 +32,8 @@ class Slot(Storage):
         self.whole = whole
         #: Whether its contents can be seen after the function returns.
         self.lasting = source in ("argument", "captured")
+        #: The bytes of it, from its start, that the trace's tensors lie in.
+        self.reach = 0
 
 
 class Place(NamedTuple):

@@ -58,19 +58,24 @@ class Tracer(Watcher):
         slot = storage if isinstance(storage, Slot) else self._slots.get(id(storage))
         return slot if slot is storage or (slot and self.storages[slot]() is storage) else None
 
-    def _slot(self, storage: Storage, device: Device) -> Slot:
-        return self._known(storage) or self.bind(storage, Slot(device, "captured"))
+    def _slot(self, storage: Storage, device: Device, layout: Layout) -> Slot:
+        slot = self._known(storage) or self.bind(storage, Slot(device, "captured"))
+        slot.reach = max(slot.reach, layout.end * layout.dtype.itemsize)
+        return slot
+
+    def _slot_of(self, x: DispatchTensor) -> Slot:
+        return self._slot(x._storage, x.device, x._layout)
 
     def symbolic(self, tree: Any) -> Any:
         """A tree with its tensors over slots, and untracked."""
-        return map_dense(lambda x: DispatchTensor(x.device, self._slot(x._storage, x.device), x._layout), tree)
+        return map_dense(lambda x: DispatchTensor(x.device, self._slot_of(x), x._layout), tree)
 
     def allocated(self, tensor: DispatchTensor) -> None:
         if not isinstance(tensor._storage, Slot):
             self.bind(tensor._storage, Slot(tensor.device, "allocated", tensor._layout))
 
     def uploaded(self, tensor: DispatchTensor, data: Any) -> None:
-        self.steps.append(Uploaded(tensor.device, self._slot(tensor._storage, tensor.device), data.copy()))
+        self.steps.append(Uploaded(tensor.device, self._slot_of(tensor), data.copy()))
 
     def unseen(self) -> None:
         self.blind = True
@@ -94,7 +99,8 @@ class Tracer(Watcher):
         numbers: Sequence[Any],
     ) -> None:
         proceed()
-        slots = [self._slot(storage, device) for storage in storages]
+        layouts = (token for token in plan.origin.tokens if isinstance(token, Layout))
+        slots = [self._slot(storage, device, layout) for storage, layout in zip(storages, layouts)]
         written = {storages[position] for position in plan.written}
         writes = frozenset(slot for slot, storage in zip(slots, storages) if storage in written)
         name = plan.origin.subject
@@ -127,8 +133,8 @@ class Tracer(Watcher):
             for x in {id(x._storage): x for x in made}.values()
         }
         targets = [tensor for _, tensor, schema in op.tensors(args) if schema.written]
-        writes |= {self._slot(x._storage, device) for x in dense_tensors(targets)}
-        reads = frozenset(self._slot(x._storage, x.device) for x in dense_tensors(args))
+        writes |= set(map(self._slot_of, dense_tensors(targets)))
+        reads = frozenset(map(self._slot_of, dense_tensors(args)))
         if writes or not op.options.views:
             self.steps.append(Called(device, op, self.symbolic(args), self.symbolic(result), reads, frozenset(writes)))
         return result

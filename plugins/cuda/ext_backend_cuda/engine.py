@@ -89,12 +89,16 @@ class CudaEngine(CupyEngine):
 
     def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Any:
         graph = self._on_device(_Graph, launches, varying) if len(launches) > 1 else None
-        return graph, super().record(launches, varying)
+        return graph, super().record(launches, varying), [self.stream()]
 
     def replay(self, recording: Any, varied: Sequence[Launch]) -> None:
-        (graph, launches), stream = recording, self.stream()
-        if graph is None or (stream and self._on_device(runtime.streamIsCapturing, stream)):
-            super().replay(launches, varied)  # another library is making a graph of its own
+        (graph, launches, latest), stream = recording, self.stream()
+        capturing = stream and self._on_device(runtime.streamIsCapturing, stream)  # for another library's graph
+        if stream != latest[0] and not capturing:
+            self.order(latest[0], stream)  # replays share their temporaries
+            latest[0] = stream
+        if graph is None or capturing:
+            super().replay(launches, varied)
         elif runtime.getDevice() == self.index:
             graph.launch(varied, stream)
         else:

@@ -26,7 +26,7 @@ _MAX_NESTED = 1000  # characters in an expression, which keeps it within Clang's
 
 def print_kernel(kernel: Kernel, properties: Properties, dialect: Dialect, immediate: bool) -> str:
     """The source of a kernel whose parameter block is an argument if `immediate`, and else in a buffer."""
-    native = {*_MATHS, "from_half", "to_half"}
+    native = {*_MATHS, "from_half", "to_half"} - {"tanh.float32", "tanh.float64"}  # PoCL's never reaches 1
     if dialect.ptx:
         native |= {"atomic_add"}
     if dialect.ptx >= 80:

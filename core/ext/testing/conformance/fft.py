@@ -17,12 +17,17 @@ from ext.testing.conformance.common import put, require, same, sample
 from ext.testing.suite import Skip, case_over
 
 
+def needs_fft(device: Device) -> None:
+    """Skip unless the backend has registered one."""
+    if not table.routes(declare.op_of(transform), device.backend, False):
+        raise Skip("the backend registers no FFT")
+
+
 def _case_over(items: Any) -> Callable[[Callable[..., None]], Any]:
     def add(check: Callable[..., None]) -> Any:
         @functools.wraps(check)
         def guarded(device: Device, *parts: Any) -> None:
-            if not table.routes(declare.op_of(transform), device.backend, False):
-                raise Skip("the backend registers no FFT")
+            needs_fft(device)
             check(device, *parts)
 
         return case_over(items)(guarded)

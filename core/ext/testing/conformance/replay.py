@@ -11,6 +11,7 @@ from ext import Device
 from ext.errors import OutOfBounds
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import put, raises, require, same, sample
+from ext.testing.conformance.fft import needs_fft
 from ext.testing.suite import case
 
 
@@ -49,18 +50,26 @@ def a_replay_keeps_writes_in_place_and_reports_bad_indices(device: Device) -> No
         step(state, index)
     same(state, [27, 27])
     same(counts, [4] * 4)
-    with raises(OutOfBounds, 9):
+    with raises(OutOfBounds, "take"):
         step(state, put(device, [0, 9], ext.int32))
         device.synchronize()
 
 
 @case
 def a_replay_includes_the_fft_and_gradients(device: Device) -> None:
+    needs_fft(device)
     slope = ext.grad(lambda x: ext.sum(ext.real(ext.fft.rfft(x * x)) ** 2))
     jitted = ext.jit(slope)
     for seed in range(3):
         x = put(device, sample(16, seed=seed))
         assert_close(jitted(x), slope(x), atol=1e-3)
+
+
+@case
+def a_fused_product_is_rounded_before_the_next_op(device: Device) -> None:
+    difference, x = ext.jit(lambda x, y: x * x - y * y), sample(500)
+    for _ in range(2):
+        same(difference(put(device, x), put(device, x)), np.zeros(500))
 
 
 @case
