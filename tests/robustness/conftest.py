@@ -23,6 +23,7 @@ def scenario():
     def start(name, *args, **env):
         if not hasattr(os, "fork"):
             pytest.skip("needs POSIX")
+        env = {"EXT_NUM_THREADS": 2, "OPENBLAS_NUM_THREADS": 1, **env}  # idle threads spin
         done = run(sys.executable, Path(__file__).with_name("scenarios.py"), name, *args, env=env, timeout=240)
         assert done.stderr == ""
 

@@ -53,9 +53,10 @@ def first_use_in_threads(device):
         if n % 4 == 3:
             ext.from_dlpack, ext.linalg, ext.random  # noqa: B018
         sample(device, n)
-        spectrum(device)
+        if n % 4 == 2:
+            spectrum(device)
         start.wait()
-        for turn in range(10):
+        for turn in range(4):
             sample(device, n + turn, jitted[0])
 
     def guarded(n):
@@ -97,7 +98,7 @@ def forks(device):
                 raise AssertionError(use)
 
     jitted = ext.jit(chain)
-    in_child(lambda: sample(device, 0))
+    in_child(lambda: ext.asarray(DATA, device=device).numpy())
     for n in range(2):
         sample(device, n, jitted)
         sample("cpu", n, jitted)

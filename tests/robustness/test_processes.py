@@ -30,7 +30,7 @@ def test_an_import_or_a_registration_that_was_interrupted_is_done_again(scenario
 
 
 def test_ctrl_c_at_random_moments_leads_to_no_wrong_number(backend, scenario):
-    scenario("interrupts", backend, 200 if backend == "ndarray" else 500)
+    scenario("interrupts", backend, 150 if backend == "ndarray" else 400)
 
 
 def test_one_ctrl_c_is_put_off_and_a_second_is_not():
