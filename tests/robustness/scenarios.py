@@ -156,7 +156,7 @@ def interrupt_at(*places):
 
 
 def interrupts(device, count, seed=0):
-    """Ctrl-C at random moments, from the first use on. The wait grows until a turn gets through."""
+    """Ctrl-C at random moments, tracing and compiling included. The wait grows until a turn gets through."""
     armed, jitted, chance, held = False, [], random.Random(int(seed)), []
 
     def press(number, frame):
@@ -167,6 +167,8 @@ def interrupts(device, count, seed=0):
         jitted[:] = jitted if jitted and n % 16 else [ext.jit(chain)]
         sample(device, n % 64, jitted[0])
 
+    # Other projects' modules need not survive an interrupted import; `interrupt_at` covers ours.
+    ext.jit(ext.exp)(ext.asarray(DATA, device=device)).numpy()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGALRM, press)
     # Python reports an interrupt within a finaliser, and goes on.
@@ -219,7 +221,7 @@ def leave(device):
             os._exit(1)
 
     def compile_(n):
-        ext.lang.elementwise(lambda a: a * n)(x)
+        ext.lang.elementwise(lambda a: a * n)(x)[:1].numpy()
 
     def queue(n):
         x * 2.0

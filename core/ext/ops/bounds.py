@@ -45,7 +45,7 @@ class _Bounds:
 
     @staticmethod
     def raise_if_outside(index: IntTensor, target: Mut[DenseTensor]) -> None:
-        """Wait for the check of the indices at which a target is about to be written. It is an op so that a replay waits too."""
+        """Wait for the check of the indices at which a target will be written. As an op, it is replayed too."""
         device = index.device
         watching.tell("unseen")
         if (

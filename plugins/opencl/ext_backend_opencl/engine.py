@@ -68,7 +68,11 @@ class _Memory:
 
 
 class OpenCLEngine(Engine):
-    """Everything goes through one in-order queue, so pooled memory can be reused at once."""
+    """Everything goes through one in-order queue, so pooled memory can be reused at once.
+
+    Every wait is for an event. PoCL's `finish` and blocking copies wait for an empty queue, which other threads can
+    put off for ever.
+    """
 
     def __init__(self, device: cl.Device) -> None:
         context = cl.Context([device])
@@ -95,7 +99,7 @@ class OpenCLEngine(Engine):
     def write(self, buffer: Pooled[cl.Buffer], data: NDArray[np.uint8]) -> None:
         with _reporting("an upload"):
             if data.nbytes > _STAGED_BYTES:
-                cl.enqueue_copy(self._queue, buffer.memory, data, is_blocking=True)
+                cl.enqueue_copy(self._queue, buffer.memory, data, is_blocking=False).wait()
                 return
             with self._lock:
                 self._staged.append(cl.enqueue_copy(self._queue, buffer.memory, data.copy(), is_blocking=False))
@@ -105,7 +109,7 @@ class OpenCLEngine(Engine):
     def read(self, buffer: Pooled[cl.Buffer], offset: int, nbytes: int) -> NDArray[np.uint8]:
         data = np.empty(nbytes, np.uint8)
         with _reporting("a read, or the work before it"):
-            cl.enqueue_copy(self._queue, data, buffer.memory, src_offset=offset, is_blocking=True)
+            cl.enqueue_copy(self._queue, data, buffer.memory, src_offset=offset, is_blocking=False).wait()
         return data
 
     @uninterrupted
@@ -158,7 +162,7 @@ class OpenCLEngine(Engine):
             self._staged.clear()
             self._batches.clear()
         with _reporting("queued work"):
-            self._queue.finish()
+            cl.enqueue_marker(self._queue).wait()
         del done  # only now, when dropping an upload no longer blocks
 
     def bytes_in_use(self) -> int:
