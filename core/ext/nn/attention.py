@@ -137,11 +137,6 @@ def _attend(
     each = -(-(end - start) // kl.group_count(2))
     start, end = start + stretch * each, min(start + (stretch + 1) * each, end)
 
-    page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
-    for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, shape.group):
-        lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
-    lost = kl.group_max(lost)
-
     heads = [first_head + g for g in range(shape.heads)]
     queries = [[kl.load(q, (b, t, head, c), width=width) * scale for c in columns] for head in heads]
     zero = kl.cast(0, real)
@@ -153,6 +148,11 @@ def _attend(
         v = [[kl.load(values, (b, s, h, c), width=width, dtype=real) for c in columns] for s in places]
         seen = kl.vector(*places) >= 0
         states = [_absorb(state, query, k, v, seen, shape.lanes) for state, query in zip(states, queries)]
+
+    page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
+    for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, shape.group):
+        lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
+    lost = kl.group_max(lost)
 
     for head, (own, total, sums) in zip(heads, states):
         top = kl.group_max(own)

@@ -25,7 +25,7 @@ from ext_backend_vulkan.recordings import Recorded, Recording, Secondaries
 from ext_backend_vulkan.stream import STAGING_BYTES, Stream
 
 # A launch of this many threads outlasts a submission, so it does not wait for its batch to fill.
-_LARGE_LAUNCH = 1 << 20
+_LARGE_LAUNCH = 1 << 17
 _MIN_RECORDED = 3  # launches in a row
 
 

@@ -16,7 +16,7 @@ from ext_backend_wgpu.gpu import READBACK, UNIFORM, Gpu, Handle, Program
 
 _MAX_DISPATCHES = 128  # in one submission
 _MAX_SUBMISSIONS = 16  # in flight; each holds command buffers and staging memory
-_WORTH_STARTING = 1 << 20  # threads
+_WORTH_STARTING = 1 << 17  # threads
 _MAX_BIND_GROUPS = 4096
 _PARAMETER_BYTES = 1 << 16  # of the blocks that one submission reads from the uniform buffer
 _PIECE_BYTES = 1 << 25  # of a transfer, which bounds its staging memory
@@ -41,7 +41,7 @@ class Queue:
         self._program: Program | None = None
         self._dispatches = self._threads = self._staged_bytes = 0
         # After a wait the GPU is idle, so large work starts at once. A submission can take the host as long as a
-        # large kernel takes the GPU, so each must hold twice as much as all those before it.
+        # large kernel takes the GPU, so each must hold as much as all those before it.
         self._enough_threads = _WORTH_STARTING
         #: The layouts and buffers of the open pass's dispatches.
         self._bound: set[Handle] = set()
@@ -191,7 +191,7 @@ class Queue:
     def _finish(self) -> Any:
         """The recorded commands. wgpu validates them here, and submitting invalid ones would end the process."""
         encoder, self._encoder = self._recorder(), None
-        self._enough_threads += 2 * self._threads
+        self._enough_threads += self._threads
         self._dispatches = self._threads = 0
         self._unsubmitted_writes = False
         self._bound.clear()
