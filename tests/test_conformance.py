@@ -1,5 +1,7 @@
 """The conformance suite, on every backend that can run here."""
 
+import re
+
 import pytest
 from support import required_device
 
@@ -8,11 +10,23 @@ from ext import testing
 
 WITHOUT_A_GPU = ["ndarray", "cpu", "wgpu", "vulkan", "opencl"]
 ON_A_GPU = [status.name for status in ext.backends() if status.available and status.name in ("cuda", "rocm", "metal")]
-CASES = testing.cases()
+
+# PoCL takes seconds over each matrix product.
+SLOW_ON_OPENCL = re.compile(r"matmul_matches_numpy\[(?!float16)|\[matmul]|complex_gradients|a_scheme_rounds.*fp")
 
 
-@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
-@pytest.mark.parametrize("backend", WITHOUT_A_GPU + ON_A_GPU)
+def marks(backend, case):
+    return pytest.mark.slow if backend == "opencl" and SLOW_ON_OPENCL.search(case.name) else ()
+
+
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        pytest.param(backend, case, id=f"{backend}-{case.name}", marks=marks(backend, case))
+        for backend in WITHOUT_A_GPU + ON_A_GPU
+        for case in testing.cases()
+    ],
+)
 def test_the_backend_conforms(backend, case):
     status, detail = case.run(required_device(backend))
     if status == "skipped":

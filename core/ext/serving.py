@@ -1,5 +1,6 @@
-"""For a plugin that runs ops and kernels in another process: taking tensors apart, and running what it was sent.
+"""For the remote plugin: taking tensors apart, and running what a server was sent.
 
+This is not public: that plugin is released with the core, and requires the same version.
 A dense tensor is `DispatchTensor(device, Storage(buffer), layout)`, and all tensors over one buffer must share one
 `Storage`. A quantized one is `PackedTensor(scheme, parts, shape, dtype)`.
 """

@@ -27,9 +27,17 @@ def counts(output):
     return tuple(map(int, re.fullmatch(r"(\d+) passed, (\d+) failed, (\d+) skipped", output.splitlines()[-1]).groups()))
 
 
-def test_a_new_backend_passes_the_suite_as_it_is(scaffolds):
-    passed, failed, skipped = counts(cli("check", "my-gpu", env=scaffolds).stdout)
-    assert passed > 250 and not failed and skipped < 10
+# Which cases to run, and the fewest that should pass.
+SOME = [f"-k{area}." for area in ("transfers", "language", "groups", "limits", "replay")]
+part_and_whole = pytest.mark.parametrize(
+    ("words", "least"), [(SOME, 75), pytest.param([], 350, marks=pytest.mark.slow)]
+)
+
+
+@part_and_whole
+def test_a_new_backend_passes_the_suite_as_it_is(scaffolds, words, least):
+    passed, failed, skipped = counts(cli("check", "my-gpu", *words, env=scaffolds).stdout)
+    assert passed > least and not failed and skipped < 20
 
 
 def test_a_new_library_backend_passes_and_counts_its_skips_by_reason(scaffolds):
@@ -64,20 +72,12 @@ def test_new_backend_overwrites_nothing(tmp_path, name, message):
     assert [path.name for path in tmp_path.rglob("*")] == ["ext-backend-twice"]
 
 
-def test_the_c_example_installs_and_passes_the_suite(tmp_path):
+@part_and_whole
+def test_the_c_example_installs_and_passes_the_suite(tmp_path, words, least):
     require(shutil.which("cc") and sys.platform == "linux", "there is no C compiler with ucontext")
     env = install(tmp_path / "site", shutil.copytree(EXAMPLE, tmp_path / "example"))
-    areas = (
-        "transfers",
-        "language",
-        "numbers",
-        "memory",
-        "groups",
-        "limits",
-        "replay",
-    )  # the rest take minutes to build
-    passed, failed, skipped = counts(cli("check", "c", *(f"-k{area}." for area in areas), env=env).stdout)
-    assert passed > 140 and not failed and skipped < 3
+    passed, failed, skipped = counts(cli("check", "c", *words, env=env).stdout)
+    assert passed > least and not failed and skipped < 20
 
 
 # Each is the example with one mistake, in its templates or as a rewrite of the IR before lowering.

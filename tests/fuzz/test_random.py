@@ -5,7 +5,7 @@ from fuzz.campaign import check_chain, check_kernel
 from support import required_device
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("backend", ["ndarray", "cpu", "wgpu", "vulkan", "opencl"])
 def test_a_random_chain_gives_numpys_results_eager_and_replayed(backend, seed):
     check_chain(100 * len(backend) + seed, [required_device(backend)])

@@ -57,9 +57,11 @@ def kernels_of(area, properties):
 @pytest.mark.parametrize(
     ("target", "every", "area"),
     [
-        *(("cuda:sm_90", 1, area) for area in AREAS),
+        *(("cuda:sm_90", 6, area) for area in AREAS),
+        *(pytest.param("cuda:sm_90", 1, area, marks=pytest.mark.slow) for area in AREAS),
         *(("cuda:sm_75", 8, area) for area in ("numbers", "groups")),
         *(("rocm:gfx942", 12, area) for area in AREAS if area not in ("ops", "gradients")),
+        *(pytest.param("rocm:gfx942", 12, area, marks=pytest.mark.slow) for area in ("ops", "gradients")),
         *((f"rocm:{chip}", 100, area) for chip in ("gfx90a", "gfx1100") for area in ("memory", "groups")),
     ],
 )

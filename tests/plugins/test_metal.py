@@ -48,7 +48,9 @@ def on_stand_in(test: Callable[[Any], None]) -> Callable[[], None]:
     return run
 
 
-@pytest.mark.parametrize("area", [area for area in AREAS if area not in ("arrays", "gradients")])
+@pytest.mark.parametrize(
+    "area", [pytest.param(area, marks=[pytest.mark.slow] * (area in ("arrays", "gradients", "ops"))) for area in AREAS]
+)
 def test_the_conformance_suite_passes_on_apple_silicon(area: str) -> None:
     python("-m", "ext", "check", "metal:0", "-k", f"{area}.")
 

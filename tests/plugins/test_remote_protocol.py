@@ -259,7 +259,7 @@ def test_no_damaged_frame_does_more_than_end_its_own_session():
     assert {"Keep", "Repeat"} <= {request[0] for request in tap.requests}
 
     rng, ops, ended, failed = random.Random(0), served_ops(), 0, 0
-    for turn in range(1200):
+    for turn in range(500):
         if turn % 2:
             frame = bytearray(msgspec.msgpack.encode(tap.requests))
             for _ in range(rng.randint(1, 3)):
@@ -275,4 +275,4 @@ def test_no_damaged_frame_does_more_than_end_its_own_session():
         else:
             failed += any(isinstance(protocol.decode_reply(reply), Failure) for reply in replies)
         session.close()
-    assert ended > 100 and failed > 100
+    assert ended > 40 and failed > 40

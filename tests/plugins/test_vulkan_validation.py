@@ -59,8 +59,11 @@ def objections(folder: Path) -> list[str]:
     return [f"{run.args[-1]}: {run.stderr}" for run in runs if run.returncode or run.stderr]
 
 
-def test_the_whole_suite_draws_no_message_from_the_layer_or_from_spirv_val(tmp_path: Path) -> None:
-    assert validated(tmp_path, "as it is", "") == ""
+@pytest.mark.parametrize(
+    "words", ["transfers. language. numbers. memory. groups. tiles. replay.", pytest.param(".", marks=pytest.mark.slow)]
+)
+def test_the_suite_draws_no_message_from_the_layer_or_from_spirv_val(tmp_path: Path, words: str) -> None:
+    assert validated(tmp_path, "as it is", *words.split()) == ""
     assert objections(tmp_path) == []
 
 

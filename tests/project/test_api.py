@@ -18,7 +18,7 @@ from ext import cli
 from ext.backend.plugins import registry
 
 RECORD = Path(__file__).with_name("api.txt")
-PARTS = "backend cache compiler errors fft interop lang linalg nn quant random serving testing tiles"
+PARTS = "backend cache compiler errors fft interop lang linalg nn quant random testing tiles"
 MODULES = ["ext", *(f"ext.{part}" for part in PARTS.split()), "ext_backend_remote.cluster"]
 # In no `__all__`: what public functions return, and what the packages from `ext new-backend` depend on.
 OTHERS = {
@@ -33,7 +33,7 @@ OTHERS = {
 }
 # Users get these from functions, so their constructors may change.
 HANDED_OUT = {
-    "ext.DType", "ext.Device", "ext.Gradients", "ext.lang.Kernel", "ext.quant.Weights", "ext.serving.Op",
+    "ext.DType", "ext.Device", "ext.Gradients", "ext.lang.Kernel", "ext.quant.Weights",
     "ext.tiles.Partitioning", "ext.tiles.Region", "ext.tiles.Tile", "ext.tracing.function.Jitted",
     "ext.tracing.profiling.Profile", "ext.backend.Pooled",
 }  # fmt: skip

@@ -22,7 +22,7 @@ def test_the_example_learns_the_digits_on_cpu():
     assert accuracy() >= 96
 
 
-@pytest.mark.parametrize("backend", ["wgpu", "vulkan", "opencl"])
+@pytest.mark.parametrize("backend", ["wgpu", "vulkan", pytest.param("opencl", marks=pytest.mark.slow)])
 def test_the_example_learns_the_digits_on_each_portable_backend(backend):
     required_device(backend)
     assert accuracy("--device", backend, "--epochs", 6) >= 96

@@ -1,7 +1,6 @@
 """Bounded caches: the LRU `Store`, the lock-free `Memo` for hot paths, and the `DiskCache`."""
 
 from ext.cache.disk import DiskCache
-from ext.cache.forks import forkable_lock
 from ext.cache.store import Memo, Stats, Store
 
-__all__ = ["DiskCache", "Memo", "Stats", "Store", "forkable_lock"]
+__all__ = ["DiskCache", "Memo", "Stats", "Store"]

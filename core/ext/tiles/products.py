@@ -109,7 +109,7 @@ def multiply_into(out: Operand, a: Operand, b: Operand, bias: Operand | None = N
     along_k, plain = a.axes[-1] == b.axes[-1] == "k", a.spec.plain and b.spec.plain
     halves = dtype in (dtypes.float16, dtypes.bfloat16) and a.spec.plain and a.element is dtype
     rows, columns, depth = (1 << max(min(extent, 8192) - 1, 0).bit_length() for extent in (m, n, k))
-    if properties.kind == "cpu" and plain and m >= _WORTH_PANELS and n > 1:
+    if properties.kind == "cpu" and plain and m >= _WORTH_PANELS and n > 1 and k > 1:
         width = schedules.panel(properties, dtype, columns)
         b, candidates = (
             _in_panels(b, width, dtypes.widened(dtype), extents),

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ext import debug, dtypes, late
 from ext.backend.engine import Engine, Launch
 from ext.backend.layout import Layout
-from ext.cache import Memo, forkable_lock
+from ext.cache import Memo
+from ext.cache.forks import forkable_lock
 from ext.dispatch import memory, table, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError

@@ -139,6 +139,7 @@ def matmul_matches_numpy(device: Device, dtype: ext.DType) -> None:
         ((7,), (2, 7, 3)),
         ((2, 5, 7), (7,)),
         ((7,), (7,)),
+        ((50, 1), (1, 70)),
     ]
     for left, right in shapes:
         a, b = sample(left, dtype), sample(right, dtype, 1)
