@@ -113,7 +113,10 @@ def run(args: argparse.Namespace) -> None:
     model = Llama(config, ext.quant.load(folder, device=args.device), args.quant, getattr(ext, args.dtype))
     limit = config.get("max_position_embeddings", 1 << 30)
     if args.perplexity:
-        tokens = tokenizer.encode(args.perplexity.read_text("utf-8-sig", "replace")).ids
+        try:
+            tokens = tokenizer.encode(args.perplexity.read_text("utf-8-sig")).ids
+        except UnicodeDecodeError as error:
+            sys.exit(f"error: {args.perplexity} is not UTF-8 text: {error}")
         if len(tokens) < 2:
             raise ModelError(f"{args.perplexity} holds too little text to predict")
         found = perplexity(model, tokens, min(1024, limit), args.cache_quant)

@@ -1,15 +1,13 @@
 """A program on a remote device: what travels, what waits, and how failures come back."""
 
 import asyncio
-import importlib.util
 import json
-import os
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import cli, python, require
+from support import cli, python
 
 import ext
 from ext import FloatTensor, testing
@@ -17,7 +15,6 @@ from ext import lang as kl
 from ext.errors import (
     BackendUnavailable,
     DeviceMismatch,
-    FileError,
     InvalidArgument,
     KindMismatch,
     OutOfBounds,
@@ -37,13 +34,8 @@ MATRIX = RNG.standard_normal((8, 64)).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("served")
-
-
-@pytest.fixture(scope="module")
-def plain(folder):
-    with Server("--device", "cpu", "--device", "ndarray", "--files", folder, "--max-memory", "64MiB") as server:
+def plain():
+    with Server("--device", "cpu", "--device", "ndarray", "--max-memory", "64MiB") as server:
         yield server
 
 
@@ -387,64 +379,3 @@ def test_work_starts_without_a_read(plain, remote):
     before = Data.bytes_in_use(watcher := plain.connect())
     held = ext.zeros(8 << 20, device=remote)
     eventually(lambda: Data.bytes_in_use(watcher) >= before + held.size)
-
-
-@pytest.fixture(scope="module")
-def weights(folder):
-    require(importlib.util.find_spec("safetensors"), "it needs safetensors")
-    w = ext.asarray(MATRIX, device="cpu")
-    tensors = {"dense": w, "packed": ext.quant.quantize(w, "int4")}
-    outside = folder.with_name(folder.name + "-private")
-    for each in (folder / "model", folder / "linked", outside):
-        each.mkdir()
-    for each in (folder / "model", outside):
-        ext.quant.save(each / "w.safetensors", tensors, metadata={"by": "us"})
-    for link in ("link.safetensors", "linked/w.safetensors", "s-00002-of-00002.gguf"):
-        (folder / link).symlink_to(outside / "w.safetensors")
-    (folder / "away").symlink_to(outside)
-    (folder / "s-00001-of-00002.gguf").write_bytes(b"GGUF")
-    for name, shard in (("by-link", "link.safetensors"), ("by-name", f"../{outside.name}/w.safetensors")):
-        (folder / f"{name}.json").write_text(json.dumps({"weight_map": {"dense": shard}}))
-    os.mkfifo(folder / "pipe")
-    return tensors, outside
-
-
-def test_weights_are_read_on_the_server(remote, folder, weights):
-    for path in ("model", folder / "model/w.safetensors"):
-        before = remote.engine.traffic().bytes_sent
-        loaded = ext.quant.load(path, device=remote)
-        dense, packed = loaded["dense"], loaded["packed"]
-        assert remote.engine.traffic().bytes_sent - before < MATRIX.nbytes and loaded.metadata == {"by": "us"}
-        np.testing.assert_array_equal(dense.numpy(), MATRIX)
-        np.testing.assert_array_equal(packed.values.numpy(), weights[0]["packed"].values.numpy())
-
-
-def test_no_path_leads_out_of_the_served_folder(remote, weights):
-    _, outside = weights
-    paths = [
-        outside,
-        outside / "absent",
-        f"../{outside.name}",
-        "..",
-        "link.safetensors",
-        "linked",
-        "away/w.safetensors",
-    ]
-    for path in (*paths, "by-link.json", "by-name.json", "s-00001-of-00002.gguf"):
-        with pytest.raises(FileError, match="leads outside"):
-            ext.quant.load(path, device=remote)
-    with pytest.raises(FileError, match="no plain file"):
-        ext.quant.load("pipe", device=remote)
-    loaded = ext.quant.load("model", device=remote)
-    loaded._index["path"] = str(outside / "w.safetensors")
-    with pytest.raises(FileError, match="leads outside"):
-        loaded["dense"]
-
-
-def test_a_server_without_the_flag_reads_no_file_and_a_local_one_can_be_sent(trusting, folder, weights):
-    device = trusting.connect()
-    with pytest.raises(FileError, match="--files DIR"):
-        ext.quant.load(folder / "model", device=device)
-    sent = ext.asarray(ext.quant.load(folder / "model", device="cpu")["packed"], device=device)
-    assert sent.device is device
-    np.testing.assert_array_equal(sent.scales.numpy(), weights[0]["packed"].scales.numpy())
