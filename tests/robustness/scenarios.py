@@ -88,7 +88,7 @@ def forks(device):
         sample("ndarray", 3, jitted)
         if device == "cpu":
             return
-        assert not next(status.available for status in ext.backends() if status.name == device)
+        assert {status.name for status in ext.backends() if status.available} <= {"cpu", "meta", "ndarray", "torch"}
         for use in (x.numpy, lambda: x + x, lambda: jitted(x), lambda: ext.device(device)):
             try:
                 use()

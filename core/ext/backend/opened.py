@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ext import late
 from ext.backend import known, selection
-from ext.backend.contract import DeviceInfo
+from ext.backend.contract import Backend, DeviceInfo
 from ext.backend.engine import Engine
 from ext.backend.interrupts import uninterrupted
 from ext.backend.plugins import NAME, registry, unavailable
@@ -266,7 +266,7 @@ def devices() -> list[Device]:
     return found
 
 
-_FORKED = "its driver was started before this process was forked; use multiprocessing's 'spawn' start method"
+_FORKED = "a driver was started before this process was forked; use multiprocessing's 'spawn' start method"
 
 
 def _skip_native_exit_handlers() -> None:
@@ -281,6 +281,10 @@ def _after_fork() -> None:
     for name in {*registry.probed(), *(backend for backend, _ in _open)}:
         if not registry.backends[name].survives_fork:
             _inherited.add(name)
+    # Backends share drivers, as Vulkan's and wgpu's do, so one that the parent never used could hang as well.
+    local = {name for name, each in registry.backends.items() if type(each).connect is Backend.connect}
+    if _inherited & local:
+        _inherited.update(name for name in local if not registry.backends[name].survives_fork)
     for found in list(_open.values()):
         if found.backend in _inherited:
             # A driver's state must not be touched after a fork, so it is not freed, even at exit.

@@ -41,7 +41,7 @@ class Queue:
         self._program: Program | None = None
         self._dispatches = self._threads = self._staged_bytes = 0
         # After a wait the GPU is idle, so large work starts at once. A submission can take the host as long as a
-        # large kernel takes the GPU, so each must hold as much as all those before it.
+        # large kernel takes the GPU, so each holds half as much again as the one before.
         self._enough_threads = _WORTH_STARTING
         #: The layouts and buffers of the open pass's dispatches.
         self._bound: set[Handle] = set()
@@ -191,7 +191,7 @@ class Queue:
     def _finish(self) -> Any:
         """The recorded commands. wgpu validates them here, and submitting invalid ones would end the process."""
         encoder, self._encoder = self._recorder(), None
-        self._enough_threads += self._threads
+        self._enough_threads += self._threads // 2
         self._dispatches = self._threads = 0
         self._unsubmitted_writes = False
         self._bound.clear()
