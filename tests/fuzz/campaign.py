@@ -9,6 +9,7 @@ import multiprocessing
 import random
 import sys
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -95,8 +96,8 @@ def main():
     checks = [check for check in (check_kernel, check_chain) if check.__name__.endswith(options.only or "")]
     jobs = [(check, seed) for seed in range(options.first, options.first + options.count) for check in checks]
     run, failures = functools.partial(attempt, options.devices), 0
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        for done, problem in enumerate(pool.imap(run, jobs) if options.jobs > 1 else map(run, jobs), 1):
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for done, problem in enumerate(pool.map(run, jobs) if options.jobs > 1 else map(run, jobs), 1):
             failures += bool(problem)
             if problem or done % 200 == 0 or done == len(jobs):
                 print(problem or "", f"{done} done, {failures} failed", flush=True)
