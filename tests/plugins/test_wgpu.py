@@ -169,7 +169,7 @@ def test_small_launches_share_submissions_and_bind_groups(
 def test_large_work_starts_at_once_and_then_in_growing_batches(queue: Queue, monkeypatch: pytest.MonkeyPatch) -> None:
     program = queue.gpu.program("idle", b"@compute @workgroup_size(256) fn main() {}", (), None)
     submissions = count_calls(monkeypatch, queue, "_finish")
-    for launches, expected in ((1, 1), (40, 4), (1, 1)):
+    for launches, expected in ((1, 1), (40, 8), (1, 1)):
         submissions.clear()
         for _ in range(launches):
             queue.dispatch(program, [], b"", (4096, 1, 1), 256)
