@@ -149,6 +149,7 @@ def _attend(
         seen = kl.vector(*places) >= 0
         states = [_absorb(state, query, k, v, seen, shape.lanes) for state, query in zip(states, queries)]
 
+    # Checked before the main loop, this would cost an H100 a quarter of its resident groups, through registers.
     page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
     for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, shape.group):
         lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
