@@ -51,9 +51,9 @@ def choices_of(cache: Any) -> Choices:
 
 def as_tensor(subject: str, x: Any) -> DispatchTensor:
     """A dense tensor. Host data goes to the default device, and Python's numbers are double where it has that."""
-    if isinstance(x, list | tuple) and dtypes.float64 in (made := ops.asarray(x)).device.properties.dtypes:
-        x = np.asarray(x) if made.kind == "float" else made
     tensor = x if isinstance(x, DispatchTensor) else ops.asarray(x)
+    if isinstance(x, list | tuple) and tensor.kind == "float" and dtypes.float64 in tensor.device.properties.dtypes:
+        tensor = ops.asarray(np.asarray(x))
     if tensor.kind == "quantized":
         raise KindMismatch(f"{subject}: x is quantized; convert it with ext.quant.dequantize")
     return tensor

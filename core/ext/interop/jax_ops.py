@@ -20,11 +20,6 @@ from ext.interop.dlpack import from_dlpack
 from ext.interop.flat import Callee
 
 
-def _narrowed(x: DispatchTensor) -> DispatchTensor:
-    """A result in the dtype that JAX has for it: 32 bits, unless its 64-bit mode is on."""
-    return ops.astype(x, dtypes.as_dtype(jax.dtypes.canonicalize_dtype(x.dtype.dtype)), copy=False)
-
-
 def _through_ext(function: Callable[..., list[DispatchTensor]], likes: Any, arrays: Sequence[Any], device: Any) -> Any:
     """Call a function of tensors on arrays that may be traced. `likes` describes its results."""
     if not any(isinstance(array, jax.core.Tracer) for array in arrays):
@@ -36,7 +31,7 @@ def _through_ext(function: Callable[..., list[DispatchTensor]], likes: Any, arra
         # JAX's arrays never change and have no gaps, so a view of an argument, which may be donated later, is copied.
         compact = (
             x
-            if x._layout.contiguous and not any(map(functools.partial(_shares, x), home))
+            if x._layout.contiguous and not any(x._storage is each._storage for each in home)
             else ops.asarray(x, copy=True)
             for x in own
         )
@@ -48,10 +43,6 @@ def _through_ext(function: Callable[..., list[DispatchTensor]], likes: Any, arra
         return [x.numpy().astype(like.dtype, copy=False) for x, like in zip(found, likes)]
 
     return jax.pure_callback(on_host, likes, *arrays, vmap_method="sequential")
-
-
-def _shares(a: DispatchTensor, b: DispatchTensor) -> bool:
-    return a._storage is b._storage
 
 
 def wrap(caller: Callable[..., Any], device: Device | str | None) -> Callable[..., Any]:
@@ -79,8 +70,10 @@ def wrap(caller: Callable[..., Any], device: Device | str | None) -> Callable[..
         blank = [ops.empty(array.shape, dtype=array.dtype, device="meta") for array in arrays]
         given, named = filled(blank, trees.map_leaves(lambda x: x.to("meta"), (args, kwargs), DispatchTensor))
         sample = caller(*given, **named)
-        likes = [jax.ShapeDtypeStruct(x.shape, _narrowed(x).dtype.dtype) for x in trees.leaves(sample, DispatchTensor)]
-        floats = [x.kind == "float" for x in trees.leaves(sample, DispatchTensor)]
+        samples = trees.leaves(sample, DispatchTensor)
+        # JAX's dtypes have 32 bits, unless its 64-bit mode is on.
+        likes = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype.dtype)) for x in samples]
+        floats = [x.kind == "float" for x in samples]
 
         @jax.custom_vjp  # type: ignore[untyped-decorator]
         def run(*inputs: Any) -> Any:

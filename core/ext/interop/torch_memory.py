@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from typing import Any
 
 import torch
@@ -66,10 +65,9 @@ class Visit:
         self._stream: Any = None
 
     def __enter__(self) -> Visit:
-        thread = threading.get_ident()
-        self._outer = memory.lenders.get(thread)
         if self._by_address:
-            memory.lenders[thread] = self._allocate
+            self._lending = memory.lending(self._allocate)
+            self._lending.__enter__()
             if self._place.type == "cuda" and (stream := torch._C._cuda_getCurrentRawStream(self._place.index)):
                 self._stream = self.device.engine.use_stream(stream)
                 self._stream.__enter__()
@@ -81,9 +79,8 @@ class Visit:
             if self.device._check and kind is None and not (self._stream and torch.cuda.is_current_stream_capturing()):
                 self.device._check()
         finally:
-            memory.lenders.pop(threading.get_ident(), None)
-            if self._outer:
-                memory.lenders[threading.get_ident()] = self._outer
+            if self._by_address:
+                self._lending.__exit__(None, None, None)
             if self._stream:
                 self._stream.__exit__(None, None, None)
 

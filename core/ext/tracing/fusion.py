@@ -90,7 +90,7 @@ class _Schedule:
 
     def _is_repeatable(self, work: Mapped, first: int, last: int) -> bool:
         """Whether the step at `last` may compute the values of the one at `first` by itself."""
-        copies = all(function.copies for function in functions([value for _, value in work.outputs]))
+        copies = all(function.copies for function in functions(work.values))
         trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
         private = all(self._is_private(slot, first, last) for slot in work.writes)
         stable = not work.reads & work.writes and self._undisturbed(work.reads, frozenset(), first, last)
@@ -111,7 +111,7 @@ class _Schedule:
                 continue
             source, target = reindexing.moved(producer, move), reindexing.moved(consumer, split)
             current = {p: value for p, value in source.outputs if self._writer(p.slot, last) == first}
-            values = substituted([value for _, value in target.outputs], lambda load: current.get(load.place, load))  # noqa: B023
+            values = substituted(target.values, lambda load: current.get(load.place, load))  # noqa: B023
             outputs = dict(zip((place for place, _ in target.outputs), values))
             names = (*producer.names, *consumer.names)
             rest = {place.slot for place in target.loads if place not in current}
@@ -173,7 +173,7 @@ def _is_sound(work: Mapped) -> bool:
     targets = {place.slot: place for place, _ in work.outputs}
     apart = len(targets) == len(work.outputs) and all(targets.get(p.slot, p) == p for p in work.loads)
     room = min(_MAX_TENSORS, work.device.properties.max_buffers)
-    count = len(functions([value for _, value in work.outputs]))
+    count = len(functions(work.values))
     return apart and len(work.loads) + len(targets) <= room and count <= _MAX_FUNCTIONS
 
 
@@ -183,11 +183,11 @@ def _has_room(step: Launched) -> bool:
 
 def _is_worth_repeating(work: Mapped, view: Place) -> bool:
     size = math.prod(view.shape)
-    weight = sum(function.weight for function in functions([value for _, value in work.outputs]))
+    weight = sum(function.weight for function in functions(work.values))
     return size <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS) or weight <= _LIGHT
 
 
 def _suits_vectors(work: Mapped) -> bool:
     """A loop might not end on the zeros beyond an edge, and a CPU would take branches lane by lane."""
-    used, on_cpu = functions([value for _, value in work.outputs]), work.device.properties.kind == "cpu"
+    used, on_cpu = functions(work.values), work.device.properties.kind == "cpu"
     return _is_sound(work) and all(each.lanewise or not (on_cpu or each.loops) for each in used)

@@ -14,7 +14,7 @@ Move: TypeAlias = Callable[[Place], Place]
 
 def moved(work: Mapped, move: Move) -> Mapped:
     """The same work on other places."""
-    values = substituted([value for _, value in work.outputs], lambda load: Load(move(load.place)))
+    values = substituted(work.values, lambda load: Load(move(load.place)))
     return Mapped(work.device, tuple(zip((move(place) for place, _ in work.outputs), values)), work.names)
 
 

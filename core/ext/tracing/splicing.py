@@ -49,7 +49,7 @@ def _subject(names: Sequence[str]) -> str:
 
 def alone(work: Mapped) -> Launched:
     """The launch of a kernel that does nothing else."""
-    roots = [value for _, value in work.outputs]
+    roots = work.values
     given, targets = leaves(roots), [place for place, _ in work.outputs]
     inputs, loops = _Inputs.of(given), any(function.loops for function in functions(roots))
     function, layouts = _as_function(Recipe.of(roots, given)), [place.layout for place in targets]
@@ -86,7 +86,7 @@ def before(step: Launched, opening: Opening, value: Value, names: Sequence[str])
 
 def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
     """The launch, handing what it would write to some work that is in the argument's coordinates."""
-    roots, own = [value for _, value in work.outputs], Load(opening.place)
+    roots, own = work.values, Load(opening.place)
     given, targets = [leaf for leaf in leaves(roots) if leaf != own], [place for place, _ in work.outputs]
     inputs, key = _Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), opening.place.dtype)
     tokens = [Group(key, 2), Group(None, len(targets)), *(place.layout for place in targets)]

@@ -88,9 +88,13 @@ class Mapped:
     reads: frozenset[Slot] = attrs.field(init=False)
     writes: frozenset[Slot] = attrs.field(init=False)
 
+    @property
+    def values(self) -> list[Value]:
+        """What it stores, in the order of its outputs."""
+        return [value for _, value in self.outputs]
+
     def __attrs_post_init__(self) -> None:
-        found = leaves([value for _, value in self.outputs])
-        loads = [leaf.place for leaf in found if isinstance(leaf, Load)]
+        loads = [leaf.place for leaf in leaves(self.values) if isinstance(leaf, Load)]
         object.__setattr__(self, "loads", loads)
         object.__setattr__(self, "reads", frozenset(place.slot for place in loads))
         object.__setattr__(self, "writes", frozenset(place.slot for place, _ in self.outputs))
