@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,9 +14,10 @@ from ext import dtypes, late
 from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch.operators import binary
 from ext.dispatch.watching import tell, watchers
 from ext.dtypes import DType
-from ext.errors import DTypeError, InvalidArgument, KindMismatch, NoGradient, ShapeError, Unsupported
+from ext.errors import InvalidArgument, KindMismatch, NoGradient, ShapeError, Unsupported
 
 if TYPE_CHECKING:
     from ext.dispatch.quantized import Scheme
@@ -33,35 +34,6 @@ class Storage:
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
         self.version = 0
-
-
-_Operator: TypeAlias = "Callable[[DispatchTensor, DispatchTensor | complex], DispatchTensor]"
-_OPERANDS = (int, float, complex, np.generic, np.ndarray)  # an ndarray gets as far as the op's clear error
-
-
-def _operators(name: str) -> tuple[_Operator, _Operator, _Operator]:
-    """An op as a binary operator: plain, reflected and in place."""
-
-    def plain(self: DispatchTensor, other: Any) -> Any:
-        known = isinstance(other, (DispatchTensor, _OPERANDS))
-        return getattr(late, name)(self, other) if known else NotImplemented
-
-    def reflected(self: DispatchTensor, other: Any) -> Any:
-        return getattr(late, name)(other, self) if isinstance(other, _OPERANDS) else NotImplemented
-
-    def in_place(self: DispatchTensor, other: Any) -> Any:
-        recorded = self.tracked or getattr(other, "tracked", False)
-        result = plain(late.require_sole_owner(f"{name} in place", self, other) if recorded else self, other)
-        if result is NotImplemented:
-            return result
-        if result.shape != self.shape:
-            raise ShapeError(f"{name} in place: the result has shape {result.shape}, and the target {self.shape}")
-        if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
-            raise DTypeError(f"{name} in place: the result is {result.dtype}, and the target {self.dtype}")
-        (late.take_over if recorded else late.assign)(self, result)
-        return self
-
-    return plain, reflected, in_place
 
 
 class DispatchTensor:
@@ -290,21 +262,21 @@ class DispatchTensor:
     def __invert__(self) -> DispatchTensor:
         return late.bitwise_invert(self)  # type: ignore[no-any-return]
 
-    __add__, __radd__, __iadd__ = _operators("add")
-    __sub__, __rsub__, __isub__ = _operators("subtract")
-    __mul__, __rmul__, __imul__ = _operators("multiply")
-    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
-    __mod__, __rmod__, __imod__ = _operators("remainder")
-    __pow__, __rpow__, __ipow__ = _operators("pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
-    __and__, __rand__, __iand__ = _operators("bitwise_and")
-    __or__, __ror__, __ior__ = _operators("bitwise_or")
-    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
-    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
-    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
-    __lt__, __gt__, __le__, __ge__ = (_operators(op)[0] for op in ("less", "greater", "less_equal", "greater_equal"))
-    __eq__, __ne__ = (_operators(op)[0] for op in ("equal", "not_equal"))  # type: ignore[assignment]
+    __add__, __radd__, __iadd__ = binary("add")
+    __sub__, __rsub__, __isub__ = binary("subtract")
+    __mul__, __rmul__, __imul__ = binary("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = binary("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = binary("floor_divide")
+    __mod__, __rmod__, __imod__ = binary("remainder")
+    __pow__, __rpow__, __ipow__ = binary("pow")
+    __matmul__, __rmatmul__, __imatmul__ = binary("matmul")
+    __and__, __rand__, __iand__ = binary("bitwise_and")
+    __or__, __ror__, __ior__ = binary("bitwise_or")
+    __xor__, __rxor__, __ixor__ = binary("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = binary("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = binary("bitwise_right_shift")
+    __lt__, __gt__, __le__, __ge__ = (binary(op)[0] for op in ("less", "greater", "less_equal", "greater_equal"))
+    __eq__, __ne__ = (binary(op)[0] for op in ("equal", "not_equal"))  # type: ignore[assignment]
     __hash__ = object.__hash__
 
 
