@@ -1,12 +1,13 @@
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import python, run
+from support import ROOT, python, run
 
 import ext
 from ext import lang as kl
@@ -52,6 +53,28 @@ def test_a_second_process_compiles_only_what_computes_something_new(script):
     outcomes.append(script(1234))
     assert [each.stdout.strip() for each in outcomes] == ["123", "123", "1234", "1234"]
     assert ["from the disk cache" in each.stderr for each in outcomes] == [False, True, False, True]
+
+
+def test_a_compiler_is_keyed_by_the_content_of_its_files_and_not_by_their_times_or_paths(tmp_path):
+    for package in ("core/ext", "plugins/rocm/ext_backend_rocm", "plugins/cupy-engine/ext_cupy_engine"):
+        shutil.copytree(ROOT / package, tmp_path / os.path.basename(package), copy_function=shutil.copyfile)
+    code = """
+        import os, pathlib
+        from ext_backend_rocm.compiler import HipCompiler
+
+        HipCompiler.version = lambda self: ""
+        print(HipCompiler("gfx942", 64).fingerprint)
+        for name in os.environ.get("EDIT", "").split():
+            path = pathlib.Path(name)
+            before = path.stat()
+            path.write_text(path.read_text().swapcase())
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+            print(HipCompiler("gfx942", 64).fingerprint)
+    """
+    edited = "ext/compiler/passes/grid.py ext/dtypes.py ext_backend_rocm/matrices.py ext_cupy_engine/printer.py"
+    copied, *after_edits = python(code, env={"EDIT": edited}, cwd=tmp_path).stdout.split()
+    assert copied == python(code).stdout.strip()
+    assert len({copied, *after_edits}) == 5
 
 
 def test_racing_processes_and_truncated_entries_do_no_harm(script):
@@ -166,6 +189,7 @@ def test_constants_that_compare_equal_are_still_told_apart():
 
 def test_sizes_and_numbers_never_recompile(monkeypatch):
     device, compiled = ext.device("cpu"), []
+    monkeypatch.setenv("EXT_CACHE_BYTES", "0")
     original = device.engine.compiler.compile
     monkeypatch.setattr(device.engine.compiler, "compile", lambda kernel: compiled.append(kernel) or original(kernel))
     kernel = kl.kernel("def k(x: kl.InOut, a: float, n: int): x[kl.global_id(0), kl.global_id(1)] += a * n + 0.125")

@@ -76,21 +76,40 @@ class Compiler(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The target's part of a cache key. It covers the compiler's own files, so no upgrade reads stale code."""
-        folders = {os.path.dirname(__file__)}
-        files = set()
-        for base in type(self).__mro__:
-            module = sys.modules.get(base.__module__)
-            path = getattr(module, "__file__", None)
-            if path and issubclass(base, Compiler):
-                files.add(path)
-                if getattr(module, "__package__", None):
-                    folders.add(os.path.dirname(path))
-        for folder in folders:
-            files |= {os.path.join(root, n) for root, _, names in os.walk(folder) for n in names if n.endswith(".py")}
-        stamps = [
-            (status.st_size, status.st_mtime_ns) for status in map(os.stat, sorted(filter(os.path.exists, files)))
-        ]
-        target = (self.properties, sorted(dtype.name for dtype in self.properties.dtypes))
-        identity = (type(self).__module__, type(self).__qualname__, self.version(), target, stamps)
+        """The target's part of a cache key. It covers the compiler's own source, so no upgrade reads stale code.
+
+        Only the content of files counts, so a new install of the same version finds the same entries.
+        """
+        properties = self.properties
+        target = (properties, sorted(dtype.name for dtype in properties.dtypes), sorted(properties.intrinsics))
+        source = sorted(map(_digest, _source_files(type(self))))
+        identity = (type(self).__module__, type(self).__qualname__, self.version(), target, source)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _source_files(compiler: type[Compiler]) -> set[str]:
+    """The packages of a compiler's classes and of the printers that they use, which may belong to another plugin."""
+    classes: list[type] = [base for base in compiler.__mro__ if issubclass(base, Compiler)]
+    if printer := getattr(sys.modules.get("ext.compiler.printer"), "CPrinter", None):
+        scopes = [getattr(sys.modules.get(base.__module__), "__dict__", {}) for base in classes]
+        named = [each for scope in scopes for each in list(scope.values())]
+        classes += [each for each in named if issubclass(type(each), type) and issubclass(each, printer)]
+    files, folders = {dtypes.__file__}, set()
+    for module in {sys.modules.get(each.__module__) for each in classes}:
+        if path := getattr(module, "__file__", None):
+            files.add(path)
+            if getattr(module, "__package__", None):
+                folders.add(os.path.dirname(path))
+    for folder in folders:
+        for root, below, names in os.walk(folder):
+            below[:] = set(below) - {"__pycache__"}
+            files.update(os.path.join(root, name) for name in names if name.endswith(".py"))
+    return files
+
+
+def _digest(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return hashlib.sha256(file.read()).hexdigest()
+    except OSError:  # such as a module inside an archive
+        return ""
