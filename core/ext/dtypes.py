@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +15,10 @@ Category = Literal["void", "bool", "int", "uint", "float", "complex"]
 
 
 class DType:
-    """An element type. There is one object for each, and NumPy accepts it wherever it takes a dtype."""
+    """An element type. There is one object for each, and NumPy accepts it wherever it takes a dtype.
+
+    It equals whatever its NumPy dtype equals, such as "float32" and `np.float32`, and hashes as its name does.
+    """
 
     def __init__(self, name: str, category: Category, bits: int) -> None:
         self.name = name
@@ -25,6 +29,7 @@ class DType:
         self.is_float = category == "float"
         self.is_complex = category == "complex"
         self.is_narrow_float = self.is_float and bits < 32
+        self._hash = name.__hash__
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -39,11 +44,17 @@ class DType:
     def __eq__(self, other: object) -> builtins.bool:
         if isinstance(other, DType):
             return self is other
-        if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic)):
+        if isinstance(other, str) and other in BY_NAME:
+            return other == self.name
+        if not isinstance(other, str | type | np.dtype):
+            return NotImplemented
+        try:
             return np.dtype(other).name == self.name
-        return NotImplemented
+        except (TypeError, ValueError, SyntaxError):  # NumPy parses some strings as Python
+            return False
 
-    __hash__ = object.__hash__
+    # Dtypes are in the keys of every launch, and this way hashing one runs no Python code.
+    __hash__ = property(attrgetter("_hash"))  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ext.backend import opened
 from ext.backend.opened import Device
@@ -44,7 +44,7 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     namespace.update(
         _ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked, _ext_Packed=PackedTensor
     )
-    namespace["_ext_watchers"] = watching.watchers
+    namespace.update(_ext_watchers=watching.watchers, _ext_too_many=_too_many)
     names = ", ".join(op.parameters)
     prefix, wait = ("async ", "await ") if op.is_async else ("", "")
     general = f"return {wait}_ext_route(_ext_op, [{names}])"
@@ -74,13 +74,26 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
             f"return {wait}_ext_entry(_ext_device, {names})",
         ]
     parameters = op.signature.parameters.values()
-    bare = inspect.Signature([Parameter(p.name, p.kind) for p in parameters])
+    listed = [Parameter(p.name, p.kind) for p in parameters]
+    kinds = {p.kind for p in parameters}
+    if Parameter.KEYWORD_ONLY in kinds and Parameter.VAR_POSITIONAL not in kinds:
+        listed.append(Parameter("_ext_extra", Parameter.VAR_POSITIONAL))
+        lines.insert(0, "if _ext_extra: _ext_too_many(_ext_op, _ext_extra)")
+    bare = inspect.Signature(sorted(listed, key=lambda p: p.kind))
     code = define(f"{prefix}def caller{bare}", lines, f"caller of {op.id}", namespace).__code__
     optional = [p for p in parameters if p.default is not Parameter.empty]
     caller.__defaults__ = tuple(p.default for p in optional if p.kind is not Parameter.KEYWORD_ONLY)
     caller.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is Parameter.KEYWORD_ONLY}
     caller.__code__ = code.replace(co_name=caller.__name__, co_qualname=op.name)
     return caller
+
+
+def _too_many(op: Op, extra: tuple[Any, ...]) -> NoReturn:
+    named = [f"{p.name}=" for p in op.signature.parameters.values() if p.kind is Parameter.KEYWORD_ONLY]
+    count = sum(p.kind < Parameter.VAR_POSITIONAL for p in op.signature.parameters.values())
+    raise KindMismatch(
+        f"{op.name}: got {count + len(extra)} positional arguments, and takes {count}; pass {', '.join(named)} by name"
+    )
 
 
 def _route(op: Op, args: list[Any]) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import re
+import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +16,9 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import RESULT, Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor
-from ext.errors import DeviceMismatch
+from ext.errors import DeviceMismatch, DTypeError, ExtError, InvalidArgument, KindMismatch, ShapeError
+
+_BAD_ARGUMENTS = (DTypeError, InvalidArgument, KindMismatch, ShapeError)
 
 # An entry written once for plain and async ops: it yields what may need awaiting, and is sent the value.
 Steps: TypeAlias = Generator[Any, Any, Any]
@@ -56,6 +60,9 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
             result = yield call(*[device] * with_device, *given, *[device.engine] * wants_engine)
         except MemoryError as error:
             shortage.recover(device, op.name, error, None)
+        except _BAD_ARGUMENTS as error:
+            _attribute(error, op)
+            raise
         if result is NotImplemented:
             return (yield fallback(device, *args))
         for original, compact in copies:
@@ -71,6 +78,9 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
             result = call(*args)
         except MemoryError as error:
             shortage.recover(device, op.name, error, None)
+        except _BAD_ARGUMENTS as error:
+            _attribute(error, op)
+            raise
         if result.__class__ is DispatchTensor and result.device is device and result._layout.kind in kinds:
             storage = result._storage
             for arg in args:
@@ -85,6 +95,14 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
         return fallback(device, *args) if result is NotImplemented else checked(op, device, args, result)
 
     return quick
+
+
+def _attribute(error: ExtError, op: Op) -> None:
+    """Open the message with the public built-in op that was called, not with an op that it is made of."""
+    home, _, name = op.id.rpartition(".")
+    if home.partition(".")[0] == "ext" and name in getattr(sys.modules.get(home), "__all__", ()):
+        message = re.sub(r"^\w+: ", "", str(error))
+        error.args = (message if message.startswith(f"{name} ") else f"{name}: {message}",)
 
 
 def compacted(op: Op, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[tuple[DispatchTensor, DispatchTensor]]]:

@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ext import late
-from ext.errors import DTypeError, ShapeError
+from ext import dtypes, late
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError
 
 if TYPE_CHECKING:
     from ext.dispatch.tensor import DispatchTensor
 
-_Operator: TypeAlias = "Callable[[DispatchTensor, DispatchTensor | complex], DispatchTensor]"
-_OPERANDS = (int, float, complex, np.generic, np.ndarray)  # an ndarray gets as far as the op's clear error
+_Operator: TypeAlias = "Callable[[DispatchTensor, DispatchTensor | complex | Sequence[Any]], DispatchTensor]"
+_OPERANDS = (int, float, complex, np.number, np.bool_, np.ndarray)  # an ndarray gets as far as the op's clear error
 
 
 def binary(name: str) -> tuple[_Operator, _Operator, _Operator]:
     """An op as a binary operator: plain, reflected and in place."""
 
     def plain(self: DispatchTensor, other: Any) -> Any:
-        known = isinstance(other, _OPERANDS) or hasattr(other, "_storage")
-        return getattr(late, name)(self, other) if known else NotImplemented
+        if isinstance(other, _OPERANDS) or hasattr(other, "_storage"):
+            return getattr(late, name)(self, other)
+        operand = _operand(name, self, other)
+        if operand is None and name in ("equal", "not_equal") and hasattr(type(other), "__array__"):
+            return _compare_with_foreign(name, self, other)
+        return NotImplemented if operand is None else getattr(late, name)(self, operand)
 
     def reflected(self: DispatchTensor, other: Any) -> Any:
-        return getattr(late, name)(other, self) if isinstance(other, _OPERANDS) else NotImplemented
+        if isinstance(other, _OPERANDS):
+            return getattr(late, name)(other, self)
+        # `[0] * n` repeats the list, as it does for a NumPy integer.
+        repeats = name == "multiply" and isinstance(other, Sequence) and self.kind == "int" and not self.ndim
+        operand = None if repeats else _operand(name, self, other)
+        return NotImplemented if operand is None else getattr(late, name)(operand, self)
 
     def in_place(self: DispatchTensor, other: Any) -> Any:
+        other = _operand(name, self, other) if isinstance(other, list | tuple) else other  # its items may be tracked
         recorded = self.tracked or getattr(other, "tracked", False)
         result = plain(late.require_sole_owner(f"{name} in place", self, other) if recorded else self, other)
         if result is NotImplemented:
@@ -40,3 +51,27 @@ def binary(name: str) -> tuple[_Operator, _Operator, _Operator]:
         return self
 
     return plain, reflected, in_place
+
+
+def _operand(name: str, x: DispatchTensor, other: Any) -> Any:
+    """A number as it is, and a sequence as a tensor beside `x`. None for anything else."""
+    if isinstance(other, numbers.Number) or (isinstance(other, np.generic) and other.dtype.name in dtypes.BY_NAME):
+        return other
+    if not isinstance(other, Sequence) or isinstance(other, str | bytes):
+        return None
+    items = other if isinstance(other, list | tuple) else list(other)
+    try:
+        tensor = late.asarray(items, device=x.device)
+    except (DTypeError, InvalidArgument) as error:
+        raise type(error)(f"{name}: {str(error).removeprefix('asarray: ')}") from None
+    if tensor.kind == "float" and dtypes.component(x.dtype) is dtypes.float64:  # float32 would have rounded them
+        return late.asarray(items, dtype=dtypes.promote(tensor.dtype, dtypes.float64), device=x.device)
+    return tensor
+
+
+def _compare_with_foreign(name: str, x: DispatchTensor, other: Any) -> Any:
+    """Another library's array may answer `==`. If it does not, Python would compare identities and give one bool."""
+    answer = other.__eq__(x) if name == "equal" else other.__ne__(x)
+    if answer is NotImplemented:
+        raise KindMismatch(f"{name}: cannot compare with a {type(other).__name__}; convert it with ext.asarray")
+    return answer

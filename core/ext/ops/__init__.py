@@ -3,13 +3,13 @@
 # ruff: noqa: I001
 from ext.ops.arithmetic import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert, bitwise_left_shift,
-    bitwise_or, bitwise_right_shift, bitwise_xor, ceil, conj, copysign, cos, cosh, divide, equal, exp, expm1, floor,
-    floor_divide, greater, greater_equal, hypot, imag, isfinite, isinf, isnan, less, less_equal, log, log1p, log2,
-    log10, logaddexp, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative,
-    not_equal, positive, pow, real, reciprocal, remainder, round, sign, signbit, sin, sinh, sqrt, square, subtract,
-    tan, tanh, trunc, where,
+    bitwise_or, bitwise_right_shift, bitwise_xor, ceil, conj, copysign, cos, cosh, divide, exp, expm1, floor,
+    floor_divide, hypot, imag, isfinite, isinf, isnan, log, log1p, log2, log10, logaddexp, logical_and, logical_not,
+    logical_or, logical_xor, maximum, minimum, multiply, negative, positive, pow, real, reciprocal, remainder, round,
+    sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )  # fmt: skip
 from ext.ops.checks import result_type
+from ext.ops.comparisons import equal, greater, greater_equal, less, less_equal, not_equal
 from ext.ops.conversion import asarray, astype
 from ext.ops.creation import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from ext.ops.gathering import take, take_along_axis

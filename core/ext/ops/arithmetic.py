@@ -1,4 +1,4 @@
-"""The elementwise ops: arithmetic, comparisons, logic and maths. Most gradients are derived from the kernel."""
+"""The elementwise ops: arithmetic, logic and maths. Most gradients are derived from the kernel."""
 
 from __future__ import annotations
 
@@ -6,92 +6,87 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import attrs
+import numpy as np
 
 from ext import dtypes
 from ext import lang as kl
 from ext.autodiff.rules import backward
-from ext.compiler.ir import const
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor
-from ext.errors import DTypeError, KindMismatch
+from ext.errors import DTypeError, InvalidArgument, KindMismatch
 from ext.lang import values
+from ext.lang.context import error
 from ext.lang.functions import Builtin
-from ext.lang.lifting import lift
 from ext.lang.operators import operate
-from ext.lang.parameters import ANY_INPUT
 from ext.lang.values import Complex
 from ext.ops import checks
-from ext.ops.creation import fitted
+from ext.ops.conversion import astype
+from ext.ops.creation import fitted, full
+from ext.ops.ufuncs import Ufunc, ufunc
 
-_Op = Callable[..., DispatchTensor]
+_INTEGERS = (int, np.int64)  # a kernel would take these as int32
 
 
-def _adopt_integers(name: str, *args: Any) -> Sequence[Any]:
-    """Python ints take the other operand's dtype, which must be able to hold them."""
-    for arg in args:
-        if arg.__class__ is int:
-            break
-    else:
-        return args
-    tensors = [each for each in args if each.__class__ is DispatchTensor]
-    if not tensors or tensors[0].kind == "bool" or tensors[0].dtype.is_complex:
-        return args
-    dtype = tensors[0].dtype if len(args) == 2 else checks.result_type(*tensors)
-    convert = dtype.dtype.type if dtype.is_integer else lambda number: number
-    return [convert(fitted(name, each, dtype)) if each.__class__ is int else each for each in args]
+def _adopt_integers(name: str, a: Any, b: Any) -> Sequence[Any]:
+    """An integer that is no tensor takes the dtype of the result, which must be able to hold it."""
+    if a.__class__ not in _INTEGERS and b.__class__ not in _INTEGERS:
+        return a, b
+    x, number = (a, b) if b.__class__ in _INTEGERS else (b, a)
+    if x.__class__ is not DispatchTensor or x.dtype.is_complex:
+        return a, b
+    if x.kind == "bool" or (x.kind == "int" and number.__class__ is not int):
+        x = astype(x, checks.result_type(x, number), copy=False)
+    held = x.dtype.dtype.type(fitted(name, number, x.dtype)) if x.kind == "int" else fitted(name, number, x.dtype)
+    return (x, held) if number is b else (held, x)
 
 
 def _op(
-    name: str,
-    doc: str,
-    function: Callable[..., Any],
-    names: str = "x",
-    result: Any = DenseTensor,
-    **options: Any,
-) -> _Op:
-    roles = [attrs.evolve(ANY_INPUT, name=each) for each in names.split()]
-    if len(roles) > 1 and result is DenseTensor:
+    name: str, doc: str, function: Callable[..., Any], names: str = "x", result: Any = DenseTensor, **options: Any
+) -> Ufunc:
+    if " " in names and result is DenseTensor:
         options.setdefault("prepare", partial(_adopt_integers, name))
-    caller = lift(f"ext.{name}", name, Builtin(function), roles, result, **options)
-    caller.__name__ = caller.__qualname__ = name
-    caller.__module__, caller.__doc__ = "ext", doc
-    return caller
+    return ufunc(name, doc, function, names, result, **options)
 
 
-def _binary(name: str, opcode: str, doc: str) -> _Op:
-    return _op(name, doc, lambda a, b: operate(opcode, a, b), "x1 x2")
+def _masks(*operands: Any) -> bool:
+    return all(values.dtype_of(each) is dtypes.bool for each in operands)
 
 
-def _comparison(name: str, opcode: str, symbol: str, swapped: bool = False) -> _Op:
-    def compare(a: Any, b: Any) -> Any:
-        return operate(opcode, b, a) if swapped else operate(opcode, a, b)
+def _arithmetic(opcode: str, on_masks: str | None = None) -> Callable[..., Any]:
+    """Kernels count with bools, as Python does. NumPy takes a logical op in its place, or else counts in int8."""
 
-    return _op(name, f"`x1 {symbol} x2`, element by element.", compare, "x1 x2", BoolTensor, prepare=_round_numbers)
+    def compute(*operands: Any) -> Any:
+        if not _masks(*operands):
+            return operate(opcode, *operands)
+        if opcode in ("sub", "neg"):
+            raise error("`-` is not defined on masks; use `~`, `^` or `a & ~b`, or convert with ext.astype")
+        return (
+            operate(on_masks, *operands)
+            if on_masks
+            else operate(opcode, *(values.cast(x, dtypes.int8) for x in operands))
+        )
+
+    return compute
 
 
-def _round_numbers(*args: Any) -> Sequence[Any]:
-    """A Python float is compared as the tensor's dtype holds it, so that `half(0.1) == 0.1`."""
-    a, b = args
-    tensor, number = (a, b) if b.__class__ is float else (b, a)
-    if number.__class__ is not float or not tensor.dtype.is_narrow_float or tensor.dtype.bits < 16:
-        return args
-    rounded = const(number, tensor.dtype).attr
-    return (a, rounded) if number is b else (rounded, b)
+def _binary(name: str, opcode: str, doc: str, on_masks: str | None = None, **options: Any) -> Ufunc:
+    return _op(name, doc, _arithmetic(opcode, on_masks), "x1 x2", **options)
 
 
-def _logical(name: str, opcode: str) -> _Op:
+def _prepare_pow(x1: Any, x2: Any) -> Sequence[Any]:
+    if isinstance(x2, int | np.integer) and x2 < 0 and x1.kind != "float":
+        raise InvalidArgument(f"pow: an integer to the power {x2} is no integer; write {float(x2)}")
+    return _adopt_integers("pow", x1, x2)
+
+
+def _logical(name: str, opcode: str) -> Ufunc:
     def combine(a: Any, b: Any) -> Any:
         return operate(opcode, values.cast(a, dtypes.bool), values.cast(b, dtypes.bool))
 
     return _op(name, f"The {opcode} of two tensors' truth values.", combine, "x1 x2", BoolTensor)
 
 
-def _maths(function: Builtin, result: Any = DenseTensor) -> _Op:
+def _maths(function: Builtin, result: Any = DenseTensor) -> Ufunc:
     return _op(function.function.__name__, str(function.__doc__), lambda x: function(x), result=result)
-
-
-def _extreme(opcode: str, logical: str) -> Callable[..., Any]:
-    return lambda a, b: operate(logical if values.dtype_of(a) is values.dtype_of(b) is dtypes.bool else opcode, a, b)
 
 
 def _sign(x: Any) -> Any:
@@ -115,6 +110,10 @@ def _signbit(x: Any) -> Any:
 def _prepare_where(condition: Any, x1: Any, x2: Any) -> Sequence[Any]:
     if getattr(condition, "kind", "bool") != "bool":
         raise KindMismatch(f"where: condition must be a tensor of kind bool, got {condition.dtype}; compare it first")
+    if x1.__class__ is not DispatchTensor and x2.__class__ is not DispatchTensor:
+        dtype = checks.result_type(condition, x1, x2)
+        if dtype.is_integer:
+            x1 = full((), x1, dtype=dtype, device=condition.device)
     return (condition, *_adopt_integers("where", x1, x2))
 
 
@@ -127,13 +126,13 @@ def _part(position: int) -> Callable[..., Any]:
     return part
 
 
-add = _binary("add", "add", "`x1 + x2`.")
+add = _binary("add", "add", "`x1 + x2`; for two masks, their union.", "or")
 subtract = _binary("subtract", "sub", "`x1 - x2`.")
-multiply = _binary("multiply", "mul", "`x1 * x2`.")
+multiply = _binary("multiply", "mul", "`x1 * x2`; for two masks, their intersection.", "and")
 divide = _op("divide", "`x1 / x2`; integers give float32.", partial(operate, "div"), "x1 x2", prepare=None)
 floor_divide = _binary("floor_divide", "floordiv", "`x1 // x2`, rounded down. By integer zero it gives 0.")
 remainder = _binary("remainder", "mod", "`x1 % x2`, with the sign of `x2`. By integer zero it gives 0.")
-pow = _binary("pow", "pow", "`x1 ** x2`.")
+pow = _binary("pow", "pow", "`x1 ** x2`.", prepare=_prepare_pow)
 atan2 = _op("atan2", "The angle of the point (x2, x1).", partial(operate, "atan2"), "x1 x2", prepare=None)
 hypot = _op("hypot", str(kl.hypot.__doc__), partial(operate, "hypot"), "x1 x2", prepare=None)
 copysign = _op(
@@ -142,21 +141,11 @@ copysign = _op(
 logaddexp = _op("logaddexp", "`log(exp(x1) + exp(x2))`, with no overflow.", _logaddexp, "x1 x2", prepare=None)
 reciprocal = _op("reciprocal", "`1 / x`.", lambda x: operate("div", 1.0, x))
 signbit = _op("signbit", "Whether the sign bit is set, as it is in -0.0.", _signbit, result=BoolTensor)
-maximum = _op(
-    "maximum",
-    "The greater value; NaN if either is. A tie shares the gradient.",
-    _extreme("max", "or"),
-    "x1 x2",
-)
-minimum = _op(
-    "minimum",
-    "The lesser value; NaN if either is. A tie shares the gradient.",
-    _extreme("min", "and"),
-    "x1 x2",
-)
-negative = _op("negative", "`-x`.", partial(operate, "neg"))
+maximum = _binary("maximum", "max", "The greater value; NaN if either is. A tie shares the gradient.", "or")
+minimum = _binary("minimum", "min", "The lesser value; NaN if either is. A tie shares the gradient.", "and")
+negative = _op("negative", "`-x`.", _arithmetic("neg"))
 positive = _op("positive", "A copy of `x`.", lambda x: x)
-square = _op("square", "`x * x`.", lambda x: operate("mul", x, x))
+square = _op("square", "`x * x`.", lambda x: _arithmetic("mul")(x, x))
 sign = _op("sign", "-1, 0 or 1; NaN for NaN.", _sign)
 real = _op("real", "The real part, as a copy.", _part(0))
 imag = _op("imag", "The imaginary part of a complex tensor, as a copy.", _part(1))
@@ -173,30 +162,24 @@ where = _op(
     prepare=_prepare_where,
 )
 
-abs, sqrt, exp, expm1 = map(_maths, (kl.abs, kl.sqrt, kl.exp, kl.expm1))
+abs = _op("abs", "The absolute value.", lambda x: x if _masks(x) else kl.abs(x))
+sqrt, exp, expm1 = map(_maths, (kl.sqrt, kl.exp, kl.expm1))
 log, log1p, log2, log10 = map(_maths, (kl.log, kl.log1p, kl.log2, kl.log10))
 sin, cos, tan, asin, acos, atan = map(_maths, (kl.sin, kl.cos, kl.tan, kl.asin, kl.acos, kl.atan))
 sinh, cosh, tanh, asinh, acosh, atanh = map(_maths, (kl.sinh, kl.cosh, kl.tanh, kl.asinh, kl.acosh, kl.atanh))
 floor, ceil, trunc, round = map(_maths, (kl.floor, kl.ceil, kl.trunc, kl.round))
 isnan, isinf, isfinite = (_maths(function, BoolTensor) for function in (kl.isnan, kl.isinf, kl.isfinite))
 
-equal = _comparison("equal", "eq", "==")
-not_equal = _comparison("not_equal", "ne", "!=")
-less = _comparison("less", "lt", "<")
-less_equal = _comparison("less_equal", "le", "<=")
-greater = _comparison("greater", "lt", ">", swapped=True)
-greater_equal = _comparison("greater_equal", "le", ">=", swapped=True)
-
 logical_and, logical_or, logical_xor = (_logical(f"logical_{opcode}", opcode) for opcode in ("and", "or", "xor"))
 logical_not = _op("logical_not", "Whether each element is zero.", lambda x: operate("eq", x, False), result=BoolTensor)
-bitwise_and = _binary("bitwise_and", "and", "`x1 & x2`.")
-bitwise_or = _binary("bitwise_or", "or", "`x1 | x2`.")
-bitwise_xor = _binary("bitwise_xor", "xor", "`x1 ^ x2`.")
+bitwise_and = _binary("bitwise_and", "and", "`x1 & x2`.", "and")
+bitwise_or = _binary("bitwise_or", "or", "`x1 | x2`.", "or")
+bitwise_xor = _binary("bitwise_xor", "xor", "`x1 ^ x2`.", "xor")
 bitwise_invert = _op("bitwise_invert", "`~x`.", partial(operate, "not"))
 
 
 def _shift(opcode: str) -> Callable[..., Any]:
-    return lambda a, b: operate(opcode, values.cast(a, values.common([a, b]).dtype), b)
+    return lambda a, b: _arithmetic(opcode)(values.cast(a, values.common([a, b]).dtype), b)
 
 
 bitwise_left_shift = _op("bitwise_left_shift", "`x1 << x2`; 0 past the width.", _shift("shl"), "x1 x2")

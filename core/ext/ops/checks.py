@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Complex, Integral, Real
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, KindMismatch, ShapeError
+
+_NUMBERS: dict[type, type] = {bool: bool, int: Integral, float: Real, complex: Complex}
 
 
 class AxisError(ShapeError, IndexError):
@@ -62,18 +64,32 @@ def default_integer(device: Device, signed: bool = True) -> DType:
 
 def result_type(*items: Any) -> DType:
     """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category."""
-    items = tuple(item.item() if type(item) in (np.int64, np.float64, np.complex128) else item for item in items)
-    numbers = [type(item) for item in items if type(item) in (bool, int, float, complex)]
-    typed = [item for item in items if type(item) not in (bool, int, float, complex)]
-    if not typed:
-        raise DTypeError("result_type needs at least one tensor or dtype")
+    # np.sqrt(2) must not make a result float64.
+    items = tuple(item.item() if type(item) in (np.float64, np.complex128) else item for item in items)
+    numbers = [kind for item in items if (kind := _python_type(item))]
+    typed = [item for item in items if not _python_type(item) and type(item) is not np.int64]
     found = [item.dtype if isinstance(item, DispatchTensor) else dtypes.as_dtype(item) for item in typed]
+    integer = next((default_integer(item.device) for item in typed if isinstance(item, DispatchTensor)), dtypes.int64)
+    # An np.int64 counts as the default integer, unless no dtype would hold both it and another item.
+    if np.int64 in map(type, items) and not any(
+        each.category == "uint" and each.bits >= integer.bits for each in found
+    ):
+        found.append(integer)
+    if not found:
+        raise DTypeError("result_type needs at least one tensor or dtype")
     dtype, *rest = sorted(found, key=lambda each: each.is_integer)  # a float settles what two integers could not
     for other in rest:
         dtype = dtypes.promote(dtype, other)
     for number in numbers:
-        dtype = dtypes.promote_weak(dtype, number)
+        dtype = integer if dtype is dtypes.bool and number is int else dtypes.promote_weak(dtype, number)
     return dtype
+
+
+def _python_type(item: Any) -> type | None:
+    """Which of Python's number types a value counts as. An `IntEnum` is an int, and a `Fraction` a float."""
+    if isinstance(item, np.generic):
+        return None
+    return next((kind for kind, cls in _NUMBERS.items() if isinstance(item, cls)), None)
 
 
 def real(subject: str, name: str, given: Any) -> float:

@@ -29,7 +29,7 @@ Where = Device | str | None
 _layouts: Memo[tuple[Any, ...], Layout] = Memo(4096)
 
 
-def empty(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+def empty(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """An uninitialised tensor; float32 unless `dtype` says otherwise."""
     layout = _layouts.get((shape, dtype)) if shape.__class__ is tuple else None
     if layout is None:
@@ -54,13 +54,18 @@ def fitted(subject: str, value: Any, dtype: DType) -> Any:
     if dtype.is_integer or dtype is dtypes.bool:
         low, high = dtypes.int_range(dtype)
         return bool(value) if dtype is dtypes.bool else 0 if value != value else int(max(low, min(value, high)))
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidArgument(
+            f"{subject}: an integer of {int(value).bit_length()} bits does not fit in {dtype}"
+        ) from None
 
 
 @extension(name="ext")
 class _Creation:
     @staticmethod
-    def full(shape: Shape, fill_value: complex, *, dtype: DType | None = None, device: Where = None) -> DenseTensor:
+    def full(shape: Shape, fill_value: complex, dtype: DType | None = None, *, device: Where = None) -> DenseTensor:
         """A tensor that holds one value everywhere. Its dtype follows the value, unless given."""
         if dtype is None:
             own = type(fill_value) if type(fill_value) in (bool, float, complex) else getattr(fill_value, "dtype", None)
@@ -75,8 +80,8 @@ class _Creation:
         /,
         stop: float | None = None,
         step: float = 1,
-        *,
         dtype: DType | None = None,
+        *,
         device: Where = None,
     ) -> DenseTensor:
         """The values from `start` up to but not including `stop`, `step` apart; from 0 if there is one bound."""
@@ -120,14 +125,19 @@ full = _Creation.full
 arange = _Creation.arange
 
 
-def zeros(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+def zeros(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """A tensor of zeros; float32 unless `dtype` says otherwise."""
-    return full(shape, 0.0, dtype=dtype, device=device)
+    return full(checks.shape_of("zeros", shape), 0.0, dtype=dtype, device=device)
 
 
-def ones(shape: Shape, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+def ones(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """A tensor of ones; float32 unless `dtype` says otherwise."""
-    return full(shape, 1.0, dtype=dtype, device=device)
+    return full(checks.shape_of("ones", shape), 1.0, dtype=dtype, device=device)
+
+
+def beside(x: DispatchTensor, number: complex) -> DispatchTensor:
+    """A number as a tensor with no axes, on the device of `x` and in the dtype that the two promote to."""
+    return full((), number, dtype=checks.result_type(x, number), device=x.device)
 
 
 def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -> dict[str, Any]:
@@ -136,7 +146,7 @@ def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -
     return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
 
 
-def empty_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+def empty_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """An uninitialised, contiguous tensor with the shape, and by default the dtype and device, of `x`."""
     if x.__class__ is DispatchTensor and dtype is None and device is None:
         layout = x._layout
@@ -145,17 +155,18 @@ def empty_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Wher
 
 
 def full_like(
-    x: DispatchTensor, /, fill_value: complex, *, dtype: DType | None = None, device: Where = None
+    x: DispatchTensor, /, fill_value: complex, dtype: DType | None = None, *, device: Where = None
 ) -> DispatchTensor:
     """As `empty_like`, holding one value."""
-    return full(fill_value=fill_value, **_like("full_like", x, dtype, device))
+    like = _like("full_like", x, dtype, device)
+    return full(fill_value=fitted("full_like", fill_value, dtypes.as_dtype(like["dtype"])), **like)
 
 
-def zeros_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+def zeros_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """As `empty_like`, holding zeros."""
     return zeros(**_like("zeros_like", x, dtype, device))
 
 
-def ones_like(x: DispatchTensor, /, *, dtype: DType | None = None, device: Where = None) -> DispatchTensor:
+def ones_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """As `empty_like`, holding ones."""
     return ones(**_like("ones_like", x, dtype, device))

@@ -29,7 +29,7 @@ def _above(subject: str, shape: tuple[int, ...], k: int, device: Where) -> Dispa
 class _Made:
     @staticmethod
     def eye(
-        n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DType | None = None, device: Where = None
+        n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DType | None = None, *, device: Where = None
     ) -> DenseTensor:
         """A matrix with ones on diagonal k, and zeros elsewhere; float32 unless `dtype` says otherwise."""
         shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
@@ -65,12 +65,12 @@ class _Made:
 @extension(autodiff=True, name="ext")
 class _Grids:
     @staticmethod
-    def tril(x: DenseTensor, /, *, k: int = 0) -> DenseTensor:
+    def tril(x: DenseTensor, /, k: int = 0) -> DenseTensor:
         """Matrices in the last two axes, with zeros above diagonal k."""
         return where(_above("tril", x.shape, k, x.device) <= 0, x, False)
 
     @staticmethod
-    def triu(x: DenseTensor, /, *, k: int = 0) -> DenseTensor:
+    def triu(x: DenseTensor, /, k: int = 0) -> DenseTensor:
         """Matrices in the last two axes, with zeros below diagonal k."""
         return where(_above("triu", x.shape, k, x.device) >= 0, x, False)
 

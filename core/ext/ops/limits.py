@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ext import dtypes
@@ -40,19 +41,22 @@ class _Limits:
     def clip(
         x: DenseTensor, /, min: DenseTensor | float | None = None, max: DenseTensor | float | None = None
     ) -> DenseTensor:
-        """`x`, raised to `min` and then lowered to `max`, in its own dtype; NaN if any of them is."""
-        if x.dtype.is_complex or x.kind == "bool":
-            raise DTypeError(f"clip is not defined on {x.dtype}")
-        ends = dtypes.int_range(x.dtype) if x.dtype.is_integer else (-float("inf"), float("inf"))
+        """`x`, raised to `min` and then lowered to `max`; NaN if any is. A float keeps its dtype; others promote."""
+        dtype = checks.result_type(x, *(each for each in (min, max) if each is not None))
+        if dtype.is_complex or dtype is dtypes.bool:
+            raise DTypeError(f"clip is not defined on {dtype}")
+        dtype = x.dtype if x.kind == "float" else dtype
+        low, high = dtypes.int_range(dtype) if dtype.is_integer else (-math.inf, math.inf)
 
         def bound(given: Any, end: float) -> Any:
             if isinstance(given, DispatchTensor):
                 return given
-            number = end if given is None else sorted([*ends, given])[1] if x.dtype.is_integer else given
-            held = fitted("clip", number, x.dtype)
-            return x.dtype.dtype.type(held) if x.dtype.is_integer else held
+            idle = given is None or (given <= low if end == low else given >= high)
+            held = fitted("clip", end if idle else given, dtype)
+            return dtype.dtype.type(held) if dtype.is_integer else held
 
-        return astype(_clipped(x, bound(min, ends[0]), bound(max, ends[1])), x.dtype, copy=False)
+        clipped = _clipped(astype(x, dtype, copy=False), bound(min, low), bound(max, high))
+        return astype(clipped, dtype, copy=False)
 
     @staticmethod
     def nextafter(x1: FloatTensor | float, x2: FloatTensor | float, /) -> FloatTensor:

@@ -12,7 +12,7 @@ from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
-from ext.errors import DTypeError, ShapeError
+from ext.errors import ShapeError
 from ext.lang.pointwise import broadcast_shapes
 from ext.lang.recording import replayed
 from ext.ops import checks, reductions
@@ -55,7 +55,7 @@ class _Products:
             raise ShapeError(f"matmul: shapes {x1.shape} and {x2.shape} do not share their inner extent")
         dtype = dtypes.promote(x1.dtype, x2.dtype)
         if dtype is dtypes.bool:
-            raise DTypeError("matmul is not defined on bool; convert with ext.astype")
+            return matmul(*(astype(each, dtypes.float32) for each in (x1, x2))) > 0
         if x1.ndim == x2.ndim == 2 and x1.dtype is x2.dtype and x1.size and x2.size:
             return Primitives.matrix_product(x1, x2)
         if dtype.is_narrow_float and x1.dtype is not x2.dtype:  # the integers might overflow it
@@ -74,7 +74,7 @@ class _Products:
 
     @staticmethod
     def tensordot(
-        x1: DenseTensor, x2: DenseTensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
+        x1: DenseTensor, x2: DenseTensor, /, axes: int | tuple[Sequence[int], Sequence[int]] = 2
     ) -> DenseTensor:
         """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
         if isinstance(axes, Sequence) and len(axes) == 2:

@@ -78,21 +78,21 @@ def _first(subject: str, op: str, x: DispatchTensor, axis: int | None, keepdims:
 @extension(autodiff=True, name="ext")
 class _Reductions:
     @staticmethod
-    def sum(x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> DenseTensor:
+    def sum(x: DenseTensor, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> DenseTensor:
         """The sum over some axes, or all. Integers are summed in 64 bits, and floats in at least 32."""
         x, total = accumulated(x, dtype)
         return _reduce("sum", x, "add", axis, keepdims, total, 0)
 
     @staticmethod
     def prod(
-        x: DenseTensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
+        x: DenseTensor, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
     ) -> DenseTensor:
         """The product over some axes, or all, in the dtype that `sum` would use."""
         x, total = accumulated(x, dtype)
         return _reduce("prod", x, "mul", axis, keepdims, total, 1)
 
     @staticmethod
-    def mean(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> FloatTensor:
+    def mean(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> FloatTensor:
         """The mean over some axes, or all. Integers and bools give float32."""
         dtype = x.dtype if x.kind == "float" else dtypes.float32
         count = math.prod(x.shape[each] for each in checks.axes_of("mean", axis, x.ndim))
@@ -103,32 +103,32 @@ class _Reductions:
         )
 
     @staticmethod
-    def max(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> DenseTensor:
+    def max(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> DenseTensor:
         """The greatest element over some axes, or all; NaN if there is one. Ties share the gradient."""
         return _reduce("max", x, "max", axis, keepdims, x.dtype)
 
     @staticmethod
-    def min(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> DenseTensor:
+    def min(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> DenseTensor:
         """The least element over some axes, or all; NaN if there is one. Ties share the gradient."""
         return _reduce("min", x, "min", axis, keepdims, x.dtype)
 
     @staticmethod
-    def argmax(x: DenseTensor, /, *, axis: int | None = None, keepdims: bool = False) -> IntTensor:
+    def argmax(x: DenseTensor, /, axis: int | None = None, *, keepdims: bool = False) -> IntTensor:
         """The position of the first greatest element, or of the first NaN; in the flattened tensor for no axis."""
         return _first("argmax", "max", x, axis, keepdims)
 
     @staticmethod
-    def argmin(x: DenseTensor, /, *, axis: int | None = None, keepdims: bool = False) -> IntTensor:
+    def argmin(x: DenseTensor, /, axis: int | None = None, *, keepdims: bool = False) -> IntTensor:
         """The position of the first least element, or of the first NaN; in the flattened tensor for no axis."""
         return _first("argmin", "min", x, axis, keepdims)
 
     @staticmethod
-    def any(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> BoolTensor:
+    def any(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> BoolTensor:
         """Whether some element is not zero."""
         return _reduce("any", astype(x, dtypes.bool, copy=False), "max", axis, keepdims, dtypes.bool, False)
 
     @staticmethod
-    def all(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False) -> BoolTensor:
+    def all(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> BoolTensor:
         """Whether no element is zero."""
         return _reduce("all", astype(x, dtypes.bool, copy=False), "min", axis, keepdims, dtypes.bool, True)
 

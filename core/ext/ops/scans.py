@@ -51,14 +51,14 @@ class _Scans:
 
     @staticmethod
     def cumulative_sum(
-        x: DenseTensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+        x: DenseTensor, /, axis: int | None = None, dtype: DType | None = None, *, include_initial: bool = False
     ) -> DenseTensor:
         """The sums up to each element along an axis, in the dtype that `sum` would use; perhaps after a 0."""
         return _cumulative("cumulative_sum", x, axis, dtype, include_initial)
 
     @staticmethod
     def cumulative_prod(
-        x: DenseTensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+        x: DenseTensor, /, axis: int | None = None, dtype: DType | None = None, *, include_initial: bool = False
     ) -> DenseTensor:
         """The products up to each element along an axis; perhaps after a 1."""
         return _cumulative("cumulative_prod", x, axis, dtype, include_initial)

@@ -8,8 +8,9 @@ from ext import dtypes
 from ext.dispatch.declare import extension
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor
 from ext.errors import KindMismatch, ShapeError
-from ext.ops import checks
+from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, where
+from ext.ops.comparisons import equal, not_equal
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, empty, full
 from ext.ops.gathering import take_checked
@@ -70,15 +71,19 @@ class _Sets:
     @staticmethod
     def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
         """Whether each element of `x1` equals some element of `x2`; with `invert`, none."""
-        dtype, device = checks.result_type(x1, x2), next(x.device for x in (x1, x2) if isinstance(x, DispatchTensor))
-        a, b = (
-            astype(x, dtype) if isinstance(x, DispatchTensor) else full((), x, dtype=dtype, device=device)
-            for x in (x1, x2)
-        )
+        if not isinstance(x2, DispatchTensor):
+            return not_equal(x1, x2) if invert else equal(x1, x2)
+        if not isinstance(x1, DispatchTensor):
+            return reductions.all(x2 != x1) if invert else reductions.any(x2 == x1)
+        # A dtype that both promote to may round integers. So the integers stay, and what they cannot hold is absent.
+        dtype = next((x.dtype for x in (x1, x2) if x.kind == "int"), None) or checks.result_type(x1, x2)
+        a, b = (astype(real(x) if x.dtype.is_complex and dtype.is_integer else x, dtype) for x in (x1, x2))
         classes = _classes(concat([a, b], axis=None))[2]
-        marks = full(classes.size, bool(invert), device=device)
-        _placed(marks, classes[a.size :], full(b.size, not invert, device=device))
-        return reshape(take_checked(marks, classes[: a.size], 0), a.shape)
+        marks = full(classes.size + 1, False, device=a.device)
+        held = where(reshape(b == x2, -1), classes[a.size :], classes.size)
+        _placed(marks, held, full(b.size, True, device=a.device))
+        found = reshape(take_checked(marks, classes[: a.size], 0), a.shape) & (a == x1)
+        return ~found if invert else found
 
 
 nonzero = _Sets.nonzero
@@ -113,24 +118,28 @@ def unique_all(x: DenseTensor, /) -> UniqueAll:
 
     Every NaN is distinct. A value's gradient goes to where it first stands.
     """
+    return _unique("unique_all", x)
+
+
+def _unique(subject: str, x: DispatchTensor) -> UniqueAll:
     if not isinstance(x, DispatchTensor):
-        raise KindMismatch(f"unique: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray")
+        raise KindMismatch(f"{subject}: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray")
     indices, inverse, counts = _Sets.unique_places(x)
     return UniqueAll(take_checked(reshape(x, -1), indices, 0), indices, inverse, counts)
 
 
 def unique_counts(x: DenseTensor, /) -> UniqueCounts:
     """The distinct values in order, and how often each occurs."""
-    found = unique_all(x)
+    found = _unique("unique_counts", x)
     return UniqueCounts(found.values, found.counts)
 
 
 def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
     """The distinct values in order, and which of them each element is."""
-    found = unique_all(x)
+    found = _unique("unique_inverse", x)
     return UniqueInverse(found.values, found.inverse_indices)
 
 
 def unique_values(x: DenseTensor, /) -> DispatchTensor:
     """The distinct values, in order."""
-    return unique_all(x).values
+    return _unique("unique_values", x).values

@@ -14,8 +14,9 @@ from ext.errors import DTypeError, InvalidArgument, ShapeError
 from ext.lang.recording import replayed
 from ext.ops import checks
 from ext.ops.arithmetic import minimum, where
+from ext.ops.comparisons import exactly_less, stand_in
 from ext.ops.conversion import astype
-from ext.ops.creation import arange, empty, empty_like, full, zeros_like
+from ext.ops.creation import arange, beside, empty, empty_like, full, zeros_like
 from ext.ops.gathering import pick, take
 from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives
@@ -26,7 +27,7 @@ _RUN = 16  # elements that are first sorted by counting, and that one thread mer
 @kl.func
 def _precedes(a: Any, b: Any, descending: bool) -> Any:
     first, second = (b, a) if descending else (a, b)
-    return (first < second) | ((second != second) & (first == first))
+    return exactly_less(first, second) | ((second != second) & (first == first))
 
 
 @kl.elementwise
@@ -81,19 +82,19 @@ class _Sorting:
 
     @staticmethod
     def sorted_places(keys: DenseTensor, values: DenseTensor, right: bool) -> IntTensor:
-        """Where each of some values belongs among ascending keys. Both are vectors of one dtype."""
+        """Where each of some values belongs among ascending keys. Both are vectors of real numbers."""
         high = full((1, values.size), keys.size, device=keys.device)
         return _bisect(keys[None], zeros_like(high), high, keys.size, values[None], right, False)[0]
 
     @staticmethod
-    def argsort(x: DenseTensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> IntTensor:
+    def argsort(x: DenseTensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> IntTensor:
         """The indices that sort `x` along an axis. Equal elements always keep their order."""
         at = checks.axis_of("argsort", axis, x.ndim)
         rows, shape = _rows(_real("argsort", x), at)
         return moveaxis(reshape(_Sorting.sorted_order(rows, bool(descending)), shape), -1, at)
 
     @staticmethod
-    def sort(x: DenseTensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> DenseTensor:
+    def sort(x: DenseTensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> DenseTensor:
         """`x` in order along an axis."""
         at = checks.axis_of("sort", axis, x.ndim)
         rows, shape = _rows(x, at)
@@ -105,7 +106,6 @@ class _Sorting:
         x1: DenseTensor,
         x2: DenseTensor | float,
         /,
-        *,
         side: Literal["left", "right"] = "left",
         sorter: IntTensor | None = None,
     ) -> IntTensor:
@@ -114,13 +114,9 @@ class _Sorting:
             raise InvalidArgument(f"searchsorted: side={side!r} is unknown; use 'left' or 'right'")
         if x1.ndim != 1 or (sorter is not None and sorter.shape != x1.shape):
             raise ShapeError(f"searchsorted needs a vector, and any sorter in its shape; got shape {x1.shape}")
-        dtype = checks.result_type(x1, x2)
-        values = (
-            astype(x2, dtype, copy=False)
-            if isinstance(x2, DispatchTensor)
-            else full((), x2, dtype=dtype, device=x1.device)
-        )
-        keys = astype(x1 if sorter is None else take(x1, sorter), dtype, copy=False)
+        number = not isinstance(x2, DispatchTensor)
+        values: Any = beside(x1, stand_in(x2, x1.dtype, "down" if side == "right" else "up")) if number else x2
+        keys = x1 if sorter is None else take(x1, sorter)
         given = (_real("searchsorted", each) for each in (keys, reshape(values, -1)))
         return reshape(_Sorting.sorted_places(next(given), next(given), side == "right"), values.shape)
 

@@ -1,0 +1,31 @@
+"""Declares a built-in elementwise op from a function of kernel values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from ext.dispatch.tensor import DispatchTensor
+from ext.lang.functions import Builtin
+from ext.lang.lifting import lift
+from ext.lang.parameters import ANY_INPUT
+
+Ufunc = Callable[..., DispatchTensor]
+
+
+def ufunc(
+    name: str,
+    doc: str,
+    function: Callable[..., Any],
+    names: str,
+    result: Any,
+    prepare: Callable[..., Sequence[Any]] | None = None,
+) -> Ufunc:
+    """The op `ext.name`, whose parameters have these names. `prepare` converts the arguments on the host."""
+    roles = [attrs.evolve(ANY_INPUT, name=each) for each in names.split()]
+    caller = lift(f"ext.{name}", name, Builtin(function), roles, result, prepare)
+    caller.__name__ = caller.__qualname__ = name
+    caller.__module__, caller.__doc__ = "ext", doc
+    return caller
