@@ -239,6 +239,10 @@ class DispatchTensor:
     def __iter__(self) -> Iterator[DispatchTensor]:
         return (self[position] for position in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        found = self == value
+        return bool(late.any(found) if isinstance(found, DispatchTensor) else found)
+
     def __getitem__(self, key: Any) -> DispatchTensor:
         selected: DispatchTensor = late.getitem(self, key)
         return selected
@@ -261,6 +265,12 @@ class DispatchTensor:
 
     def __invert__(self) -> DispatchTensor:
         return late.bitwise_invert(self)  # type: ignore[no-any-return]
+
+    def __divmod__(self, other: DispatchTensor | float) -> tuple[DispatchTensor, DispatchTensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: float) -> tuple[DispatchTensor, DispatchTensor]:
+        return other // self, other % self
 
     __add__, __radd__, __iadd__ = binary("add")
     __sub__, __rsub__, __isub__ = binary("subtract")

@@ -89,7 +89,7 @@ class _Gathering:
         return astype(out, values.dtype, copy=False)
 
     @staticmethod
-    def take(x: DenseTensor, indices: IntTensor, /, *, axis: int | None = None) -> DenseTensor:
+    def take(x: DenseTensor, indices: IntTensor, /, axis: int | None = None) -> DenseTensor:
         """The slices of `x` at `indices` along an axis, which may be left out if there is only one."""
         if axis is None and x.ndim != 1:
             raise ShapeError(f"take: a tensor of shape {x.shape} needs an axis")
@@ -97,7 +97,7 @@ class _Gathering:
         return take_checked(x, in_range(indices, x.shape[at], "take", True), at)
 
     @staticmethod
-    def take_along_axis(x: DenseTensor, indices: IntTensor, /, *, axis: int = -1) -> DenseTensor:
+    def take_along_axis(x: DenseTensor, indices: IntTensor, /, axis: int = -1) -> DenseTensor:
         """For each index, the element of `x` at its own position, with the index in place of one coordinate."""
         at = checks.axis_of("take_along_axis", axis, x.ndim)
         if indices.ndim != x.ndim:

@@ -119,7 +119,7 @@ class _Joining:
         return out
 
     @staticmethod
-    def concat(arrays: Sequence[DenseTensor], /, *, axis: int | None = 0) -> DenseTensor:
+    def concat(arrays: Sequence[DenseTensor], /, axis: int | None = 0) -> DenseTensor:
         """Join tensors along an axis; with None, after flattening each."""
         parts = [reshape(part, -1) for part in arrays] if axis is None else arrays
         shape, keys = _places([part.shape for part in parts], axis or 0)
@@ -191,8 +191,9 @@ class _Derived:
         return reshape(x, tuple(1 if each in new else next(old) for each in range(x.ndim + count)))
 
     @staticmethod
-    def squeeze(x: DenseTensor, /, axis: int | tuple[int, ...]) -> DenseTensor:
-        """A view without these axes, which have length 1."""
+    def squeeze(x: DenseTensor, /, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
+        """A view without these axes, which have length 1; by default without all such axes."""
+        axis = tuple(each for each, extent in enumerate(x.shape) if extent == 1) if axis is None else axis
         axes = checks.axes_of("squeeze", axis, x.ndim)
         if any(x.shape[each] != 1 for each in axes):
             raise ShapeError(f"squeeze: axis {axis} of shape {x.shape} does not have length 1")
@@ -210,20 +211,20 @@ class _Derived:
         return permute_dims(x, order)
 
     @staticmethod
-    def flip(x: DenseTensor, /, *, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
+    def flip(x: DenseTensor, /, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
         """A view with these axes, or all, reversed."""
         axes = checks.axes_of("flip", axis, x.ndim)
         return window(x, tuple(range(extent)[:: -1 if each in axes else 1] for each, extent in enumerate(x.shape)))
 
     @staticmethod
-    def stack(arrays: Sequence[DenseTensor], /, *, axis: int = 0) -> DenseTensor:
+    def stack(arrays: Sequence[DenseTensor], /, axis: int = 0) -> DenseTensor:
         """Join tensors of one shape along a new axis."""
         if len({part.shape for part in arrays}) > 1:
             raise ShapeError(f"stack: shapes {', '.join(str(part.shape) for part in arrays)} differ")
         return concat([expand_dims(part, axis) for part in arrays], axis=axis)
 
     @staticmethod
-    def unstack(x: DenseTensor, /, *, axis: int = 0) -> tuple[DenseTensor, ...]:
+    def unstack(x: DenseTensor, /, axis: int = 0) -> tuple[DenseTensor, ...]:
         """Views of the slices along an axis."""
         at, whole = checks.axis_of("unstack", axis, x.ndim), [range(extent) for extent in x.shape]
         return tuple(window(x, (*whole[:at], position, *whole[at + 1 :])) for position in whole[at])

@@ -20,9 +20,7 @@ from ext.ops.sorting import searchsorted
 @extension(autodiff=True, name="ext")
 class _Repeating:
     @staticmethod
-    def roll(
-        x: DenseTensor, /, shift: int | tuple[int, ...], *, axis: int | tuple[int, ...] | None = None
-    ) -> DenseTensor:
+    def roll(x: DenseTensor, /, shift: int | tuple[int, ...], axis: int | tuple[int, ...] | None = None) -> DenseTensor:
         """Shift elements along some axes, or the flattened tensor. Those that leave one end come in at the other."""
         shifts = checks.integers("roll", "shift", shift)
         axes = (0,) * len(shifts) if axis is None else checks.integers("roll", "axis", axis)
@@ -47,7 +45,7 @@ class _Repeating:
         return reshape(spread, tuple(map(math.prod, pairs)), copy=True)
 
     @staticmethod
-    def repeat(x: DenseTensor, repeats: int | IntTensor, /, *, axis: int | None = None) -> DenseTensor:
+    def repeat(x: DenseTensor, repeats: int | IntTensor, /, axis: int | None = None) -> DenseTensor:
         """Each element along an axis, or of the flattened tensor, some times over: one count, or one for each."""
         flat = reshape(x, -1) if axis is None else x
         at = checks.axis_of("repeat", axis or 0, flat.ndim)
