@@ -24,6 +24,7 @@ from ext.errors import (
     ShapeError,
     Unsupported,
 )
+from ext.testing.capabilities import NO_DLPACK, NO_RECORDINGS, lacking
 
 sys.path.append(str(Path(__file__).parent))
 from remote_ops import Data, Extremes, Labelled, Mode, Odd, Pair, Served, Spoiled, swish
@@ -61,6 +62,7 @@ def trips(device):
 
 
 SAMPLE = (
+    "device.the_clock_counts_seconds",
     "transfers.every_dtype_survives_a_round_trip[bfloat16]",
     "transfers.views_read_back_at_any_offset_and_stride[float16]",
     "transfers.an_upload_is_a_copy",
@@ -79,6 +81,10 @@ SAMPLE = (
 def test_a_sample_of_the_conformance_suite_passes(trusting, words):
     case = next(case for case in testing.cases() if words in case.name)
     assert case.run(trusting.connect()) == ("passed", "")
+
+
+def test_a_served_device_loses_only_what_needs_the_clients_own_process(trusting):
+    assert lacking(trusting.connect()) == lacking(ext.device("cpu")) | {NO_DLPACK, NO_RECORDINGS}
 
 
 def test_the_plugin_loads_without_grpc_and_says_how_to_reach_a_device():

@@ -18,6 +18,7 @@ import ext
 from ext import FloatTensor, QuantizedTensor, testing
 from ext import lang as kl
 from ext.errors import BackendUnavailable, CompileError, KindMismatch, OutOfMemory, ResourceLimit, Unsupported
+from ext.testing.capabilities import NO_RECORDINGS, lacking
 
 torch = pytest.importorskip("torch")
 plugin = pytest.importorskip("ext_backend_torch")
@@ -81,6 +82,7 @@ def address(x):
 @pytest.mark.parametrize(
     "name",
     [
+        "device.the_clock_counts_seconds",
         "transfers.every_dtype_survives_a_round_trip[bfloat16]",
         "transfers.views_read_back_at_any_offset_and_stride[uint8]",
         "transfers.an_upload_is_a_copy_taken_at_the_call",
@@ -97,6 +99,11 @@ def address(x):
 )
 def test_a_sample_of_the_conformance_suite_passes(name, device):
     conforms(name, device)
+
+
+def test_the_host_device_lacks_only_recordings_beyond_what_cpu_lacks():
+    device = ext.device("torch:0")
+    assert lacking(device) == lacking(ext.device("cpu")) | {NO_RECORDINGS}
 
 
 def test_listing_the_backend_does_not_import_pytorch_and_auto_never_takes_it():

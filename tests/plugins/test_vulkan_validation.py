@@ -19,6 +19,7 @@ import pytest
 import ext
 from ext import lang as kl
 from ext import testing
+from ext.testing import capabilities
 from ext_backend_vulkan import cooperative, emitter, stream
 from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.driver import ffi, lib, listed
@@ -104,9 +105,12 @@ def _alter(variant: str) -> None:
     if not _layer_knows_cooperative_matrices():  # Debian 12's does not, nor does its spirv-val
         offers = Adapter._offers
         patch.setattr(Adapter, "_offers", lambda self, name: name != cooperative.EXTENSION and offers(self, name))
+        pinned = capabilities.expected_skips
+        patch.setattr(capabilities, "expected_skips", lambda device: pinned(device) | {capabilities.NO_MATRIX})
     if variant == "no features":
         patch.setattr(Adapter, "has", lambda self, *features: False)
         patch.setattr(Adapter, "_subgroup_size", 1)
+        patch.setattr(capabilities, "expected_skips", lambda device: None)
     elif variant == "required size":
         patch.setattr(Adapter, "required_subgroup_size", property(lambda self: self._subgroup_size))
     elif variant == "no barriers between batches":

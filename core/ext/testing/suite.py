@@ -13,11 +13,13 @@ from ext.backend import PRIMITIVES
 from ext.dispatch import declare, table
 from ext.dtypes import DType
 from ext.ops.primitives import Primitives
+from ext.testing import capabilities
 
 Check = Callable[..., None]
 
 # Area -> whether its cases launch kernels of their own.
 AREAS = {
+    "device": False,
     "transfers": False,
     "language": True,
     "numbers": True,
@@ -40,11 +42,11 @@ AREAS = {
 
 
 class Skip(Exception):
-    """A case does not apply to this device."""
+    """A case does not apply to this device. It fails if `capabilities` does not expect that reason there."""
 
 
 class Outcome(NamedTuple):
-    """How a case went. `detail` is the reason for a skip, or the traceback of a failure."""
+    """How a case went. `detail` is the reason for a skip, or what failed."""
 
     status: Literal["passed", "failed", "skipped"]
     detail: str = ""
@@ -67,6 +69,9 @@ class Case(NamedTuple):
             self.check(device)
             device.synchronize()
         except Skip as reason:
+            expected = capabilities.expected_skips(device)
+            if expected is not None and str(reason) not in expected:
+                return Outcome("failed", f"{device.backend} is not expected to skip a case for this reason: {reason}")
             return Outcome("skipped", str(reason))
         except Exception:
             return Outcome("failed", traceback.format_exc(limit=-6))
@@ -97,17 +102,19 @@ def case_over(items: Iterable[Any]) -> Callable[[Check], Check]:
     return add
 
 
-def needs(device: ext.Device, *dtypes: DType) -> None:
-    """Skip unless the device has these dtypes."""
-    for dtype in dtypes:
-        if dtype not in device.properties.dtypes:
-            raise Skip(f"the device has no {dtype}")
+def needs(device: ext.Device, *wanted: DType | str) -> None:
+    """Skip unless the device has these dtypes and these of `capabilities.HAS`."""
+    for each in wanted:
+        if isinstance(each, DType):
+            if each not in device.properties.dtypes:
+                raise Skip(capabilities.no_dtype(each))
+        elif not capabilities.HAS[each](device):
+            raise Skip(each)
 
 
 def needs_compiler(device: ext.Device) -> None:
     """Skip unless the device runs kernels."""
-    if device.engine.compiler is None:
-        raise Skip("the backend has no compiler")
+    needs(device, capabilities.NO_COMPILER)
 
 
 def needs_own_ops(device: ext.Device) -> None:

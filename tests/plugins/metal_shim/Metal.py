@@ -323,7 +323,7 @@ class MTLDevice:
 
 
 _devices = [
-    MTLDevice("stand-in for Apple silicon", {MTLGPUFamilyApple7, MTLGPUFamilyMac2}, 32),
+    MTLDevice("Apple M1 (a stand-in)", {MTLGPUFamilyApple7, MTLGPUFamilyMac2}, 32),
     MTLDevice("stand-in for a discrete GPU", {MTLGPUFamilyMac2}, 64),
 ]
 

@@ -10,17 +10,15 @@ import numpy as np
 
 import ext
 from ext import Device, DType, fft
-from ext.dispatch import declare, table
-from ext.fft.operation import transform
+from ext.testing.capabilities import NO_FFT
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import put, require, same, sample
-from ext.testing.suite import Skip, case_over
+from ext.testing.suite import case_over, needs
 
 
 def needs_fft(device: Device) -> None:
     """Skip unless the backend has registered one."""
-    if not table.routes(declare.op_of(transform), device.backend, False):
-        raise Skip("the backend registers no FFT")
+    needs(device, NO_FFT)
 
 
 def _case_over(items: Any) -> Callable[[Callable[..., None]], Any]:

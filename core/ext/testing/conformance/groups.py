@@ -8,13 +8,14 @@ import ext
 from ext import Device
 from ext import lang as kl
 from ext.errors import CompileError
+from ext.testing.capabilities import SMALL_GROUPS
 from ext.testing.conformance.common import blank, put, raises, same, sample
 from ext.testing.suite import Skip, case, case_over
 
 
 def _fit(device: Device, threads: int) -> None:
     if threads > device.properties.max_group_size:
-        raise Skip("the device's groups are smaller than the case's")
+        raise Skip(SMALL_GROUPS)
 
 
 @kl.kernel

@@ -9,6 +9,7 @@ import numpy as np
 
 import ext
 from ext import Device
+from ext.testing.capabilities import NO_MEMORY_COUNT
 from ext.testing.conformance.common import put, require, sample
 from ext.testing.suite import Skip, case
 
@@ -26,7 +27,7 @@ def device_memory_returns_without_the_cycle_collector(device: Device) -> None:
     device.synchronize()
     before = device.engine.bytes_in_use()
     if before is None:
-        raise Skip("the engine does not count its memory")
+        raise Skip(NO_MEMORY_COUNT)
     held = put(device, np.zeros(1 << 20, np.float32))
     require((device.engine.bytes_in_use() or 0) >= before + (4 << 20), "bytes_in_use misses a live tensor")
     gc.disable()

@@ -8,6 +8,7 @@ import ext
 from ext import Device
 from ext import lang as kl
 from ext.errors import OutOfMemory, ResourceLimit
+from ext.testing.capabilities import LITTLE_MEMORY
 from ext.testing.conformance.common import blank, put, raises, require, same
 from ext.testing.suite import Skip, case, case_over
 
@@ -88,5 +89,5 @@ def an_offset_beyond_two_to_the_31_does_not_wrap(device: Device, dtype: ext.DTyp
         )
         return
     except OutOfMemory:
-        raise Skip("the device has too little memory") from None
+        raise Skip(LITTLE_MEMORY) from None
     same(ext.reshape(x, -1)[2_508_718_080:][:4], [19, 20, 21, 22])

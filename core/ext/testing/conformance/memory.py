@@ -7,8 +7,9 @@ import numpy as np
 import ext
 from ext import Device, dtypes
 from ext import lang as kl
+from ext.testing.capabilities import NO_ATOMICS_64
 from ext.testing.conformance.common import blank, put, require, same, sample
-from ext.testing.suite import Skip, case, case_over
+from ext.testing.suite import case, case_over, needs
 
 
 @kl.kernel
@@ -185,8 +186,8 @@ def _atomics(x: kl.In, cells: kl.InOut, tickets: kl.Out) -> None:
 
 @case_over((ext.int32, ext.uint32, ext.float32, ext.int64, ext.uint64, ext.float64))
 def atomics_lose_no_update(device: Device, dtype: ext.DType) -> None:
-    if dtype.bits == 64 and not device.properties.atomics_64:
-        raise Skip("the device has no 64-bit atomics")
+    if dtype.bits == 64:
+        needs(device, NO_ATOMICS_64)
     data = (sample((2000, 3), ext.int32) % 100 - (0 if dtype.category == "uint" else 50)).astype(dtype.dtype)
     cells, tickets = (
         put(device, np.array([[0] * 3] * 10 + [[127] * 3], dtype.dtype)),

@@ -11,9 +11,10 @@ import ext
 from ext import Device, DType, tiles
 from ext import lang as kl
 from ext.errors import Refusal
+from ext.testing.capabilities import NO_ASYNC_COPIES, NO_FRAGMENTS
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import blank, put, raises, same, sample, words_of
-from ext.testing.suite import Skip, case, case_over
+from ext.testing.suite import case, case_over, needs
 from ext.tiles import Operand, Region, Space, groups, loop, subgroups, threads
 
 
@@ -105,9 +106,8 @@ _RINGS = [(16, 128, "m k", "k n"), (16, 128, "k m", "n k"), (32, 64, "m k", "n k
 def a_product_copies_several_steps_ahead(
     device: Device, dtype: DType, height: int, width: int, left: str, right: str
 ) -> None:
+    needs(device, NO_ASYNC_COPIES)
     offered = device.properties.intrinsics
-    if "ring" not in offered:
-        raise Skip("the device has no asynchronous copies")
     held, sizes = {"m": 200, "n": 136, "k": 344}, {"m": 200, "n": 136, "k": 333}
     a, b = (sample((2, *(held[axis] for axis in axes.split())), dtype, len(axes)) for axes in (left, right))
     formula, cut = f"t{left},t{right}->tmn".replace(" ", ""), np.s_[: sizes["k"]]
@@ -128,8 +128,7 @@ def a_product_copies_several_steps_ahead(
 
 @case_over(((ext.bfloat16, "int4", 128, 1), (ext.float16, "int4", "channel", 19), (ext.bfloat16, "int4", 32, 5)))
 def few_rows_meet_packed_weights_in_registers(device: Device, dtype: DType, scheme: str, block: Any, rows: int) -> None:
-    if "fragments" not in device.properties.intrinsics:
-        raise Skip("the device has no matrix fragments")
+    needs(device, NO_FRAGMENTS)
     x, q = sample((rows, 680), dtype), ext.quant.quantize(put(device, sample((77, 680), seed=1)), scheme, block=block)
     expected = x.astype(float) @ ext.quant.dequantize(q).numpy().T
     assert_close(ext.nn.linear(put(device, x), q), expected)
