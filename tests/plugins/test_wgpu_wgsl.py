@@ -16,6 +16,8 @@ from ext import lang as kl
 from ext import testing
 from ext.compiler import Kernel, Node, Properties, build
 from ext.errors import ResourceLimit
+from ext.lang import ahead
+from ext.lang.launching import Grid
 from ext_backend_wgpu import compiler, discovery
 from ext_backend_wgpu.compiler import WgslCompiler
 from ext_backend_wgpu.dialect import Dialect
@@ -55,6 +57,7 @@ def loaded(monkeypatch: pytest.MonkeyPatch) -> list[tuple[Kernel, str]]:
     "name",
     [
         "numbers.floats_compare_round_and_floor_as_numpy_does[float32]",
+        "numbers.compensated_sums_keep_what_plain_sums_lose[float32]",
         "numbers.maths_is_accurate_over_the_whole_range[float32]",
         "numbers.every_code_of_a_small_float_decodes_and_ties_round_to_even[float16]",
         "memory.vectors_are_checked_lane_by_lane_at_any_alignment[float32-4]",
@@ -212,6 +215,24 @@ def test_parameters_are_immediates_where_they_fit(loaded: list[tuple[Kernel, str
     kernel, code = loaded[0]
     assert out.device.engine.compiler is not None
     assert out.device.engine.compiler.transfer(kernel) == transfer and f"var<{transfer}> p" in code
+
+
+@pytest.mark.parametrize(
+    ("body", "hidden"),
+    [
+        ("(x[0] + x[1]) - x[2]", 1),
+        ("(x[0] * x[1]) * x[2]", 1),
+        ("x[0] * x[1] + x[0] * x[2]", 1),
+        ("x[0] * x[1] + x[2] * x[3] + x[4] * x[5]", 0),
+        ("((x[0] * 0.1 + 0.2) * x[0] + 0.3) * x[0] + 0.4", 0),
+    ],
+)
+def test_no_driver_sees_what_it_could_regroup_and_dot_products_cost_nothing(body: str, hidden: int) -> None:
+    kernel = kl.kernel(f"def k(data: kl.In, out: kl.Out):\n x = [data[k] for k in kl.unroll(6)]\n out[0] = {body}")
+    target, x = WgslCompiler.named("vulkan"), ext.empty(6, device="meta")
+    assert (
+        target.source(ahead.specialised(kernel, [x, x], Grid((1,), None), target.properties)).count("(zero)") == hidden
+    )
 
 
 def test_a_group_is_no_larger_than_its_x_limit() -> None:

@@ -88,11 +88,12 @@ class WgslCompiler(Compiler):
         from ext.compiler import Lowering, lower
         from ext_backend_wgpu.cells import lower_cells
         from ext_backend_wgpu.floats import guard_floats
+        from ext_backend_wgpu.ordering import keep_order
         from ext_backend_wgpu.printer import WgslPrinter
 
         _check_size(kernel)
         lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
-        lowered = lower_cells(guard_floats(lowered, self.dialect), self.properties, self.dialect)
+        lowered = lower_cells(guard_floats(keep_order(lowered), self.dialect), self.properties, self.dialect)
         _check_size(lowered)
         printer = WgslPrinter(lowered)
         return printer.module(kernel.group_size(self.properties.group_size), self.transfer(kernel))

@@ -54,21 +54,24 @@ class _Guard(Rewriter):
             return ~a.eq(b)
         if op in ("lt", "le") and old in self._choosing:
             # NVIDIA makes `c if x < c else x` a maximum, which drops NaN. Hiding a constant costs nothing.
-            return apply(op, _opaque(a), b) if a.op == "const" else apply(op, a, _opaque(b))
+            return apply(op, opaque(a), b) if a.op == "const" else apply(op, a, opaque(b))
         if op in ("min", "max"):
             return self._extreme(op, a, b)
         # Drivers drop a narrowing conversion that a widening one follows.
         if op == "cast" and old.dtype is float32:
-            return _opaque(cast(a, float32))
+            return opaque(cast(a, float32))
         if op == "to_half":
-            return _opaque(emit(op, a, dtype=uint32))
+            return opaque(emit(op, a, dtype=uint32))
         if op in ("mul", "fma") and any(map(_is_zero, args)):
             # x * 0 would become 0, and fma(a, b, 0) a product that a later sum absorbs unrounded.
-            return apply(op, *(_opaque(arg) if _is_zero(arg) else arg for arg in args))
+            return apply(op, *(opaque(arg) if _is_zero(arg) else arg for arg in args))
         if op in ("sub", "div"):
             # x - x and x / x would become 0 and 1, also for an infinity.
-            b = _opaque(b) if a is b else b
-            return _quotient(a, b) if op == "div" and self._refines and a.dtype is float32 else apply(op, a, b)
+            b = opaque(b) if a is b else b
+            if op == "sub" or _is_power_of_two(b):
+                return apply(op, a, b)
+            # x / 3 would become a product with the rounded 1/3.
+            return _quotient(a, b) if self._refines and a.dtype is float32 else a / opaque(b)
         return _root(a) if op == "sqrt" and self._refines and a.dtype is float32 else None
 
     def _extreme(self, op: str, *operands: Node) -> Node:
@@ -88,12 +91,17 @@ class _Guard(Rewriter):
         return result
 
 
-def _opaque(value: Node) -> Node:
+def opaque(value: Node) -> Node:
+    """The same value, of which the shader compiler knows nothing."""
     return emit("opaque", value, dtype=value.dtype)
 
 
 def _is_zero(node: Node) -> bool:
     return node.op == "const" and node.attr == 0
+
+
+def _is_power_of_two(node: Node) -> bool:
+    return node.op == "const" and abs(math.frexp(node.attr)[0]) == 0.5
 
 
 def _is_nan(x: Node) -> Node:
@@ -102,14 +110,12 @@ def _is_nan(x: Node) -> Node:
 
 
 def _quotient(a: Node, b: Node) -> Node:
-    quotient = a / b
-    if b.op == "const" and abs(math.frexp(b.attr)[0]) == 0.5:
-        return quotient
+    quotient = opaque(a / b)  # or the residual, a - (a / b) * b, would become 0
     return _corrected(quotient, apply("fma", -quotient, b, a), 1 / b)
 
 
 def _root(x: Node) -> Node:
-    root = apply("sqrt", x)
+    root = opaque(apply("sqrt", x))
     return _corrected(root, apply("fma", -root, root, x), 0.5 / root)
 
 

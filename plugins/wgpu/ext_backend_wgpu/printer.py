@@ -1,4 +1,4 @@
-"""Prints a kernel as a WGSL module, once `floats` and `cells` have run."""
+"""Prints a kernel as a WGSL module, once `ordering`, `floats` and `cells` have run."""
 
 from __future__ import annotations
 
@@ -201,4 +201,5 @@ class WgslPrinter(CPrinter):
             bits = self.constant(int(np.asarray(node.attr, node.dtype.dtype).view(word.dtype)), word)
         else:
             bits = self.bitcast(self.value(node), node.dtype, word)
-        return self.bitcast(f"{bits} | {self.types[word]}(zero)", word, node.dtype)
+        # A sum, unlike `|`, is a new value each time that it is applied, and leaves no bit known.
+        return self.bitcast(f"{bits} + {self.types[word]}(zero)", word, node.dtype)

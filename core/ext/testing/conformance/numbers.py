@@ -174,6 +174,99 @@ def floats_compare_round_and_floor_as_numpy_does(device: Device, dtype: ext.DTyp
     same(_tabulate(device, _exact_formulas, a, b, len(expected)), np.array(expected))
 
 
+@kl.func
+def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _regroupable_formulas(a: Any, b: Any) -> tuple[Any, ...]:
+    """Algebra would simplify each of these. Fusing changes none: a product that is added to something is exact."""
+    big, c, d = 1.5 * 2.0**52, b * 4096.0 + a, a * 0.125 - b
+    sums = ((a + b) - a, (a - b) + b, a - (a - b), -(a + b) + b, (a + b) + (c + d), (a + c) - (b + c))
+    constants = ((a + 12582912.0) - 12582912.0, (a + big) - big, (a + 0.1) + 0.7, (0.3 - a) - 0.3, (a * 0.1) * 0.7)
+    products = ((a * b) * c, a * (b * d), (a * 0.1) * b, (a * 3.0) * (b * 7.0), (a * 2.0**100) * 2.0**-100)
+    distributed = ((a + b) * c, (a + 0.1) * 0.7, (a + 1.0) * b, (1.0 - a) * b, (a + 4097.0) * b, (a * 2.0 + 0.3) * 0.7)
+    factored = ((a * 2.0 + b) - a * 2.0, (b + a * 4.0) + a * 2.0**-20, (b - a) * 0.5 + a, (c + a * 8.0) + b * 8.0)
+    tests = (a + b == a, a + b > a, a + 1.0 > 1.0, a + b < a + d, (a + 16777216.0) - 16777216.0 == a)
+    return (*sums, *constants, *products, *distributed, *factored, *tests)
+
+
+def _scattered(count: int, dtype: ext.DType, seed: int) -> Any:
+    """Floats of very different sizes, so that sums lose bits."""
+    powers = np.random.default_rng(seed).integers(-dtype.bits, dtype.bits, count)
+    return np.ldexp(sample(count, dtype, seed), powers * 3 // 4)
+
+
+@case_over(_WIDE)
+def floats_are_not_reassociated(device: Device, dtype: ext.DType) -> None:
+    a, b = np.append(_scattered(255, dtype, 0), dtype.dtype.type(2.0**30)), _scattered(256, dtype, 1)
+    with np.errstate(over="ignore"):
+        expected = _regroupable_formulas(a, b)
+    for k, (ours, theirs) in enumerate(zip(_tabulate(device, _regroupable_formulas, a, b, len(expected)), expected)):
+        same(ours, theirs.astype(a.dtype), f"formula {k}")
+
+
+@case_over(_WIDE)
+def two_sum_gives_the_exact_error_of_a_sum(device: Device, dtype: ext.DType) -> None:
+    a, b = _scattered(256, dtype, 0), _scattered(256, dtype, 1)
+    errors = [math.fsum((x, y, -total)) for x, y, total in zip(a, b, a + b)]
+    same(_tabulate(device, _two_sum.function, a, b, 2), np.array([a + b, errors], a.dtype))
+
+
+def _cancelling_formulas(a: Any, b: Any) -> tuple[Any, ...]:
+    return (a * b) / b, (a * a) / a, kl.sqrt(a * a), (b / a / a) * a * a, 1.0 / (1.0 / (a * a))
+
+
+@case_over(_WIDE)
+def a_quotient_or_root_does_not_cancel_a_product(device: Device, dtype: ext.DType) -> None:
+    """Overflow shows it, also on a device whose division is not correctly rounded."""
+    a = np.full(3, np.finfo(dtype.dtype).max ** 0.75, dtype.dtype)
+    found = _tabulate(device, _cancelling_formulas, a, np.array([1, -1, 1], a.dtype) * a, 5)
+    same(found[[0, 1, 2, 4]], [[np.inf] * 3] * 4)
+    same(_tabulate(device, _cancelling_formulas, a, np.ones_like(a), 5)[3], [0, 0, 0])
+
+
+@kl.kernel
+def _long_sums(x: kl.In, out: kl.InOut, unrolled: kl.Const[int]) -> None:
+    zero, tiny = kl.cast(0, x.dtype), x[1]
+    kahan, lost, neumaier, errors, dot, dot_lost = zero, zero, zero, zero, zero, zero
+    for i in range(x.shape[0]):
+        term = x[i] - lost
+        total = kahan + term
+        lost, kahan = (total - kahan) - term, total
+        neumaier, error = _two_sum(neumaier, x[i])
+        errors += error
+        term = x[i] * x[0] - dot_lost
+        total = dot + term
+        dot_lost, dot = (total - dot) - term, total
+    out[0], out[1], out[2] = kahan, neumaier + errors, dot
+    # Each of these terms is too small to count, though two or three together would.
+    plain, scaled, products, held = x[0], x[0], x[0], kl.local(2, x.dtype)
+    for i in range(1, unrolled):
+        plain += tiny
+        scaled += tiny * x[0]
+        products += x[i] * x[0]
+    for i in range(1, x.shape[0]):
+        plain += tiny
+        scaled += tiny * x[0]
+        products += x[i] * x[0]
+    out[3], out[4], out[5] = plain, scaled, products
+    # A sum is rounded on its way through memory and branches too.
+    held[1], out[6], chosen = x[0] + tiny, x[0] + tiny, x[0]
+    if tiny > 0:
+        chosen += tiny
+    out[6], out[7], out[8] = out[6] - x[0], held[1] - x[0], chosen - x[0]
+
+
+@case_over(_WIDE)
+def compensated_sums_keep_what_plain_sums_lose(device: Device, dtype: ext.DType) -> None:
+    tiny, out = np.finfo(dtype.dtype).eps / 4, blank(device, 9, dtype)
+    _long_sums.launch(put(device, np.array([1, *[tiny] * 4096], dtype.dtype)), out, 9, threads=1)
+    same(out, np.array([*[1 + 4096 * tiny] * 3, 1, 1, 1, 0, 0, 0], dtype.dtype))
+
+
 _FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 _MATHS = tuple(getattr(kl, name) for name in _FUNCTIONS.split())
 
