@@ -9,6 +9,7 @@ It needs scipy and pillow.
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import struct
 import sys
@@ -28,7 +29,7 @@ COLOURS = ((0, 0, 4), (80, 18, 123), (183, 55, 121), (252, 137, 97), (252, 253, 
 def read(path: Path) -> tuple[int, Any]:
     """The sample rate, and the mean of the channels. Its scale does not matter, since the picture is relative."""
     try:
-        rate, data = wavfile.read(path)
+        rate, data = wavfile.read(io.BytesIO(path.read_bytes()))  # given a file, it allocates the stated size
     except (ValueError, EOFError, UnboundLocalError, ZeroDivisionError, struct.error) as error:
         raise ValueError(f"{path} is no WAV file of integer or float samples: {error}") from error
     samples = data.astype(np.float32) - 128 * (data.dtype == np.uint8)

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import io
+import math
+import os
+import re
+import zipfile
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_NAMES = (("x", "y"), ("data", "target"), ("images", "labels"), ("features", "labels"), ("arr_0", "arr_1"))
+_NAMES = (("x", "y"), ("data", "target"), ("images", "labels"), ("features", "labels"), ("arr0", "arr1"))
+_TEST_WORDS = ("test", "val", "valid", "validation")
 _HELD_OUT = 0.25
 
 
@@ -28,7 +35,7 @@ class Split(NamedTuple):
 
 
 def load(path: str | None, seed: int) -> Split:
-    """Read and split the data. A file with `x_train`, `y_train`, `x_test` and `y_test` keeps its own split."""
+    """Read and split the data. A file with both training and test arrays keeps its own split."""
     parts = [_checked(*pair) for pair in (_digits() if path is None else _read(path))]
     if len({x.shape[1] for x, _ in parts}) > 1:
         raise DataError("the training and the test samples differ in size")
@@ -59,20 +66,57 @@ def _read(path: str) -> list[tuple[Array, Array]]:
         with open(path, "rb") as file:
             if file.read(2) != b"PK":
                 raise ValueError("it is not an .npz archive")
-        with np.load(path) as archive:
-            names = {name.lower(): name for name in archive.files}
-            for wanted in (("x_train", "y_train", "x_test", "y_test"), *_NAMES):
-                if names.keys() >= set(wanted):
-                    arrays = [np.asarray(archive[names[name]]) for name in wanted]
-                    return list(zip(arrays[::2], arrays[1::2]))
+        with zipfile.ZipFile(path) as archive:
+            members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+            if any(each.compress_size > os.path.getsize(path) for each in members.values()):
+                raise ValueError("it states more bytes than it has")
+            pairs = _pairs(list(members))
+            found = [
+                (_array(x, archive.read(members[x]), "float"), _array(y, archive.read(members[y]), "str"))
+                for x, y in pairs
+            ]
+    except DataError:
+        raise
     except Exception as error:  # a damaged archive can fail in zipfile, zlib or NumPy
         raise DataError(f"cannot read {path}: {error}; write it with numpy.savez(path, x=samples, y=labels)") from error
-    raise DataError(f"{path} holds {', '.join(names.values()) or 'nothing'}; it needs arrays named x and y")
+    if not found:
+        raise DataError(f"{path} holds {', '.join(members) or 'nothing'}; it needs arrays named x and y")
+    return found
+
+
+def _pairs(names: list[str]) -> list[tuple[str, str]]:
+    """The names of the samples and labels to train on and, if there are any, to test on."""
+    plain = {re.sub(r"[\W_]", "", name.lower()): name for name in names}
+
+    def marked(*words: str) -> list[tuple[str, str]]:
+        """The first pair such as X_train and y_train, or train_images and train_labels."""
+        pairs = (pair for word in words for x, y in _NAMES for pair in ((x + word, y + word), (word + x, word + y)))
+        return [(plain[x], plain[y]) for x, y in pairs if x in plain and y in plain][:1]
+
+    train, test = marked("train"), marked(*_TEST_WORDS)
+    return train + test if train and test else marked("") or train
+
+
+def _array(name: str, data: bytes, remedy: str) -> Array:
+    """The array in an .npy file. NumPy would allocate whatever size its header states."""
+    file = io.BytesIO(data)
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise DataError(
+            f"cannot read {name}: it holds pickled Python objects, as arrays from pandas may; "
+            f"save numpy.asarray({name}).astype({remedy})"
+        )
+    if math.prod(shape) * dtype.itemsize > len(data) - file.tell():
+        raise ValueError(f"{name} states {dtype} of shape {shape}, and has {len(data) - file.tell()} bytes")
+    return npy.read_array(io.BytesIO(data))
 
 
 def _checked(x: Array, y: Array) -> tuple[Array, Array]:
     if x.dtype.kind not in "biuf" or not x.ndim or not x.size:
         raise DataError(f"the samples must be real numbers, one row each, not {x.dtype} of shape {x.shape}")
+    if y.size == len(x) and len(x) in y.shape:  # a row or a column
+        y = y.ravel()
     if (
         y.ndim == 2
         and y.shape[1] > 1
@@ -81,9 +125,10 @@ def _checked(x: Array, y: Array) -> tuple[Array, Array]:
         and (y.sum(axis=1) == 1).all()
     ):
         y = y.argmax(axis=1)  # one-hot
-    if y.shape not in ((len(x),), (len(x), 1)):
-        raise DataError(f"{len(x)} samples need {len(x)} labels, and the labels have shape {y.shape}")
-    x, y = x.reshape(len(x), -1).astype(np.float64), y.ravel()
+    if y.shape != (len(x),):
+        remedy = "; put the samples on the first axis" * (y.size in x.shape[1:] or y.shape[1:] == (len(x),))
+        raise DataError(f"{len(x)} samples need {len(x)} labels, and the labels have shape {y.shape}{remedy}")
+    x = x.reshape(len(x), -1).astype(np.float64)
     if not np.isfinite(x).all():
         raise DataError(f"sample {np.argwhere(~np.isfinite(x))[0, 0]} holds NaN or infinity; fill or drop it")
     if y.dtype.kind not in "biuUS" and not (y.dtype.kind == "f" and np.isfinite(y).all() and (y == y.round()).all()):
