@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import struct
 import sys
 from pathlib import Path
 
@@ -58,6 +59,11 @@ def test_weights_are_read_on_the_server(remote, folder, weights):
         assert remote.engine.traffic().bytes_sent - before < MATRIX.nbytes and loaded.metadata == {"by": "us"}
         np.testing.assert_array_equal(dense.numpy(), MATRIX)
         np.testing.assert_array_equal(packed.values.numpy(), weights[0]["packed"].values.numpy())
+
+
+def test_a_token_that_is_not_utf8_reaches_the_client(remote, folder):
+    (folder / "tokens.gguf").write_bytes(struct.pack("<4sIQQQcIQc", b"GGUF", 3, 0, 1, 1, b"k", 8, 1, b"\xff"))
+    assert ext.quant.load("tokens.gguf", device=remote).metadata == {"k": "\udcff"}
 
 
 def test_no_path_leads_out_of_the_served_folder(remote, weights):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 
 import gguf
 import numpy as np
@@ -10,8 +11,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from gguf import GGMLQuantizationType as Kind
+from support import python
 
 import ext
+from ext import dtypes
 from ext.errors import FileError, InvalidArgument, Unsupported
 from ext.quant import dequantize, load, quantize, save
 
@@ -74,6 +77,134 @@ def test_gguf_shards_load_together(tmp_path):
     (tmp_path / "m-00002-of-00002.gguf").unlink()
     with pytest.raises(FileError, match="00002-of"):
         load(tmp_path / "m-00001-of-00002.gguf")
+    with pytest.raises(FileError, match="one of 2 shards"):
+        load((tmp_path / "m-00001-of-00002.gguf").rename(tmp_path / "m.gguf"))
+
+
+def test_gguf_metadata_and_plain_tensors_are_what_the_package_reads(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_custom_alignment(256)
+    for kind in gguf.GGUFReader.gguf_scalar_to_np:
+        value = -3 if kind.name.startswith(("INT", "FLOAT")) else 200
+        writer.add_key_value(kind.name, value, kind)
+        writer.add_key_value(f"{kind.name}s", [value, 0], gguf.GGUFValueType.ARRAY, kind)
+    writer.add_array("nested", [["a", ""], ["é"]])
+    for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8"):
+        writer.add_tensor(code, np.arange(-3, 3, dtype=code).reshape(2, 3))
+    writer.add_tensor("empty", np.zeros((0, 3), "f"))
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    ours, theirs = load(tmp_path), gguf.GGUFReader(tmp_path / "m.gguf")
+    assert ours.metadata == {key: field.contents() for key, field in theirs.fields.items() if key[:5] != "GGUF."}
+    assert len(ours) == len(theirs.tensors) == 8
+    for tensor in theirs.tensors:
+        np.testing.assert_array_equal(ours[tensor.name].numpy(), tensor.data, strict=True)
+
+
+def test_a_token_that_is_not_utf8_keeps_its_bytes(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", {"w": (None, np.ones(4, "f"))})
+    path.write_bytes(path.read_bytes().replace("é".encode(), b"\xe2\x96"))
+    tokens = load(path).metadata["tokenizer.ggml.tokens"]
+    assert [each.encode("utf-8", "surrogateescape") for each in tokens] == [b"a", b"\xe2\x96"]
+
+
+def test_stated_sizes_that_a_file_cannot_hold_are_refused_under_a_memory_cap(tmp_path):
+    def gguf_file(tensors, keys, form="", *fields):
+        return struct.pack("<4sIQQQc" + form, b"GGUF", 3, tensors, keys, 1, b"k", *fields)
+
+    def safetensors_file(shape, end):
+        header = json.dumps({"k": {"dtype": "U8", "shape": shape, "data_offsets": [0, end]}}).encode()
+        return struct.pack("<Q", len(header)) + header
+
+    huge = 1 << 40
+    files = [
+        *((gguf_file(0, 1, "IIQ", 9, code, huge), f"'k' needs {huge} items") for code in (0, 8, 9)),
+        (gguf_file(0, 1, "IIQIQ", 9, 9, 1, 6, huge), f"'k' needs {huge} items"),
+        (gguf_file(0, 1, "IQ", 8, huge), f"'k' needs {huge} bytes"),
+        (gguf_file(huge, 0), f"{huge} tensors"),
+        (gguf_file(0, huge), f"{huge} keys"),
+        (gguf_file(1, 0, "I", 1 << 17), "131072 axes"),
+        (gguf_file(1, 0, "IQQIQ", 2, huge, huge, 0, 0), "'k' ends at byte"),
+        (gguf_file(1, 0, "IQIQ", 1, 4, 0, (1 << 64) - 32), "'k' ends at byte"),
+        (struct.pack("<Qc", huge, b"{"), f"header of {huge} bytes"),
+        (struct.pack("<Qc", 99_000_000, b"{"), "header of 99000000 bytes"),
+        (safetensors_file([huge], huge), "'k' ends at byte"),
+        (safetensors_file([huge], 1 << 21), "no readable"),
+    ]
+    for number, (head, _) in enumerate(files):
+        (tmp_path / str(number)).write_bytes(head + bytes(1 << 21))
+    code = f"""
+        import resource, gguf, safetensors, ext.quant
+        device = ext.device("ndarray")
+        cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (64 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        for number in range({len(files)}):
+            try:
+                print(ext.quant.load(str(number), device=device))
+            except ext.errors.FileError as error:
+                print(error)
+    """
+    for line, (_, words) in zip(python(code, cwd=tmp_path).stdout.splitlines(), files, strict=True):
+        assert words in line
+
+
+@pytest.mark.parametrize(
+    "names", [("m-00001-of-00002", "m-00002-of-00002"), ("m-00000-of-00001", "m-00001-of-00001"), ("0", "1")]
+)
+def test_safetensors_shards_need_no_index(names, tmp_path):
+    paths = [tmp_path / f"{name}.safetensors" for name in names]
+    for path, key, value in zip(paths, "ab", (1, 2)):
+        safetensors.numpy.save_file({key: np.full(1, value)}, path)
+    (tmp_path / f"._{paths[0].name}").write_bytes(b"\0\5\26\7")
+    assert {key: tensor.item() for key, tensor in load(tmp_path).items()} == {"a": 1, "b": 2}
+    assert list(load(paths[0])) == ["a"]
+    paths[1].write_bytes(paths[0].read_bytes())
+    with pytest.raises(FileError, match="name one of them"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(("present", "missing"), [((1,), 2), ((1, 2), 3), ((1, 3), 2), ((2, 3), 1)])
+def test_a_missing_shard_is_named(present, missing, tmp_path):
+    for number in present:
+        safetensors.numpy.save_file({str(number): np.ones(1)}, tmp_path / f"m-{number:05}-of-00003.safetensors")
+    with pytest.raises(FileError, match=f"lacks shard {missing} of the 3"):
+        load(tmp_path)
+
+
+def test_tied_weights_load_under_every_name(tmp_path):
+    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(5, 3), "head": torch.nn.Linear(3, 5)})
+    model.head.weight = model.embed.weight
+    safetensors.torch.save_model(model, tmp_path / "m.safetensors", {"format": "pt"})
+    found = {name: tensor.numpy() for name, tensor in load(tmp_path).items()}
+    np.testing.assert_equal(found, {name: tensor.numpy() for name, tensor in model.state_dict().items()})
+    save(tmp_path / "m.safetensors", {"w": ext.ones(1)}, metadata={"best": "w"})
+    assert list(load(tmp_path)) == ["w"]
+
+
+def test_every_dtype_that_can_be_saved_loads(tmp_path):
+    arrays = {
+        f"{dtype}{shape}": (RNG.random(shape) * np.array(9)).astype(dtype.dtype)
+        for dtype in dtypes.ALL
+        for shape in ((), (2, 3), (0, 3))
+        if dtype is not ext.complex128
+    }
+    save(tmp_path / "m.safetensors", {name: ext.asarray(np.asarray(array)) for name, array in arrays.items()})
+    found = load(tmp_path)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(found[name].numpy(), array, strict=True)
+    with pytest.raises(FileError, match="'z' is complex128"):
+        save(tmp_path / "m.safetensors", {"z": ext.zeros(1, dtype=ext.complex128)})
+
+
+def test_save_does_not_pass_safetensors_off_as_another_format(tmp_path):
+    for name in ("o.gguf", "o.GGUF", "o.safetensors.index.json"):
+        with pytest.raises(InvalidArgument, match="writes safetensors"):
+            save(tmp_path / name, {"x": ext.ones(1)})
+    assert not os.listdir(tmp_path)
+    with pytest.warns(UserWarning, match="will hold safetensors"):
+        save(path := tmp_path / "o.npz", {"x": ext.ones(1)})
+    for name in ("o.gguf", "o.json"):  # version 0.1.0 wrote safetensors under any name
+        assert load(path := path.rename(tmp_path / name))["x"].item() == 1
 
 
 def test_safetensors_from_pytorch_load_in_every_dtype_and_in_shards(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -45,6 +46,7 @@ class Reader(Protocol):
 
 
 _readers: Memo[tuple[Any, ...], Reader] = Memo(4)
+_OTHER_FORMATS = (".npy", ".npz", ".pt", ".pth", ".pkl", ".onnx", ".h5", ".hdf5", ".ggml")
 
 
 def library(name: str) -> Any:
@@ -52,17 +54,30 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise BackendUnavailable(f"this needs the {name.partition('.')[0]} package; install it ({error})") from error
+        package = name.partition(".")[0]
+        raise BackendUnavailable(f"this needs the {package} package; run `pip install {package}` ({error})") from error
+
+
+def listed(folder: Path, pattern: str) -> list[Path]:
+    """A folder's files that match. Hidden ones, such as the "._" files that macOS adds, are left out."""
+    return sorted(each for each in folder.glob(pattern) if not each.name.startswith("."))
+
+
+def ambiguous(paths: list[Path]) -> FileError:
+    """The error for a folder that holds several sets of weights."""
+    return FileError(f"load: {paths[0].parent} holds {', '.join(each.name for each in paths)}; name one of them")
 
 
 def _located(path: Path) -> Path:
-    """The file itself, or the one set of weights in a folder."""
-    if not path.is_dir():
+    """The file itself, or the one set of weights in a folder. The folder stands for safetensors with no index."""
+    if not os.path.isdir(path):
         return path
     for pattern in ("*.safetensors.index.json", "*.safetensors", "*-00001-of-*.gguf", "*.gguf"):
-        found = sorted(path.glob(pattern))
+        found = listed(path, pattern)
+        if found and pattern == "*.safetensors":
+            return path
         if len(found) > 1:
-            raise FileError(f"load: {path} holds {', '.join(each.name for each in found)}; name one of them")
+            raise ambiguous(found)
         if found:
             return found[0]
     raise FileError(f"load: {path} holds no .safetensors or .gguf file")
@@ -80,12 +95,19 @@ def _open(path: Path) -> Reader:
     from ext.quant.gguf_files import GgufReader
     from ext.quant.safetensors_files import SafetensorsReader
 
+    if os.path.isdir(path):
+        return SafetensorsReader.of_folder(path)
     try:
         with open(path, "rb") as file:
-            magic = file.read(4)
+            head = file.read(8)
     except (OSError, ValueError) as error:
         raise FileError(f"load: cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    return GgufReader(path) if magic == b"GGUF" or path.suffix.lower() == ".gguf" else SafetensorsReader(path)
+    if head.startswith(b"GGUF"):
+        return GgufReader(path)
+    # A safetensors file starts with a 64-bit length, whose upper half is zero.
+    if path.suffix.lower() == ".json" and head[4:] != bytes(4):
+        return SafetensorsReader.of_index(path)
+    return SafetensorsReader.of_file(path)
 
 
 @extension(name="ext.quant")
@@ -153,7 +175,7 @@ def _path(subject: str, path: Any) -> str:
 
 
 def load(path: str | os.PathLike[str], *, device: Device | str | None = None, dequantize: bool = False) -> Weights:
-    """Open a .safetensors or .gguf file, an index or first file of shards, or a folder that holds one of those.
+    """Open a .safetensors or .gguf file, an index of shards, the first GGUF shard, or a folder with one model.
 
     Quantized tensors stay packed. With `dequantize` they arrive dense, as do GGUF types that no scheme holds.
     """
@@ -167,6 +189,10 @@ def save(
     from ext.quant.safetensors_files import write
 
     target = Path(_path("save", path)).expanduser()
+    if target.suffix.lower() in (".gguf", ".json"):
+        raise InvalidArgument(f"save: it writes safetensors, not {target.suffix}; name {target.stem}.safetensors")
+    if target.suffix.lower() in _OTHER_FORMATS:
+        warnings.warn(f"save: {target} will hold safetensors, which a reader of {target.suffix} rejects", stacklevel=2)
     if not isinstance(tensors, Mapping) or not isinstance(metadata or {}, Mapping):
         raise KindMismatch("save: tensors and metadata must be mappings by name")
     for key, text in (metadata or {}).items():
@@ -176,6 +202,8 @@ def save(
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, DispatchTensor):
             raise KindMismatch(f"save: expected tensors by name, and {name!r} is {type(tensor).__name__}")
+        if tensor.dtype is dtypes.complex128:
+            raise FileError(f"save: {name!r} is complex128, which safetensors lacks; save its real and imaginary parts")
         if isinstance(tensor, PackedTensor) and isinstance(tensor.scheme, Scheme):
             parts = {part: each.numpy() for part, each in tensor.parts.items()}
             found[name] = Packed(tensor.scheme, parts, tensor.shape, tensor.dtype)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ext import dtypes
 from ext.errors import FileError, Unsupported
 from ext.quant.files import Packed, library
+from ext.quant.gguf_header import Stored, read_header
 from ext.quant.schemes import FORMATS, Scheme, levels_of
 from ext.tiles.packing import FIELDS
 
@@ -20,6 +21,13 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Parts: TypeAlias = dict[str, NDArray[Any]]
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_PLAIN = {
+    **{f"I{bits}": dtypes.integer(bits, signed=True) for bits in (8, 16, 32, 64)},
+    "F16": dtypes.float16,
+    "BF16": dtypes.bfloat16,
+    "F32": dtypes.float32,
+    "F64": dtypes.float64,
+}
 _BLOCKS_AT_ONCE = 1 << 14  # a byte for each code is several times the packed size
 
 
@@ -97,40 +105,6 @@ def _repacked(kind: str, data: Bytes, shape: tuple[int, ...], block_bytes: int) 
     return Packed(scheme, parts, shape)
 
 
-def _open(path: Path) -> Any:
-    gguf = library("gguf")
-
-    class Checked(gguf.GGUFReader):  # type: ignore[name-defined, misc]
-        """The package reads past the end of a short file in silence, or fails on some reshape."""
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, *args: Any, **kwargs: Any) -> Any:
-            found = super()._get(offset, dtype, count, *args, **kwargs)
-            if len(found) < count:
-                raise FileError(f"load: {path} is cut short in its header, at byte {len(self.data)}")
-            return found
-
-        def _build_tensors(self, start: int, fields: list[Any]) -> None:
-            for field in fields:
-                *_, shape, kind, offset = field.parts
-                values, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind[0])]
-                end = int(start) + int(offset[0]) + int(np.prod(shape.astype(object))) // values * nbytes
-                if end > len(self.data):
-                    raise FileError(
-                        f"load: {path} is cut short: {field.name!r} ends at byte {end}, and it has {len(self.data)}"
-                    )
-            super()._build_tensors(start, fields)
-
-    try:
-        reader = Checked(path)
-    except FileError:
-        raise
-    except (OSError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
-        raise FileError(f"load: {path} is no readable .gguf file: {error}") from error
-    if reader.byte_order == "S":
-        raise Unsupported(f"load: {path} is big-endian; convert it with gguf-convert-endian")
-    return reader
-
-
 class GgufReader:
     """One file, or all the shards that its name speaks of."""
 
@@ -139,30 +113,33 @@ class GgufReader:
         if match := _SHARD.fullmatch(path.name):
             paths = [path.with_name(f"{match[1]}-{n + 1:05}-of-{match[3]}{match[4]}") for n in range(int(match[3]))]
         self.paths = paths or [path]
-        readers = [_open(each) for each in self.paths]
         self._path = path
-        self._tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        headers = [read_header(each) for each in self.paths]
+        self.metadata = headers[0][0]
+        if (count := self.metadata.get("split.count", 0)) not in (0, len(headers)):
+            raise FileError(
+                f"load: {path} is one of {count} shards; give them their names back, NAME-00001-of-NNNNN.gguf and so on"
+            )
+        self._tensors: dict[str, Stored] = {}
+        for _, tensors in headers:
+            if twice := tensors.keys() & self._tensors.keys():
+                raise FileError(f"load: two shards of {path} hold {min(twice)!r}")
+            self._tensors |= tensors
         self.names = list(self._tensors)
-        try:
-            self.metadata = {name: field.contents() for name, field in readers[0].fields.items() if name[:5] != "GGUF."}
-        except (ValueError, LookupError) as error:
-            raise FileError(f"load: {path} has metadata that cannot be read: {error}") from error
 
     def read(self, name: str, dequantize: bool) -> NDArray[Any] | Packed:
         gguf, tensor = library("gguf"), self._tensors[name]
-        kind, data, shape = tensor.tensor_type.name, np.asarray(tensor.data), tuple(map(int, tensor.shape[::-1]))
-        if kind == "BF16":
-            return data.view(dtypes.bfloat16.dtype)
-        if data.dtype != np.uint8:
-            return data
+        kind = tensor.kind.name
+        if kind in _PLAIN:
+            return tensor.data.view(_PLAIN[kind].dtype).reshape(tensor.shape)
         if kind in _TAKE_APART:
-            return _repacked(kind, data, shape, gguf.GGML_QUANT_SIZES[tensor.tensor_type][1])
+            return _repacked(kind, tensor.data, tensor.shape, gguf.GGML_QUANT_SIZES[tensor.kind][1])
         if not dequantize:
             raise Unsupported(
                 f"load: {name!r} in {self._path} is {kind}, which cannot stay packed; pass dequantize=True"
             )
         try:
-            dense: NDArray[Any] = gguf.quants.dequantize(data, tensor.tensor_type)
+            dense: NDArray[Any] = gguf.quants.dequantize(tensor.data, tensor.kind)
         except NotImplementedError as error:
             raise Unsupported(
                 f"load: {name!r} in {self._path} is {kind}, which the gguf package cannot decode"

@@ -9,8 +9,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from numpy.typing import NDArray
 
 from ext import dtypes
 from ext.errors import ExtError, FileError, InvalidArgument, Unsupported
-from ext.quant.files import Packed, library
+from ext.quant.files import Packed, ambiguous, library, listed
 from ext.quant.schemes import Scheme
 
 FORMAT_VERSION = 1
@@ -27,28 +29,59 @@ _VERSION, _QUANTIZED = "ext.format", "ext.quantized"
 _MAX_HEADER = 100_000_000  # the format's own limit
 # The package cannot hand these to NumPy.
 _BYTES = {"F8_E4M3": dtypes.float8_e4m3fn, "F8_E5M2": dtypes.float8_e5m2}
+_SHARD = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+))?\.safetensors")
 
 
 def _header(path: Path) -> tuple[dict[str, Any], int]:
     """The file's table of tensors, and where their data starts."""
     with open(path, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        table = json.loads(file.read(min(length, _MAX_HEADER)))
+        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        if not file.peek(1).startswith(b"{"):
+            raise ValueError("it has no header")
+        if length > min(size - 8, _MAX_HEADER):
+            raise FileError(
+                f"load: {path} is cut short or damaged: it states a header of {length} bytes, and has {size}"
+            )
+        table = json.loads(file.read(length))
     return {name: entry for name, entry in table.items() if name != "__metadata__"}, 8 + length
 
 
 def _explained(path: Path, error: Exception) -> FileError:
     """The package refuses a short file without saying what is missing."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    try:
         (table, start), size = _header(path), path.stat().st_size
         ends = sorted((start + entry["data_offsets"][1], name) for name, entry in table.items())
         for end, name in ends:
             if end > size:
                 return FileError(f"load: {path} is cut short: {name!r} ends at byte {end}, and it has {size}")
+    except FileError as short:
+        return short
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass
     with contextlib.suppress(OSError), open(path, "rb") as file:
         if file.read(24).startswith(b"version https://git-lfs"):
             return FileError(f"load: {path} is only a Git LFS pointer; run `git lfs pull`")
     return FileError(f"load: {path} is no readable .safetensors or .gguf file: {error}")
+
+
+def _shards(folder: Path) -> list[Path]:
+    """A folder's only file, or its files in order if their names number one whole series."""
+    paths = listed(folder, "*.safetensors")
+    matches = [match for each in paths if (match := _SHARD.fullmatch(each.name))]
+    if len(paths) == 1 and not (matches and matches[0][3]):
+        return paths
+    numbered = {int(match[2]): folder / match[0] for match in matches}
+    if len(numbered) < len(paths) or len({match.group(1, 3) for match in matches}) > 1:
+        raise ambiguous(paths)
+    if not numbered:
+        raise FileError(f"load: {folder} holds no .safetensors file")
+    first = min(*numbered, 1)
+    wanted = range(first, max(max(numbered) + 1, first + int(matches[0][3] or 0)))
+    if (missing := next((number for number in wanted if number not in numbered), None)) is not None:
+        if not matches[0][3]:
+            raise ambiguous(paths)
+        raise FileError(f"load: {folder} lacks shard {missing} of the {int(matches[0][3])} that {paths[0].name} states")
+    return [numbered[number] for number in wanted]
 
 
 class _File:
@@ -63,6 +96,8 @@ class _File:
         version = self.metadata.pop(_VERSION, None)
         if version not in (None, str(FORMAT_VERSION)):
             raise FileError(f"load: {path} has format version {version}, and this release reads {FORMAT_VERSION}")
+        #: Whether `save` wrote it, which stores a tensor under each of its names.
+        self.ours = version is not None
         self._packed: dict[str, Packed] = {}
         owners = {name: name for name in self._file.offset_keys()}
         try:
@@ -70,7 +105,7 @@ class _File:
                 scheme, shape = Scheme(entry["scheme"], entry["block"], entry["bits"]), tuple(map(int, entry["shape"]))
                 self._packed[name] = Packed(scheme, {}, shape, dtypes.as_dtype(entry["dtype"]))
                 owners |= {owners[f"{name}:{part}"]: name for part in scheme.parts(shape)}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, ExtError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, ExtError) as error:
             raise FileError(f"load: {path} describes its quantized tensors wrongly: {error!r}") from error
         self.names = list(dict.fromkeys(owners.values()))
 
@@ -82,52 +117,81 @@ class _File:
             parts={part: self._array(f"{name}:{part}") for part in packed.scheme.parts(packed.shape)}
         )
 
+    @cached_property
+    def _table(self) -> tuple[dict[str, Any], int]:
+        return _header(self.path)
+
     def _array(self, name: str) -> NDArray[Any]:
         described = self._file.get_slice(name)
-        code = described.get_dtype()
-        if code in _BYTES:
-            table, start = _header(self.path)
-            first, end = table[name]["data_offsets"]
-            data = np.fromfile(self.path, np.uint8, end - first, offset=start + first)
-            return data.view(_BYTES[code].dtype).reshape(described.get_shape())
+        code, shape = described.get_dtype(), described.get_shape()
         if code == "BF16":
             dtypes.bfloat16.dtype  # noqa: B018  (NumPy knows the name once ml_dtypes is loaded)
-        elif code.startswith(("F4", "F6", "F8")):
+        elif code not in _BYTES and code.partition("_")[0] in ("F4", "F6", "F8"):
             raise Unsupported(f"load: {name!r} in {self.path} holds {code}, which is no dtype of ext")
-        array: NDArray[Any] = self._file.get_tensor(name)
+        try:
+            if code in _BYTES:
+                table, start = self._table
+                first, end = table[name]["data_offsets"]
+                data = np.fromfile(self.path, np.uint8, end - first, offset=start + first)
+                return data.view(_BYTES[code].dtype).reshape(shape)
+            array: NDArray[Any] = self._file.get_tensor(name)
+        except ValueError as error:  # an empty tensor may state any other extents
+            raise FileError(f"load: {name!r} in {self.path} cannot have the shape {shape}: {error}") from error
         return array
 
 
 class SafetensorsReader:
-    """One file, or all that an index names."""
+    """The tensors of one or more files. `holders` gives the file of each name, and `metadata` is the index's."""
 
-    def __init__(self, path: Path) -> None:
-        self.metadata: dict[str, Any] = {}
-        listed: Mapping[str, str] = {}
-        if path.suffix.lower() == ".json":
-            try:
-                index = json.loads(path.read_bytes())
-                listed, self.metadata = dict(index["weight_map"]), dict(index.get("metadata") or {})
-            except (ValueError, LookupError, TypeError, RecursionError) as error:
-                raise FileError(f"load: {path} is no index of shards, with a weight_map: {error!r}") from error
-            for name, shard in listed.items():
-                if not isinstance(shard, str) or Path(shard).name != shard or not (path.parent / shard).is_file():
-                    raise FileError(f"load: {path} puts {name!r} in {shard!r}, which is not beside it")
-            files = {shard: _File(path.parent / shard) for shard in dict.fromkeys(listed.values())}
-        else:
-            files = {path.name: _File(path)}
-            listed = dict.fromkeys(files[path.name].names, path.name)
+    def __init__(self, path: Path, files: list[_File], holders: dict[str, _File], metadata: dict[str, Any]) -> None:
+        for file in files:
+            metadata = file.metadata | metadata
+        self._places = {name: (file, name) for name, file in holders.items()}
+        # `safetensors.torch.save_model` stores tied weights once, and maps each other name to that one in the metadata.
+        for alias, name in metadata.items():
+            if isinstance(name, str) and name in holders and not holders[name].ours and alias != "format":
+                self._places.setdefault(alias, (holders[name], name))
+        self.metadata, self.names = metadata, list(self._places)
+        self.paths = [each for each in (path, *(file.path for file in files)) if not each.is_dir()]
+
+    @classmethod
+    def of_file(cls, path: Path) -> SafetensorsReader:
+        """One file, even if it is a shard."""
+        file = _File(path)
+        return cls(path, [file], dict.fromkeys(file.names, file), {})
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> SafetensorsReader:
+        """The one file in a folder, or its shards, which have no index."""
+        paths = _shards(folder)
+        files = [_File(each) for each in paths]
+        holders = {name: file for file in files for name in file.names}
+        if len(holders) < sum(len(file.names) for file in files):  # numbered checkpoints, not shards
+            raise ambiguous(paths)
+        return cls(folder, files, holders, {})
+
+    @classmethod
+    def of_index(cls, path: Path) -> SafetensorsReader:
+        """All that an index names."""
+        try:
+            index = json.loads(path.read_bytes())
+            shards, metadata = dict(index["weight_map"]), dict(index.get("metadata") or {})
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise FileError(f"load: {path} is no index of shards, with a weight_map: {error!r:.200}") from error
+        for name, shard in shards.items():
+            if not isinstance(shard, str) or Path(shard).name != shard or not os.path.isfile(path.parent / shard):
+                raise FileError(f"load: {path} puts {name!r} in {shard!r}, which is not beside it")
+        files = {shard: _File(path.parent / shard) for shard in dict.fromkeys(shards.values())}
         held = {shard: set(file.names) for shard, file in files.items()}
-        for name, shard in listed.items():
-            if name not in held[shard]:
+        for name, shard in shards.items():
+            if name not in held[shard] and files[shard].metadata.get(name) not in held[shard]:
                 raise FileError(f"load: {path} puts {name!r} in {shard}, which does not hold it")
-        for file in files.values():
-            self.metadata = file.metadata | self.metadata
-        self._files = {name: files[shard] for name, shard in listed.items()}
-        self.names, self.paths = list(listed), [path, *(file.path for file in files.values())]
+        holders = {name: files[shard] for name, shard in shards.items() if name in held[shard]}
+        return cls(path, list(files.values()), holders, metadata)
 
     def read(self, name: str, dequantize: bool) -> NDArray[Any] | Packed:
-        return self._files[name].read(name)
+        file, stored = self._places[name]
+        return file.read(stored)
 
 
 def write(path: Path, tensors: Mapping[str, NDArray[Any] | Packed], metadata: dict[str, str]) -> None:
@@ -158,7 +222,7 @@ def write(path: Path, tensors: Mapping[str, NDArray[Any] | Packed], metadata: di
             os.fsync(file.fileno())
         draft.chmod(mode)
         os.replace(draft, target)
-    except (package.SafetensorError, OSError) as error:
+    except (package.SafetensorError, OSError, UnicodeError) as error:
         raise FileError(f"save: cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
     finally:
         with contextlib.suppress(OSError):

@@ -6,6 +6,7 @@ Unpacking imports nothing, and makes no instance of a class unless that is a str
 from __future__ import annotations
 
 import enum
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
@@ -21,6 +22,7 @@ from ext.errors import ExtError, InvalidArgument, KindMismatch, ResourceLimit
 MAX_NESTING = 32
 
 _ATOMS = (type(None), bool, float, str, bytes)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Unsendable(KindMismatch):
@@ -50,6 +52,8 @@ def _too_deep() -> ResourceLimit:
 def pack(value: Any, device: ext.Device, tensors: list[DispatchTensor], depth: int = 0) -> Any:
     """The tree of a value in a call on `device`. Its dense tensors are appended to `tensors`."""
     cls = value.__class__
+    if cls is str and not value.isascii() and _SURROGATE.search(value):  # MessagePack's strings are strict UTF-8
+        return ["str", value.encode("utf-8", "surrogatepass")]
     if cls in _ATOMS:
         return value
     if cls is int:
@@ -135,6 +139,8 @@ def _unpack(tree: Any, device: ext.Device, tensors: Sequence[DispatchTensor], de
             return device
         case ["int", str(digits)]:
             return int(digits, 16)
+        case ["str", bytes(data)]:
+            return data.decode("utf-8", "surrogatepass")
         case ["complex", float(real), float(imaginary)]:
             return complex(real, imaginary)
         case ["range", *bounds]:
