@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 from typing import Any
 
 __all__ = [
@@ -140,6 +141,13 @@ class CompileError(ExtError, TypeError):
 
     def __str__(self) -> str:
         return self.message + show_lines(self.trace)
+
+
+def attributed(error: ExtError, name: str) -> ExtError:
+    """The error, with a message that opens with the op that the user called, not with one that it is made of."""
+    message = re.sub(r"^\w+: ", "", str(error))
+    error.args = (message if message.startswith(f"{name} ") else f"{name}: {message}",)
+    return error
 
 
 def show_lines(trace: tuple[tuple[str, int], ...]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
@@ -16,9 +15,9 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import RESULT, Schema
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.tensor import DispatchTensor
-from ext.errors import DeviceMismatch, DTypeError, ExtError, InvalidArgument, KindMismatch, ShapeError
+from ext.errors import DeviceMismatch, DTypeError, ExtError, InvalidArgument, KindMismatch, attributed
 
-_BAD_ARGUMENTS = (DTypeError, InvalidArgument, KindMismatch, ShapeError)
+_BAD_ARGUMENTS = (DTypeError, InvalidArgument, KindMismatch)
 
 # An entry written once for plain and async ops: it yields what may need awaiting, and is sent the value.
 Steps: TypeAlias = Generator[Any, Any, Any]
@@ -98,11 +97,11 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
 
 
 def _attribute(error: ExtError, op: Op) -> None:
-    """Open the message with the public built-in op that was called, not with an op that it is made of."""
+    """Of the ops that an error passes through, the outermost public built-in one gives it its name."""
     home, _, name = op.id.rpartition(".")
-    if home.partition(".")[0] == "ext" and name in getattr(sys.modules.get(home), "__all__", ()):
-        message = re.sub(r"^\w+: ", "", str(error))
-        error.args = (message if message.startswith(f"{name} ") else f"{name}: {message}",)
+    modules = (sys.modules.get(each) for each in (home, "ext.linalg"))  # which exports `ext.outer`
+    if home.partition(".")[0] == "ext" and any(name in getattr(module, "__all__", ()) for module in modules):
+        attributed(error, name)
 
 
 def compacted(op: Op, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[tuple[DispatchTensor, DispatchTensor]]]:

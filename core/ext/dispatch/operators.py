@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ext import dtypes, late
-from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
 
 if TYPE_CHECKING:
     from ext.dispatch.tensor import DispatchTensor
@@ -63,7 +63,7 @@ def _operand(name: str, x: DispatchTensor, other: Any) -> Any:
     try:
         tensor = late.asarray(items, device=x.device)
     except (DTypeError, InvalidArgument) as error:
-        raise type(error)(f"{name}: {str(error).removeprefix('asarray: ')}") from None
+        raise attributed(error, name) from None
     if tensor.kind == "float" and dtypes.component(x.dtype) is dtypes.float64:  # float32 would have rounded them
         return late.asarray(items, dtype=dtypes.promote(tensor.dtype, dtypes.float64), device=x.device)
     return tensor

@@ -62,7 +62,10 @@ def convolve(
     signal, (cache, portable) = as_float("convolve", x), choices_of(cache)
     if not isinstance(h, DispatchTensor):  # host data takes the signal's precision
         real = dtypes.component(signal.dtype)
-        h = ops.asarray(h, dtype=dtypes.complex_of(real) if np.iscomplexobj(h) else real, device=signal.device)
+        try:
+            h = ops.asarray(h, dtype=dtypes.complex_of(real) if np.iscomplexobj(h) else real, device=signal.device)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"convolve: cannot read h: {error}") from None
     taps = as_float("convolve", h)
     if mode not in ("full", "same", "valid", "circular"):
         raise InvalidArgument(f"convolve: mode={mode!r} is unknown; use 'full', 'same', 'valid' or 'circular'")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ext import dtypes, ops
 from ext.dispatch.tensor import DispatchTensor
-from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
 from ext.fft.operation import transform
 from ext.fft.plans import PlanCache
 from ext.fft.spec import OPPOSITE, Kind
@@ -51,7 +51,10 @@ def choices_of(cache: Any) -> Choices:
 
 def as_tensor(subject: str, x: Any) -> DispatchTensor:
     """A dense tensor. Host data goes to the default device, and Python's numbers are double where it has that."""
-    tensor = x if isinstance(x, DispatchTensor) else ops.asarray(x)
+    try:
+        tensor = x if isinstance(x, DispatchTensor) else ops.asarray(x)
+    except (DTypeError, InvalidArgument) as error:
+        raise attributed(error, subject) from None
     if isinstance(x, list | tuple) and tensor.kind == "float" and dtypes.float64 in tensor.device.properties.dtypes:
         tensor = ops.asarray(np.asarray(x))
     if tensor.kind == "quantized":

@@ -27,7 +27,12 @@ def operate(op: str, *operands: Any) -> Any:
         return operate(op, *reversed(operands))
     if op not in _RULES:
         raise error(f"{op} is not defined on complex numbers; take .real, .imag or abs() first")
-    return _RULES[op](*(operand if isinstance(operand, Complex) else _promoted(operand) for operand in operands))
+    pairs = [operand if isinstance(operand, Complex) else _promoted(operand) for operand in operands]
+    if op in ("div", "pow"):  # these work on one operand alone at first, and must do so in the result's precision
+        form = values.common([part for pair in pairs for part in pair])
+        if form.dtype is dtypes.float64 and not form.weak:
+            pairs = [values.cast(pair, dtypes.complex128) for pair in pairs]
+    return _RULES[op](*pairs)
 
 
 def _promoted(real: Any) -> Complex:

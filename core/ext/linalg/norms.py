@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import Literal
 
 from ext import ops
@@ -47,7 +48,7 @@ class _Norms:
     @staticmethod
     def vector_norm(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> FloatTensor:
         """`sum(abs(x) ** ord) ** (1 / ord)` over some axes or all. 0 counts non-zeros; inf takes the greatest."""
-        if isinstance(ord, str) or ord != ord:
+        if not isinstance(ord, Real) or ord != ord:
             raise InvalidArgument(f"vector_norm: ord={ord!r} must be a number")
         return rounded_back(_norm(floating(x), ord, axis, keepdims), x)
 

@@ -98,13 +98,13 @@ def _sign(x: Any) -> Any:
 
 
 def _logaddexp(x1: Any, x2: Any) -> Any:
-    a, b = operate("mul", x1, 1.0), operate("mul", x2, 1.0)
+    a, b = (values.bare(operate("mul", x, 1.0)) for x in (x1, x2))
     high, low = kl.where(operate("lt", b, a), a, b), kl.where(operate("lt", b, a), b, a)
     return kl.where(kl.isinf(high) & ~kl.isnan(low), high, high + kl.log1p(kl.exp(low - high)))
 
 
 def _signbit(x: Any) -> Any:
-    return kl.copysign(1.0, x) < 0
+    return operate("lt", kl.copysign(1.0, x), 0)
 
 
 def _prepare_where(condition: Any, x1: Any, x2: Any) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from ext import dtypes
 from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.errors import DTypeError, KindMismatch, ShapeError
+from ext.errors import DTypeError, KindMismatch, ShapeError, attributed
 
 _NUMBERS: dict[type, type] = {bool: bool, int: Integral, float: Real, complex: Complex}
 
@@ -55,6 +55,21 @@ def axis_of(subject: str, given: Any, ndim: int) -> int:
     if given is None or isinstance(given, Sequence):
         raise KindMismatch(f"{subject}: axis must be one integer, got {given!r}")
     return axes_of(subject, given, ndim)[0]
+
+
+def dtype_of(subject: str, given: Any) -> DType:
+    """The dtype that a name, a NumPy dtype or a Python number type stands for."""
+    try:
+        return dtypes.as_dtype(given)
+    except DTypeError as error:
+        raise attributed(error, subject) from None
+
+
+def tensor(subject: str, given: Any) -> DispatchTensor:
+    """A tensor, for a function that is no op, and so has no caller to check that."""
+    if not isinstance(given, DispatchTensor):
+        raise KindMismatch(f"{subject}: x must be a tensor, got {type(given).__name__}; convert it with ext.asarray")
+    return given
 
 
 def default_integer(device: Device, signed: bool = True) -> DType:

@@ -62,8 +62,9 @@ def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True, device: Device
 
     With `copy=False`, a tensor that already has the dtype is returned as it is.
     """
-    dtype = dtypes.as_dtype(dtype)
-    if device is not None and isinstance(x, DispatchTensor) and x.kind != "quantized":
+    if x.__class__ is not DispatchTensor or dtype.__class__ is not DType:
+        x, dtype = checks.tensor("astype", x), checks.dtype_of("astype", dtype)
+    if device is not None and x.kind != "quantized":
         return asarray(x, dtype=dtype, device=device, copy=copy or None)
     same = not copy and x.__class__ is DispatchTensor and x.dtype is dtype
     return x if same else _Conversion.convert(x, dtype)
@@ -78,7 +79,7 @@ def asarray(
     Python ints int64. Another library's array stays on its own device, unless one is named. Lists that hold
     tensors are stacked: by default on the first one's device, and in the dtype that their items promote to.
     """
-    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    dtype = None if dtype is None else checks.dtype_of("asarray", dtype)
     if isinstance(obj, DispatchTensor):
         return _from_tensor(obj, dtype or obj.dtype, obj.device if device is None else opened.device(device), copy)
     foreign = hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__")
@@ -154,7 +155,7 @@ def _host_array(obj: Any, dtype: DType | None, device: Device) -> Any:
         raise InvalidArgument(f"asarray: cannot read this {type(obj).__name__}: {error}") from error
     if type(obj).__module__.startswith("numpy.ma"):
         raise InvalidArgument("asarray: a masked array would lose its mask; fill it first")
-    found = dtypes.as_dtype(array.dtype)
+    found = checks.dtype_of("asarray", array.dtype)
     if dtype is None and python and not _holds_arrays(obj):
         narrower = {dtypes.float64: dtypes.float32, dtypes.complex128: dtypes.complex64}
         if found is dtypes.int64 and checks.default_integer(device) is not found:

@@ -34,7 +34,7 @@ def empty(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> 
     layout = _layouts.get((shape, dtype)) if shape.__class__ is tuple else None
     if layout is None:
         extents = checks.shape_of("empty", shape)
-        layout = Layout.of(extents, dtypes.float32 if dtype is None else dtypes.as_dtype(dtype))
+        layout = Layout.of(extents, dtypes.float32 if dtype is None else checks.dtype_of("empty", dtype))
         if dtype is None or dtype is layout.dtype:
             _layouts.put((extents, dtype), layout)
     return memory.allocate(device if isinstance(device, Device) else opened.device(device), layout)
@@ -70,7 +70,7 @@ class _Creation:
         if dtype is None:
             own = type(fill_value) if type(fill_value) in (bool, float, complex) else getattr(fill_value, "dtype", None)
             dtype = checks.default_integer(opened.device(device)) if own is None else dtypes.as_dtype(own)
-        out = empty(checks.shape_of("full", shape), dtype=dtype, device=device)
+        out = empty(checks.shape_of("full", shape), dtypes.as_dtype(dtype), device=device)
         assign(out, fitted("full", fill_value, out.dtype))
         return out
 
@@ -127,12 +127,12 @@ arange = _Creation.arange
 
 def zeros(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """A tensor of zeros; float32 unless `dtype` says otherwise."""
-    return full(checks.shape_of("zeros", shape), 0.0, dtype=dtype, device=device)
+    return full(checks.shape_of("zeros", shape), 0.0, dtype and checks.dtype_of("zeros", dtype), device=device)
 
 
 def ones(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """A tensor of ones; float32 unless `dtype` says otherwise."""
-    return full(checks.shape_of("ones", shape), 1.0, dtype=dtype, device=device)
+    return full(checks.shape_of("ones", shape), 1.0, dtype and checks.dtype_of("ones", dtype), device=device)
 
 
 def beside(x: DispatchTensor, number: complex) -> DispatchTensor:
@@ -141,9 +141,9 @@ def beside(x: DispatchTensor, number: complex) -> DispatchTensor:
 
 
 def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -> dict[str, Any]:
-    if not isinstance(x, DispatchTensor):
-        raise KindMismatch(f"{subject}: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray")
-    return {"shape": x.shape, "dtype": x.dtype if dtype is None else dtype, "device": device or x.device}
+    shape = checks.tensor(subject, x).shape
+    dtype = x.dtype if dtype is None else checks.dtype_of(subject, dtype)
+    return {"shape": shape, "dtype": dtype, "device": device or x.device}
 
 
 def empty_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
@@ -159,7 +159,7 @@ def full_like(
 ) -> DispatchTensor:
     """As `empty_like`, holding one value."""
     like = _like("full_like", x, dtype, device)
-    return full(fill_value=fitted("full_like", fill_value, dtypes.as_dtype(like["dtype"])), **like)
+    return full(fill_value=fitted("full_like", fill_value, like["dtype"]), **like)
 
 
 def zeros_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:

@@ -79,7 +79,7 @@ def meshgrid(*arrays: DenseTensor, indexing: Literal["xy", "ij"] = "xy") -> tupl
     """Each vector, repeated along the axes of all the others. With "xy" the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise InvalidArgument(f"meshgrid: indexing={indexing!r} is unknown; use 'xy' or 'ij'")
-    vectors, places = [reshape(each, -1) for each in arrays], list(range(len(arrays)))
+    vectors, places = [reshape(checks.tensor("meshgrid", x), -1) for x in arrays], list(range(len(arrays)))
     places[:2] = places[:2][:: -1 if indexing == "xy" else 1]
     shape = [vectors[place].size for place in places]
     spaced = (

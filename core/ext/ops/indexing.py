@@ -150,7 +150,9 @@ def _packed_rows(x: PackedTensor, key: tuple[Any, ...]) -> DispatchTensor:
 
 def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
-    if isinstance(value, np.ndarray | list):
+    if isinstance(value, list | tuple | range):
+        value = asarray(value, dtype=x.dtype, device=x.device)
+    if isinstance(value, np.ndarray):
         raise KindMismatch(f"x[...] = value needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
     if isinstance(value, DispatchTensor) and value.dtype.is_complex and not x.dtype.is_complex:
         raise DTypeError(f"x[...] = value: the value is {value.dtype}, and the tensor {x.dtype}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ext import dtypes
 from ext.dispatch.declare import extension
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor
-from ext.errors import KindMismatch, ShapeError
+from ext.errors import ShapeError
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, where
 from ext.ops.comparisons import equal, not_equal
@@ -122,9 +122,7 @@ def unique_all(x: DenseTensor, /) -> UniqueAll:
 
 
 def _unique(subject: str, x: DispatchTensor) -> UniqueAll:
-    if not isinstance(x, DispatchTensor):
-        raise KindMismatch(f"{subject}: x must be a tensor, got {type(x).__name__}; convert it with ext.asarray")
-    indices, inverse, counts = _Sets.unique_places(x)
+    indices, inverse, counts = _Sets.unique_places(checks.tensor(subject, x))
     return UniqueAll(take_checked(reshape(x, -1), indices, 0), indices, inverse, counts)
 
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import Any, Literal
+
+import numpy as np
 
 from ext import dtypes
 from ext import lang as kl
@@ -18,6 +21,7 @@ from ext.ops.comparisons import exactly_less, stand_in
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, beside, empty, empty_like, full, zeros_like
 from ext.ops.gathering import pick, take
+from ext.ops.inspection import finfo
 from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives
 
@@ -114,11 +118,20 @@ class _Sorting:
             raise InvalidArgument(f"searchsorted: side={side!r} is unknown; use 'left' or 'right'")
         if x1.ndim != 1 or (sorter is not None and sorter.shape != x1.shape):
             raise ShapeError(f"searchsorted needs a vector, and any sorter in its shape; got shape {x1.shape}")
-        number = not isinstance(x2, DispatchTensor)
-        values: Any = beside(x1, stand_in(x2, x1.dtype, "down" if side == "right" else "up")) if number else x2
+        values = x2 if isinstance(x2, DispatchTensor) else _sought(x1, x2, side == "right")
         keys = x1 if sorter is None else take(x1, sorter)
         given = (_real("searchsorted", each) for each in (keys, reshape(values, -1)))
         return reshape(_Sorting.sorted_places(next(given), next(given), side == "right"), values.shape)
+
+
+def _sought(keys: DispatchTensor, number: float, right: bool) -> DispatchTensor:
+    """A number as a tensor that has the same place among the keys, although their dtype may not hold the number."""
+    if keys.dtype.is_float and isinstance(number, Real):
+        largest = finfo(keys).max
+        value = number.item() if isinstance(number, np.generic) else number
+        if largest < (value if right else -value) < math.inf:  # as an infinity, it would tie with an infinite key
+            number = largest if right else -largest
+    return beside(keys, stand_in(number, keys.dtype, "down" if right else "up"))
 
 
 argsort = _Sorting.argsort
