@@ -100,6 +100,56 @@ def test_emulated_matrix_units_compute_the_product(monkeypatch):
     np.testing.assert_array_equal(out.numpy(), a.astype("f") @ b)
 
 
+@pytest.mark.parametrize("axes", ["n, m, k", "k, n, m", "m, k, n"])
+@pytest.mark.parametrize(
+    "update",
+    [
+        "acc += part",
+        "acc = part + acc",
+        "acc = part if step.origin('k') == 0 else acc + part",
+        "if step.origin('k') > 0: part = acc + part\n  acc = part",
+        "acc = tiles.map(lambda a, b: a + b, acc, part)",
+    ],
+)
+def test_a_carried_tile_takes_its_axes_in_any_order(axes, update):
+    kernel = kl.kernel(
+        "def k(block: tiles.Region, x: kl.In, out: kl.Out):\n acc = block.full('m, n', 0.0)\n"
+        f" for step in block.steps():\n  part = step.reduce(step.load(x), 'k')\n  {update}\n block.store(out, acc)"
+    )
+    sizes = {"m": 3, "n": 5, "k": 7}
+    x = np.arange(105, dtype="f").reshape([sizes[axis] for axis in axes.split(", ")])
+    out = ext.empty((3, 5), device="ndarray")
+    plan = Space(**sizes).partition(groups(m=4, n=4), loop(k=4), threads(m=2, k=2))
+    plan.launch(kernel, Operand(ext.asarray(x, device="ndarray"), axes), Operand(out, "m, n"))
+    np.testing.assert_array_equal(out.numpy(), np.einsum(axes.replace(", ", "") + "->mn", x))
+
+
+@kl.kernel
+def total(block: tiles.Region, x: kl.In, rows: kl.InOut, whole: kl.InOut):
+    def add(value, m):
+        kl.atomic_add(rows, m, value)
+
+    acc = block.full("m", 0.0)
+    for step in block.steps():
+        acc += step.reduce(step.load(x), "k")
+    tiles.map(add, acc, block.coordinates("m"))
+    tiles.map(lambda value: kl.atomic_add(whole, 0, value), block.reduce(acc, "m"))
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        (groups(m=4, k=8), threads(m=1, k=2)),
+        (groups(m=2, k=4), threads(m=2, k=1)),
+        (groups(m=2, k=12), threads(k=4), loop(k=2)),
+    ],
+)
+def test_an_atomic_in_a_map_counts_each_sum_once_however_it_is_split(levels, device):
+    x, rows, whole = np.arange(55, dtype="f").reshape(5, 11), ext.zeros(5, device=device), ext.zeros(1, device=device)
+    Space(m=5, k=11).partition(*levels).launch(total, Operand(ext.asarray(x, device=device), "m, k"), rows, whole)
+    assert (rows.numpy().tolist(), whole.item()) == (x.sum(1).tolist(), x.sum())
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
@@ -110,6 +160,7 @@ def test_emulated_matrix_units_compute_the_product(monkeypatch):
         ("block.multiply(x, row, 'n')", "both factors"),
         ("block.load(x)[0]", "cannot be indexed"),
         ("1 if block.load(x) else 0", "no condition"),
+        ("t = block.full('m', 0.0)\n for step in block.steps(): t += step.load(x)", "same axes"),
         ("block.nothing", "no attribute"),
         ("whole = block.load(x)\n for step in block.steps(): whole + step.load(x)", "same level"),
         ("for step in kl.unroll(block.steps()): held = step.stage(x)\n block.load(held)", "stage the operand again"),

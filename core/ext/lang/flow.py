@@ -6,7 +6,7 @@ them become IR variables.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -17,7 +17,7 @@ from ext.compiler.ir import Block, Node, cursor
 from ext.errors import CompileError, DTypeError
 from ext.lang import values
 from ext.lang.guards import snapshot
-from ext.lang.values import Complex, Form, Weak
+from ext.lang.values import Aggregate, Complex, Form, Weak
 
 Names: TypeAlias = dict[str, Any]
 
@@ -59,6 +59,11 @@ def join(options: Sequence[Any], changing: bool = False) -> Any:
     tuples = [_items(option) for option in plain]
     if any(found and found.cls is Complex for found in tuples):
         tuples = [found or Items(Complex, (option, 0.0)) for found, option in zip(tuples, plain)]
+    if all(found and issubclass(found.cls, Aggregate) for found in tuples):
+        try:
+            tuples = list(_in_one_layout(plain))
+        except CompileError as problem:
+            return Fixed(Unusable(f"depends on run-time control flow: {problem.message}"))
     first = tuples[0]
     if first and all(found and (found.cls, len(found.forms)) == (first.cls, len(first.forms)) for found in tuples):
         forms = tuple(join(column, changing) for column in zip(*(found.forms for found in tuples if found)))
@@ -72,6 +77,18 @@ def join(options: Sequence[Any], changing: bool = False) -> Any:
     except (CompileError, DTypeError):
         kinds = " or ".join(dict.fromkeys(map(_describe, plain)))
         return Fixed(Unusable(f"is {kinds}, depending on run-time control flow; give it one type"))
+
+
+def _in_one_layout(records: Sequence[Any]) -> Iterator[Items]:
+    """Only the first may be a form. The others are arranged just to learn their forms, so that code is dropped."""
+    first, *others = records
+    cls, (own, *rest) = (first.cls, first.forms) if isinstance(first, Items) else (type(first), first)
+    layout = cls.common_layout([own.value if isinstance(own, Fixed) else own, *(each[0] for each in others)])
+    yield Items(cls, (layout, *rest))
+    for each in others:
+        with build.into([]):
+            arranged = each.arranged(layout)
+        yield Items(cls, tuple(arranged))
 
 
 def _items(option: Any) -> Items | None:
@@ -99,6 +116,8 @@ class Variable:
         """Emit the assignment of a value that fits the form."""
         if isinstance(self.form, Form):
             build.assign(self._node, values.convert(value, self.form.dtype, self.form.width))
+        if isinstance(value, Aggregate) and self._parts:
+            value = value.arranged(self.form.forms[0].value)
         for position, part in enumerate(self._parts):
             part.set(value[position] if isinstance(value, tuple) else (value, 0.0)[position])
 

@@ -45,7 +45,19 @@ class Handle:
 
 
 class Aggregate(tuple[Any, ...]):
-    """A library's record of numbers, on which operators and maths functions work element by element."""
+    """A library's record of numbers, on which operators and maths functions work element by element.
+
+    Its first item is its layout, a compile-time value that says where each number is.
+    """
+
+    @classmethod
+    def common_layout(cls, layouts: Sequence[Any]) -> Any:
+        """One layout for records that meet in a variable, in the order of the first. It may raise `CompileError`."""
+        raise NotImplementedError
+
+    def arranged(self, layout: Any) -> Aggregate:
+        """The same numbers in a layout that `common_layout` gave."""
+        raise NotImplementedError
 
     def lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Apply a function of numbers or vectors to `operands`, of which this record is one."""

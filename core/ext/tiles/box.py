@@ -86,8 +86,9 @@ class Box:
                 if not cut.stride:
                     starts = [start + turn * cut.size for start in starts for turn in range(cut.count or 0)]
             width = min(leaf & -leaf, 64)
-            shares.append(Share(tuple(start + k for start in starts for k in range(0, leaf, width)), width))
-        return Holding(tuple(axes), tuple(shares))
+            shares.append(Share(tuple(start + k for start in starts for k in range(0, leaf, width)), width, self))
+        copies = self.parallel([axis for axis in self.plan.axes if axis not in axes])
+        return Holding(tuple(axes), tuple(shares), tuple(copies))
 
     def corner(self, axis: str) -> Node:
         """The first coordinate that this thread holds."""

@@ -127,7 +127,8 @@ class Region(Handle):
         low, high = (-math.inf, math.inf) if dtype.is_float else dtypes.int_range(dtype)
         holding = self._own(tile)._holding
         box.note_sum(axes)
-        kept, gone = holding.without(axes), holding.without([axis for axis in holding.axes if axis not in axes])
+        kept = holding.without(axes, box.parallel(axes))
+        gone = holding.without([axis for axis in holding.axes if axis not in axes])
         corners = {axis: box.corner(axis) for axis in axes}
         sideways = holding.along in axes
         along, width = holding.along, holding.width

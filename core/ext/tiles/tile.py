@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from ext.compiler import Node
-from ext.compiler.build import lane, pack, pick, splat
+from ext.compiler.build import pack, pick
 from ext.dtypes import DType
-from ext.lang import frontend, values
+from ext.lang import values
 from ext.lang.context import MAX_UNROLL, error
-from ext.lang.functions import Builtin
 from ext.lang.values import Aggregate
+from ext.tiles.space import Cut
+
+if TYPE_CHECKING:
+    from ext.tiles.box import Box
 
 Position = Mapping[str, int]
 
@@ -26,6 +29,8 @@ class Share:
 
     starts: tuple[int, ...]
     width: int
+    #: Where that corner and the axis's edge are known.
+    box: Box = attrs.field(eq=False)
 
     @property
     def offsets(self) -> list[int]:
@@ -39,6 +44,8 @@ class Holding:
 
     axes: tuple[str, ...]
     shares: tuple[Share, ...]
+    #: Threads that differ only in these cuts hold the same elements.
+    copies: tuple[Cut, ...] = ()
 
     @property
     def along(self) -> str | None:
@@ -67,10 +74,10 @@ class Holding:
         """Where each element lies, in the order of the vectors and their lanes."""
         return [dict(zip(self.axes, each)) for each in itertools.product(*(share.offsets for share in self.shares))]
 
-    def without(self, axes: Sequence[str]) -> Holding:
-        """The holding of the other axes."""
+    def without(self, axes: Sequence[str], copies: Sequence[Cut] = ()) -> Holding:
+        """The holding of the other axes, which the threads of these further cuts share."""
         kept = [(axis, share) for axis, share in zip(self.axes, self.shares) if axis not in axes]
-        return Holding(tuple(axis for axis, _ in kept), tuple(share for _, share in kept))
+        return Holding(tuple(axis for axis, _ in kept), tuple(share for _, share in kept), (*self.copies, *copies))
 
 
 class Tile(Aggregate):
@@ -120,30 +127,29 @@ class Tile(Aggregate):
 
         return Tile._of(holding, vector)
 
+    @classmethod
+    def common_layout(cls, layouts: Sequence[Holding]) -> Holding:
+        if len({frozenset(each.axes) for each in layouts}) > 1:
+            axes = " or ".join(dict.fromkeys(str(each.axes) for each in layouts))
+            raise error(f"a tile over {axes}; give it the same axes throughout")
+        merged = common_holding(layouts)
+        shares = dict(zip(merged.axes, merged.shares))
+        return Holding(layouts[0].axes, tuple(shares[axis] for axis in layouts[0].axes), merged.copies)
+
+    def arranged(self, layout: Holding) -> Tile:
+        if layout.axes == self.axes:
+            return self._make((layout, self[1]))
+        return self._of(layout, lambda position: self._at(position, layout.along, layout.width))
+
 
 def common_holding(holdings: Sequence[Holding]) -> Holding:
     """The holding of all their axes, with those of the one that has most coming last."""
     shares: dict[str, Share] = {}
     for holding in sorted(holdings, key=lambda each: len(each.axes)):
         for axis, share in zip(holding.axes, holding.shares):
-            if shares.pop(axis, share) != share:
+            known = shares.pop(axis, share)
+            if known != share:
                 raise error(f"these tiles differ in how much of {axis!r} they span; make them at the same level")
-            shares[axis] = share
-    return Holding(tuple(shares), tuple(shares.values()))
-
-
-@Builtin
-def map(function: Any, *operands: Any) -> Any:
-    """Apply a function of numbers, which may branch and loop, to each element of some tiles and numbers."""
-    tile = values.aggregate_in(operands)
-    if tile is None:
-        raise error("tiles.map needs at least one tile")
-
-    def by_lane(*given: Any) -> Node:
-        width = max(each.width for each in given if isinstance(each, Node))
-        lanes = [[lane(x, k) if isinstance(x, Node) else x for x in given] for k in range(width)]
-        results = [frontend.call(function, arguments, {}) for arguments in lanes]
-        dtype = values.common(results).dtype
-        return splat(pack([values.convert(each, dtype, 1) for each in results]), width)
-
-    return tile.lift(by_lane, operands)
+            shares[axis] = min(known, share, key=lambda each: each.box.depth)  # the outer one outlives any loop
+    copies = tuple(cut for cut in holdings[0].copies if all(cut in each.copies for each in holdings))
+    return Holding(tuple(shares), tuple(shares.values()), copies)

@@ -57,6 +57,30 @@ def tiles_map_reduce_and_stage_up_to_the_edges(device: Device, way: str) -> None
 
 
 @kl.kernel
+def _counting(block: Region, x: kl.In, counts: kl.InOut, before: kl.Out) -> None:
+    total = block.full("m", 0)
+    for step in block.steps():
+        total += step.reduce(step.load(x), "n")
+        tiles.map(lambda m, _: kl.atomic_add(counts, (0, m), 1), step.coordinates("m"), step.coordinates("n"))
+    old = tiles.map(lambda m, value: kl.atomic_add(counts, (1, m), value), block.coordinates("m"), total)
+    for step in block.steps():
+        step.store(before, old)
+
+
+@case_over(_WAYS)
+def a_mapped_function_writes_once_for_each_element_in_the_space(device: Device, way: str) -> None:
+    x, counts, before = (
+        np.arange(360, dtype=np.int32).reshape(9, 40),
+        blank(device, (2, 9), ext.int32),
+        blank(device, (7, 37), ext.int32),
+    )
+    plan = Space(m=7, n=37).partition(*_WAYS[way])
+    plan.launch(_counting, Operand(put(device, x), "m, n"), counts, Operand(before, "m, n"))
+    same(counts, 7 + np.pad(np.array([[37] * 7, x[:7, :37].sum(1)], np.int32), ((0, 0), (0, 2))))
+    same(before, np.full((7, 37), 7, np.int32))
+
+
+@kl.kernel
 def _multiply(block: Region, a: kl.In, b: kl.In, out: kl.Out, over: kl.Const[str]) -> None:
     block.store(out, block.multiply(a, b, over))
 

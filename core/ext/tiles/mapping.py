@@ -1,0 +1,99 @@
+"""`tiles.map`: a function of numbers on each element of some tiles. What it writes, it writes once an element."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ext import dtypes
+from ext.compiler import Node, build, opcodes, walk
+from ext.compiler.ir import cursor
+from ext.lang import flow, frontend, values
+from ext.lang.context import error
+from ext.lang.functions import Builtin
+from ext.tiles import exchange
+from ext.tiles.box import digit
+from ext.tiles.runs import TRUE, both
+from ext.tiles.tile import Holding, Position, Tile, common_holding
+
+_VISIBLE = opcodes.EFFECTS - {"break", "loop", "prefetch", "barrier"}
+
+
+@Builtin
+def map(function: Any, *operands: Any) -> Any:
+    """Apply a function of numbers, which may branch and loop, to each element of some tiles and numbers.
+
+    A function that writes to memory runs once for each element in the space, and may return nothing.
+    """
+    holdings = [each._holding for each in operands if isinstance(each, Tile)]
+    if not holdings:
+        raise error("tiles.map needs at least one tile")
+    holding = common_holding(holdings)
+    calls = _Calls(function, operands, holding)
+    results = {corner: calls.vector(dict(zip(holding.axes, corner))) for corner in holding.numbering}
+    if all(each is None for lanes in results.values() for each in lanes):
+        return None
+    dtype = values.common([each for lanes in results.values() for each in lanes]).dtype
+    vectors = [build.pack([values.convert(each, dtype, 1) for each in lanes]) for lanes in results.values()]
+    return Tile._make((holding, tuple(_from_first_copy(vectors, holding) if calls.only_first_knows else vectors)))
+
+
+class _Calls:
+    def __init__(self, function: Any, operands: Sequence[Any], holding: Holding) -> None:
+        self._function, self._operands, self._holding = function, operands, holding
+        #: Whether a result was computed by only the first of the threads that hold its element.
+        self.only_first_knows = False
+
+    def vector(self, position: Position) -> list[Any]:
+        """The function's result for each lane of the vector at a position."""
+        along, width = self._holding.along, self._holding.width
+        given = [x._at(position, along, width) if isinstance(x, Tile) else x for x in self._operands]
+        return [
+            self._element(
+                [build.lane(x, k) if isinstance(x, Node) else x for x in given],
+                {axis: offset + k * (axis == along) for axis, offset in position.items()},
+            )
+            for k in range(width)
+        ]
+
+    def _element(self, arguments: Sequence[Any], position: Position) -> Any:
+        with build.into([]) as body:
+            result = frontend.call(self._function, arguments, {})
+        nodes = set(walk(body))
+        if not any(_is_visible(node) for node in nodes):
+            cursor.block += body
+            return result
+        computed = result is not None and values.bare(result) in nodes
+        variable = flow.Variable(values.common([result]) if computed else flow.Fixed(result))
+        with build.if_(both(_is_first_copy(self._holding), self._inside(position))):
+            cursor.block += body
+            variable.set(result)
+        self.only_first_knows |= computed
+        return variable.get()
+
+    def _inside(self, position: Position) -> Node:
+        mask = TRUE
+        for axis, share in zip(self._holding.axes, self._holding.shares):
+            mask = both(mask, share.box.inside({axis: share.box.corner(axis) + position[axis]}, None, 1))
+        return mask
+
+
+def _is_visible(node: Node) -> bool:
+    """Whether it matters to another thread how often an instruction runs."""
+    return node.op in _VISIBLE and not (node.op == "store" and node.args[0].args[0].op == "local")
+
+
+def _is_first_copy(holding: Holding) -> Node:
+    return functools.reduce(both, (digit(cut).eq(0) for cut in holding.copies), TRUE)
+
+
+def _from_first_copy(vectors: list[Node], holding: Holding) -> list[Node]:
+    """The first thread's values in all that hold their elements. Only bits survive a sum with zeros unchanged."""
+    if not holding.copies:
+        return vectors
+    dtype = vectors[0].dtype
+    bits = dtype if dtype is dtypes.bool else dtypes.integer(dtype.bits, signed=False)
+    word, first = dtypes.integer(max(dtype.bits, 32), signed=False), _is_first_copy(holding)
+    own = [build.where(first, build.cast(build.bitcast(each, bits), word), 0) for each in vectors]
+    return [build.bitcast(build.cast(each, bits), dtype) for each in exchange.across("add", own, holding.copies)]
