@@ -1,6 +1,6 @@
 """A whole backend in one file: kernels are printed as C, built by the system's compiler, and run on one core.
 
-Install it with `pip install examples/c_backend`, and try it with `ext check c`.
+Install it with `pip install . ./examples/c_backend`, and try it with `ext check c`.
 """
 
 from __future__ import annotations

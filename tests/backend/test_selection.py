@@ -1,12 +1,14 @@
+import re
 import sys
+import tomllib
 from types import SimpleNamespace
 
 import pytest
-from support import required_device
+from support import ROOT, required_device
 
 import ext
 from ext.backend import DeviceInfo, selection
-from ext.backend.known import KNOWN
+from ext.backend.known import KNOWN, not_installed
 from ext.errors import BackendMismatch, BackendUnavailable, InvalidArgument
 
 PRIORITIES = {"cuda": 90, "metal": 80, "vulkan": 70, "wgpu": 60, "cpu": 40, "ndarray": 0, "meta": None}
@@ -136,3 +138,11 @@ def test_the_rule_reaches_the_real_plugins():
         ext.device("auto", compiler="msl")
     with pytest.raises(BackendUnavailable, match="only on macOS"):
         ext.device("auto", api="metal")
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_an_install_hint_names_the_folder_of_each_package_that_no_index_has(name):
+    folders = re.search(r"`pip install (.*)`", not_installed(name))[1].split()
+    projects = [tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"] for folder in folders]
+    needed = set(re.findall(r"'(ext-[a-z-]+)", str([each["dependencies"] for each in projects])))
+    assert {each["name"] for each in projects} == needed | {KNOWN[name].distribution}

@@ -48,6 +48,13 @@ def test_ops_shows_which_entry_serves_each_op(capsys):
     assert main(["ops"]) == 0 and "ext.nn.softmax" in capsys.readouterr().out
 
 
+def test_ops_hides_private_ops_unless_asked(capsys):
+    shown, every = listed(capsys, "ops").keys(), listed(capsys, "ops", "--all").keys()
+    assert {"ext.add", "ext.random.normal", "ext.quant.quantize", "ext.outer", "ext.fft.transform"} <= shown
+    assert {"ext.random._draw", "ext.quant.file_index"} <= every - shown
+    assert not [name for name in shown if "._" in name]
+
+
 def test_ops_imports_from_the_working_folder_and_names_a_broken_plugin(tmp_path):
     (work := tmp_path / "work").mkdir()
     (work / "mine.py").write_text("from ext import lang as kl\n@kl.elementwise\ndef twice(x): return 2 * x")

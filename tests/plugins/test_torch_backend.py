@@ -17,6 +17,7 @@ import pytest
 import ext
 from ext import FloatTensor, QuantizedTensor, testing
 from ext import lang as kl
+from ext.backend.plugins import registry
 from ext.errors import BackendUnavailable, CompileError, KindMismatch, OutOfMemory, ResourceLimit, Unsupported
 from ext.testing.capabilities import NO_RECORDINGS, lacking
 
@@ -122,6 +123,7 @@ def test_gpus_are_those_of_the_backend_that_pytorch_was_built_for(build, owner, 
     (backend,) = pytest.importorskip(f"ext_backend_{owner}").ext_backends()
     (tmp_path / "version.py").write_text(build)
     monkeypatch.setattr(torch.__spec__, "origin", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(registry, "_started", set())
     monkeypatch.setattr(type(backend), "probe", lambda self: ["one", "another"])
     assert plugin.discovery.places()[:3] == [("cpu", "cpu"), ("cuda:0", owner), ("cuda:1", owner)]
 

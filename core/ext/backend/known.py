@@ -46,9 +46,17 @@ def near_miss(name: str, others: tuple[str, ...] = ()) -> str | None:
     return next(iter(swapped + difflib.get_close_matches(name.lower(), names, 1, 0.74)), None)
 
 
+def install_hint(name: str) -> str:
+    """How to install a first-party backend. The packages are on no index, so the command names folders."""
+    distribution = KNOWN[name].distribution
+    plugins = [] if distribution == "ext-core" else ["cupy-engine", name] if name in ("cuda", "rocm") else [name]
+    folders = " ".join([".", *(f"./plugins/{each}" for each in plugins)])
+    return f"install {distribution} with `pip install {folders}` in a clone of ext"
+
+
 def not_installed(name: str, others: tuple[str, ...] = ()) -> str:
     """Why `name` cannot be used, and the remedy."""
     if name in KNOWN:
-        return f"it is not installed; install {KNOWN[name].distribution}"
+        return f"it is not installed; {install_hint(name)}"
     guess = near_miss(name, others)
     return f"no installed plugin provides it; {f'did you mean {guess!r}?' if guess else 'see `ext backends`'}"

@@ -10,15 +10,15 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from ext import late
 from ext.backend import known, selection
-from ext.backend.contract import Backend, DeviceInfo
+from ext.backend.contract import DeviceInfo
 from ext.backend.engine import Engine
 from ext.backend.interrupts import uninterrupted
-from ext.backend.plugins import NAME, registry, unavailable
+from ext.backend.plugins import FORKED, NAME, registry, unavailable
 from ext.cache import Memo
 from ext.errors import BackendUnavailable, ExtError, InvalidArgument
 
@@ -112,7 +112,6 @@ _open: dict[tuple[str, int], Device] = {}
 _connections: weakref.WeakValueDictionary[tuple[Any, ...], Device] = weakref.WeakValueDictionary()
 _connection_numbers = itertools.count()
 _chosen: Memo[tuple[object, ...], Device] = Memo(256)
-_inherited: set[str] = set()
 
 
 def device(
@@ -157,8 +156,7 @@ def _connected(spec: str, narrowed: tuple[str | None, ...], token: Any, ca: Any)
     key, bare = (name, match[2], *options.values()), (name, match[2], None, None)
     if (found := _connections.get(key)) and _open.get((name, found.index)) is found:
         return found
-    if name in _inherited:
-        raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
+    registry.check_fork(name)
     info, engine = registry.backend(name).connect(match[2], options)  # it may take seconds, so it holds no lock
     with registry.lock:
         if not ((found := _connections.get(key)) and _open.get((name, found.index)) is found):
@@ -189,7 +187,7 @@ def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
     registry.load()
     platform_api = "metal" if sys.platform == "darwin" else "vulkan"
     for backend, index in selection.candidates(
-        registry.backends, _probe, name=name, api=api, compiler=compiler, platform_api=platform_api
+        registry.backends, registry.probe, name=name, api=api, compiler=compiler, platform_api=platform_api
     ):
         if name != "auto":
             if match[2] is None or index == int(match[2]):
@@ -205,23 +203,17 @@ def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
         if backend == "ndarray":
             warnings.warn(
                 "ext found no compiled backend, so kernels will run in its slow interpreter; "
-                "install ext-backend-cpu, or set EXT_DEVICE=ndarray",
+                f"{known.install_hint('cpu')}, or set EXT_DEVICE=ndarray",
                 stacklevel=3,
             )
         return found
     raise AssertionError("selection ends by raising")
 
 
-def _probe(name: str) -> Sequence[DeviceInfo]:
-    if name in _inherited:
-        raise BackendUnavailable(f"backend {name!r} is unavailable: {_FORKED}")
-    return registry.probe(name)
-
-
 @uninterrupted
 def _opened(name: str, index: int) -> Device:
     if (name, index) not in _open:
-        infos = _probe(name)
+        infos = registry.probe(name)
         if index >= len(infos):
             raise BackendUnavailable(f"there is no device {name}:{index}; the last is {name}:{len(infos) - 1}")
         try:
@@ -246,7 +238,7 @@ def backends() -> list[BackendStatus]:
     for name, backend in list(registry.backends.items()):
         reason = None
         try:
-            _probe(name)
+            registry.probe(name)
         except BackendUnavailable as error:
             reason = str(error).partition("is unavailable: ")[2]
         found.append(BackendStatus(name, reason is None, reason, backend.verified_on))
@@ -266,9 +258,6 @@ def devices() -> list[Device]:
     return found
 
 
-_FORKED = "a driver was started before this process was forked; use multiprocessing's 'spawn' start method"
-
-
 def _skip_native_exit_handlers() -> None:
     """A driver's would wait for threads that a child lacks. Handlers run last first, once Python has finished."""
     libc = ctypes.CDLL(None)
@@ -278,20 +267,14 @@ def _skip_native_exit_handlers() -> None:
 
 
 def _after_fork() -> None:
-    for name in {*registry.probed(), *(backend for backend, _ in _open)}:
-        if not registry.backends[name].survives_fork:
-            _inherited.add(name)
-    # Backends share drivers, as Vulkan's and wgpu's do, so one that the parent never used could hang as well.
-    local = {name for name, each in registry.backends.items() if type(each).connect is Backend.connect}
-    if _inherited & local:
-        _inherited.update(name for name in local if not registry.backends[name].survives_fork)
+    if not registry.inherit(backend for backend, _ in _open):
+        return
     for found in list(_open.values()):
-        if found.backend in _inherited:
+        if registry.is_barred(found.backend):
             # A driver's state must not be touched after a fork, so it is not freed, even at exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(found.engine))
-            found._end(_FORKED)
-    if _inherited:
-        _skip_native_exit_handlers()
+            found._end(FORKED)
+    _skip_native_exit_handlers()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from ext.errors import BackendUnavailable
 
 GROUP = "ext.plugins"
 NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
+FORKED = "a driver was started before this process was forked; use multiprocessing's 'spawn' start method"
 
 
 class Registry:
@@ -37,7 +38,8 @@ class Registry:
         self._begun: set[tuple[str, str]] = set()
         self._loading: list[Any] = []
         self._implementing: list[tuple[str, str]] = []
-        self._probing: set[str] = set()  # a name stays here once its probe has begun
+        self._started: set[str] = set()  # the backends whose probe has begun, and not failed
+        self._inherited: set[str] = set()  # those that a parent process started, and that did not survive the fork
 
     @cached_property
     def _pending(self) -> list[Any]:
@@ -85,25 +87,64 @@ class Registry:
 
     @uninterrupted
     def probe(self, name: str) -> Sequence[DeviceInfo]:
-        """The devices of a backend, of which there is at least one."""
+        """The devices of a backend, of which there is at least one. The answer is kept."""
         with self.lock:
-            backend = self.backend(name)
+            self.backend(name)
+            self.check_fork(name)
             if name not in self._probes:
-                self._probing.add(name)
-                try:
-                    self._probes[name] = tuple(backend.probe()) or BackendUnavailable("it found no device")
-                except BackendUnavailable as error:
-                    self._probes[name] = error
-                except Exception as error:
-                    self._probes[name] = unavailable("looking for devices failed", error)
+                self._probes[name] = self._probe(name)
             found = self._probes[name]
         if isinstance(found, BackendUnavailable):
             raise _about(name, found)
         return found
 
-    def probed(self) -> list[str]:
-        """The backends whose drivers have been started."""
-        return [name for name in self._probing if not isinstance(self._probes.get(name), BackendUnavailable)]
+    def count(self, name: str) -> int:
+        """How many devices a backend has now, for one that builds on it. 0 if it is unavailable for any reason."""
+        with self.lock:
+            try:
+                self.backend(name)
+            except BackendUnavailable:
+                return 0
+            found = () if self.is_barred(name) else self._probe(name)
+        return 0 if isinstance(found, BackendUnavailable) else len(found)
+
+    @uninterrupted
+    def _probe(self, name: str) -> Sequence[DeviceInfo] | BackendUnavailable:
+        running = name in self._started
+        self._started.add(name)
+        try:
+            if found := tuple(self.backends[name].probe()):
+                return found
+            failure = BackendUnavailable("it found no device")
+        except BackendUnavailable as error:
+            failure = error
+        except Exception as error:
+            failure = unavailable("looking for devices failed", error)
+        if not running:
+            self._started.remove(name)
+        return failure
+
+    def is_barred(self, name: str) -> bool:
+        """Whether this process is a forked child that must not touch a loaded backend's driver."""
+        if name in self._inherited:
+            return True
+        if name not in self.backends or self.backends[name].survives_fork:
+            return False
+        # Backends share drivers, as Vulkan's and wgpu's do, so one that the parent never used could hang as well.
+        return self._is_local(name) and any(map(self._is_local, self._inherited))
+
+    def check_fork(self, name: str) -> None:
+        """Raise `BackendUnavailable` if a backend is barred."""
+        if self.is_barred(name):
+            raise _about(name, BackendUnavailable(FORKED))
+
+    def inherit(self, opened: Iterable[str]) -> bool:
+        """In a forked child, bar what the parent had probed or `opened`. True if that is anything."""
+        self._inherited |= {name for name in (*self._started, *opened) if not self.backends[name].survives_fork}
+        return bool(self._inherited)
+
+    def _is_local(self, name: str) -> bool:
+        return type(self.backends[name]).connect is Backend.connect
 
     @uninterrupted
     def implement(self, backend: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 import ext
+from ext.backend import PRIMITIVES
 from ext.backend.plugins import registry
 from ext.cli import support
 from ext.cli.common import add_command, import_user_code, print_table
@@ -27,6 +28,7 @@ def add_commands(commands: Any) -> None:
         if name == "devices":
             parser.add_argument("names", nargs="*", metavar="DEVICE", help="only these, such as remote://host:port")
     formats.add_argument("--markdown", action="store_true", help="print the support matrix, by family of ops")
+    parser.add_argument("--all", action="store_true", help="also list private ops")
     parser.add_argument(
         "--import",
         dest="modules",
@@ -75,6 +77,14 @@ def _devices(arguments: argparse.Namespace) -> None:
     _show(arguments, items, [["device", *columns[1:]], *rows])
 
 
+def _is_public(id: str) -> bool:
+    """A built-in op is public if a library exports its name, or if the plugin contract names it."""
+    name = id.rpartition(".")[2]
+    if id.startswith("ext.") and id not in (*PRIMITIVES, "ext.fft.transform"):
+        return any(name in library.__all__ for library in (ext, ext.nn, ext.quant, ext.fft, ext.linalg, ext.random))
+    return not name.startswith("_")
+
+
 def _ops(arguments: argparse.Namespace) -> None:
     """Show the table: which entry serves each op on each backend."""
     registry.load()
@@ -92,6 +102,8 @@ def _ops(arguments: argparse.Namespace) -> None:
         return
     items: list[dict[str, Any]] = []
     for name, op in sorted(declare.OPS.items()):
+        if not (arguments.all or _is_public(name)):
+            continue
         plain, tracked = (
             {b: [r.label for r in table.routes(op, b, autodiff)] for b in backends} for autodiff in (False, True)
         )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import ext
-from ext.backend.known import KNOWN
+from ext.backend.known import install_hint
 from ext.backend.plugins import registry
 from ext.cache import DiskCache
 from ext.cli.common import add_command
@@ -44,7 +44,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
                 broken |= problem is not None
                 print(f"{'BROKEN' if problem else 'ok    '}  {status.name}:{index}: {problem or info.description}")
     if not any(status.name == "cpu" for status in statuses):
-        print(f"advice  install {KNOWN['cpu'].distribution}, or kernels on the host run in the slow interpreter")
+        print(f"advice  {install_hint('cpu')}, or kernels on the host run in the slow interpreter")
     folder = DiskCache.from_environment().folder
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     writable = existing.is_dir() and os.access(existing, os.W_OK)

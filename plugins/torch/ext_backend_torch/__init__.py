@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
+from ext.backend.plugins import registry
 from ext_backend_torch import discovery, flipped
 
 EXT_CONTRACT = 1
@@ -21,12 +23,17 @@ class TorchBackend(Backend):
     verified_on = "x86-64 and NVIDIA H100 (never on ROCm or mps)"
     survives_fork = True
 
+    @cached_property
+    def _places(self) -> list[discovery.Place]:
+        return discovery.places()
+
     def probe(self) -> Sequence[DeviceInfo]:
-        return [DeviceInfo(f"PyTorch on {place.name}") for place in discovery.places()]
+        return [DeviceInfo(f"PyTorch on {place.name}") for place in self._places]
 
     def open(self, index: int) -> Engine:
+        place = self._places[index]
+        registry.check_fork(place.owner)
         self.survives_fork = False  # PyTorch's OpenMP threads do not, and a child would wait for them for ever
-        place = discovery.places()[index]
         if place.owner == "metal":
             from ext_backend_torch.mps import MpsEngine
 

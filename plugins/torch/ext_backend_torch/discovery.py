@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ext.backend.plugins import registry
 from ext.errors import BackendUnavailable
 
 
@@ -33,18 +34,7 @@ def places() -> list[Place]:
     found = [Place("cpu", "cpu")]
     if owner := "rocm" if build.get("hip") else "cuda" if build.get("cuda") else None:
         # PyTorch calls AMD's GPUs "cuda" too, and numbers both kinds as their drivers do.
-        found += [Place(f"cuda:{index}", owner) for index in range(_count(owner))]
+        found += [Place(f"cuda:{index}", owner) for index in range(registry.count(owner))]
     if (sys.platform, platform.machine()) == ("darwin", "arm64") and installed("ext_backend_metal"):
         found.append(Place("mps:0", "metal"))
     return found
-
-
-def _count(owner: str) -> int:
-    package = f"ext_backend_{owner}"
-    if not installed(package):
-        return 0
-    (backend,) = importlib.import_module(package).ext_backends()
-    try:
-        return len(backend.probe())
-    except BackendUnavailable:  # `ext backends` gives the reason, on the owner's line
-        return 0

@@ -10,6 +10,7 @@ import torch
 
 import ext
 from ext.backend import Engine
+from ext.backend.known import install_hint
 from ext_backend_torch import discovery
 from ext_backend_torch.addressed import AddressedEngine
 
@@ -28,7 +29,7 @@ class CpuEngine(AddressedEngine):
         """The engine whose kernels run on `cpu`, or in the interpreter if that is not installed."""
         if discovery.installed("ext_backend_cpu"):
             return cls(ext.device("cpu").engine)
-        warnings.warn("kernels on torch:0 will run in ext's slow interpreter; install ext-backend-cpu", stacklevel=2)
+        warnings.warn(f"kernels on torch:0 will run in ext's slow interpreter; {install_hint('cpu')}", stacklevel=2)
         return cls(ext.device("ndarray").engine)
 
     def allocate(self, nbytes: int) -> torch.UntypedStorage:
