@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextvars import ContextVar
 
 TIMINGS, SOURCE, IR = 2, 3, 4
 
@@ -14,6 +15,9 @@ def _read_level() -> int:
 
 
 level = _read_level()
+
+#: Set where the interpreter must refuse a subscript that is out of bounds, as it does at any level above 0.
+strict = ContextVar("strict", default=False)
 
 
 def log(message: str) -> None:

@@ -7,10 +7,12 @@ import re
 from typing import Any
 
 __all__ = [
+    "AssertionFailed",
     "BackendMismatch",
     "BackendUnavailable",
     "CompileError",
     "DTypeError",
+    "DataRace",
     "DeviceError",
     "DeviceMismatch",
     "ExtError",
@@ -63,6 +65,14 @@ class ShapeError(InvalidArgument):
 
 class OutOfBounds(ExtError, IndexError):
     """An index lies outside its axis."""
+
+
+class AssertionFailed(ExtError, AssertionError):
+    """An `assert` in a kernel failed at run time."""
+
+
+class DataRace(ExtError, RuntimeError):
+    """The interpreter found two unordered accesses to one element, or a read of shared memory that nothing wrote."""
 
 
 class DeviceMismatch(ExtError, ValueError):

@@ -65,7 +65,9 @@ CAPTURED = ext.ones(1, device="ndarray")
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("print(i)", "print cannot be called"),
+        ("print(x)", "print its elements"),
+        ("print(f'{x[i]:d}')", "cannot format a run-time float32"),
+        ("input(i)", "input cannot be called"),
         ("try: pass  # here\nfinally: pass", "try is not supported"),
         ("with x: pass", "with is not supported"),
         ("import os", r"\(Import\) is not supported"),
@@ -96,7 +98,6 @@ CAPTURED = ext.ones(1, device="ndarray")
         ("if kl.vector(i, i): pass", "kl.where"),
         ("y = kl.cast(i, ext.uint64) + (i - 1)", "no integer dtype holds both"),
         ("assert x.ndim == 2, 'a matrix'", "assertion failed: a matrix"),
-        ("assert i > 0", "only known at run time"),
         ("kl.barrier()", "needs groups"),
         ("y = kl.global_id(1)", "outside this launch"),
         ("y = [(z := k) for k in range(2)]", "inside a comprehension"),

@@ -3,6 +3,7 @@ import pytest
 
 import ext
 from ext import FloatTensor
+from ext import lang as kl
 from ext.testing import CheckFailed, check_op
 
 DATA = np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4)
@@ -54,3 +55,63 @@ def test_what_an_op_writes_is_checked_too():
         check_op(Ops.double, DATA, devices=HOSTS)
     with pytest.raises(CheckFailed, match="nothing was checked"):
         check_op(Ops.double, DATA, devices=["ndarray"])
+
+
+def test_a_forward_rule_must_agree_with_the_op():
+    op = square()
+    ext.forward(op)(lambda x, scale: (x * x * scale + 5, None))
+    with pytest.raises(CheckFailed, match="tracked, through its forward rule"):
+        check_op(op, DATA, devices=["ndarray"])
+
+
+def test_a_rule_is_checked_in_the_dtype_that_it_was_given():
+    @ext.extension(autodiff=True)
+    class Ops:
+        @staticmethod
+        def square(x: FloatTensor) -> FloatTensor:
+            return x * x
+
+    ext.backward(Ops.square)(lambda grad, x: {"x": grad * x * (3 if x.dtype is ext.float32 else 2)})
+    with pytest.raises(CheckFailed, match="differs between float32 and float64"):
+        check_op(Ops.square, DATA, devices=["ndarray"])
+
+
+def copier(body, declines=False):
+    kernel = kl.kernel(f"def copy(x: kl.In, out: kl.Out):\n    i = kl.global_id()\n    {body}")
+
+    @ext.extension
+    class Ops:
+        @staticmethod
+        def copy(x: FloatTensor) -> FloatTensor:
+            return x + 0
+
+    @ext.implements(Ops.copy, ext.KERNELS)
+    def _(x):
+        if declines:
+            return NotImplemented
+        out = ext.empty_like(x)
+        kernel.launch(x, out, groups=1, group=3)
+        return out
+
+    return Ops.copy
+
+
+def test_the_route_is_told_and_a_kernel_that_never_ran_is_named(capsys):
+    assert check_op(copier("out[i] = x[i]"), DATA[0, :3], devices=["cpu"]).routes == {ext.device("cpu"): "kernel"}
+    with pytest.warns(UserWarning, match="kernel implementation declined every call"):
+        check_op(copier("out[i] = x[i]", declines=True), DATA[0, :3], devices=["cpu"])
+    assert "kernel declined, then default" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("out[i] = x[i] + x[i + 100]", r"(?s)index \(100,\) is outside.*x\[i \+ 100\]"),
+        ("s = kl.shared(3, x.dtype); s[2 - i] = x[2 - i]; out[i] = s[i]", "a data race"),
+        ("out[i] = x[i]; assert i < 2", "an assertion failed in thread 2"),
+        ("if i: out[i] = x[i]", "result differs in 1 of 3"),
+    ],
+)
+def test_a_faulty_kernel_fails_even_where_its_values_might_be_right(body, message, device):
+    with pytest.raises(CheckFailed, match=message):
+        check_op(copier(body), DATA[0, :3], devices=[device])

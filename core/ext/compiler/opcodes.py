@@ -33,6 +33,7 @@ Control flow and cooperation:
     barrier                     orders shared and buffer memory within the group
     shuffle(value, lane)        the value of another lane in the subgroup; 0 where there is no such lane
     subgroup_reduce(value)      attr: "add", "min" or "max"
+    report(*scalars)            attr: ("print" or "assert", a template for `str.format`). Only the interpreter sees it
 
 Vectors:
 
@@ -111,5 +112,6 @@ SUBGROUP = _ACTIONS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store
 PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
 # Must run even when nothing uses the result.
 EFFECTS = _ACTIONS | frozenset(
-    {"store", "write", "write_words", "atomic", "prefetch", "barrier", "break", "loop", "matrix_add", "matrix_store"}
+    {"store", "write", "write_words", "atomic", "prefetch", "matrix_add", "matrix_store"}
+    | {"barrier", "break", "loop", "report"}
 )

@@ -40,7 +40,7 @@ def call(op: Op, device: Device, autodiff: bool, args: Sequence[Any]) -> Any:
 def resolve(op: Op, backend: str, autodiff: bool) -> Entry:
     """Fill in a missing entry: its routes in order, ending in the error that says why none served."""
     revision, found = op.revision, routes(op, backend, autodiff)
-    made: Entry = partial(_refuse, op, bool(found), autodiff and bool(routes(op, backend, False)))
+    made = refusal(op, backend, autodiff, bool(found))
     for route in reversed(found):
         made = route.make(_logged(op, route.label, made, declined=True) if debug.level else made)
     if debug.level and found:
@@ -70,6 +70,11 @@ def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:
     if op.default:
         found.append(Route("default", partial(entries.tensor_entry, op, op.default)))
     return found
+
+
+def refusal(op: Op, backend: str, autodiff: bool, declined: bool) -> Entry:
+    """The entry after a key's last route, which raises the reason why none served."""
+    return partial(_refuse, op, declined, autodiff and bool(routes(op, backend, False)))
 
 
 def _refuse(op: Op, declined: bool, runs_untracked: bool, device: Device, *args: Any) -> NoReturn:

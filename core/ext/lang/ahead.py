@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ext.compiler import Kernel as KernelIR
-from ext.compiler import Properties
+from ext.compiler import Properties, reports
 from ext.dispatch.declare import op_of
 from ext.lang import launching
 from ext.lang.functions import Func
@@ -38,4 +38,5 @@ def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Prope
     else:
         origin = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)[0]
     request, _ = launching.request_for(origin, range(len(origin.tokens)))
-    return specialise(request, origin.roles, properties, function.name)[0]
+    kernel = specialise(request, origin.roles, properties, function.name)[0]
+    return reports.without_reports(kernel) if reports.sites_of(kernel) else kernel

@@ -13,7 +13,7 @@ from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node, Trace, cursor
 from ext.errors import DTypeError
-from ext.lang import flow, operators, values, views
+from ext.lang import flow, operators, printing, values, views
 from ext.lang.context import MAX_STEPS, MAX_UNROLL, current, error
 from ext.lang.functions import Builtin, Closure, Func, Method
 from ext.lang.guards import MISSING
@@ -38,7 +38,6 @@ _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.
 _NAMES = {
     "Try": "try",
     "With": "with",
-    "JoinedStr": "an f-string",
     "Dict": "a dict",
     "Set": "a set",
     "MatMult": "@",
@@ -174,6 +173,17 @@ class Expressions:
 
     def _Constant(self, node: ast.Constant) -> Any:
         return values.adopt(node.value)
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return printing.settled(printing.joined([printing.formatted(self.visit(part)) for part in node.values]))
+
+    def _FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value, spec = self.visit(node.value), self.visit(node.format_spec) if node.format_spec else ""
+        if not isinstance(spec, str):
+            raise error("a format spec must be known at compile time")
+        if node.conversion > 0 and values.is_static(value):
+            value = f"{{!{chr(node.conversion)}}}".format(value)
+        return printing.formatted(value, spec)
 
     def _Name(self, node: ast.Name) -> Any:
         value = self.lookup(node.id)

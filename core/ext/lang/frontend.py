@@ -11,7 +11,7 @@ from ext import dtypes
 from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node, cursor
-from ext.lang import expressions, flow, python, values, views
+from ext.lang import expressions, flow, printing, python, values, views
 from ext.lang.context import MAX_CALL_DEPTH, current, error
 from ext.lang.expressions import Expressions, Range, items_of
 from ext.lang.flow import Scope, Variable
@@ -166,10 +166,14 @@ class _Frame(Expressions):
 
     def _Assert(self, node: ast.Assert) -> None:
         holds = values.truth(self.visit(node.test))
-        if not isinstance(holds, bool):
-            raise error("an assert in a kernel runs at compile time, and this condition is only known at run time")
-        if not holds:
-            raise error(f"assertion failed: {self.visit(node.msg)}" if node.msg else "assertion failed")
+        if holds is True:
+            return
+        with build.if_(~values.convert(holds, dtypes.bool)):
+            text = printing.formatted(self.visit(node.msg) if node.msg else "")
+            message = printing.settled(text)
+            if holds is False and isinstance(message, str):
+                raise error(f"assertion failed: {message}" if message else "assertion failed")
+            printing.report("assert", text)
 
     def _Return(self, node: ast.Return) -> bool:
         self._return.exit({_RESULT: self.visit(node.value) if node.value else None})

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ext import debug, dtypes
-from ext.backend.engine import Launch
+from ext.backend.engine import Engine, Launch
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.compiler import Kernel, Properties
+from ext.compiler import Kernel, Properties, reports
 from ext.dispatch.tensor import Storage
 from ext.dispatch.watching import around, watchers
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
@@ -68,6 +70,8 @@ class _Specialised(NamedTuple):
     kernel: Kernel
     guards: Guards
     program: Any
+    #: Under `EXT_DEBUG`, for a kernel that prints or asserts: its log, and the program that writes it.
+    logging: tuple[reports.Log, Any] | None
 
 
 class Plan:
@@ -78,6 +82,7 @@ class Plan:
         "kernel",
         "guards",
         "program",
+        "logging",
         "pack",
         "sizes",
         "packed",
@@ -92,7 +97,7 @@ class Plan:
         self, origin: Origin, found: _Specialised, sizes: list[int], slots: Sequence[int], limits: Properties
     ) -> None:
         self.origin, grid = origin, origin.grid
-        self.kernel, self.guards, self.program = found
+        self.kernel, self.guards, self.program, self.logging = found
         self.pack = self.kernel.parameters.pack
         self.sizes = (*sizes, *grid.extents)
         self.packed = self.pack(*self.sizes) if len(self.sizes) == len(self.kernel.scalars) else b""
@@ -155,7 +160,11 @@ def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
     found = engine.cache.get("kernels", request, _Specialised)
     if found is None or not found.guards.hold():
         kernel, guards = specialise(request, roles, device.properties, name)
-        found = _Specialised(kernel, guards, program_for(kernel, engine, engine.compiler))
+        logging = None
+        if debug.level and "report" not in device.properties.intrinsics and reports.sites_of(kernel):
+            log, kernel = reports.Log(kernel), reports.without_reports(kernel)
+            logging = log, program_for(log.instrumented(), engine, engine.compiler)
+        found = _Specialised(kernel, guards, program_for(kernel, engine, engine.compiler), logging)
         engine.cache.put("kernels", request, found)
     return Plan(origin, found, sizes, slots, device.properties)
 
@@ -185,9 +194,20 @@ def submit(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Seq
         if debug.level:
             debug.log(f"launch {plan.kernel.name} on {device}: extents {plan.extents}, group {plan.kernel.group}")
         start = time.perf_counter()
-        device.engine.launch(launch)
+        if plan.logging and device.backend != "meta":
+            _launch_logging(device.engine, launch, *plan.logging)
+        else:
+            device.engine.launch(launch)
         if debug.level >= debug.TIMINGS:
             device.engine.synchronize()
             debug.log(f"{plan.kernel.name} took {(time.perf_counter() - start) * 1e6:.1f} us")
 
     around("launching", proceed, device, plan, storages, numbers)
+
+
+def _launch_logging(engine: Engine, launch: Launch, log: reports.Log, program: Any) -> None:
+    """Run the form of a kernel that prints and asserts, and wait for what it has to say."""
+    buffer = engine.allocate(4 * log.words)
+    engine.write(buffer, np.zeros(4 * log.words, np.uint8))
+    engine.launch(launch._replace(program=program, buffers=[*launch.buffers, buffer]))
+    log.deliver(engine.read(buffer, 0, 4 * log.words).view(np.uint32))

@@ -15,7 +15,7 @@ from ext.compiler import build, opcodes
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node
 from ext.dtypes import DType
-from ext.lang import mathematics, values
+from ext.lang import mathematics, printing, values
 from ext.lang.context import current, error
 from ext.lang.expressions import Range, extents, items_of
 from ext.lang.functions import Builtin
@@ -137,6 +137,7 @@ _TRANSLATIONS: list[tuple[Any, Any]] = [
     (range, _range),
     (reversed, _reversed),
     (len, _len),
+    (print, printing.print_values),
     (tuple, lambda items=(): tuple(items_of(items))),
     (list, lambda items=(): tuple(items_of(items))),
     (zip, lambda *each: tuple(zip(*map(items_of, each)))),

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ext import debug, dtypes
-from ext.compiler import Kernel, Node, Properties, opcodes
+from ext import debug
+from ext.compiler import Kernel, Node, Properties, opcodes, reports
 from ext.compiler.evaluate import FUNCTIONS, Array, evaluate
 from ext.compiler.ir import Block
 from ext.errors import OutOfBounds, show_lines
+from ext.reference.races import Races
 
 _BATCH_THREADS = 1 << 16
 _BATCH_BYTES = 1 << 26
@@ -32,11 +33,16 @@ def interpret(kernel: Kernel, properties: Properties, buffers: Sequence[Array], 
     for node, buffer in zip(kernel.buffers, buffers):
         data = buffer.reshape(-1, order="A").view(np.uint8)
         fixed[node] = data[: data.size - data.size % node.dtype.itemsize].view(node.dtype.dtype)
-    with np.errstate(all="ignore"):
-        for first in range(0, math.prod(extents), batch):
-            groups = np.arange(first, min(first + batch, math.prod(extents)))
-            threads = _Threads(kernel, properties, dict(fixed), np.unravel_index(groups, extents), size)
-            threads.block(kernel.body, np.ones((threads.count, 1), bool))
+    races = Races(kernel, extents)
+    for first in range(0, math.prod(extents), batch):
+        groups = np.arange(first, min(first + batch, math.prod(extents)))
+        races.start(first, len(groups))
+        threads = _Threads(kernel, properties, dict(fixed), np.unravel_index(groups, extents), size, races)
+        try:
+            with np.errstate(all="ignore"):
+                threads.block(kernel.body, np.ones((threads.count, 1), bool))
+        finally:
+            reports.deliver(kernel, threads.printed)
 
 
 class _Threads:
@@ -47,8 +53,11 @@ class _Threads:
         known: dict[Node, Array],
         ids: Sequence[Array],
         size: int,
+        races: Races,
     ) -> None:
         self.kernel = kernel
+        self.races = races
+        self.printed: list[reports.Record] = []
         self.values = known
         self.count = len(ids[0]) * size
         self.size = size
@@ -58,11 +67,7 @@ class _Threads:
         self.local = self.thread % size
         for array in kernel.arrays:
             copies = len(ids[0]) if array.op == "shared" else self.count
-            # All bits set is NaN as a float, so reading shared memory that nothing wrote shows in the result.
-            raw = np.full(
-                copies * array.attr * array.dtype.itemsize, 1 if array.dtype is dtypes.bool else 255, np.uint8
-            )
-            self.values[array] = raw.view(array.dtype.dtype)
+            self.values[array] = np.zeros(copies * array.attr, array.dtype.dtype)
 
     def value(self, node: Node) -> Array:
         if node not in self.values:
@@ -87,11 +92,23 @@ class _Threads:
                 return np.zeros_like(active)
             elif node.op in opcodes.LANEWISE:
                 self.values[node] = evaluate(node, [self.value(arg) for arg in node.args])
-            elif node.op not in ("barrier", "prefetch"):  # the threads are always in step
+            elif node.op != "prefetch":
                 result = getattr(self, f"_{node.op}")(node, active)
                 if result is not None:
                     self.values[node] = np.asarray(result, node.dtype.dtype)
         return active
+
+    def _barrier(self, node: Node, active: Array) -> None:
+        self.races.barrier(active)  # the threads are always in step, so only the race detector cares
+
+    def _report(self, node: Node, active: Array) -> None:
+        fields, failed = [self._each(arg) for arg in node.args], node.attr[0] == "assert"
+        for thread in np.flatnonzero(active)[: 1 if failed else None]:
+            position = tuple(int(axis[thread, 0]) for axis in (*self.ids, self.local))
+            self.printed.append(reports.Record(position, node, [field[thread, 0] for field in fields]))
+        if failed:
+            records, self.printed = self.printed, []
+            reports.deliver(self.kernel, records)
 
     def _thread_id(self, node: Node, active: Array) -> Array:
         return self.ids[node.attr]
@@ -154,7 +171,7 @@ class _Threads:
         return np.zeros((np.count_nonzero(self.local % self.lanes == 0), *node.attr), np.float32)
 
     def _blocks(self, view: Node, block: Node, active: Array) -> tuple[Array, Array, Array]:
-        """A view's memory, the places of each active subgroup's block in it, and which subgroups those are."""
+        """The places of each active subgroup's block in a view, its first thread for each, and which are active."""
         memory, (offset, count, rows, columns, *strides) = view.args[0], (arg.attr for arg in view.args[1:])
         leads = np.flatnonzero(self.local % self.lanes == 0)
         running = active[leads, 0]
@@ -162,15 +179,27 @@ class _Threads:
         start = offset + leads[running] // self.size * memory.attr
         start += np.where((chosen < 0) | (chosen >= count), count - 1, chosen) * strides[0]
         within = np.arange(rows)[:, None] * strides[1] + np.arange(columns) * strides[2]
-        return self.values[memory], start[:, None, None] + within, running
+        return start[:, None, None] + within, np.repeat(leads[running], within.size), running
 
     def _matrix_add(self, node: Node, active: Array) -> None:
-        (a, left, running), (b, right, _) = (self._blocks(node.args[k], node.args[k + 1], active) for k in (1, 3))
-        self.values[node.args[0]][running] += a[left].astype(np.float32) @ b[right].astype(np.float32)
+        operands = []
+        for view, block in (node.args[1:3], node.args[3:5]):
+            (places, threads, running), data = self._blocks(view, block, active), self.values[view.args[0]]
+            self.races.access(node, "read", view.args[0], data, threads, places.ravel())
+            operands.append(data[places].astype(np.float32))
+        self.values[node.args[0]][running] += operands[0] @ operands[1]
 
     def _matrix_store(self, node: Node, active: Array) -> None:
-        memory, places, running = self._blocks(node.args[1], node.args[2], active)
-        memory[places] = self.values[node.args[0]][running, node.attr : node.attr + places.shape[1]]
+        (places, threads, running), memory = self._blocks(*node.args[1:], active), node.args[1].args[0]
+        rows = self.values[node.args[0]][running, node.attr : node.attr + places.shape[1]]
+        self.races.access(node, "write", memory, self.values[memory], threads, places.ravel(), rows.ravel())
+        self.values[memory][places] = rows
+
+    def _watch(self, node: Node, kind: str, place: Array, chosen: Array, new: Array = None) -> None:
+        """Show the race detector the chosen lanes of an access."""
+        memory = node.args[0].args[0]
+        if memory.op != "local" and memory.attr != "read":
+            self.races.access(node, kind, memory, self.values[memory], np.nonzero(chosen)[0], place[chosen], new)
 
     def _locate(self, node: Node, active: Array, width: int, intended: bool) -> tuple[Array, Array, Array]:
         """The memory that an access goes to, each lane's place in it, and which lanes lie inside the view."""
@@ -186,10 +215,13 @@ class _Threads:
             inside &= (coordinate >= 0) & (coordinate < extent)
         if memory.op != "buffer":
             place = place + memory.attr * (self.thread // self.size if memory.op == "shared" else self.thread)
-        if debug.level and not intended and (active & ~inside).any():
+        if (debug.level or debug.strict.get()) and not intended and (active & ~inside).any():
             thread, lane = np.argwhere(active & ~inside)[0]
             at = tuple(int(np.broadcast_to(coordinate, inside.shape)[thread, lane]) for coordinate in index)
-            raise OutOfBounds(f"{self.kernel.name}: index {at} is outside shape {tuple(shape)}{show_lines(node.trace)}")
+            name = reports.thread_name(self.kernel, [axis[thread, 0] for axis in (*self.ids, self.local)])
+            raise OutOfBounds(
+                f"{self.kernel.name}: index {at} is outside shape {tuple(shape)} in {name}{show_lines(node.trace)}"
+            )
         return self.values[memory], np.broadcast_to(place, inside.shape), inside
 
     def _inside(self, node: Node, active: Array) -> Array:
@@ -197,16 +229,21 @@ class _Threads:
 
     def _load(self, node: Node, active: Array) -> Array:
         memory, place, inside = self._locate(node, active, node.width, bool(node.attr))
+        self._watch(node, "read", place, inside & active)
         result = np.zeros(inside.shape, memory.dtype)
         result[inside] = memory[place[inside]]
         return result
 
     def _store(self, node: Node, active: Array) -> None:
         memory, place, inside = self._locate(node, active, node.args[1].width, bool(node.attr))
-        memory[place[inside & active]] = self._each(node.args[1])[inside & active]
+        inside &= active
+        new = self._each(node.args[1])[inside]
+        self._watch(node, "write", place, inside, new)
+        memory[place[inside]] = new
 
     def _atomic(self, node: Node, active: Array) -> Array:
         memory, place, inside = self._locate(node, active, 1, intended=False)
+        self._watch(node, node.attr if node.attr == "compare_exchange" else "atomic", place, inside & active)
         threads = np.flatnonzero(inside & active)
         threads = threads[np.argsort(place[threads, 0], kind="stable")]
         result = np.zeros(self.count, memory.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ import ext
 from ext import dtypes
 from ext.dispatch import declare, table, trees
 from ext.dispatch.tensor import DispatchTensor
-from ext.errors import ExtError, Unsupported
+from ext.errors import AssertionFailed, DataRace, ExtError, OutOfBounds, Unsupported
+from ext.testing.inspector import Inspector
 
 _TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
@@ -87,6 +89,10 @@ def check_gradients(function: Callable[..., Any], *args: Any, directions: int = 
 
     It works in float64 where the device has it. The arguments must not lie on a kink, such as 0 for `abs`.
     """
+    _check_gradients(function, args, directions, seed, own_dtypes=False)
+
+
+def _check_gradients(function: Callable[..., Any], args: Any, directions: int, seed: int, own_dtypes: bool) -> None:
     if not _floats(args):
         raise CheckFailed("check_gradients needs a float tensor among the arguments")
     device, rng = _floats(args)[0].device, np.random.default_rng(seed)
@@ -104,10 +110,23 @@ def check_gradients(function: Callable[..., Any], *args: Any, directions: int = 
     def inner(a: Any, b: Any) -> float:
         return float(np.real(np.conj(a) * b).sum())
 
-    args = trees.map_leaves(precise, args, DispatchTensor)
-    results, pullback = ext.vjp(lambda *given: _floats(_call(function, *given)), *args)
-    weights = [noise(result) for result in results]
-    shares = _floats(pullback([ext.asarray(w, dtype=r.dtype, device=device) for w, r in zip(weights, results)]))
+    def pulled_back(at: Any) -> list[DispatchTensor]:
+        results, pullback = ext.vjp(lambda *given: _floats(_call(function, *given)), *at)
+        weights.extend(noise(result) for result in results[len(weights) :])
+        return _floats(pullback([ext.asarray(w, dtype=r.dtype, device=device) for w, r in zip(weights, results)]))
+
+    weights: list[Any] = []
+    original, args = args, trees.map_leaves(precise, args, DispatchTensor)
+    shares = pulled_back(args)
+    # A rule may take another path in the arguments' own dtypes, which are too coarse for finite differences.
+    coarse = min((dtypes.component(x.dtype).bits for x in _floats(original)), default=64)
+    if 16 <= coarse < real.bits and own_dtypes:
+        for position, (rough, fine) in enumerate(zip(pulled_back(original), shares)):
+            found, wanted = (each.numpy().astype(complex).ravel() for each in (rough, fine))
+            if not np.linalg.norm(found - wanted) <= (0.01 if coarse == 32 else 0.2) * (np.linalg.norm(wanted) + 0.1):
+                raise CheckFailed(
+                    f"the gradient for float tensor {position} on {device} differs between {rough.dtype} and {real}"
+                )
 
     def weighted(position: int, shift: Any) -> float:
         order = iter(range(len(shares)))
@@ -132,6 +151,14 @@ def check_gradients(function: Callable[..., Any], *args: Any, directions: int = 
                 )
 
 
+class _Checked(list["ext.Device"]):
+    """The devices that an op was checked on. `routes` says what served it on each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.routes: dict[ext.Device, str] = {}
+
+
 def check_op(
     op: Callable[..., Any],
     /,
@@ -145,8 +172,11 @@ def check_op(
     """Check an op on every device that runs it, and return those. NumPy arrays in the arguments count as tensors.
 
     Results, and arguments that it writes, must match `reference`, a function of NumPy arrays; else the op's default
-    body; else the op on the first device, which is `ndarray` if that runs it. Its gradient must match finite
-    differences, and `meta` must give the same shapes and dtypes.
+    body; else the op on the first device, which is `ndarray` if that runs it. That holds for tracked arguments too,
+    which a forward rule serves. Its gradient must match finite differences, and `meta` must give the same shapes and
+    dtypes. Its kernels must pass the interpreter's checks: bounds, races and asserts.
+
+    It prints the route that served each device, and warns of an implementation that declined every call.
     """
     spec, host = declare.op_of(op), ext.device("ndarray")
     chosen = sorted(ext.devices(), key=lambda each: each is not host) if devices is None else map(ext.device, devices)
@@ -158,23 +188,37 @@ def check_op(
         expected = (reference(*given[0], **given[1]), given)
     else:
         expected = None
-    checked: list[ext.Device] = []
+    checked, inspector = _Checked(), Inspector(spec)
     for device in chosen:
         given = _moved((args, kwargs), device) if device.backend != "meta" and _fits((args, kwargs), device) else None
         if given is None or not table.routes(spec, device.backend, False):
             continue
         placed = {"device": device} if "device" in spec.parameters and not _tensors(given) else {}
-        result = _call(op, *given[0], **given[1] | placed)
-        expected = expected or (result, given)
-        _compare(result, expected[0], f"{spec.name} on {device}: result", rtol, atol)
-        _compare(given, expected[1], f"{spec.name} on {device}: after the call, arguments", rtol, atol)
-        if spec.options.autodiff and not spec.writes and _floats(given) and _floats(result):
-            check_gradients(lambda pair: _call(op, *pair[0], **pair[1]), given)
+        subject = f"{spec.name} on {device}"
+        try:
+            with inspector.on(device):
+                result = _call(op, *given[0], **given[1] | placed)
+                checked.routes[device] = inspector.route(tracked=False)
+                expected = expected or (result, given)
+                _compare(result, expected[0], f"{subject}: result", rtol, atol)
+                _compare(given, expected[1], f"{subject}: after the call, arguments", rtol, atol)
+                if spec.options.autodiff and not spec.writes and _floats(given) and _floats(result):
+                    tracked = trees.map_leaves(lambda x: x.track() if x.kind == "float" else x, given, DispatchTensor)
+                    again = _call(op, *tracked[0], **tracked[1])
+                    route = inspector.route(tracked=True)
+                    checked.routes[device] += f"; tracked: {route}"
+                    _compare(again, expected[0], f"{subject}, tracked, through its {route}: result", rtol, atol)
+                    _check_gradients(lambda pair: _call(op, *pair[0], **pair[1]), (given,), 3, 0, own_dtypes=True)
+        except (OutOfBounds, DataRace, AssertionFailed) as error:
+            raise CheckFailed(f"{subject}: {error}") from error
         if not checked and _tensors(given):
             _check_shapes(op, spec.name, given, result, required="shapes" in spec.rules)
         checked.append(device)
+        print(f"{subject} passed, by route: {checked.routes[device]}")
     if not checked:
         raise CheckFailed(f"{spec.name} runs on none of the devices, so nothing was checked")
+    for label in inspector.idle():
+        warnings.warn(f"{spec.name}: its {label} declined every call, so it never ran and is unchecked", stacklevel=2)
     return checked
 
 
