@@ -1,0 +1,86 @@
+"""What release 0.1.0 stored or sent opens whole. `samples.py` wrote the files."""
+
+import pickle
+import shutil
+import sys
+import typing
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+import ext
+from ext.compiler import serial
+from ext.reference.interpreter import interpret
+from ext_backend_remote import protocol
+from ext_backend_remote.server.policy import Policy
+from ext_backend_remote.server.session import Session, served_ops
+
+sys.path.append(str(Path(__file__).parent))
+import samples
+
+FOLDER = Path(__file__).with_name("version_1")
+
+
+def check_quantized(tensors):
+    with np.load(FOLDER / "dequantized.npz") as expected:
+        assert set(tensors) == set(expected) >= {*samples.SCHEMES, *samples.GGUF_TYPES}
+        for name, q in tensors.items():
+            assert (q.kind, q.dtype) == ("quantized", ext.bfloat16 if name == "per tensor" else ext.float32)
+            found = ext.quant.dequantize(ext.asarray(q, device="ndarray")).numpy()
+            np.testing.assert_array_equal(found.astype("f"), expected[name], name)
+
+
+def check_dense(tensors, names):
+    assert set(tensors) == set(names)
+    for name, x in tensors.items():
+        np.testing.assert_array_equal(x.numpy(), samples.DENSE[name], strict=True)
+
+
+def test_weights():
+    weights = ext.quant.load(FOLDER / "weights.safetensors")
+    assert weights.metadata == {"by": "é"}
+    check_quantized({name: q for name, q in weights.items() if not name.startswith("dense ")})
+    dense = {name.removeprefix("dense "): x for name, x in weights.items() if name.startswith("dense ")}
+    check_dense(dense, samples.DENSE.keys() - {"complex128"})
+
+
+def test_pickles():
+    quantized, dense, (view, tracked, meta, dtype) = pickle.loads((FOLDER / "tensors.pickle").read_bytes())
+    check_quantized(quantized)
+    check_dense(dense, samples.DENSE)
+    assert view.numpy().tolist() == [[2, 5], [1, 4], [0, 3]] and not view.tracked
+    assert tracked.tracked and tracked.detach().numpy().tolist() == [1, 1]
+    assert (meta.device.backend, meta.shape, dtype) == ("meta", (2, 3), ext.bfloat16)
+
+
+def test_serialised_ir():
+    kernel, out = serial.loads((FOLDER / "kernel.json").read_text()), np.zeros(2, "f")
+    parameters = kernel.parameters.pack(4.0, 0, 4, 0, 2, 1)  # the scale, each view's offset and length, the groups
+    interpret(kernel, ext.device("ndarray").properties, [np.float32([16, 9, 4, 1]), out], parameters)
+    assert out.tolist() == [2 + (2 + 6) + 18, 2 + (2 + 6 + 8) + 18]
+
+
+def test_tuning_results(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXT_CACHE_DIR", str(shutil.copytree(FOLDER / "tuning", tmp_path / "cache")))
+    samples.tuned(runs := [])
+    assert runs == [1]
+
+
+def test_remote_messages():
+    session, seen = Session([ext.device("cpu")], Policy(1 << 20, allow_kernels=True), served_ops()), set()
+    for frame, replies in msgspec.msgpack.decode((FOLDER / "session.msgpack").read_bytes()):
+        seen.update(map(type, protocol.decode_requests(frame)))
+        for ours, stored in zip(
+            *(map(protocol.decode_reply, each) for each in (session.feed(frame), replies)), strict=True
+        ):
+            seen.add(type(stored))
+            assert type(ours) is type(stored), ours
+            if isinstance(stored, protocol.Welcome):
+                assert ours.version == stored.version and stored.properties.dtypes <= ours.properties.dtypes
+            elif isinstance(stored, protocol.Failure):
+                assert ours.classes[0] == stored.classes[0]
+            else:
+                assert protocol.encode(ours) == protocol.encode(stored)
+    session.close()
+    assert seen == {*typing.get_args(protocol.Request), *typing.get_args(protocol.Reply)}
