@@ -1,6 +1,8 @@
 """`ext.jit`: what keys a trace, what it captures, and what it refuses."""
 
+import copy
 import dataclasses
+import pickle
 import threading
 import types
 import weakref
@@ -340,3 +342,163 @@ def test_arguments_that_never_repeat_get_a_warning():
     scale = ext.jit(lambda x, by: x * by, max_traces=2)
     with pytest.warns(UserWarning, match="over 2 values"):
         assert [scale(tensor(1), float(n)).item() for n in range(6)] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_bad_index_stops_a_replay_at_the_same_write_as_an_eager_call(device):
+    def gather(total, i):
+        before[...] += 1
+        total += x[i]
+        after[...] += 1
+
+    x, jitted = ext.asarray([1.0, 2.0], device=device), ext.jit(gather)
+    before, total, after = (ext.zeros((), device=device) for _ in range(3))
+    for _ in range(2):
+        jitted(total, ext.asarray(1, device=device))
+    with pytest.raises(errors.OutOfBounds, match="index 7"):
+        jitted(total, ext.asarray(7, device=device))
+    jitted(total, ext.asarray(0, device=device))
+    assert [each.item() for each in (before, total, after)] == [4, 5, 3]
+
+
+@dataclasses.dataclass
+class Momentum:
+    m: FloatTensor
+    first: bool = True
+    rates: list = dataclasses.field(default_factory=lambda: [0.5])
+
+    def step(self, g):
+        if self.first:
+            self.m[...] = g
+            self.first = False
+            self.rates.append(0.5)
+        else:
+            self.m[...] = self.m * self.rates[1] + g
+        return self.m * 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("given", [False, True], ids=["captured", "argument"])
+def test_a_first_step_that_clears_its_flag_is_not_repeated(given):
+    state = Momentum(m := tensor(0))
+    step, runs = counted(Momentum.step if given else state.step)
+    assert [step(*[state][:given], tensor(1)).item() for _ in range(4)] == [1, 1.5, 1.75, 1.875]
+    assert (len(runs), state.first, state.rates, state.m is m) == (2, False, [0.5, 0.5], True)
+
+
+def test_a_captured_tensor_that_gains_a_gradient_is_noticed():
+    cell, x = Cell(), tensor(2)
+    cell.h += 1
+    f = ext.jit(lambda x: x * cell.h)
+    assert [f(x).item() for _ in range(2)] == [2, 2]
+
+    def loss(w):
+        cell.h *= w
+        return ext.sum(f(x) + w)
+
+    assert [each.item() for each in ext.value_and_grad(loss)(tensor(3))] == [9, 3]
+
+
+class Named:
+    def __init__(self, gain):
+        self.gain = gain
+
+    def __eq__(self, other):
+        return isinstance(other, Named)
+
+    def __hash__(self):
+        return 0
+
+
+@pytest.mark.parametrize("make", [Named, lambda gain: types.SimpleNamespace(gain=gain)], ids=["equal", "unhashable"])
+def test_an_argument_object_counts_by_its_attributes(make):
+    scale, x = ext.jit(lambda x, config: x * config.gain), tensor(1)
+    first, second = make(gain=2), make(gain=3)
+    assert [scale(x, each).item() for each in (first, first, second, second)] == [2, 2, 3, 3]
+    first.gain = 4
+    assert scale(x, first).item() == 4
+
+
+class Holder(Model):
+    def __init__(self):
+        super().__init__()
+        self.fast, self.bound, self.plain = ext.jit(self.forward), self.apply, halve
+
+    def forward(self, x):
+        return x * self.w
+
+
+@ext.jit
+def halve(x):
+    return x / 2
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_traces_its_own_tensors(clone):
+    def results(model):
+        return [each(tensor(4)).item() for each in (model.fast, model.bound, model.apply, model.plain) * 2]
+
+    model = Holder()
+    assert results(model) == [4, 4, 4, 2] * 2
+    other = clone(model)
+    other.w *= 3
+    assert (results(other), results(model)) == ([12, 12, 12, 2] * 2, [4, 4, 4, 2] * 2)
+
+
+@pytest.mark.parametrize("window", [None, np.hamming(6), tensor(*np.hamming(8))], ids=["hann", "host", "tensor"])
+def test_istft_is_replayed(window):
+    back, runs = counted(lambda x: ext.fft.istft(ext.fft.stft(x, 8, window=window) * 2, 8, window=window))
+    for seed in range(4):
+        x = np.random.default_rng(seed).standard_normal(32, np.float32)
+        assert_close(back(ext.asarray(x)), 2 * x, atol=1e-5)
+    assert len(runs) <= 2
+
+
+def test_a_replay_of_istft_refuses_a_window_with_gaps():
+    spectra, inverse = ext.fft.stft(ext.ones(32), 8), ext.jit(ext.fft.istft)
+    for _ in range(3):
+        inverse(spectra, 8, window=ext.ones(8))
+    with pytest.raises(errors.InvalidArgument, match="in no frame"):
+        inverse(spectra, 8, window=tensor(1, 0, 0, 0, 0, 0, 0, 0))
+
+
+def test_a_checked_call_makes_each_write_once():
+    data, w, seen = ext.arange(16.0), ext.ones((4, 4)), tensor(0)
+
+    @ext.jit(check=True)
+    def step(x, alias):
+        x += 1
+        seen[...] += 1
+        return {"y": ext.nn.softmax(alias @ w) * seen, "label": "y"}
+
+    for n in range(4):
+        x = data[4 * n : 4 * n + 4]
+        assert_close(step(x, x[::-1])["y"], np.full(4, (n + 1) / 4))
+    assert_close(data, np.arange(16) + 1)
+    assert seen.item() == 4
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda x, total, k: {"y": x * ext.asarray([1.0, k])}, r"the result\['y'\]\[1\] is 1.0 in the replay, and 2.0"),
+        (lambda x, total, k: x.__imul__(k).ndim, r"x\[0\] is 1.0 in the replay, and 2.0"),
+        (lambda x, total, k: total.__iadd__(k).ndim, r"total\[0\] is 3.0 in the replay, and 4.0"),
+        (lambda x, total, k: x[:k], r"the result is float32\[1\] in the replay, and float32\[2\]"),
+        (lambda x, total, k: 1 // (2 - k), "raises ZeroDivisionError"),
+    ],
+)
+def test_a_check_reports_the_first_difference(use, message):
+    total, setting = tensor(0), type("Setting", (), {"k": 1})
+
+    def f(x):
+        # What `ext` itself holds is not watched, so this is hidden from the guards.
+        return use(x, total, hidden.detail.k)
+
+    hidden = errors.ExtError()
+    hidden.detail = setting
+    checked = ext.jit(f, check=True)
+    for _ in range(2):
+        checked(tensor(1, 1))
+    setting.k = 2
+    with pytest.raises(errors.TracingError, match=message):
+        checked(tensor(1, 1))

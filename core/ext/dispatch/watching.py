@@ -54,6 +54,13 @@ class Watcher:
     def afterwards(self, action: Callable[[], None]) -> None:
         """Work on the host that belongs with the launches so far, and must be done whenever they are repeated."""
 
+    def verifying(self, action: Callable[[], None], report: DispatchTensor) -> None:
+        """As `afterwards`, for an action that reads a report and may raise. It must come before any later write."""
+
+    def compiling(self, proceed: Callable[[], Any]) -> Any:
+        """A kernel's compilation, which `proceed` does."""
+        return proceed()
+
 
 #: By thread. It is usually empty, which is quick to test.
 watchers: dict[int, tuple[Watcher, ...]] = {}
@@ -71,7 +78,7 @@ def tell(event: str, *args: Any) -> None:
 
 
 def around(event: str, proceed: Callable[[], Any], *args: Any) -> Any:
-    """Do something within the `calling` or `launching` of each of this thread's watchers."""
+    """Do something within the `calling`, `launching` or `compiling` of each of this thread's watchers."""
     for watcher in current():
         proceed = partial(getattr(watcher, event), proceed, *args)
     return proceed()

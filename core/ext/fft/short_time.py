@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward
-from ext.dispatch import memory
+from ext.dispatch import memory, watching
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, Like
@@ -38,6 +41,40 @@ class _Adding:
     def overlap_add(frames: FloatTensor, hop: int, length: int) -> FloatTensor:
         """The sum of frames [..., count, size] that start `hop` apart, cut to `length`: the adjoint of `framed`."""
         raise NotImplementedError
+
+
+@extension(name="ext.fft")
+class _Checking:
+    @staticmethod
+    def covered(window: FloatTensor, hop: int, count: int, start: int, end: int) -> FloatTensor:
+        """1, if a window on a device passes `_require_coverage`. As an op, it is replayed too."""
+        watching.tell("unseen")
+        if window.device.backend != "meta":
+            with watching.only():
+                _require_coverage(window.numpy(), hop, count, start, end)
+        return ops.ones((), dtype=window.dtype, device=window.device)
+
+
+def _require_coverage(window: NDArray[Any], hop: int, count: int, start: int, end: int) -> None:
+    """Refuse a window whose `count` frames give no weight to some sample in [start, end)."""
+    rows = -(-window.size // hop)
+    # Past the first few frames the weights repeat, so those in the middle need no look.
+    skipped = max(0, min(count, end // hop) - 2 * rows - 2)
+    pieces = np.pad(window.astype(np.float64) ** 2, (0, rows * hop - window.size)).reshape(rows, hop)
+    frames = min(count - skipped, end // hop + 1)
+    weights = np.zeros((frames + rows, hop))
+    for row, piece in enumerate(pieces):
+        weights[row : row + frames] += piece
+    if (weights.reshape(-1)[start : end - skipped * hop] < 1e-11).any():
+        raise InvalidArgument(f"istft: with this window and hop={hop}, some samples are in no frame; use a shorter hop")
+
+
+def _host_window(window: Any, size: int) -> NDArray[Any]:
+    """The window that `_settings` makes of one that is not a tensor."""
+    if window is None:
+        return np.sin(np.arange(size) * (math.pi / size)) ** 2
+    spare = size - np.size(window)
+    return np.pad(np.asarray(window), (spare // 2, spare - spare // 2))
 
 
 @kl.kernel
@@ -129,9 +166,9 @@ def istft(
     (wanted,) = checks.shape_of("istft", [whole - 2 * pad if length is None else length])
     end = min(pad + wanted, whole)
     weights = _Adding.overlap_add(ops.broadcast_to(taper * taper, (count, size)), step, end)[pad:]
-    if weights.size and given.device.backend != "meta" and float(ops.min(weights)) < 1e-11:
-        raise InvalidArgument(
-            f"istft: with this window and hop={step}, some samples are in no frame; use a shorter hop"
-        )
+    if isinstance(window, DispatchTensor):
+        weights = weights * _Checking.covered(taper.detach(), step, count, pad, end)
+    else:
+        _require_coverage(_host_window(window, size), step, count, pad, end)
     signal = _Adding.overlap_add(frames * taper, step, end)[..., pad:] / weights
     return resized(signal, (*signal.shape[:-1], wanted))

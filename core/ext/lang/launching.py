@@ -6,6 +6,7 @@ import math
 import operator
 import time
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,6 +144,17 @@ def request_for(origin: Origin, slots: Sequence[int]) -> tuple[Request, list[int
     return Request(function, checked, tuple(classes), len(grid.extents), grid.group, index), sizes
 
 
+def _specialised(request: Request, roles: Sequence[Role], device: Device, name: str) -> _Specialised:
+    engine = device.engine
+    assert engine.compiler
+    kernel, guards = specialise(request, roles, device.properties, name)
+    logging = None
+    if debug.level and "report" not in device.properties.intrinsics and reports.sites_of(kernel):
+        log, kernel = reports.Log(kernel), reports.without_reports(kernel)
+        logging = log, program_for(log.instrumented(), engine, engine.compiler)
+    return _Specialised(kernel, guards, program_for(kernel, engine, engine.compiler), logging)
+
+
 def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
     """Plan a launch, compiling if this class of launch is new or a captured value has changed."""
     engine, name, roles, grid = device.engine, origin.subject, origin.roles, origin.grid
@@ -159,12 +171,7 @@ def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
         raise ResourceLimit.over(name, "threads or elements", needed, NARROW_LIMIT)
     found = engine.cache.get("kernels", request, _Specialised)
     if found is None or not found.guards.hold():
-        kernel, guards = specialise(request, roles, device.properties, name)
-        logging = None
-        if debug.level and "report" not in device.properties.intrinsics and reports.sites_of(kernel):
-            log, kernel = reports.Log(kernel), reports.without_reports(kernel)
-            logging = log, program_for(log.instrumented(), engine, engine.compiler)
-        found = _Specialised(kernel, guards, program_for(kernel, engine, engine.compiler), logging)
+        found = around("compiling", partial(_specialised, request, roles, device, name))
         engine.cache.put("kernels", request, found)
     return Plan(origin, found, sizes, slots, device.properties)
 

@@ -5,6 +5,7 @@ Each thread has its own report, so the error goes to the thread that used the in
 
 from __future__ import annotations
 
+import struct
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from ext.ops.primitives import Primitives
 
 # The ops that check indices. A report holds a position in this, counted from 1, then the index and the extent.
 _SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy", "embedding")
+_REPORT = struct.Struct("3i")
 
 
 @extension(name="ext")
@@ -87,7 +89,10 @@ def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) 
         device.engine.cache.put("reports", None, report)
     signed = from_end and index.dtype.category == "int"
     _check.launch(reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size)
-    if device.backend != "meta":
+    if isinstance(device.engine, HostEngine) and device.backend != "meta":
+        watching.tell("verifying", partial(_raise_now, device, report), report)
+        _raise_now(device, report)
+    elif device.backend != "meta":
         watching.tell("afterwards", partial(_expect_report, device, report))
         _expect_report(device, report)
     return reshape(out, index.shape)
@@ -102,12 +107,15 @@ def _own_report(device: Device) -> Any:
 
 def _expect_report(device: Device, report: DispatchTensor) -> None:
     device._reports.check = partial(_raise_reported, device, report)
-    if isinstance(device.engine, HostEngine):
-        _raise_reported(device, report)
+
+
+def _raise_now(device: Device, report: DispatchTensor) -> None:
+    _expect_report(device, report)  # so that the next read raises if this one is interrupted
+    _raise_reported(device, report)
 
 
 def _raise_reported(device: Device, report: DispatchTensor) -> None:
-    subject, index, extent = device.engine.read(report._storage.buffer, 0, 12).view(np.int32)
+    subject, index, extent = _REPORT.unpack(device.engine.read(report._storage.buffer, 0, _REPORT.size))
     device._reports.check = None  # only now: the wait may be interrupted
     if subject:
         device.engine.write(report._storage.buffer, np.zeros(12, np.uint8))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,9 +14,9 @@ from ext.cache.forks import forkable_lock
 from ext.dispatch import watching
 from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, KindMismatch, TracingError
-from ext.tracing import traces
+from ext.tracing import checking, traces
 from ext.tracing.signatures import Signature
-from ext.tracing.steps import Called, Launched, Step
+from ext.tracing.steps import Called, Launched, Step, Verified
 from ext.tracing.traces import Trace
 
 P = ParamSpec("P")
@@ -28,9 +29,13 @@ _lock = forkable_lock()
 class Jitted(Generic[P, R]):
     """What `ext.jit` returns. As a method, it has separate traces for each instance, which end with that."""
 
-    def __init__(self, function: Callable[P, R], max_traces: int) -> None:
+    _check = False
+    #: The reasons that it has warned of at once.
+    _warned: frozenset[str] = frozenset()
+
+    def __init__(self, function: Callable[P, R], max_traces: int, check: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._max_traces = function, max_traces
+        self._function, self._max_traces, self._check = function, max_traces, check
         #: Each trace with the storages that it captured, least recent first.
         self._traces: dict[tuple[Any, ...], tuple[Trace, Sequence[weakref.ref[Storage]]]] = {}
         #: The ids of all those storages.
@@ -44,9 +49,19 @@ class Jitted(Generic[P, R]):
             return self
         own = self._instances.get(id(instance)) if hasattr(instance, "__weakref__") else self
         if own is None:
-            own = self._instances[id(instance)] = Jitted(self._function, self._max_traces)
+            own = self._instances[id(instance)] = Jitted(self._function, self._max_traces, self._check)
             weakref.finalize(instance, self._instances.pop, id(instance), None).atexit = False
         return _Method(own, instance)
+
+    def __reduce__(self) -> Any:
+        """A copy has no traces, since they belong to the original's tensors. A decorated function goes by its name."""
+        name, module = getattr(self, "__qualname__", ""), getattr(self, "__module__", "__main__")
+        found = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+        )
+        if found is self and module != "__main__":  # another process has another `__main__`
+            return name
+        return Jitted, (self._function, self._max_traces, self._check)
 
     def _key(self, signature: Signature) -> tuple[Any, ...]:
         """A trace treats an argument as apart from all that it captures, unless it was made with that very one."""
@@ -65,10 +80,8 @@ class Jitted(Generic[P, R]):
         if found is None:
             return self._trace(signature, args, kwargs)
         trace = found[0]
-        for check in trace.checks:
-            if not check():
-                self._waste("a value that it uses keeps changing")
-                return self._trace(signature, args, kwargs)
+        if stale := trace.state.stale() or (None if trace.kernels.hold() else "a value that a kernel captures"):
+            return self._trace(signature, args, kwargs, stale)
         self._wasted = 0
         if trace is not self._latest:
             self._keep(key, *found)
@@ -76,10 +89,9 @@ class Jitted(Generic[P, R]):
         shifts = {cell: now.get(cell, 0) - then.get(cell, 0) for cell in now.keys() | then} if now or then else now
         if trace.program is None or trace.program.writes_through_aliases(storages, shifts):
             return self._function(*args, **kwargs)
-        result: R = trace.program.run(storages, shifts)
-        for action in trace.epilogue:
-            action()
-        return result
+        if self._check:
+            return checking.compared(self._function, trace, signature, shifts, args, kwargs)  # type: ignore[no-any-return]
+        return trace.replay(storages, shifts)  # type: ignore[no-any-return]
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """One line for each kernel or library call that a replay makes, with the ops that were fused into it.
@@ -90,7 +102,7 @@ class Jitted(Generic[P, R]):
             self(*args, **kwargs)
         if self._latest is None or self._latest.program is None:
             raise TracingError("jit: there is no trace to explain; call the function first, with no tracked result")
-        return "\n".join(map(_describe, self._latest.program.steps))
+        return "\n".join(_describe(step) for step in self._latest.program.steps if not isinstance(step, Verified))
 
     def clear(self) -> None:
         """Forget every trace, and free what they hold."""
@@ -115,11 +127,21 @@ class Jitted(Generic[P, R]):
                 stacklevel=4,
             )
 
-    def _trace(self, signature: Signature, args: Any, kwargs: Any) -> R:
+    def _trace(self, signature: Signature, args: Any, kwargs: Any, stale: str | None = None) -> R:
         outcome = traces.run(self._function, signature, args, kwargs, thorough=self._wasted < _WARN_AFTER)
-        if isinstance(outcome.trace, str):
+        if isinstance(outcome.trace, str) and outcome.unwatchable:
+            if outcome.trace not in self._warned:
+                self._warned |= {outcome.trace}
+                warnings.warn(
+                    f"jit runs {getattr(self, '__name__', 'this function')} in full on every call, because "
+                    f"{outcome.trace}; use that outside the function, and pass the result as an argument",
+                    stacklevel=3,
+                )
+        elif isinstance(outcome.trace, str):
             self._waste(outcome.trace)
         else:
+            if stale:
+                self._waste(f"{stale} keeps changing")
             ended = functools.partial(_forget, weakref.ref(self))
             captured = [weakref.ref(storage, ended) for storage in outcome.captured]
             with _lock:
@@ -151,6 +173,18 @@ class _Method(functools.partial[Any]):
     def clear(self) -> None:
         self.func.clear()  # type: ignore[attr-defined]
 
+    def __reduce__(self) -> Any:
+        (instance,) = self.args
+        for cls in type(instance).__mro__:
+            for name, member in vars(cls).items():
+                if isinstance(member, Jitted) and (member is self.func or self.func in member._instances.values()):
+                    return _bound, (cls, name, instance)
+        return super().__reduce__()
+
+
+def _bound(cls: type, name: str, instance: Any) -> Any:
+    return vars(cls)[name].__get__(instance)
+
 
 def _describe(step: Step) -> str:
     if isinstance(step, Launched):
@@ -159,19 +193,22 @@ def _describe(step: Step) -> str:
 
 
 @overload
-def jit(function: Callable[P, R], /, *, max_traces: int = 32) -> Jitted[P, R]: ...
+def jit(function: Callable[P, R], /, *, max_traces: int = 32, check: bool = False) -> Jitted[P, R]: ...
 @overload
-def jit(*, max_traces: int = 32) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(function: Any = None, /, *, max_traces: int = 32) -> Any:
+def jit(*, max_traces: int = 32, check: bool = False) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(function: Any = None, /, *, max_traces: int = 32, check: bool = False) -> Any:
     """A function that gives the same results, with fused kernels and little Python.
 
-    The first call with some shapes and plain arguments runs it and records its work, and later ones replay that. So its
-    Python does not run again, and it cannot read a tensor's values. The `max_traces` most recent traces are kept.
+    The first call with some shapes and plain arguments runs it and records its work, and later ones replay that for as
+    long as the Python state that it read is unchanged. It cannot read a tensor's values. The `max_traces` most recent
+    traces are kept. With `check`, each replay is compared with an eager call, and a difference raises `TracingError`.
     """
     if type(max_traces) is not int or max_traces < 1:
         raise InvalidArgument(f"jit: max_traces={max_traces!r} must be a positive integer")
+    if type(check) is not bool:
+        raise InvalidArgument(f"jit: check={check!r} must be True or False")
     if function is None:
-        return functools.partial(jit, max_traces=max_traces)
+        return functools.partial(jit, max_traces=max_traces, check=check)
     if not callable(function) or inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise KindMismatch(f"jit takes a function that is neither async nor a generator, got {function!r}")
-    return Jitted(function, max_traces)
+    return Jitted(function, max_traces, check)

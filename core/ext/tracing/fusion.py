@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ext.tracing import reindexing, splicing
 from ext.tracing.expressions import Load, functions, substituted
-from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step
+from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Verified
 
 _MAX_FUNCTIONS = 64
 _MAX_TENSORS = 16
@@ -26,7 +26,7 @@ def without_dead_work(steps: Sequence[Step]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         needed = {slot for slot in step.writes if slot.lasting or slot in read}
-        if not needed and not (isinstance(step, Called) and not step.writes):  # such a call is there for its effects
+        if not needed and not (isinstance(step, Called | Verified) and not step.writes):  # it is there for its effects
             continue
         if isinstance(step, Mapped) and needed != step.writes:
             step = Mapped(step.device, tuple(each for each in step.outputs if each[0].slot in needed), step.names)

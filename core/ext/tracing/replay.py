@@ -21,7 +21,7 @@ from ext.lang.launching import Plan
 from ext.lang.specialise import classify
 from ext.tracing import splicing
 from ext.tracing.signatures import mapped
-from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, dense_tensors, map_dense
+from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
 
 #: Larger temporaries go back to the pool after each call. Filling one takes longer than allocating it.
 _MAX_KEPT_BYTES = 1 << 20
@@ -86,7 +86,7 @@ class Program:
         self._writes = [cell for cell, slot in enumerate(arguments) if slot in written]
         self._outside = [(slot, self._cell[slot], slot in written) for slot in (*arguments, *captured)]
         self._borrows = any(isinstance(storage, memory.Borrowed) for storage in captured.values())
-        self._written = [weakref.ref(storage) for slot, storage in captured.items() if slot in written]
+        self._written = [(slot, weakref.ref(storage)) for slot, storage in captured.items() if slot in written]
         returned: list[Any] = [x._storage for x in dense_tensors(result)]
         self._returned = [(self._cell[slot], weakref.ref(each)) for slot, each in captured.items() if slot in returned]
         devices = {step.device for step in self.steps}
@@ -154,6 +154,8 @@ class Program:
         step = group[0]
         if isinstance(step, Uploaded):
             return lambda storages, _: step.device.engine.write(storages[self._cell[step.slot]].buffer, step.data)
+        if isinstance(step, Verified):
+            return lambda *_: step.action()
         if isinstance(step, Called):
             return _Call(step, self._cell)
         ready = [self._ready(each) for each in group]
@@ -172,6 +174,10 @@ class Program:
         return _Ready(
             step, plan, cells, [cells[own] for own in plan.own], plan.pack(*step.numbers, *plan.sizes), offsets
         )
+
+    def written(self) -> list[tuple[Slot, Storage]]:
+        """The captured storages that a replay writes to."""
+        return [(slot, storage) for slot, reference in self._written if (storage := reference())]
 
     def writes_through_aliases(self, given: Sequence[Storage], shifts: Shifts) -> bool:
         """Memory that another library has lent may be under two storages, and only eager ops notice that."""
@@ -193,7 +199,7 @@ class Program:
             storages[cell] = own
         for cell in self._writes:
             given[cell].version += 1
-        for reference in self._written:
+        for _, reference in self._written:
             if storage := reference():
                 storage.version += 1
         with self._lock:  # the kept cells serve one call at a time

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import numbers
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +50,72 @@ def leaves(value: Any) -> list[Any]:
     """All in a tree that is no container."""
     found = children(value)
     return [value] if found is None else [leaf for _, child in found for leaf in leaves(child)]
+
+
+def named(function: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+    """Each argument of a call, with a name for messages."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    return [*((names[n] if n < len(names) else f"args[{n}]", each) for n, each in enumerate(args)), *kwargs.items()]
+
+
+class Copies:
+    """A traced function gets copies of its arguments' trees. What it does to a record must reach the caller's."""
+
+    def __init__(self, originals: Any, copies: Any) -> None:
+        #: Each record, and each container in one, with its copy and what that held at first.
+        self._pairs: list[tuple[Any, Any, dict[Any, Any]]] = []
+        #: The original of every part, by the id of its copy.
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        self._pair(originals, copies, False)
+
+    def _pair(self, original: Any, copy: Any, in_record: bool) -> None:
+        self._originals[id(copy)] = original, copy
+        found = children(original)
+        if found is None:
+            return
+        in_record |= trees.field_names(type(original)) is not None
+        if in_record and copy is not original and not isinstance(copy, tuple):
+            self._pairs.append((original, copy, _parts(copy)))
+        for (_, child), (_, twin) in zip(found, trees.children(copy)):
+            self._pair(child, twin, in_record)
+
+    def write_back(self, outside: Callable[[DispatchTensor], DispatchTensor]) -> str | None:
+        """Make the changes to the originals, and give the class of one that changed. `outside` converts a tensor."""
+
+        def own(value: Any) -> Any:
+            return self._originals[id(value)][0] if id(value) in self._originals else mapped(outside, value)
+
+        changed = None
+        for original, copy, before in self._pairs:
+            now = _parts(copy)
+            if list(now) == list(before) and all(
+                now[step] is before[step] or _equal(now[step], before[step]) for step in now
+            ):
+                continue
+            changed = type(original).__name__
+            if isinstance(original, list):
+                original[:] = map(own, copy)
+            elif isinstance(copy, dict):
+                original.clear()
+                original.update({key: own(item) for key, item in copy.items()})
+            else:
+                for name in before.keys() - now.keys():
+                    object.__delattr__(original, name)
+                for name, value in now.items():
+                    object.__setattr__(original, name, own(value))
+        return changed
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list | dict):
+        return dict(trees.children(value))
+    fields = (name for name in trees.field_names(type(value)) or () if hasattr(value, name))
+    return {name: getattr(value, name) for name in fields} | getattr(value, "__dict__", {})
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return isinstance(a, CONSTANTS) and snapshot(a) == snapshot(b)
 
 
 class Signature:
@@ -111,7 +179,9 @@ def _plain(value: Any) -> Any:
         return snapshot(value)
     if isinstance(value, slice):
         return cls, repr(value)
-    if cls.__eq__ is object.__eq__ or trees.field_names(cls) is not None:
+    attributes = None if isinstance(value, (*CONSTANTS, types.MethodType)) else getattr(value, "__dict__", None)
+    mutable = attributes is not None and cls.__hash__ is None
+    if mutable or cls.__eq__ is object.__eq__ or trees.field_names(cls) is not None:
         if not hasattr(value, "__weakref__"):
             return Identity(value)
         reference: Any = _Weak(value)
@@ -124,4 +194,5 @@ def _plain(value: Any) -> Any:
             f"jit: a plain argument is part of a trace's key, and {cls.__name__} cannot be hashed; "
             "convert arrays with ext.asarray"
         ) from None
-    return cls, value
+    # Guards watch the traced object only, and its == may ignore what the function reads.
+    return cls, value, attributes and snapshot(attributes)

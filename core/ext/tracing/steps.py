@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -127,7 +127,17 @@ class Uploaded:
         return frozenset([self.slot])
 
 
-Step: TypeAlias = Launched | Mapped | Called | Uploaded
+@attrs.frozen(eq=False)
+class Verified:
+    """A look at what the launches so far have reported, which may raise."""
+
+    device: Device
+    action: Callable[[], None]
+    reads: frozenset[Slot]
+    writes: frozenset[Slot] = frozenset()
+
+
+Step: TypeAlias = Launched | Mapped | Called | Uploaded | Verified
 
 
 def dense_tensors(tree: Any) -> Iterator[DispatchTensor]:

@@ -20,7 +20,7 @@ from ext.errors import TracingError
 from ext.lang.guards import Guards
 from ext.lang.launching import Plan
 from ext.tracing.expressions import Applied, Load, Number, Result, Value
-from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Uploaded, dense_tensors, map_dense
+from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -82,6 +82,9 @@ class Tracer(Watcher):
 
     def afterwards(self, action: Callable[[], None]) -> None:
         self.epilogue.append(action)
+
+    def verifying(self, action: Callable[[], None], report: DispatchTensor) -> None:
+        self.steps.append(Verified(report.device, action, frozenset([self._slot_of(report)])))
 
     def reading(self, tensor: DispatchTensor) -> None:
         within = f", which {self._calls[0]} does" if self._calls else ""

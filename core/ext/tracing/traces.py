@@ -11,11 +11,14 @@ from ext.autodiff.graph import attach, track
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import ResourceLimit, TracingError
+from ext.lang.guards import Guards
 from ext.tracing import fusion, libraries
-from ext.tracing.replay import Program
-from ext.tracing.signatures import CONSTANTS, Signature, leaves, mapped
-from ext.tracing.steps import Slot, Step, Uploaded, dense_tensors
-from ext.tracing.surroundings import Surroundings
+from ext.tracing.guards import StateGuards
+from ext.tracing.observer import Observer
+from ext.tracing.reach import Reach
+from ext.tracing.replay import Program, Shifts
+from ext.tracing.signatures import CONSTANTS, Copies, Signature, leaves, mapped, named
+from ext.tracing.steps import Slot, Step, Uploaded, Verified, dense_tensors
 from ext.tracing.tracer import Tracer
 
 
@@ -25,9 +28,18 @@ class Trace(NamedTuple):
     #: None if the result is tracked, so that the function must run to build its graph.
     program: Program | None
     starts: dict[int, int]
-    #: Whether all that it took from outside is unchanged.
-    checks: Sequence[Callable[[], bool]]
+    #: What its kernels captured.
+    kernels: Guards
+    #: What its Python could read.
+    state: StateGuards
     epilogue: Sequence[Callable[[], None]]
+
+    def replay(self, storages: Sequence[Storage], shifts: Shifts) -> Any:
+        """Run the program on a call's storages."""
+        result = self.program.run(storages, shifts)  # type: ignore[union-attr]
+        for action in self.epilogue:
+            action()
+        return result
 
 
 class Outcome(NamedTuple):
@@ -36,6 +48,8 @@ class Outcome(NamedTuple):
     result: Any
     trace: Trace | str
     captured: Sequence[Storage] = ()
+    #: Whether that reason is something that no guard can watch.
+    unwatchable: bool = False
 
 
 def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: Any, thorough: bool) -> Outcome:
@@ -45,21 +59,31 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
     twins = {storage: memory.Twin(storage) for storage in signature.cells}
     arguments = [tracer.bind(twin, Slot(devices[storage], "argument")) for storage, twin in twins.items()]
     given = mapped(lambda x: _over(x, twins[x._storage]), call)
-    before, surroundings = _contents(given), Surroundings(function, leaves(call))
-    with watching.also(tracer):
-        traced = function(*given[0], **given[1])
-    if _contents(given) != before:
+    before, reach = _contents(given), Reach()
+    reach.add(function, getattr(function, "__name__", type(function).__name__))
+    for label, value in named(function, args, kwargs):
+        reach.add_argument(value, label)
+    observer, copies = Observer(reach, tracer), Copies(call, given)
+    try:
+        with watching.only(*watching.current(), tracer, observer), observer.observing():
+            traced = function(*given[0], **given[1])
+    finally:
+        edited = copies.write_back(_untwinned)
+    if not edited and _contents(given) != before:
         raise TracingError("jit: the function changed a list, a dict or a record that it was given; return the new one")
     with watching.only():
-        result = mapped(lambda x: _over(x, x._storage.original) if isinstance(x._storage, memory.Twin) else x, traced)
-        checks, settled = [tracer.guards.hold, surroundings.hold], surroundings.settle()
+        result, state = mapped(_untwinned, traced), reach.guards()
+        if reach.unwatchable:
+            return Outcome(result, f"it cannot watch {reach.unwatchable}", unwatchable=True)
         if others := [each for each in leaves(traced) if not isinstance(each, (DispatchTensor, *CONSTANTS))]:
             return Outcome(result, f"it returns a {type(others[0]).__name__}, which a replay cannot make again")
-        if not settled:
-            return Outcome(result, "it keeps a tensor in an attribute, a variable or a container")
+        if edited:
+            return Outcome(result, f"it changes the {edited} that it is given")
+        if change := state.change:
+            return Outcome(result, f"it {'keeps a tensor in' if change.holds_tensor else 'changes'} {change.label}")
         nodes = [x._node for x in dense_tensors(traced) if x._node]
         if len(set(nodes)) < len(nodes) or any(node.parents or node.time < tracer.started for node in nodes):
-            return Outcome(result, Trace(None, {}, checks, ()))
+            return Outcome(result, Trace(None, {}, tracer.guards, state, ()))
         if tracer.blind:
             return Outcome(result, "it gives a tensor to a library outside any op")
         symbolic = mapped(lambda x: _as_result(tracer, x), traced)
@@ -75,8 +99,30 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
         }
         if any(storage is None for storage in captured.values()):
             return Outcome(result, "it uses another library's memory, or a tensor that it then drops")
+        steps, epilogue = _with_late_checks(steps)
         program = _compiled(steps, dict(zip(signature.cells, arguments)), captured, symbolic)
-        return Outcome(result, Trace(program, signature.starts, checks, tracer.epilogue), list(captured.values()))
+        trace = Trace(program, signature.starts, tracer.guards, state, [*tracer.epilogue, *epilogue])
+        return Outcome(result, trace, list(captured.values()))
+
+
+def _with_late_checks(steps: Sequence[Step]) -> tuple[list[Step], list[Callable[[], None]]]:
+    """Put off each check until the next write that the caller could see, and return those that none follows.
+
+    The check then counts as reading all such tensors, so fusion moves no write across it.
+    """
+    seen = frozenset(slot for step in steps for slot in step.writes if slot.source in ("argument", "captured"))
+    reports = {slot for step in steps if isinstance(step, Verified) for slot in step.reads}
+    placed: list[Step] = []
+    waiting: dict[Any, Verified] = {}
+    for step in steps:
+        if isinstance(step, Verified):
+            waiting[step.reads] = step
+            continue
+        if waiting and step.writes & seen - reports:
+            placed += [Verified(check.device, check.action, seen) for check in waiting.values()]
+            waiting.clear()
+        placed.append(step)
+    return placed, [check.action for check in waiting.values()]
 
 
 def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot, Storage], result: Any) -> Program:
@@ -96,6 +142,10 @@ def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot
 def _over(x: DispatchTensor, storage: Storage) -> DispatchTensor:
     plain = DispatchTensor(x.device, storage, x._layout)
     return plain if x._node is None else attach(plain, x._node)
+
+
+def _untwinned(x: DispatchTensor) -> DispatchTensor:
+    return _over(x, x._storage.original) if isinstance(x._storage, memory.Twin) else x
 
 
 def _contents(given: Any) -> list[Any]:

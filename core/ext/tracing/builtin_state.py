@@ -1,0 +1,119 @@
+"""The state of objects and functions that are not written in Python: how to read it, or that it cannot be read."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import io
+import operator
+import os
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ext.tracing import origins
+from ext.tracing.origins import Origin
+
+#: Comparing a larger array on every call would take longer than most replays.
+MAX_ARRAY_BYTES = 1 << 24
+
+_views: tuple[Any, ...] = ({}.keys(), {}.values(), {}.items())
+#: These only hold references, which never change.
+WRAPPERS = (
+    types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType, functools.partial,
+    property, staticmethod, classmethod, slice, operator.itemgetter, *map(type, _views),
+)  # fmt: skip
+COLLECTIONS = (list, set, collections.deque)
+#: These have no state that a result could depend on, or only attributes.
+_INERT = (
+    types.SimpleNamespace, types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType,
+    types.WrapperDescriptorType, types.ClassMethodDescriptorType, threading.local, type(threading.Lock()),
+    type(threading.RLock()), BaseException, np.ufunc, type(collections.namedtuple("Any", "field").field),  # type: ignore[attr-defined]
+)  # fmt: skip
+#: The methods that syntax calls, with no name in the code.
+_IMPLICIT = frozenset(
+    {"__call__", "__getitem__", "__iter__", "__len__", "__contains__", "__bool__", "__float__", "__int__", "__index__"}
+)
+_IMPURE_MODULES = frozenset({"time", os.name, "io", "_io", "_socket", "select", "_locale", "_uuid"})
+_IMPURE_NAMES = frozenset(
+    {"input", "now", "utcnow", "today", "fromfile", "getcontext", "start_new_thread", "start_joinable_thread"}
+)
+_HARMLESS_NAMES = frozenset({"sleep", "fspath", "getpid", "cpu_count", "text_encoding", "_path_normpath"})
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_fixed(cls: type) -> bool:
+    """Whether nothing can set a class's attributes."""
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE)
+
+
+def compiled_base(cls: type) -> type | None:
+    """The first of a class and its bases whose instances have fields that are not Python attributes."""
+    for base in cls.__mro__:
+        compiled = is_fixed(base) or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if compiled and base.__basicsize__ > object.__basicsize__:
+            return base
+    return None
+
+
+def is_inert(value: Any, base: type) -> bool:
+    """Whether an object of a compiled class has no state of its own to watch."""
+    if issubclass(base, _INERT) or vars(base).get("__hash__") not in (None, object.__hash__):  # so it is immutable
+        return not issubclass(base, memoryview)
+    if isinstance(value, io.IOBase):
+        return value is sys.stdout or value is sys.stderr or value.closed or not value.readable()
+    return callable(value) and origins.of_module(base.__module__) is Origin.STANDARD
+
+
+def reader(value: Any, base: type) -> Callable[[], Any] | None:
+    """What gives the present state of an object of a compiled class, to compare with ==. None if nothing can."""
+    if isinstance(value, np.ndarray):
+        if _is_frozen(value):
+            return lambda: (value.shape, value.dtype)
+        if value.nbytes > MAX_ARRAY_BYTES:
+            return None
+        return lambda: (value.shape, value.dtype, np.ndarray.tobytes(value))
+    if isinstance(value, memoryview):
+        return value.tobytes
+    if isinstance(value, Iterator) or origins.of_module(base.__module__) is not Origin.STANDARD:
+        return None
+    getstate = getattr(base, "getstate", None)  # a subclass of `random.Random` need not be picklable
+    read = functools.partial(getstate or pickle.dumps, value)
+    try:
+        read()
+    except Exception:  # each class has its own way to refuse
+        return None
+    return read
+
+
+def _is_frozen(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    return True
+
+
+def entry_points(cls: type) -> set[str]:
+    """The compiled methods and fields through which code could learn the state of an instance."""
+    written = (types.FunctionType, property, staticmethod, classmethod)
+    return {
+        name
+        for base in cls.__mro__[:-1]
+        for name, member in vars(base).items()
+        if not isinstance(member, written) and (name in _IMPLICIT or name == "__next__" or not name.startswith("__"))
+    }
+
+
+def impure_name(function: Any) -> str | None:
+    """The name of a built-in function whose result may depend on more than its arguments; None for any other."""
+    module, name = getattr(function, "__module__", None), function.__name__
+    if name in _IMPURE_NAMES or (module in _IMPURE_MODULES and name not in _HARMLESS_NAMES):
+        return f"{module}.{name}" if module else str(function.__qualname__)
+    foreign = module is not None and origins.of_module(module) in (Origin.INSTALLED, Origin.USER)
+    return f"{module}.{name}" if foreign else None
