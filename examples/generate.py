@@ -49,7 +49,7 @@ def settings(folder: Path, name: str) -> dict[str, Any]:
 def prompt_tokens(folder: Path, tokenizer: Tokenizer, prompt: str, raw: bool) -> list[int]:
     """The prompt as a user's turn in the model's chat template, if it has one."""
     config, file = settings(folder, "tokenizer_config"), folder / "chat_template.jinja"
-    template = file.read_text("utf-8") if file.exists() else config.get("chat_template")
+    template = file.read_text("utf-8-sig") if file.exists() else config.get("chat_template")
     if raw or not isinstance(template, str):
         return list(tokenizer.encode(prompt).ids)
     names = {key: value for key, value in config.items() if key.endswith("_token")}
@@ -109,7 +109,7 @@ def stream(model: Llama, folder: Path, tokenizer: Tokenizer, prompt: list[int], 
 def run(args: argparse.Namespace) -> None:
     folder = folder_of(args.model)
     config = settings(folder, "config")
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
     model = Llama(config, ext.quant.load(folder, device=args.device), args.quant, getattr(ext, args.dtype))
     limit = config.get("max_position_embeddings", 1 << 30)
     if args.perplexity:

@@ -138,6 +138,8 @@ class GgufReader:
             raise Unsupported(
                 f"load: {name!r} in {self._path} is {kind}, which cannot stay packed; pass dequantize=True"
             )
+        if not tensor.data.size:  # the package fails on these
+            return np.empty(tensor.shape, np.float32)
         try:
             dense: NDArray[Any] = gguf.quants.dequantize(tensor.data, tensor.kind)
         except NotImplementedError as error:
