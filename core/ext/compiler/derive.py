@@ -22,6 +22,12 @@ def _rsqrt(x: Node) -> Node:
     return apply("rsqrt", x)
 
 
+def _over_squared_length(x: Node, other: Node) -> Node:
+    """x / (x^2 + other^2), with no overflow; 0 at the origin."""
+    length = apply("hypot", x, other)
+    return where(length.eq(0), 0, x / length / length)
+
+
 # Opcode -> one function for each operand, from (result, *operands) to the partial derivative.
 Partials: TypeAlias = tuple[Callable[..., Term] | None, ...]
 _PARTIALS: dict[str, Partials] = {
@@ -36,7 +42,7 @@ _PARTIALS: dict[str, Partials] = {
         lambda y, a, b: where(b.eq(0), 0, b * apply("pow", a, b - 1)),
         lambda y, a, b: where(a.eq(0) & (b >= 0), 0, y * apply("log", a)),
     ),
-    "abs": (lambda y, a: where(a.eq(0), 0, apply("copysign", 1, a)),),
+    "abs": (lambda y, a: where(abs(a) > 0, apply("copysign", 1, a), 0),),
     "copysign": (lambda y, a, b: where(a.eq(0), 0, apply("copysign", 1, a) * apply("copysign", 1, b)), None),
     "min": (lambda y, a, b: _share(~(a > b), a.eq(b), y), lambda y, a, b: _share(~(b > a), a.eq(b), y)),
     "max": (lambda y, a, b: _share(~(a < b), a.eq(b), y), lambda y, a, b: _share(~(b < a), a.eq(b), y)),
@@ -63,8 +69,8 @@ _PARTIALS: dict[str, Partials] = {
     "acosh": (lambda y, a: _rsqrt(a - 1) * _rsqrt(a + 1),),
     "atanh": (lambda y, a: 1 / ((1 - a) * (1 + a)),),
     "atan2": (
-        lambda y, a, b: b / apply("hypot", a, b) / apply("hypot", a, b),
-        lambda y, a, b: -a / apply("hypot", a, b) / apply("hypot", a, b),
+        lambda y, a, b: _over_squared_length(b, a),
+        lambda y, a, b: -_over_squared_length(a, b),
     ),
     "hypot": (lambda y, a, b: where(y.eq(0), 0, a / y), lambda y, a, b: where(y.eq(0), 0, b / y)),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),

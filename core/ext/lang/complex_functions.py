@@ -33,6 +33,12 @@ def _magnitude(x: Any) -> Any:
 
 
 @func
+def _length(x: Any, y: Any) -> Any:
+    """hypot(x, y), whose derivatives at 0 are 1, so that those of its logarithm are infinite."""
+    return m.where((x == 0) & (y == 0), x + y, m.hypot(x, y))
+
+
+@func
 def exp(z: Any) -> Any:
     x, y = z.real, z.imag
     large = x > _limit(x)  # the cosine may bring it back
@@ -53,7 +59,7 @@ def expm1(z: Any) -> Any:
 def log(z: Any) -> Any:
     shrink = max(abs(z.real), abs(z.imag)) > 1e38  # or the length itself might overflow
     scale = m.where(shrink, 0.5, 1.0)
-    size = m.log(m.hypot(z.real * scale, z.imag * scale)) + m.where(shrink, math.log(2), 0)
+    size = m.log(_length(z.real * scale, z.imag * scale)) + m.where(shrink, math.log(2), 0)
     return complex(size, m.atan2(z.imag, z.real))
 
 
@@ -161,7 +167,7 @@ def asinh(z: Any) -> Any:
 def atanh(z: Any) -> Any:
     side = m.copysign(1.0, z.real)
     x, y = z.real * side, z.imag
-    gap = m.hypot(1 - x, y)
+    gap = _length(1 - x, y)
     real = m.where(gap < 0.5, 0.5 * (m.log(m.hypot(1 + x, y)) - m.log(gap)), 0.25 * m.log1p(4 * x / (gap * gap)))
     near = complex(m.where((x == 0) & m.isnan(y), x, real) * side, 0.5 * m.atan2(2 * y, (1 - x) * (1 + x) - y * y))
     fading = m.where(m.isinf(x) | m.isinf(y), 0, x / gap / gap)

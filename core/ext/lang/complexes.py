@@ -54,7 +54,13 @@ def _divide(a: Complex, b: Complex) -> Complex:
     real, imag = select(zero, 1, do("div", b.real, scale)), select(zero, 0, do("div", b.imag, scale))
     length = do("add", do("mul", real, real), do("mul", imag, imag))
     product = _multiply(a, Complex(do("div", real, length), do("neg", do("div", imag, length))))
+    scale = select(zero, _zero_with_slope(b), scale)
     return Complex(*(do("div", part, scale) for part in product))
+
+
+def _zero_with_slope(z: Complex) -> Any:
+    """+0 where z is 0. Unlike |z| it has a slope there, so that a derived gradient is not finite at a pole."""
+    return do("add", do("add", z.real, z.imag), 0.0)
 
 
 def _elementary(function: Func, z: Complex) -> Any:
@@ -62,7 +68,12 @@ def _elementary(function: Func, z: Complex) -> Any:
 
 
 def _power(a: Complex, b: Complex) -> Any:
-    at_zero = select(_equal(b, Complex(0, 0)), 1.0, select(do("lt", 0, b.real), 0.0, Complex(math.inf, math.nan)))
+    # Where a is 0, each of these has the power's derivatives as well as its value.
+    steep = do("sqrt", _zero_with_slope(a))
+    pole = Complex(do("add", steep, math.inf), math.nan)
+    at_zero = select(do("lt", 1, b.real), 0.0, select(do("lt", 0, b.real), Complex(steep, steep), pole))
+    for exponent, power in enumerate((1.0, a, _multiply(a, a))):
+        at_zero = select(_equal(b, Complex(exponent, 0)), power, at_zero)
     return select(_equal(a, Complex(0, 0)), at_zero, do("exp", _multiply(b, do("log", a))))
 
 

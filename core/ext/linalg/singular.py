@@ -54,34 +54,59 @@ def _orthogonal(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, Disp
     return (lengths * unit)[..., 0], rows[..., :count, n:], rows[..., :count, :n] / ops.where(lengths > 0, lengths, 1)
 
 
-def _wide(x: DispatchTensor | Like) -> bool:
-    return x.shape[-2] <= x.shape[-1]
+def _adjoint(x: DispatchTensor) -> DispatchTensor:
+    return ops.conj(x).mT
 
 
 @extension(autodiff=True, name="ext.linalg")
 class _Singular:
     @staticmethod
-    def singular_values(x: FloatTensor) -> FloatTensor:
-        """Of the matrices in the last two axes, in no order."""
-        return _orthogonal(x if _wide(x) else x.mT)[0]
+    def decomposed(x: FloatTensor) -> tuple[FloatTensor, FloatTensor, FloatTensor]:
+        """S, U^H and V^H of x = U S V^H, which has no more rows than columns. Only S passes a gradient on."""
+        return _orthogonal(x)
+
+    @staticmethod
+    def recomposed(x: FloatTensor, weights: FloatTensor, parts: tuple[FloatTensor, ...]) -> FloatTensor:
+        """U diag(weights) V^H, given the `decomposed` parts of x: the gradient of its singular values."""
+        return _recomposed(x, weights, parts)[0]
 
 
-singular_values = _Singular.singular_values
+def singular_values(x: DispatchTensor) -> DispatchTensor:
+    """Of the matrices in the last two axes, in no order."""
+    return _Singular.decomposed(x if x.shape[-2] <= x.shape[-1] else x.mT)[0]
 
 
-@shapes(singular_values)
-def _shape(x: DispatchTensor) -> Like:
-    return Like((*x.shape[:-2], min(x.shape[-2:])), dtypes.component(x.dtype))
+@shapes(_Singular.decomposed)
+def _shapes(x: DispatchTensor) -> tuple[Like, ...]:
+    square = (*x.shape[:-1], x.shape[-2])
+    return Like(x.shape[:-1], dtypes.component(x.dtype)), Like(square, x.dtype), Like(x.shape, x.dtype)
 
 
-@forward(singular_values)
-def _with_vectors(x: DispatchTensor) -> Any:
-    values, *vectors = _orthogonal(x if _wide(x) else x.mT)
-    return values, vectors
+@backward(_Singular.decomposed)
+def _decomposed_backward(grad: Any, out: Any, x: DispatchTensor) -> dict[str, Any]:
+    return {"x": _Singular.recomposed(x, grad[0], tuple(part.detach() for part in out))}
 
 
-@backward(singular_values)
-def _backward(grad: DispatchTensor, saved: Any, x: Like) -> dict[str, Any]:
-    turns, directions = saved
-    share = ops.conj(turns).mT @ (grad[..., None] * directions)
-    return {"x": share if _wide(x) else share.mT}
+@forward(_Singular.recomposed)
+def _recomposed(x: DispatchTensor, weights: DispatchTensor, parts: Any) -> tuple[DispatchTensor, Any]:
+    """The parts are saved, so a third derivative, which would need their gradients, is refused."""
+    return _adjoint(parts[1]) @ (weights[..., None] * parts[2]), parts
+
+
+def _ratio(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
+    return ops.where(a == 0, 0, a / b)
+
+
+@backward(_Singular.recomposed)
+def _recomposed_backward(grad: DispatchTensor, saved: Any, weights: DispatchTensor) -> dict[str, Any]:
+    """In the bases U and V, the Hermitian part, the skew part and what lies outside V each have their own factor."""
+    values, left, right = saved
+    turned = left @ grad
+    inner = turned @ _adjoint(right)
+    w, s = weights[..., None], values[..., None]
+    hermitian = (inner + _adjoint(inner)) / 2 * _ratio(w - w.mT, s - s.mT)
+    skew = (inner - _adjoint(inner)) / 2 * _ratio(w + w.mT, s + s.mT)
+    share = (hermitian + skew) @ right
+    if right.shape[-2] < right.shape[-1]:
+        share = share + _ratio(w, s) * (turned - inner @ right)
+    return {"x": _adjoint(left) @ share, "weights": ops.real(ops.vecdot(right, turned))}

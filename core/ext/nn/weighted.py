@@ -159,7 +159,8 @@ def _routed_backward(
 ) -> dict[str, Any]:
     shares = {}
     if "x" in needs:
-        shares["x"] = _Transposed.linear_transposed(grad, w, experts)
+        packed = w.kind == "quantized"
+        shares["x"] = _Transposed.linear_transposed(grad, w, experts) if packed else routed_linear(grad, w.mT, experts)
     if "w" in needs:
         every = ops.arange(w.shape[0], dtype=dtypes.uint32, device=w.device)
         own = as_entries(experts)[:, None] == every[:, None, None]

@@ -94,7 +94,8 @@ def _sign(x: Any) -> Any:
         return kl.where(operate("eq", x, 0), 0, operate("div", x, operate("abs", x)))
     if values.dtype_of(x).category in ("uint", "bool"):
         return values.cast(operate("ne", x, 0), values.dtype_of(x))
-    return kl.where(operate("lt", 0, x), 1, kl.where(operate("lt", x, 0), -1, kl.where(kl.isnan(x), x, 0)))
+    neither = kl.where(kl.isnan(x), kl.trunc(x), 0)  # `trunc` keeps a NaN, and has no gradient
+    return kl.where(operate("lt", 0, x), 1, kl.where(operate("lt", x, 0), -1, neither))
 
 
 def _logaddexp(x1: Any, x2: Any) -> Any:

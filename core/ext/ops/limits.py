@@ -12,6 +12,7 @@ from ext.dispatch.declare import extension
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor
 from ext.errors import DTypeError
 from ext.ops import checks
+from ext.ops.arithmetic import where
 from ext.ops.conversion import astype
 from ext.ops.creation import fitted
 
@@ -19,7 +20,8 @@ from ext.ops.creation import fitted
 @kl.elementwise
 def _clipped(x: Any, low: Any, high: Any) -> Any:
     raised = kl.where((x < low) | (low != low), low, x)
-    return kl.where((raised > high) | (high != high), high, raised)
+    found = kl.where((raised > high) | (high != high), high, raised)
+    return kl.where(found != found, kl.trunc(found), found)  # `trunc` keeps a NaN, and has no gradient
 
 
 @kl.elementwise
@@ -72,5 +74,5 @@ nextafter = _Limits.nextafter
 
 
 @backward(nextafter)
-def _nextafter_backward(grad: DispatchTensor) -> dict[str, Any]:
-    return {"x1": grad, "x2": None}
+def _nextafter_backward(grad: DispatchTensor, x1: Any, x2: Any) -> dict[str, Any]:
+    return {"x1": where(x1 != x2, grad, 0), "x2": None}
