@@ -66,7 +66,24 @@ def _draw(k0: Any, k1: Any, position: Any, span: Any, what: kl.Const[str], bits:
     # Box and Muller's transform. A double takes its angle from a second block.
     c, d = _threefry(k0, k1, ~kl.cast(position, uint32)) if bits > 23 else (b, kl.cast(0, uint32))
     radius = 1 - _fraction(a, b if bits > 23 else kl.cast(0, uint32), bits)
+    if bits <= 23:  # 23 bits would end the tails at 5.6, so there the spare 9 of each word count too
+        finer = (kl.cast(~a, dtypes.float32) + kl.cast((b & 511) + 1, dtypes.float32) * 2.0**-9) * 2.0**-32
+        radius = kl.where(~a < 1 << 17, finer, radius)
     return kl.sqrt(-2 * kl.log(radius)) * kl.cos(2 * math.pi * _fraction(c, d, bits))
+
+
+@kl.elementwise
+def _threshold(p: Any) -> Any:
+    """Whether p is at least 1, and the first two words of its binary fraction. Every step is exact."""
+    scaled = kl.where(p > 0, p, 0) * 2.0**32
+    return p >= 1, kl.cast(scaled, uint32), kl.cast((scaled - kl.floor(scaled)) * 2.0**32, uint32)
+
+
+@kl.elementwise
+def _hit(k0: Any, k1: Any, position: Any, certain: Any, high: Any, low: Any) -> Any:
+    """Whether a uniform fraction of two words lies below a threshold. It starts with the bits of `uniform`."""
+    a, b = _threefry(k0, k1, position)
+    return certain | (a ^ b < high) | ((a ^ b == high) & (a < low))
 
 
 def _words(subject: str, key: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor]:
@@ -75,12 +92,17 @@ def _words(subject: str, key: DispatchTensor) -> tuple[DispatchTensor, DispatchT
     return key[0], key[1]
 
 
-def _drawn(subject: str, key: DispatchTensor, shape: Shape, what: str, bits: int = 0, span: int = 0) -> Any:
+def _counters(subject: str, key: DispatchTensor, shape: Shape) -> tuple[DispatchTensor, ...]:
+    """The key's two words, and the position of each number."""
     extents = checks.shape_of(subject, shape)
     if math.prod(extents) >> 31:
         raise ResourceLimit.over(subject, "numbers from one key", math.prod(extents), (1 << 31) - 1)
     positions = ops.reshape(ops.arange(math.prod(extents), dtype=uint32, device=key.device), extents)
-    return _draw(*_words(subject, key), positions, uint32.dtype.type(span), what, bits)
+    return *_words(subject, key), positions
+
+
+def _drawn(subject: str, key: DispatchTensor, shape: Shape, what: str, bits: int = 0, span: int = 0) -> Any:
+    return _draw(*_counters(subject, key, shape), uint32.dtype.type(span), what, bits)
 
 
 def _real(subject: str, dtype: DType | None) -> tuple[DType, int]:
@@ -132,8 +154,19 @@ class _Random:
 
     @staticmethod
     def bernoulli(key: IntTensor, p: FloatTensor | float, shape: Shape | None = None) -> BoolTensor:
-        """True with probability `p`, in the shape of `p` unless one is given."""
-        return uniform(key, getattr(p, "shape", ()) if shape is None else shape) < p
+        """True with probability `p`, to within 2^-64. Its shape is that of `p`, broadcast with any that is given."""
+        if isinstance(p, DispatchTensor):
+            if p.dtype.is_complex:
+                raise DTypeError(f"bernoulli: p must be real, got {p.dtype}")
+            threshold = _threshold(p)
+        elif math.isnan(checks.real("bernoulli", "p", p)):
+            raise InvalidArgument("bernoulli: p is NaN")
+        else:  # on the host, since float32 would round 1 - 1e-9 to 1
+            words = divmod(int(math.ldexp(p, 64)) if 0 < p < 1 else 0, 1 << 32)
+            threshold = bool(p >= 1), *map(uint32.dtype.type, words)
+        extents = ops.broadcast_shapes(getattr(p, "shape", ()), () if shape is None else shape)
+        found: DispatchTensor = _hit(*_counters("bernoulli", key, extents), *threshold)
+        return found
 
     @staticmethod
     def integers(key: IntTensor, low: int, high: int, shape: Shape = (), *, dtype: DType | None = None) -> IntTensor:
