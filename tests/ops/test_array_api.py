@@ -72,19 +72,6 @@ def test_an_export_to_a_device_that_is_missing_is_a_buffer_error():
         ext.ones(2).__dlpack__(dl_device=(2, 99))
 
 
-def test_a_tracked_write_is_refused_where_a_view_could_not_follow_it():
-    leaf = ext.ones(3).track()
-    with pytest.raises(errors.NoGradient, match="track"):
-        leaf += 1
-    total = leaf * 2
-    view = total[1:]
-    with pytest.raises(errors.NoGradient, match="view"):
-        total += leaf
-    del view
-    total += leaf
-    assert_close(ext.gradients(ext.sum(total))[leaf], [3, 3, 3])
-
-
 def test_random_numbers_have_their_distributions():
     from scipy import stats
 

@@ -11,9 +11,11 @@ from ext.autodiff import saving
 from ext.autodiff.graph import Node, attach
 from ext.autodiff.rules import Rule
 from ext.autodiff.saving import Saved
+from ext.autodiff.views import PURE_VIEWS
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch import trees
+from ext.dispatch.families import family_of
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.dispatch.trees import Path
@@ -44,7 +46,7 @@ class Call(Node):
                 raise
             # A rule that launches kernels cannot be recorded. That only matters if its result is differentiated.
             sources = [*self.parents, *(t._node for t in trees.leaves(gradient, DispatchTensor) if t.tracked)]
-            shares = self._pull(trees.map_leaves(DispatchTensor.detach, gradient, DispatchTensor), wanted, False)
+            shares = self._pull(trees.map_leaves(DispatchTensor._untracked, gradient, DispatchTensor), wanted, False)
             why = f"its backward rule is not made of ops with gradients ({reason})"
             return [None if s is None else attach(s, _Opaque(self, sources, s._layout, why)) for s in shares]
 
@@ -128,7 +130,7 @@ class Call(Node):
             raise KindMismatch(f"{subject} must be a float tensor or None, got {got}")
         if share.device is not self.device:
             raise DeviceMismatch(f"{subject} is on {share.device}, and the call was on {self.device}")
-        fitted: DispatchTensor = share if tracked else share.detach()
+        fitted: DispatchTensor = share if tracked else share._untracked()
         if share.shape != layout.shape:
             pairs = zip(reversed(share.shape), reversed(layout.shape))
             if share.ndim < len(layout.shape) or any(ours not in (1, theirs) for theirs, ours in pairs):
@@ -219,6 +221,8 @@ def record(
         if result.kind != "float":
             return result
         tracked = attach(result, call)
+        if op in PURE_VIEWS and result._storage is args[0]._storage:
+            tracked._family = family_of(args[0])
         if op.options.cheap and call.checkpointing == "balanced" and not op.is_async:
             saving.offer_recipe(op, args, tracked)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ext.autodiff.calls import record
 from ext.autodiff.graph import Node
+from ext.autodiff.views import node_of
 from ext.backend.opened import Device
 from ext.dispatch import entries, table, trees
 from ext.dispatch.spec import Entry, Implementation, Op
@@ -41,10 +42,10 @@ def split_tracked(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], 
     def detach(tensor: DispatchTensor, schema: Any, path: Path) -> DispatchTensor:
         if tensor._node is not None:
             paths.append(path)
-            nodes.append(tensor._node)
+            nodes.append(node_of(tensor))
         elif op.options.strict_tracking and tensor.kind == "float":
             constants.append(path)
-        return tensor.detach()
+        return tensor._untracked()
 
     plain = op.visit(args, detach)
     if constants:
@@ -65,7 +66,7 @@ def _untracked(op: Op, fallback: Entry) -> Entry:
     """For an op that returns no float, and so has nothing to track."""
 
     def entry(device: Device, *args: Any) -> Any:
-        plain = op.visit(args, lambda tensor, schema, path: tensor.detach())
+        plain = op.visit(args, lambda tensor, schema, path: tensor._untracked())
         return table.entry(op, device.backend, False)(device, *plain)
 
     return entry
@@ -115,7 +116,7 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
         for position, path in places:
             arg = args[position]
             if arg.__class__ is DispatchTensor and (node := arg._node) is not None:
-                nodes.append(node)
+                nodes.append(node_of(arg) if arg._storage.rewritten else node)
                 if node.checkpointing != nodes[0].checkpointing:
                     return general(device, *args)
                 paths.append(path)

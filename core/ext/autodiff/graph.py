@@ -1,4 +1,4 @@
-"""The autodiff graph, and the backward pass over it."""
+"""The autodiff graph."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
-from ext import late
 from ext.backend.layout import Layout
+from ext.backend.opened import Device
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import InvalidArgument, KindMismatch
 
@@ -47,14 +47,26 @@ class Leaf(Node):
         self.device = tensor.device
 
 
+class Input(Leaf):
+    """Where `vjp` starts, for an argument that was not tracked."""
+
+    __slots__ = ()
+
+
+class Argument(Node):
+    """Where `vjp` starts, for an argument that was. A node of its own keeps this derivative apart from outer ones."""
+
+    __slots__ = ()
+
+
 class Move(Node):
     """A copy to another device, whose gradient is copied back."""
 
     __slots__ = ("source",)
 
-    def __init__(self, tensor: DispatchTensor) -> None:
-        super().__init__((tensor._node,), tensor._layout, tensor._node.checkpointing)
-        self.source = tensor.device
+    def __init__(self, parent: Node, source: Device) -> None:
+        super().__init__((parent,), parent.layout, parent.checkpointing)
+        self.source = source
 
     def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
         return [gradient.to(self.source)]
@@ -68,60 +80,22 @@ def attach(tensor: DispatchTensor, node: Node) -> DispatchTensor:
     return tracked
 
 
-def track(tensor: DispatchTensor, checkpointing: str) -> DispatchTensor:
+def track(tensor: DispatchTensor, checkpointing: str, kind: type[Leaf] = Leaf) -> DispatchTensor:
     """See `DispatchTensor.track`."""
     if tensor.kind != "float":
         raise KindMismatch(f"track: only float tensors have gradients, and this one is {tensor.kind} ({tensor.dtype})")
     if checkpointing not in STRATEGIES:
         raise InvalidArgument(f"track: checkpointing={checkpointing!r} is unknown; use 'none' or 'balanced'")
-    return attach(tensor, Leaf(tensor, checkpointing))
+    return attach(tensor, kind(tensor, checkpointing))
 
 
-def ancestry(roots: Collection[Node]) -> list[Node]:
-    """The roots and every node behind them, oldest first."""
+def ancestry(roots: Collection[Node], since: int = 0) -> list[Node]:
+    """The roots and every node behind them, oldest first. The walk stops at nodes that are older than `since`."""
     found, pending = set(roots), list(roots)
     while pending:
-        for parent in pending.pop().parents:
+        node = pending.pop()
+        for parent in node.parents if node.time >= since else ():
             if parent not in found:
                 found.add(parent)
                 pending.append(parent)
     return sorted(found, key=attrgetter("time"))
-
-
-def backpropagate(
-    seeds: Sequence[tuple[Node, DispatchTensor]],
-    order: Sequence[Node],
-    targets: Collection[Node],
-    tracked: bool,
-) -> dict[Node, DispatchTensor]:
-    """The gradient at each target that one reaches. `order` is the seeds' ancestry."""
-    useful = set(targets)
-    for node in order:
-        if not useful.isdisjoint(node.parents):
-            useful.add(node)
-    totals: dict[Node, Any] = {}
-
-    def accumulate(node: Node, share: Any) -> None:
-        earlier = totals.get(node)
-        if isinstance(share, dict):  # by result, for a call with several
-            totals[node] = merged = earlier or {}
-            for position, part in share.items():
-                merged[position] = late.add(merged[position], part) if position in merged else part
-        else:
-            totals[node] = share if earlier is None else late.add(earlier, share)
-
-    for node, seed in seeds:
-        accumulate(node, seed)
-    reached = {}
-    for node in reversed(order):
-        gradient = totals.pop(node, None)
-        if gradient is None:
-            continue
-        if node in targets:
-            reached[node] = gradient
-        wanted = [parent in useful for parent in node.parents]
-        if any(wanted):
-            for parent, want, share in zip(node.parents, wanted, node.pull(gradient, wanted, tracked)):
-                if want and share is not None:
-                    accumulate(parent, share)
-    return reached

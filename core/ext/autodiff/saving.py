@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ext import late
 from ext.autodiff.graph import attach
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch import table, trees
+from ext.dispatch.families import Living
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import Overwritten
@@ -17,7 +20,7 @@ MAX_RECIPE_OPS = 8
 
 
 class Recipe:
-    """How to compute a cheap op's result again. `pinned` is the memory that this keeps alive."""
+    """How to compute a cheap op's result again. `pinned` is the bytes that this keeps alive, by storage id."""
 
     __slots__ = ("op", "device", "args", "cost", "pinned", "version")
 
@@ -27,28 +30,34 @@ class Recipe:
         self.args = args
         self.version = version
         self.cost = 1
-        self.pinned: dict[Storage, int] = {}
+        self.pinned: dict[int, int] = {}
         for saved in trees.leaves(args, Saved):
             if isinstance(saved.source, Recipe):
                 self.cost += saved.source.cost
                 self.pinned |= saved.source.pinned
             elif saved.node is None or saved.node.parents:  # a leaf's memory is its owner's
-                self.pinned[saved.source._storage] = saved.source._layout.nbytes
+                self.pinned[id(saved.source._storage)] = saved.source._layout.nbytes
 
 
 class Saved:
     """One kept tensor."""
 
-    __slots__ = ("source", "node", "version")
+    __slots__ = ("source", "node", "version", "__weakref__")
 
     def __init__(self, tensor: DispatchTensor) -> None:
-        self.node = tensor._node
+        self.node = node = tensor._node
         self.version = tensor._version()
-        self.source: DispatchTensor | Recipe = tensor.detach()
-        if self.node is not None and self.node.checkpointing == "balanced":
+        self.source: DispatchTensor | Recipe = tensor if node is None else tensor._plain
+        if node is not None and node.checkpointing == "balanced":
             recipe = getattr(tensor, "_recipe", None)
             if recipe is not None and recipe.version == self.version:
                 self.source = recipe
+                return
+        if node.parents if node else tensor.kind == "float":  # no write to a leaf has a gradient
+            storage = tensor._storage
+            if storage.kept is None:
+                storage.kept = Living()
+            storage.kept.add(self)
 
     def restore(self, subject: str, tracked: bool) -> DispatchTensor:
         """The tensor as it was; with `tracked`, at its old place in the graph."""
@@ -66,6 +75,18 @@ class Saved:
         return attach(tensor, self.node) if tracked and self.node is not None else tensor
 
 
+def preserve(storage: Storage) -> None:
+    """Give whatever is kept of some memory a copy of its own, so that the memory can be written."""
+    copies: dict[Layout, DispatchTensor] = {}
+    for saved in storage.kept.items() if storage.kept else ():
+        if saved.version == storage.version:
+            layout = saved.source._layout
+            if layout not in copies:
+                copies[layout] = late.copy(saved.source)
+            saved.source, saved.version = copies[layout], copies[layout]._version()
+    storage.kept = None
+
+
 def keep(value: Any) -> Any:
     """`value` with each tensor in it saved."""
     return Saved(value) if value.__class__ is DispatchTensor else trees.map_leaves(Saved, value, DispatchTensor)
@@ -74,5 +95,7 @@ def keep(value: Any) -> Any:
 def offer_recipe(op: Op, args: Sequence[Any], result: DispatchTensor) -> None:
     """Give a cheap op's result a recipe, if keeping that would hold no more memory than keeping the result."""
     recipe = Recipe(op, result.device, keep(list(args)), result._version())
+    if id(result._storage) in recipe.pinned:
+        return  # a view of a kept tensor is better kept itself
     if recipe.cost <= MAX_RECIPE_OPS and sum(recipe.pinned.values()) <= result._layout.nbytes * 9 // 8:
         result._recipe = recipe

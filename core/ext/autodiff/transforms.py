@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from ext import late
-from ext.autodiff.graph import Leaf, Node, ancestry, attach, backpropagate
+from ext.autodiff.graph import Argument, Input, Leaf, Node, ancestry, attach, now, track
+from ext.autodiff.totals import backpropagate
+from ext.autodiff.views import node_of
 from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, ShapeError
@@ -60,9 +62,10 @@ def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tra
     if not result.tracked:
         raise NoGradient("gradients: the result depends on no tracked tensor; use x = x.track() before computing it")
     seed = _seed("gradients", result, grad)
-    order = ancestry([result._node])
+    root = node_of(result)
+    order = ancestry([root])
     leaves: dict[Node, Any] = {node: node.device for node in order if isinstance(node, Leaf)}
-    return Gradients(_collect([(result._node, seed)], order, leaves, tracked))
+    return Gradients(_collect([(root, seed)], order, leaves, tracked))
 
 
 def vjp(
@@ -78,25 +81,26 @@ def vjp(
     strategy = checkpointing or (outer[0]._node.checkpointing if outer else "none")
 
     def mark(tensor: DispatchTensor) -> DispatchTensor:
-        # A node of its own keeps this derivative apart from any that is being taken around it.
-        if tensor.kind != "float":
-            return tensor
-        node = tensor._node
-        return attach(tensor, Node((node,), tensor._layout, node.checkpointing)) if node else tensor.track(strategy)
+        if tensor.tracked:
+            return attach(tensor, Argument((node_of(tensor),), tensor._layout, tensor._node.checkpointing))
+        return track(tensor, strategy, Input) if tensor.kind == "float" else tensor
 
+    started = now()
     inputs = trees.map_leaves(mark, args, DispatchTensor)
     targets = {t._node: t.device for t in trees.leaves(inputs, DispatchTensor) if t.tracked}
     if not targets:
         raise KindMismatch("vjp: no argument holds a float tensor; convert one with ext.asarray")
     result = f(*inputs)
-    outputs = trees.leaves(result, DispatchTensor)
+    # The result as it stands, whatever is written to it later.
+    frozen = trees.map_leaves(lambda x: attach(x, node_of(x)) if x.tracked else x._untracked(), result, DispatchTensor)
+    outputs = trees.leaves(frozen, DispatchTensor)
     if not outputs:
         raise KindMismatch(f"vjp: the function must return tensors, got {type(result).__name__}")
-    order = ancestry([tensor._node for tensor in outputs if tensor.tracked])
-    nested = any(not node.parents and node not in targets for node in order)
+    order = ancestry([tensor._node for tensor in outputs if tensor.tracked], started)
+    nested = any(node.time < started or not (node.parents or node in targets) for node in order)
 
     def pullback(grad: Any) -> tuple[Any, ...]:
-        seeds = _pair(result, grad)
+        seeds = _pair(frozen, grad)
         tracked = nested or any(seed.tracked for _, seed in seeds)
         found: dict[Any, DispatchTensor] = _collect(seeds, order, targets, tracked)
         shares: tuple[Any, ...] = trees.map_leaves(lambda x: found.get(getattr(x, "_node", None)), inputs, _NUMERIC)
@@ -183,7 +187,7 @@ def _collect(
     tracked: bool,
 ) -> dict[Node, DispatchTensor]:
     """Each target's gradient, in memory of its own, so that writing to one changes no other."""
-    seeds = seeds if tracked else [(node, seed.detach()) for node, seed in seeds]
+    seeds = seeds if tracked else [(node, seed._untracked()) for node, seed in seeds]
     reached = backpropagate(seeds, order, targets, tracked)
     taken = {seed._storage for _, seed in seeds}
     for node, device in targets.items():

@@ -14,6 +14,7 @@ from ext import dtypes
 from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import forget_others_at_fork, tell, watchers
 from ext.errors import InvalidArgument, OutOfMemory, ResourceLimit, Unsupported
@@ -84,7 +85,12 @@ def _fill(tensor: DispatchTensor, array: NDArray[Any]) -> NDArray[np.uint8]:
 
 def view(x: DispatchTensor, shape: tuple[int, ...], strides: tuple[int, ...] | None, shift: int = 0) -> DispatchTensor:
     """An untracked view of the same storage, starting `shift` elements on. The caller keeps it in bounds."""
-    return DispatchTensor(x.device, x._storage, Layout.of(shape, x._layout.dtype, strides, x._layout.offset + shift))
+    layout = x._layout
+    made = DispatchTensor(x.device, x._storage, Layout.of(shape, layout.dtype, strides, layout.offset + shift))
+    if layout.kind == "float" and x._node is None:
+        family = made._family = x._family or family_of(x)
+        family.relatives.add(made)
+    return made
 
 
 def component(x: DispatchTensor, part: int) -> DispatchTensor:
@@ -101,7 +107,7 @@ class Borrowed(Storage):
     __slots__ = ("span", "owner")
 
     def __init__(self, device: Device, span: range, owner: Any) -> None:
-        self.span, self.owner = span, owner
+        self.span, self.owner, self.rewritten, self.kept = span, owner, 0, None
         self.buffer = device.engine.import_memory(span.start, len(span), owner)
         if not isinstance(self, ReadOnly):
             self.version = 0
@@ -127,7 +133,7 @@ class Twin(Storage):
     __slots__ = ("original",)
 
     def __init__(self, original: Storage) -> None:
-        self.buffer, self.original = original.buffer, original
+        self.buffer, self.original, self.rewritten, self.kept = original.buffer, original, 0, None
 
     @property
     def version(self) -> int:
@@ -150,7 +156,7 @@ class PerThread(Storage):
     __slots__ = ("_own",)
 
     def __init__(self, own: Callable[[], Any]) -> None:
-        self._own, self.version = own, 0
+        self._own, self.version, self.rewritten, self.kept = own, 0, 0, None
 
     @property
     def buffer(self) -> Any:

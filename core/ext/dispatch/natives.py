@@ -118,9 +118,9 @@ def _generated(op: Op, implementation: Implementation, fallback: Entry, general:
         "try: buffer, layout = engine.from_native(result)",
         f"except TypeError: return finish(op, device, ({listed}), result)",
         f"if {' and '.join(fresh)}:",
-        "    storage = new(Storage); storage.buffer = buffer; storage.version = 0",
+        "    storage = new(Storage); storage.buffer = buffer; storage.version = storage.rewritten = 0",
         "    out = new(T); out.device = device; out._storage = storage; out._layout = layout",
-        "    out._node = out._native = None",
+        "    out._node = out._native = out._family = storage.kept = None",
         "    return out",
         f"return finish(op, device, ({listed}), result)",
     ]

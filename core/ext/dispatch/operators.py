@@ -38,16 +38,17 @@ def binary(name: str) -> tuple[_Operator, _Operator, _Operator]:
         return NotImplemented if operand is None else getattr(late, name)(operand, self)
 
     def in_place(self: DispatchTensor, other: Any) -> Any:
-        other = _operand(name, self, other) if isinstance(other, list | tuple) else other  # its items may be tracked
-        recorded = self.tracked or getattr(other, "tracked", False)
-        result = plain(late.require_sole_owner(f"{name} in place", self, other) if recorded else self, other)
+        result = plain(self, other)
         if result is NotImplemented:
             return result
         if result.shape != self.shape:
             raise ShapeError(f"{name} in place: the result has shape {result.shape}, and the target {self.shape}")
         if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
             raise DTypeError(f"{name} in place: the result is {result.dtype}, and the target {self.dtype}")
-        (late.take_over if recorded else late.assign)(self, result)
+        if result.tracked:
+            late.overwrite(f"{name} in place", self, result)
+        else:
+            late.assign(self, result)
         return self
 
     return plain, reflected, in_place

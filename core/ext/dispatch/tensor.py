@@ -14,10 +14,11 @@ from ext import dtypes, late
 from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch.families import Family, family_of
 from ext.dispatch.operators import binary
 from ext.dispatch.watching import tell, watchers
 from ext.dtypes import DType
-from ext.errors import InvalidArgument, KindMismatch, NoGradient, ShapeError, Unsupported
+from ext.errors import InvalidArgument, KindMismatch, ShapeError, Unsupported
 
 if TYPE_CHECKING:
     from ext.dispatch.quantized import Scheme
@@ -29,17 +30,21 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 class Storage:
     """A buffer and a count of the writes to it, shared by all its views."""
 
-    __slots__ = ("buffer", "version", "__weakref__")
+    __slots__ = ("buffer", "version", "rewritten", "kept", "__weakref__")
 
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
         self.version = 0
+        #: The graph's time of the latest write that has a gradient.
+        self.rewritten = 0
+        #: What backward rules keep of this memory, if anything.
+        self.kept: Any = None
 
 
 class DispatchTensor:
     """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like."""
 
-    __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_plain", "_recipe", "__weakref__")
+    __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_family", "_plain", "_recipe", "__weakref__")
     __array_ufunc__ = None  # NumPy must not copy a tensor to the host to compute with it
 
     _plain: DispatchTensor  # the untracked twin; set only on a tracked tensor
@@ -51,6 +56,7 @@ class DispatchTensor:
         self._layout = layout
         self._node: Any = None
         self._native: Any = None
+        self._family: Family | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -120,7 +126,17 @@ class DispatchTensor:
         return leaf
 
     def detach(self) -> DispatchTensor:
-        """The same data, untracked."""
+        """The same memory, untracked. It sees later writes to this tensor, and never their gradients."""
+        if self.kind != "float":
+            return self
+        alias = DispatchTensor(self.device, self._storage, self._layout)
+        if self._node is None:
+            alias._family = Family(self._layout, None, family_of(self).relatives)
+            alias._family.relatives.add(alias)
+        return alias
+
+    def _untracked(self) -> DispatchTensor:
+        """`detach` for use within `ext`: it makes no object, and may be this one."""
         return self if self._node is None else self._plain
 
     def numpy(self) -> NDArray[Any]:
@@ -131,7 +147,7 @@ class DispatchTensor:
         if watchers:
             tell("reading", self)
         if layout.end - layout.start > 2 * layout.size + 4096:
-            compact: DispatchTensor = late.copy(self.detach())
+            compact: DispatchTensor = late.copy(self._untracked())
             return compact.numpy()
         try:
             return self._read()
@@ -199,10 +215,8 @@ class DispatchTensor:
         return found
 
     def __copy__(self) -> DispatchTensor:
-        if self.tracked and self._node.parents:
-            raise NoGradient("a copy of a tracked result would lose its history; use ext.asarray(x, copy=True)")
-        copy: DispatchTensor = late.asarray(self.detach(), copy=True)
-        return copy.track(self._node.checkpointing) if self.tracked else copy
+        copy: DispatchTensor = late.duplicate(self)
+        return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DispatchTensor:
         return self.__copy__()

@@ -14,7 +14,6 @@ import numpy as np
 from ext import dtypes, ops
 from ext.backend import opened
 from ext.backend.opened import Device
-from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import BackendUnavailable, KindMismatch, NotShareable
@@ -141,7 +140,7 @@ def _shared(x: Any, target: Device | None, copy: bool | None) -> DispatchTensor:
     if isinstance(x, DispatchTensor):
         if x.tracked or x.kind == "quantized":
             sharing.lend(x)
-        return memory.view(x, x.shape, x.strides)
+        return x.detach()
     if not hasattr(x, "__dlpack__"):
         on_gpu = target and (target.engine.dlpack_device or (0,))[0] == CUDA
         return interfaces.from_cuda_interface(x, target if on_gpu else opened.device("cuda"))

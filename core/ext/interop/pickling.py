@@ -1,4 +1,7 @@
-"""Pickles. Format 1 is a call of `restore`, which must keep its name and module, on a dict of plain values."""
+"""Copies and pickles.
+
+Format 1 is a call of `restore`, which must keep its name and module, on a dict of plain values.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ext import dtypes, ops
+from ext.autodiff.graph import Argument, Input
 from ext.backend import opened
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
@@ -16,10 +20,19 @@ from ext.quant.schemes import Scheme
 FORMAT_VERSION = 1
 
 
+def duplicate(x: DispatchTensor) -> DispatchTensor:
+    """What `copy.copy` and `copy.deepcopy` return. The copy of a leaf from `track` is a leaf of its own."""
+    if not x.tracked or isinstance(x._node, Input | Argument):
+        return ops.asarray(x, copy=True)
+    if x._node.parents:
+        raise NoGradient("copy: a tracked result would lose its history; use ext.asarray(x, copy=True)")
+    return ops.asarray(x.detach(), copy=True).track(x._node.checkpointing)
+
+
 def pickled(x: DispatchTensor) -> tuple[Any, ...]:
     """What `__reduce__` returns. Views become tensors of their own."""
-    if x.tracked and x._node.parents:
-        raise NoGradient("a pickle of a tracked result would lose its history; pickle x.detach()")
+    if x.tracked and (x._node.parents or isinstance(x._node, Input)):
+        raise NoGradient("pickle: a tracked result, or an argument of ext.grad, would lose its gradient; use .detach()")
     state: dict[str, Any] = {"shape": x.shape, "dtype": x.dtype.name, "device": x.device.name}
     state["checkpointing"] = x.checkpointing
     if isinstance(x, PackedTensor) and isinstance(x.scheme, Scheme):

@@ -9,7 +9,7 @@ from ext import lang as kl
 from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, Like, QuantizedTensor
+from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_rows, require_real, shaped
@@ -43,7 +43,7 @@ def _check_routed(x: DispatchTensor, w: DispatchTensor, experts: DispatchTensor)
         raise ShapeError(f"routed_linear needs x [t, in], w [e, out, in] and experts [t], got {given}")
 
 
-def _checked_ids(ids: DispatchTensor, w: DispatchTensor | Like) -> DispatchTensor:
+def _checked_ids(ids: DispatchTensor, w: DispatchTensor) -> DispatchTensor:
     if w.ndim != 2:
         raise ShapeError(f"embedding needs a table of shape [count, size], got {w.shape}")
     return bounds.in_range(ids, w.shape[0], "embedding", False)
@@ -166,9 +166,3 @@ def _routed_backward(
         own = as_entries(experts)[:, None] == every[:, None, None]
         shares["w"] = ops.where(own, grad, 0).mT @ ops.where(own, x, 0)
     return shares
-
-
-@backward(embedding)
-def _embedding_backward(grad: DispatchTensor, ids: DispatchTensor, w: Like) -> dict[str, Any]:
-    index = gathering.across(_checked_ids(ids, w), 1, w.shape[1])
-    return {"w": gathering.spread(ops.reshape(grad, index.shape), index, w.shape[0])[0]}

@@ -1,60 +1,112 @@
-"""Writes to a tensor when it, or what is written, is tracked.
-
-Nothing is written in place. The tensor takes the place of a new result, which is sound only while no other tensor
-shares its memory: a view would keep the old values, and the old place in the graph.
-"""
+"""`x[key] = value`. Where indices repeat, the last value for each place wins, as in NumPy."""
 
 from __future__ import annotations
 
-import sys
+import math
 from typing import Any
 
+import numpy as np
+
+from ext import dtypes
+from ext import lang as kl
+from ext.autodiff import writes
 from ext.dispatch import memory
-from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.errors import NoGradient
-from ext.ops.arithmetic import maximum, where
-from ext.ops.conversion import astype
-from ext.ops.creation import arange, full, full_like
-from ext.ops.gathering import take_checked
-from ext.ops.manipulation import reshape
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DispatchTensor, IntTensor
+from ext.errors import DTypeError, KindMismatch, ShapeError
+from ext.lang.pointwise import broadcast_shapes
+from ext.ops import gathering
+from ext.ops.bounds import raise_if_outside
+from ext.ops.conversion import asarray, astype, copy
+from ext.ops.creation import arange, empty, fitted
+from ext.ops.indexing import Selection, select
+from ext.ops.manipulation import broadcast_to, reshape
+from ext.ops.primitives import Primitives
+from ext.ops.sorting import argsort, searchsorted
+
+_SUBJECT = "x[...] = value"
+_PLACES_PER_INDEX = 256  # with more, sorting the indices takes less than a table of every place
 
 
-def _holders(x: DispatchTensor) -> int:
-    return sys.getrefcount(x._storage)
+@extension(name="ext")
+class _Repeats:
+    @staticmethod
+    def last_equal(index: IntTensor, extent: int) -> IntTensor:
+        """For each of a vector of indices below `extent`, the position of the last one that equals it."""
+        order = argsort(index)
+        ends = searchsorted(gathering.take_checked(index, order, 0), index, side="right")
+        return astype(gathering.take_checked(order, ends - 1, 0), dtypes.int32)
 
 
-def require_sole_owner(subject: str, x: DispatchTensor, value: Any) -> DispatchTensor:
-    """Refuse a write that other tensors could not follow. Returns a stand-in for `x` as it is now."""
-    if x.tracked and not x._node.parents:
-        raise NoGradient(f"{subject}: the target came from .track(), and would lose its gradient; write to a copy")
-    given = [each for each in (x, value) if isinstance(each, DispatchTensor) and each._storage is x._storage]
-    known = {id(tensor) for each in given for tensor in (each, each.detach())}
-    alone = _holders(DispatchTensor(x.device, Storage(None), x._layout))
-    if _holders(x) - alone >= len(known) or x._storage.__class__ is not Storage or x._layout.overlaps_itself:
-        raise NoGradient(
-            f"{subject}: this write has a gradient, and the target shares its memory with a view or another library; "
-            "write x = x + y, or x[i] = x[i] + y, or write to ext.asarray(x, copy=True)"
-        )
-    return x if x.tracked else memory.view(x, x.shape, x.strides)
+@kl.kernel
+def _raise_to_last(index: kl.In, table: kl.InOut) -> None:
+    position = kl.global_id()
+    kl.atomic_max(table, index[position], kl.cast(position, table.dtype))
 
 
-def take_over(x: DispatchTensor, result: DispatchTensor) -> None:
-    """Make `x` a tracked result of its shape."""
-    result = astype(result, x.dtype, copy=False)
-    # A rule that kept `x` itself, untracked, must find that it has changed.
-    if not x.tracked:
-        result = astype(result, x.dtype)
-        result._storage.version = x._storage.version + 1
-    x._storage, x._layout, x._node, x._native, x._recipe = result._storage, result._layout, result._node, None, None
-    x._plain = result.detach()
+@implements(_Repeats.last_equal, KERNELS)
+def _last_by_table(index: DispatchTensor, extent: int) -> Any:
+    if extent > _PLACES_PER_INDEX * index.size:
+        return NotImplemented
+    table, positions = empty(extent, dtype=dtypes.int32, device=index.device), arange(index.size, device=index.device)
+    # Any one of a place's positions will do to start from, so places that no index names are never touched.
+    Primitives.scatter(*(reshape(each, (1, -1, 1)) for each in (table, index, astype(positions, dtypes.int32))))
+    _raise_to_last.launch(index, table, threads=index.size)
+    return gathering.take_checked(table, index, 0)
 
 
-def updated(x: DispatchTensor, key: Any, value: Any) -> DispatchTensor:
-    """What `x` would be after `x[key] = value`, made of ops with gradients."""
-    given = value if isinstance(value, DispatchTensor) else full((), value, dtype=x.dtype, device=x.device)
-    numbers = reshape(arange(given.size, device=x.device), given.shape)
-    sources = full_like(x, -1, dtype=numbers.dtype)  # where several values meet, this tells which one won
-    sources[key] = numbers
-    if not given.size:
-        return astype(x, x.dtype)
-    return where(sources < 0, x, take_checked(reshape(astype(given, x.dtype, copy=False), -1), maximum(sources, 0), 0))
+def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
+    """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
+    if isinstance(value, list | tuple | range):
+        value = asarray(value, dtype=x.dtype, device=x.device)
+    if isinstance(value, np.ndarray):
+        raise KindMismatch(f"{_SUBJECT} needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
+    found = select(x, key)
+    view, index, axis = found.view, found.index, found.axis
+    shape = view.shape if index is None else (*found.merged[:axis], *index.shape, *found.merged[axis + 1 :])
+    if not isinstance(value, DispatchTensor):
+        value = fitted(_SUBJECT, value, x.dtype)
+    else:
+        value = _fitting(value, x, shape)
+        if memory.may_overlap(value, x):
+            same = value._layout is view._layout and value._storage is x._storage and value._family is view._family
+            if same and index is None:
+                return  # the second half of `x[key] += y`
+            value = copy(value)
+    if x.tracked or getattr(value, "tracked", False):
+        writes.prepare(_SUBJECT, view, value)
+    if isinstance(value, DispatchTensor) and (value.tracked or index is not None):
+        value = astype(value, x.dtype, copy=False)
+        value = value if value.shape == shape else broadcast_to(value, shape)
+    if index is None:
+        writes.write(view, value)
+    elif math.prod(shape):
+        _scatter(found, index, value)
+
+
+def _fitting(value: DispatchTensor, x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:
+    """The value, checked against the shape that it must fill."""
+    if value.dtype.is_complex and not x.dtype.is_complex:
+        raise DTypeError(f"{_SUBJECT}: the value is {value.dtype}, and the tensor {x.dtype}")
+    if x.kind != "float":
+        value = value.detach()
+    if value.ndim > len(shape) and set(value.shape[: value.ndim - len(shape)]) == {1}:
+        value = reshape(value, value.shape[value.ndim - len(shape) :])
+    if broadcast_shapes(_SUBJECT, [value.shape, shape]) != shape:
+        raise ShapeError(f"{_SUBJECT}: shape {value.shape} does not fit a target of shape {shape}")
+    return value
+
+
+def _scatter(found: Selection, index: DispatchTensor, value: Any) -> None:
+    view, last = found.view, None
+    raise_if_outside(index, view._untracked())  # a bad index must not change anything
+    outer, extent, inner = folded = gathering.around(found.merged, found.axis)
+    if isinstance(value, DispatchTensor):
+        value = reshape(value, (outer, index.size, inner))
+        if found.may_repeat and index.size > 1 and (value.tracked or value.strides[1]):
+            last = gathering.across(_Repeats.last_equal(reshape(index, -1), extent), outer, inner)
+    target = reshape(view, folded)
+    writes.write(target, value, gathering.across(index, outer, inner), last)
+    if target._storage != view._storage:
+        writes.write(view, reshape(target, view.shape))

@@ -11,6 +11,7 @@ import numpy as np
 from ext import dtypes, late
 from ext.autodiff.graph import Move, attach
 from ext.autodiff.rules import backward
+from ext.autodiff.views import node_of
 from ext.backend import opened
 from ext.backend.opened import Device
 from ext.dispatch import memory
@@ -135,7 +136,7 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
             return moved(astype(x, dtype), device) if here else astype(moved(x, device), dtype)
     made = empty(x.shape, dtype=dtype, device=device) if device.backend == "meta" else None
     made = memory.upload(_host_array(x.numpy(), dtype, device), device) if made is None else made
-    return attach(made, Move(x)) if x.tracked else made
+    return attach(made, Move(node_of(x), x.device)) if x.tracked else made
 
 
 def moved(x: DispatchTensor, device: Device | str) -> DispatchTensor:

@@ -1,23 +1,22 @@
-"""Ops that read or add at tensors of indices."""
+"""Ops that read, write or add at tensors of indices."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from ext import dtypes
 from ext import lang as kl
-from ext.autodiff.rules import backward
+from ext.autodiff import views
+from ext.autodiff.graph import attach
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor, IntTensor, Like
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor
 from ext.errors import ShapeError
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import checks
 from ext.ops.bounds import in_range
-from ext.ops.conversion import astype
-from ext.ops.creation import empty, zeros
+from ext.ops.creation import empty, full
 from ext.ops.manipulation import broadcast_to, reshape
 from ext.ops.primitives import Primitives
 
@@ -78,17 +77,6 @@ class _Gathering:
         return Primitives.gather(x, index) if index.size else empty(index.shape, dtype=x.dtype, device=x.device)
 
     @staticmethod
-    def spread(values: FloatTensor, index: IntTensor, extent: int) -> FloatTensor:
-        """Zeros with a middle axis of `extent`, and each value added at its index: the adjoint of `pick`."""
-        dtype = dtypes.widened(values.dtype)
-        out = zeros((index.shape[0], extent, index.shape[2]), dtype=dtype, device=values.device)
-        wide = astype(values, dtype, copy=False)
-        for part in range(1 + dtype.is_complex) if index.size else ():
-            target, source = (memory.component(each, part) if dtype.is_complex else each for each in (out, wide))
-            Primitives.scatter_add(target, index, source)
-        return astype(out, values.dtype, copy=False)
-
-    @staticmethod
     def take(x: DenseTensor, indices: IntTensor, /, axis: int | None = None) -> DenseTensor:
         """The slices of `x` at `indices` along an axis, which may be left out if there is only one."""
         if axis is None and x.ndim != 1:
@@ -109,9 +97,32 @@ class _Gathering:
 
 
 pick = _Gathering.pick
-spread = _Gathering.spread
 take = _Gathering.take
 take_along_axis = _Gathering.take_along_axis
+
+
+def put(
+    target: DispatchTensor,
+    values: Any,
+    index: DispatchTensor | None = None,
+    last: DispatchTensor | None = None,
+    adds: bool = False,
+) -> None:
+    """Write or add to an untracked tensor: all of it, or at an index as `scatter` does.
+
+    `last` says which value along the middle axis is the last one for the same place. Each is replaced by that one, so
+    the order in which a device writes them does not matter.
+    """
+    if index is None:
+        Primitives.assign(target, target + values if adds else values)
+    elif index.size and adds:
+        for part in range(1 + target.dtype.is_complex):
+            into, source = (memory.component(x, part) if target.dtype.is_complex else x for x in (target, values))
+            Primitives.scatter_add(into, index, source)
+    elif index.size:
+        if not isinstance(values, DispatchTensor):
+            values = broadcast_to(full((), values, dtype=target.dtype, device=target.device), index.shape)
+        Primitives.scatter(target, index, values if last is None else Primitives.gather(values, last))
 
 
 def across(index: DispatchTensor, outer: int, inner: int) -> DispatchTensor:
@@ -128,11 +139,8 @@ def take_checked(x: DispatchTensor, index: DispatchTensor, axis: int) -> Dispatc
     )
 
 
-@backward(pick)
-def _pick_backward(grad: DispatchTensor, x: Like, index: DispatchTensor) -> dict[str, Any]:
-    return {"x": spread(grad, index, x.shape[1])}
-
-
-@backward(spread)
-def _spread_backward(grad: DispatchTensor, index: DispatchTensor) -> dict[str, Any]:
-    return {"values": pick(grad, index)}
+@implements(pick, KERNELS, autodiff=True)
+def _tracked_pick(x: DispatchTensor, index: DispatchTensor) -> DispatchTensor:
+    parent, place = views.locate(x)
+    out = pick(x._plain, index)
+    return attach(out, views.Read(parent, out._layout, place, index))

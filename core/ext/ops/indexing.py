@@ -1,4 +1,4 @@
-"""`x[key]` and `x[key] = value`, by NumPy's rules for integers, slices, None, `...`, integer tensors and masks."""
+"""`x[key]`, by NumPy's rules for integers, slices, None, `...`, integer tensors and masks."""
 
 from __future__ import annotations
 
@@ -9,39 +9,36 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import (
     DeviceMismatch,
-    DTypeError,
     InvalidArgument,
     KindMismatch,
     OutOfBounds,
-    ShapeError,
     Unsupported,
 )
 from ext.lang.pointwise import broadcast_shapes
-from ext.ops import assignment, gathering
-from ext.ops.bounds import in_range, raise_if_outside
-from ext.ops.conversion import asarray, astype, copy
-from ext.ops.creation import fitted, full
-from ext.ops.manipulation import broadcast_to, expand_dims, permute_dims, reshape, window
-from ext.ops.primitives import Primitives, assign
+from ext.ops import gathering
+from ext.ops.bounds import in_range
+from ext.ops.conversion import asarray
+from ext.ops.manipulation import expand_dims, permute_dims, reshape, window
 from ext.ops.sets import nonzero
 
 
 @attrs.frozen
-class _Selection:
+class Selection:
     """A view, and row-major positions among its `count` axes from `axis` on; None if the view is all."""
 
     view: DispatchTensor
     index: DispatchTensor | None = None
     axis: int = 0
     count: int = 0
+    may_repeat: bool = False
 
     @property
     def merged(self) -> tuple[int, ...]:
+        """The view's shape, with the indexed axes as one."""
         shape, end = self.view.shape, self.axis + self.count
         return (*shape[: self.axis], math.prod(shape[self.axis : end]), *shape[end:])
 
@@ -86,8 +83,11 @@ def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor,
     return x, plain
 
 
-def _select(x: DispatchTensor, key: Any) -> _Selection:
-    x, items = _without_masks(x, [_item(x, item) for item in (key if isinstance(key, tuple) else (key,))])
+def select(x: DispatchTensor, key: Any) -> Selection:
+    """What a key names, with its indices checked."""
+    items = [_item(x, item) for item in (key if isinstance(key, tuple) else (key,))]
+    may_repeat = any(isinstance(item, DispatchTensor) and item.kind == "int" for item in items)
+    x, items = _without_masks(x, items)
     ellipses = [position for position, item in enumerate(items) if item is ...]
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0 or len(ellipses) > 1:
@@ -113,7 +113,7 @@ def _select(x: DispatchTensor, key: Any) -> _Selection:
             raise InvalidArgument(f"indexing: {error}") from None
     view = window(x, tuple(basic))
     if not tensors:
-        return _Selection(view)
+        return Selection(view)
     broadcast_shapes("indexing", [tensor.shape for tensor in tensors.values()])
     index = None
     for axis, tensor in tensors.items():
@@ -121,14 +121,14 @@ def _select(x: DispatchTensor, key: Any) -> _Selection:
         index = own if index is None else index * view.shape[axis] + own
     if not adjacent:
         view = permute_dims(view, [*tensors, *(axis for axis in range(view.ndim) if axis not in tensors)])
-    return _Selection(view, index, min(tensors) if adjacent else 0, len(tensors))
+    return Selection(view, index, min(tensors) if adjacent else 0, len(tensors), may_repeat)
 
 
 def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
     """A view for a basic index, and a copy if the key holds tensors."""
     if isinstance(x, PackedTensor):
         return _packed_rows(x, key if isinstance(key, tuple) else (key,))
-    found = _select(x, key)
+    found = select(x, key)
     if found.index is None:
         return found.view
     return gathering.take_checked(reshape(found.view, found.merged), found.index, found.axis)
@@ -146,45 +146,3 @@ def _packed_rows(x: PackedTensor, key: tuple[Any, ...]) -> DispatchTensor:
             )
         key = (*key[:-1], slice(None))
     return x.rows(lambda part: getitem(part, key))
-
-
-def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
-    """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
-    if isinstance(value, list | tuple | range):
-        value = asarray(value, dtype=x.dtype, device=x.device)
-    if isinstance(value, np.ndarray):
-        raise KindMismatch(f"x[...] = value needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
-    if isinstance(value, DispatchTensor) and value.dtype.is_complex and not x.dtype.is_complex:
-        raise DTypeError(f"x[...] = value: the value is {value.dtype}, and the tensor {x.dtype}")
-    if isinstance(value, DispatchTensor) and x.kind != "float":
-        value = value.detach()
-    if x.tracked or getattr(value, "tracked", False):
-        before = assignment.require_sole_owner("x[...] = value", x, value)
-        return assignment.take_over(x, assignment.updated(before, key, value))
-    found = _select(x, key)
-    view, index = found.view, found.index
-    shape = (
-        view.shape if index is None else (*found.merged[: found.axis], *index.shape, *found.merged[found.axis + 1 :])
-    )
-    if not isinstance(value, DispatchTensor):
-        value = fitted("x[...] = value", value, x.dtype)
-    else:
-        if value.ndim > len(shape) and set(value.shape[: value.ndim - len(shape)]) == {1}:
-            value = reshape(value, value.shape[value.ndim - len(shape) :])
-        if broadcast_shapes("x[...] = value", [value.shape, shape]) != shape:
-            raise ShapeError(f"x[...] = value: shape {value.shape} does not fit a target of shape {shape}")
-        if memory.may_overlap(value, x):
-            if index is None and value._layout is view._layout and value._storage is x._storage:
-                return  # the second half of `x[key] += y`
-            value = copy(value)
-    if index is None:
-        assign(view, value)
-    elif math.prod(shape):
-        raise_if_outside(index, view)  # a bad index must not change anything
-        source = value if isinstance(value, DispatchTensor) else full((), value, dtype=x.dtype, device=x.device)
-        outer, _, inner = folded = gathering.around(found.merged, found.axis)
-        target = reshape(view, folded)
-        source = reshape(broadcast_to(astype(source, x.dtype, copy=False), shape), (outer, index.size, inner))
-        Primitives.scatter(target, gathering.across(index, outer, inner), source)
-        if target._storage != x._storage:
-            assign(view, reshape(target, view.shape))

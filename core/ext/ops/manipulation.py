@@ -7,10 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ext.autodiff import saving, views
+from ext.autodiff.graph import Node
 from ext.autodiff.rules import backward
 from ext.backend.layout import Layout
 from ext.dispatch import memory
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements, op_of
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like
 from ext.errors import InvalidArgument, ShapeError
 from ext.lang import pointwise
@@ -60,17 +63,7 @@ class _Views:
     @staticmethod
     def window(x: DenseTensor, key: Window) -> DenseTensor:
         """The view that a checked basic index selects."""
-        shape, strides, shift, own = [], [], 0, iter(x.strides)
-        for item in key:
-            stride = 0 if item is None else next(own)
-            if isinstance(item, int):
-                shift += item * stride
-            else:
-                span = range(1) if item is None else item
-                shift += span.start * stride if span else 0
-                shape.append(len(span))
-                strides.append(span.step * stride if len(span) > 1 else stride)
-        return memory.view(x, tuple(shape), tuple(strides), shift)
+        return memory.view(x, *_windowed(x._layout, key))
 
 
 reshape = _Views.reshape
@@ -78,6 +71,40 @@ permute_dims = _Views.permute_dims
 matrix_transpose = _Views.matrix_transpose
 broadcast_to = _Views.broadcast_to
 window = _Views.window
+views.PURE_VIEWS.update(map(op_of, (reshape, permute_dims, matrix_transpose, broadcast_to)))
+
+
+def _windowed(layout: Layout, key: Window) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """A window's shape and strides, and how many elements on it starts."""
+    shape, strides, shift, own = [], [], 0, iter(layout.strides)
+    for item in key:
+        stride = 0 if item is None else next(own)
+        if isinstance(item, int):
+            shift += item * stride
+        else:
+            span = range(1) if item is None else item
+            shift += span.start * stride if span else 0
+            shape.append(len(span))
+            strides.append(span.step * stride if len(span) > 1 else stride)
+    return tuple(shape), tuple(strides), shift
+
+
+def _window_of(layout: Layout, key: Window) -> Layout:
+    shape, strides, shift = _windowed(layout, key)
+    return Layout.of(shape, layout.dtype, strides, layout.offset + shift)
+
+
+@implements(window, KERNELS, autodiff=True)
+def _tracked_window(x: DispatchTensor, key: Window) -> DispatchTensor:
+    layout = _window_of(x._layout, key)
+    parent, (frame, region) = views.locate(x)
+    place = views.Place(frame, layout if region is x._layout else _window_of(region, key))
+    # An index tensor makes a window of everything, whose gradient needs no copy.
+    node = Node((x._node,), layout, parent.checkpointing) if layout is x._layout else views.Read(parent, layout, place)
+    view = views.view_at(x, layout, node)
+    if parent.checkpointing == "balanced":
+        saving.offer_recipe(op_of(window), (x, key), view)
+    return view
 
 
 def _complete(shape: tuple[int, ...], x: DispatchTensor) -> tuple[int, ...]:
@@ -162,11 +189,6 @@ def _transpose_backward(grad: DispatchTensor) -> dict[str, Any]:
 @backward(broadcast_to)
 def _broadcast_backward(grad: DispatchTensor) -> dict[str, Any]:
     return {"x": grad}
-
-
-@backward(window)
-def _window_backward(grad: DispatchTensor, x: Like, key: Window) -> dict[str, Any]:
-    return {"x": embed(grad, x.shape, key)}
 
 
 @backward(embed)

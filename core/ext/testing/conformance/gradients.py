@@ -22,6 +22,15 @@ def _leaky(x: Any, slope: Any) -> Any:
     return kl.sqrt(x + 1) - 1
 
 
+def _writes(a: Any, b: Any) -> Any:
+    out = a * 1
+    column = out[:, 1]
+    out[0] = out[1] * b[0]
+    out[1:, ::2] += b[:2, 2:]
+    out[[2, 1, 2], [0, 1, 0]] = column * b[:, 3]
+    return out, column
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "arithmetic": lambda a, b: (a + b[0]) * (a - b) / (2 + b * b) - a,
     "maths": lambda a, b: ext.tanh(a) * ext.exp(b) + ext.log(1 + a * a) ** b,
@@ -31,6 +40,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "matmul": lambda a, b: (ext.stack([a, b]) @ b.mT, a[0] @ b[1], a @ b[0]),
     "views": lambda a, b: ext.concat([ext.reshape(a.mT, (2, -1))[:, ::-2], ext.broadcast_to(b[1, None, :3], (2, 3))]),
     "indexing": lambda a, b: a[[2, 0, 2]] * b[:, [1]],
+    "writes": _writes,
     "softmax": lambda a, b: (ext.nn.softmax(a, axis=0), ext.nn.log_softmax(b)),
     "cross_entropy": lambda a, b: ext.nn.cross_entropy(a * b, put(a.device, [3, 0, 3], ext.int32)),
     "second_order": lambda a, b: ext.grad(lambda x: ext.sum(ext.nn.softmax(x @ b.mT) ** 2 * ext.sin(x[:, :3])))(a),
@@ -75,3 +85,27 @@ def gradients_add_up_over_every_use(device: Device, dtype: ext.DType) -> None:
     found = ext.gradients(ext.sum(ext.asarray(x, copy=True)) + ext.sum(2 * x))[x]
     same(found, np.full(5, 3))
     same(found.dtype is dtype, True, "whether the gradient has its leaf's dtype")
+
+
+@case_over((ext.bfloat16, ext.float16))
+def narrow_gradients_add_up_in_float32(device: Device, dtype: ext.DType) -> None:
+    weights = [256 if dtype is ext.bfloat16 else 2048, *[1] * 8]  # in `dtype`, adding 1 to the first changes nothing
+    uses: list[Callable[[Any], Any]] = [lambda x: x, lambda x: x[0], lambda x: x[[0]]]
+    for use in uses:
+        x = put(device, [1.0], dtype).track()
+        loss: Any = sum(ext.sum(use(x) * weight) for weight in weights[::-1])
+        same(ext.gradients(loss)[x], [sum(weights)])
+
+
+@case
+def only_the_rows_that_a_write_keeps_get_a_gradient(device: Device) -> None:
+    index, weights = put(device, np.arange(600) % 3, ext.int32), sample((4, 257))
+
+    def loss(x: Any, rows: Any) -> Any:
+        out = x * 1
+        out[index] = rows
+        return ext.sum(out * put(device, weights))
+
+    of_x, of_rows = ext.grad(loss, (0, 1))(put(device, sample((4, 257))), put(device, sample((600, 257))))
+    same(of_x, weights * [[0], [0], [0], [1]])
+    same(of_rows, np.concatenate([np.zeros((597, 257)), weights[:3]]))

@@ -192,6 +192,23 @@ def indexing_reads_and_writes_as_numpy_does(device: Device) -> None:
     same(ext.take_along_axis(x, put(device, order), axis=1), np.sort(data, axis=1))
 
 
+@case_over((ext.float32, ext.int8))
+def the_last_write_at_a_repeated_index_wins(device: Device, dtype: ext.DType) -> None:
+    many = np.arange(600, dtype=np.int32)
+    writes: Any = [
+        ((3, 4099), many % 3),
+        ((70, 5), (slice(None), many % 7 - 5)),
+        ((4, 9, 3), (many.reshape(20, 30) % 4, slice(None), many[:30] % 3)),
+        ((5000, 40), many[:9] % 2 * 4999),
+    ]
+    for shape, key in writes:
+        data = sample(shape, dtype)
+        x = put(device, data)
+        data[key] = fresh = sample(data[key].shape, dtype, seed=1)
+        x[key] = put(device, fresh)
+        same(x, data, f"x of shape {shape}")
+
+
 @case
 def a_bad_index_is_reported_by_the_time_of_the_next_read(device: Device) -> None:
     x = put(device, [1.0, 2.0, 3.0])

@@ -1,0 +1,117 @@
+"""The backward pass, and the running sum of the gradients that reach each node."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ext import dtypes, late
+from ext.autodiff.graph import Node
+from ext.autodiff.views import Patch, Place, Read, node_of, view_at
+from ext.autodiff.writes import Write, write
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.dispatch import memory
+from ext.dispatch.families import family_of
+from ext.dispatch.tensor import DispatchTensor
+
+
+class Total:
+    """The gradient of one tensor so far. Floats under 32 bits are added in float32, and rounded once.
+
+    The first share is held as it is. After that `tensor` is `owned`: nothing else uses it, so it is written in place.
+    """
+
+    __slots__ = ("dtype", "tensor", "owned")
+
+    def __init__(self, dtype: dtypes.DType) -> None:
+        self.dtype = dtype
+        self.tensor: Any = None
+        self.owned = False
+
+    def add(self, share: DispatchTensor | Patch | Total) -> None:
+        """Add a share. Another `Total` is used up."""
+        if isinstance(share, Patch):
+            adds = self.tensor is not None or share.index is not None
+            part = self.part(share.place, share.values.device)
+            write(part, late.astype(share.values, part.dtype, copy=False), share.index, adds=adds)
+            return
+        tensor, owned = (share.tensor, share.owned) if isinstance(share, Total) else (share, False)
+        if self.tensor is not None:
+            if self.dtype.is_narrow_float:
+                self.tensor = late.astype(self.tensor, dtypes.float32, copy=False)
+            tensor, owned = late.add(self.tensor, tensor), True
+        self.tensor, self.owned = tensor, owned
+
+    def part(self, place: Place, device: Device | None = None) -> DispatchTensor:
+        """A place in the sum, as a view that may be written. `device` is needed before the first share."""
+        (frame, region), earlier = place, self.tensor
+        if not self.owned or not (earlier._layout.contiguous if frame.contiguous else earlier.strides == frame.strides):
+            self.tensor, self.owned = _laid_out_as(frame, device or earlier.device), True
+            write(self.tensor, 0 if earlier is None else late.astype(earlier, self.tensor.dtype, copy=False))
+        whole, shift = self.tensor, region.offset - frame.offset
+        if not whole.tracked:
+            return memory.view(whole, region.shape, region.strides, shift)
+        layout = Layout.of(region.shape, whole.dtype, region.strides, whole._layout.offset + shift)
+        family = family_of(whole)
+        return view_at(whole, layout, Read(family.node, layout, Place(family.layout, layout)))
+
+    def value(self) -> DispatchTensor:
+        """The sum, in its tensor's dtype."""
+        tensor: DispatchTensor = self.tensor
+        if tensor._node is not None:
+            node_of(tensor)
+        return tensor if tensor._layout.dtype is self.dtype else late.astype(tensor, self.dtype)
+
+
+def _laid_out_as(frame: Layout, device: Device) -> DispatchTensor:
+    """An uninitialised tensor for sums, with the frame's strides, in which every view of the frame is a view too."""
+    dtype = dtypes.widened(frame.dtype)
+    if frame.contiguous:
+        return memory.allocate(device, Layout.of(frame.shape, dtype))
+    room = memory.allocate(device, Layout.of((frame.end - frame.start,), dtype))
+    return DispatchTensor(
+        device, room._storage, Layout.of(frame.shape, dtype, frame.strides, frame.offset - frame.start)
+    )
+
+
+def backpropagate(
+    seeds: Sequence[tuple[Node, DispatchTensor]],
+    order: Sequence[Node],
+    targets: Collection[Node],
+    tracked: bool,
+) -> dict[Node, DispatchTensor]:
+    """The gradient at each target that one reaches. `order` is the seeds' ancestry."""
+    useful = set(targets)
+    for node in order:
+        if not useful.isdisjoint(node.parents):
+            useful.add(node)
+    totals: dict[Node, Any] = {}
+
+    def accumulate(node: Node, share: Any) -> None:
+        if share.__class__ is dict:  # by result, for a call with several
+            merged = totals.setdefault(node, {})
+            for position, part in share.items():
+                merged.setdefault(position, Total(part.dtype)).add(part)
+        else:
+            (totals.get(node) or totals.setdefault(node, Total(node.layout.dtype))).add(share)
+
+    for node, seed in seeds:
+        accumulate(node, seed)
+    reached = {}
+    for node in reversed(order):
+        gradient = totals.pop(node, None)
+        if gradient is None:
+            continue
+        if gradient.__class__ is dict:
+            gradient = {position: total.value() for position, total in gradient.items()}
+        elif node.__class__ is not Write:
+            gradient = gradient.value()
+        if node in targets:
+            reached[node] = gradient
+        wanted = [parent in useful for parent in node.parents]
+        if any(wanted):
+            for parent, want, share in zip(node.parents, wanted, node.pull(gradient, wanted, tracked)):
+                if want and share is not None:
+                    accumulate(parent, share)
+    return reached

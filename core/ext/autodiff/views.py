@@ -1,0 +1,105 @@
+"""Tracked views, and reads of a part of a tensor.
+
+A view's gradient goes straight to its place in its base's gradient, so it costs only as much as the view is large.
+After a write to the base, each view gets a new node when it is next used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ext import late
+from ext.autodiff.graph import Leaf, Node, attach
+from ext.autodiff.saving import Saved
+from ext.backend.layout import Layout
+from ext.dispatch.families import family_of
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor
+from ext.errors import NoGradient
+
+#: The ops whose backward rule does no more than undo a view, so that their results may join their argument's family.
+PURE_VIEWS: set[Op] = set()
+
+
+class Place(NamedTuple):
+    """The elements of `region`, in a tensor that is laid out as `frame`. Both are layouts over one storage."""
+
+    frame: Layout
+    region: Layout
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero outside a place. With an `index`, `values` are added there as `scatter_add` does."""
+
+    place: Place
+    index: DispatchTensor | None
+    values: DispatchTensor
+
+
+class Read(Node):
+    """A view of its parent or, with an index, what `gather` takes from that view."""
+
+    __slots__ = ("place", "index")
+
+    def __init__(self, parent: Node, layout: Layout, place: Place, index: DispatchTensor | None = None) -> None:
+        super().__init__((parent,), layout, parent.checkpointing)
+        self.place = place
+        self.index = None if index is None else Saved(index)
+
+    def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
+        frame, region = self.place
+        if region.overlaps_itself:  # a broadcast
+            shape = tuple(n if stride else 1 for n, stride in zip(region.shape, region.strides))
+            region, gradient = (
+                Layout.of(shape, region.dtype, region.strides, region.offset),
+                late.sum_to(gradient, shape),
+            )
+        return [Patch(Place(frame, region), self.index and self.index.restore("indexing: an index", False), gradient)]
+
+
+def node_of(tensor: DispatchTensor) -> Node:
+    """A tracked tensor's place in the graph, after the latest write to its memory that has a gradient."""
+    node: Node = tensor._node
+    rewritten = tensor._storage.rewritten
+    if node.time >= rewritten:
+        return node
+    family = tensor._family
+    if family is not None and family.node.time == rewritten:
+        layout = tensor._layout
+        node = family.node if layout is family.layout else Read(family.node, layout, Place(family.layout, layout))
+        tensor._node = node
+    elif not isinstance(node if family is None else family.node, Leaf):  # a leaf has no history to outdate
+        raise NoGradient(
+            "this tensor has been changed by a write to another that shares its memory and has a history of its own, "
+            "such as an argument of ext.grad or the result of a custom view op; write to ext.asarray(x, copy=True)"
+        )
+    return node
+
+
+def one_to_one(layout: Layout) -> bool:
+    """Whether each stride steps over all that the smaller ones reach, so that no two indices name one element."""
+    reach = 0
+    for stride, extent in sorted((abs(stride), n) for stride, n in zip(layout.strides, layout.shape) if n > 1):
+        if stride <= reach:
+            return not layout.size
+        reach += stride * (extent - 1)
+    return True
+
+
+def locate(tensor: DispatchTensor) -> tuple[Node, Place]:
+    """The node that takes the gradient of a part of a tracked tensor, and the whole tensor's place there."""
+    node, family = node_of(tensor), family_of(tensor)
+    base = family.layout
+    dense = base.contiguous or (base.end - base.start == base.size and one_to_one(base))
+    if dense and not tensor._layout.overlaps_itself:
+        return family.node, Place(base, tensor._layout)
+    compact = Layout.of(tensor.shape, tensor.dtype)
+    return node, Place(compact, compact)
+
+
+def view_at(tensor: DispatchTensor, layout: Layout, node: Node) -> DispatchTensor:
+    """A view in a tracked tensor's family, which stands at `node`."""
+    view = attach(DispatchTensor(tensor.device, tensor._storage, layout), node)
+    view._family = family_of(tensor)
+    return view
