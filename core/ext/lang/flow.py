@@ -82,6 +82,7 @@ def join(options: Sequence[Any], changing: bool = False) -> Any:
 def _in_one_layout(records: Sequence[Any]) -> Iterator[Items]:
     """Only the first may be a form. The others are arranged just to learn their forms, so that code is dropped."""
     first, *others = records
+    cls: Any
     cls, (own, *rest) = (first.cls, first.forms) if isinstance(first, Items) else (type(first), first)
     layout = cls.common_layout([own.value if isinstance(own, Fixed) else own, *(each[0] for each in others)])
     yield Items(cls, (layout, *rest))
