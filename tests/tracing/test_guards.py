@@ -8,9 +8,11 @@ import contextlib
 import contextvars
 import copy
 import cProfile
+import ctypes
 import dataclasses
 import enum
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -210,6 +212,7 @@ WAYS |= {
     "numpy_item": item(lambda: np.float32([2]), lambda owner: float(owner[0]), 0),
     "numpy_upload": item(lambda: np.float32([2]), ext.asarray, 0),
     "numpy_function": item(lambda: np.float32([2]), lambda owner: float(np.mean(owner)), 0),
+    "numpy_record": item(lambda: np.array([(2,)], [("k", "f4")])[0], lambda owner: float(owner["k"])),
     "numpy_objects": item(lambda: np.array([2], object), lambda owner: owner[0], 0),
 }
 
@@ -471,6 +474,12 @@ def config_parser():
 
 
 @way
+def c_value():
+    k = ctypes.c_int(2)
+    return lambda: k.value, setter(k, "value")
+
+
+@way
 def weak_reference():
     box = Box(k=2)
     reference = weakref.ref(box)
@@ -680,6 +689,39 @@ def test_state_that_never_settles_is_named():
             scale(ext.ones(1))
 
 
+@pytest.mark.filterwarnings("ignore:jit")
+def test_replays_begin_when_a_long_warm_up_ends():
+    box = Box(step=0)
+
+    def advance():
+        box.step = min(box.step + 1, 30)
+        return box.step
+
+    scale, runs = scaling(advance)
+    assert [scale(ext.ones(1)).item() for _ in range(80)] == [min(n + 1, 30) for n in range(80)]
+    assert len(runs) < 60
+
+
+def test_guards_keep_no_model_alive():
+    class Model:
+        def __init__(self):
+            self.k, self.get, self.again = 2, lambda: self.k, self.method
+
+        def method(self):
+            return self.k
+
+        @ext.jit
+        def __call__(self, x):
+            return x * self.get() * self.again()
+
+    model = Model()
+    assert [model(ext.ones(1)).item() for _ in range(2)] == [4, 4]
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
 def in_thread():
     thread = threading.Thread(target=int)
     thread.start()
@@ -718,8 +760,9 @@ def test_state_that_is_not_read_may_change(capsys):
         logger.warning("tracing")
         print("tracing")
         with lock, warnings.catch_warnings():
-            return trainer.k * trainer.state["k"] * trainer.data.ndim * int(np.prod([1, 1]))
+            return trainer.k * trainer.state["k"] * trainer.data.ndim * int(np.random.default_rng(0).integers(1, 2))
 
+    read()  # NumPy fills its caches
     scale, runs = scaling(read)
     for trainer.epoch in range(5):
         trainer.history.append(scale(ext.ones(1)).item())

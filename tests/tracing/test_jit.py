@@ -418,6 +418,15 @@ def test_an_argument_object_counts_by_its_attributes(make):
     assert scale(x, first).item() == 4
 
 
+@pytest.mark.parametrize("base", [list, dict])
+def test_a_container_argument_counts_by_its_attributes_too(base):
+    layers = type("Layers", (base,), {"gain": 1})()
+    scale = ext.jit(lambda x, layers: x * layers.gain)
+    for gain in (1, 2, 3):
+        assert [scale(tensor(1), layers).item() for _ in range(2)] == [gain] * 2
+        layers.gain = gain + 1
+
+
 class Holder(Model):
     def __init__(self):
         super().__init__()

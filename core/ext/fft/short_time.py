@@ -72,7 +72,7 @@ def _require_coverage(window: NDArray[Any], hop: int, count: int, start: int, en
 def _host_window(window: Any, size: int) -> NDArray[Any]:
     """The window that `_settings` makes of one that is not a tensor."""
     if window is None:
-        return np.sin(np.arange(size) * (math.pi / size)) ** 2
+        return np.asarray(np.sin(np.arange(size) * (math.pi / size)) ** 2)
     spare = size - np.size(window)
     return np.pad(np.asarray(window), (spare // 2, spare - spare // 2))
 

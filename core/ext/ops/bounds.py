@@ -115,7 +115,7 @@ def _raise_now(device: Device, report: DispatchTensor) -> None:
 
 
 def _raise_reported(device: Device, report: DispatchTensor) -> None:
-    subject, index, extent = _REPORT.unpack(device.engine.read(report._storage.buffer, 0, _REPORT.size))
+    subject, index, extent = _REPORT.unpack(device.engine.read(report._storage.buffer, 0, _REPORT.size).tobytes())
     device._reports.check = None  # only now: the wait may be interrupted
     if subject:
         device.engine.write(report._storage.buffer, np.zeros(12, np.uint8))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import io
+import mmap
 import operator
 import os
 import pickle
@@ -63,22 +64,35 @@ def compiled_base(cls: type) -> type | None:
 
 def is_inert(value: Any, base: type) -> bool:
     """Whether an object of a compiled class has no state of its own to watch."""
-    if issubclass(base, _INERT) or vars(base).get("__hash__") not in (None, object.__hash__):  # so it is immutable
-        return not issubclass(base, memoryview)
+    if issubclass(base, _INERT) or _is_immutable(value):
+        return True
     if isinstance(value, io.IOBase):
         return value is sys.stdout or value is sys.stderr or value.closed or not value.readable()
-    return callable(value) and origins.of_module(base.__module__) is Origin.STANDARD
+    return callable(value) and origins.of_module(getattr(value, "__module__", base.__module__)) is Origin.STANDARD
+
+
+def _is_immutable(value: Any) -> bool:
+    """By convention it is, if compiled code hashes it by its value."""
+    methods = (vars(cls)["__hash__"] for cls in type(value).__mro__ if "__hash__" in vars(cls))
+    method: Any = next(each for each in methods if not isinstance(each, types.FunctionType))
+    if method in (None, object.__hash__) or isinstance(value, memoryview | np.void):
+        return False
+    try:
+        method.__get__(value)()
+    except TypeError:
+        return False
+    return True
 
 
 def reader(value: Any, base: type) -> Callable[[], Any] | None:
     """What gives the present state of an object of a compiled class, to compare with ==. None if nothing can."""
     if isinstance(value, np.ndarray):
         if _is_frozen(value):
-            return lambda: (value.shape, value.dtype)
+            return lambda: (value.shape, value.dtype, value.flags.writeable)
         if value.nbytes > MAX_ARRAY_BYTES:
             return None
         return lambda: (value.shape, value.dtype, np.ndarray.tobytes(value))
-    if isinstance(value, memoryview):
+    if isinstance(value, memoryview | np.void):
         return value.tobytes
     if isinstance(value, Iterator) or origins.of_module(base.__module__) is not Origin.STANDARD:
         return None
@@ -96,7 +110,7 @@ def _is_frozen(array: Any) -> bool:
         if array.flags.writeable:
             return False
         array = array.base
-    return True
+    return array is None or isinstance(array, bytes | mmap.mmap)
 
 
 def entry_points(cls: type) -> set[str]:

@@ -23,6 +23,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _WARN_AFTER = 3  # traces in a row that were never replayed
+_REST_AFTER = 8  # traces in a row that could not be kept
+_MAX_REST = 200  # calls
 _lock = forkable_lock()
 
 
@@ -32,6 +34,8 @@ class Jitted(Generic[P, R]):
     _check = False
     #: The reasons that it has warned of at once.
     _warned: frozenset[str] = frozenset()
+    #: How many traces in a row could not be kept, and how many calls are to run untraced before the next try.
+    _failures = _rest = 0
 
     def __init__(self, function: Callable[P, R], max_traces: int, check: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -56,7 +60,7 @@ class Jitted(Generic[P, R]):
     def __reduce__(self) -> Any:
         """A copy has no traces, since they belong to the original's tensors. A decorated function goes by its name."""
         name, module = getattr(self, "__qualname__", ""), getattr(self, "__module__", "__main__")
-        found = functools.reduce(
+        found: Any = functools.reduce(
             lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
         )
         if found is self and module != "__main__":  # another process has another `__main__`
@@ -107,6 +111,7 @@ class Jitted(Generic[P, R]):
     def clear(self) -> None:
         """Forget every trace, and free what they hold."""
         self._traces, self._captured, self._latest = {}, set(), None
+        self._failures = self._rest = 0
         for own in list(self._instances.values()):
             own.clear()
 
@@ -128,12 +133,17 @@ class Jitted(Generic[P, R]):
             )
 
     def _trace(self, signature: Signature, args: Any, kwargs: Any, stale: str | None = None) -> R:
+        if self._rest > 0:
+            self._rest -= 1
+            return self._function(*args, **kwargs)
         outcome = traces.run(self._function, signature, args, kwargs, thorough=self._wasted < _WARN_AFTER)
+        self._failures = self._failures + 1 if isinstance(outcome.trace, str) else 0
+        self._rest = min(max(self._failures - _REST_AFTER, 0) ** 2, _MAX_REST)
         if isinstance(outcome.trace, str) and outcome.unwatchable:
             if outcome.trace not in self._warned:
                 self._warned |= {outcome.trace}
                 warnings.warn(
-                    f"jit runs {getattr(self, '__name__', 'this function')} in full on every call, because "
+                    f"jit runs {getattr(self, '__name__', 'this function')} in full, because "
                     f"{outcome.trace}; use that outside the function, and pass the result as an argument",
                     stacklevel=3,
                 )

@@ -62,7 +62,7 @@ class Tests:
 
     def expect(self, label: str, expression: str, value: Any) -> None:
         """Test that an expression gives this object, or a constant that is equal to it."""
-        if isinstance(reference := weakly(value), weakref.ref) and not isinstance(value, _VALUES):
+        if isinstance(reference := weakly(value), weakref.ref):
             self.require(label, f"{expression} is {self.name(reference)}() is not None")
         else:
             then = self.name(value)

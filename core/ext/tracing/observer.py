@@ -12,6 +12,7 @@ from ext.backend.opened import Device
 from ext.dispatch.spec import Op
 from ext.dispatch.watching import Watcher
 from ext.tracing import origins
+from ext.tracing.bytecode import names_in
 from ext.tracing.origins import Origin
 from ext.tracing.reach import Reach
 from ext.tracing.steps import Called
@@ -62,7 +63,7 @@ class Observer(Watcher):
             self._reach.unwatchable = before
         return result
 
-    def launching(self, proceed: Callable[[], None], *launch: Any) -> None:  # type: ignore[override]
+    def launching(self, proceed: Callable[[], None], *launch: Any) -> None:
         outer, self._muted = self._muted, self._muted or sys._getframe()
         try:
             proceed()
@@ -108,7 +109,7 @@ class Observer(Watcher):
             # A general-purpose function computes the names of its arguments' attributes, and of no other object's.
             general = origin is Origin.STANDARD or code.co_name in _LOOKUPS
             reach.enter(code, frame.f_globals, general)
-            if general and reach.computes_names(code):
+            if general and names_in(code).any_attribute:
                 reach.open(frame.f_locals.values())
 
 

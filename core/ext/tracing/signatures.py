@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import inspect
 import numbers
@@ -36,13 +37,19 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
     return None if extra or not found else found
 
 
+def extras(value: Any) -> dict[str, Any]:
+    """The attributes that an instance of a subclass of list, tuple or dict has beside its items."""
+    found = getattr(value, "__dict__", {}) if isinstance(value, list | tuple | dict) else {}
+    return {} if found is value else found
+
+
 def mapped(function: Callable[[DispatchTensor], Any], value: Any) -> Any:
     """A copy of a tree, with a function applied to each dense tensor."""
     if isinstance(value, DispatchTensor):
         return map_dense(function, value)
     found = children(value)
     if not found:
-        return value.copy() if isinstance(value, list | dict) else value
+        return copy.copy(value) if isinstance(value, list | dict) else value
     return trees.rebuilt(value, {step: mapped(function, child) for step, child in found})
 
 
@@ -57,65 +64,6 @@ def named(function: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[st
     code = getattr(inspect.unwrap(function), "__code__", None)
     names = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
     return [*((names[n] if n < len(names) else f"args[{n}]", each) for n, each in enumerate(args)), *kwargs.items()]
-
-
-class Copies:
-    """A traced function gets copies of its arguments' trees. What it does to a record must reach the caller's."""
-
-    def __init__(self, originals: Any, copies: Any) -> None:
-        #: Each record, and each container in one, with its copy and what that held at first.
-        self._pairs: list[tuple[Any, Any, dict[Any, Any]]] = []
-        #: The original of every part, by the id of its copy.
-        self._originals: dict[int, tuple[Any, Any]] = {}
-        self._pair(originals, copies, False)
-
-    def _pair(self, original: Any, copy: Any, in_record: bool) -> None:
-        self._originals[id(copy)] = original, copy
-        found = children(original)
-        if found is None:
-            return
-        in_record |= trees.field_names(type(original)) is not None
-        if in_record and copy is not original and not isinstance(copy, tuple):
-            self._pairs.append((original, copy, _parts(copy)))
-        for (_, child), (_, twin) in zip(found, trees.children(copy)):
-            self._pair(child, twin, in_record)
-
-    def write_back(self, outside: Callable[[DispatchTensor], DispatchTensor]) -> str | None:
-        """Make the changes to the originals, and give the class of one that changed. `outside` converts a tensor."""
-
-        def own(value: Any) -> Any:
-            return self._originals[id(value)][0] if id(value) in self._originals else mapped(outside, value)
-
-        changed = None
-        for original, copy, before in self._pairs:
-            now = _parts(copy)
-            if list(now) == list(before) and all(
-                now[step] is before[step] or _equal(now[step], before[step]) for step in now
-            ):
-                continue
-            changed = type(original).__name__
-            if isinstance(original, list):
-                original[:] = map(own, copy)
-            elif isinstance(copy, dict):
-                original.clear()
-                original.update({key: own(item) for key, item in copy.items()})
-            else:
-                for name in before.keys() - now.keys():
-                    object.__delattr__(original, name)
-                for name, value in now.items():
-                    object.__setattr__(original, name, own(value))
-        return changed
-
-
-def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, list | dict):
-        return dict(trees.children(value))
-    fields = (name for name in trees.field_names(type(value)) or () if hasattr(value, name))
-    return {name: getattr(value, name) for name in fields} | getattr(value, "__dict__", {})
-
-
-def _equal(a: Any, b: Any) -> bool:
-    return isinstance(a, CONSTANTS) and snapshot(a) == snapshot(b)
 
 
 class Signature:
@@ -158,6 +106,8 @@ class Signature:
                 self._add(value.parts.values())
             elif (found := children(value)) is not None:
                 key += (cls, tuple(step for step, _ in found))
+                if cls is not dict and (attributes := extras(value)):
+                    key.append(snapshot(attributes))
                 self._add(child for _, child in found)
             else:
                 key.append(_plain(value))

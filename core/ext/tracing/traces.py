@@ -13,11 +13,12 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import ResourceLimit, TracingError
 from ext.lang.guards import Guards
 from ext.tracing import fusion, libraries
+from ext.tracing.copies import Copies
 from ext.tracing.guards import StateGuards
 from ext.tracing.observer import Observer
 from ext.tracing.reach import Reach
 from ext.tracing.replay import Program, Shifts
-from ext.tracing.signatures import CONSTANTS, Copies, Signature, leaves, mapped, named
+from ext.tracing.signatures import CONSTANTS, Signature, leaves, mapped, named
 from ext.tracing.steps import Slot, Step, Uploaded, Verified, dense_tensors
 from ext.tracing.tracer import Tracer
 
