@@ -470,6 +470,29 @@ def test_a_replay_of_istft_refuses_a_window_with_gaps():
         inverse(spectra, 8, window=tensor(1, 0, 0, 0, 0, 0, 0, 0))
 
 
+@pytest.mark.parametrize(
+    ("key", "shape"),
+    [
+        (lambda x: x > 0, ()),
+        (lambda x: x[:, 0, 0] > 0, (3, 4)),
+        (lambda x: (slice(None), x[0, :, 0] > 0), (4,)),
+        (lambda x: (..., x[0] > 0), ()),
+        (lambda x: (1, slice(1, 3), x[0, 0] > 0), ()),
+        (lambda x: (x[:, 0, 0] > 0, ..., 2), ()),
+        (lambda x: [True, False], (1, 3, 4)),
+        (lambda x: (..., np.array([True, False, True, True])), (3,)),
+    ],
+)
+def test_a_write_through_a_mask_reads_nothing_back(key, shape):
+    put = ext.jit(lambda x, value: x.__setitem__(key(x), value))
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        data, value = rng.standard_normal((2, 3, 4), np.float32), rng.standard_normal(shape, np.float32)
+        put(x := ext.asarray(data, copy=True), ext.asarray(value))
+        data[key(data)] = value
+        assert x.numpy().tolist() == data.tolist()
+
+
 def test_a_checked_call_makes_each_write_once():
     data, w, seen = ext.arange(16.0), ext.ones((4, 4)), tensor(0)
 

@@ -17,9 +17,10 @@ from ext.dispatch.tensor import DispatchTensor, IntTensor
 from ext.errors import DTypeError, KindMismatch, ShapeError
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import gathering
+from ext.ops.arithmetic import where
 from ext.ops.bounds import raise_if_outside
 from ext.ops.conversion import asarray, astype, copy
-from ext.ops.creation import arange, empty, fitted
+from ext.ops.creation import arange, empty, fitted, full
 from ext.ops.indexing import Selection, select
 from ext.ops.manipulation import broadcast_to, reshape
 from ext.ops.primitives import Primitives
@@ -62,6 +63,8 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
         value = asarray(value, dtype=x.dtype, device=x.device)
     if isinstance(value, np.ndarray):
         raise KindMismatch(f"{_SUBJECT} needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
+    if (blend := _blended(x, key, value)) is not None:
+        key, value = blend
     found = select(x, key)
     view, index, axis = found.view, found.index, found.axis
     shape = view.shape if index is None else (*found.merged[:axis], *index.shape, *found.merged[axis + 1 :])
@@ -83,6 +86,33 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
         writes.write(view, value)
     elif math.prod(shape):
         _scatter(found, index, value)
+
+
+def _blended(x: DispatchTensor, key: Any, value: Any) -> tuple[Any, DispatchTensor] | None:
+    """A write through one mask, as a basic key and all its new values, so that the mask's count is not read back.
+
+    None unless the value is the same wherever the mask is true.
+    """
+    items = list(key) if isinstance(key, tuple) else [key]
+    others = [n for n, item in enumerate(items) if not (item is ... or type(item) in (slice, int))]
+    mask = items[others[0]] if len(others) == 1 else None
+    if not (isinstance(mask, DispatchTensor) and mask.kind == "bool" and mask.ndim and mask.device is x.device):
+        return None
+    before, after = items[: others[0]], items[others[0] + 1 :]
+    basic = (*before, *[slice(None)] * mask.ndim, *after)
+    view = select(x, basic).view
+    kept_before, kept_after = (sum(isinstance(item, slice) for item in side) for side in (before, after))
+    start = view.ndim - kept_after - mask.ndim if ... in before else kept_before
+    tail = view.shape[start + mask.ndim :]
+    if view.shape[start : start + mask.ndim] != mask.shape:
+        return None
+    if not isinstance(value, DispatchTensor):
+        value = full((), fitted(_SUBJECT, value, x.dtype), dtype=x.dtype, device=x.device)
+    # An integer in the key counts as an index array, which may move the mask's axis.
+    elif value.ndim > (0 if any(type(item) is int for item in items) else len(tail)):
+        return None
+    value = astype(_fitting(value, x, tail), x.dtype, copy=False)
+    return basic, where(reshape(mask, (*mask.shape, *[1] * len(tail))), value, view)
 
 
 def _fitting(value: DispatchTensor, x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:

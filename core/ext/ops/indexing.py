@@ -21,6 +21,7 @@ from ext.errors import (
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import gathering
 from ext.ops.bounds import in_range
+from ext.ops.checks import default_integer
 from ext.ops.conversion import asarray
 from ext.ops.manipulation import expand_dims, permute_dims, reshape, window
 from ext.ops.sets import nonzero
@@ -46,10 +47,10 @@ class Selection:
 def _item(x: DispatchTensor, item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if isinstance(item, list | np.ndarray | range | tuple):
-        item = asarray(item if np.size(item) else np.zeros(np.shape(item), np.int32), device=x.device)
-    if isinstance(item, bool | np.bool_):
-        item = asarray(bool(item), device=x.device)
+    if isinstance(item, list | np.ndarray | range | tuple | bool | np.bool_):
+        if (host := np.asarray(item)).dtype == bool:
+            return host  # its indices are found on the host, so that nothing is read back
+        item = asarray(item if host.size else np.zeros(host.shape, np.int32), device=x.device)
     if isinstance(item, DispatchTensor) and item.kind in ("int", "bool"):
         if item.device is not x.device:
             raise DeviceMismatch(f"indexing: the tensor is on {x.device} and an index is on {item.device}")
@@ -65,7 +66,7 @@ def _item(x: DispatchTensor, item: Any) -> Any:
 
 def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor, list[Any]]:
     """Each mask as the indices at which it is true. One with no axes first gives `x` a new axis."""
-    masks = [getattr(item, "kind", None) == "bool" for item in items]
+    masks = [isinstance(item, np.ndarray) or getattr(item, "kind", None) == "bool" for item in items]
     if not any(masks):
         return x, items
     spans = [item.ndim if mask else int(item is not None and item is not ...) for item, mask in zip(items, masks)]
@@ -75,10 +76,13 @@ def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor,
         raise OutOfBounds(f"indexing: too many indices for shape {x.shape}")
     for item, mask, span in zip(items, masks, spans):
         if mask and not span:
-            x, item, span = expand_dims(x, axis), reshape(item, 1), 1
+            x, item, span = expand_dims(x, axis), item[None], 1
         if mask and any(n not in (0, m) for n, m in zip(item.shape, x.shape[axis:])):
             raise OutOfBounds(f"indexing: a mask of shape {item.shape} does not fit shape {x.shape} at axis {axis}")
-        plain += nonzero(item) if mask else [item]
+        if isinstance(item, np.ndarray):
+            plain += (asarray(each, dtype=default_integer(x.device), device=x.device) for each in np.nonzero(item))
+        else:
+            plain += nonzero(item) if mask else [item]
         axis += spare if item is ... else span
     return x, plain
 

@@ -204,31 +204,31 @@ class Change(NamedTuple):
 class StateGuards:
     """Made when the traced call has returned. If that made a `change`, its trace holds for no other call."""
 
-    def __init__(self, guards: Iterable[Guard], tensors: Sequence[tuple[str, DispatchTensor, Any]]) -> None:
-        """Each tensor comes with its label, and its place in the autodiff graph when it was reached."""
+    def __init__(self, guards: Iterable[Guard], tensors: Sequence[tuple[str, DispatchTensor, int]]) -> None:
+        """Each tensor comes with its label, and its storage's `rewritten` when it was reached."""
         guards = list(guards)
         changes = [Change(label, _holds_tensor(values)) for guard in guards for label, values in guard.changes()]
-        changes += [Change(label, True) for label, x, node in tensors if x._node is not node]
+        changes += [Change(label, True) for label, x, then in tensors if x._storage.rewritten != then]
         self.change = max(changes, key=lambda each: each.holds_tensor, default=None)
         tests = Tests()
         for guard in () if changes else guards:
             guard.write(tests)
         self._first_failure = tests.function()
-        self._tensors = [(label, weakref.ref(x), weakref.ref(x._storage), id(node)) for label, x, node in tensors]
+        self._tensors = [(label, weakref.ref(x), then) for label, x, then in tensors]
         self._clock = graph.now()
 
     def tensors(self) -> Iterator[tuple[str, DispatchTensor]]:
         """The tensors that the function can reach, with their labels."""
-        return ((label, x) for label, tensor, _, _ in self._tensors if (x := tensor()) is not None)
+        return ((label, x) for label, tensor, _ in self._tensors if (x := tensor()) is not None)
 
     def stale(self) -> str | None:
         """The label of something that has changed since the trace; None if nothing has."""
         if label := self._first_failure():
             return label
-        # A write with a gradient gives a tensor a new storage and a new node, and making a node advances the clock.
+        # A write with a gradient makes a node, which advances the clock. Without one, the tensors need no look.
         if (clock := graph.now()) != self._clock + 1:
-            for label, tensor, storage, node in self._tensors:
-                if (x := tensor()) is not None and (x._storage is not storage() or id(x._node) != node):
+            for label, tensor, then in self._tensors:
+                if (x := tensor()) is not None and x._storage.rewritten != then:
                     return label
         self._clock = clock
         return None

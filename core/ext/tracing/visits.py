@@ -37,7 +37,7 @@ def visit(reach: Reach, value: Any, label: str, uses: set[Use]) -> bool:
     """Watch as much of a value as these uses can see. True if that is all of it."""
     cls = type(value)
     if issubclass(cls, DispatchTensor):
-        reach.tensors += [(label, part, part._node) for part in entries.parts(value)]
+        reach.tensors += [(label, part, part._storage.rewritten) for part in entries.parts(value)]
     elif issubclass(cls, types.ModuleType):
         return _visit_module(reach, value, uses)
     elif cls is dict:

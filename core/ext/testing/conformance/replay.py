@@ -66,6 +66,22 @@ def a_replay_includes_the_fft_and_gradients(device: Device) -> None:
 
 
 @case
+def a_replay_includes_istft_and_writes_through_masks(device: Device) -> None:
+    needs_fft(device)
+    hamming = put(device, np.hamming(8).astype(np.float32))
+
+    @ext.jit(check=True)
+    def rectified(x: Any) -> Any:
+        x[x < 0] = 0
+        return [ext.fft.istft(ext.fft.stft(x, 8, window=window), 8, window=window) for window in (None, hamming)]
+
+    for seed in range(4):
+        data = sample(32, seed=seed)
+        for found in rectified(put(device, data)):
+            assert_close(found, np.maximum(data, 0), atol=1e-5)
+
+
+@case
 def a_fused_product_is_rounded_before_the_next_op(device: Device) -> None:
     difference, x = ext.jit(lambda x, y: x * x - y * y), sample(500)
     for _ in range(2):
