@@ -23,6 +23,7 @@ _HOMES = {
     "pickled": "ext.interop.pickling",
     "to_capsule": "ext.interop.dlpack",
     "from_foreign": "ext.interop.dlpack",
+    "resolved": "ext.interop.sharing",
     "host_array": "ext.interop.interfaces",
     "cuda_interface": "ext.interop.interfaces",
     "sum_to": "ext.ops.reductions",

@@ -61,6 +61,7 @@ def test_read_only_memory_refuses_every_write_and_stays_read_only():
     for write in (lambda: x.__setitem__(0, 1.0), lambda: x[1:].__iadd__(1), lambda: clear.launch(x, threads=1)):
         with pytest.raises(errors.InvalidArgument, match="read-only"):
             write()
+    assert not np.asarray(x).flags.writeable and not np.asarray(ext.broadcast_to(ext.ones(1), (2,))).flags.writeable
     assert not np.from_dlpack(x).flags.writeable and np.from_dlpack(x, copy=True).flags.writeable
     with pytest.raises(BufferError):
         x.__dlpack__()
@@ -74,7 +75,7 @@ def test_two_imports_of_one_array_are_known_to_overlap():
 
 def test_only_the_host_gives_numpy_its_memory_and_a_copy_must_be_asked_for():
     x, on_gpu = ext.asarray(BASE), ext.asarray(BASE, device=required_device("vulkan"))
-    assert np.shares_memory(np.asarray(x), np.from_dlpack(x)) and not np.asarray(x).flags.writeable
+    assert np.shares_memory(np.asarray(x), np.from_dlpack(x))
     assert np.array(x, dtype=float).flags.writeable and not hasattr(x, "__cuda_array_interface__")
     for refused in (on_gpu, x.track()):
         with pytest.raises(errors.KindMismatch, match=r"\.numpy\(\)"):
@@ -87,6 +88,45 @@ def test_only_the_host_gives_numpy_its_memory_and_a_copy_must_be_asked_for():
     theirs = torch.ones(2)
     ext.asarray(theirs)[0], ext.asarray(theirs, copy=False)[1] = 5, 5
     assert theirs.tolist() == [1, 5]
+
+
+def test_a_write_through_numpy_reaches_the_tensor_and_no_gradient():
+    x, w = ext.asarray([1.0, 2.0]), ext.ones(2).track()
+    before = w * x
+    array = np.asarray(x)
+    array *= 10
+    during = w * x
+    array[:] = 0
+    assert x.numpy().tolist() == [0, 0]
+    assert ext.gradients(ext.sum(before + during))[w].numpy().tolist() == [11, 22]
+
+
+def test_scipy_filters_host_tensors():
+    python(
+        """
+        import numpy as np, scipy.signal, ext
+        sections, signal = scipy.signal.butter(4, 0.2, output="sos"), np.sin(np.arange(50.0))
+        for function in (scipy.signal.sosfilt, scipy.signal.sosfiltfilt):
+            found = function(ext.asarray(sections), ext.asarray(signal))
+            np.testing.assert_allclose(found.numpy(), function(sections, signal))
+        """,
+        env={"SCIPY_ARRAY_API": 1},
+    )
+
+
+@pytest.mark.parametrize("lazy", [lambda z: z.conj(), lambda z: z.conj().imag, lambda z: z[::2].conj().imag[0]])
+def test_pytorchs_conjugate_and_negative_bits_are_applied(lazy):
+    theirs = lazy(torch.tensor([1 + 5j, 2 - 7j, 3j]))
+    for convert in (ext.asarray, ext.from_dlpack, lambda x: ext.asarray([x, x])[1]):
+        assert convert(theirs).numpy().tolist() == theirs.tolist()
+    for convert in (ext.asarray, ext.from_dlpack):
+        with pytest.raises(errors.NotShareable, match="copy=False"):
+            convert(theirs, copy=False)
+
+
+def test_a_pytorch_tensor_that_requires_grad_is_not_shared():
+    with pytest.raises(errors.NotShareable, match="detach"):
+        ext.asarray(torch.ones(2, requires_grad=True))
 
 
 def test_gradients_flow_back_across_devices():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from ext.errors import Overwritten
 
 # A recipe runs at most this many ops. A longer chain keeps a tensor, which bounds the recomputation.
 MAX_RECIPE_OPS = 8
+_exposed: dict[Storage, weakref.ref[Exposure]] = {}
 
 
 class Recipe:
@@ -46,18 +48,22 @@ class Saved:
 
     def __init__(self, tensor: DispatchTensor) -> None:
         self.node = node = tensor._node
+        self.source: Any = tensor if node is None else tensor._plain
         self.version = tensor._version()
-        self.source: DispatchTensor | Recipe = tensor if node is None else tensor._plain
-        if node is not None and node.checkpointing == "balanced":
-            recipe = getattr(tensor, "_recipe", None)
-            if recipe is not None and recipe.version == self.version:
-                self.source = recipe
-                return
-        if node.parents if node else tensor.kind == "float":  # no write to a leaf has a gradient
-            storage = tensor._storage
+        storage, dense = tensor._storage, tensor.__class__ is DispatchTensor
+        recipe = getattr(tensor, "_recipe", None) if node is not None and node.checkpointing == "balanced" else None
+        if dense and storage in _exposed:
+            self.move_to(late.copy(self.source))
+        elif recipe is not None and recipe.version == self.version:
+            self.source = recipe
+        elif dense:
             if storage.kept is None:
                 storage.kept = Living()
             storage.kept.add(self)
+
+    def move_to(self, copy: DispatchTensor) -> None:
+        """Keep a copy in the tensor's place."""
+        self.source, self.version = copy, copy._version()
 
     def restore(self, subject: str, tracked: bool) -> DispatchTensor:
         """The tensor as it was; with `tracked`, at its old place in the graph."""
@@ -83,8 +89,22 @@ def preserve(storage: Storage) -> None:
             layout = saved.source._layout
             if layout not in copies:
                 copies[layout] = late.copy(saved.source)
-            saved.source, saved.version = copies[layout], copies[layout]._version()
+            saved.move_to(copies[layout])
     storage.kept = None
+
+
+class Exposure:
+    """While this lives, another library may write a storage unseen, so rules keep copies of it."""
+
+
+def expose(storage: Storage) -> Exposure:
+    """Make it safe for the holder of the result to write a storage."""
+    preserve(storage)
+    exposure = reference() if (reference := _exposed.get(storage)) else None
+    if exposure is None:
+        exposure = Exposure()
+        _exposed[storage] = weakref.ref(exposure, lambda _: _exposed.pop(storage, None))
+    return exposure
 
 
 def keep(value: Any) -> Any:

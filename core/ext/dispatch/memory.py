@@ -133,7 +133,7 @@ class Twin(Storage):
     __slots__ = ("original",)
 
     def __init__(self, original: Storage) -> None:
-        self.buffer, self.original, self.rewritten, self.kept = original.buffer, original, 0, None
+        self.buffer, self.original, self.rewritten = original.buffer, original, 0
 
     @property
     def version(self) -> int:
@@ -142,6 +142,14 @@ class Twin(Storage):
     @version.setter
     def version(self, value: int) -> None:
         self.original.version = value
+
+    @property
+    def kept(self) -> Any:
+        return self.original.kept
+
+    @kept.setter
+    def kept(self, value: Any) -> None:
+        self.original.kept = value
 
     def __eq__(self, other: object) -> bool:
         return self.original is getattr(other, "original", other)

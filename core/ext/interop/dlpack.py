@@ -141,6 +141,14 @@ def _shared(x: Any, target: Device | None, copy: bool | None) -> DispatchTensor:
         if x.tracked or x.kind == "quantized":
             sharing.lend(x)
         return x.detach()
+    if copy is False and sharing.is_lazy(x):
+        raise NotShareable(
+            "from_dlpack: this PyTorch tensor is conjugated or negated by a flag that its memory does not show, "
+            "so copy=False cannot be kept; pass x.resolve_conj().resolve_neg()"
+        )
+    if getattr(x, "requires_grad", False) is True:
+        raise NotShareable("from_dlpack: this tensor requires grad, and would lose its gradient; pass x.detach()")
+    x = sharing.resolved(x)
     if not hasattr(x, "__dlpack__"):
         on_gpu = target and (target.engine.dlpack_device or (0,))[0] == CUDA
         return interfaces.from_cuda_interface(x, target if on_gpu else opened.device("cuda"))

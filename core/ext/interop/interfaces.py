@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
+from ext.autodiff import saving
 from ext.backend.host import Foreign
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import KindMismatch, NotShareable
@@ -22,12 +23,16 @@ def as_numpy(memory: Memory, dtype: Any, read_only: bool) -> NDArray[Any]:
 
 
 def host_array(x: DispatchTensor, dtype: Any, copy: bool | None) -> NDArray[Any]:
-    """A host tensor as a read-only NumPy array, or a copy of it."""
+    """A host tensor as a NumPy array over the same memory, or a copy of it. A broadcast view is read-only."""
     if x.device.engine.dlpack_device != (HOST, 0) or x.tracked or x.kind == "quantized":
         what = "a tracked tensor" if x.tracked else f"a {x.kind} tensor on {x.device}"
         raise KindMismatch(f"{what} does not become a NumPy array implicitly; call .numpy()")
     stand_in = f"u{x.dtype.itemsize}" if x.dtype.is_narrow_float else x.dtype.dtype
-    return np.asarray(as_numpy(sharing.lend(x), stand_in, True).view(x.dtype.dtype), dtype, copy=copy)
+    lent = sharing.lend(x)
+    read_only = bool(copy) or lent.read_only or x._layout.overlaps_itself
+    if not read_only:
+        lent = lent._replace(owner=(lent.owner, saving.expose(x._storage)))
+    return np.asarray(as_numpy(lent, stand_in, read_only).view(x.dtype.dtype), dtype, copy=copy)
 
 
 def cuda_interface(x: DispatchTensor) -> dict[str, Any]:

@@ -51,6 +51,16 @@ def reaches(device: Device, place: Sequence[int]) -> bool:
     return device.engine.dlpack_device == ((HOST, 0) if place[0] in _ON_HOST else tuple(place))
 
 
+def is_lazy(array: Any) -> bool:
+    """Whether this is a PyTorch tensor with a flag that its memory does not show: conjugated, negated or all zeros."""
+    return hasattr(array, "resolve_neg") and bool(array.is_neg() or array.is_conj() or array._is_zerotensor())
+
+
+def resolved(array: Any) -> Any:
+    """Another library's array; or a copy of it, if its memory does not hold its values."""
+    return array.clone() if is_lazy(array) else array
+
+
 class _Lease:
     """Holds another library's array until the work that was queued on it is done."""
 

@@ -105,8 +105,7 @@ class Visit:
         if tensor.device != self._place:
             raise DeviceMismatch(f"{self._subject}: its tensors are on {self._place} and {tensor.device}; move one")
         dtype, device = dtype_of(tensor), self.device
-        if tensor.is_neg() or tensor.is_conj():
-            tensor = tensor.resolve_conj().resolve_neg()
+        tensor = sharing.resolved(tensor)
         if not self._by_address:
             if not self._shares:
                 return ops.asarray(tensor.detach().cpu(), device=device)
@@ -156,5 +155,5 @@ class Visit:
 
     def write_back(self, tensor: torch.Tensor, x: DispatchTensor) -> None:
         """Finish a write to what `enter` made of a tensor."""
-        if not self._shares or tensor.is_neg() or tensor.is_conj():
+        if not self._shares or sharing.is_lazy(tensor):
             tensor.copy_(self.leave(x))

@@ -24,6 +24,7 @@ from ext.dispatch.schema import Schema
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.dtypes import DType
 from ext.errors import KindMismatch, NoGradient, Unsupported
+from ext.interop import torch_derivatives as derivatives
 from ext.interop.flat import Callee, Form
 from ext.interop.torch_memory import TO_TORCH, Visit, dtype_of
 from ext.interop.torch_shapes import result_shapes
@@ -157,10 +158,13 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         return results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
-        shares = iter(ctx.operator.backward(ctx.form, saved[: len(needs)], ctx.rest, saved[len(needs) :], grads, needs))
+        needs, saved, name = ctx.needs_input_grad[1:], ctx.saved_tensors, ctx.operator.op.name
+        derivatives.refuse_tangents(name, grads)
+        read, results = saved[: len(needs)], saved[len(needs) :]
+        compute = functools.partial(ctx.operator.backward, ctx.form, read, ctx.rest, results, grads, needs)
+        recording = torch.is_grad_enabled()  # by create_graph=True
+        shares = iter(derivatives.FirstDerivative.apply(name, compute, *read, *grads) if recording else compute())
         return None, *(next(shares) if need else None for need in needs)
 
 
@@ -177,7 +181,9 @@ def _register(operator: _Operator) -> Any:
             operator.forward(_parsed(form), read, written, numbers(ints, floats))
 
         schema = f"(Tensor[] read, Tensor(a!)[] written, {_NUMBERS}) -> ()"
-        return torch.library.custom_op(name, write, mutates_args=["written"], schema=schema)
+        writing = torch.library.custom_op(name, write, mutates_args=["written"], schema=schema)
+        derivatives.guard(operator.op.name, name)
+        return writing
 
     def forward(read: Any, ints: Any, floats: Any, form: str) -> list[torch.Tensor]:
         return trees.leaves(operator.forward(_parsed(form), read, (), numbers(ints, floats)), torch.Tensor)
@@ -204,6 +210,9 @@ def _register(operator: _Operator) -> Any:
     gradient.register_fake(
         lambda read, _, grads, needs, *rest: [t.new_empty(t.shape) for t in itertools.compress(read, needs)]
     )
+    gradient.register_autograd(functools.partial(derivatives.refuse_second_derivative, operator.op.name))
+    for each in (name, f"{name}_backward"):
+        derivatives.guard(operator.op.name, each)
     return made
 
 
@@ -257,7 +266,8 @@ def wrap(caller: Callable[..., Any], copy: bool, device: Device | str | None) ->
         if any(tensor.__class__ not in _PLAIN or tensor.is_meta for tensor in (*read, *written)):
             return _assembled(plan, [*(registered(*operands(*args, **kwargs)) or ())])
         del lists["quantized"]
-        if forward_ad._current_level < 0 and not (recording and any(t.requires_grad for t in (*read, *written))):
+        derivatives.refuse_tangents(name, (*read, *written))
+        if not (recording and any(t.requires_grad for t in (*read, *written))):
             result = operator.forward(form, read, written, lists)
             torch.autograd.graph.increment_version([tensor for tensor in written if not tensor.is_inference()])
             return result

@@ -14,7 +14,7 @@ from ext.autodiff.rules import backward
 from ext.autodiff.views import node_of
 from ext.backend import opened
 from ext.backend.opened import Device
-from ext.dispatch import memory
+from ext.dispatch import memory, trees
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
@@ -90,18 +90,23 @@ def asarray(
     if copy is False:
         raise InvalidArgument(f"asarray: a {type(obj).__name__} has no memory to share, so copy=False cannot be kept")
     if isinstance(obj, list | tuple) and (leaves := _leaves_with_tensors(obj)):
-        return _stacked(obj, leaves, dtype, device)
+        if any(isinstance(leaf, DispatchTensor) for leaf in leaves):
+            return _stacked(obj, leaves, dtype, device)
+        obj = trees.map_leaves(late.resolved, obj, tuple(set(map(type, leaves))))
     target = opened.device(device)
     return memory.upload(_host_array(obj, dtype, target), target)
 
 
 def _leaves_with_tensors(obj: Sequence[Any]) -> list[Any]:
-    """The innermost items of nested lists, if any is a tensor. It looks at types, since most hold many numbers."""
+    """The innermost items of nested lists, if any is a tensor of ours or of PyTorch's.
+
+    It looks at types, since most lists hold many numbers.
+    """
     levels, level, found = [], obj, False
     for _ in range(64):  # a list may hold itself
         levels.append(level)
         types = set(map(type, level))
-        found = found or any(issubclass(each, DispatchTensor) for each in types)
+        found = found or any(issubclass(each, DispatchTensor) or hasattr(each, "resolve_neg") for each in types)
         if not any(issubclass(each, list | tuple) for each in types):
             return [item for each in levels for item in each if not isinstance(item, list | tuple)] if found else []
         rows = level if types <= {list, tuple} else [item for item in level if isinstance(item, list | tuple)]
@@ -152,7 +157,7 @@ def _host_array(obj: Any, dtype: DType | None, device: Device) -> Any:
             array = np.asarray(obj, dtype.dtype)  # NumPy checks the range
     except ExtError:
         raise
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InvalidArgument(f"asarray: cannot read this {type(obj).__name__}: {error}") from error
     if type(obj).__module__.startswith("numpy.ma"):
         raise InvalidArgument("asarray: a masked array would lose its mask; fill it first")
