@@ -36,21 +36,26 @@ class Observer(Watcher):
         #: A running frame under which nothing is.
         self._muted: types.FrameType | None = None
         self._heard = False
+        self._hook: Any = self._event
+        #: The profiling function that was set before.
+        self._outer: Any = None
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        """A context in which this thread's calls are observed. A profiler that is running misses them."""
+        """A context in which this thread's calls are observed. A profiling function that is set still sees them."""
         outer: Any = sys.getprofile()
-        sys.setprofile(self._event)
+        if callable(outer):
+            self._hook, self._outer = self._event_for_both, outer
+        sys.setprofile(self._hook)
         try:
             yield
         finally:
-            intact = sys.getprofile() == self._event
-            sys.setprofile(outer if callable(outer) else None)
+            if intact := sys.getprofile() is self._hook:
+                sys.setprofile(self._outer)
             if not callable(outer) and hasattr(outer, "enable"):  # cProfile, before Python 3.12
                 outer.enable()
             self._frames.clear()
-            self._muted = None
+            self._muted = self._hook = None
         if not (intact and self._heard):
             self._reach.give_up("its own calls, which a profiler or a debugger hides")
 
@@ -72,13 +77,17 @@ class Observer(Watcher):
 
     def compiling(self, proceed: Callable[[], Any]) -> Any:
         hook = sys.getprofile()
-        if hook != self._event:
+        if hook is not self._hook:
             return proceed()
-        sys.setprofile(None)  # it would slow the compiler down severalfold
+        sys.setprofile(self._outer)  # ours would slow the compiler down severalfold
         try:
             return proceed()
         finally:
             sys.setprofile(hook)
+
+    def _event_for_both(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        self._outer(frame, event, arg)
+        self._event(frame, event, arg)
 
     def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if self._muted is not None:
