@@ -4,6 +4,7 @@ A call gives NumPy's values in the dtype that docs/ops.md states, or a typed err
 Where NumPy has an answer, the error must be one of `REFUSALS`.
 """
 
+import enum
 import functools
 import inspect
 import itertools
@@ -608,6 +609,8 @@ def test_everyday_numpy_idioms(device):
         (v, [10, 0, 30]),
         (v[(v > 15) + (v > 5)], [10, 30]),
         (keys == [0, 2, 255], [True, False, True]),
+        (keys + enum.IntEnum("Step", "one").one, [1, 2, 0]),
+        (ext.isin(ext.full(1, np.inf, ext.float16, device=device), 70_000), [False]),
         (ext.clip(whole, 0.5, 1.5), [0.5, 1.5, 1.5]),
         (ext.searchsorted(keys, 300), 3),
         (ext.searchsorted(keys, -0.5), 0),

@@ -28,9 +28,9 @@ _INTEGERS = (int, np.int64)  # a kernel would take these as int32
 
 def _adopt_integers(name: str, a: Any, b: Any) -> Sequence[Any]:
     """An integer that is no tensor takes the dtype of the result, which must be able to hold it."""
-    if a.__class__ not in _INTEGERS and b.__class__ not in _INTEGERS:
+    x, number = (a, b) if a.__class__ is DispatchTensor else (b, a)
+    if not isinstance(number, _INTEGERS) or number.__class__ is bool:
         return a, b
-    x, number = (a, b) if b.__class__ in _INTEGERS else (b, a)
     if x.__class__ is not DispatchTensor or x.dtype.is_complex:
         return a, b
     if x.kind == "bool" or (x.kind == "int" and number.__class__ is not int):

@@ -79,16 +79,17 @@ def default_integer(device: Device, signed: bool = True) -> DType:
 
 def result_type(*items: Any) -> DType:
     """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category."""
-    # np.sqrt(2) must not make a result float64.
-    items = tuple(item.item() if type(item) in (np.float64, np.complex128) else item for item in items)
-    numbers = [kind for item in items if (kind := _python_type(item))]
-    typed = [item for item in items if not _python_type(item) and type(item) is not np.int64]
-    found = [item.dtype if isinstance(item, DispatchTensor) else dtypes.as_dtype(item) for item in typed]
-    integer = next((default_integer(item.device) for item in typed if isinstance(item, DispatchTensor)), dtypes.int64)
+    found, numbers, integer = [], [], dtypes.int64
+    for item in items:
+        if isinstance(item, DispatchTensor):
+            found.append(item.dtype)
+            integer = default_integer(item.device)
+        elif kind := _python_type(item):
+            numbers.append(kind)
+        elif type(item) is not np.int64:
+            found.append(dtypes.as_dtype(item))
     # An np.int64 counts as the default integer, unless no dtype would hold both it and another item.
-    if np.int64 in map(type, items) and not any(
-        each.category == "uint" and each.bits >= integer.bits for each in found
-    ):
+    if np.int64 in map(type, items) and not any(t.category == "uint" and t.bits >= integer.bits for t in found):
         found.append(integer)
     if not found:
         raise DTypeError("result_type needs at least one tensor or dtype")
@@ -102,7 +103,9 @@ def result_type(*items: Any) -> DType:
 
 def _python_type(item: Any) -> type | None:
     """Which of Python's number types a value counts as. An `IntEnum` is an int, and a `Fraction` a float."""
-    if isinstance(item, np.generic):
+    if type(item) in _NUMBERS:
+        return type(item)
+    if isinstance(item, np.generic) and not isinstance(item, float | complex):  # np.sqrt(2) must not make it float64
         return None
     return next((kind for kind, cls in _NUMBERS.items() if isinstance(item, cls)), None)
 

@@ -72,7 +72,7 @@ def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True, device: Device
 
 
 def asarray(
-    obj: Any, /, *, dtype: DType | None = None, device: Device | str | None = None, copy: bool | None = None
+    obj: Any, /, dtype: DType | None = None, *, device: Device | str | None = None, copy: bool | None = None
 ) -> DispatchTensor:
     """A tensor from a NumPy array, nested lists, a number, another library's array or another tensor.
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ext import dtypes
 from ext.dispatch.declare import extension
@@ -14,6 +17,7 @@ from ext.ops.comparisons import equal, not_equal
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, empty, full
 from ext.ops.gathering import take_checked
+from ext.ops.inspection import finfo
 from ext.ops.manipulation import concat, reshape
 from ext.ops.primitives import Primitives
 from ext.ops.scans import cumulative_sum
@@ -72,9 +76,9 @@ class _Sets:
     def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
         """Whether each element of `x1` equals some element of `x2`; with `invert`, none."""
         if not isinstance(x2, DispatchTensor):
-            return not_equal(x1, x2) if invert else equal(x1, x2)
+            return (not_equal if invert else equal)(x1, _sought(x2, x1))
         if not isinstance(x1, DispatchTensor):
-            return reductions.all(x2 != x1) if invert else reductions.any(x2 == x1)
+            return reductions.any(equal(x2, _sought(x1, x2))) ^ bool(invert)
         # A dtype that both promote to may round integers. So the integers stay, and what they cannot hold is absent.
         dtype = next((x.dtype for x in (x1, x2) if x.kind == "int"), None) or checks.result_type(x1, x2)
         a, b = (astype(real(x) if x.dtype.is_complex and dtype.is_integer else x, dtype) for x in (x1, x2))
@@ -84,6 +88,12 @@ class _Sets:
         _placed(marks, held, full(b.size, True, device=a.device))
         found = reshape(take_checked(marks, classes[: a.size], 0), a.shape) & (a == x1)
         return ~found if invert else found
+
+
+def _sought(number: Any, among: Any) -> Any:
+    """A finite number too large for a float dtype would become an infinity, so NaN, which equals nothing, stands in."""
+    size = abs(number.item() if isinstance(number, np.generic) else number)
+    return math.nan if among.dtype.is_float and finfo(among).max < size < math.inf else number
 
 
 nonzero = _Sets.nonzero

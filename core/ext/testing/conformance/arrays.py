@@ -53,6 +53,17 @@ def sets_and_masks_match_numpy(device: Device) -> None:
     same(x, data)
 
 
+@case
+def masks_and_mixed_numbers_match_numpy(device: Device) -> None:
+    data = np.array([-(2**31), 0, 2, 2**24 + 1, 2**31 - 1], np.int32)
+    x, rounded = put(device, data), data.astype(np.float32)
+    same((x > 0) * (x < 9) + (x == 0), (data > 0) * (data < 9) + (data == 0))
+    same(x < put(device, rounded), data < rounded)
+    same(x == put(device, rounded), data == rounded)
+    same(ext.clip(x, 0.5, 2.5), np.clip(data, 0.5, 2.5))
+    same(ext.searchsorted(x, 2**40), np.searchsorted(data, 2**40))
+
+
 @case_over(("sqrt", "log", "tanh", "asinh"))
 def complex_functions_match_numpy(device: Device, name: str) -> None:
     data = np.append(2 * sample(60, ext.complex64), np.array([-4, 0.5j, 1e-5, 30 + 1j], np.complex64))
@@ -91,4 +102,6 @@ def random_bits_are_those_of_threefry(device: Device) -> None:
     for draw in (random.bits, random.uniform):
         same(draw(ours, (3, 100)), draw(reference, (3, 100)))
     same(random.integers(ours, -5, 90, 50, dtype=ext.int32), random.integers(reference, -5, 90, 50))
+    for p in (0.3, 1e-12):
+        same(random.bernoulli(ours, ext.full(50, p, device=device)), random.bernoulli(reference, p, 50))
     assert_close(random.normal(ours, 300), random.normal(reference, 300), atol=1e-5)
