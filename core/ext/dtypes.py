@@ -54,7 +54,7 @@ class DType:
             return False
 
     # Dtypes are in the keys of every launch, and this way hashing one runs no Python code.
-    __hash__ = property(attrgetter("_hash"))  # type: ignore[assignment]
+    __hash__ = property(attrgetter("_hash"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)
