@@ -256,13 +256,13 @@ def test_the_strategy_passes_to_every_result_and_two_do_not_mix():
 
 
 def test_balanced_checkpointing_lowers_peak_memory_and_keeps_the_gradient():
-    data = ext.asarray(np.linspace(-1, 1, 200_000, dtype=np.float32), device="ndarray")
+    data = ext.asarray(np.linspace(-1, 1, 50_000, dtype=np.float32), device="ndarray")
 
     def run(strategy):
         gc.collect()
         tracemalloc.start()
         x = y = data.track(strategy)
-        for _ in range(40):
+        for _ in range(120):
             y = ext.sin(y) * 1.01
         gradient = ext.gradients(ext.sum(y))[x].numpy()
         peak = tracemalloc.get_traced_memory()[1]

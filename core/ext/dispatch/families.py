@@ -46,8 +46,8 @@ def family_of(tensor: Any) -> Family:
     """A tensor's family. One that has none yet becomes the base of a new one."""
     family: Family | None = tensor._family
     if family is None:
-        family = tensor._family = Family(tensor._layout, tensor._node, None)
-        if tensor._node is None:
-            family.relatives = Living()
+        family = Family(tensor._layout, tensor._node, Living() if tensor._node is None else None)
+        if family.relatives is not None:
             family.relatives.add(tensor)
+        tensor._family = family
     return family
