@@ -184,11 +184,26 @@ ext.backward(Reversal.of)(lambda grad: {"x": -grad})
 def test_an_alias_with_a_history_of_its_own_is_refused_after_a_write():
     w = ext.ones(2).track()
     y = w * 1
-    reversed_y = Reversal.of(y)
+    reversed_y, leaf = Reversal.of(y), y.track()
     reversed_y *= 3
     assert ext.gradients(ext.sum(reversed_y))[w].numpy().tolist() == [-3, -3]
-    with pytest.raises(NoGradient, match="history of its own"):
-        y + 1
+    for stale in (y, leaf):
+        with pytest.raises(NoGradient, match="history of its own"):
+            stale + 1
+
+
+def test_a_jitted_function_records_its_write_to_a_captured_tensor_at_every_call():
+    w = ext.asarray([2.0]).track()
+    y = w * 1
+
+    @ext.jit
+    def double():
+        view = y[:1]
+        view *= 2
+
+    double()
+    double()
+    assert (y.item(), ext.gradients(y)[w].item()) == (8, 4)
 
 
 def test_a_refused_write_changes_nothing():

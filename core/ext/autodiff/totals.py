@@ -7,7 +7,7 @@ from typing import Any
 
 from ext import dtypes, late
 from ext.autodiff.graph import Node
-from ext.autodiff.views import Patch, Place, Read, node_of, view_at
+from ext.autodiff.views import Patch, Place, member_node, node_of, view_at
 from ext.autodiff.writes import Write, write
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
@@ -53,8 +53,7 @@ class Total:
         if not whole.tracked:
             return memory.view(whole, region.shape, region.strides, shift)
         layout = Layout.of(region.shape, whole.dtype, region.strides, whole._layout.offset + shift)
-        family = family_of(whole)
-        return view_at(whole, layout, Read(family.node, layout, Place(family.layout, layout)))
+        return view_at(whole, layout, member_node(family_of(whole), layout))
 
     def value(self) -> DispatchTensor:
         """The sum, in its tensor's dtype."""

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ext import late
-from ext.autodiff.graph import Leaf, Node, attach
+from ext.autodiff.graph import Node, attach
 from ext.autodiff.saving import Saved
 from ext.backend.layout import Layout
-from ext.dispatch.families import family_of
+from ext.dispatch.families import Family, family_of
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import NoGradient
@@ -65,16 +65,19 @@ def node_of(tensor: DispatchTensor) -> Node:
     if node.time >= rewritten:
         return node
     family = tensor._family
-    if family is not None and family.node.time == rewritten:
-        layout = tensor._layout
-        node = family.node if layout is family.layout else Read(family.node, layout, Place(family.layout, layout))
-        tensor._node = node
-    elif not isinstance(node if family is None else family.node, Leaf):  # a leaf has no history to outdate
+    if family is None or family.node.time != rewritten:
         raise NoGradient(
-            "this tensor has been changed by a write to another that shares its memory and has a history of its own, "
-            "such as an argument of ext.grad or the result of a custom view op; write to ext.asarray(x, copy=True)"
+            "a tensor has been changed by a write to another that shares its memory and has a history of its own, as "
+            "after .track(), in ext.grad or from a custom view op; write to ext.asarray(x, copy=True)"
         )
+    node = tensor._node = member_node(family, tensor._layout)
     return node
+
+
+def member_node(family: Family, layout: Layout) -> Node:
+    """Where a member of a tracked family stands."""
+    node: Node = family.node
+    return node if layout is family.layout else Read(node, layout, Place(family.layout, layout))
 
 
 def one_to_one(layout: Layout) -> bool:

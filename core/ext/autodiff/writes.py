@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ext import late
 from ext.autodiff import saving
 from ext.autodiff.graph import Argument, Leaf, Node
-from ext.autodiff.views import Place, Read, node_of, one_to_one
+from ext.autodiff.views import Place, member_node, node_of, one_to_one
 from ext.dispatch import memory
 from ext.dispatch.families import Family, family_of
 from ext.dispatch.tensor import DispatchTensor, Storage
@@ -118,9 +118,8 @@ def write(
 def _start_tracking(family: Family) -> None:
     for member in family.relatives.items():
         if member._family is family:
-            layout, node = member._layout, family.node
-            member._plain = DispatchTensor(member.device, member._storage, layout)
-            member._node = node if layout is family.layout else Read(node, layout, Place(family.layout, layout))
+            member._plain = DispatchTensor(member.device, member._storage, member._layout)
+            member._node = member_node(family, member._layout)
     family.relatives = None
 
 
