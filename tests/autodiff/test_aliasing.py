@@ -197,13 +197,13 @@ def test_a_jitted_function_records_its_write_to_a_captured_tensor_at_every_call(
     y = w * 1
 
     @ext.jit
-    def double():
+    def add():
         view = y[:1]
-        view *= 2
+        view += w
 
-    double()
-    double()
-    assert (y.item(), ext.gradients(y)[w].item()) == (8, 4)
+    add()
+    add()
+    assert (y.item(), ext.gradients(y)[w].item()) == (6, 3)
 
 
 def test_a_refused_write_changes_nothing():

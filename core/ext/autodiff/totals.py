@@ -32,9 +32,9 @@ class Total:
     def add(self, share: DispatchTensor | Patch | Total) -> None:
         """Add a share. Another `Total` is used up."""
         if isinstance(share, Patch):
-            adds = self.tensor is not None or share.index is not None
+            adds = self.tensor is not None or share.indices is not None
             part = self.part(share.place, share.values.device)
-            write(part, late.astype(share.values, part.dtype, copy=False), share.index, adds=adds)
+            write(part, late.astype(share.values, part.dtype, copy=False), share.indices, adds=adds)
             return
         tensor, owned = (share.tensor, share.owned) if isinstance(share, Total) else (share, False)
         if self.tensor is not None:

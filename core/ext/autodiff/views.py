@@ -30,10 +30,10 @@ class Place(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A gradient that is zero outside a place. With an `index`, `values` are added there as `scatter_add` does."""
+    """A gradient that is zero outside a place. With `indices`, `values` are added there as `scatter_add` does."""
 
     place: Place
-    index: DispatchTensor | None
+    indices: DispatchTensor | None
     values: DispatchTensor
 
 
@@ -55,7 +55,8 @@ class Read(Node):
                 Layout.of(shape, region.dtype, region.strides, region.offset),
                 late.sum_to(gradient, shape),
             )
-        return [Patch(Place(frame, region), self.index and self.index.restore("indexing: an index", False), gradient)]
+        index = None if self.index is None else self.index.restore("indexing: an index", False)
+        return [Patch(Place(frame, region), index, gradient)]
 
 
 def node_of(tensor: DispatchTensor) -> Node:
