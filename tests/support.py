@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import ext
+from ext.backend.plugins import registry
+from ext.testing.suite import AREAS
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,12 +21,34 @@ def require(present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
 
 
+def conformance_areas(*quick):
+    """A parameter for each area of the conformance suite. Those that are not named are slow."""
+    assert set(quick) <= AREAS.keys()
+    return [pytest.param(area, marks=() if area in quick else pytest.mark.slow) for area in AREAS]
+
+
 def required_device(name):
     """A device that runs with no GPU, given the right packages."""
     try:
         return ext.device(name)
     except ext.errors.BackendUnavailable as error:
         require(False, str(error))
+
+
+def target(name):
+    """The compiler for a target such as "cuda:sm_90"."""
+    backend, architecture = name.split(":")
+    return registry.backend(backend).targets()[architecture]()
+
+
+def required_compiler(name):
+    """The compiler for a target, with the vendor's library behind it."""
+    compiler = target(name)
+    try:
+        compiler.version()
+    except ext.errors.BackendUnavailable as error:
+        require(False, str(error))
+    return compiler
 
 
 def run(*command, env=None, status=0, cwd=None, timeout=600):

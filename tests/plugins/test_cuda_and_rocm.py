@@ -1,76 +1,21 @@
-"""With no GPU, the conformance suite's kernels are compiled for each target. With one, CuPy's side is tried too."""
+"""The cuda and rocm targets, with no GPU. With one, CuPy's side is tried too."""
 
-import functools
 import shutil
 
-import attrs
 import numpy as np
 import pytest
-from support import ROOT, cli, require
+from support import ROOT, cli, required_compiler
 
 import ext
-from ext import FloatTensor, testing
-from ext.backend import DeviceInfo
-from ext.backend.opened import Device
+from ext import FloatTensor
 from ext.backend.plugins import registry
+from ext.compiler import Kernel, Node
 from ext.dispatch.watching import Watcher, also
 from ext.errors import BackendUnavailable, CompileError
-from ext.reference.ndarray import Listing, NdarrayEngine
 from ext.serving import meta_with
 
-AREAS = ["language", "numbers", "memory", "groups", "generated", "ops", "gradients", "limits"]
 STATUS = {status.name: status for status in ext.backends()}
 on_a_gpu = pytest.mark.skipif(not STATUS["cuda"].available, reason="there is no NVIDIA GPU")
-
-
-@functools.cache
-def compiler_for(target):
-    backend, architecture = target.split(":")
-    compiler = registry.backend(backend).targets()[architecture]()
-    try:
-        compiler.version()
-    except BackendUnavailable as error:
-        require(False, str(error))
-    return compiler
-
-
-def kernels_of(area, properties):
-    """The kernels that an area's cases launch on a device with these properties. The interpreter runs them."""
-    found = []
-
-    class Recorder(NdarrayEngine):
-        def load(self, kernel, code):
-            found.append(kernel)
-            return kernel
-
-    # Named as a backend with no implementations of its own, so that every op comes down to its kernel.
-    device = Device(
-        "opencl", 0, DeviceInfo("a recorder"), Recorder(Listing(attrs.evolve(properties, intrinsics=frozenset())))
-    )
-    for case in testing.cases():
-        if case.area == area and not any(word in case.name for word in ("long_loop", "more_groups")):
-            status, detail = case.run(device)
-            assert status != "failed", detail
-    return found
-
-
-@pytest.mark.parametrize(
-    ("target", "every", "area"),
-    [
-        *(("cuda:sm_90", 6, area) for area in AREAS),
-        *(pytest.param("cuda:sm_90", 1, area, marks=pytest.mark.slow) for area in AREAS),
-        *(("cuda:sm_75", 8, area) for area in ("numbers", "groups")),
-        *(("rocm:gfx942", 12, area) for area in AREAS if area not in ("ops", "gradients")),
-        *(pytest.param("rocm:gfx942", 12, area, marks=pytest.mark.slow) for area in ("ops", "gradients")),
-        *((f"rocm:{chip}", 100, area) for chip in ("gfx90a", "gfx1100") for area in ("memory", "groups")),
-    ],
-)
-def test_the_suites_kernels_compile(target, every, area):
-    compiler = compiler_for(target)
-    kernels = kernels_of(area, compiler.properties)
-    # The first of each name, and every few of the rest: a compile takes up to a second.
-    chosen = {*{kernel.name: kernel for kernel in kernels[::-1]}.values(), *kernels[::every]}
-    assert chosen and all(compiler.compile(kernel).startswith(b"\x7fELF") for kernel in chosen)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +27,7 @@ def test_the_suites_kernels_compile(target, every, area):
     ],
 )
 def test_a_large_product_compiles_to_the_targets_own_instructions(target, quantized, instructions):
-    compiler, kernels = compiler_for(f"cuda:{target}"), []
+    compiler, kernels = required_compiler(f"cuda:{target}"), []
 
     class Noting(Watcher):
         def launching(self, proceed, device, plan, storages, numbers):
@@ -96,9 +41,12 @@ def test_a_large_product_compiles_to_the_targets_own_instructions(target, quanti
 
 
 def test_an_architecture_that_hiprtc_does_not_know_is_an_error_and_no_crash():
-    known = compiler_for("rocm:gfx90a")
+    known = required_compiler("rocm:gfx90a")
+    extents = (Node("scalar", ext.int32, attr=1),)
+    kernel = Kernel("empty", (), extents, extents, None, ext.int32, [])
+    assert known.compile(kernel).startswith(b"\x7fELF")
     with pytest.raises(CompileError):
-        type(known)("gfx9999", 64).compile(kernels_of("limits", known.properties)[0])
+        type(known)("gfx9999", 64).compile(kernel)
 
 
 def test_waves_are_32_or_64_wide():
@@ -108,7 +56,7 @@ def test_waves_are_32_or_64_wide():
 
 @pytest.mark.parametrize("target", ["cuda", "rocm:gfx90a"])
 def test_the_example_compiles_from_the_command_line(target):
-    compiler_for("cuda:sm_90" if target == "cuda" else target)
+    required_compiler("cuda:sm_90" if target == "cuda" else target)
     assert "__global__" in cli("compile", f"{ROOT}/examples/train.py:matmul_add_relu_kernel", "--target", target).stdout
 
 

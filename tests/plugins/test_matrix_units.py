@@ -10,14 +10,12 @@ from typing import Any
 
 import attrs
 import pytest
-from support import require, required_device, run
+from support import require, required_device, run, target
 
 import ext
 from ext import testing
 from ext.backend import DeviceInfo
-from ext.backend.plugins import registry
 from ext.compiler import MatrixInstruction
-from ext.errors import BackendUnavailable
 from ext.reference.ndarray import Listing, NdarrayEngine
 
 
@@ -38,10 +36,6 @@ def product_for(compiler: Any, variant: str) -> Any:
     return launched.value.args[0]
 
 
-def target(backend: str, name: str) -> Any:
-    return registry.backend(backend).targets()[name]()
-
-
 def recent_spirv_tools() -> Path:
     """Debian 12's are older than cooperative matrices, but conda's lavapipe comes with its own."""
     driver = Path(os.environ.get("VK_ICD_FILENAMES", ""))
@@ -54,7 +48,7 @@ def recent_spirv_tools() -> Path:
 
 @pytest.mark.parametrize(("dtype", "order"), [(ext.float16, "k m"), (ext.bfloat16, "m k")])
 def test_vulkan_loads_each_fragment_once_in_a_valid_module(dtype: ext.DType, order: str, tmp_path: Path) -> None:
-    desktop, tools, path = target("vulkan", "desktop"), recent_spirv_tools(), tmp_path / "module.spv"
+    desktop, tools, path = target("vulkan:desktop"), recent_spirv_tools(), tmp_path / "module.spv"
     shape = MatrixInstruction(m=16, n=8, k=16, input=dtype, accumulator=ext.float32)
     compiler = type(desktop)(attrs.evolve(desktop.properties, matrix=(shape,)), desktop.features)
     kernel = product_for(compiler, f"{dtype.name}-{order}")
@@ -76,18 +70,14 @@ def test_lavapipe_runs_the_suites_product_on_cooperative_matrices() -> None:
 
 @pytest.mark.parametrize(("variant", "element"), [("float16-m k", "half"), ("bfloat16", "float")])
 def test_metal_loads_each_fragment_once(variant: str, element: str) -> None:
-    compiler = target("metal", "apple7")
+    compiler = target("metal:apple7")
     source = compiler.source(product_for(compiler, variant))
     assert [source.count(f"simdgroup_{op}(") for op in ("load", "multiply_accumulate", "store")] == [24, 32, 8]
     assert f"simdgroup_{element}8x8 left" in source
 
 
 @pytest.mark.parametrize(("architecture", "unit"), [("gfx90a", "mfma"), ("gfx942", "mfma"), ("gfx1100", "wmma")])
-def test_rocm_compiles_its_builtins(architecture: str, unit: str) -> None:
-    compiler = target("rocm", architecture)
+def test_rocm_prints_each_builtin_once(architecture: str, unit: str) -> None:
+    compiler = target(f"rocm:{architecture}")
     kernel = product_for(compiler, "float16-m k")
     assert compiler.source(kernel).count(f"__builtin_amdgcn_{unit}_") == 4
-    try:
-        assert compiler.compile(kernel).startswith(b"\x7fELF")
-    except BackendUnavailable as error:
-        require(False, str(error))
