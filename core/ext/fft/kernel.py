@@ -77,7 +77,9 @@ def _stages(inputs: Any, board: Any, table: Any, start: int, radices: Any, shape
         across = shape.writes_across if stage == len(radices) - 1 else shape.reads_across
         column, butterflies = _seat(shape, across, radix)
         apart = shape.length // radix
-        inputs = [[kl.load(board, (column, _padded(j + r * apart))) for r in range(radix)] for j in butterflies]
+        # A thread with no butterfly of its own reads the last one's points, and nothing that is unwritten.
+        sources = [j if apart % shape.threads == 0 else min(j, apart - 1) for j in butterflies]
+        inputs = [[kl.load(board, (column, _padded(j + r * apart))) for r in range(radix)] for j in sources]
         outputs = [dft(_twiddled(points, table, start, done, j % done)) for j, points in zip(butterflies, inputs)]
         start += len(_loaded_powers(radix)) * done
     return outputs

@@ -20,10 +20,9 @@ from ext.ops import gathering
 from ext.ops.arithmetic import where
 from ext.ops.bounds import raise_if_outside
 from ext.ops.conversion import asarray, astype, copy
-from ext.ops.creation import arange, empty, fitted, full
+from ext.ops.creation import empty, fitted, full
 from ext.ops.indexing import Selection, select
 from ext.ops.manipulation import broadcast_to, reshape
-from ext.ops.primitives import Primitives
 from ext.ops.sorting import argsort, searchsorted
 
 _SUBJECT = "x[...] = value"
@@ -50,9 +49,9 @@ def _raise_to_last(index: kl.In, table: kl.InOut) -> None:
 def _last_by_table(index: DispatchTensor, extent: int) -> Any:
     if extent > _PLACES_PER_INDEX * index.size:
         return NotImplemented
-    table, positions = empty(extent, dtype=dtypes.int32, device=index.device), arange(index.size, device=index.device)
-    # Any one of a place's positions will do to start from, so places that no index names are never touched.
-    Primitives.scatter(*(reshape(each, (1, -1, 1)) for each in (table, index, astype(positions, dtypes.int32))))
+    table = empty(extent, dtype=dtypes.int32, device=index.device)
+    # Only the places that an index names are cleared, so the others are never touched.
+    gathering.put(reshape(table, (1, -1, 1)), 0, gathering.across(index, 1, 1))
     _raise_to_last.launch(index, table, threads=index.size)
     return gathering.take_checked(table, index, 0)
 

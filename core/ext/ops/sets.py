@@ -35,8 +35,9 @@ def _positions(mask: DispatchTensor) -> DispatchTensor:
     """Where a vector of bools is true."""
     ranks = cumulative_sum(mask, include_initial=True)
     count = int(ranks[mask.size])
-    spare = empty(count + 1, dtype=ranks.dtype, device=mask.device)  # the others all land on its last element
-    return _placed(spare, where(mask, ranks[:-1], count), arange(mask.size, device=mask.device))[:count]
+    spare = empty(count + 1, dtype=ranks.dtype, device=mask.device)  # the others all write 0 to its last element
+    positions = where(mask, arange(mask.size, device=mask.device), 0)
+    return _placed(spare, where(mask, ranks[:-1], count), positions)[:count]
 
 
 def _classes(flat: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, DispatchTensor]:
