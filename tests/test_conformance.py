@@ -13,6 +13,7 @@ ON_A_GPU = [status.name for status in ext.backends() if status.available and sta
 
 # PoCL takes seconds over each matrix product.
 SLOW_ON_OPENCL = re.compile(r"matmul_matches_numpy\[(?!float16)|\[matmul]|complex_gradients|a_scheme_rounds.*fp")
+OPTIMISED_WHOLE = "ops.matmul_matches_numpy[float32]"
 
 
 def marks(backend, case):
@@ -27,8 +28,12 @@ def marks(backend, case):
         for case in testing.cases()
     ],
 )
-def test_the_backend_conforms(backend, case):
-    status, detail = case.run(required_device(backend))
+def test_the_backend_conforms(backend, case, monkeypatch):
+    device = required_device(backend)
+    if backend == "opencl" and case.name != OPTIMISED_WHOLE:
+        # PoCL's optimiser doubles the suite's time, nearly all of it on a few long kernels.
+        monkeypatch.setattr("ext_backend_opencl.pocl._LONGEST_OPTIMISED", 20_000)
+    status, detail = case.run(device)
     if status == "skipped":
         pytest.skip(detail)
     assert status == "passed", detail

@@ -5,7 +5,9 @@ import shutil
 import sys
 
 import pytest
-from support import ROOT, cli, install_plugin, python, require, run
+from support import ROOT, cli, conformance_areas, install_plugin, python, require, run
+
+from ext.testing.capabilities import NO_ASYNC_COPIES, NO_COMPILER, NO_FFT, NO_FRAGMENTS, NO_MEMORY_COUNT, UNPINNED
 
 EXAMPLE = ROOT / "examples/c_backend"
 
@@ -27,22 +29,27 @@ def counts(output):
     return tuple(map(int, re.fullmatch(r"(\d+) passed, (\d+) failed, (\d+) skipped", output.splitlines()[-1]).groups()))
 
 
-# Which cases to run, and the fewest that should pass.
-SOME = [f"-k{area}." for area in ("transfers", "language", "groups", "limits", "replay")]
-part_and_whole = pytest.mark.parametrize(
-    ("words", "least"), [(SOME, 75), pytest.param([], 350, marks=pytest.mark.slow)]
-)
+def skips(output):
+    return set(re.findall(r"^skipped \d+: (.*)", output, re.MULTILINE))
 
 
-@part_and_whole
-def test_a_new_backend_passes_the_suite_as_it_is(scaffolds, words, least):
-    passed, failed, skipped = counts(cli("check", "my-gpu", *words, env=scaffolds).stdout)
-    assert passed > least and not failed and skipped < 20
+def assert_conforms(backend, area, env, *may_lack):
+    output = cli("check", backend, "-k", f"{area}.", env=env).stdout
+    passed, failed, _ = counts(output)
+    assert passed and not failed and skips(output) <= {UNPINNED, NO_ASYNC_COPIES, NO_FRAGMENTS, *may_lack}
+
+
+each_area = pytest.mark.parametrize("area", conformance_areas("device", "transfers", "groups", "replay"))
+
+
+@each_area
+def test_a_new_backend_passes_the_suite_as_it_is(scaffolds, area):
+    assert_conforms("my-gpu", area, scaffolds, NO_MEMORY_COUNT)
 
 
 def test_a_new_library_backend_passes_and_counts_its_skips_by_reason(scaffolds):
     output = cli("check", "mylib", env=scaffolds).stdout
-    assert counts(output)[0] > 120 and re.search(r"skipped \d+: the backend has no compiler", output)
+    assert counts(output)[0] > 120 and skips(output) == {UNPINNED, NO_COMPILER, NO_FFT, NO_MEMORY_COUNT}
 
 
 def test_two_outside_backends_work_at_once(scaffolds):
@@ -72,12 +79,16 @@ def test_new_backend_overwrites_nothing(tmp_path, name, message):
     assert [path.name for path in tmp_path.rglob("*")] == ["ext-backend-twice"]
 
 
-@part_and_whole
-def test_the_c_example_installs_and_passes_the_suite(tmp_path, words, least):
+@pytest.fixture(scope="module")
+def c_example(tmp_path_factory):
     require(shutil.which("cc") and sys.platform == "linux", "there is no C compiler with ucontext")
-    env = install(tmp_path / "site", shutil.copytree(EXAMPLE, tmp_path / "example"))
-    passed, failed, skipped = counts(cli("check", "c", *words, env=env).stdout)
-    assert passed > least and not failed and skipped < 20
+    folder = tmp_path_factory.mktemp("c")
+    return install(folder / "site", shutil.copytree(EXAMPLE, folder / "example"))
+
+
+@each_area
+def test_the_c_example_installs_and_passes_the_suite(c_example, area):
+    assert_conforms("c", area, c_example, NO_MEMORY_COUNT)
 
 
 # Each is the example with one mistake, in its templates or as a rewrite of the IR before lowering.

@@ -20,6 +20,7 @@ import ext
 from ext import lang as kl
 from ext import testing
 from ext.testing import capabilities
+from ext.testing.suite import AREAS
 from ext_backend_vulkan import cooperative, emitter, stream
 from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.driver import ffi, lib, listed
@@ -35,6 +36,7 @@ LAYER = {
     # The layer remembers the modules that it has passed, and the driver looks for a display without this.
     "VK_LAYER_DISABLES": "VK_VALIDATION_FEATURE_DISABLE_SHADER_VALIDATION_CACHE_EXT",
     "NODEVICE_SELECT": "1",
+    "GALLIVM_PERF": "nopt",  # the layer sees the same calls, and lavapipe compiles sooner
 }
 
 
@@ -60,11 +62,14 @@ def objections(folder: Path) -> list[str]:
     return [f"{run.args[-1]}: {run.stderr}" for run in runs if run.returncode or run.stderr]
 
 
+QUICK = {"transfers", "language", "numbers", "memory", "groups", "tiles", "replay"}
+
+
 @pytest.mark.parametrize(
-    "words", ["transfers. language. numbers. memory. groups. tiles. replay.", pytest.param(".", marks=pytest.mark.slow)]
+    "areas", [pytest.param(QUICK, id="some"), pytest.param(AREAS.keys() - QUICK, id="the rest", marks=pytest.mark.slow)]
 )
-def test_the_suite_draws_no_message_from_the_layer_or_from_spirv_val(tmp_path: Path, words: str) -> None:
-    assert validated(tmp_path, "as it is", *words.split()) == ""
+def test_the_suite_draws_no_message_from_the_layer_or_from_spirv_val(tmp_path: Path, areas: set[str]) -> None:
+    assert validated(tmp_path, "as it is", *(f"{area}." for area in areas)) == ""
     assert objections(tmp_path) == []
 
 

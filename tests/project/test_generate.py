@@ -12,10 +12,10 @@ TEXT = "The tide rises twice a day, because the Moon pulls on the sea as the Ear
 
 
 def test_the_model_writes_and_scores_as_transformers_does(tmp_path):
+    required_device("wgpu")
     import torch
     import transformers
 
-    required_device("wgpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     prompt = tokenizer.apply_chat_template(

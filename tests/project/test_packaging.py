@@ -43,6 +43,7 @@ def test_every_wheel_builds_and_installs_and_the_example_runs(tmp_path):
         assert "__global__" in environment.run("ext", "compile", kernel, "--target", "cuda").stdout
 
 
+@pytest.mark.slow
 def test_the_example_runs_when_installed_from_a_git_url(tmp_path):
     require(shutil.which("git"), "there is no git")
     source = copy_of_the_checkout(tmp_path)

@@ -32,6 +32,7 @@ FEW_BUFFERS = "the device binds fewer than 25 buffers"
 # Reasons for a skip that are no capabilities.
 INTERPRETER = "this is the interpreter"
 LITTLE_MEMORY = "the device has too little memory"
+UNPINNED = "the backend's capabilities are not pinned"
 
 
 def no_dtype(dtype: DType) -> str:

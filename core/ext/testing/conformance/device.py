@@ -18,7 +18,7 @@ def no_capability_is_lost(device: Device) -> None:
     # Most cases adapt to a device, and would pass on one that had lost its subgroups or its matrix instructions.
     expected = capabilities.expected_skips(device)
     if expected is None:
-        raise Skip("the backend's capabilities are not pinned")
+        raise Skip(capabilities.UNPINNED)
     lost = sorted(capabilities.lacking(device) - expected)
     require(not lost, f"{device.backend} has lost a capability: {'; '.join(lost)}")
 
