@@ -83,9 +83,7 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
         if change := state.change:
             return Outcome(result, f"it {'keeps a tensor in' if change.holds_tensor else 'changes'} {change.label}")
         nodes = [x._node for x in dense_tensors(traced) if x._node]
-        outside = [each() for slot, each in tracer.storages.items() if slot.source == "captured"]
-        rewrites = any(storage and storage.rewritten > tracer.started for storage in outside)  # with a gradient
-        if rewrites or len(set(nodes)) < len(nodes) or any(n.parents or n.time < tracer.started for n in nodes):
+        if len(set(nodes)) < len(nodes) or any(node.parents or node.time < tracer.started for node in nodes):
             return Outcome(result, Trace(None, {}, tracer.guards, state, ()))
         if tracer.blind:
             return Outcome(result, "it gives a tensor to a library outside any op")
