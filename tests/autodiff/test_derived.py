@@ -96,7 +96,7 @@ def random_function(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(20)])
 def test_random_functions_with_branches_and_loops_match_finite_differences(seed, device):
     op, (x, y) = kl.elementwise(random_function(seed)), np.random.default_rng(seed).standard_normal((2, 24))
     check_gradients(lambda a, b: op(a, b, 3), doubles(x, device), doubles(y, device), directions=1)
