@@ -17,7 +17,7 @@ from ext.cli.common import add_command, import_user_code
 from ext.compiler import Compiler
 from ext.errors import CompileError, InvalidArgument
 from ext.lang import ahead
-from ext.lang.functions import Func
+from ext.lang.frontend.functions import Func
 from ext.lang.launching import Grid
 from ext.lang.parameters import Role
 

@@ -6,6 +6,7 @@ from ext.compiler.ir import Node
 
 _ANY = 1 << 16  # divides zero, and is more than any access needs
 _CARRY = frozenset({"add", "sub", "neg", "min", "max", "select", "cast", "mod", "mul", "and", "shl", "shr", "floordiv"})
+_CARRY |= {"or", "xor"}
 
 
 class Multiples:

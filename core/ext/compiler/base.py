@@ -69,7 +69,8 @@ class Compiler(ABC):
         for node in (*walk(kernel.body), *kernel.buffers, *kernel.scalars):
             if node.dtype is not dtypes.void and node.dtype not in limits.dtypes:
                 raise Unsupported(f"{kernel.name}: this device has no {node.dtype}{show_lines(node.trace)}")
-            if node.op in opcodes.INTRINSICS and not limits.intrinsics - {"report"}:
+            families = {opcodes.FAMILIES[node.op]} if node.op in opcodes.FAMILIES else {"fragments", "ring"}
+            if node.op in opcodes.INTRINSICS and not families & limits.intrinsics:
                 raise Unsupported(f"{kernel.name}: this device has no {node.op} instruction")
             if node.op == "atomic" and node.dtype.bits == 64 and not limits.atomics_64:
                 raise Unsupported(f"{kernel.name}: this device has no 64-bit atomics{show_lines(node.trace)}")

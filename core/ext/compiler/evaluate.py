@@ -128,6 +128,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "select": np.where,
     "from_half": lambda bits: np.asarray(bits).astype(np.uint16).view(np.float16),
     "to_half": lambda x: np.asarray(x).astype(np.float16).view(np.uint16),
+    "to_bfloat": lambda x: np.asarray(x).astype(dtypes.bfloat16.dtype).view(np.uint16),
 }
 
 

@@ -64,6 +64,33 @@ another way for other targets. A dtype in an attr is the name of a 16-bit float,
     ring_multiply(f, a, b, block, row, column)     adds the subgroup's part of two blocks' product; attr: for each,
                                 whether its rows are the summed axis. It may go on reading until the next one returns
 
+Block kernels are lowered to these small ones, each under the family in brackets. A place is a flat view of shared
+uint32 and an index into it. Accumulators are `var`s, updated where they stand.
+
+    mma(*sums, *a, *b)          [mma] attr: a position in `Properties.matrix`. That instruction, on registers in its
+                                layouts; `a` and `b` are words that pack consecutive elements
+    ldmatrix(place)             [ldmatrix] four words. Lanes 8j to 8j + 7 name the 16-byte rows of matrix j, and lane l
+                                gets word l % 4 of row l // 4. attr: whether each matrix of halves is transposed first
+    wgmma(place of b, place of a or its 4 words, *sums)      [wgmma] four subgroups start 64 x N x 16; a thread has
+                                N / 2 sums. attr: the dtype; whether the sums start from zero; then for a and for b the
+                                swizzle's bytes (0 for registers), whether the summed axis is the slow one, the bytes
+                                between panels, and the bytes from the place to the first element
+    wgmma_fence(*registers), wgmma_commit, wgmma_wait(*sums)     begin a batch, end it, and wait until at most attr
+                                batches still run. Until then nothing may touch their sums, or write what they read
+    fence_async                 [wgmma] shows this thread's writes to shared memory to `wgmma` and TMA
+    mbarrier_init(place)        [async_copy] attr: the arrivals that end a phase
+    mbarrier_arrive(place)      the subgroup arrives, once
+    mbarrier_wait(place, parity)        waits for the latest phase of this parity to end
+    cp_async(place, count, view, *index)        starts copying 16 aligned bytes: up to `count` elements, then zeros
+    mbarrier_track(place)       the thread arrives when its copies so far have ended
+    mbarrier_expect(place)      [tma] the subgroup arrives, once, and the phase also waits for attr bytes
+    tma_load(place, mbarrier's place, view, *index)      the subgroup starts copying a box, with zeros outside the
+                                view. attr: the tensor map's number, the swizzle's bytes, and the box's shape
+
+A swizzle of w bytes has rows of w bytes, and XORs the number of each 16-byte chunk with bits 7 and up of its address.
+
+    python                      [python] attr: a block kernel, which the interpreter runs as Python
+
 `ext.compiler.passes` describes the smaller set that is left after lowering.
 """
 
@@ -99,19 +126,26 @@ ARITHMETIC: dict[str, tuple[int, frozenset[str]]] = {
     "not": (1, _BITS),
     "fma": (3, _FLOAT),
 }
-LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "to_half"}
+LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "to_half", "to_bfloat"}
 
 ATOMICS = frozenset({"add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"})
 REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
 _ACTIONS = frozenset({"fragments_add", "fragments_wait", "ring_fill", "ring_wait", "ring_multiply"})
-INTRINSICS = _ACTIONS | {"pair", "pair_add", "fragments", "fragments_get", "ring"}
+# The family in `Properties.intrinsics` that each of the small intrinsics needs.
+FAMILIES = {
+    **{op: op for op in ("mma", "ldmatrix", "python")},
+    **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "fence_async"), "wgmma"),
+    **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
+    **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
+}
+INTRINSICS = _ACTIONS | {"pair", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
 RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for their barriers
-SUBGROUP = _ACTIONS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store"}
+SUBGROUP = _ACTIONS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "ldmatrix", "wgmma"}
 
 # The result depends on the operands alone, so equal instructions may be merged.
 PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
 # Must run even when nothing uses the result.
 EFFECTS = _ACTIONS | frozenset(
     {"store", "write", "write_words", "atomic", "prefetch", "matrix_add", "matrix_store"}
-    | {"barrier", "break", "loop", "report"}
+    | {"barrier", "break", "loop", "report", *FAMILIES.keys() - {"ldmatrix"}}
 )

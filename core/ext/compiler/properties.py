@@ -55,7 +55,7 @@ class Properties:
     matrix: tuple[MatrixInstruction, ...] = ()
     #: The families of `opcodes.INTRINSICS` that the compiler prints: "fragments", "ring", "tensor_map" for rings that
     #: a tensor map fills, and "wide_multiply" where `ring_multiply` is fastest with 16 whole rows for each subgroup.
-    #: "report" is the interpreter's: it runs that instruction itself.
+    #: Block kernels use those of `opcodes.FAMILIES`. "report" and "python" are the interpreter's.
     intrinsics: frozenset[str] = attrs.field(default=frozenset(), repr=False)
 
 

@@ -23,6 +23,7 @@ _MAX_NESTING = 100
 _LOWERED = frozenset({"read", "read_words", "write", "write_words", "hardware_group", "udiv", "urem"}) | {
     "from_half",
     "to_half",
+    "to_bfloat",
 }
 # `verify` has checked the attributes of these. Any other's must be None or a bool, since a printer may show it.
 _WITH_ATTR = opcodes.LEAVES - {"view"} | {"thread_id", "group_id", "atomic", "subgroup_reduce", "extract", "reduce"}

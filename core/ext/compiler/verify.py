@@ -65,7 +65,7 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
         result = dtypes.bool if op in opcodes.COMPARISONS else args[0].dtype
         return _same(*args) and _is(node, result, args[0].width)
     if op in opcodes.INTRINSICS:  # only our own libraries write these
-        return all(arg.width == 1 for arg in (node, *args))
+        return all(arg.width == 1 for arg in args) and node.width == (4 if op == "ldmatrix" else 1)
     if op.startswith("matrix"):
         return _matrix_access(node, kernel)
     if args and args[0].op == "view":
@@ -95,7 +95,7 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
             return (value.width, value.dtype.bits) == (node.width, node.dtype.bits)
         case "from_half", (value,):
             return _is(value, dtypes.uint32, node.width) and node.dtype is dtypes.float32
-        case "to_half", (value,):
+        case "to_half" | "to_bfloat", (value,):
             return _is(value, dtypes.float32, node.width) and node.dtype is dtypes.uint32
         case "splat" | "pack", _:
             return len(args) == (node.width if op == "pack" else 1) and all(_is(arg, node.dtype) for arg in args)

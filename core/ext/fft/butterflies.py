@@ -8,9 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ext.lang.functions import Builtin
-from ext.lang.operators import operate
-from ext.lang.values import Complex
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.operators import operate
+from ext.lang.frontend.values import Complex
 
 _add, _sub, _mul, _neg = (functools.partial(operate, op) for op in ("add", "sub", "mul", "neg"))
 

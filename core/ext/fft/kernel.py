@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ext import lang as kl
 from ext.fft.butterflies import dft, times
 from ext.fft.planning import FINE_BITS, loaded_powers, stage_offsets
-from ext.lang.functions import Builtin
+from ext.lang.frontend.functions import Builtin
 
 _loaded_powers = Builtin(lambda radix: tuple(loaded_powers(radix)))
 _stage_offsets = Builtin(stage_offsets)

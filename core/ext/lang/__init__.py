@@ -1,24 +1,9 @@
 """The kernel language, used as `from ext import lang as kl`: Python source to IR, and launches."""
 
-from ext.lang.arrays import (
-    atomic_add,
-    atomic_and,
-    atomic_compare_exchange,
-    atomic_exchange,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xor,
-    load,
-    local,
-    shared,
-    store,
-)
-from ext.lang.collectives import group_max, group_min, group_scan, group_sum
-from ext.lang.functions import func
-from ext.lang.kernels import Kernel, kernel
-from ext.lang.lifting import elementwise
-from ext.lang.mathematics import (
+from ext.lang.blocks.functions import arange, full, grid, reduce, scan, sort, tiles, zeros
+from ext.lang.blocks.kernels import BlockKernel, block
+from ext.lang.frontend.functions import func
+from ext.lang.frontend.mathematics import (
     abs,
     acos,
     acosh,
@@ -65,8 +50,24 @@ from ext.lang.mathematics import (
     where,
     widened,
 )
+from ext.lang.lifting import elementwise
 from ext.lang.parameters import Const, In, InOut, Out
-from ext.lang.threads import (
+from ext.lang.threads.arrays import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+    load,
+    local,
+    shared,
+    store,
+)
+from ext.lang.threads.collectives import group_max, group_min, group_scan, group_sum
+from ext.lang.threads.groups import (
     barrier,
     global_id,
     global_size,
@@ -85,9 +86,11 @@ from ext.lang.threads import (
     subgroup_sum,
     unroll,
 )
+from ext.lang.threads.kernels import Kernel, kernel
 from ext.lang.tuning import autotune
 
 __all__ = [
+    "BlockKernel",
     "Const",
     "In",
     "InOut",
@@ -96,6 +99,7 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "arange",
     "asin",
     "asinh",
     "atan",
@@ -109,8 +113,10 @@ __all__ = [
     "atomic_min",
     "atomic_or",
     "atomic_xor",
+    "autotune",
     "barrier",
     "bitcast",
+    "block",
     "cast",
     "ceil",
     "clz",
@@ -118,7 +124,6 @@ __all__ = [
     "cos",
     "cosh",
     "elementwise",
-    "autotune",
     "erf",
     "exp",
     "exp2",
@@ -126,9 +131,11 @@ __all__ = [
     "floor",
     "fma",
     "fmod",
+    "full",
     "func",
     "global_id",
     "global_size",
+    "grid",
     "group_count",
     "group_id",
     "group_max",
@@ -154,11 +161,14 @@ __all__ = [
     "popcount",
     "pow",
     "properties",
+    "reduce",
     "round",
     "rsqrt",
+    "scan",
     "shared",
     "sin",
     "sinh",
+    "sort",
     "sqrt",
     "store",
     "subgroup_id",
@@ -170,9 +180,11 @@ __all__ = [
     "subgroup_sum",
     "tan",
     "tanh",
+    "tiles",
     "trunc",
     "unroll",
     "vector",
     "where",
     "widened",
+    "zeros",
 ]

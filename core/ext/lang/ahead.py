@@ -9,21 +9,20 @@ from ext.compiler import Kernel as KernelIR
 from ext.compiler import Properties, reports
 from ext.dispatch.declare import op_of
 from ext.lang import launching
-from ext.lang.functions import Func
-from ext.lang.kernels import Kernel
+from ext.lang.frontend.functions import Func
+from ext.lang.launchable import Launchable
 from ext.lang.launching import Grid
 from ext.lang.parameters import Arguments, Role
-from ext.lang.specialise import specialise
 
 
 def is_compilable(subject: Any) -> bool:
-    """Whether this is a `kl.kernel` or a `kl.elementwise` op."""
-    return isinstance(subject, Kernel) or isinstance(getattr(subject, "__ext_func__", None), Func)
+    """Whether this is a `kl.kernel`, a `kl.block` or a `kl.elementwise` op."""
+    return isinstance(subject, Launchable) or isinstance(getattr(subject, "__ext_func__", None), Func)
 
 
 def parameters_of(subject: Any) -> tuple[Func, Sequence[Role]]:
     """The function behind a kernel or an elementwise op, and what its parameters take."""
-    if isinstance(subject, Kernel):
+    if isinstance(subject, Launchable):
         return subject._function, subject._roles
     return subject.__ext_func__, op_of(subject).provided["pointwise"].roles
 
@@ -33,10 +32,9 @@ def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Prope
     function, roles = parameters_of(subject)
     arguments = Arguments(function.name)
     arguments.add(roles, args)
-    if isinstance(subject, Kernel):
+    if isinstance(subject, Launchable):
         origin = subject._origin(arguments, grid)
     else:
         origin = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)[0]
-    request, _ = launching.request_for(origin, range(len(origin.tokens)))
-    kernel = specialise(request, origin.roles, properties, function.name)[0]
+    kernel = launching.variant_for(origin, *launching.request_for(origin, range(len(origin.tokens))), properties).kernel
     return reports.without_reports(kernel) if reports.sites_of(kernel) else kernel

@@ -7,7 +7,7 @@ import operator
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from ext.compiler import Kernel, Properties, reports
 from ext.dispatch.tensor import Storage
 from ext.dispatch.watching import around, watchers
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
-from ext.lang.functions import Func
-from ext.lang.guards import Guards
+from ext.lang.frontend.functions import Func
+from ext.lang.frontend.guards import Guards
 from ext.lang.parameters import NARROW_LIMIT, Group, Role, with_roles
 from ext.lang.programs import program_for
 from ext.lang.specialise import Request, classify, specialise
+
+_MAX_VARIANTS = 64  # of one class of launch
 
 
 class Grid(NamedTuple):
@@ -31,6 +33,8 @@ class Grid(NamedTuple):
 
     extents: tuple[int, ...]
     group: tuple[int, ...] | None
+    #: The positions of the launch's numbers that decided it, or that decided which code runs.
+    reads: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, subject: str, threads: Any, groups: Any, group: Any) -> Grid:
@@ -54,6 +58,26 @@ def _sizes(subject: str, name: str, given: Any, least: int) -> tuple[int, ...]:
     return sizes
 
 
+class Variant(NamedTuple):
+    """One specialisation."""
+
+    kernel: Kernel
+    guards: Guards
+    #: Gives the grid for a launch of the same classes and its tensors' scalars; None if it needs another variant.
+    grid_for: Callable[[Origin, Sequence[int]], Grid | None]
+
+
+class Blocks(Protocol):
+    """What a block kernel's launch has besides its arguments. Its grid follows from those."""
+
+    @property
+    def schedule(self) -> Hashable:
+        """With the request, it decides which variants may serve."""
+
+    def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
+        """Compile the variant for a launch."""
+
+
 class Origin(NamedTuple):
     """What a launch asks for, but for its storages and numbers."""
 
@@ -65,11 +89,11 @@ class Origin(NamedTuple):
     grid: Grid
     #: For an elementwise function, what gives its IR on scalars, its inputs' tokens and its outputs' layouts.
     scalar: Callable[[], Any] | None = None
+    blocks: Blocks | None = None
 
 
 class _Specialised(NamedTuple):
-    kernel: Kernel
-    guards: Guards
+    variant: Variant
     program: Any
     #: Under `EXT_DEBUG`, for a kernel that prints or asserts: its log, and the program that writes it.
     logging: tuple[reports.Log, Any] | None
@@ -92,13 +116,20 @@ class Plan:
         "extents",
         "own",
         "written",
+        "reads",
     )
 
     def __init__(
-        self, origin: Origin, found: _Specialised, sizes: list[int], slots: Sequence[int], limits: Properties
+        self,
+        origin: Origin,
+        found: _Specialised,
+        grid: Grid,
+        sizes: list[int],
+        slots: Sequence[int],
+        limits: Properties,
     ) -> None:
-        self.origin, grid = origin, origin.grid
-        self.kernel, self.guards, self.program, self.logging = found
+        self.origin, self.reads = origin, grid.reads
+        (self.kernel, self.guards, _), self.program, self.logging = found
         self.pack = self.kernel.parameters.pack
         self.sizes = (*sizes, *grid.extents)
         self.packed = self.pack(*self.sizes) if len(self.sizes) == len(self.kernel.scalars) else b""
@@ -127,7 +158,7 @@ def aliasing(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
 
 def request_for(origin: Origin, slots: Sequence[int]) -> tuple[Request, list[int]]:
     """The request that a launch makes, and the scalars that describe its tensors."""
-    _, function, _, checked, tokens, grid, _ = origin
+    function, checked, tokens, grid = origin.function, origin.checked, origin.tokens, origin.grid
     classes, sizes, buffers = [], [], iter(slots)
     largest = math.prod(grid.extents) * math.prod(grid.group or ())
     for token in tokens:
@@ -144,15 +175,21 @@ def request_for(origin: Origin, slots: Sequence[int]) -> tuple[Request, list[int
     return Request(function, checked, tuple(classes), len(grid.extents), grid.group, index), sizes
 
 
-def _specialised(request: Request, roles: Sequence[Role], device: Device, name: str) -> _Specialised:
-    engine = device.engine
+def variant_for(origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
+    """Specialise a kernel of either kind."""
+    if origin.blocks:
+        return origin.blocks.specialise(origin, request, sizes, properties)
+    return Variant(*specialise(request, origin.roles, properties, origin.subject), lambda origin, sizes: origin.grid)
+
+
+def _specialised(origin: Origin, request: Request, sizes: Sequence[int], device: Device) -> _Specialised:
+    engine, logging = device.engine, None
     assert engine.compiler
-    kernel, guards = specialise(request, roles, device.properties, name)
-    logging = None
-    if debug.level and "report" not in device.properties.intrinsics and reports.sites_of(kernel):
-        log, kernel = reports.Log(kernel), reports.without_reports(kernel)
+    variant = variant_for(origin, request, sizes, device.properties)
+    if debug.level and "report" not in device.properties.intrinsics and reports.sites_of(variant.kernel):
+        log, variant = reports.Log(variant.kernel), variant._replace(kernel=reports.without_reports(variant.kernel))
         logging = log, program_for(log.instrumented(), engine, engine.compiler)
-    return _Specialised(kernel, guards, program_for(kernel, engine, engine.compiler), logging)
+    return _Specialised(variant, program_for(variant.kernel, engine, engine.compiler), logging)
 
 
 def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
@@ -169,11 +206,14 @@ def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
     if request.index_dtype not in device.properties.dtypes:
         needed = max(*sizes, math.prod(grid.extents), NARROW_LIMIT + 1)
         raise ResourceLimit.over(name, "threads or elements", needed, NARROW_LIMIT)
-    found = engine.cache.get("kernels", request, _Specialised)
-    if found is None or not found.guards.hold():
-        found = around("compiling", partial(_specialised, request, roles, device, name))
-        engine.cache.put("kernels", request, found)
-    return Plan(origin, found, sizes, slots, device.properties)
+    key = (request, origin.blocks.schedule) if origin.blocks else request
+    known = [each for each in engine.cache.get("kernels", key, list) or () if each.variant.guards.hold()]
+    for found in known:
+        if own := found.variant.grid_for(origin, sizes):
+            return Plan(origin, found, own, sizes, slots, device.properties)
+    found = around("compiling", partial(_specialised, origin, request, sizes, device))
+    engine.cache.put("kernels", key, [found, *known[: _MAX_VARIANTS - 1]])
+    return Plan(origin, found, found.variant.grid_for(origin, sizes) or grid, sizes, slots, device.properties)
 
 
 _record = tuple.__new__

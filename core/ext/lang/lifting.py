@@ -17,14 +17,14 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
 from ext.errors import Overwritten, SpecError
-from ext.lang import flow, frontend, values
-from ext.lang.context import current
-from ext.lang.functions import Builtin, Func
-from ext.lang.guards import Guards
-from ext.lang.operators import operate
+from ext.lang.frontend import flow, statements, values
+from ext.lang.frontend.context import current
+from ext.lang.frontend.functions import Builtin, Func
+from ext.lang.frontend.guards import Guards
+from ext.lang.frontend.operators import operate
+from ext.lang.frontend.values import Complex, Weak
 from ext.lang.parameters import ANY_INPUT, Role, roles_of
 from ext.lang.pointwise import Pointwise
-from ext.lang.values import Complex, Weak
 
 _OPERAND = DenseTensor | complex
 _RESULTS = DenseTensor | tuple[DenseTensor, ...]
@@ -58,7 +58,7 @@ def lift(
     given = own or [inspect.Parameter(role.name, inspect.Parameter.POSITIONAL_ONLY) for role in roles]
     scalar = body
     if isinstance(body, Func) and any(parameter.kind is parameter.KEYWORD_ONLY for parameter in own):
-        scalar = Builtin(lambda *args: frontend.inline_in_order(body, args))
+        scalar = Builtin(lambda *args: statements.inline_in_order(body, args))
     pointwise = Pointwise(name, scalar, roles)
 
     @functools.wraps(body.function)
@@ -132,7 +132,7 @@ def _pull_back(function: Any, args: Sequence[Any], weights: Sequence[Any], wante
         parts = [fresh(part) for part in _parts(args[position])]
         inputs[position] = Complex(*parts) if len(parts) == 2 else parts[0]
     with build.into([]) as block:
-        result = frontend.call(function, inputs, {})
+        result = statements.call(function, inputs, {})
     pairs = [
         (values.bare(part), weight)
         for each, whole in zip(result if type(result) is tuple else (result,), weights)

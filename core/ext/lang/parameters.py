@@ -19,10 +19,10 @@ from ext.dispatch import hints
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, SpecError
-from ext.lang.functions import Func
-from ext.lang.guards import snapshot
-from ext.lang.values import Handle
-from ext.lang.views import Access
+from ext.lang.frontend.functions import Func
+from ext.lang.frontend.guards import snapshot
+from ext.lang.frontend.values import Handle
+from ext.lang.frontend.views import Access
 
 _T = TypeVar("_T")
 

@@ -19,14 +19,16 @@ from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.errors import CompileError, DTypeError, KindMismatch, ShapeError
-from ext.lang import flow, frontend, launching, mathematics, threads, values
-from ext.lang.context import Context, compiling, current
-from ext.lang.functions import Builtin, Func
-from ext.lang.guards import Guards
+from ext.lang import launching
+from ext.lang.frontend import flow, mathematics, statements, values
+from ext.lang.frontend.context import compiling, current
+from ext.lang.frontend.functions import Builtin, Func
+from ext.lang.frontend.guards import Guards
+from ext.lang.frontend.values import Complex
 from ext.lang.launching import Grid, Origin, Plan
 from ext.lang.parameters import ANY_INPUT, Arguments, Constant, Group, Role
 from ext.lang.specialise import Declarations, real_dtype
-from ext.lang.values import Complex
+from ext.lang.threads import groups
 
 _COSTLY = opcodes.MATHS_UNARY | opcodes.MATHS_BINARY | {"loop"}
 
@@ -156,11 +158,11 @@ class Pointwise:
         traced = self._traces.get((properties, classes, real))
         if traced is not None and traced.guards.hold():
             return traced
-        context = Context(properties, dtypes.int32, real)
+        context = statements.new_context(properties, dtypes.int32, real)
         with compiling(context) as block:
             elements, inputs = map(list, zip(*map(_element, tokens)))
             try:
-                result = frontend.call(self.function, elements, {})
+                result = statements.call(self.function, elements, {})
             except CompileError as problem:
                 if problem.trace or isinstance(self.function, Func):
                     raise
@@ -259,11 +261,11 @@ def lane_of(value: Any, k: int) -> Any:
 
 @Builtin
 def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-    *outer, last = (values.bare(threads.global_id(axis)) for axis in range(current().rank))
+    *outer, last = (values.bare(groups.global_id(axis)) for axis in range(current().rank))
     index = (*outer, last * width)
     default = 0 if width > 1 else None
     loaded = [each.load(index, width, default) if isinstance(each, View) else each for each in inputs]
-    results = [frontend.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
+    results = [statements.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
     for position, out in enumerate(outputs):
         lanes = [values.cast(result[position] if type(result) is tuple else result, out.dtype) for result in results]
         out.store(index, mathematics.vector(*lanes), intended=width > 1)

@@ -11,13 +11,13 @@ from ext.compiler import Kernel, Node, Properties, build, walk
 from ext.compiler.uniformity import check_convergence
 from ext.dtypes import DType
 from ext.errors import CompileError
-from ext.lang import flow, frontend, values
-from ext.lang.context import Context, compiling, current
-from ext.lang.functions import Func
-from ext.lang.guards import Guards
+from ext.lang.frontend import flow, statements, values
+from ext.lang.frontend.context import compiling, current
+from ext.lang.frontend.functions import Func
+from ext.lang.frontend.guards import Guards
+from ext.lang.frontend.values import Complex, Weak
+from ext.lang.frontend.views import Array
 from ext.lang.parameters import Constant, Group, Negative, Role
-from ext.lang.values import Complex, Weak
-from ext.lang.views import Array
 
 
 class TensorClass(NamedTuple):
@@ -80,10 +80,10 @@ def _specialise(
 ) -> tuple[Kernel, Guards]:
     function, index = request.function, request.index_dtype
     extents = tuple(Node("scalar", index, attr=1) for _ in range(request.rank))
-    context = Context(properties, index, real, request.rank, request.group, extents, request.checked)
+    context = statements.new_context(properties, index, real, request.rank, request.group, extents, request.checked)
     declarations = Declarations(request.classes)
     with compiling(context) as block:
-        if frontend.inline_in_order(function, [declarations.next(role) for role in roles]) is not None:
+        if statements.inline_in_order(function, [declarations.next(role) for role in roles]) is not None:
             where = ((function.function.__code__.co_filename, function.tree.lineno),)
             raise CompileError(f"{name} returns a value; a kernel writes its results to kl.Out parameters", where)
         body = flow.structured(block)

@@ -63,8 +63,16 @@ def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Cal
     return decorate
 
 
-def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool) -> Any:
-    """Make the best of some runs that does not decline. `label` tells them from all others, in any process."""
+def rank(
+    name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool = True
+) -> list[int]:
+    """The positions of some runs, the fastest first. `label` tells them from all others, in any process."""
+    return _ranked(name, label, runs, arguments, by_default)[0]
+
+
+def _ranked(
+    name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool
+) -> tuple[list[int], list[DispatchTensor]]:
     tensors: list[DispatchTensor] = []
     bucket = tuple(_bucket(arguments, tensors))
     if not tensors:
@@ -72,6 +80,12 @@ def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments:
     device, order = tensors[0].device, list(range(len(runs)))
     if len(runs) > 1 and device.backend != "meta" and is_on(by_default):
         order = _ranking(name, device, (label, bucket), runs) or order
+    return order, tensors
+
+
+def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool) -> Any:
+    """Make the best of some runs that does not decline."""
+    order, tensors = _ranked(name, label, runs, arguments, by_default)
     versions, first = [tensor._version() for tensor in tensors], None
     for position in order:
         try:

@@ -13,11 +13,11 @@ from ext import lang as kl
 from ext.autodiff.rules import backward
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor
 from ext.errors import DTypeError, InvalidArgument, KindMismatch
-from ext.lang import values
-from ext.lang.context import error
-from ext.lang.functions import Builtin
-from ext.lang.operators import operate
-from ext.lang.values import Complex
+from ext.lang.frontend import values
+from ext.lang.frontend.context import error
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.operators import operate
+from ext.lang.frontend.values import Complex
 from ext.ops import checks
 from ext.ops.conversion import astype
 from ext.ops.creation import fitted, full

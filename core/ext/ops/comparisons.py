@@ -13,10 +13,10 @@ from ext import dtypes
 from ext.compiler.ir import const
 from ext.dispatch.tensor import BoolTensor, DispatchTensor
 from ext.dtypes import DType
-from ext.lang import values
-from ext.lang.functions import Builtin
-from ext.lang.operators import operate, select
-from ext.lang.values import Complex
+from ext.lang.frontend import values
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.operators import operate, select
+from ext.lang.frontend.values import Complex
 from ext.ops.ufuncs import Ufunc, ufunc
 
 Rounding = Literal["up", "down"] | None

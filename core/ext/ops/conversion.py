@@ -21,7 +21,7 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, ExtError, InvalidArgument
-from ext.lang.functions import Builtin
+from ext.lang.frontend.functions import Builtin
 from ext.lang.parameters import ANY_INPUT
 from ext.lang.pointwise import Pointwise
 from ext.ops import checks

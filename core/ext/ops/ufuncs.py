@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ext.dispatch.tensor import DispatchTensor
-from ext.lang.functions import Builtin
+from ext.lang.frontend.functions import Builtin
 from ext.lang.lifting import lift
 from ext.lang.parameters import ANY_INPUT
 

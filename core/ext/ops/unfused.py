@@ -14,8 +14,8 @@ from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import Unsupported, show_lines
+from ext.lang.frontend.values import Complex
 from ext.lang.pointwise import Pointwise, broadcast_shapes
-from ext.lang.values import Complex
 from ext.ops.conversion import astype
 from ext.ops.creation import empty
 from ext.ops.primitives import Primitives, assign

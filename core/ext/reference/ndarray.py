@@ -19,7 +19,7 @@ PROPERTIES = Properties(
     subgroup_size=32,
     max_groups=(1 << 62, 1, 1),
     max_shared_bytes=1 << 18,
-    intrinsics=frozenset({"report"}),
+    intrinsics=frozenset({"report", "python"}),
     matrix=tuple(
         MatrixInstruction(m=16, n=16, k=16, input=dtype, accumulator=dtypes.float32)
         for dtype in (dtypes.float16, dtypes.bfloat16)

@@ -49,9 +49,20 @@ class Races:
         self._epochs = (self._epochs + active[:: self._size, 0]) % (1 << _EPOCH_BITS)
 
     def access(
-        self, node: Node, kind: str, memory: Node, data: Array, threads: Array, places: Array, new: Array = None
+        self,
+        node: Node,
+        kind: str,
+        memory: Node,
+        data: Array,
+        threads: Array,
+        places: Array,
+        new: Array = None,
+        blind: bool = False,
     ) -> None:
-        """Check and note an access to each place, by threads in ascending order. A write has not happened yet."""
+        """Check and note an access to each place, by threads in ascending order. A write has not happened yet.
+
+        A `blind` read may take in what nothing wrote.
+        """
         if memory.op == "local" or memory.attr == "read" or not places.size:
             return
         kinds = self._stamps.setdefault(memory, {})
@@ -63,7 +74,7 @@ class Races:
             for stamps in kinds[other]:
                 earlier = stamps[places]
                 self._refuse(harmful & self._unordered(earlier, own), memory, places, (other, earlier), (kind, own))
-        if memory.op == "shared" and kind != "write" and node.attr != "exchange":
+        if memory.op == "shared" and kind != "write" and node.attr != "exchange" and not blind:
             self._require_written(node, memory, places, own, kinds)
         if kind not in kinds:
             kinds[kind] = np.zeros(data.size, np.int64), np.zeros(data.size, np.int64)
@@ -75,6 +86,15 @@ class Races:
         low, high = (np.where(self._unordered(kept, own), kept, own) for kept in (lowest[places], highest[places]))
         # Of several assignments to one place, the last stays.
         lowest[places[::-1]], highest[places] = np.minimum(low, own)[::-1], np.maximum(high, own)
+
+    def replaced(self, memory: Node, data: Array, places: Array) -> None:
+        """Something with an ordering of its own has written these places, so no earlier access to them matters."""
+        kinds = self._stamps.setdefault(memory, {})
+        kinds.setdefault("write", (np.zeros(data.size, np.int64), np.zeros(data.size, np.int64)))
+        long_ago = self._first + 1 << _THREAD_SHIFT | (self._epochs[0] - 1) % (1 << _EPOCH_BITS) << _LINE_BITS
+        for kind, pair in kinds.items():
+            for stamps in pair:
+                stamps[places] = long_ago if kind == "write" else 0
 
     def _unordered(self, earlier: Array, own: Array) -> Array:
         theirs, ours = (earlier >> _THREAD_SHIFT) - 1, (own >> _THREAD_SHIFT) - 1

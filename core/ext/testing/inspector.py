@@ -18,7 +18,6 @@ from ext.dispatch import table, watching
 from ext.dispatch.spec import Entry, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang import launching
-from ext.lang.specialise import specialise
 from ext.reference.interpreter import interpret
 
 _USERS = ("native", "kernel", "autodiff implementation", "forward rule")
@@ -101,12 +100,13 @@ class Inspector(watching.Watcher):
         users = not (origin.function.function.__module__ or "").startswith("ext.")
         if users and device.backend not in ("ndarray", "meta") and key not in self._interpreted:
             self._interpreted.add(key)
-            properties = attrs.evolve(device.properties, intrinsics=frozenset({"report"}))
-            request, _ = launching.request_for(origin, launching.aliasing(storages) or range(len(storages)))
-            kernel, _ = specialise(request, origin.roles, properties, origin.subject)
+            properties = attrs.evolve(device.properties, intrinsics=frozenset({"report", "python"}))
+            request, sizes = launching.request_for(origin, launching.aliasing(storages) or range(len(storages)))
+            kernel, _, grid_for = launching.variant_for(origin, request, sizes, properties)
+            grid = grid_for(origin, sizes) or origin.grid
             ends = dict.fromkeys(storages, 0)
             for storage, layout in zip(storages, (token for token in origin.tokens if isinstance(token, Layout))):
                 ends[storage] = max(ends[storage], layout.end * layout.dtype.itemsize if layout.size else 0)
             copies = [device.engine.read(s.buffer, 0, n) if n else np.empty(0, np.uint8) for s, n in ends.items()]
-            interpret(kernel, properties, copies, plan.pack(*numbers, *plan.sizes))
+            interpret(kernel, properties, copies, kernel.parameters.pack(*numbers, *sizes, *grid.extents))
         proceed()

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import attrs
 
 from ext.compiler import Node, build
-from ext.lang import threads, values
-from ext.lang.context import current
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current
+from ext.lang.threads import groups
 from ext.tiles.refusals import refuse
 from ext.tiles.runs import TRUE, both, within
 from ext.tiles.space import Cut, Plan
@@ -24,7 +25,7 @@ def index(value: int) -> Node:
 
 def digit(cut: Cut) -> Node:
     """Which of a parallel cut's parts this thread has."""
-    own: Node = values.bare(threads.local_index())
+    own: Node = values.bare(groups.local_index())
     assert cut.stride and cut.count
     return own // cut.stride % cut.count
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ext.compiler import Node, build
-from ext.lang import arrays, threads, values
-from ext.lang.context import current
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current
+from ext.lang.threads import arrays, groups
 from ext.tiles.box import counting, digit, index
 from ext.tiles.space import Cut
 
@@ -18,10 +19,10 @@ def across(op: str, own: Sequence[Node], cuts: Sequence[Cut]) -> list[Node]:
         assert cut.stride and cut.count
         span = cut.stride * cut.count
         if span.bit_count() == 1 and span <= current().properties.subgroup_size:
-            lane = values.bare(threads.subgroup_lane())
+            lane = values.bare(groups.subgroup_lane())
             for step in range(cut.count.bit_length() - 1):
                 partner = lane ^ cut.stride << step
-                found = [build.apply(op, each, threads.subgroup_shuffle(each, partner)) for each in found]
+                found = [build.apply(op, each, groups.subgroup_shuffle(each, partner)) for each in found]
         else:
             found = _through_shared_memory(op, found, cut)
     return found
@@ -29,7 +30,7 @@ def across(op: str, own: Sequence[Node], cuts: Sequence[Cut]) -> list[Node]:
 
 def _through_shared_memory(op: str, own: Sequence[Node], cut: Cut) -> list[Node]:
     assert cut.stride and cut.count
-    count, thread = threads.group_size(None), values.bare(threads.local_index())
+    count, thread = groups.group_size(None), values.bare(groups.local_index())
     lanes = [build.lane(each, k) for each in own for k in range(each.width)]
     room = current().properties.max_shared_bytes // (4 * count * lanes[0].dtype.itemsize)
     batch = max(min(len(lanes), room), 1)
@@ -38,10 +39,10 @@ def _through_shared_memory(op: str, own: Sequence[Node], cut: Cut) -> list[Node]
     results: list[Node] = []
     for start in range(0, len(lanes), batch):
         rows = list(enumerate(lanes[start : start + batch]))
-        threads.barrier()
+        groups.barrier()
         for row, value in rows:
             board.store([index(row), thread], value, False)
-        threads.barrier()
+        groups.barrier()
         totals = [build.var(board.load([index(row), first], 1, None)) for row, _ in rows]
         with counting(index(cut.count - 1)) as turn:
             for row, total in enumerate(totals):

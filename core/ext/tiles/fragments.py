@@ -10,8 +10,9 @@ from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.build import bitcast, cast, lane
 from ext.dtypes import DType, uint32
-from ext.lang import threads, values
-from ext.lang.context import current
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current
+from ext.lang.threads import groups
 from ext.tiles.box import Box, digit, index
 from ext.tiles.runs import OUTSIDE, TRUE, both, masked, spread, within
 from ext.tiles.sources import Source, Window
@@ -74,12 +75,12 @@ class Fragments:
 
 def _transposed(pairs: list[list[Node]]) -> Node:
     """Four lanes swap their four pairs, so that lane `q` gets pair `q` of each."""
-    own = values.bare(threads.subgroup_lane())
+    own = values.bare(groups.subgroup_lane())
     for bit in (1, 2):
         upper = (own & bit).ne(0)
         for j, k in itertools.product((0, 3 - bit), (0, 1)):
             low, high = pairs[j][k], pairs[j | bit][k]
-            other = threads.subgroup_shuffle(build.where(upper, low, high), own ^ bit)
+            other = groups.subgroup_shuffle(build.where(upper, low, high), own ^ bit)
             pairs[j][k], pairs[j | bit][k] = build.where(upper, other, low), build.where(upper, high, other)
     return build.pack([value for pair in pairs for value in pair])
 

@@ -9,9 +9,9 @@ from typing import Any
 from ext import dtypes
 from ext.compiler import Node, build, opcodes, walk
 from ext.compiler.ir import cursor
-from ext.lang import flow, frontend, values
-from ext.lang.context import error
-from ext.lang.functions import Builtin
+from ext.lang.frontend import flow, statements, values
+from ext.lang.frontend.context import error
+from ext.lang.frontend.functions import Builtin
 from ext.tiles import exchange
 from ext.tiles.box import digit
 from ext.tiles.runs import TRUE, both
@@ -59,7 +59,7 @@ class _Calls:
 
     def _element(self, arguments: Sequence[Any], position: Position) -> Any:
         with build.into([]) as body:
-            result = frontend.call(self._function, arguments, {})
+            result = statements.call(self._function, arguments, {})
         nodes = set(walk(body))
         if not any(_is_visible(node) for node in nodes):
             cursor.block += body

@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from ext import dtypes
 from ext.compiler import MatrixInstruction, Node, build
 from ext.dtypes import DType
-from ext.lang import arrays, threads, values
-from ext.lang.context import current
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current
+from ext.lang.threads import arrays, groups
 from ext.tiles.box import Box, counting, digit, index
 from ext.tiles.runs import TRUE
 from ext.tiles.sources import Stage, Staged, Window
@@ -98,14 +99,14 @@ class MatrixSums:
         strip = Node(
             "view", dtypes.float32, args=(*board.node.args[:4], index(columns), *board.node.args[5:]), attr=False
         )
-        subgroup, width = values.bare(threads.subgroup_id()), result.width if result.along == n else 1
+        subgroup, width = values.bare(groups.subgroup_id()), result.width if result.along == n else 1
         found = {(at[m], at[n]): build.emit("var", dtype=dtypes.float32, width=width) for at in result.positions()}
         for first in range(0, rows, height):
             with counting(index(count // together)) if together < count else nullcontext(index(0)) as turn:
-                threads.barrier()
+                groups.barrier()
                 with build.if_(own := (subgroup // together).eq(turn) if together < count else TRUE):
                     build.emit("matrix_store", self._total, strip, subgroup % together, attr=first)
-                threads.barrier()
+                groups.barrier()
                 with build.if_(own):
                     for (row, column), variable in found.items():
                         if first <= row < first + height:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 from ext import dtypes
 from ext.compiler import Node
 from ext.dtypes import DType
-from ext.lang import threads
-from ext.lang.context import current, error
+from ext.lang.frontend.context import current, error
+from ext.lang.threads import groups
 from ext.tiles import exchange, rings
 from ext.tiles.box import Box, counting, index
 from ext.tiles.fragments import StreamedSums
@@ -100,22 +100,22 @@ class _Staging:
         if not (ahead and all(mover.fits_registers for mover in movers)):
             with counting(count) as turn:
                 step = box.descend(over, turn)
-                threads.barrier()
+                groups.barrier()
                 for mover in movers:
                     mover.whole(step, index(0))
-                threads.barrier()
+                groups.barrier()
                 compute(step, index(0))
             return
         # While one copy is multiplied, the next step's reads are under way. What is read after the last is not used.
-        threads.barrier()
+        groups.barrier()
         for mover in movers:
             mover.whole(first, index(0))
         with counting(count) as turn:
-            threads.barrier()
+            groups.barrier()
             following = box.descend(over, turn + 1)
             fetched = [mover.fetch(following) for mover in movers]
             compute(box.descend(over, turn), turn & spare)
             if not spare:
-                threads.barrier()
+                groups.barrier()
             for mover, vectors in zip(movers, fetched):
                 mover.commit(following, turn + 1 & spare, vectors)

@@ -10,7 +10,7 @@ from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.build import bitcast, cast, const, lane, pack, pick, where
 from ext.dtypes import DType, float32, uint32
-from ext.lang.context import current
+from ext.lang.frontend.context import current
 
 
 class Field(NamedTuple):

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from ext.compiler import Node
 from ext.compiler.build import apply, cast, const, where
-from ext.lang.context import current
-from ext.lang.views import Array
+from ext.lang.frontend.context import current
+from ext.lang.frontend.views import Array
 from ext.tiles.runs import within
 from ext.tiles.spec import Placing
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import attrs
 
 from ext.compiler import Node, build
-from ext.lang.context import current
+from ext.lang.frontend.context import current
 from ext.tiles.refusals import refuse
 
 _SLOT = "_given"

@@ -12,10 +12,10 @@ from ext.compiler import Node, build
 from ext.compiler.arguments import View
 from ext.compiler.build import apply, cast, const, lane, pack, where
 from ext.dtypes import DType
-from ext.lang import operators, values
-from ext.lang.context import current, error
-from ext.lang.functions import Builtin
-from ext.lang.views import Array, is_zero
+from ext.lang.frontend import operators, values
+from ext.lang.frontend.context import current, error
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.views import Array, is_zero
 from ext.tiles import packing
 from ext.tiles.placing import place
 from ext.tiles.projection import ONE, Dimension, Number

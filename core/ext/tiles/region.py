@@ -10,11 +10,12 @@ from typing import Any
 from ext import dtypes
 from ext.compiler import Node, build
 from ext.dtypes import DType
-from ext.lang import threads, values
-from ext.lang.context import current, error
-from ext.lang.expressions import Range
-from ext.lang.values import Handle, Weak
-from ext.lang.views import is_zero
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current, error
+from ext.lang.frontend.expressions import Range
+from ext.lang.frontend.values import Handle, Weak
+from ext.lang.frontend.views import is_zero
+from ext.lang.threads import groups
 from ext.tiles import exchange, multiplying
 from ext.tiles.box import Box, digit, index
 from ext.tiles.projection import names
@@ -47,7 +48,7 @@ class Region(Handle):
             for axis, fixed, multiple in zip(plan.axes, plan.fixed, plan.multiples)
         }
         origin = {axis: index(0) for axis in plan.axes}
-        origin |= {axis: values.bare(threads.group_id(k)) * size for k, (axis, size) in enumerate(cut)}
+        origin |= {axis: values.bare(groups.group_id(k)) * size for k, (axis, size) in enumerate(cut)}
         return cls(Box(plan, extents, origin, int(grouped)))
 
     def steps(self) -> Any:
@@ -156,9 +157,9 @@ class Region(Handle):
         if not isinstance(window, Window):
             raise error("this is in shared memory already")
         stage = Stage(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
-        threads.barrier()  # the turn before may still be reading
+        groups.barrier()  # the turn before may still be reading
         Copy(window, stage).whole(self._box, index(0))
-        threads.barrier()
+        groups.barrier()
         return stage
 
     def multiply(self, a: Any, b: Any, over: str, dtype: DType | None = None) -> Tile:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from ext.compiler import Node, build, opcodes
 from ext.dtypes import DType
-from ext.lang import arrays, threads
-from ext.lang.context import current
-from ext.lang.views import Array
+from ext.lang.frontend.context import current
+from ext.lang.frontend.views import Array
+from ext.lang.threads import arrays, groups
 from ext.tiles.box import Box, counting, index
 from ext.tiles.fragments import Fragments, element
 from ext.tiles.sources import Source, Window
@@ -34,7 +34,7 @@ def multiply(box: Box, factors: Sequence[Source], over: Sequence[str], result: H
         return None
 
     stages, limit = level.stages, box.extents[k]
-    threads.barrier()  # an earlier product may still be reading
+    groups.barrier()  # an earlier product may still be reading
     rings = [_ring(each, dtype, stages, size, each.axes.index(k), limit) for each, size in zip(windows, sizes)]
     total, count = own.zeros(), box.turns(over)
     corners = [own.corner(box, axis) for axis in (m, n)]
@@ -55,7 +55,7 @@ def multiply(box: Box, factors: Sequence[Source], over: Sequence[str], result: H
         block = build.get(following)
         build.emit("ring_wait", block, *rings, attr=stages - 2)
         build.emit("ring_multiply", total, *rings, block, *corners, attr=tuple(each.axes[-1] != k for each in windows))
-        threads.barrier()  # now every subgroup is done with the previous block
+        groups.barrier()  # now every subgroup is done with the previous block
         fill(build.get(previous), turn + (stages - 1))
         advance(block)
     for _ in range(stages - 1):  # these lie beyond the end, but no copy may outlive the group

@@ -13,7 +13,7 @@ from ext import dtypes
 from ext.compiler import Node
 from ext.compiler.build import apply, cast, const, lane, pack, pick, unsigned, where
 from ext.dtypes import DType
-from ext.lang.context import current
+from ext.lang.frontend.context import current
 
 TRUE = const(True, dtypes.bool)
 OUTSIDE = -(1 << 16)  # an index that no buffer has, and that spoils no proof of alignment

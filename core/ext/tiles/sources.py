@@ -10,10 +10,11 @@ import attrs
 
 from ext.compiler import Node, build
 from ext.dtypes import DType
-from ext.lang import arrays, threads, values
-from ext.lang.context import current, error
-from ext.lang.values import Handle
-from ext.lang.views import Array
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current, error
+from ext.lang.frontend.values import Handle
+from ext.lang.frontend.views import Array
+from ext.lang.threads import arrays, groups
 from ext.tiles.box import Box, counting, index
 from ext.tiles.reading import OperandView, finish
 from ext.tiles.refusals import refuse
@@ -109,7 +110,7 @@ class Copy:
     def __init__(self, window: Window, stage: Stage) -> None:
         self._window, self._stage = window, stage
         self._sizes = [stage._sizes[stage.axes.index(axis)] for axis in window.axes]
-        self._threads: int = threads.group_size(None)
+        self._threads: int = groups.group_size(None)
         properties, last = current().properties, (self._sizes or [1])[-1]
         wanted = 32 if window.view.spec.encoded else 16 // window.dtype.itemsize
         fair = 1 << max(math.prod(self._sizes) // self._threads, 1).bit_length() - 1
@@ -140,7 +141,7 @@ class Copy:
             self._write(box, copy, index(turn), value)
 
     def _number(self, turn: Node) -> Node:
-        own: Node = values.bare(threads.local_index())
+        own: Node = values.bare(groups.local_index())
         return turn * self._threads + own
 
     def _coordinates(self, box: Box, turn: Node) -> dict[str, Node]:

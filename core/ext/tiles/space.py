@@ -13,7 +13,7 @@ import attrs
 from ext.compiler import Node
 from ext.compiler.arguments import Binding
 from ext.errors import InvalidArgument, KindMismatch
-from ext.lang.kernels import Kernel
+from ext.lang.threads.kernels import Kernel
 from ext.tiles.refusals import refuse
 from ext.tiles.spec import size_class
 

@@ -10,7 +10,7 @@ from typing import Any
 from ext.compiler import Node, build
 from ext.compiler.build import apply, cast, get, pick
 from ext.dtypes import DType
-from ext.lang.context import current
+from ext.lang.frontend.context import current
 from ext.tiles.box import Box
 from ext.tiles.runs import Run, spread
 from ext.tiles.sources import Source, Window

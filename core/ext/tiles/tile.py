@@ -12,9 +12,9 @@ import attrs
 from ext.compiler import Node
 from ext.compiler.build import pack, pick
 from ext.dtypes import DType
-from ext.lang import values
-from ext.lang.context import MAX_UNROLL, error
-from ext.lang.values import Aggregate
+from ext.lang.frontend import values
+from ext.lang.frontend.context import MAX_UNROLL, error
+from ext.lang.frontend.values import Aggregate
 from ext.tiles.space import Cut
 
 if TYPE_CHECKING:

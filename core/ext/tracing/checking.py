@@ -13,7 +13,7 @@ from ext.backend.layout import Layout
 from ext.dispatch import entries, memory, trees
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
-from ext.lang.guards import snapshot
+from ext.lang.frontend.guards import snapshot
 from ext.tracing.replay import Shifts
 from ext.tracing.signatures import Signature, children, leaves, mapped, named
 from ext.tracing.steps import dense_tensors

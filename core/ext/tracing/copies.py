@@ -7,7 +7,7 @@ from typing import Any
 
 from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor
-from ext.lang.guards import snapshot
+from ext.lang.frontend.guards import snapshot
 from ext.tracing.signatures import CONSTANTS, children, mapped
 
 

@@ -11,9 +11,9 @@ from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.rewrite import Rewriter
 from ext.dtypes import DType
-from ext.lang import mathematics, values
+from ext.lang.frontend import mathematics, values
+from ext.lang.frontend.values import Complex
 from ext.lang.pointwise import Traced, lane_of
-from ext.lang.values import Complex
 
 if TYPE_CHECKING:
     from ext.tracing.steps import Place

@@ -17,7 +17,7 @@ from ext.autodiff import graph
 from ext.dispatch import trees
 from ext.dispatch.generate import define
 from ext.dispatch.tensor import DispatchTensor
-from ext.lang.guards import MISSING, snapshot
+from ext.lang.frontend.guards import MISSING, snapshot
 
 _FEW = 8  # absent keys, which are quicker to look up than the present ones are to scan
 _VALUES = (int, float, complex, str, bytes, range, np.generic, types.MethodType, types.BuiltinMethodType)

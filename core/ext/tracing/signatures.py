@@ -19,7 +19,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.errors import KindMismatch
-from ext.lang.guards import Identity, snapshot
+from ext.lang.frontend.guards import Identity, snapshot
 from ext.lang.parameters import NARROW_LIMIT
 from ext.tracing.steps import map_dense
 

@@ -13,13 +13,14 @@ from ext.backend.layout import Layout
 from ext.compiler import Node, build
 from ext.compiler.arguments import View
 from ext.dtypes import DType
-from ext.lang import operators, pointwise, values
-from ext.lang.context import error
-from ext.lang.functions import Builtin
+from ext.lang import pointwise
+from ext.lang.frontend import operators, values
+from ext.lang.frontend.context import error
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.values import Complex
+from ext.lang.frontend.views import Array
 from ext.lang.launching import Origin
 from ext.lang.parameters import Group, Role, count_numbers, with_roles
-from ext.lang.values import Complex
-from ext.lang.views import Array
 from ext.tracing.expressions import Load, Number, Recipe, Value, functions, leaves, rounded
 from ext.tracing.steps import Launched, Mapped, Place, Slot
 

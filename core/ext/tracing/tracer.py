@@ -17,7 +17,7 @@ from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import Watcher
 from ext.errors import TracingError
-from ext.lang.guards import Guards
+from ext.lang.frontend.guards import Guards
 from ext.lang.launching import Plan
 from ext.tracing.expressions import Applied, Load, Number, Result, Value
 from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Uploaded, Verified, dense_tensors, map_dense

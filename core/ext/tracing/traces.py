@@ -11,7 +11,7 @@ from ext.autodiff.graph import attach, track
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import ResourceLimit, TracingError
-from ext.lang.guards import Guards
+from ext.lang.frontend.guards import Guards
 from ext.tracing import fusion, libraries
 from ext.tracing.copies import Copies
 from ext.tracing.guards import StateGuards

@@ -17,7 +17,7 @@ import numpy as np
 
 from ext.dispatch import entries
 from ext.dispatch.tensor import DispatchTensor
-from ext.lang.guards import MISSING
+from ext.lang.frontend.guards import MISSING
 from ext.tracing import builtin_state, origins
 from ext.tracing.bytecode import Use
 from ext.tracing.guards import Contents, Namespace, Reading, weakly

@@ -2,31 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from collections.abc import Mapping
 from typing import ClassVar
 
 from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower, walk
-from ext.errors import BackendUnavailable
-from ext_backend_cuda import fragments, mma, rings
+from ext_backend_cuda import fragments, mma, pipelines, rings, tensor_cores
+from ext_backend_cuda.tensor_maps import tensor_maps
+from ext_backend_cuda.toolkit import nvrtc
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
-from ext_cupy_engine.rtc import RuntimeCompiler
 
 #: The most shared memory that one group can ask for, by compute capability; the default target first.
 SHARED_KIB = {90: 227, 75: 64, 80: 163, 86: 99, 89: 99, 100: 227, 120: 99}
-
-
-@functools.cache
-def nvrtc() -> RuntimeCompiler:
-    """NVRTC, from its wheel, a conda environment or the CUDA toolkit."""
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        path = load_nvidia_dynamic_lib("nvrtc").abs_path
-        return RuntimeCompiler(ctypes.CDLL(path), "nvrtc", "CUBIN")
-    except (ImportError, OSError, RuntimeError) as error:
-        raise BackendUnavailable(f"NVRTC cannot be loaded; install nvidia-cuda-nvrtc ({error})") from error
 
 
 class _Printer(GpuPrinter):
@@ -37,7 +23,13 @@ __device__ inline float from_half(unsigned h) {
 __device__ inline unsigned to_half(float f) {
   unsigned short h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
+__device__ inline float exp2_flushing(float x) {
+  float r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r;
+}
 #if __CUDA_ARCH__ >= 800
+__device__ inline unsigned to_bfloat(float f) {
+  unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
+}
 // Packed weights on their way to the matrix units leave L1 to the other factor, and come from memory in long runs.
 __device__ inline uint4 read_once(const unsigned* place) {
   uint4 r;
@@ -57,13 +49,18 @@ __device__ inline float max_nan(float a, float b) {
         "shuffle": "__shfl_sync(0xffffffffu, {0}, {1})",
         "from_half": "from_half({0})",
         "to_half": "to_half({0})",
+        "to_bfloat": "to_bfloat({0})",
+        "exp2.float32": "exp2_flushing({0})",
         "min.float32": "min_nan({0}, {1})",
         "max.float32": "max_nan({0}, {1})",
     }
 
     def __init__(self, kernel: Kernel, hopper: bool) -> None:
         super().__init__(kernel)
-        self._rings, self._maps = rings.RingPrinter(self, hopper), len(rings.mapped_rings(kernel))
+        self._rings, self._hopper = rings.RingPrinter(self, hopper), hopper
+        self._maps = max(tensor_maps(kernel), default=-1) + 1
+        self._swizzled = pipelines.swizzled_memory(kernel)
+        self.shared_alignment = 1024 if self._swizzled else 16
         self._streams = any(node.op == "fragments_add" for node in walk(kernel.body))
 
     def access(self, node: Node) -> str:
@@ -77,7 +74,14 @@ __device__ inline float max_nan(float a, float b) {
             return f"read_once({self.value(memory)} + {self.value(offset)})"
         return super().access(node)
 
+    def shared_arrays(self) -> list[Node]:
+        return sorted(super().shared_arrays(), key=lambda array: array is not self._swizzled)
+
     def statement(self, node: Node) -> list[str]:
+        if node.op in tensor_cores.OPS:
+            return tensor_cores.statement(self, node)
+        if node.op in pipelines.OPS:
+            return pipelines.statement(self, node, self._hopper)
         if node.op.startswith("ring") or node.op == "fragments_wait":
             return self._rings.statement(node)
         if node.op.startswith(("fragments", "pair")):
@@ -88,7 +92,8 @@ __device__ inline float max_nan(float a, float b) {
         text = super().parameter_struct()
         if self._maps:
             text = text.replace(" };", f" TensorMap maps[{self._maps}]; }};").replace("aligned(8)", "aligned(128)")
-        return f"{rings.PRELUDE}\n{text}" if any(node.op == "ring" for node in walk(self.kernel.body)) else text
+        needed = self._swizzled or any(node.op == "ring" for node in walk(self.kernel.body))
+        return f"{rings.PRELUDE}\n{text}" if needed else text
 
     def parameter_block(self) -> str:
         return "const __grid_constant__ Params p" if self._maps else super().parameter_block()
@@ -102,7 +107,8 @@ class CudaCompiler(Compiler):
 
     def __init__(self, capability: int, shared_bytes: int, multiprocessors: int = 132) -> None:
         ampere, self._hopper = capability >= 80, capability == 90  # later chips have no wgmma
-        intrinsics = ["fragments", "ring"] * ampere + ["tensor_map", "wide_multiply"] * self._hopper
+        intrinsics = ["fragments", "ring", "mma", "ldmatrix", "async_copy"] * ampere
+        intrinsics += ["tensor_map", "wide_multiply", "tma", "wgmma"] * self._hopper
         super().__init__(
             Properties(
                 subgroup_size=32,
@@ -114,7 +120,7 @@ class CudaCompiler(Compiler):
             )
         )
         self._options = (f"--gpu-architecture=sm_{capability}{'a' * self._hopper}", "--std=c++17", "-w")
-        recent = {"min.float32", "max.float32", "matrix"} if ampere else set()
+        recent = {"min.float32", "max.float32", "matrix", "to_bfloat"} if ampere else set()
         self._lowering = Lowering(native=NATIVE | recent, words=True)
 
     def source(self, kernel: Kernel) -> str:

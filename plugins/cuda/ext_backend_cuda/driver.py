@@ -9,7 +9,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ext.errors import BackendUnavailable, DeviceError
-from ext_backend_cuda.compiler import nvrtc
+from ext_backend_cuda.toolkit import nvrtc
 
 # Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_ON_REQUEST = 16, 75, 76, 97

@@ -13,8 +13,7 @@ from cupy_backends.cuda.api import runtime
 from ext.backend import Launch
 from ext.compiler import Kernel
 from ext_backend_cuda import driver
-from ext_backend_cuda.rings import mapped_rings
-from ext_backend_cuda.tensor_maps import TensorMaps
+from ext_backend_cuda.tensor_maps import TensorMaps, tensor_maps
 from ext_cupy_engine.engine import CupyEngine
 
 
@@ -82,7 +81,7 @@ class CudaEngine(CupyEngine):
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
         program = super().load(kernel, code)
-        if mapped_rings(kernel):
+        if tensor_maps(kernel):
             maps = TensorMaps(kernel)
             program.lay_out(len(kernel.buffers), maps.size, maps.completed)
         return program

@@ -10,23 +10,25 @@ _LANE = "(int)(threadIdx.x & 31)"
 
 
 def _instruction(dtype: ext.DType) -> MatrixInstruction:
-    """Each four lanes share a row of A and C, and a column of B, two elements at a time."""
-    lanes = [(lane // 4, 2 * (lane % 4)) for lane in range(32)]
+    """Each four lanes share a row of A and C, and a column of B, one word of A and B and two sums at a time."""
+    each = 4 // dtype.itemsize
+    lanes, half, items = [divmod(lane, 4) for lane in range(32)], 4 * each, range(each)
     return MatrixInstruction(
         m=16,
         n=8,
-        k=16,
+        k=2 * half,
         input=dtype,
-        accumulator=ext.float32,
+        accumulator=ext.float32 if dtype.is_float else ext.int32,
         a_layout=tuple(
-            tuple((line + 8 * (i // 2 % 2), pair + i % 2 + 8 * (i // 4)) for i in range(8)) for line, pair in lanes
+            tuple((line + row, k + word * each + i) for k in (0, half) for row in (0, 8) for i in items)
+            for line, word in lanes
         ),
-        b_layout=tuple(tuple((pair + i % 2 + 8 * (i // 2), line) for i in range(4)) for line, pair in lanes),
-        c_layout=tuple(tuple((line + 8 * (i // 2), pair + i % 2) for i in range(4)) for line, pair in lanes),
+        b_layout=tuple(tuple((k + word * each + i, line) for k in (0, half) for i in items) for line, word in lanes),
+        c_layout=tuple(tuple((line + 8 * (i // 2), 2 * word + i % 2) for i in range(4)) for line, word in lanes),
     )
 
 
-INSTRUCTIONS = (_instruction(ext.float16), _instruction(ext.bfloat16))
+INSTRUCTIONS = tuple(map(_instruction, (ext.float16, ext.bfloat16, ext.int8, ext.uint8)))
 
 
 def statement(printer: CPrinter, node: Node) -> list[str]:

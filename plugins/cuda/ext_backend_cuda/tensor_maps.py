@@ -4,53 +4,86 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ext.cache import Memo
-from ext.compiler import Kernel, Node
+from ext.compiler import Kernel, Node, walk
 from ext_backend_cuda import driver
 from ext_backend_cuda.rings import PANEL, Ring, mapped_rings
 
 MAP_BYTES = 128  # and their alignment
-_UINT16, _SWIZZLE_128, _PROMOTE_128 = 1, 3, 2
+_ELEMENTS = {1: 0, 2: 1, 4: 2}  # the driver's unsigned type of each size
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_PROMOTE_128 = 2
+
+
+class TensorMap(NamedTuple):
+    """A view, whose last stride is 1, and the box in which it is read."""
+
+    buffer: Node
+    offset: Node
+    shape: Sequence[Node]
+    strides: Sequence[Node]
+    box: Sequence[int]
+    swizzle: int
+    #: An axis that ends early, and where.
+    limit: tuple[int, Node] | None = None
+
+
+def tensor_maps(kernel: Kernel) -> dict[int, TensorMap]:
+    """A kernel's maps, by their places after its parameters."""
+    found = {}
+    for number, ring in enumerate(map(Ring.of, mapped_rings(kernel))):
+        box = (*[1] * (len(ring.shape) - 2), ring.rows, PANEL)
+        found[number] = TensorMap(ring.buffer, ring.offset, ring.shape, ring.strides, box, 128, (ring.axis, ring.limit))
+    for node in walk(kernel.body):
+        if node.op == "tma_load":
+            (number, swizzle, *shape), (buffer, offset, *sizes) = node.attr, node.args[4].args
+            found[number] = TensorMap(buffer, offset, sizes[: len(shape)], sizes[len(shape) :], shape, swizzle)
+    return found
 
 
 class TensorMaps:
     """Completes a kernel's parameter block. The maps follow from the block and from the buffers' addresses."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._rings = [Ring.of(node) for node in mapped_rings(kernel)]
-        self._buffers, self._scalars, self._format = kernel.buffers, kernel.scalars, kernel.parameters
+        self._maps, self._scalars, self._format = tensor_maps(kernel), kernel.scalars, kernel.parameters
         self._known: Memo[tuple[object, ...], bytes] = Memo(256)
         self._start = -(-kernel.parameters.size // MAP_BYTES) * MAP_BYTES
-        self._used = [kernel.buffers.index(ring.buffer) for ring in self._rings]
+        self._used = [kernel.buffers.index(each.buffer) for each in self._maps.values()]
         #: Of the completed block.
-        self.size = self._start + MAP_BYTES * len(self._rings)
+        self.size = self._start + MAP_BYTES * (max(self._maps) + 1)
 
     def completed(self, addresses: Sequence[int], parameters: bytes) -> bytes:
         """The block with its maps."""
-        key = (parameters, *(addresses[position] for position in self._used))
+        key = (parameters, *[addresses[position] for position in self._used])
         found = self._known.get(key)
         if found is None:
             values = dict(zip(self._scalars, self._format.unpack(parameters)))
-            maps = (_encoded(ring, addresses[position], values) for ring, position in zip(self._rings, self._used))
-            found = self._known.put(key, parameters.ljust(self._start, b"\0") + b"".join(maps))
+            block = bytearray(parameters.ljust(self.size, b"\0"))
+            for (number, each), position in zip(self._maps.items(), self._used):
+                start = self._start + MAP_BYTES * number
+                block[start : start + MAP_BYTES] = _encoded(each, addresses[position], values)
+            found = self._known.put(key, bytes(block))
         return found
 
 
-def _encoded(ring: Ring, address: int, values: dict[Node, int]) -> bytes:
+def _encoded(described: TensorMap, address: int, values: dict[Node, int]) -> bytes:
     def number(node: Node) -> int:
         return values.get(node, node.attr)
 
-    shape, rank = list(map(number, ring.shape)), len(ring.shape)
-    shape[ring.axis] = max(min(shape[ring.axis], number(ring.limit)), 1)
-    strides = [2 * number(stride) or 16 for stride in ring.strides[-2::-1]]  # an axis of one element has none
+    shape, rank, size = list(map(number, described.shape)), len(described.shape), described.buffer.dtype.itemsize
+    if described.limit:
+        axis, end = described.limit
+        shape[axis] = max(min(shape[axis], number(end)), 1)
+    strides = [size * number(stride) or 16 for stride in described.strides[-2::-1]]  # an axis of one element has none
     room = ctypes.create_string_buffer(2 * MAP_BYTES)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
     long, short = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     driver.call(
         "cuTensorMapEncodeTiled",
-        *(ctypes.c_void_p(start), _UINT16, rank, ctypes.c_void_p(address + 2 * number(ring.offset))),
-        *(long(*shape[::-1]), long(*strides), short(PANEL, ring.rows, *[1] * (rank - 2)), short(*[1] * rank)),
-        *(0, _SWIZZLE_128, _PROMOTE_128, 0),
+        *(ctypes.c_void_p(start), _ELEMENTS[size], rank, ctypes.c_void_p(address + size * number(described.offset))),
+        *(long(*shape[::-1]), long(*strides), short(*described.box[::-1]), short(*[1] * rank)),
+        *(0, _SWIZZLES[described.swizzle], _PROMOTE_128, 0),
     )
     return ctypes.string_at(start, MAP_BYTES)

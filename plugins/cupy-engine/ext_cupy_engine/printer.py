@@ -46,6 +46,8 @@ class GpuPrinter(CPrinter):
     """A dialect adds `shuffle`, `from_half` and `to_half`, and defines in `prelude` what they call."""
 
     prelude: ClassVar[str] = ""
+    #: In bytes, of the first shared array.
+    shared_alignment = 16
     templates: ClassVar[Mapping[str, str]] = {
         **CPrinter.templates,
         **_atomics(),
@@ -103,11 +105,11 @@ class GpuPrinter(CPrinter):
         return "const Params p"
 
     def _shared(self) -> list[str]:
+        aligned = f"__shared__ __attribute__((aligned({self.shared_alignment})))"
         if not dynamic_shared_bytes(self.kernel):
-            return [
-                f"__shared__ __attribute__((aligned(16))) {self.declare_array(array)}" for array in self.shared_arrays()
-            ]
-        lines, offset = ["extern __shared__ __attribute__((aligned(16))) unsigned char pool[];"], 0
+            others = "__shared__ __attribute__((aligned(16)))"
+            return [f"{others if k else aligned} {self.declare_array(a)}" for k, a in enumerate(self.shared_arrays())]
+        lines, offset = [f"extern {aligned} unsigned char pool[];"], 0
         for array in self.shared_arrays():
             lines.append(f"{self.type(array)}* {self.value(array)} = ({self.type(array)}*)(pool + {offset});")
             offset += -(-array.attr * array.dtype.itemsize // 16) * 16

@@ -10,6 +10,7 @@ import attrs
 from ext import dtypes
 from ext.compiler.alignment import Multiples
 from ext.compiler.build import (
+    apply,
     assign,
     bitcast,
     cast,
@@ -23,6 +24,7 @@ from ext.compiler.build import (
     splat,
     unsigned,
     var,
+    where,
 )
 from ext.compiler.ir import Kernel, Node
 from ext.compiler.passes.narrow import wrap
@@ -100,6 +102,8 @@ class _Memory(Rewriter):
         self._multiple = Multiples()  # asked about the old kernel's nodes
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
+        if old.op == "cp_async":
+            return _copy(args[:2], args[2], _Place(args[3], args[4:]))
         if old.op not in ("load", "store", "inside", "atomic", "prefetch"):
             return None
         first = len(args) - (len(args[0].args) // 2 - 1)
@@ -153,6 +157,13 @@ class _Memory(Rewriter):
         itemsize = place.memory.dtype.itemsize
         chunk = min(width, 16 // itemsize, self._multiple(place.view.args[1]), *terms)
         return chunk if chunk * itemsize >= 4 else 1
+
+
+def _copy(target: Sequence[Node], count: Node, source: _Place) -> Node:
+    """A `cp_async` as (place, memory, offset, bytes). One that copies nothing still names a valid address."""
+    inside, count = source.inside(), apply("min", count, source.shape[-1] - source.index[-1])
+    size = where(inside, count * source.memory.dtype.itemsize, 0)
+    return emit("cp_async", *target, source.memory, where(inside, source.offset(), 0), size)
 
 
 def _by_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:

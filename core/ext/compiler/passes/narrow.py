@@ -48,8 +48,9 @@ def lower_narrow(kernel: Kernel, options: Lowering) -> Kernel:
             value = minifloat.decode(value, source)
         if target.is_narrow_float:
             value = minifloat.round_to_odd(value) if source is dtypes.float64 else cast(value, float32)
-            if target is dtypes.float16 and options.has("to_half", float32):
-                return emit("to_half", value, dtype=uint32, width=value.width)
+            op = {dtypes.float16: "to_half", dtypes.bfloat16: "to_bfloat"}.get(target)
+            if op and options.has(op, float32):
+                return emit(op, value, dtype=uint32, width=value.width)
             return minifloat.encode(value, target)
         if not _is_narrow(target):
             return cast(value, target)

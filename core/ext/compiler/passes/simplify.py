@@ -18,11 +18,13 @@ from ext.compiler.rewrite import DONE, Rewriter
 
 def simplify(kernel: Kernel) -> Kernel:
     """An equivalent kernel with fewer instructions. Floating-point results do not change."""
-    folded = _Folder().kernel(kernel)
-    return attrs.evolve(folded, body=without_dead_code(folded.body))
+    simpler = Folder().kernel(kernel)
+    return attrs.evolve(simpler, body=without_dead_code(simpler.body))
 
 
-class _Folder(Rewriter):
+class Folder(Rewriter):
+    """Folds constants, and merges equal instructions."""
+
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[Hashable, Node] = {}
@@ -39,14 +41,20 @@ class _Folder(Rewriter):
             return DONE
         if old.op not in opcodes.PURE and not _reads_constant_memory(old):
             return None
-        simpler = _fold(old, args) or _identity(old, args)
-        if simpler:
-            return simpler
-        operands = ((arg.dtype, arg.width, repr(arg.attr)) if arg.op == "const" else arg for arg in args)
-        key = (old.op, old.dtype, old.width, old.attr, *operands)
+        return folded(old, args) or self.merged(old, args)
+
+    def merged(self, old: Node, args: Sequence[Node], detail: Hashable = None) -> Node:
+        """An equal instruction that is in sight, or else a copy. `detail` must be equal too."""
+        operands = [(arg.dtype, arg.width, repr(arg.attr)) if arg.op == "const" else arg for arg in args]
+        key = (old.op, old.dtype, old.width, old.attr, detail, *operands)
         if key not in self._known:
             self._known[key] = self.copy(old, args)
         return self._known[key]
+
+
+def folded(old: Node, args: Sequence[Node]) -> Node | None:
+    """What a pure instruction comes to, if its operands decide that without it."""
+    return _fold(old, args) or _identity(old, args)
 
 
 def _reads_constant_memory(node: Node) -> bool:

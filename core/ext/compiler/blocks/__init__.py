@@ -1,0 +1,1 @@
+"""The block level: programs on tiles, and their way down to thread IR."""

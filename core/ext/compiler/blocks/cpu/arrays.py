@@ -1,0 +1,125 @@
+"""Tiles in arrays, and the loops that go over them a vector at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import attrs
+
+from ext import dtypes
+from ext.compiler.blocks.ir import Dim, Shape
+from ext.compiler.blocks.linear import power_above
+from ext.compiler.blocks.lowering import Lowering, counting
+from ext.compiler.build import const, emit, pack, pick, splat, where
+from ext.compiler.ir import Node
+from ext.dtypes import DType
+
+_CROWDED_ROW_BYTES = 512  # rows that are a multiple of this apart fall in few of a cache's sets
+
+
+@attrs.frozen
+class Array:
+    """A tile whose elements are consecutive along `axis`."""
+
+    view: Node
+    strides: tuple[int, ...]
+    axis: int
+    start: Node
+
+    def _offset(self, at: Sequence[Node]) -> Node:
+        return sum((coordinate * stride for coordinate, stride in zip(at, self.strides)), self.start)
+
+    def load(self, at: Sequence[Node], width: int = 1) -> Node:
+        """The vector that starts at some coordinates."""
+        return emit("load", self.view, self._offset(at), dtype=self.view.dtype, width=width)
+
+    def store(self, at: Sequence[Node], value: Node, width: int = 1) -> None:
+        """Write a vector there. A scalar fills it."""
+        emit("store", self.view, splat(value, width), self._offset(at))
+
+
+class Loops:
+    """Sizes and loops for one processor."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = lowering
+        self.lanes = max(lowering.properties.vector_bytes // 4, 1)
+        self.registers = 32 if self.lanes >= 16 else 16
+
+    def padded(self, dim: Dim) -> int:
+        """The elements that an array has along a dim."""
+        step = self._lowering.tiling.step(dim)
+        return step + -step % self.lanes if step > self.lanes else power_above(step)
+
+    def width(self, dim: Dim) -> int:
+        """The vector width of a loop along a dim: a few registers, which hide each other's latency."""
+        return math.gcd(self.padded(dim), self.lanes * self.registers // 8, 64)
+
+    def array(self, dtype: DType, shape: Shape, axis: int, copies: int = 1) -> tuple[Array, int]:
+        """A new array, and the elements of one of its copies."""
+        strides, size = [1] * len(shape), self.padded(shape[axis])
+        if len(shape) > 1 and size * dtype.itemsize % _CROWDED_ROW_BYTES == 0:
+            size += self.lanes
+        for other in reversed(range(len(shape))):
+            if other != axis:
+                strides[other], size = size, size * self.padded(shape[other])
+        zero, length, one = map(self._lowering.number, (0, size * copies, 1))
+        view = Node("view", dtype, args=(Node("shared", dtype, attr=size * copies), zero, length, one), attr=False)
+        return Array(view, tuple(strides), axis, zero), size
+
+    @contextmanager
+    def along(self, dim: Dim, step: int = 1) -> Iterator[Node]:
+        """A context that repeats over a dim's present extent."""
+        span = self._lowering.spans[dim]
+        if step >= self._lowering.tiling.step(dim) and span.least:
+            yield self._lowering.number(0)
+            return
+        with counting(span.extent, step) as position:
+            yield position
+
+    @contextmanager
+    def over(self, shape: Shape, axis: int | None, width: int, skipped: int | None = None) -> Iterator[list[Node]]:
+        """A context that repeats for each vector along an axis, at coordinate 0 of the axis `skipped`."""
+        at = [self._lowering.number(0)] * len(shape)
+        with ExitStack() as loops:
+            for each in sorted(range(len(shape)), key=lambda k: k == axis):
+                if each != skipped:
+                    at[each] = loops.enter_context(self.along(shape[each], width if each == axis else 1))
+            yield at
+
+    def transposed(self, source: Array, shape: Shape, axis: int) -> Array:
+        """A copy with another vector axis."""
+        target, side = self.array(source.view.dtype, shape, axis)[0], self.lanes
+        if self.padded(shape[axis]) % side or self.padded(shape[source.axis]) % side:
+            with self.over(shape, axis, 1) as at:
+                target.store(at, source.load(at))
+            return target
+        with self.over(shape, source.axis, side, skipped=axis) as at, self.along(shape[axis], side) as first:
+            at[axis] = first
+            rows = [source.load(moved(at, axis, k), side) for k in range(side)]
+            for bit in (1 << k for k in range(side.bit_length() - 1)):
+                upper, across = pack([const(k & bit, dtypes.bool) for k in range(side)]), [k ^ bit for k in range(side)]
+                swapped = [pick(rows[k], across) for k in across]
+                pairs = enumerate(zip(rows, swapped))
+                rows = [where(upper, own, other) if k & bit else where(upper, other, own) for k, (own, other) in pairs]
+            for k, row in enumerate(rows):
+                target.store(moved(at, source.axis, k), row, side)
+        return target
+
+
+def moved(at: Sequence[Node], axis: int, by: Node | int) -> list[Node]:
+    """Coordinates further along an axis."""
+    return [each + by if k == axis else each for k, each in enumerate(at)]
+
+
+def lane_positions(first: Node, width: int) -> Node:
+    """The coordinates of a vector's lanes."""
+    return first + pack([const(k, first.dtype) for k in range(width)])
+
+
+def lanewise(node: Node, args: Sequence[Node]) -> Node:
+    """A lane-wise instruction again, on vectors and scalars."""
+    width = max(arg.width for arg in args)
+    return emit(node.op, *(splat(arg, width) for arg in args), dtype=node.dtype, width=width)

@@ -1,0 +1,170 @@
+"""Chooses register layouts.
+
+A product's result has the layout of its instruction, and what is computed from it stays there: that is a node's home.
+A node with no home is computed in whichever layout its user asks for. Where nothing decides, the layout is the one in
+which tiles of that shape move to and from memory fastest.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ext.compiler import opcodes
+from ext.compiler.blocks import ir
+from ext.compiler.blocks.analysis import is_view
+from ext.compiler.blocks.ir import Shape, shape_of
+from ext.compiler.blocks.linear import Box, Linear, log2
+from ext.compiler.blocks.products import has_fragments
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.ir import Node
+from ext.compiler.properties import MatrixInstruction, Properties
+
+_COALESCED_BITS = 5  # of a thread's index, over which accesses merge on every GPU
+
+
+def spread(box: Box, bits: int, axis: int, run: int, across: int = _COALESCED_BITS) -> Linear:
+    """Each thread holds `run` consecutive elements along an axis, and up to 2**across threads lie side by side.
+
+    The other axes come next, so that a reduction along this one stays within a subgroup where it can.
+    """
+    own = box.bits(axis)
+    kept = max(min(log2(run), len(own), log2(box.count) - bits), 0)
+    others = [bit for other in reversed(range(len(box.sizes))) if other != axis for bit in box.bits(other)]
+    order = [*own[kept : kept + across], *others, *own[kept + across :]]
+    return Linear([*order, *[0] * bits][:bits])
+
+
+def freeing(layout: Linear, box: Box, bits: Sequence[int]) -> Linear:
+    """A layout like this one, in which each thread holds the elements along these bits."""
+    spare = [1 << k for k in range(log2(box.count)) if not 1 << k & (layout.span | sum(bits))]
+    return Linear((spare.pop(0) if spare else 0) if image in bits else image for image in layout)
+
+
+def lanes_of(table: Sequence[Sequence[tuple[int, int]]], box: Box) -> list[int]:
+    """The lanes' part of a layout, from one of a `MatrixInstruction`'s tables."""
+    return [box.flat(*table[1 << k][0]) for k in range(log2(len(table)))]
+
+
+def by_warpgroups(dot: Node, tiling: Tiling, threads: int, properties: Properties) -> bool:
+    """Whether a product uses `wgmma`, with which four subgroups multiply 64 rows together."""
+    halves = isinstance(dot.attr, MatrixInstruction) and dot.attr.input.bits == 16
+    return halves and "wgmma" in properties.intrinsics and threads >= 128 and tiling.size(shape_of(dot)[0]) >= 64
+
+
+class Layouts:
+    """`homes` has the nodes that are computed in one layout only. A fold's is that of its operands."""
+
+    def __init__(self, tiling: Tiling, threads: int, properties: Properties) -> None:
+        self._tiling, self._threads, self._properties = tiling, threads, properties
+        self._nodes = [node for node in tiling.analysis.nodes if shape_of(node) or node.op in ir.FOLDS]
+        self._defaults: dict[Shape, Linear] = {}
+        self._fixed = {node: self._accumulator(node) for node in self._nodes if node.op == "dot"}
+        self.homes: dict[Node, Linear] = {}
+        self._settle()
+        anchors = [node for node in self._nodes if node.op in ("var", "reduce", "scan", "sort")]
+        for node in sorted(anchors, key=lambda node: -tiling.box(shape_of((*node.args, node)[0])).count):
+            if node not in self.homes:
+                self._fixed[node] = self.natural(self._model(node))
+                self._settle()
+
+    def _model(self, node: Node) -> Node:
+        """A node with an anchor's shape that is there to compute with: a variable's own may stand for chunks."""
+        uses = (user for user in self._tiling.analysis.users[node] if user.op in ("get", "set"))
+        return next(uses, node) if node.op == "var" else node.args[0]
+
+    def natural(self, node: Node) -> Linear:
+        """The layout in which a node is cheapest to have."""
+        if node in self.homes:
+            return self.homes[node]
+        return self._moved(node, self.natural(node.args[0])) if is_view(node) else self.default(shape_of(node))
+
+    def default(self, shape: Shape) -> Linear:
+        """The layout that suits most of the accesses of this shape."""
+        if shape not in self._defaults:
+            accesses = [node for node in self._nodes if node.op in ir.ACCESSES and shape_of(node) == shape]
+            patterns = [pattern for pattern in map(self._tiling.pattern, accesses) if pattern.axis is not None]
+            votes = Counter(pattern.axis for pattern in patterns).most_common(1)
+            axis = votes[0][0] if votes else len(shape) - 1
+            run = max((pattern.width for pattern in patterns if pattern.axis == axis), default=1 if accesses else 4)
+            self._defaults[shape] = spread(self._tiling.box(shape), log2(self._threads), axis or 0, run)
+        return self._defaults[shape]
+
+    def coalesced(self, access: Node) -> Linear:
+        """The layout that suits one access."""
+        pattern, shape = self._tiling.pattern(access), shape_of(access)
+        axis = len(shape) - 1 if pattern.axis is None else pattern.axis
+        return spread(self._tiling.box(shape), log2(self._threads), axis, pattern.width)
+
+    def segment(self, access: Node, layout: Linear) -> int:
+        """How many consecutive bytes neighbouring threads move in one instruction of an access."""
+        pattern, box = self._tiling.pattern(access), self._tiling.box(shape_of(access))
+        if pattern.axis is None:
+            return 0
+        count = min(box.run(layout, pattern.axis), pattern.width)
+        while count < box.sizes[pattern.axis] and count << box.shifts[pattern.axis] in layout[:_COALESCED_BITS]:
+            count *= 2
+        return count * int(access.attr.view.dtype.itemsize)
+
+    def _moved(self, view: Node, layout: Linear) -> Linear:
+        if view.op != "arrange":
+            return layout
+        source = shape_of(view.args[0])
+        axes = [view.attr.index(axis) if axis in view.attr else None for axis in range(len(source))]
+        return layout.then(self._tiling.box(source).onto(self._tiling.box(shape_of(view)), axes))
+
+    def _settle(self) -> None:
+        """Carry homes forward, and round loops through their variables."""
+        known = -1
+        while known < len(self._fixed):
+            known, self.homes = len(self._fixed), {}
+            for node in self._nodes:
+                home = self._fixed[node] if node in self._fixed else self._inherited(node)
+                if home is not None:
+                    self.homes[node] = home
+                if node.op == "set" and node.args[1] in self.homes:
+                    self._fixed.setdefault(node.args[0], self.homes[node.args[1]])
+
+    def _inherited(self, node: Node) -> Linear | None:
+        given = [self.homes[arg] for arg in node.args if arg in self.homes]
+        if not given:
+            return None
+        if ir.is_transposition(node):
+            return self._moved(node, given[0])
+        if node.op == "result" and node.args[0].op == "reduce":
+            fold = node.args[0]
+            axis, source = fold.attr.axis, shape_of(fold.args[0])
+            axes = [None if k == axis else k - (k > axis) for k in range(len(source))]
+            return given[0].then(self._tiling.box(source).onto(self._tiling.box(shape_of(node)), axes))
+        followers = ("get", "set", "result", "reduce", "scan", "sort")
+        return given[0] if node.op in opcodes.LANEWISE or node.op in followers else None
+
+    def _accumulator(self, dot: Node) -> Linear:
+        box, bits, unit = self._tiling.box(shape_of(dot)), log2(self._threads), dot.attr
+        if not (isinstance(unit, MatrixInstruction) and has_fragments(unit, self._properties)):
+            return _register_tile(box, bits)
+        assert unit.c_layout
+        images = lanes_of(unit.c_layout, box)
+        rows, columns = box.bits(0)[log2(unit.m) :], box.bits(1)[log2(max(unit.n, 16)) :]
+        # With whole rows in a subgroup, reductions need no shared memory, and one product's result feeds the next.
+        whole_rows = sum(node.op in ("dot", "reduce") for node in self._nodes) > 1
+        whole_rows |= by_warpgroups(dot, self._tiling, self._threads, self._properties)
+        while len(images) < bits:
+            down = rows and (whole_rows or len(rows) >= len(columns))
+            images.append(rows.pop(0) if down else columns.pop() if columns else 0)
+        return Linear(images)
+
+
+def _register_tile(box: Box, bits: int) -> Linear:
+    """Each thread holds a part as square as can be, in runs of up to 4 each way."""
+    free, spare = [box.bits(0), box.bits(1)], log2(box.count) - bits
+    for axis in (1, 0, 1, 0):
+        if spare > 0 and free[axis]:
+            del free[axis][0]
+            spare -= 1
+    images: list[int] = []
+    while len(images) < bits:
+        axis = int(len(images) < 3 if len(images) < _COALESCED_BITS else len(free[1]) > len(free[0]))
+        own = free[axis] or free[1 - axis]
+        images.append(own.pop(0) if own else 0)
+    return Linear(images)

@@ -1,0 +1,202 @@
+"""Innermost loops: loads that run ahead, products that run on into the next iteration, and a body without masks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ext.compiler.blocks.analysis import repeats, viewed
+from ext.compiler.blocks.gpu.copies import Copy, is_copyable
+from ext.compiler.blocks.gpu.masks import Masks
+from ext.compiler.blocks.gpu.opaque import Opaque
+from ext.compiler.blocks.gpu.products import Products
+from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.variables import Flight, Variables
+from ext.compiler.blocks.ir import shape_of
+from ext.compiler.blocks.lowering import counting, quotient
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.build import assign, break_if, get, if_, into, loop, var, where
+from ext.compiler.ir import Node, cursor, walk
+from ext.compiler.properties import Properties
+
+
+def is_hot(node: Node) -> bool:
+    """Whether this is a `for` that holds a product and no other loop, and that always runs to its end."""
+    inside = list(walk(node.blocks[0])) if node.op == "for" else []
+    return any(each.op == "dot" for each in inside) and not any(repeats(each) or each.op == "break" for each in inside)
+
+
+def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
+    """The loads of a hot loop that can start some iterations early."""
+    analysis = tiling.analysis
+    cones = {each: analysis.ahead(each.args, node) for each in node.blocks[0] if is_copyable(each, tiling, properties)}
+    indices = {each for cone in cones.values() for each in cone or ()}
+    return [load for load, cone in cones.items() if cone is not None and load not in indices]
+
+
+class HotLoop:
+    """Lowers one. While its piece is full and its masks hide nothing, a copy of the body without them runs."""
+
+    def __init__(self, node: Node, tiles: Tiles, variables: Variables, products: Products, stages: int) -> None:
+        self._node, self._tiles, self._variables, self._products = node, tiles, variables, products
+        self._lowering = lowering = tiles.lowering
+        self._analysis, self._body, self._flights = lowering.analysis, node.blocks[0], variables.flights
+        loads = pipelined(node, tiles.tiling, lowering.properties) if stages > 1 else []
+        self.copies: dict[Node, Copy] = {}
+        for load in loads:
+            cursor.trace = load.trace
+            self.copies[load] = Copy(tiles, load, stages)
+        cursor.trace = node.trace
+        self._stages, self._masks = stages, Masks(lowering, node)
+        last = next(filter(products.is_asynchronous, reversed(self._body)), None)
+        self._outlasting = last if last and products.may_outlast(last, node, loads) else None
+        self._count = lowering.count(node.attr)
+        with into(tiles.threads.prologue):
+            self._uses = var(lowering.number(0))
+        self._base = get(self._uses)
+
+    def emit(self) -> None:
+        """Emit the loop."""
+        lowering, counter = self._lowering, var(self._lowering.number(0))
+        for copy in self.copies.values():
+            copy.claim()
+        if self.copies:
+            with counting(lowering.number(self._stages - 1)) as early:
+                for copy in self.copies.values():
+                    self._start(copy, early, reused=False)
+        lowering.settle()
+        running = {dot: Opaque(self._tiles, dot) for dot in self._body if self._accumulates_apart(dot)}
+        self._products.running |= running
+        if self._masks.tests or self._pads():
+            with loop():
+                self._repeat(counter, plain=True)
+                break_if((position := get(counter)) >= self._count)
+                self._iteration(position, plain=False, first=None)
+                assign(counter, position + 1)
+        else:
+            self._repeat(counter, plain=False)
+        assign(self._uses, (self._base + self._count) % (2 * self._stages))
+        for dot, total in running.items():
+            registers = self._variables.registers[dot.args[2].args[0]]
+            for key, value in total.read().items():
+                assign(registers[key], get(registers[key]) + value)
+
+    def _accumulates_apart(self, dot: Node) -> bool:
+        """Whether an opaque accumulator can last for the whole loop, since nothing else in it sees the variable."""
+        if not (self._products.is_opaque(dot) and self._products.continues(dot)):
+            return False
+        variable = dot.args[2].args[0]
+        uses = [each for each in self._analysis.users[variable] if self._node in self._analysis.around(each)]
+        return len(uses) == 2 and dot.args[2] in uses and variable not in self._body
+
+    def _pads(self) -> bool:
+        """Whether the last piece's padding would cost every iteration something."""
+        dim, tiling = self._node.attr, self._tiles.tiling
+        if tiling.step(dim) == 1:
+            return False
+        for node in walk(self._body):
+            if node.op in ("reduce", "sort") and dim in shape_of(node.args[0]):
+                return True
+            operands = node.args[:2] if node.op == "dot" and shape_of(node.args[0])[1] is dim else ()
+            if any(viewed(operand).op != "load" for operand in operands):
+                return True
+        return False
+
+    @contextmanager
+    def _visiting(self, position: Node, nodes: Sequence[Node]) -> Iterator[None]:
+        """A context in which some of the body's values are those of another iteration."""
+        lowering, tiles = self._lowering, self._tiles
+        saved = dict(lowering.scalars), dict(lowering.spans), dict(tiles.entries), tiles.assumed, cursor.trace
+        tiles.assumed = {}
+        lowering.enter(self._node.attr, position)
+        for node in nodes:
+            if shape_of(node):
+                tiles.define(node)
+            else:
+                lowering.statement(node)
+        yield
+        lowering.scalars, lowering.spans, tiles.entries, tiles.assumed, cursor.trace = saved
+
+    def _start(self, copy: Copy, position: Node, reused: bool) -> None:
+        wanted, cone = position < self._count, self._analysis.ahead(copy.node.args, self._node) or []
+        with if_(wanted & self._tiles.threads.leader.eq(0) if copy.mapped else wanted), self._visiting(position, cone):
+            copy.start(self._base + position, reused)
+
+    def _repeat(self, counter: Node, plain: bool) -> None:
+        """A loop from the counter's value on: to the end, or for as long as the iterations are plain."""
+        first, end = get(counter), self._count
+        if plain:
+            start, stop = map(self._lowering.scalar, self._node.args)
+            end = where(end > 0, quotient(stop - start, self._tiles.tiling.step(self._node.attr)), 0)
+        with loop():
+            break_if((position := get(counter)) >= end)
+            if plain and self._masks.tests:
+                with self._visiting(position, sorted(set(self._masks.needs), key=self._analysis.position.__getitem__)):
+                    break_if(~functools.reduce(Node.__and__, (test() for test in self._masks.tests)))
+            self._iteration(position, plain, first)
+            assign(counter, position + 1)
+        self._resume(get(counter), first)
+        self._flights.land()
+
+    def _outlasted(self) -> list[Copy]:
+        """The copies that a product goes on reading after its iteration."""
+        bases = [viewed(arg) for arg in self._outlasting.args[:2]] if self._outlasting else []
+        return [copy for load, copy in self.copies.items() if load in bases]
+
+    def _resume(self, position: Node, first: Node) -> None:
+        """Take over the product that the iteration before left running, if there was one."""
+        if not self._outlasting:
+            return
+
+        def release() -> None:
+            with if_(position > first):
+                for copy in self._outlasted():
+                    copy.release(self._base + position - 1)
+
+        variable = self._products.variable_of(self._outlasting)
+        assert variable
+        self._flights.pending = [Flight(dict.fromkeys(self._variables.registers[variable].values()), (), [release])]
+
+    def _iteration(self, position: Node, plain: bool, first: Node | None) -> None:
+        """The body. With `first`, where its loop began, a product may be left running."""
+        lowering, tiles, flights, use = self._lowering, self._tiles, self._flights, self._base + position
+        lowering.enter(self._node.attr, position, full=plain)
+        tiles.assumed = self._masks.assumed if plain else {}
+        if first:
+            self._resume(position, first)
+        inherited, kept = list(flights.pending), self._outlasted() if first else []
+        spans = {copy: self._span(load) for load, copy in self.copies.items()}
+        for node in self._body:
+            if node in self.copies:
+                tiles.deferred[node] = functools.partial(self.copies[node].finish, use)
+            else:
+                lowering.statement(node)
+            for copy, (earliest, latest) in spans.items():
+                if node is (latest if self._stages > 2 else earliest):
+                    if copy in kept:
+                        flights.land(inherited.__contains__)
+                    self._start(copy, position + (self._stages - 1), reused=True)
+                if node is latest and copy not in kept:
+                    self._release(copy, use)
+        if first and self._outlasting:
+            final = flights.pending[-1:] if flights.pending and flights.pending[-1] not in inherited else []
+            flights.land(lambda flight: flight not in final)
+            for node in list(tiles.deferred):
+                tiles.ready(node)
+            flights.pending = []
+        lowering.settle()
+        tiles.assumed = {}
+
+    def _span(self, load: Node) -> tuple[Node, Node]:
+        """The body's first and last instruction that read a load from shared memory."""
+        readers = self._analysis.readers(load)
+        last = next((each for each in reversed(readers) if each.op == "dot"), readers[0])
+        return self._analysis.statement_of(readers[0], self._node), self._analysis.statement_of(last, self._node)
+
+    def _release(self, copy: Copy, use: Node) -> None:
+        reading = [flight for flight in self._flights.pending if copy.buffer.region in flight.reads]
+        if reading:
+            reading[-1].then.append(functools.partial(copy.release, use))
+        else:
+            copy.release(use)

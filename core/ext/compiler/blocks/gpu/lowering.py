@@ -1,0 +1,110 @@
+"""Lowers each instruction on tiles, by handing it to the part that knows how."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from ext.compiler.blocks import ir
+from ext.compiler.blocks.analysis import is_view, viewed
+from ext.compiler.blocks.gpu import folds
+from ext.compiler.blocks.gpu.copies import Copy, is_copyable
+from ext.compiler.blocks.gpu.loops import HotLoop, is_hot
+from ext.compiler.blocks.gpu.placement import placed
+from ext.compiler.blocks.gpu.products import Products
+from ext.compiler.blocks.gpu.registers import Held, Threads
+from ext.compiler.blocks.gpu.shared import touch
+from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.variables import Variables
+from ext.compiler.blocks.host import Facts
+from ext.compiler.blocks.lowering import Lowering
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.build import assign, get, if_, into, var
+from ext.compiler.ir import Block, Node
+from ext.compiler.properties import Properties
+
+
+class GpuLowering(Lowering):
+    """For groups of `threads` threads, with `stages` copies of what a loop loads ahead."""
+
+    def __init__(self, tiling: Tiling, properties: Properties, facts: Facts, threads: int, stages: int) -> None:
+        super().__init__(tiling, properties, facts)
+        self.groups_blocks = any(node.op == "dot" for node in self.analysis.nodes)
+        self._threads, self._stages = Threads(threads, self.index, properties), stages
+        self._tiles = Tiles(self, self._threads)
+        self._variables = Variables(self._tiles)
+        self._products = Products(self._tiles, self._variables)
+        self._results: dict[Node, list[Held]] = {}
+        self._copies: list[Copy] = []
+
+    def run(self) -> Block:
+        body, start = super().run(), self._threads.prologue
+        apart = bool(self._copies) or any(map(self._products.is_asynchronous, self.analysis.nodes))
+        fences = apart and "wgmma" in self.properties.intrinsics
+        if self._copies:
+            start += [*[Node("fence_async")] * fences, Node("barrier")]
+        return placed(start + body, [copy.barriers for copy in self._copies], fences)
+
+    def settle(self) -> None:
+        for node in list(self._tiles.deferred):
+            self._tiles.ready(node)
+        self._variables.flights.land()
+
+    @contextmanager
+    def touching(self, access: Node) -> Iterator[None]:
+        written = () if access.op == "report" else self.analysis.port(access).written
+        touch(reads=written) if access.op == "load" else touch(writes=written)
+        with nullcontext() if access.op == "load" else if_(self._threads.id.eq(0)):
+            yield
+
+    def counted(self, node: Node) -> None:
+        if not is_hot(node):
+            super().counted(node)
+            return
+        loop = HotLoop(node, self._tiles, self._variables, self._products, self._stages)
+        self._copies += loop.copies.values()
+        loop.emit()
+
+    def tile(self, node: Node) -> None:
+        tiles, op = self._tiles, node.op
+        if is_view(node):
+            return
+        if node in self._products.done:
+            self._products.done.remove(node)
+            return
+        for arg in () if op == "dot" else node.args:
+            tiles.ready(arg)
+        if op == "dot":
+            self._products.dot(node)
+        elif op == "var":
+            self._variables.declare(node)
+        elif op == "get":
+            self._variables.get(node)
+        elif op == "set":
+            self._variables.set(node.args[0], node.args[1], node)
+        elif op in ir.WRITES:
+            tiles.store(node)
+        elif op in ir.FOLDS:
+            self._results[node] = (folds.reduce if op == "reduce" else folds.scan)(tiles, node)
+        elif op == "result" and not ir.shape_of(node):
+            self.scalars[node] = self._results[node.args[0]][node.attr].values[0]
+        elif op in ("result", "sort"):
+            tiles.define(node, folds.sort(tiles, node) if op == "sort" else self._results[node.args[0]][node.attr])
+        elif is_copyable(node, self.tiling, self.properties) and self._is_multiplied(node):
+            self._copy(node)
+        else:
+            tiles.define(node)
+
+    def _is_multiplied(self, load: Node) -> bool:
+        return any(each.op == "dot" and load in map(viewed, each.args[:2]) for each in self.analysis.readers(load))
+
+    def _copy(self, load: Node) -> None:
+        """Start a copy that is not part of a pipeline."""
+        self._copies.append(copy := Copy(self._tiles, load, 1))
+        with into(self._threads.prologue):
+            uses = var(self.number(0))
+        assign(uses, (use := get(uses)) ^ 1)
+        copy.claim()
+        with if_(self._threads.leader.eq(0)) if copy.mapped else nullcontext():
+            copy.start(use, reused=False)
+        self._tiles.deferred[load] = lambda: copy.finish(use)

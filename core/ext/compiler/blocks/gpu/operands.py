@@ -1,0 +1,143 @@
+"""A product's operands: in shared memory, and as the fragments that a matrix instruction takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ext.compiler.blocks.analysis import viewed
+from ext.compiler.blocks.gpu.layouts import freeing, lanes_of
+from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.shared import Buffer, needs_no_exchange, touch
+from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.ir import shape_of
+from ext.compiler.blocks.linear import Linear, bits_of, log2, subsets
+from ext.compiler.build import cast, emit, lane
+from ext.compiler.ir import Node
+from ext.dtypes import DType, uint32
+
+
+class Operand:
+    """One side of a `dot`. Along the summed axis its padding is zero, in whatever form it is handed out."""
+
+    def __init__(self, tiles: Tiles, dot: Node, side: int) -> None:
+        self._tiles, self.node, self.side = tiles, dot.args[side], side
+        self.box, self.summed = tiles.box(self.node), 1 - side
+        #: The layout in which each thread has the rows, or the columns, of its part of the result.
+        axes = (0, None) if side == 0 else (None, 1)
+        self.following = tiles.layouts.homes[dot].then(tiles.box(dot).onto(self.box, axes))
+
+    def held(self, layout: Linear) -> Held:
+        """In registers."""
+        tiles, base = self._tiles, viewed(self.node)
+        held = tiles.held(self.node, layout)
+        if base.op == "load" and base.attr.detail == 0:
+            position = tiles.positions(self.node)(self.box.mask(self.summed))
+            if not any(tiles.box(base).mask(axis) & position for axis in tiles.unbounded(base)):
+                return held
+        return tiles.padded(held, shape_of(self.node), [self.summed], 0)
+
+    def major(self, buffer: Buffer) -> int:
+        """The axis that is contiguous in a buffer."""
+        return int(buffer.address(self.box.flat(0, 1)) == 1)
+
+    def staged(self, kind: object, make: Callable[[int, Linear], Buffer], major: int | None = None) -> Buffer:
+        """The operand in shared memory. `make` takes the contiguous axis and the writing layout. `major` may insist."""
+        tiles, positions = self._tiles, self._tiles.positions(self.node)
+        with tiles.beside(viewed(self.node)) as entry:
+            if entry.copied and major in (None, self.major(entry.copied.through(positions))):
+                return entry.copied.through(positions)
+            if (key := (kind, positions, self.summed, major)) not in entry.staged:
+                layout = tiles.layouts.natural(self.node)
+                if major is None:
+                    major = self._contiguous(layout)
+                layout = freeing(layout, self.box, self.box.bits(major)[: log2(max(4 // self.node.dtype.itemsize, 1))])
+                buffer, held = make(major, layout), self.held(layout)
+                touch(writes=[buffer.region])
+                buffer.write(Held(layout, {key: cast(value, buffer.dtype) for key, value in held.values.items()}))
+                entry.staged[key] = buffer
+            return entry.staged[key]
+
+    def _contiguous(self, layout: Linear) -> int:
+        """The axis along which a layout has neighbouring threads, and so its vectors too."""
+        lowest = next((bit for bit in layout if bit), 1)
+        return int(bool(lowest & self.box.mask(1)))
+
+    def plain(self, dtype: DType) -> Buffer:
+        """In shared memory, for threads to read element by element."""
+
+        def make(major: int, layout: Linear) -> Buffer:
+            order = [*self.box.bits(major), *self.box.bits(1 - major)]
+            return Buffer.between(self._tiles.threads, dtype, order, (layout, self.following))
+
+        return self.staged(dtype, make)
+
+    def panels(self) -> Buffer:
+        """In shared memory, as `wgmma` and `ldmatrix` read it. Only they can transpose, and only 16-bit elements."""
+        tiles, dtype = self._tiles, self.node.dtype
+        major = None if dtype.bits == 16 else self.summed
+        return self.staged("panels", lambda major, _: Buffer.panels(tiles.threads, dtype, self.box, major), major)
+
+    def layout(self, table: Sequence[Sequence[tuple[int, int]]]) -> Linear:
+        """The layout of its fragments."""
+        lanes = lanes_of(table, self.box)
+        return Linear((*lanes, *self.following[len(lanes) :]))
+
+    def in_registers(self, layout: Linear) -> bool:
+        """Whether it is computed in a layout from which its fragments follow with no exchange."""
+        home = self._tiles.layouts.homes.get(self.node)
+        return home is not None and needs_no_exchange(home, layout)
+
+
+class Fragments:
+    """Hands out the words that one instruction takes of an operand, given the position of its first element."""
+
+    def __init__(self, tiles: Tiles, operand: Operand, table: Sequence[Sequence[tuple[int, int]]]) -> None:
+        self._threads, self._operand, self._layout = tiles.threads, operand, operand.layout(table)
+        self._each, dtype = 4 // operand.node.dtype.itemsize, operand.node.dtype
+        self._keys = [operand.box.flat(*place) for place in table[0]]
+        self._words: dict[int, Node] = {}
+        self._values: dict[int, Node] = {}
+        self._fast = "ldmatrix" in tiles.lowering.properties.intrinsics
+        self.buffer: Buffer | None = None
+        if operand.in_registers(self._layout):
+            self._values = operand.held(self._layout).values
+        elif self._fast:
+            self.buffer = operand.panels()
+        else:
+
+            def make(major: int, layout: Linear) -> Buffer:
+                order = [*operand.box.bits(major), *operand.box.bits(1 - major)]
+                return Buffer.between(tiles.threads, dtype, order, (layout, self._layout))
+
+            self.buffer = operand.staged("words", make, operand.summed)
+
+    def at(self, first: int) -> list[Node]:
+        """See the class."""
+        keys = [first | key for key in self._keys]
+        for start in range(0, len(keys), self._each):
+            own = keys[start : start + self._each]
+            if own[0] not in self._words and self.buffer and self._fast:
+                self._load_matrices(self.buffer, own[0])
+            elif own[0] not in self._words:
+                values = self.buffer.read(self._layout, own) if self.buffer else self._values
+                self._words[own[0]] = self._threads.pack([values[key] for key in own])
+        return [self._words[key] for key in keys[:: self._each]]
+
+    def _load_matrices(self, buffer: Buffer, key: int) -> None:
+        """Four matrices of 8 rows of 16 bytes, each of which gives every lane one word."""
+        operand, box, layout = self._operand, self._operand.box, self._layout
+        major = operand.major(buffer)
+        inner = Linear(self._keys[:: self._each]).span
+        outer = box.mask(1 - operand.summed) & ~layout.span & ~inner
+        choosing = [*bits_of(inner), *bits_of(outer), 0][:2]
+        rows = Linear((*box.bits(1 - major)[:3], *choosing, *layout[5:]))
+        first = key & ~sum(choosing)
+        words = emit(
+            "ldmatrix",
+            buffer.region.view,
+            buffer.offset(rows, first),
+            dtype=uint32,
+            width=4,
+            attr=major != operand.summed,
+        )
+        self._words |= {first | more: lane(words, k) for k, more in enumerate(subsets(choosing))}

@@ -1,0 +1,224 @@
+"""The four ways to multiply tiles: `wgmma`, `mma` on fragments, a target's opaque matrices, and register tiles."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from ext.compiler.blocks.analysis import viewed
+from ext.compiler.blocks.gpu.layouts import by_warpgroups
+from ext.compiler.blocks.gpu.opaque import Opaque
+from ext.compiler.blocks.gpu.operands import Fragments, Operand
+from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.shared import Buffer, touch
+from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.variables import Flight, Variables
+from ext.compiler.blocks.ir import shape_of
+from ext.compiler.blocks.linear import Linear, log2
+from ext.compiler.blocks.lowering import counting
+from ext.compiler.blocks.products import has_fragments, updated_by
+from ext.compiler.build import apply, assign, cast, emit, get
+from ext.compiler.ir import Node
+from ext.compiler.properties import MatrixInstruction
+
+_DEPTH_AT_ONCE = 4
+_WIDEST = 256  # columns of one `wgmma`
+
+
+class Products:
+    """Lowers `dot`."""
+
+    def __init__(self, tiles: Tiles, variables: Variables) -> None:
+        self._tiles, self._variables, self._lowering = tiles, variables, tiles.lowering
+        self._flights = variables.flights
+        #: The `set`s that their products have done.
+        self.done: set[Node] = set()
+        #: Opaque accumulators that outlast an iteration, by product.
+        self.running: dict[Node, Opaque] = {}
+
+    def is_asynchronous(self, node: Node) -> bool:
+        """Whether this is a product that uses `wgmma`."""
+        tiles = self._tiles
+        return node.op == "dot" and by_warpgroups(node, tiles.tiling, tiles.threads.count, self._lowering.properties)
+
+    def is_opaque(self, node: Node) -> bool:
+        """Whether this is a product whose accumulator can only be reached through shared memory."""
+        unit = node.attr if node.op == "dot" else None
+        return isinstance(unit, MatrixInstruction) and not has_fragments(unit, self._lowering.properties)
+
+    def variable_of(self, dot: Node) -> Node | None:
+        """The variable in whose own registers a product can leave its result."""
+        update, homes = updated_by(dot, self._lowering.analysis), self._tiles.layouts.homes
+        return update.args[0] if update and homes[update.args[0]] == homes[dot] else None
+
+    def continues(self, dot: Node) -> bool:
+        """Whether a product only adds to a variable: `v = a @ b + v`, with no other use of either value."""
+        addend, analysis = dot.args[-1], self._lowering.analysis
+        own = len(dot.args) == 3 and addend.op == "get" and addend.args[0] is self.variable_of(dot)
+        return own and analysis.users[addend] == [dot] and addend not in map(viewed, dot.args[:2])
+
+    def may_outlast(self, dot: Node, loop: Node, copied: Sequence[Node]) -> bool:
+        """Whether a product may still run as the next iteration starts: nothing that it reads is written then."""
+        analysis, a = self._lowering.analysis, Operand(self._tiles, dot, 0)
+        bases = [viewed(arg) for arg in dot.args[:2]]
+        if a.in_registers(a.layout(dot.attr.a_layout)):
+            earlier = loop.blocks[0][: loop.blocks[0].index(dot)]
+            bases = bases[any(map(self.is_asynchronous, earlier)) :]
+        return bool(self.variable_of(dot)) and all(
+            base in copied or loop not in analysis.around(base) for base in bases
+        )
+
+    def dot(self, node: Node) -> None:
+        """Lower one."""
+        tiles, unit = self._tiles, node.attr
+        for operand in node.args[:2]:
+            tiles.ready(operand)
+        a, b = Operand(tiles, node, 0), Operand(tiles, node, 1)
+        what = f"{a.node.dtype}{list(shape_of(a.node))} @ {b.node.dtype}{list(shape_of(b.node))}"
+        if self.is_asynchronous(node):
+            self._lowering.note(f"{what}: {self._by_warpgroups(node, a, b)}")
+            return
+        if isinstance(unit, str):
+            self._lowering.note(f"{what}: register tiles, and no tensor cores: {unit}")
+            self._finish(node, self._by_threads(node, a, b), added=False)
+            return
+        shape = f"m{unit.m}n{unit.n}k{unit.k}"
+        if not self.is_opaque(node):
+            self._lowering.note(f"{what}: mma {shape} on fragments in registers")
+            self._finish(node, self._by_subgroups(node, a, b), added=True)
+            return
+        self._lowering.note(f"{what}: matrix instruction {shape}, with its accumulator through shared memory")
+        total = self.running.get(node) or Opaque(tiles, node)
+        total.add(a, b)
+        if node in self.running:
+            tiles.deferred.pop(node.args[2], None)
+            self.done |= set(self._lowering.analysis.users[node])
+        else:
+            self._finish(node, total.read(), added=False)
+
+    def _addend(self, node: Node) -> dict[int, Node]:
+        if len(node.args) < 3:
+            return {}
+        self._tiles.ready(node.args[2])
+        return self._tiles.held(node.args[2], self._tiles.layouts.homes[node]).values
+
+    def _finish(self, node: Node, values: dict[int, Node], added: bool) -> None:
+        if not added and (addend := self._addend(node)):
+            values = {key: addend[key] + value for key, value in values.items()}
+        self._tiles.define(node, Held(self._tiles.layouts.homes[node], values))
+
+    def _registers(self, node: Node, start: dict[int, Node]) -> dict[int, Node]:
+        keys = self._tiles.box(node).keys(self._tiles.layouts.homes[node])
+        registers = {key: emit("var", dtype=node.dtype) for key in keys}
+        for key, value in start.items():
+            assign(registers[key], value)
+        return registers
+
+    def _by_threads(self, node: Node, a: Operand, b: Operand) -> dict[int, Node]:
+        box, buffers = self._tiles.box(node), [a.plain(node.dtype), b.plain(node.dtype)]
+        sums, depth = self._registers(node, {}), min(_DEPTH_AT_ONCE, a.box.sizes[1])
+        touch(reads=[buffer.region for buffer in buffers])
+        with counting(self._lowering.spans[shape_of(a.node)[1]].extent, depth) as first:
+            factors = []
+            for operand, buffer in zip((a, b), buffers):
+                bits = operand.box.bits(operand.summed)
+                keys = [key for key in operand.box.keys(operand.following) if not key & sum(bits[log2(depth) :])]
+                moved = Linear([0] * log2(depth) + bits[log2(depth) :]), first
+                factors.append(
+                    {key: cast(v, node.dtype) for key, v in buffer.read(operand.following, keys, moved).items()}
+                )
+            for key, total in sums.items():
+                value, row, column = get(total), box.coordinate(key, 0), box.coordinate(key, 1)
+                for k in range(min(depth, a.box.reach[1])):
+                    left, right = factors[0][a.box.flat(row, k)], factors[1][b.box.flat(k, column)]
+                    value = apply("fma", left, right, value) if node.dtype.is_float else left * right + value
+                assign(total, value)
+        return {key: get(total) for key, total in sums.items()}
+
+    def _corners(self, node: Node, keys: Sequence[int], rows: int, columns: int) -> list[tuple[int, int]]:
+        """Where each instruction's part of a thread's result starts."""
+        box = self._tiles.box(node)
+        places = ((box.coordinate(key, 0), box.coordinate(key, 1)) for key in keys)
+        return [(row, column) for row, column in places if not row % rows and not column % columns]
+
+    def _by_subgroups(self, node: Node, a: Operand, b: Operand) -> dict[int, Node]:
+        tiles, unit, box = self._tiles, node.attr, self._tiles.box(node)
+        left, right = Fragments(tiles, a, unit.a_layout), Fragments(tiles, b, unit.b_layout)
+        sums = self._registers(node, self._addend(node))
+        touch(reads=[each.buffer.region for each in (left, right) if each.buffer])
+        which = self._lowering.properties.matrix.index(unit)
+        corners = self._corners(node, list(sums), unit.m, unit.n)
+        for k, (row, column) in itertools.product(range(0, a.box.reach[1], unit.k), corners):
+            own = [sums[box.flat(row + i, column + j)] for i, j in unit.c_layout[0]]
+            emit("mma", *own, *left.at(a.box.flat(row, k)), *right.at(b.box.flat(k, column)), attr=which)
+        return {key: get(total) for key, total in sums.items()}
+
+    def _by_warpgroups(self, node: Node, a: Operand, b: Operand) -> str:
+        tiles, unit, box = self._tiles, node.attr, self._tiles.box(node)
+        held = a.in_registers(a.layout(unit.a_layout))
+        left, right = Fragments(tiles, a, unit.a_layout) if held else a.panels(), b.panels()
+        sums = self._accumulators(node)
+        rows: dict[int, list[int]] = {}
+        for row, column in self._corners(node, list(sums), 16, 8):
+            rows.setdefault(row, []).append(column)
+        steps = []
+        for k, (row, columns) in itertools.product(range(0, a.box.reach[1], unit.k), rows.items()):
+            if isinstance(left, Fragments):
+                first, described = left.at(a.box.flat(row, k)), (0, False, 0, 0)
+            else:
+                first, described = self._descriptor(a, left, a.box.flat(row, k))
+            for start in range(0, len(columns), _WIDEST // 8):
+                own = [
+                    box.flat(row + i, column + j)
+                    for column in columns[start:][: _WIDEST // 8]
+                    for i, j in unit.c_layout[0]
+                ]
+                second, other = self._descriptor(b, right, b.box.flat(k, columns[start]))
+                attr = (unit.input.name, k == 0 and len(node.args) < 3, *described, *other)
+                steps.append(((*second, *first, *(sums[key] for key in own)), attr))
+        regions = [each.region for each in (left, right) if isinstance(each, Buffer)]
+        touch(reads=regions)
+        words = dict.fromkeys(word for args, _ in steps for word in args[2:6]) if held else {}
+        busy = any(next(iter(sums.values())) in flight.registers for flight in self._flights.pending)
+        emit("wgmma_fence", *words, *(sums.values() if len(node.args) == 3 and not busy else ()))
+        for args, attr in steps:
+            emit("wgmma", *args, attr=attr)
+        emit("wgmma_commit")
+        self._flights.pending.append(Flight(dict.fromkeys(sums.values()), regions))
+        width = min(8 * len(next(iter(rows.values()))), _WIDEST)
+        return f"wgmma m64n{width}k{unit.k}, with its left operand in {'registers' if held else 'shared memory'}"
+
+    def _accumulators(self, node: Node) -> dict[int, Node]:
+        """The registers that a `wgmma` adds to, holding its addend. They are read when the result is first used."""
+        tiles, variables, variable = self._tiles, self._variables, self.variable_of(node)
+        if variable is None:
+            sums = self._registers(node, self._addend(node))
+
+            def collect() -> None:
+                self._flights.free(sums)
+                tiles.define(node, Held(tiles.layouts.homes[node], {key: get(total) for key, total in sums.items()}))
+
+            tiles.deferred[node] = collect
+            return sums
+        self.done |= set(self._lowering.analysis.users[node])
+        if self.continues(node) and node.args[2] in tiles.deferred:
+            del tiles.deferred[node.args[2]]
+            variables.will_change(variable)
+        elif len(node.args) == 3:
+            tiles.ready(node.args[2])
+            variables.set(variable, node.args[2])
+        else:
+            variables.will_change(variable)
+            self._flights.free(variables.registers[variable])
+        return variables.registers[variable]
+
+    def _descriptor(
+        self, operand: Operand, buffer: Buffer, first: int
+    ) -> tuple[list[Node], tuple[int, bool, int, int]]:
+        """An operand's place, and its part of the instruction's attr, for the element at `first`."""
+        major, size = operand.major(buffer), operand.node.dtype.itemsize
+        warpgroups = Linear((*[0] * 7, *operand.following[7:]))
+        panel = buffer.swizzle * operand.box.sizes[1 - major]
+        described = buffer.swizzle, major != operand.summed, panel, buffer.address(first) * size
+        own = Linear(image // buffer.per_word for image in warpgroups.then(buffer.address))
+        return [buffer.region.view, buffer.start + own.emit(self._tiles.threads.leader)], described

@@ -1,0 +1,221 @@
+"""Where each tile is, and how to get it in the layout that an instruction wants.
+
+A tile is computed only when asked for, in the layout asked for, but its code goes to a slot at its own place in the
+program. So a load stays ahead of the work that hides it, and what a loop does not change stays outside the loop.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import attrs
+
+from ext.compiler import opcodes
+from ext.compiler.alignment import Multiples
+from ext.compiler.blocks.analysis import is_view, viewed
+from ext.compiler.blocks.gpu.layouts import Layouts
+from ext.compiler.blocks.gpu.registers import Held, Threads
+from ext.compiler.blocks.gpu.shared import Buffer, converted, needs_no_exchange, touch
+from ext.compiler.blocks.ir import Shape, shape_of
+from ext.compiler.blocks.linear import Box, Linear, subsets
+from ext.compiler.blocks.lowering import Lowering, slot
+from ext.compiler.blocks.memory import OUTSIDE
+from ext.compiler.build import cast, const, emit, if_, into, lane, pack, where
+from ext.compiler.ir import Block, Node, cursor
+
+_SECTOR_BYTES = 32
+
+
+@attrs.define
+class Entry:
+    """The forms in which one node's value exists."""
+
+    slot: Block
+    held: dict[Linear, Held] = attrs.Factory(dict)
+    #: Where an asynchronous copy has put it.
+    copied: Buffer | None = None
+    #: Where it has been written for products, by what they asked for.
+    staged: dict[object, Buffer] = attrs.Factory(dict)
+
+
+class Tiles:
+    """The values of a program that is being lowered."""
+
+    def __init__(self, lowering: Lowering, threads: Threads) -> None:
+        self.lowering, self.tiling, self.threads = lowering, lowering.tiling, threads
+        self.layouts = Layouts(self.tiling, threads.count, lowering.properties)
+        self.entries: dict[Node, Entry] = {}
+        #: What must happen before a node's first use: a wait, or the reading of a variable.
+        self.deferred: dict[Node, Callable[[], None]] = {}
+        #: The `select`s whose condition is known for the whole tile.
+        self.assumed: dict[Node, bool] = {}
+        #: The number of each tensor map.
+        self.maps: dict[object, int] = {}
+
+    def box(self, node: Node) -> Box:
+        """The bits of a node's tile."""
+        return self.tiling.box(shape_of(node))
+
+    def define(self, node: Node, held: Held | None = None, copied: Buffer | None = None) -> None:
+        """Make the cursor the place of a node's code."""
+        self.entries[node] = Entry(slot(), {held.threads: held} if held else {}, copied)
+
+    def ready(self, node: Node) -> None:
+        """Do what was deferred until a node's first use."""
+        if action := self.deferred.pop(viewed(node), None):
+            trace = cursor.trace
+            action()
+            cursor.trace = trace
+
+    @contextmanager
+    def beside(self, node: Node) -> Iterator[Entry]:
+        """A context that emits at a node's place."""
+        entry = self.entries[node]
+        with into(entry.slot):
+            cursor.trace = node.trace
+            yield entry
+
+    def positions(self, view: Node) -> Linear:
+        """From an element's position in a view to its position in what the view shows."""
+        found = self.box(view).onto(self.box(view), range(len(shape_of(view))))
+        while is_view(view):
+            if view.op == "arrange":
+                found = found.then(self.box(view).onto(self.box(view.args[0]), view.attr))
+            view = view.args[0]
+        return found
+
+    # Registers
+
+    def held(self, node: Node, layout: Linear, box: Box | None = None) -> Held:
+        """A node's value in a layout. A scalar fills `box`."""
+        if not shape_of(node):
+            assert box
+            return Held(layout, dict.fromkeys(box.keys(layout), self.lowering.scalar(node)))
+        if node.op == "arrange":
+            source, own = node.args[0], self.box(node)
+            positions = own.onto(self.box(source), node.attr)
+            values = self.held(source, layout.then(positions), self.box(source)).values
+            return Held(layout, {key: values[positions(key)] for key in own.keys(layout)})
+        if is_view(node):
+            return Held(layout, {key: cast(v, node.dtype) for key, v in self.held(node.args[0], layout).values.items()})
+        pending = [node]  # a chain of operands may be longer than Python's stack is deep
+        while layout not in self.entries[node].held:
+            top = pending[-1]
+            own_layout = top.op in opcodes.LANEWISE and self.layouts.homes.get(top, layout) == layout
+            operands = (arg for arg in self._operands(top) if own_layout and arg.op != "arrange" and not is_view(arg))
+            if lacking := [arg for arg in operands if shape_of(arg) and layout not in self.entries[arg].held]:
+                pending += lacking
+                continue
+            with self.beside(pending.pop()) as entry:
+                if layout not in entry.held:
+                    entry.held[layout] = self._computed(top, entry, layout)
+        return self.entries[node].held[layout]
+
+    def _operands(self, node: Node) -> Sequence[Node]:
+        return (node.args[2 - self.assumed[node]],) if node in self.assumed else node.args
+
+    def _computed(self, node: Node, entry: Entry, layout: Linear) -> Held:
+        box = self.box(node)
+        keys, home = box.keys(layout), self.layouts.homes.get(node, layout)
+        if entry.copied:
+            touch(reads=[entry.copied.region])
+            return Held(layout, entry.copied.read(layout, keys))
+        if node.op == "load" and self.layouts.segment(node, layout) < _SECTOR_BYTES // 4 and len(keys) > 8:
+            better = self.layouts.coalesced(node)
+            home = better if self.layouts.segment(node, better) >= _SECTOR_BYTES else home
+        if home != layout:
+            return self.moved(self.held(node, home), layout, shape_of(node))
+        if node.op == "load":
+            return self._loaded(node, layout)
+        if node.op == "iota":
+            first = self.threads.of(layout)
+            return Held(layout, {key: first + key for key in keys})
+        operands = [self.held(arg, layout, box).values for arg in self._operands(node)]
+        if node in self.assumed:
+            return Held(layout, operands[0])
+        made = functools.cache(lambda *args: emit(node.op, *args, dtype=node.dtype))
+        return Held(layout, {key: made(*(values[key] for values in operands)) for key in keys})
+
+    def moved(self, held: Held, layout: Linear, shape: Shape) -> Held:
+        """A tile in another layout."""
+        if not needs_no_exchange(held.threads, layout):
+            self.lowering.note(f"layout change of {held.dtype}{list(shape)}, through shared memory")
+        return converted(self.threads, held, layout, self.tiling.box(shape).keys(layout))
+
+    # Padding
+
+    def inside(self, shape: Shape, layout: Linear, key: int, axis: int) -> Node | None:
+        """Whether an element lies within an axis's extent; None if it does in every thread."""
+        box, span = self.tiling.box(shape), self.lowering.spans[shape[axis]]
+        own, fixed = box.along(layout, axis), box.coordinate(key, axis)
+        return None if own.span + fixed < span.least else self.threads.of(own) < span.extent - fixed
+
+    def padded(self, held: Held, shape: Shape, axes: Sequence[int], filler: float) -> Held:
+        """A tile with a known value in its padding along some axes."""
+        box, values = self.tiling.box(shape), held.values
+        for axis in axes:
+            test = functools.cache(functools.partial(self.inside, shape, held.threads, axis=axis))
+            masks = ((key, value, test(key & box.mask(axis))) for key, value in values.items())
+            values = {key: where(mask, value, filler) if mask else value for key, value, mask in masks}
+        return Held(held.threads, values)
+
+    def unbounded(self, access: Node) -> list[int]:
+        """The axes along which an access's padding may lie inside its tensor."""
+        box, spans = self.box(access), self.lowering.spans
+        padded = (axis for axis, dim in enumerate(shape_of(access)) if spans[dim].least < box.sizes[axis])
+        return [axis for axis in padded if not self.lowering.ends_with_tensor(access, axis)]
+
+    # Global memory
+
+    def vectors(self, access: Node, layout: Linear, width: int) -> Iterator[tuple[list[int], list[Node]]]:
+        """Each of a thread's vectors of an access: its elements' keys, and the index of the first."""
+        box, axis = self.box(access), self.tiling.pattern(access).axis or 0
+        run = subsets(box.bits(axis)[: width.bit_length() - 1])
+        index = [self.held(arg, layout, box).values for arg in access.args[access.op != "load" :]]
+        for first in box.keys(layout):
+            if not first & run[-1]:
+                yield [first | key for key in run], [values[first] for values in index]
+
+    def real(self, access: Node, layout: Linear, key: int, axes: Sequence[int]) -> Node | None:
+        """Whether an element of an access is no padding along these axes; None if that is certain."""
+        tests = [test for axis in axes if (test := self.inside(shape_of(access), layout, key, axis))]
+        return functools.reduce(Node.__and__, tests) if tests else None
+
+    def _width(self, access: Node, layout: Linear, masked: Sequence[int]) -> int:
+        pattern = self.tiling.pattern(access)
+        if pattern.axis is None or access.op == "atomic":
+            return 1
+        width = min(pattern.width, self.box(access).run(layout, pattern.axis))
+        extent = self.lowering.spans[shape_of(access)[pattern.axis]].extent
+        return min(width, Multiples()(extent)) if pattern.axis in masked else width
+
+    def _loaded(self, node: Node, layout: Linear) -> Held:
+        port, unit, values = self.lowering.analysis.port(node), self.tiling.pattern(node).unit, dict[int, Node]()
+        masked = self.unbounded(node) if port.written else []  # what lies beyond belongs to other blocks
+        width = self._width(node, layout, masked)
+        width = 1 if node.attr.detail != 0 and unit != len(node.args) - 1 else width
+        touch(reads=port.written)
+        for keys, index in self.vectors(node, layout, width):
+            if index and (real := self.real(node, layout, keys[0], masked)):
+                index[-1] = where(real, index[-1], OUTSIDE)
+            vector = port.load(index, unit if width > 1 else None, width, node.attr.detail, node.dtype)
+            values |= {key: lane(vector, k) for k, key in enumerate(keys)}
+        return Held(layout, values)
+
+    def store(self, node: Node) -> None:
+        """Lower a store or an atomic. Of the threads that hold copies of an element, the first writes it."""
+        layouts, box = self.layouts, self.box(node)
+        layout, better = layouts.natural(node.args[0]), layouts.coalesced(node)
+        poor = layouts.segment(node, layout) < min(_SECTOR_BYTES, layouts.segment(node, better))
+        layout = better if poor and len(box.keys(layout)) > 4 else layout
+        values, masked = self.held(node.args[0], layout, box).values, self.unbounded(node)
+        vectors = list(self.vectors(node, layout, self._width(node, layout, masked)))
+        touch(writes=self.lowering.analysis.port(node).written)
+        zero = const(0, node.args[0].dtype)
+        with if_(~self.threads.has(layout.idle)) if layout.idle else nullcontext():
+            for keys, index in vectors:
+                real = self.real(node, layout, keys[0], masked)
+                with if_(real) if real else nullcontext():
+                    self.lowering.write(node, index, pack([values.get(key, zero) for key in keys]))

@@ -1,0 +1,110 @@
+"""Tile variables, and the asynchronous products that may still be writing them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+
+import attrs
+
+from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.shared import Region, touch
+from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.build import assign, const, emit, get
+from ext.compiler.ir import Node
+
+
+@attrs.define(eq=False)
+class Flight:
+    """One committed batch of `wgmma` that has not been waited for."""
+
+    registers: Collection[Node]
+    reads: Collection[Region]
+    #: What to do once it has landed.
+    then: list[Callable[[], None]] = attrs.Factory(list)
+
+
+class Flights:
+    """Batches land in the order in which they started."""
+
+    def __init__(self) -> None:
+        self.pending: list[Flight] = []
+
+    def land(self, wanted: Callable[[Flight], bool] = lambda flight: True) -> None:
+        """Wait for the last batch that passes a test, and so for all before it."""
+        count = max((k + 1 for k, flight in enumerate(self.pending) if wanted(flight)), default=0)
+        landed, self.pending = self.pending[:count], self.pending[count:]
+        if not landed:
+            return
+        busy = {register for flight in self.pending for register in flight.registers}
+        registers = dict.fromkeys(each for flight in landed for each in flight.registers if each not in busy)
+        emit("wgmma_wait", *registers, attr=len(self.pending))
+        touch(reads=[region for flight in landed for region in flight.reads])
+        for flight in landed:
+            for action in flight.then:
+                action()
+
+    def free(self, registers: dict[int, Node]) -> None:
+        """Wait until nothing is writing these."""
+        first = next(iter(registers.values()))
+        self.land(lambda flight: first in flight.registers)
+
+
+class Variables:
+    """A variable is a thread variable for each key of its home. An array of tiles is a local array."""
+
+    def __init__(self, tiles: Tiles) -> None:
+        self._tiles, self.flights = tiles, Flights()
+        self.registers: dict[Node, dict[int, Node]] = {}
+        self._arrays: dict[Node, Node] = {}
+        self._unread: dict[Node, list[Node]] = defaultdict(list)
+
+    def _keys(self, variable: Node) -> list[int]:
+        return self._tiles.box(variable).keys(self._tiles.layouts.homes[variable])
+
+    def declare(self, node: Node) -> None:
+        """Lower a `var`."""
+        keys, index = self._keys(node), self._tiles.threads.index
+        if node.attr is None:
+            self.registers[node] = {key: emit("var", dtype=node.dtype) for key in keys}
+        else:
+            memory = Node("local", node.dtype, attr=node.attr * len(keys))
+            sizes = (const(n, index) for n in (0, node.attr, len(keys), len(keys), 1))
+            self._arrays[node] = Node("view", node.dtype, args=(memory, *sizes), attr=False)
+
+    def _places(self, node: Node) -> dict[int, tuple[Node, Node]]:
+        position = self._tiles.lowering.scalar(node.args[-1])
+        return {key: (position, const(k, position.dtype)) for k, key in enumerate(self._keys(node.args[0]))}
+
+    def get(self, node: Node) -> None:
+        """Lower a `get`. The reading waits for the first use, so that a product may run on until then."""
+        variable, tiles = node.args[0], self._tiles
+
+        def read() -> None:
+            if variable in self._arrays:
+                view = self._arrays[variable]
+                values = {key: emit("load", view, *at, dtype=node.dtype) for key, at in self._places(node).items()}
+            else:
+                self.flights.free(self.registers[variable])
+                values = {key: get(register) for key, register in self.registers[variable].items()}
+            tiles.define(node, Held(tiles.layouts.homes[variable], values))
+
+        tiles.deferred[node] = read
+        self._unread[variable].append(node)
+
+    def will_change(self, variable: Node) -> None:
+        """Read the variable for every `get` so far."""
+        for node in self._unread.pop(variable, ()):
+            self._tiles.ready(node)
+
+    def set(self, variable: Node, value: Node, node: Node | None = None) -> None:
+        """Give a variable a value. For an array, `node` is the `set`, which says where."""
+        self.will_change(variable)
+        values = self._tiles.held(value, self._tiles.layouts.homes[variable]).values
+        if node and variable in self._arrays:
+            for key, at in self._places(node).items():
+                emit("store", self._arrays[variable], values[key], *at)
+            return
+        self.flights.free(self.registers[variable])
+        for key, register in self.registers[variable].items():
+            assign(register, values[key])

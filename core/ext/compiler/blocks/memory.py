@@ -1,0 +1,155 @@
+"""How a tile lies in a tensor: which of its axes is contiguous, and how many elements one access can move.
+
+A view may be quantized, paged or a third party's, so nothing here asks what it is. It emits one access, and looks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ext import dtypes
+from ext.compiler.alignment import Multiples
+from ext.compiler.arguments import View
+from ext.compiler.build import cast, emit, into
+from ext.compiler.ir import Node, cursor, walk
+from ext.dtypes import DType
+
+OUTSIDE = -(1 << 16)  # an index that no view has, and that spoils no proof of alignment
+_DECODED_RUN = 8  # values that are read at once from a view that computes them
+
+
+def slope_of(node: Node, slopes: Sequence[int | None]) -> int | None:
+    """How fast a lane-wise instruction's result grows, given how fast its operands do. None: irregularly."""
+    if all(slope == 0 for slope in slopes):
+        return 0
+    known = [slope for slope in slopes if slope is not None]
+    if len(known) < len(slopes) or not node.dtype.is_integer or node.dtype.bits < 32:
+        return None
+    factors = [int(arg.attr) for arg in node.args if arg.op == "const"]
+    if node.op in ("add", "sub", "neg"):
+        return sum(known) if node.op == "add" else sum(known[:-1]) - known[-1]
+    if node.op == "mul" and factors:
+        return sum(known) * factors[0]
+    divides_by_one = node.op == "floordiv" and node.args[1].op == "const" and factors[-1] == 1
+    return known[0] if divides_by_one or (node.op == "cast" and node.dtype.bits >= node.args[0].dtype.bits) else None
+
+
+class Port:
+    """A view, as the loads or the writes of a block kernel reach it."""
+
+    def __init__(self, view: View, index: DType, writes: bool) -> None:
+        self.view, self._index, self._writes = view, index, writes
+        given = [Node("scalar", index, attr=1) for _ in view.shape]
+        with into([]) as block:
+            raw = self._access(given)
+        used = (node.args[0].args[0] for node in walk(block) if node.args and node.args[0].op == "view")
+        #: The buffers that it touches and that the kernel may write.
+        self.written = tuple(dict.fromkeys(buffer for buffer in used if buffer.attr == "write"))
+        #: The plain view whose elements are this one's values, if there is one.
+        self.raw = raw and raw.args[0]
+        self._slopes: list[list[int | None]] = []
+        for varied in given if raw else ():
+            slopes: dict[Node, int | None] = {varied: 1}
+            for node in block:
+                slopes[node] = slope_of(node, [slopes.get(arg, 0) for arg in node.args])
+            self._slopes.append([slopes.get(each, 0) for each in self._coordinates(raw)])
+        if self._slopes and None in self._slopes[-1]:  # only the view itself knows how to move a vector
+            self.raw = None
+
+    def _access(self, index: Sequence[Node]) -> Node | None:
+        """Emit an access to one element, and return the instruction that moves it unchanged, if one does."""
+        if self._writes:
+            self.view.store(index, value := Node("scalar", self.view.dtype, attr=1), True)
+            last = cursor.block[-1]
+            return last if last.op == "store" and last.args[1] is value else None
+        value = self.view.load(index, 1, 0)
+        if value.op == "cast" and value.dtype is dtypes.widened(self.view.dtype):
+            value = value.args[0]
+        return value if value.op == "load" and value.dtype is self.view.dtype else None
+
+    def _coordinates(self, access: Node | None) -> Sequence[Node]:
+        assert access
+        return access.args[1 + self._writes :]
+
+    def locate(self, index: Sequence[Node], unit: int) -> tuple[Node, list[Node]]:
+        """The raw view with one axis moved to the end, where vectors run, and the element's index in that."""
+        with into([]) as block:
+            access = self._access(index)
+        cursor.block += block[: block.index(access)] if access else []
+        coordinates, raw = list(self._coordinates(access)), self.raw
+        assert raw
+        parts = [coordinates, list(raw.args[2 : 2 + len(coordinates)]), list(raw.args[2 + len(coordinates) :])]
+        for part in parts:
+            part.append(part.pop(unit))
+        return Node("view", raw.dtype, args=(*raw.args[:2], *parts[1], *parts[2]), attr=True), parts[0]
+
+    def steps(self, slopes: Sequence[int | None]) -> list[int | None]:
+        """How the raw index moves when the view's index moves by these."""
+        if self.raw is None:
+            return list(slopes)
+        found: list[int | None] = []
+        for axis in range(len(self.raw.args) // 2 - 1):
+            terms = [(slope, own[axis]) for slope, own in zip(slopes, self._slopes) if slope != 0 and own[axis] != 0]
+            regular = [a * b for a, b in terms if a is not None and b is not None]
+            found.append(sum(regular) if len(regular) == len(terms) else None)
+        return found
+
+    def is_unit(self, axis: int) -> bool:
+        """Whether vectors can run along this axis of the raw view, or of the view itself if it has none."""
+        if self.raw is None:
+            return axis == len(self.view.shape) - 1
+        stride = self.raw.args[len(self.raw.args) // 2 + 1 + axis]
+        return stride.op == "const" and stride.attr == 1
+
+    def alignment(self, multiples: Sequence[int], unit: int) -> tuple[int, int]:
+        """The longest run, up to 16 bytes, that starts aligned; and the longest that also never straddles an edge."""
+        if self.raw is None:
+            return 1, math.gcd(_DECODED_RUN, multiples[-1])
+        with into([]):
+            view, index = self.locate([Node("scalar", self._index, attr=n) for n in multiples], unit)
+        multiple, rank = Multiples(), len(index)
+        terms = (multiple(each) * multiple(stride) for each, stride in zip(index, view.args[2 + rank :]))
+        aligned = min(16 // view.dtype.itemsize, multiple(view.args[1]), *terms)
+        return aligned, min(aligned, multiple(view.args[1 + rank]))
+
+    def load(self, index: Sequence[Node], unit: int | None, width: int, default: float, dtype: DType) -> Node:
+        """`width` values along the axis `unit`."""
+        if self.raw is None or not index or default != 0:
+            return cast(self.view.load(index, width, default), dtype)
+        view, index = self.locate(index, -1 if unit is None else unit)
+        return cast(emit("load", view, *index, dtype=view.dtype, width=width, attr=True), dtype)
+
+    def store(self, index: Sequence[Node], unit: int | None, value: Node) -> None:
+        """Write a vector along the axis `unit`."""
+        if self.raw is None or unit is None:
+            self.view.store(index, value, True)
+        else:
+            view, index = self.locate(index, unit)
+            emit("store", view, value, *index, attr=True)
+
+
+class Pattern(NamedTuple):
+    """One access of a tile."""
+
+    #: The tile's contiguous axis, and the axis of the port along which that runs; None if it has none.
+    axis: int | None
+    unit: int | None
+    #: See `Port.alignment`.
+    aligned: int
+    width: int
+    #: For each axis of the tile, the one axis of the port that it steps through; None where it does anything else.
+    axes: tuple[int | None, ...]
+
+    @classmethod
+    def of(
+        cls, port: Port, slopes: Sequence[Sequence[int | None]], multiples: Callable[[int], Sequence[int]]
+    ) -> Pattern:
+        """`slopes` and `multiples` give, for a tile's axis, each index's slope and what divides its first value."""
+        moves = [port.steps(along) for along in slopes]
+        axes = tuple(own.index(1) if 1 in own and own.count(0) == len(own) - 1 else None for own in moves)
+        for axis, unit in reversed(list(enumerate(axes))):
+            if unit is not None and port.is_unit(unit):
+                return cls(axis, unit, *port.alignment(multiples(axis), unit), axes)
+        return cls(None, None, 1, 1, axes)

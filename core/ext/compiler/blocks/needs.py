@@ -1,0 +1,80 @@
+"""Estimates the registers and the shared memory that some tile sizes would take, without lowering anything."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from ext.compiler.blocks import ir
+from ext.compiler.blocks.analysis import viewed
+from ext.compiler.blocks.gpu.loops import is_hot, pipelined
+from ext.compiler.blocks.ir import shape_of
+from ext.compiler.blocks.products import has_fragments, updated_by
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.ir import Node
+from ext.compiler.properties import MatrixInstruction, Properties
+
+
+def _words(node: Node, tiling: Tiling) -> int:
+    return math.prod(tiling.box(shape_of(node)).reach) * max(node.dtype.bits // 32, 1)
+
+
+def _uses_fragments(dot: Node, properties: Properties) -> bool:
+    return isinstance(dot.attr, MatrixInstruction) and has_fragments(dot.attr, properties)
+
+
+def largest_tile(tiling: Tiling) -> int:
+    """The 32-bit words of the largest tile that is folded, sorted, written or kept."""
+    nodes = tiling.analysis.nodes
+    taken = [node.args[node.op == "set"] for node in nodes if node.op in (*ir.FOLDS, *ir.WRITES, "sort", "set")]
+    return max((_words(node, tiling) for node in taken), default=1)
+
+
+def registers(tiling: Tiling, properties: Properties) -> int:
+    """The most 32-bit words that a block's tiles take at once."""
+    analysis = tiling.analysis
+    variables = [node for node in analysis.nodes if node.op == "var" and shape_of(node)]
+    ends = {node: max(analysis.position[user] for user in (node, *analysis.users[node])) for node in variables}
+
+    def carried(site: Node) -> int:
+        return sum(
+            _words(each, tiling)
+            for each in variables
+            if analysis.position[each] < analysis.position[site] <= ends[each]
+        )
+
+    loops: dict[Node | None, list[Node]] = defaultdict(list)
+    for node in analysis.nodes:
+        loops[analysis.loop_of(node)] += [node] * (node.op == "dot")
+    found = [largest_tile(tiling)]
+    for dots in filter(None, loops.values()):
+        results = (dot for dot in dots if not (updated_by(dot, analysis) and isinstance(dot.attr, MatrixInstruction)))
+        computed = [viewed(arg) for dot in dots for arg in dot.args[:2] if viewed(arg).op != "load"]
+        operands = max((_words(each, tiling) for each in computed), default=0) // 2
+        found.append(carried(dots[0]) + sum(_words(dot, tiling) for dot in results) + operands)
+    found += (carried(node) + _words(node.args[0], tiling) for node in analysis.nodes if node.op in ir.FOLDS)
+    return max(found)
+
+
+def shared_bytes(tiling: Tiling, properties: Properties, stages: int) -> int:
+    """The most shared memory that products' operands take at once."""
+    analysis = tiling.analysis
+    sizes: dict[Node | None, dict[Node, int]] = defaultdict(dict)
+    for dot in (node for node in analysis.nodes if node.op == "dot"):
+        for side, operand in enumerate(dot.args[:2]):
+            base = viewed(operand)
+            chained = side == 0 and any(node.op == "dot" for node in analysis.cone([base], lambda node: True))
+            if not (chained and _uses_fragments(dot, properties)):
+                size = (dot if isinstance(dot.attr, str) else operand).dtype.itemsize
+                sizes[analysis.loop_of(base)][base] = tiling.box(shape_of(base)).count * size
+        if isinstance(dot.attr, MatrixInstruction) and not _uses_fragments(dot, properties):
+            sizes[analysis.loop_of(dot)][analysis.program.grid] = 4 * tiling.box(shape_of(dot)).count
+    for loop in filter(is_hot, analysis.nodes):
+        for load in pipelined(loop, tiling, properties):
+            sizes[loop][load] = tiling.box(shape_of(load)).count * load.dtype.itemsize * stages
+
+    def within(loop: Node | None) -> int:
+        outer = (None, loop, *analysis.around(loop)) if loop else (None,)
+        return sum(sum(sizes.get(each, {}).values()) for each in outer)
+
+    return max(map(within, (None, *sizes)))

@@ -1,0 +1,191 @@
+"""Chooses tile sizes, the group's size and the number of stages.
+
+The choice follows from what the kernel does with each dim, and from the device. It never follows from the length of an
+axis that is cut into pieces, so one compilation serves every length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ext.compiler.blocks import ir, needs
+from ext.compiler.blocks.analysis import Analysis
+from ext.compiler.blocks.ir import Dim, Schedule, shape_of
+from ext.compiler.blocks.linear import power_above
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.properties import MatrixInstruction, Properties
+from ext.errors import InvalidArgument, ResourceLimit
+
+_REGISTER_FILE = 1 << 16  # 32-bit registers that one group can count on
+_OTHER_REGISTERS = 40  # for each thread's addresses and temporaries
+_MOST_VALUES = 512  # for each thread, spills included; beyond this a compiler takes minutes
+_BARRIER_BYTES = 1024
+
+
+class Choice(NamedTuple):
+    """All that lowering needs. `steps` has the size of each dim's pieces, and of the chunks of a long whole axis."""
+
+    steps: dict[Dim, int]
+    threads: int
+    stages: int
+
+
+def subgroup_width(properties: Properties) -> int:
+    """The threads that count as one subgroup of a schedule."""
+    return properties.subgroup_size if properties.subgroup_size > 1 else 32
+
+
+class Scheduler:
+    """Yields choices, from the best to the smallest. What the user chose is the same in all of them."""
+
+    def __init__(self, analysis: Analysis, schedule: Schedule, properties: Properties) -> None:
+        self._analysis, self._schedule, self._properties = analysis, schedule, properties
+        self._name, self._cpu = analysis.program.name, properties.kind == "cpu"
+        self._dots = [node for node in analysis.nodes if node.op == "dot"]
+        self._units = any(isinstance(dot.attr, MatrixInstruction) for dot in self._dots)
+        dims, given = analysis.program.dims(), dict(schedule.sizes)
+        self._given = {dim: given[dim.name] for dim in dims if dim.site and dim.name in given}
+        for dim, size in self._given.items():
+            if dim.size not in (None, size):
+                raise InvalidArgument(
+                    f"{self._name}: the schedule has {dim}={size}, but the kernel fixes size={dim.size}"
+                )
+        self._free = [dim for dim in dims if dim.size is None and dim not in self._given]
+        sorted_dims = {shape_of(node)[node.attr] for node in analysis.nodes if node.op == "sort"}
+        self._wholes = [dim for dim in dims if dim.extent and dim is not ir.ONE and dim not in sorted_dims]
+
+    def _tiling(self, steps: dict[Dim, int]) -> Tiling:
+        return Tiling(self._analysis, steps)
+
+    def start(self) -> Choice:
+        """The choice for a device with no limits."""
+        return Choice(self._grown(self._given | (self._for_products() if self._dots else {})), 1, 1)
+
+    def __iter__(self) -> Iterator[Choice]:
+        steps = self.start().steps
+        while True:
+            choice, excess = self._completed(steps)
+            smaller = self._smaller(steps, excess)
+            if not any(excess) or smaller is None:
+                self._refuse_huge(choice)
+                yield choice
+                for stages in (
+                    range(choice.stages - 1, 0 if smaller is None else 1, -1) if not self._schedule.stages else ()
+                ):
+                    yield choice._replace(stages=stages)
+            if smaller is None:
+                return
+            steps = smaller
+
+    # Where to start
+
+    def _for_products(self) -> dict[Dim, int]:
+        """Large enough that each element loaded is used many times."""
+        triples = [(*shape_of(dot), shape_of(dot.args[0])[1]) for dot in self._dots]
+        steps = {dim: 128 for dim in self._wholes if (dim.size or 0) > ir.SHORT_AXIS}
+        for dim in self._free:
+            own = [(dot, triple) for dot, triple in zip(self._dots, triples) if dim in triple]
+            summed_only = all(dim not in triple[:2] for _, triple in own)
+            if not own:
+                continue
+            if any(triple.count(dim) > 1 for _, triple in own):  # the work grows with the square of its size
+                steps[dim] = 64
+            elif self._cpu:
+                steps[dim] = 128
+            elif self._units:
+                steps[dim] = max(128 // min(dot.args[0].dtype.itemsize for dot, _ in own), 32) if summed_only else 128
+            else:
+                steps[dim] = 32 if summed_only else 64
+        return steps
+
+    def _grown(self, steps: dict[Dim, int]) -> dict[Dim, int]:
+        """The other dims, doubled until there is enough work: first to a long run in memory, and then evenly."""
+        free = [dim for dim in self._free if dim not in steps]
+        steps = steps | dict.fromkeys(free, 1)
+        tiling, accesses = self._tiling(steps), [node for node in self._analysis.nodes if node.op in ir.ACCESSES]
+        patterns = ((shape_of(node), tiling.pattern(node).axis) for node in accesses)
+        runs = {shape[axis] for shape, axis in patterns if axis is not None and len(shape) > 1}
+        target = max(4096 if self._cpu else 2048, needs.largest_tile(tiling))
+        while free:
+            dim = min(reversed(free), key=lambda each: steps[each] / (64 if each in runs else 1))
+            larger = steps | {dim: 2 * steps[dim]}
+            if needs.largest_tile(self._tiling(larger)) > target or larger[dim] > target:
+                free.remove(dim)
+            else:
+                steps = larger
+        return steps
+
+    # What it takes
+
+    def _threads(self, tiling: Tiling) -> int:
+        properties = self._properties
+        if self._cpu:
+            return 1
+        if self._schedule.subgroups:
+            threads = self._schedule.subgroups * subgroup_width(properties)
+            if threads > properties.max_group_size:
+                raise ResourceLimit.over(self._name, "threads in a group", threads, properties.max_group_size)
+            return threads
+        if self._dots:
+            short = self._units and all(tiling.size(shape_of(dot)[0]) <= 64 for dot in self._dots)
+            wanted = 128 if short and needs.registers(tiling, properties) <= 128 * self._budget(128) else 256
+        else:
+            largest = power_above(needs.largest_tile(tiling))
+            wanted = 1024 if largest > 16384 else min(max(largest // 16, 128), 512)
+        return min(max(wanted, properties.subgroup_size), power_above(properties.max_group_size + 1) // 2)
+
+    def _budget(self, threads: int) -> int:
+        """The values that each thread can keep in registers."""
+        if self._cpu:
+            return min(self._properties.max_shared_bytes // 16, 1 << 16)
+        most = (
+            255 - _OTHER_REGISTERS if self._units and "mma" in self._properties.intrinsics else 96 if self._dots else 64
+        )
+        return max(min(most, _REGISTER_FILE // threads - _OTHER_REGISTERS), 32)
+
+    def _completed(self, steps: dict[Dim, int]) -> tuple[Choice, tuple[int, int]]:
+        """The choice for some sizes, and by how much it is over the registers and the shared memory."""
+        tiling, properties = self._tiling(steps), self._properties
+        threads, words = self._threads(tiling), needs.registers(tiling, properties)
+        spilled = max(words - threads * self._budget(threads), 0)
+        if self._cpu:
+            return Choice(steps, 1, 1), (spilled, 0)
+        room = properties.max_shared_bytes - _BARRIER_BYTES * bool(properties.intrinsics)
+        options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
+        sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
+        if "async_copy" not in properties.intrinsics or not self._dots:
+            return Choice(steps, threads, 1), (spilled, max(sizes[options[0]] - room, 0))
+        # Where the registers allow two groups on a multiprocessor, one hides the other's start and end.
+        paired = 2 * (words + threads * _OTHER_REGISTERS) <= _REGISTER_FILE
+        fitting = [stages for stages in options if paired and 2 * sizes[stages] <= room - 2 * _BARRIER_BYTES]
+        stages = (fitting or [stages for stages in options if sizes[stages] <= room] or options[-1:])[0]
+        return Choice(steps, threads, stages), (spilled, max(sizes[stages] - room, 0))
+
+    def _refuse_huge(self, choice: Choice) -> None:
+        each = needs.registers(self._tiling(choice.steps), self._properties) // choice.threads
+        if not self._cpu and each > _MOST_VALUES:
+            raise ResourceLimit.over(self._name, "registers for each thread", each, _MOST_VALUES)
+
+    # Shrinking
+
+    def _smaller(self, steps: dict[Dim, int], excess: tuple[int, int]) -> dict[Dim, int] | None:
+        """The next sizes to try: the first halving that helps, or with no excess in sight, the first of all."""
+        for dim, size in self._halvings(steps):
+            after = self._completed(smaller := steps | {dim: size})[1]
+            if not any(excess) or any(new < old for new, old in zip(after, excess)):
+                return smaller
+        return None
+
+    def _halvings(self, steps: dict[Dim, int]) -> Iterator[tuple[Dim, int]]:
+        parallel = self._analysis.program.grid.attr
+        pieces = sorted(self._free, key=lambda dim: (-steps[dim], dim in parallel))
+        for floor in (64, 16):
+            yield from ((dim, steps[dim] // 2) for dim in pieces if steps[dim] > floor)
+        sizes = {dim: steps.get(dim) or power_above(dim.size or 1) for dim in self._wholes}
+        multiplied = {dim for dot in self._dots for arg in dot.args for dim in shape_of(arg)}
+        yield from ((dim, steps[dim] // 2) for dim in pieces if steps[dim] > 1 and dim not in multiplied)
+        for dim in sorted(sizes, key=lambda each: -sizes[each]):
+            if sizes[dim] > (32 if dim in multiplied else 1):
+                yield dim, min(sizes[dim] // 2, 4096)
+        yield from ((dim, steps[dim] // 2) for dim in pieces if steps[dim] > 1)

@@ -1,0 +1,1 @@
+"""Block kernels: NumPy-like code on tiles, traced to block IR."""

@@ -1,0 +1,149 @@
+"""`kl.block`: a kernel on tiles, whose grid, threads and memory the compiler arranges."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+from ext.backend.opened import Device
+from ext.compiler import Properties
+from ext.compiler.blocks.ir import MAX_PIECE, Schedule
+from ext.dispatch import hints
+from ext.errors import InvalidArgument, KindMismatch
+from ext.lang import launching, tuning
+from ext.lang.frontend.functions import Func
+from ext.lang.launchable import Launchable
+from ext.lang.launching import Grid, Origin, Plan
+from ext.lang.parameters import Arguments
+
+_MAX_STAGES = 8
+
+
+class BlockKernel(Launchable):
+    """A block kernel. It is compiled for each device and class of arguments when it is first launched with them."""
+
+    def __init__(self, function: Func, scope: Mapping[str, Any]) -> None:
+        super().__init__(function, scope)
+        self._schedule = Schedule()
+        self._tuned = False
+
+    def launch(self, /, *args: Any, **kwargs: Any) -> None:
+        """Queue a run on the tensors' device. The grid follows from the arguments."""
+        if self._tuned:
+            self._launch_tuned(args, kwargs)
+            return
+        arguments, device = self._arguments(args, kwargs)
+        storages, numbers = arguments.storages, arguments.numbers
+        key: tuple[Any, ...] = (self._function, self._schedule, launching.aliasing(storages), *arguments.tokens)
+        plan = device._plans.get(key)
+        if plan is not None and plan.reads:
+            plan = device._plans.get((key, *[numbers[position] for position in plan.reads], plan.reads))
+        if plan is None or not plan.guards.hold():
+            plan = self._plan(device, arguments, key)
+        launching.run(device, plan, storages, numbers)
+
+    def _plan(self, device: Device, arguments: Arguments, key: tuple[Any, ...]) -> Plan:
+        plan = launching.plan(device, self._origin(arguments), arguments.storages)
+        device._plans.put(key, plan)
+        if plan.reads:
+            device._plans.put((key, *[arguments.numbers[position] for position in plan.reads], plan.reads), plan)
+        return plan
+
+    def _origin(self, arguments: Arguments, grid: Grid | None = None) -> Origin:
+        from ext.lang.blocks.specialise import Blocks  # importing `ext.lang` does not load the block compiler
+
+        blocks = Blocks(self._schedule, tuple(arguments.numbers))
+        return Origin(self.name, self._function, self._roles, True, arguments.tokens, Grid((1,), (1,)), blocks=blocks)
+
+    def schedule(self, *, subgroups: int | None = None, stages: int | None = None, **sizes: int) -> BlockKernel:
+        """A copy with these choices, which never change the meaning.
+
+        Each other keyword is the variable of a `kl.tiles` loop, and gives the size of its pieces. `subgroups` is a
+        power of two, and `stages` counts a pipelined load's tiles in shared memory. A CPU ignores both.
+        """
+        given = {**sizes, "subgroups": subgroups, "stages": stages}
+        limits = dict.fromkeys(sizes, MAX_PIECE) | {"subgroups": 1024, "stages": _MAX_STAGES}
+        for name, value in given.items():
+            if value is None and name not in sizes:
+                continue
+            if isinstance(value, bool) or not hasattr(value, "__index__"):
+                raise KindMismatch(f"{self.name}.schedule: {name} must be an integer, got {value!r}")
+            if not 1 <= operator.index(value) <= limits[name]:  # type: ignore[arg-type]
+                raise InvalidArgument(f"{self.name}.schedule: {name}={value} must be from 1 to {limits[name]}")
+        if subgroups and int(subgroups).bit_count() != 1:
+            raise InvalidArgument(f"{self.name}.schedule: subgroups={subgroups} must be a power of two")
+        old, twin = self._schedule, copy.copy(self)
+        merged = dict(old.sizes) | {name: int(size) for name, size in sizes.items()}
+        chosen = (int(new) if new else kept for new, kept in ((subgroups, old.subgroups), (stages, old.stages)))
+        twin._schedule = Schedule(tuple(sorted(merged.items())), *chosen)
+        return twin
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> BlockKernel:
+        """A copy that times schedules near the default, and stores the winner by device and power of two of the sizes.
+
+        It searches at the first launch of each, or at once if it is given a launch's arguments, which it leaves
+        unchanged. What `schedule` has fixed stays fixed.
+        """
+        twin = copy.copy(self)
+        twin._tuned = True
+        if args or kwargs:
+            tuning.rank(self.name, *twin._trials(args, kwargs))
+        return twin
+
+    def _trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, list[Callable[[], None]], Any]:
+        """What tells this search from all others, a launch for each candidate, and the arguments."""
+        arguments, device = self._arguments(args, kwargs)
+        key = (self._function, self._schedule, "candidates", *arguments.tokens)
+        found = device._plans.get(key)
+        if found is None:
+            plain = copy.copy(self)
+            plain._tuned = False
+            origin, *launch = self._planned(arguments)
+            choices, source = (
+                origin.blocks.neighbours(origin, *launch, device.properties),
+                ast.dump(self._function.tree),
+            )
+            found = f"{self.name} {source} {self._schedule} {choices}", [plain.schedule(**each) for each in choices]
+            device._plans.put(key, found)
+        return found[0], [functools.partial(each.launch, *args, **kwargs) for each in found[1]], (args, kwargs)
+
+    def _launch_tuned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tuning.fastest(self.name, *self._trials(args, kwargs), by_default=True)
+
+    def _planned(self, arguments: Arguments) -> tuple[Any, ...]:
+        """A launch's origin, request and sizes."""
+        origin = self._origin(arguments)
+        return origin, *launching.request_for(
+            origin, launching.aliasing(arguments.storages) or range(len(arguments.storages))
+        )
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """How a launch with these arguments would run: its tiles, its products' instructions and its shared memory."""
+        arguments, device = self._arguments(args, kwargs)
+        if self._tuned:
+            label, runs, given = self._trials(args, kwargs)
+            winner: Any = runs[tuning.rank(self.name, label, runs, given)[0]]
+            return str(winner.func.__self__.explain(*args, **kwargs))
+        return self._explain(arguments, device.properties, str(device))
+
+    def _explain(self, arguments: Arguments, properties: Properties, target: str) -> str:
+        origin, *launch = self._planned(arguments)
+        return "\n  ".join([f"{self.name} on {target}", *origin.blocks.explain(origin, *launch, properties)])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidArgument(f"{self.name} is a kernel; run it with {self.name}.launch(...)")
+
+    def __repr__(self) -> str:
+        return f"<block kernel {self.name}>"
+
+
+def block(function: Callable[..., Any] | str, /) -> BlockKernel:
+    """Make a block kernel from a function, or from its source text. Its parameters are annotated as for `kl.kernel`.
+
+    It means what the same Python means on NumPy arrays, for any tile sizes.
+    """
+    return BlockKernel(Func(function), hints.caller_locals(1))

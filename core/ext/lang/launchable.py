@@ -1,0 +1,43 @@
+"""What kernels of threads and block kernels share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from ext.backend.opened import Device
+from ext.errors import InvalidArgument, KindMismatch, SpecError
+from ext.lang import launching
+from ext.lang.frontend.functions import Func
+from ext.lang.launching import Grid
+from ext.lang.parameters import Arguments, roles_of
+
+
+class Launchable:
+    """A function, and what its parameters take."""
+
+    def __init__(self, function: Func, scope: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, function.function)  # type: ignore[arg-type]
+        self.name = function.name
+        self._function = function
+        self._roles = roles_of(function, scope)
+        if not any(role.access or role.items for role in self._roles):
+            raise SpecError(f"{self.name}: it takes no tensor, so it could do nothing; add a kl.Out parameter")
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Device]:
+        if kwargs or len(args) != len(self._roles):
+            try:
+                bound = self._function.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidArgument(f"{self.name}.launch: {error}") from None
+            bound.apply_defaults()
+            args = tuple(bound.arguments.values())
+        arguments = Arguments(self.name)
+        arguments.add(self._roles, args)
+        if arguments.device is None:
+            raise KindMismatch(f"{self.name}: no argument is a tensor, so nothing says where it runs")
+        return arguments, arguments.device
+
+    def _origin(self, arguments: Arguments, grid: Grid) -> launching.Origin:
+        raise NotImplementedError

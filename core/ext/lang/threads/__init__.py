@@ -1,0 +1,1 @@
+"""Kernels of threads: `kl.kernel`, and what only its threads can do."""

@@ -1,0 +1,116 @@
+"""The kernel language's functions on memory: shared and local arrays, masked and vector access, atomics."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ext import dtypes
+from ext.backend.layout import row_major
+from ext.compiler import Node, build
+from ext.compiler.arguments import View
+from ext.dtypes import DType
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current, error
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.mathematics import check_width
+from ext.lang.frontend.values import Indexed
+from ext.lang.frontend.views import Array, index_of
+from ext.lang.threads import groups
+
+
+def _array(space: str, shape: Any, dtype: Any) -> Array:
+    extents = tuple(
+        values.static_int(n, f"the size of a {space} array") for n in (shape if isinstance(shape, tuple) else (shape,))
+    )
+    if any(n < 1 for n in extents):
+        raise error(f"a {space} array cannot have the shape {extents}")
+    dtype = dtypes.as_dtype(dtype)
+    halves = 2 if dtype.is_complex else 1
+    memory = Node(space, dtypes.component(dtype), attr=math.prod(extents) * halves)
+    zero, *sizes = (build.const(n, current().index) for n in (0, *extents, *(s * halves for s in row_major(extents))))
+    return Array(memory, dtype, zero, sizes[: len(extents)], sizes[len(extents) :], "inout")
+
+
+@Builtin
+def shared(shape: Any, dtype: DType) -> Any:
+    """An array that the whole group shares, with a compile-time shape. It starts with unknown contents."""
+    groups.group_shape("kl.shared")
+    return _array("shared", shape, dtype)
+
+
+@Builtin
+def local(shape: Any, dtype: DType) -> Any:
+    """An array of this thread's own, with a compile-time shape. It starts as zeros."""
+    array = _array("local", shape, dtype)
+    memory, index = array.node.args[0], current().index
+    flat = Node("view", memory.dtype, args=(memory, *(build.const(n, index) for n in (0, memory.attr, 1))), attr=False)
+    counter = build.var(build.const(0, index))
+    with build.loop():
+        position = build.get(counter)
+        build.break_if(position >= memory.attr)
+        build.emit("store", flat, build.const(0, memory.dtype), position)
+        build.assign(counter, position + 1)
+    return array
+
+
+@Builtin
+def load(array: Any, index: Any, default: Any = 0, *, width: int = 1, dtype: DType | None = None) -> Any:
+    """The element at `index`, or a vector of `width` along the last axis, with `default` wherever that is outside.
+
+    Given a `dtype`, plain elements are cast to it, and packed ones decoded to it.
+    """
+    if isinstance(array, Indexed):
+        if check_width(width) > 1:
+            raise error("a block kernel loads tiles, so kl.load takes no width there")
+        value = array._subscript(index, 0 if default is None else default)
+        return value if dtype is None else values.cast(value, dtypes.as_dtype(dtype))
+    if not isinstance(array, View):
+        raise error(f"kl.load needs an array, got {values.describe(array)}")
+    if check_width(width) > 1 and not array.shape:
+        raise error("a vector cannot be read from an array with no axes")
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    return array.load(index_of(array, index), check_width(width), 0 if default is None else default, wanted)
+
+
+def _writable(name: str, array: Any) -> View:
+    if not isinstance(array, View):
+        raise error(f"kl.{name} needs an array that can be written, got {values.describe(array)}")
+    return array
+
+
+@Builtin
+def store(array: Any, index: Any, value: Any) -> None:
+    """`array[index] = value`, where a write outside is meant to be dropped: it is checked, and never reported."""
+    if isinstance(array, Indexed):
+        array._assign(index, value, "intended")
+    else:
+        _writable("store", array).store(index_of(array, index), value, intended=True)
+
+
+def _atomic(kind: str, doc: str) -> Builtin:
+    def atomic(array: Any, index: Any, value: Any) -> Any:
+        if isinstance(array, Indexed):
+            return array._assign(index, value, kind)
+        return _writable(f"atomic_{kind}", array).atomic(kind, index_of(array, index), value)
+
+    atomic.__name__ = atomic.__qualname__ = f"atomic_{kind}"
+    atomic.__doc__ = f"{doc} in one step, and return what it held."
+    return Builtin(atomic)
+
+
+atomic_add = _atomic("add", "Add to an element")
+atomic_min = _atomic("min", "Lower an element to at most `value`")
+atomic_max = _atomic("max", "Raise an element to at least `value`")
+atomic_and = _atomic("and", "Clear the bits of an element that `value` lacks")
+atomic_or = _atomic("or", "Set bits of an element")
+atomic_xor = _atomic("xor", "Flip bits of an element")
+atomic_exchange = _atomic("exchange", "Replace an element")
+
+
+@Builtin
+def atomic_compare_exchange(array: Any, index: Any, expected: Any, value: Any) -> Any:
+    """Replace an element if it has the bits of `expected`, in one step, and return what it held."""
+    return _writable("atomic_compare_exchange", array).atomic(
+        "compare_exchange", index_of(array, index), value, expected
+    )

@@ -1,0 +1,95 @@
+"""Reductions and scans over a whole group, written in the kernel language. Every thread must reach them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ext.dtypes import float32, int32
+from ext.lang.frontend.functions import func
+from ext.lang.frontend.mathematics import cast, maximum, minimum, where
+from ext.lang.threads.arrays import load, shared
+from ext.lang.threads.groups import (
+    barrier,
+    group_size,
+    subgroup_id,
+    subgroup_lane,
+    subgroup_max,
+    subgroup_min,
+    subgroup_shuffle,
+    subgroup_size,
+    subgroup_sum,
+    unroll,
+)
+
+
+@func
+def _reduce(value: Any, in_subgroup: Any, combine: Any) -> Any:
+    if group_size(None) == 1:
+        return value
+    value = in_subgroup(value)
+    count = -(-group_size(None) // subgroup_size())
+    partial = shared((count, value.width), value.dtype)
+    own, first = subgroup_id(), subgroup_lane() == 0
+    if first:
+        partial[own, 0] = value
+    barrier()
+    # Halve the partial results until each thread can afford to read them all.
+    for _ in unroll(max((count - 1).bit_length() - 4, 0)):
+        kept = (count + 1) // 2
+        if first and own < count - kept:
+            pair = [load(partial, (row, 0), width=value.width) for row in (own, own + kept)]
+            partial[own, 0] = combine(*pair)
+        barrier()
+        count = kept
+    total = load(partial, (0, 0), width=value.width)
+    for row in unroll(1, count):
+        total = combine(total, load(partial, (row, 0), width=value.width))
+    barrier()  # in a loop, the next turn writes here again
+    return total
+
+
+@func
+def _summable(value: Any) -> Any:
+    narrow = value.dtype.bits < 32
+    return cast(value, (float32 if value.dtype.is_float else int32) if narrow else value.dtype)
+
+
+@func
+def group_sum(value: Any) -> Any:
+    """The sum over the group, in every thread. Types under 32 bits are summed in 32."""
+    return _reduce(_summable(value), subgroup_sum, lambda a, b: a + b)
+
+
+@func
+def group_min(value: Any) -> Any:
+    """The least value in the group, in every thread."""
+    return _reduce(value, subgroup_min, minimum)
+
+
+@func
+def group_max(value: Any) -> Any:
+    """The greatest value in the group, in every thread."""
+    return _reduce(value, subgroup_max, maximum)
+
+
+@func
+def group_scan(value: Any, exclusive: bool = False) -> Any:
+    """The sum over the threads up to this one, in the order of `kl.local_index`; without it if `exclusive`."""
+    value = _summable(value)
+    lane, own = subgroup_lane(), subgroup_id()
+    for step in unroll(subgroup_size().bit_length() - 1):
+        value += subgroup_shuffle(value, lane - (1 << step))
+    count = -(-group_size(None) // subgroup_size())
+    result = subgroup_shuffle(value, lane - 1) if exclusive else value
+    if count == 1:
+        return result
+    totals = shared((count, value.width), value.dtype)
+    last = lane == where(own == count - 1, (group_size(None) - 1) % subgroup_size(), subgroup_size() - 1)
+    for step in unroll((count - 1).bit_length() + 1):
+        if last:
+            totals[own, 0] = value
+        barrier()
+        before = load(totals, (own - (1 << step if 1 << step < count else 1), 0), width=value.width)
+        barrier()
+        value += before
+    return result + before

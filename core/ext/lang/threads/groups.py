@@ -1,0 +1,194 @@
+"""The kernel language's view of the launch: ids and sizes, the device, barriers and subgroups."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ext import dtypes
+from ext.compiler import Node, Properties, build
+from ext.lang.frontend import values
+from ext.lang.frontend.context import current, error
+from ext.lang.frontend.expressions import Range, items_of
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.values import Complex, Weak, bare
+
+
+def group_shape(what: str) -> tuple[int, ...]:
+    """The launch's group shape, which `what` cannot do without."""
+    context = current()
+    if context.level:
+        raise error(f"{what} has no meaning in a block kernel, whose threads the compiler assigns")
+    if context.group is None:
+        remedy = "launch with groups= and group=, not threads=" if context.rank else "it works on one element at a time"
+        raise error(f"{what} needs groups; {remedy}")
+    return context.group
+
+
+def _axis(axis: Any) -> int:
+    if current().level:
+        group_shape("a thread's position")
+    rank, position = current().rank, values.static_int(axis, "an axis")
+    if not 0 <= position < rank:
+        raise error(
+            f"axis {position} is outside this launch, which has {rank}"
+            if rank
+            else "there is no launch to ask about here"
+        )
+    return position
+
+
+def _position(node: Node) -> Weak:
+    return Weak(build.cast(node, current().index))
+
+
+def _local_index() -> Node:
+    return build.emit("local_index", dtype=dtypes.int32)
+
+
+@Builtin
+def global_id(axis: int = 0) -> Any:
+    """This thread's position in the whole launch. Neighbouring threads differ on the last axis."""
+    context = current()
+    if context.group is None:
+        return Weak(build.emit("thread_id", dtype=context.index, attr=_axis(axis)))
+    return Weak(bare(group_id(axis)) * group_size(axis) + bare(local_id(axis)))
+
+
+@Builtin
+def global_size(axis: int = 0) -> Any:
+    """The number of threads on an axis of the launch."""
+    position, context = _axis(axis), current()
+    return Weak(context.extents[position] * (context.group[position] if context.group else 1))
+
+
+@Builtin
+def local_id(axis: int = 0) -> Any:
+    """This thread's position in its group."""
+    shape, position = group_shape("kl.local_id"), _axis(axis)
+    if shape[position] == 1:
+        return _position(build.const(0, dtypes.int32))
+    own = _local_index() // math.prod(shape[position + 1 :])
+    return _position(own % shape[position] if position else own)
+
+
+@Builtin
+def local_index() -> Any:
+    """This thread's row-major position in its group, over all axes."""
+    alone = math.prod(group_shape("kl.local_index")) == 1
+    return _position(build.const(0, dtypes.int32) if alone else _local_index())
+
+
+@Builtin
+def group_id(axis: int = 0) -> Any:
+    """This group's position in the launch."""
+    group_shape("kl.group_id")
+    return Weak(build.emit("group_id", dtype=current().index, attr=_axis(axis)))
+
+
+@Builtin
+def group_size(axis: int | None = 0) -> int:
+    """The number of threads on an axis of a group, or on all for None. It is known at compile time."""
+    shape = group_shape("kl.group_size")
+    return math.prod(shape) if axis is None else shape[_axis(axis)]
+
+
+@Builtin
+def group_count(axis: int = 0) -> Any:
+    """The number of groups on an axis of the launch."""
+    group_shape("kl.group_count")
+    return Weak(current().extents[_axis(axis)])
+
+
+@Builtin
+def properties() -> Properties:
+    """The device's `ext.compiler.Properties`, at compile time."""
+    return current().properties
+
+
+@Builtin
+def unroll(items: Any, stop: Any = None, step: Any = 1) -> Any:
+    """A compile-time loop over a range, or over the arguments of one: its variable is a Python int."""
+    given = isinstance(items, Range | tuple | range)
+    if not given and values.static_int(step, "an unrolled range's step") == 0:
+        raise error("range's step cannot be 0")
+    return items_of(items if given else Range(0, items, step) if stop is None else Range(items, stop, step))
+
+
+@Builtin
+def barrier() -> None:
+    """Wait for the whole group, and make its earlier writes visible to it. Every thread must reach it."""
+    group_shape("kl.barrier")
+    build.emit("barrier")
+
+
+@Builtin
+def subgroup_size() -> int:
+    """The number of lanes in a subgroup, known at compile time. It differs between devices, and may be 1."""
+    return current().properties.subgroup_size
+
+
+@Builtin
+def subgroup_id() -> Any:
+    """This subgroup's position in its group."""
+    group_shape("kl.subgroup_id")
+    return _position(build.emit("subgroup_id", dtype=dtypes.int32))
+
+
+@Builtin
+def subgroup_lane() -> Any:
+    """This thread's position in its subgroup."""
+    group_shape("kl.subgroup_lane")
+    return _position(_local_index() % subgroup_size())
+
+
+def _across_lanes(name: str, value: Any, exchange: Callable[[Node], Node], keeps_dtype: bool = True) -> Any:
+    """Apply a subgroup instruction, which takes 32- and 64-bit scalars, to any number."""
+    group_shape(f"kl.{name}")
+    if isinstance(value, Complex):
+        if name in ("subgroup_min", "subgroup_max"):
+            raise error(f"kl.{name} is not defined on complex numbers")
+        return Complex(*(_across_lanes(name, part, exchange) for part in value))
+    form = values.common([value])
+    carrier = dtypes.widened(form.dtype) if form.dtype.is_float or form.dtype.bits >= 32 else dtypes.int32
+    node = values.convert(value, carrier)
+    result = build.pack([exchange(build.lane(node, k)) for k in range(form.width)])
+    return form.wrap(build.cast(result, form.dtype) if keeps_dtype else result)
+
+
+def _reduction(name: str, op: str, value: Any) -> Any:
+    def exchange(node: Node) -> Node:
+        return build.emit("subgroup_reduce", node, dtype=node.dtype, attr=op)
+
+    return _across_lanes(name, value, exchange, keeps_dtype=op != "add")
+
+
+@Builtin
+def subgroup_sum(value: Any) -> Any:
+    """The sum over the subgroup, in every lane. Types under 32 bits are summed in 32."""
+    return _reduction("subgroup_sum", "add", value)
+
+
+@Builtin
+def subgroup_min(value: Any) -> Any:
+    """The least value in the subgroup, in every lane."""
+    return _reduction("subgroup_min", "min", value)
+
+
+@Builtin
+def subgroup_max(value: Any) -> Any:
+    """The greatest value in the subgroup, in every lane."""
+    return _reduction("subgroup_max", "max", value)
+
+
+@Builtin
+def subgroup_shuffle(value: Any, lane: Any) -> Any:
+    """The value that another lane of the subgroup holds; 0 if there is no such lane."""
+    source = values.node_of(lane)
+    if not source.dtype.is_integer or source.width != 1:
+        raise error(f"a lane must be an integer, got {values.describe(lane)}")
+    if source.dtype.bits > 32:
+        source = build.apply("min", build.unsigned(source), 1 << 16)
+    source = build.cast(source, dtypes.int32)
+    return _across_lanes("subgroup_shuffle", value, lambda node: build.emit("shuffle", node, source, dtype=node.dtype))

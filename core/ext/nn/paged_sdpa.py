@@ -1,0 +1,104 @@
+"""Attention over a paged KV cache."""
+
+from __future__ import annotations
+
+import math
+
+from ext import dtypes, ops
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
+from ext.errors import ShapeError
+from ext.kernels import attention as prefill
+from ext.kernels import decode
+from ext.lang.recording import replayed
+from ext.nn.common import as_entries, as_int32, require_real, shaped
+from ext.nn.paging import paged
+from ext.nn.sdpa import WIDEST_HEAD, checked_window, factor_of
+from ext.ops import checks
+from ext.tiles.operand import Operand
+
+_SHORTEST_PROMPT = 16  # queries; fewer leave most of a tile empty, and need their keys split among groups
+_SHORTEST_STRETCH = 256  # tokens; under this, merging costs more than the extra groups gain
+
+
+@extension(name="ext.nn")
+class _Attention:
+    @staticmethod
+    def paged_attention(
+        q: FloatTensor,
+        k_pool: FloatTensor | QuantizedTensor,
+        v_pool: FloatTensor | QuantizedTensor,
+        table: IntTensor,
+        lengths: IntTensor,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+    ) -> FloatTensor:
+        """Attend with q [b, h, d] or [b, t, h, d] to the first `lengths` [b] tokens that a table [b, pages] places.
+
+        The pools are [pages, page, kv_h, d], and each h / kv_h heads share one of theirs. The t queries are a
+        sequence's last tokens, and each sees those up to itself, or only the last `window` of them. `scale` defaults to
+        1 / sqrt(d). A query that sees nothing gives zeros, and one that sees a token with no page NaN.
+        """
+        raise NotImplementedError
+
+
+paged_attention = _Attention.paged_attention
+
+
+@implements(paged_attention, KERNELS)
+@replayed
+def _paged_attention(
+    q: DispatchTensor,
+    k_pool: DispatchTensor,
+    v_pool: DispatchTensor,
+    table: DispatchTensor,
+    lengths: DispatchTensor,
+    scale: float | None,
+    window: int | None,
+) -> DispatchTensor:
+    require_real("paged_attention", q, k_pool, v_pool)
+    fits = q.ndim in (3, 4) and k_pool.ndim == 4 and v_pool.shape == k_pool.shape and q.shape[-1] == k_pool.shape[3]
+    fits = fits and table.ndim == 2 and table.shape[:1] == lengths.shape == q.shape[:1]
+    if not fits or not k_pool.shape[2] or q.shape[-2] % k_pool.shape[2]:
+        raise ShapeError(
+            "paged_attention needs q [b, h, d] or [b, t, h, d], pools [pages, page, kv_h, d] with kv_h dividing h, a "
+            f"table [b, pages] and lengths [b], got {q.shape}, {k_pool.shape}, {v_pool.shape}, {table.shape} and "
+            f"{lengths.shape}"
+        )
+    device, reach = q.device, checked_window("paged_attention", window) or (1 << 31) - 1
+    b, t, h, d = full = q.shape if q.ndim == 4 else (q.shape[0], 1, *q.shape[1:])
+    if not q.size:
+        return ops.empty_like(q)
+    entries, lengths = Operand(as_entries(table), "b, s"), as_int32(lengths)
+    pools = paged(k_pool, entries), paged(v_pool, entries)
+    scale = 1 / math.sqrt(d) if scale is None else float(checks.real("paged_attention", "scale", scale))
+    if t >= _SHORTEST_PROMPT and d <= WIDEST_HEAD and k_pool.size and table.size:
+        alike = all(
+            pool.kind == "quantized" or pool.dtype is q.dtype or pool.dtype.bits == 8 for pool in (k_pool, v_pool)
+        )
+        factor = factor_of(q.dtype) if alike else dtypes.widened(q.dtype)
+        variant, out = (
+            prefill.Variant(factor, 1e-30 < scale < 1e30, ragged_queries=True),
+            ops.empty(full, dtype=q.dtype, device=device),
+        )
+        prefill.forward.launch(
+            q, *pools, lengths, scale, None if window is None else reach - 1, 0, None, None, variant, out, None
+        )
+        prefill.spoil_unplaced.launch(entries.values, lengths, *k_pool.shape[:2], reach, out)
+        return out
+    shape, units = decode.shape_for(device.properties, h // k_pool.shape[2], d), device.properties.compute_units
+    wanted = units * (2 if device.properties.kind == "cpu" else 16) // (b * t * h // shape.heads)
+    stretches = max(min(wanted, min(table.shape[1] * k_pool.shape[1], reach) // _SHORTEST_STRETCH, 64), 1)
+    real = dtypes.widened(q.dtype)
+    parts = ops.empty((b, t, h, stretches, d), dtype=q.dtype if stretches == 1 else real, device=device)
+    sizes = None if stretches == 1 else ops.empty((b, t, h, stretches), dtype=real, device=device)
+    grid = {"groups": (b, t, stretches, h // shape.heads), "group": (1, 1, 1, shape.group)}
+    tensors = shaped(q, full), *pools, entries.values, lengths, parts, sizes
+    decode.attend.launch(*tensors, k_pool.shape[0], scale * math.log2(math.e), reach, shape, **grid)
+    if sizes is not None:
+        merged = ops.empty(full, dtype=q.dtype, device=device)
+        decode.merge.launch(parts, sizes, merged, threads=full)
+        parts = merged
+    return shaped(parts, q.shape)

@@ -1,0 +1,312 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+from ext import dtypes, ops
+from ext import lang as kl
+from ext.autodiff.rules import backward
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import BoolTensor, DispatchTensor, FloatTensor, IntTensor
+from ext.dtypes import DType
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError
+from ext.kernels import attention as kernels
+from ext.lang.frontend.functions import Func
+from ext.lang.recording import replayed
+from ext.nn.classification import softmax
+from ext.nn.common import as_int32, require_real, widened
+from ext.ops import checks
+
+Optional = DispatchTensor | None
+
+WIDEST_HEAD = 512
+_FAR = 1 << 30  # a window that hides nothing
+
+
+@extension(autodiff=True, name="ext.nn")
+class _Attention:
+    @staticmethod
+    def attention(
+        q: FloatTensor,
+        k: FloatTensor,
+        v: FloatTensor,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        scale: float | None = None,
+        mask: BoolTensor | FloatTensor | None = None,
+        lengths: IntTensor | None = None,
+        score: Func | None = None,
+    ) -> FloatTensor:
+        """`softmax(q k^T scale) v`, for q [b, t, h, d] and k, v [b, s, kv_h, d], in memory linear in t and s.
+
+        Each h / kv_h heads share one of k and v, and v's last axis may have another length. Query i stands at position
+        i + s - t. With `causal` it sees no later key, and with `window` only keys fewer than that many positions away.
+        `mask` broadcasts to [b, h, t, s]: a key is seen where a boolean one is true, and a float one is added to the
+        scores. `lengths` [b] hides each sequence's keys from there on, which may hold anything. `score` is a `kl.func`
+        (s, b, h, i, j) -> s of one scaled score, applied before any mask. `scale` defaults to 1 / sqrt(d). A query that
+        sees nothing gives zeros.
+        """
+        settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
+        if _has_kernels(q, k, v):
+            return _Attention.flash_attention(q, k, v, mask, lengths, *settings, score)[0]
+        return _composed(q, k, v, mask, lengths, *settings, score)
+
+    @staticmethod
+    def flash_attention(
+        q: FloatTensor,
+        k: FloatTensor,
+        v: FloatTensor,
+        mask: BoolTensor | FloatTensor | None,
+        lengths: IntTensor | None,
+        scale: float,
+        before: int | None,
+        after: int | None,
+        score: Func | None,
+    ) -> tuple[FloatTensor, FloatTensor]:
+        """The result, and each query's logsumexp in units of log 2, as [b, h, t] with some padding."""
+        raise NotImplementedError
+
+
+attention = _Attention.attention
+
+
+def checked_window(subject: str, window: int | None) -> int | None:
+    """A window's size, or None."""
+    try:
+        size = None if window is None else min(operator.index(window), _FAR)
+    except TypeError:
+        raise KindMismatch(f"{subject}: window must be an integer or None, got {window!r}") from None
+    if size is not None and size < 1:
+        raise InvalidArgument(f"{subject}: window={window} must be at least 1")
+    return size
+
+
+def _checked(
+    q: DispatchTensor,
+    k: DispatchTensor,
+    v: DispatchTensor,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    mask: Optional,
+    lengths: Optional,
+    score: Func | None,
+) -> tuple[float, int | None, int | None]:
+    """The scale, and how many positions before and after its own a query sees."""
+    require_real("attention", q, k, v, mask)
+    fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
+    if not fits or (q.shape[2] % k.shape[2] if k.shape[2] else q.shape[2]):
+        raise ShapeError(
+            "attention needs q [b, t, h, d], and k and v [b, s, kv_h, d] with kv_h dividing h, got "
+            f"{q.shape}, {k.shape} and {v.shape}"
+        )
+    if not q.dtype is k.dtype is v.dtype:
+        raise DTypeError(f"attention needs one dtype for q, k and v, got {q.dtype}, {k.dtype} and {v.dtype}; cast them")
+    full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    if mask is not None and (mask.ndim > 4 or any(n not in (1, m) for n, m in zip(mask.shape[::-1], full[::-1]))):
+        raise ShapeError(f"attention: the mask {mask.shape} does not broadcast to [b, h, t, s], which is {full}")
+    if lengths is not None and lengths.shape != q.shape[:1]:
+        raise ShapeError(
+            f"attention: lengths must have the shape {q.shape[:1]}, one for each sequence, got {lengths.shape}"
+        )
+    if score is not None and not isinstance(score, Func):
+        raise KindMismatch(f"attention: score must be a kl.func, got {type(score).__name__}; decorate it with @kl.func")
+    if score is not None and not _takes_five(score):
+        raise KindMismatch(f"attention: score must take (s, b, h, i, j), and {score.name} takes {score.signature}")
+    size = checked_window("attention", window)
+    reach = None if size is None else size - 1
+    factor = 1 / math.sqrt(q.shape[3] or 1) if scale is None else float(checks.real("attention", "scale", scale))
+    return factor, reach, 0 if causal else reach
+
+
+def _takes_five(score: Func) -> bool:
+    try:
+        return bool(score.signature.bind(*range(5)))
+    except TypeError:
+        return False
+
+
+def _has_kernels(q: DispatchTensor, k: DispatchTensor, v: DispatchTensor) -> bool:
+    fits = min(q.size, k.size, v.size) > 0 and max(q.shape[3], v.shape[3]) <= WIDEST_HEAD
+    return fits and q.device.engine.compiler is not None
+
+
+@functools.lru_cache(maxsize=64)
+def _as_op(score: Func) -> Any:
+    return kl.elementwise(score.function)
+
+
+def _composed(
+    q: DispatchTensor,
+    k: DispatchTensor,
+    v: DispatchTensor,
+    mask: Optional,
+    lengths: Optional,
+    scale: float,
+    before: int | None,
+    after: int | None,
+    score: Func | None,
+) -> DispatchTensor:
+    """For a backend with no compiler, and for empty or very wide tensors. It holds all the scores."""
+    sharing, shift = q.shape[2] // max(k.shape[2], 1), k.shape[1] - q.shape[1]
+    b, h, i, j = (
+        ops.reshape(ops.arange(n, dtype=dtypes.int32, device=q.device), (n, *[1] * rest))
+        for n, rest in zip((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), (3, 2, 1, 0))
+    )
+    seen = j >= 0 if lengths is None else j < lengths[:, None, None, None]
+    queries, keys, values = (ops.permute_dims(widened(x), (0, 2, 1, 3)) for x in (q, k, v))
+    keys, values = (
+        ops.repeat(x if lengths is None else ops.where(seen.mT, x, 0), sharing, axis=1) for x in (keys, values)
+    )
+    s = queries @ keys.mT * scale
+    s = s if score is None else _as_op(score)(s, b, h, i, j)
+    if mask is not None:
+        s, seen = (s, seen & mask) if mask.dtype is dtypes.bool else (s + mask, seen & (mask != -math.inf))
+    seen = seen if after is None else seen & (j - i <= shift + after)
+    seen = seen if before is None else seen & (j - i >= shift - before)
+    some = ops.any(ops.broadcast_to(seen, s.shape), axis=-1, keepdims=True)
+    weights = (
+        ops.where(some, softmax(ops.where(seen, s, ops.where(some, -math.inf, ops.zeros_like(s)))), 0) if s.size else s
+    )
+    return ops.astype(ops.permute_dims(weights @ values, (0, 2, 1, 3)), q.dtype)
+
+
+def factor_of(dtype: DType) -> DType:
+    """What tensors of a dtype are multiplied in. Weights would not survive 8 bits."""
+    return dtypes.bfloat16 if dtype.bits == 8 else dtype
+
+
+def _arguments(
+    q: DispatchTensor, k: DispatchTensor, v: DispatchTensor, mask: Optional, lengths: Optional, *settings: Any
+) -> tuple[Any, ...]:
+    """What every kernel's arguments start with."""
+    (scale, before, after, score), cells = settings, None
+    if mask is not None:
+        mask = _with_four_axes(mask)
+        mask = ops.broadcast_to(mask, (*mask.shape[:2], q.shape[1], k.shape[1]))
+        shape = (*mask.shape[:2], *(-(-n // kernels.CELL) for n in mask.shape[2:]))
+        kernels.find_cells.launch(mask, cells := ops.empty(shape, dtype=dtypes.int32, device=q.device))
+    late = 1e-30 < scale < 1e30 and score is None and (mask is None or mask.dtype is dtypes.bool)
+    counts = None if lengths is None else as_int32(lengths)
+    return q, k, v, counts, scale, before, after, mask, cells, kernels.Variant(factor_of(q.dtype), late, score)
+
+
+def _with_four_axes(mask: DispatchTensor) -> DispatchTensor:
+    return mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
+
+
+def _result_for(q: DispatchTensor, v: DispatchTensor) -> DispatchTensor:
+    return ops.empty((*q.shape[:3], v.shape[3]), dtype=q.dtype, device=q.device)
+
+
+def _for_each_query(q: DispatchTensor) -> DispatchTensor:
+    """Rows of whole vectors, always longer than t, so that every length has the same code."""
+    (b, t, h, _), dtype = q.shape, dtypes.widened(q.dtype)
+    return ops.empty((b, h, t + 4 - t % 4), dtype=dtype, device=q.device)
+
+
+def _untracked(
+    q: DispatchTensor,
+    k: DispatchTensor,
+    v: DispatchTensor,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    mask: Optional,
+    lengths: Optional,
+    score: Func | None,
+) -> Any:
+    settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
+    if not _has_kernels(q, k, v):
+        return NotImplemented
+    kernels.forward.launch(*_arguments(q, k, v, mask, lengths, *settings, score), out := _result_for(q, v), None)
+    return out
+
+
+_replayed = replayed(_untracked)
+
+
+@implements(attention, KERNELS)
+def _(
+    q: DispatchTensor,
+    k: DispatchTensor,
+    v: DispatchTensor,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    mask: Optional,
+    lengths: Optional,
+    score: Func | None,
+) -> Any:
+    # A user's function may capture a value that changes, and only a launch checks for that.
+    return (_replayed if score is None else _untracked)(q, k, v, causal, window, scale, mask, lengths, score)
+
+
+@implements(_Attention.flash_attention, KERNELS)
+def _(
+    q: DispatchTensor,
+    k: DispatchTensor,
+    v: DispatchTensor,
+    mask: Optional,
+    lengths: Optional,
+    scale: float,
+    before: int | None,
+    after: int | None,
+    score: Func | None,
+) -> tuple[DispatchTensor, DispatchTensor]:
+    results = _result_for(q, v), _for_each_query(q)
+    kernels.forward.launch(*_arguments(q, k, v, mask, lengths, scale, before, after, score), *results)
+    return results
+
+
+@backward(_Attention.flash_attention)
+def _(
+    grad: tuple[DispatchTensor, DispatchTensor],
+    out: tuple[DispatchTensor, DispatchTensor],
+    needs: frozenset[str],
+    q: DispatchTensor,
+    k: DispatchTensor,
+    v: DispatchTensor,
+    mask: Optional,
+    lengths: Optional,
+    scale: float,
+    before: int | None,
+    after: int | None,
+    score: Func | None,
+) -> dict[str, Any]:
+    device, real, own = q.device, dtypes.widened(q.dtype), grad[0]
+    if not own._layout.contiguous:  # such as the gradient of a sum, which no asynchronous copy could move
+        own = ops.empty_like(out[0])
+        own[...] = grad[0]
+    kernels.row_dots.launch(out[0], own, dots := _for_each_query(q))
+    given = (*_arguments(q, k, v, mask, lengths, scale, before, after, score), own, out[1], dots)
+    keys_wanted = "k" in needs or "v" in needs
+    # On a CPU, sequences and heads alone give the cores enough to do, unless there are very few.
+    sequences, cores = k.shape[0] * k.shape[2], device.properties.compute_units
+    together = device.properties.kind == "cpu" and -(-sequences // cores) * cores < 1.4 * sequences
+    together = together and keys_wanted and "q" in needs and "mask" not in needs
+    found: dict[str, Any] = dict.fromkeys(("q", "k", "v", "mask"))
+    if together:
+        found["q"] = ops.zeros(q.shape, dtype=real, device=device)
+    elif "q" in needs or "mask" in needs:
+        summed = (
+            ops.zeros(_with_four_axes(mask).shape, dtype=real, device=device)
+            if mask is not None and "mask" in needs
+            else None
+        )
+        found["q"] = ops.empty(q.shape, dtype=q.dtype, device=device)
+        kernels.backward_queries.launch(*given, found["q"], summed)
+        found["mask"] = (
+            summed if summed is None or mask is None else ops.astype(ops.reshape(summed, mask.shape), mask.dtype)
+        )
+    if keys_wanted:
+        make = ops.zeros if together and lengths is not None else ops.empty
+        found["k"], found["v"] = (make(x.shape, dtype=x.dtype, device=device) for x in (k, v))
+        kernels.backward_keys.launch(*given, found["q"] if together else None, found["k"], found["v"])
+    return found | {"q": ops.astype(found["q"], q.dtype, copy=False)} if together else found
