@@ -93,6 +93,13 @@ class Adapter:
         words = (ffi.string(text).decode(errors="replace") for text in (driver.driverName, driver.driverInfo))
         return f"{self.name}, driver {' '.join(words)}"
 
+    @property
+    def identity(self) -> str:
+        """A text that differs between models of device, and between builds of a driver."""
+        basics = self._basics
+        numbers = basics.vendorID, basics.deviceID, basics.driverVersion, bytes(basics.pipelineCacheUUID).hex()
+        return f"{self.description} {numbers}"
+
     @cached_property
     def queue_family(self) -> int | None:
         """The first family of queues that compute, which can always copy too."""

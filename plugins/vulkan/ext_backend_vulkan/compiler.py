@@ -29,7 +29,8 @@ class SpirvCompiler(Compiler):
         return self._module(kernel).binary()
 
     def version(self) -> str:
-        return repr(self.features)
+        layouts = [(each.a_layout, each.b_layout, each.c_layout) for each in self.properties.matrix if each.c_layout]
+        return repr((self.features, *layouts))
 
     def transfer(self, kernel: Kernel) -> Literal["immediate", "uniform"]:
         return "immediate" if kernel.parameters.size <= self.features.max_push_bytes else "uniform"
@@ -59,7 +60,7 @@ class SpirvCompiler(Compiler):
         if self.features.shared_layout:
             native |= {"shared_words", "matrix"}
         if self.features.accurate_exp2:
-            native.add("exp.float32")
+            native |= {"exp.float32", "exp2.float32"}
         if self.features.half_mode_widths:
             native |= {"from_half", "to_half"}
         # The other atomics on floats work on the bits, and a shared array that holds bits cannot add floats.

@@ -14,6 +14,7 @@ from ext.errors import BackendUnavailable, DeviceError
 from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.driver import NO_DRIVER, instance, lib, listed
 from ext_backend_vulkan.engine import VulkanEngine
+from ext_backend_vulkan.probe import learned
 
 _TURNS = 70_000
 
@@ -42,7 +43,14 @@ def start(index: int) -> VulkanEngine:
     adapter = usable_adapters()[index]
     if problem := _loop_problem(adapter):
         raise BackendUnavailable(problem)
-    return VulkanEngine(adapter)
+    engine = VulkanEngine(adapter)
+    try:
+        engine.compiler = learned(engine, adapter.identity)
+    except BaseException:
+        engine.close()
+        raise
+    engine.properties = engine.compiler.properties
+    return engine
 
 
 @cache

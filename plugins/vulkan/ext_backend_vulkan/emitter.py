@@ -9,6 +9,7 @@ from ext.compiler.ir import Block
 from ext.dtypes import DType, float16, float32, uint32
 from ext.errors import CompileError
 from ext_backend_vulkan.features import Features
+from ext_backend_vulkan.fragments import Fragments
 from ext_backend_vulkan.matrices import Matrices
 from ext_backend_vulkan.spirv import Module
 from ext_backend_vulkan.storage import SUBGROUP, Storage
@@ -67,6 +68,7 @@ class Emitter:
         self._module = Module()
         self._storage = Storage(self._module, kernel, features)
         self._matrices = Matrices(self._module, self._storage, matrix)
+        self._fragments = Fragments(self._module, matrix, dict(features.element_orders))
         self._unused = _unused(kernel)
         self._ids: dict[Node, str] = {}
         self._exits: list[str] = []  # the merge block of each loop that is open
@@ -129,6 +131,7 @@ class Emitter:
         return True
 
     def _label(self, label: str) -> None:
+        self._fragments.begin_block()
         self._module.add("body", "Label", result=label)
 
     def _branch(self, label: str) -> None:
@@ -178,6 +181,8 @@ class Emitter:
 
     def _instruction(self, node: Node) -> str | None:
         module, op = self._module, node.op
+        if op in ("matrix_load", "matrix_length", "matrix_bits"):
+            return self._matrices.inspect(node, self._ids[node.args[0]] if op == "matrix_bits" else None)
         if op.startswith("matrix"):
             self._matrices.emit(node, [self._value(offset) for offset in node.args[2::2]])
             return None
@@ -188,7 +193,11 @@ class Emitter:
         if op == "barrier":
             self._storage.barrier()
             return None
+        if op == "mma":
+            self._fragments.multiply_add(node.attr, args)
+            return None
         if op == "set":
+            self._fragments.overwrite(args[0])
             module.do("Store", *args)
             return None
         type = module.type(node.dtype, node.width)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import attrs
 
-from ext.compiler import Properties, dtypes_with
+from ext.compiler import MatrixInstruction, Properties, dtypes_with
+from ext.dtypes import DType, bfloat16, float16, float32
+from ext_backend_vulkan.layouts import Orders, spanned
 
 
 @attrs.frozen(kw_only=True)
@@ -27,21 +29,48 @@ class Features:
     exact_division: bool = False
     #: Whether fma is fused and exp2 is within 2 ulp everywhere. Vulkan allows it 3 + 2|x| ulp.
     accurate_exp2: bool = False
+    #: By position in `Properties.matrix`, where the driver keeps a lane's elements. The default is the tables' order.
+    element_orders: tuple[tuple[int, Orders], ...] = ()
     max_push_bytes: int = 128
     max_uniform_bytes: int = 16384
 
 
+def _tensor_core(dtype: DType, n: int) -> MatrixInstruction:
+    """One or two of NVIDIA's m16n8k16, side by side."""
+    lanes, second = [(0, 2), (0, 4), (1, 0), (2, 0), (4, 0)], [(0, 8)] * (n == 16)
+    return MatrixInstruction(
+        m=16,
+        n=n,
+        k=16,
+        input=dtype,
+        accumulator=float32,
+        a_layout=spanned(lanes, [(0, 1), (8, 0), (0, 8)]),
+        b_layout=spanned([(column, row) for row, column in lanes], [(1, 0), (8, 0), *second]),
+        c_layout=spanned(lanes, [(0, 1), (8, 0), *second]),
+    )
+
+
+_DESKTOP = (
+    Properties(subgroup_size=32, compute_units=32, max_buffers=31, max_buffer_bytes=1 << 31),
+    Features(
+        narrow_widths=(8, 16),
+        preserved_widths=(16, 32, 64),
+        atomic_add_widths=(32,),
+        half_mode_widths=(16,),
+        shared_layout=True,
+        reconvergence=True,
+    ),
+)
 TARGETS = {
-    "desktop": (
-        Properties(subgroup_size=32, compute_units=32, max_buffers=31, max_buffer_bytes=1 << 31),
-        Features(
-            narrow_widths=(8, 16),
-            preserved_widths=(16, 32, 64),
-            atomic_add_widths=(32,),
-            half_mode_widths=(16,),
-            shared_layout=True,
-            reconvergence=True,
+    "desktop": _DESKTOP,
+    "nvidia": (
+        attrs.evolve(
+            _DESKTOP[0],
+            max_shared_bytes=49152,
+            matrix=tuple(_tensor_core(dtype, n) for n in (16, 8) for dtype in (float16, bfloat16)),
+            intrinsics=frozenset({"mma"}),
         ),
+        attrs.evolve(_DESKTOP[1], accurate_exp2=True),
     ),
     "baseline": (
         Properties(

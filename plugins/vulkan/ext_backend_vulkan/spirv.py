@@ -18,12 +18,12 @@ def _table(text: str) -> dict[str, int]:
 
 
 _OPCODES = _table("""
-    Extension=10 ExtInstImport=11 ExtInst=12 MemoryModel=14 EntryPoint=15 ExecutionMode=16 Capability=17
+    Undef=1 Extension=10 ExtInstImport=11 ExtInst=12 MemoryModel=14 EntryPoint=15 ExecutionMode=16 Capability=17
     TypeVoid=19 TypeBool=20 TypeInt=21 TypeFloat=22 TypeVector=23 TypeArray=28 TypeRuntimeArray=29
     TypeStruct=30 TypePointer=32 TypeFunction=33
     ConstantTrue=41 ConstantFalse=42 Constant=43 ConstantComposite=44 ConstantNull=46
     Function=54 FunctionEnd=56 Variable=59 Load=61 Store=62 AccessChain=65 Decorate=71 MemberDecorate=72
-    CompositeConstruct=80 CompositeExtract=81
+    CompositeConstruct=80 CompositeExtract=81 CompositeInsert=82
     ConvertFToU=109 ConvertFToS=110 ConvertSToF=111 ConvertUToF=112 UConvert=113 SConvert=114 FConvert=115
     Bitcast=124 FNegate=127 IAdd=128 FAdd=129 ISub=130 FSub=131 IMul=132 FMul=133 UDiv=134 FDiv=136 UMod=137
     IsNan=156 LogicalEqual=164 LogicalNotEqual=165 LogicalOr=166 LogicalAnd=167 LogicalNot=168 Select=169
@@ -37,7 +37,7 @@ _OPCODES = _table("""
     LoopMerge=246 SelectionMerge=247 Label=248 Branch=249 BranchConditional=250 Return=253 Unreachable=255
     GroupNonUniformShuffle=345 AtomicFAddEXT=6035
     TypeCooperativeMatrixKHR=4456 CooperativeMatrixLoadKHR=4457 CooperativeMatrixStoreKHR=4458
-    CooperativeMatrixMulAddKHR=4459
+    CooperativeMatrixMulAddKHR=4459 CooperativeMatrixLengthKHR=4460
 """)
 # Some capabilities have the name of an execution mode, and another number.
 _CAPABILITIES = _table("""

@@ -44,7 +44,7 @@ class Storage:
         self._as_bits = {node.args[0] for node in atomics if not node.dtype.is_float}
         self._across_barriers = _written_across_barriers(kernel)
         self._coherent = self._across_barriers | {node.args[0] for node in atomics}
-        matrices = any(node.op == "matrix" for node in nodes)
+        matrices = any(node.op in ("matrix", "matrix_load", "mma") for node in nodes)
         vectors = any(node.op.endswith("_words") and node.args[0].op == "shared" for node in nodes)
         self._starts = _shared_starts(kernel) if matrices or vectors else {}
         #: Cooperative matrices need Vulkan's own model, in which each access says who else must see it.

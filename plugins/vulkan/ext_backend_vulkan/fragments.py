@@ -1,0 +1,67 @@
+"""The IR's `mma`: cooperative matrices put together from registers, and taken apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ext.compiler import MatrixInstruction
+from ext.dtypes import float32
+from ext_backend_vulkan.layouts import ACCUMULATOR, A, B, Orders
+from ext_backend_vulkan.matrices import element_type, matrix_type, pair_type
+from ext_backend_vulkan.spirv import Module
+
+
+class Fragments:
+    """Elements are only bit-cast, inserted and extracted, so a driver can leave each in the register where it is."""
+
+    def __init__(self, module: Module, instructions: Sequence[MatrixInstruction], orders: Mapping[int, Orders]) -> None:
+        self._module = module
+        self._instructions = instructions
+        self._orders = orders
+        self._factors: dict[tuple[str, ...], str] = {}  # by type and words
+        self._sums: dict[str, tuple[str, str, int]] = {}  # the type, matrix and index that a variable has its value from
+
+    def begin_block(self) -> None:
+        """Forget the matrices at hand, since control may come here another way."""
+        self._factors.clear()
+        self._sums.clear()
+
+    def overwrite(self, variable: str) -> None:
+        """Note a store to a variable."""
+        self._sums.pop(variable, None)
+
+    def multiply_add(self, which: int, args: Sequence[str]) -> None:
+        """Emit `mma`, given its variables and then its words."""
+        module, unit = self._module, self._instructions[which]
+        assert unit.a_layout and unit.c_layout
+        first = len(unit.c_layout[0])
+        second = first + len(unit.a_layout[0]) // 2
+        variables, type = args[:first], matrix_type(module, unit, ACCUMULATOR)
+        factors = self._factor(which, A, args[first:second]), self._factor(which, B, args[second:])
+        total = module.compute("CooperativeMatrixMulAddKHR", type, *factors, self._addend(type, variables))
+        for index, variable in enumerate(variables):
+            module.do("Store", variable, module.compute("CompositeExtract", module.type(float32), total, index))
+            self._sums[variable] = type, total, index
+
+    def _factor(self, which: int, use: int, words: Sequence[str]) -> str:
+        module, unit = self._module, self._instructions[which]
+        type = matrix_type(module, unit, use)
+        if (key := (type, *words)) not in self._factors:
+            element = element_type(module, unit.input)
+            pairs = [module.compute("Bitcast", pair_type(module, unit.input), word) for word in words]
+            values = [module.compute("CompositeExtract", element, pair, half) for pair in pairs for half in (0, 1)]
+            order = self._orders[which][use] if which in self._orders else range(len(values))
+            self._factors[key] = self._matrix(type, [value for _, value in sorted(zip(order, values))])
+        return self._factors[key]
+
+    def _addend(self, type: str, variables: Sequence[str]) -> str:
+        module, known = self._module, self._sums.get(variables[0])
+        if known and all(self._sums.get(each) == (type, known[1], index) for index, each in enumerate(variables)):
+            return known[1]
+        return self._matrix(type, [module.compute("Load", module.type(float32), each) for each in variables])
+
+    def _matrix(self, type: str, elements: Sequence[str]) -> str:
+        matrix = self._module.declare(f"{type}_undefined", "Undef", type=type)
+        for index, element in enumerate(elements):
+            matrix = self._module.compute("CompositeInsert", type, element, matrix, index)
+        return matrix
