@@ -1,6 +1,8 @@
 """What the tests share: required tools, child processes, and plugins that exist only for one test."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -79,3 +81,13 @@ def install_plugin(folder, name, source, module=None):
     info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[ext.plugins]\n{name} = {module}\n")
+
+
+def recent_spirv_tools():
+    """Debian 12's are older than cooperative matrices, but conda's lavapipe comes with its own."""
+    driver = Path(os.environ.get("VK_ICD_FILENAMES", ""))
+    path = os.pathsep.join([*(str(folder / "bin") for folder in driver.parents[3:4]), os.environ["PATH"]])
+    found = shutil.which("spirv-val", path=path)
+    version = re.findall(r"\d{4}\.\d", run(found, "--version").stdout) if found else []
+    require(version >= ["2025.2"], "it needs SPIRV-Tools 2025.2")
+    return Path(str(found)).parent

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 import attrs
 import pytest
-from support import require, required_device, run, target
+from support import recent_spirv_tools, require, required_device, run, target
 
 import ext
 from ext import testing
@@ -34,16 +31,6 @@ def product_for(compiler: Any, variant: str) -> Any:
     with pytest.raises(_Launched) as launched:
         case.run(ext.Device("opencl", 0, DeviceInfo("an interrupter"), _Interrupter(Listing(compiler.properties))))
     return launched.value.args[0]
-
-
-def recent_spirv_tools() -> Path:
-    """Debian 12's are older than cooperative matrices, but conda's lavapipe comes with its own."""
-    driver = Path(os.environ.get("VK_ICD_FILENAMES", ""))
-    path = os.pathsep.join([*(str(folder / "bin") for folder in driver.parents[3:4]), os.environ["PATH"]])
-    found = shutil.which("spirv-val", path=path)
-    version = re.findall(r"\d{4}\.\d", run(found, "--version").stdout) if found else []
-    require(version >= ["2025.2"], "it needs SPIRV-Tools 2025.2")
-    return Path(str(found)).parent
 
 
 @pytest.mark.parametrize(("dtype", "order"), [(ext.float16, "k m"), (ext.bfloat16, "m k")])
