@@ -38,11 +38,15 @@ def opened(monkeypatch, tmp_path):
         engine.close()
 
 
+def rotated(elements, use):
+    """An order of a lane's elements that is not the driver's, so that the emitter must permute."""
+    return [*elements[1:], elements[0]]
+
+
 @pytest.fixture
 def waived(monkeypatch):
-    """Any order of a lane's elements will do. This one is not the driver's, so the emitter must permute."""
     if discovery.usable_adapters()[0].software:
-        monkeypatch.setattr(layouts, "_paired", lambda elements, use: [*elements[1:], elements[0]])
+        monkeypatch.setattr(layouts, "_paired", rotated)
 
 
 def tables_of(unit):
@@ -134,12 +138,41 @@ def check_attention(device, dtype):
         np.testing.assert_allclose(found.numpy()[0, :, 0], wanted, atol=1e-2 if dtype == "float16" else 2e-5)
 
 
-@pytest.mark.slow
+# The shapes of the inputs and of the output.
+SHAPES = {
+    "matmul": [(19, 24), (21, 24), (21,), (19, 21)],
+    "attention": [(1, 19, 1, 16)] * 4,
+    "softmax": [(5, 37)] * 2,
+    "layer_norm": [(5, 37), (37,), (37,), (5, 37)],
+    "linear_attention": [(1, 19, 1, 16)] * 4,
+    "linear_cross_entropy": [(19, 24), (21, 24), (19,), (19,)],
+    "distances": [(19, 24), (21, 24), (19, 21)],
+}
+SMALL = {"matmul": {"m": 16, "n": 16, "k": 16}, "attention": {"m": 16, "n": 16}}
+
+
+def check_kernel(device, dtype, name, **schedule):
+    """Compare one of `kernels` with its body run on NumPy."""
+    rng, kernel, results = np.random.default_rng(0), getattr(kernels, name), []
+    arrays = [(rng.standard_normal(shape) / 2).astype(dtype) for shape in SHAPES[name]]
+    if name == "linear_cross_entropy":
+        arrays[2] = rng.integers(0, 21, 19, np.int32)
+    for where, chosen in ((device, kernel.schedule(**schedule)), ("ndarray", kernel)):
+        tensors = [ext.asarray(each, device=where, copy=True) for each in arrays]
+        chosen.launch(*tensors, *[0.25] * (name == "attention"))
+        results.append(tensors[-1].numpy())
+    tolerance = 1e-2 if dtype == "float16" else 2e-5
+    np.testing.assert_allclose(*results, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
 @pytest.mark.usefixtures("waived")
-def test_attention_and_its_gradient_on_registers(opened):
-    device = opened()
-    assert "mma" in device.properties.intrinsics
-    check_attention(device, "float16")
+@pytest.mark.parametrize("name", SMALL)
+def test_products_on_registers(opened, monkeypatch, name):
+    device, sources = opened(), []
+    load = device.engine.load
+    monkeypatch.setattr(device.engine, "load", lambda kernel, code: sources.append(kernel) or load(kernel, code))
+    check_kernel(device, "float16", name, subgroups=2, **SMALL[name])
+    assert "OpCompositeInsert" in device.engine.compiler.source(sources[-1])
 
 
 @pytest.mark.parametrize("dtype", [ext.float16, ext.bfloat16])

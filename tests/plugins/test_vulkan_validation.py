@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from plugins import test_vulkan_blocks as blocks
+from support import ROOT, recent_spirv_tools
 
 import ext
 from ext import lang as kl
 from ext import testing
 from ext.testing import capabilities
 from ext.testing.suite import AREAS
-from ext_backend_vulkan import cooperative, emitter, stream
+from ext_backend_vulkan import cooperative, emitter, layouts, stream
 from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.driver import ffi, lib, listed
 
@@ -44,7 +46,9 @@ def validated(folder: Path, variant: str, *words: str) -> str:
     """All that is printed by the cases whose names have one of `words`. Their modules go into `folder`."""
     done = subprocess.run(
         [sys.executable, __file__, str(folder), variant, *words],
-        env=os.environ | LAYER | {"EXT_CACHE_BYTES": "0"},
+        env=os.environ
+        | LAYER
+        | {"EXT_CACHE_BYTES": "0", "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])},
         capture_output=True,
         text=True,
         check=False,
@@ -57,7 +61,8 @@ def objections(folder: Path) -> list[str]:
     """What spirv-val says of the modules in a folder."""
     modules = sorted(folder.glob("*.spv"))
     assert modules
-    command = ["spirv-val", "--target-env", "vulkan1.2"]
+    command = [recent_spirv_tools() / "spirv-val" if _layer_knows_cooperative_matrices() else "spirv-val"]
+    command += ["--target-env", "vulkan1.2"]
     runs = (subprocess.run([*command, path], capture_output=True, text=True, check=False) for path in modules)
     return [f"{run.args[-1]}: {run.stderr}" for run in runs if run.returncode or run.stderr]
 
@@ -81,6 +86,18 @@ def test_a_device_with_no_optional_feature_is_asked_for_none(tmp_path: Path) -> 
 
 def test_a_required_subgroup_size_is_asked_for_correctly(tmp_path: Path) -> None:
     assert validated(tmp_path, "required size", "subgroup_op", "the_largest_group") == ""
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "few blocks on registers",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("all blocks", "all blocks on registers")),
+    ],
+)
+def test_block_kernels_are_right_and_draw_no_message(tmp_path: Path, variant: str) -> None:
+    assert validated(tmp_path, variant) == ""
+    assert objections(tmp_path) == []
 
 
 @pytest.mark.parametrize("fault", ["no barriers", "no barriers between batches"])
@@ -118,6 +135,8 @@ def _alter(variant: str) -> None:
         patch.setattr(capabilities, "expected_skips", lambda device: None)
     elif variant == "required size":
         patch.setattr(Adapter, "required_subgroup_size", property(lambda self: self._subgroup_size))
+    elif variant.endswith("on registers"):
+        patch.setattr(layouts, "_paired", blocks.rotated)
     elif variant == "no barriers between batches":
         patch.setattr(stream, "_BATCH_COMMANDS", 1)
         patch.setattr(stream, "_BATCHES", 16)
@@ -170,6 +189,13 @@ def _main(folder: str, variant: str, *words: str) -> None:
         print("with no barriers", flush=True)
         engine._stream.separate = lambda commands: None
         alive.append(_replay(device))
+    if variant.startswith("few blocks"):
+        blocks.check_kernel(device, "float16", "attention", subgroups=2, **blocks.SMALL["attention"])
+    if variant.startswith("all blocks"):
+        for dtype in ("float16", "float32")[: 1 if variant.endswith("on registers") else 2]:
+            blocks.check_attention(device, dtype)
+            for name in blocks.SHAPES:
+                blocks.check_kernel(device, dtype, name)
     for case in testing.cases():
         if any(word in case.name for word in words):
             status, detail = case.run(device)

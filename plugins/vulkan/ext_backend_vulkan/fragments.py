@@ -19,9 +19,7 @@ class Fragments:
         self._instructions = instructions
         self._orders = orders
         self._factors: dict[tuple[str, ...], str] = {}  # by type and words
-        self._sums: dict[
-            str, tuple[str, str, int]
-        ] = {}  # the type, matrix and index of a variable's value
+        self._sums: dict[str, tuple[str, str, int]] = {}  # the type, matrix and index of a variable's value
 
     def begin_block(self) -> None:
         """Forget the matrices at hand, since control may come here another way."""
