@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from ext import dtypes, ops
 from ext import lang as kl
-from ext import ops
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.quantized import PackedTensor
@@ -27,6 +29,7 @@ class _Paging:
 
         `positions` is [b, t], or [b] for the first of each sequence's. A position that is negative or has no page is
         skipped. A quantized pool gets new scales for these rows; one for the whole pool stays, and values saturate.
+        Of rows that land in one slot the last wins, except that with t = 1 the sequences' slots must differ.
         """
         raise NotImplementedError
 
@@ -39,13 +42,40 @@ def paged(pool: DispatchTensor, table: Operand) -> Operand:
     return Operand(pool, "b, s, h, d").paged(table)
 
 
-@kl.kernel
-def _scatter(positions: kl.In, sources: tuple[kl.In, ...], pools: tuple[kl.Out, ...]) -> None:
-    b, t, h, k = kl.global_id(0), kl.global_id(1), kl.global_id(2), kl.global_id(3)
+@kl.func
+def _position(positions: Any, b: Any, t: Any) -> Any:
+    """A row's position in its sequence."""
     given = positions[b, t] if positions.ndim == 2 else positions[b]
-    s = given if positions.ndim == 2 or given < 0 else given + t
-    for source, pool in zip(sources, pools):
-        kl.store(pool, (b, s, h, k), kl.load(source, (b, t, h, k)))
+    return given if positions.ndim == 2 or given < 0 else given + t
+
+
+@kl.kernel
+def _claim(positions: kl.In, table: kl.In, owners: kl.InOut, count: int, clear: kl.Const[bool]) -> None:
+    b, t = kl.global_id(0), kl.global_id(1)
+    s, page = _position(positions, b, t), owners.shape[1]
+    if s >= 0 and s // page < table.shape[1] and table[b, s // page] < owners.shape[0]:
+        at = (table[b, s // page], s % page, 0, 0)
+        if clear:
+            owners[at] = 0
+        else:
+            kl.atomic_max(owners, at, kl.cast(b * count + t, owners.dtype))
+
+
+@kl.kernel
+def _scatter(positions: kl.In, owners: kl.In | None, sources: tuple[kl.In, ...], pools: tuple[kl.Out, ...]) -> None:
+    b, t, h, k = kl.global_id(0), kl.global_id(1), kl.global_id(2), kl.global_id(3)
+    s = _position(positions, b, t)
+    if owners is None or kl.load(owners, (b, s, 0, 0)) == b * sources[0].shape[1] + t:
+        for source, pool in zip(sources, pools):
+            kl.store(pool, (b, s, h, k), kl.load(source, (b, t, h, k)))
+
+
+def _owners(pool: DispatchTensor, table: Operand, positions: DispatchTensor, count: int) -> Operand:
+    """The number of the last row that lands in each slot. The other slots are never touched."""
+    owners = ops.empty((*pool.shape[:2], 1, 1), dtype=dtypes.int32, device=pool.device)
+    for clear in (True, False):
+        _claim.launch(positions, table.values, owners, count, clear, threads=(positions.shape[0], count))
+    return paged(owners, table)
 
 
 def _encoded(pool: PackedTensor, values: DispatchTensor) -> dict[str, DispatchTensor]:
@@ -76,5 +106,7 @@ def _paged_write(
     else:
         sources, targets = [ops.asarray(rows, copy=memory.may_overlap(rows, pool) or None)], [pool]
     entries, longest = Operand(as_entries(table), "b, s"), max(source.shape[3] for source in sources)
-    pools = [paged(target, entries) for target in targets]
-    _scatter.launch(as_int32(positions), sources, pools, threads=(*rows.shape[:3], longest))
+    pools, positions = [paged(target, entries) for target in targets], as_int32(positions)
+    # A decode step cannot repeat a position, and is too short to pay for two more launches.
+    owners = _owners(pool, entries, positions, rows.shape[1]) if rows.shape[1] > 1 and pool.size else None
+    _scatter.launch(positions, owners, sources, pools, threads=(*rows.shape[:3], longest))

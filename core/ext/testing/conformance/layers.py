@@ -78,6 +78,20 @@ def paged_attention_sees_only_what_was_written(
         assert_close(found, attended(q, dense[0], dense[1], lengths, scale or d**-0.5, window or longest))
 
 
+@case_over((None, "int8"))
+def the_last_row_written_to_a_slot_wins_whole(device: Device, scheme: str | None) -> None:
+    table = np.array([[2, 0, 9], [0, 3, 3]], np.int32)  # a shared page, a missing one and a repeated one
+    positions = np.random.default_rng(0).integers(-1, 14, (2, 150)).astype(np.int32)
+    rows, pool = put(device, sample((2, 150, 2, 96))), put(device, np.zeros((4, 4, 2, 96), np.float32))
+    stored, expected = (dequantize(quantize(rows, scheme)) if scheme else rows).numpy(), pool.numpy().copy()
+    for (b, t), position in np.ndenumerate(positions):
+        if 0 <= position < 12 and table[b, position // 4] < 4:
+            expected[table[b, position // 4], position % 4] = stored[b, t]
+    pool = quantize(pool, scheme) if scheme else pool
+    nn.paged_write(pool, put(device, table), put(device, positions), rows)
+    same(dequantize(pool) if scheme else pool, expected)
+
+
 @case
 def nan_in_unused_slots_never_reaches_the_result(device: Device) -> None:
     pool = np.full((2, 4, 1, 1), np.nan, np.float32)
