@@ -585,6 +585,24 @@ def test_a_setting_is_followed_and_replayed_while_it_stays(name, tidy):
         assert (scale(x).item(), (x * read()).item(), len(runs)) == (k, k, before)
 
 
+@pytest.mark.filterwarnings("error:jit")
+def test_a_frozen_closure_is_followed_and_stays_frozen():
+    read, change = backward_rule()
+    (scale, runs), x = scaling(read), ext.ones(1)
+    gc.freeze()
+    try:
+        backward_rule()  # a closure of the same code, which the collector does list
+        frozen = gc.get_freeze_count()
+        assert [scale(x).item() for _ in range(2)] == [2, 2]
+        change(3)
+        assert scale(x).item() == 3
+        before = len(runs)
+        assert (scale(x).item(), len(runs)) == (3, before)
+        assert 0 < gc.get_freeze_count() <= frozen
+    finally:
+        gc.unfreeze()
+
+
 def counter():
     box = Box(n=0)
 

@@ -21,6 +21,7 @@ from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor
 from ext.tracing import builtin_state, origins, signatures, visits
 from ext.tracing.bytecode import Name, Use, names_in
+from ext.tracing.closures import Closures
 from ext.tracing.guards import Guard, Namespace, StateGuards, Variable
 from ext.tracing.visits import ATOMS, MAX_VALUES
 
@@ -47,6 +48,7 @@ class Reach:
         self.functions: dict[int, list[types.FunctionType]] = defaultdict(list)  # by the id of their code
         self._entered: set[tuple[int, int]] = set()
         self._inner_codes: set[int] = set()
+        self._closures = Closures()
         self.packages: set[str] = set()
         self._attributes: set[str] = set()
         self._any_attribute = self._compares = False
@@ -95,9 +97,12 @@ class Reach:
         self._entered.add((id(code), id(names)))
         self.activate(code, names, general)
         if code.co_freevars and id(code) not in self.functions and id(code) not in self._inner_codes:
-            for function in gc.get_referrers(code):  # it came from somewhere that is not walked, such as an op's rules
-                if isinstance(function, types.FunctionType):
-                    self.push(function, code.co_name)
+            # It came from somewhere that is not walked, such as an op's rules.
+            functions = self._closures.of(code, self._seen.values())
+            for function in functions:
+                self.push(function, code.co_name)
+            if not functions:
+                self.give_up(f"the closure of {code.co_qualname}, which gc.freeze() hides")
         self._walk()
 
     def open(self, values: Iterable[Any]) -> None:
