@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 import pytest
+from support import python
 
 import ext
 from ext import lang as kl
 from ext.backend import DeviceInfo
 from ext.errors import BackendUnavailable, CompileError, DeviceError, OutOfMemory
-from ext_backend_wgpu import discovery, trials
+from ext_backend_wgpu import discovery, software_gl, trials
 from ext_backend_wgpu.adapters import Adapter, lib
 from ext_backend_wgpu.compiler import WgslCompiler
 from ext_backend_wgpu.dialect import HARDWARE_EXP
@@ -100,12 +101,35 @@ def test_adapters_name_their_api_and_hardware_comes_first() -> None:
     assert ext.device("auto", api=infos[0].api, compiler="wgsl") is ext.device("webgpu")
 
 
+def test_an_opengl_that_is_of_no_use_is_never_loaded() -> None:
+    if software_gl.flaws() is None:
+        pytest.skip("this machine has a GPU, or an OpenGL that works")
+    python(
+        """
+        import ctypes, pathlib, ext
+        ext.backends()
+        assert not hasattr(ctypes.CDLL(None), "LLVMContextCreate")  # it would crash a later `import triton`
+        assert "libEGL" not in pathlib.Path("/proc/self/maps").read_text()
+        """
+    )
+
+
+@pytest.mark.parametrize("known", [None, ["llvmpipe, is flawed"]])
+def test_opengl_is_searched_unless_its_flaws_are_known(known: Any, monkeypatch: pytest.MonkeyPatch) -> None:
+    searched = []
+    monkeypatch.setattr(software_gl, "flaws", lambda: known)
+    monkeypatch.setattr(discovery, "adapters", lambda keep, primary, opengl: searched.append(opengl) or [])
+    with pytest.raises(BackendUnavailable, match="is flawed" if known else "found no adapter"):
+        discovery.usable_adapters()
+    assert searched == [not known]
+
+
 def test_a_driver_that_cuts_loops_short_is_refused(
     adapter: Adapter, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
 ) -> None:
     monkeypatch.setenv("EXT_CACHE_DIR", str(tmp_path))
     software = adapter._replace(info=adapter.info._replace(software=True))
-    monkeypatch.setattr(discovery, "adapters", lambda keep: list(filter(keep, [software])))
+    monkeypatch.setattr(discovery, "adapters", lambda keep, **apis: list(filter(keep, [software])))
     monkeypatch.setattr(trials, "_LOOP", trials._LOOP.replace("data[0]", "min(data[0], 65535u)"))
     with pytest.raises(BackendUnavailable, match=r"cuts long loops short.*lavapipe"):
         discovery.usable_adapters()
@@ -113,7 +137,7 @@ def test_a_driver_that_cuts_loops_short_is_refused(
 
 def test_an_opengl_without_compute_shaders_is_refused(adapter: Adapter, monkeypatch: pytest.MonkeyPatch) -> None:
     info = DeviceInfo("NVIDIA H200/PCIe/SSE2, 3.3.0 NVIDIA 580.178.04, through opengl", "opengl")
-    monkeypatch.setattr(discovery, "adapters", lambda keep: list(filter(keep, [adapter._replace(info=info)])))
+    monkeypatch.setattr(discovery, "adapters", lambda keep, **apis: list(filter(keep, [adapter._replace(info=info)])))
     with pytest.raises(BackendUnavailable, match="compute shaders"):
         discovery.usable_adapters()
 

@@ -60,9 +60,9 @@ def text(view: Any) -> str:
     return str(ffi.unpack(view.data, view.length).decode(errors="replace")) if view.data else ""
 
 
-def adapters(keep: Callable[[Adapter], bool]) -> list[Adapter]:
+def adapters(keep: Callable[[Adapter], bool], *, primary: bool = True, opengl: bool = True) -> list[Adapter]:
     """Those that `keep` accepts: hardware before software, OpenGL after the other APIs, discrete GPUs first."""
-    found = [*_search(_PRIMARY_APIS, keep), *_search(_OPENGL, keep)]
+    found = (_search(_PRIMARY_APIS, keep) if primary else []) + (_search(_OPENGL, keep) if opengl else [])
     return sorted(found, key=lambda each: (each.info.software, each.info.api == "opengl", not each.discrete))
 
 

@@ -9,7 +9,7 @@ import re
 from ext.cache import DiskCache
 from ext.compiler import Properties, dtypes_with
 from ext.errors import BackendUnavailable, ExtError
-from ext_backend_wgpu import trials
+from ext_backend_wgpu import software_gl, trials
 from ext_backend_wgpu.adapters import Adapter, adapters
 from ext_backend_wgpu.compiler import WgslCompiler
 from ext_backend_wgpu.dialect import Dialect
@@ -23,6 +23,16 @@ _ROW_GROUPS = 4096
 
 def usable_adapters() -> list[Adapter]:
     """The adapters that compute correctly, best first."""
+    known = software_gl.flaws()
+    usable, flaws = examine(opengl=known is None)
+    if not usable:
+        cause = "; ".join(flaws + (known or [])) or "wgpu found no adapter"
+        raise BackendUnavailable(f"{cause}; install a driver for the GPU, or a recent lavapipe (Mesa 26 works)")
+    return usable
+
+
+def examine(*, primary: bool = True, opengl: bool = True) -> tuple[list[Adapter], list[str]]:
+    """The usable adapters of some APIs, and what is wrong with each of the others."""
     flaws = []
 
     def keep(adapter: Adapter) -> bool:
@@ -31,11 +41,7 @@ def usable_adapters() -> list[Adapter]:
             flaws.append(f"{adapter.info.description}, {flaw}")
         return not flaw
 
-    usable = adapters(keep)
-    if not usable:
-        cause = "; ".join(flaws) or "wgpu found no adapter"
-        raise BackendUnavailable(f"{cause}; install a driver for the GPU, or a recent lavapipe (Mesa 26 works)")
-    return usable
+    return adapters(keep, primary=primary, opengl=opengl), flaws
 
 
 def _flaw(adapter: Adapter) -> str | None:
