@@ -24,7 +24,7 @@ ours = partial(ext.nn.attention, causal=True)
 def inputs(shape, dtype=torch.bfloat16, device="cuda"):
     """q, k, v and the result's gradient: ours, then the same memory in PyTorch's order of axes."""
     tensors = [torch.randn(shape, device=device).to(dtype) for _ in range(4)]
-    return [ext.asarray(each) for each in tensors], [each.transpose(1, 2) for each in tensors]
+    return [ext.from_dlpack(each) for each in tensors], [each.transpose(1, 2) for each in tensors]
 
 
 def sdpa(backend, q, k, v):

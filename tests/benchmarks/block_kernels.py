@@ -88,7 +88,7 @@ def tensors(args):
 
 
 def shared(args):
-    return [ext.asarray(each) if torch.is_tensor(each) else each for each in args]
+    return [ext.from_dlpack(each) if torch.is_tensor(each) else each for each in args]
 
 
 def runs(launch, config, args):

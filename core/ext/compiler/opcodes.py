@@ -89,6 +89,7 @@ uint32 and an index into it. Accumulators are `var`s, updated where they stand.
 
 A swizzle of w bytes has rows of w bytes, and XORs the number of each 16-byte chunk with bits 7 and up of its address.
 
+    resident                    [resident] attr: how many groups should fit a multiprocessor's registers at once
     python                      [python] attr: a block kernel, which the interpreter runs as Python
 
 `ext.compiler.passes` describes the smaller set that is left after lowering.
@@ -133,7 +134,7 @@ REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
 _ACTIONS = frozenset({"fragments_add", "fragments_wait", "ring_fill", "ring_wait", "ring_multiply"})
 # The family in `Properties.intrinsics` that each of the small intrinsics needs.
 FAMILIES = {
-    **{op: op for op in ("mma", "ldmatrix", "python")},
+    **{op: op for op in ("mma", "ldmatrix", "resident", "python")},
     **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "fence_async"), "wgmma"),
     **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),

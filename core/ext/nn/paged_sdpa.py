@@ -14,7 +14,7 @@ from ext.kernels import decode
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, require_real, shaped
 from ext.nn.paging import paged
-from ext.nn.sdpa import WIDEST_HEAD, checked_window, factor_of
+from ext.nn.sdpa import WIDEST_HEAD, checked_window, factor_of, forward_for
 from ext.ops import checks
 from ext.tiles.operand import Operand
 
@@ -83,9 +83,10 @@ def _paged_attention(
             prefill.Variant(factor, 1e-30 < scale < 1e30, ragged_queries=True),
             ops.empty(full, dtype=q.dtype, device=device),
         )
-        prefill.forward.launch(
-            q, *pools, lengths, scale, None if window is None else reach - 1, 0, None, None, variant, out, None
-        )
+        before = None if window is None else reach - 1
+        dense = k_pool.dtype is v_pool.dtype is q.dtype and k_pool.kind == v_pool.kind == "float"
+        kernel = forward_for(q, table.shape[1] * k_pool.shape[1], before, 0) if dense else prefill.forward
+        kernel.launch(q, *pools, lengths, scale, before, 0, None, None, variant, out, None)
         prefill.spoil_unplaced.launch(entries.values, lengths, *k_pool.shape[:2], reach, out)
         return out
     shape, units = decode.shape_for(device.properties, h // k_pool.shape[2], d), device.properties.compute_units

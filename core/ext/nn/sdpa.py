@@ -25,6 +25,7 @@ from ext.ops import checks
 Optional = DispatchTensor | None
 
 WIDEST_HEAD = 512
+_LARGE_TILES, _MANY_KEYS = kernels.forward.schedule(m=128, n=128), 768
 _FAR = 1 << 30  # a window that hides nothing
 
 
@@ -201,6 +202,21 @@ def _with_four_axes(mask: DispatchTensor) -> DispatchTensor:
     return mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
 
 
+def forward_for(q: DispatchTensor, keys: int, before: int | None, after: int | None) -> kl.BlockKernel:
+    """The forward kernel. Over many keys and wide heads, Hopper's default tiles would be bound by reading its L2."""
+    seen = min(
+        keys if after is None else keys - min(q.shape[1], keys) // 2, _FAR if before is None else before + (after or 0)
+    )
+    large = seen >= _MANY_KEYS and q.shape[1] > 64 and 64 < q.shape[3] <= 128 and q.dtype.bits == 16
+    return _LARGE_TILES if large and "wgmma" in q.device.properties.intrinsics else kernels.forward
+
+
+def _forward(arguments: tuple[Any, ...], *results: Optional) -> None:
+    q, k, v, _, _, before, after, mask, *_ = arguments
+    plain = mask is None and v.shape[3] == q.shape[3]  # anything more might not fit beside large tiles
+    (forward_for(q, k.shape[1], before, after) if plain else kernels.forward).launch(*arguments, *results)
+
+
 def _result_for(q: DispatchTensor, v: DispatchTensor) -> DispatchTensor:
     return ops.empty((*q.shape[:3], v.shape[3]), dtype=q.dtype, device=q.device)
 
@@ -225,7 +241,7 @@ def _untracked(
     settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
     if not _has_kernels(q, k, v):
         return NotImplemented
-    kernels.forward.launch(*_arguments(q, k, v, mask, lengths, *settings, score), out := _result_for(q, v), None)
+    _forward(_arguments(q, k, v, mask, lengths, *settings, score), out := _result_for(q, v), None)
     return out
 
 
@@ -261,7 +277,7 @@ def _(
     score: Func | None,
 ) -> tuple[DispatchTensor, DispatchTensor]:
     results = _result_for(q, v), _for_each_query(q)
-    kernels.forward.launch(*_arguments(q, k, v, mask, lengths, scale, before, after, score), *results)
+    _forward(_arguments(q, k, v, mask, lengths, scale, before, after, score), *results)
     return results
 
 

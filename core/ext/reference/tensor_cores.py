@@ -19,7 +19,7 @@ from ext.reference.threads import Threads
 
 
 def _swizzled(addresses: Array, swizzle: int) -> Array:
-    return addresses ^ (addresses >> 7 & swizzle // 16 - 1) << 4
+    return addresses ^ (addresses >> 7 & max(swizzle // 16 - 1, 0)) << 4
 
 
 class TensorCores(Threads):
@@ -139,6 +139,8 @@ class TensorCores(Threads):
     def _wgmma_fence(self, node: Node, active: Array) -> None:
         pass
 
+    _resident = _wgmma_fence
+
     def _wgmma_commit(self, node: Node, active: Array) -> None:
         self._batches.append((set(), []))
 
@@ -203,8 +205,12 @@ class TensorCores(Threads):
         self._copied(node, self._subgroups[chosen, None], self._place(node.args)[chosen, None] + np.arange(4), words)
 
     def _tma_load(self, node: Node, active: Array) -> None:
-        (_, swizzle, *box), (start, (subgroup,)) = node.attr, self._one_place(node.args, active)
-        corner = [int(self._each(arg)[active][0]) for arg in node.args[5:]]
-        words = self._fetched(node.args[4], [first + along for first, along in zip(corner, np.indices(box))]).ravel()
-        places = _swizzled(4 * (start + np.arange(words.size)), swizzle) // 4
-        self._copied(node, subgroup, places, words, self._one_place(node.args[2:], active)[0])
+        _, swizzle, *box = node.attr
+        barrier, subgroups = self._one_place(node.args[2:], active)
+        for subgroup in subgroups:
+            corner = [int(self._each(arg)[subgroup * self.lanes, 0]) for arg in node.args[5:]]
+            words = self._fetched(node.args[4], [first + along for first, along in zip(corner, np.indices(box))])
+            start = self._place(node.args)[subgroup * self.lanes]
+            self._copied(
+                node, subgroup, _swizzled(4 * (start + np.arange(words.size)), swizzle) // 4, words.ravel(), barrier
+            )

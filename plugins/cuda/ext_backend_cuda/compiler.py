@@ -74,10 +74,17 @@ __device__ inline float max_nan(float a, float b) {
             return f"read_once({self.value(memory)} + {self.value(offset)})"
         return super().access(node)
 
+    def launch_bounds(self, group_size: int) -> str:
+        return ", ".join(
+            map(str, (group_size, *(node.attr for node in walk(self.kernel.body) if node.op == "resident")))
+        )
+
     def shared_arrays(self) -> list[Node]:
         return sorted(super().shared_arrays(), key=lambda array: array is not self._swizzled)
 
     def statement(self, node: Node) -> list[str]:
+        if node.op == "resident":
+            return []
         if node.op in tensor_cores.OPS:
             return tensor_cores.statement(self, node)
         if node.op in pipelines.OPS:
@@ -107,7 +114,7 @@ class CudaCompiler(Compiler):
 
     def __init__(self, capability: int, shared_bytes: int, multiprocessors: int = 132) -> None:
         ampere, self._hopper = capability >= 80, capability == 90  # later chips have no wgmma
-        intrinsics = ["fragments", "ring", "mma", "ldmatrix", "async_copy"] * ampere
+        intrinsics = ["fragments", "ring", "mma", "ldmatrix", "async_copy", "resident"] * ampere
         intrinsics += ["tensor_map", "wide_multiply", "tma", "wgmma"] * self._hopper
         super().__init__(
             Properties(

@@ -13,7 +13,7 @@ from ext_backend_cuda.rings import PANEL, Ring, mapped_rings
 
 MAP_BYTES = 128  # and their alignment
 _ELEMENTS = {1: 0, 2: 1, 4: 2}  # the driver's unsigned type of each size
-_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128 = 2
 
 

@@ -86,7 +86,7 @@ class GpuPrinter(CPrinter):
             else f"{self.type(buffer)}*{'' if cooperative else ' __restrict__'} b{i}"
             for i, buffer in enumerate(self.kernel.buffers)
         ]
-        head = f'extern "C" __global__ void __launch_bounds__({group_size}) {ENTRY_POINT}('
+        head = f'extern "C" __global__ void __launch_bounds__({self.launch_bounds(group_size)}) {ENTRY_POINT}('
         signature = head + ", ".join([*parameters, self.parameter_block()]) + ") {"
         return "\n".join(
             [
@@ -99,6 +99,10 @@ class GpuPrinter(CPrinter):
                 "",
             ]
         )
+
+    def launch_bounds(self, group_size: int) -> str:
+        """What the compiler is told of the launch."""
+        return str(group_size)
 
     def parameter_block(self) -> str:
         """The kernel's last parameter."""

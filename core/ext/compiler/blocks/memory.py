@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ext import dtypes
 from ext.compiler.alignment import Multiples
 from ext.compiler.arguments import View
+from ext.compiler.blocks.host import Facts
 from ext.compiler.build import cast, emit, into
 from ext.compiler.ir import Node, cursor, walk
 from ext.dtypes import DType
@@ -36,6 +37,10 @@ def slope_of(node: Node, slopes: Sequence[int | None]) -> int | None:
     return known[0] if divides_by_one or (node.op == "cast" and node.dtype.bits >= node.args[0].dtype.bits) else None
 
 
+def _sole_step(moves: list[int | None]) -> int | None:
+    return moves.index(1) if 1 in moves and moves.count(0) == len(moves) - 1 else None
+
+
 class Port:
     """A view, as the loads or the writes of a block kernel reach it."""
 
@@ -49,14 +54,31 @@ class Port:
         self.written = tuple(dict.fromkeys(buffer for buffer in used if buffer.attr == "write"))
         #: The plain view whose elements are this one's values, if there is one.
         self.raw = raw and raw.args[0]
-        self._slopes: list[list[int | None]] = []
-        for varied in given if raw else ():
-            slopes: dict[Node, int | None] = {varied: 1}
-            for node in block:
-                slopes[node] = slope_of(node, [slopes.get(arg, 0) for arg in node.args])
-            self._slopes.append([slopes.get(each, 0) for each in self._coordinates(raw)])
+        self._traced = given, block, self._coordinates(raw) if raw else ()
+        self._slopes = [self._moves(axis) for axis in range(len(given))] if raw else []
         if self._slopes and None in self._slopes[-1]:  # only the view itself knows how to move a vector
             self.raw = None
+
+    def _moves(self, axis: int, run: int = 1, divides: Callable[[Node], bool] = bool) -> list[int | None]:
+        """How the raw index moves along an axis of the view, within aligned runs. `divides` asks about a divisor."""
+        given, block, coordinates = self._traced
+        slopes: dict[Node, int | None] = {given[axis]: 1}
+        multiple = Multiples()
+        multiple.assume(given[axis], run)
+        for node in block:
+            own = [slopes.get(arg, 0) for arg in node.args]
+            slopes[node] = slope_of(node, own)
+            if run > 1 and node.op in ("shr", "floordiv") and own == [1, 0] and multiple(node.args[0]) >= run:
+                slopes[node] = 0 if divides(node) else slopes[node]
+        return [slopes.get(each, 0) for each in coordinates]
+
+    def stepped(self, axis: int, run: int, facts: Facts) -> int | None:
+        """The one raw axis that an aligned run along an axis of the view steps through, as it does within a page."""
+
+        def divides(node: Node) -> bool:
+            return bool(facts.ask(lambda by: (1 << by % 64 if node.op == "shr" else by) % run == 0, node.args[1]))
+
+        return _sole_step(self._moves(axis, run, divides))
 
     def _access(self, index: Sequence[Node]) -> Node | None:
         """Emit an access to one element, and return the instruction that moves it unchanged, if one does."""
@@ -148,7 +170,7 @@ class Pattern(NamedTuple):
     ) -> Pattern:
         """`slopes` and `multiples` give, for a tile's axis, each index's slope and what divides its first value."""
         moves = [port.steps(along) for along in slopes]
-        axes = tuple(own.index(1) if 1 in own and own.count(0) == len(own) - 1 else None for own in moves)
+        axes = tuple(map(_sole_step, moves))
         for axis, unit in reversed(list(enumerate(axes))):
             if unit is not None and port.is_unit(unit):
                 return cls(axis, unit, *port.alignment(multiples(axis), unit), axes)

@@ -52,7 +52,8 @@ def registers(tiling: Tiling, properties: Properties) -> int:
         computed = [viewed(arg) for dot in dots for arg in dot.args[:2] if viewed(arg).op != "load"]
         operands = max((_words(each, tiling) for each in computed), default=0) // 2
         found.append(carried(dots[0]) + sum(_words(dot, tiling) for dot in results) + operands)
-    found += (carried(node) + _words(node.args[0], tiling) for node in analysis.nodes if node.op in ir.FOLDS)
+    share = 2 if any(loops.values()) else 1  # beside products, what is folded is read a part at a time
+    found += (carried(node) + _words(node.args[0], tiling) // share for node in analysis.nodes if node.op in ir.FOLDS)
     return max(found)
 
 

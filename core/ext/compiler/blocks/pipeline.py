@@ -62,6 +62,8 @@ def lower(
         else:
             lowering = GpuLowering(tiling, properties, facts, choice.threads, choice.stages)
         body, groups = lowering.run(), lowering.groups
+        if choice.resident > 1 and "resident" in properties.intrinsics:
+            body.insert(0, Node("resident", attr=choice.resident))
         kernel = Kernel(
             program.name, tuple(buffers), (*scalars, groups), (groups,), (choice.threads,), program.index, body
         )

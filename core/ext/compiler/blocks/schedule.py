@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from ext.compiler.blocks import ir, needs
 from ext.compiler.blocks.analysis import Analysis
+from ext.compiler.blocks.gpu.loops import is_hot
 from ext.compiler.blocks.ir import Dim, Schedule, shape_of
 from ext.compiler.blocks.linear import power_above
 from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.ir import walk
 from ext.compiler.properties import MatrixInstruction, Properties
 from ext.errors import InvalidArgument, ResourceLimit
 
@@ -21,6 +23,8 @@ _REGISTER_FILE = 1 << 16  # 32-bit registers that one group can count on
 _OTHER_REGISTERS = 40  # for each thread's addresses and temporaries
 _MOST_VALUES = 512  # for each thread, spills included; beyond this a compiler takes minutes
 _BARRIER_BYTES = 1024
+_MOST_RESIDENT = 4
+_PLAIN = frozenset({"load", "iota", "add", "arrange", "get", "set", "dot"})
 
 
 class Choice(NamedTuple):
@@ -29,6 +33,8 @@ class Choice(NamedTuple):
     steps: dict[Dim, int]
     threads: int
     stages: int
+    #: How many groups should fit on a multiprocessor.
+    resident: int = 1
 
 
 def subgroup_width(properties: Properties) -> int:
@@ -53,6 +59,12 @@ class Scheduler:
                 )
         self._free = [dim for dim in dims if dim.size is None and dim not in self._given]
         sorted_dims = {shape_of(node)[node.attr] for node in analysis.nodes if node.op == "sort"}
+        self._warpgroups = self._units and "wgmma" in properties.intrinsics
+        hot = [node for loop in filter(is_hot, analysis.nodes) for node in walk(loop.blocks[0]) if shape_of(node)]
+        #: Whether its inner loops do nothing but load and multiply.
+        self._plain = bool(hot) and all(node.op in _PLAIN for node in hot)
+        operands = analysis.cone((arg for dot in self._dots for arg in dot.args[:2]), lambda node: True)
+        self._chained = any(node.op == "dot" for node in operands)
         self._wholes = [dim for dim in dims if dim.extent and dim is not ir.ONE and dim not in sorted_dims]
 
     def _tiling(self, steps: dict[Dim, int]) -> Tiling:
@@ -64,16 +76,19 @@ class Scheduler:
 
     def __iter__(self) -> Iterator[Choice]:
         steps = self.start().steps
+        if self._warpgroups and self._chained:
+            # While one group computes between its products, another multiplies. Small groups also start and end sooner.
+            small = steps | {dim: min(steps[dim], 64) for dim in self._free}
+            choice, excess = self._completed(small)
+            steps = small if choice.resident > 1 and not any(excess) else steps
         while True:
             choice, excess = self._completed(steps)
             smaller = self._smaller(steps, excess)
             if not any(excess) or smaller is None:
                 self._refuse_huge(choice)
                 yield choice
-                for stages in (
-                    range(choice.stages - 1, 0 if smaller is None else 1, -1) if not self._schedule.stages else ()
-                ):
-                    yield choice._replace(stages=stages)
+                fewer = () if self._schedule.stages else range(choice.stages - 1, int(smaller is not None), -1)
+                yield from (choice._replace(stages=stages) for stages in fewer)
             if smaller is None:
                 return
             steps = smaller
@@ -97,6 +112,10 @@ class Scheduler:
                 steps[dim] = max(128 // min(dot.args[0].dtype.itemsize for dot, _ in own), 32) if summed_only else 128
             else:
                 steps[dim] = 32 if summed_only else 64
+        if self._warpgroups and self._plain and len(triples) == 1:
+            (rows, columns, _), parallel = triples[0], self._analysis.program.grid.attr
+            if rows in self._free and columns in self._free and rows in parallel and columns not in parallel:
+                steps |= {rows: 64, columns: 256}  # the same work in each step, for twice the blocks
         return steps
 
     def _grown(self, steps: dict[Dim, int]) -> dict[Dim, int]:
@@ -129,10 +148,11 @@ class Scheduler:
             return threads
         if self._dots:
             short = self._units and all(tiling.size(shape_of(dot)[0]) <= 64 for dot in self._dots)
+            short |= self._warpgroups and self._plain
             wanted = 128 if short and needs.registers(tiling, properties) <= 128 * self._budget(128) else 256
         else:
-            largest = power_above(needs.largest_tile(tiling))
-            wanted = 1024 if largest > 16384 else min(max(largest // 16, 128), 512)
+            largest = needs.largest_tile(tiling)
+            wanted = min(max(power_above(largest // (40 if largest <= 16384 else 32)), 128), 1024)
         return min(max(wanted, properties.subgroup_size), power_above(properties.max_group_size + 1) // 2)
 
     def _budget(self, threads: int) -> int:
@@ -152,15 +172,21 @@ class Scheduler:
         if self._cpu:
             return Choice(steps, 1, 1), (spilled, 0)
         room = properties.max_shared_bytes - _BARRIER_BYTES * bool(properties.intrinsics)
+        if "async_copy" not in properties.intrinsics or not self._dots:
+            return Choice(steps, threads, 1), (spilled, max(needs.shared_bytes(tiling, properties, 1) - room, 0))
         options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
         sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
-        if "async_copy" not in properties.intrinsics or not self._dots:
-            return Choice(steps, threads, 1), (spilled, max(sizes[options[0]] - room, 0))
-        # Where the registers allow two groups on a multiprocessor, one hides the other's start and end.
-        paired = 2 * (words + threads * _OTHER_REGISTERS) <= _REGISTER_FILE
-        fitting = [stages for stages in options if paired and 2 * sizes[stages] <= room - 2 * _BARRIER_BYTES]
-        stages = (fitting or [stages for stages in options if sizes[stages] <= room] or options[-1:])[0]
-        return Choice(steps, threads, stages), (spilled, max(sizes[stages] - room, 0))
+        by_registers = min(
+            _REGISTER_FILE // (threads * min(words // threads + _OTHER_REGISTERS + 8, 256)), _MOST_RESIDENT
+        )
+
+        def resident(stages: int) -> int:
+            return min((room + 2 * _BARRIER_BYTES) // (sizes[stages] + 2 * _BARRIER_BYTES), max(by_registers, 1))
+
+        # More groups hide more than more stages do, but a product that outlasts its iteration holds a stage.
+        deep = [stages for stages in options if (stages > 2 or self._chained) and resident(stages)]
+        stages = max(deep, key=resident, default=options[-1])
+        return Choice(steps, threads, stages, max(resident(stages), 1)), (spilled, max(sizes[stages] - room, 0))
 
     def _refuse_huge(self, choice: Choice) -> None:
         each = needs.registers(self._tiling(choice.steps), self._properties) // choice.threads

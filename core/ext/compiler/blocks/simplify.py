@@ -74,6 +74,8 @@ class _Hastener(TileRewriter):
             return None
         if old.op == "exp":
             return ir.lanewise(lambda x: apply("exp2", x * math.log2(math.e)), args[0])
+        if old.op == "sqrt":
+            return ir.lanewise(lambda x: where(x.eq(0) | x.eq(math.inf), x, x * apply("rsqrt", x)), args[0])
         if old.op != "div" or (shape_of(args[1]) and (args[1].op != "arrange" or ir.is_transposition(args[1]))):
             return None
         # One reciprocal serves a whole row. The scale keeps it from overflowing, and from being subnormal.

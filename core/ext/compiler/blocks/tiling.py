@@ -54,19 +54,19 @@ class Tiling:
             analysis, index = self.analysis, access.args[access.op != "load" :]
             slopes = [[analysis.slope(each, axis) for each in index] for axis in range(len(shape_of(access)))]
             self._patterns[access] = Pattern.of(
-                analysis.port(access), slopes, lambda axis: [self._multiple(each, axis) for each in index]
+                analysis.port(access), slopes, lambda axis: [self.multiple(each, axis) for each in index]
             )
         return self._patterns[access]
 
-    def _multiple(self, node: Node, axis: int | None) -> int:
+    def multiple(self, node: Node, axis: int | None) -> int:
         """What divides an index wherever its coordinate on an axis is 0."""
         if not shape_of(node):
             return self._scalars(node)
         if node.op == "iota":
             return 1 if axis is None else _ANY
         if node.op == "arrange":
-            return self._multiple(node.args[0], None if axis is None else node.attr[axis])
+            return self.multiple(node.args[0], None if axis is None else node.attr[axis])
         if node.op not in ("add", "sub", "neg", "mul", "cast") or not node.args[0].dtype.is_integer:
             return 1
-        known = [self._multiple(arg, axis) for arg in node.args]
+        known = [self.multiple(arg, axis) for arg in node.args]
         return min(math.prod(known), _ANY) if node.op == "mul" else min(known)

@@ -139,7 +139,7 @@ class Blocks:
         if "python" in properties.intrinsics:
             steps, lines = self.start(trace).steps, ["it runs as Python, one block after another, with no tensor cores"]
         else:
-            kernel, (steps, threads, stages), _, notes = self.lower(trace)
+            kernel, (steps, threads, stages, _), _, notes = self.lower(trace)
             shared = f"{kernel.array_bytes('shared')} bytes of shared memory"
             lines = [
                 f"subgroups={threads // subgroup_width(properties)} ({threads} threads); stages={stages}; {shared}"
@@ -159,7 +159,7 @@ class Blocks:
         if "python" in properties.intrinsics:
             return [{}]
         trace, fixed = self.trace(origin, request, sizes, properties), dict(self.schedule.sizes)
-        steps, threads, stages = self.lower(trace).choice
+        steps, threads, stages, _ = self.lower(trace).choice
         knobs = {dim.name: size for dim, size in steps.items() if dim.site and dim.name not in {*fixed, "_"}}
         found = [{**knobs, name: max(int(size * by), 1)} for name, size in knobs.items() for by in (0.5, 2)]
         found += ({name: max(int(size * by), 1) for name, size in knobs.items()} for by in (0.25, 0.5))

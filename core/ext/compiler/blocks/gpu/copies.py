@@ -7,7 +7,8 @@ computes.
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from ext import dtypes
 from ext.compiler.blocks.analysis import viewed
@@ -16,7 +17,7 @@ from ext.compiler.blocks.gpu.registers import Held
 from ext.compiler.blocks.gpu.shared import Buffer, Region, touch
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.linear import Box, Linear, log2
+from ext.compiler.blocks.linear import Box, Linear, log2, subsets
 from ext.compiler.blocks.lowering import quotient
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import apply, cast, emit, if_, into, where
@@ -28,14 +29,22 @@ _FAR = 1 << 30
 
 
 def is_copyable(node: Node, tiling: Tiling, properties: Properties) -> bool:
-    """Whether this is a load of a matrix that can go to shared memory as it lies."""
-    if node.op != "load" or len(shape_of(node)) != 2 or "async_copy" not in properties.intrinsics:
+    """Whether this is a load of a matrix or a vector that can go to shared memory as it lies."""
+    if node.op != "load" or len(shape_of(node)) not in (1, 2) or "async_copy" not in properties.intrinsics:
         return False
-    port, pattern, sizes = tiling.analysis.port(node), tiling.pattern(node), tiling.box(shape_of(node)).sizes
+    port, pattern, box = tiling.analysis.port(node), tiling.pattern(node), tiling.box(shape_of(node))
     if not port.raw or port.written or node.attr.detail != 0 or pattern.axis is None or node.dtype.bits > 32:
         return False
-    size = node.dtype.itemsize
-    return pattern.aligned * size == 16 and sizes[pattern.axis] * size >= 32 and sizes[1 - pattern.axis] >= 8
+    across, size = box.sizes[pattern.axis], node.dtype.itemsize
+    return pattern.aligned * size == 16 and across * size >= 32 and (len(box.sizes) == 1 or box.count >= 8 * across)
+
+
+class _Boxes(NamedTuple):
+    """How TMA covers a tile: in boxes of `rows` along the raw axis `down`, shared among some subgroups."""
+
+    down: int | None
+    rows: int
+    subgroups: int = 1
 
 
 class Copy:
@@ -47,34 +56,52 @@ class Copy:
         self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
         self.buffer = Buffer.panels(threads, node.dtype, self._box, self._major, stages)
         self.barriers = Region(dtypes.uint32, 4 * stages, threads.index)
-        #: Whether one subgroup starts a whole copy.
-        self.mapped = self._has_tensor_map()
+        self._boxes = self._as_boxes() if self._has_tensor_map() else None
         with into(threads.prologue), if_(threads.id < stages):
-            emit("mbarrier_init", *self._barrier(threads.id, False), attr=1 if self.mapped else threads.count)
+            arrivals = self._boxes.subgroups if self._boxes else threads.count
+            emit("mbarrier_init", *self._barrier(threads.id, False), attr=arrivals)
             emit("mbarrier_init", *self._barrier(threads.id, True), attr=threads.count >> threads.lane_bits)
-        how = "TMA" if self.mapped else "cp.async"
-        self._lowering.note(
-            f"{node.dtype}{list(shape_of(node))} arrives by {how}" + f", in {stages} stages" * (stages > 1)
-        )
+        how = ("TMA" if self._boxes else "cp.async") + f", in {stages} stages" * (stages > 1)
+        self._lowering.note(f"{node.dtype}{list(shape_of(node))} arrives by {how}")
 
     def _has_tensor_map(self) -> bool:
-        raw, axes = self._port.raw, self._pattern.axes
+        raw = self._port.raw
         assert raw
-        if (
-            "tma" not in self._lowering.properties.intrinsics
-            or None in axes
-            or axes[0] == axes[1]
-            or len(raw.args) > 12
-        ):
-            return False
         rank = len(raw.args) // 2 - 1
-        shape, strides = raw.args[2 : 2 + rank], raw.args[2 + rank :]
 
         def suits(*numbers: int) -> bool:
             """An axis of one element has the stride 0."""
             return all(0 < n < _FAR and (stride > 0 or n == 1) for n, stride in zip(numbers[:rank], numbers[rank:]))
 
-        return bool(self._lowering.facts.ask(suits, *shape, *strides))
+        offered = "tma" in self._lowering.properties.intrinsics and rank <= 5
+        return offered and bool(self._lowering.facts.ask(suits, *raw.args[2:]))
+
+    def _as_boxes(self) -> _Boxes | None:
+        """Rows that are evenly spaced make one box. Those of a paged tensor make a box for each page."""
+        if len(self._box.sizes) == 1:
+            return _Boxes(None, 1)
+        axis, analysis, threads = 1 - self._major, self._lowering.analysis, self._tiles.threads
+        down, height = self._pattern.axes[axis], self._box.sizes[axis]
+        if down is not None:
+            return None if down == self._pattern.unit else _Boxes(down, min(height, _TALLEST))
+        slopes = [analysis.slope(arg, axis) for arg in self.node.args]
+        if 1 not in slopes or slopes.count(0) < len(slopes) - 1:
+            return None
+        run = min(self._tiles.tiling.multiple(self.node.args[slopes.index(1)], axis), height, _TALLEST)
+        while run >= 8:
+            down = self._port.stepped(slopes.index(1), run, self._lowering.facts)
+            if down not in (None, self._pattern.unit):
+                return _Boxes(down, run, min(height // run, threads.count >> threads.lane_bits))
+            run //= 2
+        return None
+
+    def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
+        """The context for `start`: the threads that take part, if a condition holds."""
+        threads = self._tiles.threads
+        if self._boxes and self._boxes.subgroups << threads.lane_bits < threads.count:
+            own = threads.leader < self._boxes.subgroups << threads.lane_bits
+            return if_(wanted & own if wanted else own)
+        return if_(wanted) if wanted else nullcontext()
 
     def _barrier(self, stage: Node, empty: bool) -> tuple[Node, Node]:
         return self.barriers.view, stage * 4 + 2 * empty
@@ -85,33 +112,43 @@ class Copy:
         return use - lap * self.stages, cast(lap & 1, dtypes.uint32)
 
     def start(self, use: Node, reused: bool) -> None:
-        """Start copying the load's present tile. If `mapped`, one subgroup alone must run this."""
+        """Start copying the load's present tile."""
         stage, parity = self._turn(use)
         if reused:
             emit("mbarrier_wait", *self._barrier(stage, True), parity ^ 1)
-        (self._start_boxes if self.mapped else self._start_rows)(self.buffer.at(stage), self._barrier(stage, False))
+        if self._boxes:
+            self._start_boxes(self._boxes, self.buffer.at(stage), self._barrier(stage, False))
+        else:
+            self._start_rows(self.buffer.at(stage), self._barrier(stage, False))
 
-    def _start_boxes(self, buffer: Buffer, barrier: tuple[Node, Node]) -> None:
-        box, major, size = self._box, self._major, self.node.dtype.itemsize
-        unit, down = self._pattern.axes[major], self._pattern.axes[1 - major]
-        assert unit is not None and down is not None
-        view, corner = self._port.locate([self._lowering.corner(arg) for arg in self.node.args], unit)
-        if view.args[1].dtype.bits > 32:
-            corner = [apply("max", apply("min", each, _FAR), -_FAR) for each in corner]
-        down, across, rows = down - (down > unit), buffer.swizzle // size, min(box.sizes[1 - major], _TALLEST)
-        extents = [across if axis == len(corner) - 1 else rows if axis == down else 1 for axis in range(len(corner))]
-        maps = self._tiles.maps
-        number = maps.setdefault((view.args, *extents), len(maps))
-        emit("mbarrier_expect", *barrier, attr=box.count * size)
-        for column in range(0, box.sizes[major], across):
-            for row in range(0, box.sizes[1 - major], rows):
-                at = [
-                    each + (column if axis == len(corner) - 1 else row * (axis == down))
-                    for axis, each in enumerate(corner)
+    def _start_boxes(self, boxes: _Boxes, buffer: Buffer, barrier: tuple[Node, Node]) -> None:
+        box, major, size, threads = self._box, self._major, self.node.dtype.itemsize, self._tiles.threads
+        unit, lowering, maps = self._pattern.unit or 0, self._lowering, self._tiles.maps
+        across = buffer.swizzle // size or min(box.sizes[major], _TALLEST)
+        rows = box.bits(1 - major)[log2(boxes.rows) :] if len(box.sizes) > 1 else []
+        shared = Linear([0] * threads.lane_bits + rows[: log2(boxes.subgroups)])
+        own = Linear(image // buffer.per_word for image in shared.then(buffer.address)).emit(threads.leader)
+        emit("mbarrier_expect", *barrier, attr=box.count * size // boxes.subgroups)
+        for row in subsets(rows[log2(boxes.subgroups) :]):
+            index = [lowering.corner(arg) for arg in self.node.args]
+            if rows:
+                first = box.along(shared, 1 - major).emit(threads.leader) + box.coordinate(row, 1 - major)
+                index = [
+                    at + first * (lowering.analysis.slope(arg, 1 - major) or 0)
+                    for at, arg in zip(index, self.node.args)
                 ]
-                target = buffer.offset(Linear(), box.flat(*(row, column)[:: 1 if major else -1]))
+            view, corner = self._port.locate(index, unit)
+            if view.args[1].dtype.bits > 32:
+                corner = [apply("max", apply("min", each, _FAR), -_FAR) for each in corner]
+            extents = [
+                *(boxes.rows if axis == boxes.down else 1 for axis in range(len(corner)) if axis != unit),
+                across,
+            ]
+            attr = maps.setdefault((view.args, *extents), len(maps)), buffer.swizzle, *extents
+            for column in range(0, box.sizes[major], across):
+                target = buffer.start + own + buffer.address(row | column << box.shifts[major]) // buffer.per_word
                 emit(
-                    "tma_load", buffer.region.view, target, *barrier, view, *at, attr=(number, buffer.swizzle, *extents)
+                    "tma_load", buffer.region.view, target, *barrier, view, *corner[:-1], corner[-1] + column, attr=attr
                 )
 
     def _start_rows(self, buffer: Buffer, barrier: tuple[Node, Node]) -> None:
@@ -139,7 +176,7 @@ class Copy:
         stage, parity = self._turn(use)
         buffer, tiles = self.buffer.at(stage), self._tiles
         emit("mbarrier_wait", *self._barrier(stage, False), parity)
-        if self.mapped:
+        if self._boxes:
             self._clear_padding(buffer)
         elif "wgmma" in self._lowering.properties.intrinsics:
             emit("fence_async")

@@ -120,7 +120,7 @@ class HotLoop:
 
     def _start(self, copy: Copy, position: Node, reused: bool) -> None:
         wanted, cone = position < self._count, self._analysis.ahead(copy.node.args, self._node) or []
-        with if_(wanted & self._tiles.threads.leader.eq(0) if copy.mapped else wanted), self._visiting(position, cone):
+        with copy.starters(wanted), self._visiting(position, cone):
             copy.start(self._base + position, reused)
 
     def _repeat(self, counter: Node, plain: bool) -> None:

@@ -105,6 +105,6 @@ class GpuLowering(Lowering):
             uses = var(self.number(0))
         assign(uses, (use := get(uses)) ^ 1)
         copy.claim()
-        with if_(self._threads.leader.eq(0)) if copy.mapped else nullcontext():
+        with copy.starters():
             copy.start(use, reused=False)
         self._tiles.deferred[load] = lambda: copy.finish(use)

@@ -15,6 +15,7 @@ from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
 
 _BANK_BITS = 5
+_TMA_ALIGNMENT = 32  # words
 SWIZZLE_ALIGNMENT = 256  # words; swizzles that hardware applies go by the bits of the address itself
 
 
@@ -49,7 +50,15 @@ class Buffer:
 
     @classmethod
     def panels(cls, threads: Threads, dtype: DType, box: Box, major: int, copies: int = 1) -> Buffer:
-        """A matrix in panels of up to 128 bytes a row, whose 16-byte chunks are swizzled by the row."""
+        """A matrix in panels of up to 128 bytes a row, whose 16-byte chunks are swizzled by the row.
+
+        A vector lies as it is.
+        """
+        if len(box.sizes) == 1:
+            buffer = cls(threads, dtype, Linear(box.bits(0)), 4 // dtype.itemsize)
+            buffer.words = max(buffer.words, _TMA_ALIGNMENT)
+            buffer.region = Region(uint32, buffer.words * copies, threads.index, _TMA_ALIGNMENT)
+            return buffer
         across = min(box.sizes[major], 128 // dtype.itemsize)
         order = [*box.bits(major)[: log2(across)], *box.bits(1 - major), *box.bits(major)[log2(across) :]]
         chunks = across * dtype.itemsize // 16 - 1
