@@ -15,33 +15,11 @@ from ext.dispatch.declare import extension
 from ext.dispatch.tensor import BoolTensor, DispatchTensor, FloatTensor, IntTensor
 from ext.dtypes import DType, uint32
 from ext.errors import DTypeError, InvalidArgument, ResourceLimit
+from ext.lang.randomness import fraction, gaussian, threefry
 from ext.ops import checks
 from ext.ops.creation import Shape, Where
 
 __all__ = ["bernoulli", "bits", "fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
-
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-
-
-@kl.func
-def _threefry(k0: Any, k1: Any, low: Any) -> Any:
-    """The two words for the counter (0, low)."""
-    keys = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
-    a, b = k0, kl.cast(low, uint32) + k1
-    for group in kl.unroll(5):
-        for turn in _ROTATIONS[group % 2]:
-            a += b
-            b = (b << turn | b >> 32 - turn) ^ a
-        a, b = a + keys[(group + 1) % 3], b + keys[(group + 2) % 3] + (group + 1)
-    return a, b
-
-
-@kl.func
-def _fraction(a: Any, b: Any, bits: int) -> Any:
-    """A multiple of 2^-bits in [0, 1), which every float of that many mantissa bits holds exactly."""
-    if bits <= 23:
-        return kl.cast((a ^ b) >> 32 - bits, dtypes.float32) * 2.0**-bits
-    return kl.cast(a, dtypes.float64) * 2.0**-32 + kl.cast(b >> 12, dtypes.float64) * 2.0**-52
 
 
 @kl.func
@@ -53,23 +31,17 @@ def _high_product(a: Any, b: Any) -> Any:
 
 @kl.elementwise
 def _draw(k0: Any, k1: Any, position: Any, span: Any, what: kl.Const[str], bits: kl.Const[int]) -> Any:
-    a, b = _threefry(k0, k1, position)
+    a, b = threefry(k0, k1, position)
     if what == "pair":
         return a, b
     if what == "bits":
         return a ^ b
     if what == "uniform":
-        return _fraction(a, b, bits)
+        return fraction(a, b, bits)
     if what == "below":  # the top word of a 64-bit fraction times the span, whose bias is under 2^-32
         size = kl.cast(span, uint32)
         return _high_product(a, size) + kl.cast(a * size + _high_product(b, size) < a * size, uint32)
-    # Box and Muller's transform. A double takes its angle from a second block.
-    c, d = _threefry(k0, k1, ~kl.cast(position, uint32)) if bits > 23 else (b, kl.cast(0, uint32))
-    radius = 1 - _fraction(a, b if bits > 23 else kl.cast(0, uint32), bits)
-    if bits <= 23:  # 23 bits would end the tails at 5.6, so there the spare 9 of each word count too
-        finer = (kl.cast(~a, dtypes.float32) + kl.cast((b & 511) + 1, dtypes.float32) * 2.0**-9) * 2.0**-32
-        radius = kl.where(~a < 1 << 17, finer, radius)
-    return kl.sqrt(-2 * kl.log(radius)) * kl.cos(2 * math.pi * _fraction(c, d, bits))
+    return gaussian(k0, k1, position, bits)
 
 
 @kl.elementwise
@@ -82,7 +54,7 @@ def _threshold(p: Any) -> Any:
 @kl.elementwise
 def _hit(k0: Any, k1: Any, position: Any, certain: Any, high: Any, low: Any) -> Any:
     """Whether a uniform fraction of two words lies below a threshold. It starts with the bits of `uniform`."""
-    a, b = _threefry(k0, k1, position)
+    a, b = threefry(k0, k1, position)
     return certain | (a ^ b < high) | ((a ^ b == high) & (a < low))
 
 

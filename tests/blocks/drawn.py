@@ -144,7 +144,8 @@ class Drawn:
                 f"{self.positions(shape[-1])} + {draw.randint(-70, 70)}",
             ]
             arms = draw.sample([self.value(shape, depth - 1), str(draw.randint(-2, 2))], 2)
-            return f"kl.where({f' {draw.choice(COMPARISONS)} '.join(sides if len(shape) > 1 else [sides[0], '20'])}, {arms[0]}, {arms[1]})"
+            condition = f" {draw.choice(COMPARISONS)} ".join(sides if len(shape) > 1 else [sides[0], "20"])
+            return f"kl.where({condition}, {arms[0]}, {arms[1]})"
         elif kind < 0.75 and free:
             text = self.across(shape, draw.choice(free), depth - 1)
         elif kind < 0.85 and free and len(shape) == 1:

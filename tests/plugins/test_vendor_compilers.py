@@ -106,7 +106,7 @@ def targets():
     return {name: (recorder(name), set()) for name in GPUS}
 
 
-@pytest.mark.parametrize("area", conformance_areas("language", "numbers", "memory", "groups", "tiles"))
+@pytest.mark.parametrize("area", conformance_areas("language", "numbers", "memory", "groups", "tiles", "blocks"))
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_an_areas_kernels_compile(vendor, area, targets):
     names = [name for name in GPUS if name.startswith(vendor)]
@@ -141,8 +141,9 @@ def test_a_target_has_lost_no_capability(name):
         ("rocm:gfx1100", ["__builtin_amdgcn_wmma"]),
     ],
 )
-def test_the_suite_reaches_a_targets_own_instructions(name, instructions, targets):
-    kernels = kernels_of("tiles", targets[name][0], may_lack(name)).values()
+@pytest.mark.parametrize("area", ["tiles", "blocks"])
+def test_the_suite_reaches_a_targets_own_instructions(name, instructions, area, targets):
+    kernels = kernels_of(area, targets[name][0], may_lack(name)).values()
     compiler = target(name)
     sources = [compiler.source(kernel) for kernel in kernels if depends_on_the_architecture(kernel)]
     assert [each for each in instructions if not any(each in source for source in sources)] == []

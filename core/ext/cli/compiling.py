@@ -21,7 +21,7 @@ from ext.lang.frontend.functions import Func
 from ext.lang.launching import Grid
 from ext.lang.parameters import Role
 
-_EXTENT = 1024
+_EXTENT, _WHOLE_EXTENT = 1024, 64
 _TENSOR = re.compile(r"(\w+)\[([0-9, ]*)\]")
 _SHORT = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 
@@ -29,7 +29,9 @@ _SHORT = {"f": "float", "bf": "bfloat", "i": "int", "u": "uint", "c": "complex"}
 def add_commands(commands: Any) -> None:
     """Add this module's command."""
     parser = add_command(commands, "compile", _compile)
-    parser.add_argument("kernel", metavar="FILE:KERNEL", help="a kl.kernel or kl.elementwise in a file or a module")
+    parser.add_argument(
+        "kernel", metavar="FILE:KERNEL", help="a kl.kernel, kl.block or kl.elementwise in a file or a module"
+    )
     parser.add_argument(
         "--target", required=True, metavar="NAME", help="a backend, or backend:architecture (cuda:sm_90)"
     )
@@ -42,6 +44,7 @@ def add_commands(commands: Any) -> None:
         "A tensor that is left out is float32, with as many axes as its subscripts have",
     )
     parser.add_argument("--group", metavar="N[,N...]", help="the group's shape; 64 if the kernel needs one")
+    parser.add_argument("--explain", action="store_true", help="for a block kernel, print only how it would run")
     parser.add_argument(
         "--output", "-o", metavar="FILE", help="write the compiled code here, instead of printing source"
     )
@@ -63,11 +66,18 @@ def _compile(arguments: argparse.Namespace) -> None:
         raise InvalidArgument(f"{name} has no parameter {', '.join(sorted(unknown))}")
     args = [_parse(given[role.name]) if role.name in given else _guess(function, role) for role in roles]
     group = [int(n) if n.strip().isdecimal() else n for n in arguments.group.split(",")] if arguments.group else None
+    explanation = ahead.explained(subject, args, compiler.properties, arguments.target)
+    if arguments.explain:
+        if explanation is None:
+            raise InvalidArgument(f"--explain is for block kernels, and {name} is none")
+        print(explanation)
+        return
     kernel = _specialise(subject, args, compiler, group)
     compiler.check(kernel)
     code = compiler.compile(kernel)
     if not arguments.output:
-        print(compiler.source(kernel))
+        mark = "//" if compiler.language not in ("llvm", "spirv", "ir") else ";"
+        print(*(f"{mark} {line}" for line in (explanation or "").splitlines()), compiler.source(kernel), sep="\n")
         return
     try:
         Path(arguments.output).write_bytes(code or compiler.source(kernel).encode())
@@ -120,16 +130,19 @@ def _guess(function: Func, role: Role) -> Any:
     if default is not function.signature.empty and not (role.access and default is None):
         return default
     if role.access:
-        return ext.empty((_EXTENT,) * _rank(function, role.name), device="meta")
+        shape = [_WHOLE_EXTENT if whole else _EXTENT for whole in _axes(function, role.name)]
+        return ext.empty(shape, device="meta")
     if role.numbers or role.const == (bool,):
         return False
     raise InvalidArgument(f"{function.name} needs a value for {role.name}; pass --arg {role.name}=VALUE")
 
 
-def _rank(function: Func, name: str) -> int:
+def _axes(function: Func, name: str) -> list[bool]:
+    """For each axis that a tensor's first subscript names, whether that takes it whole."""
     for node in ast.walk(function.tree):
         match node:
             case ast.Subscript(ast.Name(id), ast.Tuple(index)) | ast.Call(_, [ast.Name(id), ast.Tuple(index), *_]):
                 if id == name:
-                    return len(index)
-    return 1
+                    return [isinstance(item, ast.Slice) for item in index]
+    wholes = (node for node in ast.walk(function.tree) if isinstance(node, ast.Subscript))
+    return [any(getattr(node.value, "id", "") == name and isinstance(node.slice, ast.Slice) for node in wholes)]

@@ -52,6 +52,7 @@ from ext.lang.frontend.mathematics import (
 )
 from ext.lang.lifting import elementwise
 from ext.lang.parameters import Const, In, InOut, Out
+from ext.lang.randomness import normal, uniform
 from ext.lang.threads.arrays import (
     atomic_add,
     atomic_and,
@@ -158,6 +159,7 @@ __all__ = [
     "log2",
     "maximum",
     "minimum",
+    "normal",
     "popcount",
     "pow",
     "properties",
@@ -182,6 +184,7 @@ __all__ = [
     "tanh",
     "tiles",
     "trunc",
+    "uniform",
     "unroll",
     "vector",
     "where",

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from ext.compiler import Kernel as KernelIR
 from ext.compiler import Properties, reports
 from ext.dispatch.declare import op_of
 from ext.lang import launching
+from ext.lang.blocks.kernels import BlockKernel
 from ext.lang.frontend.functions import Func
 from ext.lang.launchable import Launchable
 from ext.lang.launching import Grid
@@ -27,10 +30,22 @@ def parameters_of(subject: Any) -> tuple[Func, Sequence[Role]]:
     return subject.__ext_func__, op_of(subject).provided["pointwise"].roles
 
 
+def _compiled(properties: Properties) -> Properties:
+    """The interpreter's properties would leave a block kernel as Python, which has no code to show."""
+    return attrs.evolve(properties, intrinsics=properties.intrinsics - {"python"})
+
+
+def explained(subject: Any, args: Sequence[Any], properties: Properties, target: str) -> str | None:
+    """`explain` of a block kernel; None for anything else."""
+    if not isinstance(subject, BlockKernel):
+        return None
+    return subject._explain(subject._arguments(tuple(args), {})[0], _compiled(properties), target)
+
+
 def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties) -> KernelIR:
     """The IR for arguments like these, which may be on `meta`. An elementwise op has a grid of its own."""
     function, roles = parameters_of(subject)
-    arguments = Arguments(function.name)
+    arguments, properties = Arguments(function.name), _compiled(properties)
     arguments.add(roles, args)
     if isinstance(subject, Launchable):
         origin = subject._origin(arguments, grid)

@@ -28,6 +28,7 @@ AREAS = {
     "generated": True,
     "operands": True,
     "tiles": True,
+    "blocks": True,
     "ops": False,
     "arrays": False,
     "gradients": False,

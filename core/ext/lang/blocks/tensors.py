@@ -81,12 +81,10 @@ class Tensor(Indexed):
         return [tiles.placed(part, at, axes) if axes_of(part) else part for part, at in places], tuple(axes)
 
     def _coordinate(self, item: Any) -> Any:
-        if not isinstance(item, Tile):
-            return views.coordinate(values.adopt(item))
-        if not item.dtype.is_integer:
+        if isinstance(item, Tile) and not item.dtype.is_integer:
             hint = "; choose by a mask with kl.where" * (item.dtype is dtypes.bool)
             raise error(f"an index must be an integer, got {values.describe(item)}{hint}")
-        return item.lift(views.coordinate, [item])
+        return self._level.lift(lambda each: views.coordinate(values.adopt(each)), [item])
 
     def _positions(self, item: Piece | slice, axis: int, intended: bool) -> Any:
         level, extent = self._level, self.shape[axis]

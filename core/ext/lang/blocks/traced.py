@@ -68,6 +68,8 @@ def _joined(options: Sequence[Any]) -> _TileForm | str:
     """A number joins a tile by filling it."""
     forms = [_TileForm(Form(o.dtype, 1, o._weak), o._axes) if isinstance(o, Traced) else o for o in options]
     shapes = list(dict.fromkeys(form.axes for form in forms if isinstance(form, _TileForm)))
+    if problem := _outlasting([dim for shape in shapes for dim in shape]):
+        return problem
     if len(shapes) > 1:
         return f"has the shape {' or '.join(str(list(shape)) for shape in shapes)}, depending on run-time control flow"
     try:
@@ -78,24 +80,28 @@ def _joined(options: Sequence[Any]) -> _TileForm | str:
         return "is a tile or something else, depending on run-time control flow; give it one type"
 
 
+def _outlasting(dims: Sequence[Dim]) -> str | None:
+    level: Any = current().level
+    gone = next((dim for dim in dims if dim.site and dim not in level.open), None)
+    return gone and f"is a tile over the piece {gone}, and cannot outlast that iteration"
+
+
 class _TileVariable:
     def __init__(self, form: _TileForm) -> None:
-        level: Any = current().level
-        self._form, self._gone = form, [dim for dim in form.axes if dim.site and dim not in level.open]
-        if not self._gone:
+        self._form, self._problem = form, _outlasting(form.axes)
+        if not self._problem:
             self._node = ir.emit("var", dtype=form.element.dtype, shape=form.axes)
 
     def set(self, value: Any) -> None:
-        if not self._gone:
+        if not self._problem:
             filled = broadcast(values.cast(value, self._node.dtype), self._form.axes)
             ir.emit("set", self._node, node_of(filled), shape=self._form.axes)
 
     def get(self) -> Any:
-        if self._gone:
-            return flow.Unusable(f"is a tile over the piece {self._gone[0]}, and cannot outlast that iteration")
-        return traced(
-            ir.emit("get", self._node, dtype=self._node.dtype, shape=self._form.axes), self._form.element.weak
-        )
+        if self._problem:
+            return flow.Unusable(self._problem)
+        node = ir.emit("get", self._node, dtype=self._node.dtype, shape=self._form.axes)
+        return traced(node, self._form.element.weak)
 
 
 @attrs.frozen(eq=False)

@@ -30,13 +30,13 @@ from ext.lang.frontend.values import Weak
 
 # Python's functions that take a tile as they take a NumPy array.
 _ON_ARRAYS = (abs, pow, divmod, print, tuple, list, zip, enumerate, reversed)
-_FINE_BUCKETS = 1 << 16
+_LONGEST_EXACT = 1 << 16
 
 
 def _bucket(length: int) -> tuple[int, int]:
     """The greatest and the least length that share a whole axis's code with this one."""
-    grain = power_above(length) // (8 if length <= _FINE_BUCKETS else 2)
-    if length <= ir.SHORT_AXIS or (length % grain == 0 and length <= _FINE_BUCKETS):
+    grain = power_above(length) // 8
+    if length <= ir.SHORT_AXIS or (length % grain == 0 and length <= _LONGEST_EXACT):
         return length, length
     return length + -length % grain, length + -length % grain - grain + 1
 

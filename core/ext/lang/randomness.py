@@ -1,0 +1,66 @@
+"""Random numbers inside a kernel: Threefry-2x32 with 20 rounds, on a key and a position."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ext import dtypes
+from ext.dtypes import uint32
+from ext.lang.frontend import mathematics as m
+from ext.lang.frontend.functions import func
+from ext.lang.threads.groups import unroll
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+@func
+def threefry(k0: Any, k1: Any, low: Any) -> Any:
+    """The two words for the counter (0, low)."""
+    keys = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
+    a, b = k0, m.cast(low, uint32) + k1
+    for group in unroll(5):
+        for turn in _ROTATIONS[group % 2]:
+            a += b
+            b = (b << turn | b >> 32 - turn) ^ a
+        a, b = a + keys[(group + 1) % 3], b + keys[(group + 2) % 3] + (group + 1)
+    return a, b
+
+
+@func
+def fraction(a: Any, b: Any, bits: int) -> Any:
+    """A multiple of 2^-bits in [0, 1), which every float of that many mantissa bits holds exactly."""
+    if bits <= 23:
+        return m.cast((a ^ b) >> 32 - bits, dtypes.float32) * 2.0**-bits
+    return m.cast(a, dtypes.float64) * 2.0**-32 + m.cast(b >> 12, dtypes.float64) * 2.0**-52
+
+
+@func
+def gaussian(k0: Any, k1: Any, position: Any, bits: int) -> Any:
+    """A standard normal number, for a float of this many mantissa bits."""
+    a, b = threefry(k0, k1, position)
+    # Box and Muller's transform. A double takes its angle from a second block.
+    c, d = threefry(k0, k1, ~m.cast(position, uint32)) if bits > 23 else (b, m.cast(0, uint32))
+    radius = 1 - fraction(a, b if bits > 23 else m.cast(0, uint32), bits)
+    if bits <= 23:  # 23 bits would end the tails at 5.6, so there the spare 9 of each word count too
+        finer = (m.cast(~a, dtypes.float32) + m.cast((b & 511) + 1, dtypes.float32) * 2.0**-9) * 2.0**-32
+        radius = m.where(~a < 1 << 17, finer, radius)
+    return m.sqrt(-2 * m.log(radius)) * m.cos(2 * math.pi * fraction(c, d, bits))
+
+
+@func
+def _words(key: Any) -> Any:
+    assert key.dtype == uint32 and key.ndim == 1, "a key is uint32[2]; make one with ext.random.key"
+    return key[0], key[1]
+
+
+@func
+def uniform(key: Any, position: Any) -> Any:
+    """The float32 in [0, 1) that `ext.random.uniform` gives this key at this flat position, or at each of a tile's."""
+    return fraction(*threefry(*_words(key), position), 23)
+
+
+@func
+def normal(key: Any, position: Any) -> Any:
+    """The same for `ext.random.normal`."""
+    return gaussian(*_words(key), position, 23)

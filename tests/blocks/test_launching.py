@@ -1,0 +1,221 @@
+"""Schedules, `explain`, `tune`, the caches, and block kernels inside the rest of the product."""
+
+import re
+
+import numpy as np
+import pytest
+from blocks import kernels, simulated
+from support import ROOT, cli
+
+import ext
+from ext import FloatTensor
+from ext import lang as kl
+from ext.compiler import walk
+from ext.errors import DataRace, InvalidArgument, KindMismatch, ResourceLimit
+from ext.lang.blocks.specialise import Blocks
+from ext.testing import check_op
+
+rng = np.random.default_rng(0)
+
+
+def operands(device, m=40, n=24, k=72, dtype="f2"):
+    arrays = [rng.integers(-3, 4, shape).astype(dtype) for shape in ((m, k), (n, k), (n,))]
+    a, b, bias = (each.astype("f") for each in arrays)
+    device = simulated.device(device)
+    return [*(ext.asarray(each, device=device) for each in arrays), ext.empty((m, n), device=device)], np.maximum(
+        a @ b.T + bias, 0
+    )
+
+
+def check(kernel, device, **sizes):
+    args, expected = operands(device, **sizes)
+    kernel.launch(*args)
+    np.testing.assert_array_equal(args[-1].numpy(), expected)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    names, specialise = [], Blocks.specialise
+    monkeypatch.setattr(
+        Blocks,
+        "specialise",
+        lambda self, origin, *rest: names.append(origin.subject) or specialise(self, origin, *rest),
+    )
+    return names
+
+
+@pytest.mark.parametrize("device", ["cpu", "hopper"])
+def test_a_new_length_compiles_nothing(device, compiles):
+    kernel = kl.block(kernels.matmul.__wrapped__)
+    for m, n, k in [(40, 24, 72), (3, 136, 8), (129, 64, 200)]:
+        check(kernel, device, m=m, n=n, k=k)
+    assert compiles == ["matmul"]
+
+
+def test_a_whole_axis_is_compiled_for_each_short_length_and_for_ranges_of_long_ones(compiles):
+    kernel, counts = kl.block(kernels.softmax.__wrapped__), []
+    for length in (40, 44, 40, 5000, 5100, 44):
+        x = rng.standard_normal((2, length), "f")
+        kernel.launch(ext.asarray(x), out := ext.empty(x.shape))
+        np.testing.assert_allclose(out.numpy(), np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+        counts.append(len(compiles))
+    assert counts == [1, 2, 2, 3, 3, 3]
+
+
+def test_a_number_may_decide_the_grid(compiles):
+    @kl.block
+    def fill(out: kl.Out, count: int, value: int):
+        for m in kl.grid(kl.tiles(count, size=4)):
+            out[m] = value
+
+    out = ext.zeros(12)
+    for count, value in [(11, 1), (5, 2), (5, 3), (0, 4), (2, 5)]:
+        fill.launch(out, count, value)
+    assert out.numpy().tolist() == [5] * 2 + [3] * 3 + [1] * 6 + [0] and len(compiles) == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "words"),
+    [
+        ("hopper", "f2", ["tiles: m=128, n=128, k=64", "by TMA, in 3 stages", "wgmma m64n128k16", "layout"]),
+        ("ampere", "f2", ["by cp.async", "mma m16n8k16", "bytes of shared memory"]),
+        ("opaque", "f2", ["matrix instruction m16n16k16"]),
+        ("hopper", "f", ["no tensor cores: its operands are float32 and float32", ".astype"]),
+        ("webgpu", "f2", ["no tensor cores: this device has none"]),
+        ("cpu", "f", ["register blocks of", "no tensor cores"]),
+        ("ndarray", "f", ["as Python"]),
+    ],
+)
+def test_explain_names_each_products_instruction_or_why_it_has_none(device, dtype, words):
+    *inputs, out = operands(device, dtype=dtype)[0]
+    text = kernels.matmul.explain(*inputs, ext.astype(out, ext.float16))
+    assert [word for word in words if word not in text] == [], text
+
+
+@pytest.mark.parametrize("name", ["attention", "linear_attention"])
+def test_chained_and_carried_products_stay_on_tensor_cores(name):
+    x = ext.empty((1, 256, 1, 64), dtype=ext.bfloat16, device=simulated.device("hopper"))
+    text = getattr(kernels, name).explain(x, x, x, ext.empty_like(x), *[1.0] * (name == "attention"))
+    assert (
+        "no tensor cores" not in text and "left operand in registers" in text and re.search(r"TMA, in \d stages", text)
+    )
+
+
+def test_our_schedule_shrinks_to_fit_and_a_users_is_refused_with_the_numbers():
+    x = ext.empty((1, 64, 1, 256), device=simulated.device("webgpu"))
+    assert int(re.search(r"(\d+) bytes", kernels.attention.explain(x, x, x, ext.empty_like(x), 1.0))[1]) <= 16384
+    for schedule, message in [
+        (
+            {"m": 128, "n": 128, "k": 256, "stages": 4},
+            r"needs \d+ bytes of shared memory, and the device allows 232448",
+        ),
+        ({"m": 1024, "n": 1024}, r"needs \d+ registers for each thread"),
+        ({"subgroups": 64}, "needs 2048 threads in a group, and the device allows 1024"),
+    ]:
+        with pytest.raises(ResourceLimit, match=message):
+            check(kernels.matmul.schedule(**schedule), "hopper")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "error", "message"),
+    [
+        ({"m": 0}, InvalidArgument, "from 1 to"),
+        ({"m": 1.5}, KindMismatch, "must be an integer"),
+        ({"subgroups": 3}, InvalidArgument, "power of two"),
+        ({"rows": 8}, InvalidArgument, "'rows', which is no variable of a kl.tiles loop; it has k, m, n"),
+    ],
+)
+def test_a_bad_schedule_is_refused(schedule, error, message):
+    with pytest.raises(error, match=message):
+        check(kernels.matmul.schedule(**schedule), "ndarray")
+
+
+def test_tuning_stores_its_winner_and_leaves_the_arguments_alone(monkeypatch, tmp_path):
+    @kl.block
+    def double(x: kl.InOut):
+        for m in kl.grid(kl.tiles(x.shape[0])):
+            x[m] *= 2
+
+    monkeypatch.setenv("EXT_CACHE_DIR", str(tmp_path))
+    x = ext.ones(100)
+    tuned = double.tune(x)
+    assert x.numpy().tolist() == [1] * 100
+    x.device.engine.cache.clear()
+    monkeypatch.setattr("ext.lang.tuning._timed", lambda *args: pytest.fail("it searched again"))
+    for kernel in (tuned, double.tune()):
+        kernel.launch(x)
+    assert x.numpy().tolist() == [4] * 100 and "tiles: m=" in tuned.explain(x)
+
+
+@ext.extension(autodiff=True)
+class Layers:
+    @staticmethod
+    def softmax(x: FloatTensor) -> FloatTensor:
+        return ext.exp(x) / ext.sum(ext.exp(x), axis=1, keepdims=True)
+
+
+@ext.implements(Layers.softmax, ext.KERNELS)
+def _(x):
+    kernels.softmax.launch(x, out := ext.empty_like(x))
+    return out
+
+
+@ext.backward(Layers.softmax)
+def _(grad, out):
+    return {"x": out * (grad - ext.sum(grad * out, axis=1, keepdims=True))}
+
+
+def test_an_op_with_a_block_kernel_is_checked_jitted_and_given_to_pytorch(device):
+    torch = pytest.importorskip("torch")
+    x = rng.standard_normal((9, 20), "f")
+    assert check_op(Layers.softmax, x, devices=[device]).routes[device].startswith("kernel")
+    jitted = ext.jit(lambda x: Layers.softmax(x * 2) + 1)
+    for shift in range(3):
+        expected = torch.tensor(np.roll(x, shift) * 2).softmax(1) + 1
+        np.testing.assert_allclose(jitted(ext.asarray(np.roll(x, shift), device=device)).numpy(), expected, rtol=1e-5)
+    theirs = torch.tensor(x, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(f(theirs)[:, 0].sum(), theirs)[0]
+        for f in (ext.interop.to_torch(Layers.softmax), torch.nn.Softmax(1))
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dropped", "message"),
+    [
+        (lambda node: node.op == "mbarrier_arrive", "deadlock"),
+        (
+            lambda node: node.op == "mbarrier_wait" and node.args[2].op == "xor",
+            "may still be reading|before it has waited",
+        ),
+        (lambda node: node.op == "mbarrier_wait" and node.args[2].op != "xor", "before it has waited for the copy"),
+        (lambda node: node.op == "wgmma_wait" and node.attr == 1, "may still be reading"),
+        (lambda node: node.op == "wgmma_wait" and node.attr == 0, "a wgmma that may still run"),
+        (lambda node: node.op == "barrier", "a data race"),
+    ],
+)
+def test_the_interpreter_finds_a_pipeline_that_lacks_a_wait(dropped, message, monkeypatch):
+    lower = Blocks.lower
+
+    def spoiled(self, trace):
+        lowered = lower(self, trace)
+        for block in [lowered.kernel.body, *(inner for node in walk(lowered.kernel.body) for inner in node.blocks)]:
+            block[:] = [node for node in block if not dropped(node)]
+        return lowered
+
+    monkeypatch.setattr(Blocks, "lower", spoiled)
+    *inputs, out = operands("hopper", m=128, n=64, k=320)[0]
+    with pytest.raises(DataRace, match=message):
+        kl.block(kernels.matmul.__wrapped__).schedule(subgroups=8, stages=3).launch(
+            *inputs, ext.astype(out, ext.float16)
+        )
+
+
+def test_the_command_explains_and_compiles_with_no_gpu():
+    path = f"{ROOT / 'tests/blocks/kernels.py'}:attention"
+    given = [f"--arg={name}=bf16[2,512,4,64]" for name in ("q", "k", "v", "out")]
+    text = cli("compile", path, "--target", "cuda:sm_90", "--explain", *given).stdout
+    assert text.count("wgmma m64") == 2 and "asm" not in text
+    source = cli("compile", path, "--target", "ir").stdout
+    assert source.startswith("; attention on ir") and "no tensor cores" in source and "barrier" in source
