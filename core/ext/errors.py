@@ -6,6 +6,8 @@ import linecache
 import re
 from typing import Any
 
+import numpy as np
+
 __all__ = [
     "AssertionFailed",
     "BackendMismatch",
@@ -19,6 +21,7 @@ __all__ = [
     "FileError",
     "InvalidArgument",
     "KindMismatch",
+    "LinAlgError",
     "NoGradient",
     "NotShareable",
     "OutOfBounds",
@@ -61,6 +64,10 @@ class FileError(ExtError, OSError, ValueError):
 
 class ShapeError(InvalidArgument):
     """Shapes or axes do not fit together."""
+
+
+class LinAlgError(InvalidArgument, np.linalg.LinAlgError):
+    """A matrix is singular, or not positive definite. SciPy and scikit-learn catch it as NumPy's error."""
 
 
 class OutOfBounds(ExtError, IndexError):

@@ -1,17 +1,14 @@
-"""The products, norms and traces of the Array API's `linalg`. It has no factorisations or solvers."""
+"""The Array API's `linalg`: products, norms, factorisations and solvers, on batches of real or complex matrices."""
 
+from ext.linalg import gradients, portable  # noqa: F401 - they register the rules and the kernels
+from ext.linalg.factors import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
 from ext.linalg.norms import diagonal, matrix_norm, trace, vector_norm
+from ext.linalg.solving import cross, det, inv, matrix_power, matrix_rank, pinv, slogdet, solve
 from ext.ops.manipulation import matrix_transpose
 from ext.ops.products import matmul, outer, tensordot, vecdot
 
 __all__ = [
-    "diagonal",
-    "matmul",
-    "matrix_norm",
-    "matrix_transpose",
-    "outer",
-    "tensordot",
-    "trace",
-    "vecdot",
-    "vector_norm",
-]
+    "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matmul", "matrix_norm",
+    "matrix_power", "matrix_rank", "matrix_transpose", "outer", "pinv", "qr", "slogdet", "solve", "svd", "svdvals",
+    "tensordot", "trace", "vecdot", "vector_norm",
+]  # fmt: skip

@@ -10,16 +10,12 @@ from ext import ops
 from ext.dispatch.declare import extension
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor
 from ext.dtypes import DType
-from ext.errors import InvalidArgument, ShapeError
+from ext.errors import InvalidArgument
+from ext.linalg.arguments import require_matrices
 from ext.linalg.singular import singular_values
 from ext.ops import checks
 from ext.ops.reductions import Axes
 from ext.ops.statistics import floating, root, rounded_back, squared_size
-
-
-def _require_matrices(subject: str, x: DispatchTensor) -> None:
-    if x.ndim < 2:
-        raise ShapeError(f"{subject} needs at least two axes, got shape {x.shape}")
 
 
 def _extreme(sizes: DispatchTensor, greatest: bool, axis: Axes, keepdims: bool = False) -> DispatchTensor:
@@ -59,7 +55,7 @@ class _Norms:
         x: DenseTensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
     ) -> FloatTensor:
         """A norm of the matrices in the last two axes: "fro", "nuc", or 1, 2 or inf with either sign."""
-        _require_matrices("matrix_norm", x)
+        require_matrices("matrix_norm", x)
         if ord in ("fro", None):
             found = _norm(floating(x), 2, (-2, -1), False)
         elif ord == "nuc":
@@ -78,7 +74,7 @@ class _Norms:
     @staticmethod
     def diagonal(x: DenseTensor, /, *, offset: int = 0) -> DenseTensor:
         """A copy of one diagonal of the matrices in the last two axes; above the main one for a positive offset."""
-        _require_matrices("diagonal", x)
+        require_matrices("diagonal", x)
         (k,) = checks.integers("diagonal", "offset", [offset])
         rest = x[..., max(-k, 0) :, max(k, 0) :]
         positions = ops.arange(min(rest.shape[-2:]), device=x.device)

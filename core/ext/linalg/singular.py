@@ -1,6 +1,6 @@
-"""Singular values, for the matrix norms that need them: Jacobi's one-sided method, made of ops.
+"""Singular values and their first two derivatives, which stay finite where values are equal or zero.
 
-Pairs of rows are turned until all are orthogonal. Their lengths are then the singular values.
+A backend with no SVD gets Jacobi's one-sided method, made of ops: pairs of rows are turned until all are orthogonal.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ from typing import Any
 from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward, forward
-from ext.dispatch.declare import extension, shapes
+from ext.dispatch import table
+from ext.dispatch.declare import extension, op_of, shapes
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, Like
+from ext.linalg.primitives import Primitives, adjoint
 from ext.ops.statistics import squared_size
 
 _MAX_SWEEPS = 40  # it converges quadratically, in about ten
@@ -54,16 +56,15 @@ def _orthogonal(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, Disp
     return (lengths * unit)[..., 0], rows[..., :count, n:], rows[..., :count, :n] / ops.where(lengths > 0, lengths, 1)
 
 
-def _adjoint(x: DispatchTensor) -> DispatchTensor:
-    return ops.conj(x).mT
-
-
 @extension(autodiff=True, name="ext.linalg")
 class _Singular:
     @staticmethod
     def decomposed(x: FloatTensor) -> tuple[FloatTensor, FloatTensor, FloatTensor]:
         """S, U^H and V^H of x = U S V^H, which has no more rows than columns. Only S passes a gradient on."""
-        return _orthogonal(x)
+        if not _has_svd(x):
+            return _orthogonal(x)
+        values, u, vh = Primitives.svd(x, True, False)
+        return values, adjoint(u), ops.where(values[..., None] == 0, 0, vh)
 
     @staticmethod
     def recomposed(x: FloatTensor, weights: FloatTensor, parts: tuple[FloatTensor, ...]) -> FloatTensor:
@@ -71,9 +72,15 @@ class _Singular:
         return _recomposed(x, weights, parts)[0]
 
 
+def _has_svd(x: DispatchTensor) -> bool:
+    return bool(x.size and table.routes(op_of(Primitives.svd), x.device.backend, False))
+
+
 def singular_values(x: DispatchTensor) -> DispatchTensor:
-    """Of the matrices in the last two axes, in no order."""
-    return _Singular.decomposed(x if x.shape[-2] <= x.shape[-1] else x.mT)[0]
+    """Of the matrices in the last two axes, descending."""
+    if _has_svd(x) and not x.tracked:
+        return Primitives.svd(x, False, False)[0]
+    return ops.sort(_Singular.decomposed(x if x.shape[-2] <= x.shape[-1] else x.mT)[0], descending=True)
 
 
 @shapes(_Singular.decomposed)
@@ -90,7 +97,7 @@ def _decomposed_backward(grad: Any, out: Any, x: DispatchTensor) -> dict[str, An
 @forward(_Singular.recomposed)
 def _recomposed(x: DispatchTensor, weights: DispatchTensor, parts: Any) -> tuple[DispatchTensor, Any]:
     """The parts are saved, so a third derivative, which would need their gradients, is refused."""
-    return _adjoint(parts[1]) @ (weights[..., None] * parts[2]), parts
+    return adjoint(parts[1]) @ (weights[..., None] * parts[2]), parts
 
 
 def _ratio(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
@@ -102,11 +109,11 @@ def _recomposed_backward(grad: DispatchTensor, saved: Any, weights: DispatchTens
     """In the bases U and V, the Hermitian part, the skew part and what lies outside V each have their own factor."""
     values, left, right = saved
     turned = left @ grad
-    inner = turned @ _adjoint(right)
+    inner = turned @ adjoint(right)
     w, s = weights[..., None], values[..., None]
-    hermitian = (inner + _adjoint(inner)) / 2 * _ratio(w - w.mT, s - s.mT)
-    skew = (inner - _adjoint(inner)) / 2 * _ratio(w + w.mT, s + s.mT)
+    hermitian = (inner + adjoint(inner)) / 2 * _ratio(w - w.mT, s - s.mT)
+    skew = (inner - adjoint(inner)) / 2 * _ratio(w + w.mT, s + s.mT)
     share = (hermitian + skew) @ right
     if right.shape[-2] < right.shape[-1]:
         share = share + _ratio(w, s) * (turned - inner @ right)
-    return {"x": _adjoint(left) @ share, "weights": ops.real(ops.vecdot(right, turned))}
+    return {"x": adjoint(left) @ share, "weights": ops.real(ops.vecdot(right, turned))}

@@ -115,3 +115,10 @@ def real(subject: str, name: str, given: Any) -> float:
     if not isinstance(given, Real):
         raise KindMismatch(f"{subject}: {name} must be a real number, got {given!r}")
     return float(given)
+
+
+def flag(subject: str, name: str, given: Any) -> bool:
+    """A truth value that is not a tensor."""
+    if not isinstance(given, Integral | np.bool_):
+        raise KindMismatch(f"{subject}: {name} must be True or False, got {given!r}")
+    return bool(given)

@@ -89,7 +89,8 @@ def ext_backends() -> list[Backend]:
 @hookimpl
 def ext_implement(backend: str) -> None:
     if backend == "ndarray":
-        from ext.reference import numpy_fft, numpy_ops
+        from ext.reference import numpy_fft, numpy_linalg, numpy_ops
 
         numpy_ops.register(backend)
+        numpy_linalg.register(backend)
         ext.fft.register(backend, numpy_fft.NumpyFft())

@@ -59,7 +59,9 @@ def ext_backends() -> list[Backend]:
 @hookimpl
 def ext_implement(backend: str) -> None:
     if backend == "cpu":
+        from ext.reference import numpy_linalg
         from ext_backend_cpu import blas, fft
 
         blas.register()
+        numpy_linalg.register(backend)
         ext.fft.register(backend, fft.ScipyFft())

@@ -1,0 +1,91 @@
+"""What the blocked factorisations share.
+
+Each factors a panel of columns with one group for each matrix, then updates the rest with matrix products. A matrix
+that fits one panel takes one launch, in shared memory.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ext import lang as kl
+from ext import ops
+from ext.dispatch import memory
+from ext.dispatch.tensor import DispatchTensor
+
+#: Loads that a thread starts before it waits for the first.
+IN_FLIGHT = 8
+
+
+def panel_width(a: DispatchTensor) -> int:
+    """The columns of a panel: few enough that two square blocks and a few rows fit in shared memory."""
+    properties, width = a.device.properties, 32
+    while width > 8 and (
+        width >= 2 * min(a.shape[-2:])
+        or (2 * width + 8) * (width + 1) * a.dtype.itemsize > properties.max_shared_bytes
+        or width * width > 4 * properties.max_group_size
+    ):
+        width //= 2
+    return width
+
+
+def largest_group(a: DispatchTensor) -> int:
+    """The threads for a tall panel, a power of two."""
+    properties = a.device.properties
+    most = properties.group_size if properties.kind == "cpu" else min(properties.max_group_size, 1024)
+    return 1 << most.bit_length() - 1
+
+
+def stacked(x: DispatchTensor) -> DispatchTensor:
+    """`x` with one batch axis."""
+    return x if x.ndim == 3 else ops.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
+
+
+def unstacked(x: DispatchTensor, like: DispatchTensor) -> DispatchTensor:
+    """`x` with the batch axes of `like` in place of its first."""
+    return x if like.ndim == 3 else ops.reshape(x, (*like.shape[:-2], *x.shape[1:]))
+
+
+def workspace(*parts: DispatchTensor) -> DispatchTensor:
+    """Matrices side by side in new memory. Rows that are long enough for products start at multiples of 16 bytes."""
+    (count, rows, _), columns, start = parts[0].shape, sum(part.shape[2] for part in parts), 0
+    padded = columns + -columns % 4 * (rows > 32)
+    work = ops.empty((count, rows, padded), dtype=parts[0].dtype, device=parts[0].device)
+    for part in parts:
+        work[:, :, start : start + part.shape[2]] = part
+        start += part.shape[2]
+    return work[:, :, :columns]
+
+
+@kl.func
+def conj(x: Any) -> Any:
+    """The conjugate of a real or complex number."""
+    return x.conjugate() if x.dtype.is_complex else x
+
+
+@kl.func
+def size_of(x: Any) -> Any:
+    """The greater size of a number's parts. Unlike `abs`, it cannot overflow."""
+    return max(abs(x.real), abs(x.imag)) if x.dtype.is_complex else abs(x)
+
+
+@kl.block
+def _add_product(c: kl.InOut, a: kl.In, b: kl.In, sign: float, lower: bool) -> None:
+    for t, m, n in kl.grid(range(c.shape[0]), kl.tiles(c.shape[1]), kl.tiles(c.shape[2])):
+        if not lower or n.start < m.stop:
+            acc = kl.zeros((m, n), c.dtype)
+            for k in kl.tiles(a.shape[2]):
+                acc += a[t, m, k] @ b[t, k, n]
+            c[t, m, n] += acc * sign
+
+
+def subtract_product(c: DispatchTensor, a: DispatchTensor, b: DispatchTensor, lower: bool = False) -> None:
+    """`c -= a @ b` in place. With `lower`, it may skip what lies above the diagonal."""
+    if not c.size:
+        return
+    if not c.dtype.is_complex:
+        _add_product.launch(c, a, b, -1.0, lower)
+        return
+    for i, j, sign in ((0, 0, -1.0), (1, 1, 1.0), (0, 1, -1.0), (1, 0, -1.0)):
+        _add_product.launch(memory.component(c, i ^ j), memory.component(a, i), memory.component(b, j), sign, lower)
