@@ -33,6 +33,7 @@ from ext.dtypes import (
     uint64,
 )
 from ext.errors import ExtError
+from ext.suggestions import MissingName as _MissingName
 
 if _typing.TYPE_CHECKING:
     from ext import fft, interop, linalg, nn, quant, random, testing, tiles
@@ -45,10 +46,11 @@ __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
 
 newaxis = None
+Tensor = DispatchTensor
 
 __all__ = [
     "BoolTensor", "DType", "Device", "DispatchTensor", "ExtError", "FloatTensor", "Gradients", "IntTensor",
-    "KERNELS", "Like", "Mut", "QuantizedTensor", "backends", "backward", "device", "devices", "extension",
+    "KERNELS", "Like", "Mut", "QuantizedTensor", "Tensor", "backends", "backward", "device", "devices", "extension",
     "forward", "from_dlpack", "grad", "gradients", "implements", "jit", "profile", "shapes", "struct",
     "value_and_grad", "vjp",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float8_e4m3fn",
@@ -71,6 +73,7 @@ __all__ = [
     "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
     "vecdot", "where", "zeros", "zeros_like",
+    "allclose", "bincount", "median", "split",
 ]  # fmt: skip
 
 _HOMES = {"from_dlpack": "ext.interop.dlpack", "jit": "ext.tracing.function", "profile": "ext.tracing.profiling"}
@@ -81,7 +84,7 @@ def _load(name: str) -> _typing.Any:
     if name in ("fft", "interop", "linalg", "nn", "quant", "random", "testing", "tiles"):
         return _importlib.import_module(f"ext.{name}")
     if name not in __all__:
-        raise AttributeError(f"module 'ext' has no attribute {name!r}")
+        raise _MissingName("ext", name)
     home = _HOMES.get(name, "ext.ops")
     value = globals()[name] = getattr(_importlib.import_module(home), name)
     return value

@@ -303,6 +303,39 @@ case(
     lambda x, ord: real_floating(x),
 )
 
+
+def invertible(d):
+    x = d.tame((2, 3, 3), "iffc")
+    return (x + 100 * np.eye(3)).astype(x.dtype)
+
+
+case("linalg.inv linalg.det linalg.cholesky", lambda d: [invertible(d)], floating)
+case("linalg.eigvalsh linalg.svdvals", lambda d: [invertible(d)], real_floating)
+case("linalg.pinv", lambda d: [invertible(d)[:, 1:]], floating)
+case("linalg.solve", lambda d: [invertible(d), d.tame(d.one((3,), (3, 2), (2, 2)))], floating)
+case(
+    "linalg.slogdet",
+    lambda d: [invertible(d)],
+    lambda x: [floating(x), real_floating(x)],
+    lambda x: np.linalg.slogdet(x.astype(complex if kind(x) == "c" else float)),
+)
+case("linalg.matrix_rank", lambda d: [d.tame()], always("int64"), lambda x: np.linalg.matrix_rank(x + 0.0j))
+case(
+    "linalg.matrix_power",
+    lambda d: [d.tame((2, 2)), d.one(0, 1, 2, 5)] if d.random() < 0.7 else [invertible(d), -2],
+    lambda x, n: floating(x) if n < 0 else x.dtype,
+    lambda x, n: np.linalg.matrix_power(x.astype("f8") if x.dtype.kind == "f" else x, n),
+)
+case("linalg.cross", lambda d: [d.tame(kinds="iffc"), d.tame((3,))], promoted)
+case("median", lambda d: [d.array(d.one((2, 3), (3, 4)), "biiff"), d.axes()], first_floating)
+case("split", lambda d: [d.array(), d.one(1, 2, 3, [1], [2, 1, 9], []), d.axis()], first)
+case(
+    "bincount",
+    lambda d: [d.indices((5,), 3) % 3, d.one(None, d.tame((5,), "iff")), d.one(0, 6, -1)],
+    lambda x, weights, least: np.dtype("int64") if weights is None else floating(weights),
+    lambda x, weights, least: np.bincount(x.astype(int), weights, least),
+)
+
 case("concat stack", joined, lambda arrays, axis: promoted(*arrays))
 case("unstack", lambda d: [d.array(), d.axis()], first, lambda x, axis: np.unstack(x, axis=axis))
 case("flip", reduced, first)
@@ -393,7 +426,10 @@ ELSEWHERE = {
     "backends", "backward", "device", "devices", "extension", "forward", "from_dlpack", "grad", "gradients",
     "implements", "jit", "profile", "shapes", "struct", "value_and_grad", "vjp", "__array_namespace_info__", "empty",
     "empty_like", "fft.stft", "fft.istft", "fft.register", "fft.scipy_backend", "nn.rope", "nn.paged_attention",
-    "nn.paged_write",
+    "nn.paged_write", "nn.attention",
+    "allclose", "linalg.qr", "linalg.svd", "linalg.eigh", "linalg.eig", "linalg.eigvals", "nn.relu",
+    "nn.gelu", "nn.silu", "nn.sigmoid", "nn.erf", "nn.pad", "nn.batch_norm", "nn.group_norm", "nn.dropout", "nn.adamw",
+    *(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)),
 }  # fmt: skip
 QUERIES = {"result_type", "can_cast", "isdtype", "finfo", "iinfo", "broadcast_shapes"}
 
@@ -488,7 +524,7 @@ def check(name, function, args, in_place=False):
     if in_place:
         assert found is tensors[0], call
         expected, dtypes = [expected[0].astype(dtypes[0])], [args[0].dtype]
-    found = [each.numpy() for each in (found if isinstance(found, tuple) else [found])]
+    found = [each.numpy() for each in (found if isinstance(found, tuple | list) else [found])]
     assert len(found) == len(expected), call
     for position, (ours, theirs, dtype) in enumerate(zip(found, expected, dtypes)):
         dtype = dtype or (args[position].dtype if name in ("meshgrid", "broadcast_arrays") else theirs.dtype)

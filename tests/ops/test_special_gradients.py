@@ -127,6 +127,52 @@ for name in ("tensordot", "linalg.tensordot"):
     case(name, each(MATRICES, MATRICES[4:]), torch.tensordot)
 case("linalg.trace", each(MATRICES), torch.trace)
 
+SQUARES = [[[1, 2], [3, 5]], [[0, 2], [-1, 0.5]], [[1j, 2], [0.5, 1 - 1j]]]
+HERMITIAN = each([[[2, 1], [1, 3]], [[4, 1j, 0], [-1j, 3, 1], [0, 1, 2]]])
+OBLONG = each([*DISTINCT[1:], [[1j, 0, 1], [2, 1 - 1j, 0]], [[1, 0], [2, 1], [0, 3], [1, 1]]])
+
+
+def sizes(parts):
+    """One number from several results, whatever the signs and phases of their vectors."""
+    return sum(((1 + abs(part) ** 2) ** 2)[..., 0].sum() + (abs(part) ** 2)[0].sum() for part in parts)
+
+
+def adjoint(x):
+    return (torch if isinstance(x, torch.Tensor) else ext).conj(x).mT
+
+
+def complement(basis, k):
+    """The projection on the columns after the first k."""
+    return basis[:, k:] @ adjoint(basis[:, k:])
+
+
+def without_full_basis(x):
+    return torch.eye(len(x)) - x @ torch.linalg.pinv(x)
+
+
+for name in ("inv", "det"):
+    case(f"linalg.{name}", each(SQUARES))
+case("linalg.eigvalsh", HERMITIAN)
+for name in ("svdvals", "pinv"):
+    case(f"linalg.{name}", OBLONG)
+case("linalg.solve", each(SQUARES[:2], [[1, 2], *SQUARES[:1]]) + each(SQUARES[2:], SQUARES[2:]))
+case("linalg.cross", each(FINITE_ROWS[2:4], FINITE_ROWS[5:]))
+both("linalg.slogdet", each(SQUARES), lambda f, x: f(x)[0] + f(x)[1])
+for upper in (False, True):  # on its own, PyTorch's complex gradient has a part that is not Hermitian
+    both("linalg.cholesky", HERMITIAN, lambda f, x, upper=upper: f(x + adjoint(x), upper=upper), label=str(upper))
+both("linalg.eigh", HERMITIAN, lambda f, x: sizes(f(x)))
+both("linalg.eig", each(SQUARES), lambda f, x: sum((abs(part) ** 4).sum() for part in f(x)))
+both("linalg.qr", OBLONG, lambda f, x: sizes(f(x)))
+both("linalg.svd", OBLONG, lambda f, x: sizes(f(x, full_matrices=False)))
+both("linalg.svd", OBLONG, lambda f, x: operator.matmul(*f(x, full_matrices=False)[::2]), label="polar")
+case("linalg.svd", OBLONG[2::2], without_full_basis, lambda x: complement(ext.linalg.svd(x).U, 2), "full")
+case("linalg.qr", OBLONG[2::2], without_full_basis, lambda x: complement(ext.linalg.qr(x, "complete").Q, 2), "full")
+for count in (0, 3, -2):
+    both("linalg.matrix_power", each(SQUARES), lambda f, x, n=count: f(x, n), label=str(count))
+case("median", each([[1, 3, 2], [4, -1, 0, 2]]), lambda x: torch.quantile(x, 0.5))
+both("split", each(ROWS), lambda f, x: f(x, [1])[1], torch.tensor_split)
+case("bincount", each(FINITE_ROWS), lambda w: torch.stack([w[1], w[0] + w[2]]), lambda w: ext.bincount([1, 0, 1], w))
+
 EDGES = each([[[0, INF], [NAN, -0.0]], [[2, 2], [2, 2]]])
 for name in ("linalg.diagonal", "tril", "triu"):
     case(name, EDGES)
@@ -208,7 +254,7 @@ DIFFERENT = {
 # Ops with no gradient, or none in PyTorch. `tests/nn` has the gradient of `rope`, which is linear.
 WITHOUT = re.compile(
     r"bitwise_.*|logical_.*|is.*|(not_)?equal|less.*|greater.*|signbit|any|all|arg.*|count_nonzero|nonzero|searchsorted"
-    r"|(empty|zeros|ones|full)(_like)?|eye|arange|linspace|unique_.*|fft\.r?fftfreq|nn\.(rope|paged_.*)"
+    r"|(empty|zeros|ones|full)(_like)?|eye|arange|linspace|unique_.*|linalg\.matrix_rank|fft\.r?fftfreq|nn\.(rope|paged_.*)"
 )
 
 

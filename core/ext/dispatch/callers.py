@@ -14,6 +14,7 @@ from ext.dispatch import table, trees, watching
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import hides_tracked
+from ext.dispatch.sequences import with_tensors
 from ext.dispatch.spec import Op, Parameter
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient
@@ -98,7 +99,14 @@ def _too_many(op: Op, extra: tuple[Any, ...]) -> NoReturn:
 
 def _route(op: Op, args: list[Any]) -> Any:
     """The general caller: it walks nested arguments, and says what is wrong with bad ones."""
-    tensors = op.tensors(args)
+    try:
+        tensors = op.tensors(args)
+    except KindMismatch:
+        if not op.id.startswith("ext."):
+            raise
+        tensors = None
+    if tensors is None:
+        tensors = op.tensors(args := with_tensors(op, args, DispatchTensor))
     if not tensors:
         device = _device_without_tensors(op, args)
         return table.call(op, device, False, args)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ext import dtypes, late
-from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
+from ext.dispatch.sequences import as_tensor
+from ext.errors import DTypeError, KindMismatch, ShapeError
 
 if TYPE_CHECKING:
     from ext.dispatch.tensor import DispatchTensor
@@ -60,14 +61,7 @@ def _operand(name: str, x: DispatchTensor, other: Any) -> Any:
         return other
     if not isinstance(other, Sequence) or isinstance(other, str | bytes):
         return None
-    items = other if isinstance(other, list | tuple) else list(other)
-    try:
-        tensor = late.asarray(items, device=x.device)
-    except (DTypeError, InvalidArgument) as error:
-        raise attributed(error, name) from None
-    if tensor.kind == "float" and dtypes.component(x.dtype) is dtypes.float64:  # float32 would have rounded them
-        return late.asarray(items, dtype=dtypes.promote(tensor.dtype, dtypes.float64), device=x.device)
-    return tensor
+    return as_tensor(name, other, [x])
 
 
 def _compare_with_foreign(name: str, x: DispatchTensor, other: Any) -> Any:

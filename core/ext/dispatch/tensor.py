@@ -15,6 +15,7 @@ from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch.families import Family, family_of
+from ext.dispatch.methods import Methods
 from ext.dispatch.operators import binary
 from ext.dispatch.watching import tell, watchers
 from ext.dtypes import DType
@@ -41,7 +42,7 @@ class Storage:
         self.kept: Any = None
 
 
-class DispatchTensor:
+class DispatchTensor(Methods):
     """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like."""
 
     __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_family", "_plain", "_recipe", "__weakref__")

@@ -145,7 +145,9 @@ def _eigh_backward(grad: Any, out: Any) -> Shares:
     inner = adjoint(v) @ grad[1]
     core = _over_gaps((inner - adjoint(inner)) / 2, values, _used(grad[1]))
     share = v @ ops.where(_eye(v), grad[0][..., None], core) @ adjoint(v)
-    return {"a": _nan_if_dependent(share, ops.imag(_diagonal(inner))[..., None], grad[1]) if v.dtype.is_complex else share}
+    return {
+        "a": _nan_if_dependent(share, ops.imag(_diagonal(inner))[..., None], grad[1]) if v.dtype.is_complex else share
+    }
 
 
 @backward(Primitives.eig)

@@ -44,7 +44,7 @@ def _norm(x: DispatchTensor, order: float, axis: Axes, keepdims: bool) -> Dispat
 @extension(autodiff=True, name="ext.linalg")
 class _Norms:
     @staticmethod
-    def vector_norm(x: DenseTensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> FloatTensor:
+    def vector_norm(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2) -> FloatTensor:
         """`sum(abs(x) ** ord) ** (1 / ord)` over some axes or all. 0 counts non-zeros; inf takes the greatest."""
         if not isinstance(ord, Real) or ord != ord:
             raise InvalidArgument(f"vector_norm: ord={ord!r} must be a number")

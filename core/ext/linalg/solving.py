@@ -111,7 +111,7 @@ class _Solving:
         return rounded_back(power, x)
 
     @staticmethod
-    def cross(x1: DenseTensor, x2: DenseTensor, /, *, axis: int = -1) -> DenseTensor:
+    def cross(x1: DenseTensor, x2: DenseTensor, /, axis: int = -1) -> DenseTensor:
         """The cross product of vectors of three elements along an axis, broadcast over the others."""
         a, b = (ops.moveaxis(x, checks.axis_of("cross", axis, x.ndim), -1) for x in (x1, x2))
         if a.shape[-1] != 3 or b.shape[-1] != 3:

@@ -12,6 +12,7 @@ from ext.ops.checks import result_type
 from ext.ops.comparisons import equal, greater, greater_equal, less, less_equal, not_equal
 from ext.ops.conversion import asarray, astype
 from ext.ops.creation import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
+from ext.ops.everyday import allclose, bincount, median, split
 from ext.ops.gathering import take, take_along_axis
 from ext.ops.grids import eye, linspace, meshgrid, tril, triu
 from ext.ops.inspection import __array_namespace_info__, can_cast, finfo, iinfo, isdtype
@@ -44,4 +45,5 @@ __all__ = [
     "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
     "vecdot", "where", "zeros", "zeros_like",
+    "allclose", "bincount", "median", "split",
 ]  # fmt: skip

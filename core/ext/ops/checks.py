@@ -11,6 +11,7 @@ import numpy as np
 
 from ext import dtypes
 from ext.backend.opened import Device
+from ext.dispatch.sequences import SEQUENCES, as_tensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, KindMismatch, ShapeError, attributed
@@ -67,6 +68,8 @@ def dtype_of(subject: str, given: Any) -> DType:
 
 def tensor(subject: str, given: Any) -> DispatchTensor:
     """A tensor, for a function that is no op, and so has no caller to check that."""
+    if isinstance(given, SEQUENCES):
+        return as_tensor(subject, given, [])
     if not isinstance(given, DispatchTensor):
         raise KindMismatch(f"{subject}: x must be a tensor, got {type(given).__name__}; convert it with ext.asarray")
     return given

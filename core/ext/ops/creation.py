@@ -141,9 +141,9 @@ def beside(x: DispatchTensor, number: complex) -> DispatchTensor:
 
 
 def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -> dict[str, Any]:
-    shape = checks.tensor(subject, x).shape
+    x = checks.tensor(subject, x)
     dtype = x.dtype if dtype is None else checks.dtype_of(subject, dtype)
-    return {"shape": shape, "dtype": dtype, "device": device or x.device}
+    return {"shape": x.shape, "dtype": dtype, "device": device or x.device}
 
 
 def empty_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:

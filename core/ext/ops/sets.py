@@ -133,7 +133,7 @@ def unique_all(x: DenseTensor, /) -> UniqueAll:
 
 
 def _unique(subject: str, x: DispatchTensor) -> UniqueAll:
-    indices, inverse, counts = _Sets.unique_places(checks.tensor(subject, x))
+    indices, inverse, counts = _Sets.unique_places(x := checks.tensor(subject, x))
     return UniqueAll(take_checked(reshape(x, -1), indices, 0), indices, inverse, counts)
 
 

@@ -64,9 +64,9 @@ class _Statistics:
     def diff(
         x: DenseTensor,
         /,
-        *,
-        axis: int = -1,
         n: int = 1,
+        axis: int = -1,
+        *,
         prepend: DenseTensor | complex | None = None,
         append: DenseTensor | complex | None = None,
     ) -> DenseTensor:

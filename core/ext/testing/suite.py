@@ -35,6 +35,7 @@ AREAS = {
     "quantized": True,
     "layers": True,
     "fft": False,
+    "linalg": True,
     "corners": False,
     "replay": False,
     "limits": True,

@@ -1,11 +1,18 @@
-"""What the `cuda` and `rocm` backends share: a printer, a run-time compiler binding, an engine, BLAS and the FFT.
+"""What the `cuda` and `rocm` backends share: a printer, a run-time compiler binding, an engine and libraries.
 
-Only `engine`, `blas` and `fft` use CuPy, so kernels compile on a machine that has neither it nor a driver.
+Only `engine`, `blas`, `fft` and `solvers` use CuPy, so kernels compile on a machine that has neither it nor a driver.
 """
 
+from functools import partial
 from typing import Any
 
 import ext
+from ext.dispatch.declare import when_declared
+
+_SOLVERS = (
+    "primitives.cholesky", "primitives.solve", "primitives.solve_triangular", "primitives.qr", "cores.pivots",
+    "cores.eigh", "cores.svd", "cores.eig",
+)  # fmt: skip
 
 
 def implement(backend: str) -> None:
@@ -19,3 +26,16 @@ def implement(backend: str) -> None:
         from ext_cupy_engine import blas
 
         return blas.matrix_product(a, b, engine)
+
+    for name in _SOLVERS:
+        when_declared(f"ext.linalg.{name}", partial(_implement_solver, backend))
+
+
+def _implement_solver(backend: str, op: Any) -> None:
+    def call(*args: Any) -> Any:
+        from ext_cupy_engine import solvers
+
+        return getattr(solvers, op.name)(*args)
+
+    call.__signature__ = op.signature  # type: ignore[attr-defined]
+    ext.implements(op.id, backend)(call)

@@ -36,9 +36,15 @@ def _pair(seat: Any, turn: Any, count: Any) -> Any:
 
 
 @kl.func
+def _changes(x: Any, y: Any, sine: Any, versine: Any) -> Any:
+    """What a rotation adds to two numbers. A small one's cosine would round to 1, and lengthen the vectors."""
+    return -(sine * y + versine * x), conj(sine) * x - versine * y
+
+
+@kl.func
 def _rotated(x: Any, y: Any, sine: Any, versine: Any) -> Any:
-    """With 1 - cos in place of cos, small rotations do not make the vectors drift in length."""
-    return x - (sine * y + versine * x), y + (conj(sine) * x - versine * y)
+    dx, dy = _changes(x, y, sine, versine)
+    return x + dx, y + dy
 
 
 @kl.func
@@ -59,7 +65,7 @@ def _diagonalise(
     unit: float,
     eps: float,
 ) -> None:
-    """Finds G such that G A G^H is diagonal. It marks a matrix if its block was not so to within `tolerance`.
+    """Finds G - I, where G A G^H is diagonal. It marks a matrix if its block was not so to within `tolerance`.
 
     A thread has the two rows of one pair and the two columns of another.
     """
@@ -69,13 +75,13 @@ def _diagonalise(
     sines, versines, shifts = kl.shared(half, blocks.dtype), kl.shared(half, real), kl.shared(half, real)
     places = [(row + i, column + j) for i in (0, half) for j in (0, half)]
     for i, j in places:
-        a[i, j], g[i, j] = kl.load(blocks, (b, block, i, j)), kl.where(i == j, 1, 0)
+        a[i, j], g[i, j] = kl.load(blocks, (b, block, i, j)), 0
     kl.barrier()
     negligible, count = kl.cast(eps, real) ** 4, n + n % 2
-    if any([i > j and _exceeds(a, i, j, tolerance, unit, negligible) for i, j in places]):
+    if any(i > j and _exceeds(a, i, j, tolerance, unit, negligible) for i, j in places):
         unsettled[b] = 1
     for _ in range(sweeps):
-        busy = any([i > j and _exceeds(a, i, j, eps, 0.0, negligible) for i, j in places])
+        busy = any(i > j and _exceeds(a, i, j, eps, 0.0, negligible) for i, j in places)
         if kl.group_max(kl.cast(busy, dtypes.int32)) == 0:
             break
         for turn in range(count - 1):
@@ -98,7 +104,9 @@ def _diagonalise(
                 a[p, q] = a[q, p] = 0
             if turns is not None:
                 for j in (column, column + half):
-                    g[p, j], g[q, j] = _rotated(g[p, j], g[q, j], *left)
+                    x, y = g[p, j], g[q, j]
+                    dx, dy = _changes(x + (p == j), y + (q == j), *left)
+                    g[p, j], g[q, j] = x + dx, y + dy
             kl.barrier()
     for i, j in places:
         if turns is not None:
@@ -110,7 +118,7 @@ def _diagonalise(
 def _rotations(
     blocks: DispatchTensor, unsettled: DispatchTensor, width: int, unit: float, n: int, vectors: bool = True
 ) -> tuple[DispatchTensor, Any]:
-    """The eigenvalues of [batch, pairs, w, w], and G. They come from matrices of order n."""
+    """The eigenvalues of [batch, pairs, w, w], and G - I. They come from matrices of order n."""
     count, pairs = blocks.shape[:2]
     values = ops.empty(blocks.shape[:3], dtypes.component(blocks.dtype), device=blocks.device)
     turns, eps = ops.empty_like(blocks) if vectors else None, ops.finfo(blocks).eps
@@ -125,7 +133,9 @@ def _reseat(x: kl.In, out: kl.Out, half: int, conjugate: bool) -> None:
     """All bands but the first move one place round a ring, so that each meets every other and ends where it began."""
     b, i, j = kl.global_id(0), kl.global_id(1), kl.global_id(2)
     band, last = i // half, x.shape[1] // half - 1
-    source = kl.where(band % 2 == 0, kl.where(band == 2, 1, max(band - 2, 0)), kl.where(band == last, last - 1, band + 2))
+    source = kl.where(
+        band % 2 == 0, kl.where(band == 2, 1, max(band - 2, 0)), kl.where(band == last, last - 1, band + 2)
+    )
     value = x[b, source * half + i % half, j]
     out[b, i, j] = kl.where(conjugate, conj(value), value)
 
@@ -137,11 +147,11 @@ def _in_pairs(x: DispatchTensor, width: int) -> DispatchTensor:
 def _turn(turns: DispatchTensor, x: DispatchTensor, out: DispatchTensor, conjugate: bool = False) -> None:
     """Rotate the rows of each pair of bands, and seat them in `out` for the next round."""
     width = turns.shape[-1]
-    turned = ops.reshape(turns @ _in_pairs(x, width), x.shape)
+    changes = ops.reshape(turns @ _in_pairs(x, width), x.shape)
     if turns.shape[1] == 1:
-        out[...] = turned
+        x += changes
     else:
-        _reseat.launch(turned, out, width // 2, conjugate, threads=x.shape)
+        _reseat.launch(x + changes, out, width // 2, conjugate, threads=x.shape)
 
 
 def _padded(x: DispatchTensor, rows: int, columns: int) -> DispatchTensor:
@@ -185,7 +195,7 @@ def eigh(a: DispatchTensor, vectors: bool) -> tuple[DispatchTensor, ...]:
     if n <= width:
         unused = ops.empty(len(matrices), dtypes.int32, device=a.device)
         values, rows = _rotations(matrices[:, None], unused, width, 1.0, n, vectors)
-        values, rows = values[:, 0], rows[:, 0] if vectors else None
+        values, rows = values[:, 0], rows[:, 0] + identity(matrices, n) if vectors else None
     else:
         size = n + -n % width
         work, rows = _padded(matrices, size, size), _padded(identity(matrices, n), size, n)

@@ -108,7 +108,9 @@ def _multiply_pivots(pivots: kl.In, det: kl.Out, sign: kl.Out, logarithm: kl.Out
 
 def _determinants(a: DispatchTensor) -> list[DispatchTensor]:
     pivots = ops.reshape(Cores.pivots(a), (-1, a.shape[-1]))
-    outputs = [ops.empty(len(pivots), dtype, device=a.device) for dtype in (a.dtype, a.dtype, dtypes.component(a.dtype))]
+    outputs = [
+        ops.empty(len(pivots), dtype, device=a.device) for dtype in (a.dtype, a.dtype, dtypes.component(a.dtype))
+    ]
     _multiply_pivots.launch(pivots, *outputs, threads=len(pivots))
     return [ops.reshape(each, a.shape[:-2]) for each in outputs]
 

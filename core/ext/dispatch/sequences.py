@@ -1,0 +1,50 @@
+"""Lists, tuples and ranges in a tensor's place, which the built-in ops and operators take as NumPy's do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ext import dtypes, late
+from ext.dispatch import trees
+from ext.errors import DTypeError, InvalidArgument, attributed
+
+if TYPE_CHECKING:
+    from ext.dispatch.schema import Schema
+    from ext.dispatch.spec import Op
+    from ext.dispatch.tensor import DispatchTensor
+
+SEQUENCES = (list, tuple, range)
+
+
+def as_tensor(subject: str, items: Sequence[Any], beside: Sequence[DispatchTensor]) -> DispatchTensor:
+    """A tensor on the device of some others, or else the default one. Floats are as precise as the others are."""
+    items, device = items if isinstance(items, list | tuple) else list(items), beside[0].device if beside else None
+    try:
+        tensor: DispatchTensor = late.asarray(items, device=device)
+    except (DTypeError, InvalidArgument) as error:
+        raise attributed(error, subject) from None
+    if tensor.kind == "float" and any(dtypes.component(x.dtype) is dtypes.float64 for x in beside):
+        tensor = late.asarray(items, dtype=dtypes.promote(tensor.dtype, dtypes.float64), device=device)
+    return tensor
+
+
+def with_tensors(op: Op, args: Sequence[Any], cls: type) -> list[Any]:
+    """An op's arguments, with a tensor of class `cls` for each sequence that stands where only a tensor may."""
+    beside = trees.leaves(list(args), cls)
+
+    def convert(value: Any, schema: Schema) -> Any:
+        if not isinstance(value, SEQUENCES) or schema.tuples:
+            return value
+        if schema.items:
+            return [convert(item, schema.items) for item in value]
+        if not schema.kinds or isinstance(value, schema.plain):
+            return value
+        tensor = as_tensor(op.name, value, beside)
+        if tensor.kind == "int" and schema.kinds == {"float"}:
+            return as_tensor(op.name, trees.map_leaves(float, list(value), int), beside)
+        if not tensor.size and schema.kinds & {"int", "float"} == {"int"}:
+            return late.astype(tensor, dtypes.int32)
+        return tensor
+
+    return [convert(arg, schema) for arg, schema in zip(args, op.schemas)]

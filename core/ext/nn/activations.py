@@ -1,0 +1,84 @@
+"""Activation functions. Each is one elementwise kernel, which `ext.jit` fuses with its neighbours."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+from ext import lang as kl
+from ext.dispatch.declare import extension
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor
+from ext.errors import InvalidArgument
+from ext.nn.common import require_real
+
+
+@kl.func
+def _logistic(x: Any) -> Any:
+    """The exponential never overflows, so the derived gradient is finite too."""
+    small = kl.exp(kl.where(x < 0, x, -x))
+    return kl.where(x < 0, small, 1) / (1 + small)
+
+
+@kl.func
+def _gated(x: Any, gate: Any) -> Any:
+    return kl.where(x == -math.inf, 0, x * gate)
+
+
+@kl.elementwise
+def _activate(x: Any, name: kl.Const[str]) -> Any:
+    if name == "relu":
+        return kl.where(x <= 0, kl.cast(0, x.dtype), x)
+    real = x * 1.0
+    if name == "sigmoid":
+        return _logistic(real)
+    if name == "erf":
+        return kl.erf(real)
+    if name == "silu":
+        return _gated(real, _logistic(real))
+    if name == "gelu":
+        return _gated(real, 0.5 + 0.5 * kl.erf(real * math.sqrt(0.5)))
+    near = min(max(real, -32), 32)  # the gate is 0 or 1 long before the cube overflows
+    return _gated(real, _logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near * near * near)))
+
+
+def _apply(name: str, x: DispatchTensor, variant: str = "") -> DispatchTensor:
+    require_real(name, x)
+    result: DispatchTensor = _activate(x, name + variant)
+    return result
+
+
+@extension(autodiff=True, name="ext.nn")
+class _Activations:
+    @staticmethod
+    def relu(x: DenseTensor, /) -> DenseTensor:
+        """`max(x, 0)`, with the gradient 0 at 0."""
+        return _apply("relu", x)
+
+    @staticmethod
+    def gelu(x: DenseTensor, /, approximate: Literal["none", "tanh"] = "none") -> FloatTensor:
+        """`x` times the standard normal distribution function, or GPT-2's approximation of that with "tanh"."""
+        if approximate not in ("none", "tanh"):
+            raise InvalidArgument(f"gelu: approximate={approximate!r} is unknown; use 'none' or 'tanh'")
+        return _apply("gelu", x, "" if approximate == "none" else " by tanh")
+
+    @staticmethod
+    def silu(x: DenseTensor, /) -> FloatTensor:
+        """`x * sigmoid(x)`, also called swish."""
+        return _apply("silu", x)
+
+    @staticmethod
+    def sigmoid(x: DenseTensor, /) -> FloatTensor:
+        """`1 / (1 + exp(-x))`."""
+        return _apply("sigmoid", x)
+
+    @staticmethod
+    def erf(x: DenseTensor, /) -> FloatTensor:
+        """The error function."""
+        return _apply("erf", x)
+
+
+relu = _Activations.relu
+gelu = _Activations.gelu
+silu = _Activations.silu
+sigmoid = _Activations.sigmoid
+erf = _Activations.erf

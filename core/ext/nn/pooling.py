@@ -1,0 +1,179 @@
+"""Max and average pooling over the last axes, with PyTorch's arguments."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ext import dtypes, ops
+from ext import lang as kl
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import DispatchTensor, FloatTensor
+from ext.errors import InvalidArgument, ShapeError
+from ext.lang.recording import replayed
+from ext.nn.common import require_real, widened
+from ext.nn.padding import bordered
+from ext.ops import checks
+
+Sizes = int | Sequence[int]
+
+
+class _Axis(NamedTuple):
+    """How windows lie along one axis."""
+
+    size: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    def count(self, extent: int, ceil_mode: bool) -> int:
+        """The number of windows. One that `ceil_mode` adds must start before the padding at the end."""
+        count = (extent + 2 * self.padding - self.reach + (self.stride - 1) * ceil_mode) // self.stride + 1
+        return count - (ceil_mode and (count - 1) * self.stride >= extent + self.padding)
+
+
+@kl.elementwise
+def _first_greatest(best: Any, value: Any) -> Any:
+    return kl.where((value > best) | kl.isnan(value), value, best)
+
+
+@kl.func
+def _counted(start: Any, axis: Any, extent: Any, with_padding: Any) -> Any:
+    """How many elements of a window count towards its average."""
+    margin = axis.padding if with_padding else 0
+    return min(start + axis.size, extent + margin) - max(start, -margin)
+
+
+@kl.elementwise
+def _divisors(window: Any, extent: int, axis: kl.Const[_Axis], with_padding: kl.Const[bool]) -> Any:
+    return _counted(window * axis.stride - axis.padding, axis, extent, with_padding)
+
+
+@extension(autodiff=True, name="ext.nn")
+class _Pooled:
+    @staticmethod
+    def pooled(x: FloatTensor, axes: tuple[_Axis, ...], counts: tuple[int, ...], kind: str) -> FloatTensor:
+        """The "max" or "mean" of `counts` windows along each last axis; or the "mean inside", without the padding."""
+        first, out = x.ndim - len(axes), x if kind == "max" else widened(x)
+        along = list(zip(range(first, x.ndim), axes, counts))
+        ends = [(a.padding, max((n - 1) * a.stride + a.reach - a.padding - x.shape[at], 0)) for at, a, n in along]
+        if any(map(any, ends)):
+            out = bordered(out, ((0, 0),) * first + tuple(ends), -math.inf if kind == "max" else 0)
+        for at, axis, count in reversed(along):  # so that a tie goes to the first element in row-major order
+            starts, before = range(0, axis.reach, axis.dilation), (slice(None),) * at
+            taps = [out[(*before, slice(s, s + (count - 1) * axis.stride + 1, axis.stride))] for s in starts]
+            out = functools.reduce(_first_greatest if kind == "max" else operator.add, taps)
+            if kind != "max":
+                divisors = _divisors(ops.arange(count, device=x.device), x.shape[at], axis, kind == "mean")
+                out = out / ops.reshape(divisors, (count, *[1] * (x.ndim - 1 - at)))
+        return ops.astype(out, x.dtype, copy=False)
+
+
+@kl.kernel
+def _pool(x: kl.In, out: kl.Out, axes: kl.Const[tuple[_Axis, ...]], kind: kl.Const[str]) -> None:
+    plane, place = kl.global_id(0), [kl.global_id(1 + k) for k in range(3)]
+    starts = [at * axis.stride - axis.padding for at, axis in zip(place, axes)]
+    nothing = -math.inf if kind == "max" else 0
+    total = kl.cast(nothing, kl.widened(x.dtype))
+    for i in range(axes[0].size):
+        for j in range(axes[1].size):
+            for k in range(axes[2].size):
+                tap = [start + step * axis.dilation for start, step, axis in zip(starts, (i, j, k), axes)]
+                value = kl.load(x, (plane, *tap), nothing)
+                total = max(total, value) if kind == "max" else total + value
+    if kind != "max":
+        total /= math.prod([_counted(s, axis, n, kind == "mean") for s, axis, n in zip(starts, axes, x.shape[1:])])
+    out[(plane, *place)] = total
+
+
+_pool._fusing(out=math.inf)
+
+
+@implements(_Pooled.pooled, KERNELS)
+@replayed
+def _run_pooled(x: DispatchTensor, axes: tuple[_Axis, ...], counts: tuple[int, ...], kind: str) -> DispatchTensor:
+    leading, missing = x.shape[: -len(axes)], (1,) * (3 - len(axes))
+    planes = ops.reshape(x, (math.prod(leading), *missing, *x.shape[-len(axes) :]))
+    out = ops.empty((len(planes), *missing, *counts), x.dtype, device=x.device)
+    _pool.launch(planes, out, (_Axis(1, 1, 0, 1),) * len(missing) + axes, kind, threads=out.shape)
+    return ops.reshape(out, (*leading, *counts))
+
+
+def _sizes(subject: str, name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:
+    sizes = checks.integers(subject, name, given)
+    if len(sizes) not in (1, rank) or min(sizes) < least:
+        raise InvalidArgument(f"{subject}: {name}={given!r} must be one integer or {rank}, each at least {least}")
+    return sizes * (rank // len(sizes))
+
+
+def _checked_pool(
+    x: DispatchTensor, rank: int, kind: str, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+) -> DispatchTensor:
+    subject = f"{'max' if kind == 'max' else 'avg'}_pool{rank}d"
+    require_real(subject, x)
+    given = {
+        "kernel_size": size,
+        "stride": size if stride is None else stride,
+        "padding": padding,
+        "dilation": dilation,
+    }
+    axes = tuple(
+        map(_Axis, *(_sizes(subject, name, each, rank, int(name != "padding")) for name, each in given.items()))
+    )
+    if any(2 * axis.padding > axis.size for axis in axes):
+        raise InvalidArgument(f"{subject}: padding={padding} must be at most half of kernel_size={size}")
+    ceil_mode, extents = checks.flag(subject, "ceil_mode", ceil_mode), x.shape[-rank:]
+    counts = tuple(axis.count(extent, ceil_mode) for axis, extent in zip(axes, extents))
+    if x.ndim < rank or min(*counts, *extents) < 1:
+        raise ShapeError(f"{subject}: no window of kernel_size={size} fits the last {rank} axes of shape {x.shape}")
+    lacks_infinity = x.dtype is dtypes.float8_e4m3fn
+    out = _Pooled.pooled(widened(x) if lacks_infinity else x, axes, counts, kind)
+    return ops.astype(out, x.dtype) if lacks_infinity else out
+
+
+def _declare(rank: int) -> Any:
+    def max_pool(
+        x: FloatTensor,
+        /,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> FloatTensor:
+        """The greatest value in each window of the last axes. The first of several equal ones gets the gradient."""
+        return _checked_pool(x, rank, "max", kernel_size, stride, padding, dilation, ceil_mode)
+
+    def avg_pool(
+        x: FloatTensor,
+        /,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        *,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> FloatTensor:
+        """The mean of each window of the last axes. The padding counts as zeros, if `count_include_pad`."""
+        kind = "mean" if checks.flag(f"avg_pool{rank}d", "count_include_pad", count_include_pad) else "mean inside"
+        return _checked_pool(x, rank, kind, kernel_size, stride, padding, 1, ceil_mode)
+
+    for function in (max_pool, avg_pool):
+        function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+    methods = {function.__name__: staticmethod(function) for function in (max_pool, avg_pool)}
+    declared = extension(autodiff=True, name="ext.nn")(type("_Pooling", (), methods))
+    return [getattr(declared, name) for name in methods]
+
+
+max_pool1d, avg_pool1d = _declare(1)
+max_pool2d, avg_pool2d = _declare(2)
+max_pool3d, avg_pool3d = _declare(3)

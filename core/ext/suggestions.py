@@ -1,0 +1,94 @@
+"""The error for a name that `ext` lacks, which says what it has instead."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import NoReturn
+
+_LIBRARIES = ("ext", "ext.linalg", "ext.nn")
+
+# NumPy's, SciPy's and PyTorch's names, by what replaces them.
+_REPLACED = {
+    "ext.asarray": "array tensor as_tensor from_numpy asanyarray ascontiguousarray",
+    "ext.Tensor": "ndarray Array",
+    "ext.concat": "concatenate cat hstack vstack append",
+    "ext.permute_dims": "transpose permute",
+    "ext.moveaxis": "swapaxes movedim rollaxis",
+    "ext.expand_dims": "unsqueeze",
+    "ext.unstack": "unbind",
+    "ext.split": "array_split chunk hsplit vsplit",
+    "ext.reshape(x, -1)": "ravel flatten",
+    "x.copy()": "copy clone",
+    "ext.matmul": "dot mm bmm",
+    "ext.vecdot": "inner vdot",
+    "ext.pow": "power",
+    "ext.remainder": "mod",
+    "ext.abs": "absolute fabs",
+    "ext.clip": "clamp",
+    "ext.round": "rint around",
+    "ext.conj": "conjugate",
+    "ext.divide": "true_divide div",
+    "ext.multiply": "mul",
+    "ext.subtract": "sub",
+    "ext.max": "amax",
+    "ext.min": "amin",
+    "ext.mean": "average adaptive_avg_pool2d",
+    "ext.cumulative_sum": "cumsum",
+    "ext.cumulative_prod": "cumprod",
+    "ext.unique_values": "unique",
+    "ext.nonzero": "argwhere flatnonzero",
+    "ext.take": "index_select",
+    "ext.take_along_axis": "gather take_along_dim",
+    "ext.eye": "identity",
+    "ext.allclose": "isclose array_equal",
+    "ext.bitwise_invert": "invert bitwise_not",
+    "ext.bitwise_left_shift": "left_shift",
+    "ext.bitwise_right_shift": "right_shift",
+    "ext.bool": "bool_",
+    "ext.float64": "double",
+    "ext.int64": "long int_ intp",
+    "ext.result_type": "promote_types",
+    "ext.random.normal": "randn",
+    "ext.random.uniform": "rand",
+    "ext.linalg.diagonal": "diag",
+    "ext.linalg.vector_norm or ext.linalg.matrix_norm": "norm",
+    "ext.linalg.pinv(a) @ b": "lstsq",
+    "ext.linalg.solve": "solve_triangular cho_solve cholesky_solve lu_solve",
+    "ext.linalg.inv": "inverse",
+    "ext.linalg.slogdet": "logdet",
+    "ext.nn.sigmoid": "expit",
+    "ext.nn.silu": "swish",
+    "ext.nn.attention": "scaled_dot_product_attention",
+    "ext.nn.adamw": "AdamW adam",
+    **{f"ext.a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _instead(name: str) -> str | None:
+    import difflib
+
+    known = {old: new for new, olds in _REPLACED.items() for old in olds.split()}
+    if name not in known:
+        known |= {each: f"{home}.{each}" for home in _LIBRARIES[::-1] for each in importlib.import_module(home).__all__}
+    return next((known[close] for close in difflib.get_close_matches(name, known, 1, 0.8)), None)
+
+
+class MissingName(AttributeError):
+    """The hint is looked for only when the message is read, since libraries probe for many names with `hasattr`."""
+
+    def __str__(self) -> str:
+        module, name = self.args
+        instead = None if name.startswith("_") else _instead(name)
+        return f"module {module!r} has no attribute {name!r}" + f"; use {instead}" * bool(instead)
+
+
+def refusing(module: str) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for a module."""
+
+    def refuse(name: str) -> NoReturn:
+        raise MissingName(module, name)
+
+    return refuse

@@ -1,0 +1,174 @@
+"""The primitives of `ext.linalg` through cuSOLVER or hipSOLVER.
+
+The library takes one matrix at a time, so batches of small ones are left to the portable kernels.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import cupyx
+import cupyx.cusolver
+import numpy as np
+from cupy_backends.cuda.api import runtime
+from cupy_backends.cuda.libs import cublas, cusolver
+
+from ext.errors import DeviceError, LinAlgError
+from ext.linalg.primitives import NOT_DEFINITE, SINGULAR, failure
+
+_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+_INT_MAX = 2**31 - 1
+
+#: By primitive, the least order at which the library beats the portable kernels on one matrix.
+LEAST_ORDER = {"cholesky": 33, "lu": 33, "solve_triangular": 33, "qr": 33, "eigh": 33, "svd": 33, "eig": 0}
+
+
+def _when_faster(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(a: Any, *rest: Any) -> Any:
+            count, (m, n) = math.prod(a.shape[:-2]), a.shape[-2:]
+            if min(m, n) < LEAST_ORDER[name] * count or m * n > _INT_MAX:
+                return NotImplemented
+            try:
+                return function(a, *rest)
+            except (cusolver.CUSOLVERError, cublas.CUBLASError) as error:
+                raise DeviceError(f"{name}: the vendor's library reported {error} for shape {a.shape}") from error
+
+        return call
+
+    return decorate
+
+
+def _routine(name: str, a: Any) -> Any:
+    return getattr(cusolver, _PREFIXES[a.dtype.char] + name)
+
+
+def _by_columns(a: Any) -> Any:
+    """A copy in the library's order, with one batch axis."""
+    return a.swapaxes(-2, -1).copy("C").reshape(-1, a.shape[-1], a.shape[-2])
+
+
+def _each(function: Callable[..., Any], *arrays: Any) -> tuple[Any, ...]:
+    """The results of a function for each matrix, stacked."""
+    batch = arrays[0].shape[:-2]
+    if not batch:
+        return tuple(function(*arrays))
+    results = [function(*(each[place] for each in arrays)) for place in np.ndindex(batch)]
+    return tuple(cupy.stack(parts).reshape(*batch, *parts[0].shape) for parts in zip(*results))
+
+
+def _converged(name: str, function: Callable[..., Any], a: Any) -> tuple[Any, ...]:
+    try:
+        with cupyx.errstate(linalg="raise"):
+            return _each(function, a)
+    except np.linalg.LinAlgError as error:
+        raise LinAlgError(f"{name}: the vendor's solver did not converge") from error
+
+
+def _refuse(name: str, problem: str, failed: Any, a: Any) -> None:
+    if (found := failed.get()).any():
+        raise failure(name, problem, found.reshape(a.shape[:-2]))
+
+
+# It zeroes what lies before the diagonal, and reports a diagonal that is not finite: the library lets that pass.
+_finish_cholesky = cupy.ElementwiseKernel(
+    "int64 n",
+    "T x, raw int32 info",
+    """
+    const unsigned int place = i % (n * n), column = place / (unsigned int)n, row = place - column * n;
+    if (row < column) x = 0;
+    else if (row == column && !isfinite(abs(x))) info[i / (n * n)] = 1;
+    """,
+    "ext_finish_cholesky",
+)
+
+
+@_when_faster("cholesky")
+def cholesky(a: Any) -> Any:
+    """See the primitive."""
+    x, n, handle, lower = (
+        _by_columns(a),
+        a.shape[-1],
+        cupy.cuda.device.get_cusolver_handle(),
+        cublas.CUBLAS_FILL_MODE_LOWER,
+    )
+    info = cupy.empty(len(x), np.int32)
+    size = _routine("potrf_bufferSize", a)(handle, lower, n, x.data.ptr, n)
+    work = cupy.empty(size, a.dtype)
+    for k, matrix in enumerate(x):
+        _routine("potrf", a)(handle, lower, n, matrix.data.ptr, n, work.data.ptr, size, info.data.ptr + 4 * k)
+    _finish_cholesky(n, x, info)
+    _refuse("cholesky", NOT_DEFINITE, info, a)
+    return x.reshape(a.shape).swapaxes(-2, -1)
+
+
+def _lu(a: Any) -> tuple[Any, Any, Any]:
+    """The factors by columns, the swaps counted from 1, and which matrices have a pivot of zero."""
+    x, n, handle = _by_columns(a), a.shape[-1], cupy.cuda.device.get_cusolver_handle()
+    swaps, info = cupy.empty((len(x), n), np.int32), cupy.empty(len(x), np.int32)
+    work = cupy.empty(_routine("getrf_bufferSize", a)(handle, n, n, x.data.ptr, n), a.dtype)
+    for k, (matrix, own) in enumerate(zip(x, swaps)):
+        _routine("getrf", a)(handle, n, n, matrix.data.ptr, n, work.data.ptr, own.data.ptr, info.data.ptr + 4 * k)
+    return x, swaps, info
+
+
+@_when_faster("lu")
+def solve(a: Any, b: Any) -> Any:
+    """See the primitive."""
+    (factors, swaps, info), x, (n, k) = _lu(a), _by_columns(b), b.shape[-2:]
+    handle, unused = cupy.cuda.device.get_cusolver_handle(), cupy.empty(1, np.int32)
+    for matrix, own, side in zip(factors, swaps, x):
+        pointers = (matrix.data.ptr, n, own.data.ptr, side.data.ptr, n, unused.data.ptr)
+        _routine("getrs", a)(handle, cublas.CUBLAS_OP_N, n, k, *pointers)
+    _refuse("solve", SINGULAR, info, a)
+    return x.reshape(*b.shape[:-2], k, n).swapaxes(-2, -1)
+
+
+@_when_faster("lu")
+def pivots(a: Any) -> Any:
+    """See `Cores.pivots`."""
+    factors, swaps, _ = _lu(a)
+    diagonal = factors.diagonal(0, 1, 2)
+    return cupy.where(swaps == cupy.arange(1, a.shape[-1] + 1), diagonal, -diagonal).reshape(a.shape[:-1])
+
+
+@_when_faster("solve_triangular")
+def solve_triangular(a: Any, b: Any, upper: bool) -> Any:
+    """See the primitive."""
+    from cupyx.scipy import linalg
+
+    return _each(lambda matrix, side: [linalg.solve_triangular(matrix, side, lower=not upper)], a, b)[0]
+
+
+@_when_faster("qr")
+def qr(a: Any, complete: bool) -> tuple[Any, ...]:
+    """See the primitive."""
+    return _each(lambda matrix: cupy.linalg.qr(matrix, "complete" if complete else "reduced"), a)
+
+
+@_when_faster("eigh")
+def eigh(a: Any, vectors: bool) -> tuple[Any, ...]:
+    """See `Cores.eigh`."""
+    return _converged("eigh", cupy.linalg.eigh if vectors else lambda x: [cupy.linalg.eigvalsh(x)], a)
+
+
+@_when_faster("svd")
+def svd(a: Any, vectors: bool, full: bool) -> tuple[Any, ...]:
+    """See `Cores.svd`."""
+    if not vectors:
+        return _converged("svd", lambda x: [cupy.linalg.svd(x, compute_uv=False)], a)
+    u, s, vh = _converged("svd", lambda x: cupy.linalg.svd(x, full), a)
+    return s, u, vh
+
+
+@_when_faster("eig")
+def eig(a: Any, vectors: bool) -> Any:
+    """See `Cores.eig`. hipSOLVER has none."""
+    if runtime.is_hip or not hasattr(cupy.linalg, "eig") or not cupyx.cusolver.check_availability("geev"):
+        return NotImplemented
+    return _converged("eig", cupy.linalg.eig if vectors else lambda x: [cupy.linalg.eigvals(x)], a)

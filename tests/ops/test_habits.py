@@ -1,0 +1,76 @@
+"""NumPy's methods, lists in a tensor's place, and hints for the names that `ext` lacks."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import ext
+
+DATA = np.array([[[3.0, -1, 2], [0, 5, 5]]])
+
+
+CALLS = """sum() sum(-1,keepdims=True) mean(1) mean(dtype='float32') var(axis=(0,2),ddof=1) std(1) max() min(1) argmax(2)
+argmin() any(1) all() flatten() reshape(3,2) reshape((-1,)) transpose() transpose(1,0,2) transpose((2,0,1)) squeeze()
+squeeze(0) astype('int32') copy()"""
+
+
+@pytest.mark.parametrize("call", CALLS.split())
+def test_a_method_is_numpys(call):
+    found, expected = (eval(f"x.{call}", {"x": x}) for x in (ext.asarray(DATA, device="ndarray"), DATA))
+    assert isinstance(found, ext.Tensor)
+    np.testing.assert_allclose(found.numpy(), expected, strict=True)
+
+
+def test_copies_are_copies_and_numpys_functions_still_take_host_tensors():
+    x = ext.asarray(DATA, device="ndarray")
+    x.copy()[...] = x.flatten()[...] = x.astype(x.dtype)[...] = 0
+    assert x.tolist() == DATA.tolist()
+    for function in (np.mean, np.std, np.argmax, np.squeeze, np.transpose, lambda v: np.reshape(v, 6)):
+        np.testing.assert_allclose(function(x), function(DATA))
+    with pytest.raises(ext.errors.InvalidArgument, match="no out="):
+        x.sum(out=x)
+
+
+def test_a_list_joins_the_other_tensors_in_device_and_precision():
+    x = ext.asarray(DATA[0], device="ndarray")
+    for found, expected in (
+        (ext.add(x, [0.1, 0.2, 0.3]), DATA[0] + [0.1, 0.2, 0.3]),
+        (ext.concat([x, [[7, 8, 0.1]]]), [*DATA[0], [7, 8, 0.1]]),
+        (ext.take(x, [2, 0], 1), DATA[0][:, [2, 0]]),
+        (ext.take(x, [], 1), DATA[0][:, []]),
+        (ext.where([True, False, True], x, range(3)), [[3, 1, 2], [0, 1, 5]]),
+        (ext.linalg.solve([[2, 0], [0, 4]], x), DATA[0] / [[2], [4]]),
+    ):
+        assert found.device is x.device
+        np.testing.assert_array_equal(found.numpy(), expected)
+    assert ext.sum([[1, 2], [3, 4]], 0).tolist() == [4, 6] and ext.nn.softmax([1, 1]).tolist() == [0.5, 0.5]
+    assert ext.zeros_like([1, 2]).dtype is ext.int64 and ext.unique_values((2, 1, 2)).tolist() == [1, 2]
+    assert ext.grad(lambda v: ext.sum([v[0], 2 * v[1]]))(x).tolist() == [[1] * 3, [2] * 3]
+    with pytest.raises(ext.errors.InvalidArgument, match=r"^sum: cannot read"):
+        ext.sum([[1], [2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "instead"),
+    [
+        (ext, "concatenate", "ext.concat"),
+        (ext, "arctan2", "ext.atan2"),
+        (ext, "relu", "ext.nn.relu"),
+        (ext, "cumulative_summ", "ext.cumulative_sum"),
+        (ext.linalg, "norm", "ext.linalg.vector_norm"),
+        (ext.nn, "tanh", "ext.tanh"),
+    ],
+)
+def test_a_missing_name_gets_the_one_that_we_have(module, name, instead):
+    with pytest.raises(AttributeError, match=f"has no attribute '{name}'; use {instead}"):
+        getattr(module, name)
+
+
+def test_allclose_is_numpys():
+    values = [0.0, 1e-9, 1.0, 1 + 5e-6, 1.1, 2**24 + 1, np.inf, -np.inf, np.nan]
+    for a, b, options in itertools.product(values, values, ({}, {"rtol": 0, "equal_nan": True})):
+        assert ext.allclose(ext.asarray(np.array([a]), device="ndarray"), [b], **options) is np.allclose(
+            a, b, **options
+        )
+    assert not ext.allclose(ext.asarray([2**24 + 1], device="ndarray"), 2**24, rtol=0)
