@@ -10,9 +10,9 @@ import ext
 DATA = np.array([[[3.0, -1, 2], [0, 5, 5]]])
 
 
-CALLS = """sum() sum(-1,keepdims=True) mean(1) mean(dtype='float32') var(axis=(0,2),ddof=1) std(1) max() min(1) argmax(2)
-argmin() any(1) all() flatten() reshape(3,2) reshape((-1,)) transpose() transpose(1,0,2) transpose((2,0,1)) squeeze()
-squeeze(0) astype('int32') copy()"""
+CALLS = """sum() sum(-1,keepdims=True) mean(1) mean(dtype='float32') var(axis=(0,2),ddof=1) std(1) max() min(1)
+argmax(2) argmin() any(1) all() flatten() reshape(3,2) reshape((-1,)) transpose() transpose(1,0,2)
+transpose((2,0,1)) squeeze() squeeze(0) astype('int32') copy()"""
 
 
 @pytest.mark.parametrize("call", CALLS.split())

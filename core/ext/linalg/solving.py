@@ -46,7 +46,7 @@ def _significant(subject: str, s: DispatchTensor, a: DispatchTensor, rtol: Any) 
         rtol = rtol[..., None]
     elif not checks.real(subject, "rtol", rtol) >= 0:
         raise InvalidArgument(f"{subject}: rtol={rtol} must not be negative")
-    return ~(s <= rtol * s[..., :1])
+    return ops.logical_not(s <= s[..., :1] * rtol)
 
 
 @extension(autodiff=True, name="ext.linalg")

@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
     def reach(self) -> int:
         return self.dilation * (self.size - 1) + 1
 
-    def count(self, extent: int, ceil_mode: bool) -> int:
+    def windows(self, extent: int, ceil_mode: bool) -> int:
         """The number of windows. One that `ceil_mode` adds must start before the padding at the end."""
         count = (extent + 2 * self.padding - self.reach + (self.stride - 1) * ceil_mode) // self.stride + 1
         return count - (ceil_mode and (count - 1) * self.stride >= extent + self.padding)
@@ -131,7 +131,7 @@ def _checked_pool(
     if any(2 * axis.padding > axis.size for axis in axes):
         raise InvalidArgument(f"{subject}: padding={padding} must be at most half of kernel_size={size}")
     ceil_mode, extents = checks.flag(subject, "ceil_mode", ceil_mode), x.shape[-rank:]
-    counts = tuple(axis.count(extent, ceil_mode) for axis, extent in zip(axes, extents))
+    counts = tuple(axis.windows(extent, ceil_mode) for axis, extent in zip(axes, extents))
     if x.ndim < rank or min(*counts, *extents) < 1:
         raise ShapeError(f"{subject}: no window of kernel_size={size} fits the last {rank} axes of shape {x.shape}")
     lacks_infinity = x.dtype is dtypes.float8_e4m3fn

@@ -49,7 +49,8 @@ class _Everyday:
             dtype = dtypes.float64 if dtypes.float64 in device.properties.dtypes else dtypes.float32
         a, b = (astype(x, dtypes.widened(dtype), copy=False) if isinstance(x, DispatchTensor) else x for x in (a, b))
         gap = arithmetic.abs(arithmetic.subtract(a, b))
-        close = ((gap <= atol + rtol * abs(b)) & (gap < math.inf)) | (a == b)
+        size = arithmetic.abs(b) if isinstance(b, DispatchTensor) else abs(b)
+        close = ((gap <= atol + rtol * size) & (gap < math.inf)) | (a == b)
         return reductions.all(close | ((a != a) & (b != b)) if equal_nan else close)
 
     @staticmethod
