@@ -86,7 +86,7 @@ def public():
     """Every public object by its dotted name, and a line for each public base of a class."""
     listed = {name: importlib.import_module(name).__all__ for name in MODULES} | OTHERS
     found = {f"{home}.{name}": getattr(importlib.import_module(home), name) for home in listed for name in listed[home]}
-    classes = {value: name for name, value in found.items() if inspect.isclass(value)}
+    classes = {value: name for name, value in reversed(found.items()) if inspect.isclass(value)}  # not an alias
     for cls, name in classes.items():
         found |= {f"{name}.{key}": member for key, member in members(cls, classes).items()}
         for base in cls.__mro__[1:]:
