@@ -37,6 +37,7 @@ HANDED_OUT = {
     "ext.tiles.Partitioning", "ext.tiles.Region", "ext.tiles.Tile", "ext.tracing.function.Jitted",
     "ext.tracing.profiling.Profile", "ext.backend.Pooled",
 }  # fmt: skip
+ALIASES = {"ext.Tensor"}  # their members are recorded under the class's own name
 PLUMBING = {
     "__init__", "__new__", "__del__", "__repr__", "__str__", "__hash__", "__getattr__", "__setattr__", "__dir__",
     "__attrs_post_init__", "__kernel_binding__",
@@ -86,7 +87,7 @@ def public():
     """Every public object by its dotted name, and a line for each public base of a class."""
     listed = {name: importlib.import_module(name).__all__ for name in MODULES} | OTHERS
     found = {f"{home}.{name}": getattr(importlib.import_module(home), name) for home in listed for name in listed[home]}
-    classes = {value: name for name, value in reversed(found.items()) if inspect.isclass(value)}  # not an alias
+    classes = {value: name for name, value in found.items() if inspect.isclass(value) and name not in ALIASES}
     for cls, name in classes.items():
         found |= {f"{name}.{key}": member for key, member in members(cls, classes).items()}
         for base in cls.__mro__[1:]:
