@@ -309,3 +309,16 @@ def test_a_failed_save_leaves_the_old_file_and_a_replaced_one_is_noticed(tmp_pat
     assert load(path)["x"].numpy()[0] == 3 and path.stat().st_mode & 0o777 == 0o640
     with pytest.raises(FileError, match="has changed"):
         before["x"]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it reads Linux's list of mappings")
+def test_no_file_stays_open_or_mapped_which_would_lock_it_on_windows(tmp_path):
+    x = RNG.standard_normal((4, 32)).astype("f")
+    save(tmp_path / "m.safetensors", {"x": ext.asarray(x)})
+    write_gguf(tmp_path / "m.gguf", {"x": (None, x)})
+    files = [load(tmp_path / name) for name in ("m.safetensors", "m.gguf")]
+    tensors = [each["x"] for each in files]
+    with open("/proc/self/maps") as maps:
+        held = maps.read() + "".join(os.path.realpath(each) for each in os.scandir("/proc/self/fd"))
+    assert str(tmp_path) not in held
+    assert all((each.numpy() == x).all() for each in tensors)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
@@ -35,7 +37,7 @@ class Packed(NamedTuple):
 
 
 class Reader(Protocol):
-    """One open file, or the shards of one."""
+    """One file, or the shards of one. It keeps none open or mapped: Windows could not replace or remove that."""
 
     paths: list[Path]
     names: list[str]
@@ -56,6 +58,16 @@ def library(name: str) -> Any:
     except ImportError as error:
         package = name.partition(".")[0]
         raise BackendUnavailable(f"this needs the {package} package; run `pip install {package}` ({error})") from error
+
+
+def mapped(path: Path, start: int, shape: tuple[int, ...], dtype: DType = dtypes.uint8) -> NDArray[Any]:
+    """A part of a file, which stays mapped for as long as the array lives."""
+    try:
+        if not (nbytes := math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype.dtype)
+        return np.asarray(np.memmap(path, np.uint8, "r", start, nbytes)).view(dtype.dtype).reshape(shape)
+    except (OSError, ValueError) as error:  # an empty tensor may state any other extents
+        raise FileError(f"load: cannot read a tensor of the shape {shape} from {path}: {error}") from error
 
 
 def listed(folder: Path, pattern: str) -> list[Path]:

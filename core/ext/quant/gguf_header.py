@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.errors import FileError, Unsupported
-from ext.quant.files import library
+from ext.quant.files import library, mapped
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _STRING, _ARRAY = 8, 9
@@ -26,18 +26,25 @@ _MAX_AXES = 64  # NumPy's
 
 
 class Stored(NamedTuple):
-    """A tensor in a mapped file. `kind` is a `gguf.GGMLQuantizationType`, and `data` has the bytes of each row."""
+    """A tensor in a file. `kind` is a `gguf.GGMLQuantizationType`, and `rows` is the shape of its bytes."""
 
     kind: Any
     shape: tuple[int, ...]
-    data: NDArray[np.uint8]
+    path: Path
+    start: int
+    rows: tuple[int, ...]
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        """The bytes of each row."""
+        return mapped(self.path, self.start, self.rows)
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
     """A file's metadata and its tensors. Bytes of text that are not UTF-8 become surrogate escapes."""
     try:
-        with open(path, "rb") as file:
-            return _Parser(path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)).parse()
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return _Parser(path, data).parse()
     except FileError:
         raise
     except (OSError, ValueError, RecursionError) as error:
@@ -90,7 +97,9 @@ class _Parser:
         end = start + math.prod(rows)
         if end > max(self._size, start):
             raise FileError(f"load: {self._path} is cut short: {name!r} ends at byte {end}, and it has {self._size}")
-        return Stored(kind, shape, np.frombuffer(memoryview(self._data)[start:end], np.uint8).reshape(rows))
+        if end == start:
+            np.empty(rows, np.uint8)  # refuses extents that no array can have
+        return Stored(kind, shape, self._path, start, tuple(rows))
 
     def _items(self, code: int, count: int) -> list[Any]:
         """Values of one type. Nested arrays are flattened, as the gguf package does."""

@@ -12,23 +12,34 @@ import os
 import re
 import secrets
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
 from ext.errors import ExtError, FileError, InvalidArgument, Unsupported
-from ext.quant.files import Packed, ambiguous, library, listed
+from ext.quant.files import Packed, ambiguous, library, listed, mapped
 from ext.quant.schemes import Scheme
 
 FORMAT_VERSION = 1
 _VERSION, _QUANTIZED = "ext.format", "ext.quantized"
 _MAX_HEADER = 100_000_000  # the format's own limit
-# The package cannot hand these to NumPy.
-_BYTES = {"F8_E4M3": dtypes.float8_e4m3fn, "F8_E5M2": dtypes.float8_e5m2}
+_DTYPES = {
+    **{
+        f"{'UI'[signed]}{bits}": dtypes.integer(bits, signed=signed)
+        for bits in (8, 16, 32, 64)
+        for signed in (False, True)
+    },
+    "BOOL": dtypes.as_dtype("bool"),
+    "F8_E4M3": dtypes.float8_e4m3fn,
+    "F8_E5M2": dtypes.float8_e5m2,
+    "F16": dtypes.float16,
+    "BF16": dtypes.bfloat16,
+    "F32": dtypes.float32,
+    "F64": dtypes.float64,
+    "C64": dtypes.complex64,
+}
 _SHARD = re.compile(r"(.*?)(\d+)(?:[-_]of[-_](\d+))?\.safetensors")
 
 
@@ -36,7 +47,7 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
     """The file's table of tensors, and where their data starts."""
     with open(path, "rb") as file:
         length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
-        if not file.peek(1).startswith(b"{"):
+        if not file.peek(1).lstrip().startswith(b"{"):
             raise ValueError("it has no header")
         if length > min(size - 8, _MAX_HEADER):
             raise FileError(
@@ -89,17 +100,18 @@ class _File:
         self.path = path
         package = library("safetensors")
         try:
-            self._file = package.safe_open(path, framework="numpy")
-        except (package.SafetensorError, OSError) as error:
+            with package.safe_open(path, framework="numpy") as file:  # which checks the whole header
+                self.metadata, stored = dict(file.metadata() or {}), file.offset_keys()
+            self._table, self._start = _header(path)
+        except (package.SafetensorError, OSError, ValueError) as error:
             raise _explained(path, error) from error
-        self.metadata = dict(self._file.metadata() or {})
         version = self.metadata.pop(_VERSION, None)
         if version not in (None, str(FORMAT_VERSION)):
             raise FileError(f"load: {path} has format version {version}, and this release reads {FORMAT_VERSION}")
         #: Whether `save` wrote it, which stores a tensor under each of its names.
         self.ours = version is not None
         self._packed: dict[str, Packed] = {}
-        owners = {name: name for name in self._file.offset_keys()}
+        owners = {name: name for name in stored}
         try:
             for name, entry in json.loads(self.metadata.pop(_QUANTIZED, "{}") if version else "{}").items():
                 scheme, shape = Scheme(entry["scheme"], entry["block"], entry["bits"]), tuple(map(int, entry["shape"]))
@@ -117,27 +129,11 @@ class _File:
             parts={part: self._array(f"{name}:{part}") for part in packed.scheme.parts(packed.shape)}
         )
 
-    @cached_property
-    def _table(self) -> tuple[dict[str, Any], int]:
-        return _header(self.path)
-
     def _array(self, name: str) -> NDArray[Any]:
-        described = self._file.get_slice(name)
-        code, shape = described.get_dtype(), described.get_shape()
-        if code == "BF16":
-            dtypes.bfloat16.dtype  # noqa: B018  (NumPy knows the name once ml_dtypes is loaded)
-        elif code not in _BYTES and code.partition("_")[0] in ("F4", "F6", "F8"):
-            raise Unsupported(f"load: {name!r} in {self.path} holds {code}, which is no dtype of ext")
-        try:
-            if code in _BYTES:
-                table, start = self._table
-                first, end = table[name]["data_offsets"]
-                data = np.fromfile(self.path, np.uint8, end - first, offset=start + first)
-                return data.view(_BYTES[code].dtype).reshape(shape)
-            array: NDArray[Any] = self._file.get_tensor(name)
-        except ValueError as error:  # an empty tensor may state any other extents
-            raise FileError(f"load: {name!r} in {self.path} cannot have the shape {shape}: {error}") from error
-        return array
+        entry = self._table[name]
+        if entry["dtype"] not in _DTYPES:
+            raise Unsupported(f"load: {name!r} in {self.path} holds {entry['dtype']}, which is no dtype of ext")
+        return mapped(self.path, self._start + entry["data_offsets"][0], tuple(entry["shape"]), _DTYPES[entry["dtype"]])
 
 
 class SafetensorsReader:
