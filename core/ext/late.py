@@ -8,6 +8,7 @@ from typing import Any
 
 _HOMES = {
     "tracked_routes": "ext.autodiff.entries",
+    "replaying": "ext.lang.replaying",
     "track": "ext.autodiff.graph",
     "passes_trial": "ext.ops.trial",
     "copy": "ext.ops.conversion",

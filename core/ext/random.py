@@ -11,10 +11,12 @@ from typing import Any
 
 from ext import dtypes, ops
 from ext import lang as kl
-from ext.dispatch.declare import extension
-from ext.dispatch.tensor import BoolTensor, DispatchTensor, FloatTensor, IntTensor
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
+from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTensor, IntTensor
 from ext.dtypes import DType, uint32
 from ext.errors import DTypeError, InvalidArgument, ResourceLimit
+from ext.kernels.sizing import running_dtype, vector_width
 from ext.lang.randomness import fraction, gaussian, threefry
 from ext.ops import checks
 from ext.ops.creation import Shape, Where
@@ -30,17 +32,22 @@ def _high_product(a: Any, b: Any) -> Any:
 
 
 @kl.elementwise
-def _draw(k0: Any, k1: Any, position: Any, span: Any, what: kl.Const[str], bits: kl.Const[int]) -> Any:
+def _draw(k0: Any, k1: Any, position: Any, first: Any, second: Any, what: kl.Const[str], bits: kl.Const[int]) -> Any:
+    """`first` and `second` are the least integer and the span, or the two words of a probability."""
     a, b = threefry(k0, k1, position)
     if what == "pair":
         return a, b
     if what == "bits":
         return a ^ b
+    if what == "long":
+        return kl.cast(b, dtypes.uint64) << 32 | kl.cast(a, dtypes.uint64)
     if what == "uniform":
         return fraction(a, b, bits)
-    if what == "below":  # the top word of a 64-bit fraction times the span, whose bias is under 2^-32
-        size = kl.cast(span, uint32)
-        return _high_product(a, size) + kl.cast(a * size + _high_product(b, size) < a * size, uint32)
+    if what == "hit":
+        return _hit(k0, k1, position, False, first, second)
+    if what == "integer":  # the top word of a 64-bit fraction times the span, whose bias is under 2^-32
+        below = _high_product(a, second) + kl.cast(a * second + _high_product(b, second) < a * second, uint32)
+        return kl.cast(below, first.dtype) + first
     return gaussian(k0, k1, position, bits)
 
 
@@ -64,17 +71,79 @@ def _words(subject: str, key: DispatchTensor) -> tuple[DispatchTensor, DispatchT
     return key[0], key[1]
 
 
-def _counters(subject: str, key: DispatchTensor, shape: Shape) -> tuple[DispatchTensor, ...]:
-    """The key's two words, and the position of each number."""
+def _extents(subject: str, key: DispatchTensor, shape: Shape) -> tuple[int, ...]:
     extents = checks.shape_of(subject, shape)
     if math.prod(extents) >> 31:
         raise ResourceLimit.over(subject, "numbers from one key", math.prod(extents), (1 << 31) - 1)
-    positions = ops.reshape(ops.arange(math.prod(extents), dtype=uint32, device=key.device), extents)
-    return *_words(subject, key), positions
+    _words(subject, key)
+    return extents
 
 
-def _drawn(subject: str, key: DispatchTensor, shape: Shape, what: str, bits: int = 0, span: int = 0) -> Any:
-    return _draw(*_counters(subject, key, shape), uint32.dtype.type(span), what, bits)
+def _counters(key: DispatchTensor, extents: tuple[int, ...]) -> tuple[DispatchTensor, ...]:
+    """The key's two words, and the position of each number."""
+    return key[0], key[1], ops.reshape(ops.arange(math.prod(extents), dtype=uint32, device=key.device), extents)
+
+
+@extension(name="ext.random")
+class _Drawing:
+    @staticmethod
+    def drawn(
+        key: IntTensor, extents: tuple[int, ...], dtype: DType, what: str, bits: int, first: int, second: int
+    ) -> DenseTensor:
+        """`_draw` at each position. A pair lies along one more axis."""
+        found = _draw(*_counters(key, extents), *_numbers(dtype, what, first, second), what, bits)
+        return ops.stack(found, axis=-1) if what == "pair" else ops.astype(found, dtype, copy=False)
+
+
+def _numbers(dtype: DType, what: str, first: int, second: int) -> tuple[Any, Any]:
+    return (running_dtype(dtype) if what == "integer" else uint32).dtype.type(first), uint32.dtype.type(second)
+
+
+@kl.kernel
+def _fill(
+    key: kl.In,
+    out: kl.Out,
+    low: uint32,  # type: ignore[valid-type]
+    high: uint32,  # type: ignore[valid-type]
+    second: uint32,  # type: ignore[valid-type]
+    what: kl.Const[str],
+    bits: kl.Const[int],
+    width: kl.Const[int],
+) -> None:
+    """`low` and `high` are the words of `first`."""
+    start = kl.global_id() * width
+    first = (
+        kl.cast(high, dtypes.uint64) << 32 | kl.cast(low, dtypes.uint64)
+        if what == "integer" and out.dtype.bits == 64
+        else low
+    )
+    found = _draw(key[0], key[1], kl.vector(*range(width)) + start, first, second, what, bits)
+    if what == "pair":
+        out[start, 0], out[start, 1] = found
+    else:
+        kl.store(out, start, found)
+
+
+_fill._fusing(out=math.inf)
+
+
+@implements(_Drawing.drawn, KERNELS)
+def _fill_drawn(
+    key: DispatchTensor, extents: tuple[int, ...], dtype: DType, what: str, bits: int, first: int, second: int
+) -> DispatchTensor:
+    count, pair, properties = math.prod(extents), (2,) * (what == "pair"), key.device.properties
+    # Each round waits for the one before, so a CPU works on several registers at once.
+    lanes = min(4 * vector_width(properties, uint32), 64) if properties.kind == "cpu" else min(16 // dtype.itemsize, 8)
+    width = 1 if pair else lanes
+    out, (high, low) = ops.empty((count, *pair), dtype=dtype, device=key.device), divmod(first % (1 << 64), 1 << 32)
+    _fill.launch(key, out, low, high, second, what, bits, width, threads=-(-count // width))
+    return ops.reshape(out, (*extents, *pair))
+
+
+def _drawn(
+    subject: str, key: DispatchTensor, shape: Shape, dtype: DType, what: str, bits: int = 0, *numbers: int
+) -> DispatchTensor:
+    return _Drawing.drawn(key, _extents(subject, key, shape), dtype, what, bits, *numbers or (0, 0))
 
 
 def _real(subject: str, dtype: DType | None) -> tuple[DType, int]:
@@ -98,47 +167,47 @@ class _Random:
     @staticmethod
     def split(key: IntTensor, count: int = 2) -> IntTensor:
         """Independent new keys, as [count, 2]."""
-        return ops.stack(_drawn("split", key, [count], "pair"), axis=-1)
+        return _drawn("split", key, [count], uint32, "pair")
 
     @staticmethod
     def fold_in(key: IntTensor, data: IntTensor | int) -> IntTensor:
         """A new key for the low 32 bits of an integer, such as a step's number."""
         low = data if isinstance(data, DispatchTensor) else uint32.dtype.type(data % (1 << 32))
-        return ops.stack(_draw(*_words("fold_in", key), low, 0, "pair", 0), axis=-1)
+        return ops.stack(_draw(*_words("fold_in", key), low, 0, 0, "pair", 0), axis=-1)
 
     @staticmethod
     def bits(key: IntTensor, shape: Shape = ()) -> IntTensor:
         """Uniform uint32."""
-        found: DispatchTensor = _drawn("bits", key, shape, "bits")
-        return found
+        return _drawn("bits", key, shape, uint32, "bits")
 
     @staticmethod
     def uniform(key: IntTensor, shape: Shape = (), *, dtype: DType | None = None) -> FloatTensor:
         """Uniform in [0, 1); float32 unless `dtype` says otherwise."""
         wanted, mantissa = _real("uniform", dtype)
-        return ops.astype(_drawn("uniform", key, shape, "uniform", mantissa), wanted, copy=False)
+        return _drawn("uniform", key, shape, wanted, "uniform", mantissa)
 
     @staticmethod
     def normal(key: IntTensor, shape: Shape = (), *, dtype: DType | None = None) -> FloatTensor:
         """Standard normal. Backends differ in the last bits, as their logarithms and cosines do."""
         wanted, mantissa = _real("normal", dtype)
-        return ops.astype(_drawn("normal", key, shape, "normal", max(mantissa, 23)), wanted, copy=False)
+        return _drawn("normal", key, shape, wanted, "normal", max(mantissa, 23))
 
     @staticmethod
     def bernoulli(key: IntTensor, p: FloatTensor | float, shape: Shape | None = None) -> BoolTensor:
         """True with probability `p`, to within 2^-64. Its shape is that of `p`, broadcast with any that is given."""
+        extents = ops.broadcast_shapes(getattr(p, "shape", ()), () if shape is None else shape)
+        extents = _extents("bernoulli", key, extents)
         if isinstance(p, DispatchTensor):
             if p.dtype.is_complex:
                 raise DTypeError(f"bernoulli: p must be real, got {p.dtype}")
-            threshold = _threshold(p)
-        elif math.isnan(checks.real("bernoulli", "p", p)):
+            found: DispatchTensor = _hit(*_counters(key, extents), *_threshold(p))
+            return found
+        if math.isnan(checks.real("bernoulli", "p", p)):
             raise InvalidArgument("bernoulli: p is NaN")
-        else:  # on the host, since float32 would round 1 - 1e-9 to 1
-            words = divmod(int(math.ldexp(p, 64)) if 0 < p < 1 else 0, 1 << 32)
-            threshold = bool(p >= 1), *map(uint32.dtype.type, words)
-        extents = ops.broadcast_shapes(getattr(p, "shape", ()), () if shape is None else shape)
-        found: DispatchTensor = _hit(*_counters("bernoulli", key, extents), *threshold)
-        return found
+        if not 0 < p < 1:
+            return ops.full(extents, bool(p >= 1), device=key.device)
+        # On the host, since float32 would round 1 - 1e-9 to 1.
+        return _drawn("bernoulli", key, extents, dtypes.bool, "hit", 0, *divmod(int(math.ldexp(p, 64)), 1 << 32))
 
     @staticmethod
     def integers(key: IntTensor, low: int, high: int, shape: Shape = (), *, dtype: DType | None = None) -> IntTensor:
@@ -152,12 +221,14 @@ class _Random:
             and dtypes.fits(end - 1, wanted)
         ):
             raise InvalidArgument(f"integers: [{low}, {high}) must hold 1 to 2^32 - 1 values of {wanted}")
-        return ops.astype(_drawn("integers", key, shape, "below", span=end - first), wanted) + first
+        return _drawn("integers", key, shape, wanted, "integer", 0, first, end - first)
 
     @staticmethod
     def permutation(key: IntTensor, n: int) -> IntTensor:
         """The integers below n, in a uniformly random order."""
-        low, high = _drawn("permutation", key, [n], "pair")
+        if dtypes.uint64 in key.device.properties.dtypes:
+            return ops.argsort(_drawn("permutation", key, [n], dtypes.uint64, "long"))
+        low, high = _drawn("permutation", key, [n], uint32, "pair").T
         order = ops.argsort(low)
         return ops.take(order, ops.argsort(ops.take(high, order)))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,21 +31,73 @@ def add_commands(commands: Any) -> None:
     """Add this module's command."""
     parser = add_command(commands, "bench", _bench)
     parser.add_argument("device", nargs="?", help="by default the best that works")
-    parser.add_argument("--mebibytes", type=int, metavar="N", help="of each tensor; 256 on a GPU, and otherwise 64")
-    parser.add_argument("--json", action="store_true", help="print a list of objects")
+    parser.add_argument(
+        "--mebibytes",
+        type=int,
+        metavar="N",
+        help="of each tensor, or with --against of the largest; on a GPU 256, or 1024 with --against, and otherwise 64",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    wide = parser.add_argument_group("every op that moves data, beside another library")
+    wide.add_argument(
+        "--against", metavar="PEER[,PEER]", help="torch, numpy or a device; of several, the fastest counts"
+    )
+    wide.add_argument("--seed", type=int, default=0, help="from which shapes, dtypes, axes and strides are drawn")
+    wide.add_argument("--rows", type=int, default=24, metavar="N", help="for each family, at least; 24 by default")
+    wide.add_argument("--least", type=int, default=0, metavar="N", help="mebibytes of the smallest tensor")
+    wide.add_argument(
+        "-k", default="", metavar="TEXT[|TEXT]", help="only the rows whose family or label has such a text"
+    )
 
 
-def _bench(arguments: argparse.Namespace) -> None:
-    """Time our kernels on a device, beside the most that it was measured to move or compute."""
+def _bench(arguments: argparse.Namespace) -> int:
+    """Time our kernels on a device: beside another library, or beside the most that it can move or compute."""
     device = ext.device(arguments.device)
     if device.engine.compiler is None or device.backend in ("meta", "ndarray"):
         raise Unsupported(f"bench: {device} runs no compiled kernels")
     size = arguments.mebibytes
-    size = (256 if device.properties.kind == "gpu" and not device._software else 64) if size is None else size
+    if size is None:
+        size = (1024 if arguments.against else 256) if device.properties.kind == "gpu" and not device._software else 64
     if size < 1:
         raise InvalidArgument("bench: --mebibytes must be at least 1")
-    rows = [*_bandwidths(device, size << 20), *_arithmetic(device, size << 20)]
+    if arguments.against:
+        return _against(device, size << 20, arguments)
+    _ceilings(device, size << 20, arguments.json)
+    return 0
+
+
+def _against(device: ext.Device, largest: int, arguments: argparse.Namespace) -> int:
+    from ext.cli.benchmark import libraries, report, running
+
+    ours, peers = libraries.Library(device), [libraries.peer(name, device) for name in arguments.against.split(",")]
+    cases = running.cases([ours, *peers], arguments.seed, largest, arguments.least << 20, arguments.rows, arguments.k)
+    if not cases:
+        raise InvalidArgument(f"bench: no row has {arguments.k!r} in its family or its label")
+    copy_rate, rows = running.copy_rate(ours, min(largest, device.properties.max_buffer_bytes)), []
+    for number, case in enumerate(cases, 1):
+        rows.append(row := running.measure(case, ours, peers))
+        outcome = f"{report.speed_up(row):5.2f}x {row.seconds * 1e6:9,.1f} us" if row.seconds else "not timed"
+        print(
+            f"[{number}/{len(cases)}] {outcome}  {row.work}  {row.problem or ''}".rstrip(), file=sys.stderr, flush=True
+        )
+    summaries, wrong = report.summaries(rows, copy_rate), [row for row in rows if row.problem]
+    names = [peer.name for peer in peers]
     if arguments.json:
+        tables = {"families": [each._asdict() for each in summaries], "rows": [row._asdict() for row in rows]}
+        print(json.dumps({"device": device.description, "against": names, "copy_rate": copy_rate, **tables}))
+    else:
+        print(
+            f"{device}: {device.description}; against {' and '.join(names)}; a copy moves {copy_rate / 1e9:,.0f} GB/s"
+        )
+        report.print_summaries(summaries)
+        for row in wrong:
+            print(f"WRONG {row.work}: {row.problem}")
+    return int(bool(wrong))
+
+
+def _ceilings(device: ext.Device, nbytes: int, as_json: bool) -> None:
+    rows = [*_bandwidths(device, nbytes), *_arithmetic(device, nbytes)]
+    if as_json:
         print(json.dumps([row._asdict() for row in rows]))
         return
     print(f"{device}: {device.description}")

@@ -45,6 +45,9 @@ class Implementation(NamedTuple):
 class Op:
     """One declared op. `plain` and `tracked` are its rows of the table, by backend."""
 
+    #: The sum of every op's `revision`.
+    revisions = 0
+
     def __init__(
         self, id: str, name: str, function: Callable[..., Any], options: Options, scope: Mapping[str, Any]
     ) -> None:
@@ -168,6 +171,7 @@ class Op:
     def refresh(self) -> None:
         """Drop the op's table entries, so that its next calls see what has been registered since."""
         self.revision += 1
+        Op.revisions += 1
         self.plain.clear()
         self.tracked.clear()
 

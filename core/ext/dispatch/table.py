@@ -45,6 +45,8 @@ def resolve(op: Op, backend: str, autodiff: bool) -> Entry:
         made = route.make(_logged(op, route.label, made, declined=True) if debug.level else made)
     if debug.level and found:
         made = _logged(op, found[0].label + " (tracked)" * autodiff, made, declined=False)
+    if found and not autodiff and op.id.startswith("ext."):
+        made = late.replaying(op, backend, made)
     (op.tracked if autodiff else op.plain)[backend] = made
     # A plugin or another thread may have registered something meanwhile.
     return made if op.revision == revision else resolve(op, backend, autodiff)

@@ -19,16 +19,15 @@ from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.errors import CompileError, DTypeError, KindMismatch, ShapeError
-from ext.lang import launching
+from ext.lang import launching, traversal
 from ext.lang.frontend import flow, mathematics, statements, values
-from ext.lang.frontend.context import compiling, current
+from ext.lang.frontend.context import compiling
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.frontend.guards import Guards
 from ext.lang.frontend.values import Complex
-from ext.lang.launching import Grid, Origin, Plan
+from ext.lang.launching import Origin, Plan
 from ext.lang.parameters import ANY_INPUT, Arguments, Constant, Group, Role
 from ext.lang.specialise import Declarations, real_dtype
-from ext.lang.threads import groups
 
 _COSTLY = opcodes.MATHS_UNARY | opcodes.MATHS_BINARY | {"loop"}
 
@@ -52,9 +51,10 @@ def broadcast_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]
 
 
 def _collapsed(layouts: Sequence[Layout], shape: tuple[int, ...]) -> list[Layout]:
-    """The layouts, broadcast, with neighbouring axes merged wherever all of them allow it."""
+    """The layouts, broadcast, with their axes in the last one's order in memory, and merged wherever all allow it."""
     axes: list[tuple[int, tuple[int, ...]]] = []
-    for extent, strides in zip(shape, zip(*(broadcast_strides(layout, shape) for layout in layouts))):
+    given = zip(shape, zip(*(broadcast_strides(layout, shape) for layout in layouts)))
+    for extent, strides in sorted(given, key=lambda axis: -abs(axis[1][-1])):
         if axes and all(outer == inner * extent for outer, inner in zip(axes[-1][1], strides)):
             axes[-1] = (axes[-1][0] * extent, strides)
         elif extent != 1:
@@ -211,12 +211,12 @@ def origin_of(
 ) -> Origin:
     """The launch of a function of scalars on some tokens, whose layouts broadcast to those of the outputs."""
     merged = _collapsed([*(token for token in inputs if isinstance(token, Layout)), *outputs], outputs[0].shape)
-    width, views = _width(properties, loops, merged), iter(merged)
-    tokens = [Constant(function), (int, width), Group(None, len(inputs))]
+    merged, way, grid = traversal.chosen(merged, loops, properties)
+    views = iter(merged)
+    tokens = [Constant(function), Constant(tuple(way)), Group(None, len(inputs))]
     tokens += [next(views) if isinstance(token, Layout) else token for token in inputs]
     tokens += [Group(None, len(outputs)), *views]
-    *outer, last = merged[0].shape
-    return Origin(name, _MAP, _MAP_ROLES, width > 1, tokens, Grid((*outer, -(-last // width)), None))
+    return Origin(name, _MAP, _MAP_ROLES, way.is_ragged, tokens, grid)
 
 
 def _element(token: Any) -> tuple[Any, list[Node]]:
@@ -243,15 +243,6 @@ def _result_dtype(computed: DType, tokens: Sequence[Any]) -> DType:
     return only if computed is dtypes.float32 and only.is_narrow_float else computed
 
 
-def _width(properties: Properties, loops: bool, layouts: Sequence[Layout]) -> int:
-    """Elements for each thread. A GPU needs 16-byte accesses to reach its bandwidth; a CPU vectorises by itself."""
-    # The lanes beyond a ragged end compute on zeros, on which a loop might never finish.
-    if properties.kind == "cpu" or loops or any(layout.strides[-1] not in (0, 1) for layout in layouts):
-        return 1
-    width = min(max(properties.vector_bytes // max(layout.dtype.itemsize for layout in layouts), 1), 8)
-    return width if layouts[0].shape[-1] >= 8 * width else 1
-
-
 def lane_of(value: Any, k: int) -> Any:
     """One lane of a real or complex vector; any other value as it is."""
     if isinstance(value, Complex):
@@ -260,25 +251,26 @@ def lane_of(value: Any, k: int) -> Any:
 
 
 @Builtin
-def _apply(function: Any, width: int, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-    *outer, last = (values.bare(groups.global_id(axis)) for axis in range(current().rank))
-    index = (*outer, last * width)
-    default = 0 if width > 1 else None
-    loaded = [each.load(index, width, default) if isinstance(each, View) else each for each in inputs]
-    results = [statements.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
-    for position, out in enumerate(outputs):
-        lanes = [values.cast(result[position] if type(result) is tuple else result, out.dtype) for result in results]
-        out.store(index, mathematics.vector(*lanes), intended=width > 1)
+def _apply(function: Any, given: tuple[int, ...], inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    way = traversal.Traversal(*given)
+    width, places, default = way.width, way.places(), 0 if way.is_ragged else None
+    # All loads come first, so that they are in flight together.
+    loads = [[each.load(at, width, default) if isinstance(each, View) else each for each in inputs] for at in places]
+    for index, loaded in zip(places, loads):
+        results = [statements.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
+        for position, out in enumerate(outputs):
+            lanes = [values.cast(each[position] if type(each) is tuple else each, out.dtype) for each in results]
+            out.store(index, mathematics.vector(*lanes), intended=way.is_ragged)
 
 
-def _map(function: Any, width: int, inputs: Any, outputs: Any) -> None:
-    _apply(function, width, inputs, outputs)
+def _map(function: Any, way: Any, inputs: Any, outputs: Any) -> None:
+    _apply(function, way, inputs, outputs)
 
 
 _MAP = Func(_map)
 _MAP_ROLES = (
     Role("function", const=(object,)),
-    Role("width", const=(int,)),
+    Role("way", const=(object,)),
     Role("inputs", items=ANY_INPUT),
     Role("outputs", items=Role("the target", "out")),
 )

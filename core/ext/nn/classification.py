@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from ext import ops
-from ext.autodiff.rules import backward
-from ext.dispatch.declare import extension, implements
+from ext import dtypes, ops
+from ext import lang as kl
+from ext.autodiff.rules import backward, forward
+from ext.dispatch.declare import extension, implements, op_of
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor
 from ext.errors import InvalidArgument, ShapeError
-from ext.nn.common import as_rows, require_real, widened
-from ext.nn.rowwise import softmax_rows
-from ext.ops import bounds, checks, gathering
+from ext.kernels import rows
+from ext.kernels.reduce import fold
+from ext.kernels.sizing import fresh
+from ext.nn.common import as_rows, require_real, shaped, widened
+from ext.ops import bounds, checks, folding, gathering
+
+_MAX_HELD = 32768  # the longest row that a GPU's group keeps in registers
 
 
 def _checked_axis(subject: str, x: DispatchTensor, axis: int) -> int:
@@ -41,23 +47,55 @@ class _Classification:
 
     @staticmethod
     def cross_entropy(
-        logits: FloatTensor, labels: IntTensor, *, reduction: Literal["mean", "sum", "none"] = "mean"
+        logits: FloatTensor,
+        labels: IntTensor,
+        *,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        ignore_index: int | None = None,
     ) -> FloatTensor:
-        """The negative log-likelihood of `labels` ([...]) under the softmax of `logits` ([..., classes])."""
-        if reduction not in ("mean", "sum", "none"):
-            raise InvalidArgument(f"cross_entropy: reduction={reduction!r} is unknown; use 'mean', 'sum' or 'none'")
-        if not logits.shape or labels.shape != logits.shape[:-1]:
-            raise ShapeError(f"cross_entropy: logits of shape {logits.shape} do not fit labels of shape {labels.shape}")
-        classes = logits.shape[-1]
-        index = ops.reshape(bounds.in_range(labels, classes, "cross_entropy", False), (labels.size, 1, 1))
-        chosen = gathering.pick(ops.reshape(log_softmax(logits), (labels.size, classes, 1)), index)
-        return -(
-            ops.mean(chosen)
-            if reduction == "mean"
-            else ops.sum(chosen)
-            if reduction == "sum"
-            else ops.reshape(chosen, labels.shape)
+        """The negative log-likelihood of `labels` ([...]) under the softmax of `logits` ([..., classes]).
+
+        A label that equals `ignore_index` has no loss and no gradient, and does not count in the mean.
+        """
+        matrix, flat = _checked_loss(logits, labels, reduction)
+        return shaped(
+            _Losses.loss(matrix, flat, reduction, ignore_index)[0], labels.shape if reduction == "none" else ()
         )
+
+
+@extension(autodiff=True, name="ext.nn")
+class _Losses:
+    @staticmethod
+    def loss(x: FloatTensor, labels: IntTensor, reduction: str, ignored: int | None) -> tuple[FloatTensor, ...]:
+        """For a matrix: the cross-entropy, and then whatever `loss_gradient` can use."""
+        counts, index = _counted(labels, x.shape[1], ignored)
+        chosen = gathering.pick(log_softmax(widened(x))[..., None], index[:, None, None])[:, 0, 0]
+        losses = -chosen if counts is None else ops.where(counts, -chosen, 0)
+        total = losses if reduction == "none" else ops.sum(losses)
+        return (ops.astype(total / _divisor(labels, counts) if reduction == "mean" else total, x.dtype, copy=False),)
+
+    @staticmethod
+    def loss_gradient(
+        grad: FloatTensor,
+        x: FloatTensor,
+        labels: IntTensor,
+        reduction: str,
+        ignored: int | None,
+        kept: Sequence[FloatTensor],
+    ) -> FloatTensor:
+        """The gradient of `x`."""
+        counts, index = _counted(labels, x.shape[1], ignored)
+        scale = widened(grad) / _divisor(labels, counts) if reduction == "mean" else widened(grad)
+        probabilities, hits = softmax(widened(x)), index[:, None] == ops.arange(x.shape[1], device=x.device)
+        share = ops.where(hits, probabilities - 1, probabilities) * scale[..., None]
+        return share if counts is None else ops.where(counts[:, None], share, 0)
+
+    @staticmethod
+    def softmax_gradient(grad: FloatTensor, y: FloatTensor, axis: int, log: bool) -> FloatTensor:
+        """From the result `y` of `softmax`, or with `log` of `log_softmax`."""
+        total = ops.sum(widened(grad) if log else widened(grad) * y, axis=axis, keepdims=True)
+        found: DispatchTensor = _pulled_back(grad, y, total, log)
+        return found
 
 
 softmax = _Classification.softmax
@@ -65,30 +103,138 @@ log_softmax = _Classification.log_softmax
 cross_entropy = _Classification.cross_entropy
 
 
-def _by_rows(subject: str, x: DispatchTensor, axis: int, log: bool) -> DispatchTensor:
-    at = _checked_axis(subject, x, axis)
-    if x.ndim == 2 and at == 1:
-        return softmax_rows(x, log)
-    moved = ops.moveaxis(x, at, -1)
-    return ops.moveaxis(ops.reshape(softmax_rows(as_rows(moved), log), moved.shape), -1, at)
+def _checked_loss(
+    logits: DispatchTensor, labels: DispatchTensor, reduction: str
+) -> tuple[DispatchTensor, DispatchTensor]:
+    """The logits as a matrix, and the labels as a vector."""
+    require_real("cross_entropy", logits)
+    if reduction not in ("mean", "sum", "none"):
+        raise InvalidArgument(f"cross_entropy: reduction={reduction!r} is unknown; use 'mean', 'sum' or 'none'")
+    if not logits.shape or labels.shape != logits.shape[:-1]:
+        raise ShapeError(f"cross_entropy: logits of shape {logits.shape} do not fit labels of shape {labels.shape}")
+    return as_rows(logits), shaped(labels, (labels.size,))
 
 
-@implements(softmax, KERNELS)
-def _softmax(x: DispatchTensor, axis: int) -> DispatchTensor:
-    return _by_rows("softmax", x, axis, log=False)
+def _counted(labels: DispatchTensor, classes: int, ignored: int | None) -> tuple[DispatchTensor | None, DispatchTensor]:
+    """Which labels count, unless all do; and the labels checked, with 0 for the others."""
+    counts = None if ignored is None else labels != ignored
+    return counts, bounds.in_range(
+        labels if counts is None else ops.where(counts, labels, 0), classes, "cross_entropy", False
+    )
 
 
-@implements(log_softmax, KERNELS)
-def _log_softmax(x: DispatchTensor, axis: int) -> DispatchTensor:
-    return _by_rows("log_softmax", x, axis, log=True)
+def _divisor(labels: DispatchTensor, counts: DispatchTensor | None) -> Any:
+    return float(labels.size) if counts is None else ops.count_nonzero(counts)
 
 
-@backward(softmax)
-def _softmax_backward(grad: DispatchTensor, out: DispatchTensor, axis: int) -> dict[str, Any]:
-    grad = widened(grad)
-    return {"x": out * (grad - ops.sum(grad * out, axis=axis, keepdims=True))}
+@kl.elementwise
+def _pulled_back(grad: Any, y: Any, total: Any, log: kl.Const[bool]) -> Any:
+    return grad - kl.exp(y) * total if log else y * (grad - total)
 
 
-@backward(log_softmax)
-def _log_softmax_backward(grad: DispatchTensor, out: DispatchTensor, axis: int) -> dict[str, Any]:
-    return {"x": grad - ops.exp(widened(out)) * ops.sum(widened(grad), axis=axis, keepdims=True)}
+@kl.elementwise
+def _finished(x: Any, top: Any, total: Any, log: kl.Const[bool]) -> Any:
+    return x - top - total if log else kl.exp(x - top) * total
+
+
+def _in_rows(x: DispatchTensor, axis: int) -> bool:
+    """Whether one block should take a whole row: it is contiguous and fits, or a CPU has rows for all its cores."""
+    n, properties = x.shape[axis], x.device.properties
+    fits = n <= _MAX_HELD or (properties.kind == "cpu" and x.size >= n * properties.compute_units)
+    return fits and axis == x.ndim - 1 and x.strides[-1] in (0, 1)
+
+
+def _softmax(name: str, x: DispatchTensor, axis: int) -> DispatchTensor:
+    at, log = _checked_axis(name, x, axis), name == "log_softmax"
+    out = ops.empty_like(x)
+    if x.size and _in_rows(x, at):
+        rows.softmax.launch(as_rows(x), as_rows(out), log)
+    elif x.size:
+        top, total = (
+            folding.kept(each, x.shape, (at,)) for each in fold(x, name, (at,), [dtypes.widened(x.dtype)] * 2)
+        )
+        op_of(_finished).provided["pointwise"].into(out, x, top, total, log)
+    return out
+
+
+implements(softmax, KERNELS)(lambda x, axis: _softmax("softmax", x, axis))
+implements(log_softmax, KERNELS)(lambda x, axis: _softmax("log_softmax", x, axis))
+
+
+@implements(_Losses.softmax_gradient, KERNELS)
+def _softmax_gradient(grad: DispatchTensor, y: DispatchTensor, axis: int, log: bool) -> DispatchTensor:
+    at, out = axis % y.ndim, ops.empty_like(y)
+    if y.size and at == y.ndim - 1:
+        rows.softmax_gradient.launch(as_rows(grad), as_rows(y), as_rows(out), log)
+    elif y.size:
+        terms = grad if log else widened(grad) * y
+        total = folding.kept(fold(terms, "add", (at,), [dtypes.widened(y.dtype)])[0], y.shape, (at,))
+        op_of(_pulled_back).provided["pointwise"].into(out, grad, y, total, log)
+    return out
+
+
+@implements(_Losses.loss, KERNELS)
+def _loss(x: DispatchTensor, labels: DispatchTensor, reduction: str, ignored: int | None) -> Any:
+    """It keeps each row's maximum and logarithm of the sum of powers, and the count of a mean that ignores labels."""
+    if not x.size:
+        return NotImplemented
+    wide, counting = dtypes.widened(x.dtype), reduction == "mean" and ignored is not None
+    top, log = fold(x, "log_softmax", (1,), [wide] * 2)
+    table = fresh(x, (1 + counting, labels.size), x.dtype if reduction == "none" else wide)
+    with bounds.checking("cross_entropy", labels, x.shape[1], False) as check:
+        rows.losses.launch(x, labels, top, log, table, _ignored(labels, ignored), *check[:2], threads=labels.size)
+    if reduction == "none":
+        return table[0], top, log
+    if not counting:
+        return fold(table, "add" if reduction == "sum" else "mean", (0, 1), [x.dtype], float(labels.size))[0], top, log
+    total, count = fold(table, "add", (1,), [wide])[0]
+    return ops.astype(total / count, x.dtype, copy=False), top, log, count
+
+
+def _ignored(labels: DispatchTensor, ignored: int | None) -> int | None:
+    """None if no label can equal it."""
+    return int(ignored) if ignored is not None and dtypes.fits(ignored, labels.dtype) else None
+
+
+@implements(_Losses.loss_gradient, KERNELS)
+def _loss_gradient(
+    grad: DispatchTensor,
+    x: DispatchTensor,
+    labels: DispatchTensor,
+    reduction: str,
+    ignored: int | None,
+    kept: Sequence[DispatchTensor],
+) -> Any:
+    if not kept:
+        return NotImplemented
+    top, log, *count = kept
+    scale = ops.broadcast_to(grad / count[0] if count else grad, labels.shape)
+    factor = 1 / labels.size if reduction == "mean" and not count else 1.0
+    rows.loss_gradient.launch(x, labels, top, log, scale, out := ops.empty_like(x), factor, _ignored(labels, ignored))
+    return out
+
+
+@forward(cross_entropy)
+def _cross_entropy_forward(
+    logits: DispatchTensor, labels: DispatchTensor, reduction: str, ignore_index: int | None
+) -> Any:
+    loss, *kept = _Losses.loss(*_checked_loss(logits, labels, reduction), reduction, ignore_index)
+    return shaped(loss, labels.shape if reduction == "none" else ()), kept
+
+
+@backward(cross_entropy)
+def _cross_entropy_backward(
+    grad: DispatchTensor,
+    logits: DispatchTensor,
+    labels: DispatchTensor,
+    reduction: str,
+    ignore_index: int | None,
+    saved: Any,
+) -> dict[str, Any]:
+    matrix, flat = as_rows(logits), shaped(labels, (labels.size,))
+    grad, kept = shaped(grad, flat.shape if reduction == "none" else ()), [each._untracked() for each in saved]
+    return {"logits": shaped(_Losses.loss_gradient(grad, matrix, flat, reduction, ignore_index, kept), logits.shape)}
+
+
+backward(softmax)(lambda grad, out, axis: {"x": _Losses.softmax_gradient(grad, out, axis, False)})
+backward(log_softmax)(lambda grad, out, axis: {"x": _Losses.softmax_gradient(grad, out, axis, True)})

@@ -1,17 +1,23 @@
-"""RMS and layer normalisation. One group takes one row, and computes in at least float32."""
+"""RMS and layer normalisation. They compute in at least float32."""
 
 from __future__ import annotations
 
-from ext import lang as kl
-from ext import ops
+from typing import Any
+
+from ext import dtypes, ops
+from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor
 from ext.errors import InvalidArgument, ShapeError
-from ext.lang.recording import replayed
+from ext.kernels import rows
+from ext.kernels.reduce import fold
+from ext.kernels.sizing import fresh, power_of_two
 from ext.nn.common import as_rows, require_real, shaped, widened
 from ext.ops import checks
-from ext.ops.folding import power_of_two, vector_width
+
+_MAX_FUSED = 16384  # the longest row whose gradients one block sums
+_MAX_ROWS = 1024  # of one running sum
 
 Optional = DispatchTensor | None
 
@@ -53,53 +59,66 @@ rms_norm = _Normalisation.rms_norm
 layer_norm = _Normalisation.layer_norm
 
 
-@kl.kernel
-def _normalise(
-    x: kl.In,
-    weight: kl.In | None,
-    bias: kl.In | None,
-    out: kl.Out,
-    eps: float,
-    centre: kl.Const[bool],
-    width: kl.Const[int],
-) -> None:
-    row, n = kl.group_id(), x.shape[1]
-    starts = range(kl.local_id() * width, n, kl.group_size() * width)
-    zeros = kl.vector(kl.cast(0, kl.widened(x.dtype)), width=width)
-    mean, totals, squares = 0, zeros, zeros
-    if centre:
-        for start in starts:
-            totals += kl.load(x, (row, start), width=width)
-        mean = kl.group_sum(sum(totals)) / n
-    for start in starts:
-        centred = kl.load(x, (row, start), mean, width=width) - mean
-        squares += centred * centred
-    factor = 1 / kl.sqrt(kl.group_sum(sum(squares)) / n + eps)
-    for start in starts:
-        value = (kl.load(x, (row, start), width=width) - mean) * factor
-        if weight is not None:
-            value *= kl.load(weight, start, width=width)
-        kl.store(out, (row, start), value if bias is None else value + kl.load(bias, start, width=width))
-
-
 def _by_rows(x: DispatchTensor, weight: Optional, bias: Optional, eps: float, centre: bool) -> DispatchTensor:
-    rows, properties = as_rows(x), x.device.properties
-    out, width = ops.empty(rows.shape, dtype=x.dtype, device=x.device), vector_width(properties, x.dtype)
-    wanted = min(max(power_of_two(rows.shape[1] // width // 2), 32), properties.group_size)
-    group = 1 if properties.kind == "cpu" else wanted
-    _normalise.launch(rows, weight, bias, out, float(eps), centre, width, groups=rows.shape[0], group=group)
+    matrix = as_rows(x)
+    out = ops.empty_like(matrix)
+    if x.size:
+        rows.normalise.launch(matrix, weight, bias, out, float(eps), centre)
     return shaped(out, x.shape)
 
 
 @implements(rms_norm, KERNELS)
-@replayed
 def _rms_norm(x: DispatchTensor, weight: Optional, eps: float) -> DispatchTensor:
     _check("rms_norm", x, weight, None, eps)
     return _by_rows(x, weight, None, eps, centre=False)
 
 
 @implements(layer_norm, KERNELS)
-@replayed
 def _layer_norm(x: DispatchTensor, weight: Optional, bias: Optional, eps: float) -> DispatchTensor:
     _check("layer_norm", x, weight, bias, eps)
     return _by_rows(x, weight, bias, eps, centre=True)
+
+
+@extension(autodiff=True, name="ext.nn")
+class _Gradients:
+    @staticmethod
+    def norm_gradients(
+        grad: FloatTensor, x: FloatTensor, weight: FloatTensor | None, eps: float, centre: bool, sums: tuple[str, ...]
+    ) -> tuple[FloatTensor, ...]:
+        """For matrices: the gradient of `x`, and then those of the "weight" and the "bias" if `sums` names them."""
+        g, wide = widened(grad), widened(x)
+        centred = wide - ops.mean(wide, axis=1, keepdims=True) if centre else wide
+        factor = 1 / ops.sqrt(ops.mean(centred * centred, axis=1, keepdims=True) + eps)
+        scaled, pulled = centred * factor, g if weight is None else g * weight
+        along = pulled - scaled * ops.mean(pulled * scaled, axis=1, keepdims=True)
+        found = (along - ops.mean(pulled, axis=1, keepdims=True) if centre else along) * factor
+        return found, *(ops.sum(g * scaled if name == "weight" else g, axis=0) for name in sums)
+
+
+@implements(_Gradients.norm_gradients, KERNELS)
+def _norm_gradients(
+    grad: DispatchTensor, x: DispatchTensor, weight: Optional, eps: float, centre: bool, sums: tuple[str, ...]
+) -> Any:
+    (count, n), properties, wide = x.shape, x.device.properties, dtypes.widened(x.dtype)
+    if not x.size or n > _MAX_FUSED:
+        return NotImplemented
+    # Each block's sums cost as much as a few of its rows, so blocks are as few as keep the device busy.
+    blocks = properties.compute_units * (4 if properties.kind == "cpu" else max(16384 // power_of_two(max(n, 1024)), 1))
+    span = min(-(-count // blocks), _MAX_ROWS)
+    span = -(-span // (unit := max(2048 // power_of_two(n), 1))) * unit
+    out, shares = ops.empty_like(x), {name: fresh(x, (-(-count // span), n), wide) for name in sums}
+    rows.normalise_gradient.launch(grad, x, weight, out, shares.get("weight"), shares.get("bias"), span, eps, centre)
+    dtype = x.dtype if weight is not None and weight.dtype is x.dtype else wide
+    return out, *(fold(share, "add", (0,), [dtype if name == "weight" else wide])[0] for name, share in shares.items())
+
+
+def _backward(
+    grad: DispatchTensor, x: DispatchTensor, weight: Optional, eps: float, needs: frozenset[str], centre: bool
+) -> dict[str, Any]:
+    sums = tuple(name for name in ("weight", "bias") if name in needs)
+    found, *others = _Gradients.norm_gradients(as_rows(grad), as_rows(x), weight, float(eps), centre, sums)
+    return {"x": shaped(found, x.shape), **dict(zip(sums, others))}
+
+
+backward(rms_norm)(lambda grad, x, weight, eps, needs: _backward(grad, x, weight, eps, needs, centre=False))
+backward(layer_norm)(lambda grad, x, weight, eps, needs: _backward(grad, x, weight, eps, needs, centre=True))

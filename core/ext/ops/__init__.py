@@ -25,8 +25,9 @@ from ext.ops.products import matmul, tensordot, vecdot
 from ext.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
 from ext.ops.repeating import repeat, roll, tile
 from ext.ops.scans import cumulative_prod, cumulative_sum
+from ext.ops.scattering import index_add
 from ext.ops.sets import isin, nonzero, unique_all, unique_counts, unique_inverse, unique_values
-from ext.ops.sorting import argsort, searchsorted, sort
+from ext.ops.sorting import argsort, searchsorted, sort, top_k
 from ext.ops.statistics import count_nonzero, diff, std, var
 
 __all__ = [
@@ -45,5 +46,5 @@ __all__ = [
     "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
     "vecdot", "where", "zeros", "zeros_like",
-    "allclose", "bincount", "median", "split",
+    "allclose", "bincount", "median", "split", "index_add", "top_k",
 ]  # fmt: skip

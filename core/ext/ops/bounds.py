@@ -6,6 +6,8 @@ Each thread has its own report, so the error goes to the thread that used the in
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,13 +23,14 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor, Mut
 from ext.errors import OutOfBounds
+from ext.kernels.gather import Check, checked
 from ext.ops import arithmetic, checks, creation
 from ext.ops.conversion import astype
 from ext.ops.manipulation import reshape
 from ext.ops.primitives import Primitives
 
 # The ops that check indices. A report holds a position in this, counted from 1, then the index and the extent.
-_SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy", "embedding")
+_SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy", "embedding", "index_add")
 _REPORT = struct.Struct("3i")
 
 
@@ -64,37 +67,35 @@ def _error(subject: str, what: str, extent: int) -> OutOfBounds:
     return OutOfBounds(f"{subject}: {what} is outside an axis of length {extent}")
 
 
-@kl.kernel
-def _check(index: kl.In, out: kl.Out, report: kl.InOut, extent: int, subject: int, from_end: kl.Const[bool]) -> None:
-    i = kl.global_id()
-    given = kl.cast(index[i], out.dtype)
-    position = given + extent if from_end and given < 0 else given
-    if not 0 <= position < extent:
-        position = 0
-        if kl.atomic_compare_exchange(report, 0, 0, subject) == 0:
-            report[1] = kl.minimum(kl.maximum(given, -(2**31)), 2**31 - 1)
-            report[2] = kl.minimum(extent, 2**31 - 1)
-    out[i] = position
-
-
-@implements(in_range, KERNELS)
-def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) -> DispatchTensor:
+@contextmanager
+def checking(subject: str, index: DispatchTensor, extent: int, from_end: bool) -> Iterator[Check]:
+    """A context for the launch of a kernel that passes these indices through `checked`."""
     device = index.device
     if index.size and not extent:
         raise _error(subject, "every index", 0)
-    out = creation.empty((index.size,), dtype=checks.default_integer(device), device=device)
     report = device.engine.cache.get("reports", None, DispatchTensor)
     if report is None:
         report = DispatchTensor(device, memory.PerThread(partial(_own_report, device)), Layout.of((3,), dtypes.int32))
         device.engine.cache.put("reports", None, report)
-    signed = from_end and index.dtype.category == "int"
-    _check.launch(reshape(index, -1), out, report, extent, _SUBJECTS.index(subject) + 1, signed, threads=index.size)
+    yield report, _SUBJECTS.index(subject) + 1, from_end and index.dtype.category == "int"
     if isinstance(device.engine, HostEngine) and device.backend != "meta":
         watching.tell("verifying", partial(_raise_now, device, report), report)
         _raise_now(device, report)
     elif device.backend != "meta":
         watching.tell("afterwards", partial(_expect_report, device, report))
         _expect_report(device, report)
+
+
+@kl.kernel
+def _check(index: kl.In, out: kl.Out, extent: int, report: kl.InOut, subject: int, from_end: kl.Const[bool]) -> None:
+    out[kl.global_id()] = checked(index[kl.global_id()], kl.cast(extent, out.dtype), report, subject, from_end)
+
+
+@implements(in_range, KERNELS)
+def _in_range(index: DispatchTensor, extent: int, subject: str, from_end: bool) -> DispatchTensor:
+    out = creation.empty((index.size,), dtype=checks.default_integer(index.device), device=index.device)
+    with checking(subject, index, extent, from_end) as check:
+        _check.launch(reshape(index, -1), out, extent, *check, threads=index.size)
     return reshape(out, index.shape)
 
 

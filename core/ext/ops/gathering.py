@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ext import lang as kl
 from ext.autodiff import views
 from ext.autodiff.graph import attach
 from ext.dispatch import memory
@@ -13,55 +12,24 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor
 from ext.errors import ShapeError
+from ext.kernels.gather import gather, scatter
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import checks
-from ext.ops.bounds import in_range
+from ext.ops.bounds import checking, in_range
 from ext.ops.creation import empty, full
+from ext.ops.folding import is_native
 from ext.ops.manipulation import broadcast_to, reshape
 from ext.ops.primitives import Primitives
 
 
-@kl.func
-def _position(middle_last: bool) -> tuple[Any, Any, Any]:
-    return kl.global_id(0), kl.global_id(2 if middle_last else 1), kl.global_id(1 if middle_last else 2)
-
-
-@kl.kernel
-def _gather(x: kl.In, index: kl.In, out: kl.Out, middle_last: kl.Const[bool]) -> None:
-    o, m, i = _position(middle_last)
-    out[o, m, i] = x[o, index[o, m, i], i]
-
-
-@kl.kernel
-def _scatter(target: kl.InOut, index: kl.In, values: kl.In, add: kl.Const[bool], middle_last: kl.Const[bool]) -> None:
-    o, m, i = _position(middle_last)
-    if add:
-        kl.atomic_add(target, (o, index[o, m, i], i), values[o, m, i])
-    else:
-        target[o, index[o, m, i], i] = values[o, m, i]
-
-
-def _for_each_index(kernel: kl.Kernel, source: DispatchTensor, index: DispatchTensor, *rest: Any) -> None:
-    """Neighbouring threads differ on the launch's last axis, which should not have length 1."""
-    outer, count, inner = index.shape
-    kernel.launch(source, index, *rest, inner == 1, threads=(outer, 1, count) if inner == 1 else index.shape)
-
-
 @implements(Primitives.gather, KERNELS)
-def _run_gather(x: DispatchTensor, index: DispatchTensor) -> DispatchTensor:
-    out = empty(index.shape, dtype=x.dtype, device=x.device)
-    _for_each_index(_gather, x, index, out)
+def _gather(x: DispatchTensor, index: DispatchTensor) -> DispatchTensor:
+    gather(x, index, out := empty(index.shape, dtype=x.dtype, device=x.device))
     return out
 
 
-@implements(Primitives.scatter, KERNELS)
-def _run_scatter(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
-    _for_each_index(_scatter, target, index, values, False)
-
-
-@implements(Primitives.scatter_add, KERNELS)
-def _run_scatter_add(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
-    _for_each_index(_scatter, target, index, values, True)
+implements(Primitives.scatter, KERNELS)(lambda target, index, values: scatter(target, index, values, False))
+implements(Primitives.scatter_add, KERNELS)(lambda target, index, values: scatter(target, index, values, True))
 
 
 def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
@@ -77,12 +45,25 @@ class _Gathering:
         return Primitives.gather(x, index) if index.size else empty(index.shape, dtype=x.dtype, device=x.device)
 
     @staticmethod
+    def pick_checking(x: DenseTensor, index: IntTensor, subject: str) -> DenseTensor:
+        """`pick` at indices that are not checked yet, and that broadcast to `x` on the other axes."""
+        valid = in_range(index, x.shape[1], subject, True)
+        return _Gathering.pick(x, broadcast_to(valid, (x.shape[0], index.shape[1], x.shape[2])))
+
+    @staticmethod
     def take(x: DenseTensor, indices: IntTensor, /, axis: int | None = None) -> DenseTensor:
         """The slices of `x` at `indices` along an axis, which may be left out if there is only one."""
         if axis is None and x.ndim != 1:
             raise ShapeError(f"take: a tensor of shape {x.shape} needs an axis")
-        at = checks.axis_of("take", axis or 0, x.ndim)
-        return take_checked(x, in_range(indices, x.shape[at], "take", True), at)
+        return _Gathering.slices(x, indices, checks.axis_of("take", axis or 0, x.ndim), "take")
+
+    @staticmethod
+    def slices(x: DenseTensor, indices: IntTensor, axis: int, subject: str) -> DenseTensor:
+        """`take`, in the name of some op."""
+        found = _Gathering.pick_checking(
+            reshape(x, around(x.shape, axis)), reshape(indices, (1, indices.size, 1)), subject
+        )
+        return reshape(found, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
     @staticmethod
     def take_along_axis(x: DenseTensor, indices: IntTensor, /, axis: int = -1) -> DenseTensor:
@@ -91,14 +72,27 @@ class _Gathering:
         if indices.ndim != x.ndim:
             raise ShapeError(f"take_along_axis: shapes {x.shape} and {indices.shape} differ in their number of axes")
         rest = broadcast_shapes("take_along_axis", [(*s[:at], 1, *s[at + 1 :]) for s in (x.shape, indices.shape)])
-        index = in_range(indices, x.shape[at], "take_along_axis", True)
-        wide = [broadcast_to(each, (*rest[:at], each.shape[at], *rest[at + 1 :])) for each in (x, index)]
-        return reshape(pick(*(reshape(each, around(each.shape, at)) for each in wide)), wide[1].shape)
+        wide = [broadcast_to(each, (*rest[:at], each.shape[at], *rest[at + 1 :])) for each in (x, indices)]
+        source, index = (reshape(each, around(each.shape, at)) for each in wide)
+        return reshape(_Gathering.pick_checking(source, index, "take_along_axis"), wide[1].shape)
 
 
 pick = _Gathering.pick
+slices = _Gathering.slices
 take = _Gathering.take
 take_along_axis = _Gathering.take_along_axis
+
+
+@implements(_Gathering.pick_checking, KERNELS)
+def _pick_checking(x: DispatchTensor, index: DispatchTensor, subject: str) -> Any:
+    """One kernel checks and gathers."""
+    shape = (x.shape[0], index.shape[1], x.shape[2])
+    if not all(shape) or is_native(Primitives.gather, x):
+        return NotImplemented
+    out = empty(shape, dtype=x.dtype, device=x.device)
+    with checking(subject, index, x.shape[1], True) as check:
+        gather(x, broadcast_to(index, shape), out, check)
+    return out
 
 
 def put(

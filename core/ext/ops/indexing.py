@@ -24,7 +24,7 @@ from ext.ops.bounds import in_range
 from ext.ops.checks import default_integer
 from ext.ops.conversion import asarray
 from ext.ops.manipulation import expand_dims, permute_dims, reshape, window
-from ext.ops.sets import nonzero
+from ext.ops.sets import masked, nonzero
 
 
 @attrs.frozen
@@ -132,6 +132,11 @@ def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
     """A view for a basic index, and a copy if the key holds tensors."""
     if isinstance(x, PackedTensor):
         return _packed_rows(x, key if isinstance(key, tuple) else (key,))
+    if key.__class__ is DispatchTensor and key.device is x.device and x.ndim:  # the usual keys take one op
+        if key.kind == "int":
+            return gathering.slices(x, key, 0, "indexing")
+        if key.kind == "bool" and key.shape == x.shape:
+            return masked(x, key)
     found = select(x, key)
     if found.index is None:
         return found.view

@@ -8,14 +8,16 @@ from typing import Any
 
 from ext import dtypes
 from ext.autodiff.rules import backward
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTensor, IntTensor, Like
 from ext.dtypes import DType
 from ext.errors import DTypeError, ShapeError
-from ext.ops import checks, folding  # noqa: F401 - folding registers the kernels
+from ext.ops import checks
 from ext.ops.arithmetic import conj, isnan, where
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, empty, full
+from ext.ops.folding import folded
 from ext.ops.manipulation import broadcast_to, flip, permute_dims, reshape
 from ext.ops.primitives import Primitives
 from ext.ops.scans import accumulated, cumulative_prod
@@ -142,6 +144,44 @@ argmax = _Reductions.argmax
 argmin = _Reductions.argmin
 any = _Reductions.any
 all = _Reductions.all
+
+
+@implements(sum, KERNELS)
+def _sum(x: DispatchTensor, axis: Axes, dtype: DType | None, keepdims: bool) -> Any:
+    x, total = accumulated(x, dtype)
+    return folded("sum", x, "any" if total is dtypes.bool else "add", axis, keepdims, total)
+
+
+@implements(prod, KERNELS)
+def _prod(x: DispatchTensor, axis: Axes, dtype: DType | None, keepdims: bool) -> Any:
+    x, total = accumulated(x, dtype)
+    return folded("prod", x, "mul", axis, keepdims, total)
+
+
+@implements(mean, KERNELS)
+def _mean(x: DispatchTensor, axis: Axes, keepdims: bool) -> Any:
+    count = math.prod(x.shape[each] for each in checks.axes_of("mean", axis, x.ndim))
+    return folded("mean", x, "mean", axis, keepdims, x.dtype if x.kind == "float" else dtypes.float32, float(count))
+
+
+def _extreme(name: str, x: DispatchTensor, axis: Axes, keepdims: bool) -> Any:
+    return NotImplemented if x.dtype.is_complex else folded(name, x, name, axis, keepdims, x.dtype)
+
+
+def _position(name: str, x: DispatchTensor, axis: int | None, keepdims: bool) -> Any:
+    if x.dtype.is_complex:
+        return NotImplemented
+    flat, integer = reshape(x, -1) if axis is None else x, checks.default_integer(x.device)
+    found = folded(name, flat, name, checks.axis_of(name, axis or 0, flat.ndim), False, integer)
+    return reshape(found, _kept(name, x.shape, axis)) if keepdims and found is not NotImplemented else found
+
+
+implements(max, KERNELS)(lambda x, axis, keepdims: _extreme("max", x, axis, keepdims))
+implements(min, KERNELS)(lambda x, axis, keepdims: _extreme("min", x, axis, keepdims))
+implements(argmax, KERNELS)(lambda x, axis, keepdims: _position("argmax", x, axis, keepdims))
+implements(argmin, KERNELS)(lambda x, axis, keepdims: _position("argmin", x, axis, keepdims))
+implements(any, KERNELS)(lambda x, axis, keepdims: folded("any", x, "any", axis, keepdims, dtypes.bool))
+implements(all, KERNELS)(lambda x, axis, keepdims: folded("all", x, "all", axis, keepdims, dtypes.bool))
 
 
 def sum_to(x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:

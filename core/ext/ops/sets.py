@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ext import dtypes
-from ext.dispatch.declare import extension
+from ext.dispatch import memory
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor
 from ext.errors import ShapeError
+from ext.kernels import compact
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, where
 from ext.ops.comparisons import equal, not_equal
@@ -21,7 +24,7 @@ from ext.ops.inspection import finfo
 from ext.ops.manipulation import concat, reshape
 from ext.ops.primitives import Primitives
 from ext.ops.scans import cumulative_sum
-from ext.ops.sorting import argsort
+from ext.ops.sorting import argsort, searchsorted, sort
 
 
 def _placed(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> DispatchTensor:
@@ -40,16 +43,42 @@ def _positions(mask: DispatchTensor) -> DispatchTensor:
     return _placed(spare, where(mask, ranks[:-1], count), positions)[:count]
 
 
+def _changes(ordered: DispatchTensor) -> DispatchTensor:
+    """Which elements of a vector differ from the one before."""
+    return concat([full(min(ordered.size, 1), True, device=ordered.device), ordered[1:] != ordered[:-1]])
+
+
+def _order(flat: DispatchTensor) -> DispatchTensor:
+    if not flat.dtype.is_complex:
+        return argsort(flat)
+    order = argsort(imag(flat))
+    return take_checked(order, argsort(take_checked(real(flat), order, 0)), 0)
+
+
+def _sorted(x: DispatchTensor) -> DispatchTensor:
+    flat = reshape(x, -1)
+    return take_checked(flat, _order(flat), 0) if x.dtype.is_complex else sort(flat)
+
+
 def _classes(flat: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, DispatchTensor]:
     """A vector's stable order, which sorted elements differ from the one before, and each element's class."""
-    if flat.dtype.is_complex:
-        order = argsort(imag(flat))
-        order = take_checked(order, argsort(take_checked(real(flat), order, 0)), 0)
-    else:
-        order = argsort(flat)
-    ordered = take_checked(flat, order, 0)
-    new = concat([full(min(flat.size, 1), True, device=flat.device), ordered[1:] != ordered[:-1]])
+    order = _order(flat)
+    new = _changes(take_checked(flat, order, 0))
     return order, new, _placed(empty(flat.size, dtype=order.dtype, device=flat.device), order, cumulative_sum(new) - 1)
+
+
+def _lengths(starts: DispatchTensor, size: int) -> DispatchTensor:
+    """Of the runs that start at these positions of a vector."""
+    return concat([starts, full(1, size, device=starts.device)])[1:] - starts
+
+
+def _among_sorted(a: DispatchTensor, b: DispatchTensor, valid: DispatchTensor | None) -> DispatchTensor:
+    """Whether each of `a` equals some valid element of a real vector."""
+    if valid is not None:
+        stand_in = take_checked(b, reductions.argmax(valid), 0)
+        return _among_sorted(a, where(valid, b, stand_in), None) & reductions.any(valid)
+    ordered = sort(b)
+    return take_checked(ordered, searchsorted(ordered[:-1], a), 0) == a
 
 
 @extension(name="ext")
@@ -69,9 +98,8 @@ class _Sets:
     def unique_places(x: DenseTensor) -> tuple[IntTensor, IntTensor, IntTensor]:
         """Where each distinct value first stands in the flattened tensor, each element's class, and the counts."""
         order, new, inverse = _classes(reshape(x, -1))
-        starts = _positions(new)
-        ends = concat([starts, full(1, x.size, device=x.device)])[1:]
-        return take_checked(order, starts, 0), reshape(inverse, x.shape), ends - starts
+        (starts,) = _Sets.nonzero(new)
+        return take_checked(order, starts, 0), reshape(inverse, x.shape), _lengths(starts, x.size)
 
     @staticmethod
     def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
@@ -82,7 +110,11 @@ class _Sets:
             return reductions.any(equal(x2, _sought(x1, x2))) ^ bool(invert)
         # A dtype that both promote to may round integers. So the integers stay, and what they cannot hold is absent.
         dtype = next((x.dtype for x in (x1, x2) if x.kind == "int"), None) or checks.result_type(x1, x2)
-        a, b = (astype(real(x) if x.dtype.is_complex and dtype.is_integer else x, dtype) for x in (x1, x2))
+        a, b = (astype(real(x) if x.dtype.is_complex and dtype.is_integer else x, dtype, copy=False) for x in (x1, x2))
+        if b.size and not dtype.is_complex:
+            found = _among_sorted(a, reshape(b, -1), None if x2.dtype is dtype else reshape(b == x2, -1))
+            found = found if x1.dtype is dtype else found & (a == x1)
+            return ~found if invert else found
         classes = _classes(concat([a, b], axis=None))[2]
         marks = full(classes.size + 1, False, device=a.device)
         held = where(reshape(b == x2, -1), classes[a.size :], classes.size)
@@ -91,12 +123,40 @@ class _Sets:
         return ~found if invert else found
 
 
+@extension(autodiff=True, name="ext")
+class _Masks:
+    @staticmethod
+    def masked(x: DenseTensor, mask: BoolTensor) -> DenseTensor:
+        """The elements at which a mask of the same shape is true."""
+        return take_checked(reshape(x, -1), _Sets.nonzero(reshape(mask, -1))[0], 0)
+
+
+def _counted(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, int]:
+    """A tensor as a vector of bools, the running counts of its pieces, and the last of those."""
+    mask = reshape(astype(x, dtypes.bool, copy=False), -1)
+    ends = compact.count_pieces(mask)
+    return mask, ends, memory.view(ends, (), (), ends.size - 1).item()
+
+
+@implements(_Sets.nonzero, KERNELS)
+def _nonzero(x: DispatchTensor) -> Any:
+    if not x.ndim or not x.size:
+        return NotImplemented
+    return compact.coordinates(*_counted(x), x.shape, checks.default_integer(x.device))
+
+
+@implements(_Masks.masked, KERNELS)
+def _masked(x: DispatchTensor, mask: DispatchTensor) -> Any:
+    return compact.selected(*_counted(mask), reshape(x, -1)) if x.size else NotImplemented
+
+
 def _sought(number: Any, among: Any) -> Any:
     """A finite number too large for a float dtype would become an infinity, so NaN, which equals nothing, stands in."""
     size = abs(number.item() if isinstance(number, np.generic) else number)
     return math.nan if among.dtype.is_float and finfo(among).max < size < math.inf else number
 
 
+masked = _Masks.masked
 nonzero = _Sets.nonzero
 isin = _Sets.isin
 
@@ -139,8 +199,9 @@ def _unique(subject: str, x: DispatchTensor) -> UniqueAll:
 
 def unique_counts(x: DenseTensor, /) -> UniqueCounts:
     """The distinct values in order, and how often each occurs."""
-    found = _unique("unique_counts", x)
-    return UniqueCounts(found.values, found.counts)
+    ordered = _sorted(checks.tensor("unique_counts", x))
+    (starts,) = nonzero(_changes(ordered))
+    return UniqueCounts(take_checked(ordered, starts, 0), _lengths(starts, x.size))
 
 
 def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
@@ -151,4 +212,5 @@ def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
 
 def unique_values(x: DenseTensor, /) -> DispatchTensor:
     """The distinct values, in order."""
-    return _unique("unique_values", x).values
+    ordered = _sorted(checks.tensor("unique_values", x))
+    return masked(ordered, _changes(ordered))

@@ -1,4 +1,4 @@
-"""Sorting, and searching what is sorted. The sort merges runs, so it is always stable. NaN is greater than all else."""
+"""Sorting, and searching what is sorted. Sorts are always stable, and NaN is greater than all else."""
 
 from __future__ import annotations
 
@@ -12,20 +12,22 @@ from ext import dtypes
 from ext import lang as kl
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor, Mut
 from ext.errors import DTypeError, InvalidArgument, ShapeError
-from ext.lang.recording import replayed
-from ext.ops import checks
+from ext.kernels import word_sort
+from ext.kernels.sort import can_sort, sort_rows
+from ext.ops import checks, reductions
 from ext.ops.arithmetic import minimum, where
 from ext.ops.comparisons import exactly_less, stand_in
-from ext.ops.conversion import astype
+from ext.ops.conversion import astype, copy
 from ext.ops.creation import arange, beside, empty, empty_like, full, zeros_like
+from ext.ops.folding import is_native
 from ext.ops.gathering import pick, take
 from ext.ops.inspection import finfo
-from ext.ops.manipulation import broadcast_to, moveaxis, reshape
+from ext.ops.manipulation import broadcast_to, concat, moveaxis, reshape
 from ext.ops.primitives import Primitives
 
-_RUN = 16  # elements that are first sorted by counting, and that one thread merges
+_MAX_CHUNK = 64  # of the elements whose maximum `top_k` takes first
 
 
 @kl.func
@@ -55,15 +57,43 @@ def _bisect(
     return found
 
 
-def _real(subject: str, x: DispatchTensor) -> DispatchTensor:
+def _ordered(subject: str, x: DispatchTensor) -> DispatchTensor:
     if x.dtype.is_complex:
         raise DTypeError(f"{subject}: complex numbers have no order; take ext.abs or ext.real first")
-    return astype(x, dtypes.uint8) if x.kind == "bool" else x
+    return x
+
+
+def _real(subject: str, x: DispatchTensor) -> DispatchTensor:
+    return astype(x, dtypes.uint8) if x.kind == "bool" else _ordered(subject, x)
 
 
 def _rows(x: DispatchTensor, axis: int) -> tuple[DispatchTensor, tuple[int, ...]]:
+    """A matrix whose rows lie along the axis and are contiguous, and the shape that it is merged from."""
     moved = moveaxis(x, axis, -1)
-    return reshape(moved, (math.prod(moved.shape[:-1]), moved.shape[-1])), moved.shape
+    shape = moved.shape
+    return reshape(moved, (math.prod(shape[:-1]), shape[-1]), copy=(abs(moved.strides[-1]) > 1) or None), shape
+
+
+@kl.elementwise
+def _in_chunk(chunk: Any, offset: Any, size: kl.Const[int]) -> Any:
+    return chunk * size + offset
+
+
+def _greatest(rows: DispatchTensor, k: int) -> DispatchTensor:
+    """The positions of each row's k greatest elements. They all lie in the k chunks with the greatest maxima."""
+    count, n = rows.shape
+    if k == 1 and count:
+        return reductions.argmax(rows, axis=1, keepdims=True)
+    size = min(1 << max(math.isqrt(n // max(k, 1)).bit_length() - 1, 0), _MAX_CHUNK)
+    if size < 4 or not count * k:
+        return copy(_Sorting.sorted_order(rows, True)[:, :k])
+    covered = n // size * size
+    maxima = reductions.max(reshape(rows[:, :covered], (count, -1, size)), axis=2)
+    chunks = _Sorting.sorted_rows(_greatest(maxima, k), False)
+    candidates = reshape(_in_chunk(chunks[..., None], arange(size, device=rows.device), size), (count, -1))
+    if covered < n:
+        candidates = concat([candidates, broadcast_to(arange(covered, n, device=rows.device), (count, n - covered))], 1)
+    return _at(candidates, _Sorting.sorted_order(_at(rows, candidates), True)[:, :k])
 
 
 @extension(autodiff=True, name="ext")
@@ -85,6 +115,16 @@ class _Sorting:
         return order
 
     @staticmethod
+    def sorted_rows(rows: DenseTensor, descending: bool) -> DenseTensor:
+        """Each row of a real matrix in order."""
+        return _at(rows, _Sorting.sorted_order(_real("sort", rows), descending))
+
+    @staticmethod
+    def sort_words(words: Mut[IntTensor]) -> None:
+        """Sort each row of a dense uint32 or uint64 matrix in place. Where a backend offers it, sorts use it."""
+        raise NotImplementedError
+
+    @staticmethod
     def sorted_places(keys: DenseTensor, values: DenseTensor, right: bool) -> IntTensor:
         """Where each of some values belongs among ascending keys. Both are vectors of real numbers."""
         high = full((1, values.size), keys.size, device=keys.device)
@@ -101,9 +141,19 @@ class _Sorting:
     def sort(x: DenseTensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> DenseTensor:
         """`x` in order along an axis."""
         at = checks.axis_of("sort", axis, x.ndim)
+        rows, shape = _rows(_ordered("sort", x), at)
+        return moveaxis(reshape(_Sorting.sorted_rows(rows, bool(descending)), shape), -1, at)
+
+    @staticmethod
+    def top_k(x: DenseTensor, k: int, /, axis: int = -1) -> tuple[DenseTensor, IntTensor]:
+        """The `k` greatest elements along an axis, greatest first, and their indices. Ties go to the first."""
+        at = checks.axis_of("top_k", axis, x.ndim)
+        if not 0 <= k <= x.shape[at]:
+            raise ShapeError(f"top_k: k={k} must be from 0 to the length of the axis, which is {x.shape[at]}")
         rows, shape = _rows(x, at)
-        order = _Sorting.sorted_order(_real("sort", rows), bool(descending))
-        return moveaxis(reshape(_at(rows, order), shape), -1, at)
+        order = _greatest(_real("top_k", rows.detach()), int(k))
+        values, indices = (moveaxis(reshape(each, (*shape[:-1], k)), -1, at) for each in (_at(rows, order), order))
+        return values, indices
 
     @staticmethod
     def searchsorted(
@@ -136,64 +186,40 @@ def _sought(keys: DispatchTensor, number: float, right: bool) -> DispatchTensor:
 
 argsort = _Sorting.argsort
 sort = _Sorting.sort
+top_k = _Sorting.top_k
 searchsorted = _Sorting.searchsorted
 
 
-@kl.kernel
-def _count_runs(x: kl.In, keys: kl.Out, order: kl.Out, descending: kl.Const[bool]) -> None:
-    row, i = kl.global_id(0), kl.global_id(1)
-    own, first = x[row, i], i // _RUN * _RUN
-    place = first
-    for j in range(first, min(first + _RUN, x.shape[1])):
-        other = x[row, j]
-        place += int(~_precedes(own, other, descending) if j < i else _precedes(other, own, descending))
-    keys[row, place], order[row, place] = own, i
-
-
-@kl.kernel
-def _merge_runs(
-    keys: kl.In, order: kl.In, new_keys: kl.Out, new_order: kl.Out, run: int, descending: kl.Const[bool]
-) -> None:
-    """Each thread makes a few elements of the result, after one search for where they start in both runs."""
-    row, start, n = kl.global_id(0), kl.global_id(1) * _RUN, keys.shape[1]
-    left = start // run // 2 * 2 * run
-    right = left + min(run, n - left)
-    end, done = right + min(run, n - right), start - left
-    low, high = max(done - (end - right), 0), min(done, right - left)
-    while low < high:
-        middle = low + (high - low) // 2
-        if _precedes(keys[row, right + done - middle - 1], keys[row, left + middle], descending):
-            high = middle
-        else:
-            low = middle + 1
-    a, b = left + low, right + done - low
-    for place in range(start, min(start + _RUN, n)):
-        x, y = kl.load(keys, (row, a)), kl.load(keys, (row, b))
-        second = (a == right) | ((b < end) & _precedes(y, x, descending))
-        new_keys[row, place], new_order[row, place] = kl.where(second, y, x), order[row, kl.where(second, b, a)]
-        a, b = a + int(~second), b + int(second)
-
-
 @implements(_Sorting.sorted_order, KERNELS)
-@replayed
-def _merge_sort(rows: DispatchTensor, descending: bool) -> DispatchTensor:
-    (count, n), integer = rows.shape, checks.default_integer(rows.device)
-    passes = max(-(-n // _RUN) - 1, 0).bit_length()
-    pairs = [(empty_like(rows), empty_like(rows, dtype=integer)) for _ in range(1 + bool(passes))]
-    _count_runs.launch(rows, *pairs[0], descending, threads=rows.shape)
-    for number in range(passes):
-        _merge_runs.launch(*pairs[0], *pairs[1], _RUN << number, descending, threads=(count, -(-n // _RUN)))
-        pairs.reverse()
-    return pairs[0][1]
+def _order(rows: DispatchTensor, descending: bool) -> Any:
+    if not can_sort(rows):
+        return NotImplemented
+    order = empty_like(rows, dtype=checks.default_integer(rows.device))
+    if rows.size and is_native(_Sorting.sort_words, rows):
+        word_sort.sorted_order(rows, descending, _Sorting.sort_words, order)
+    elif rows.size:
+        sort_rows(rows, descending, None, order)
+    return order
+
+
+@implements(_Sorting.sorted_rows, KERNELS)
+def _values(rows: DispatchTensor, descending: bool) -> Any:
+    if not rows.size or not can_sort(rows):
+        return NotImplemented
+    if is_native(_Sorting.sort_words, rows):
+        return word_sort.sorted_values(rows, descending, _Sorting.sort_words)
+    sort_rows(rows, descending, values := empty_like(rows), None)
+    return values
 
 
 @kl.kernel
 def _search(keys: kl.In, values: kl.In, out: kl.Out, right: kl.Const[bool]) -> None:
-    value, low, high = values[kl.global_id()], 0, keys.shape[0]
-    while low < high:
-        middle = low + (high - low) // 2
-        beyond = _goes_first(keys[middle], value, right, False)
-        low, high = kl.where(beyond, middle + 1, low), kl.where(beyond, high, middle)
+    """Every thread takes the same number of steps, with no branch."""
+    value, low, size = values[kl.global_id()], 0, keys.shape[0]
+    while size > 0:
+        half = size - size // 2
+        low += kl.where(_goes_first(keys[low + half - 1], value, right, False), half, 0)
+        size -= half
     out[kl.global_id()] = low
 
 

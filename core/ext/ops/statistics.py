@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from ext import dtypes
-from ext.dispatch.declare import extension
+from ext.autodiff.rules import backward
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor, IntTensor
 from ext.errors import ShapeError
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, sqrt, where
 from ext.ops.conversion import astype, copy
 from ext.ops.creation import beside
-from ext.ops.manipulation import broadcast_to, concat, moveaxis
+from ext.ops.folding import folded
+from ext.ops.manipulation import broadcast_to, concat, reshape
 from ext.ops.reductions import Axes
 
 
@@ -80,13 +86,53 @@ class _Statistics:
         given, end = [part for part in (prepend, x, append) if part is not None], (*x.shape[:at], 1, *x.shape[at + 1 :])
         tensors = [part if isinstance(part, DispatchTensor) else beside(x, part) for part in given]
         parts = [part if part.ndim else broadcast_to(part, end) for part in tensors]
-        found = moveaxis(concat(parts, axis=at) if len(parts) > 1 else x, at, 0)
-        for _ in range(min(times, found.shape[0])):
-            found = found[1:] != found[:-1] if found.kind == "bool" else found[1:] - found[:-1]
-        return moveaxis(found if times else copy(found), 0, at)
+        found = concat(parts, axis=at) if len(parts) > 1 else x
+        for _ in range(min(times, found.shape[at])):
+            later, earlier = (found[(*[slice(None)] * at, part)] for part in (slice(1, None), slice(-1)))
+            found = later != earlier if found.kind == "bool" else later - earlier
+        return found if times else copy(found)
 
 
 var = _Statistics.var
 std = _Statistics.std
 count_nonzero = _Statistics.count_nonzero
 diff = _Statistics.diff
+
+
+def _freedom(name: str, x: DispatchTensor, axis: Axes, correction: float) -> float:
+    """What divides the sum of squares."""
+    count = math.prod(x.shape[each] for each in checks.axes_of(name, axis, x.ndim))
+    freedom = count - checks.real(name, "correction", correction)
+    return freedom if freedom > 0 else math.nan
+
+
+def _spread(name: str, x: DispatchTensor, axis: Axes, correction: float, keepdims: bool) -> Any:
+    if x.dtype.is_complex:
+        return NotImplemented
+    x = x if x.kind == "float" else floating(x)
+    return folded(name, x, name, axis, keepdims, x.dtype, _freedom(name, x, axis, correction))
+
+
+implements(var, KERNELS)(lambda x, axis, correction, keepdims: _spread("var", x, axis, correction, keepdims))
+implements(std, KERNELS)(lambda x, axis, correction, keepdims: _spread("std", x, axis, correction, keepdims))
+
+
+@implements(count_nonzero, KERNELS)
+def _count_nonzero(x: DispatchTensor, axis: Axes, keepdims: bool) -> Any:
+    return folded("count_nonzero", x, "count", axis, keepdims, checks.default_integer(x.device))
+
+
+@backward(var)
+def _var_backward(grad: DispatchTensor, x: DispatchTensor, axis: Axes, correction: float) -> dict[str, Any]:
+    wide = floating(x)
+    mean = reductions.mean(wide, axis=axis, keepdims=True)
+    return {"x": (wide - mean) * (reshape(floating(grad), mean.shape) * (2 / _freedom("var", x, axis, correction)))}
+
+
+@backward(std)
+def _std_backward(
+    grad: DispatchTensor, out: DispatchTensor, x: DispatchTensor, axis: Axes, correction: float
+) -> dict[str, Any]:
+    """The gradient is 0 where the spread is."""
+    flat = out == 0
+    return _var_backward(where(flat, 0, floating(grad) / where(flat, 1, 2 * floating(out))), x, axis, correction)

@@ -60,8 +60,9 @@ def ext_backends() -> list[Backend]:
 def ext_implement(backend: str) -> None:
     if backend == "cpu":
         from ext.reference import numpy_linalg
-        from ext_backend_cpu import blas, fft
+        from ext_backend_cpu import blas, fft, sorting
 
         blas.register()
         numpy_linalg.register(backend)
+        sorting.register()
         ext.fft.register(backend, fft.ScipyFft())

@@ -1,0 +1,104 @@
+"""Compaction: the positions at which a vector of bools is true, or another vector's elements there.
+
+Pieces count their true elements, a scan finds where each piece's results start, and the pieces write them. A GPU
+gathers a piece's results in shared memory first, so that its writes coalesce.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ext import dtypes
+from ext import lang as kl
+from ext.compiler import Properties
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.kernels.scan import scan
+from ext.kernels.sizing import fresh, group_threads, viewed
+
+_WIDTH = 16  # bools that one thread of a GPU takes
+_CPU_PIECE = 8192
+
+
+@kl.func
+def _piece(properties: Properties) -> int:
+    return _CPU_PIECE if properties.kind == "cpu" else kl.group_size() * _WIDTH
+
+
+@kl.kernel
+def _count(mask: kl.In, counts: kl.Out) -> None:
+    size, total = _piece(kl.properties()), kl.vector(kl.cast(0, dtypes.int32), width=_WIDTH)
+    for at in range(kl.local_id() * _WIDTH, size, kl.group_size() * _WIDTH):
+        total += kl.cast(kl.load(mask, kl.group_id() * size + at, width=_WIDTH), dtypes.int32)
+    count = kl.group_sum(sum(total))
+    if kl.local_id() == 0:
+        counts[kl.group_id()] = count
+
+
+@kl.func
+def _emit(position: Any, place: Any, x: Any, outputs: Any, extents: Any) -> None:
+    """The element of `x`, or with none the position's coordinates. `extents` has those of all axes but the first."""
+    if x is not None:
+        outputs[0][place] = x[position]
+    else:
+        rest = kl.cast(position, dtypes.uint64 if position.dtype.bits == 64 else dtypes.uint32)
+        for out, extent in zip(outputs[:0:-1], extents[::-1]):
+            out[place], rest = rest % kl.cast(extent, rest.dtype), rest // kl.cast(extent, rest.dtype)
+        outputs[0][place] = rest
+
+
+@kl.kernel
+def _write(mask: kl.In, ends: kl.In, x: kl.In | None, outputs: tuple[kl.Out, ...], extents: tuple[int, ...]) -> None:
+    piece, size = kl.group_id(), _piece(kl.properties())
+    start, first = piece * size, kl.cast(kl.load(ends, piece - 1), kl.group_id().dtype)
+    count, chosen = kl.cast(ends[piece], first.dtype) - first, kl.shared(size, dtypes.int32)
+    if kl.properties().kind == "cpu":  # with no branch: a position stays only if the place moves on
+        place, at = 0, 0
+        while place < count:
+            chosen[place] = at
+            place, at = place + int(mask[start + at]), at + 1
+    else:
+        own = kl.local_id() * _WIDTH
+        flags = kl.cast(kl.load(mask, start + own, width=_WIDTH), dtypes.int32)
+        place = kl.group_scan(sum(flags), exclusive=True)
+        for lane in kl.unroll(_WIDTH):
+            if flags[lane] != 0:
+                chosen[place] = own + lane
+            place += flags[lane]
+        kl.barrier()
+    for k in range(kl.local_id(), count, kl.group_size()):
+        _emit(start + chosen[k], first + k, x, outputs, extents)
+
+
+def _grid(mask: DispatchTensor) -> dict[str, Any]:
+    properties = mask.device.properties
+    if properties.kind == "cpu":
+        return {"groups": -(-mask.size // _CPU_PIECE), "group": 1}
+    threads = group_threads(properties) // (1 if properties.max_shared_bytes > 1 << 14 else 2)
+    return {"groups": -(-mask.size // (threads * _WIDTH)), "group": threads}
+
+
+def count_pieces(mask: DispatchTensor) -> DispatchTensor:
+    """For a vector that is not empty, how many elements are true up to the end of each piece."""
+    grid, dtype = _grid(mask), dtypes.int32 if mask.size < 1 << 31 else dtypes.int64
+    counts, ends = (fresh(mask, (grid["groups"],), dtype) for _ in range(2))
+    _count.launch(mask, counts, **grid)
+    if counts.size == 1:
+        return counts
+    scan(viewed(counts, (1, counts.size, 1)), "add", viewed(ends, (1, counts.size, 1)))
+    return ends
+
+
+def selected(mask: DispatchTensor, ends: DispatchTensor, count: int, x: DispatchTensor) -> DispatchTensor:
+    """The `count` elements of a vector at which the mask is true."""
+    _write.launch(mask, ends, x, [out := fresh(x, (count,))], (), **_grid(mask))
+    return out
+
+
+def coordinates(
+    mask: DispatchTensor, ends: DispatchTensor, count: int, shape: tuple[int, ...], dtype: DType
+) -> tuple[DispatchTensor, ...]:
+    """Where the mask is true, as indices on each axis of the shape that it was flattened from."""
+    outputs = tuple(fresh(mask, (count,), dtype) for _ in shape)
+    _write.launch(mask, ends, None, outputs, shape[1:], **_grid(mask))
+    return outputs

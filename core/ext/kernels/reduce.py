@@ -1,0 +1,248 @@
+"""Reductions over any axes, in one pass over the input. A long axis is cut into parts, whose states are joined next.
+
+These are kernels of threads: each lane keeps its own state until the loop ends, and `ext.jit` fuses work into them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ext import dtypes
+from ext import lang as kl
+from ext.backend.layout import row_major
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.kernels import folds
+from ext.kernels.sizing import fresh, group_threads, is_aligned, power_of_two, running_dtype, vector_width, viewed
+
+_MAX_STEPS = 256  # of one running sum: rounding error grows with it
+_THREADS_PER_UNIT = 8192  # that keep a GPU busy, in several waves
+
+
+class _Walk(NamedTuple):
+    """How threads go through the reduced axis, which is the last if `along`, and else the one before."""
+
+    along: bool
+    #: The lanes of a vector, which lies along the last axis.
+    width: int
+    #: The loads that a thread has in flight.
+    loads: int
+    #: The threads that share one part.
+    threads: int
+
+
+@kl.func
+def _put(index: Any, axis: int, position: Any) -> Any:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
+@kl.func
+def _over_threads(fold: str, state: Any, own: Any, count: int, apart: int) -> Any:
+    """Join the states of `count` threads, which lie `apart` in the group. Only the first has the result."""
+    if count * apart > kl.subgroup_size() and count > 1:
+        cells = [kl.shared((kl.group_size(None), each.width), each.dtype) for each in state]
+    for level in kl.unroll(count.bit_length() - 1):
+        half = count >> level + 1
+        if 2 * half * apart <= kl.subgroup_size():
+            other = [kl.subgroup_shuffle(each, kl.subgroup_lane() + half * apart) for each in state]
+            state = folds.join(fold, state, other)
+        else:
+            if half <= own < 2 * half:
+                for cell, each in zip(cells, state):
+                    cell[kl.local_index(), 0] = each
+            kl.barrier()
+            if own < half:
+                there = (kl.local_index() + half * apart, 0)
+                state = folds.join(fold, state, [kl.load(cell, there, width=state[0].width) for cell in cells])
+    return state
+
+
+@kl.kernel
+def _fold(
+    x: kl.In,
+    more: tuple[kl.In, ...],
+    shift: kl.In | None,
+    out: kl.Out,
+    others: tuple[kl.Out, ...],
+    span: int,
+    divisor: float,
+    fold: kl.Const[str],
+    types: kl.Const[Any],
+    ends: kl.Const[Any],
+    walk: kl.Const[Any],
+) -> None:
+    """Each part has `span` positions. `x` and `more` hold elements or states, and `out` and `others` states or results.
+
+    Each axis of the launch is one of `x`. `ends` says whether this is the first pass and the last, and has the neutral
+    element and the position that is beyond all.
+    """
+    (along, width, loads, threads), (first, last, neutral, nowhere) = walk, ends
+    axis, lanes = x.ndim - (1 if along else 2), width if along else 1
+    index = [kl.global_id(each) for each in range(x.ndim)]
+    index = index if along else _put(index, x.ndim - 1, index[-1] * width)
+    part, own = (kl.group_id(axis), kl.local_id(axis)) if threads > 1 else (index[axis], 0)
+    start, length = part * span + own * lanes, x.shape[axis]
+    stop = part * span + min(span, length - part * span)
+
+    # Small integers cannot overflow 32 bits within one thread.
+    narrow = first and fold in ("add", "count") and not x.dtype.is_float and (x.dtype.bits < 32 or fold == "count")
+    held = (dtypes.int32,) if narrow else types
+    blank = (neutral, nowhere if fold in folds.POSITIONS else 0, 0)
+    state = tuple([kl.vector(kl.cast(each, dtype), width=width) for each, dtype in zip(blank, held)])
+    if first and fold in folds.POSITIONS:
+        state = state[0], kl.vector(kl.cast(start, held[1]), width=width)
+    offsets = kl.vector(*range(lanes))
+    origin = 0 if shift is None else kl.load(shift, _put(index, axis, 0), width=1 if along else width)
+    seen = kl.cast(0, held[0])
+    for k in range(start, stop, loads * threads * lanes):
+        places = [k + load * threads * lanes for load in range(loads)]
+        given = [
+            [kl.load(each, _put(index, axis, at), default, width=width) for each, default in zip((x, *more), blank)]
+            for at in places
+        ]
+        for at, loaded in zip(places, given):
+            if first:
+                value = kl.cast(loaded[0] != 0 if fold in folds.TRUTHS else loaded[0], held[0])
+                value, seen = value if shift is None else value - origin, seen + 1
+                position = kl.cast(at, held[-1]) if fold in folds.POSITIONS else 0
+                state = folds.step(fold, state, value, position, at + offsets < length, seen)
+            else:
+                state = folds.join(fold, state, loaded)
+    if first and fold in folds.POSITIONS:
+        state = state[0], state[1] + kl.cast(offsets, held[1])
+    state = folds.of_lanes(fold, state, nowhere) if along else state
+    state = tuple([kl.cast(each, dtype) for each, dtype in zip(state, types)])
+    if threads > 1:
+        state = _over_threads(fold, state, own, threads, 1 if along else kl.group_size(x.ndim - 1))
+    if own == 0:
+        for target, each in zip((out, *others), folds.results(fold, state, divisor) if last else state):
+            kl.store(target, _put(index, axis, part), each)
+
+
+_fold._fusing(x=math.inf, out=math.inf)
+
+
+class _Axis(NamedTuple):
+    extent: int
+    stride: int
+    reduced: bool
+    #: In a dense tensor of the axes that are kept; 0 for a reduced one.
+    result_stride: int
+
+
+def _axes(x: DispatchTensor, reduced: Sequence[int]) -> list[_Axis]:
+    """The axes in their order in memory, merged wherever the input and the result allow it."""
+    results = iter(row_major(tuple(n for k, n in enumerate(x.shape) if k not in reduced)))
+    given = [
+        _Axis(*own, k in reduced, 0 if k in reduced else next(results)) for k, own in enumerate(zip(x.shape, x.strides))
+    ]
+    found: list[_Axis] = []
+    for axis in sorted((each for each in given if each.extent > 1), key=lambda each: -(abs(each.stride) or math.inf)):
+        if found and found[-1][1:] == (axis.stride * axis.extent, axis.reduced, axis.result_stride * axis.extent):
+            axis = axis._replace(extent=axis.extent * found.pop().extent)
+        found.append(axis)
+    return found if any(axis.reduced for axis in found) else [_Axis(1, 0, True, 0), *found]
+
+
+def _on_cpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Walk, int]:
+    """A walk, and the steps of a part. Several registers hide the latency of a running value."""
+    lanes = vector_width(x.device.properties, types[0])
+    registers = 1 if abs(x.strides[-1]) > 1 or (along and x.shape[-1] < 16 * lanes) else 4 if len(types) < 3 else 2
+    width = min(lanes * registers, 64, max(power_of_two(x.shape[-1]), 4))
+    # Going down columns reads as many streams as a part has rows, and a CPU prefetches only so many.
+    return _Walk(along, width, 1, 1), _MAX_STEPS if along or x.shape[-1] <= 4 * width or x.shape[-2] <= 32 else 16
+
+
+def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Walk, int]:
+    """A walk, and the steps of a part. Few results get more threads each, and then shorter parts."""
+    properties, length = x.device.properties, x.shape[-1 if along else -2]
+    most, wanted = group_threads(properties), properties.compute_units * _THREADS_PER_UNIT
+    width = vector_width(properties, x.dtype) if is_aligned(x) else 1
+    if not along:  # the states of a group must fit in shared memory
+        width = min(width, power_of_two(48 // sum(dtype.itemsize for dtype in types) + 1) // 2)
+    loads, results = 4 if width > 1 or x.dtype.itemsize > 4 else 8, x.size // length
+    if along:
+        enough = -(-length // (width * loads))
+        threads = next((n for n in (2, 8, 32) if n >= enough), 32 if results * 32 >= wanted or enough < 128 else most)
+    else:
+        plenty = length <= 16 or results // width >= wanted // 8
+        threads = 1 if plenty else most // min(power_of_two(-(-x.shape[-1] // width)), 32)
+    steps = -(-length // (threads * (width if along else 1)))
+    if steps > 8 * loads:  # a second launch costs about as much as that
+        steps = min(max(power_of_two(x.size // (width * wanted)), 4 * loads), _MAX_STEPS)
+    return _Walk(along, width, loads, min(threads, most)), -(-steps // loads) * loads
+
+
+def fold(
+    x: DispatchTensor, name: str, reduced: Sequence[int], results: Sequence[DType], divisor: float = 1.0
+) -> list[DispatchTensor]:
+    """One of `folds` over some axes of a tensor that is not empty. Positions count along one axis.
+
+    Each result has the shape of the other axes, and one of these dtypes.
+    """
+    kept = tuple(n for k, n in enumerate(x.shape) if k not in reduced)
+    outputs, count = [fresh(x, kept, dtype) for dtype in results], math.prod(kept)
+    position = dtypes.int32 if x.size // count < (1 << 31) - (1 << 24) else dtypes.int64
+    types = folds.state_dtypes(name, running_dtype(x.dtype if name in folds.POSITIONS else results[0]), position)
+    neutral, inputs, first = folds.neutral(name, x.dtype), [x], True
+    on_cpu = x.device.properties.kind == "cpu"
+    while True:
+        axes = _axes(inputs[0], reduced)
+        main = max((axis for axis in axes if axis.reduced), key=lambda axis: axis.extent)
+        rest = [axis for axis in axes if axis is not main] or [_Axis(1, 1, False, 1)]
+        along = axes[-1] is main and (main.extent >= (8 if on_cpu else 5) or len(axes) == 1)
+        order = (
+            [*sorted(rest, key=lambda axis: axis.extent * (not on_cpu)), main]
+            if along
+            else [*rest[:-1], main, rest[-1]]
+        )
+        shape, at = tuple(axis.extent for axis in order), len(order) - (1 if along else 2)
+        sources = [viewed(each, shape, tuple(axis.stride for axis in order)) for each in inputs]
+        walk, steps = (_on_cpu if on_cpu else _on_gpu)(sources[0], along, types)
+        span = steps * walk.threads * (walk.width if along else 1)
+        parts = (*shape[:at], -(-main.extent // span), *shape[at + 1 :])
+
+        # The states form a matrix, one of whose axes holds all that is left to reduce.
+        left = math.prod(n for n, axis in zip(parts, order) if axis.reduced)
+        matrix, reduced = ((count, left), (1,)) if along else ((left, count), (0,))
+        inputs = outputs if left == 1 else [fresh(x, matrix, dtype) for dtype in types]
+        within = iter(row_major(tuple(n for n, axis in zip(parts, order) if axis.reduced)))
+        apart = (left, 1) if along else (1, count)
+        strides = tuple(next(within) * apart[1] if axis.reduced else axis.result_stride * apart[0] for axis in order)
+        targets = [viewed(each, parts, strides) for each in inputs]
+
+        # Distances from the first element keep their precision when the mean is far larger than the spread.
+        shifts = tuple(0 if axis.reduced else axis.stride for axis in order)
+        shift = viewed(x, shape, shifts) if first and name in folds.MOMENTS else None
+        ends = (first, left == 1, neutral, dtypes.int_range(position)[1])
+        arguments = (
+            sources[0],
+            sources[1:],
+            shift,
+            targets[0],
+            targets[1:],
+            span,
+            divisor,
+            name,
+            types,
+            ends,
+            tuple(walk),
+        )
+        _fold.launch(*arguments, **_grid(parts, walk, x))
+        if left == 1:
+            return outputs
+        first = False
+
+
+def _grid(parts: tuple[int, ...], walk: _Walk, x: DispatchTensor) -> dict[str, Any]:
+    *outer, rows, columns = parts if walk.along else (*parts[:-1], -(-parts[-1] // walk.width))
+    if x.device.properties.kind == "cpu":
+        return {"groups": (*outer, rows, columns), "group": 1}
+    if walk.threads == 1:
+        return {"threads": (*outer, rows, columns)}
+    beside = group_threads(x.device.properties) // walk.threads
+    if walk.along:
+        return {"groups": (*outer, -(-rows // beside), columns), "group": (*[1] * len(outer), beside, walk.threads)}
+    return {"groups": (*outer, rows, -(-columns // beside)), "group": (*[1] * len(outer), walk.threads, beside)}

@@ -1,0 +1,107 @@
+"""Softmax, cross-entropy and normalisation along the rows of a matrix, and their gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ext import lang as kl
+from ext.kernels.gather import checked
+
+
+@kl.block
+def softmax(x: kl.In, out: kl.Out, log: kl.Const[bool]) -> None:
+    """The softmax, or its logarithm."""
+    for m in kl.grid(kl.tiles(x.shape[0])):
+        rows = x[m, :]
+        shifted = rows - rows.max(axis=1)[:, None]
+        powers = kl.exp(shifted)
+        total = powers.sum(axis=1)
+        out[m, :] = shifted - kl.log(total)[:, None] if log else powers * (1 / total)[:, None]
+
+
+@kl.block
+def softmax_gradient(grad: kl.In, y: kl.In, out: kl.Out, log: kl.Const[bool]) -> None:
+    """From the result `y` of `softmax`."""
+    for m in kl.grid(kl.tiles(y.shape[0])):
+        g, rows = grad[m, :], y[m, :]
+        if log:
+            out[m, :] = g - kl.exp(rows) * g.sum(axis=1)[:, None]
+        else:
+            out[m, :] = rows * (g - (g * rows).sum(axis=1)[:, None])
+
+
+@kl.kernel
+def losses(
+    x: kl.In, labels: kl.In, top: kl.In, log: kl.In, out: kl.Out, ignored: int | None, report: kl.InOut, subject: int
+) -> None:
+    """Each row's cross-entropy, from its maximum and the logarithm of its sum of powers.
+
+    If `out` has a second row, it gets 1 for each label that counts.
+    """
+    row = kl.global_id()
+    counts = True if ignored is None else labels[row] != ignored
+    label = checked(kl.where(counts, labels[row], 0), x.shape[1], report, subject, False)
+    out[0, row] = kl.where(counts, log[row] - (x[row, label] - top[row]), 0)
+    kl.store(out, (1, row), counts)
+
+
+@kl.block
+def loss_gradient(
+    x: kl.In, labels: kl.In, top: kl.In, log: kl.In, grad: kl.In, out: kl.Out, factor: float, ignored: int | None
+) -> None:
+    """The probabilities are computed again, so that none is stored."""
+    for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(x.shape[1])):
+        label = labels[m][:, None]
+        probabilities = kl.exp(x[m, n] - top[m][:, None] - log[m][:, None])
+        share = kl.where(label == n.index, probabilities - 1, probabilities) * (grad[m] * factor)[:, None]
+        out[m, n] = share if ignored is None else kl.where(label != ignored, share, 0)
+
+
+@kl.func
+def _standardised(rows: Any, eps: float, centre: bool) -> Any:
+    """The rows over their root mean square, and its reciprocal."""
+    centred = rows - rows.mean(axis=1)[:, None] if centre else rows
+    factor = (1 / kl.sqrt((centred * centred).mean(axis=1) + eps))[:, None]
+    return centred * factor, factor
+
+
+@kl.block
+def normalise(
+    x: kl.In, weight: kl.In | None, bias: kl.In | None, out: kl.Out, eps: float, centre: kl.Const[bool]
+) -> None:
+    """Layer normalisation, or without `centre` RMS normalisation."""
+    for m in kl.grid(kl.tiles(x.shape[0])):
+        rows = _standardised(x[m, :], eps, centre)[0]
+        rows = rows if weight is None else rows * weight[:]
+        out[m, :] = rows if bias is None else rows + bias[:]
+
+
+@kl.block
+def normalise_gradient(
+    grad: kl.In,
+    x: kl.In,
+    weight: kl.In | None,
+    out: kl.Out,
+    weight_sums: kl.Out | None,
+    bias_sums: kl.Out | None,
+    span: int,
+    eps: float,
+    centre: kl.Const[bool],
+) -> None:
+    """Each block takes `span` rows, and leaves its share of the weight's and the bias's gradients in a row of sums."""
+    count, n = x.shape
+    for part in kl.grid(range(-(-count // span))):
+        for_weight = for_bias = kl.zeros((n,), kl.widened(x.dtype))
+        for m in kl.tiles(part * span, part * span + min(span, count - part * span)):
+            g, (rows, factor) = grad[m, :], _standardised(x[m, :], eps, centre)
+            if weight_sums is not None:
+                for_weight += (g * rows).sum(axis=0)
+            if bias_sums is not None:
+                for_bias += g.sum(axis=0)
+            g = g if weight is None else g * weight[:]
+            along = g - rows * (g * rows).mean(axis=1)[:, None]
+            out[m, :] = (along - g.mean(axis=1)[:, None] if centre else along) * factor
+        if weight_sums is not None:
+            weight_sums[part, :] = for_weight
+        if bias_sums is not None:
+            bias_sums[part, :] = for_bias
