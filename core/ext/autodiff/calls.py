@@ -137,7 +137,8 @@ class Call(Node):
                 raise ShapeError(f"{subject} has shape {share.shape}, which is no broadcast of {layout.shape}")
             fitted = late.sum_to(fitted, layout.shape)
         if share.dtype is not layout.dtype:
-            fitted = late.astype(fitted if layout.dtype.is_complex else late.real(fitted), layout.dtype, copy=False)
+            fitted = late.real(fitted) if share.dtype.is_complex and not layout.dtype.is_complex else fitted
+            fitted = late.astype(fitted, layout.dtype, copy=False)
         return fitted
 
 

@@ -13,7 +13,7 @@ from ext import lang as kl
 from ext.compiler import Properties
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels.scan import scan
+from ext.kernels.scan import group_prefix, scan
 from ext.kernels.sizing import fresh, group_threads, viewed
 
 _WIDTH = 16  # bools that one thread of a GPU takes
@@ -60,7 +60,7 @@ def _write(mask: kl.In, ends: kl.In, x: kl.In | None, outputs: tuple[kl.Out, ...
     else:
         own = kl.local_id() * _WIDTH
         flags = kl.cast(kl.load(mask, start + own, width=_WIDTH), dtypes.int32)
-        place = kl.group_scan(sum(flags), exclusive=True)
+        place = group_prefix(sum(flags))[0]
         for lane in kl.unroll(_WIDTH):
             if flags[lane] != 0:
                 chosen[place] = own + lane

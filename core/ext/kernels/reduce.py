@@ -66,14 +66,14 @@ def _fold(
     shift: kl.In | None,
     out: kl.Out,
     others: tuple[kl.Out, ...],
-    span: int,
+    turns: int,
     divisor: float,
     fold: kl.Const[str],
     types: kl.Const[Any],
     ends: kl.Const[Any],
     walk: kl.Const[Any],
 ) -> None:
-    """Each part has `span` positions. `x` and `more` hold elements or states, and `out` and `others` states or results.
+    """A part takes `turns` of the loop. `x` and `more` hold elements or states, and `out` and `others` states or results.
 
     Each axis of the launch is one of `x`. `ends` says whether this is the first pass and the last, and has the neutral
     element and the position that is beyond all.
@@ -83,6 +83,7 @@ def _fold(
     index = [kl.global_id(each) for each in range(x.ndim)]
     index = index if along else _put(index, x.ndim - 1, index[-1] * width)
     part, own = (kl.group_id(axis), kl.local_id(axis)) if threads > 1 else (index[axis], 0)
+    span = turns * (loads * threads * lanes)
     start, length = part * span + own * lanes, x.shape[axis]
     stop = part * span + min(span, length - part * span)
 
@@ -147,7 +148,7 @@ def _axes(x: DispatchTensor, reduced: Sequence[int]) -> list[_Axis]:
 
 
 def _on_cpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Walk, int]:
-    """A walk, and the steps of a part. Several registers hide the latency of a running value."""
+    """A walk, and the turns of a part. Several registers hide the latency of a running value."""
     lanes = vector_width(x.device.properties, types[0])
     registers = 1 if abs(x.strides[-1]) > 1 or (along and x.shape[-1] < 16 * lanes) else 4 if len(types) < 3 else 2
     width = min(lanes * registers, 64, max(power_of_two(x.shape[-1]), 4))
@@ -156,23 +157,26 @@ def _on_cpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Wa
 
 
 def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Walk, int]:
-    """A walk, and the steps of a part. Few results get more threads each, and then shorter parts."""
+    """A walk, and the turns of a part. Few results get more threads each, and then shorter parts."""
     properties, length = x.device.properties, x.shape[-1 if along else -2]
     most, wanted = group_threads(properties), properties.compute_units * _THREADS_PER_UNIT
     width = vector_width(properties, x.dtype) if is_aligned(x) else 1
     if not along:  # the states of a group must fit in shared memory
         width = min(width, power_of_two(48 // sum(dtype.itemsize for dtype in types) + 1) // 2)
-    loads, results = 4 if width > 1 or x.dtype.itemsize > 4 else 8, x.size // length
-    if along:
-        enough = -(-length // (width * loads))
-        threads = next((n for n in (2, 8, 32) if n >= enough), 32 if results * 32 >= wanted or enough < 128 else most)
+    loads, results = 4 if width > 1 else min(max(32 // x.dtype.itemsize, 4), 16), x.size // length
+    if along:  # the fewest threads that either cover a row in two turns, or fill the device
+        enough = -(-length // (2 * width * loads))
+        threads = next((n for n in (2, 8, 32, 128) if n >= enough or (n >= 32 and results * n >= wanted // 4)), most)
     else:
-        plenty = length <= 16 or results // width >= wanted // 8
-        threads = 1 if plenty else most // min(power_of_two(-(-x.shape[-1] // width)), 32)
-    steps = -(-length // (threads * (width if along else 1)))
-    if steps > 8 * loads:  # a second launch costs about as much as that
-        steps = min(max(power_of_two(x.size // (width * wanted)), 4 * loads), _MAX_STEPS)
-    return _Walk(along, width, loads, min(threads, most)), -(-steps // loads) * loads
+        results, columns = -(-results // width), power_of_two(-(-x.shape[-1] // width))
+        threads = (
+            1 if length <= 16 or results >= wanted // 8 else most // min(columns, 32 if results * 128 >= wanted else 8)
+        )
+    turns = -(-length // (min(threads, most) * loads * (width if along else 1)))
+    # A second launch costs about as much as a dozen turns.
+    if turns > _MAX_STEPS // loads or (turns > 16 and results * threads < wanted // 8):
+        turns = min(max(power_of_two(x.size // (width * loads * wanted)), 4), _MAX_STEPS // loads)
+    return _Walk(along, width, loads, min(threads, most)), turns
 
 
 def fold(
@@ -185,7 +189,8 @@ def fold(
     kept = tuple(n for k, n in enumerate(x.shape) if k not in reduced)
     outputs, count = [fresh(x, kept, dtype) for dtype in results], math.prod(kept)
     position = dtypes.int32 if x.size // count < (1 << 31) - (1 << 24) else dtypes.int64
-    types = folds.state_dtypes(name, running_dtype(x.dtype if name in folds.POSITIONS else results[0]), position)
+    own = name in folds.POSITIONS or (x.dtype.is_float and results[0].is_float and x.dtype.bits > results[0].bits)
+    types = folds.state_dtypes(name, running_dtype(x.dtype if own else results[0]), position)
     neutral, inputs, first = folds.neutral(name, x.dtype), [x], True
     on_cpu = x.device.properties.kind == "cpu"
     while True:
@@ -200,8 +205,8 @@ def fold(
         )
         shape, at = tuple(axis.extent for axis in order), len(order) - (1 if along else 2)
         sources = [viewed(each, shape, tuple(axis.stride for axis in order)) for each in inputs]
-        walk, steps = (_on_cpu if on_cpu else _on_gpu)(sources[0], along, types)
-        span = steps * walk.threads * (walk.width if along else 1)
+        walk, turns = (_on_cpu if on_cpu else _on_gpu)(sources[0], along, types)
+        span = turns * walk.loads * walk.threads * (walk.width if along else 1)
         parts = (*shape[:at], -(-main.extent // span), *shape[at + 1 :])
 
         # The states form a matrix, one of whose axes holds all that is left to reduce.
@@ -223,7 +228,7 @@ def fold(
             shift,
             targets[0],
             targets[1:],
-            span,
+            turns,
             divisor,
             name,
             types,

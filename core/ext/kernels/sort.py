@@ -13,14 +13,17 @@ from typing import Any
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
-from ext.compiler import Properties
+from ext.compiler import Properties, build
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import uint32
 from ext.kernels import keys
-from ext.kernels.scan import scan
+from ext.kernels.scan import group_prefix, scan
 from ext.kernels.sizing import fresh, power_of_two, viewed
+from ext.lang.frontend.functions import Builtin
 
 _COUNTED = 48  # the longest row that is sorted by counting
+_ITEMS = 17
+_RESIDENT = 512
 _BYTE = 256  # the digits of a pass, and the threads of its groups
 # A thread's words of counters. The digits d and d + 8 share one, and the spare ninth avoids bank conflicts.
 _COUNTERS = 9
@@ -50,42 +53,26 @@ def _places(digits: Any, counters: Any) -> Any:
         counters[word * threads + own] = 0
     cells = [kl.cast(digit & 7, dtypes.int32) * threads + own for digit in digits]
     shifts = [(digit & 8) << 1 for digit in digits]
-    earlier: Any = ()
-    for cell, shift in zip(cells, shifts):
-        count = counters[cell]
-        counters[cell] = count + (kl.cast(1, uint32) << shift)
-        earlier = (*earlier, count)
+    for cell, shift in zip(cells, shifts):  # no other thread touches these, but one atomic is quicker than two accesses
+        kl.atomic_add(counters, cell, kl.cast(1, uint32) << shift)
     kl.barrier()
     # The counters, in the order of digits and then of threads, become the counts of all before them.
     counts = [counters[own * _COUNTERS + word] for word in range(_COUNTERS)]
-    before, total = _scanned(sum(counts[1:], counts[0]))
+    before, total = group_prefix(sum(counts[1:], counts[0]))
     before += total << 16
     for word in kl.unroll(_COUNTERS):
         counters[own * _COUNTERS + word] = before
         before += counts[word]
     kl.barrier()
-    return [
-        kl.cast((counters[cell] + count) >> shift & 0xFFFF, dtypes.int32)
-        for cell, count, shift in zip(cells, earlier, shifts)
-    ]
+    found = [kl.atomic_add(counters, cell, kl.cast(1, uint32) << shift) >> shift for cell, shift in zip(cells, shifts)]
+    return [kl.cast(place & 0xFFFF, dtypes.int32) for place in found]
 
 
-@kl.func
-def _scanned(value: Any) -> Any:
-    """The sum over the threads before this one, and over all. A barrier must come before the next call."""
-    count, running = kl.group_size(None) // kl.subgroup_size(), value
-    if count > 32 or count == 0:
-        return kl.group_scan(value, exclusive=True), kl.group_sum(value)
-    for step in kl.unroll(kl.subgroup_size().bit_length() - 1):
-        running += kl.subgroup_shuffle(running, kl.subgroup_lane() - (1 << step))
-    totals = kl.shared(count, value.dtype)
-    if kl.subgroup_lane() == kl.subgroup_size() - 1:
-        totals[kl.subgroup_id()] = running
-    kl.barrier()
-    before, total = running - value, kl.cast(0, value.dtype)
-    for other in kl.unroll(count):
-        before, total = before + kl.where(other < kl.subgroup_id(), totals[other], 0), total + totals[other]
-    return before, total
+@Builtin
+def _resident(threads: int) -> None:
+    """Keep to the registers that let a multiprocessor hold this many threads. A compiler would take twice as many."""
+    if "resident" in kl.properties().intrinsics:
+        build.emit("resident", attr=max(threads // kl.group_size(None), 1))
 
 
 @kl.func
@@ -135,6 +122,7 @@ def _in_one_group(
     several: kl.Const[bool],
 ) -> None:
     """Each group sorts so many rows together: by their keys, and then if there are `several` by their numbers."""
+    _resident(_RESIDENT)
     threads, n, first = kl.group_size(), x.shape[1], kl.group_id() * rows
     buffer, counters = kl.shared(threads * count, uint32), kl.shared(threads * _COUNTERS, uint32)
     consecutive, strided = _arrangements(count)
@@ -147,20 +135,21 @@ def _in_one_group(
         for at, line in zip(strided, lines)
     ]
     items, origins = _moved(items, strided, consecutive, buffer), [kl.cast(at, uint32) for at in consecutive]
-    carried, turns = order is not None or several, coding[1] // 4 + row_digits
-    for turn in range(turns):
+    carried = order is not None or several
+    for turn in range(coding[1] // 4 + row_digits):
         if several and turn >= coding[1] // 4:
             digits = [kl.cast(_quotient(at, inverse) >> 4 * turn - coding[1], uint32) & 15 for at in origins]
         else:
             digits = [_digit(item, 4 * turn, 15, coding, descending) for item in items]
         places = _places(digits, counters)
-        sources = [kl.where(turn == turns - 1, *pair) for pair in zip(strided, consecutive)]
         if carried and coding[1] <= 16:  # a key carries its origin in the other half of its word
-            both = _moved([item | at << 16 for item, at in zip(items, origins)], places, sources, buffer)
+            both = _moved([item | at << 16 for item, at in zip(items, origins)], places, consecutive, buffer)
             items, origins = [each & 0xFFFF for each in both], [each >> 16 for each in both]
         else:
-            items = _moved(items, places, sources, buffer)
-            origins = _moved(origins, places, sources, buffer) if carried else origins
+            items = _moved(items, places, consecutive, buffer)
+            origins = _moved(origins, places, consecutive, buffer) if carried else origins
+    items = items if values is None else _moved(items, consecutive, strided, buffer)
+    origins = origins if order is None else _moved(origins, consecutive, strided, buffer)
     for at, item, origin in zip(strided, items, origins):
         line = _quotient(at, inverse) if several else 0
         if at < size:
@@ -201,6 +190,7 @@ def _distribute(
     count: kl.Const[int],
 ) -> None:
     """One pass. `ends` has the running sums of the digits' counts over the tiles. With no `origins` it is the first."""
+    _resident(_RESIDENT)
     row, tile, own = kl.group_id(0), kl.group_id(1), kl.local_index()
     buffer, counters = kl.shared(_BYTE * count, uint32), kl.shared(_BYTE * _COUNTERS, uint32)
     offsets, start = kl.shared(_BYTE, dtypes.int32), tile * (_BYTE * count)
@@ -208,7 +198,7 @@ def _distribute(
     given = [kl.load(x, (row, start + at)) for at in strided]
     # Thread d finds how far the tile's items with the digit d move, once the tile is sorted.
     earlier = kl.load(ends, (row, own, tile - 1))
-    offsets[own] = _scanned(ends[row, own, ends.shape[2] - 1] - ends[row, own, tile] + earlier)[0] + earlier
+    offsets[own] = group_prefix(ends[row, own, ends.shape[2] - 1] - ends[row, own, tile] + earlier)[0] + earlier
 
     # What is sorted is a word for each item, with its digit above its place in the tile.
     digits = [_digit(keys.encoded(bits, coding), shift, 255, coding, descending) for bits in given]
@@ -235,7 +225,7 @@ def _distribute(
 
 def _items(properties: Properties) -> int:
     """For each thread. It is odd, so that consecutive items lie in different banks, and a tile holds 4,096."""
-    return 17 if properties.max_shared_bytes >= 1 << 15 else 5
+    return _ITEMS if properties.max_shared_bytes >= 1 << 15 else 5
 
 
 def can_sort(x: DispatchTensor) -> bool:

@@ -77,7 +77,7 @@ def chosen(layouts: list[Layout], loops: bool, properties: Properties) -> tuple[
     # A CPU vectorises by itself. Threads beyond a ragged end compute on zeros, on which a loop might never finish.
     if properties.kind == "cpu" or loops or not all(shape):
         return layouts, Traversal(), Grid(shape, None)
-    itemsize = max(layout.dtype.itemsize for layout in layouts if any(layout.strides))
+    itemsize = max(layout.dtype.itemsize for layout in layouts if layout.strides[-1] or layout is layouts[-1])
     widest = min(max(properties.vector_bytes // itemsize, 1), 8)
     along = [layout for layout in layouts if layout.strides[-1] == 1]
     largest = max((layout.dtype.itemsize for layout in along), default=0)

@@ -8,7 +8,8 @@ from ext import dtypes, ops
 from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DispatchTensor, FloatTensor
+from ext.dispatch.tensor import DispatchTensor, FloatTensor, Like
+from ext.dtypes import DType
 from ext.errors import InvalidArgument, ShapeError
 from ext.kernels import rows
 from ext.kernels.reduce import fold
@@ -83,42 +84,75 @@ def _layer_norm(x: DispatchTensor, weight: Optional, bias: Optional, eps: float)
 class _Gradients:
     @staticmethod
     def norm_gradients(
-        grad: FloatTensor, x: FloatTensor, weight: FloatTensor | None, eps: float, centre: bool, sums: tuple[str, ...]
+        grad: FloatTensor,
+        x: FloatTensor,
+        weight: FloatTensor | None,
+        eps: float,
+        centre: bool,
+        for_weight: DType | None,
+        for_bias: DType | None,
     ) -> tuple[FloatTensor, ...]:
-        """For matrices: the gradient of `x`, and then those of the "weight" and the "bias" if `sums` names them."""
+        """For matrices: the gradient of `x`, and then those of the weight and the bias, if they are given dtypes."""
         g, wide = widened(grad), widened(x)
         centred = wide - ops.mean(wide, axis=1, keepdims=True) if centre else wide
         factor = 1 / ops.sqrt(ops.mean(centred * centred, axis=1, keepdims=True) + eps)
         scaled, pulled = centred * factor, g if weight is None else g * weight
         along = pulled - scaled * ops.mean(pulled * scaled, axis=1, keepdims=True)
         found = (along - ops.mean(pulled, axis=1, keepdims=True) if centre else along) * factor
-        return found, *(ops.sum(g * scaled if name == "weight" else g, axis=0) for name in sums)
+        return found, *(ops.sum(terms, axis=0) for terms, wanted in ((g * scaled, for_weight), (g, for_bias)) if wanted)
 
 
 @implements(_Gradients.norm_gradients, KERNELS)
 def _norm_gradients(
-    grad: DispatchTensor, x: DispatchTensor, weight: Optional, eps: float, centre: bool, sums: tuple[str, ...]
+    grad: DispatchTensor,
+    x: DispatchTensor,
+    weight: Optional,
+    eps: float,
+    centre: bool,
+    for_weight: DType | None,
+    for_bias: DType | None,
 ) -> Any:
-    (count, n), properties, wide = x.shape, x.device.properties, dtypes.widened(x.dtype)
+    (count, n), properties, wanted = x.shape, x.device.properties, (for_weight, for_bias)
     if not x.size or n > _MAX_FUSED:
         return NotImplemented
-    # Each block's sums cost as much as a few of its rows, so blocks are as few as keep the device busy.
-    blocks = properties.compute_units * (4 if properties.kind == "cpu" else max(16384 // power_of_two(max(n, 1024)), 1))
-    span = min(-(-count // blocks), _MAX_ROWS)
-    span = -(-span // (unit := max(2048 // power_of_two(n), 1))) * unit
-    out, shares = ops.empty_like(x), {name: fresh(x, (-(-count // span), n), wide) for name in sums}
-    rows.normalise_gradient.launch(grad, x, weight, out, shares.get("weight"), shares.get("bias"), span, eps, centre)
-    dtype = x.dtype if weight is not None and weight.dtype is x.dtype else wide
-    return out, *(fold(share, "add", (0,), [dtype if name == "weight" else wide])[0] for name, share in shares.items())
+    # A block's sums cost as much as a few of its rows, so blocks are as few as keep the device busy.
+    blocks = properties.compute_units * (4 if properties.kind == "cpu" else 12288 // power_of_two(max(n, 1024)) or 1)
+    unit = max(2048 // power_of_two(n), 1)
+    span = -(-min(-(-count // blocks), _MAX_ROWS) // unit) * unit
+    shares = [fresh(x, (-(-count // span), n), dtypes.widened(x.dtype)) if dtype else None for dtype in wanted]
+    rows.normalise_gradient.launch(grad, x, weight, out := ops.empty_like(x), *shares, span, eps, centre)
+    return out, *(
+        fold(each, "add", (0,), [dtype])[0] for each, dtype in zip(shares, wanted) if dtype and each is not None
+    )
 
 
 def _backward(
-    grad: DispatchTensor, x: DispatchTensor, weight: Optional, eps: float, needs: frozenset[str], centre: bool
+    grad: DispatchTensor,
+    x: DispatchTensor,
+    weight: Optional,
+    bias: Any,
+    eps: float,
+    needs: frozenset[str],
+    centre: bool,
 ) -> dict[str, Any]:
-    sums = tuple(name for name in ("weight", "bias") if name in needs)
-    found, *others = _Gradients.norm_gradients(as_rows(grad), as_rows(x), weight, float(eps), centre, sums)
-    return {"x": shaped(found, x.shape), **dict(zip(sums, others))}
+    wanted = {
+        name: each.dtype for name, each in (("weight", weight), ("bias", bias)) if name in needs and each is not None
+    }
+    found, *others = _Gradients.norm_gradients(
+        as_rows(grad), as_rows(x), weight, float(eps), centre, wanted.get("weight"), wanted.get("bias")
+    )
+    return {"x": shaped(found, x.shape), **dict(zip(wanted, others))}
 
 
-backward(rms_norm)(lambda grad, x, weight, eps, needs: _backward(grad, x, weight, eps, needs, centre=False))
-backward(layer_norm)(lambda grad, x, weight, eps, needs: _backward(grad, x, weight, eps, needs, centre=True))
+@backward(rms_norm)
+def _rms_norm_backward(
+    grad: DispatchTensor, x: DispatchTensor, weight: Optional, eps: float, needs: Any
+) -> dict[str, Any]:
+    return _backward(grad, x, weight, None, eps, needs, centre=False)
+
+
+@backward(layer_norm)
+def _layer_norm_backward(
+    grad: DispatchTensor, x: DispatchTensor, weight: Optional, bias: Like, eps: float, needs: Any
+) -> dict[str, Any]:
+    return _backward(grad, x, weight, bias, eps, needs, centre=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from ext.autodiff.rules import backward
-from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
@@ -86,13 +85,10 @@ def _cumulative(
     )
 
 
-def _scanned(x: DispatchTensor, op: str, dtype: DType) -> Any:
-    if dtype.is_complex and op == "mul":
-        return NotImplemented
+def _scanned(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
     out = empty(x.shape, dtype=dtype, device=x.device)
-    for part in range(1 + dtype.is_complex) if x.size else ():
-        source, target = (memory.component(each, part) if dtype.is_complex else each for each in (x, out))
-        scan(source, op, target)
+    if x.size:
+        scan(x, op, out)
     return out
 
 
