@@ -28,7 +28,8 @@ class Input(NamedTuple):
     dtype: DType
     low: float
     high: float
-    #: "dense", "transposed", "sliced" out of longer rows, "sorted", or "distinct" for a shuffle of 0, 1, 2...
+    #: "dense", "transposed", "sliced" out of longer rows, "sorted", "distinct" for a shuffle of 0, 1, 2..., or
+    #: "definite" for symmetric matrices near the identity.
     form: str
 
     def __str__(self) -> str:
@@ -51,6 +52,9 @@ class Input(NamedTuple):
             found = ext.random.uniform(key, shape) * (self.high - self.low) + self.low
             found = found + 1j * ext.flip(found) if self.dtype.is_complex else found
         found = ext.astype(found, self.dtype, copy=False)
+        if self.form == "definite":
+            n = shape[-1]
+            return (found + found.mT) * 2.0 ** -(4 + n.bit_length()) + ext.eye(n, dtype=self.dtype, device=key.device)
         return ext.sort(found) if self.form == "sorted" else found
 
     def view(self, stored: Any) -> Any:

@@ -133,7 +133,7 @@ def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
         problem = _disagreement(case, ours, result, able[0])
         del result
         own, *others = (seconds(each, [_runner(each, case) for _ in range(sets)]) for each in (ours, *able))
-    except ext.errors.ResourceLimit:  # too large for the device's buffers
+    except (ext.errors.ResourceLimit, ext.errors.Unsupported):  # the device cannot do it
         return row
     except ext.ExtError as error:
         return row._replace(problem=f"{type(error).__name__}: {error}")

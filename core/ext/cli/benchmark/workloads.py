@@ -39,7 +39,7 @@ MOVE_NO_DATA = {
     "can_cast", "device", "devices", "empty", "empty_like", "expand_dims", "extension", "finfo", "forward",
     "from_dlpack", "grad", "gradients", "iinfo", "implements", "isdtype", "jit", "matrix_transpose", "moveaxis",
     "profile", "result_type", "shapes", "squeeze", "struct", "unstack", "value_and_grad", "vjp", "fft.register",
-    "fft.scipy_backend", "quant.load", "quant.save", "random.fold_in", "random.key",
+    "fft.scipy_backend", "quant.load", "quant.save", "random.fold_in", "random.key", "split",
 }  # fmt: skip
 
 
@@ -140,6 +140,7 @@ for part in ("real", "imag"):  # PyTorch and NumPy give views
     family(part, one([ext.complex64]), lambda xp, x, part=part: getattr(xp, part)(x) * 2)
 family("diff", along(), lambda xp, x, axis: xp.diff(x, axis=axis))
 family("tril, triu", matrices())
+family("linalg.cross", lambda d: (d.like((d.size(ext.float32) // 3, 3), ext.float32),) * 2)
 
 # Copies
 
@@ -223,6 +224,7 @@ family(
     lambda xp, x, axis: xp.linalg.vector_norm(x, axis=axis),
     torch=lambda t, x, axis: t.linalg.vector_norm(x, dim=axis),
 )
+family("allclose", two(WIDE), lambda xp, a, b: xp.asarray(xp.allclose(a, b), device=a.device), check="shape")
 family("linalg.matrix_norm", matrices())
 family("vecdot", lambda d: (x := d.tensor(ranks=(2, 3)), x), torch="linalg.vecdot")
 family("linalg.trace", one(WIDE, ranks=[2]), torch="trace")
@@ -268,6 +270,8 @@ family(
     lambda d: (d.like((d.extent(16, 1e6),), ext.float32, form="sorted"), d.tensor(SINGLE)._replace(form="dense")),
 )
 family("isin", lambda d: (x := _classes(d)[0], x._replace(shape=(d.extent(8, 1e4),), form="dense")))
+family("median", along(WIDE), torch=lambda t, x, axis: x.median(axis)[0], check="shape")
+family("bincount", lambda d: (d.tensor(INTEGERS, 0, d.extent(10, 1e5), ranks=[1]),))
 family("unique_values", _classes, torch="unique", numpy=lambda np, x: np.sort(np.unique(x)))
 family("unique_counts", _classes, torch=lambda t, x: x.unique(return_counts=True))
 family("unique_inverse", _classes, torch=lambda t, x: x.unique(return_inverse=True))
@@ -429,6 +433,66 @@ family(
 )
 family("nn.rope", _rotated, torch=_torch_rope, numpy=None)
 
+
+def _images(axes: int, *options: Any) -> Arguments:
+    """[batch, channels, *space]."""
+
+    def draw(d: Draw) -> tuple[Any, ...]:
+        dtype, channels = d.dtype(LAYERS if axes < 3 else SINGLE), 4 * d.extent(1, 64)
+        side = max(d.extent(4, min((d.size(dtype) / channels) ** (1 / axes), 5e4 ** (1 / axes))), 4)
+        return d.like((max(d.size(dtype) // (channels * side**axes), 2), channels, *[side] * axes), dtype), *options
+
+    return draw
+
+
+def _functional(name: str) -> str:
+    return f"nn.functional.{name}"
+
+
+def _torch_adamw(t: Any, x: Any, grad: Any) -> Any:
+    x, steps = x.clone(), t.ones((), device=x.device)
+    options = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.01, "eps": 1e-8}
+    t._fused_adamw_(
+        [x], [grad], [t.zeros_like(x)], [t.zeros_like(x)], [], [steps], amsgrad=False, maximize=False, **options
+    )
+    return x
+
+
+for name in ("relu", "sigmoid", "silu", "gelu"):
+    work("elementwise", f"nn.{name}", one(LAYERS), torch=_functional(name), numpy=None, gradient=True)
+work("elementwise", "nn.erf", one(), torch="erf", numpy=None)
+family = partial(work, "layers", numpy=None, gradient=True)
+for axes in (1, 2, 3):
+    family(f"nn.avg_pool{axes}d", _images(axes, 2), torch=_functional(f"avg_pool{axes}d"))
+    family(f"nn.max_pool{axes}d", _images(axes, 3, 2, 1), torch=_functional(f"max_pool{axes}d"), check="moments")
+family(
+    "nn.batch_norm",
+    _images(2),
+    lambda xp, x: xp.nn.batch_norm(x, training=True),
+    torch=lambda t, x: t.nn.functional.batch_norm(x, None, None, training=True),
+)
+family("nn.group_norm", _images(2, 4), torch=_functional("group_norm"))
+family(
+    "nn.pad",
+    _images(2),
+    lambda xp, x: xp.nn.pad(x, ((0, 0), (0, 0), (1, 2), (1, 2))),
+    torch=lambda t, x: t.nn.functional.pad(x, (1, 2, 1, 2)),
+)
+family(
+    "nn.dropout",
+    one(LAYERS),
+    lambda xp, x: xp.nn.dropout(x, 0.25, _key(x)),
+    torch=lambda t, x: t.dropout(x, 0.25, True),
+    check="moments",
+)
+family(
+    "nn.adamw",
+    lambda d: (x := d.rows(64, 8192, SINGLE), x),
+    lambda xp, x, grad: xp.nn.adamw(x, grad)[0],
+    torch=_torch_adamw,
+    gradient=False,
+)
+
 # Random numbers. The input only gives them a shape, a dtype and a device.
 
 _keys: dict[ext.Device, ext.DispatchTensor] = {}
@@ -563,6 +627,27 @@ family(
     torch=lambda t, q, k, v, table: _torch_attention(t, q, k[table].flatten(1, 2), v[table].flatten(1, 2)),
     numpy=None,
 )
+
+# Factorisations
+
+
+def _systems(count: int = 1, *options: Any) -> Arguments:
+    """Batches of matrices. Work grows far faster than size, so they have a small part of the row's bytes."""
+
+    def draw(d: Draw) -> tuple[Any, ...]:
+        size = min(d.size(dtype := d.dtype(WIDE)) // 64, 1 << 16)
+        n = d.extent(4, max(math.isqrt(size), 4))
+        return *[d.like((max(size // n**2, 1), n, n), dtype, form="definite")] * count, *options
+
+    return draw
+
+
+family = partial(work, "linalg")
+family("linalg.cholesky, linalg.det, linalg.eigvalsh, linalg.inv, linalg.matrix_rank, linalg.pinv", _systems())
+family("linalg.slogdet, linalg.svdvals", _systems())
+family("linalg.solve", _systems(2))
+family("linalg.matrix_power", _systems(1, 5))
+family("linalg.eig, linalg.eigh, linalg.eigvals, linalg.qr, linalg.svd", _systems(), check="shape")  # not unique
 
 # Fourier transforms, on lengths made of 2, 3 and 5
 
