@@ -73,10 +73,10 @@ def _fold(
     ends: kl.Const[Any],
     walk: kl.Const[Any],
 ) -> None:
-    """A part takes `turns` of the loop. `x` and `more` hold elements or states, and `out` and `others` states or results.
+    """Reads elements or states from `x` and `more`, and writes states or results to `out` and `others`.
 
-    Each axis of the launch is one of `x`. `ends` says whether this is the first pass and the last, and has the neutral
-    element and the position that is beyond all.
+    Each axis of the launch is one of `x`, and a part takes `turns` of the loop. `ends` says whether this is the first
+    pass and the last, and has the neutral element and the position that is beyond all.
     """
     (along, width, loads, threads), (first, last, neutral, nowhere) = walk, ends
     axis, lanes = x.ndim - (1 if along else 2), width if along else 1
@@ -89,7 +89,7 @@ def _fold(
 
     # Small integers cannot overflow 32 bits within one thread.
     narrow = first and fold in ("add", "count") and not x.dtype.is_float and (x.dtype.bits < 32 or fold == "count")
-    held = (dtypes.int32,) if narrow else types
+    held: Any = (dtypes.int32,) if narrow else types
     blank = (neutral, nowhere if fold in folds.POSITIONS else 0, 0)
     state = tuple([kl.vector(kl.cast(each, dtype), width=width) for each, dtype in zip(blank, held)])
     if first and fold in folds.POSITIONS:

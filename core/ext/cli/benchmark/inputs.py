@@ -101,7 +101,7 @@ class Draw:
             low, high = (-1000, 1000) if dtype.is_integer else (0, 0.5) if dtype is ext.bool else (-4, 4)
         return Input(shape, dtype, low, high, form)
 
-    def tensor(self, among: Sequence[DType] = FLOATS, *span: float, ranks: Sequence[int] = (1, 2, 2, 2, 3, 4)) -> Input:
+    def tensor(self, among: Sequence[DType] = FLOATS, *span: Any, ranks: Sequence[int] = (1, 2, 2, 2, 3, 4)) -> Input:
         """The main tensor, of any shape and strides."""
         dtype = self.dtype(among)
         shape = self.shape(self.size(dtype), ranks)

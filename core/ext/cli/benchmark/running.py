@@ -67,7 +67,9 @@ def cases(libraries: Sequence[Library], seed: int, largest: int, least: int, row
 
 
 def _runner(library: Library, case: Case, widened: bool = False) -> Callable[[], Any]:
-    call, args = partial(case.workload.calls[library.kind], library.module), library.arguments(case.drawn, widened)  # type: ignore[arg-type]
+    function = case.workload.calls[library.kind]
+    assert function
+    call, args = partial(function, library.module), library.arguments(case.drawn, widened)
     floats = [k for k, each in enumerate(case.drawn) if isinstance(each, Input) and each.dtype.is_float]
     return library.with_gradients(call, args, floats) if case.workload.gradient else partial(call, *args)
 
@@ -89,7 +91,7 @@ def _disagreement(case: Case, ours: Library, result: Any, peer: Library) -> str 
         else:
             # A result that overflows a float16 is left out. One that cancels may be all rounding error.
             kept = abs(b) < (6e4 if found.dtype is ext.float16 else math.inf)
-            scale = max(np.linalg.norm(b[kept]), 1e-3 if found.kind == "float" else 1e-30)
+            scale = max(float(np.linalg.norm(b[kept])), 1e-3 if found.kind == "float" else 1e-30)
             error = np.linalg.norm(a[kept] - b[kept]) / scale + np.isnan(b).any()
             allowed = 0 if found.kind != "float" else 0.03 if narrow else 2e-3
         if case.workload.check != "shape" and not error <= allowed:

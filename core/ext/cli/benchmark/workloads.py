@@ -379,7 +379,7 @@ def _numpy_softmax(np: Any, x: Any, axis: int) -> Any:
 
 
 def _scores(d: Draw) -> tuple[Any, ...]:
-    return d.choice([(d.rows(8, 4096), -1), (d.rows(4096, 260_000), -1), along(LAYERS)(d)])
+    return d.choice([(d.rows(8, 4096), -1), (d.rows(4096, 260_000), -1), tuple(along(LAYERS)(d))])
 
 
 def _labelled(d: Draw) -> tuple[Any, ...]:
