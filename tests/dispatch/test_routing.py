@@ -8,6 +8,7 @@ import ext
 from ext import FloatTensor, IntTensor
 from ext import lang as kl
 from ext.dispatch import declare
+from ext.dispatch.placeholders import is_placeholder
 from ext.errors import BackendUnavailable, NoGradient, SpecError, Unsupported
 
 
@@ -77,6 +78,20 @@ def test_an_unlisted_backend_is_refused_with_where_the_op_runs():
             op(x)
     with pytest.raises(SpecError, match="not cpu"):
         ext.implements(op, "cpu")(lambda x, k: x)
+
+
+@pytest.mark.parametrize("docstring", ["", '"""Text."""'])
+@pytest.mark.parametrize(
+    ("body", "empty"),
+    [
+        *((body, True) for body in ("...", "pass", "return", "return ...", "raise NotImplementedError(free)")),
+        *((body, False) for body in ("x[...] = 0", "return x", "return 0", "return free", "x.f()", "raise KeyError")),
+        ("if x: raise NotImplementedError", False),
+    ],
+)
+def test_a_placeholder_is_told_from_a_body_with_no_source(docstring, body, empty):
+    exec(f"def outer(free):\n def op(x):\n  {docstring}\n  {body}\n return op", names := {})
+    assert is_placeholder(names["outer"](1)) == empty
 
 
 def test_an_empty_body_is_no_default():
@@ -236,7 +251,7 @@ def test_every_built_in_op_has_a_valid_spec_and_a_docstring():
     ours = [op for id, op in list(declare.OPS.items()) if id.startswith("ext.")]
     assert len(ours) > 80 and all(len(op.schemas) == len(op.parameters) for op in ours)
     assert set(ext.ops.__all__) <= set(ext.__all__)
-    assert [name for name in ext.__all__ if not getattr(ext, name).__doc__] == ["newaxis"]
+    assert [name for name in ext.__all__ if name != "newaxis" and not getattr(ext, name).__doc__] == []
 
 
 @kl.kernel

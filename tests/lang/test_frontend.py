@@ -1,4 +1,5 @@
 import math
+import subprocess
 import sys
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -259,6 +260,18 @@ print(triple(x).item(), first(x).item(), second(x).item())
 
 def test_kernels_work_under_python_c():
     assert python(PROGRAM).stdout == "6.0 3.0 4.0\n"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 13), reason="the prompt keeps no source")
+def test_kernels_work_at_the_prompt():
+    bad = "@kl.elementwise\ndef bad(x):\n    return x.oops\n\nbad(x)\n"
+    done = subprocess.run([sys.executable, "-i"], input=PROGRAM + bad, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "6.0 3.0 4.0\n" and "line 3\n    return x.oops" in done.stderr
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="it has no lazy imports")
+def test_a_kernel_is_the_first_to_use_a_lazy_import():
+    assert python("lazy from math import e" + PROGRAM.replace("x * 3", "x * int(e + 1)")).stdout == "6.0 3.0 4.0\n"
 
 
 def test_kernels_work_in_a_notebook_cell(tmp_path):

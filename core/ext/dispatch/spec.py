@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ext.dispatch import hints
+from ext.dispatch.placeholders import is_placeholder
 from ext.dispatch.schema import Schema, Visitor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.trees import Path
@@ -123,7 +123,7 @@ class Op:
     @cached_property
     def default(self) -> Implementation | None:
         """The declared body, unless it is empty or only raises `NotImplementedError`."""
-        if _is_placeholder(self.function):
+        if is_placeholder(self.function):
             return None
         return Implementation(self.function, positional(self.function, self.signature))
 
@@ -202,13 +202,3 @@ def positional(function: Callable[..., Any], signature: inspect.Signature) -> Ca
         f"lambda {', '.join(order)}: _ext_function({', '.join(passed)})", {"_ext_function": function}
     )
     return adapter
-
-
-def _is_placeholder(function: Callable[..., Any]) -> bool:
-    preamble = ("RESUME", "NOP", "RETURN_GENERATOR", "POP_TOP", "COPY_FREE_VARS", "MAKE_CELL")
-    steps = [step for step in dis.get_instructions(inspect.unwrap(function)) if step.opname not in preamble]
-    first = steps[0]
-    if first.opname == "LOAD_GLOBAL" and first.argval == "NotImplementedError":
-        return True
-    returns = first.opname == "RETURN_CONST" or (first.opname == "LOAD_CONST" and steps[1].opname == "RETURN_VALUE")
-    return returns and first.argval in (None, ...)

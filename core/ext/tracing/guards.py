@@ -17,7 +17,7 @@ from ext.autodiff import graph
 from ext.dispatch import trees
 from ext.dispatch.generate import define
 from ext.dispatch.tensor import DispatchTensor
-from ext.lang.frontend.guards import MISSING, snapshot
+from ext.lang.frontend.guards import MISSING, is_lazy_import, snapshot
 
 _FEW = 8  # absent keys, which are quicker to look up than the present ones are to scan
 _VALUES = (int, float, complex, str, bytes, range, np.generic, types.MethodType, types.BuiltinMethodType)
@@ -48,6 +48,8 @@ class Tests:
 
     def name(self, value: Any) -> str:
         """What the source calls a value, which is kept alive."""
+        if is_lazy_import(value):
+            return f"{self.name((value,))}[0]"
         self._names[name := f"v{len(self._names)}"] = value
         return name
 

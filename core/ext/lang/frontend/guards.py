@@ -59,6 +59,11 @@ def _can_change(value: Any) -> bool:
     )
 
 
+def is_lazy_import(value: Any) -> bool:
+    """Whether this stands for a `lazy import` of Python 3.15, which happens when code loads it as a global."""
+    return type(value) is getattr(types, "LazyImportType", None)
+
+
 def _is_ours(module_name: Any) -> bool:
     return isinstance(module_name, str) and module_name.partition(".")[0] == "ext"
 
@@ -94,6 +99,8 @@ class Guards:
         if name not in own and (name in live or name not in names):
             names = live
         value = names.get(name, MISSING)
+        if is_lazy_import(value):
+            value = names[name] = value.resolve()
         if _is_ours(names.get("__name__")):
             pass
         elif isinstance(value, types.ModuleType) or value is MISSING:

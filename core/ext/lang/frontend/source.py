@@ -33,6 +33,8 @@ def lines_of(function: types.FunctionType) -> list[str]:
             linecache.checkcache(filename)
             lines = linecache.getlines(filename, function.__globals__)
             return lines if _compiles_to("".join(lines), function.__code__) else []
+    elif typed := _typed_at_the_prompt(function.__code__):
+        return typed
     # `exec` gives its strings the same file name as `-c` does.
     if filename == "<string>" and sys.argv[:1] == ["-c"]:
         command = sys.orig_argv[len(sys.orig_argv) - len(sys.argv)]
@@ -93,6 +95,16 @@ def from_text(text: str, caller: types.FrameType) -> types.FunctionType:
     if not isinstance(function, types.FunctionType):
         raise CompileError(f"the source text rebinds {definitions[-1].name}")
     return function
+
+
+def _typed_at_the_prompt(code: types.CodeType) -> list[str]:
+    """Since Python 3.13.3, the prompt files what was typed under each code object, and not under its file name."""
+    if code.co_filename == "<string>" or not hasattr(linecache, "_getlines_from_code"):
+        return []
+    lines: list[str] = linecache._getlines_from_code(code)
+    if lines:
+        _register(code.co_filename, "".join(lines))  # for error messages
+    return lines
 
 
 def _edited_lately(filename: str) -> bool:
