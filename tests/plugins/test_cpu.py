@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -313,3 +314,10 @@ def test_tiled_products_match_numpy_and_leave_its_threads_as_they_were() -> None
         """,
         EXT_NUM_THREADS="6",
     )
+
+
+def test_on_arm_a_worker_acquires_its_ticket_and_drops_prefetched_code_before_the_kernel():
+    from ext_backend_cpu import toolchain, workers
+
+    text = toolchain.assembly(workers.source("aarch64"), backend.NAMED["aarch64"])
+    assert re.search(r"\b(ldaxr|casa)\b((?!\bblr\b).)*\bisb\b((?!\b(b|ret|cbn?z)\b).)*\bblr\b", text, re.DOTALL)

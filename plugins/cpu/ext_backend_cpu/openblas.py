@@ -160,14 +160,24 @@ def _arguments(a: NDArray[Any], b: NDArray[Any], rows: range, columns: range) ->
     return right[0], *shape, 1.0, y, right[1], x, 1 if left[0] == b"N" else left[1], 0.0, z, 1
 
 
+def _holders() -> list[str]:
+    """The files in which to look for the symbols of NumPy's BLAS."""
+    if sys.platform == "win32":  # it does not look in the libraries that a file links
+        import threadpoolctl
+
+        loaded = [each["filepath"] for each in threadpoolctl.threadpool_info() if each["internal_api"] == "openblas"]
+        return sorted(loaded, key=lambda path: Path(path).parent.name != "numpy.libs")[:1]  # SciPy has its own
+    return [str(sys.modules["numpy._core._multiarray_umath"].__file__)]
+
+
 @cache
 def find() -> OpenBlas | None:
     """NumPy's BLAS, if that is an OpenBLAS with threads of its own, and the system can find its symbols."""
     try:
-        library = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
-    except (KeyError, OSError):
+        libraries = [ctypes.CDLL(path) for path in _holders()]
+    except (ImportError, KeyError, OSError):
         return None
-    for names in ("scipy_{}64_", "scipy_{}", "{}64_", "{}"):
+    for library, names in product(libraries, ("scipy_{}64_", "scipy_{}", "{}64_", "{}")):
         threading_model = getattr(library, names.format("openblas_get_parallel"), None)
         if threading_model and hasattr(library, names.format("sgemm_")) and sys.byteorder == "little":
             return OpenBlas(library, names) if threading_model() == 1 else None

@@ -1,8 +1,16 @@
-; The thread pool. `workers.py` mirrors the two structures, and fills in PAUSE and DECLARE_PAUSE.
+; The thread pool. `workers.py` mirrors the two structures, and fills in PAUSE, REFETCH and DECLARE_PAUSE.
 ;
 ; A launch is cut into parts. Each thread of the team gets tickets for a run of them, so that it meets the same
 ; data from one launch to the next, and then takes what is left of the others'. The launching thread is number 0.
 ; A thread reads the job only while it holds a ticket, and the job cannot end until that part is done.
+;
+; Memory order, which Arm needs and x86 hides:
+; - The job and its inputs: dealing tickets releases them, and claiming a ticket acquires them.
+; - The results: each decrement of `pending` releases them, and the launcher acquires them when it reads 0.
+; - From one launcher to the next: `busy` is a lock.
+; - Sleeping: one side writes `asleep` and reads the word, and the other writes the word and reads `asleep`. One of
+;   them sees the other's write only because all four are seq_cst.
+; - The kernel's code: no load orders instruction fetches, so a thread drops what it has prefetched before the call.
 
 %Pool = type {
   i64,  ; 0 busy: a launch owns the pool
@@ -135,6 +143,7 @@ run:
   %first = mul i64 %owner, %each
   %taken = sub i64 %each, %left
   %part = add i64 %first, %taken
+  REFETCH
   call void %kernel(ptr %buffers, ptr %parameters, i64 %part, i64 %parts, i64 %me)
   %before = atomicrmw sub ptr %pending, i64 1 seq_cst
   %final = icmp eq i64 %before, 1

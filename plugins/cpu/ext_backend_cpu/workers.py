@@ -54,17 +54,18 @@ def _system_yield() -> Any:
     return ctypes.CDLL(None).sched_yield
 
 
-def _image() -> toolchain.Image:
-    declaration, call = _PAUSES.get(toolchain.host().architecture, ("", ""))
-    text = Path(__file__).with_suffix(".ll").read_text()
-    return toolchain.resident(text.replace("DECLARE_PAUSE", declaration).replace("PAUSE", call))
+def source(architecture: str) -> str:
+    """The pool's LLVM text for a processor. Arm's pause is an instruction barrier, which x86 has no need of."""
+    declaration, call = _PAUSES.get(architecture, ("", ""))
+    text = Path(__file__).with_suffix(".ll").read_text().replace("REFETCH", call * (architecture == "aarch64"))
+    return text.replace("DECLARE_PAUSE", declaration).replace("PAUSE", call)
 
 
 class Workers:
     """A team of `threads`, counting the one that launches. Fewer if the system refuses to start some."""
 
     def __init__(self, threads: int) -> None:
-        image = _image()
+        image = toolchain.resident(source(toolchain.host().architecture))
         signature = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, py_object, c_char_p, c_int64, c_int64)
         self._share = signature(image.address("ext_share"))
         self._sequence = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64)(image.address("ext_sequence"))
