@@ -1,20 +1,29 @@
 """The cuda and rocm targets, with no GPU. With one, CuPy's side is tried too."""
 
+import contextlib
+import ctypes
 import shutil
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import ROOT, cli, required_compiler
 
 import ext
+import ext_cupy_engine
 from ext import FloatTensor
 from ext.backend.plugins import registry
+from ext.cache import Store
 from ext.compiler import Kernel, Node
 from ext.dispatch.watching import Watcher, also
 from ext.errors import BackendUnavailable, CompileError
 from ext.serving import meta_with
+from ext_backend_cuda import driver, toolkit
 
 STATUS = {status.name: status for status in ext.backends()}
+EXTENTS = (Node("scalar", ext.int32, attr=1),)
+EMPTY = Kernel("empty", (), EXTENTS, EXTENTS, None, ext.int32, [])
 on_a_gpu = pytest.mark.skipif(not STATUS["cuda"].available, reason="there is no NVIDIA GPU")
 
 
@@ -42,11 +51,92 @@ def test_a_large_product_compiles_to_the_targets_own_instructions(target, quanti
 
 def test_an_architecture_that_hiprtc_does_not_know_is_an_error_and_no_crash():
     known = required_compiler("rocm:gfx90a")
-    extents = (Node("scalar", ext.int32, attr=1),)
-    kernel = Kernel("empty", (), extents, extents, None, ext.int32, [])
-    assert known.compile(kernel).startswith(b"\x7fELF")
+    assert known.compile(EMPTY).startswith(b"\x7fELF")
     with pytest.raises(CompileError):
-        type(known)("gfx9999", 64).compile(kernel)
+        type(known)("gfx9999", 64).compile(EMPTY)
+
+
+def test_code_for_another_wave_size_is_refused():
+    known = required_compiler("rocm:gfx90a")
+    with pytest.raises(CompileError, match="written for waves of 32, and hiprtc chose 64"):
+        type(known)("gfx90a", 32).compile(EMPTY)
+
+
+@pytest.mark.parametrize(("backend", "survives"), [("rocm", True), ("cuda", False)])
+def test_an_fft_that_overwrites_its_input_gets_a_copy_on_rocm(backend, survives, monkeypatch):
+    class Overwriting:
+        def __init__(self, *args): ...
+
+        def fft(self, x, out, direction):
+            out[...] = np.fft.rfft(x)
+            ctypes.memset(x.ctypes.data, 0, x.nbytes)
+
+    cufft = SimpleNamespace(Plan1d=Overwriting, CUFFT_R2C=0, CUFFT_FORWARD=0, CuFFTError=ZeroDivisionError)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(cufft=cufft))
+    monkeypatch.setattr(ext.fft, "register", lambda name, capability: registered.append(capability))
+    monkeypatch.setattr(ext, "implements", lambda *args: id)
+    monkeypatch.setattr(ext_cupy_engine, "when_declared", lambda *args: None)
+    registered, data = [], np.arange(8, dtype="f")
+    ext_cupy_engine.implement(backend)
+    x = ext.asarray(data, device="ndarray")
+    monkeypatch.setattr(x.device.engine, "context", contextlib.nullcontext)
+    spec = ext.fft.Spec("r2c", False, "backward", (0,), (8,), x.shape, x.dtype)
+    found = registered[0].execute(x, spec, SimpleNamespace(device=Store()))
+    np.testing.assert_allclose(found.numpy(), np.fft.rfft(data))
+    assert np.array_equal(x.numpy(), data) == survives
+
+
+RANGES = {(12, 1): (50, 90), (12, 9): (50, 121), (13, 0): (75, 121)}
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "versions", "cupy", "outcome"),
+    [
+        (13, 90, [(13, 0)], 13, (13, 0)),
+        (13, 90, [(13, 0), (12, 9)], 13, (13, 0)),
+        (14, 90, [(13, 0)], None, (13, 0)),
+        (13, 90, [(12, 1)], 12, (12, 1)),
+        (12, 90, [(13, 0), (12, 9)], 12, (12, 9)),
+        (13, 70, [(13, 0), (12, 9)], 12, (12, 9)),
+        (12, 90, [(13, 0)], 12, "NVRTC 13.0 is too new for the driver.*plugins/cuda12"),
+        (12, 90, [(13, 0), (12, 9)], 13, "CuPy is built for CUDA 13.*plugins/cuda12"),
+        (13, 61, [(13, 0)], 13, "CUDA 13 has dropped sm_61.*plugins/cuda12"),
+        (13, 70, [(13, 0)], None, "sm_75 to sm_121, and not for sm_70.*plugins/cuda12"),
+        (12, 120, [(12, 1)], 12, "not for sm_120.*--upgrade nvidia-cuda-nvrtc-cu12"),
+        (12, 35, [(12, 9)], 12, "not for sm_35.*vulkan"),
+        (11, 80, [(12, 9)], 12, "update it"),
+        (13, 90, [], 13, "cannot be loaded.*plugins/cuda`"),
+    ],
+)
+def test_the_probe_loads_the_nvrtc_that_suits_or_gives_the_remedy(
+    cuda, capability, versions, cupy, outcome, monkeypatch
+):
+    loaded = []
+
+    def load(among):
+        if not among:
+            raise OSError("it is absent")
+        first, last = RANGES[among[0]]
+        loaded.append(among[0])
+        return SimpleNamespace(version=among[0], architectures=lambda: range(first, last + 1))
+
+    monkeypatch.setattr(driver, "version", lambda: cuda)
+    monkeypatch.setattr(driver, "gpus", lambda: [driver.Gpu("A GPU", capability, 0, 0)])
+    monkeypatch.setattr(toolkit, "nvrtc", toolkit.nvrtc.__wrapped__)
+    monkeypatch.setattr(toolkit, "_default", lambda: load(versions))
+    monkeypatch.setattr(toolkit, "_wheel_12", lambda: load([each for each in versions if each[0] == 12]))
+    monkeypatch.setattr(toolkit, "_is_installed", lambda name: name == f"cupy-cuda{cupy}x")
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(__spec__=object()))
+    if isinstance(outcome, str):
+        with pytest.raises(BackendUnavailable, match=outcome):
+            registry.backend("cuda").probe()
+    else:
+        assert len(registry.backend("cuda").probe()) == 1 and loaded == [outcome]
+
+
+def test_nvrtc_lists_every_target():
+    required_compiler("cuda:sm_90")
+    assert {f"sm_{each}" for each in toolkit.nvrtc(90).architectures()} > registry.backend("cuda").targets().keys()
 
 
 def test_waves_are_32_or_64_wide():

@@ -8,6 +8,7 @@ from functools import partial
 import ext_cupy_engine
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
 from ext.compiler import Compiler
+from ext.errors import BackendUnavailable
 
 EXT_CONTRACT = 1
 
@@ -21,16 +22,27 @@ class CudaBackend(Backend):
     verified_on = "NVIDIA H100"
 
     def probe(self) -> Sequence[DeviceInfo]:
-        from ext_backend_cuda import driver
+        from ext_backend_cuda import driver, toolkit
 
-        return [DeviceInfo(gpu.name) for gpu in driver.gpus()]
+        gpus, problems = driver.gpus(), []
+        for gpu in gpus:
+            try:
+                toolkit.check(gpu.capability)
+            except BackendUnavailable as error:
+                problems.append(f"{gpu.name}: {error}")
+        if gpus and len(problems) == len(gpus):
+            raise BackendUnavailable("; ".join(dict.fromkeys(problems)))
+        return [DeviceInfo(gpu.name) for gpu in gpus]  # all of them, since the indices are the driver's
 
     def open(self, index: int) -> Engine:
-        from ext_backend_cuda import driver
+        from ext_backend_cuda import driver, toolkit
+
+        gpu = driver.gpus()[index]
+        toolkit.check(gpu.capability)
+
         from ext_backend_cuda.compiler import CudaCompiler
         from ext_backend_cuda.engine import CudaEngine
 
-        gpu = driver.gpus()[index]
         return CudaEngine(index, CudaCompiler(gpu.capability, gpu.shared_bytes, gpu.multiprocessors))
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:

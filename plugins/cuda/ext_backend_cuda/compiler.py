@@ -126,6 +126,7 @@ class CudaCompiler(Compiler):
                 intrinsics=frozenset(intrinsics),
             )
         )
+        self._capability = capability
         self._options = (f"--gpu-architecture=sm_{capability}{'a' * self._hopper}", "--std=c++17", "-w")
         recent = {"min.float32", "max.float32", "matrix", "to_bfloat"} if ampere else set()
         self._lowering = Lowering(native=NATIVE | recent, words=True)
@@ -135,7 +136,7 @@ class CudaCompiler(Compiler):
         return printer.program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:
-        return nvrtc().compile(self.source(kernel), self._options, kernel.name)
+        return nvrtc(self._capability).compile(self.source(kernel), self._options, kernel.name)
 
     def version(self) -> str:
-        return f"nvrtc {nvrtc().version} {self._options}"
+        return f"nvrtc {nvrtc(self._capability).version} {self._options}"

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.util
 import sys
 from typing import Any, NamedTuple
 
 from ext.errors import BackendUnavailable, DeviceError
-from ext_backend_cuda.toolkit import nvrtc
 
 # Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES_ON_REQUEST = 16, 75, 76, 97
@@ -30,7 +28,7 @@ def library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
-        raise BackendUnavailable(f"no NVIDIA driver was found ({error}); install one for CUDA 13") from error
+        raise BackendUnavailable(f"no NVIDIA driver was found ({error}); install one for CUDA 12 or 13") from error
 
 
 def check(what: str, status: int) -> None:
@@ -46,34 +44,35 @@ def call(function: str, *args: Any) -> None:
     check(function, getattr(library(), function)(*args))
 
 
+def version() -> int | None:
+    """The newest major version of CUDA that the driver supports; None with no driver. This does not start it."""
+    try:
+        return _number("cuDriverGetVersion") // 1000
+    except (BackendUnavailable, DeviceError):
+        return None
+
+
 def gpus() -> list[Gpu]:
-    """The GPUs, in the driver's order, if the driver and the installed libraries suit each other."""
+    """The GPUs, in the driver's order."""
     try:
         return _gpus()
     except DeviceError as error:
         raise BackendUnavailable(f"{error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from None
 
 
-def _gpus() -> list[Gpu]:
-    def number(function: str, *args: Any) -> int:
-        value = ctypes.c_int()
-        call(function, ctypes.byref(value), *args)
-        return value.value
+def _number(function: str, *args: Any) -> int:
+    value = ctypes.c_int()
+    call(function, ctypes.byref(value), *args)
+    return value.value
 
+
+def _gpus() -> list[Gpu]:
     def describe(device: int) -> Gpu:
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
         wanted = (_MAJOR, _MINOR, _SHARED_BYTES_ON_REQUEST, _MULTIPROCESSORS)
-        major, minor, shared_bytes, units = (number("cuDeviceGetAttribute", each, device) for each in wanted)
+        major, minor, shared_bytes, units = (_number("cuDeviceGetAttribute", each, device) for each in wanted)
         return Gpu(name.value.decode(), 10 * major + minor, shared_bytes, units)
 
     call("cuInit", 0)
-    supported, installed = number("cuDriverGetVersion") // 1000, nvrtc().version[0]
-    if supported < installed:
-        raise BackendUnavailable(
-            f"the driver supports CUDA {supported}, and the libraries are for CUDA {installed}; "
-            f"update the driver, or install cupy-cuda{supported}x and its libraries instead"
-        )
-    if importlib.util.find_spec("cupy") is None:
-        raise BackendUnavailable(f"CuPy is not installed; install cupy-cuda{installed}x")
-    return [describe(number("cuDeviceGet", index)) for index in range(number("cuDeviceGetCount"))]
+    return [describe(_number("cuDeviceGet", index)) for index in range(_number("cuDeviceGetCount"))]

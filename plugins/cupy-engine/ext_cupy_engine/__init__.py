@@ -19,7 +19,7 @@ def implement(backend: str) -> None:
     """Register the vendor library's ops for a backend. The library itself loads at the first call."""
     from ext_cupy_engine.fft import VendorFft
 
-    ext.fft.register(backend, VendorFft())
+    ext.fft.register(backend, VendorFft(keeps_input=backend == "cuda"))
 
     @ext.implements("ext.primitives.matrix_product", backend)
     def matrix_product(a: Any, b: Any, engine: Any) -> Any:

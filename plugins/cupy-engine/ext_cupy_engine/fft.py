@@ -37,6 +37,10 @@ class _Plan:
 class VendorFft(Capability):
     """The library transforms up to three last axes of contiguous memory, and scales nothing."""
 
+    def __init__(self, keeps_input: bool) -> None:
+        """cuFFT keeps its input, except from complex to real. rocFFT, behind hipFFT, never promises to."""
+        self._keeps_input = keeps_input
+
     def check(self, x: DispatchTensor, spec: Spec) -> None:
         if max(x.size, math.prod(spec.result_shape)) >> 31:
             raise Unsupported(f"fft: CuPy plans hold under 2^31 points, not shape {x.shape}; transform it in parts")
@@ -55,8 +59,10 @@ class VendorFft(Capability):
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
         from cupy.cuda import cufft
 
-        if spec.kind == "c2r":  # the library overwrites its input, and expects that to be Hermitian
-            x, n = ext.asarray(x, copy=True), spec.lengths[-1]
+        if spec.kind == "c2r" or not self._keeps_input:
+            x = ext.asarray(x, copy=True)
+        if spec.kind == "c2r":  # the library expects its input to be Hermitian
+            n = spec.lengths[-1]
             ends = x[..., :: n // 2] if n % 2 == 0 else x[..., :1]
             ends[...] = ext.real(ends)
         out = ext.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)

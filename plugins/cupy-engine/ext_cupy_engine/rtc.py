@@ -33,6 +33,14 @@ class RuntimeCompiler:
         finally:
             self._call("DestroyProgram", ctypes.byref(program))
 
+    def architectures(self) -> list[int]:
+        """The compute capabilities that NVRTC compiles for, such as 90. hiprtc cannot tell."""
+        count = ctypes.c_int()
+        self._call("GetNumSupportedArchs", ctypes.byref(count))
+        found = (ctypes.c_int * count.value)()
+        self._call("GetSupportedArchs", found)
+        return list(found)
+
     def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
         size = ctypes.c_size_t()
         self._call(f"Get{what}Size", program, ctypes.byref(size))

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import ClassVar
 
 from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower
+from ext.errors import CompileError
 from ext_backend_rocm import hiprtc
 from ext_backend_rocm.matrices import Unit, unit_of
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
 
 #: Lanes in a wave, by architecture.
 WAVES = {"gfx942": 64, "gfx90a": 64, "gfx908": 64, "gfx1100": 32, "gfx1030": 32}
+# In a code object's metadata, which is MessagePack.
+_WAVE_SIZE = re.compile(rb"\xaf\.wavefront_size(.)", re.DOTALL)
 
 
 class _Printer(GpuPrinter):
-    # A shuffle past the end of a wave would read the wrong lane, so a wave of another size must not compile.
-    prelude = """\
-#if defined(__AMDGCN_WAVEFRONT_SIZE__) && __AMDGCN_WAVEFRONT_SIZE__ != WAVE
-#error the wave size differs from the one that the kernel was specialised for
-#endif"""
     templates: ClassVar[Mapping[str, str]] = {
         **GpuPrinter.templates,
         "shuffle": "(unsigned int)__builtin_amdgcn_ds_bpermute({1} << 2, (int){0})",
@@ -54,14 +53,18 @@ class HipCompiler(Compiler):
                 matrix=(self._unit.instruction,) if self._unit else (),
             )
         )
-        self._options = (f"--offload-arch={architecture}", f"-DWAVE={wave}", "-O3", "-w")
+        self._options = (f"--offload-arch={architecture}", "-O3", "-w")
 
     def source(self, kernel: Kernel) -> str:
         printer = _Printer(lower(kernel, self.properties, Lowering(native=NATIVE | {"matrix"}, words=True)), self._unit)
         return printer.program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:
-        return hiprtc.build(self.source(kernel), self._options, kernel.name)
+        code, wanted = hiprtc.build(self.source(kernel), self._options, kernel.name), self.properties.subgroup_size
+        # A shuffle past the end of a wave would read the wrong lane. ROCm 7.2 has no macro for the size.
+        if other := {size[0] for size in _WAVE_SIZE.findall(code)} - {wanted}:
+            raise CompileError(f"{kernel.name} is written for waves of {wanted}, and hiprtc chose {min(other)}")
+        return code
 
     def version(self) -> str:
         return f"hiprtc {hiprtc.version()} {self._options}"

@@ -50,7 +50,8 @@ def any_length_goes_there_and_back(device: Device, dtype: DType, n: int) -> None
 @_case_over([12, 19])
 def a_real_inverse_ignores_what_a_real_signal_cannot_have(device: Device, n: int) -> None:
     x, half = sample((2, n)), sample((2, n // 2 + 1), ext.complex64)
-    accurate(fft.rfft(put(device, x)), np.fft.rfft(x.astype(float)))
+    accurate(fft.rfft(signal := put(device, x)), np.fft.rfft(x.astype(float)))
+    same(signal, x, "the input")
     half[:, 0] += 100j
     given = put(device, half)
     accurate(fft.irfft(given, n), np.fft.irfft(half.astype(complex), n))
