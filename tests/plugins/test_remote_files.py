@@ -47,6 +47,9 @@ def weights(folder):
     (folder / "s-00001-of-00002.gguf").write_bytes(b"GGUF")
     for name, shard in (("by-link", "link.safetensors"), ("by-name", f"../{outside.name}/w.safetensors")):
         (folder / f"{name}.json").write_text(json.dumps({"weight_map": {"dense": shard}}))
+    (folder / "configured").mkdir()
+    (folder / "configured/config.json").symlink_to(outside / "w.safetensors")
+    (folder / "configured/index.json").write_text(json.dumps({"weight_map": {}}))
     os.mkfifo(folder / "pipe")
     return tensors, outside
 
@@ -59,6 +62,8 @@ def test_weights_are_read_on_the_server(remote, folder, weights):
         assert remote.engine.traffic().bytes_sent - before < MATRIX.nbytes and loaded.metadata == {"by": "us"}
         np.testing.assert_array_equal(dense.numpy(), MATRIX)
         np.testing.assert_array_equal(packed.values.numpy(), weights[0]["packed"].values.numpy())
+    rows = ext.take(ext.reshape(ext.concat([packed, packed]), (2, 8, 64)), ext.asarray([1], device=remote), axis=0)
+    np.testing.assert_array_equal(rows.values.numpy()[0], packed.values.numpy())
 
 
 def test_a_token_that_is_not_utf8_reaches_the_client(remote, folder):
@@ -75,6 +80,8 @@ def test_no_path_leads_out_of_the_served_folder(remote, weights):
         "..",
         "link.safetensors",
         "linked",
+        "configured",
+        "configured/index.json",
         "away/w.safetensors",
     ]
     for path in (*paths, "by-link.json", "by-name.json", "s-00001-of-00002.gguf"):

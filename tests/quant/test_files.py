@@ -19,6 +19,7 @@ from ext.errors import FileError, InvalidArgument, Unsupported
 from ext.quant import dequantize, load, quantize, save
 
 PACKED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"]
+PACKED += ["Q2_K", "Q3_K", "IQ4_XS"]
 RNG = np.random.default_rng(0)
 
 
@@ -56,18 +57,24 @@ def test_a_gguf_type_stays_packed_and_decodes_as_its_package_does(kind, device, 
 
 
 def test_other_gguf_types_load_plain_or_need_dequantize(tmp_path):
-    plain, q2 = RNG.standard_normal((2, 4)).astype("f"), blocks("Q2_K", 2)
+    plain, q2 = RNG.standard_normal((2, 4)).astype("f"), blocks("IQ2_XS", 2)
     halves = gguf.quants.quantize(plain, Kind.BF16)
-    tensors = {"f32": (None, plain), "bf16": ("BF16", halves), "q2": ("Q2_K", q2), "q8": ("Q8_0", blocks("Q8_0", 1))}
+    tensors = {"f32": (None, plain), "bf16": ("BF16", halves), "q2": ("IQ2_XS", q2), "q8": ("Q8_0", blocks("Q8_0", 1))}
     path = write_gguf(tmp_path / "m.gguf", tensors)
     weights, dense = load(path), load(tmp_path, dequantize=True)
     assert list(weights) == list(tensors) and weights.metadata["tokenizer.ggml.tokens"] == ["a", "é"]
     np.testing.assert_array_equal(weights["f32"].numpy(), plain)
     np.testing.assert_array_equal(weights["bf16"].numpy().astype("f"), gguf.quants.dequantize(halves, Kind.BF16))
-    with pytest.raises(Unsupported, match=r"'q2'.*Q2_K.*dequantize=True"):
+    with pytest.raises(Unsupported, match=r"'q2'.*IQ2_XS.*dequantize=True"):
         weights["q2"]
-    np.testing.assert_array_equal(dense["q2"].numpy(), gguf.quants.dequantize(q2, Kind.Q2_K))
-    assert dense["q8"].kind == "float" and "q2" in weights and weights.get("absent") is None
+    np.testing.assert_array_equal(dense["q2"].numpy(), gguf.quants.dequantize(q2, Kind.IQ2_XS))
+    assert dense["q8"].kind == "quantized" and "q2" in weights and weights.get("absent") is None
+
+
+def test_a_gguf_tensor_of_several_pieces_is_repacked_whole(tmp_path):
+    data = blocks("Q4_0", 3, 9001)
+    q = load(write_gguf(tmp_path / "m.gguf", {"w": ("Q4_0", data)}))["w"]
+    np.testing.assert_array_equal(dequantize(q).numpy(), gguf.quants.dequantize(data, Kind.Q4_0))
 
 
 def test_gguf_shards_load_together(tmp_path):

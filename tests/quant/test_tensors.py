@@ -20,12 +20,31 @@ def test_whole_rows_stay_packed(scheme, key):
     np.testing.assert_array_equal(dequantize(q[key]).numpy(), dequantize(q).numpy()[key])
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "nf4"])
+def test_concat_take_and_reshape_keep_rows_packed(scheme):
+    def rearranged(library, x, again):
+        joined = library.concat([x[:, ::-1], again[:, :2]], axis=-2)
+        return library.take(library.reshape(joined[::-1], (2, -1, 40)), library.asarray([[8, 0], [-1, 3]]), axis=1)
+
+    q, again = (quantize(ext.asarray(DATA), scheme) for _ in range(2))
+    expected, jitted = rearranged(np, *[dequantize(q).numpy()] * 2), ext.jit(lambda q: rearranged(ext, q, q))
+    for found in (rearranged(ext, q, again), jitted(q), jitted(again), jitted(q)):
+        assert found.scheme == q.scheme
+        np.testing.assert_array_equal(dequantize(found).numpy(), expected)
+
+
 @pytest.mark.parametrize(
     "change",
     [
         *(lambda q, key=key: q[key] for key in (np.s_[..., :8], np.s_[0, 0, 0], np.s_[..., ::-1], np.s_[..., None])),
         lambda q: q.mT,
-        lambda q: ext.reshape(q, (12, 40)),
+        lambda q: ext.reshape(q, (24, 20)),
+        lambda q: ext.concat([q, q], axis=-1),
+        lambda q: ext.concat([q, q], axis=None),
+        lambda q: ext.concat([dequantize(q), q]),
+        lambda q: ext.concat([q, quantize(dequantize(q), "int4", block=8)]),
+        lambda q: ext.concat([quantize(dequantize(q) * n, "nvfp4") for n in (1, 2)]),
+        lambda q: ext.take(q, [0], axis=2),
         lambda q: q.__setitem__(0, 1.0),
     ],
 )

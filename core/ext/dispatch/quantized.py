@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from ext.backend.layout import Layout
 from ext.compiler.arguments import Binding
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.dtypes import DType
-from ext.errors import KindMismatch, ShapeError
+from ext.errors import KindMismatch, ShapeError, Unsupported
 
 
 class Scheme(Protocol):
@@ -72,7 +72,26 @@ class PackedTensor(DispatchTensor):
 
     def rows(self, select: Callable[[DispatchTensor], DispatchTensor]) -> PackedTensor:
         """The tensor whose parts are what `select`, which leaves their last axis alone, makes of these."""
-        parts = {name: part if name in self.scheme.shared else select(part) for name, part in self.parts.items()}
+        return self.joined([], lambda parts: select(parts[0]))
+
+    def joined(
+        self, others: Sequence[DispatchTensor], join: Callable[[list[DispatchTensor]], DispatchTensor]
+    ) -> PackedTensor:
+        """Like `rows`, for several tensors. They must agree in all that is not stored by row."""
+        remedy = "call ext.quant.dequantize first"
+        for other in others:
+            if not isinstance(other, PackedTensor) or (other.scheme, other.dtype) != (self.scheme, self.dtype):
+                theirs = f"{other.dtype} in {other.scheme}" if isinstance(other, PackedTensor) else other.dtype
+                raise KindMismatch(f"{self.dtype} in {self.scheme} cannot be joined with {theirs}; {remedy}")
+            for name in self.scheme.shared:
+                a, b = self.parts[name], other.parts[name]
+                same = a._storage == b._storage and a._layout is b._layout
+                if not same and a.numpy().tobytes() != b.numpy().tobytes():
+                    raise KindMismatch(f"tensors in {self.scheme} that differ in {name!r} cannot be joined; {remedy}")
+        parts = {
+            name: part if name in self.scheme.shared else join([part, *(each.parts[name] for each in others)])
+            for name, part in self.parts.items()
+        }
         return PackedTensor(self.scheme, parts, (*parts["values"].shape[:-1], self.shape[-1]), self.dtype)
 
     def numpy(self) -> NDArray[Any]:
@@ -90,6 +109,14 @@ class PackedTensor(DispatchTensor):
 
     def __repr__(self) -> str:
         return f"tensor({self.scheme}, shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+
+
+def cuts_rows(subject: str) -> Unsupported:
+    """The error for an op that would cut or move the packed axis."""
+    return Unsupported(
+        f"{subject}: a quantized tensor is packed along its last axis, which must stay whole and last; "
+        "call ext.quant.dequantize first"
+    )
 
 
 class PackedArrays(NamedTuple):

@@ -9,8 +9,9 @@ from ext.autodiff import views
 from ext.autodiff.graph import attach
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
+from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError
 from ext.kernels.gather import gather, scatter
 from ext.lang.pointwise import broadcast_shapes
@@ -51,11 +52,18 @@ class _Gathering:
         return _Gathering.pick(x, broadcast_to(valid, (x.shape[0], index.shape[1], x.shape[2])))
 
     @staticmethod
-    def take(x: DenseTensor, indices: IntTensor, /, axis: int | None = None) -> DenseTensor:
+    def take(
+        x: DenseTensor | QuantizedTensor, indices: IntTensor, /, axis: int | None = None
+    ) -> DenseTensor | QuantizedTensor:
         """The slices of `x` at `indices` along an axis, which may be left out if there is only one."""
         if axis is None and x.ndim != 1:
             raise ShapeError(f"take: a tensor of shape {x.shape} needs an axis")
-        return _Gathering.slices(x, indices, checks.axis_of("take", axis or 0, x.ndim), "take")
+        at = checks.axis_of("take", axis or 0, x.ndim)
+        if not isinstance(x, PackedTensor):
+            return _Gathering.slices(x, indices, at, "take")
+        if at == x.ndim - 1:
+            raise cuts_rows("take")
+        return x.rows(lambda part: _Gathering.slices(part, indices, at, "take"))
 
     @staticmethod
     def slices(x: DenseTensor, indices: IntTensor, axis: int, subject: str) -> DenseTensor:

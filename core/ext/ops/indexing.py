@@ -9,14 +9,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import (
     DeviceMismatch,
     InvalidArgument,
     KindMismatch,
     OutOfBounds,
-    Unsupported,
 )
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import gathering
@@ -149,9 +148,6 @@ def _packed_rows(x: PackedTensor, key: tuple[Any, ...]) -> DispatchTensor:
     if len(named) >= x.ndim or any(item is ... for item in key[:-1]):
         last = key[-1]
         if not isinstance(last, slice) or range(x.shape[-1])[last] != range(x.shape[-1]):
-            raise Unsupported(
-                "indexing: a quantized tensor is packed along its last axis, which must stay whole and last; "
-                "call ext.quant.dequantize first"
-            )
+            raise cuts_rows("indexing")
         key = (*key[:-1], slice(None))
     return x.rows(lambda part: getitem(part, key))

@@ -13,8 +13,9 @@ from ext.autodiff.rules import backward
 from ext.backend.layout import Layout
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements, op_of
+from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like
+from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like, QuantizedTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.lang import pointwise
 from ext.ops import checks, conversion
@@ -28,9 +29,15 @@ Window = tuple[int | range | None, ...]
 @extension(autodiff=True, name="ext", cheap=True, views=True)
 class _Views:
     @staticmethod
-    def reshape(x: DenseTensor, /, shape: Shape, *, copy: bool | None = None) -> DenseTensor:
+    def reshape(
+        x: DenseTensor | QuantizedTensor, /, shape: Shape, *, copy: bool | None = None
+    ) -> DenseTensor | QuantizedTensor:
         """The elements in row-major order, in a new shape, one extent of which may be -1. A view where possible."""
         shape = _complete(checks.integers("reshape", "shape", shape), x)
+        if isinstance(x, PackedTensor):
+            if shape[-1:] != x.shape[-1:]:
+                raise cuts_rows("reshape")
+            return x.rows(lambda part: reshape(part, (*shape[:-1], part.shape[-1]), copy=copy))
         strides = None if copy else _reshaped_strides(x._layout, shape)
         if strides is None and copy is False:
             raise InvalidArgument(f"reshape: strides {x.strides} allow no view of shape {shape}, and copy=False")
@@ -146,10 +153,17 @@ class _Joining:
         return out
 
     @staticmethod
-    def concat(arrays: Sequence[DenseTensor], /, axis: int | None = 0) -> DenseTensor:
-        """Join tensors along an axis; with None, after flattening each."""
+    def concat(
+        arrays: Sequence[DenseTensor | QuantizedTensor], /, axis: int | None = 0
+    ) -> DenseTensor | QuantizedTensor:
+        """Join tensors along an axis; with None, after flattening each. Quantized ones of one scheme stay packed."""
         parts = [reshape(part, -1) for part in arrays] if axis is None else arrays
         shape, keys = _places([part.shape for part in parts], axis or 0)
+        if packed := [part for part in parts if isinstance(part, PackedTensor)]:
+            if (axis or 0) % len(shape) == len(shape) - 1:
+                raise cuts_rows("concat")
+            others = parts[1:] if parts[0] is packed[0] else parts
+            return packed[0].joined(others, lambda each: concat(each, axis=axis))
         out = empty(shape, dtype=checks.result_type(*parts), device=parts[0].device)
         for part, key in zip(parts, keys):
             assign(window(out, key), part)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
@@ -21,63 +18,15 @@ from ext.dispatch import memory
 from ext.dispatch.declare import extension
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
-from ext.dtypes import DType
-from ext.errors import BackendUnavailable, FileError, InvalidArgument, KindMismatch, ShapeError
-from ext.quant.quantizing import dequantize as dequantized
+from ext.errors import FileError, InvalidArgument, KindMismatch, ShapeError
+from ext.quant.checkpoints import as_configured
+from ext.quant.gguf_files import GgufReader
+from ext.quant.reading import Packed, Reader, ambiguous, listed
+from ext.quant.safetensors_files import SafetensorsReader, write
 from ext.quant.schemes import Scheme
-
-
-class Packed(NamedTuple):
-    """A quantized tensor on the host."""
-
-    scheme: Scheme
-    parts: Mapping[str, NDArray[Any]]
-    shape: tuple[int, ...]
-    dtype: DType = dtypes.float32
-
-
-class Reader(Protocol):
-    """One file, or the shards of one. It keeps none open or mapped: Windows could not replace or remove that."""
-
-    paths: list[Path]
-    names: list[str]
-    metadata: dict[str, Any]
-
-    def read(self, name: str, dequantize: bool) -> NDArray[Any] | Packed:
-        """A tensor. Only with `dequantize` may it decode a type that no scheme holds."""
-
 
 _readers: Memo[tuple[Any, ...], Reader] = Memo(4)
 _OTHER_FORMATS = (".npy", ".npz", ".pt", ".pth", ".pkl", ".onnx", ".h5", ".hdf5", ".ggml")
-
-
-def library(name: str) -> Any:
-    """A file format's own package."""
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        package = name.partition(".")[0]
-        raise BackendUnavailable(f"this needs the {package} package; run `pip install {package}` ({error})") from error
-
-
-def mapped(path: Path, start: int, shape: tuple[int, ...], dtype: DType = dtypes.uint8) -> NDArray[Any]:
-    """A part of a file, which stays mapped for as long as the array lives."""
-    try:
-        if not (nbytes := math.prod(shape) * dtype.itemsize):
-            return np.empty(shape, dtype.dtype)
-        return np.asarray(np.memmap(path, np.uint8, "r", start, nbytes)).view(dtype.dtype).reshape(shape)
-    except (OSError, ValueError) as error:  # an empty tensor may state any other extents
-        raise FileError(f"load: cannot read a tensor of the shape {shape} from {path}: {error}") from error
-
-
-def listed(folder: Path, pattern: str) -> list[Path]:
-    """A folder's files that match. Hidden ones, such as the "._" files that macOS adds, are left out."""
-    return sorted(each for each in folder.glob(pattern) if not each.name.startswith("."))
-
-
-def ambiguous(paths: list[Path]) -> FileError:
-    """The error for a folder that holds several sets of weights."""
-    return FileError(f"load: {paths[0].parent} holds {', '.join(each.name for each in paths)}; name one of them")
 
 
 def _located(path: Path) -> Path:
@@ -104,11 +53,8 @@ def _stamp(reader: Reader) -> list[int]:
 
 
 def _open(path: Path) -> Reader:
-    from ext.quant.gguf_files import GgufReader
-    from ext.quant.safetensors_files import SafetensorsReader
-
     if os.path.isdir(path):
-        return SafetensorsReader.of_folder(path)
+        return as_configured(SafetensorsReader.of_folder(path), path)
     try:
         with open(path, "rb") as file:
             head = file.read(8)
@@ -118,7 +64,7 @@ def _open(path: Path) -> Reader:
         return GgufReader(path)
     # A safetensors file starts with a 64-bit length, whose upper half is zero.
     if path.suffix.lower() == ".json" and head[4:] != bytes(4):
-        return SafetensorsReader.of_index(path)
+        return as_configured(SafetensorsReader.of_index(path), path.parent)
     return SafetensorsReader.of_file(path)
 
 
@@ -146,10 +92,9 @@ class _Files:
             return memory.upload(found, device)
         parts = {part: memory.upload(array, device) for part, array in found.parts.items()}
         try:
-            packed = PackedTensor(found.scheme, parts, found.shape, found.dtype)
+            return PackedTensor(found.scheme, parts, found.shape, found.dtype)
         except ShapeError as error:
             raise FileError(f"load: {name!r} in {path} is damaged: {error}") from error
-        return dequantized(packed) if dequantize else packed
 
 
 class Weights(Mapping[str, DispatchTensor]):
@@ -189,7 +134,8 @@ def _path(subject: str, path: Any) -> str:
 def load(path: str | os.PathLike[str], *, device: Device | str | None = None, dequantize: bool = False) -> Weights:
     """Open a .safetensors or .gguf file, an index of shards, the first GGUF shard, or a folder with one model.
 
-    Quantized tensors stay packed. With `dequantize` they arrive dense, as do GGUF types that no scheme holds.
+    Quantized tensors stay packed, also those that the `quantization_config` in a folder's config.json describes.
+    With `dequantize`, the GGUF types that no scheme holds arrive dense instead of being refused.
     """
     return Weights(_path("load", path), opened.device(device), bool(dequantize))
 
@@ -198,8 +144,6 @@ def save(
     path: str | os.PathLike[str], tensors: Mapping[str, DispatchTensor], *, metadata: Mapping[str, str] | None = None
 ) -> None:
     """Write dense and quantized tensors as safetensors. The path holds either its old contents or all of the new."""
-    from ext.quant.safetensors_files import write
-
     target = Path(_path("save", path)).expanduser()
     if target.suffix.lower() in (".gguf", ".json"):
         raise InvalidArgument(f"save: it writes safetensors, not {target.suffix}; name {target.stem}.safetensors")

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.errors import FileError, Unsupported
-from ext.quant.files import library, mapped
+from ext.quant.reading import library, mapped
 
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 _STRING, _ARRAY = 8, 9

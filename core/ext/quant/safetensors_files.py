@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ext import dtypes
 from ext.errors import ExtError, FileError, InvalidArgument, Unsupported
-from ext.quant.files import Packed, ambiguous, library, listed, mapped
+from ext.quant.reading import Packed, ambiguous, library, listed, mapped
 from ext.quant.schemes import Scheme
 
 FORMAT_VERSION = 1

@@ -31,6 +31,8 @@ class Level(NamedTuple):
     offsets: tuple[Level, ...] = ()
     factor: float = 1.0
     codebook: str | None = None
+    #: A part that names each column's block, if blocks are not runs of columns.
+    order: str | None = None
 
     def tree(self) -> Iterator[Level]:
         """This level and all under it."""
@@ -43,17 +45,27 @@ def _scaled(packing: str, scale: DType | str = float32, *coarser: Level) -> Call
     return lambda block, bits: Level("values", packing, scales=(Level("scales", scale, block), *coarser))
 
 
-def _indices(scale: DType) -> Callable[[Block, int], Level]:
+def _indices(scale: DType | str, *coarser: Level) -> Callable[[Block, int], Level]:
     def level(block: Block, bits: int) -> Level:
-        return Level("values", f"uint{bits}", scales=(Level("scales", scale, block),), codebook="codebook")
+        return Level("values", f"uint{bits}", scales=(Level("scales", scale, block), *coarser), codebook="codebook")
 
     return level
 
 
-def _planes(high: str | None, scales: tuple[Level, ...], *offsets: Level) -> Callable[[Block, int], Level]:
-    """Four low bits, and the higher ones as an offset under the same scales: no bit of a word goes spare."""
+def _affine(packing: str, order: str | None = None) -> Callable[[Block, int], Level]:
+    def level(block: Block, bits: int) -> Level:
+        scales, offsets = (Level(part, float32, block, order=order) for part in ("scales", "offsets"))
+        return Level("values", packing, scales=(scales,), offsets=(offsets,))
+
+    return level
+
+
+def _planes(
+    high: str | None, scales: tuple[Level, ...], *offsets: Level, low: str = "uint4"
+) -> Callable[[Block, int], Level]:
+    """The low bits, and the higher ones as an offset under the same scales: no bit of a word goes spare."""
     upper = (Level("high", high, scales=scales, factor=16.0),) if high else ()
-    return lambda block, bits: Level("values", "uint4", scales=scales, offsets=(*upper, *offsets))
+    return lambda block, bits: Level("values", low, scales=scales, offsets=(*upper, *offsets))
 
 
 _HALF = (Level("scales", float16, 32),)
@@ -61,6 +73,8 @@ _MINIMA = Level("offsets", float16, 32)
 _SUPER = Level("super_scales", float16, 256)
 _K_SCALES = (Level("scales", "uint8", 32), _SUPER)
 _K_MINIMA = Level("offsets", "uint8", 32, scales=(Level("super_offsets", float16, 256),), factor=-1.0)
+_Q2_MINIMA = _K_MINIMA._replace(element="uint4", span=16)
+_SIGNED_SCALES = (Level("scales", "int8", 16), _SUPER)
 
 
 class Format(NamedTuple):
@@ -83,16 +97,24 @@ FORMATS = {
     "nvfp4": Format(_scaled("e2m1", "e4m3", Level("tensor_scale", float32, "tensor")), 16, 6),
     "nf4": Format(_indices(float32), 64, 1, bits=4),
     "codebook": Format(_indices(float32), 64, 1),
+    **{f"uint{bits}": Format(_affine(f"uint{bits}"), 32) for bits in (8, 4, 2)},
+    # GPTQ's, when it has quantized the columns in the order of their activations' size.
+    **{f"uint{bits}_act_order": Format(_affine(f"uint{bits}", "groups"), 128) for bits in (8, 4, 2)},
     # GGUF's. Its signed 5-bit code q - 16 is the low bits less 16 times the inverted high one.
     "Q8_0": Format(_scaled("int8", float16), 32),
     "Q4_0": Format(_scaled("int4", float16), 32),
     "Q4_1": Format(_planes(None, _HALF, _MINIMA), 32),
     "Q5_0": Format(_planes(None, _HALF, Level("high", "uint1", scales=_HALF, factor=-16.0)), 32),
     "Q5_1": Format(_planes("uint1", _HALF, _MINIMA), 32),
+    "Q2_K": Format(_planes(None, (Level("scales", "uint4", 16), _SUPER), _Q2_MINIMA, low="uint2"), 16),
+    "Q3_K": Format(
+        _planes(None, _SIGNED_SCALES, Level("high", "uint1", scales=_SIGNED_SCALES, factor=-4.0), low="uint2"), 16
+    ),
     "Q4_K": Format(_planes(None, _K_SCALES, _K_MINIMA), 32),
     "Q5_K": Format(_planes("uint1", _K_SCALES, _K_MINIMA), 32),
-    "Q6_K": Format(_planes("int2", (Level("scales", "int8", 16), _SUPER)), 16),
+    "Q6_K": Format(_planes("int2", _SIGNED_SCALES), 16),
     "IQ4_NL": Format(_indices(float16), 32, bits=4),
+    "IQ4_XS": Format(_indices("int8", _SUPER), 32, bits=4),
     # Unlike ue8m0 its scales have no NaN, so they go through a table.
     "MXFP4": Format(
         lambda *_: Level("values", "e2m1", scales=(Level("scales", "uint8", 32, codebook="powers"),), factor=2.0), 32
@@ -107,6 +129,8 @@ NF4 = (
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+#: What the indices of GGUF's IQ4 types stand for.
+IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @attrs.frozen(cache_hash=True)
@@ -124,7 +148,8 @@ class Scheme:
             raise InvalidArgument(f"the scheme {self.name!r} is unknown; use one of {', '.join(FORMATS)}")
         if self.block not in ("channel", "tensor") and not (type(self.block) is int and 0 < self.block < 1 << 30):
             raise InvalidArgument(f"block={self.block!r} must be a positive integer, 'channel' or 'tensor'")
-        if self.block != known.block and (known.largest is None or (self.block, self.name[-3:]) == ("tensor", "fp4")):
+        fixed = self.name.isupper() or (self.block == "tensor" and self.name.endswith(("fp4", "order")))
+        if self.block != known.block and fixed:
             raise InvalidArgument(f"{self.name} cannot have block={self.block!r}; its own is {known.block}")
         if type(self.bits) is not int or not (
             0 < self.bits <= 16 if self.name == "codebook" else self.bits == known.bits
@@ -135,9 +160,8 @@ class Scheme:
     def shared(self) -> frozenset[str]:
         """The parts that belong to the whole tensor."""
         levels = list(levels_of(self).tree())
-        return frozenset(
-            [each.part for each in levels if each.span == "tensor"] + [e.codebook for e in levels if e.codebook]
-        )
+        tables = [name for each in levels for name in (each.codebook, each.order) if name]
+        return frozenset([each.part for each in levels if each.span == "tensor"] + tables)
 
     def parts(self, shape: tuple[int, ...]) -> Mapping[str, Like]:
         """The name, shape and dtype of each dense tensor that a tensor of this shape is made of."""
@@ -164,6 +188,8 @@ def _parts(scheme: Scheme, shape: tuple[int, ...]) -> Mapping[str, Like]:
     parts = {}
     for level in levels_of(scheme).tree():
         count = -(-shape[-1] // level.span) if isinstance(level.span, int) else 1
+        if level.order:
+            parts[level.order] = Like(shape[-1:], uint32)
         if isinstance(level.element, DType):
             parts[level.part] = Like(() if level.span == "tensor" else (*shape[:-1], count), level.element)
             continue
@@ -175,10 +201,13 @@ def _parts(scheme: Scheme, shape: tuple[int, ...]) -> Mapping[str, Like]:
 
 
 def _operand(level: Level, parts: Mapping[str, DispatchTensor], rank: int, shape: Any = None) -> Operand:
-    indices = [f"row{axis}" for axis in range(rank - 1)] + ["0" if level.span == "channel" else f"k // {level.span}"]
+    last = "group" if level.order else "0" if level.span == "channel" else f"k // {level.span}"
+    indices = [*(f"row{axis}" for axis in range(rank - 1)), last]
     projection = "" if level.span == "tensor" else ", ".join(indices)
     packing = level.element if isinstance(level.element, str) else None
     operand = Operand(parts[level.part], projection, packing=packing, shape=shape).scaled(level.factor)
+    if level.order:
+        operand = operand.indexed(Operand(parts[level.order], "k"), coordinate="group")
     for scale in level.scales:
         operand = operand.scaled(_operand(scale, parts, rank))
     for offset in level.offsets:

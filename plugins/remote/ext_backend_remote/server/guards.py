@@ -14,7 +14,7 @@ from ext.errors import FileError, OutOfMemory, ShapeError
 from ext_backend_remote.server.policy import Policy
 
 _GGUF_SHARD = re.compile(r"(.*)-\d{5}(-of-\d{5}\.gguf)", re.IGNORECASE)
-_WEIGHTS = (".safetensors.index.json", ".safetensors", ".gguf")
+_WEIGHTS = (".safetensors.index.json", ".safetensors", ".gguf", "config.json")
 
 
 def confined(path: Any, root: Path | None) -> str:
@@ -46,6 +46,7 @@ def _reachable(path: Path) -> Iterator[Path]:
         if match := _GGUF_SHARD.fullmatch(file.name):
             yield from file.parent.glob(f"{glob.escape(match[1])}-?????{match[2]}")
         elif file.suffix.lower() == ".json":
+            yield file.with_name("config.json")
             yield from (file.parent / shard for shard in _shards(file))
 
 
