@@ -10,7 +10,7 @@ _HOMES = {
     "tracked_routes": "ext.autodiff.entries",
     "replaying": "ext.lang.replaying",
     "track": "ext.autodiff.graph",
-    "passes_trial": "ext.ops.trial",
+    "trial_failure": "ext.ops.trial",
     "copy": "ext.ops.conversion",
     "assign": "ext.ops.primitives",
     "getitem": "ext.ops.indexing",

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import attrs
@@ -18,7 +19,9 @@ from support import run
 
 import ext
 from ext import lang as kl
+from ext.backend import Launch
 from ext.backend.plugins import registry
+from ext.backend.work import Cost
 from ext.errors import BackendUnavailable, DeviceError, OutOfMemory, ResourceLimit
 from ext.lang import ahead
 from ext.lang.launching import Grid
@@ -173,6 +176,30 @@ def test_a_replay_issues_only_its_varying_launches_and_short_runs(device: Any, m
     assert len(issued) == 400
     total = sum(weight * sum(range(count + 1)) for _, weight, count in fixed)
     assert [each.numpy()[0] for each in (out, first, other)] == [100 * total, 0, 1500]
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_batch_ends_before_it_holds_too_much_work(device: Any, monkeypatch: Any, replayed: bool) -> None:
+    engine, out, sent = device.engine, ext.zeros(3, dtype=ext.int32, device=device), []
+    launches = launches_of(device, [(out, 1, 70)] * 10)
+    work, send = launches[0].program.cost.work(launches[0]), engine._stream._send
+    engine._stream.budget = 4 * work + work // 2
+    recording = engine.record(launches, [])
+    engine.synchronize()
+    monkeypatch.setattr(engine._stream, "_send", lambda batch: (sent.append(batch.work), send(batch)))
+    engine.replay(recording if replayed else SimpleNamespace(parts=launches), [])
+    assert out.numpy()[0] == 10 * sum(range(71)) and sent == [4 * work, 4 * work, 2 * work]
+
+
+def test_the_estimate_of_work_grows_with_the_data_that_a_loop_reads() -> None:
+    def work(body: str, nbytes: int) -> int:
+        kernel = kl.kernel(f"def k(x: kl.In, out: kl.InOut):\n {body}")
+        cost = Cost.of(specialised(TARGETS["desktop"](), kernel, blank(1000), blank(4)))
+        return cost.work(Launch(None, [SimpleNamespace(nbytes=nbytes)], b"", (4, 1, 1), 64, (256,)))
+
+    looping, straight = "for i in range(x.size): out[0] += x[i]", "out[0] += x[0]"
+    assert work(looping, 1 << 30) > 500 * work(looping, 1 << 20)
+    assert work(straight, 1 << 30) == work(straight, 1 << 20) > 0
 
 
 def test_a_dropped_recording_lasts_until_queued_work_is_done(device: Any, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -18,6 +18,7 @@ from support import python
 import ext
 from ext import lang as kl
 from ext.backend import DeviceInfo
+from ext.backend.work import Cost
 from ext.errors import BackendUnavailable, CompileError, DeviceError, OutOfMemory
 from ext_backend_wgpu import discovery, software_gl, trials
 from ext_backend_wgpu.adapters import Adapter, lib
@@ -140,6 +141,19 @@ def test_an_opengl_without_compute_shaders_is_refused(adapter: Adapter, monkeypa
     monkeypatch.setattr(discovery, "adapters", lambda keep, **apis: list(filter(keep, [adapter._replace(info=info)])))
     with pytest.raises(BackendUnavailable, match="compute shaders"):
         discovery.usable_adapters()
+
+
+def test_a_submission_ends_before_it_holds_too_much_work(
+    device: Any, queue: Queue, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    x = ext.zeros(8, device=device)
+    device.synchronize()
+    monkeypatch.setattr(queue, "_enough_threads", 1 << 40)
+    monkeypatch.setattr(Cost, "work", lambda cost, launch: device.engine._budget // 4)
+    submissions = count_calls(monkeypatch, queue, "_send")
+    for _ in range(10):
+        x = x + 1
+    assert len(submissions) == 2 and x.numpy()[0] == 10
 
 
 def test_a_short_form_is_used_only_if_its_trial_is_accurate(queue: Queue, monkeypatch: pytest.MonkeyPatch) -> None:

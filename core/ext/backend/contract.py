@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import pluggy
@@ -44,8 +45,12 @@ class Backend(ABC):
     language: str | None = None
     #: Automatic choice takes hardware before software, then the highest priority. cpu has 40; None is never chosen.
     priority: int | None = 30
-    #: The real hardware that it has run on. Without any, automatic choice first runs a trial kernel.
+    #: The real hardware that it has run on.
     verified_on: str | None = None
+    #: The emulators and software drivers that it has run on.
+    emulated_on: str | None = None
+    #: Those of `targets` whose code has run, for the support matrix: "on hardware" or "under emulation".
+    tested_targets: Mapping[str, str] = MappingProxyType({})
     #: Whether a forked child may use a device that its parent had opened.
     survives_fork: bool = False
 
@@ -56,6 +61,10 @@ class Backend(ABC):
     @abstractmethod
     def open(self, index: int) -> Engine:
         """Start an engine on one of the devices that `probe` listed."""
+
+    def is_verified(self, index: int) -> bool:
+        """Whether it has run on a device's vendor and driver. If not, automatic choice first runs trial kernels."""
+        return bool(self.verified_on)
 
     def connect(self, address: str, options: Mapping[str, Any]) -> tuple[DeviceInfo, Engine]:
         """Start an engine on the device "NAME://address". `options` are the other arguments of `ext.device`."""

@@ -13,8 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from ext import late
-from ext.backend import known, selection
+from ext.backend import known, selection, trust
 from ext.backend.contract import DeviceInfo
 from ext.backend.engine import Engine
 from ext.backend.interrupts import uninterrupted
@@ -195,8 +194,8 @@ def _choose(spec: str, api: str | None, compiler: str | None) -> Device:
             continue
         try:
             found = _opened(backend, index)
-            if not (registry.backends[backend].verified_on or late.passes_trial(found)):
-                raise BackendUnavailable("its trial kernel gave a wrong answer")
+            if objection := trust.objection(found):
+                raise BackendUnavailable(objection)
         except Exception as error:
             warnings.warn(f"ext passed over {backend}:{index}: {error}", stacklevel=3)
             continue

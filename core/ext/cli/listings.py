@@ -62,16 +62,19 @@ def _named(name: str) -> list[ext.Device]:
     return [ext.device(each) for each in first.engine.siblings()] or [first]
 
 
+def described(device: ext.Device) -> dict[str, Any]:
+    """A device and its properties, as JSON can hold them."""
+    compiler, properties = device.engine.compiler, attrs.asdict(device.properties, recurse=False)
+    properties["intrinsics"] = sorted(device.properties.intrinsics)
+    properties["dtypes"] = sorted(dtype.name for dtype in device.properties.dtypes)
+    properties["matrix"] = [f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix]
+    facts = {"name": device.name, "api": device.api, "compiler": compiler and compiler.language}
+    return {**facts, "description": device.description, "backend": device.backend, "properties": properties}
+
+
 def _devices(arguments: argparse.Namespace) -> None:
     """List the devices that work."""
-    items = []
-    for device in [each for name in arguments.names for each in _named(name)] or ext.devices():
-        compiler, properties = device.engine.compiler, attrs.asdict(device.properties, recurse=False)
-        properties["intrinsics"] = sorted(device.properties.intrinsics)
-        properties["dtypes"] = sorted(dtype.name for dtype in device.properties.dtypes)
-        properties["matrix"] = [f"{each.input} {each.m}x{each.n}x{each.k}" for each in device.properties.matrix]
-        facts = {"name": device.name, "api": device.api, "compiler": compiler and compiler.language}
-        items.append({**facts, "description": device.description, "backend": device.backend, "properties": properties})
+    items = list(map(described, [each for name in arguments.names for each in _named(name)] or ext.devices()))
     columns = ("name", "api", "compiler", "description")
     rows: list[list[object]] = [[item[key] or "-" for key in columns] for item in items]
     _show(arguments, items, [["device", *columns[1:]], *rows])

@@ -20,6 +20,7 @@ _PAGE = """\
 
 {backends}
 
+Emulation checks results. It cannot show speed, weak memory ordering or the faults of a real driver.
 [Devices and backends](devices.md) has each one's limits, and `ext check DEVICE` tests yours.
 
 ## Ops
@@ -41,7 +42,7 @@ which do the reductions, products and indexing. `ext ops` shows each op, and its
 
 {dtypes}
 
-Each row is what `ext compile --target` generates code for. **It does not say that the target has run.** A real device
+Each row is what `ext compile --target` generates code for, and says how far that code has been tested. A real device
 reports its own properties, in `ext devices --json`. A backend with no row has those of the device under it.
 
 {targets}"""
@@ -64,8 +65,9 @@ def _label(name: str) -> str:
 
 
 def _backends(names: Sequence[str]) -> str:
-    rows = ([_label(name), registry.backends[name].verified_on or "no hardware"] for name in names)
-    return _table(["backend", "has run on"], rows)
+    backends = (registry.backends[name] for name in names)
+    rows = ([_label(each.name), each.verified_on or "-", each.emulated_on or "-"] for each in backends)
+    return _table(["backend", "has run on hardware", "has run under emulation"], rows)
 
 
 def _family(op: Op) -> str:
@@ -113,6 +115,7 @@ def _targets(names: Sequence[str]) -> str:
     for name in names:
         for target, compiler in registry.backends[name].targets().items():
             if target != "native":  # it differs between machines
-                rows.setdefault((_label(name), *_features(compiler().properties)), []).append(target)
-    head = ["backend", "targets", "dtypes that it lacks", "64-bit atomics", "subgroup", "shared KiB", "matrix units"]
+                tested = registry.backends[name].tested_targets.get(target, "compiled only")
+                rows.setdefault((f"`{name}`", tested, *_features(compiler().properties)), []).append(target)
+    head = ["backend", "targets", "tested", "lacks", "64-bit atomics", "subgroup", "shared KiB", "tensor cores"]
     return _table(head, ([label, ", ".join(targets), *rest] for (label, *rest), targets in rows.items()))

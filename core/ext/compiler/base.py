@@ -83,7 +83,7 @@ class Compiler(ABC):
         """
         properties = self.properties
         target = (properties, sorted(dtype.name for dtype in properties.dtypes), sorted(properties.intrinsics))
-        source = sorted(map(_digest, _source_files(type(self))))
+        source = sorted(map(file_digest, _source_files(type(self))))
         identity = (type(self).__module__, type(self).__qualname__, self.version(), target, source)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
@@ -108,7 +108,8 @@ def _source_files(compiler: type[Compiler]) -> set[str]:
     return files
 
 
-def _digest(path: str) -> str:
+def file_digest(path: str) -> str:
+    """Of a file's content; empty if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return hashlib.sha256(file.read()).hexdigest()

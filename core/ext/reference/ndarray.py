@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,7 @@ class NdarrayBackend(Backend):
     language = Listing.language
     priority = 0
     verified_on = "x86-64"
+    tested_targets = MappingProxyType({"ir": "on hardware"})
     survives_fork = True
 
     def probe(self) -> Sequence[DeviceInfo]:

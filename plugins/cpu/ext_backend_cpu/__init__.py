@@ -6,6 +6,7 @@ import importlib.util
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import ext
@@ -29,7 +30,16 @@ class CpuBackend(Backend):
     name = "cpu"
     language = "llvm"
     priority = 40
-    verified_on = "x86-64"
+    verified_on = "x86-64 Linux"
+    emulated_on = "aarch64 Linux (QEMU) and x86-64 Windows (Wine)"
+    tested_targets = MappingProxyType(
+        {
+            "haswell": "on hardware",
+            "skylake-avx512": "on hardware",
+            "x86-64-v2": "on hardware",
+            "aarch64": "under emulation",
+        }
+    )
     survives_fork = True
 
     def probe(self) -> Sequence[DeviceInfo]:
@@ -41,6 +51,9 @@ class CpuBackend(Backend):
         from ext_backend_cpu.engine import CpuEngine
 
         return CpuEngine.from_environment()
+
+    def is_verified(self, index: int) -> bool:
+        return (platform.system(), platform.machine()) == ("Linux", "x86_64")
 
     def catch_all(self, op: Any) -> Callable[..., Any] | None:
         from ext_backend_cpu import blas

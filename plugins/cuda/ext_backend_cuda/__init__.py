@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 
 import ext_cupy_engine
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
@@ -20,6 +21,7 @@ class CudaBackend(Backend):
     language = "cuda"
     priority = 90
     verified_on = "NVIDIA H100"
+    tested_targets = MappingProxyType({"sm_90": "on hardware"})
 
     def probe(self) -> Sequence[DeviceInfo]:
         from ext_backend_cuda import driver, toolkit

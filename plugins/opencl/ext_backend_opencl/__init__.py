@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
@@ -19,6 +20,8 @@ class OpenCLBackend(Backend):
     language = "opencl"
     priority = 50
     verified_on = "NVIDIA H100"
+    emulated_on = "PoCL"
+    tested_targets = MappingProxyType({"nvidia": "on hardware", "generic": "under emulation"})
 
     def probe(self) -> Sequence[DeviceInfo]:
         try:
@@ -32,6 +35,11 @@ class OpenCLBackend(Backend):
         from ext_backend_opencl.engine import OpenCLEngine
 
         return OpenCLEngine(devices.usable()[index])
+
+    def is_verified(self, index: int) -> bool:
+        from ext_backend_opencl import devices
+
+        return devices.usable()[index].platform.name == "NVIDIA CUDA"
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         from ext_backend_opencl.compiler import TARGETS

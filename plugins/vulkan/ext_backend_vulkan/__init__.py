@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 
 import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
@@ -19,6 +20,8 @@ class VulkanBackend(Backend):
     language = "spirv"
     priority = 70
     verified_on = "NVIDIA H100"
+    emulated_on = "lavapipe"
+    tested_targets = MappingProxyType({"nvidia": "on hardware", "baseline": "under emulation"})
 
     def probe(self) -> Sequence[DeviceInfo]:
         from ext_backend_vulkan.discovery import usable_adapters
@@ -29,6 +32,11 @@ class VulkanBackend(Backend):
         from ext_backend_vulkan.discovery import start
 
         return start(index)
+
+    def is_verified(self, index: int) -> bool:
+        from ext_backend_vulkan.discovery import usable_adapters
+
+        return usable_adapters()[index].verified
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         from ext_backend_vulkan.compiler import SpirvCompiler

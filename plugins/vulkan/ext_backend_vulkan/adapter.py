@@ -67,6 +67,7 @@ class Adapter:
         self.limits = self._basics.limits
         self.name: str = ffi.string(self._basics.deviceName).decode(errors="replace")
         self.software: bool = self._basics.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
+        self.discrete: bool = self._basics.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
         #: Lower is better.
         self.rank = _RANKS.get(self._basics.deviceType, 2)
         self._extensions = extension_names(lib.vkEnumerateDeviceExtensionProperties, handle)
@@ -99,6 +100,11 @@ class Adapter:
         basics = self._basics
         numbers = basics.vendorID, basics.deviceID, basics.driverVersion, bytes(basics.pipelineCacheUUID).hex()
         return f"{self.description} {numbers}"
+
+    @property
+    def verified(self) -> bool:
+        """Whether the backend has run on this vendor's driver."""
+        return bool(self._query("Vulkan12Properties").driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY)
 
     @cached_property
     def queue_family(self) -> int | None:

@@ -15,6 +15,7 @@ from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.driver import NO_DRIVER, instance, lib, listed
 from ext_backend_vulkan.engine import VulkanEngine
 from ext_backend_vulkan.probe import learned
+from ext_backend_vulkan.vetting import limited, worthwhile
 
 _TURNS = 70_000
 
@@ -46,6 +47,9 @@ def start(index: int) -> VulkanEngine:
     engine = VulkanEngine(adapter)
     try:
         engine.compiler = learned(engine, adapter.identity)
+        if not adapter.verified and (kept := worthwhile(adapter, engine.compiler)) != adapter.properties.matrix:
+            engine.compiler = limited(adapter, kept)
+            engine.compiler = learned(engine, adapter.identity)
     except BaseException:
         engine.close()
         raise

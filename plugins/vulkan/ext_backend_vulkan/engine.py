@@ -6,7 +6,7 @@ import atexit
 import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import Engine, Launch, Pool, Pooled, uninterrupted
+from ext.backend.work import budget
 from ext.compiler import Kernel
 from ext.errors import BackendUnavailable
 from ext_backend_vulkan.adapter import Adapter
@@ -44,7 +45,7 @@ class VulkanEngine(Engine):
         self._memory = Memory(adapter, device)
         self._pipelines = Pipelines(adapter, device)
         self._secondaries = Secondaries(device, adapter.queue_family)
-        self._stream = Stream(device, adapter.queue_family, self._memory)
+        self._stream = Stream(device, adapter.queue_family, self._memory, budget(self.properties, adapter.discrete))
         self._pool: Pool[Range] = Pool(
             self._take,
             partial(self._memory.give_back, when_idle=self._stream.when_done),
@@ -99,13 +100,15 @@ class VulkanEngine(Engine):
 
     def launch(self, launch: Launch) -> None:
         program, _, parameters, (x, y, _), group, _ = launch
+        work = program.cost.work(launch)
         with self._lock:
+            self._stream.make_room(work)
             uniform = b""
             if program.uniform:
                 staging, offset, mapped = self._stream.stage(len(parameters) + -len(parameters) % 16)
                 mapped.data[: len(parameters)] = parameters
                 uniform = DESCRIPTOR.pack(staging.handle, offset, mapped.size)
-            self._encode(self._stream.next(), launch, uniform)
+            self._encode(self._stream.next(work), launch, uniform)
             if x * y * group >= _LARGE_LAUNCH:
                 self._stream.feed()
 
@@ -113,11 +116,11 @@ class VulkanEngine(Engine):
     def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Recording:
         recording = Recording(self._secondaries.dropped.append)
         for fixed, group in itertools.groupby(super().record(launches, varying), bool):
-            run = list(group)
-            if fixed and len(run) >= _MIN_RECORDED:
-                self._record(run, recording)
-            else:
-                recording.parts += run
+            for run in self._within_budget(group) if fixed else [list(group)]:
+                if fixed and len(run) >= _MIN_RECORDED:
+                    self._record(run, recording)
+                else:
+                    recording.parts += run
         return recording
 
     def replay(self, recording: Recording, varied: Sequence[Launch]) -> None:
@@ -125,7 +128,7 @@ class VulkanEngine(Engine):
         for part in recording.parts:
             if isinstance(part, Recorded):
                 with self._lock:
-                    self._stream.execute(part.commands, part.launches)
+                    self._stream.execute(part.commands, part.launches, part.work)
                     if part.large:
                         self._stream.feed()
             else:
@@ -171,6 +174,19 @@ class VulkanEngine(Engine):
             self._push_constants(commands, program.layout, COMPUTE_STAGE, 0, len(parameters), parameters)
         self._dispatch(commands, x, y, z)
 
+    def _within_budget(self, launches: Iterable[Launch]) -> list[list[Launch]]:
+        """The launches, in runs that each fit one submission."""
+        runs: list[list[Launch]] = []
+        total = 0
+        for launch in launches:
+            work = launch.program.cost.work(launch)
+            if not runs or total + work > self._stream.budget:
+                runs.append([])
+                total = 0
+            runs[-1].append(launch)
+            total += work
+        return runs
+
     def _record(self, run: Sequence[Launch], recording: Recording) -> None:
         recording.held += run
         uniforms = self._uniforms(run, recording)
@@ -182,7 +198,8 @@ class VulkanEngine(Engine):
                     if position:
                         self._stream.separate(commands)
                     self._encode(commands, launch, uniform)
-        recording.parts.append(Recorded(commands, len(run), large))
+        work = sum(launch.program.cost.work(launch) for launch in run)
+        recording.parts.append(Recorded(commands, len(run), work, large))
 
     def _uniforms(self, run: Sequence[Launch], recording: Recording) -> list[bytes]:
         """For each launch, what `_encode` needs, over a buffer that the recording holds."""

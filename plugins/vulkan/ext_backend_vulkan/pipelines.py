@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ext.backend.work import Cost
 from ext.compiler import ENTRY_POINT, Kernel
 from ext.errors import CompileError, DeviceError
 from ext_backend_vulkan.adapter import Adapter
@@ -27,13 +28,16 @@ class _Layout(NamedTuple):
 class Program:
     """A pipeline, and what a launch needs to bind its arguments."""
 
-    __slots__ = ("pipeline", "layout", "template", "uniform", "_dropped")
+    __slots__ = ("pipeline", "layout", "template", "uniform", "cost", "_dropped")
 
-    def __init__(self, pipeline: Any, layout: _Layout, uniform: bool, dropped: Callable[[Any], None]) -> None:
+    def __init__(
+        self, pipeline: Any, layout: _Layout, uniform: bool, cost: Cost, dropped: Callable[[Any], None]
+    ) -> None:
         self.pipeline = pipeline
         self.layout = layout.pipeline
         self.template = layout.template
         self.uniform = uniform
+        self.cost = cost
         self._dropped = dropped
 
     def __del__(self) -> None:
@@ -63,7 +67,7 @@ class Pipelines:
                 raise
             raise CompileError(f"{kernel.name}: {error}; `ext compile` prints the module") from None
         self.alive.add(pipeline)
-        return Program(pipeline, layout, uniform, self.dropped.append)
+        return Program(pipeline, layout, uniform, Cost.of(kernel), self.dropped.append)
 
     def destroy(self, pipeline: Any) -> None:
         """Free a pipeline that no queued work uses."""

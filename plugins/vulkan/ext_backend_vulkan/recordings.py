@@ -21,6 +21,7 @@ class Recorded(NamedTuple):
 
     commands: Any
     launches: int
+    work: int
     #: Whether it outlasts a submission.
     large: bool
 

@@ -1,4 +1,4 @@
-"""An in-order stream of commands on a Vulkan queue, submitted in batches."""
+"""An in-order stream of commands on a Vulkan queue, submitted in batches of bounded length and work."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _Batch:
         self.fence = fence
         self.block, self.mapped = staging
         self.submission = vk.VkSubmitInfo(pCommandBuffers=[commands])
-        self.count = self.staged = 0
+        self.count = self.staged = self.work = 0
         self.afterwards: deque[Callable[[], None]] = deque()
 
 
@@ -48,7 +48,9 @@ class Stream:
     That is what lets memory be reused as soon as it is freed, with no record of which command used it.
     """
 
-    def __init__(self, device: Any, family: int, memory: Memory) -> None:
+    def __init__(self, device: Any, family: int, memory: Memory, budget: int) -> None:
+        #: The most estimated work in a batch of more than one launch.
+        self.budget = budget
         self._device = device
         self._family = family
         self._memory = memory
@@ -69,12 +71,18 @@ class Stream:
             self._batches.append(self._new_batch())
         self._idle += self._batches
 
-    def next(self) -> Any:
+    def make_room(self, work: int) -> None:
+        """Submit the batch if this would take it over the budget. It must come before the command's `stage`."""
+        if self._open and self._open.work and self._open.work + work > self.budget:
+            self._submit()
+
+    def next(self, work: int = 0) -> Any:
         """The command buffer in which to record one more command, which the caller must do."""
         batch = self._open
         if batch is None or batch.count >= _BATCH_COMMANDS:
             batch = self._begin()
         batch.count += 1
+        batch.work += work
         self._barrier(batch.commands, _STAGES, _STAGES, 0, 1, self._in_order, 0, NULL, 0, NULL)
         return batch.commands
 
@@ -82,9 +90,10 @@ class Stream:
         """Make what comes next in a secondary command buffer wait for all before it, as `next` does."""
         self._barrier(commands, _STAGES, _STAGES, 0, 1, self._in_order, 0, NULL, 0, NULL)
 
-    def execute(self, secondary: Any, count: int) -> None:
+    def execute(self, secondary: Any, count: int, work: int) -> None:
         """Queue a secondary command buffer, which holds this many commands."""
-        lib.vkCmdExecuteCommands(self.next(), 1, [secondary])
+        self.make_room(work)
+        lib.vkCmdExecuteCommands(self.next(work), 1, [secondary])
         assert self._open
         self._open.count += count - 1
         if self._open.count >= _BATCH_COMMANDS:
@@ -162,7 +171,7 @@ class Stream:
         while not self._idle:
             self._retire()
         batch = self._idle[-1]
-        batch.count = batch.staged = 0
+        batch.count = batch.staged = batch.work = 0
         self._check(lib.vkResetFences(self._device, 1, [batch.fence]), "reset a fence")
         self._check(lib.vkResetCommandPool(self._device, batch.pool, 0), "reset a command pool")
         self._check(lib.vkBeginCommandBuffer(batch.commands, ffi.addressof(_ONCE)), "record commands")

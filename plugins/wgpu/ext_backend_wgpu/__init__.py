@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import ext
@@ -30,6 +31,8 @@ class WgpuBackend(Backend):
     language = "wgsl"
     priority = 60
     verified_on = "NVIDIA H100"
+    emulated_on = "lavapipe"
+    tested_targets = MappingProxyType({"vulkan": "on hardware", "webgpu": "under emulation"})
 
     @cached_property
     def _adapters(self) -> list[Adapter]:
@@ -49,6 +52,9 @@ class WgpuBackend(Backend):
         from ext_backend_wgpu.discovery import start
 
         return start(adapter)
+
+    def is_verified(self, index: int) -> bool:
+        return self._adapters[index].verified
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         return {name: partial(_compiler, name) for name in ("vulkan", "webgpu")}

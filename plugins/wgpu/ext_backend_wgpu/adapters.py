@@ -53,6 +53,8 @@ class Adapter(NamedTuple):
     limits: Any
     #: Whether every shader gets subgroups of one size.
     fixed_subgroups: bool
+    #: Whether the backend has run on this vendor's driver, through this API.
+    verified: bool = False
 
 
 def text(view: Any) -> str:
@@ -103,6 +105,7 @@ def _describe(handle: Any) -> Adapter:
         0 < found.subgroupMinSize == found.subgroupMaxSize
         or text(found.device).startswith(_FIXED_SUBGROUPS)
         or found.vendorID == _NVIDIA,
+        found.vendorID == _NVIDIA and api == "vulkan" and "Mesa" not in description,
     )
     lib.wgpuAdapterInfoFreeMembers(found[0])
     return adapter

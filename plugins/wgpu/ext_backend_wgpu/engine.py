@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import Engine, Launch, Pool, Pooled
+from ext.backend.work import Cost, budget
 from ext.compiler import Kernel
 from ext.errors import ExtError
 from ext_backend_wgpu.compiler import WgslCompiler
@@ -28,6 +29,7 @@ class WgpuEngine(Engine):
     def __init__(self, queue: Queue, compiler: WgslCompiler) -> None:
         super().__init__(compiler)
         self._queue = queue
+        self._budget = budget(self.properties, queue.gpu.adapter.discrete)
         self._lock = threading.RLock()
         self._pool: Pool[Handle] = Pool(
             queue.gpu.buffer,
@@ -49,14 +51,15 @@ class WgpuEngine(Engine):
         with self._lock:
             return self._queue.read(buffer.memory, offset, nbytes)
 
-    def load(self, kernel: Kernel, code: bytes) -> Program:
+    def load(self, kernel: Kernel, code: bytes) -> tuple[Program, Cost]:
         immediates = block_bytes(kernel) if self.compiler.transfer(kernel) == "immediate" else None
         with self._lock:
-            return self._queue.gpu.program(kernel.name, code, self.compiler.access(kernel), immediates)
+            return self._queue.gpu.program(kernel.name, code, self.compiler.access(kernel), immediates), Cost.of(kernel)
 
     def launch(self, launch: Launch) -> None:
-        program, buffers, parameters, grid, group, _ = launch
+        (program, cost), buffers, parameters, grid, group, _ = launch
         with self._lock:
+            self._queue.make_room(cost.work(launch), self._budget)
             self._queue.dispatch(program, [buffer.memory for buffer in buffers], parameters, grid, group)
 
     def synchronize(self) -> None:

@@ -39,7 +39,7 @@ class Queue:
         self._encoder: Any = None
         self._pass: Any = None
         self._program: Program | None = None
-        self._dispatches = self._threads = self._staged_bytes = 0
+        self._dispatches = self._threads = self._work = self._staged_bytes = 0
         # After a wait the GPU is idle, so large work starts at once. A submission can take the host as long as a
         # large kernel takes the GPU, so each holds half as much again as the one before.
         self._enough_threads = _WORTH_STARTING
@@ -53,6 +53,12 @@ class Queue:
         self._alignment: int = gpu.adapter.limits.minUniformBufferOffsetAlignment
         self._readback: tuple[Handle, int] | None = None
         self._unsubmitted_writes = False
+
+    def make_room(self, work: int, budget: int) -> None:
+        """Count the next dispatch's estimated work, after a submission if it would go over the budget."""
+        if self._dispatches and self._work + work > budget:
+            self.submit()
+        self._work = work + (self._work if self._dispatches else 0)
 
     def dispatch(
         self,

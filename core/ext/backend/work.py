@@ -1,0 +1,50 @@
+"""Estimates a launch's work, so that an engine can end a submission before a driver's watchdog does.
+
+Windows resets a GPU whose submission runs for 2 seconds, and Linux does much the same to AMD's.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ext.backend.engine import Launch
+from ext.compiler import Kernel, Properties, walk
+from ext.compiler.ir import Block, runs_once
+
+# Some 20 ms of a compute unit at its peak, which leaves room for an estimate that is far too low.
+_UNIT_BUDGET = 1 << 31
+
+
+class Cost(NamedTuple):
+    """A kernel's instructions, outside its loops and inside them."""
+
+    straight: int
+    looped: int
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> Cost:
+        """Count them."""
+        looped = _looped(kernel.body)
+        return cls(sum(1 for _ in walk(kernel.body)) - looped, looped)
+
+    def work(self, launch: Launch) -> int:
+        """The instructions that all threads run, if loops make one iteration for each word of the `Pooled` buffers."""
+        x, y, z = launch.grid
+        threads = x * y * z * launch.group
+        if not self.looped:
+            return threads * self.straight
+        words = sum([buffer.nbytes for buffer in launch.buffers]) >> 2
+        return threads * self.straight + max(words, threads) * self.looped
+
+
+def budget(properties: Properties, discrete: bool) -> int:
+    """The most work for one submission. An integrated GPU waits longer for memory, and may not tell its size."""
+    return properties.compute_units * _UNIT_BUDGET // (1 if discrete else 4)
+
+
+def _looped(block: Block) -> int:
+    return sum(
+        sum(1 for _ in walk(inner)) if node.op == "loop" and not runs_once(node) else _looped(inner)
+        for node in block
+        for inner in node.blocks
+    )
