@@ -60,3 +60,4 @@ def test_the_support_matrix_is_up_to_date_and_marks_what_has_never_run():
     assert set(re.findall(r"`(\w+)` \(compiled only\)", page)) == {"metal", "rocm"} and not re.search(
         r"`(metal|rocm)`(?! \(compiled)", page
     )
+    assert all(row in page for row in ("sm_90 | on hardware", "aarch64 | under emulation", "sm_100 | compiled only"))

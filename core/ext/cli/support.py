@@ -116,6 +116,6 @@ def _targets(names: Sequence[str]) -> str:
         for target, compiler in registry.backends[name].targets().items():
             if target != "native":  # it differs between machines
                 tested = registry.backends[name].tested_targets.get(target, "compiled only")
-                rows.setdefault((f"`{name}`", tested, *_features(compiler().properties)), []).append(target)
+                rows.setdefault((_label(name), tested, *_features(compiler().properties)), []).append(target)
     head = ["backend", "targets", "tested", "lacks", "64-bit atomics", "subgroup", "shared KiB", "tensor cores"]
     return _table(head, ([label, ", ".join(targets), *rest] for (label, *rest), targets in rows.items()))
