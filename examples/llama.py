@@ -1,4 +1,4 @@
-"""A Llama-style decoder with a paged cache, made of `ext.nn` ops. It reads checkpoints as Hugging Face stores them."""
+"""A decoder of the Llama family with a paged KV cache, made of `ext.nn` ops. Its weights have Hugging Face's names."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from llama_config import Architecture, ModelError
 
 import ext
 from ext import DispatchTensor, nn
@@ -14,36 +15,111 @@ from ext import lang as kl
 PAGE = 16  # tokens
 
 
-class ModelError(Exception):
-    """The checkpoint is not one that this decoder computes correctly."""
-
-
 @kl.elementwise
 def swiglu(gate: Any, up: Any) -> Any:
     return gate / (1 + kl.exp(-gate)) * up
 
 
+def gated(both: DispatchTensor) -> DispatchTensor:
+    half = both.shape[1] // 2
+    product: DispatchTensor = swiglu(both[:, :half], both[:, half:])
+    return product
+
+
+class Linear(NamedTuple):
+    """Projections of one input, side by side. Each matrix is [out, in], or [experts, out, in]."""
+
+    matrices: list[DispatchTensor]
+    bias: DispatchTensor | None = None
+
+    def __call__(self, x: DispatchTensor, experts: DispatchTensor | None = None) -> DispatchTensor:
+        found = [nn.linear(x, w) if experts is None else nn.routed_linear(x, w, experts) for w in self.matrices]
+        y = ext.concat(found, axis=1) if len(found) > 1 else found[0]
+        return y if self.bias is None else y + self.bias
+
+
 class Layer(NamedTuple):
     attention_norm: DispatchTensor
-    qkv: DispatchTensor
-    output: DispatchTensor
+    qkv: Linear
+    #: A row for each head of the queries and the keys.
+    head_norms: DispatchTensor | None
+    window: int | None
+    output: Linear
     mlp_norm: DispatchTensor
-    gate_up: DispatchTensor
-    down: DispatchTensor
+    router: Linear | None
+    gate_up: Linear
+    down: Linear
 
 
 class Cache(NamedTuple):
-    """One sequence's page table, and a pool of keys and one of values for each layer."""
+    """A page table with a row for each sequence, and a pool of keys and one of values for each layer."""
 
     table: DispatchTensor
     pools: list[tuple[DispatchTensor, DispatchTensor]]
 
+    def of_sequence(self, row: int) -> Cache:
+        return Cache(self.table[row : row + 1], self.pools)
 
-def rope_base(config: Mapping[str, Any]) -> float:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        raise ModelError(f"it scales its rotary embedding as {kind!r}, which this example does not")
-    return float(rope.get("rope_theta", config.get("rope_theta", 10000)))
+
+class Loader(NamedTuple):
+    """Reads weights in the form in which the decoder uses them."""
+
+    architecture: Architecture
+    weights: Mapping[str, DispatchTensor]
+    scheme: str | None
+    dtype: ext.DType
+
+    def matrix(self, name: str) -> DispatchTensor:
+        if f"{name}.weight" in self.weights:
+            return self.weights[f"{name}.weight"]
+        stack, _, projection = name.rpartition(".")
+        each = [self.weights[f"{stack}.{e}.{projection}.weight"][None] for e in range(self.architecture.experts)]
+        return ext.concat(each)
+
+    def converted(self, w: DispatchTensor) -> DispatchTensor:
+        if w.kind != "quantized" and self.scheme:
+            w = ext.quant.quantize(w, self.scheme)
+        return w if w.kind != "quantized" and self.dtype is ext.float32 else ext.asarray(w, dtype=self.dtype)
+
+    def linear(self, *names: str, widths: Sequence[int] = ()) -> Linear:
+        """Neighbouring matrices are stacked, so that one launch does them all, unless their schemes differ."""
+        found = [self.matrix(name) for name in names]
+        for name, w, width in zip(names, found, widths):
+            if w.shape[0] != width:
+                raise ModelError(f"its {name} has {w.shape[0]} outputs, and its heads need {width}")
+        matrices, bias = found[:1], None
+        for w in found[1:]:
+            try:
+                matrices[-1] = ext.concat([matrices[-1], w], axis=-2)
+            except ext.errors.KindMismatch:
+                matrices.append(w)
+        if any(f"{name}.bias" in self.weights for name in names):
+            zeros = [ext.zeros(w.shape[0], device=w.device) for w in found]
+            bias = ext.concat([self.weights.get(f"{name}.bias", zero) for name, zero in zip(names, zeros)])
+            bias = ext.astype(bias, self.dtype)
+        return Linear([self.converted(w) for w in matrices], bias)
+
+    def layer(self, n: int) -> Layer:
+        of, weights, layer = self.architecture, self.weights, f"model.layers.{n}"
+        heads, attention, mlp = (of.heads, of.kv_heads, of.kv_heads), f"{layer}.self_attn", f"{layer}.{of.mlp}"
+        head_norms = router = None
+        if of.head_norms:
+            q, k = (weights[f"{attention}.{each}_norm.weight"] for each in "qk")
+            head_norms = ext.astype(ext.stack([q] * of.heads + [k] * of.kv_heads), self.dtype)
+        if of.has_experts(n):
+            router, mlp = self._replace(scheme=None).linear(f"{mlp}.gate"), f"{mlp}.experts"
+        gate, up, down = (f"{mlp}.{each}" for each in of.projections)
+        return Layer(
+            weights[f"{layer}.input_layernorm.weight"],
+            self.linear(*(f"{attention}.{each}_proj" for each in "qkv"), widths=[h * of.head_size for h in heads]),
+            head_norms,
+            of.window(n),
+            self.linear(f"{attention}.o_proj"),
+            weights[f"{layer}.post_attention_layernorm.weight"],
+            router,
+            self.linear(gate, up),
+            self.linear(down),
+        )
 
 
 class Llama:
@@ -54,67 +130,62 @@ class Llama:
         scheme: str | None = None,
         dtype: ext.DType = ext.float32,
     ) -> None:
-        """Activations have `dtype`. The weights stay as the file has them, unless `scheme` quantizes them."""
-        kind = (config.get("model_type"), config.get("hidden_act", "silu"))
-        if kind != ("llama", "silu") or config.get("attention_bias") or config.get("mlp_bias"):
-            raise ModelError(f"it is a {kind[0]} model with {kind[1]}; this example runs llama with silu and no biases")
-        self.heads = config["num_attention_heads"]
-        self.kv_heads = config.get("num_key_value_heads") or self.heads
-        self.head_size = config.get("head_dim") or config["hidden_size"] // self.heads
-        self.eps, self.base, self.dtype = config["rms_norm_eps"], rope_base(config), dtype
-
-        def matrix(*names: str, scheme: str | None = scheme) -> DispatchTensor:
-            """Matrices that multiply the same input are stacked, so that one launch does them all."""
-            found = [weights[f"{name}.weight"] for name in names]
-            stacked = ext.concat(found) if len(found) > 1 else found[0]
-            if scheme is None:
-                return stacked if dtype is ext.float32 else ext.astype(stacked, dtype, copy=False)
-            return ext.asarray(ext.quant.quantize(stacked, scheme), dtype=dtype)
-
-        self.layers = [
-            Layer(
-                weights[f"{layer}.input_layernorm.weight"],
-                matrix(*(f"{layer}.self_attn.{name}_proj" for name in "qkv")),
-                matrix(f"{layer}.self_attn.o_proj"),
-                weights[f"{layer}.post_attention_layernorm.weight"],
-                matrix(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
-                matrix(f"{layer}.mlp.down_proj"),
-            )
-            for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"]))
-        ]
-        self.norm = weights["model.norm.weight"]
+        """Activations have `dtype`. The weights stay as the file has them, but `scheme` quantizes the dense ones."""
+        self.architecture, self.dtype = Architecture(config), dtype
+        self.architecture.check_names(weights)
+        loader = Loader(self.architecture, weights, scheme, dtype)
         # The vocabulary's matrices suffer most from few bits, so they keep eight.
-        self.embedding = matrix("model.embed_tokens", scheme=scheme and "int8")
-        self.head = matrix("lm_head", scheme=scheme and "int8") if "lm_head.weight" in weights else self.embedding
+        wide = loader._replace(scheme=scheme and "int8")
+        self.embedding = wide.converted(wide.matrix("model.embed_tokens"))
+        self.head = wide.converted(wide.matrix("lm_head")) if "lm_head.weight" in weights else self.embedding
+        self.layers = [loader.layer(n) for n in range(self.architecture.layers)]
+        self.norm = weights["model.norm.weight"]
         self.device = self.norm.device
+        self.frequencies = ext.asarray(self.architecture.frequencies, dtype=ext.float32, device=self.device)
 
-    def new_cache(self, tokens: int, scheme: str | None = None) -> Cache:
-        """Room for one sequence. Its pages lie in no order, as they would in a server that reuses them."""
-        pages = -(-tokens // PAGE)
+    def new_cache(self, tokens: int | Sequence[int], scheme: str | None = None) -> Cache:
+        """One pool with room for sequences of these lengths. Their pages lie in no order, as in a server."""
+        pages = -(-np.atleast_1d(tokens) // PAGE)
+        shape = (int(pages.sum()), PAGE, self.architecture.kv_heads, self.architecture.head_size)
 
         def pool() -> DispatchTensor:
-            dense = ext.zeros((pages, PAGE, self.kv_heads, self.head_size), dtype=self.dtype, device=self.device)
+            dense = ext.zeros(shape, dtype=self.dtype, device=self.device)
             return dense if scheme is None else ext.quant.quantize(dense, scheme)
 
-        table = ext.asarray(np.random.default_rng(0).permutation(pages)[None], dtype=ext.int32, device=self.device)
-        return Cache(table, [(pool(), pool()) for _ in self.layers])
+        table = np.full((len(pages), pages.max()), -1, np.int32)
+        table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(0).permutation(shape[0])
+        return Cache(ext.asarray(table, device=self.device), [(pool(), pool()) for _ in self.layers])
 
     def hidden(self, tokens: DispatchTensor, positions: DispatchTensor, cache: Cache) -> DispatchTensor:
-        """The last layer's normalised output for the next tokens [t] of the sequence, at `positions` [1, t]."""
-        (t,), heads, rotated = tokens.shape, self.heads, self.heads + self.kv_heads
-        lengths = positions[:, -1] + 1
-        x = ext.astype(nn.embedding(tokens, self.embedding), self.dtype, copy=False)
+        """The last layer's normalised output [b * t, size], for the next t tokens of b sequences at `positions`."""
+        of, lengths = self.architecture, positions[:, -1] + 1
+        heads, rotated = of.heads, of.heads + of.kv_heads
+        x = ext.astype(nn.embedding(ext.reshape(tokens, (-1,)), self.embedding), self.dtype, copy=False)
         for layer, (keys, values) in zip(self.layers, cache.pools):
-            qkv = nn.linear(nn.rms_norm(x, layer.attention_norm, eps=self.eps), layer.qkv)
-            qkv = ext.reshape(qkv, (1, t, -1, self.head_size))
-            qk = nn.rope(qkv[:, :, :rotated], positions, base=self.base)
+            qkv = layer.qkv(nn.rms_norm(x, layer.attention_norm, eps=of.eps))
+            qkv = ext.reshape(qkv, (*positions.shape, -1, of.head_size))
+            qk = qkv[:, :, :rotated]
+            if layer.head_norms is not None:
+                qk = nn.rms_norm(qk, eps=of.eps) * layer.head_norms
+            qk = nn.rope(qk, positions, frequencies=self.frequencies, interleaved=of.interleaved)
             nn.paged_write(keys, cache.table, positions, qk[:, :, heads:])
             nn.paged_write(values, cache.table, positions, qkv[:, :, rotated:])
-            attended = nn.paged_attention(qk[:, :, :heads], keys, values, cache.table, lengths)
-            x = x + nn.linear(ext.reshape(attended, (t, -1)), layer.output)
-            both = nn.linear(nn.rms_norm(x, layer.mlp_norm, eps=self.eps), layer.gate_up)
-            x = x + nn.linear(swiglu(both[:, : both.shape[1] // 2], both[:, both.shape[1] // 2 :]), layer.down)
-        return nn.rms_norm(x, self.norm, eps=self.eps)
+            attended = nn.paged_attention(qk[:, :, :heads], keys, values, cache.table, lengths, window=layer.window)
+            x = x + layer.output(ext.reshape(attended, (x.shape[0], -1)))
+            x = x + self.mlp(layer, nn.rms_norm(x, layer.mlp_norm, eps=of.eps))
+        return nn.rms_norm(x, self.norm, eps=of.eps)
+
+    def mlp(self, layer: Layer, x: DispatchTensor) -> DispatchTensor:
+        if layer.router is None:
+            return layer.down(gated(layer.gate_up(x)))
+        (rows, size), k = x.shape, self.architecture.experts_per_token
+        shares, experts = ext.top_k(nn.softmax(ext.astype(layer.router(x), ext.float32, copy=False)), k)
+        if self.architecture.renormalized:
+            shares = shares / ext.sum(shares, axis=1, keepdims=True)
+        experts = ext.reshape(experts, (-1,))
+        copies = ext.reshape(ext.broadcast_to(x[:, None], (rows, k, size)), (-1, size))
+        y = ext.reshape(layer.down(gated(layer.gate_up(copies, experts)), experts), (rows, k, size))
+        return ext.astype(ext.sum(y * shares[:, :, None], axis=1), x.dtype, copy=False)
 
     def logits(self, tokens: Sequence[int], start: int, cache: Cache, last: int | None = None) -> DispatchTensor:
         """The scores of what follows each of these tokens, the first of which is at `start`; or only the `last` few."""

@@ -1,9 +1,13 @@
-"""`examples/generate.py` with the real model, against `transformers`."""
+"""`examples/generate.py` with the real model, against `transformers` and llama.cpp."""
 
 import re
+import shutil
 import sys
+from pathlib import Path
 
+import huggingface_hub
 import pytest
+from conversion import convert
 from support import ROOT, required_device, run
 
 GENERATE = ROOT / "examples/generate.py"
@@ -37,6 +41,19 @@ def test_the_model_writes_and_scores_as_transformers_does(tmp_path):
     for options, tolerance in (((), 1e-3), (("--quant", "int8", "--cache-quant", "int8"), 0.05)):
         found = run(sys.executable, GENERATE, "--perplexity", tmp_path / "text", *options).stdout
         assert float(found.split()[1]) == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="it needs llama.cpp")
+def test_a_gguf_file_writes_what_llama_cpp_writes(tmp_path):
+    """In float32, since with quantized weights llama.cpp also rounds the activations."""
+    folder = Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    path, prompts = convert(folder, tmp_path / "m.gguf", pre="smollm"), ["Paris is the", "1, 2, 3,"]
+    options = ["-n", 16, "--temp", 0, "-t", 1, "-no-cnv", "--no-display-prompt", "--no-warmup"]
+    options += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    theirs = [run("llama-completion", "-m", path, "-p", each, *options).stdout.rstrip() for each in prompts]
+    ours = run(sys.executable, GENERATE, *prompts, "--model", path, "--raw", "--tokens", 16).stdout
+    assert [each.rstrip() for each in re.split(r"(?m)^> .*\n", ours)[1:]] == theirs
 
 
 def test_a_folder_that_holds_no_such_model_is_explained(tmp_path):
