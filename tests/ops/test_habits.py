@@ -74,3 +74,13 @@ def test_allclose_is_numpys():
             a, b, **options
         )
     assert not ext.allclose(ext.asarray([2**24 + 1], device="ndarray"), 2**24, rtol=0)
+
+
+def test_a_tensor_can_fill_or_bound_a_new_one():
+    three = ext.asarray(3.0, device="ndarray")
+    assert ext.grad(lambda v: ext.full((2, 2), v).sum())(three) == 4
+    assert ext.full_like(ext.arange(2, device="ndarray"), three + 0.5).tolist() == [3, 3]
+    assert ext.full((2, 2), [1, 2], device="ndarray").tolist() == [[1, 2], [1, 2]]
+    assert ext.arange(0, three, three / 2).tolist() == ext.linspace(0, three / 2, 2).tolist() == [0, 1.5]
+    with pytest.raises(ext.errors.KindMismatch, match="tracked"):
+        ext.linspace(0, three.track(), 2)

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 SEQUENCES = (list, tuple, range)
 
 
-def as_tensor(subject: str, items: Sequence[Any], beside: Sequence[DispatchTensor]) -> DispatchTensor:
-    """A tensor on the device of some others, or else the default one. Floats are as precise as the others are."""
-    items, device = items if isinstance(items, list | tuple) else list(items), beside[0].device if beside else None
+def as_tensor(
+    subject: str, items: Sequence[Any], beside: Sequence[DispatchTensor], device: Any = None
+) -> DispatchTensor:
+    """A tensor on the device of some others, or else this one. Floats are as precise as the others are."""
+    items, device = items if isinstance(items, list | tuple) else list(items), beside[0].device if beside else device
     try:
         tensor: DispatchTensor = late.asarray(items, device=device)
     except (DTypeError, InvalidArgument) as error:
@@ -31,7 +33,7 @@ def as_tensor(subject: str, items: Sequence[Any], beside: Sequence[DispatchTenso
 
 def with_tensors(op: Op, args: Sequence[Any], cls: type) -> list[Any]:
     """An op's arguments, with a tensor of class `cls` for each sequence that stands where only a tensor may."""
-    beside = trees.leaves(list(args), cls)
+    beside, device = trees.leaves(list(args), cls), dict(zip(op.parameters, args)).get("device")
 
     def convert(value: Any, schema: Schema) -> Any:
         if not isinstance(value, SEQUENCES) or schema.tuples:
@@ -40,9 +42,9 @@ def with_tensors(op: Op, args: Sequence[Any], cls: type) -> list[Any]:
             return [convert(item, schema.items) for item in value]
         if not schema.kinds or isinstance(value, schema.plain):
             return value
-        tensor = as_tensor(op.name, value, beside)
+        tensor = as_tensor(op.name, value, beside, device)
         if tensor.kind == "int" and schema.kinds == {"float"}:
-            return as_tensor(op.name, trees.map_leaves(float, list(value), int), beside)
+            return as_tensor(op.name, trees.map_leaves(float, list(value), int), beside, device)
         if not tensor.size and schema.kinds & {"int", "float"} == {"int"}:
             return late.astype(tensor, dtypes.int32)
         return tensor

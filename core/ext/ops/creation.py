@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ext import dtypes
+from ext import dtypes, late
 from ext import lang as kl
 from ext.backend import opened
 from ext.backend.layout import Layout
@@ -19,7 +19,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
-from ext.errors import DTypeError, InvalidArgument, KindMismatch
+from ext.errors import DeviceMismatch, DTypeError, InvalidArgument, KindMismatch
 from ext.ops import checks
 from ext.ops.primitives import assign
 
@@ -62,11 +62,23 @@ def fitted(subject: str, value: Any, dtype: DType) -> Any:
         ) from None
 
 
-@extension(name="ext")
-class _Creation:
+def number(value: Any) -> Any:
+    """The element of a tensor with no axes, which waits for its device. Anything else is returned as it is."""
+    return value.item() if isinstance(value, DispatchTensor) and not value.ndim else value
+
+
+@extension(autodiff=True, name="ext")
+class _Filled:
     @staticmethod
-    def full(shape: Shape, fill_value: complex, dtype: DType | None = None, *, device: Where = None) -> DenseTensor:
-        """A tensor that holds one value everywhere. Its dtype follows the value, unless given."""
+    def full(
+        shape: Shape, fill_value: DenseTensor | complex, dtype: DType | None = None, *, device: Where = None
+    ) -> DenseTensor:
+        """A tensor that holds one value everywhere, or a broadcast tensor. Its dtype follows that, unless given."""
+        if isinstance(fill_value, DispatchTensor):
+            if device is not None and opened.device(device) is not fill_value.device:
+                raise DeviceMismatch(f"full: the value is on {fill_value.device}, not {device}; move it with .to()")
+            spread: DispatchTensor = late.broadcast_to(fill_value, shape)
+            return spread.astype(dtype or fill_value.dtype)
         if dtype is None:
             own = type(fill_value) if type(fill_value) in (bool, float, complex) else getattr(fill_value, "dtype", None)
             dtype = checks.default_integer(opened.device(device)) if own is None else dtypes.as_dtype(own)
@@ -74,6 +86,9 @@ class _Creation:
         assign(out, fitted("full", fill_value, out.dtype))
         return out
 
+
+@extension(name="ext")
+class _Creation:
     @staticmethod
     def arange(
         start: float,
@@ -85,11 +100,12 @@ class _Creation:
         device: Where = None,
     ) -> DenseTensor:
         """The values from `start` up to but not including `stop`, `step` apart; from 0 if there is one bound."""
-        start, count, found = _progression(start, stop, step, dtype, device)
+        start, step, count, found = _progression(start, stop, step, dtype, device)
         return memory.upload((start + step * np.arange(count, dtype=object)).astype(found.dtype), opened.device(device))
 
 
-def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: Where) -> tuple[Any, int, DType]:
+def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: Where) -> tuple[Any, Any, int, DType]:
+    start, stop, step = number(start), number(stop), number(step)
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(isinstance(n, int | float | np.number) and math.isfinite(n) for n in (start, stop, step)) or not step:
         raise InvalidArgument(
@@ -103,7 +119,7 @@ def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: 
             raise DTypeError(f"arange: {found} needs integer bounds and step, got {start}, {stop}, {step}")
         for value in (start, int(start) + int(step) * (count - 1)) if count else ():
             fitted("arange", value, found)
-    return start, count, found
+    return start, step, count, found
 
 
 @kl.kernel
@@ -115,13 +131,13 @@ def _count(out: kl.Out, start: int | float, step: int | float) -> None:
 
 @implements(_Creation.arange, KERNELS)
 def _arange(start: Any, stop: Any, step: Any, dtype: DType | None, device: Device) -> DispatchTensor:
-    start, count, found = _progression(start, stop, step, dtype, device)
+    start, step, count, found = _progression(start, stop, step, dtype, device)
     out = empty((count,), dtype=found, device=device)
     _count.launch(out, start, step, threads=count)
     return out
 
 
-full = _Creation.full
+full = _Filled.full
 arange = _Creation.arange
 
 
@@ -135,9 +151,9 @@ def ones(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> D
     return full(checks.shape_of("ones", shape), 1.0, dtype and checks.dtype_of("ones", dtype), device=device)
 
 
-def beside(x: DispatchTensor, number: complex) -> DispatchTensor:
+def beside(x: DispatchTensor, value: complex) -> DispatchTensor:
     """A number as a tensor with no axes, on the device of `x` and in the dtype that the two promote to."""
-    return full((), number, dtype=checks.result_type(x, number), device=x.device)
+    return full((), value, dtype=checks.result_type(x, value), device=x.device)
 
 
 def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -> dict[str, Any]:
@@ -155,11 +171,12 @@ def empty_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Wher
 
 
 def full_like(
-    x: DispatchTensor, /, fill_value: complex, dtype: DType | None = None, *, device: Where = None
+    x: DispatchTensor, /, fill_value: DispatchTensor | complex, dtype: DType | None = None, *, device: Where = None
 ) -> DispatchTensor:
     """As `empty_like`, holding one value."""
     like = _like("full_like", x, dtype, device)
-    return full(fill_value=fitted("full_like", fill_value, like["dtype"]), **like)
+    value = fill_value if isinstance(fill_value, DispatchTensor) else fitted("full_like", fill_value, like["dtype"])
+    return full(fill_value=value, **like)
 
 
 def zeros_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:

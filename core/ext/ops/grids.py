@@ -12,7 +12,7 @@ from ext.errors import DTypeError, InvalidArgument, ShapeError
 from ext.ops import checks
 from ext.ops.arithmetic import floor, where
 from ext.ops.conversion import astype, copy
-from ext.ops.creation import Where, arange, fitted
+from ext.ops.creation import Where, arange, fitted, number
 from ext.ops.manipulation import broadcast_to, reshape
 
 
@@ -48,7 +48,7 @@ class _Made:
     ) -> DenseTensor:
         """`num` evenly spaced values from `start` to `stop`, which is left out unless `endpoint`."""
         (count,) = checks.shape_of("linspace", [num])
-        start, stop = (fitted("linspace", end, dtypes.complex128) for end in (start, stop))
+        start, stop = (fitted("linspace", number(end), dtypes.complex128) for end in (start, stop))
         imaginary = isinstance(start, complex) or isinstance(stop, complex)
         wanted = dtypes.as_dtype(dtype or (complex if imaginary else float))
         if imaginary and not wanted.is_complex:
