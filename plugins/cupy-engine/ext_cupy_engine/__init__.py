@@ -1,6 +1,6 @@
 """What the `cuda` and `rocm` backends share: a printer, a run-time compiler binding, an engine and libraries.
 
-Only `engine`, `blas`, `fft` and `solvers` use CuPy, so kernels compile on a machine that has neither it nor a driver.
+Only `engine` and the libraries' modules use CuPy, so kernels compile on a machine that has neither it nor a driver.
 """
 
 from functools import partial

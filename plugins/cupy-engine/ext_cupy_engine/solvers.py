@@ -19,6 +19,7 @@ from cupy_backends.cuda.libs import cublas, cusolver
 
 from ext.errors import DeviceError, LinAlgError
 from ext.linalg.primitives import NOT_DEFINITE, SINGULAR, failure
+from ext_cupy_engine import cusolver64
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT_MAX = 2**31 - 1
@@ -152,18 +153,37 @@ def qr(a: Any, complete: bool) -> tuple[Any, ...]:
 
 
 @_when_faster("eigh")
-def eigh(a: Any, vectors: bool) -> tuple[Any, ...]:
-    """See `Cores.eigh`."""
+def _eigh_of_each(a: Any, vectors: bool) -> tuple[Any, ...]:
     return _converged("eigh", cupy.linalg.eigh if vectors else lambda x: [cupy.linalg.eigvalsh(x)], a)
+
+
+EIGH_BATCHED = True
+SVD = "gesvdp"
+
+
+def eigh(a: Any, vectors: bool) -> Any:
+    """See `Cores.eigh`."""
+    if not (EIGH_BATCHED and cusolver64.has("syevBatched") and a.size <= _INT_MAX):
+        return _eigh_of_each(a, vectors)
+    values, info = cusolver64.syev_batched(x := _by_columns(a), vectors)
+    _refuse("eigh", "did not converge", info, a)
+    return (values.reshape(a.shape[:-1]), x.reshape(a.shape).swapaxes(-2, -1))[: 1 + vectors]
+
+
+def _svd_of_one(a: Any, vectors: bool, full: bool) -> Any:
+    if SVD == "gesvdp" and cusolver64.has("gesvdp") and (found := cusolver64.gesvdp(a, vectors, full)):
+        return found
+    routine = cupyx.cusolver.gesvdj if SVD == "gesvdj" else cupy.linalg.svd
+    if not vectors:
+        return [routine(a, compute_uv=False)]
+    u, s, vh = routine(a, full)
+    return s, u, vh.T.conj() if SVD == "gesvdj" else vh
 
 
 @_when_faster("svd")
 def svd(a: Any, vectors: bool, full: bool) -> tuple[Any, ...]:
     """See `Cores.svd`."""
-    if not vectors:
-        return _converged("svd", lambda x: [cupy.linalg.svd(x, compute_uv=False)], a)
-    u, s, vh = _converged("svd", lambda x: cupy.linalg.svd(x, full), a)
-    return s, u, vh
+    return _converged("svd", lambda x: _svd_of_one(x, vectors, full), a)
 
 
 @_when_faster("eig")

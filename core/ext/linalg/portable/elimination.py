@@ -87,20 +87,25 @@ def _origin(swaps: Any, count: Any, row: Any) -> Any:
     return row
 
 
-@kl.kernel
-def _lu_panel(panel: kl.InOut, pivots: kl.Out, moves: kl.Out, width: kl.Const[int], staged: kl.Const[bool]) -> None:
-    """Factors a panel, given as its transpose. `moves` gets the swaps as independent copies, for `_substitute`."""
-    b, me, step = kl.group_id(), kl.local_index(), kl.group_size()
-    _, count, height = panel.shape
-    work, own = (kl.shared((1, width, step + 1), panel.dtype), 0) if staged else (panel, b)
-    top, swaps = kl.shared(width + IN_FLIGHT, panel.dtype), kl.shared(width, dtypes.int32)
-    if staged:
-        for i in range(me // width, height, step // width):
-            work[0, me % width, i] = kl.load(panel, (b, me % width, i))
+@kl.func
+def _staged(panel: Any, b: Any, width: int) -> Any:
+    """A panel's transpose in shared memory, with room for a row for each thread."""
+    me, step = kl.local_index(), kl.group_size(None)
+    work = kl.shared((1, width, step + 1), panel.dtype)
+    for i in range(me // width, panel.shape[2], step // width):
+        work[0, me % width, i] = kl.load(panel, (b, me % width, i))
+    return work
+
+
+@kl.func
+def _factor(work: Any, own: Any, count: Any, height: Any, width: int) -> Any:
+    """Overwrites `work[own]`, a panel's transpose, with L and U. It returns the row that each step swapped in."""
+    me, step = kl.local_index(), kl.group_size(None)
+    top, swaps = kl.shared(width + IN_FLIGHT, work.dtype), kl.shared(width, dtypes.int32)
     for c in range(me, width + IN_FLIGHT, step):
         top[c] = 0
     kl.barrier()
-    none = (kl.cast(-1, panel.dtype).real, height)
+    none = (kl.cast(-1, work.dtype).real, height)
     best = none
     for i in range(me, height, step):
         best = _better(best, work[own, 0, i], i)
@@ -111,7 +116,7 @@ def _lu_panel(panel: kl.InOut, pivots: kl.Out, moves: kl.Out, width: kl.Const[in
             work[own, me, chosen] = work[own, me, j]
             work[own, me, j] = top[me] = low
             if me == j:
-                swaps[j], pivots[b, j] = chosen, kl.where(chosen == j, low, -low)
+                swaps[j] = chosen
         kl.barrier()
         pivot, best = top[j], none
         for i in range(me + kl.where(me > j, 0, step), height, step):
@@ -125,13 +130,51 @@ def _lu_panel(panel: kl.InOut, pivots: kl.Out, moves: kl.Out, width: kl.Const[in
                 if first == j + 1:
                     best = _better(best, row[0], i)
     kl.barrier()
+    return swaps
+
+
+@kl.kernel
+def _lu_panel(panel: kl.InOut, pivots: kl.Out, moves: kl.Out, width: kl.Const[int], staged: kl.Const[bool]) -> None:
+    """Factors a panel, given as its transpose. `moves` gets the swaps as independent copies, for `_substitute`."""
+    b, me, step = kl.group_id(), kl.local_index(), kl.group_size()
+    _, count, height = panel.shape
+    work, own = (_staged(panel, b, width), 0) if staged else (panel, b)
+    swaps = _factor(work, own, count, height, width)
     if staged:
         for i in range(me // width, height, step // width):
             kl.store(panel, (b, me % width, i), work[0, me % width, i])
     if me < count:
+        pivots[b, me] = kl.where(swaps[me] == me, work[own, me, me], -work[own, me, me])
         moves[b, 0, me] = _origin(swaps, count, me)
         moves[b, 1, me] = kl.where(swaps[me] < count, -1, swaps[me])
         moves[b, 2, me] = _origin(swaps, count, swaps[me])
+
+
+@kl.kernel
+def _solve_small(a: kl.In, right: kl.In, x: kl.Out, failed: kl.Out, lanes: kl.Const[int]) -> None:
+    """All of a solve, for a matrix of one panel, given as its transpose. A group factors it for `lanes` columns."""
+    b, me, width, n = kl.group_id(0), kl.local_index(), kl.group_size(1), a.shape[1]
+    work, sides, order = _staged(a, b, width), kl.shared((width, lanes), a.dtype), kl.shared(width, dtypes.int32)
+    order[me] = _origin(_factor(work, 0, n, n, width), n, me)
+    kl.barrier()
+    lane, part, parts = me % lanes, me // lanes, width // lanes
+    column, singular = kl.group_id(1) * lanes + lane, False
+    for i in range(part, n, parts):
+        sides[i, lane] = kl.load(right, (b, order[i], column))
+    for j in range(n):
+        kl.barrier()
+        known = sides[j, lane]
+        for i in range(j + 1 + part, n, parts):
+            sides[i, lane] -= work[0, j, i] * known
+    for j in range(n - 1, -1, -1):
+        kl.barrier()
+        known, singular = sides[j, lane] / work[0, j, j], singular or work[0, j, j] == 0
+        if part == 0:
+            kl.store(x, (b, j, column), known)
+        for i in range(part, j, parts):
+            sides[i, lane] -= work[0, j, i] * known
+    if kl.global_id(1) == 0:
+        failed[b] = kl.cast(singular, failed.dtype)
 
 
 @kl.kernel
@@ -200,20 +243,26 @@ def _eliminate(work: DispatchTensor, pivots: DispatchTensor) -> None:
 
 
 @replayed
-def _solve(a: DispatchTensor, b: DispatchTensor, pivots: DispatchTensor) -> DispatchTensor:
-    work, n = panels.workspace(a, b), a.shape[1]
+def _solve(a: DispatchTensor, b: DispatchTensor, failed: DispatchTensor) -> DispatchTensor:
+    (count, n, k), width = b.shape, panels.panel_width(a)
+    if n <= width:
+        lanes, x = 1 if k == 1 else width, ops.empty_like(b)
+        _solve_small.launch(a.mT, b, x, failed, lanes, groups=(count, -(-k // lanes)), group=(1, width))
+        return x
+    work, pivots = panels.workspace(a, b), ops.empty((count, n), a.dtype, device=a.device)
     _eliminate(work, pivots)
     x = ops.asarray(work[:, :, n:], copy=True)
     _solve_in_place(work[:, :, :n], x, upper=True)
+    failed[...] = ops.any(pivots == 0, axis=-1)
     return x
 
 
 @implements(Primitives.solve, KERNELS)
 def solve(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
     """See the primitive."""
-    pivots = ops.empty((math.prod(a.shape[:-2]), a.shape[-1]), a.dtype, device=a.device)
-    x = _solve(stacked(a), stacked(b), pivots)
-    refuse("solve", SINGULAR, ops.any(unstacked(pivots, a) == 0, axis=-1))
+    failed = ops.empty(math.prod(a.shape[:-2]), dtypes.int32, device=a.device)
+    x = _solve(stacked(a), stacked(b), failed)
+    refuse("solve", SINGULAR, ops.reshape(failed, a.shape[:-2]))
     return unstacked(x, a)
 
 

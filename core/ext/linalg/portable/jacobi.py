@@ -23,6 +23,7 @@ from ext.linalg.portable.panels import conj, stacked, unstacked
 from ext.linalg.primitives import Cores, Primitives, adjoint, any_on_host, identity, refuse
 
 _MAX_SWEEPS = 60  # convergence is quadratic, and takes about ten
+_LINES = 16
 _INNER_SWEEPS = 2  # of a block that later rounds will disturb again
 
 
@@ -67,13 +68,15 @@ def _diagonalise(
 ) -> None:
     """Finds G - I, where G A G^H is diagonal. It marks a matrix if its block was not so to within `tolerance`.
 
-    A thread has the two rows of one pair and the two columns of another.
+    A thread has the two columns of one pair, and the rows of a few pairs. Two lines of threads that make up a subgroup
+    take rows far enough apart to lie in different banks.
     """
-    b, block, row, column = kl.group_id(0), kl.group_id(1), kl.local_id(2), kl.local_id(3)
-    half, n, real = kl.group_size(2), blocks.shape[2], values.dtype
-    a, g = [kl.shared((2 * half, 2 * half + 1), blocks.dtype) for _ in range(2)]
+    b, block, line, column = kl.group_id(0), kl.group_id(1), kl.local_id(2), kl.local_id(3)
+    lines, half, n, real = kl.group_size(2), kl.group_size(3), blocks.shape[2], values.dtype
+    a, g = [kl.shared((2 * half, 2 * half + 2), blocks.dtype) for _ in range(2)]
     sines, versines, shifts = kl.shared(half, blocks.dtype), kl.shared(half, real), kl.shared(half, real)
-    places = [(row + i, column + j) for i in (0, half) for j in (0, half)]
+    rows = [line % 2 * (half // 2) + line // 2 + k * (lines // 2) for k in range(half // lines)]
+    places = [(row + i, column + j) for row in rows for i in (0, half) for j in (0, half)]
     for i, j in places:
         a[i, j], g[i, j] = kl.load(blocks, (b, block, i, j)), 0
     kl.barrier()
@@ -85,8 +88,8 @@ def _diagonalise(
         if kl.group_max(kl.cast(busy, dtypes.int32)) == 0:
             break
         for turn in range(count - 1):
-            (p, q), (u, v) = _pair(row, turn, count), _pair(column, turn, count)
-            if row == 0:
+            u, v = _pair(column, turn, count)
+            if line == 0:
                 size, gap = abs(a[u, v]), a[v, v].real - a[u, u].real
                 needed = _exceeds(a, u, v, eps / 2, 0.0, negligible / 2)
                 tangent = kl.where(needed, 2 * size / (gap + kl.copysign(kl.hypot(gap, 2 * size), gap)), 0)
@@ -95,18 +98,20 @@ def _diagonalise(
                 sines[column] = kl.where(needed, a[u, v] / size * sine, 0)
                 versines[column], shifts[column] = sine * sine / (1 + cosine), tangent * size
             kl.barrier()
-            left, right = (sines[row], versines[row]), (conj(sines[column]), versines[column])
-            if row != column:
-                (pu, qu), (pv, qv) = _rotated(a[p, u], a[q, u], *left), _rotated(a[p, v], a[q, v], *left)
-                (a[p, u], a[p, v]), (a[q, u], a[q, v]) = _rotated(pu, pv, *right), _rotated(qu, qv, *right)
-            else:
-                a[p, p], a[q, q] = a[p, p].real - shifts[row], a[q, q].real + shifts[row]
-                a[p, q] = a[q, p] = 0
-            if turns is not None:
-                for j in (column, column + half):
-                    x, y = g[p, j], g[q, j]
-                    dx, dy = _changes(x + (p == j), y + (q == j), *left)
-                    g[p, j], g[q, j] = x + dx, y + dy
+            right = conj(sines[column]), versines[column]
+            for row in rows:
+                (p, q), left = _pair(row, turn, count), (sines[row], versines[row])
+                if row != column:
+                    (pu, qu), (pv, qv) = _rotated(a[p, u], a[q, u], *left), _rotated(a[p, v], a[q, v], *left)
+                    (a[p, u], a[p, v]), (a[q, u], a[q, v]) = _rotated(pu, pv, *right), _rotated(qu, qv, *right)
+                else:
+                    a[p, p], a[q, q] = a[p, p].real - shifts[row], a[q, q].real + shifts[row]
+                    a[p, q] = a[q, p] = 0
+                if turns is not None:
+                    for j in (column, column + half):
+                        x, y = g[p, j], g[q, j]
+                        dx, dy = _changes(x + (p == j), y + (q == j), *left)
+                        g[p, j], g[q, j] = x + dx, y + dy
             kl.barrier()
     for i, j in places:
         if turns is not None:
@@ -123,7 +128,7 @@ def _rotations(
     values = ops.empty(blocks.shape[:3], dtypes.component(blocks.dtype), device=blocks.device)
     turns, eps = ops.empty_like(blocks) if vectors else None, ops.finfo(blocks).eps
     sweeps, tolerance = _INNER_SWEEPS if pairs > 1 else _MAX_SWEEPS, 4 * math.sqrt(max(n, 16)) * eps
-    sizes: Any = {"groups": (count, pairs, 1, 1), "group": (1, 1, width // 2, width // 2)}
+    sizes: Any = {"groups": (count, pairs, 1, 1), "group": (1, 1, min(width // 2, _LINES), width // 2)}
     _diagonalise.launch(blocks, values, turns, unsettled, sweeps, tolerance, unit, eps, **sizes)
     return values, turns
 
