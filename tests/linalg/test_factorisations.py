@@ -12,14 +12,16 @@ from ext.dispatch.declare import OPS
 from ext.errors import LinAlgError, ShapeError, Unsupported
 
 rng = np.random.default_rng(0)
-GPUS = [status.name for status in ext.backends() if status.available and status.name in ("cuda", "rocm", "metal")]
+AVAILABLE = {status.name for status in ext.backends() if status.available}
+# Only beside a vendor's backend are `vulkan` and `wgpu` sure to reach a real GPU.
+GPUS = sorted(AVAILABLE & {"cuda", "rocm", "metal", "vulkan", "wgpu"}) if AVAILABLE & {"cuda", "rocm", "metal"} else []
 
 # A device, a dtype, and an order that takes two panels there.
 SETTINGS = [
     *(("cpu", dtype, 11) for dtype in "fD"),
     ("interpreter", "D", 9),
     ("vulkan", "f", 35),
-    *((name, dtype, n) for name in GPUS for dtype in "fF" for n in (35, 300)),
+    *((name, dtype, n) for name in GPUS for dtype, n in (("f", 300), ("F", 70))),
 ]
 every_setting = pytest.mark.parametrize(("place", "dtype", "n"), SETTINGS, indirect=["place"])
 every_route = pytest.mark.parametrize("place", ["cpu", "interpreter", *GPUS], indirect=True)
@@ -87,12 +89,16 @@ def test_cholesky_reads_one_triangle(place, dtype, n):
 
 
 @every_setting
-def test_a_solution_has_a_small_residual(place, dtype, n):
+@pytest.mark.parametrize("one_panel", [False, True])
+def test_a_solution_has_a_small_residual(place, dtype, n, one_panel):
+    n = min(n - 2, 31) if one_panel else n
     exchange = np.eye(n)[::-1] + 1e-20 * normal((n, n), dtype)  # it needs pivoting
     a, b = np.array([*awkward(n, n, dtype)[[0, 2]], exchange], dtype), normal((n, 9), dtype)
     given, side = ext.asarray(a, device=place), ext.asarray(b, device=place)
     x, sign, logarithm, det = wide(linalg.solve(given, side), *linalg.slogdet(given), linalg.det(given))
     assert small(a @ x - b, x * abs(a).max(axis=(1, 2), keepdims=True), dtype)
+    if one_panel:  # the threads share one column by rows
+        assert small(wide(linalg.solve(given[1:], side[:, :1]))[0] - x[1:, :, :1], x[1:], dtype)
     for found in (det, sign * np.exp(logarithm)):
         assert small(found[1:] - np.linalg.det(a[1:].astype(complex)), n / 10, dtype)
 

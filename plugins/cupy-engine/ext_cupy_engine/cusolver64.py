@@ -45,14 +45,19 @@ def _run(name: str, problem: tuple[Any, ...], outcome: tuple[Any, ...], batch: t
     """Ask a routine how much workspace it needs, then call it."""
     handle, on_device, on_host = cupy.cuda.device.get_cusolver_handle(), c_size_t(), c_size_t()
     cusolver.setStream(handle, cupy.cuda.get_current_stream().ptr)
+    options = cusolver.createParams()
 
     def call(suffix: str, *args: Any) -> None:
-        if status := getattr(_library(), f"cusolverDnX{name}{suffix}")(c_void_p(handle), None, *problem, *args, *batch):
+        routine = getattr(_library(), f"cusolverDnX{name}{suffix}")
+        if status := routine(c_void_p(handle), c_void_p(options), *problem, *args, *batch):
             raise DeviceError(f"cuSOLVER's {name} failed with status {status}")
 
-    call("_bufferSize", byref(on_device), byref(on_host))
-    work, host = cupy.empty(on_device.value, np.uint8), np.empty(on_host.value, np.uint8)
-    call("", c_void_p(work.data.ptr), on_device, c_void_p(host.ctypes.data), on_host, *outcome)
+    try:
+        call("_bufferSize", byref(on_device), byref(on_host))
+        work, host = cupy.empty(on_device.value, np.uint8), np.empty(on_host.value, np.uint8)
+        call("", c_void_p(work.data.ptr), on_device, c_void_p(host.ctypes.data), on_host, *outcome)
+    finally:
+        cusolver.destroyParams(options)
 
 
 def syev_batched(x: Any, vectors: bool) -> tuple[Any, Any]:
