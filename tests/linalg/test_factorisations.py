@@ -69,9 +69,10 @@ def wide(*tensors):
 
 
 def small(error, size, dtype):
-    """Whether each matrix's error is a few roundings of its size."""
+    """Whether each matrix's error is a few roundings of its size. At order 300, LAPACK's own QR makes 750."""
+    roundings = max(200, 5 * max(np.shape(error)[-2:], default=0))
     error, size = (abs(np.atleast_2d(each)).max(axis=(-2, -1)) for each in (error, size))
-    return np.all(error <= np.finfo(dtype).eps * 200 * size)
+    return np.all(error <= np.finfo(dtype).eps * roundings * size)
 
 
 def orthonormal(q, dtype):
@@ -123,7 +124,7 @@ def test_eigh_of_awkward_matrices(place, dtype, n):
 
 @every_setting
 def test_svd_of_awkward_matrices(place, dtype, n):
-    for shape, full in (((3, 5), True), ((n + 2, n), False)):
+    for shape, full in (((3, 5), True), ((min(n - 2, 31),) * 2, True), ((n + 2, n), False)):
         a, k = awkward(*shape, dtype), min(shape)
         u, s, vh = wide(*linalg.svd(ext.asarray(a, device=place), full_matrices=full))
         assert (u.shape, s.shape, vh.shape) == tuple(each.shape for each in np.linalg.svd(a, full))

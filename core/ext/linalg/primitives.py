@@ -83,6 +83,11 @@ class _Cores:
         raise NotImplementedError
 
     @staticmethod
+    def qr(a: FloatTensor, complete: bool) -> tuple[FloatTensor, FloatTensor]:
+        """As the primitive, for matrices whose greatest element in each column is about 1, or 0, or NaN."""
+        raise NotImplementedError
+
+    @staticmethod
     def eigh(a: FloatTensor, vectors: bool) -> tuple[FloatTensor, ...]:
         """As the primitive, for Hermitian matrices whose greatest element is about 1, or 0."""
         raise NotImplementedError
@@ -117,11 +122,11 @@ def any_on_host(mask: DispatchTensor) -> bool:
         return bool((mask if mask.size <= 1 << 16 else ops.any(mask)).numpy().any())
 
 
-def refuse(name: str, problem: str, failed: DispatchTensor) -> None:
-    """Raise `failure` if the mask marks any matrix."""
+def refuse(name: str, problem: str, failed: DispatchTensor, a: DispatchTensor) -> None:
+    """Raise `failure` if a mask, with an element for each matrix of `a`, marks any."""
     if failed.device.backend != "meta" and any_on_host(failed):
         with watching.only():
-            raise failure(name, problem, failed.numpy())
+            raise failure(name, problem, failed.numpy().reshape(a.shape[:-2]))
 
 
 def adjoint(x: DispatchTensor) -> DispatchTensor:

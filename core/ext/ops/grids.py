@@ -5,14 +5,16 @@ from __future__ import annotations
 from typing import Literal
 
 from ext import dtypes
-from ext.dispatch.declare import extension
+from ext import lang as kl
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, ShapeError
 from ext.ops import checks
 from ext.ops.arithmetic import floor, where
 from ext.ops.conversion import astype, copy
-from ext.ops.creation import Where, arange, fitted, number
+from ext.ops.creation import Where, arange, empty, fitted, number
 from ext.ops.manipulation import broadcast_to, reshape
 
 
@@ -60,6 +62,23 @@ class _Made:
         first, second = (end + astype(k - at, precise) * step for end, at in ((start, 0), (stop, steps)))
         found = where(k == 0, start, where(k == steps, stop, where(k <= steps // 2, first, second)))
         return astype(floor(found) if wanted.is_integer else found, wanted, copy=False)
+
+
+@kl.kernel
+def _mark_diagonal(out: kl.Out, k: int) -> None:
+    i, j = kl.global_id(0), kl.global_id(1)
+    out[i, j] = kl.cast(j - i == k, out.dtype)
+
+
+@implements(_Made.eye, KERNELS)
+def _eye(n_rows: int, n_cols: int | None, k: int, dtype: DType | None, device: Where) -> DispatchTensor:
+    shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
+    (offset,), out = (
+        checks.integers("eye", "k", [k]),
+        empty(shape, dtype and checks.dtype_of("eye", dtype), device=device),
+    )
+    _mark_diagonal.launch(out, max(min(offset, shape[1]), -shape[0]), threads=shape)
+    return out
 
 
 @extension(autodiff=True, name="ext")

@@ -10,7 +10,7 @@ import ext
 from ext.dispatch.declare import when_declared
 
 _SOLVERS = (
-    "primitives.cholesky", "primitives.solve", "primitives.solve_triangular", "primitives.qr", "cores.pivots",
+    "primitives.cholesky", "primitives.solve", "primitives.solve_triangular", "cores.pivots", "cores.qr",
     "cores.eigh", "cores.svd", "cores.eig",
 )  # fmt: skip
 

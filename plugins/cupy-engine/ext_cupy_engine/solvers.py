@@ -1,6 +1,6 @@
 """The primitives of `ext.linalg` through cuSOLVER or hipSOLVER.
 
-The library takes one matrix at a time, so batches of small ones are left to the portable kernels.
+Most routines take one matrix at a time, so small matrices and large batches are left to the portable kernels.
 """
 
 from __future__ import annotations
@@ -23,9 +23,10 @@ from ext_cupy_engine import cusolver64
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT_MAX = 2**31 - 1
+_FEW_COLUMNS = 64
 
 #: By primitive, the least order at which the library beats the portable kernels on one matrix.
-LEAST_ORDER = {"cholesky": 33, "lu": 33, "solve_triangular": 33, "qr": 33, "eigh": 33, "svd": 33, "eig": 0}
+LEAST_ORDER = {"cholesky": 100, "lu": 400, "solve_triangular": 33, "qr": 33, "eigh": 33, "svd": 33, "eig": 0}
 
 
 def _when_faster(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -118,16 +119,45 @@ def _lu(a: Any) -> tuple[Any, Any, Any]:
     return x, swaps, info
 
 
+# Where each row was before the swaps.
+_origins = cupy.ElementwiseKernel(
+    "raw int32 swaps, int32 n",
+    "int32 origin",
+    """
+    int row = i;
+    for (int j = n - 1; j >= 0; --j) {
+        const int other = swaps[j] - 1;
+        row = row == j ? other : row == other ? j : row;
+    }
+    origin = row;
+    """,
+    "ext_origins",
+)
+
+
+def _solve_many(lu: Any, swaps: Any, b: Any) -> list[Any]:
+    """`getrs` makes its swaps one after another, which is slow for many columns. This gathers the rows once."""
+    from cupyx.scipy.linalg import solve_triangular
+
+    x = b[_origins(swaps, len(swaps), size=len(swaps))]
+    x = solve_triangular(lu, x, lower=True, unit_diagonal=True, overwrite_b=True)
+    return [solve_triangular(lu, x, overwrite_b=True)]
+
+
 @_when_faster("lu")
 def solve(a: Any, b: Any) -> Any:
     """See the primitive."""
-    (factors, swaps, info), x, (n, k) = _lu(a), _by_columns(b), b.shape[-2:]
-    handle, unused = cupy.cuda.device.get_cusolver_handle(), cupy.empty(1, np.int32)
-    for matrix, own, side in zip(factors, swaps, x):
-        pointers = (matrix.data.ptr, n, own.data.ptr, side.data.ptr, n, unused.data.ptr)
-        _routine("getrs", a)(handle, cublas.CUBLAS_OP_N, n, k, *pointers)
+    (factors, swaps, info), (n, k) = _lu(a), b.shape[-2:]
+    if k > _FEW_COLUMNS:
+        (x,) = _each(_solve_many, factors.reshape(a.shape).swapaxes(-2, -1), swaps.reshape(a.shape[:-1]), b)
+    else:
+        x, handle, unused = _by_columns(b), cupy.cuda.device.get_cusolver_handle(), cupy.empty(1, np.int32)
+        for matrix, own, side in zip(factors, swaps, x):
+            pointers = (matrix.data.ptr, n, own.data.ptr, side.data.ptr, n, unused.data.ptr)
+            _routine("getrs", a)(handle, cublas.CUBLAS_OP_N, n, k, *pointers)
+        x = x.reshape(*b.shape[:-2], k, n).swapaxes(-2, -1)
     _refuse("solve", SINGULAR, info, a)
-    return x.reshape(*b.shape[:-2], k, n).swapaxes(-2, -1)
+    return x
 
 
 @_when_faster("lu")
@@ -148,7 +178,7 @@ def solve_triangular(a: Any, b: Any, upper: bool) -> Any:
 
 @_when_faster("qr")
 def qr(a: Any, complete: bool) -> tuple[Any, ...]:
-    """See the primitive."""
+    """See `Cores.qr`."""
     return _each(lambda matrix: cupy.linalg.qr(matrix, "complete" if complete else "reduced"), a)
 
 
@@ -157,27 +187,34 @@ def _eigh_of_each(a: Any, vectors: bool) -> tuple[Any, ...]:
     return _converged("eigh", cupy.linalg.eigh if vectors else lambda x: [cupy.linalg.eigvalsh(x)], a)
 
 
-EIGH_BATCHED = True
-SVD = "gesvdp"
+def _are_orthonormal(q: Any) -> bool:
+    """Freivalds' test, for square matrices."""
+    n = q.shape[-1]
+    probe = cupy.asarray(np.random.default_rng(0).choice([-1, 1], (n, 1)).astype(q.dtype))
+    rows = q.swapaxes(-2, -1)
+    return bool(abs(q @ (rows @ probe).conj() - probe).max() <= 40 * math.sqrt(n) * np.finfo(q.dtype).eps)
 
 
 def eigh(a: Any, vectors: bool) -> Any:
-    """See `Cores.eigh`."""
-    if not (EIGH_BATCHED and cusolver64.has("syevBatched") and a.size <= _INT_MAX):
-        return _eigh_of_each(a, vectors)
-    values, info = cusolver64.syev_batched(x := _by_columns(a), vectors)
-    _refuse("eigh", "did not converge", info, a)
-    return (values.reshape(a.shape[:-1]), x.reshape(a.shape).swapaxes(-2, -1))[: 1 + vectors]
+    """See `Cores.eigh`. The library's complex vectors are not always orthonormal: then the portable kernels serve."""
+    if a.ndim == 2 or a.shape[-1] < LEAST_ORDER["eigh"] or a.size > _INT_MAX or not cusolver64.has("syevBatched"):
+        found = _eigh_of_each(a, vectors)
+    else:
+        values, info = cusolver64.syev_batched(x := _by_columns(a), vectors)
+        _refuse("eigh", "did not converge", info, a)
+        found = (values.reshape(a.shape[:-1]), x.reshape(a.shape).swapaxes(-2, -1))[: 1 + vectors]
+    suspect = found is not NotImplemented and vectors and a.dtype.kind == "c"
+    return NotImplemented if suspect and not _are_orthonormal(found[1]) else found
 
 
 def _svd_of_one(a: Any, vectors: bool, full: bool) -> Any:
-    if SVD == "gesvdp" and cusolver64.has("gesvdp") and (found := cusolver64.gesvdp(a, vectors, full)):
+    """The polar decomposition is about four times as fast as the QR iteration, but fails on a singular matrix."""
+    if cusolver64.has("gesvdp") and (found := cusolver64.gesvdp(a, vectors, full)):
         return found
-    routine = cupyx.cusolver.gesvdj if SVD == "gesvdj" else cupy.linalg.svd
     if not vectors:
-        return [routine(a, compute_uv=False)]
-    u, s, vh = routine(a, full)
-    return s, u, vh.T.conj() if SVD == "gesvdj" else vh
+        return [cupy.linalg.svd(a, compute_uv=False)]
+    u, s, vh = cupy.linalg.svd(a, full)
+    return s, u, vh
 
 
 @_when_faster("svd")

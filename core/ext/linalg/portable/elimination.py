@@ -1,4 +1,7 @@
-"""Cholesky, LU with partial pivoting, and triangular solves: right-looking, a panel at a time."""
+"""LU with partial pivoting, and triangular solves: right-looking, a panel at a time.
+
+The kernels keep rows in registers, and never swap them there: a thread only notes where its row belongs.
+"""
 
 from __future__ import annotations
 
@@ -13,188 +16,162 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor
 from ext.lang.recording import replayed
 from ext.linalg.portable import panels
-from ext.linalg.portable.panels import IN_FLIGHT, conj, size_of, stacked, subtract_product, unstacked
-from ext.linalg.primitives import NOT_DEFINITE, SINGULAR, Cores, Primitives, adjoint, refuse
+from ext.linalg.portable.panels import load_row, size_of, stacked, store_row, subtract_product, unstacked
+from ext.linalg.primitives import SINGULAR, Cores, Primitives, refuse
+
+_STRIP = 8  # the columns of a tall panel that are in registers at once
+_MOST_UNROLLED = 8  # rows for each thread
+
+
+@kl.func
+def _bid(value: Any, eligible: Any) -> Any:
+    """An integer that is greatest for the best pivot. Its last bits name the thread, so one reduction finds both.
+
+    NaN wins, so that it reaches the result.
+    """
+    size, last = size_of(value), kl.group_size(None) - 1
+    bits = kl.bitcast(kl.where(kl.isnan(value), math.inf, size), dtypes.int64 if size.dtype.bits > 32 else dtypes.int32)
+    return kl.where(eligible, (bits | last) - kl.cast(kl.local_index(), bits.dtype), -1)
+
+
+@kl.func
+def _multiplier(value: Any, pivot: Any) -> Any:
+    """A GPU's division is not exact, and equal rows must cancel."""
+    return kl.where(pivot == 0, 0, kl.where(value == pivot, 1, value / pivot))
 
 
 @kl.kernel
-def _cholesky_panel(a: kl.In, out: kl.Out, failed: kl.Out, width: kl.Const[int]) -> None:
-    """A thread has a row. Every group factors the diagonal block again, above its own share of the rows."""
-    b, part, me, height = kl.group_id(0), kl.group_id(1), kl.local_index(), kl.group_size(1)
-    rows, column, shift = kl.shared((height, width + 1), a.dtype), me % width, part * (height - width)
-    for i in range(me // width, height, height // width):
-        rows[i, column] = kl.load(a, (b, kl.where(i < width, i, i + shift), column))
-    kl.barrier()
-    root = diagonal = rows[me, column].real
-    for j in range(a.shape[2]):
-        value, pivot = rows[me, j], rows[j, j].real
-        for k in range(j):
-            other = rows[j, k]
-            value -= rows[me, k] * conj(other)
-            pivot -= (other * conj(other)).real
-        root = kl.where(0 < pivot < math.inf, kl.sqrt(pivot), math.nan)  # NaN reaches every later pivot
-        diagonal = kl.where(me == j, root, diagonal)
-        if me > j:
-            rows[me, j] = value / root
-        kl.barrier()
-    for i in range(kl.where(part == 0, 0, width) + me // width, height, height // width):
-        value = kl.where(i > column, rows[i, column], 0)
-        if i != column:
-            kl.store(out, (b, kl.where(i < width, i, i + shift), column), value)
-    if part == 0 and me < a.shape[2]:
-        out[b, me, me] = diagonal
-        failed[b] = kl.cast(kl.isnan(root), failed.dtype)
+def _lu_small(a: kl.In, right: kl.In | None, out: kl.Out, failed: kl.Out | None, lanes: kl.Const[int]) -> None:
+    """For a matrix of one panel: the solution for `lanes` columns of `right`, or with none, the signed pivots.
 
-
-@replayed
-def _cholesky(a: DispatchTensor, failed: DispatchTensor) -> DispatchTensor:
-    (count, n, _), width = a.shape, panels.panel_width(a)
-    if n <= width:
-        _cholesky_panel.launch(a, out := ops.empty_like(a), failed, width, groups=(count, 1), group=(1, width))
-        return out
-    work, out = panels.workspace(a), ops.zeros_like(a)
-    for start in range(0, n, width):
-        here, rest = slice(start, start + width), slice(start + width, None)
-        groups = (count, max((n - start - 1) // width, 1))
-        _cholesky_panel.launch(
-            work[:, start:, here], out[:, start:, here], failed, width, groups=groups, group=(1, 2 * width)
-        )
-        subtract_product(work[:, rest, rest], out[:, rest, here], adjoint(out[:, rest, here]), lower=True)
-    return out
-
-
-@implements(Primitives.cholesky, KERNELS)
-def cholesky(a: DispatchTensor) -> DispatchTensor:
-    """See the primitive."""
-    failed = ops.empty(math.prod(a.shape[:-2]), dtypes.int32, device=a.device)
-    out = _cholesky(stacked(a), failed)
-    refuse("cholesky", NOT_DEFINITE, ops.reshape(failed, a.shape[:-2]))
-    return unstacked(out, a)
-
-
-@kl.func
-def _better(best: Any, value: Any, row: Any) -> Any:
-    """The (size, row) of a thread's best pivot so far. NaN wins, so that it reaches the result."""
-    size = kl.where(kl.isnan(value), math.inf, size_of(value))
-    return max(best[0], size), kl.where(size > best[0], row, best[1])
-
-
-@kl.func
-def _origin(swaps: Any, count: Any, row: Any) -> Any:
-    """Where a row was before the swaps."""
-    for j in range(count - 1, -1, -1):
-        row = kl.where(row == j, swaps[j], kl.where(row == swaps[j], j, row))
-    return row
-
-
-@kl.func
-def _staged(panel: Any, b: Any, width: int) -> Any:
-    """A panel's transpose in shared memory, with room for a row for each thread."""
-    me, step = kl.local_index(), kl.group_size(None)
-    work = kl.shared((1, width, step + 1), panel.dtype)
-    for i in range(me // width, panel.shape[2], step // width):
-        work[0, me % width, i] = kl.load(panel, (b, me % width, i))
-    return work
-
-
-@kl.func
-def _factor(work: Any, own: Any, count: Any, height: Any, width: int) -> Any:
-    """Overwrites `work[own]`, a panel's transpose, with L and U. It returns the row that each step swapped in."""
-    me, step = kl.local_index(), kl.group_size(None)
-    top, swaps = kl.shared(width + IN_FLIGHT, work.dtype), kl.shared(width, dtypes.int32)
-    for c in range(me, width + IN_FLIGHT, step):
-        top[c] = 0
-    kl.barrier()
-    none = (kl.cast(-1, work.dtype).real, height)
-    best = none
-    for i in range(me, height, step):
-        best = _better(best, work[own, 0, i], i)
-    for j in range(count):
-        chosen = kl.group_min(kl.where(best[0] == kl.group_max(best[0]), best[1], height))
-        if me < count:
-            low = work[own, me, chosen]
-            work[own, me, chosen] = work[own, me, j]
-            work[own, me, j] = top[me] = low
-            if me == j:
-                swaps[j] = chosen
-        kl.barrier()
-        pivot, best = top[j], none
-        for i in range(me + kl.where(me > j, 0, step), height, step):
-            value = work[own, j, i]
-            # A GPU's division is not exact, and equal rows must cancel.
-            work[own, j, i] = factor = kl.where(pivot == 0, 0, kl.where(value == pivot, 1, value / pivot))
-            for first in range(j + 1, count, IN_FLIGHT):
-                row = [kl.load(work, (own, first + c, i)) - factor * top[first + c] for c in range(IN_FLIGHT)]
-                for c in kl.unroll(IN_FLIGHT):
-                    kl.store(work, (own, first + c, i), row[c])
-                if first == j + 1:
-                    best = _better(best, row[0], i)
-    kl.barrier()
-    return swaps
-
-
-@kl.kernel
-def _lu_panel(panel: kl.InOut, pivots: kl.Out, moves: kl.Out, width: kl.Const[int], staged: kl.Const[bool]) -> None:
-    """Factors a panel, given as its transpose. `moves` gets the swaps as independent copies, for `_substitute`."""
-    b, me, step = kl.group_id(), kl.local_index(), kl.group_size()
-    _, count, height = panel.shape
-    work, own = (_staged(panel, b, width), 0) if staged else (panel, b)
-    swaps = _factor(work, own, count, height, width)
-    if staged:
-        for i in range(me // width, height, step // width):
-            kl.store(panel, (b, me % width, i), work[0, me % width, i])
-    if me < count:
-        pivots[b, me] = kl.where(swaps[me] == me, work[own, me, me], -work[own, me, me])
-        moves[b, 0, me] = _origin(swaps, count, me)
-        moves[b, 1, me] = kl.where(swaps[me] < count, -1, swaps[me])
-        moves[b, 2, me] = _origin(swaps, count, swaps[me])
-
-
-@kl.kernel
-def _solve_small(a: kl.In, right: kl.In, x: kl.Out, failed: kl.Out, lanes: kl.Const[int]) -> None:
-    """All of a solve, for a matrix of one panel, given as its transpose. A group factors it for `lanes` columns."""
+    A thread has a row, and each step drops its first element. Row j of `upper` starts at U's diagonal.
+    """
     b, me, width, n = kl.group_id(0), kl.local_index(), kl.group_size(1), a.shape[1]
-    work, sides, order = _staged(a, b, width), kl.shared((width, lanes), a.dtype), kl.shared(width, dtypes.int32)
-    order[me] = _origin(_factor(work, 0, n, n, width), n, me)
-    kl.barrier()
-    lane, part, parts = me % lanes, me // lanes, width // lanes
-    column, singular = kl.group_id(1) * lanes + lane, False
-    for i in range(part, n, parts):
-        sides[i, lane] = kl.load(right, (b, order[i], column))
+    upper = kl.shared((1 if right is None else width, width), a.dtype)
+    shown, solved = kl.shared(width, a.dtype), kl.shared(width, a.dtype)
+    row, first, place, before = load_row(a, (b, me, 0), width), kl.group_id(1) * lanes, kl.where(me < n, n, -1), me
+    sides = () if right is None else load_row(right, (b, me, first), lanes)
     for j in range(n):
+        bid, at = _bid(row[0], place == n), 0 if right is None else j
+        best = kl.group_max(bid)
+        if bid == best:
+            place = j
+            store_row(upper, (at, 0), row)
+            store_row(shown, (0,), sides)
+            if right is None:  # each row that it overtakes changes the sign
+                out[b, j] = kl.where(before & 1 == 1, -row[0], row[0])
+        before -= width - 1 - kl.cast(best & width - 1, dtypes.int32) < me
         kl.barrier()
-        known = sides[j, lane]
-        for i in range(j + 1 + part, n, parts):
-            sides[i, lane] -= work[0, j, i] * known
-    for j in range(n - 1, -1, -1):
+        if place == n:
+            top = load_row(upper, (at, 0), width)
+            factor = _multiplier(row[0], top[0])
+            row = (*[x - factor * y for x, y in zip(row[1:], top[1:])], row[-1])
+            sides = tuple([x - factor * y for x, y in zip(sides, load_row(shown, (0,), len(sides)))])
+    if right is not None and failed is not None:
+        singular = False
+        for j in range(n - 1, -1, -1):
+            if place == j:
+                store_row(shown, (0,), sides)
+            kl.barrier()
+            singular = singular or upper[j, 0] == 0
+            if me < lanes:
+                solved[me] = value = shown[me] / upper[j, 0]
+                kl.store(out, (b, j, first + me), value)
+            kl.barrier()
+            if 0 <= place < j:
+                factor = upper[place, j - place]
+                sides = tuple([x - factor * y for x, y in zip(sides, load_row(solved, (0,), lanes))])
+        if kl.global_id(1) == 0:
+            failed[b] = kl.cast(singular, failed.dtype)
+
+
+@kl.func
+def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, moves: Any) -> None:
+    """Eliminates `_STRIP` columns. Their pivot rows go to `block`, and what the panel then holds of those is unused."""
+    b, me, step, each = kl.group_id(), kl.local_index(), kl.group_size(), places.shape[0]
+    rows, turns = kl.local((each, _STRIP), panel.dtype), kl.unroll(each) if each <= _MOST_UNROLLED else range(each)
+    for r in turns:
+        for c, value in enumerate(load_row(panel, (b, me + r * step, first), _STRIP)):
+            rows[r, c] = value
+    for j in range(first, min(first + _STRIP, panel.shape[2])):
+        bid, own = _bid(rows[0, 0], False), 0
+        for r in turns:
+            offer = _bid(rows[r, 0], places[r] >= j)
+            bid, own = max(bid, offer), kl.where(offer > bid, r, own)
+        if bid == kl.group_max(bid):
+            for r in turns:
+                if r == own:
+                    for c in kl.unroll(_STRIP):
+                        block[j, first + (j + c & _STRIP - 1)] = rows[r, c]
+                    moves[0, j], moves[1, j] = me + r * step, places[r]
+                    pivots[b, j] = kl.where(places[r] == j, rows[r, 0], -rows[r, 0])
         kl.barrier()
-        known, singular = sides[j, lane] / work[0, j, j], singular or work[0, j, j] == 0
-        if part == 0:
-            kl.store(x, (b, j, column), known)
-        for i in range(part, j, parts):
-            sides[i, lane] -= work[0, j, i] * known
-    if kl.global_id(1) == 0:
-        failed[b] = kl.cast(singular, failed.dtype)
+        top = [kl.where(j + c < first + _STRIP, block[j, first + (j + c & _STRIP - 1)], 0) for c in range(_STRIP)]
+        source, vacated = moves[0, j], moves[1, j]
+        for r in turns:  # the row turns by one place, and the multiplier joins its end
+            places[r] = kl.where(me + r * step == source, j, kl.where(places[r] == j, vacated, places[r]))
+            factor = _multiplier(rows[r, 0], top[0])
+            for c in kl.unroll(1, _STRIP):
+                rows[r, c - 1] = rows[r, c] - factor * top[c]
+            rows[r, _STRIP - 1] = factor
+    for r in turns:  # a strip that is cut short has not turned full circle, but then all its rows are pivot rows
+        store_row(panel, (b, me + r * step, first), [rows[r, c] for c in range(_STRIP)])
 
 
 @kl.kernel
-def _substitute(a: kl.In, x: kl.InOut, moves: kl.In | None, upper: bool) -> None:
-    """Solves with a triangular block, for the first rows of x. After `moves`, its diagonal counts as ones."""
+def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[int], each: kl.Const[int]) -> None:
+    """Factors a tall panel, a strip at a time. A thread has `each` rows.
+
+    For each of the top rows, `moved` gets the row that replaces it, and where it goes if that is further down, or -1.
+    """
+    b, me, step, (_, height, count) = kl.group_id(), kl.local_index(), kl.group_size(), panel.shape
+    block, moves = kl.shared((width, width), panel.dtype), kl.shared((2, width), dtypes.int32)
+    places = kl.local(each, dtypes.int32)
+    for r in kl.unroll(each) if each <= _MOST_UNROLLED else range(each):
+        places[r] = kl.where(me + r * step < height, me + r * step, -1)
+    for first in range(0, count, _STRIP):
+        _factor_strip(panel, pivots, first, places, block, moves)
+        stop = min(first + _STRIP, count)
+        if me < width and not first <= me < first + _STRIP:  # the rest of the pivot rows, a column for each thread
+            column = [kl.load(panel, (b, moves[0, min(first + k, stop - 1)], me)) for k in range(_STRIP)]
+            for k in kl.unroll(_STRIP):
+                block[first + k, me] = known = column[0]
+                if first < me < count:
+                    column = [x - block[first + k + c, first + k] * known if c else x for c, x in enumerate(column)]
+                column = column[1:]
+        kl.barrier()
+        for later in range(stop, count, _STRIP):
+            for i in range(me, height, step):
+                row = load_row(panel, (b, i, later), _STRIP)
+                for k, factor in enumerate(load_row(panel, (b, i, first), _STRIP)):
+                    row = [x - factor * y for x, y in zip(row, load_row(block, (first + k, later), _STRIP))]
+                store_row(panel, (b, i, later), row)
+    if me < count:
+        moved[b, 0, me] = moves[0, me]
+        moved[b, 1, me] = moves[1, me] = kl.where(places[0] < count, -1, places[0])
+    kl.barrier()
+    for i in range(me // width, count, step // width):
+        kl.store(panel, (b, moves[1, i], me % width), kl.load(panel, (b, i, me % width)))
+        kl.store(panel, (b, i, me % width), block[i, me % width])
+
+
+@kl.kernel
+def _substitute(a: kl.In, x: kl.InOut, moved: kl.In | None, upper: bool) -> None:
+    """Solves with a triangular block, for the first rows of x. After the rows have `moved`, its diagonal is ones."""
     b, i, lane, column = kl.group_id(0), kl.local_id(1), kl.local_id(2), kl.global_id(2)
     count, width, lanes = a.shape[1], kl.group_size(1), kl.group_size(2)
     block, solved = kl.shared((width, width + 1), a.dtype), kl.shared((width, lanes), a.dtype)
     for row in range(kl.local_index() // width, count, lanes):
         block[row, kl.local_index() % width] = kl.load(a, (b, row, kl.local_index() % width))
-    source = i if moves is None else kl.load(moves, (b, 0, i))
-    value = kl.load(x, (b, kl.where(i < count, source, -1), column))
-    displaced = value if moves is None else kl.load(x, (b, kl.load(moves, (b, 2, i), -1), column))
+    own = kl.load(x, (b, kl.where(i < count, i, -1), column))
+    value = own if moved is None else kl.load(x, (b, kl.load(moved, (b, 0, i), -1), column))
     kl.barrier()
-    if moves is not None and i < count:
-        kl.store(x, (b, moves[b, 1, i], column), displaced)
+    if moved is not None and i < count:
+        kl.store(x, (b, moved[b, 1, i], column), own)
     for step in range(count):
         j = kl.where(upper, count - 1 - step, step)
         if i == j:
-            value = solved[j, lane] = value / block[j, j] if moves is None else value
+            value = solved[j, lane] = value / block[j, j] if moved is None else value
         kl.barrier()
         if kl.where(upper, i < j, j < i < count):
             value -= block[i, j] * solved[j, lane]
@@ -202,10 +179,10 @@ def _substitute(a: kl.In, x: kl.InOut, moves: kl.In | None, upper: bool) -> None
         kl.store(x, (b, i, column), value)
 
 
-def _solve_block(a: DispatchTensor, x: DispatchTensor, moves: DispatchTensor | None, upper: bool, width: int) -> None:
-    lanes = 1 if x.shape[2] == 1 else min(8, a.device.properties.max_group_size // width)
+def _solve_block(a: DispatchTensor, x: DispatchTensor, moved: DispatchTensor | None, upper: bool, width: int) -> None:
+    lanes = min(8, a.device.properties.max_group_size // width)
     groups = (len(x), 1, -(-x.shape[2] // lanes))
-    _substitute.launch(a, x, moves, upper, groups=groups, group=(1, width, lanes))
+    _substitute.launch(a, x, moved, upper, groups=groups, group=(1, width, lanes))
 
 
 def _solve_in_place(a: DispatchTensor, x: DispatchTensor, upper: bool) -> None:
@@ -216,29 +193,18 @@ def _solve_in_place(a: DispatchTensor, x: DispatchTensor, upper: bool) -> None:
         subtract_product(x[:, rest], a[:, rest, here], x[:, here])
 
 
-def _factor_panel(panel: DispatchTensor, pivots: DispatchTensor, moves: DispatchTensor, width: int) -> None:
-    count, height, _ = panel.shape
-    group = width if height <= width else min(max(power_above(height), 128), panels.largest_group(panel))
-    room = panel.device.properties.max_shared_bytes // panel.dtype.itemsize
-    if height <= group and (width + 2) * (group + 1) <= room:
-        _lu_panel.launch(panel.mT, pivots, moves, width, True, groups=count, group=group)
-    else:  # neighbouring threads have neighbouring rows, which the copy puts side by side
-        columns = ops.asarray(panel.mT, copy=True)
-        _lu_panel.launch(columns, pivots, moves, width, False, groups=count, group=group)
-        panel[...] = columns.mT
-
-
 def _eliminate(work: DispatchTensor, pivots: DispatchTensor) -> None:
     """Makes the square part upper triangular, and applies the same steps to the columns after it. L is not kept."""
     count, n, columns = work.shape
     width = panels.panel_width(work)
-    moves = ops.empty((count, 3, width), dtypes.int32, device=work.device)
+    moved = ops.empty((count, 2, width), dtypes.int32, device=work.device)
     for start in range(0, n, width):
         stop = min(start + width, n)
-        here = slice(start, stop)
-        _factor_panel(work[:, start:, here], pivots[:, here], moves, width)
+        here, group = slice(start, stop), max(min(128 if n <= 256 else 512, panels.largest_group(work)), width)
+        each = power_above(-(-(n - start) // group))
+        _lu_panel.launch(work[:, start:, here], pivots[:, here], moved, width, each, groups=count, group=group)
         if stop < columns:
-            _solve_block(work[:, here, here], work[:, start:, stop:], moves[:, :, : stop - start], False, width)
+            _solve_block(work[:, here, here], work[:, start:, stop:], moved[:, :, : stop - start], False, width)
             subtract_product(work[:, stop:, stop:], work[:, stop:, here], work[:, here, stop:])
 
 
@@ -247,7 +213,7 @@ def _solve(a: DispatchTensor, b: DispatchTensor, failed: DispatchTensor) -> Disp
     (count, n, k), width = b.shape, panels.panel_width(a)
     if n <= width:
         lanes, x = 1 if k == 1 else width, ops.empty_like(b)
-        _solve_small.launch(a.mT, b, x, failed, lanes, groups=(count, -(-k // lanes)), group=(1, width))
+        _lu_small.launch(a, b, x, failed, lanes, groups=(count, -(-k // lanes)), group=(1, width))
         return x
     work, pivots = panels.workspace(a, b), ops.empty((count, n), a.dtype, device=a.device)
     _eliminate(work, pivots)
@@ -260,9 +226,9 @@ def _solve(a: DispatchTensor, b: DispatchTensor, failed: DispatchTensor) -> Disp
 @implements(Primitives.solve, KERNELS)
 def solve(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
     """See the primitive."""
-    failed = ops.empty(math.prod(a.shape[:-2]), dtypes.int32, device=a.device)
+    failed = ops.empty((math.prod(a.shape[:-2]),), dtypes.int32, device=a.device)
     x = _solve(stacked(a), stacked(b), failed)
-    refuse("solve", SINGULAR, ops.reshape(failed, a.shape[:-2]))
+    refuse("solve", SINGULAR, failed, a)
     return unstacked(x, a)
 
 
@@ -279,6 +245,10 @@ def solve_triangular(a: DispatchTensor, b: DispatchTensor, upper: bool) -> Dispa
 @replayed
 def signed_pivots(a: DispatchTensor) -> DispatchTensor:
     """See `Cores.pivots`."""
-    work = panels.workspace(stacked(a))
-    _eliminate(work, pivots := ops.empty(work.shape[:2], a.dtype, device=a.device))
+    matrices, width = stacked(a), panels.panel_width(a)
+    pivots = ops.empty(matrices.shape[:2], a.dtype, device=a.device)
+    if a.shape[-1] <= width:
+        _lu_small.launch(matrices, None, pivots, None, 0, groups=(len(pivots), 1), group=(1, width))
+    else:
+        _eliminate(panels.workspace(matrices), pivots)
     return unstacked(pivots, a)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
-
 from ext import lang as kl
 from ext import ops
 from ext.dispatch.declare import implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor
 from ext.lang.recording import replayed
-from ext.linalg.portable import panels, scaling
-from ext.linalg.portable.panels import IN_FLIGHT, conj, stacked, subtract_product, unstacked
-from ext.linalg.primitives import Primitives, adjoint, identity
+from ext.linalg.portable import panels
+from ext.linalg.portable.panels import conj, stacked, subtract_product, unstacked
+from ext.linalg.primitives import Cores, adjoint, identity
 
+_IN_FLIGHT = 8  # loads that a thread starts before it waits for the first
 _CHUNK = 1024  # the least rows for a group, when a tall matrix is shared out
 
 
@@ -33,8 +32,8 @@ def _qr_panel(panel: kl.InOut, r: kl.Out, t: kl.Out, negligible: float, staged: 
     own_scale = zero = kl.cast(0, panel.dtype)
     for j in range(count):
         dot = zero
-        for first in range(j + 1 + lane, height, lanes * IN_FLIGHT):
-            rows = [first + lanes * k for k in range(IN_FLIGHT)]
+        for first in range(j + 1 + lane, height, lanes * _IN_FLIGHT):
+            rows = [first + lanes * k for k in range(_IN_FLIGHT)]
             dot += sum([conj(kl.load(work, (own, i, j))) * kl.load(work, (own, i, c)) for i in rows])
         partial[lane, c] = dot
         kl.barrier()
@@ -52,8 +51,8 @@ def _qr_panel(panel: kl.InOut, r: kl.Out, t: kl.Out, negligible: float, staged: 
                 inner[c, j] = kl.where(c == j, tau, conj(own_scale * overlap))
         if j < c < count:
             factor = conj(tau) * overlap * scale
-            for first in range(j + 1 + lane, height, lanes * IN_FLIGHT):
-                rows = [first + lanes * k for k in range(IN_FLIGHT)]
+            for first in range(j + 1 + lane, height, lanes * _IN_FLIGHT):
+                rows = [first + lanes * k for k in range(_IN_FLIGHT)]
                 new = [kl.load(work, (own, i, c)) - kl.load(work, (own, i, j)) * factor for i in rows]
                 for i, value in zip(rows, new):
                     kl.store(work, (own, i, c), value)
@@ -107,14 +106,13 @@ def _stacked_qr(a: DispatchTensor, complete: bool) -> tuple[DispatchTensor, Disp
     count, m, n = a.shape
     if not complete and m >= 2 * (height := max(_CHUNK, 4 * n)):
         return _reduced_in_chunks(a, height)
-    columns, top = m if complete else min(m, n), scaling.greatest(a, 1)
+    columns = m if complete else min(m, n)
     r = ops.zeros((count, columns, n), a.dtype, device=a.device)
-    q = _factor(scaling.shrunk(a, top, math.nan), r, columns)
-    return q, ops.triu(scaling.restored(r, top))
+    return _factor(ops.asarray(a, copy=True), r, columns), r
 
 
-@implements(Primitives.qr, KERNELS)
+@implements(Cores.qr, KERNELS)
 def qr(a: DispatchTensor, complete: bool) -> tuple[DispatchTensor, DispatchTensor]:
-    """See the primitive."""
+    """See `Cores.qr`."""
     q, r = _stacked_qr(stacked(a), complete)
     return unstacked(q, a), unstacked(r, a)

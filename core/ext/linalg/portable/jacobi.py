@@ -1,8 +1,8 @@
 """Hermitian eigenvalues and the SVD, by Jacobi's methods.
 
-One kernel diagonalises small Hermitian blocks in shared memory. A larger matrix is cut into bands of rows, which meet
-in pairs, as at a tournament. For `eigh` the kernel gets each pair's diagonal block. For the SVD it gets their Gram
-matrix, formed anew each round so that small singular values are not lost. Matrix products apply its rotations.
+A small matrix takes one kernel, in shared memory. A larger one is cut into bands of rows, which meet in pairs, as at a
+tournament. For `eigh`, each pair's diagonal block is diagonalised. For the SVD it is their Gram matrix, formed anew
+each round so that small singular values are not lost. Matrix products apply the rotations.
 """
 
 from __future__ import annotations
@@ -19,11 +19,10 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor
 from ext.lang.recording import replayed
 from ext.linalg.portable import panels
-from ext.linalg.portable.panels import conj, stacked, unstacked
+from ext.linalg.portable.panels import conj, load_row, stacked, store_row, unstacked
 from ext.linalg.primitives import Cores, Primitives, adjoint, any_on_host, identity, refuse
 
 _MAX_SWEEPS = 60  # convergence is quadratic, and takes about ten
-_LINES = 16
 _INNER_SWEEPS = 2  # of a block that later rounds will disturb again
 
 
@@ -34,6 +33,16 @@ def _pair(seat: Any, turn: Any, count: Any) -> Any:
     p, q = turn + seat, turn - seat
     p, q = kl.where(p < last, p, p - last), kl.where(seat == 0, last, kl.where(q < 0, q + last, q))
     return kl.where(2 * seat < count, p, 2 * seat), kl.where(2 * seat < count, q, 2 * seat + 1)
+
+
+@kl.func
+def _rotation(first: Any, second: Any, between: Any, needed: Any) -> Any:
+    """The sine and the versine that diagonalise a Hermitian 2x2 matrix, and how far that moves its diagonal."""
+    size, gap = abs(between), second - first
+    tangent = kl.where(needed, 2 * size / (gap + kl.copysign(kl.hypot(gap, 2 * size), gap)), 0)
+    cosine = kl.rsqrt(1 + tangent * tangent)
+    sine = tangent * cosine
+    return kl.where(needed, between / size * sine, 0), sine * sine / (1 + cosine), tangent * size
 
 
 @kl.func
@@ -55,7 +64,7 @@ def _exceeds(a: Any, p: Any, q: Any, tolerance: Any, unit: Any, negligible: Any)
     return size > tolerance * max(kl.sqrt(first) * kl.sqrt(second), unit) and size > negligible
 
 
-@kl.kernel
+@kl.kernel(unchecked=True)
 def _diagonalise(
     blocks: kl.In,
     values: kl.Out,
@@ -68,17 +77,17 @@ def _diagonalise(
 ) -> None:
     """Finds G - I, where G A G^H is diagonal. It marks a matrix if its block was not so to within `tolerance`.
 
-    A thread has the two columns of one pair, and the rows of a few pairs. Two lines of threads that make up a subgroup
-    take rows far enough apart to lie in different banks.
+    A thread has the two rows of one pair and the two columns of another. The two lines of threads in a subgroup take
+    rows that lie in different banks.
     """
     b, block, line, column = kl.group_id(0), kl.group_id(1), kl.local_id(2), kl.local_id(3)
-    lines, half, n, real = kl.group_size(2), kl.group_size(3), blocks.shape[2], values.dtype
+    half, n, real = kl.group_size(3), blocks.shape[2], values.dtype
     a, g = [kl.shared((2 * half, 2 * half + 2), blocks.dtype) for _ in range(2)]
     sines, versines, shifts = kl.shared(half, blocks.dtype), kl.shared(half, real), kl.shared(half, real)
-    rows = [line % 2 * (half // 2) + line // 2 + k * (lines // 2) for k in range(half // lines)]
-    places = [(row + i, column + j) for row in rows for i in (0, half) for j in (0, half)]
-    for i, j in places:
-        a[i, j], g[i, j] = kl.load(blocks, (b, block, i, j)), 0
+    row = line % 2 * (half // 2) + line // 2
+    places = [(row + i, column + j) for i in (0, half) for j in (0, half)]
+    for i, j in places:  # products leave a skew part, which no rotation could remove
+        a[i, j], g[i, j] = (kl.load(blocks, (b, block, i, j)) + conj(kl.load(blocks, (b, block, j, i)))) / 2, 0
     kl.barrier()
     negligible, count = kl.cast(eps, real) ** 4, n + n % 2
     if any(i > j and _exceeds(a, i, j, tolerance, unit, negligible) for i, j in places):
@@ -88,30 +97,23 @@ def _diagonalise(
         if kl.group_max(kl.cast(busy, dtypes.int32)) == 0:
             break
         for turn in range(count - 1):
-            u, v = _pair(column, turn, count)
+            (p, q), (u, v) = _pair(row, turn, count), _pair(column, turn, count)
             if line == 0:
-                size, gap = abs(a[u, v]), a[v, v].real - a[u, u].real
                 needed = _exceeds(a, u, v, eps / 2, 0.0, negligible / 2)
-                tangent = kl.where(needed, 2 * size / (gap + kl.copysign(kl.hypot(gap, 2 * size), gap)), 0)
-                cosine = kl.rsqrt(1 + tangent * tangent)
-                sine = tangent * cosine
-                sines[column] = kl.where(needed, a[u, v] / size * sine, 0)
-                versines[column], shifts[column] = sine * sine / (1 + cosine), tangent * size
+                sines[column], versines[column], shifts[column] = _rotation(a[u, u].real, a[v, v].real, a[u, v], needed)
             kl.barrier()
-            right = conj(sines[column]), versines[column]
-            for row in rows:
-                (p, q), left = _pair(row, turn, count), (sines[row], versines[row])
-                if row != column:
-                    (pu, qu), (pv, qv) = _rotated(a[p, u], a[q, u], *left), _rotated(a[p, v], a[q, v], *left)
-                    (a[p, u], a[p, v]), (a[q, u], a[q, v]) = _rotated(pu, pv, *right), _rotated(qu, qv, *right)
-                else:
-                    a[p, p], a[q, q] = a[p, p].real - shifts[row], a[q, q].real + shifts[row]
-                    a[p, q] = a[q, p] = 0
-                if turns is not None:
-                    for j in (column, column + half):
-                        x, y = g[p, j], g[q, j]
-                        dx, dy = _changes(x + (p == j), y + (q == j), *left)
-                        g[p, j], g[q, j] = x + dx, y + dy
+            left, right = (sines[row], versines[row]), (conj(sines[column]), versines[column])
+            if row != column:
+                (pu, qu), (pv, qv) = _rotated(a[p, u], a[q, u], *left), _rotated(a[p, v], a[q, v], *left)
+                (a[p, u], a[p, v]), (a[q, u], a[q, v]) = _rotated(pu, pv, *right), _rotated(qu, qv, *right)
+            else:
+                a[p, p], a[q, q] = a[p, p].real - shifts[row], a[q, q].real + shifts[row]
+                a[p, q] = a[q, p] = 0
+            if turns is not None:
+                for j in (column, column + half):
+                    x, y = g[p, j], g[q, j]
+                    dx, dy = _changes(x + (p == j), y + (q == j), *left)
+                    g[p, j], g[q, j] = x + dx, y + dy
             kl.barrier()
     for i, j in places:
         if turns is not None:
@@ -128,7 +130,7 @@ def _rotations(
     values = ops.empty(blocks.shape[:3], dtypes.component(blocks.dtype), device=blocks.device)
     turns, eps = ops.empty_like(blocks) if vectors else None, ops.finfo(blocks).eps
     sweeps, tolerance = _INNER_SWEEPS if pairs > 1 else _MAX_SWEEPS, 4 * math.sqrt(max(n, 16)) * eps
-    sizes: Any = {"groups": (count, pairs, 1, 1), "group": (1, 1, min(width // 2, _LINES), width // 2)}
+    sizes: Any = {"groups": (count, pairs, 1, 1), "group": (1, 1, width // 2, width // 2)}
     _diagonalise.launch(blocks, values, turns, unsettled, sweeps, tolerance, unit, eps, **sizes)
     return values, turns
 
@@ -175,7 +177,7 @@ def _converge(name: str, like: DispatchTensor, rounds: int, play: Callable[[Disp
             play(unsettled)
         if like.device.backend == "meta" or not any_on_host(unsettled):
             return
-    refuse(name, "did not converge", ops.reshape(unsettled, like.shape[:-2]))
+    refuse(name, "did not converge", unsettled, like)
 
 
 def _polished(rows: DispatchTensor) -> DispatchTensor:
@@ -214,33 +216,121 @@ def eigh(a: DispatchTensor, vectors: bool) -> tuple[DispatchTensor, ...]:
     return unstacked(values, a), unstacked(adjoint(rows), a)
 
 
+@kl.func
+def _square(x: Any) -> Any:
+    return (x * conj(x)).real
+
+
+@kl.kernel(unchecked=True)
+def _orthogonalise(
+    a: kl.In, values: kl.Out, turns: kl.Out | None, units: kl.Out | None, flags: kl.Out, tolerance: float, eps: float
+) -> None:
+    """Hestenes' one-sided method: G A has orthogonal rows. It gives their lengths, G, and the rows over their lengths.
+
+    They come longest first. A line of threads has a pair of rows. `flags` gets whether the method did not converge,
+    and whether a row is too short to have a direction.
+    """
+    b, seat, lane, half, lanes = kl.group_id(0), kl.local_id(1), kl.local_id(2), kl.group_size(1), kl.group_size(2)
+    n, width, real = a.shape[1], 2 * half, values.dtype
+    x, sums = kl.shared((width, 2 * width + 4), a.dtype), kl.shared((half, 3, lanes), a.dtype)
+    each, negligible, count = width // lanes, kl.cast(eps, real) ** 4, n + n % 2
+    start, busy = lane * each, 0
+    for i in (seat, seat + half):
+        store_row(x, (i, start), load_row(a, (b, i, start), each))
+        store_row(x, (i, width + start), [kl.cast(start + k == i, a.dtype) for k in range(each)])
+    kl.barrier()
+    for _ in range(_MAX_SWEEPS):
+        turned = False
+        for turn in range(count - 1):
+            p, q = _pair(seat, turn, count)
+            pairs = tuple(zip(load_row(x, (p, start), each), load_row(x, (q, start), each)))
+            for k, part in enumerate(zip(*[(_square(u), _square(v), u * conj(v)) for u, v in pairs])):
+                sums[seat, k, lane] = sum(part)
+            kl.barrier()
+            first, second, between = [sum(load_row(sums, (seat, k, 0), lanes)) for k in range(3)]
+            bound = tolerance * kl.sqrt(first.real) * kl.sqrt(second.real)
+            if abs(between) > bound and min(first.real, second.real) > negligible:
+                sine, versine, turned = *_rotation(first.real, second.real, between, True)[:2], True
+                for at in (start,) if turns is None else (start, width + start):
+                    pairs = tuple(zip(load_row(x, (p, at), each), load_row(x, (q, at), each)))
+                    for i, new in zip((p, q), zip(*[_rotated(u, v, sine, versine) for u, v in pairs])):
+                        store_row(x, (i, at), new)
+            kl.barrier()
+        busy = kl.group_max(kl.cast(turned, dtypes.int32))
+        if busy == 0:
+            break
+    for k in kl.unroll(2):
+        sums[seat, k, lane] = sum([_square(u) for u in load_row(x, (seat + k * half, start), each)])
+    kl.barrier()
+    squares = kl.shared(width, real)
+    if lane < 2:
+        squares[seat + lane * half] = sum(load_row(sums, (seat, lane, 0), lanes)).real
+    kl.barrier()
+    for i in (seat, seat + half):
+        own, rank = squares[i], 0
+        for k in range(n):
+            rank += squares[k] > own or (squares[k] == own and k < i)
+        if i < n and lane == 0:
+            values[b, rank] = kl.sqrt(own)
+            if rank == n - 1:
+                flags[0, b], flags[1, b] = busy, kl.cast(own <= negligible, flags.dtype)
+        if turns is not None and units is not None and i < n:
+            scale = kl.where(own > 0, 1 / kl.sqrt(own), 0)
+            store_row(units, (b, rank, start), [u * scale for u in load_row(x, (i, start), each)])
+            store_row(turns, (b, rank, start), load_row(x, (i, width + start), each))
+
+
+def _completed(rows: DispatchTensor) -> DispatchTensor:
+    """Orthonormal rows along these orthogonal ones, of which the last may be zero, or only noise."""
+    v, triangle = Primitives.qr(adjoint(rows), False)
+    diagonal = memory.view(triangle, (*rows.shape[:2], 1), (triangle.strides[0], sum(triangle.strides[1:]), 1))
+    return ops.where(ops.real(diagonal) < 0, -1.0, 1.0) * adjoint(v)
+
+
+def _small_svd(a: DispatchTensor, vectors: bool, like: DispatchTensor) -> tuple[DispatchTensor, ...]:
+    """S, and G and V^H if asked for, of square matrices of one panel."""
+    width, eps = panels.panel_width(a), ops.finfo(a).eps
+    values = ops.empty(a.shape[:2], dtypes.component(a.dtype), device=a.device)
+    turns, units = (ops.empty_like(a), ops.empty_like(a)) if vectors else (None, None)
+    flags = ops.empty((2, len(a)), dtypes.int32, device=a.device)
+    sizes: Any = {"groups": (len(a), 1, 1), "group": (1, width // 2, width // 4)}
+    _orthogonalise.launch(a, values, turns, units, flags, math.sqrt(width) * eps, eps, **sizes)
+    if flagged := a.device.backend != "meta" and any_on_host(flags):
+        refuse("svd", "did not converge", flags[0], like)
+    return (values,) if turns is None or units is None else (values, turns, _completed(units) if flagged else units)
+
+
 @replayed
 def _svd_round(x: DispatchTensor, unsettled: DispatchTensor, width: int, n: int) -> None:
     bands = _in_pairs(x, width)[..., :n]
     _turn(_rotations(bands @ adjoint(bands), unsettled, width, ops.finfo(x).eps ** 2, n)[1], x, x)
 
 
-def _tall_svd(a: DispatchTensor, vectors: bool, full: bool) -> tuple[DispatchTensor, ...]:
-    """With A = Q R, and G such that the rows of G R are orthogonal: U = Q G^H, and those rows are S V^H."""
-    (m, n), width = a.shape[-2:], panels.panel_width(a)
-    q, r = Primitives.qr(stacked(a), vectors and full)
-    size = n if n <= width else n + -n % width
-    x = _padded(r[:, :n], size, 2 * n if vectors else n)
+def _large_svd(a: DispatchTensor, vectors: bool, like: DispatchTensor) -> tuple[DispatchTensor, ...]:
+    """As `_small_svd`, by bands."""
+    n, width = a.shape[1], panels.panel_width(a)
+    x = _padded(a, n + -n % width, 2 * n if vectors else n)
     if vectors:
         x[:, :n, n:] = identity(x, n)
-    _converge("svd", a, 2 * -(-n // width) - 1, lambda unsettled: _svd_round(x, unsettled, width, n))
+    _converge("svd", like, 2 * -(-n // width) - 1, lambda unsettled: _svd_round(x, unsettled, width, n))
     rows = x[:, :n, :n]
     lengths = ops.sqrt(ops.real(ops.vecdot(rows, rows)))
     if not vectors:
         return (ops.sort(lengths, descending=True),)
     order = ops.argsort(lengths, descending=True)
     x = ops.take_along_axis(x[:, :n], order[..., None], axis=1)
-    # Dividing the rows by their lengths would not give an orthonormal basis where some are zero, or only noise.
-    v, triangle = Primitives.qr(adjoint(x[:, :, :n]), False)
-    diagonal = memory.view(triangle, (len(x), n, 1), (triangle.strides[0], sum(triangle.strides[1:]), 1))
-    u = q[:, :, :n] @ adjoint(_polished(x[:, :, n:]) if n > width else x[:, :, n:])
-    u = ops.concat([u, q[:, :, n:]], axis=2) if full and m > n else u
-    return ops.take_along_axis(lengths, order), u, ops.where(ops.real(diagonal) < 0, -1.0, 1.0) * adjoint(v)
+    return ops.take_along_axis(lengths, order), _polished(x[:, :, n:]), _completed(x[:, :, :n])
+
+
+def _tall_svd(a: DispatchTensor, vectors: bool, full: bool) -> tuple[DispatchTensor, ...]:
+    """With A = Q R, and G such that the rows of G R are orthogonal: U = Q G^H, and those rows are S V^H."""
+    (m, n), small = a.shape[-2:], a.shape[-1] <= panels.panel_width(a)
+    q, r = (None, stacked(a)) if small and m == n else Primitives.qr(stacked(a), vectors and full)
+    values, *bases = (_small_svd if small else _large_svd)(r[:, :n], vectors, a)
+    if not vectors:
+        return (values,)
+    u = adjoint(bases[0]) if q is None else q[:, :, :n] @ adjoint(bases[0])
+    return values, ops.concat([u, q[:, :, n:]], axis=2) if q is not None and full and m > n else u, bases[1]
 
 
 @implements(Cores.svd, KERNELS)

@@ -1,7 +1,7 @@
 """What the blocked factorisations share.
 
 Each factors a panel of columns with one group for each matrix, then updates the rest with matrix products. A matrix
-that fits one panel takes one launch, in shared memory.
+that fits one panel takes one launch.
 """
 
 from __future__ import annotations
@@ -14,16 +14,13 @@ from ext import ops
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 
-#: Loads that a thread starts before it waits for the first.
-IN_FLIGHT = 8
-
 
 def panel_width(a: DispatchTensor) -> int:
     """The columns of a panel: few enough that two square blocks and a few rows fit in shared memory."""
     properties, width = a.device.properties, 32
     while width > 8 and (
         width >= 2 * min(a.shape[-2:])
-        or (2 * width + 8) * (width + 1) * a.dtype.itemsize > properties.max_shared_bytes
+        or (2 * width + 24) * width * a.dtype.itemsize > properties.max_shared_bytes
         or width * width > 4 * properties.max_group_size
     ):
         width //= 2
@@ -35,6 +32,11 @@ def largest_group(a: DispatchTensor) -> int:
     properties = a.device.properties
     most = properties.group_size if properties.kind == "cpu" else min(properties.max_group_size, 1024)
     return 1 << most.bit_length() - 1
+
+
+def first_half(n: int, width: int) -> int:
+    """Where to cut n columns in two, between panels."""
+    return -(-n // (2 * width)) * width
 
 
 def stacked(x: DispatchTensor) -> DispatchTensor:
@@ -68,6 +70,22 @@ def conj(x: Any) -> Any:
 def size_of(x: Any) -> Any:
     """The greater size of a number's parts. Unlike `abs`, it cannot overflow."""
     return max(abs(x.real), abs(x.imag)) if x.dtype.is_complex else abs(x)
+
+
+@kl.func
+def load_row(x: Any, start: Any, count: int) -> Any:
+    """So many elements along the last axis, by the widest loads. What lies outside is 0."""
+    wide = 1 if x.dtype.is_complex or count < 4 else 16 // x.dtype.itemsize
+    parts = [kl.load(x, (*start[:-1], start[-1] + k), width=wide) for k in range(0, count, wide)]
+    return tuple([part[k] if wide > 1 else part for part in parts for k in range(wide)])
+
+
+@kl.func
+def store_row(x: Any, start: Any, row: Any) -> None:
+    """The reverse of `load_row`."""
+    wide = 1 if x.dtype.is_complex or len(row) < 4 else 16 // x.dtype.itemsize
+    for k in kl.unroll(0, len(row), wide):
+        kl.store(x, (*start[:-1], start[-1] + k), kl.vector(*row[k : k + wide]) if wide > 1 else row[k])
 
 
 @kl.block

@@ -36,20 +36,20 @@ def _sizes(x: Any) -> Any:
     return size_of(x)
 
 
-def greatest(x: DispatchTensor, axis: int | tuple[int, ...]) -> DispatchTensor:
-    """What `shrunk` and `restored` take: the greatest size along these axes, which are kept."""
+def _greatest(x: DispatchTensor, axis: int | tuple[int, ...]) -> DispatchTensor:
+    """What `_shrunk` and `_restored` take: the greatest size along these axes, which are kept."""
     return ops.max(_sizes(x), axis=axis, keepdims=True)
 
 
 @kl.elementwise
-def shrunk(x: Any, top: Any, otherwise: float) -> Any:
+def _shrunk(x: Any, top: Any, otherwise: float) -> Any:
     """`x` over the power of two below `top`; `otherwise` if that is not finite."""
     return kl.where(kl.isfinite(top), x * _power(-_exponent(top), top.dtype), otherwise)
 
 
 @kl.elementwise
-def restored(x: Any, top: Any) -> Any:
-    """Undoes `shrunk`."""
+def _restored(x: Any, top: Any) -> Any:
+    """Undoes `_shrunk`."""
     return x * kl.where(kl.isfinite(top), _power(_exponent(top), top.dtype), math.nan)
 
 
@@ -60,9 +60,22 @@ def _nan_unless_finite(x: Any, top: Any) -> Any:
 
 def _on_scaled(core: Callable[..., Any], a: DispatchTensor, *options: bool) -> tuple[DispatchTensor, ...]:
     """A matrix that is not finite is replaced by zeros, so that no solver can loop on it."""
-    top = greatest(a, (-2, -1))
-    values, *vectors = core(shrunk(a, top, 0.0), *options)
-    return restored(values, top[..., 0]), *(_nan_unless_finite(each, top) for each in vectors)
+    top = _greatest(a, (-2, -1))
+    values, *vectors = core(_shrunk(a, top, 0.0), *options)
+    return _restored(values, top[..., 0]), *(_nan_unless_finite(each, top) for each in vectors)
+
+
+@kl.elementwise
+def _unit(top: Any) -> Any:
+    """What `_shrunk` divides by. It is finite, so the zeros of a triangle stay."""
+    return _power(_exponent(top), top.dtype)
+
+
+@implements(Primitives.qr, KERNELS)
+def _qr(a: DispatchTensor, complete: bool) -> tuple[DispatchTensor, DispatchTensor]:
+    top = _greatest(a, -2)
+    q, r = Cores.qr(_shrunk(a, top, math.nan), complete)
+    return q, r * _unit(top)
 
 
 @kl.kernel
