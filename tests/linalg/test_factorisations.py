@@ -10,11 +10,13 @@ import ext
 from ext import linalg
 from ext.dispatch.declare import OPS
 from ext.errors import LinAlgError, ShapeError, Unsupported
+from ext.linalg.primitives import Cores
 
 rng = np.random.default_rng(0)
 AVAILABLE = {status.name for status in ext.backends() if status.available}
 # Only beside a vendor's backend are `vulkan` and `wgpu` sure to reach a real GPU.
 GPUS = sorted(AVAILABLE & {"cuda", "rocm", "metal", "vulkan", "wgpu"}) if AVAILABLE & {"cuda", "rocm", "metal"} else []
+LIBRARIES = [f"{name} library" for name in GPUS if name in ("cuda", "rocm")]
 
 # A device, a dtype, and an order that takes two panels there.
 SETTINGS = [
@@ -22,16 +24,23 @@ SETTINGS = [
     ("interpreter", "D", 9),
     ("vulkan", "f", 35),
     *((name, dtype, n) for name in GPUS for dtype, n in (("f", 300), ("F", 70))),
+    *((name, dtype, 70) for name in LIBRARIES for dtype in "fFD"),
 ]
 every_setting = pytest.mark.parametrize(("place", "dtype", "n"), SETTINGS, indirect=["place"])
-every_route = pytest.mark.parametrize("place", ["cpu", "interpreter", *GPUS], indirect=True)
+every_route = pytest.mark.parametrize("place", ["cpu", "interpreter", *GPUS, *LIBRARIES], indirect=True)
 
 
 @pytest.fixture
 def place(request, monkeypatch):
     """The interpreter reports data races. It is slow, so it gets narrow panels and short chunks."""
     if request.param != "interpreter":
-        yield required_device(request.param)
+        device = required_device(request.param.removesuffix(" library"))
+        if request.param in LIBRARIES:  # at sizes that would go to the kernels
+            from ext_cupy_engine import solvers
+
+            monkeypatch.setattr(solvers, "LEAST_ORDER", dict.fromkeys(solvers.LEAST_ORDER, 0))
+            monkeypatch.setattr(solvers, "_FEW_COLUMNS", 4)
+        yield device
         return
     linalg.det(ext.ones((1, 1), device="ndarray"))
     primitives = [op for id, op in OPS.items() if id.startswith("ext.linalg.primitives.")]
@@ -122,6 +131,13 @@ def test_eigh_of_awkward_matrices(place, dtype, n):
         assert np.all(np.diff(w.real) >= 0)
 
 
+@pytest.mark.parametrize("place", ["interpreter"], indirect=True)
+def test_jacobi_ignores_the_skew_part_that_rounding_leaves(place):
+    noise = np.triu(normal((9, 9), "D"), 1) * 1e-10
+    (w,) = wide(*Cores.eigh(ext.asarray(1 + noise - adjoint(noise), device=place), False))
+    assert small(w - 9 * np.eye(9)[-1], 9, "D")
+
+
 @every_setting
 def test_svd_of_awkward_matrices(place, dtype, n):
     for shape, full in (((3, 5), True), ((min(n - 2, 31),) * 2, True), ((n + 2, n), False)):
@@ -180,7 +196,7 @@ def test_a_determinant_survives_overflow_on_the_way(place):
     assert ext.allclose(linalg.det(a), -3) and ext.allclose(linalg.slogdet(a * 1e5)[1], math.log(3e25))
 
 
-@pytest.mark.parametrize("place", ["interpreter", *GPUS], indirect=True)
+@pytest.mark.parametrize("place", ["interpreter", *GPUS, *LIBRARIES], indirect=True)
 def test_gradients_work_through_the_kernels(place):
     def loss(library, x):
         a = x @ x.mT

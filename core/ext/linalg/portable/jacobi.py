@@ -250,7 +250,7 @@ def _orthogonalise(
             first, second, between = [sum(load_row(sums, (seat, k, 0), lanes)) for k in range(3)]
             bound = tolerance * kl.sqrt(first.real) * kl.sqrt(second.real)
             if abs(between) > bound and min(first.real, second.real) > negligible:
-                sine, versine, turned = *_rotation(first.real, second.real, between, True)[:2], True
+                (sine, versine, _), turned = _rotation(first.real, second.real, between, True), True
                 for at in (start,) if turns is None else (start, width + start):
                     pairs = tuple(zip(load_row(x, (p, at), each), load_row(x, (q, at), each)))
                     for i, new in zip((p, q), zip(*[_rotated(u, v, sine, versine) for u, v in pairs])):
