@@ -83,8 +83,10 @@ def paged():
     for b, t, h, d in SHAPES[1::2]:
         own, theirs = inputs((b, t, h, d))
         order = torch.randperm(b * t // 16, device="cuda")
-        pools = [ext.asarray(each.transpose(1, 2).reshape(-1, 16, h, d)[order.argsort()]) for each in theirs[1:3]]
-        table, lengths = (ext.asarray(each.int()) for each in (order.view(b, -1), torch.full((b,), t, device="cuda")))
+        pools = [ext.from_dlpack(each.transpose(1, 2).reshape(-1, 16, h, d)[order.argsort()]) for each in theirs[1:3]]
+        table, lengths = (
+            ext.from_dlpack(each.int()) for each in (order.view(b, -1), torch.full((b,), t, device="cuda"))
+        )
         prompt = partial(ext.nn.paged_attention, own[0], *pools, table, lengths)
         agree(prompt(), flash(*theirs[:3]))
         times = on_gpu("cuda", prompt, partial(ours, *own[:3]), calls=10)

@@ -33,6 +33,12 @@ TARGETS = {
 }
 
 
+def gpus():
+    """The backends that reach a real GPU here, if `cuda` does."""
+    available = {status.name for status in ext.backends() if status.available}
+    return sorted(available & {"cuda", "vulkan", "wgpu"}) if "cuda" in available else []
+
+
 @functools.cache
 def device(name):
     """One of `TARGETS`, or a real device."""

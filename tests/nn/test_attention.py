@@ -11,6 +11,7 @@ from ext.errors import DTypeError, InvalidArgument, KindMismatch, NoGradient, Sh
 torch = pytest.importorskip("torch")
 
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+ON_A_GPU = [(name, "float16") for name in simulated.gpus()]
 
 
 @kl.func
@@ -95,7 +96,9 @@ def check(device, dtype, shape, s, kv_heads, options):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("target", "dtype"), [("ndarray", "float32"), ("cpu", "float32"), ("hopper", "bfloat16")])
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("ndarray", "float32"), ("cpu", "float32"), ("hopper", "bfloat16"), *ON_A_GPU]
+)
 def test_values_and_gradients_are_pytorchs(target, dtype, case):
     check(simulated.device(target), dtype, *CASES[case])
 
@@ -176,7 +179,9 @@ def test_a_second_derivative_is_refused():
         ext.grad(lambda x: ext.sum(first(x)))(ext.ones((1, 3, 1, 4), device="ndarray"))
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("ndarray", "float32"), ("cpu", "float32"), ("hopper", "float16")])
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("ndarray", "float32"), ("cpu", "float32"), ("hopper", "float16"), *ON_A_GPU]
+)
 @pytest.mark.parametrize("window", [None, 40])
 def test_a_prompt_through_pages_is_dense_attention(target, dtype, window):
     rng, device, page, t = np.random.default_rng(0), simulated.device(target), 16, 70

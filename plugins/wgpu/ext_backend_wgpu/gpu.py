@@ -104,7 +104,9 @@ class Gpu:
                 if other is None:
                     self.failure = f"the device was lost: {words}"
             if not self.failure:
-                kind = OutOfMemory if code == lib.WGPUErrorType_OutOfMemory else kind
+                # wgpu-native reports a full heap as a validation error.
+                full = code == lib.WGPUErrorType_OutOfMemory or "Not enough memory left" in message
+                kind = OutOfMemory if full else kind
                 raise kind(f"wgpu could not {doing}: {message}")
         if self.failure:
             raise DeviceError(f"wgpu cannot {doing}, because {self.failure}; close it and open it again")
