@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ext.compiler.ir import Node
+from ext.compiler.runs import Run
 from ext.dtypes import DType
 
 
@@ -21,6 +22,12 @@ class View(ABC):
     dtype: DType
     #: One node of the kernel's index dtype for each axis; None for an axis with no end.
     shape: tuple[Any, ...]
+    #: How many values a GPU's thread should read at once, if they are computed.
+    _run_length = 8
+    #: If not 0, the last axis is only known to be contiguous in memory within aligned runs of this length.
+    _contiguous_run = 0
+    #: Whether the host has checked that TMA can read it.
+    _is_tensor_map = False
 
     @abstractmethod
     def load(self, index: Sequence[Node], width: int, default: Any, dtype: DType | None = None) -> Any:
@@ -33,6 +40,13 @@ class View(ABC):
     @abstractmethod
     def atomic(self, kind: str, index: Sequence[Node], *operands: Any) -> Node:
         """Update one element in one step, and return what it held."""
+
+    def _run(self, index: Sequence[Node], width: int) -> Run:
+        """As `load` with zeros outside, but a product may apply the scales after it has summed."""
+        return Run(self.load(index, width, 0))
+
+    def _prefetch(self, index: Sequence[Node]) -> None:
+        """Hint that the values here will soon be read."""
 
 
 class Key(Protocol):

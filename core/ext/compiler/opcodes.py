@@ -51,7 +51,11 @@ constant size: a block, its rows and its columns. A block that is not there stan
 Intrinsics. Lowering keeps them, so a library emits them only where `Properties.intrinsics` has their family, and has
 another way for other targets. A dtype in an attr is the name of a 16-bit float, and a uint32 holds a pair of those.
 
-    pair(low, high), pair_add(a, b)     attr: the dtype. Two float32, rounded; the sums of two pairs
+    pair(low, high), pair_fma(a, b, c)      [pair] attr: the dtype. Two float32, rounded; a * b + c on each half
+
+No backend of this project has the families "fragments" and "ring", and the core emits none of these:
+
+    pair_add(a, b)              attr: the dtype. The sums of two pairs
     fragments                   attr: (rows, columns). Zeroed float32 sums of a subgroup of 32, whose lane l holds
                                 rows l // 4 + 8i, and the two columns from 2 * (l % 4) + 8j
     fragments_add(f, *a, *b)    attr: (dtype, row, column). Adds a 16x16 times a 16x8 matrix there, of 4 and 2 pairs
@@ -71,7 +75,7 @@ uint32 and an index into it. Accumulators are `var`s, updated where they stand.
                                 layouts; `a` and `b` are words that pack consecutive elements
     ldmatrix(place)             [ldmatrix] four words. Lanes 8j to 8j + 7 name the 16-byte rows of matrix j, and lane l
                                 gets word l % 4 of row l // 4. attr: whether each matrix of halves is transposed first
-    wgmma(place of b, place of a or its 4 words, *sums)      [wgmma] four subgroups start 64 x N x 16; a thread has
+    wgmma(place of b, place of a or its 4 words, *sums)      [wgmma] four subgroups start 64 x N x k; a thread has
                                 N / 2 sums. attr: the dtype; whether the sums start from zero; then for a and for b the
                                 swizzle's bytes (0 for registers), whether the summed axis is the slow one, the bytes
                                 between panels, and the bytes from the place to the first element
@@ -139,7 +143,7 @@ FAMILIES = {
     **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
 }
-INTRINSICS = _ACTIONS | {"pair", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
+INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
 RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for their barriers
 SUBGROUP = _ACTIONS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "ldmatrix", "wgmma"}
 

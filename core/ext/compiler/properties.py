@@ -53,9 +53,8 @@ class Properties:
     max_buffer_bytes: int = 1 << 62
     atomics_64: bool = True
     matrix: tuple[MatrixInstruction, ...] = ()
-    #: The families of `opcodes.INTRINSICS` that the compiler prints: "fragments", "ring", "tensor_map" for rings that
-    #: a tensor map fills, and "wide_multiply" where `ring_multiply` is fastest with 16 whole rows for each subgroup.
-    #: Block kernels use those of `opcodes.FAMILIES`. "report" and "python" are the interpreter's.
+    #: The families of `opcodes.INTRINSICS` that the compiler prints, and "tensor_map" where `Operand.tensor_map` is
+    #: allowed. "report" and "python" are the interpreter's.
     intrinsics: frozenset[str] = attrs.field(default=frozenset(), repr=False)
 
 

@@ -39,5 +39,13 @@ class Launchable:
             raise KindMismatch(f"{self.name}: no argument is a tensor, so nothing says where it runs")
         return arguments, arguments.device
 
+    def _fusing(self, **sizes: float) -> None:
+        """Let `ext.jit` fuse elementwise work into these parameters, if they have at most so many elements.
+
+        The kernel may only load from an input, and must store each element of an output exactly once.
+        """
+        for role in self._roles:
+            role.fuses = sizes.get(role.name, 0)
+
     def _origin(self, arguments: Arguments, grid: Grid) -> launching.Origin:
         raise NotImplementedError

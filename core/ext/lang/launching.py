@@ -74,6 +74,9 @@ class Blocks(Protocol):
     def schedule(self) -> Hashable:
         """With the request, it decides which variants may serve."""
 
+    def given(self, numbers: Sequence[Any]) -> Blocks:
+        """The same, for a launch with other numbers."""
+
     def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
         """Compile the variant for a launch."""
 

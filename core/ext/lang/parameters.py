@@ -52,7 +52,7 @@ class Role:
     const: tuple[type, ...] = ()
     optional: bool = False
     items: Role | None = None
-    #: Up to how many elements `ext.jit` may put elementwise work in this tensor's place. See `Kernel._fusing`.
+    #: Up to how many elements `ext.jit` may put elementwise work in this tensor's place. See `Launchable._fusing`.
     fuses: float = 0
 
     def of_parts(self, group: Group) -> list[Role]:

@@ -8,14 +8,17 @@ from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension, implements
+from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
+from ext.kernels import routed
+from ext.kernels.factors import as_codes, factor_of
+from ext.kernels.matmul import multiply_into
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_rows, require_real, shaped
 from ext.ops import bounds, gathering
-from ext.tiles.operand import Operand
-from ext.tiles.products import as_stored, multiply_into
+from ext.quant.quantizing import dequantize
 
 _FEW_ROWS = 8  # up to here a product is bound by memory, and a vendor's library has no edge
 
@@ -52,10 +55,16 @@ def _checked_ids(ids: DispatchTensor, w: DispatchTensor) -> DispatchTensor:
 @extension(autodiff=True, name="ext.nn")
 class _Weighted:
     @staticmethod
-    def linear(x: FloatTensor, w: FloatTensor | QuantizedTensor, bias: FloatTensor | None = None) -> FloatTensor:
-        """`x @ w.T + bias`, for x [..., in] and w [out, in]. With quantized weights the result has the dtype of `x`."""
+    def linear(
+        x: FloatTensor | QuantizedTensor, w: FloatTensor | QuantizedTensor, bias: FloatTensor | None = None
+    ) -> FloatTensor:
+        """`x @ w.T + bias`, for x [..., in] and w [out, in]. With quantized weights the result has the dtype of `x`.
+
+        If both are int8, or both one kind of fp8, their codes go to tensor cores as they are.
+        """
         _check_linear(x, w, bias)
         _require_dense("linear", w)
+        _require_dense("linear", x)
         product = x @ w.mT
         return product if bias is None else ops.astype(product + bias, product.dtype, copy=False)
 
@@ -76,6 +85,14 @@ routed_linear = _Weighted.routed_linear
 embedding = _Weighted.embedding
 
 
+@extension(autodiff=True, name="ext.nn")
+class _Routed:
+    @staticmethod
+    def routed_outer(rows: FloatTensor, x: FloatTensor, experts: IntTensor, count: int) -> FloatTensor:
+        """For each of `count` experts, `rows.T @ x` over those that chose it."""
+        raise NotImplementedError
+
+
 @extension(name="ext.nn")
 class _Transposed:
     @staticmethod
@@ -86,43 +103,65 @@ class _Transposed:
         raise NotImplementedError
 
 
-def _product(x: DispatchTensor, w: DispatchTensor, axes: str, bias: Any, experts: Any) -> DispatchTensor:
-    """A matrix times weights whose last two axes are "n" and "k", in either order."""
-    (rows, k), n = x.shape, w.shape[-2 if axes == "n k" else -1]
-    out = ops.empty((rows, n), dtype=_result_dtype(x, w), device=x.device)
-    if experts is None:
-        added = None if bias is None else Operand(bias, "n")
-        multiply_into(Operand(out, "m, n"), Operand(x, "m, k"), as_stored(w, axes), added, m=rows, n=n, k=k)
-    else:
-        routed = as_stored(w, f"e {axes}").indexed(Operand(as_entries(experts), "t"), coordinate="e")
-        # A row with no expert must give zeros even if it holds NaN, so it is read through the table too.
-        own = Operand(ops.broadcast_to(x, (w.shape[0], rows, k)), "m, e, t, k -> e, t, k")
-        own = own.indexed(Operand(as_entries(experts), "t"), coordinate="e")
-        multiply_into(Operand(out, "t, m, n -> t, n"), own, routed, t=rows, m=1, n=n, k=k)
+def _product(x: DispatchTensor, w: DispatchTensor, transposed: bool, bias: Any, experts: Any) -> DispatchTensor:
+    """A matrix times weights whose last two axes are "n" and "k", or if `transposed` the reverse."""
+    dtype = _result_dtype(x, w)
+    out = ops.empty((x.shape[0], w.shape[-2 + transposed]), dtype=dtype, device=x.device)
+    if experts is not None:
+        if out.size and not w.size:
+            return ops.zeros_like(out)
+        if out.size:
+            groups = routed.grouped(as_entries(experts), w.shape[0])
+            routed.multiply_routed(out, x, factor_of(w, transposed), dtype, groups)
+        return out
+    a, b = factor_of(x), factor_of(w, transposed)
+    if isinstance(x, PackedTensor) and isinstance(w, PackedTensor):
+        left, right, units = as_codes(x), as_codes(w), x.device.properties.matrix
+        if left and right and any(unit.input is left.dtype is right.dtype for unit in units):
+            a, b, dtype = left, right, left.dtype
+    multiply_into(out, a, b, dtype, bias)
     return out
 
 
+def _as_rows(x: DispatchTensor) -> DispatchTensor:
+    return x.rows(as_rows) if isinstance(x, PackedTensor) and x.ndim != 2 else as_rows(x)
+
+
 @implements(linear, KERNELS)
-@replayed
 def _linear(x: DispatchTensor, w: DispatchTensor, bias: DispatchTensor | None) -> Any:
-    _check_linear(x, w, bias)
-    rows = as_rows(x)
-    if w.kind == "float" and x.dtype is w.dtype and rows.shape[0] > _FEW_ROWS:
+    if x.kind == w.kind == "float" and x.dtype is w.dtype and x.ndim and x.size > _FEW_ROWS * x.shape[-1]:
         return NotImplemented  # `matmul` takes the backend's BLAS, if it has one
-    return shaped(_product(rows, w, "n k", bias, None), (*x.shape[:-1], w.shape[0]))
+    return _own_linear(x, w, bias)
+
+
+@replayed
+def _own_linear(x: DispatchTensor, w: DispatchTensor, bias: DispatchTensor | None) -> DispatchTensor:
+    _check_linear(x, w, bias)
+    return shaped(_product(_as_rows(x), w, False, bias, None), (*x.shape[:-1], w.shape[0]))
 
 
 @implements(routed_linear, KERNELS)
 @replayed
 def _routed_linear(x: DispatchTensor, w: DispatchTensor, experts: DispatchTensor) -> DispatchTensor:
     _check_routed(x, w, experts)
-    return _product(x, w, "n k", None, experts)
+    return _product(x, w, False, None, experts)
 
 
 @implements(_Transposed.linear_transposed, KERNELS)
 @replayed
 def _linear_transposed(grad: DispatchTensor, w: DispatchTensor, experts: DispatchTensor | None) -> DispatchTensor:
-    return _product(grad, w, "k n", None, experts)
+    return _product(grad, w, True, None, experts)
+
+
+@implements(_Routed.routed_outer, KERNELS)
+@replayed
+def _routed_outer(rows: DispatchTensor, x: DispatchTensor, experts: DispatchTensor, count: int) -> DispatchTensor:
+    shape, dtype = (count, rows.shape[1], x.shape[1]), dtypes.promote(rows.dtype, x.dtype)
+    if not (rows.size and x.size and count):
+        return ops.zeros(shape, dtype=dtype, device=x.device)
+    out = ops.empty(shape, dtype=dtype, device=x.device)
+    routed.sum_by_expert(out, rows, x, routed.grouped(as_entries(experts), count))
+    return out
 
 
 @kl.kernel
@@ -149,7 +188,7 @@ def _linear_backward(
         packed = w.kind == "quantized"
         shares["x"] = shaped(_Transposed.linear_transposed(as_rows(grad), w), x.shape) if packed else grad @ w
     if "w" in needs:
-        shares["w"] = as_rows(grad).mT @ as_rows(x)
+        shares["w"] = as_rows(grad).mT @ as_rows(dequantize(x) if x.kind == "quantized" else x)
     return shares
 
 
@@ -162,7 +201,12 @@ def _routed_backward(
         packed = w.kind == "quantized"
         shares["x"] = _Transposed.linear_transposed(grad, w, experts) if packed else routed_linear(grad, w.mT, experts)
     if "w" in needs:
-        every = ops.arange(w.shape[0], dtype=dtypes.uint32, device=w.device)
-        own = as_entries(experts)[:, None] == every[:, None, None]
-        shares["w"] = ops.where(own, grad, 0).mT @ ops.where(own, x, 0)
+        shares["w"] = _Routed.routed_outer(grad, x, experts, w.shape[0])
     return shares
+
+
+@backward(_Routed.routed_outer)
+def _routed_outer_backward(
+    grad: DispatchTensor, rows: DispatchTensor, x: DispatchTensor, experts: DispatchTensor
+) -> dict[str, Any]:
+    return {"rows": routed_linear(x, grad, experts), "x": routed_linear(rows, grad.mT, experts)}

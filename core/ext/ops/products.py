@@ -1,4 +1,4 @@
-"""Products of matrices and tensors, which the tile product serves where a backend has no library for the dtype."""
+"""Products of matrices and tensors, which the matmul kernel serves where a backend has no library for the dtype."""
 
 from __future__ import annotations
 
@@ -21,8 +21,6 @@ from ext.ops.conversion import astype
 from ext.ops.creation import empty, zeros
 from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives, assign
-from ext.tiles.operand import Operand
-from ext.tiles.products import as_stored, multiply_into
 
 
 @implements(Primitives.matrix_product, KERNELS)
@@ -39,11 +37,11 @@ def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
 
 
 def product_into(out: DispatchTensor, a: DispatchTensor, b: DispatchTensor) -> None:
-    """The `matrix_product` of real tensors through the tile kernel, into a contiguous one."""
-    *batch, m, k = a.shape
-    count, n = math.prod(batch), b.shape[-1]
-    left, right = as_stored(reshape(a, (count, m, k)), "t m k"), as_stored(reshape(b, (count, k, n)), "t k n")
-    multiply_into(Operand(reshape(out, (count, m, n)), "t, m, n"), left, right, t=count, m=m, n=n, k=k)
+    """The `matrix_product` of real tensors, through the matmul kernel."""
+    from ext.kernels.factors import factor_of
+    from ext.kernels.matmul import multiply_into
+
+    multiply_into(out, factor_of(a), factor_of(b, transposed=True), a.dtype)
 
 
 @extension(autodiff=True, name="ext")

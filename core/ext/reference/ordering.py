@@ -48,7 +48,7 @@ class Ordering:
 
     def _after_copies(self, node: Node, subgroups: Array, places: Array) -> None:
         early = self._clocks[subgroups, self._copier[places]] < self._copied[places]
-        self._refuse(early, node, "this touches shared memory before it has waited for the copy that writes it")
+        self._refuse(early, node, "this touches shared memory before it has waited for what writes it")
 
     def read(self, node: Node, subgroups: Array, places: Array, lasting: bool = False) -> None:
         """A read, which with `lasting` goes on until `finished`."""
@@ -64,9 +64,12 @@ class Ordering:
         self._reads[places, subgroups] = self._clocks[subgroups, subgroups]
 
     def write(self, node: Node, subgroups: Array, places: Array) -> None:
-        """An ordinary write. The race detector orders it after ordinary reads."""
+        """An ordinary write. The race detector orders it within its subgroup."""
         self._after_copies(node, subgroups, places)
         self._refuse(self._reads[places] == _NEVER, node, "this writes shared memory that a wgmma may still be reading")
+        unread = self._reads[places] > self._clocks[subgroups, : self._count]
+        self._refuse(unread, node, "this writes shared memory that another subgroup may still be reading")
+        self._copier[places], self._copied[places] = subgroups, self._clocks[subgroups, subgroups]
         self._unfenced[places] = subgroups + 1
 
     def copy(self, node: Node, subgroups: Array, places: Array, barrier: int | None) -> None:

@@ -110,18 +110,22 @@ class TensorCores(Threads):
     def _described(
         self, node: Node, place: Sequence[Node], lines: Array, dtype: dtypes.DType, *descriptor: int
     ) -> Array:
-        """For each subgroup, 16 elements along the summed axis of each of its `lines`."""
-        (swizzle, down, panel, offset), line, k = descriptor, lines[:, :, None], np.arange(16)
+        """For each subgroup, 32 bytes along the summed axis of each of its `lines`."""
+        (swizzle, down, panel, offset), size = descriptor, dtype.itemsize
+        assert size == 2 or not down, "only halves can be transposed"
+        line, k = lines[:, :, None], np.arange(32 // size)
         within = (
-            line // (swizzle // 2) * panel + line % (swizzle // 2) * 2 + k * swizzle if down else line * swizzle + 2 * k
+            line // (swizzle // 2) * panel + line % (swizzle // 2) * 2 + k * swizzle
+            if down
+            else line * swizzle + size * k
         )
         addresses = _swizzled(4 * self._place(place)[:: self.lanes, None, None] + offset + within, swizzle)
-        words = addresses[:, :: 1 + down, :: 2 - down].reshape(len(addresses), -1) // 4
+        words = (addresses[:, ::2] if down else addresses[:, :, :: 4 // size]).reshape(len(addresses), -1) // 4
         subgroups = np.arange(len(words))[:, None]
         self._ordering.read(node, subgroups, words, lasting=True)
         self._batches[-1][1].append((node, subgroups, words))
         self._shared_read(node, np.repeat(subgroups * self.lanes, words.shape[1]), words.ravel())
-        return self._words.view(dtype.dtype)[addresses // 2].astype(np.float32)
+        return self._words.view(dtype.dtype)[addresses // size].astype(np.float32 if dtype.is_float else np.int32)
 
     def _wgmma(self, node: Node, active: Array) -> None:
         name, fresh, *described = node.attr
@@ -130,7 +134,7 @@ class TensorCores(Threads):
         if described[0]:
             a = self._described(node, node.args[2:], subgroups % 4 * 16 + np.arange(16), unit.input, *described[:4])
         else:
-            a = self._gathered(node.args[2:6], unit.a_layout, unit.input, np.float32)
+            a = self._gathered(node.args[2:6], unit.a_layout, unit.input, unit.accumulator.dtype)
         b = self._described(node, node.args, 0 * subgroups + np.arange(2 * len(sums)), unit.input, *described[4:])
         table = [[(i, first + j) for first in range(0, 2 * len(sums), 8) for i, j in own] for own in unit.c_layout]
         self._accumulate(sums, table, a @ b.swapaxes(1, 2), fresh)
@@ -177,6 +181,7 @@ class TensorCores(Threads):
 
     def _mbarrier_wait(self, node: Node, active: Array) -> None:
         self._ordering.wait(node, *self._one_place(node.args, active), int(self._each(node.args[2])[active][0]))
+        self.races.replaced(self._pool, self._words, np.s_[:])  # only `Ordering` knows what an mbarrier orders
 
     def _fetched(self, view: Node, index: Sequence[Array], wanted: Array = True) -> Array:
         """A view's elements as words, with zeros outside it. Its runs of 16 bytes must be aligned."""

@@ -135,6 +135,11 @@ class Threads:
         halves = [convert(self._each(arg), dtypes.BY_NAME[node.attr]) for arg in node.args]
         return np.concatenate(halves, axis=1).view(np.uint32)
 
+    def _pair_fma(self, node: Node, active: Array) -> Array:
+        half = dtypes.BY_NAME[node.attr]
+        a, b, c = (np.ascontiguousarray(self._each(arg)).view(half.dtype).astype(np.float64) for arg in node.args)
+        return np.ascontiguousarray(convert(a * b + c, half)).view(np.uint32)
+
     def _shuffle(self, node: Node, active: Array) -> Array:
         lane, own = self._each(node.args[1]), self.local % self.lanes
         exists = (lane >= 0) & (lane < self.lanes) & (lane < self.size - (self.local - own))

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 import attrs
 
 from ext.compiler import Node, build
+from ext.compiler.runs import TRUE, both
 from ext.lang.frontend import values
 from ext.lang.frontend.context import current
 from ext.lang.threads import groups
+from ext.tiles.projection import within
 from ext.tiles.refusals import refuse
-from ext.tiles.runs import TRUE, both, within
 from ext.tiles.space import Cut, Plan
 from ext.tiles.tile import Holding, Position, Share
 

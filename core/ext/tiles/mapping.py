@@ -9,12 +9,12 @@ from typing import Any
 from ext import dtypes
 from ext.compiler import Node, build, opcodes, walk
 from ext.compiler.ir import cursor
+from ext.compiler.runs import TRUE, both
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.functions import Builtin
 from ext.tiles import exchange
 from ext.tiles.box import digit
-from ext.tiles.runs import TRUE, both
 from ext.tiles.tile import Holding, Position, Tile, common_holding
 
 _VISIBLE = opcodes.EFFECTS - {"break", "loop", "prefetch", "barrier"}

@@ -119,3 +119,11 @@ def _terms(node: ast.expr, sign: int = 1) -> tuple[tuple[str | None, Number], ..
                 products.append((a or b, Number(x.factor * y.factor, y.slot if x.slot is None else x.slot)))
             return tuple(products)
     raise ValueError("an index is a sum of multiples of axes and 32-bit integers, with at most one // around it all")
+
+
+def within(first: Node, extent: Node, width: int = 1) -> Node:
+    """Which of `width` coordinates from `first` on lie in [0, extent)."""
+    multiple = current().multiple
+    step = min(width, multiple(first), multiple(extent))
+    lanes = build.pack([build.const(k, first.dtype) for k in range(0, width, step)])
+    return build.unsigned(first + lanes) < build.unsigned(extent)

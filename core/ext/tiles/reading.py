@@ -11,6 +11,7 @@ from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.arguments import View
 from ext.compiler.build import apply, cast, const, lane, pack, where
+from ext.compiler.runs import OUTSIDE, TRUE, Run, both, combine, in_pieces, masked, spread
 from ext.dtypes import DType
 from ext.lang.frontend import operators, values
 from ext.lang.frontend.context import current, error
@@ -18,9 +19,8 @@ from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.views import Array, is_zero
 from ext.tiles import packing
 from ext.tiles.placing import place
-from ext.tiles.projection import ONE, Dimension, Number
+from ext.tiles.projection import ONE, Dimension, Number, within
 from ext.tiles.refusals import refuse
-from ext.tiles.runs import OUTSIDE, TRUE, Run, both, combine, in_pieces, masked, spread, within
 from ext.tiles.spec import Spec
 
 Coordinates = Mapping[str, Node]
@@ -52,6 +52,7 @@ class OperandView(View):
         real = dtypes.float64 if any(each.dtype is dtypes.float64 for each in inner) else dtypes.float32
         self.dtype = real if spec.encoded else spec.element
         self.shape = tuple(map(self._extent, self.axes))
+        self._run_length = 32 if spec.packing or spec.quantized else 8
 
     def _extent(self, axis: str) -> Node | None:
         placing = self.spec.placing
@@ -71,6 +72,12 @@ class OperandView(View):
     def load(self, index: Sequence[Node], width: int, default: Any, dtype: DType | None = None) -> Any:
         run = self.read(*self._named(index), width, TRUE, intended=default is not None)
         return finish(run, width, default, dtype)
+
+    def _run(self, index: Sequence[Node], width: int) -> Run:
+        return self.read(*self._named(index), width, TRUE)
+
+    def _prefetch(self, index: Sequence[Node]) -> None:
+        self.prefetch(self._named(index)[0])
 
     def store(self, index: Sequence[Node], value: Any, intended: bool) -> None:
         self.write(*self._named(index), values.convert(value, self.spec.element), TRUE)
@@ -164,22 +171,8 @@ class OperandView(View):
         offsets = tuple(masked(inside, level(each)) for each in self._offsets)
         if spec.quantized and (scale or spec.factor != 1):
             run = Run(run.value())
-        return Run(run.codes, inside, run.factor * spec.factor, scale or run.scale, run.offsets + offsets, run.int4)
-
-    def steady(self, axis: str) -> int:
-        """A number of coordinates on an axis over whose aligned runs no scale changes; 0 if none ever does."""
-
-        def span(view: OperandView) -> int:
-            own = [each for each in view.spec.projection.dimensions if axis in each.axes]
-            simple = all(each.sole_axis for each in own) and not view._is_gathered(axis) and axis not in view._bounds
-            inner = (span(each) for each in (*view._scales, *view._offsets))
-            return math.gcd(*(each.divisor.factor for each in own), *inner) if simple else 1
-
-        if not self.spec.quantized:
-            return math.gcd(*map(span, self._scales))
-        last = self.spec.projection.dimensions[-1]
-        direct = (last.sole_axis, last.divisor) == (axis, ONE) and not self._scales
-        return int(self.stored.steady(self.stored.axes[-1])) if direct else 1
+        factor, offsets = run.factor * spec.factor, run.offsets + offsets
+        return run._replace(inside=inside, factor=factor, scale=scale or run.scale, offsets=offsets)
 
     def _stored_run(self, at: Coordinates, along: str | None, width: int, mask: Node, intended: bool) -> Run:
         step, count = self._reach(at, along, width)
@@ -208,10 +201,7 @@ class OperandView(View):
         if skipped:
             index[-1] = where(mask, index[-1], OUTSIDE)
         elements = self.stored.load(index, count, default)
-        if order := self.spec.order:
-            assert count == len(order)
-            elements = build.pick(elements, sorted(range(count), key=order.__getitem__))
-        return Run(elements if skipped else masked(mask, elements), inside)
+        return Run(elements if skipped else masked(mask, elements), inside, short=self.spec.element.bits == 8)
 
     def _unpacked(self, index: list[Node], count: int, mask: Node, inside: Node, default: int | None) -> Run:
         field, first = self.spec.packing, index[-1]
@@ -226,8 +216,8 @@ class OperandView(View):
         by_word = mask.width <= words.width
         words = masked(mask, words) if by_word else words
         codes, factor = packing.decode(words, field, count)
-        whole = by_word and field.name == "int4" and count >= field.per_word
-        return Run(codes if by_word else masked(mask, codes), inside, factor, int4=words if whole else None)
+        nibbles = (words, field.name) if by_word and field.bits == 4 and count >= field.per_word else None
+        return Run(codes if by_word else masked(mask, codes), inside, factor, short=field.bits <= 8, nibbles=nibbles)
 
     def _entries(self, words: Node, field: packing.Field, count: int) -> Node:
         """This codebook's entries for some packed indices. The host has checked that it has them all."""
@@ -241,13 +231,8 @@ class OperandView(View):
     def prefetch(self, at: Coordinates) -> None:
         """Hint that the values here will soon be read."""
         index = self._project(self._placed(at, None, 1, TRUE)[0])
-        if self.spec.quantized:
-            self.stored.prefetch(self.stored._named(index)[0])
-            return
-        if not isinstance(self.stored, Array):
-            return
         index[-1] //= self.spec.packing.per_word if self.spec.packing else 1
-        build.emit("prefetch", self.stored.node, *index)
+        self.stored._prefetch(index)
 
     # Writing
 

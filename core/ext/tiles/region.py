@@ -9,6 +9,7 @@ from typing import Any
 
 from ext import dtypes
 from ext.compiler import Node, build
+from ext.compiler.runs import TRUE, both, masked, spread
 from ext.dtypes import DType
 from ext.lang.frontend import values
 from ext.lang.frontend.context import current, error
@@ -21,7 +22,6 @@ from ext.tiles.box import Box, digit, index
 from ext.tiles.projection import names
 from ext.tiles.reading import finish
 from ext.tiles.refusals import refuse
-from ext.tiles.runs import TRUE, both, masked, spread
 from ext.tiles.sources import Copy, Stage, Window, source_in
 from ext.tiles.space import Plan
 from ext.tiles.tile import Tile, common_holding
@@ -109,15 +109,12 @@ class Region(Handle):
         for axis in box.partial.intersection(others):
             raise refuse("sum_in_parts", axis=axis)
         corners = {axis: box.corner(axis) for axis in window.axes}
-        spec = window.view.spec
-        fitted = {each.sole_axis for each in spec.projection.dimensions if spec.fitted}
         # Threads that differ only on other axes hold the same values, so the first of them writes.
         with build.if_(functools.reduce(both, (digit(cut).eq(0) for cut in box.parallel(others)), TRUE)):
             for position in holding.positions():
                 at, along, width = box.at(corners, position), holding.along, holding.width
                 value = tile._at({**dict.fromkeys(others, 0), **position}, along, width)
-                checked = {axis: each for axis, each in at.items() if axis not in fitted}
-                window.write(at, along, build.splat(value, width), box.inside(checked, along, width))
+                window.write(at, along, build.splat(value, width), box.inside(at, along, width))
 
     def reduce(self, tile: Tile, over: str, op: str = "add") -> Tile:
         """Combine a tile along some axes with "add", "min" or "max", leaving out what lies beyond the edges."""
@@ -158,7 +155,7 @@ class Region(Handle):
             raise error("this is in shared memory already")
         stage = Stage(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
         groups.barrier()  # the turn before may still be reading
-        Copy(window, stage).whole(self._box, index(0))
+        Copy(window, stage).whole(self._box)
         groups.barrier()
         return stage
 
@@ -166,7 +163,7 @@ class Region(Handle):
         """The sum of `a * b` along some axes, through all the loops that cut them, in at least float32.
 
         The factors are operands or stages. They may first be rounded to `dtype`, by default the one that holds both.
-        Matrix units do the work if they take that dtype, and a loop with `stages` comes before a level of subgroups.
+        Tensor cores do the work if they take that dtype, and the levels have `stages` or subgroups.
         """
         factors = [source_in(self._box, each, "Region.multiply") for each in (a, b)]
         common = dtypes.promote(factors[0].dtype, factors[1].dtype) if dtype is None else dtypes.as_dtype(dtype)

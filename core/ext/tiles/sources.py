@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from ext.compiler import Node, build
+from ext.compiler.runs import Run
 from ext.dtypes import DType
 from ext.lang.frontend import values
 from ext.lang.frontend.context import current, error
@@ -18,7 +19,6 @@ from ext.lang.threads import arrays, groups
 from ext.tiles.box import Box, counting, index
 from ext.tiles.reading import OperandView, finish
 from ext.tiles.refusals import refuse
-from ext.tiles.runs import Run
 
 _MAX_HELD = 16  # vectors of a copy that wait in a thread's registers
 
@@ -75,7 +75,7 @@ def _settled_keys(box: Box, view: OperandView) -> dict[str, Node]:
 class Stage(Handle):
     """An operand's window, decoded in shared memory, with zeros beyond the edges. Regions inside its own read it."""
 
-    def __init__(self, box: Box, axes: Sequence[str], dtype: DType, copies: int = 1) -> None:
+    def __init__(self, box: Box, axes: Sequence[str], dtype: DType) -> None:
         if any(cut.stride and cut.level < box.depth for cuts in box.plan.cuts.values() for cut in cuts):
             raise error("staging takes a whole group, and this region already belongs to some of its threads")
         self.axes = tuple(axes)
@@ -84,18 +84,17 @@ class Stage(Handle):
         padded = list(self._sizes)
         if len(padded) > 1 and current().properties.kind == "gpu" and padded[-1] * dtype.itemsize % 32 == 0:
             padded[-1] += 16 // dtype.itemsize  # so that a column lies in different banks
-        self._array = arrays.shared((copies, *padded), dtype).trusted()
+        self._array = arrays.shared(tuple(padded) or (1,), dtype).trusted()
         self._box = box
-        self._copy = index(0)
 
-    def _over(self, box: Box, copy: Node) -> Stage:
+    def _over(self, box: Box) -> Stage:
         """The same memory, for another step of a loop."""
         moved = object.__new__(Stage)
-        moved.__dict__.update(self.__dict__, _box=box, _copy=copy)
+        moved.__dict__.update(self.__dict__, _box=box)
         return moved
 
     def _place(self, at: Mapping[str, Node]) -> list[Node]:
-        return [self._copy, *(at[axis] - self._box.origin[axis] for axis in self.axes)]
+        return [at[axis] - self._box.origin[axis] for axis in self.axes] or [index(0)]
 
     def _read(self, at: Mapping[str, Node], along: str | None, width: int) -> Node:
         if along in self.axes[:-1] and width > 1:
@@ -118,27 +117,14 @@ class Copy:
         self._count = math.prod(self._sizes) // self._width
         self._turns: int = -(-self._count // self._threads)
 
-    @property
-    def fits_registers(self) -> bool:
-        """Whether `fetch` and `commit` may be used, so that other work can go between them."""
-        return self._turns <= _MAX_HELD
-
-    def whole(self, box: Box, copy: Node) -> None:
-        """Copy a box."""
-        if self.fits_registers:
-            self.commit(box, copy, self.fetch(box))
+    def whole(self, box: Box) -> None:
+        """Copy a box. Where registers allow, all the reads come first, so that they overlap."""
+        if self._turns <= _MAX_HELD:
+            for turn, value in [(index(turn), self._read(box, index(turn))) for turn in range(self._turns)]:
+                self._write(box, turn, value)
             return
         with counting(index(self._turns)) as turn:
-            self._write(box, copy, turn, self._read(box, turn))
-
-    def fetch(self, box: Box) -> list[Node]:
-        """Read this thread's vectors of a box."""
-        return [self._read(box, index(turn)) for turn in range(self._turns)]
-
-    def commit(self, box: Box, copy: Node, fetched: Sequence[Node]) -> None:
-        """Write what `fetch` read."""
-        for turn, value in enumerate(fetched):
-            self._write(box, copy, index(turn), value)
+            self._write(box, turn, self._read(box, turn))
 
     def _number(self, turn: Node) -> Node:
         own: Node = values.bare(groups.local_index())
@@ -157,8 +143,8 @@ class Copy:
         value: Node = finish(run, self._width, 0, self._stage.dtype)
         return value
 
-    def _write(self, box: Box, copy: Node, turn: Node, value: Node) -> None:
-        stage, at = self._stage._over(box, copy), self._coordinates(box, turn)
+    def _write(self, box: Box, turn: Node, value: Node) -> None:
+        stage, at = self._stage._over(box), self._coordinates(box, turn)
         with build.if_(self._number(turn) < self._count if self._count % self._threads else index(0).eq(0)):
             if stage.axes[-1:] == self._window.axes[-1:]:
                 stage._array.store(stage._place(at), value, False)

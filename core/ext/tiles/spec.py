@@ -56,10 +56,6 @@ class Spec:
     placing: Placing | None = None
     codebook: Spec | None = None
     tensor_map: bool = False
-    #: Which value lies at each place of a run of the last axis, if they are shuffled. Only whole runs can be read.
-    order: tuple[int, ...] = ()
-    #: The buffer ends where the space does, so a store needs no mask of its own.
-    fitted: bool = False
 
     @property
     def axes(self) -> tuple[str, ...]:

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ext.compiler import Node, build
-from ext.compiler.build import apply, cast, get, pick
+from ext.compiler.build import get
+from ext.compiler.runs import Dots, Run, multiply_add, spread
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
 from ext.tiles.box import Box
-from ext.tiles.runs import Run, spread
 from ext.tiles.sources import Source, Window
 from ext.tiles.tile import Holding, Position, Tile
-
-
-def _multiply_add(a: Node, b: Node, total: Node | None) -> Node:
-    return a * b if total is None else apply("fma", a, b, total) if a.dtype.is_float else a * b + total
 
 
 class _Sums:
@@ -58,7 +51,7 @@ class OuterSums(_Sums):
         for inner in self.holding(leaf, self.over).elements():
             for place, position in enumerate(self.result.positions()):
                 at = {**position, **inner}
-                totals[place] = _multiply_add(a._at(at, along, width), b._at(at, along, width), totals[place])
+                totals[place] = multiply_add(a._at(at, along, width), b._at(at, along, width), totals[place])
         for variable, total in zip(self._totals, totals):
             build.assign(variable, total)
 
@@ -91,7 +84,7 @@ class DotSums(_Sums):
                         self._prefetch(leaf, factor, at)
                 pairs.append([found[key] for found, key in zip(runs, keys)])
             coded = int(pairs[0][0].scale is None)
-            dot = _Dot(pairs[0][coded], width, self._lanes, self.dtype, uses=len(pairs) // len(runs[coded]))
+            dot = Dots(pairs[0][coded], width, self._lanes, self.dtype, uses=len(pairs) // len(runs[coded]))
             totals = [dot.add(pair[1 - coded], pair[coded], total) for pair, total in zip(pairs, totals)]
         for variable, total in zip(self._totals, totals):
             build.assign(variable, total)
@@ -108,53 +101,3 @@ class DotSums(_Sums):
     def finish(self) -> list[Node]:
         sums, width = [build.reduce("add", get(total)) for total in self._totals], self.result.width
         return [build.pack(sums[start : start + width]) for start in range(0, len(sums), width)]
-
-
-class _Dot:
-    """Dot products of runs with others like `sample`, each of which meets `uses` of them, in pieces of `lanes`."""
-
-    def __init__(self, sample: Run, width: int, lanes: int, dtype: DType, uses: int) -> None:
-        self._width, self._lanes, self._dtype = width, lanes, dtype
-        codes, order = sample.codes, list(range(width))
-        if codes.op == "pick" and sorted(codes.attr) == order:  # any order will do, so take the decoder's own
-            order.sort(key=codes.attr.__getitem__)
-        self._pieces = [order[start : start + lanes] for start in range(0, width, lanes)]
-        # A scale that many pieces share multiplies their sum once, unless scaled values serve enough other sums.
-        self._factored = sample.scale is not None and len(self._pieces) // len(self._blocks(sample.scale)) > uses
-        self._values = functools.cache(self._values_of)
-
-    def _take(self, vector: Node, piece: list[int]) -> Node:
-        """What stands for a piece's values. One that is too short for the sums is padded with zeros."""
-        found = cast(pick(vector, (k * vector.width // self._width for k in piece)), self._dtype)
-        if len(piece) == self._lanes:
-            return found
-        zero = build.const(0, self._dtype)
-        return build.pack([build.lane(found, k) if k < len(piece) else zero for k in range(self._lanes)])
-
-    def _blocks(self, level: Node) -> list[list[int]]:
-        """The numbers of the pieces, in blocks that have the same part of a scale or an offset in each lane."""
-        keys = [[k * level.width // self._width for k in piece] for piece in self._pieces]
-        return [list(block) for _, block in itertools.groupby(range(len(keys)), keys.__getitem__)]
-
-    def _values_of(self, run: Run) -> list[Node]:
-        def piece(own: list[int]) -> Run:
-            scale, offsets = run.scale and self._take(run.scale, own), (self._take(each, own) for each in run.offsets)
-            return Run(self._take(run.codes, own), factor=run.factor, scale=scale, offsets=tuple(offsets))
-
-        return [piece(own).value(self._dtype) for own in self._pieces]
-
-    def add(self, x: Run, w: Run, total: Node) -> Node:
-        xs, ws = self._values(x), self._values(Run(w.codes) if self._factored else w)
-
-        def summed(block: Iterable[int], start: Node | None) -> Any:
-            return functools.reduce(lambda so_far, k: _multiply_add(xs[k], ws[k], so_far), block, start)
-
-        if not (self._factored and w.scale):
-            return cast(summed(range(len(xs)), total), self._dtype)
-        for block in self._blocks(w.scale):
-            total = _multiply_add(summed(block, None) * w.factor, self._take(w.scale, self._pieces[block[0]]), total)
-        for offset in w.offsets:
-            for block in self._blocks(offset):
-                together = functools.reduce(Node.__add__, (xs[k] for k in block))
-                total = _multiply_add(together, self._take(offset, self._pieces[block[0]]), total)
-        return total

@@ -1,4 +1,4 @@
-"""Replaces a library's matrix product by the tile kernel, where fusion or replay gains more than the library would."""
+"""Replaces a library's matrix product by our own kernel, where fusion or replay gains more than the library would."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from ext.backend.opened import Device
 from ext.dispatch import memory, table, watching
 from ext.dispatch.declare import op_of
 from ext.dispatch.tensor import Storage
+from ext.kernels.tile_sizes import rivals_a_library
 from ext.lang.launching import Plan
 from ext.ops.primitives import Primitives
 from ext.ops.products import product_into
-from ext.tiles.schedules import rivals_a_library
 from ext.tracing.steps import Called, Mapped, Slot, Step
 from ext.tracing.tracer import Tracer
 

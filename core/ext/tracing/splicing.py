@@ -99,12 +99,14 @@ def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
 def _spliced(step: Launched, opening: Opening, new: _Inputs, writes: frozenset[Slot], names: Any) -> Launched:
     tokens, at = step.origin.tokens, opening.position
     slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
+    numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
     origin: Origin = step.origin._replace(
-        subject=_subject(names), tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :])
+        subject=_subject(names),
+        tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :]),
+        blocks=blocks and blocks.given(numbers),
     )
-    slots = [*step.slots[:slot], *new.slots, *step.slots[slot + 1 :]]
     return Launched(
-        step.device, origin, slots, [*step.numbers[:number], *new.numbers, *step.numbers[number:]], writes, names
+        step.device, origin, [*step.slots[:slot], *new.slots, *step.slots[slot + 1 :]], numbers, writes, names
     )
 
 

@@ -28,7 +28,7 @@ class LlvmCompiler(Compiler):
                 vector_bytes=target.vector_bytes,
                 compute_units=threads,
                 max_groups=(1 << 62, 1, 1),
-                max_shared_bytes=1 << 20,
+                max_shared_bytes=4 << 20,
                 max_local_bytes=1 << 18,
             )
         )

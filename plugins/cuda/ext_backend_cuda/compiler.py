@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower, walk
-from ext_backend_cuda import fragments, mma, pipelines, rings, tensor_cores
+from ext_backend_cuda import mma, pipelines, tensor_cores
 from ext_backend_cuda.tensor_maps import tensor_maps
 from ext_backend_cuda.toolkit import nvrtc
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
@@ -30,10 +30,10 @@ __device__ inline float exp2_flushing(float x) {
 __device__ inline unsigned to_bfloat(float f) {
   unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
-// Packed weights on their way to the matrix units leave L1 to the other factor, and come from memory in long runs.
-__device__ inline uint4 read_once(const unsigned* place) {
+// Packed weights on their way to the tensor cores come from memory in long runs, whatever a tile takes of a row.
+__device__ inline uint4 read_long(const unsigned* place) {
   uint4 r;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(place));
   return r;
 }
@@ -57,11 +57,11 @@ __device__ inline float max_nan(float a, float b) {
 
     def __init__(self, kernel: Kernel, hopper: bool) -> None:
         super().__init__(kernel)
-        self._rings, self._hopper = rings.RingPrinter(self, hopper), hopper
+        self._hopper = hopper
         self._maps = max(tensor_maps(kernel), default=-1) + 1
         self._swizzled = pipelines.swizzled_memory(kernel)
         self.shared_alignment = 1024 if self._swizzled else 16
-        self._streams = any(node.op == "fragments_add" for node in walk(kernel.body))
+        self._streams = any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
 
     def access(self, node: Node) -> str:
         memory, offset = node.args[:2]
@@ -71,7 +71,7 @@ __device__ inline float max_nan(float a, float b) {
             "read",
             "uint32",
         ):
-            return f"read_once({self.value(memory)} + {self.value(offset)})"
+            return f"read_long({self.value(memory)} + {self.value(offset)})"
         return super().access(node)
 
     def launch_bounds(self, group_size: int) -> str:
@@ -89,18 +89,14 @@ __device__ inline float max_nan(float a, float b) {
             return tensor_cores.statement(self, node)
         if node.op in pipelines.OPS:
             return pipelines.statement(self, node, self._hopper)
-        if node.op.startswith("ring") or node.op == "fragments_wait":
-            return self._rings.statement(node)
-        if node.op.startswith(("fragments", "pair")):
-            return fragments.statement(self, node)
         return mma.statement(self, node) if node.op.startswith("matrix") else super().statement(node)
 
     def parameter_struct(self) -> str:
         text = super().parameter_struct()
         if self._maps:
             text = text.replace(" };", f" TensorMap maps[{self._maps}]; }};").replace("aligned(8)", "aligned(128)")
-        needed = self._swizzled or any(node.op == "ring" for node in walk(self.kernel.body))
-        return f"{rings.PRELUDE}\n{text}" if needed else text
+            text = f"struct alignas(128) TensorMap {{ unsigned char bytes[128]; }};\n{text}"
+        return text
 
     def parameter_block(self) -> str:
         return "const __grid_constant__ Params p" if self._maps else super().parameter_block()
@@ -114,15 +110,15 @@ class CudaCompiler(Compiler):
 
     def __init__(self, capability: int, shared_bytes: int, multiprocessors: int = 132) -> None:
         ampere, self._hopper = capability >= 80, capability == 90  # later chips have no wgmma
-        intrinsics = ["fragments", "ring", "mma", "ldmatrix", "async_copy", "resident"] * ampere
-        intrinsics += ["tensor_map", "wide_multiply", "tma", "wgmma"] * self._hopper
+        intrinsics = ["pair", "mma", "ldmatrix", "async_copy", "resident"] * ampere
+        intrinsics += ["tensor_map", "tma", "wgmma"] * self._hopper
         super().__init__(
             Properties(
                 subgroup_size=32,
                 compute_units=multiprocessors,
                 max_groups=(2**31 - 1, 65535, 65535),
                 max_shared_bytes=shared_bytes,
-                matrix=mma.INSTRUCTIONS if ampere else (),
+                matrix=mma.instructions(capability),
                 intrinsics=frozenset(intrinsics),
             )
         )

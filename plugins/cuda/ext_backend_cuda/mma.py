@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import ext
 from ext.compiler import CPrinter, MatrixInstruction, Node
-from ext_backend_cuda.fragments import KINDS, multiply_add
 
+#: PTX's names.
+TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float32": "f32",
+    "int8": "s8",
+    "uint8": "u8",
+    "int32": "s32",
+}
 _LANE = "(int)(threadIdx.x & 31)"
 
 
@@ -28,7 +40,24 @@ def _instruction(dtype: ext.DType) -> MatrixInstruction:
     )
 
 
-INSTRUCTIONS = tuple(map(_instruction, (ext.float16, ext.bfloat16, ext.int8, ext.uint8)))
+INSTRUCTIONS = tuple(
+    map(_instruction, (ext.float16, ext.bfloat16, ext.int8, ext.uint8, ext.float8_e4m3fn, ext.float8_e5m2))
+)
+
+
+def instructions(capability: int) -> tuple[MatrixInstruction, ...]:
+    """The first of `INSTRUCTIONS`, as far as an architecture has them."""
+    return INSTRUCTIONS[: 6 if capability >= 89 else 4 if capability >= 80 else 0]
+
+
+def multiply_add(unit: MatrixInstruction, sums: Sequence[str], words: Sequence[str]) -> str:
+    """The statement that adds the product of 4 and 2 words to 4 sums."""
+    total, kind = TYPES[unit.accumulator.name], TYPES[unit.input.name]
+    code = f"mma.sync.aligned.m16n8k{unit.k}.row.col.{total}.{kind}.{kind}.{total}"
+    code += " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    outputs = (f'"+{"f" if unit.accumulator.is_float else "r"}"({each})' for each in sums)
+    inputs = (f'"r"({each})' for each in words)
+    return f'asm volatile("{code}" : {", ".join(outputs)} : {", ".join(inputs)});'
 
 
 def statement(printer: CPrinter, node: Node) -> list[str]:
@@ -61,7 +90,6 @@ def _load(name: str, start: str, line_stride: int, depth_stride: int, corners: l
 
 def _add(total: str, rows: int, columns: int, which: int, starts: list[str], attr: tuple[int, ...]) -> list[str]:
     depth, a_row, a_depth, b_depth, b_column = attr
-    kind = KINDS[INSTRUCTIONS[which].input.name]
     lines = []
     for k in range(0, depth, 16):
         for n in range(0, columns, 16):
@@ -73,7 +101,9 @@ def _add(total: str, rows: int, columns: int, which: int, starts: list[str], att
             for n in range(0, columns, 8):
                 factors = [f"left{k}_{m}[{i}]" for i in range(4)]
                 factors += [f"right{k}_{n - n % 16}[{n % 16 // 4 + i}]" for i in range(2)]
-                lines.append(multiply_add(kind, f"{total}[{m // 16}][{n // 8}]", factors))
+                lines.append(
+                    multiply_add(INSTRUCTIONS[which], [f"{total}[{m // 16}][{n // 8}][{i}]" for i in range(4)], factors)
+                )
     return lines
 
 

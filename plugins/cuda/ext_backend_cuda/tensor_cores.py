@@ -1,15 +1,14 @@
-"""The IR's `mma`, `ldmatrix` and `wgmma`, as PTX."""
+"""The IR's `mma`, `ldmatrix`, `wgmma` and pairs of halves, as PTX."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from ext.compiler import CPrinter, Node
-from ext_backend_cuda.mma import INSTRUCTIONS
+from ext_backend_cuda.mma import INSTRUCTIONS, TYPES, multiply_add
 from ext_backend_cuda.pipelines import address, asm
 
-OPS = frozenset({"mma", "ldmatrix", "wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait"})
-_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "float32": "f32", "int32": "s32"}
+OPS = frozenset({"mma", "ldmatrix", "wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "pair", "pair_fma"})
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
@@ -25,12 +24,13 @@ def statement(printer: CPrinter, node: Node) -> list[str]:
     """The lines of one of `OPS`."""
     match node.op:
         case "mma":
-            unit = INSTRUCTIONS[node.attr]
-            total, kind = _TYPES[unit.accumulator.name], _TYPES[unit.input.name]
-            code = f"mma.sync.aligned.m16n8k{unit.k}.row.col.{total}.{kind}.{kind}.{total}"
-            code += f" {_registers(0, 4)}, {_registers(4, 4)}, {_registers(8, 2)}, {_registers(0, 4)};"
-            sums, words = _operands(printer, node.args[:4], "+"), _operands(printer, node.args[4:])
-            return [f'asm volatile("{code}" : {", ".join(sums)} : {", ".join(words)});']
+            names = list(map(printer.value, node.args))
+            return [multiply_add(INSTRUCTIONS[node.attr], names[:4], names[4:])]
+        case "pair" | "pair_fma":
+            printer.names[node] = name = f"v{len(printer.names)}"
+            code = "cvt.rn.{}x2.f32 %0, %2, %1;" if node.op == "pair" else "fma.rn.{}x2 %0, %1, %2, %3;"
+            inputs = ", ".join(_operands(printer, node.args))
+            return [f'unsigned {name}; asm("{code.format(TYPES[node.attr])}" : "=r"({name}) : {inputs});']
         case "ldmatrix":
             printer.names[node] = name = f"v{len(printer.names)}"
             code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.attr}.shared.b16 {_registers(0, 4)}, [%4];"
@@ -56,13 +56,16 @@ def _descriptor(printer: CPrinter, place: Sequence[Node], swizzle: int, panel: i
 def _wgmma(printer: CPrinter, node: Node) -> str:
     dtype, fresh, a_swizzle, a_down, a_panel, a_offset, b_swizzle, b_down, b_panel, b_offset = node.attr
     sums = node.args[4 if a_swizzle else 6 :]
-    count, kind = len(sums), _TYPES[dtype]
+    unit = next(each for each in INSTRUCTIONS if each.input.name == dtype)
+    count, kind, total = len(sums), TYPES[dtype], TYPES[unit.accumulator.name]
     if a_swizzle:
         left, named = [_descriptor(printer, node.args[2:], a_swizzle, a_panel, a_offset)], f"%{count}"
     else:
         left, named = _operands(printer, node.args[2:6]), _registers(count, 4)
     code = f"{{ .reg .pred p; setp.eq.b32 p, {int(fresh)}, 0; "
-    code += f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {_registers(0, count)}, {named}, "
-    code += f"%{count + len(left)}, p, 1, 1, {f'{int(a_down)}, ' * bool(a_swizzle)}{int(b_down)}; }}"
+    signs, transposed = [1, 1] * unit.input.is_float, [a_down] * bool(a_swizzle) + [b_down]
+    flags = "".join(f", {int(flag)}" for flag in (*signs, *transposed * (unit.input.bits == 16)))
+    code += f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{unit.k}.{total}.{kind}.{kind} {_registers(0, count)}, "
+    code += f"{named}, %{count + len(left)}, p{flags}; }}"
     right = _descriptor(printer, node.args, b_swizzle, b_panel, b_offset)
     return asm(code, *left, right, outputs=_operands(printer, sums, "=" if fresh else "+"))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ext.cache import Memo
 from ext.compiler import Kernel, Node, walk
 from ext_backend_cuda import driver
-from ext_backend_cuda.rings import PANEL, Ring, mapped_rings
 
 MAP_BYTES = 128  # and their alignment
 _ELEMENTS = {1: 0, 2: 1, 4: 2}  # the driver's unsigned type of each size
@@ -26,16 +25,11 @@ class TensorMap(NamedTuple):
     strides: Sequence[Node]
     box: Sequence[int]
     swizzle: int
-    #: An axis that ends early, and where.
-    limit: tuple[int, Node] | None = None
 
 
 def tensor_maps(kernel: Kernel) -> dict[int, TensorMap]:
     """A kernel's maps, by their places after its parameters."""
     found = {}
-    for number, ring in enumerate(map(Ring.of, mapped_rings(kernel))):
-        box = (*[1] * (len(ring.shape) - 2), ring.rows, PANEL)
-        found[number] = TensorMap(ring.buffer, ring.offset, ring.shape, ring.strides, box, 128, (ring.axis, ring.limit))
     for node in walk(kernel.body):
         if node.op == "tma_load":
             (number, swizzle, *shape), (buffer, offset, *sizes) = node.attr, node.args[4].args
@@ -73,9 +67,6 @@ def _encoded(described: TensorMap, address: int, values: dict[Node, int]) -> byt
         return values.get(node, node.attr)
 
     shape, rank, size = list(map(number, described.shape)), len(described.shape), described.buffer.dtype.itemsize
-    if described.limit:
-        axis, end = described.limit
-        shape[axis] = max(min(shape[axis], number(end)), 1)
     strides = [size * number(stride) or 16 for stride in described.strides[-2::-1]]  # an axis of one element has none
     room = ctypes.create_string_buffer(2 * MAP_BYTES)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES

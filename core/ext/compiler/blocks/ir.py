@@ -11,10 +11,11 @@ scalars. `if`, `loop`, `break` and `report` take scalars only. These are new, or
     arrange(x)                  attr: for each axis, the axis of x that it is, or None. Transposes and broadcasts
     load(*index)                attr: an `Access`. Each index is a scalar, or a tile of the result's shape
     store(value, *index), atomic(value, *index)     attr: an `Access`. Their shape is that of the elements written
-    dot(a, b, [c])              a @ b + c. attr: the `MatrixInstruction` to use, or the reason for using none
+    dot(a, b, [c])              a @ b + c. attr: a `MatrixInstruction`, a `Thin`, or the reason for neither
     reduce(*tiles, *scalars)    attr: a `Fold`, whose combiner reads the scalars. Its shape is its results'
     scan(*tiles, *scalars)      the same; inclusive
     result(fold)                attr: which of the fold's results
+    yield(x)                    hands x to the kernel of threads around the program. attr: see `embed_product`
     sort(x)                     attr: the axis. x is unsigned
 
 A `var` with an attr is an array of that many tiles: its `get` and `set` take a position as their last operand.

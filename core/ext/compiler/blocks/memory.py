@@ -15,10 +15,8 @@ from ext.compiler.arguments import View
 from ext.compiler.blocks.host import Facts
 from ext.compiler.build import cast, emit, into
 from ext.compiler.ir import Node, cursor, walk
+from ext.compiler.runs import Run
 from ext.dtypes import DType
-
-OUTSIDE = -(1 << 16)  # an index that no view has, and that spoils no proof of alignment
-_DECODED_RUN = 8  # values that are read at once from a view that computes them
 
 
 def slope_of(node: Node, slopes: Sequence[int | None]) -> int | None:
@@ -56,6 +54,8 @@ class Port:
         self.raw = raw and raw.args[0]
         self._traced = given, block, self._coordinates(raw) if raw else ()
         self._slopes = [self._moves(axis) for axis in range(len(given))] if raw else []
+        if self._slopes and view._contiguous_run:
+            self._slopes[-1] = [0] * (len(self._slopes[-1]) - 1) + [1]
         if self._slopes and None in self._slopes[-1]:  # only the view itself knows how to move a vector
             self.raw = None
 
@@ -128,12 +128,12 @@ class Port:
     def alignment(self, multiples: Sequence[int], unit: int) -> tuple[int, int]:
         """The longest run, up to 16 bytes, that starts aligned; and the longest that also never straddles an edge."""
         if self.raw is None:
-            return 1, math.gcd(_DECODED_RUN, multiples[-1])
+            return 1, math.gcd(self.view._run_length, multiples[-1])
         with into([]):
             view, index = self.locate([Node("scalar", self._index, attr=n) for n in multiples], unit)
         multiple, rank = Multiples(), len(index)
         terms = (multiple(each) * multiple(stride) for each, stride in zip(index, view.args[2 + rank :]))
-        aligned = min(16 // view.dtype.itemsize, multiple(view.args[1]), *terms)
+        aligned = min(16 // view.dtype.itemsize, self.view._contiguous_run or 16, multiple(view.args[1]), *terms)
         return aligned, min(aligned, multiple(view.args[1 + rank]))
 
     def load(self, index: Sequence[Node], unit: int | None, width: int, default: float, dtype: DType) -> Node:
@@ -142,6 +142,10 @@ class Port:
             return cast(self.view.load(index, width, default), dtype)
         view, index = self.locate(index, -1 if unit is None else unit)
         return cast(emit("load", view, *index, dtype=view.dtype, width=width, attr=True), dtype)
+
+    def run(self, index: Sequence[Node], unit: int | None, width: int, dtype: DType) -> Run:
+        """As `load` with zeros outside, but with any scales still apart."""
+        return Run(self.load(index, unit, width, 0, dtype)) if self.raw else self.view._run(index, width)
 
     def store(self, index: Sequence[Node], unit: int | None, value: Node) -> None:
         """Write a vector along the axis `unit`."""

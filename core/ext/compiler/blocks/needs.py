@@ -9,7 +9,7 @@ from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import viewed
 from ext.compiler.blocks.gpu.loops import is_hot, pipelined
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.products import has_fragments, updated_by
+from ext.compiler.blocks.products import Thin, has_fragments, updated_by
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
@@ -49,7 +49,8 @@ def registers(tiling: Tiling, properties: Properties) -> int:
     found = [largest_tile(tiling)]
     for dots in filter(None, loops.values()):
         results = (dot for dot in dots if not (updated_by(dot, analysis) and isinstance(dot.attr, MatrixInstruction)))
-        computed = [viewed(arg) for dot in dots for arg in dot.args[:2] if viewed(arg).op != "load"]
+        bases = (viewed(arg) for dot in dots if not isinstance(dot.attr, Thin) for arg in dot.args[:2])
+        computed = [base for base in bases if base.op != "load"]
         operands = max((_words(each, tiling) for each in computed), default=0) // 2
         found.append(carried(dots[0]) + sum(_words(dot, tiling) for dot in results) + operands)
     share = 2 if any(loops.values()) else 1  # beside products, what is folded is read a part at a time
@@ -61,7 +62,7 @@ def shared_bytes(tiling: Tiling, properties: Properties, stages: int) -> int:
     """The most shared memory that products' operands take at once."""
     analysis = tiling.analysis
     sizes: dict[Node | None, dict[Node, int]] = defaultdict(dict)
-    for dot in (node for node in analysis.nodes if node.op == "dot"):
+    for dot in (node for node in analysis.nodes if node.op == "dot" and not isinstance(node.attr, Thin)):
         for side, operand in enumerate(dot.args[:2]):
             base = viewed(operand)
             chained = side == 0 and any(node.op == "dot" for node in analysis.cone([base], lambda node: True))

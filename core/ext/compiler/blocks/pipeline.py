@@ -19,7 +19,7 @@ from ext.compiler.blocks.schedule import Choice, Scheduler
 from ext.compiler.blocks.simplify import hasten_maths, simplify
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.blocks.variables import merge_variables
-from ext.compiler.ir import Kernel, Node, Trace
+from ext.compiler.ir import Block, Kernel, Node, Trace
 from ext.compiler.passes.simplify import without_dead_code
 from ext.compiler.properties import Properties
 from ext.errors import ResourceLimit
@@ -35,12 +35,12 @@ class Lowered(NamedTuple):
     notes: tuple[tuple[Trace, str], ...]
 
 
-def prepare(program: Program, properties: Properties) -> Analysis:
+def prepare(program: Program, schedule: Schedule, properties: Properties) -> Analysis:
     """The passes that come before the schedule."""
     program = merge_variables(simplify(program))
     if properties.kind == "gpu":
         program = hasten_maths(program)
-    return Analysis(choose_products(program, properties))
+    return Analysis(choose_products(program, dict(schedule.sizes), properties))
 
 
 def lower(
@@ -50,9 +50,13 @@ def lower(
     facts: Facts,
     buffers: Sequence[Node],
     scalars: Sequence[Node],
+    prologue: Block,
 ) -> Lowered:
-    """Lower with the best choice that fits the device. The kernel's last scalar is the number of groups."""
-    analysis, refusal = prepare(program, properties), None
+    """Lower with the best choice that fits the device. The kernel's last scalar is the number of groups.
+
+    `prologue` computes the scalars that views keep for their own accesses.
+    """
+    analysis, refusal = prepare(program, schedule, properties), None
     for choice in Scheduler(analysis, schedule, properties):
         chunks: dict[Dim, int] = {dim: size for dim, size in choice.steps.items() if dim.extent}
         own = Analysis(cut_axes(analysis.program, chunks)) if chunks else analysis
@@ -61,7 +65,7 @@ def lower(
             lowering: Lowering = CpuLowering(tiling, properties, facts)
         else:
             lowering = GpuLowering(tiling, properties, facts, choice.threads, choice.stages)
-        body, groups = lowering.run(), lowering.groups
+        body, groups = [*prologue, *lowering.run()], lowering.groups
         if choice.resident > 1 and "resident" in properties.intrinsics:
             body.insert(0, Node("resident", attr=choice.resident))
         kernel = Kernel(

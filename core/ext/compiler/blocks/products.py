@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ext import dtypes
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.analysis import Analysis
+from ext.compiler.blocks.analysis import Analysis, viewed
 from ext.compiler.blocks.ir import Program, TileRewriter, shape_of
 from ext.compiler.blocks.simplify import rewritten, simplify
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.build import into
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
 from ext.dtypes import DType
+
+#: The most rows or columns of a thin product; and of one whose long operand is decoded for tensor cores.
+THIN, THIN_DECODED = 8, 16
+
+
+class Thin(NamedTuple):
+    """The attr of a product that is bound by reading one operand: the one on this side, which is used as it arrives."""
+
+    side: int
+
+
+def streamed(operand: Node) -> tuple[Node, DType | None] | None:
+    """The load that an operand shows, and the dtype that it rounds that to; None if it does anything else."""
+    base, rounding = viewed(operand), None
+    if base.op == "cast":
+        base, rounding = viewed(base.args[0]), base.dtype
+    return (base, rounding) if base.op == "load" and base.attr.detail == 0 else None
+
+
+def has_pairs(dtype: DType, properties: Properties) -> bool:
+    """Whether a thin product with this dtype on its short side can use tensor cores."""
+    return {"pair", "mma"} <= properties.intrinsics and dtype in (dtypes.float16, dtypes.bfloat16)
 
 
 def holds(wide: DType, narrow: DType) -> bool:
@@ -31,9 +56,9 @@ def source_of(node: Node) -> Node:
     return source_of(node.args[0]) if node.op == "cast" and holds(node.dtype, node.args[0].dtype) else node
 
 
-def choose_products(program: Program, properties: Properties) -> Program:
+def choose_products(program: Program, sizes: Mapping[str, int], properties: Properties) -> Program:
     """Give each `dot` its attr and its narrowest operands, and merge it with the addition that follows."""
-    program = simplify(rewritten(program, _Chooser(Analysis(program), properties)))
+    program = simplify(rewritten(program, _Chooser(Analysis(program), sizes, properties)))
     analysis = Analysis(program)
     for dot in analysis.nodes:
         user, *others = analysis.users[dot] or [dot]
@@ -54,25 +79,45 @@ def updated_by(dot: Node, analysis: Analysis) -> Node | None:
 
 
 class _Chooser(TileRewriter):
-    def __init__(self, analysis: Analysis, properties: Properties) -> None:
+    def __init__(self, analysis: Analysis, sizes: Mapping[str, int], properties: Properties) -> None:
         super().__init__()
-        self._analysis, self._properties = analysis, properties
+        self._analysis, self._sizes, self._properties = analysis, sizes, properties
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         if old.op == "dot":
-            a, b = args if self._properties.kind == "cpu" else map(source_of, args)
-            choice = self._instruction(old, a, b)
+            a, b = map(source_of, args)
+            choice = self._thin(old, a, b) or self._instruction(old, a, b)
+            if self._properties.kind == "cpu" and not isinstance(choice, Thin):
+                a, b = args
             if isinstance(choice, MatrixInstruction):
                 a, b = (ir.emit("cast", each, dtype=choice.input, shape=shape_of(each)) for each in (a, b))
             return ir.emit("dot", a, b, dtype=old.dtype, shape=shape_of(old), attr=choice)
         for side in (1, 0) if old.op == "add" else ():
             product, analysis = old.args[side], self._analysis
             alone = analysis.users[product] == [old] and old.args[1 - side] is not product
+            # Tensor cores sum products of 8-bit floats in fewer bits than float32 has.
+            alone &= not (isinstance(unit := args[side].attr, MatrixInstruction) and _is_fp8(unit.input))
             if product.op == "dot" and alone and analysis.parent.get(product) is analysis.parent.get(old):
                 addend = ir.filled(args[1 - side], shape_of(old))
                 return ir.emit(
                     "dot", *args[side].args, addend, dtype=old.dtype, shape=shape_of(old), attr=args[side].attr
                 )
+        return None
+
+    def _thin(self, dot: Node, a: Node, b: Node) -> Thin | None:
+        lengths = [dim.size or (dim.site and self._sizes.get(dim.name)) or ir.MAX_PIECE for dim in shape_of(dot)]
+        summed = shape_of(a)[1]
+        for side in sorted((1, 0), key=lambda each: -lengths[each]):
+            with into([]):
+                found = streamed(source_of(dot.args[side]))
+            if found is None or summed in shape_of(dot) or (summed.size or 32) < 32:
+                continue
+            load, (short, other) = found[0], (lengths[1 - side], (a, b)[1 - side])
+            port, axis = self._analysis.port(load), Tiling(self._analysis, {}).pattern(load).axis
+            decoded = not port.raw and has_pairs(other.dtype, self._properties)
+            along = axis is not None and shape_of(load)[axis] is summed and not port.written
+            if along and short <= (THIN_DECODED if decoded else THIN) and len(shape_of(load)) == 2:
+                return Thin(side)
         return None
 
     def _instruction(self, dot: Node, a: Node, b: Node) -> MatrixInstruction | str:
@@ -81,7 +126,8 @@ class _Chooser(TileRewriter):
             return "this device is a CPU"
         # What takes float32 is TF32 on some devices, and they do not say so.
         offered = [each for each in properties.matrix if each.input.bits < 32]
-        offered = [each for each in offered if each.accumulator is dtypes.float32 or has_fragments(each, properties)]
+        opaque = [each for each in offered if each.accumulator is dtypes.float32 and not _is_fp8(each.input)]
+        offered = [each for each in offered if each in opaque or has_fragments(each, properties)]
         if not offered:
             return "this device has none"
         if ir.ONE in (*shape_of(a), *shape_of(b)):
@@ -95,6 +141,10 @@ class _Chooser(TileRewriter):
             return min(serving, key=lambda each: -(a.dtype, b.dtype).count(each.input))
         taken = " or ".join(dict.fromkeys(str(each.input) for each in offered))
         return f"its operands are {a.dtype} and {b.dtype}; load both from {taken}, or cast them with .astype"
+
+
+def _is_fp8(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits == 8
 
 
 def has_fragments(instruction: MatrixInstruction, properties: Properties) -> bool:

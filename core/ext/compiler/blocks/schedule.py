@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from ext.compiler.blocks import ir, needs
 from ext.compiler.blocks.analysis import Analysis
+from ext.compiler.blocks.gpu.copies import is_copyable
 from ext.compiler.blocks.gpu.loops import is_hot
 from ext.compiler.blocks.ir import Dim, Schedule, shape_of
 from ext.compiler.blocks.linear import power_above
+from ext.compiler.blocks.products import Thin
+from ext.compiler.blocks.thin import Stream
 from ext.compiler.blocks.tiling import Tiling
-from ext.compiler.ir import walk
+from ext.compiler.ir import Node, walk
 from ext.compiler.properties import MatrixInstruction, Properties
 from ext.errors import InvalidArgument, ResourceLimit
 
@@ -49,6 +52,7 @@ class Scheduler:
         self._analysis, self._schedule, self._properties = analysis, schedule, properties
         self._name, self._cpu = analysis.program.name, properties.kind == "cpu"
         self._dots = [node for node in analysis.nodes if node.op == "dot"]
+        self._thin = bool(self._dots) and all(isinstance(dot.attr, Thin) for dot in self._dots)
         self._units = any(isinstance(dot.attr, MatrixInstruction) for dot in self._dots)
         dims, given = analysis.program.dims(), dict(schedule.sizes)
         self._given = {dim: given[dim.name] for dim in dims if dim.site and dim.name in given}
@@ -63,6 +67,8 @@ class Scheduler:
         hot = [node for loop in filter(is_hot, analysis.nodes) for node in walk(loop.blocks[0]) if shape_of(node)]
         #: Whether its inner loops do nothing but load and multiply.
         self._plain = bool(hot) and all(node.op in _PLAIN for node in hot)
+        tiling = self._tiling(dict.fromkeys(self._free, 64) | self._given)
+        self._plain &= all(is_copyable(node, tiling, properties) for node in hot if node.op == "load")
         operands = analysis.cone((arg for dot in self._dots for arg in dot.args[:2]), lambda node: True)
         self._chained = any(node.op == "dot" for node in operands)
         self._wholes = [dim for dim in dims if dim.extent and dim is not ir.ONE and dim not in sorted_dims]
@@ -106,8 +112,10 @@ class Scheduler:
                 continue
             if any(triple.count(dim) > 1 for _, triple in own):  # the work grows with the square of its size
                 steps[dim] = 64
+            elif self._thin:
+                steps[dim] = self._thin_depth(own[0][0]) if summed_only else 32
             elif self._cpu:
-                steps[dim] = 128
+                steps[dim] = 256 if len(triples) == 1 else 128
             elif self._units:
                 steps[dim] = max(128 // min(dot.args[0].dtype.itemsize for dot, _ in own), 32) if summed_only else 128
             else:
@@ -117,6 +125,14 @@ class Scheduler:
             if rows in self._free and columns in self._free and rows in parallel and columns not in parallel:
                 steps |= {rows: 64, columns: 256}  # the same work in each step, for twice the blocks
         return steps
+
+    def _thin_depth(self, dot: Node) -> int:
+        """On a GPU, 64 to 128 bytes under way for each thread. On a CPU, a short operand that stays in the cache."""
+        stream = Stream(self._tiling(dict.fromkeys(self._free, 1024) | self._given), dot)
+        if self._cpu:
+            return 16384 // power_above(self._given.get(stream.few) or stream.few.size or 1)
+        fewer = min(max(32 // power_above(self._given.get(stream.rows) or stream.rows.size or 32), 1), 8)
+        return max((64 if stream.port.raw else 32) * stream.pattern.width, 256) * fewer
 
     def _grown(self, steps: dict[Dim, int]) -> dict[Dim, int]:
         """The other dims, doubled until there is enough work: first to a long run in memory, and then evenly."""
@@ -172,8 +188,11 @@ class Scheduler:
         if self._cpu:
             return Choice(steps, 1, 1), (spilled, 0)
         room = properties.max_shared_bytes - _BARRIER_BYTES * bool(properties.intrinsics)
-        if "async_copy" not in properties.intrinsics or not self._dots:
-            return Choice(steps, threads, 1), (spilled, max(needs.shared_bytes(tiling, properties, 1) - room, 0))
+        if "async_copy" not in properties.intrinsics or not self._dots or self._thin:
+            return Choice(steps, threads, 1, max(512 // threads, 1) if self._thin else 1), (
+                spilled,
+                max(needs.shared_bytes(tiling, properties, 1) - room, 0),
+            )
         options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
         sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
         by_registers = min(

@@ -21,8 +21,8 @@ def rewritten(program: Program, rewriter: Rewriter) -> Program:
     """A program after a pass, less its dead code."""
     with into([]) as body:
         rewriter.block(program.body)
-    grid = body[-1]
-    return attrs.evolve(program, body=without_dead_code(body, [grid]))
+    kept = [body[-1], *(node for node in body[-1].blocks[0] if node.op == "yield")]
+    return attrs.evolve(program, body=without_dead_code(body, kept))
 
 
 def simplify(program: Program) -> Program:

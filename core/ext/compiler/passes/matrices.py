@@ -76,7 +76,9 @@ def _start(view: Node, block: Node) -> Node:
 
 def _serves(instruction: MatrixInstruction, matrix: Node, uses: Sequence[Node]) -> bool:
     rows, columns = matrix.attr
-    if instruction.accumulator is not float32 or rows % instruction.m or columns % instruction.n:
+    if instruction.accumulator is not float32 or instruction.input.bits < 16:
+        return False
+    if rows % instruction.m or columns % instruction.n:
         return False
     for use in uses:
         views = use.args[1::2]

@@ -73,6 +73,10 @@ class Blocks:
     schedule: Schedule
     numbers: tuple[Any, ...]
 
+    def given(self, numbers: Sequence[Any]) -> Blocks:
+        """See `launching.Blocks`."""
+        return Blocks(self.schedule, tuple(numbers))
+
     def trace(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Trace:
         """Run the front end."""
         found = self._trace(origin, request, sizes, properties, real_dtype(request.classes))
@@ -115,14 +119,22 @@ class Blocks:
         with compiling(trace.context):
             buffers = tuple(trace.declarations.buffers.values())
             return pipeline.lower(
-                trace.program, self.schedule, trace.context.properties, trace.facts, buffers, trace.scalars
+                trace.program,
+                self.schedule,
+                trace.context.properties,
+                trace.facts,
+                buffers,
+                trace.scalars,
+                trace.prologue,
             )
 
     def start(self, trace: Trace) -> Choice:
         """The choice that lowering would start from."""
         with compiling(trace.context):
             properties = trace.context.properties
-            return Scheduler(pipeline.prepare(trace.program, properties), self.schedule, properties).start()
+            return Scheduler(
+                pipeline.prepare(trace.program, self.schedule, properties), self.schedule, properties
+            ).start()
 
     def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
         """See `launching.Blocks`."""

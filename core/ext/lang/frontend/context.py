@@ -58,6 +58,8 @@ class Context:
     truncated: dict[Node, Node] = attrs.Factory(dict)
     #: Whether a float was cast to float32 by name.
     asked_for_float32: bool = False
+    #: What a library keeps for the length of one kernel.
+    kept: dict[object, Any] = attrs.Factory(dict)
     #: Set in a block kernel, with the file and the end of the latest call in its source.
     level: Level | None = None
     site: tuple[str, int | None, int | None] | None = None

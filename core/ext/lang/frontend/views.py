@@ -49,6 +49,9 @@ class Array(View):
             value = operators.select(self.inside(index, width), value, default)
         return value if dtype is None else values.cast(value, dtype)
 
+    def _prefetch(self, index: Sequence[Node]) -> None:
+        build.emit("prefetch", self.node, *index)
+
     def trusted(self) -> Array:
         """The same array with no bounds checks, for a library that has proved its indices."""
         twin = copy.copy(self)

@@ -52,14 +52,6 @@ class Kernel(Launchable):
     def _origin(self, arguments: Arguments, grid: Grid) -> launching.Origin:
         return launching.Origin(self.name, self._function, self._roles, self._checked, arguments.tokens, grid)
 
-    def _fusing(self, **sizes: float) -> None:
-        """Let `ext.jit` fuse elementwise work into these parameters, if they have at most so many elements.
-
-        The kernel may only load from an input, and must store each element of an output exactly once.
-        """
-        for role in self._roles:
-            role.fuses = sizes.get(role.name, 0)
-
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidArgument(f"{self.name} is a kernel; run it with {self.name}.launch(..., threads=n)")
 

@@ -11,7 +11,7 @@ import attrs
 from ext import dtypes
 from ext.compiler.blocks.ir import Dim, Shape
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.lowering import Lowering, counting
+from ext.compiler.blocks.lowering import Lowering, counting, quotient
 from ext.compiler.build import const, emit, pack, pick, splat, where
 from ext.compiler.ir import Node
 from ext.dtypes import DType
@@ -76,8 +76,8 @@ class Loops:
         if step >= self._lowering.tiling.step(dim) and span.least:
             yield self._lowering.number(0)
             return
-        with counting(span.extent, step) as position:
-            yield position
+        with counting(quotient(span.extent + (step - 1), step)) as turn:
+            yield turn * step  # visibly aligned, so that a view can decode whole words
 
     @contextmanager
     def over(self, shape: Shape, axis: int | None, width: int, skipped: int | None = None) -> Iterator[list[Node]]:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import attrs
 
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.cpu import folds
+from ext.compiler.blocks.cpu import folds, products, thin
 from ext.compiler.blocks.cpu.arrays import Array, moved
-from ext.compiler.blocks.cpu.products import multiply
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import Lowering, counting
-from ext.compiler.blocks.products import updated_by
+from ext.compiler.blocks.products import Thin, updated_by
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import if_else, splat
 from ext.compiler.ir import Node
@@ -68,6 +67,7 @@ class CpuLowering(Lowering):
 
     def _dot(self, node: Node) -> None:
         update, axis = updated_by(node, self.analysis), self._values.plan.axis(node) or 0
+        multiply = thin.multiply if isinstance(node.attr, Thin) else products.multiply
         if update and self._variable(update).axis == axis:
             self._done.add(update)
             multiply(self._values, node, self._variable(update))

@@ -11,7 +11,7 @@ from ext.compiler import opcodes
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import repeats, viewed
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.products import updated_by
+from ext.compiler.blocks.products import Thin, updated_by
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 
@@ -84,7 +84,9 @@ class Plan:
     def _orient(self, node: Node) -> None:
         op, axes = node.op, self._axes
         given = max((axes[arg] for arg in node.args if arg in axes), key=lambda each: each[0], default=None)
-        if op == "dot":
+        if op == "dot" and isinstance(node.attr, Thin):
+            axes[node] = True, node.attr.side
+        elif op == "dot":
             axes[node] = True, min((1, 0), key=lambda axis: self._cost(node, axis))
         elif op == "load":
             axis = self._tiling.pattern(node).axis

@@ -76,7 +76,7 @@ class Values:
         special = access.op == "load" and access.attr.detail != 0 and pattern.unit != len(access.args) - 1
         if pattern.axis != axis or access.op == "atomic" or special:
             return 1
-        return width if port.raw else min(width, _DECODED_WIDTH)
+        return min(width, port.view._contiguous_run or width) if port.raw else min(width, _DECODED_WIDTH)
 
     def has_array(self, node: Node) -> bool:
         """Whether a tile is read from an array, rather than computed."""

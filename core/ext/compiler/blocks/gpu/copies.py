@@ -1,4 +1,4 @@
-"""Asynchronous copies of tiles into shared memory, by TMA or by `cp.async`.
+"""Tiles that go to shared memory ahead of their use: by TMA, by `cp.async`, or computed by the threads.
 
 Each stage has two mbarriers. A phase of `full` ends when the data has arrived, and a phase of `empty` when every
 subgroup has finished with it. So subgroups never wait for each other as such, and one can multiply while another
@@ -7,11 +7,12 @@ computes.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from ext import dtypes
-from ext.compiler.blocks.analysis import viewed
+from ext.compiler.blocks.analysis import Analysis, viewed
 from ext.compiler.blocks.gpu.layouts import freeing, spread
 from ext.compiler.blocks.gpu.registers import Held
 from ext.compiler.blocks.gpu.shared import Buffer, Region, touch
@@ -19,6 +20,7 @@ from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Box, Linear, log2, subsets
 from ext.compiler.blocks.lowering import quotient
+from ext.compiler.blocks.products import Thin
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import apply, cast, emit, if_, into, where
 from ext.compiler.ir import Node
@@ -35,8 +37,16 @@ def is_copyable(node: Node, tiling: Tiling, properties: Properties) -> bool:
     port, pattern, box = tiling.analysis.port(node), tiling.pattern(node), tiling.box(shape_of(node))
     if not port.raw or port.written or node.attr.detail != 0 or pattern.axis is None or node.dtype.bits > 32:
         return False
+    if port.raw.args[0].op != "buffer" or any(isinstance(each.attr, Thin) for each in _readers(node, tiling.analysis)):
+        return False
     across, size = box.sizes[pattern.axis], node.dtype.itemsize
     return pattern.aligned * size == 16 and across * size >= 32 and (len(box.sizes) == 1 or box.count >= 8 * across)
+
+
+def _readers(load: Node, analysis: Analysis) -> list[Node]:
+    """A load's readers, and those of its casts."""
+    found = analysis.readers(load)
+    return found + [reader for each in found if each.op == "cast" for reader in analysis.readers(each)]
 
 
 class _Boxes(NamedTuple):
@@ -47,25 +57,114 @@ class _Boxes(NamedTuple):
     subgroups: int = 1
 
 
-class Copy:
-    """The stages of one load. They are used in turn, and uses are numbered from the start of the kernel."""
+class Stages(ABC):
+    """The stages of one tile. They are used in turn, and uses are numbered from the start of the kernel."""
 
-    def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
+    def __init__(self, tiles: Tiles, node: Node, stages: int, major: int, arrivals: int, how: str) -> None:
         self._tiles, self._lowering, self.node, self.stages = tiles, tiles.lowering, node, stages
-        threads, self._pattern, self._box = tiles.threads, tiles.tiling.pattern(node), tiles.box(node)
-        self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
-        self.buffer = Buffer.panels(threads, node.dtype, self._box, self._major, stages)
+        threads, self._box, self._major = tiles.threads, tiles.box(node), major
+        self.buffer = Buffer.panels(threads, node.dtype, self._box, major, stages)
         self.barriers = Region(dtypes.uint32, 4 * stages, threads.index)
-        self._boxes = self._as_boxes() if self._has_tensor_map() else None
         with into(threads.prologue), if_(threads.id < stages):
-            arrivals = self._boxes.subgroups if self._boxes else threads.count
             emit("mbarrier_init", *self._barrier(threads.id, False), attr=arrivals)
             emit("mbarrier_init", *self._barrier(threads.id, True), attr=threads.count >> threads.lane_bits)
-        how = ("TMA" if self._boxes else "cp.async") + f", in {stages} stages" * (stages > 1)
-        self._lowering.note(f"{node.dtype}{list(shape_of(node))} arrives by {how}")
+        self._lowering.note(f"{node.dtype}{list(shape_of(node))} {how}" + f", in {stages} stages" * (stages > 1))
+
+    def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
+        """The context for `start`: the threads that take part, if a condition holds."""
+        return if_(wanted) if wanted else nullcontext()
+
+    @abstractmethod
+    def start(self, use: Node, reused: bool) -> None:
+        """Start on the present tile."""
+
+    def _barrier(self, stage: Node, empty: bool) -> tuple[Node, Node]:
+        return self.barriers.view, stage * 4 + 2 * empty
+
+    def _turn(self, use: Node) -> tuple[Node, Node]:
+        """A use's stage, and the parity of its phase."""
+        lap = quotient(use, self.stages)
+        return use - lap * self.stages, cast(lap & 1, dtypes.uint32)
+
+    def _vacated(self, use: Node, reused: bool) -> tuple[Buffer, tuple[Node, Node]]:
+        """A use's buffer, once every subgroup has finished with it, and the mbarrier that says when it is full."""
+        stage, parity = self._turn(use)
+        if reused:
+            emit("mbarrier_wait", *self._barrier(stage, True), parity ^ 1)
+        return self.buffer.at(stage), self._barrier(stage, False)
+
+    def finish(self, use: Node) -> None:
+        """Wait for a use's data, and make it the tile's value."""
+        stage, parity = self._turn(use)
+        emit("mbarrier_wait", *self._barrier(stage, False), parity)
+        self._arrived(buffer := self.buffer.at(stage))
+        self._tiles.define(self.node, copied=buffer)
+
+    def _arrived(self, buffer: Buffer) -> None:
+        """Reads stop at a tensor's edge, but a piece may end before that, and a product sums over its padding."""
+        tiles, node, box, spans = self._tiles, self.node, self._box, self._lowering.spans
+        summed = 0
+        for dot in self._lowering.analysis.readers(node):
+            for side, operand in enumerate(dot.args[:2] if dot.op == "dot" else ()):
+                summed |= tiles.positions(operand)(tiles.box(operand).mask(1 - side)) if viewed(operand) is node else 0
+        for axis, dim in enumerate(shape_of(node)):
+            if summed & box.mask(axis) and axis in tiles.unclean(node):
+                layout = spread(box, tiles.threads.bits, self._major, 16 // node.dtype.itemsize)
+                layout = freeing(layout, box, box.bits(self._major)[: log2(buffer.per_word)])
+                with if_(spans[dim].extent < box.reach[axis]):
+                    held = Held(layout, buffer.read(layout, box.keys(layout)))
+                    if layout.idle:
+                        emit("barrier")
+                    buffer.write(tiles.padded(held, shape_of(node), [axis], 0))
+                    self._fence()
+                    emit("barrier")
+
+    def _fence(self) -> None:
+        if "wgmma" in self._lowering.properties.intrinsics:
+            emit("fence_async")
+
+    def release(self, use: Node) -> None:
+        """This subgroup has finished with a use's data."""
+        emit("mbarrier_arrive", *self._barrier(self._turn(use)[0], True))
+
+    def claim(self) -> None:
+        """The stages are about to be written, and must be clear of all earlier accesses."""
+        touch(claims=[self.buffer.region])
+
+
+class Fill(Stages):
+    """An operand that no copy can bring, such as decoded weights. The group computes each element once."""
+
+    def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
+        box, layout = tiles.box(node), tiles.layouts.natural(node)
+        major = int(bool(box.run(layout, 1) > box.run(layout, 0) or next(filter(None, layout)) & box.mask(1)))
+        self._layout = freeing(layout, box, box.bits(major)[: log2(4 // node.dtype.itemsize)])
+        subgroups = tiles.threads.count >> tiles.threads.lane_bits
+        super().__init__(tiles, node, stages, major, subgroups, "is computed into shared memory")
+
+    def start(self, use: Node, reused: bool) -> None:
+        held = self._tiles.held(self.node, self._layout)
+        buffer, barrier = self._vacated(use, reused)
+        buffer.write(held)
+        self._fence()
+        emit("mbarrier_arrive", *barrier)
+
+
+class Copy(Stages):
+    """A load that the hardware copies as it lies."""
+
+    def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
+        self._tiles, self._lowering, self.node = tiles, tiles.lowering, node
+        self._pattern, self._box = tiles.tiling.pattern(node), tiles.box(node)
+        self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
+        self._boxes = self._as_boxes() if self._has_tensor_map() else None
+        arrivals = self._boxes.subgroups if self._boxes else tiles.threads.count
+        super().__init__(
+            tiles, node, stages, self._major, arrivals, f"arrives by {'TMA' if self._boxes else 'cp.async'}"
+        )
 
     def _has_tensor_map(self) -> bool:
-        raw = self._port.raw
+        raw, view = self._port.raw, self._port.view
         assert raw
         rank = len(raw.args) // 2 - 1
 
@@ -73,8 +172,8 @@ class Copy:
             """An axis of one element has the stride 0."""
             return all(0 < n < _FAR and (stride > 0 or n == 1) for n, stride in zip(numbers[:rank], numbers[rank:]))
 
-        offered = "tma" in self._lowering.properties.intrinsics and rank <= 5
-        return offered and bool(self._lowering.facts.ask(suits, *raw.args[2:]))
+        offered = "tma" in self._lowering.properties.intrinsics and rank <= 5 and not view._contiguous_run
+        return offered and bool(view._is_tensor_map or self._lowering.facts.ask(suits, *raw.args[2:]))
 
     def _as_boxes(self) -> _Boxes | None:
         """Rows that are evenly spaced make one box. Those of a paged tensor make a box for each page."""
@@ -96,34 +195,21 @@ class Copy:
         return None
 
     def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
-        """The context for `start`: the threads that take part, if a condition holds."""
         threads = self._tiles.threads
         if self._boxes and self._boxes.subgroups << threads.lane_bits < threads.count:
             own = threads.leader < self._boxes.subgroups << threads.lane_bits
             return if_(wanted & own if wanted else own)
-        return if_(wanted) if wanted else nullcontext()
-
-    def _barrier(self, stage: Node, empty: bool) -> tuple[Node, Node]:
-        return self.barriers.view, stage * 4 + 2 * empty
-
-    def _turn(self, use: Node) -> tuple[Node, Node]:
-        """A use's stage, and the parity of its phase."""
-        lap = quotient(use, self.stages)
-        return use - lap * self.stages, cast(lap & 1, dtypes.uint32)
+        return super().starters(wanted)
 
     def start(self, use: Node, reused: bool) -> None:
-        """Start copying the load's present tile."""
-        stage, parity = self._turn(use)
-        if reused:
-            emit("mbarrier_wait", *self._barrier(stage, True), parity ^ 1)
         if self._boxes:
-            self._start_boxes(self._boxes, self.buffer.at(stage), self._barrier(stage, False))
+            self._start_boxes(self._boxes, *self._vacated(use, reused))
         else:
-            self._start_rows(self.buffer.at(stage), self._barrier(stage, False))
+            self._start_rows(*self._vacated(use, reused))
 
     def _start_boxes(self, boxes: _Boxes, buffer: Buffer, barrier: tuple[Node, Node]) -> None:
         box, major, size, threads = self._box, self._major, self.node.dtype.itemsize, self._tiles.threads
-        unit, lowering, maps = self._pattern.unit or 0, self._lowering, self._tiles.maps
+        unit, lowering, maps = self._pattern.unit or 0, self._lowering, self._tiles.threads.pools.maps
         across = buffer.swizzle // size or min(box.sizes[major], _TALLEST)
         rows = box.bits(1 - major)[log2(boxes.rows) :] if len(box.sizes) > 1 else []
         shared = Linear([0] * threads.lane_bits + rows[: log2(boxes.subgroups)])
@@ -171,40 +257,8 @@ class Copy:
                 emit("cp_async", buffer.region.view, buffer.offset(layout, key), count, view, *index)
         emit("mbarrier_track", *barrier)
 
-    def finish(self, use: Node) -> None:
-        """Wait for a use's data, and make it the load's value."""
-        stage, parity = self._turn(use)
-        buffer, tiles = self.buffer.at(stage), self._tiles
-        emit("mbarrier_wait", *self._barrier(stage, False), parity)
+    def _arrived(self, buffer: Buffer) -> None:
         if self._boxes:
-            self._clear_padding(buffer)
-        elif "wgmma" in self._lowering.properties.intrinsics:
-            emit("fence_async")
-        tiles.define(self.node, copied=buffer)
-
-    def _clear_padding(self, buffer: Buffer) -> None:
-        """TMA stops at a tensor's edge, but a piece may end before that, and a product sums over its padding."""
-        tiles, node, box, spans = self._tiles, self.node, self._box, self._lowering.spans
-        summed = 0
-        for dot in self._lowering.analysis.readers(node):
-            for side, operand in enumerate(dot.args[:2] if dot.op == "dot" else ()):
-                summed |= tiles.positions(operand)(tiles.box(operand).mask(1 - side)) if viewed(operand) is node else 0
-        for axis, dim in enumerate(shape_of(node)):
-            if summed & box.mask(axis) and axis in tiles.unbounded(node):
-                layout = tiles.layouts.coalesced(node)
-                layout = freeing(layout, box, box.bits(self._major)[: log2(buffer.per_word)])
-                with if_(spans[dim].extent < box.reach[axis]):
-                    held = Held(layout, buffer.read(layout, box.keys(layout)))
-                    if layout.idle:
-                        emit("barrier")
-                    buffer.write(tiles.padded(held, shape_of(node), [axis], 0))
-                    emit("fence_async")
-                    emit("barrier")
-
-    def release(self, use: Node) -> None:
-        """This subgroup has finished with a use's data."""
-        emit("mbarrier_arrive", *self._barrier(self._turn(use)[0], True))
-
-    def claim(self) -> None:
-        """The stages are about to be written, and must be clear of all earlier accesses."""
-        touch(claims=[self.buffer.region])
+            super()._arrived(buffer)
+        else:  # `cp.async` has written zeros in the padding
+            self._fence()

@@ -15,7 +15,7 @@ from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import is_view
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, log2
-from ext.compiler.blocks.products import has_fragments
+from ext.compiler.blocks.products import Thin, has_fragments
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
@@ -48,8 +48,8 @@ def lanes_of(table: Sequence[Sequence[tuple[int, int]]], box: Box) -> list[int]:
 
 def by_warpgroups(dot: Node, tiling: Tiling, threads: int, properties: Properties) -> bool:
     """Whether a product uses `wgmma`, with which four subgroups multiply 64 rows together."""
-    halves = isinstance(dot.attr, MatrixInstruction) and dot.attr.input.bits == 16
-    return halves and "wgmma" in properties.intrinsics and threads >= 128 and tiling.size(shape_of(dot)[0]) >= 64
+    units = isinstance(dot.attr, MatrixInstruction)
+    return units and "wgmma" in properties.intrinsics and threads >= 128 and tiling.size(shape_of(dot)[0]) >= 64
 
 
 class Layouts:
@@ -141,6 +141,8 @@ class Layouts:
 
     def _accumulator(self, dot: Node) -> Linear:
         box, bits, unit = self._tiling.box(shape_of(dot)), log2(self._threads), dot.attr
+        if isinstance(unit, Thin):
+            return spread(box, bits, unit.side, 1)
         if not (isinstance(unit, MatrixInstruction) and has_fragments(unit, self._properties)):
             return _register_tile(box, bits)
         assert unit.c_layout

@@ -7,18 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ext.compiler.blocks.analysis import repeats, viewed
-from ext.compiler.blocks.gpu.copies import Copy, is_copyable
+from ext.compiler.blocks.gpu.copies import Copy, Fill, Stages, is_copyable
+from ext.compiler.blocks.gpu.lookahead import Lookahead
 from ext.compiler.blocks.gpu.masks import Masks
-from ext.compiler.blocks.gpu.opaque import Opaque
 from ext.compiler.blocks.gpu.products import Products
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.gpu.variables import Flight, Variables
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import counting, quotient
+from ext.compiler.blocks.products import Thin
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import assign, break_if, get, if_, into, loop, var, where
 from ext.compiler.ir import Node, cursor, walk
-from ext.compiler.properties import Properties
+from ext.compiler.properties import MatrixInstruction, Properties
 
 
 def is_hot(node: Node) -> bool:
@@ -28,11 +29,21 @@ def is_hot(node: Node) -> bool:
 
 
 def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
-    """The loads of a hot loop that can start some iterations early."""
-    analysis = tiling.analysis
-    cones = {each: analysis.ahead(each.args, node) for each in node.blocks[0] if is_copyable(each, tiling, properties)}
+    """The tiles of a hot loop that can go to shared memory some iterations early: copies, then computed operands."""
+    analysis, body = tiling.analysis, node.blocks[0]
+    cones = {each: analysis.ahead(each.args, node) for each in body if is_copyable(each, tiling, properties)}
     indices = {each for cone in cones.values() for each in cone or ()}
-    return [load for load, cone in cones.items() if cone is not None and load not in indices]
+    copies = [load for load, cone in cones.items() if cone is not None and load not in indices]
+    fills: list[Node] = []
+    dots = (each for each in body if each.op == "dot" and isinstance(each.attr, MatrixInstruction))
+    for base in (viewed(arg) for dot in dots for arg in dot.args[:2] if "async_copy" in properties.intrinsics):
+        cone = analysis.ahead([base], node) if base in body and base not in (*copies, *fills) else None
+        loads = [each for each in cone or () if each.op == "load" and len(shape_of(each)) > 1]
+        own = (each for each in cone or () if each is not base and set(loads) & set(analysis.cone([each], bool)))
+        if len(shape_of(base)) == 2 and loads and all(set(analysis.users[each]) <= set(cone or ()) for each in own):
+            copies = [load for load in copies if load not in (cone or ())]
+            fills.append(base)
+    return copies + fills
 
 
 class HotLoop:
@@ -43,10 +54,20 @@ class HotLoop:
         self._lowering = lowering = tiles.lowering
         self._analysis, self._body, self._flights = lowering.analysis, node.blocks[0], variables.flights
         loads = pipelined(node, tiles.tiling, lowering.properties) if stages > 1 else []
-        self.copies: dict[Node, Copy] = {}
+        self.copies: dict[Node, Stages] = {}
         for load in loads:
             cursor.trace = load.trace
-            self.copies[load] = Copy(tiles, load, stages)
+            self.copies[load] = (Copy if is_copyable(load, tiles.tiling, lowering.properties) else Fill)(
+                tiles, load, stages
+            )
+        #: The loads whose index is known for any iteration, with what computes it.
+        steady = (
+            each for each in self._body if each.op == "load" and shape_of(each) and self._analysis.is_steady(each)
+        )
+        cones = {each: self._analysis.ahead(each.args, node) for each in steady}
+        self._cones = {load: cone for load, cone in cones.items() if cone is not None}
+        short = [viewed(each.args[1 - each.attr.side]) for each in self._body if isinstance(each.attr, Thin)]
+        self._cones = {load: cone for load, cone in self._cones.items() if load not in short}  # the cache has those
         cursor.trace = node.trace
         self._stages, self._masks = stages, Masks(lowering, node)
         last = next(filter(products.is_asynchronous, reversed(self._body)), None)
@@ -59,6 +80,7 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
+        self._for_fills = self._lookahead(get(counter))
         for copy in self.copies.values():
             copy.claim()
         if self.copies:
@@ -66,7 +88,7 @@ class HotLoop:
                 for copy in self.copies.values():
                     self._start(copy, early, reused=False)
         lowering.settle()
-        running = {dot: Opaque(self._tiles, dot) for dot in self._body if self._accumulates_apart(dot)}
+        running = {dot: self._products.apart(dot) for dot in self._body if self._accumulates_apart(dot)}
         self._products.running |= running
         if self._masks.tests or self._pads():
             with loop():
@@ -83,8 +105,8 @@ class HotLoop:
                 assign(registers[key], get(registers[key]) + value)
 
     def _accumulates_apart(self, dot: Node) -> bool:
-        """Whether an opaque accumulator can last for the whole loop, since nothing else in it sees the variable."""
-        if not (self._products.is_opaque(dot) and self._products.continues(dot)):
+        """Whether a product's own sums can last for the whole loop, since nothing else in it sees the variable."""
+        if not (self._products.sums_apart(dot) and self._products.continues(dot)):
             return False
         variable = dot.args[2].args[0]
         uses = [each for each in self._analysis.users[variable] if self._node in self._analysis.around(each)]
@@ -99,8 +121,10 @@ class HotLoop:
             if node.op in ("reduce", "sort") and dim in shape_of(node.args[0]):
                 return True
             operands = node.args[:2] if node.op == "dot" and shape_of(node.args[0])[1] is dim else ()
-            if any(viewed(operand).op != "load" for operand in operands):
-                return True
+            with self._visiting(self._count, ()):
+                masked = (base for base in map(viewed, operands) if base not in self.copies)
+                if any(shape_of(base)[axis] is dim for base in masked for axis in self._tiles.unclean(base)):
+                    return True
         return False
 
     @contextmanager
@@ -108,7 +132,7 @@ class HotLoop:
         """A context in which some of the body's values are those of another iteration."""
         lowering, tiles = self._lowering, self._tiles
         saved = dict(lowering.scalars), dict(lowering.spans), dict(tiles.entries), tiles.assumed, cursor.trace
-        tiles.assumed = {}
+        early, tiles.assumed, tiles.early = tiles.early, {}, {}
         lowering.enter(self._node.attr, position)
         for node in nodes:
             if shape_of(node):
@@ -117,10 +141,19 @@ class HotLoop:
                 lowering.statement(node)
         yield
         lowering.scalars, lowering.spans, tiles.entries, tiles.assumed, cursor.trace = saved
+        tiles.early = early
 
-    def _start(self, copy: Copy, position: Node, reused: bool) -> None:
-        wanted, cone = position < self._count, self._analysis.ahead(copy.node.args, self._node) or []
+    def _lookahead(self, first: Node) -> Lookahead:
+        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]))
+
+    def _read_early(self, lookahead: Lookahead, position: Node) -> None:
+        self._tiles.early = dict.fromkeys(self._cones, functools.partial(lookahead, position))
+
+    def _start(self, copy: Stages, position: Node, reused: bool) -> None:
+        wanted, cone = position < self._count, self._analysis.ahead([copy.node], self._node) or []
         with copy.starters(wanted), self._visiting(position, cone):
+            if isinstance(copy, Fill):
+                self._read_early(self._for_fills, position)
             copy.start(self._base + position, reused)
 
     def _repeat(self, counter: Node, plain: bool) -> None:
@@ -129,17 +162,20 @@ class HotLoop:
         if plain:
             start, stop = map(self._lowering.scalar, self._node.args)
             end = where(end > 0, quotient(stop - start, self._tiles.tiling.step(self._node.attr)), 0)
+        lookahead = self._lookahead(first)
         with loop():
             break_if((position := get(counter)) >= end)
             if plain and self._masks.tests:
                 with self._visiting(position, sorted(set(self._masks.needs), key=self._analysis.position.__getitem__)):
                     break_if(~functools.reduce(Node.__and__, (test() for test in self._masks.tests)))
+            self._read_early(lookahead, position)
             self._iteration(position, plain, first)
+            self._tiles.early = {}
             assign(counter, position + 1)
         self._resume(get(counter), first)
         self._flights.land()
 
-    def _outlasted(self) -> list[Copy]:
+    def _outlasted(self) -> list[Stages]:
         """The copies that a product goes on reading after its iteration."""
         bases = [viewed(arg) for arg in self._outlasting.args[:2]] if self._outlasting else []
         return [copy for load, copy in self.copies.items() if load in bases]
@@ -194,7 +230,7 @@ class HotLoop:
         last = next((each for each in reversed(readers) if each.op == "dot"), readers[0])
         return self._analysis.statement_of(readers[0], self._node), self._analysis.statement_of(last, self._node)
 
-    def _release(self, copy: Copy, use: Node) -> None:
+    def _release(self, copy: Stages, use: Node) -> None:
         reading = [flight for flight in self._flights.pending if copy.buffer.region in flight.reads]
         if reading:
             reading[-1].then.append(functools.partial(copy.release, use))

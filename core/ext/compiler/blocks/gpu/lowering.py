@@ -8,15 +8,16 @@ from contextlib import contextmanager, nullcontext
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import is_view, viewed
 from ext.compiler.blocks.gpu import folds
-from ext.compiler.blocks.gpu.copies import Copy, is_copyable
+from ext.compiler.blocks.gpu.copies import Copy, Stages, is_copyable
 from ext.compiler.blocks.gpu.loops import HotLoop, is_hot
 from ext.compiler.blocks.gpu.placement import placed
 from ext.compiler.blocks.gpu.products import Products
-from ext.compiler.blocks.gpu.registers import Held, Threads
+from ext.compiler.blocks.gpu.registers import Held, Pools, Threads
 from ext.compiler.blocks.gpu.shared import touch
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.gpu.variables import Variables
 from ext.compiler.blocks.host import Facts
+from ext.compiler.blocks.linear import Linear
 from ext.compiler.blocks.lowering import Lowering
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import assign, get, if_, into, var
@@ -27,15 +28,25 @@ from ext.compiler.properties import Properties
 class GpuLowering(Lowering):
     """For groups of `threads` threads, with `stages` copies of what a loop loads ahead."""
 
-    def __init__(self, tiling: Tiling, properties: Properties, facts: Facts, threads: int, stages: int) -> None:
+    def __init__(
+        self,
+        tiling: Tiling,
+        properties: Properties,
+        facts: Facts,
+        threads: int,
+        stages: int,
+        pools: Pools | None = None,
+    ) -> None:
         super().__init__(tiling, properties, facts)
         self.groups_blocks = any(node.op == "dot" for node in self.analysis.nodes)
-        self._threads, self._stages = Threads(threads, self.index, properties), stages
+        self._threads, self._stages = Threads(threads, self.index, properties, pools or Pools()), stages
         self._tiles = Tiles(self, self._threads)
         self._variables = Variables(self._tiles)
         self._products = Products(self._tiles, self._variables)
         self._results: dict[Node, list[Held]] = {}
-        self._copies: list[Copy] = []
+        self._copies: list[Stages] = []
+        #: A thread's values of a `yield`, by their offsets from its first.
+        self.yielded: dict[tuple[int, int], Node] = {}
 
     def run(self) -> Block:
         body, start = super().run(), self._threads.prologue
@@ -43,7 +54,7 @@ class GpuLowering(Lowering):
         fences = apart and "wgmma" in self.properties.intrinsics
         if self._copies:
             start += [*[Node("fence_async")] * fences, Node("barrier")]
-        return placed(start + body, [copy.barriers for copy in self._copies], fences)
+        return placed(start + body, [copy.barriers for copy in self._copies], fences, self._threads.pools.arrays)
 
     def settle(self) -> None:
         for node in list(self._tiles.deferred):
@@ -76,6 +87,10 @@ class GpuLowering(Lowering):
             tiles.ready(arg)
         if op == "dot":
             self._products.dot(node)
+        elif op == "yield":
+            box = tiles.box(node)
+            values = tiles.held(node.args[0], Linear(box.flat(*offsets) for offsets in node.attr)).values
+            self.yielded = {(box.coordinate(key, 0), box.coordinate(key, 1)): value for key, value in values.items()}
         elif op == "var":
             self._variables.declare(node)
         elif op == "get":

@@ -23,7 +23,8 @@ class Opaque:
     """One accumulator, zero at first. Each subgroup has a block of it; those left over repeat the others' work."""
 
     def __init__(self, tiles: Tiles, dot: Node) -> None:
-        self._tiles, self._dot, threads = tiles, dot, tiles.threads
+        self._tiles, self._dot, threads, unit = tiles, dot, tiles.threads, dot.attr
+        self.how = f"matrix instruction m{unit.m}n{unit.n}k{unit.k}, with its accumulator through shared memory"
         self._block, self._grid = list(tiles.box(dot).sizes), [1, 1]
         for _ in range(threads.bits - threads.lane_bits):
             axes = [axis for axis, least in enumerate((dot.attr.m, dot.attr.n)) if self._block[axis] > least]

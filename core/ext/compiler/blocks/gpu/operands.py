@@ -29,12 +29,9 @@ class Operand:
     def held(self, layout: Linear) -> Held:
         """In registers."""
         tiles, base = self._tiles, viewed(self.node)
-        held = tiles.held(self.node, layout)
-        if base.op == "load" and base.attr.detail == 0:
-            position = tiles.positions(self.node)(self.box.mask(self.summed))
-            if not any(tiles.box(base).mask(axis) & position for axis in tiles.unbounded(base)):
-                return held
-        return tiles.padded(held, shape_of(self.node), [self.summed], 0)
+        held, position = tiles.held(self.node, layout), tiles.positions(self.node)(self.box.mask(self.summed))
+        unclean = any(tiles.box(base).mask(axis) & position for axis in tiles.unclean(base))
+        return tiles.padded(held, shape_of(self.node), [self.summed] * unclean, 0)
 
     def major(self, buffer: Buffer) -> int:
         """The axis that is contiguous in a buffer."""

@@ -11,17 +11,19 @@ from ext.compiler.ir import Block, Node, walk
 from ext.dtypes import DType
 
 
-def placed(body: Block, lasting: Sequence[Region], fences: bool) -> Block:
-    """The body without its `touch` nodes. With `fences`, hardware that runs apart from threads reads regions."""
+def placed(body: Block, lasting: Sequence[Region], fences: bool, pools: dict[DType, Node]) -> Block:
+    """The body without its `touch` nodes, in these arrays, which grow to fit.
+
+    With `fences`, hardware that runs apart from threads reads regions.
+    """
     lifetimes: dict[Region, tuple[int, int]] = {}
     end = _measure(body, 0, lifetimes)
     offsets = _allocate(lifetimes | dict.fromkeys(lasting, (0, end)))
     _Barriers(offsets, fences).block(body, _Pending(frozenset(), frozenset()), [])
     _strip(body)
-    sizes: dict[DType, int] = {}
     for region, offset in offsets.items():
-        sizes[region.memory.dtype] = max(sizes.get(region.memory.dtype, 0), offset + region.memory.attr)
-    pools = {dtype: Node("shared", dtype, attr=size) for dtype, size in sizes.items()}
+        pool = pools.setdefault(region.memory.dtype, Node("shared", region.memory.dtype, attr=0))
+        pool.attr = max(pool.attr, offset + region.memory.attr)
     starts = {region.memory: offset for region, offset in offsets.items()}
     views = {arg for node in walk(body) for arg in node.args if arg.op == "view" and arg.args[0] in starts}
     for view in views:

@@ -1,4 +1,4 @@
-"""The four ways to multiply tiles: `wgmma`, `mma` on fragments, a target's opaque matrices, and register tiles."""
+"""The ways to multiply tiles: `wgmma`, `mma` on fragments, opaque matrices, register tiles, and thin products."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from ext.compiler.blocks.gpu.opaque import Opaque
 from ext.compiler.blocks.gpu.operands import Fragments, Operand
 from ext.compiler.blocks.gpu.registers import Held
 from ext.compiler.blocks.gpu.shared import Buffer, touch
+from ext.compiler.blocks.gpu.thin import ThinProduct, thin_product
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.gpu.variables import Flight, Variables
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, log2
 from ext.compiler.blocks.lowering import counting
-from ext.compiler.blocks.products import has_fragments, updated_by
+from ext.compiler.blocks.products import Thin, has_fragments, updated_by
 from ext.compiler.build import apply, assign, cast, emit, get
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction
@@ -33,18 +34,23 @@ class Products:
         self._flights = variables.flights
         #: The `set`s that their products have done.
         self.done: set[Node] = set()
-        #: Opaque accumulators that outlast an iteration, by product.
-        self.running: dict[Node, Opaque] = {}
+        #: The sums that outlast an iteration, by product. See `sums_apart`.
+        self.running: dict[Node, Opaque | ThinProduct] = {}
 
     def is_asynchronous(self, node: Node) -> bool:
         """Whether this is a product that uses `wgmma`."""
         tiles = self._tiles
         return node.op == "dot" and by_warpgroups(node, tiles.tiling, tiles.threads.count, self._lowering.properties)
 
-    def is_opaque(self, node: Node) -> bool:
-        """Whether this is a product whose accumulator can only be reached through shared memory."""
+    def sums_apart(self, node: Node) -> bool:
+        """Whether this is a product whose sums can only be reached through shared memory."""
         unit = node.attr if node.op == "dot" else None
-        return isinstance(unit, MatrixInstruction) and not has_fragments(unit, self._lowering.properties)
+        opaque = isinstance(unit, MatrixInstruction) and not has_fragments(unit, self._lowering.properties)
+        return opaque or isinstance(unit, Thin)
+
+    def apart(self, node: Node) -> Opaque | ThinProduct:
+        """New sums for such a product."""
+        return thin_product(self._tiles, node) if isinstance(node.attr, Thin) else Opaque(self._tiles, node)
 
     def variable_of(self, dot: Node) -> Node | None:
         """The variable in whose own registers a product can leave its result."""
@@ -82,13 +88,12 @@ class Products:
             self._lowering.note(f"{what}: register tiles, and no tensor cores: {unit}")
             self._finish(node, self._by_threads(node, a, b), added=False)
             return
-        shape = f"m{unit.m}n{unit.n}k{unit.k}"
-        if not self.is_opaque(node):
-            self._lowering.note(f"{what}: mma {shape} on fragments in registers")
+        if not self.sums_apart(node):
+            self._lowering.note(f"{what}: mma m{unit.m}n{unit.n}k{unit.k} on fragments in registers")
             self._finish(node, self._by_subgroups(node, a, b), added=True)
             return
-        self._lowering.note(f"{what}: matrix instruction {shape}, with its accumulator through shared memory")
-        total = self.running.get(node) or Opaque(tiles, node)
+        total = self.running.get(node) or self.apart(node)
+        self._lowering.note(f"{what}: {total.how}")
         total.add(a, b)
         if node in self.running:
             tiles.deferred.pop(node.args[2], None)

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import attrs
+
 from ext import dtypes
 from ext.compiler.blocks.linear import Linear, log2
 from ext.compiler.build import bitcast, cast, const, emit, into, unsigned
@@ -26,11 +28,20 @@ class Held(NamedTuple):
         return next(iter(self.values.values())).dtype
 
 
+@attrs.define
+class Pools:
+    """What all the block programs in one kernel share."""
+
+    #: The shared array of each dtype, and the number of each tensor map.
+    arrays: dict[DType, Node] = attrs.Factory(dict)
+    maps: dict[object, int] = attrs.Factory(dict)
+
+
 class Threads:
     """A group's threads. What depends on nothing but a thread's index is computed once, in `prologue`."""
 
-    def __init__(self, count: int, index: DType, properties: Properties) -> None:
-        self.count, self.index, self.properties = count, index, properties
+    def __init__(self, count: int, index: DType, properties: Properties, pools: Pools) -> None:
+        self.count, self.index, self.properties, self.pools = count, index, properties, pools
         self.bits, self.lane_bits = log2(count), min(log2(properties.subgroup_size), log2(count))
         self.prologue: Block = []
         with into(self.prologue):
@@ -74,7 +85,7 @@ class Threads:
         if known and filling and all(self._unpacked.get(value) == (known[0], k) for k, value in enumerate(values)):
             return known[0]
         rounded = all(value.op == "cast" and value.args[0].dtype is dtypes.float32 for value in values)
-        if len(values) == 2 and dtype.is_float and rounded and "fragments" in self.properties.intrinsics:
+        if len(values) == 2 and dtype.is_float and rounded and "pair" in self.properties.intrinsics:
             return emit("pair", values[0].args[0], values[1].args[0], dtype=uint32, attr=dtype.name)
         words = [cast(value if dtype is dtypes.bool else unsigned(value), uint32) for value in values]
         return functools.reduce(Node.__or__, (word << k * dtype.bits if k else word for k, word in enumerate(words)))

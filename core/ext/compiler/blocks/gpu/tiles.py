@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import attrs
 
@@ -21,9 +22,11 @@ from ext.compiler.blocks.gpu.shared import Buffer, converted, needs_no_exchange,
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, subsets
 from ext.compiler.blocks.lowering import Lowering, slot
-from ext.compiler.blocks.memory import OUTSIDE
 from ext.compiler.build import cast, const, emit, if_, into, lane, pack, where
 from ext.compiler.ir import Block, Node, cursor
+from ext.compiler.runs import OUTSIDE
+
+T = TypeVar("T")
 
 _SECTOR_BYTES = 32
 
@@ -51,8 +54,8 @@ class Tiles:
         self.deferred: dict[Node, Callable[[], None]] = {}
         #: The `select`s whose condition is known for the whole tile.
         self.assumed: dict[Node, bool] = {}
-        #: The number of each tensor map.
-        self.maps: dict[object, int] = {}
+        #: For the loads whose reads are made an iteration early, what does that. See `fetched`.
+        self.early: dict[Node, Callable[..., Any]] = {}
 
     def box(self, node: Node) -> Box:
         """The bits of a node's tile."""
@@ -128,7 +131,7 @@ class Tiles:
         if home != layout:
             return self.moved(self.held(node, home), layout, shape_of(node))
         if node.op == "load":
-            return self._loaded(node, layout)
+            return self.fetched(node, layout, lambda: self._loaded(node, layout))
         if node.op == "iota":
             first = self.threads.of(layout)
             return Held(layout, {key: first + key for key in keys})
@@ -167,7 +170,20 @@ class Tiles:
         padded = (axis for axis, dim in enumerate(shape_of(access)) if spans[dim].least < box.sizes[axis])
         return [axis for axis in padded if not self.lowering.ends_with_tensor(access, axis)]
 
+    def unclean(self, node: Node) -> list[int]:
+        """The axes along which a tile's padding may not be zero."""
+        while node.op == "cast":
+            node = node.args[0]
+        if node.op == "load" and node.attr.detail == 0:
+            return self.unbounded(node)
+        sizes = self.box(node).sizes
+        return [axis for axis, dim in enumerate(shape_of(node)) if self.lowering.spans[dim].least < sizes[axis]]
+
     # Global memory
+
+    def fetched(self, load: Node, layout: Linear, read: Callable[[], T]) -> T:
+        """What a function gives that emits a load's accesses. It may be called for other iterations too."""
+        return self.early[load](load, layout, read) if load in self.early else read()  # type: ignore[no-any-return]
 
     def vectors(self, access: Node, layout: Linear, width: int) -> Iterator[tuple[list[int], list[Node]]]:
         """Each of a thread's vectors of an access: its elements' keys, and the index of the first."""
@@ -196,7 +212,8 @@ class Tiles:
         masked = self.unbounded(node) if port.written else []  # what lies beyond belongs to other blocks
         width = self._width(node, layout, masked)
         width = 1 if node.attr.detail != 0 and unit != len(node.args) - 1 else width
-        touch(reads=port.written)
+        if port.written:
+            touch(reads=port.written)
         for keys, index in self.vectors(node, layout, width):
             if index and (real := self.real(node, layout, keys[0], masked)):
                 index[-1] = where(real, index[-1], OUTSIDE)

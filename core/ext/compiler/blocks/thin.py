@@ -1,0 +1,42 @@
+"""What thin products share on every device: their operands, and reading the long one a run at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ext.compiler.blocks.ir import shape_of
+from ext.compiler.blocks.products import holds, streamed
+from ext.compiler.blocks.tiling import Tiling
+from ext.compiler.build import cast, into
+from ext.compiler.ir import Node
+from ext.compiler.runs import Run
+
+
+class Stream:
+    """The long operand of a thin product. It is a load whose contiguous axis is the summed one."""
+
+    def __init__(self, tiling: Tiling, dot: Node) -> None:
+        self.side: int = dot.attr.side
+        found = streamed(dot.args[self.side])
+        assert found
+        self.load, self.rounding = found
+        self.port, self.pattern = tiling.analysis.port(self.load), tiling.pattern(self.load)
+        #: The load's summed axis, and the dims of its rows, of the other operand's, and of the sum.
+        self.axis = self.pattern.axis or 0
+        self.rows, self.few = shape_of(dot)[self.side], shape_of(dot)[1 - self.side]
+        self.summed = shape_of(self.load)[self.axis]
+        self.multiples = [tiling.multiple(each, self.axis) for each in self.load.args]
+        self._index = tiling.analysis.program.index
+
+    def run(self, index: Sequence[Node], width: int) -> Run:
+        """`width` values from an index on."""
+        run = self.port.run(index, self.pattern.unit if width > 1 else None, width, self.load.dtype)
+        if self.rounding and not holds(self.rounding, self.load.dtype):
+            return Run(cast(run.value(self.load.dtype), self.rounding))
+        return run
+
+    def sample(self, width: int) -> Run:
+        """A run as any that is aligned to its width would be. Its code goes nowhere."""
+        multiples = [min(multiple, width) for multiple in self.multiples]
+        with into([]):
+            return self.run([Node("scalar", self._index, attr=multiple) for multiple in multiples], width)

@@ -1,0 +1,114 @@
+"""A matmul's operands on the host: what the kernel reads, and what choosing its tiles needs to know."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ext import dtypes
+from ext import lang as kl
+from ext.backend.layout import Layout
+from ext.compiler.blocks.products import THIN, THIN_DECODED
+from ext.dispatch import memory
+from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+
+_WORTH_ALIGNING = 256  # uses of each element
+_BYTES = {"int8": dtypes.int8, "e4m3": dtypes.float8_e4m3fn, "e5m2": dtypes.float8_e5m2}
+
+
+class Traits(NamedTuple):
+    """All about an operand that its tiles depend on."""
+
+    depth: int
+    #: Of one value in memory.
+    bytes: float
+    #: Whether memory is contiguous along the summed axis, and whether threads must decode it.
+    along_k: bool
+    decoded: bool
+    #: How many values of a row share a separate scale; 0 for all.
+    block: int = 0
+
+
+class Factor(NamedTuple):
+    """A kernel argument that is read as [..., rows, k], or if `transposed` as [..., k, rows]."""
+
+    source: Any
+    #: What it yields.
+    dtype: DType
+    traits: Traits
+    transposed: bool = False
+    #: Up to how many rows of the other operand its scales are best applied to the sums.
+    exact_rows: int = 0
+    #: For codes that tensor cores take as they are: [rows, blocks].
+    scales: DispatchTensor | None = None
+
+    @property
+    def depth(self) -> int:
+        """The length of the summed axis."""
+        return self.traits.depth
+
+    @property
+    def block(self) -> int:
+        """See `Traits`."""
+        return self.traits.block
+
+
+def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
+    """A dense or a quantized tensor. An axis that is broadcast shrinks to one element, so that TMA can read it."""
+    if isinstance(x, PackedTensor):
+        size = sum(part.size * part.dtype.itemsize for part in x.parts.values()) / max(x.size, 1)
+        block, spec = x.scheme.block, x.__kernel_binding__(False).key
+        by_value = spec.codebook or any(each.packing and each.scales and each.factor % 16 == 0 for each in spec.offsets)  # type: ignore[attr-defined]
+        rows = 2 if by_value else THIN_DECODED if isinstance(block, str) or block % 128 == 0 else THIN // 2
+        traits = Traits(x.shape[-1 - transposed], size, not transposed, True)
+        return Factor(x, dtypes.float32, traits, transposed, rows)
+    shape, strides = list(x.shape), list(x.strides)
+    shape[:-2] = (min(n, 1) if stride == 0 else n for n, stride in zip(shape[:-2], strides))
+    if transposed:
+        shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+    view = memory.view(x, tuple(shape), tuple(strides))
+    return Factor(view, x.dtype, Traits(shape[-1], x.dtype.itemsize, strides[-1] == 1 and shape[-1] > 1, False))
+
+
+def as_codes(x: PackedTensor) -> Factor | None:
+    """A matrix of 8-bit codes, with its scales apart, if those change no oftener than a tensor core's step."""
+    spec: Any = x.__kernel_binding__(False).key
+    dtype, block, (rows, depth) = _BYTES.get(spec.packing.name), x.scheme.block, x.shape
+    words = x.values._layout
+    if dtype is None or spec.offsets or spec.codebook or words.strides[-1] not in (0, 1):
+        return None
+    if isinstance(block, int) and block % 32 and block < depth:
+        return None
+    layout = Layout.of((rows, depth), dtype, (4 * words.strides[0], 1), 4 * words.offset)
+    scales = x.scales if x.scales.ndim else memory.view(x.scales, (rows, 1), (0, 0))
+    traits = Traits(depth, 1, True, False, block if isinstance(block, int) and block < depth else 0)
+    return Factor(DispatchTensor(x.device, x.values._storage, layout), dtype, traits, scales=scales)
+
+
+@kl.block
+def _copy(x: kl.In, out: kl.Out) -> None:
+    for t, m, n in kl.grid(range(x.shape[0]), kl.tiles(x.shape[1]), kl.tiles(x.shape[2])):
+        out[t, m, n] = x[t, m, n]
+
+
+def aligned(factor: Factor, uses: int) -> Factor:
+    """The operand, or a copy whose lines start at 16 bytes, if asynchronous copies then gain more than that costs."""
+    x = factor.source
+    if type(x) is not DispatchTensor or uses < _WORTH_ALIGNING or x.dtype.bits > 16 or math.prod(x.shape[:-2]) != 1:
+        return factor
+    (rows, depth), (down, across), unit = x.shape[-2:], x.strides[-2:], 16 // x.dtype.itemsize
+    pitch = down if across == 1 else across if down == 1 else 1
+    if (
+        "async_copy" not in x.device.properties.intrinsics
+        or min(rows, depth) < 64
+        or not (pitch | x._layout.offset) % unit
+    ):
+        return factor
+    strides = (1, rows + -rows % unit) if down == 1 else (depth + -depth % unit, 1)
+    whole = memory.allocate(x.device, Layout.of((max(strides) * (depth if down == 1 else rows),), x.dtype))
+    _copy.launch(
+        memory.view(x, (1, rows, depth), (0, down, across)), memory.view(whole, (1, rows, depth), (0, *strides))
+    )
+    return factor._replace(source=memory.view(whole, (rows, depth), strides))

@@ -1,0 +1,148 @@
+"""The one matmul kernel, for dense, batched, strided, quantized and projected operands alike.
+
+A product with too few tiles to fill the device, or with a very long sum, is split along k. Each part goes to its own
+float32 matrix, and a second kernel adds those in order, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from ext import dtypes
+from ext import lang as kl
+from ext.backend.layout import Layout
+from ext.dispatch import memory
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.kernels import tile_sizes
+from ext.kernels.factors import Factor, aligned
+from ext.kernels.tile_sizes import Tiles
+
+
+class Form(NamedTuple):
+    """What is compiled in. Each pair has an item for either operand."""
+
+    #: What an operand is cast to, if anything; and the sums' dtype.
+    casts: tuple[DType | None, DType | None]
+    total: DType
+    transposed: tuple[bool, bool] = (False, False)
+    #: Whether b gives the rows of the instruction, and a its columns.
+    flipped: bool = False
+    #: How many values of a row share one of the separate scales; 0 for all.
+    blocks: tuple[int, int] = (0, 0)
+
+
+@kl.func
+def _batch_index(t: Any, extents: Any) -> Any:
+    index: tuple[Any, ...] = ()
+    for extent in extents[:0:-1]:
+        t, index = t // extent, (t % extent, *index)
+    return (t, *index) if len(extents) else ()
+
+
+@kl.func
+def read(x: Any, batch: Any, rows: Any, k: Any, form: Any, side: int) -> Any:
+    """An operand's [rows, k] tile. Its batch axes broadcast."""
+    at = tuple([each % extent for each, extent in zip(batch[len(batch) + 2 - x.ndim :], x.shape)])
+    tile = x[(*at, k, rows)].T if form.transposed[side] else x[(*at, rows, k)]
+    return tile if form.casts[side] is None else tile.astype(form.casts[side])
+
+
+@kl.func
+def accumulate(left: Any, right: Any, m: Any, n: Any, start: Any, stop: Any, form: Any, scales: Any = None) -> Any:
+    """The [m, n] sum of `left(k) @ right(k).T`. Block scales multiply each step, and the others the sum."""
+    first, second = (1, 0) if form.flipped else (0, 1)
+    acc = kl.zeros((n, m) if form.flipped else (m, n), dtypes.float32 if any(form.blocks) else form.total)
+
+    def scaled(tile: Any, position: Any, by_block: bool) -> Any:
+        for side in () if scales is None else (0, 1):
+            if (form.blocks[side] > 0) == by_block:
+                own = scales[side][(m, n)[side], position // max(form.blocks[side], 1)]
+                tile = tile * (own[:, None] if side == first else own)
+        return tile
+
+    for k in kl.tiles(start, stop):
+        both = left(k), right(k)
+        acc += scaled(both[first] @ both[second].T, k.start, True)
+    acc = scaled(acc, 0, False)
+    return acc.T if form.flipped else acc
+
+
+@kl.block
+def _product(
+    a: kl.In,
+    b: kl.In,
+    scales: tuple[kl.In, ...] | None,
+    bias: kl.In | None,
+    out: kl.Out,
+    span: int | None,
+    form: kl.Const[Form],
+) -> None:
+    """With `span`, the first axis of `out` counts parts of the sum, of that length."""
+    depth, batch = a.shape[-2 if form.transposed[0] else -1], out.shape[:-2]
+    for t, m, n in kl.grid(range(math.prod(batch)), kl.tiles(out.shape[-2]), kl.tiles(out.shape[-1])):
+        at = _batch_index(t, batch)
+        start = 0 if span is None else at[0] * span * tile_sizes.SPAN_UNIT
+        stop = depth if span is None else min(start + span * tile_sizes.SPAN_UNIT, depth)
+        left, right = (lambda k: read(a, at, m, k, form, 0)), (lambda k: read(b, at, n, k, form, 1))
+        acc = accumulate(left, right, m, n, start, stop, form, scales)
+        out[(*at, m, n)] = acc if bias is None else acc + read_bias(bias, at, n)
+
+
+@kl.func
+def read_bias(bias: Any, batch: Any, n: Any) -> Any:
+    """A row to add, whose other axes are the last of the batch."""
+    return bias[(*batch[len(batch) + 1 - bias.ndim :], n)]
+
+
+@kl.block
+def _add_parts(parts: kl.In, bias: kl.In | None, out: kl.Out) -> None:
+    for t, m, n in kl.grid(range(math.prod(out.shape[:-2])), kl.tiles(out.shape[-2]), kl.tiles(out.shape[-1])):
+        at, acc = _batch_index(t, out.shape[:-2]), kl.zeros((m, n), parts.dtype)
+        for s in kl.tiles(parts.shape[0], size=4):
+            acc += parts[s, t * out.shape[-2] + m.index, n].sum(axis=0)
+        out[(*at, m, n)] = acc if bias is None else acc + read_bias(bias, at, n)
+
+
+# An operand is read once for each tile of the other, so only a small one is worth computing there.
+_product._fusing(a=1 << 14, b=1 << 14, out=math.inf)
+_add_parts._fusing(out=math.inf)
+
+
+@functools.lru_cache(maxsize=256)
+def scheduled(kernel: kl.BlockKernel, tiles: Tiles) -> kl.BlockKernel:
+    """A kernel whose loops are over m, n and k, with these tiles."""
+    sizes = {"m": tiles.m, "n": tiles.n, "k": tiles.k}
+    return kernel.schedule(subgroups=tiles.subgroups, stages=tiles.stages, **{k: n for k, n in sizes.items() if n})
+
+
+def form_of(a: Factor, b: Factor, dtype: DType, tiles: Tiles) -> Form:
+    """How to multiply two operands in a dtype."""
+    total = dtypes.widened(dtype) if dtype.is_float else dtype if dtype.bits >= 32 else dtypes.int32
+    few = min(tiles.m, tiles.n)
+    # A thin product applies scales to its sums, which is exact, and quicker than rounding each value.
+    casts = (None if each.dtype is dtype or (tiles.thin and few <= each.exact_rows) else dtype for each in (a, b))
+    return Form(tuple(casts), total, (a.transposed, b.transposed), tiles.flipped, (a.block, b.block))  # type: ignore[arg-type]
+
+
+def multiply_into(
+    out: DispatchTensor, a: Factor, b: Factor, dtype: DType, bias: Any = None, tiles: Tiles | None = None
+) -> None:
+    """`out = a @ b.mT + bias`, for a [..., m, k] and b [..., n, k] that may be rounded to `dtype`."""
+    *batch, m, n = out.shape
+    if not out.size:
+        return
+    properties, count = out.device.properties, math.prod(batch)
+    a, b = aligned(a, n), aligned(b, m)
+    tiles = tiles or tile_sizes.choose(properties, dtype, count, m, n, a.traits, b.traits)
+    form, scales = form_of(a, b, dtype, tiles), None if a.scales is None else (a.scales, b.scales)
+    kernel = scheduled(_product, tiles)
+    if not tiles.span:
+        kernel.launch(a.source, b.source, scales, bias, out, None, form)
+        return
+    shape = (-(-a.depth // (tiles.span * tile_sizes.SPAN_UNIT)), *out.shape)
+    parts = memory.allocate(out.device, Layout.of(shape, dtypes.float32 if scales else form.total))
+    kernel.launch(a.source, b.source, scales, None, parts, tiles.span, form)
+    _add_parts.launch(memory.view(parts, (shape[0], count * m, n), None), bias, out)
