@@ -73,7 +73,7 @@ __all__ = [
     "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
     "vecdot", "where", "zeros", "zeros_like",
-    "allclose", "bincount", "median", "split", "index_add", "top_k",
+    "allclose", "bincount", "einsum", "median", "split", "index_add", "top_k",
 ]  # fmt: skip
 
 _HOMES = {"from_dlpack": "ext.interop.dlpack", "jit": "ext.tracing.function", "profile": "ext.tracing.profiling"}

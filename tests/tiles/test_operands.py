@@ -85,7 +85,7 @@ def test_matrix_units_take_the_dtypes_that_they_have_and_are_emulated_where_not_
 
 def test_emulated_matrix_units_compute_the_product(monkeypatch):
     device = ext.device("cpu")
-    claimed = attrs.evolve(device.properties, matrix=PROPERTIES.matrix)
+    claimed = attrs.evolve(device.properties, kind="gpu", matrix=PROPERTIES.matrix)
     monkeypatch.setattr(device, "properties", claimed)
     a, b = np.random.default_rng(0).integers(-4, 4, (2, 20, 20)).astype(np.float16)
     out, lanes = ext.zeros((20, 20)), claimed.subgroup_size

@@ -88,11 +88,11 @@ def _product(
         stop = depth if span is None else min(start + span * tile_sizes.SPAN_UNIT, depth)
         left, right = (lambda k: read(a, at, m, k, form, 0)), (lambda k: read(b, at, n, k, form, 1))
         acc = accumulate(left, right, m, n, start, stop, form, scales)
-        out[(*at, m, n)] = acc if bias is None else acc + read_bias(bias, at, n)
+        out[(*at, m, n)] = acc if bias is None else acc + _bias(bias, at, n)
 
 
 @kl.func
-def read_bias(bias: Any, batch: Any, n: Any) -> Any:
+def _bias(bias: Any, batch: Any, n: Any) -> Any:
     """A row to add, whose other axes are the last of the batch."""
     return bias[(*batch[len(batch) + 1 - bias.ndim :], n)]
 
@@ -103,7 +103,7 @@ def _add_parts(parts: kl.In, bias: kl.In | None, out: kl.Out) -> None:
         at, acc = _batch_index(t, out.shape[:-2]), kl.zeros((m, n), parts.dtype)
         for s in kl.tiles(parts.shape[0], size=4):
             acc += parts[s, t * out.shape[-2] + m.index, n].sum(axis=0)
-        out[(*at, m, n)] = acc if bias is None else acc + read_bias(bias, at, n)
+        out[(*at, m, n)] = acc if bias is None else acc + _bias(bias, at, n)
 
 
 # An operand is read once for each tile of the other, so only a small one is worth computing there.

@@ -64,11 +64,10 @@ def _by_rows(
             rows = kl.load(order, kl.where(places < starts[e + 1], places, -1), -1)
 
             def left(k: Any) -> Any:
-                tile = kl.load(x, (rows, k))
+                tile = kl.load(x, (kl.where(e < count, rows, -1), k))
                 return tile if form.casts[0] is None else tile.astype(form.casts[0])
 
-            depth = x.shape[1] if e < count else 0
-            acc = accumulate(left, lambda k: read(w, (e,), n, k, form, 1), height, n, 0, depth, form)
+            acc = accumulate(left, lambda k: read(w, (e,), n, k, form, 1), height, n, 0, x.shape[1], form)
             kl.store(out, (rows, n), acc)
 
 

@@ -123,7 +123,7 @@ def candidates(
     for tiles in [thin] if thin else _wide(properties, dtype, (m, n), a, b):
         blocks = count * -(-m // tiles.m) * -(-n // tiles.n)
         own = tiles._replace(m=min(tiles.m, m), n=min(tiles.n, n)) if properties.kind == "cpu" else tiles
-        wanted = (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks) if blocks < 2 * units else (1,)
+        wanted = (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks) if blocks < (units / 2 if thin else 2 * units) else (1,)
         for span in dict.fromkeys(-(-length // max(each, fewest)) for each in wanted):
             parts = -(-length // span) if span else 1
             cycles = _cycles(machine, units, blocks * parts, own, min(span * SPAN_UNIT, a.depth), a, b)

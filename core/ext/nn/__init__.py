@@ -5,6 +5,7 @@ import typing as _typing
 from ext.nn.activations import erf, gelu, relu, sigmoid, silu
 from ext.nn.channels import batch_norm, group_norm
 from ext.nn.classification import cross_entropy, log_softmax, softmax
+from ext.nn.convolution import conv1d, conv2d, conv3d
 from ext.nn.normalisation import layer_norm, rms_norm
 from ext.nn.padding import pad
 from ext.nn.paged_sdpa import paged_attention
@@ -23,6 +24,9 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "cross_entropy",
     "dropout",
     "embedding",

@@ -10,6 +10,7 @@ from ext.ops.arithmetic import (
 )  # fmt: skip
 from ext.ops.checks import result_type
 from ext.ops.comparisons import equal, greater, greater_equal, less, less_equal, not_equal
+from ext.ops.contraction import einsum
 from ext.ops.conversion import asarray, astype
 from ext.ops.creation import arange, empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from ext.ops.everyday import allclose, bincount, median, split
@@ -46,5 +47,5 @@ __all__ = [
     "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
     "tril", "triu", "trunc", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
     "vecdot", "where", "zeros", "zeros_like",
-    "allclose", "bincount", "median", "split", "index_add", "top_k",
+    "allclose", "bincount", "einsum", "median", "split", "index_add", "top_k",
 ]  # fmt: skip

@@ -22,6 +22,8 @@ from ext.ops.creation import empty, zeros
 from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives, assign
 
+_WORTH_BATCHING = 64  # rows
+
 
 @implements(Primitives.matrix_product, KERNELS)
 @replayed
@@ -63,7 +65,8 @@ class _Products:
         shape = (*batch, *x1.shape[-2:-1], *x2.shape[1:][-1:])
         if not (a.size and b.size):
             return zeros(shape, dtype=dtype, device=a.device)
-        if b.ndim == 2:  # one large product, not many small ones
+        # One large product beats many small ones, but is only worth a copy if those are thin.
+        if b.ndim == 2 and (a._layout.contiguous or a.shape[-2] < _WORTH_BATCHING):
             return reshape(Primitives.matrix_product(reshape(a, (-1, a.shape[-1])), b), shape)
         return reshape(
             Primitives.matrix_product(*(broadcast_to(each, (*batch, *each.shape[-2:])) for each in (a, b))),

@@ -92,7 +92,7 @@ class Spec:
 
 def size_class(extent: int) -> int:
     """A power of two that divides an extent, from so few that kernels compile for few classes."""
-    return next((size for size in (64, 32, 8) if extent % size == 0), 1)
+    return next((size for size in (128, 64, 32, 8) if extent % size == 0), 1)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,11 @@ from ext_cupy_engine.printer import NATIVE, GpuPrinter
 SHARED_KIB = {90: 227, 75: 64, 80: 163, 86: 99, 89: 99, 100: 227, 120: 99}
 
 
+def _are_constant(flip: Node, mask: Node) -> bool:
+    """Whether these are `x & a` and that `^ b`, for constants a and b."""
+    return mask.op == "and" and mask.args[1].op == flip.args[1].op == "const"
+
+
 class _Printer(GpuPrinter):
     prelude = """\
 __device__ inline float from_half(unsigned h) {
@@ -85,6 +90,11 @@ __device__ inline float max_nan(float a, float b) {
     def statement(self, node: Node) -> list[str]:
         if node.op == "resident":
             return []
+        if node.op == "xor" and node.dtype.name == "uint32" and _are_constant(node, node.args[0]):
+            # Decoders mask and then set an exponent. Left alone, two immediates take two instructions.
+            self.names[node] = name = f"v{len(self.names)}"
+            operands = f'"r"({self.value(node.args[0].args[0])}), "n"({node.args[0].args[1].attr}), "n"({node.args[1].attr})'
+            return [f'unsigned {name}; asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"({name}) : {operands});']
         if node.op in tensor_cores.OPS:
             return tensor_cores.statement(self, node)
         if node.op in pipelines.OPS:

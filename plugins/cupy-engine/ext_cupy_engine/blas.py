@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import weakref
@@ -55,6 +56,11 @@ def _operand(x: Any) -> tuple[Any, int, int, int]:
     return x.copy(), cublas.CUBLAS_OP_N, columns, rows * columns
 
 
+def _has_one_batch_stride(x: Any) -> bool:
+    axes = [(n, stride) for n, stride in zip(x.shape[:-2], x.strides) if n > 1]
+    return all(outer == n * stride for (_, outer), (n, stride) in itertools.pairwise(axes))
+
+
 def matrix_product(a: Any, b: Any, engine: CupyEngine) -> Any:
     """The `ext.primitives.matrix_product` of two CuPy arrays. Integers are left to the portable kernel."""
     *batch, m, k = a.shape
@@ -62,6 +68,8 @@ def matrix_product(a: Any, b: Any, engine: CupyEngine) -> Any:
     name = a.dtype.type.__name__  # `dtype.name` takes microseconds
     if name not in _TYPES or max(m, n, k, count) > _INT_MAX:
         return NotImplemented
+    if a.itemsize == 2 and min(m, n) >= 16 and not (_has_one_batch_stride(a) and _has_one_batch_stride(b)):
+        return NotImplemented  # the library would need a copy, and our own kernel takes any strides
     element, accumulator = _TYPES[name]
     handle = engine.cache.get("blas", None, _Handle)
     if handle is None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ext import dtypes
 from ext.compiler import opcodes
+from ext.compiler.blocks.hoisting import hoist_divisions
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import ACCESSES, FOLDS, Dim, shape_of
 from ext.compiler.blocks.tiling import Tiling
@@ -123,7 +124,7 @@ class Lowering(ABC):
                 if dim.extent:
                     self.spans[dim] = Span(self.number(0), cast(self.scalar(dim.extent), self.index), dim.least)
             self.block(self.analysis.program.body)
-        return list(_without_slots(body))
+        return hoist_divisions(list(_without_slots(body)))
 
     def block(self, nodes: Sequence[Node]) -> None:
         """Lower some instructions at the cursor."""

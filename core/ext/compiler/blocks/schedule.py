@@ -195,9 +195,8 @@ class Scheduler:
             )
         options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
         sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
-        by_registers = min(
-            _REGISTER_FILE // (threads * min(words // threads + _OTHER_REGISTERS + 8, 256)), _MOST_RESIDENT
-        )
+        each = words // threads + _OTHER_REGISTERS + (8 if self._chained else 4)
+        by_registers = min(_REGISTER_FILE // (threads * min(each, 256)), _MOST_RESIDENT)
 
         def resident(stages: int) -> int:
             return min((room + 2 * _BARRIER_BYTES) // (sizes[stages] + 2 * _BARRIER_BYTES), max(by_registers, 1))

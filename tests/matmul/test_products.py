@@ -1,0 +1,157 @@
+"""The matmul kernel in each of its forms, against NumPy in float64."""
+
+import numpy as np
+import pytest
+from blocks import kernels, simulated
+
+import ext
+from ext.kernels import tile_sizes
+from ext.kernels.factors import factor_of
+from ext.kernels.matmul import multiply_into
+from ext.ops.products import product_into
+from ext.quant import dequantize, quantize
+
+GPUS = simulated.gpus()
+
+
+def targets(*others):
+    return pytest.mark.parametrize("target", [*others, *GPUS])
+
+
+def whole(shape, dtype, seed=0):
+    """Small integers, whose products sum exactly."""
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(dtype.dtype)
+
+
+def laid_out(values, device, transposed):
+    return ext.asarray(values.mT.copy(), device=device).mT if transposed else ext.asarray(values, device=device)
+
+
+def close(found, expected, tolerance):
+    np.testing.assert_allclose(found.numpy().astype("f8"), expected, atol=tolerance * abs(expected).max())
+
+
+SHAPES = {
+    "a row": ((1, 600), (600, 70), False, True),
+    "a few columns": ((70, 608), (608, 5), False, True),
+    "a row, across the weights": ((1, 300), (300, 72), False, False),
+    "odd": ((150, 201), (201, 71), False, False),
+    "transposed": ((24, 136), (136, 136), True, True),
+    "copied to align": ((257, 67), (67, 259), True, False),
+    "broadcast": ((2, 1, 19, 40), (1, 3, 40, 24), False, False),
+}
+
+
+@targets("cpu", "hopper")
+@pytest.mark.parametrize("shapes", SHAPES)
+def test_dense_products_are_exact_on_small_integers(target, shapes):
+    device, dtype = simulated.device(target), ext.float32 if target == "cpu" else ext.float16
+    a, b = (whole(shape, dtype, seed) for seed, shape in enumerate(SHAPES[shapes][:2]))
+    expected = a.astype("f") @ b.astype("f")
+    given = (laid_out(x, device, flag) for x, flag in zip((a, b), SHAPES[shapes][2:]))
+    out = ext.empty(expected.shape, dtype=dtype, device=device)
+    product_into(out, *(ext.broadcast_to(x, (*expected.shape[:-2], *x.shape[-2:])) for x in given))
+    np.testing.assert_array_equal(out.numpy(), expected)
+
+
+@targets("hopper", "ampere", "opaque", "webgpu")
+@pytest.mark.parametrize("scheme", [None, "int4"])
+def test_every_candidate_gives_the_same_product(target, scheme):
+    device, x, w = simulated.device(target), whole((20, 544), ext.float16), whole((70, 544), ext.float16, 1)
+    w[:, ::32] = 7  # so that each scale is 1
+    weights, bias = ext.asarray(w, device=device), ext.asarray(whole(70, ext.float32), device=device)
+    a, b = factor_of(ext.asarray(x, device=device)), factor_of(quantize(weights, scheme) if scheme else weights)
+    offered = tile_sizes.candidates(device.properties, ext.float16, 1, 20, 70, a.traits, b.traits)
+    for position, tiles in enumerate(dict.fromkeys(each._replace(span=0) for _, each in offered)):
+        out = ext.empty((20, 70), device=device)
+        multiply_into(out, a, b, ext.float16, bias, tiles._replace(span=position % 3))
+        np.testing.assert_array_equal(out.numpy(), x.astype("f") @ w.astype("f").T + bias.numpy(), str(tiles))
+
+
+QUANTIZED = [
+    (1, "int4", 32, ext.bfloat16),
+    (4, "nvfp4", None, ext.float16),
+    (2, "mxfp4", None, ext.bfloat16),
+    (13, "int4", 128, ext.float16),
+    (7, "int4", 32, ext.bfloat16),
+    (2, "nf4", None, ext.bfloat16),
+    (3, "int8", "channel", ext.bfloat16),
+    (140, "nvfp4", None, ext.bfloat16),
+]
+
+
+@targets("cpu", "hopper")
+@pytest.mark.parametrize(("rows", "scheme", "block", "dtype"), QUANTIZED)
+def test_quantized_weights_serve_any_number_of_rows(target, rows, scheme, block, dtype):
+    device, rng = simulated.device(target), np.random.default_rng(0)
+    x = rng.standard_normal((rows, 1100)).astype(dtype.dtype)
+    w = quantize(ext.asarray(rng.standard_normal((70, 1100), "f"), device=device), scheme, block=block)
+    found = ext.nn.linear(ext.asarray(x, device=device), w)
+    close(found, x.astype("f8") @ dequantize(w).numpy().T, 1e-3 if dtype is ext.float16 else 8e-3)
+
+
+@targets("cpu", "hopper", "ampere")
+@pytest.mark.parametrize(
+    ("scheme", "blocks"), [("fp8", ("tensor", "channel")), ("fp8", (128, 128)), ("int8", ("channel", 64))]
+)
+def test_both_sides_may_be_quantized(target, scheme, blocks):
+    device, rng = simulated.device(target), np.random.default_rng(0)
+    x, w = (
+        quantize(ext.asarray(rng.standard_normal(shape, "f"), device=device), scheme, block=block)
+        for shape, block in zip(((2, 35, 416), (72, 416)), blocks)
+    )
+    expected = dequantize(x).numpy().astype("f8") @ dequantize(w).numpy().T
+    close(ext.nn.linear(x, w), expected, 1e-3 if target == "cuda" else 1e-5)
+
+
+def test_explain_names_the_pipeline_and_the_instruction():
+    device = simulated.device("hopper")
+
+    def explained(kernel, dtype, scheme=None):
+        a, w, bias = (ext.zeros(shape, dtype=dtype, device=device) for shape in ((256, 256), (256, 256), 256))
+        return kernel.explain(a, quantize(w, scheme) if scheme else w, bias, ext.zeros((256, 256), device=device))
+
+    decoded = explained(kernels.matmul, ext.bfloat16, "int4")
+    assert "is computed into shared memory, in" in decoded and "TMA" in decoded and "wgmma" in decoded
+    assert "thin product, by mma" in explained(kernels.matmul.schedule(m=16), ext.bfloat16, "int4")
+    assert all("wgmma m64n128k32" in explained(kernels.matmul, dtype) for dtype in (ext.int8, ext.float8_e4m3fn))
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "wgpu", "opencl", *GPUS[:1]])
+def test_a_long_sum_is_as_accurate_as_numpys(target):
+    device = simulated.device(target)
+    ones = ext.ones(20_000_000, device=device)
+    assert (ones @ ones).item() == 20_000_000
+    x = np.random.default_rng(0).random(4_000_000, "f")
+    exact, given = x.astype("f8") @ x.astype("f8"), ext.asarray(x, device=device)
+    results = [ext.jit(ext.matmul)(given, given).item() for _ in range(2)]
+    assert results[0] == results[1] == pytest.approx(exact, abs=max(2e-6 * exact, 1.1 * abs(x @ x - exact)))
+
+
+@targets("cpu", "hopper")
+@pytest.mark.parametrize(("rows", "count"), [(100, 3), (3, 5)])
+def test_routed_rows_meet_their_own_experts_forward_and_backward(target, rows, count):
+    device, dtype = simulated.device(target), ext.float32 if target == "cpu" else ext.float16
+    x, w, grad = (whole(shape, dtype, k) for k, shape in enumerate(((rows, 72), (count, 40, 72), (rows, 40))))
+    experts = np.random.default_rng(1).integers(-1, count + 1, rows)
+    chosen = w.astype("f")[experts % count] * ((experts >= 0) & (experts < count))[:, None, None]
+    expected = [
+        np.einsum("tk,tnk->tn", x.astype("f"), chosen),
+        np.einsum("tn,tnk->tk", grad.astype("f"), chosen),
+        np.stack([grad[experts == e].astype("f").T @ x[experts == e].astype("f") for e in range(count)]),
+    ]
+    x[experts < 0] = grad[experts == count] = np.nan
+    *inputs, grad, experts = (ext.asarray(each, device=device) for each in (x, w, grad, experts.astype("i")))
+    out, pull_back = ext.vjp(lambda x, w: ext.nn.routed_linear(x, w, experts), *inputs)
+    for found, wanted in zip((out, *pull_back(grad)), expected, strict=True):
+        np.testing.assert_array_equal(found.numpy(), wanted)
+
+
+@targets("cpu", "webgpu")
+def test_rows_are_grouped_stably_across_shares(target):
+    from ext.kernels.routed import grouped
+
+    experts = np.random.default_rng(0).integers(0, 4, 5000).astype("I")
+    order, starts = grouped(ext.asarray(experts, device=simulated.device(target)), 2)
+    np.testing.assert_array_equal(order.numpy(), np.argsort(np.minimum(experts, 2), kind="stable"))
+    assert starts.numpy().tolist() == [0, (experts < 1).sum(), (experts < 2).sum(), 5000]
