@@ -40,6 +40,31 @@ def on_gpu(device, *contenders, calls=100):
     return medians(*contenders, calls=calls, repeats=7, sync=sync)
 
 
+def recorded(device, function, sets):
+    """What repeats the launches of `function` on each set of arguments, as one recording with no Python between."""
+    from unittest import mock
+
+    from ext.dispatch import watching
+
+    engine, launches = device.engine, []
+    with mock.patch.object(engine, "launch", launches.append), watching.also(watching.Watcher()):
+        for arguments in sets:
+            function(*arguments)
+    recording = engine.record(launches, [])
+    return lambda keep=launches: engine.replay(recording, [])
+
+
+def graphed(function, sets):
+    """The same for PyTorch, as a CUDA graph."""
+    import torch
+
+    function(*sets[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for arguments in sets:
+            function(*arguments)
+    return graph.replay
+
+
 def duration(seconds):
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
 

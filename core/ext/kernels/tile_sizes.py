@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ext.compiler import Properties
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.products import THIN, THIN_DECODED, has_fragments, has_pairs
+from ext.compiler.blocks.products import THIN, THIN_DECODED, has_pairs
 from ext.dtypes import DType
 from ext.kernels.factors import Traits
 
@@ -88,8 +88,7 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
         return
     units = [each for each in properties.matrix if each.input is dtype and dtype.bits < 32]
     if not (units and "wgmma" in properties.intrinsics):
-        opaque = units and not has_fragments(units[0], properties)
-        roomy = dtype.bits <= 32 and not (opaque and properties.max_shared_bytes < 96 << 10) and not step
+        roomy = dtype.bits <= 32 and not step
         sides = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)]
         yield from (Tiles(rows, columns, step) for rows, columns in sides)
         return
@@ -123,7 +122,11 @@ def candidates(
     for tiles in [thin] if thin else _wide(properties, dtype, (m, n), a, b):
         blocks = count * -(-m // tiles.m) * -(-n // tiles.n)
         own = tiles._replace(m=min(tiles.m, m), n=min(tiles.n, n)) if properties.kind == "cpu" else tiles
-        wanted = (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks) if blocks < (units / 2 if thin else 2 * units) else (1,)
+        wanted = (
+            (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks)
+            if blocks < (units / 2 if thin else 2 * units)
+            else (1,)
+        )
         for span in dict.fromkeys(-(-length // max(each, fewest)) for each in wanted):
             parts = -(-length // span) if span else 1
             cycles = _cycles(machine, units, blocks * parts, own, min(span * SPAN_UNIT, a.depth), a, b)

@@ -52,7 +52,10 @@ class OperandView(View):
         real = dtypes.float64 if any(each.dtype is dtypes.float64 for each in inner) else dtypes.float32
         self.dtype = real if spec.encoded else spec.element
         self.shape = tuple(map(self._extent, self.axes))
-        self._run_length = 32 if spec.packing or spec.quantized else 8
+        self._run_length = (
+            self.stored._run_length if spec.quantized else min(4 * spec.packing.per_word, 32) if spec.packing else 8
+        )
+        self._run_length = 1 << self._run_length.bit_length() - 1
 
     def _extent(self, axis: str) -> Node | None:
         placing = self.spec.placing

@@ -35,10 +35,10 @@ __device__ inline float exp2_flushing(float x) {
 __device__ inline unsigned to_bfloat(float f) {
   unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
-// Packed weights on their way to the tensor cores come from memory in long runs, whatever a tile takes of a row.
+// Packed weights on their way to the tensor cores leave L1 to the other operand, and come from memory in long runs.
 __device__ inline uint4 read_long(const unsigned* place) {
   uint4 r;
-  asm volatile("ld.global.nc.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(place));
   return r;
 }
@@ -90,10 +90,15 @@ __device__ inline float max_nan(float a, float b) {
     def statement(self, node: Node) -> list[str]:
         if node.op == "resident":
             return []
+        if node.op == "prefetch":
+            memory, offset, mask = map(self.value, node.args)
+            return [f'if ({mask}) asm volatile("prefetch.global.L2 [%0];" :: "l"({memory} + {offset}));']
         if node.op == "xor" and node.dtype.name == "uint32" and _are_constant(node, node.args[0]):
             # Decoders mask and then set an exponent. Left alone, two immediates take two instructions.
             self.names[node] = name = f"v{len(self.names)}"
-            operands = f'"r"({self.value(node.args[0].args[0])}), "n"({node.args[0].args[1].attr}), "n"({node.args[1].attr})'
+            operands = (
+                f'"r"({self.value(node.args[0].args[0])}), "n"({node.args[0].args[1].attr}), "n"({node.args[1].attr})'
+            )
             return [f'unsigned {name}; asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"({name}) : {operands});']
         if node.op in tensor_cores.OPS:
             return tensor_cores.statement(self, node)
@@ -135,7 +140,7 @@ class CudaCompiler(Compiler):
         self._capability = capability
         self._options = (f"--gpu-architecture=sm_{capability}{'a' * self._hopper}", "--std=c++17", "-w")
         recent = {"min.float32", "max.float32", "matrix", "to_bfloat"} if ampere else set()
-        self._lowering = Lowering(native=NATIVE | recent, words=True)
+        self._lowering = Lowering(native=NATIVE | recent | {"prefetch"}, words=True)
 
     def source(self, kernel: Kernel) -> str:
         printer = _Printer(lower(kernel, self.properties, self._lowering), self._hopper)

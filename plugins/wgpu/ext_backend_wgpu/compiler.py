@@ -20,7 +20,7 @@ MAX_NESTING = 100
 _NATIVE = frozenset(
     {f"{op}.{dtype}" for op in ("min", "max") for dtype in ("int32", "uint32", "float32")}
     | {f"subgroup_{op}.{dtype}" for op in ("add", "min", "max") for dtype in ("int32", "uint32")}
-    | {"subgroup_add.float32", "shared_words.float32"}
+    | {"subgroup_add.float32", "shared_words.float32", "shared_words.uint32"}
 )
 
 _TARGETS = {

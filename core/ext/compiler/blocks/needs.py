@@ -70,7 +70,8 @@ def shared_bytes(tiling: Tiling, properties: Properties, stages: int) -> int:
                 size = (dot if isinstance(dot.attr, str) else operand).dtype.itemsize
                 sizes[analysis.loop_of(base)][base] = tiling.box(shape_of(base)).count * size
         if isinstance(dot.attr, MatrixInstruction) and not _uses_fragments(dot, properties):
-            sizes[analysis.loop_of(dot)][analysis.program.grid] = 4 * tiling.box(shape_of(dot)).count
+            owner = None if updated_by(dot, analysis) else analysis.loop_of(dot)
+            sizes[owner][analysis.program.grid] = 4 * min(tiling.box(shape_of(dot)).count, 4096)
     for loop in filter(is_hot, analysis.nodes):
         for load in pipelined(loop, tiling, properties):
             sizes[loop][load] = tiling.box(shape_of(load)).count * load.dtype.itemsize * stages

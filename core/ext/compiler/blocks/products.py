@@ -149,4 +149,6 @@ def _is_fp8(dtype: DType) -> bool:
 
 def has_fragments(instruction: MatrixInstruction, properties: Properties) -> bool:
     """Whether an instruction takes its operands in registers, in layouts that are known."""
-    return "mma" in properties.intrinsics and instruction.c_layout is not None
+    return (
+        "mma" in properties.intrinsics and instruction.c_layout is not None and not __import__("os").environ.get("OPQ")
+    )

@@ -20,6 +20,7 @@ from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
 
+_STRIP_VALUES = 4096  # of an opaque accumulator, in shared memory at once
 _COALESCED_BITS = 5  # of a thread's index, over which accesses merge on every GPU
 
 
@@ -50,6 +51,17 @@ def by_warpgroups(dot: Node, tiling: Tiling, threads: int, properties: Propertie
     """Whether a product uses `wgmma`, with which four subgroups multiply 64 rows together."""
     units = isinstance(dot.attr, MatrixInstruction)
     return units and "wgmma" in properties.intrinsics and threads >= 128 and tiling.size(shape_of(dot)[0]) >= 64
+
+
+def opaque_blocks(box: Box, unit: MatrixInstruction, subgroups: int) -> tuple[list[int], list[int], int]:
+    """Each subgroup's block of an opaque accumulator, the grid of those, and the rows of one that are read at once."""
+    block, grid = list(box.sizes), [1, 1]
+    for _ in range(log2(subgroups)):
+        if axes := [axis for axis, least in enumerate((unit.m, unit.n)) if block[axis] > least]:
+            axis = max(axes, key=block.__getitem__)
+            block[axis] //= 2
+            grid[axis] *= 2
+    return block, grid, max(min(block[0], _STRIP_VALUES // (box.count // block[0])), unit.m)
 
 
 class Layouts:
@@ -143,8 +155,11 @@ class Layouts:
         box, bits, unit = self._tiling.box(shape_of(dot)), log2(self._threads), dot.attr
         if isinstance(unit, Thin):
             return spread(box, bits, unit.side, 1)
-        if not (isinstance(unit, MatrixInstruction) and has_fragments(unit, self._properties)):
+        if not isinstance(unit, MatrixInstruction):
             return _register_tile(box, bits)
+        if not has_fragments(unit, self._properties):
+            (rows, _), _, height = opaque_blocks(box, unit, max(self._threads // self._properties.subgroup_size, 1))
+            return freeing(spread(box, bits, 1, 4, across=4), box, box.bits(0)[log2(height) : log2(rows)])
         assert unit.c_layout
         images = lanes_of(unit.c_layout, box)
         rows, columns = box.bits(0)[log2(unit.m) :], box.bits(1)[log2(max(unit.n, 16)) :]

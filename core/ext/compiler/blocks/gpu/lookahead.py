@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from ext.compiler.blocks.lowering import slot
-from ext.compiler.build import assign, get, into, var
+from ext.compiler.build import assign, emit, get, into, var
 from ext.compiler.ir import Block, Node, cursor
 
 T = TypeVar("T")
@@ -30,8 +30,12 @@ class Lookahead:
     `visiting(load, position)` is a context in which a load's index is that of another iteration.
     """
 
-    def __init__(self, first: Node, visiting: Callable[[Node, Node], AbstractContextManager[object]]) -> None:
-        self._first, self._visiting, self._start = first, visiting, slot()
+    def __init__(
+        self, first: Node, visiting: Callable[[Node, Node], AbstractContextManager[object]], hinted: int = 0
+    ) -> None:
+        self._first, self._visiting, self._start, self._hinted = first, visiting, slot(), hinted
+        #: If set, the next reads go here, and the caller places them. They then also hint at `hinted` iterations on.
+        self.postponed: Block | None = None
         self._registers: dict[Hashable, list[Node]] = {}
 
     def __call__(self, position: Node, load: Node, layout: Hashable, read: Callable[[], T]) -> T:
@@ -41,7 +45,7 @@ class Lookahead:
         present, (following, later) = _reads(now), self._emitted(load, position + 1, read)
         if (load, layout) not in self._registers:
             start, earliest = self._emitted(load, self._first, read)
-            small = sum(node.width * max(node.dtype.itemsize, 4 // node.width) for node in present) <= _MOST_BYTES
+            small = sum(max(node.width * node.dtype.itemsize, 4) for node in present) <= _MOST_BYTES
             self._registers[load, layout] = []
             if small and _types(earliest) == _types(present) == _types(later):
                 self._start += start
@@ -51,11 +55,20 @@ class Lookahead:
             assert _types(present) == _types(later) and len(later) == len(registers)
             for node, register in zip(present, registers):
                 node.op, node.args, node.attr = "get", (var(get(register)),), None
-            cursor.block += following
-            for register, value in zip(registers, later):
-                assign(register, value)
+            with into(cursor.block if self.postponed is None else self.postponed):
+                cursor.block += following
+                for register, value in zip(registers, later):
+                    assign(register, value)
+                if self.postponed is not None and self._hinted:
+                    self._hint(load, position + self._hinted, read)
         cursor.block += now
         return result
+
+    def _hint(self, load: Node, position: Node, read: Callable[[], object]) -> None:
+        block, reads = self._emitted(load, position, read)
+        cursor.block += block
+        for node in reads:
+            emit("prefetch", *node.args)
 
     def _emitted(self, load: Node, position: Node, read: Callable[[], object]) -> tuple[Block, list[Node]]:
         with into([]) as block, self._visiting(load, position):

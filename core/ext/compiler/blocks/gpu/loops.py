@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -80,7 +81,7 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
-        self._for_fills = self._lookahead(get(counter))
+        self._for_fills = self._lookahead(get(counter), int(os.environ.get("HINT", 4)))
         for copy in self.copies.values():
             copy.claim()
         if self.copies:
@@ -143,8 +144,8 @@ class HotLoop:
         lowering.scalars, lowering.spans, tiles.entries, tiles.assumed, cursor.trace = saved
         tiles.early = early
 
-    def _lookahead(self, first: Node) -> Lookahead:
-        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]))
+    def _lookahead(self, first: Node, hinted: int = 0) -> Lookahead:
+        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]), hinted)
 
     def _read_early(self, lookahead: Lookahead, position: Node) -> None:
         self._tiles.early = dict.fromkeys(self._cones, functools.partial(lookahead, position))
@@ -154,7 +155,9 @@ class HotLoop:
         with copy.starters(wanted), self._visiting(position, cone):
             if isinstance(copy, Fill):
                 self._read_early(self._for_fills, position)
+            self._for_fills.postponed = []
             copy.start(self._base + position, reused)
+            cursor.block += self._for_fills.postponed  # its fence would wait for them
 
     def _repeat(self, counter: Node, plain: bool) -> None:
         """A loop from the counter's value on: to the end, or for as long as the iterations are plain."""

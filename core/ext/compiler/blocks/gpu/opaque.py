@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ext import dtypes
+from ext.compiler.blocks.gpu.layouts import opaque_blocks
 from ext.compiler.blocks.gpu.operands import Operand
 from ext.compiler.blocks.gpu.shared import Buffer, Matrix, touch
 from ext.compiler.blocks.gpu.tiles import Tiles
@@ -25,13 +26,7 @@ class Opaque:
     def __init__(self, tiles: Tiles, dot: Node) -> None:
         self._tiles, self._dot, threads, unit = tiles, dot, tiles.threads, dot.attr
         self.how = f"matrix instruction m{unit.m}n{unit.n}k{unit.k}, with its accumulator through shared memory"
-        self._block, self._grid = list(tiles.box(dot).sizes), [1, 1]
-        for _ in range(threads.bits - threads.lane_bits):
-            axes = [axis for axis, least in enumerate((dot.attr.m, dot.attr.n)) if self._block[axis] > least]
-            if axes:
-                axis = max(axes, key=self._block.__getitem__)
-                self._block[axis] //= 2
-                self._grid[axis] *= 2
+        self._block, self._grid, self._height = opaque_blocks(tiles.box(dot), unit, threads.count >> threads.lane_bits)
         own = cast(emit("subgroup_id", dtype=dtypes.int32), threads.index)
         self._own = own % (self._grid[0] * self._grid[1])
         self._matrix = emit("matrix", dtype=dtypes.float32, attr=tuple(self._block))
@@ -60,14 +55,17 @@ class Opaque:
         return operand.staged("matrix", make)
 
     def read(self) -> dict[int, Node]:
-        """The accumulator, in the product's layout."""
-        tiles, (rows, columns) = self._tiles, self._block
-        pitch = columns + _PADDING_BYTES // 4
-        parts = Box((self._grid[0], rows, self._grid[1], columns), ())
-        weights = _weights(parts, (rows * pitch * self._grid[1], pitch, rows * pitch, 1))
-        buffer, layout = Matrix(tiles.threads, dtypes.float32, weights), tiles.layouts.homes[self._dot]
-        view = self._view(buffer, (self._grid[0] * self._grid[1], rows, columns), (rows * pitch, pitch, 1))
-        touch(writes=[buffer.region])
-        emit("matrix_store", self._matrix, view, self._own, attr=0)
-        touch(reads=[buffer.region])
-        return buffer.read(layout, tiles.box(self._dot).keys(layout))
+        """The accumulator, in the product's layout. A strip of each subgroup's block passes at a time."""
+        tiles, (rows, columns), height = self._tiles, self._block, self._height
+        box, layout, pitch = tiles.box(self._dot), tiles.layouts.homes[self._dot], columns + _PADDING_BYTES // 4
+        parts = Box((self._grid[0], rows // height, height, self._grid[1], columns), ())
+        weights = _weights(parts, (height * pitch * self._grid[1], 0, pitch, height * pitch, 1))
+        buffer, found = Matrix(tiles.threads, dtypes.float32, weights), dict[int, Node]()
+        view = self._view(buffer, (self._grid[0] * self._grid[1], height, columns), (height * pitch, pitch, 1))
+        for first in range(0, rows, height):
+            if keys := [key for key in box.keys(layout) if parts.coordinate(key, 1) == first // height]:
+                touch(writes=[buffer.region])
+                emit("matrix_store", self._matrix, view, self._own, attr=first)
+                touch(reads=[buffer.region])
+                found |= buffer.read(layout, keys)
+        return found

@@ -101,12 +101,15 @@ class Fragments:
         elif self._fast:
             self.buffer = operand.panels()
         else:
+            # A thread's words lie side by side, so that one load gives it four.
+            own = [bit for bit in operand.box.bits(operand.summed) if not bit & self._layout.span]
+            self._together = own[: log2(4 * self._each)]
 
             def make(major: int, layout: Linear) -> Buffer:
-                order = [*operand.box.bits(major), *operand.box.bits(1 - major)]
-                return Buffer.between(tiles.threads, dtype, order, (layout, self._layout))
+                order = dict.fromkeys((*self._together, *operand.box.bits(major), *operand.box.bits(1 - major)))
+                return Buffer.between(tiles.threads, dtype, list(order), (layout, self._layout))
 
-            self.buffer = operand.staged("words", make, operand.summed)
+            self.buffer = operand.staged(("words", *self._together), make, operand.summed)
 
     def at(self, first: int) -> list[Node]:
         """See the class."""
@@ -116,8 +119,10 @@ class Fragments:
             if own[0] not in self._words and self.buffer and self._fast:
                 self._load_matrices(self.buffer, own[0])
             elif own[0] not in self._words:
-                values = self.buffer.read(self._layout, own) if self.buffer else self._values
-                self._words[own[0]] = self._threads.pack([values[key] for key in own])
+                if self.buffer and own[0] not in self._values:
+                    run = [own[0] & ~sum(self._together) | key for key in subsets(self._together)]
+                    self._values |= self.buffer.read(self._layout, run)
+                self._words[own[0]] = self._threads.pack([self._values[key] for key in own])
         return [self._words[key] for key in keys[:: self._each]]
 
     def _load_matrices(self, buffer: Buffer, key: int) -> None:

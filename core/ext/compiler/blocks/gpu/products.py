@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ext.compiler.blocks.analysis import viewed
 from ext.compiler.blocks.gpu.layouts import by_warpgroups
@@ -23,7 +23,15 @@ from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction
 
 _DEPTH_AT_ONCE = 4
+_SUMMED_APART = 16  # values for each thread
 _WIDEST = 256  # columns of one `wgmma`
+_UNROLLED = 1024  # multiply-adds of one step, for each thread
+
+
+def _counted(stop: Node, step: int) -> Iterator[Node]:
+    """A run-time loop, as one item."""
+    with counting(stop, step) as position:
+        yield position
 
 
 class Products:
@@ -86,7 +94,9 @@ class Products:
             return
         if isinstance(unit, str):
             self._lowering.note(f"{what}: register tiles, and no tensor cores: {unit}")
-            self._finish(node, self._by_threads(node, a, b), added=False)
+            # Summing each step apart is more accurate, but takes a second set of registers.
+            in_place = len(tiles.box(node).keys(tiles.layouts.homes[node])) > _SUMMED_APART
+            self._finish(node, self._by_threads(node, a, b, self._addend(node) if in_place else {}), added=in_place)
             return
         if not self.sums_apart(node):
             self._lowering.note(f"{what}: mma m{unit.m}n{unit.n}k{unit.k} on fragments in registers")
@@ -119,11 +129,15 @@ class Products:
             assign(registers[key], value)
         return registers
 
-    def _by_threads(self, node: Node, a: Operand, b: Operand) -> dict[int, Node]:
+    def _by_threads(self, node: Node, a: Operand, b: Operand, start: dict[int, Node]) -> dict[int, Node]:
         box, buffers = self._tiles.box(node), [a.plain(node.dtype), b.plain(node.dtype)]
-        sums, depth = self._registers(node, {}), min(_DEPTH_AT_ONCE, a.box.sizes[1])
+        sums, depth = self._registers(node, start), min(_DEPTH_AT_ONCE, a.box.sizes[1])
         touch(reads=[buffer.region for buffer in buffers])
-        with counting(self._lowering.spans[shape_of(a.node)[1]].extent, depth) as first:
+        unrolled = len(sums) * a.box.reach[1] <= _UNROLLED and len(sums) > _SUMMED_APART
+        extent = self._lowering.spans[shape_of(a.node)[1]].extent
+        for first in (
+            map(self._lowering.number, range(0, a.box.reach[1], depth)) if unrolled else _counted(extent, depth)
+        ):
             factors = []
             for operand, buffer in zip((a, b), buffers):
                 bits = operand.box.bits(operand.summed)
