@@ -6,11 +6,17 @@ import sys
 import time
 
 
-def medians(*contenders, repeats=15, calls=1, sync=lambda: None):
-    """Seconds a call for each contender. They take turns, so that drift in the machine hits all alike."""
+def medians(*contenders, repeats=15, calls=1, sync=lambda: None, pause=0.0):
+    """Seconds a call for each contender. They take turns, so that drift in the machine hits all alike.
+
+    A `pause` lets one library's threads stop spinning, and a call then wakes the next one's.
+    """
     samples = [[] for _ in contenders]
     for turn in range(-2, repeats):
         for contender, times in zip(contenders, samples):
+            if pause:
+                time.sleep(pause)
+                contender()
             sync()
             start = time.perf_counter()
             for _ in range(calls):
@@ -46,6 +52,7 @@ def recorded(device, function, sets):
 
     from ext.dispatch import watching
 
+    function(*sets[0])
     engine, launches = device.engine, []
     with mock.patch.object(engine, "launch", launches.append), watching.also(watching.Watcher()):
         for arguments in sets:
