@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ext.compiler import Properties
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.products import THIN, THIN_DECODED, has_pairs
+from ext.compiler.blocks.products import THIN, THIN_DECODED, has_fragments, has_pairs
 from ext.dtypes import DType
 from ext.kernels.factors import Traits
 
@@ -37,28 +37,45 @@ class Tiles(NamedTuple):
     span: int = 0
 
 
-class _Machine(NamedTuple):
-    """One multiprocessor or core, in cycles."""
+class _Option(NamedTuple):
+    """Tiles, with a unit's cycles for each step along k: of a block that is alone on it, and of each of many."""
 
-    multiply_adds: float
-    #: Bytes from the cache that the units share, and values decoded, in one cycle.
-    bytes: float
-    decoded: float
-    #: Cycles from asking for a tile to having it, and for a launch.
-    latency: float
-    launch: float
+    tiles: Tiles
+    alone: float
+    shared: float
 
 
-def _machine(properties: Properties, dtype: DType) -> _Machine:
-    if properties.kind == "cpu":
-        return _Machine(properties.vector_bytes / 2, 8, 2, 0, 30_000)
-    if not _has_units(properties, dtype):
-        return _Machine(100, 40, 16, 1000, 5000)
-    return _Machine((2048 if "wgmma" in properties.intrinsics else 900) * 2 / dtype.itemsize, 55, 20, 1200, 4500)
+def _measured(*rows: tuple[int, int, int, int, int, float, float], flipped: bool = False) -> list[_Option]:
+    return [_Option(Tiles(*row[:5], flipped=flipped), *row[5:]) for row in rows]
 
 
-def _has_units(properties: Properties, dtype: DType) -> bool:
-    return any(each.input is dtype for each in properties.matrix) and dtype.bits < 32
+# Fitted to timings of warpgroup instructions on an H100: m, n, k, subgroups, stages, and the two rates.
+_HALVES = _measured(
+    (128, 256, 64, 8, 4, 14.6, 15.6),
+    (128, 128, 64, 8, 3, 13.3, 8.9),
+    (128, 128, 64, 8, 4, 8.5, 9.9),
+    (128, 64, 64, 4, 4, 8.4, 6.0),
+    (64, 128, 64, 4, 4, 8.4, 6.0),
+    (64, 128, 128, 4, 4, 4.2, 6.4),
+    (64, 64, 128, 4, 4, 3.8, 5.5),
+) + _measured((32, 64, 128, 4, 4, 4.5, 3.3), flipped=True)
+_DECODED = _measured(
+    (256, 128, 64, 8, 4, 25.3, 25.5),
+    (256, 64, 64, 4, 2, 18.2, 13.3),
+    (128, 128, 128, 8, 3, 16.9, 17.8),
+    (128, 64, 128, 4, 2, 11.6, 9.3),
+    (64, 64, 128, 4, 2, 9.8, 6.9),
+    (32, 64, 128, 4, 2, 9.4, 6.2),
+    flipped=True,
+)
+_BYTES = _measured(
+    (128, 128, 256, 8, 3, 5.0, 5.6),
+    (64, 128, 128, 4, 4, 4.0, 3.4),
+    (64, 64, 256, 4, 3, 2.6, 2.6),
+) + _measured((16, 64, 512, 4, 3, 2.0, 2.0), flipped=True)
+
+#: In cycles: what a second launch adds; and in bytes a cycle, for each unit: memory, and writing and adding parts.
+_LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 7.5
 
 
 def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> Tiles | None:
@@ -75,64 +92,71 @@ def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     ):
         return None
     few = max(few, 1) if properties.kind == "cpu" else power_above(few if on_units else min(few, 4))
-    scarce = rows < 64 * properties.compute_units and long.depth * long.bytes >= 1024
-    lines = max(min(16 if scarce and properties.kind == "gpu" else 32, power_above(rows)), few)
-    return Tiles(*((few, lines) if side else (lines, few)), thin=True)
-
-
-def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> Iterator[Tiles]:
-    """The tiles that are worth estimating."""
-    (m, n), step = lengths, math.gcd(a.block, b.block, 128) if a.block or b.block else None
     if properties.kind == "cpu":
-        yield from (Tiles(rows, columns, step) for rows, columns in ((384, 256), (192, 256), (192, 128), (96, 64)))
-        return
+        lines = max(min(32, power_above(rows)), few)
+        return Tiles(*((few, lines) if side else (lines, few)), thin=True)
+    scarce = rows < 64 * properties.compute_units and long.depth * long.bytes >= 1024
+    lines = max(min(16 if scarce or not long.decoded else 32, power_above(rows)), few)
+    # Four small groups fit on a unit where two large ones do, which saves a second wave.
+    small = long.decoded and on_units and few <= THIN and rows > 2 * lines * properties.compute_units
+    return Tiles(*((few, lines) if side else (lines, few)), subgroups=4 if small else None, thin=True)
+
+
+def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> list[_Option]:
+    """The options that are worth estimating."""
+    (m, n), step = lengths, math.gcd(a.block, b.block, 128) if a.block or b.block else None
     units = [each for each in properties.matrix if each.input is dtype and dtype.bits < 32]
-    if not (units and "wgmma" in properties.intrinsics):
-        roomy = dtype.bits <= 32 and not step
-        sides = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)]
-        yield from (Tiles(rows, columns, step) for rows, columns in sides)
-        return
-    flipped = b.decoded or (m < n and m <= 64)
-    promoted = dtype.bits == 8 and (dtype.is_float or bool(step))  # it holds two sets of sums
-    sides = [(128, 256)] * (not promoted) + [(128, 128), (64, 128), (64, 64)]
-    few = power_above(max(m if flipped else n, 16))
-    for rows, columns in sides + [(128, 64)] * b.decoded + [(rows, few) for rows in (128, 64) if few < 64]:
-        depth = step or (256 // dtype.itemsize if columns <= 64 else None)
-        yield Tiles(*((columns, rows) if flipped else (rows, columns)), depth, flipped=flipped)
+    if units and "wgmma" in properties.intrinsics:
+        table = _BYTES if dtype.bits == 8 else _DECODED if b.decoded else _HALVES
+        return [each._replace(tiles=each.tiles._replace(k=step or each.tiles.k)) for each in table]
+    if properties.kind == "cpu" and m <= 128 and b.along_k and n > m and not step:
+        # Vectors run along the few rows, so that the larger operand is never transposed.
+        rows = power_above(max(m, 16))
+        return [_Option(Tiles(rows, 96, 1024), *[rows * 192 / properties.vector_bytes + 12] * 2)]
+    if properties.kind == "cpu":
+        sides, rate = [(384, 256), (192, 256), (192, 128), (96, 64)], properties.vector_bytes / 2
+    else:
+        opaque = units and not has_fragments(units[0], properties)
+        roomy = dtype.bits <= 32 and not (opaque and properties.max_shared_bytes < 64 << 10) and not step
+        sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80
+
+    def option(rows: int, columns: int) -> _Option:
+        tiles = Tiles(rows, columns, step)
+        if properties.kind == "cpu":  # its loops stop at the edge
+            rows, columns = min(rows, m), min(columns, n)
+        moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded)
+        cycles = rows * columns / rate + moved / (4 if properties.kind == "cpu" else 8)
+        return _Option(tiles, cycles + 30 * (properties.kind == "gpu"), cycles)
+
+    return [option(*each) for each in sides]
 
 
-def _cycles(machine: _Machine, units: int, blocks: int, tiles: Tiles, depth: int, a: Traits, b: Traits) -> float:
-    """The busiest unit's time. The memory's own time is the same for every choice, and is left out."""
-    moved, decoded = tiles.m * a.bytes + tiles.n * b.bytes, tiles.m * a.decoded + tiles.n * b.decoded
-    step = max(tiles.m * tiles.n / machine.multiply_adds, moved / machine.bytes, decoded / machine.decoded)
-    step += 0.15 * (moved / machine.bytes + decoded / machine.decoded)
-    ends = tiles.m * tiles.n / 8 + machine.latency
-    alone = depth * max(step, machine.latency / 256) + 2 * ends
+def _cycles(option: _Option, units: int, blocks: int, depth: int) -> float:
+    """The busiest unit's time."""
     turns = -(-blocks // units)
-    return max(turns * (depth * step + ends), alone)
+    return depth * max(option.alone, turns * option.shared) + turns * option.tiles.m * option.tiles.n / 5
 
 
 def candidates(
     properties: Properties, dtype: DType, count: int, m: int, n: int, a: Traits, b: Traits
 ) -> Iterator[tuple[float, Tiles]]:
     """Each choice for `count` products of m rows and n columns, after its estimate."""
-    machine, units, length = _machine(properties, dtype), properties.compute_units, -(-a.depth // SPAN_UNIT)
+    units, length = properties.compute_units, -(-a.depth // SPAN_UNIT)
     thin = _thin(properties, dtype, (m, n), a, b)
     fewest = -(-a.depth // _LONGEST_SUM) if a.depth > 2 * _LONGEST_SUM else 1
-    for tiles in [thin] if thin else _wide(properties, dtype, (m, n), a, b):
-        blocks = count * -(-m // tiles.m) * -(-n // tiles.n)
-        own = tiles._replace(m=min(tiles.m, m), n=min(tiles.n, n)) if properties.kind == "cpu" else tiles
-        wanted = (
-            (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks)
-            if blocks < (units / 2 if thin else 2 * units)
-            else (1,)
-        )
+    memory = count * a.depth * (m * a.bytes + n * b.bytes) / (_MEMORY * units)
+    rate = (thin.m * a.bytes + thin.n * b.bytes) / _MEMORY if thin else 0
+    for option in [_Option(thin, rate, rate)] if thin else _wide(properties, dtype, (m, n), a, b):
+        blocks = count * -(-m // option.tiles.m) * -(-n // option.tiles.n)
+        sparse = blocks < (units / 2 if thin else 1.5 * units if "wgmma" in properties.intrinsics else units)
+        wanted = (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks) if sparse else (1,)
         for span in dict.fromkeys(-(-length // max(each, fewest)) for each in wanted):
             parts = -(-length // span) if span else 1
-            cycles = _cycles(machine, units, blocks * parts, own, min(span * SPAN_UNIT, a.depth), a, b)
+            cycles = _cycles(option, units, blocks * parts, min(span * SPAN_UNIT, a.depth))
+            cycles = (cycles**4 + memory**4) ** 0.25  # the longer of the two, which overlap imperfectly
             if parts > 1:
-                cycles += machine.launch + 8 * parts * count * m * n / (machine.bytes / 3 * units)
-            yield cycles, tiles._replace(span=span if parts > 1 else 0)
+                cycles += _LAUNCH[properties.kind] + 4 * parts * count * m * n / (_PARTS * units)
+            yield cycles, option.tiles._replace(span=span if parts > 1 else 0)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -144,15 +168,14 @@ def choose(properties: Properties, dtype: DType, count: int, m: int, n: int, a: 
 @functools.lru_cache(maxsize=4096)
 def for_groups(properties: Properties, dtype: DType, count: int, mean: float, n: int, a: Traits, b: Traits) -> Tiles:
     """The tiles for `count` groups of about `mean` rows. Their lengths vary, so each ends in a half-empty tile."""
-    most, machine = math.ceil(mean + 2 * math.sqrt(mean)) if mean > 1 else 1, _machine(properties, dtype)
+    most = math.ceil(mean + 2 * math.sqrt(mean)) if mean > 1 else 1
 
-    def cycles(tiles: Tiles) -> float:
-        blocks = math.ceil(count * (1 if most <= tiles.m else max(mean / tiles.m + 0.5, 1)) * -(-n // tiles.n))
-        return _cycles(machine, properties.compute_units, blocks, tiles, a.depth, a, b)
+    def cycles(option: _Option) -> float:
+        each = 1 if most <= option.tiles.m else max(mean / option.tiles.m + 0.5, 1)
+        return _cycles(option, properties.compute_units, math.ceil(count * each * -(-n // option.tiles.n)), a.depth)
 
-    return _thin(properties, dtype, (most, max(n, most)), a, b) or min(
-        _wide(properties, dtype, (most, n), a, b), key=cycles
-    )
+    thin = _thin(properties, dtype, (most, max(n, most)), a, b)
+    return thin or min(_wide(properties, dtype, (most, n), a, b), key=cycles).tiles
 
 
 def rivals_a_library(properties: Properties, dtype: DType, m: int, n: int, k: int) -> bool:

@@ -12,6 +12,7 @@ from ext_backend_cpu import openblas
 from ext_backend_cpu.engine import POOLED_BYTES, CpuEngine
 
 OP = "ext.primitives.matrix_product"
+_LONG_SUM = 1 << 16
 
 
 def register() -> None:
@@ -22,6 +23,8 @@ def register() -> None:
 def _matrix_product(a: NDArray[Any], b: NDArray[Any], engine: CpuEngine) -> Any:
     if a.dtype.char not in "fdFD":
         return NotImplemented
+    if a.dtype.char == "f" and a.shape[-1] > _LONG_SUM and a.shape[-2] == b.shape[-1] == 1:
+        return NotImplemented  # a BLAS keeps one running sum here, and the kernel adds parts
     work = a.size * b.shape[-1]
     nbytes = work // a.shape[-1] * a.itemsize
     shape = (*a.shape[:-1], b.shape[-1])

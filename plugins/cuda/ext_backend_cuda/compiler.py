@@ -90,9 +90,6 @@ __device__ inline float max_nan(float a, float b) {
     def statement(self, node: Node) -> list[str]:
         if node.op == "resident":
             return []
-        if node.op == "prefetch":
-            memory, offset, mask = map(self.value, node.args)
-            return [f'if ({mask}) asm volatile("prefetch.global.L2 [%0];" :: "l"({memory} + {offset}));']
         if node.op == "xor" and node.dtype.name == "uint32" and _are_constant(node, node.args[0]):
             # Decoders mask and then set an exponent. Left alone, two immediates take two instructions.
             self.names[node] = name = f"v{len(self.names)}"
@@ -140,7 +137,7 @@ class CudaCompiler(Compiler):
         self._capability = capability
         self._options = (f"--gpu-architecture=sm_{capability}{'a' * self._hopper}", "--std=c++17", "-w")
         recent = {"min.float32", "max.float32", "matrix", "to_bfloat"} if ampere else set()
-        self._lowering = Lowering(native=NATIVE | recent | {"prefetch"}, words=True)
+        self._lowering = Lowering(native=NATIVE | recent, words=True)
 
     def source(self, kernel: Kernel) -> str:
         printer = _Printer(lower(kernel, self.properties, self._lowering), self._hopper)

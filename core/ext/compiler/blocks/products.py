@@ -78,6 +78,11 @@ def updated_by(dot: Node, analysis: Analysis) -> Node | None:
     return following[0] if taken and analysis.parent[following[0]] is analysis.parent[dot] else None
 
 
+def by_outer_products(dot: Node, tiling: Tiling) -> bool:
+    """Whether threads multiply so large a tile that each step along k should read a run of rows and one of columns."""
+    return dot.op == "dot" and isinstance(dot.attr, str) and tiling.box(shape_of(dot)).count >= 64 * 128
+
+
 class _Chooser(TileRewriter):
     def __init__(self, analysis: Analysis, sizes: Mapping[str, int], properties: Properties) -> None:
         super().__init__()
@@ -149,6 +154,4 @@ def _is_fp8(dtype: DType) -> bool:
 
 def has_fragments(instruction: MatrixInstruction, properties: Properties) -> bool:
     """Whether an instruction takes its operands in registers, in layouts that are known."""
-    return (
-        "mma" in properties.intrinsics and instruction.c_layout is not None and not __import__("os").environ.get("OPQ")
-    )
+    return "mma" in properties.intrinsics and instruction.c_layout is not None

@@ -15,7 +15,7 @@ from ext.compiler.blocks.gpu.copies import is_copyable
 from ext.compiler.blocks.gpu.loops import is_hot
 from ext.compiler.blocks.ir import Dim, Schedule, shape_of
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.products import Thin
+from ext.compiler.blocks.products import Thin, by_outer_products
 from ext.compiler.blocks.thin import Stream
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node, walk
@@ -188,11 +188,11 @@ class Scheduler:
         if self._cpu:
             return Choice(steps, 1, 1), (spilled, 0)
         room = properties.max_shared_bytes - _BARRIER_BYTES * bool(properties.intrinsics)
-        if "async_copy" not in properties.intrinsics or not self._dots or self._thin:
-            return Choice(steps, threads, 1, max(512 // threads, 1) if self._thin else 1), (
-                spilled,
-                max(needs.shared_bytes(tiling, properties, 1) - room, 0),
-            )
+        outer = any(by_outer_products(dot, tiling) for dot in self._dots)
+        if "async_copy" not in properties.intrinsics or not self._dots or self._thin or outer:
+            lean = self._thin or (outer and len(self._dots) == 1 and needs.largest_tile(tiling) <= 64 * threads)
+            over = max(needs.shared_bytes(tiling, properties, 1) - room, 0)
+            return Choice(steps, threads, 1, max(512 // threads, 1) if lean else 1), (spilled, over)
         options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
         sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
         each = words // threads + _OTHER_REGISTERS + (8 if self._chained else 4)

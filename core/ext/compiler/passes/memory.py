@@ -113,12 +113,8 @@ class _Memory(Rewriter):
         if old.op == "atomic":
             return emit("atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr)
         if old.op == "prefetch":
-            kept = "prefetch" in self._options.native and (self._options.vectors or place.memory.op == "buffer")
-            return (
-                emit("prefetch", place.memory, place.offset(), _TRUE if self._options.vectors else place.mask())
-                if kept
-                else DONE
-            )
+            kept = self._options.vectors and "prefetch" in self._options.native
+            return emit("prefetch", place.memory, place.offset(), _TRUE) if kept else DONE
         if old.op == "inside":
             return self._inside(place, known, width)
         unit = width > 1 and place.strides[-1].op == "const" and place.strides[-1].attr == 1

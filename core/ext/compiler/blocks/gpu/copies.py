@@ -20,7 +20,7 @@ from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Box, Linear, log2, subsets
 from ext.compiler.blocks.lowering import quotient
-from ext.compiler.blocks.products import Thin
+from ext.compiler.blocks.products import Thin, by_outer_products
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import apply, cast, emit, if_, into, where
 from ext.compiler.ir import Node
@@ -38,6 +38,9 @@ def is_copyable(node: Node, tiling: Tiling, properties: Properties) -> bool:
     if not port.raw or port.written or node.attr.detail != 0 or pattern.axis is None or node.dtype.bits > 32:
         return False
     if port.raw.args[0].op != "buffer" or any(isinstance(each.attr, Thin) for each in _readers(node, tiling.analysis)):
+        return False
+    outer = (each for each in _readers(node, tiling.analysis) if by_outer_products(each, tiling))
+    if any(shape_of(each.args[0])[1] is shape_of(node)[pattern.axis] for each in outer):  # threads must transpose it
         return False
     across, size = box.sizes[pattern.axis], node.dtype.itemsize
     return pattern.aligned * size == 16 and across * size >= 32 and (len(box.sizes) == 1 or box.count >= 8 * across)

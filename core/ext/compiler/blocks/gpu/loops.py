@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -81,7 +80,7 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
-        self._for_fills = self._lookahead(get(counter), int(os.environ.get("HINT", 4)))
+        self._for_fills = self._lookahead(get(counter), int(__import__("os").environ.get("HINT", 2)))
         for copy in self.copies.values():
             copy.claim()
         if self.copies:
@@ -144,20 +143,21 @@ class HotLoop:
         lowering.scalars, lowering.spans, tiles.entries, tiles.assumed, cursor.trace = saved
         tiles.early = early
 
-    def _lookahead(self, first: Node, hinted: int = 0) -> Lookahead:
-        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]), hinted)
+    def _lookahead(self, first: Node, distance: int = 1) -> Lookahead:
+        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]), distance)
 
     def _read_early(self, lookahead: Lookahead, position: Node) -> None:
         self._tiles.early = dict.fromkeys(self._cones, functools.partial(lookahead, position))
 
     def _start(self, copy: Stages, position: Node, reused: bool) -> None:
         wanted, cone = position < self._count, self._analysis.ahead([copy.node], self._node) or []
+        self._for_fills.postponed = []
         with copy.starters(wanted), self._visiting(position, cone):
             if isinstance(copy, Fill):
                 self._read_early(self._for_fills, position)
-            self._for_fills.postponed = []
             copy.start(self._base + position, reused)
-            cursor.block += self._for_fills.postponed  # its fence would wait for them
+        # A fill's fence waits for every read under way. The branch keeps assemblers from moving these above it.
+        cursor.block += self._for_fills.postponed
 
     def _repeat(self, counter: Node, plain: bool) -> None:
         """A loop from the counter's value on: to the end, or for as long as the iterations are plain."""

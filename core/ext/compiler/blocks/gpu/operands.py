@@ -59,14 +59,14 @@ class Operand:
         lowest = next((bit for bit in layout if bit), 1)
         return int(bool(lowest & self.box.mask(1)))
 
-    def plain(self, dtype: DType) -> Buffer:
-        """In shared memory, for threads to read element by element."""
+    def plain(self, dtype: DType, across: bool) -> Buffer:
+        """In shared memory, for threads to read element by element. With `across`, the summed axis is the outer."""
 
         def make(major: int, layout: Linear) -> Buffer:
             order = [*self.box.bits(major), *self.box.bits(1 - major)]
             return Buffer.between(self._tiles.threads, dtype, order, (layout, self.following))
 
-        return self.staged(dtype, make)
+        return self.staged(dtype, make, self.side if across else None)
 
     def panels(self) -> Buffer:
         """In shared memory, as `wgmma` and `ldmatrix` read it. Only they can transpose, and only 16-bit elements."""

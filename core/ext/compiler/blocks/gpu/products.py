@@ -17,7 +17,7 @@ from ext.compiler.blocks.gpu.variables import Flight, Variables
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, log2
 from ext.compiler.blocks.lowering import counting
-from ext.compiler.blocks.products import Thin, has_fragments, updated_by
+from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, updated_by
 from ext.compiler.build import apply, assign, cast, emit, get
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction
@@ -130,8 +130,9 @@ class Products:
         return registers
 
     def _by_threads(self, node: Node, a: Operand, b: Operand, start: dict[int, Node]) -> dict[int, Node]:
-        box, buffers = self._tiles.box(node), [a.plain(node.dtype), b.plain(node.dtype)]
-        sums, depth = self._registers(node, start), min(_DEPTH_AT_ONCE, a.box.sizes[1])
+        across = by_outer_products(node, self._tiles.tiling)
+        box, buffers = self._tiles.box(node), [a.plain(node.dtype, across), b.plain(node.dtype, across)]
+        sums, depth = self._registers(node, start), 1 if across else min(_DEPTH_AT_ONCE, a.box.sizes[1])
         touch(reads=[buffer.region for buffer in buffers])
         unrolled = len(sums) * a.box.reach[1] <= _UNROLLED and len(sums) > _SUMMED_APART
         extent = self._lowering.spans[shape_of(a.node)[1]].extent
