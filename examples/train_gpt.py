@@ -61,7 +61,8 @@ def load(path: Path, context: int) -> Text:
 
 def windows(tokens: Tokens, batch: int, context: int, rng: np.random.Generator) -> Tokens:
     """Random runs of `context` tokens and one more, as [batch, context + 1]."""
-    return tokens[rng.integers(len(tokens) - context, size=(batch, 1)) + np.arange(context + 1)]
+    starts = rng.integers(len(tokens) - context, size=(batch, 1))
+    return np.asarray(tokens[starts + np.arange(context + 1)], np.int32)
 
 
 def schedule(step: int, steps: int) -> float:
@@ -102,7 +103,7 @@ def sample(weights: gpt.Weights, config: gpt.Config, prompt: Tokens, count: int,
     for _ in range(count):
         scores = next_scores(ext.asarray([tokens[-config.context :]], dtype=ext.int32, device=weights["norm"].device))
         tokens.append(int(np.argmax(scores.numpy() + rng.gumbel(size=config.vocabulary))))  # a draw from the softmax
-    return tokens[len(prompt) :]
+    return list(tokens[len(prompt) :])
 
 
 def parse() -> argparse.Namespace:

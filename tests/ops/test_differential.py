@@ -290,6 +290,11 @@ case(
     lambda a, b, axes: promoted(a, b),
     np.tensordot,
 )
+case(
+    "einsum",
+    lambda d: [d.one("ij,jk", "ij,ji->", "...j,jk->k..."), d.tame(), d.tame((3, 2))],
+    lambda text, a, b: promoted(a, b),
+)
 case("linalg.diagonal", lambda d: [d.array(), {"offset": d.one(0, 1, -1, 5)}], lambda x, offset: x.dtype)
 case("linalg.trace", lambda d: [d.tame(), {"offset": d.one(0, 1, -1, 5)}], lambda x, offset: summed(x))
 case(
@@ -423,6 +428,7 @@ case(
 
 # What NumPy has no values for. Other tests compare these with PyTorch, SciPy, JAX or the Array API's tables.
 ELSEWHERE = {
+    *("nn.conv1d", "nn.conv2d", "nn.conv3d"),
     "backends", "backward", "device", "devices", "extension", "forward", "from_dlpack", "grad", "gradients",
     "implements", "jit", "profile", "shapes", "struct", "value_and_grad", "vjp", "__array_namespace_info__", "empty",
     "empty_like", "fft.stft", "fft.istft", "fft.register", "fft.scipy_backend", "nn.rope", "nn.paged_attention",

@@ -230,6 +230,14 @@ both("nn.cross_entropy", each(LOGITS), lambda f, x: f(x[None], indices(x, [2])),
 case("nn.rms_norm", each(ROWS, ROWS[2:3]), lambda x, w: functional.rms_norm(x, (3,), w, 1e-6))
 case("nn.layer_norm", each(ROWS, ROWS[2:3], ROWS[:1]), lambda x, w, b: functional.layer_norm(x, (3,), w, b))
 case("nn.linear", each(MATRICES[::2], MATRICES[4:], [[0, 1]]), functional.linear)
+both("einsum", each(MATRICES, MATRICES[4:]), lambda f, a, b: f("ij,kj->ik", a, b), torch.einsum)
+for rank in (1, 2, 3):
+    both(
+        f"nn.conv{rank}d",
+        each(ROWS[:3], ROWS[1:2]),
+        lambda f, x, w, at=(None,) * (rank + 1): f(x[at], w[:2][at]),
+        getattr(functional, f"conv{rank}d"),
+    )
 both("nn.embedding", EDGES, lambda f, w: f(indices(w, [1, 1]), w), functional.embedding)
 both(
     "nn.routed_linear",

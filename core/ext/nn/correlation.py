@@ -74,8 +74,8 @@ def _correlated(
         added = None if bias is None else bias.mT
         depthwise.forward.launch(Patches(image, sweeps), weights, added, target, w.shape[3], image.shape[-1])
     else:
-        weights = factor_of(ops.reshape(_in_runs(w.mT), (groups, filters, -1)))
-        multiply_into(ops.moveaxis(out, 0, 1), _as_matrix(image, sweeps, False), weights, out.dtype, bias)
+        matrix = factor_of(ops.reshape(_in_runs(w.mT), (groups, filters, -1)))
+        multiply_into(ops.moveaxis(out, 0, 1), _as_matrix(image, sweeps, False), matrix, out.dtype, bias)
     return ops.reshape(out, (image.shape[0], *space, groups * filters))
 
 

@@ -1,10 +1,11 @@
 """Operands, which any kernel reads like tensors however they are stored, and tiles, which spread work over threads."""
 
+from ext.tiles.levels import groups, loop, subgroups, threads
 from ext.tiles.mapping import map
 from ext.tiles.operand import Operand
 from ext.tiles.reading import vectors
 from ext.tiles.region import Region
-from ext.tiles.space import Partitioning, Space, groups, loop, static, subgroups, threads
+from ext.tiles.space import Partitioning, Space, static
 from ext.tiles.tile import Tile
 
 __all__ = [

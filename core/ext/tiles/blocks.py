@@ -19,10 +19,10 @@ from ext.compiler.blocks.schedule import subgroup_width
 from ext.compiler.runs import TRUE, Run
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
-from ext.tiles.box import Box, index
+from ext.tiles.box import Box, Holding, index
 from ext.tiles.reading import finish
 from ext.tiles.sources import Window
-from ext.tiles.tile import Holding, Tile
+from ext.tiles.tile import Tile
 
 _QUAD = 128  # values of a row that tensor cores can sum under one scale at no cost
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,12 +13,70 @@ import attrs
 from ext.compiler import Node, build
 from ext.compiler.runs import TRUE, both
 from ext.lang.frontend import values
-from ext.lang.frontend.context import current
+from ext.lang.frontend.context import MAX_UNROLL, current, error
 from ext.lang.threads import groups
+from ext.tiles.levels import Cut, Cuts
 from ext.tiles.projection import within
 from ext.tiles.refusals import refuse
-from ext.tiles.space import Cut, Plan
-from ext.tiles.tile import Holding, Position, Share
+
+Position = Mapping[str, int]
+
+
+@attrs.frozen
+class Share:
+    """What each thread holds of one axis: runs of `width` that start at `starts`, counted from its own corner."""
+
+    starts: tuple[int, ...]
+    width: int
+    #: Where that corner and the axis's edge are known.
+    box: Box = attrs.field(eq=False)
+
+    @property
+    def offsets(self) -> list[int]:
+        """Every offset that it holds."""
+        return [start + k for start in self.starts for k in range(self.width)]
+
+
+@attrs.frozen(slots=False)
+class Holding:
+    """A thread's share of each axis. Its values are vectors along the last one."""
+
+    axes: tuple[str, ...]
+    shares: tuple[Share, ...]
+    #: Threads that differ only in these cuts hold the same elements.
+    copies: tuple[Cut, ...] = ()
+
+    @property
+    def along(self) -> str | None:
+        """The axis of the vectors."""
+        return self.axes[-1] if self.axes else None
+
+    @property
+    def width(self) -> int:
+        """The lanes of each vector."""
+        return self.shares[-1].width if self.axes else 1
+
+    @functools.cached_property
+    def numbering(self) -> dict[tuple[int, ...], int]:
+        """For the offsets at which each vector starts, its place among the values."""
+        spans = [*(share.offsets for share in self.shares[:-1]), *(share.starts for share in self.shares[-1:])]
+        corners = list(itertools.islice(itertools.product(*spans), MAX_UNROLL + 1))
+        if len(corners) > MAX_UNROLL:
+            raise error(f"a thread cannot hold over {MAX_UNROLL} vectors of a tile over {self.axes}; cut it finer")
+        return {corner: place for place, corner in enumerate(corners)}
+
+    def positions(self) -> Iterator[dict[str, int]]:
+        """Where each vector starts."""
+        return (dict(zip(self.axes, corner)) for corner in self.numbering)
+
+    def elements(self) -> list[dict[str, int]]:
+        """Where each element lies, in the order of the vectors and their lanes."""
+        return [dict(zip(self.axes, each)) for each in itertools.product(*(share.offsets for share in self.shares))]
+
+    def without(self, axes: Sequence[str], copies: Sequence[Cut] = ()) -> Holding:
+        """The holding of the other axes, which the threads of these further cuts share."""
+        kept = [(axis, share) for axis, share in zip(self.axes, self.shares) if axis not in axes]
+        return Holding(tuple(axis for axis, _ in kept), tuple(share for _, share in kept), (*self.copies, *copies))
 
 
 def index(value: int) -> Node:
@@ -46,7 +106,7 @@ def counting(count: Node) -> Iterator[Node]:
 class Box:
     """The part of the space that is left once the levels before `depth` have each chosen one of their parts."""
 
-    plan: Plan
+    plan: Cuts
     extents: Mapping[str, Node]
     origin: Mapping[str, Node]
     depth: int

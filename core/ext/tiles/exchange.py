@@ -9,7 +9,7 @@ from ext.lang.frontend import values
 from ext.lang.frontend.context import current
 from ext.lang.threads import arrays, groups
 from ext.tiles.box import counting, digit, index
-from ext.tiles.space import Cut
+from ext.tiles.levels import Cut
 
 
 def across(op: str, own: Sequence[Node], cuts: Sequence[Cut]) -> list[Node]:

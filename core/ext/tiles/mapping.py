@@ -14,8 +14,8 @@ from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.functions import Builtin
 from ext.tiles import exchange
-from ext.tiles.box import digit
-from ext.tiles.tile import Holding, Position, Tile, common_holding
+from ext.tiles.box import Holding, Position, digit
+from ext.tiles.tile import Tile, common_holding
 
 _VISIBLE = opcodes.EFFECTS - {"break", "loop", "prefetch", "barrier"}
 

@@ -10,7 +10,7 @@ from ext.compiler.build import apply, cast, const, where
 from ext.lang.frontend.context import current
 from ext.lang.frontend.views import Array
 from ext.tiles.projection import within
-from ext.tiles.spec import Placing
+from ext.tiles.structure import Placing
 
 _FAR = (1 << 31) - (1 << 16)  # beyond any extent that 32-bit indices reach
 

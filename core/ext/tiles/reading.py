@@ -21,7 +21,7 @@ from ext.tiles import packing
 from ext.tiles.placing import place
 from ext.tiles.projection import ONE, Dimension, Number, within
 from ext.tiles.refusals import refuse
-from ext.tiles.spec import Spec
+from ext.tiles.structure import Structure
 
 Coordinates = Mapping[str, Node]
 
@@ -29,7 +29,7 @@ Coordinates = Mapping[str, Node]
 class OperandView(View):
     """Takes its own parts and numbers, then those of its scales, offsets, table and codebook."""
 
-    def __init__(self, spec: Spec, parts: Iterator[Any], numbers: Iterator[Node]) -> None:
+    def __init__(self, spec: Structure, parts: Iterator[Any], numbers: Iterator[Node]) -> None:
         self.spec = spec
         self.axes = spec.axes
         self.stored: Any = next(parts)

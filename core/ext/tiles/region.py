@@ -19,11 +19,11 @@ from ext.lang.frontend.views import is_zero
 from ext.lang.threads import groups
 from ext.tiles import exchange, multiplying
 from ext.tiles.box import Box, digit, index
+from ext.tiles.levels import Cuts
 from ext.tiles.projection import names
 from ext.tiles.reading import finish
 from ext.tiles.refusals import refuse
 from ext.tiles.sources import Copy, Stage, Window, source_in
-from ext.tiles.space import Plan
 from ext.tiles.tile import Tile, common_holding
 
 
@@ -37,7 +37,7 @@ class Region(Handle):
         self._box = box
 
     @classmethod
-    def _of_group(cls, plan: Plan, numbers: Sequence[Node]) -> Region:
+    def _of_group(cls, plan: Cuts, numbers: Sequence[Node]) -> Region:
         context, given = current(), iter(numbers)
         grouped = bool(plan.levels) and plan.levels[0].kind == "groups"
         cut = plan.levels[0].sizes if grouped else ()

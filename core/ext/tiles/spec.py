@@ -4,89 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
 from ext.compiler import Node
-from ext.dtypes import DType, uint32
-from ext.tiles.packing import Field
-from ext.tiles.projection import ONE, Projection
+from ext.dtypes import uint32
+from ext.tiles.projection import ONE
+from ext.tiles.reading import OperandView
 from ext.tiles.refusals import refuse
+from ext.tiles.structure import Placing as Placing
+from ext.tiles.structure import Structure
 
 
-@attrs.frozen
-class Placing:
-    """What an index table's entries mean for `axis`. For pages, that is the position."""
+class Spec(Structure):
+    """A structure as a kernel's argument."""
 
-    kind: Literal["coordinate", "run", "pages"]
-    axis: str
-    table: Spec
-    covering: bool = False
-    #: Whether a page's size is a power of two.
-    shifts: bool = False
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        """The table's axes."""
-        return self.table.projection.axes
-
-    @property
-    def moved(self) -> tuple[str, ...]:
-        """The axes whose coordinates the table replaces."""
-        return self.keys if self.kind == "pages" else (self.axis,)
-
-
-@attrs.frozen(cache_hash=True, kw_only=True)
-class Spec:
-    """All about an operand but its buffers and sizes."""
-
-    projection: Projection
-    element: DType
-    packing: Field | None = None
-    #: The values are themselves a quantized tensor.
-    quantized: bool = False
-    width: int = 1
-    boundary: Literal["zero", "clamp"] = "zero"
-    #: For each axis of the projection, a power of two that divides its stated extent; None if none was stated.
-    bounds: tuple[int | None, ...] = ()
-    factor: float = 1.0
-    scales: tuple[Spec, ...] = ()
-    offsets: tuple[Spec, ...] = ()
-    placing: Placing | None = None
-    codebook: Spec | None = None
-    tensor_map: bool = False
-
-    @property
-    def axes(self) -> tuple[str, ...]:
-        """The axes of a subscript. A table's keys stand for the axis that it picks, and before those of a run."""
-        own, placing = self.projection.axes, self.placing
-        if placing is None or placing.kind == "pages":
-            return own
-        keys = tuple(key for key in placing.keys if key not in own or key == placing.axis)
-        at = own.index(placing.axis)
-        return keys + own if placing.kind == "run" else own[:at] + keys + own[at + 1 :]
-
-    @property
-    def encoded(self) -> bool:
-        """Whether a value differs from what the buffer holds."""
-        return bool(self.packing or self.quantized or self.scales or self.offsets or self.factor != 1)
-
-    @property
-    def fusable(self) -> bool:
-        """Whether its buffer is only ever loaded from or stored to, so that `ext.jit` may put work in its place."""
-        return not (self.encoded or self.tensor_map)
-
-    @property
-    def plain(self) -> bool:
-        """Whether it is nothing but single values under a projection."""
-        bounded = any(self.bounds) or self.boundary != "zero"
-        return not (self.encoded or self.placing or self.tensor_map or self.width > 1 or bounded)
+    __slots__ = ()
 
     def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> Any:
         """The operand as a kernel sees it."""
-        from ext.tiles.reading import OperandView
-
         return OperandView(self, iter(parts), iter(numbers))
 
 
@@ -117,12 +54,12 @@ def changed(spec: Spec, **changes: Any) -> Spec:
     return spec
 
 
-def _is_whole_axis(spec: Spec, position: int) -> bool:
+def _is_whole_axis(spec: Structure, position: int) -> bool:
     dimension = spec.projection.dimensions[position]
     return dimension.sole_axis is not None and dimension.divisor == ONE
 
 
-def _check_placing(spec: Spec, placing: Placing) -> None:
+def _check_placing(spec: Structure, placing: Placing) -> None:
     table, keys = placing.table, placing.keys
     if spec.tensor_map:
         raise refuse("paging_moved_by_runs" if placing.kind == "pages" else "index_of_a_tensor_map")
@@ -144,7 +81,7 @@ def _check_placing(spec: Spec, placing: Placing) -> None:
                 raise refuse("paging_not_direct", axis=axis)
 
 
-def _check_levels(spec: Spec, placing: Placing, axis: str) -> None:
+def _check_levels(spec: Structure, placing: Placing, axis: str) -> None:
     width = max(spec.width, spec.packing.per_word if spec.packing else 1)
     if width > 1 and axis in spec.projection.dimensions[-1].axes:
         raise refuse("placed_along_vector", axis=axis, width=width)
@@ -155,7 +92,7 @@ def _check_levels(spec: Spec, placing: Placing, axis: str) -> None:
             raise refuse("scales_of_a_pool_unpaged", axis=axis)
 
 
-def _spans_unpaged(level: Spec, axis: str) -> bool:
+def _spans_unpaged(level: Structure, axis: str) -> bool:
     if level.placing and level.placing.kind == "pages":
         return axis in level.axes and axis not in level.placing.keys
     return axis in level.axes

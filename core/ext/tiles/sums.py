@@ -9,9 +9,9 @@ from ext.compiler.build import get
 from ext.compiler.runs import Dots, Run, multiply_add, spread
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
-from ext.tiles.box import Box
+from ext.tiles.box import Box, Holding, Position
 from ext.tiles.sources import Source, Window
-from ext.tiles.tile import Holding, Position, Tile
+from ext.tiles.tile import Tile
 
 
 class _Sums:

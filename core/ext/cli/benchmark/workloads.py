@@ -572,6 +572,15 @@ def _operands(d: Draw) -> tuple[Any, ...]:
     return d.like((m, k), dtype, -1, 1), d.like((n, k), dtype, -1, 1)
 
 
+def _filtered(rank: int, d: Draw) -> tuple[Any, ...]:
+    """Images and filters, with a sixteenth of the row's bytes."""
+    dtype, (channels, filters) = d.dtype(LAYERS), (d.choice([16, 32, 64, 128]) for _ in range(2))
+    positions = max(d.size(dtype) // (16 * channels), 4**rank)
+    side = d.extent(4, max(min(int(positions ** (1 / rank)), 224), 4))
+    images = max(positions // side**rank, 1), channels, *(side,) * rank
+    return d.like(images, dtype, -1, 1), d.like((filters, channels, *(d.choice([1, 3]),) * rank), dtype, -1, 1)
+
+
 def _heads(d: Draw) -> tuple[Any, ...]:
     dtype, width = d.dtype(LAYERS), d.choice([64, 128])
     tokens = max(d.size(dtype) // (16 * width), 16)
@@ -609,6 +618,9 @@ def _torch_routed(t: Any, x: Any, w: Any, experts: Any) -> Any:
 family = partial(work, "products")
 family("matmul", _operands, lambda xp, a, b: a @ b.T)
 family("tensordot", _operands, lambda xp, a, b: xp.tensordot(a, b, ([1], [1])))
+family("einsum", _operands, lambda xp, a, b: xp.einsum("ik,jk->ij", a, b))
+for rank in (1, 2, 3):
+    family(f"nn.conv{rank}d", partial(_filtered, rank), torch=f"nn.functional.conv{rank}d", numpy=None, gradient=True)
 family("linalg.outer", lambda d: [d.like((n,), ext.float32) for n in d.shape(d.size(ext.float32), [2])], torch="outer")
 family("nn.linear", _operands, torch="nn.functional.linear", numpy=lambda np, x, w: x @ w.T, gradient=True)
 family("nn.routed_linear", _routed, torch=_torch_routed, numpy=None)

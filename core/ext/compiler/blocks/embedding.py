@@ -23,11 +23,11 @@ from ext.errors import ResourceLimit
 
 
 class Factor(NamedTuple):
-    """`rows` lines of a view. `index` makes a subscript of a line's number and a position on the summed axis."""
+    """`rows` lines of a view. `at` makes a subscript of a line's number and a position on the summed axis."""
 
     view: View
     rows: int
-    index: Callable[[Node, Node], Sequence[Node]]
+    at: Callable[[Node, Node], Sequence[Node]]
     #: What the view yields, and what that is rounded to.
     element: DType
     rounded: DType
@@ -43,7 +43,7 @@ def _operand(factor: Factor, rows: Dim, depth: Dim, index: DType) -> Node:
     )
     parameters = [Node("parameter", index) for _ in places]
     with into([]) as block:
-        subscript = factor.index(*parameters)
+        subscript = factor.at(*parameters)
     value = ir.on_tiles(block, dict(zip(parameters, places)))
     load = ir.emit("load", *map(value, subscript), dtype=factor.element, shape=shape, attr=Access(factor.view))
     return ir.emit("cast", load, dtype=factor.rounded, shape=shape)

@@ -55,7 +55,7 @@ class Port:
         self._traced = given, block, self._coordinates(raw) if raw else ()
         self._slopes = [self._moves(axis) for axis in range(len(given))] if raw else []
         if self._slopes and view._contiguous_run:
-            self._slopes[-1] = [0] * (len(self._slopes[-1]) - 1) + [1]
+            self._slopes[-1] = [*(0 for _ in self._slopes[-1][1:]), 1]
         if self._slopes and None in self._slopes[-1]:  # only the view itself knows how to move a vector
             self.raw = None
 

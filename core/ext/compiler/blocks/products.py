@@ -110,7 +110,7 @@ class _Chooser(TileRewriter):
         return None
 
     def _thin(self, dot: Node, a: Node, b: Node) -> Thin | None:
-        lengths = [dim.size or (dim.site and self._sizes.get(dim.name)) or ir.MAX_PIECE for dim in shape_of(dot)]
+        lengths = [dim.size or (self._sizes.get(dim.name) if dim.site else 0) or ir.MAX_PIECE for dim in shape_of(dot)]
         summed = shape_of(a)[1]
         for side in sorted((1, 0), key=lambda each: -lengths[each]):
             with into([]):

@@ -83,7 +83,7 @@ def _joined(options: Sequence[Any]) -> _TileForm | str:
 def _outlasting(dims: Sequence[Dim]) -> str | None:
     level: Any = current().level
     gone = next((dim for dim in dims if dim.site and dim not in level.open), None)
-    return gone and f"is a tile over the piece {gone}, and cannot outlast that iteration"
+    return f"is a tile over the piece {gone}, and cannot outlast that iteration" if gone else None
 
 
 class _TileVariable:

@@ -32,6 +32,14 @@ def quantized_weights_pass_a_gradient_to_x(device: Device) -> None:
 
 
 @case
+def a_convolution_reads_its_padding_as_zeros(device: Device) -> None:
+    x, w = sample((2, 8, 7, 6)), sample((5, 8, 3, 3), seed=1)
+    patches = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))), (3, 3), (2, 3))
+    found = nn.conv2d(put(device, x), put(device, w), stride=2, padding=1)
+    assert_close(found, np.einsum("bcyxij,fcij->bfyx", patches[:, :, ::2, ::2], w), atol=1e-4)
+
+
+@case
 def an_expert_out_of_range_gives_zeros(device: Device) -> None:
     x, q = sample((5, 64)), quantize(put(device, sample((3, 10, 64), seed=1)), "int4")
     x[1] = np.nan

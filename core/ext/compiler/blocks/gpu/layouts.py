@@ -158,8 +158,8 @@ class Layouts:
         if not isinstance(unit, MatrixInstruction):
             return _register_tile(box, bits)
         if not has_fragments(unit, self._properties):
-            (rows, _), _, height = opaque_blocks(box, unit, max(self._threads // self._properties.subgroup_size, 1))
-            return freeing(spread(box, bits, 1, 4, across=4), box, box.bits(0)[log2(height) : log2(rows)])
+            (tall, _), _, height = opaque_blocks(box, unit, max(self._threads // self._properties.subgroup_size, 1))
+            return freeing(spread(box, bits, 1, 4, across=4), box, box.bits(0)[log2(height) : log2(tall)])
         assert unit.c_layout
         images = lanes_of(unit.c_layout, box)
         rows, columns = box.bits(0)[log2(unit.m) :], box.bits(1)[log2(max(unit.n, 16)) :]

@@ -184,18 +184,18 @@ class _OnTensorCores(ThinProduct):
         plain_sums = functools.cache(lambda key, group: self._summed([ones, ones], others[key], group, each, ()))
         for first in (key for key in runs if not key & self._lower):
             both = [runs[first], runs.get(first | self._lower, runs[first])]
-            words, factors = zip(*(self._pairs(run, order) for run in both))
+            pairs, factors = zip(*(self._pairs(run, order) for run in both))
             for line in dict.fromkeys(key & box.mask(2) for key in others):
                 other, corner = first & box.mask(0) | line, first & box.mask(1) | line
                 keys = [corner | down | across for down in (0, self._lower) for across in (0, self._second)]
                 real = [(k, key) for k, key in enumerate(keys) if key in totals and key not in keys[:k]]
                 if not (sample.scale or sample.offsets) and factors[0] == 1:
                     start = [totals.get(key, const(0, float32)) for key in keys]
-                    sums = self._summed(words, others[other], 0, len(order), start)
+                    sums = self._summed(pairs, others[other], 0, len(order), start)
                     totals |= {key: sums[k] for k, key in real}
                     continue
                 for group in range(count):
-                    sums = self._summed(words, others[other], group, each, ())
+                    sums = self._summed(pairs, others[other], group, each, ())
                     for k, key in real:
                         run = both[k // 2]
                         scale = _part(run.scale, group, count) if run.scale else const(1, float32)

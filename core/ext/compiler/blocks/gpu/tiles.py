@@ -183,7 +183,7 @@ class Tiles:
 
     def fetched(self, load: Node, layout: Linear, read: Callable[[], T]) -> T:
         """What a function gives that emits a load's accesses. It may be called for other iterations too."""
-        return self.early[load](load, layout, read) if load in self.early else read()  # type: ignore[no-any-return]
+        return self.early[load](load, layout, read) if load in self.early else read()
 
     def vectors(self, access: Node, layout: Linear, width: int) -> Iterator[tuple[list[int], list[Node]]]:
         """Each of a thread's vectors of an access: its elements' keys, and the index of the first."""

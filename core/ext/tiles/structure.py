@@ -1,0 +1,80 @@
+"""All about an operand but its buffers and sizes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from ext.dtypes import DType
+from ext.tiles.packing import Field
+from ext.tiles.projection import Projection
+
+
+@attrs.frozen
+class Placing:
+    """What an index table's entries mean for `axis`. For pages, that is the position."""
+
+    kind: Literal["coordinate", "run", "pages"]
+    axis: str
+    table: Structure
+    covering: bool = False
+    #: Whether a page's size is a power of two.
+    shifts: bool = False
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The table's axes."""
+        return self.table.projection.axes
+
+    @property
+    def moved(self) -> tuple[str, ...]:
+        """The axes whose coordinates the table replaces."""
+        return self.keys if self.kind == "pages" else (self.axis,)
+
+
+@attrs.frozen(cache_hash=True, kw_only=True)
+class Structure:
+    """How an operand's values lie in its buffers."""
+
+    projection: Projection
+    element: DType
+    packing: Field | None = None
+    #: The values are themselves a quantized tensor.
+    quantized: bool = False
+    width: int = 1
+    boundary: Literal["zero", "clamp"] = "zero"
+    #: For each axis of the projection, a power of two that divides its stated extent; None if none was stated.
+    bounds: tuple[int | None, ...] = ()
+    factor: float = 1.0
+    scales: tuple[Structure, ...] = ()
+    offsets: tuple[Structure, ...] = ()
+    placing: Placing | None = None
+    codebook: Structure | None = None
+    tensor_map: bool = False
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes of a subscript. A table's keys stand for the axis that it picks, and before those of a run."""
+        own, placing = self.projection.axes, self.placing
+        if placing is None or placing.kind == "pages":
+            return own
+        keys = tuple(key for key in placing.keys if key not in own or key == placing.axis)
+        at = own.index(placing.axis)
+        return keys + own if placing.kind == "run" else own[:at] + keys + own[at + 1 :]
+
+    @property
+    def encoded(self) -> bool:
+        """Whether a value differs from what the buffer holds."""
+        return bool(self.packing or self.quantized or self.scales or self.offsets or self.factor != 1)
+
+    @property
+    def fusable(self) -> bool:
+        """Whether its buffer is only ever loaded from or stored to, so that `ext.jit` may put work in its place."""
+        return not (self.encoded or self.tensor_map)
+
+    @property
+    def plain(self) -> bool:
+        """Whether it is nothing but single values under a projection."""
+        bounded = any(self.bounds) or self.boundary != "zero"
+        return not (self.encoded or self.placing or self.tensor_map or self.width > 1 or bounded)
