@@ -31,12 +31,12 @@ _QUIET_SECONDS = 2.0
 _BATCH_SECONDS = 2e-3  # long enough for the cost of timing not to matter
 
 
-def is_on(by_default: bool) -> bool:
-    """What `EXT_AUTOTUNE` says, if anything."""
+def is_on() -> bool:
+    """Whether `EXT_AUTOTUNE` allows timing."""
     given = os.environ.get("EXT_AUTOTUNE", "")
     if given not in ("", "0", "1"):
         raise InvalidArgument(f"EXT_AUTOTUNE is {given!r}; use 0 or 1, or unset it")
-    return given == "1" if given else by_default
+    return given != "0"
 
 
 def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
@@ -55,7 +55,7 @@ def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Cal
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> R:
             runs = [functools.partial(function, *args, **{**each, **kwargs}) for each in candidates]
-            result: R = fastest(function.__name__, label, runs, (args, kwargs), by_default=True)
+            result: R = fastest(function.__name__, label, runs, (args, kwargs))
             return result
 
         return call
@@ -63,29 +63,27 @@ def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Cal
     return decorate
 
 
-def rank(
-    name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool = True
-) -> list[int]:
+def rank(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any) -> list[int]:
     """The positions of some runs, the fastest first. `label` tells them from all others, in any process."""
-    return _ranked(name, label, runs, arguments, by_default)[0]
+    return _ranked(name, label, runs, arguments)[0]
 
 
 def _ranked(
-    name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool
+    name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any
 ) -> tuple[list[int], list[DispatchTensor]]:
     tensors: list[DispatchTensor] = []
     bucket = tuple(_bucket(arguments, tensors))
     if not tensors:
         raise KindMismatch(f"{name}: no argument is a tensor, so nothing says where it runs")
     device, order = tensors[0].device, list(range(len(runs)))
-    if len(runs) > 1 and device.backend != "meta" and is_on(by_default):
+    if len(runs) > 1 and device.backend != "meta" and is_on():
         order = _ranking(name, device, (label, bucket), runs) or order
     return order, tensors
 
 
-def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any, by_default: bool) -> Any:
+def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any) -> Any:
     """Make the best of some runs that does not decline."""
-    order, tensors = _ranked(name, label, runs, arguments, by_default)
+    order, tensors = _ranked(name, label, runs, arguments)
     versions, first = [tensor._version() for tensor in tensors], None
     for position in order:
         try:

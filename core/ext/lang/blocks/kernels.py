@@ -112,7 +112,7 @@ class BlockKernel(Launchable):
         return found[0], [functools.partial(each.launch, *args, **kwargs) for each in found[1]], (args, kwargs)
 
     def _launch_tuned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tuning.fastest(self.name, *self._trials(args, kwargs), by_default=True)
+        tuning.fastest(self.name, *self._trials(args, kwargs))
 
     def _planned(self, arguments: Arguments) -> tuple[Any, ...]:
         """A launch's origin, request and sizes."""
