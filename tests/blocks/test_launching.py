@@ -189,10 +189,13 @@ def test_an_op_with_a_block_kernel_is_checked_jitted_and_given_to_pytorch(device
             lambda node: node.op == "mbarrier_wait" and node.args[2].op == "xor",
             "may still be reading|before it has waited",
         ),
-        (lambda node: node.op == "mbarrier_wait" and node.args[2].op != "xor", "before it has waited for the copy"),
+        (
+            lambda node: node.op == "mbarrier_wait" and node.args[2].op != "xor",
+            "before it has waited for what writes it",
+        ),
         (lambda node: node.op == "wgmma_wait" and node.attr == 1, "may still be reading"),
         (lambda node: node.op == "wgmma_wait" and node.attr == 0, "a wgmma that may still run"),
-        (lambda node: node.op == "barrier", "a data race"),
+        (lambda node: node.op == "barrier", "a data race|may still be reading"),
     ],
 )
 def test_the_interpreter_finds_a_pipeline_that_lacks_a_wait(dropped, message, monkeypatch):

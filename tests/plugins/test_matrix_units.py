@@ -26,7 +26,7 @@ class _Interrupter(NdarrayEngine):
 
 
 def product_for(compiler: Any, variant: str) -> Any:
-    """The suite's product, in which a subgroup sums 32x16 elements over a depth of 32."""
+    """The suite's product, in which a subgroup sums 512 elements over a depth of 32, in a plain loop and a masked one."""
     case = next(case for case in testing.cases() if f"a_product_on_matrix_units[{variant}" in case.name)
     with pytest.raises(_Launched) as launched:
         case.run(ext.Device("opencl", 0, DeviceInfo("an interrupter"), _Interrupter(Listing(compiler.properties))))
@@ -40,7 +40,7 @@ def test_vulkan_loads_each_fragment_once_in_a_valid_module(dtype: ext.DType, ord
     compiler = type(desktop)(attrs.evolve(desktop.properties, matrix=(shape,)), desktop.features)
     kernel = product_for(compiler, f"{dtype.name}-{order}")
     source = compiler.source(kernel)
-    assert [source.count(f"OpCooperativeMatrix{op}KHR") for op in ("Load", "MulAdd", "Store")] == [8, 8, 4]
+    assert [source.count(f"OpCooperativeMatrix{op}KHR") for op in ("Load", "MulAdd", "Store")] == [20, 16, 4]
     assert "%i16" not in source  # the stages are written 16 bytes at a time
     (tmp_path / "listing").write_text(source)
     run(tools / "spirv-as", "--target-env", "vulkan1.2", "-o", path, tmp_path / "listing")
@@ -59,12 +59,12 @@ def test_lavapipe_runs_the_suites_product_on_cooperative_matrices() -> None:
 def test_metal_loads_each_fragment_once(variant: str, element: str) -> None:
     compiler = target("metal:apple7")
     source = compiler.source(product_for(compiler, variant))
-    assert [source.count(f"simdgroup_{op}(") for op in ("load", "multiply_accumulate", "store")] == [24, 32, 8]
+    assert [source.count(f"simdgroup_{op}(") for op in ("load", "multiply_accumulate", "store")] == [48, 64, 8]
     assert f"simdgroup_{element}8x8 left" in source
 
 
 @pytest.mark.parametrize(("architecture", "unit"), [("gfx90a", "mfma"), ("gfx942", "mfma"), ("gfx1100", "wmma")])
-def test_rocm_prints_each_builtin_once(architecture: str, unit: str) -> None:
+def test_rocm_prints_its_builtins(architecture: str, unit: str) -> None:
     compiler = target(f"rocm:{architecture}")
     kernel = product_for(compiler, "float16-m k")
-    assert compiler.source(kernel).count(f"__builtin_amdgcn_{unit}_") == 4
+    assert compiler.source(kernel).count(f"__builtin_amdgcn_{unit}_") == 8

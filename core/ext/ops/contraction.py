@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ext import dtypes
 from ext.dispatch.tensor import DispatchTensor
-from ext.errors import InvalidArgument, KindMismatch, ShapeError
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
 from ext.ops import reductions
 from ext.ops.conversion import asarray, astype
 from ext.ops.creation import arange
@@ -110,9 +110,12 @@ def einsum(subscripts: str, /, *operands: Any) -> DispatchTensor:
     device = next((each.device for each in operands if isinstance(each, DispatchTensor)), None)
     if not isinstance(subscripts, str) or not operands:
         raise KindMismatch(f"einsum takes a formula such as 'ij,jk->ik' and its tensors, got {subscripts!r} first")
-    tensors = [each if isinstance(each, DispatchTensor) else asarray(each, device=device) for each in operands]
+    try:
+        tensors = [each if isinstance(each, DispatchTensor) else asarray(each, device=device) for each in operands]
+        dtype = functools.reduce(dtypes.promote, (each.dtype for each in tensors))
+    except (DTypeError, KindMismatch) as error:
+        raise attributed(error, "einsum") from None
     letters, result, extents, path = _planned(subscripts, *(each.shape for each in tensors))
-    dtype = functools.reduce(dtypes.promote, (each.dtype for each in tensors))
     held = dtypes.float32 if dtype is dtypes.bool else dtype
     terms = [_term(astype(x, held, copy=False), own, extents) for x, own in zip(tensors, letters)]
     for step in path:

@@ -19,7 +19,14 @@ from ext.tracing.steps import Called
 from ext.tracing.tracer import Tracer
 
 # These call a backend's engine or a native implementation, which a replay calls again.
-_DRIVERS = ("ext.backend", "ext.dispatch.natives", "ext.dispatch.memory", "ext.lang.launching", "ext.fft.capability")
+_DRIVERS = (
+    "ext.backend",
+    "ext.dispatch.natives",
+    "ext.dispatch.memory",
+    "ext.lang.launching",
+    "ext.lang.programs",
+    "ext.fft.capability",
+)
 _LOG_LEVELS = frozenset({"Logger.isEnabledFor", "Logger.getEffectiveLevel"})
 _LOOKUPS = frozenset({"__getattr__", "__getattribute__", "__setattr__"})
 

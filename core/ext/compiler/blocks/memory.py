@@ -84,8 +84,8 @@ class Port:
         """Emit an access to one element, and return the instruction that moves it unchanged, if one does."""
         if self._writes:
             self.view.store(index, value := Node("scalar", self.view.dtype, attr=1), True)
-            last = cursor.block[-1]
-            return last if last.op == "store" and last.args[1] is value else None
+            last, *others = (node for node in reversed(list(walk(cursor.block))) if node.op == "store")
+            return last if last is cursor.block[-1] and last.args[1] is value and not others else None
         value = self.view.load(index, 1, 0)
         if value.op == "cast" and value.dtype is dtypes.widened(self.view.dtype):
             value = value.args[0]

@@ -129,8 +129,13 @@ class _Chooser(TileRewriter):
         properties = self._properties
         if properties.kind == "cpu":
             return "this device is a CPU"
-        # What takes float32 is TF32 on some devices, and they do not say so.
-        offered = [each for each in properties.matrix if each.input.bits < 32]
+        # What takes float32 is TF32 on some devices, and they do not say so. It still holds every narrower float.
+        narrow = a.dtype is b.dtype and a.dtype.is_narrow_float
+        offered = [
+            each
+            for each in properties.matrix
+            if each.input.bits < 32 or (narrow and not has_fragments(each, properties))
+        ]
         opaque = [each for each in offered if each.accumulator is dtypes.float32 and not _is_fp8(each.input)]
         offered = [each for each in offered if each in opaque or has_fragments(each, properties)]
         if not offered:
@@ -143,7 +148,7 @@ class _Chooser(TileRewriter):
             if each.accumulator is dot.dtype and holds(each.input, a.dtype) and holds(each.input, b.dtype)
         ]
         if serving:
-            return min(serving, key=lambda each: -(a.dtype, b.dtype).count(each.input))
+            return min(serving, key=lambda each: (-(a.dtype, b.dtype).count(each.input), each.input.bits >= 32))
         taken = " or ".join(dict.fromkeys(str(each.input) for each in offered))
         return f"its operands are {a.dtype} and {b.dtype}; load both from {taken}, or cast them with .astype"
 

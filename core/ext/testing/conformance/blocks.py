@@ -49,6 +49,13 @@ def a_product_decodes_quantized_weights(device: Device) -> None:
 
 
 @case
+def a_product_of_few_rows_streams_its_weights(device: Device) -> None:
+    a, b = _small((3, 256), ext.float16), ext.quant.quantize(put(device, sample((70, 256))), "int4", block=128)
+    _product.schedule(m=4).launch(put(device, a), b, put(device, [256], ext.int32), out := blank(device, (3, 70)))
+    assert_close(out, a.astype("f8") @ ext.quant.dequantize(b).numpy().astype("f2").astype("f8").T, atol=1e-3)
+
+
+@case
 def a_product_reads_pages_and_transposed_tensors(device: Device) -> None:
     pool, a, order = _small((9, 4, 48), ext.float16), _small((48, 40), ext.float16, 1), [5, 0, 8, 2, 7]
     keys = tiles.Operand(put(device, pool), "b, s, d").paged(tiles.Operand(put(device, [order], ext.uint32), "b, s"))

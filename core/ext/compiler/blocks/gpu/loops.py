@@ -80,7 +80,7 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
-        self._for_fills = self._lookahead(get(counter), int(__import__("os").environ.get("HINT", 2)))
+        self._for_fills = self._lookahead(get(counter), distance=2)
         for copy in self.copies.values():
             copy.claim()
         if self.copies:

@@ -119,8 +119,8 @@ class Fragments:
             if own[0] not in self._words and self.buffer and self._fast:
                 self._load_matrices(self.buffer, own[0])
             elif own[0] not in self._words:
-                if self.buffer and own[0] not in self._values:
-                    run = [own[0] & ~sum(self._together) | key for key in subsets(self._together)]
+                if self.buffer and not self._values.keys() >= set(own):
+                    run = [each & ~sum(self._together) | key for each in own for key in subsets(self._together)]
                     self._values |= self.buffer.read(self._layout, run)
                 self._words[own[0]] = self._threads.pack([self._values[key] for key in own])
         return [self._words[key] for key in keys[:: self._each]]
