@@ -26,7 +26,7 @@ class _Interrupter(NdarrayEngine):
 
 
 def product_for(compiler: Any, variant: str) -> Any:
-    """The suite's product, in which a subgroup sums 512 elements over a depth of 32, in a plain loop and a masked one."""
+    """The suite's product, of 512 elements a subgroup over a depth of 32, in a plain loop and a masked one."""
     case = next(case for case in testing.cases() if f"a_product_on_matrix_units[{variant}" in case.name)
     with pytest.raises(_Launched) as launched:
         case.run(ext.Device("opencl", 0, DeviceInfo("an interrupter"), _Interrupter(Listing(compiler.properties))))

@@ -113,7 +113,7 @@ def einsum(subscripts: str, /, *operands: Any) -> DispatchTensor:
     try:
         tensors = [each if isinstance(each, DispatchTensor) else asarray(each, device=device) for each in operands]
         dtype = functools.reduce(dtypes.promote, (each.dtype for each in tensors))
-    except (DTypeError, KindMismatch) as error:
+    except (DTypeError, InvalidArgument, KindMismatch) as error:
         raise attributed(error, "einsum") from None
     letters, result, extents, path = _planned(subscripts, *(each.shape for each in tensors))
     held = dtypes.float32 if dtype is dtypes.bool else dtype
