@@ -56,8 +56,10 @@ class Portable(Capability):
         return self.execute(x, spec, plans)  # kernels read any strides
 
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
-        from ext.fft import portable
+        from ext.fft import batched, portable
 
+        if batched.serves(spec, x.device.properties):
+            return batched.transform(x if x._layout.contiguous else late.copy(x), spec, plans)
         for step in spec.split():
             x = portable.transform(x, step, plans)
         return x

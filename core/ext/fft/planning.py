@@ -69,7 +69,8 @@ def loaded_powers(radix: int) -> list[int]:
     return [power for power in range(1, radix) if power < 4 or power % 4 == 0]
 
 
-def _roots(numerators: Any, denominator: int) -> Any:
+def roots(numerators: Any, denominator: int) -> Any:
+    """exp(-2 pi i numerators / denominator), in double precision."""
     return np.exp(-2j * np.pi * (np.asarray(numerators) % denominator / denominator))
 
 
@@ -78,7 +79,7 @@ def _stage_twiddles(radices: tuple[int, ...]) -> NDArray[np.complex128]:
     for order in (radices, radices[::-1]):
         for stage in range(1, len(order)):
             done = math.prod(order[:stage])
-            rows += [_roots(power * np.arange(done), done * order[stage]) for power in loaded_powers(order[stage])]
+            rows += [roots(power * np.arange(done), done * order[stage]) for power in loaded_powers(order[stage])]
     return np.concatenate(rows)
 
 
@@ -98,11 +99,11 @@ def make_plan(n: int, dtype: DType, room: int, apart: bool) -> Plan:
     passes = tuple(_grouped(factors_of(each) or [], MAX_RADIX) for each in lengths)
     tables = {f"stages{number}": _stage_twiddles(radices) for number, radices in enumerate(passes)}
     if len(passes) > 1:
-        tables["fine"] = _roots(np.arange(1 << FINE_BITS), length)
-        tables["coarse"] = _roots(np.arange(0, length, 1 << FINE_BITS), length)
+        tables["fine"] = roots(np.arange(1 << FINE_BITS), length)
+        tables["coarse"] = roots(np.arange(0, length, 1 << FINE_BITS), length)
     if length != n:
         # j k = (j^2 + k^2 - (k - j)^2) / 2 makes the transform a convolution with a chirp, whose spectrum is constant.
-        tables["chirp"] = chirp = _roots(np.arange(n, dtype=np.uint64) ** 2, 2 * n)
+        tables["chirp"] = chirp = roots(np.arange(n, dtype=np.uint64) ** 2, 2 * n)
         wrapped = np.concatenate([chirp, np.zeros(length - 2 * n + 1), chirp[:0:-1]]).conj()
         spectrum = np.fft.fft(wrapped, norm="forward")
         tables["filter"] = spectrum[None] if alone else spectrum.conj()

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
+from ext.backend.opened import Device
 from ext.cache import Store
+from ext.dispatch import memory
+from ext.fft.planning import Plan
 
 
 class PlanCache(Store):
@@ -24,3 +28,20 @@ class Plans(NamedTuple):
     host: Store
     #: Always the engine's, for all that is bound to the device.
     device: Store
+
+
+def tables_on(device: Device, plans: Plans, make: Callable[..., Plan], *key: Any) -> Plan:
+    """`make(*key)`, with tensors for tables. The owner's store holds it on the host, and the engine's the copy."""
+    host = plans.host.get("fft", key, Plan)
+    if host is None:
+        host = make(*key)
+        plans.host.put("fft", key, host, _nbytes(host))
+    found = plans.device.get("fft.device", key, Plan)
+    if found is None:
+        found = host._replace(tables={name: memory.upload(table, device) for name, table in host.tables.items()})
+        plans.device.put("fft.device", key, found, _nbytes(host))
+    return found
+
+
+def _nbytes(plan: Plan) -> int:
+    return sum(table.nbytes for table in plan.tables.values()) + 8 * sum(map(len, plan.passes))

@@ -15,27 +15,14 @@ from ext.dtypes import DType
 from ext.fft import planning
 from ext.fft.kernel import Shape, run_pass
 from ext.fft.planning import Plan
-from ext.fft.plans import Plans
+from ext.fft.plans import Plans, tables_on
 from ext.fft.spec import Spec
 from ext.ops.gathering import around
 
 
 def plan_on(device: Device, n: int, dtype: DType, apart: bool, plans: Plans) -> Plan:
-    """A plan whose tables are tensors. The owner's store holds it on the host, and the engine's the copy."""
-    key = (n, dtype, planning.capacity(device.properties, dtype), apart)
-    host = plans.host.get("fft", key, Plan)
-    if host is None:
-        host = planning.make_plan(*key)
-        plans.host.put("fft", key, host, _nbytes(host))
-    found = plans.device.get("fft.device", key, Plan)
-    if found is None:
-        found = host._replace(tables={name: memory.upload(table, device) for name, table in host.tables.items()})
-        plans.device.put("fft.device", key, found, _nbytes(host))
-    return found
-
-
-def _nbytes(plan: Plan) -> int:
-    return sum(table.nbytes for table in plan.tables.values()) + 8 * sum(map(len, plan.passes))
+    """The plan for n points, with its tables on the device."""
+    return tables_on(device, plans, planning.make_plan, n, dtype, planning.capacity(device.properties, dtype), apart)
 
 
 @functools.lru_cache(maxsize=1024)

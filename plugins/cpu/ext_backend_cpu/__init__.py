@@ -78,4 +78,4 @@ def ext_implement(backend: str) -> None:
         blas.register()
         numpy_linalg.register(backend)
         sorting.register()
-        ext.fft.register(backend, fft.ScipyFft())
+        ext.fft.register(backend, fft.CpuFft())

@@ -1,4 +1,4 @@
-"""The FFT, through SciPy's pocketfft. That keeps plans of its own, so ours hold none."""
+"""The FFT: our own where it is the faster, and otherwise SciPy's pocketfft, which keeps plans of its own."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ext import DispatchTensor
 from ext.backend import uninterrupted
-from ext.fft import Capability, Plans, Spec
+from ext.fft import Capability, Plans, Portable, Spec
 
 _WORTH_A_THREAD = 1 << 14  # points
 
@@ -20,13 +20,17 @@ def _library() -> Any:
     return scipy.fft
 
 
-class ScipyFft(Capability):
-    """SciPy takes any strides, and is imported by the first transform."""
+class CpuFft(Capability):
+    """Both take any strides. SciPy is imported by the first transform that needs it."""
 
     def execute_view(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
         return self.execute(x, spec, plans)
 
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+        from ext.fft import batched
+
+        if batched.serves(spec, x.device.properties):
+            return Portable().execute(x, spec, plans)
         library = _library()
         function = getattr(library, "i" * spec.inverse + "r" * (spec.kind != "c2c") + "fftn")
         workers = max(min(x.device.properties.compute_units, x.size // _WORTH_A_THREAD), 1)

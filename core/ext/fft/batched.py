@@ -1,0 +1,179 @@
+"""Plans and launches the FFT for CPUs, whose vectors hold several transforms.
+
+A signal that is long, or has too few beside it, is taken as a matrix: its columns are transformed, and then its rows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ext import dtypes
+from ext.backend.layout import Layout
+from ext.compiler import Properties
+from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
+from ext.fft import lanes
+from ext.fft.planning import Plan, factors_of, roots
+from ext.fft.plans import Plans, tables_on
+from ext.fft.spec import Spec
+from ext.kernels.sizing import fresh, viewed
+from ext.ops.gathering import around
+
+_SPARE = 32  # points of the buffer, beyond the signal, that a ragged last vector may touch
+_MOST_WASTED = 1 << 13  # points in lanes that hold no signal
+
+
+def _radices(n: int) -> tuple[int, ...]:
+    found = []
+    for radix in lanes.RADICES:
+        while n % radix == 0 and (radix, n & -n) != (8, 16):  # 4 x 4 is quicker than 8 x 2
+            found.append(radix)
+            n //= radix
+    return tuple(found)
+
+
+def _padded(table: Any, filler: Any = 0) -> Any:
+    """A length that is a multiple of every vector's, so that it never asks for another compilation."""
+    return np.concatenate([table, np.full(-len(table) % 16 + 16, filler, table.dtype)])
+
+
+def _pair_twiddles(n: int) -> Any:
+    return -1j * roots(np.arange(n // 2 + 17), 2 * n)
+
+
+def _pass_tables(n: int, ends: int, dtype: DType) -> dict[str, Any]:
+    radices, twiddles = _radices(n), []
+    for stage, radix in enumerate(radices):
+        done = math.prod(radices[:stage])
+        twiddles.append(roots(np.outer(np.arange(done), np.arange(1, radix)), done * radix).ravel())
+    twiddles += [_pair_twiddles(n) if ends in (lanes.FROM_PAIRS, lanes.TO_PAIRS) else np.zeros(0)]
+    rows = 2 * np.append(np.arange(n).reshape(radices[::-1]).T, n)
+    places = rows if ends == lanes.FROM_REALS else (rows[:, None] + [0, 1]).ravel()
+    if ends == lanes.TO_REALS:  # the floats beyond the input are zeros, and land on points that are filled in later
+        places = places[: 2 * n]
+    return {
+        "places": _padded(places.astype(np.int32), 2 * n + 2),
+        "radices": _padded(np.array(radices, np.int32)),
+        "twiddles": _padded(np.concatenate(twiddles).astype(dtype.dtype)),
+    }
+
+
+def _make_plan(lengths: tuple[int, ...], ends: int, dtype: DType, width: int) -> Plan:
+    n, tables = math.prod(lengths), {}
+    for number, length in enumerate(lengths):
+        own = _pass_tables(length, ends if len(lengths) == 1 else lanes.COMPLEX, dtype)
+        tables |= {f"{name}{number}": table for name, table in own.items()}
+    if len(lengths) > 1:
+        k, real = np.arange(lengths[0]), dtypes.component(dtype).dtype
+        fine = roots(np.outer(k, np.arange(width)), n)
+        tables["fine"] = np.stack([fine.real, fine.imag], 1).reshape(-1, width).astype(real)
+        tables["coarse"] = roots(np.outer(np.arange(0, lengths[1], width), k), n).astype(dtype.dtype)
+        if ends != lanes.COMPLEX:
+            tables["pairs"] = _padded(_pair_twiddles(n).astype(dtype.dtype).view(real))
+    return Plan(n, tuple(map(_radices, lengths)), tables)
+
+
+@functools.lru_cache(maxsize=1024)
+def _route(spec: Spec, properties: Properties) -> tuple[tuple[int, ...], int, DType, int] | None:
+    """For one axis: the length of each pass, the kernel's `ends`, the complex dtype and the vectors' width."""
+    (axis,), (n,), dtype = spec.axes, spec.lengths, dtypes.complex_of(spec.dtype)
+    (outer, _, inner), factors = around(spec.shape, axis), factors_of(n)
+    if factors is None or not set(factors) <= set(lanes.RADICES):
+        return None
+    real = {"r2c": (lanes.FROM_PAIRS, lanes.FROM_REALS), "c2r": (lanes.TO_PAIRS, lanes.TO_REALS)}
+    ends = real[spec.kind][n % 2] if spec.kind in real else lanes.COMPLEX
+    paired, width = ends in (lanes.FROM_PAIRS, lanes.TO_PAIRS), max(2 * properties.vector_bytes // dtype.itemsize, 2)
+    n, signals = n // 2 if paired else n, outer if inner == 1 else inner
+
+    def fits(length: int, width: int) -> bool:
+        return (length + _SPARE) * width * dtype.itemsize <= lanes.BUFFER_BYTES
+
+    def is_full(width: int) -> bool:
+        return 4 * signals >= width or (width - signals) * n * (1 if inner == 1 else outer) <= _MOST_WASTED
+
+    if fits(n, width) and is_full(width):
+        return (n,), ends, dtype, width
+    if inner == 1 and (paired or ends == lanes.COMPLEX):
+        first = next(each for each in range(math.isqrt(n), 0, -1) if n % each == 0)
+        return ((first, n // first), ends, dtype, width) if fits(n // first, width) else None
+    width = next((each for each in (width // 2, width // 4) if each > 1 and fits(n, each) and is_full(each)), 0)
+    return ((n,), ends, dtype, width) if width else None
+
+
+def serves(spec: Spec, properties: Properties) -> bool:
+    """Whether `transform` can do every axis with its vectors well filled."""
+    roomy = properties.kind == "cpu" and properties.max_shared_bytes >= lanes.BUFFER_BYTES
+    return roomy and all(_route(step, properties) for step in _steps(spec))
+
+
+_steps = functools.lru_cache(maxsize=1024)(Spec.split)
+
+
+def _floats(x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:
+    """A contiguous tensor in a shape, with each complex number as two floats on the last axis."""
+    parts = 1 + x.dtype.is_complex
+    layout = Layout.of((*shape[:-1], shape[-1] * parts), dtypes.component(x.dtype), None, x._layout.offset * parts)
+    return DispatchTensor(x.device, x._storage, layout)
+
+
+def _form(x: DispatchTensor, axis: int) -> tuple[DispatchTensor, int]:
+    outer, n, inner = around(x.shape, axis)
+    if inner == 1:
+        return _floats(x, (1, outer, n)), lanes.ROWS
+    return _floats(x, (outer, n, inner)), lanes.COMPLEX_COLUMNS if x.dtype.is_complex else lanes.COLUMNS
+
+
+def _launch(
+    ends: tuple[tuple[DispatchTensor, int], ...], plan: Plan, number: int, width: int, *numbers: Any, turns: Any = None
+) -> None:
+    (x, form), (out, out_form) = ends
+    signals = x.shape[1] if form == lanes.ROWS else x.shape[2] // (1 + (form == lanes.COMPLEX_COLUMNS))
+    tables = (plan.tables[f"{name}{number}"] for name in ("places", "radices", "twiddles"))
+    arguments = (x, out, *tables, turns, math.prod(plan.passes[number]), *numbers, (form, out_form), width)
+    lanes.transform_lanes.launch(*arguments, groups=(x.shape[0], -(-signals // width)), group=1)
+
+
+def _as_matrices(x: DispatchTensor, out: DispatchTensor, plan: Plan, width: int, sign: float, *scales: float) -> None:
+    """Transform rows of floats, which hold complex signals, in two passes."""
+    rows, (first, second) = len(x), map(math.prod, plan.passes)
+    source, columns = viewed(x, (rows, first, 2 * second)), lanes.COMPLEX_COLUMNS
+    middle, turns = fresh(x, source.shape), (plan.tables["coarse"], plan.tables["fine"])
+    _launch(((source, columns), (middle, columns)), plan, 0, width, lanes.COMPLEX, sign, 1.0, 1.0, turns=turns)
+    target = viewed(out, (rows, second, 2 * first))
+    _launch(((middle, lanes.ROWS), (target, columns)), plan, 1, width, lanes.COMPLEX, 1.0, *scales)
+
+
+def _along_one(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+    route = _route(spec, x.device.properties)
+    assert route
+    (lengths, ends, _, width), (axis,) = route, spec.axes
+    plan, out = tables_on(x.device, plans, _make_plan, *route), fresh(x, spec.result_shape, spec.result_dtype)
+    sign, scale = -1.0 if spec.inverse else 1.0, spec.scale * (0.5 if ends == lanes.FROM_PAIRS else 1)
+    if len(lengths) == 1:
+        odd = scale if ends == lanes.TO_REALS else scale * sign
+        _launch((_form(x, axis), _form(out, axis)), plan, 0, width, ends, sign, scale, odd)
+        return out
+    rows = x.size // x.shape[axis]
+    source, target = (_floats(each, (rows, each.shape[axis])) for each in (x, out))
+    if ends == lanes.COMPLEX:
+        _as_matrices(source, target, plan, width, sign, scale, scale * sign)
+        return out
+    pairs, threads = fresh(source, (rows, 2 * plan.length)), (rows, plan.length // 2 // width + 1)
+    if ends == lanes.FROM_PAIRS:
+        _as_matrices(source, pairs, plan, width, 1.0, 1.0, 1.0)
+        lanes.untangle_rows.launch(pairs, target, plan.tables["pairs"], 1.0, scale, width, threads=threads)
+    else:
+        lanes.untangle_rows.launch(source, pairs, plan.tables["pairs"], -1.0, 1.0, width, threads=threads)
+        _as_matrices(pairs, target, plan, width, 1.0, scale, -scale)
+    return out
+
+
+def transform(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+    """A transform of a contiguous tensor, for a spec that it `serves`."""
+    for step in _steps(spec):
+        x = _along_one(x, step, plans)
+    return x

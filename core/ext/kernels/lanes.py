@@ -1,0 +1,55 @@
+"""Moves between the lanes of vectors. A CPU does each with one shuffle for each register."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ext import dtypes
+from ext.compiler import Node, build
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.views import index_of
+
+
+def _with_bit(bit: int, width: int) -> Node:
+    return build.pack([build.const(bool(lane & bit), dtypes.bool) for lane in range(width)])
+
+
+@Builtin
+def transposed(rows: Sequence[Node]) -> Any:
+    """The columns of a square matrix of vectors. Each step swaps one bit of the row with that bit of the lane."""
+    found, width = list(rows), len(rows)
+    for bit in (1 << level for level in range(width.bit_length() - 1)):
+        upper, swapped = _with_bit(bit, width), [lane ^ bit for lane in range(width)]
+        for low in (row for row in range(width) if not row & bit):
+            a, b = found[low], found[low + bit]
+            found[low] = build.where(upper, build.pick(b, swapped), a)
+            found[low + bit] = build.where(upper, b, build.pick(a, swapped))
+    return tuple(found)
+
+
+@Builtin
+def interleaved(even: Node, odd: Node) -> Any:
+    """A vector of twice the width, whose lanes come from the two in turn."""
+    halves = [lane // 2 for lane in range(2 * even.width)]
+    return build.where(_with_bit(1, len(halves)), build.pick(odd, halves), build.pick(even, halves))
+
+
+@Builtin
+def picked(vector: Node, start: int, stop: int, step: int) -> Any:
+    """The lanes in a range."""
+    return build.pick(vector, range(start, stop, step))
+
+
+@Builtin
+def moved_up(vector: Node, by: int, filler: Any) -> Any:
+    """Each lane takes the one `by` before it, and the first ones take `filler`."""
+    lanes = range(vector.width)
+    kept = build.pack([build.const(lane >= by, dtypes.bool) for lane in lanes])
+    return build.where(kept, build.pick(vector, [max(lane - by, 0) for lane in lanes]), filler)
+
+
+@Builtin
+def vector_at(array: Any, index: Any, width: int) -> Any:
+    """`kl.load` of a vector that is known to lie inside, so that an unchecked kernel does not test it."""
+    return array.load(index_of(array, index), width, None)
