@@ -5,6 +5,9 @@
 | add, mul, min, max, any, all, count | the running value | it; for mean, it over a divisor |
 | argmax, argmin | the extreme, and its position | the position |
 | var, std | the count, the mean, and the sum of squared distances from it | the sum over a divisor, or its root |
+| moments | the same | the mean's distance from the first element; the sum over a divisor |
+| dot | the sums of x y and of y, for a second tensor y | both over a divisor |
+| covariance | the same, with x's distance from its first element | both over a divisor |
 | softmax, log_softmax | the maximum, and the sum of exp(x - maximum) | the maximum; the sum's reciprocal or logarithm |
 | norm | the sums of the squares of x scaled up, as it is, and scaled down | the root of the one that is in range |
 """
@@ -18,8 +21,8 @@ from ext import dtypes
 from ext import lang as kl
 from ext.dtypes import DType
 
-POSITIONS, MOMENTS, POWERS = ("argmax", "argmin"), ("var", "std"), ("softmax", "log_softmax")
-TRUTHS = ("any", "all", "count")
+POSITIONS, MOMENTS, POWERS = ("argmax", "argmin"), ("var", "std", "moments"), ("softmax", "log_softmax")
+TRUTHS, PRODUCTS = ("any", "all", "count"), ("dot", "covariance")
 _LEAST, _GREATEST = ("min", "argmin", "all"), ("max", "argmax", "any", *POWERS)
 
 
@@ -35,7 +38,7 @@ def state_dtypes(fold: str, running: DType, position: DType) -> tuple[DType, ...
     """The dtype of each part of a state."""
     if fold in POSITIONS:
         return running, position
-    return (running,) * (2 if fold in POWERS else 3 if fold in (*MOMENTS, "norm") else 1)
+    return (running,) * (2 if fold in (*POWERS, *PRODUCTS) else 3 if fold in (*MOMENTS, "norm") else 1)
 
 
 @kl.func
@@ -134,6 +137,10 @@ def results(fold: str, state: Any, divisor: Any) -> Any:
     """What a complete state stands for."""
     if fold in POSITIONS:
         return (state[1],)
+    if fold == "moments":
+        return state[1], state[2] / divisor
+    if fold in PRODUCTS:
+        return state[0] / divisor, state[1] / divisor
     if fold in MOMENTS:
         return (state[2] / divisor if fold == "var" else kl.sqrt(state[2] / divisor),)
     if fold in POWERS:

@@ -108,7 +108,10 @@ def _fold(
                 value = kl.cast(loaded[0] != 0 if fold in folds.TRUTHS else loaded[0], held[0])
                 value, seen = value if shift is None else value - origin, seen + 1
                 position = kl.cast(at, held[-1]) if fold in folds.POSITIONS else 0
-                state = folds.step(fold, state, value, position, at + offsets < length, seen)
+                if fold in folds.PRODUCTS:
+                    state = state[0] + value * loaded[1], state[1] + loaded[1]
+                else:
+                    state = folds.step(fold, state, value, position, at + offsets < length, seen)
             else:
                 state = folds.join(fold, state, loaded)
     if first and fold in folds.POSITIONS:
@@ -180,18 +183,23 @@ def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Wa
 
 
 def fold(
-    x: DispatchTensor, name: str, reduced: Sequence[int], results: Sequence[DType], divisor: float = 1.0
+    x: DispatchTensor,
+    name: str,
+    reduced: Sequence[int],
+    results: Sequence[DType],
+    divisor: float = 1.0,
+    other: DispatchTensor | None = None,
 ) -> list[DispatchTensor]:
     """One of `folds` over some axes of a tensor that is not empty. Positions count along one axis.
 
-    Each result has the shape of the other axes, and one of these dtypes.
+    Each result has the shape of the other axes, and one of these dtypes. `other` has the shape and strides of `x`.
     """
     kept = tuple(n for k, n in enumerate(x.shape) if k not in reduced)
     outputs, count = [fresh(x, kept, dtype) for dtype in results], math.prod(kept)
     position = dtypes.int32 if x.size // count < (1 << 31) - (1 << 24) else dtypes.int64
     own = name in folds.POSITIONS or (x.dtype.is_float and results[0].is_float and x.dtype.bits > results[0].bits)
     types = folds.state_dtypes(name, running_dtype(x.dtype if own else results[0]), position)
-    neutral, inputs, first = folds.neutral(name, x.dtype), [x], True
+    neutral, inputs, first = folds.neutral(name, x.dtype), [x] if other is None else [x, other], True
     on_cpu = x.device.properties.kind == "cpu"
     while True:
         axes = _axes(inputs[0], reduced)
@@ -220,7 +228,7 @@ def fold(
 
         # Distances from the first element keep their precision when the mean is far larger than the spread.
         shifts = tuple(0 if axis.reduced else axis.stride for axis in order)
-        shift = viewed(x, shape, shifts) if first and name in folds.MOMENTS else None
+        shift = viewed(x, shape, shifts) if first and name in (*folds.MOMENTS, "covariance") else None
         ends = (first, left == 1, neutral, dtypes.int_range(position)[1])
         arguments = (
             sources[0],

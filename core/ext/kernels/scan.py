@@ -1,6 +1,7 @@
-"""Running sums and products. No block waits for another, and the order of additions follows from the shape alone.
+"""Running sums and products. The order of additions follows from the shape and the device alone.
 
-Rows that fill the device take one pass. Fewer are cut into parts, whose totals are reduced and scanned first.
+Rows or columns that fill the device take one pass, and so do a GPU's long rows, through `lookback`. Others are cut into
+parts, whose totals are reduced and scanned first.
 """
 
 from __future__ import annotations
@@ -11,9 +12,12 @@ from ext import lang as kl
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.kernels.folds import combine
+from ext.kernels.lanes import moved_up, picked
+from ext.kernels.lookback import can_look_back, scan_rows
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh, is_aligned, power_of_two, running_dtype, vector_width, viewed
 
+_WHOLE = 4
 _TILE = 2048  # elements that a block holds
 _MAX_STEPS = 256  # of one running value: rounding error grows with them
 
@@ -50,6 +54,31 @@ def _along(
 
 
 @kl.kernel
+def _in_vectors(
+    x: kl.In,
+    before: kl.In | None,
+    out: kl.Out,
+    span: int,
+    op: kl.Const[str],
+    dtype: kl.Const[DType],
+    width: kl.Const[int],
+) -> None:
+    """A CPU's thread goes along a part of a row. A vector is scanned in its register, in steps that double."""
+    row, part, neutral, run = kl.group_id(0), kl.group_id(1), int(op == "mul"), width * _MAX_STEPS
+    carry = kl.cast(neutral, dtype) if before is None else kl.load(before, (row, part - 1), neutral)
+    stop = part * span + min(span, x.shape[1] - part * span)
+    for start in range(part * span, stop, run):
+        total = kl.vector(kl.cast(neutral, dtype), width=width)
+        for k in range(start, start + min(run, stop - start), width):
+            running = kl.cast(kl.load(x, (row, k), neutral, width=width), dtype)
+            for step in kl.unroll(width.bit_length() - 1):
+                running = combine(op, moved_up(running, 1 << step, neutral), running)
+            kl.store(out, (row, k), combine(op, carry, combine(op, total, running)))
+            total = combine(op, total, picked(running, width - 1, width, 1))
+        carry = combine(op, carry, total[0])
+
+
+@kl.kernel
 def _down(
     x: kl.In,
     before: kl.In | None,
@@ -80,20 +109,32 @@ def _totals_before(x: DispatchTensor, op: str, span: int, dtype: DType) -> Dispa
     return before
 
 
-def _in_rows(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
+def _matrices(*given: DispatchTensor | None) -> list[Any]:
+    return [None if each is None else viewed(each, each.shape[:2], each.strides[:2]) for each in given]
+
+
+def _in_rows_on_cpu(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
     (rows, n, _), properties = x.shape, x.device.properties
-    units, on_cpu = properties.compute_units, properties.kind == "cpu"
+    width = max(min(vector_width(properties, dtype), power_of_two(n)), 4)
+    # Parts read the input twice, which pays only where they bring in several more threads.
+    parts = properties.compute_units // rows if 2 * rows < properties.compute_units else 1
+    span = min(max(-(-n // (parts * width)), _MAX_STEPS * 16), _MAX_STEPS**2) * width
+    given = _matrices(x, _totals_before(x, op, span, dtype), out)
+    _in_vectors.launch(*given, span, op, dtype, width, groups=(rows, -(-n // span)), group=1)
+
+
+def _in_rows(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
+    (rows, n, _), units = x.shape, x.device.properties.compute_units
     # Where rows are plenty, short tiles waste less at their ends.
-    size = min(
-        next(each for each in (32, 128, 512, _TILE) if each >= min(n, _TILE)), 512 if rows >= 16 * units else _TILE
-    )
-    size = 512 if on_cpu else size
+    size = next(each for each in (32, 128, 512, _TILE) if each >= min(n, 512 if rows >= 16 * units else _TILE))
     blocks, tiles = -(-rows // (_TILE // size)), -(-n // size)
-    whole = tiles <= (128 if on_cpu else 8) or blocks >= units * (1 if on_cpu else 2)
-    tiles = min(tiles if whole else max(tiles * blocks // (units * (4 if on_cpu else 32)), 2), _MAX_STEPS)
-    given = (x, _totals_before(x, op, tiles * size, dtype), out)
-    matrices = [None if each is None else viewed(each, each.shape[:2], each.strides[:2]) for each in given]
-    _along.launch(*matrices, tiles, size, op, dtype)
+    whole = tiles <= 8 or (blocks >= _WHOLE * units and tiles <= _MAX_STEPS)
+    if not whole and can_look_back(x.device.properties):
+        source, target = _matrices(x, out)
+        scan_rows(source, op, target, dtype)
+        return
+    tiles = tiles if whole else min(max(tiles * blocks // (units * 32), 2), _MAX_STEPS)
+    _along.launch(*_matrices(x, _totals_before(x, op, tiles * size, dtype), out), tiles, size, op, dtype)
 
 
 def _in_columns(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
@@ -111,8 +152,9 @@ def _in_columns(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -
 
 def scan(x: DispatchTensor, op: str, out: DispatchTensor) -> None:
     """Write the running "add" or "mul" along the middle axis of [outer, n, inner], which is not empty."""
-    rows = x.shape[2] == 1 and x.shape[1] > 8 and not x.dtype.is_complex and abs(x.strides[1]) <= 1
-    (_in_rows if rows else _in_columns)(x, op, out, running_dtype(out.dtype))
+    on_cpu = x.device.properties.kind == "cpu"
+    rows = x.shape[2] == 1 and x.shape[1] > (2 if on_cpu else 8) and not x.dtype.is_complex and abs(x.strides[1]) <= 1
+    (_in_columns if not rows else _in_rows_on_cpu if on_cpu else _in_rows)(x, op, out, running_dtype(out.dtype))
 
 
 @kl.func

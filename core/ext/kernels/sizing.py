@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ext import dtypes
+from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler import Properties
 from ext.dispatch import memory
@@ -48,3 +49,13 @@ def viewed(
 ) -> DispatchTensor:
     """A view for a kernel's use, from the same first element. Another dtype must have the same size."""
     return DispatchTensor(x.device, x._storage, Layout.of(shape, dtype or x.dtype, strides, x._layout.offset))
+
+
+@kl.kernel
+def _fill(out: kl.Out, value: int) -> None:
+    kl.store(out, kl.global_id() * 4, kl.vector(value, width=4))
+
+
+def clear(x: DispatchTensor, value: int = 0) -> None:
+    """Fill a new tensor with one integer."""
+    _fill.launch(viewed(x, (x.size,)), value, threads=-(-x.size // 4))

@@ -164,7 +164,7 @@ def _token(arg: Any, storages: list[Storage]) -> Any:
     if kind is DispatchTensor:
         storages.append(arg._storage)
         return arg._layout
-    if kind is tuple or kind is list:
+    if kind is list or isinstance(arg, tuple):
         return (kind, *[_token(item, storages) for item in arg])
     if kind is PackedTensor:
         storages += arg.storages

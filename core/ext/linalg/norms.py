@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 from ext import ops
-from ext.dispatch.declare import extension
+from ext.dispatch import memory
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor
 from ext.dtypes import DType
 from ext.errors import InvalidArgument
 from ext.linalg.arguments import require_matrices
 from ext.linalg.singular import singular_values
 from ext.ops import checks
+from ext.ops.conversion import copy
+from ext.ops.folding import folded
 from ext.ops.reductions import Axes
 from ext.ops.statistics import floating, root, rounded_back, squared_size
 
@@ -77,6 +81,9 @@ class _Norms:
         require_matrices("diagonal", x)
         (k,) = checks.integers("diagonal", "offset", [offset])
         rest = x[..., max(-k, 0) :, max(k, 0) :]
+        if not x.tracked:
+            strides = (*rest.strides[:-2], sum(rest.strides[-2:]))
+            return copy(memory.view(rest, (*rest.shape[:-2], min(rest.shape[-2:])), strides))
         positions = ops.arange(min(rest.shape[-2:]), device=x.device)
         return rest[..., positions, positions]
 
@@ -90,3 +97,15 @@ vector_norm = _Norms.vector_norm
 matrix_norm = _Norms.matrix_norm
 diagonal = _Norms.diagonal
 trace = _Norms.trace
+
+
+@implements(vector_norm, KERNELS)
+def _length(x: DispatchTensor, axis: Axes, keepdims: bool, ord: float) -> Any:
+    """The 2-norm of real floats takes one pass."""
+    plain = x.dtype.is_float and isinstance(ord, Real) and ord == 2
+    return folded("vector_norm", x, "norm", axis, keepdims, x.dtype) if plain else NotImplemented
+
+
+@implements(matrix_norm, KERNELS)
+def _frobenius(x: DispatchTensor, keepdims: bool, ord: Any) -> Any:
+    return _length(x, (-2, -1), keepdims, 2) if ord in ("fro", None) and x.ndim > 1 else NotImplemented

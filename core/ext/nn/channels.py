@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from ext import lang as kl
@@ -12,6 +13,7 @@ from ext.dispatch.tensor import DispatchTensor, FloatTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.nn.common import require_real, widened
 from ext.nn.normalisation import layer_norm
+from ext.nn.standardising import standardised
 from ext.ops import checks
 
 Optional = DispatchTensor | None
@@ -62,15 +64,15 @@ class _Channels:
             others, count = (0, *range(2, x.ndim)), x.shape[0] * math.prod(x.shape[2:])
             if count < 2:
                 raise ShapeError(f"batch_norm: training needs two or more values for each channel, got shape {x.shape}")
-            wide = widened(x)
-            mean, variance = ops.mean(wide, axis=others), ops.var(wide, axis=others)
-            for running, new, unbiased in ((running_mean, mean, 1.0), (running_var, variance, count / (count - 1))):
+            for running, statistic in ((running_mean, ops.mean), (running_var, partial(ops.var, correction=1))):
                 if running is not None:
-                    running.detach()[...] = (1 - momentum) * running.detach() + momentum * unbiased * new.detach()
-        elif running_mean is None or running_var is None:
+                    new = statistic(widened(x.detach()), axis=others)
+                    running.detach()[...] = (1 - momentum) * running.detach() + momentum * new
+            folded = ops.reshape(x, (*x.shape[:2], count // x.shape[0]))
+            return ops.reshape(standardised(folded, weight, bias, float(eps)), x.shape)
+        if running_mean is None or running_var is None:
             raise InvalidArgument("batch_norm needs running_mean and running_var, or training=True")
-        else:
-            mean, variance = running_mean, widened(running_var)
+        mean, variance = running_mean, widened(running_var)
         scale = (1 if weight is None else weight) / ops.sqrt(variance + eps)
         return _by_channel(x, x.dtype, mean, scale, 0.0 if bias is None else bias)
 

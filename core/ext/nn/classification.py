@@ -8,14 +8,14 @@ from typing import Any, Literal
 from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward, forward
-from ext.dispatch.declare import extension, implements, op_of
+from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.kernels import rows
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh
-from ext.nn.common import as_rows, require_real, shaped, widened
+from ext.nn.common import as_rows, into, require_real, shaped, widened
 from ext.ops import bounds, checks, folding, gathering
 
 _MAX_HELD = 32768  # the longest row that a GPU's group keeps in registers
@@ -153,7 +153,7 @@ def _softmax(name: str, x: DispatchTensor, axis: int) -> DispatchTensor:
         top, total = (
             folding.kept(each, x.shape, (at,)) for each in fold(x, name, (at,), [dtypes.widened(x.dtype)] * 2)
         )
-        op_of(_finished).provided["pointwise"].into(out, x, top, total, log)
+        into(_finished, out, x, top, total, log)
     return out
 
 
@@ -164,12 +164,13 @@ implements(log_softmax, KERNELS)(lambda x, axis: _softmax("log_softmax", x, axis
 @implements(_Losses.softmax_gradient, KERNELS)
 def _softmax_gradient(grad: DispatchTensor, y: DispatchTensor, axis: int, log: bool) -> DispatchTensor:
     at, out = axis % y.ndim, ops.empty_like(y)
-    if y.size and at == y.ndim - 1:
+    if y.size and _in_rows(y, at):
         rows.softmax_gradient.launch(as_rows(grad), as_rows(y), as_rows(out), log)
     elif y.size:
-        terms = grad if log else widened(grad) * y
-        total = folding.kept(fold(terms, "add", (at,), [dtypes.widened(y.dtype)])[0], y.shape, (at,))
-        op_of(_pulled_back).provided["pointwise"].into(out, grad, y, total, log)
+        terms, other = (grad, None) if log else folding.alike(grad, y)
+        (total,) = fold(terms, "add" if log else "dot", (at,), [dtypes.widened(y.dtype)], other=other)
+        total = folding.kept(total, y.shape, (at,))
+        into(_pulled_back, out, grad, y, total, log)
     return out
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ext import dtypes, ops
 from ext import lang as kl
 from ext.backend.layout import Layout
+from ext.dispatch.declare import op_of
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DTypeError
 
@@ -22,6 +23,11 @@ def require_real(subject: str, *tensors: DispatchTensor | None) -> None:
 def widened(x: DispatchTensor) -> DispatchTensor:
     """`x` in the dtype that it is computed in."""
     return ops.astype(x, dtypes.widened(x.dtype), copy=False)
+
+
+def into(function: Any, out: DispatchTensor, *args: Any) -> None:
+    """Run a `kl.elementwise` function's kernel, and round its result to `out`."""
+    op_of(function).provided["pointwise"].into(out, *args)
 
 
 def as_rows(x: DispatchTensor) -> DispatchTensor:

@@ -15,6 +15,7 @@ from ext.kernels import rows
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh, power_of_two
 from ext.nn.common import as_rows, require_real, shaped, widened
+from ext.nn.standardising import standardised, standardised_gradients
 from ext.ops import checks
 
 _MAX_FUSED = 16384  # the longest row whose gradients one block sums
@@ -60,8 +61,15 @@ rms_norm = _Normalisation.rms_norm
 layer_norm = _Normalisation.layer_norm
 
 
+def _is_long(x: DispatchTensor) -> bool:
+    """Whether a row is more than one block holds, as those of `group_norm` often are."""
+    return x.shape[1] > _MAX_FUSED
+
+
 def _by_rows(x: DispatchTensor, weight: Optional, bias: Optional, eps: float, centre: bool) -> DispatchTensor:
     matrix = as_rows(x)
+    if centre and weight is None and bias is None and _is_long(matrix):
+        return shaped(standardised(matrix[None], None, None, float(eps)), x.shape)
     out = ops.empty_like(matrix)
     if x.size:
         rows.normalise.launch(matrix, weight, bias, out, float(eps), centre)
@@ -113,7 +121,9 @@ def _norm_gradients(
     for_bias: DType | None,
 ) -> Any:
     (count, n), properties, wanted = x.shape, x.device.properties, (for_weight, for_bias)
-    if not x.size or n > _MAX_FUSED:
+    if _is_long(x) and centre and weight is None and for_bias is None:
+        return (standardised_gradients(grad[None], x[None], None, eps)[0][0],)
+    if not x.size or _is_long(x):
         return NotImplemented
     # A block's sums cost as much as a few of its rows, so blocks are as few as keep the device busy.
     blocks = properties.compute_units * (4 if properties.kind == "cpu" else 12288 // power_of_two(max(n, 1024)) or 1)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from ext import dtypes, ops
 from ext import lang as kl
+from ext.autodiff.rules import backward
+from ext.autodiff.transforms import vjp
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor
 from ext.errors import InvalidArgument, ShapeError
-from ext.lang.recording import replayed
 from ext.nn.common import require_real, widened
 from ext.nn.padding import bordered
 from ext.ops import checks
@@ -57,54 +58,122 @@ def _divisors(window: Any, extent: int, axis: kl.Const[_Axis], with_padding: kl.
     return _counted(window * axis.stride - axis.padding, axis, extent, with_padding)
 
 
+def _by_slices(x: DispatchTensor, axes: tuple[_Axis, ...], counts: tuple[int, ...], kind: str) -> DispatchTensor:
+    first, out = x.ndim - len(axes), x if kind == "max" else widened(x)
+    along = list(zip(range(first, x.ndim), axes, counts))
+    ends = [(a.padding, max((n - 1) * a.stride + a.reach - a.padding - x.shape[at], 0)) for at, a, n in along]
+    if any(map(any, ends)):
+        out = bordered(out, ((0, 0),) * first + tuple(ends), -math.inf if kind == "max" else 0)
+    for at, axis, count in reversed(along):  # so that a tie goes to the first element in row-major order
+        starts, before = range(0, axis.reach, axis.dilation), (slice(None),) * at
+        taps = [out[(*before, slice(s, s + (count - 1) * axis.stride + 1, axis.stride))] for s in starts]
+        out = functools.reduce(_first_greatest if kind == "max" else operator.add, taps)
+        if kind != "max":
+            divisors = _divisors(ops.arange(count, device=x.device), x.shape[at], axis, kind == "mean")
+            out = out / ops.reshape(divisors, (count, *[1] * (x.ndim - 1 - at)))
+    return ops.astype(out, x.dtype, copy=False)
+
+
 @extension(autodiff=True, name="ext.nn")
 class _Pooled:
     @staticmethod
     def pooled(x: FloatTensor, axes: tuple[_Axis, ...], counts: tuple[int, ...], kind: str) -> FloatTensor:
         """The "max" or "mean" of `counts` windows along each last axis; or the "mean inside", without the padding."""
-        first, out = x.ndim - len(axes), x if kind == "max" else widened(x)
-        along = list(zip(range(first, x.ndim), axes, counts))
-        ends = [(a.padding, max((n - 1) * a.stride + a.reach - a.padding - x.shape[at], 0)) for at, a, n in along]
-        if any(map(any, ends)):
-            out = bordered(out, ((0, 0),) * first + tuple(ends), -math.inf if kind == "max" else 0)
-        for at, axis, count in reversed(along):  # so that a tie goes to the first element in row-major order
-            starts, before = range(0, axis.reach, axis.dilation), (slice(None),) * at
-            taps = [out[(*before, slice(s, s + (count - 1) * axis.stride + 1, axis.stride))] for s in starts]
-            out = functools.reduce(_first_greatest if kind == "max" else operator.add, taps)
-            if kind != "max":
-                divisors = _divisors(ops.arange(count, device=x.device), x.shape[at], axis, kind == "mean")
-                out = out / ops.reshape(divisors, (count, *[1] * (x.ndim - 1 - at)))
-        return ops.astype(out, x.dtype, copy=False)
+        return _by_slices(x, axes, counts, kind)
+
+    @staticmethod
+    def pooled_gradient(grad: FloatTensor, x: FloatTensor, axes: tuple[_Axis, ...], kind: str) -> FloatTensor:
+        """The gradient of `x`."""
+        pull_back = vjp(lambda given: _by_slices(given, axes, grad.shape[-len(axes) :], kind), x)[1]
+        found: DispatchTensor = pull_back(grad)[0]
+        return found
 
 
 @kl.kernel
 def _pool(x: kl.In, out: kl.Out, axes: kl.Const[tuple[_Axis, ...]], kind: kl.Const[str]) -> None:
+    """With the kind "winner", it gives the number of the tap that "max" takes."""
     plane, place = kl.global_id(0), [kl.global_id(1 + k) for k in range(3)]
     starts = [at * axis.stride - axis.padding for at, axis in zip(place, axes)]
-    nothing = -math.inf if kind == "max" else 0
-    total = kl.cast(nothing, kl.widened(x.dtype))
+    nothing = -math.inf if kind in ("max", "winner") else 0
+    total, winner = kl.cast(nothing, kl.widened(x.dtype)), 0
     for i in range(axes[0].size):
         for j in range(axes[1].size):
             for k in range(axes[2].size):
                 tap = [start + step * axis.dilation for start, step, axis in zip(starts, (i, j, k), axes)]
                 value = kl.load(x, (plane, *tap), nothing)
-                total = max(total, value) if kind == "max" else total + value
-    if kind != "max":
+                if kind == "winner":
+                    number = (i * axes[1].size + j) * axes[2].size + k
+                    winner = kl.where((value > total) | kl.isnan(value), number, winner)
+                total = max(total, value) if nothing else total + value
+    if not nothing:
         total /= math.prod([_counted(s, axis, n, kind == "mean") for s, axis, n in zip(starts, axes, x.shape[1:])])
-    out[(plane, *place)] = total
+    out[(plane, *place)] = winner if kind == "winner" else total
 
 
 _pool._fusing(out=math.inf)
 
 
+@kl.func
+def _covering(position: Any, back: Any, axis: Any) -> Any:
+    """The window that lies `back` before the last to start by a position; -1 if no tap of it is there. And that tap."""
+    window = (position + axis.padding) // axis.stride - back
+    offset = position + axis.padding - window * axis.stride
+    return kl.where((offset < axis.reach) & (offset % axis.dilation == 0), window, -1), offset // axis.dilation
+
+
+@kl.kernel
+def _unpool(
+    grad: kl.In, winners: kl.In | None, out: kl.Out, axes: kl.Const[tuple[_Axis, ...]], kind: kl.Const[str]
+) -> None:
+    """Each element collects from the windows that cover it, so there are no atomics."""
+    plane, place = kl.global_id(0), [kl.global_id(1 + k) for k in range(3)]
+    total, counts = kl.cast(0, kl.widened(grad.dtype)), [-(-axis.reach // axis.stride) for axis in axes]
+    for i in range(counts[0]):
+        for j in range(counts[1]):
+            for k in range(counts[2]):
+                windows, taps = zip(*[_covering(*each) for each in zip(place, (i, j, k), axes)])
+                share = kl.load(grad, (plane, *windows))
+                if winners is not None:
+                    number = (taps[0] * axes[1].size + taps[1]) * axes[2].size + taps[2]
+                    total += kl.where(kl.load(winners, (plane, *windows)) == number, share, 0)
+                else:
+                    along = zip(windows, axes, out.shape[1:])
+                    sizes = [_counted(w * axis.stride - axis.padding, axis, n, kind == "mean") for w, axis, n in along]
+                    total += share / max(math.prod(sizes), 1)
+    out[(plane, *place)] = total
+
+
+def _planes(x: DispatchTensor, rank: int) -> DispatchTensor:
+    """With one leading axis, and three to pool."""
+    return ops.reshape(x, (math.prod(x.shape[:-rank]), *[1] * (3 - rank), *x.shape[-rank:]))
+
+
+def _three(axes: tuple[_Axis, ...]) -> tuple[_Axis, ...]:
+    return (_Axis(1, 1, 0, 1),) * (3 - len(axes)) + axes
+
+
 @implements(_Pooled.pooled, KERNELS)
-@replayed
 def _run_pooled(x: DispatchTensor, axes: tuple[_Axis, ...], counts: tuple[int, ...], kind: str) -> DispatchTensor:
-    leading, missing = x.shape[: -len(axes)], (1,) * (3 - len(axes))
-    planes = ops.reshape(x, (math.prod(leading), *missing, *x.shape[-len(axes) :]))
-    out = ops.empty((len(planes), *missing, *counts), x.dtype, device=x.device)
-    _pool.launch(planes, out, (_Axis(1, 1, 0, 1),) * len(missing) + axes, kind, threads=out.shape)
-    return ops.reshape(out, (*leading, *counts))
+    out = ops.empty((*x.shape[: -len(axes)], *counts), x.dtype, device=x.device)
+    planes = _planes(out, len(axes))
+    _pool.launch(_planes(x, len(axes)), planes, _three(axes), kind, threads=planes.shape)
+    return out
+
+
+@implements(_Pooled.pooled_gradient, KERNELS)
+def _run_gradient(grad: DispatchTensor, x: DispatchTensor, axes: tuple[_Axis, ...], kind: str) -> DispatchTensor:
+    out, winners = ops.empty_like(x), None
+    shares, planes = _planes(grad, len(axes)), _planes(out, len(axes))
+    if kind == "max":
+        winners = ops.empty_like(shares, dtypes.uint8 if math.prod(axis.size for axis in axes) < 256 else dtypes.int32)
+        _pool.launch(_planes(x, len(axes)), winners, _three(axes), "winner", threads=shares.shape)
+    _unpool.launch(shares, winners, planes, _three(axes), kind, threads=planes.shape)
+    return out
+
+
+@backward(_Pooled.pooled)
+def _pooled_backward(grad: DispatchTensor, x: DispatchTensor, axes: tuple[_Axis, ...], kind: str) -> dict[str, Any]:
+    return {"x": _Pooled.pooled_gradient(grad, x, axes, kind)}
 
 
 def _sizes(subject: str, name: str, given: Any, rank: int, least: int) -> tuple[int, ...]:

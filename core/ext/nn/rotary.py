@@ -18,6 +18,8 @@ from ext.lang.recording import replayed
 from ext.nn.common import require_real, shaped
 from ext.ops import checks
 
+_HEADS = 4  # that share one thread's sine and cosine
+
 
 @extension(autodiff=True, name="ext.nn")
 class _Rotary:
@@ -43,18 +45,21 @@ rope = _Rotary.rope
 
 @kl.kernel
 def _turn(x: kl.In, positions: kl.In, frequencies: kl.In, out: kl.Out, interleaved: kl.Const[bool]) -> None:
-    token, head, i = kl.global_id(0), kl.global_id(1), kl.global_id(2)
+    token, start, i = kl.global_id(0), kl.global_id(1) * _HEADS, kl.global_id(2)
     pairs = frequencies.shape[0]
     real = kl.widened(x.dtype)
     angle = kl.cast(positions[token], real) * kl.cast(kl.load(frequencies, i), real)
     cos, sin = kl.cos(angle), kl.sin(angle)
     first, second = (2 * i, 2 * i + 1) if interleaved else (i, i + pairs)
+    heads = [start + k for k in range(_HEADS)]
     if i < pairs:
-        a, b = x[token, head, first], x[token, head, second]
-        out[token, head, first] = a * cos - b * sin
-        out[token, head, second] = b * cos + a * sin
+        given = [(kl.load(x, (token, head, first)), kl.load(x, (token, head, second))) for head in heads]
+        for head, (a, b) in zip(heads, given):
+            kl.store(out, (token, head, first), a * cos - b * sin)
+            kl.store(out, (token, head, second), b * cos + a * sin)
     else:
-        out[token, head, i + pairs] = x[token, head, i + pairs]
+        for head in heads:
+            kl.store(out, (token, head, i + pairs), kl.load(x, (token, head, i + pairs)))
 
 
 def _powers(x: DispatchTensor, base: float) -> DispatchTensor:
@@ -90,7 +95,7 @@ def _turned(x: DispatchTensor, positions: DispatchTensor, frequencies: Any, inte
     shape = (math.prod(lead), *x.shape[-2:])
     out = ops.empty(shape, dtype=x.dtype, device=x.device)
     each = shaped(positions if positions.shape == lead else ops.broadcast_to(positions, lead), shape[:1])
-    threads = (*shape[:2], shape[2] - frequencies.size)
+    threads = (shape[0], -(-shape[1] // _HEADS), shape[2] - frequencies.size)
     _turn.launch(shaped(x, shape), each, frequencies, out, interleaved, threads=threads)
     return shaped(out, x.shape)
 

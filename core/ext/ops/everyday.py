@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ext import dtypes
+from ext import lang as kl
 from ext.autodiff.rules import backward
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTensor, IntTensor
 from ext.errors import DeviceMismatch, DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
+from ext.kernels import histogram
 from ext.ops import arithmetic, checks, reductions
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, zeros
 from ext.ops.gathering import put, take
-from ext.ops.manipulation import moveaxis, reshape
+from ext.ops.manipulation import moveaxis, reshape, stack
 from ext.ops.reductions import Axes
 from ext.ops.sorting import searchsorted, sort
 from ext.ops.statistics import diff, floating, rounded_back
@@ -36,6 +40,13 @@ class _Splitting:
         return [x[(*[slice(None)] * at, slice(*ends))] for ends in itertools.pairwise((0, *cuts, None))]
 
 
+@kl.elementwise
+def _is_close(a: Any, b: Any, rtol: float, atol: float, equal_nan: kl.Const[bool]) -> Any:
+    gap = abs(a - b)
+    close = ((gap <= atol + rtol * abs(b)) & (gap < math.inf)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
 @extension(autodiff=True, name="ext")
 class _Everyday:
     @staticmethod
@@ -48,10 +59,8 @@ class _Everyday:
             device = (a if isinstance(a, DispatchTensor) else b).device  # type: ignore[union-attr]
             dtype = dtypes.float64 if dtypes.float64 in device.properties.dtypes else dtypes.float32
         a, b = (astype(x, dtypes.widened(dtype), copy=False) if isinstance(x, DispatchTensor) else x for x in (a, b))
-        gap = arithmetic.abs(arithmetic.subtract(a, b))
-        size = arithmetic.abs(b) if isinstance(b, DispatchTensor) else abs(b)
-        close = ((gap <= atol + rtol * size) & (gap < math.inf)) | (a == b)
-        return reductions.all(close | ((a != a) & (b != b)) if equal_nan else close)
+        a, b = (x if isinstance(x, DispatchTensor) else x + 0.0 for x in (a, b))
+        return reductions.all(_is_close(a, b, rtol, atol, equal_nan))
 
     @staticmethod
     def median(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> FloatTensor:
@@ -72,13 +81,22 @@ class _Everyday:
         if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
             given = x.shape if weights is None else f"{x.shape} and {weights.shape}"
             raise ShapeError(f"bincount needs a vector, and as many weights, got {given}")
-        index = astype(x, checks.default_integer(x.device), copy=False)
-        if x.size and (least := int(reductions.min(index))) < 0:
+        index = astype(x, dtypes.uint8) if x.kind == "bool" else x
+        least, most = stack([reductions.min(index), reductions.max(index)]).tolist() if x.size else (0, -1)
+        if least < 0:
             raise InvalidArgument(f"bincount: the values must not be negative, got {least}")
-        length = max(length, int(reductions.max(index)) + 1 if x.size else 0)
+        length = max(length, most + 1)
         if weights is None:
-            return diff(searchsorted(sort(index), arange(length + 1, device=x.device)))
-        return rounded_back(_Everyday.binned(floating(weights), index, length), weights)
+            return _Everyday.counted(index, length)
+        return rounded_back(
+            _Everyday.binned(floating(weights), astype(index, checks.default_integer(x.device), copy=False), length),
+            weights,
+        )
+
+    @staticmethod
+    def counted(index: IntTensor, length: int) -> IntTensor:
+        """How often each integer below `length` occurs."""
+        return diff(searchsorted(sort(index), arange(length + 1, device=index.device)))
 
     @staticmethod
     def binned(weights: FloatTensor, index: IntTensor, length: int) -> FloatTensor:
@@ -86,6 +104,14 @@ class _Everyday:
         out = zeros((1, length, 1), weights.dtype, device=index.device)
         put(out, reshape(weights, (1, index.size, 1)), reshape(index, (1, index.size, 1)), adds=True)
         return reshape(out, length)
+
+
+@implements(_Everyday.counted, KERNELS)
+def _counted(index: DispatchTensor, length: int) -> Any:
+    if not histogram.can_tabulate(index, length):
+        return NotImplemented
+    table = histogram.tabulated(index, zeros((), index.dtype, device=index.device), length, "add")
+    return astype(table, checks.default_integer(index.device), copy=False)
 
 
 @backward(_Everyday.binned)

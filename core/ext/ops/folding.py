@@ -12,6 +12,7 @@ from ext.dtypes import DType
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import viewed
 from ext.ops import checks
+from ext.ops.conversion import copy
 from ext.ops.primitives import Primitives
 
 
@@ -29,6 +30,14 @@ def folded(
     axes = checks.axes_of(subject, axis, x.ndim)
     (found,) = fold(x, name, axes, [dtype], divisor)
     return kept(found, x.shape, axes) if keepdims else found
+
+
+def alike(x: DispatchTensor, other: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor]:
+    """Two tensors of one shape with the same strides, as a fold of both needs them."""
+    if x.strides == other.strides:
+        return x, other
+    a, b = (viewed(each, each.shape) if each._layout.contiguous else copy(each) for each in (x, other))
+    return a, b
 
 
 def kept(result: DispatchTensor, shape: tuple[int, ...], axes: Sequence[int]) -> DispatchTensor:

@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from ext import dtypes
 from ext import lang as kl
-from ext.dispatch.declare import extension, implements
-from ext.dispatch.table import KERNELS
+from ext.dispatch.declare import extension
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, ShapeError
 from ext.ops import checks
-from ext.ops.arithmetic import floor, where
 from ext.ops.conversion import astype, copy
-from ext.ops.creation import Where, arange, empty, fitted, number
+from ext.ops.creation import Where, arange, fitted, ones
 from ext.ops.manipulation import broadcast_to, reshape
 
 
-def _above(subject: str, shape: tuple[int, ...], k: int, device: Where) -> DispatchTensor:
-    """How far each element of a matrix lies above diagonal k."""
+def _positions(subject: str, shape: tuple[int, ...], k: int, device: Where) -> tuple[DispatchTensor, DispatchTensor]:
+    """A matrix's rows, and its columns counted from diagonal k."""
     if len(shape) < 2:
         raise ShapeError(f"{subject} needs at least two axes, got shape {shape}")
     (rows, columns), (offset,) = shape[-2:], checks.integers(subject, "k", [k])
-    offset = max(min(offset, columns), -rows)
-    return arange(-offset, columns - offset, device=device) - reshape(arange(rows, device=device), (rows, 1))
+    offset, dtype = max(min(offset, columns), -rows), dtypes.int32 if rows + columns < 1 << 31 else None
+    down = reshape(arange(rows, dtype=dtype, device=device), (rows, 1))
+    return down, arange(-offset, columns - offset, dtype=dtype, device=device)
+
+
+@kl.elementwise
+def _on_diagonal(row: Any, column: Any, one: Any) -> Any:
+    return kl.where(row == column, one, kl.cast(0, one.dtype))
+
+
+@kl.elementwise
+def _in_order(first: Any, second: Any, x: Any) -> Any:
+    return kl.where(first <= second, x, kl.cast(0, x.dtype))
+
+
+@kl.elementwise
+def _spaced(k: Any, start: Any, stop: Any, step: Any, steps: Any, dtype: kl.Const[DType]) -> Any:
+    """Each half counts from its own end, so that both ends are exact."""
+    early, precise = k <= steps // 2, step.real.dtype
+    end, count = kl.where(early, start, stop), kl.where(early, k, k - steps)
+    found = kl.where(count == 0, end, end + kl.cast(count, precise) * step)
+    return kl.cast(kl.floor(found) if dtype.is_integer else found, dtype)
 
 
 @extension(name="ext")
@@ -35,7 +55,9 @@ class _Made:
     ) -> DenseTensor:
         """A matrix with ones on diagonal k, and zeros elsewhere; float32 unless `dtype` says otherwise."""
         shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
-        return astype(_above("eye", shape, k, device) == 0, dtype or dtypes.float32, copy=False)
+        positions = _positions("eye", shape, k, device)
+        found: DispatchTensor = _on_diagonal(*positions, ones((), dtype, device=device))
+        return found
 
     @staticmethod
     def linspace(
@@ -50,35 +72,18 @@ class _Made:
     ) -> DenseTensor:
         """`num` evenly spaced values from `start` to `stop`, which is left out unless `endpoint`."""
         (count,) = checks.shape_of("linspace", [num])
-        start, stop = (fitted("linspace", number(end), dtypes.complex128) for end in (start, stop))
+        start, stop = (fitted("linspace", end, dtypes.complex128) for end in (start, stop))
         imaginary = isinstance(start, complex) or isinstance(stop, complex)
         wanted = dtypes.as_dtype(dtype or (complex if imaginary else float))
         if imaginary and not wanted.is_complex:
             raise DTypeError(f"linspace: the ends are complex, and dtype is {wanted}")
-        k, steps = arange(count, device=device), max(count - bool(endpoint), 1)
+        k = arange(count, dtype=dtypes.int32 if count < 1 << 31 else None, device=device)
+        steps = max(count - bool(endpoint), 1)
         precise = dtypes.float64 if dtypes.float64 in k.device.properties.dtypes else dtypes.float32
         step = stop / steps - start / steps if abs(stop - start) == float("inf") else (stop - start) / steps
-        # Each half counts from its own end, so that both ends are exact.
-        first, second = (end + astype(k - at, precise) * step for end, at in ((start, 0), (stop, steps)))
-        found = where(k == 0, start, where(k == steps, stop, where(k <= steps // 2, first, second)))
-        return astype(floor(found) if wanted.is_integer else found, wanted, copy=False)
-
-
-@kl.kernel
-def _mark_diagonal(out: kl.Out, k: int) -> None:
-    i, j = kl.global_id(0), kl.global_id(1)
-    out[i, j] = kl.cast(j - i == k, out.dtype)
-
-
-@implements(_Made.eye, KERNELS)
-def _eye(n_rows: int, n_cols: int | None, k: int, dtype: DType | None, device: Where) -> DispatchTensor:
-    shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
-    (offset,), out = (
-        checks.integers("eye", "k", [k]),
-        empty(shape, dtype and checks.dtype_of("eye", dtype), device=device),
-    )
-    _mark_diagonal.launch(out, max(min(offset, shape[1]), -shape[0]), threads=shape)
-    return out
+        with np.errstate(over="ignore"):
+            numbers = np.array([start, stop, step], (dtypes.complex_of(precise) if imaginary else precise).dtype)
+        return astype(_spaced(k, *numbers, steps, wanted), wanted, copy=False)
 
 
 @extension(autodiff=True, name="ext")
@@ -86,12 +91,15 @@ class _Grids:
     @staticmethod
     def tril(x: DenseTensor, /, k: int = 0) -> DenseTensor:
         """Matrices in the last two axes, with zeros above diagonal k."""
-        return where(_above("tril", x.shape, k, x.device) <= 0, x, False)
+        row, column = _positions("tril", x.shape, k, x.device)
+        found: DispatchTensor = _in_order(column, row, x)
+        return found
 
     @staticmethod
     def triu(x: DenseTensor, /, k: int = 0) -> DenseTensor:
         """Matrices in the last two axes, with zeros below diagonal k."""
-        return where(_above("triu", x.shape, k, x.device) >= 0, x, False)
+        found: DispatchTensor = _in_order(*_positions("triu", x.shape, k, x.device), x)
+        return found
 
 
 def meshgrid(*arrays: DenseTensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[DispatchTensor, ...]:

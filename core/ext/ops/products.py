@@ -13,12 +13,14 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.errors import ShapeError
+from ext.kernels.reduce import fold
 from ext.lang.pointwise import broadcast_shapes
 from ext.lang.recording import replayed
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import conj
 from ext.ops.conversion import astype
 from ext.ops.creation import empty, zeros
+from ext.ops.folding import is_native
 from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives, assign
 
@@ -114,6 +116,15 @@ matmul = _Products.matmul
 tensordot = _Products.tensordot
 vecdot = _Products.vecdot
 outer = _Products.outer
+
+
+@implements(vecdot, KERNELS)
+def _vecdot(x1: DispatchTensor, x2: DispatchTensor, axis: int) -> Any:
+    """Real tensors that lie alike in memory take one pass."""
+    alike = (x1.shape, x1.strides, x1.dtype) == (x2.shape, x2.strides, x2.dtype)
+    if not (alike and x1.size and x1.dtype.is_float) or is_native(Primitives.reduce, x1):
+        return NotImplemented
+    return fold(x1, "dot", (checks.axis_of("vecdot", axis, x1.ndim),), [x1.dtype], other=x2)[0]
 
 
 def _as_matrices(x1: DispatchTensor, x2: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor]:

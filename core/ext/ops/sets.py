@@ -1,4 +1,4 @@
-"""Ops whose result's size depends on the data. Each reads one number from the device, and so waits for it."""
+"""Ops whose result's size depends on the data. Each reads from the device, and so waits for it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor
 from ext.errors import ShapeError
-from ext.kernels import compact
+from ext.kernels import compact, histogram
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, where
 from ext.ops.comparisons import equal, not_equal
@@ -72,6 +72,15 @@ def _lengths(starts: DispatchTensor, size: int) -> DispatchTensor:
     return concat([starts, full(1, size, device=starts.device)])[1:] - starts
 
 
+def _runs(x: DispatchTensor, counts: bool) -> tuple[DispatchTensor, ...]:
+    """The distinct values, and perhaps their counts, by sorting."""
+    ordered = _sorted(x)
+    if not counts:
+        return (masked(ordered, _changes(ordered)),)
+    (starts,) = nonzero(_changes(ordered))
+    return take_checked(ordered, starts, 0), _lengths(starts, x.size)
+
+
 def _among_sorted(a: DispatchTensor, b: DispatchTensor, valid: DispatchTensor | None) -> DispatchTensor:
     """Whether each of `a` equals some valid element of a real vector."""
     if valid is not None:
@@ -100,6 +109,14 @@ class _Sets:
         order, new, inverse = _classes(reshape(x, -1))
         (starts,) = _Sets.nonzero(new)
         return take_checked(order, starts, 0), reshape(inverse, x.shape), _lengths(starts, x.size)
+
+    @staticmethod
+    def unique_integers(x: IntTensor, counts: bool, places: bool) -> tuple[IntTensor, ...]:
+        """The distinct values of a vector. Then their counts, if wanted; or with `places` all of `unique_places`."""
+        if not places:
+            return _runs(x, counts)
+        first, inverse, lengths = _Sets.unique_places(x)
+        return take_checked(x, first, 0), first, inverse, lengths
 
     @staticmethod
     def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
@@ -150,6 +167,28 @@ def _masked(x: DispatchTensor, mask: DispatchTensor) -> Any:
     return compact.selected(*_counted(mask), reshape(x, -1)) if x.size else NotImplemented
 
 
+@implements(_Sets.unique_integers, KERNELS)
+def _by_table(x: DispatchTensor, counts: bool, places: bool) -> Any:
+    """Integers that span no more values than they are many need no sort."""
+    if not x.size:
+        return NotImplemented
+    least, integer = reductions.min(x), checks.default_integer(x.device)
+    length = int(reductions.max(x)) - int(least) + 1
+    if length > x.size or not histogram.can_tabulate(x, length):
+        return NotImplemented
+    table = histogram.tabulated(x, least, length, "add")
+    counted = _counted(table)
+    values = compact.coordinates(*counted, (length,), x.dtype)[0] + least
+    if not (counts or places):
+        return (values,)
+    lengths = astype(compact.selected(*counted, table), integer, copy=False)
+    if not places:
+        return values, lengths
+    first = astype(compact.selected(*counted, histogram.tabulated(x, least, length, "min")), integer, copy=False)
+    classes = cumulative_sum(counted[0], include_initial=True)
+    return values, first, histogram.looked_up(classes, x, least), lengths
+
+
 def _sought(number: Any, among: Any) -> Any:
     """A finite number too large for a float dtype would become an infinity, so NaN, which equals nothing, stands in."""
     size = abs(number.item() if isinstance(number, np.generic) else number)
@@ -193,15 +232,21 @@ def unique_all(x: DenseTensor, /) -> UniqueAll:
 
 
 def _unique(subject: str, x: DispatchTensor) -> UniqueAll:
-    indices, inverse, counts = _Sets.unique_places(x := checks.tensor(subject, x))
+    if (x := checks.tensor(subject, x)).kind == "int":
+        values, indices, inverse, counts = _Sets.unique_integers(reshape(x, -1), True, True)
+        return UniqueAll(values, indices, reshape(inverse, x.shape), counts)
+    indices, inverse, counts = _Sets.unique_places(x)
     return UniqueAll(take_checked(reshape(x, -1), indices, 0), indices, inverse, counts)
+
+
+def _distinct(subject: str, x: DispatchTensor, counts: bool) -> tuple[DispatchTensor, ...]:
+    x = checks.tensor(subject, x)
+    return _Sets.unique_integers(reshape(x, -1), counts, False) if x.kind == "int" else _runs(x, counts)
 
 
 def unique_counts(x: DenseTensor, /) -> UniqueCounts:
     """The distinct values in order, and how often each occurs."""
-    ordered = _sorted(checks.tensor("unique_counts", x))
-    (starts,) = nonzero(_changes(ordered))
-    return UniqueCounts(take_checked(ordered, starts, 0), _lengths(starts, x.size))
+    return UniqueCounts(*_distinct("unique_counts", x, True))
 
 
 def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
@@ -212,5 +257,4 @@ def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
 
 def unique_values(x: DenseTensor, /) -> DispatchTensor:
     """The distinct values, in order."""
-    ordered = _sorted(checks.tensor("unique_values", x))
-    return masked(ordered, _changes(ordered))
+    return _distinct("unique_values", x, False)[0]

@@ -28,8 +28,9 @@ class Input(NamedTuple):
     dtype: DType
     low: float
     high: float
-    #: "dense", "transposed", "sliced" out of longer rows, "sorted", "distinct" for a shuffle of 0, 1, 2..., or
-    #: "definite" for symmetric matrices near the identity.
+    #: "dense", "transposed", "sliced" out of longer rows, "sorted", "distinct" for a shuffle of 0, 1, 2...,
+    #: "definite" for symmetric matrices near the identity, "signs" for 1 and -1, or "hollow" for rows that start and
+    #: end with 0, as half spectra that every library reads alike do.
     form: str
 
     def __str__(self) -> str:
@@ -52,6 +53,10 @@ class Input(NamedTuple):
             found = ext.random.uniform(key, shape) * (self.high - self.low) + self.low
             found = found + 1j * ext.flip(found) if self.dtype.is_complex else found
         found = ext.astype(found, self.dtype, copy=False)
+        if self.form == "hollow":
+            found[..., :: shape[-1] - 1] = 0
+        if self.form == "signs":
+            return ext.astype(found < 0, self.dtype) * 2 - 1
         if self.form == "definite":
             n = shape[-1]
             return (found + found.mT) * 2.0 ** -(4 + n.bit_length()) + ext.eye(n, dtype=self.dtype, device=key.device)

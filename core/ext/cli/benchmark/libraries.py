@@ -40,16 +40,13 @@ class Library:
     def _adopt(self, x: ext.DispatchTensor) -> Any:
         return x
 
-    def with_gradients(self, call: Callable[..., Any], args: Sequence[Any], floats: Sequence[int]) -> Callable[[], Any]:
-        """What runs a call, and pulls its own result back to some of its arguments."""
-
-        def of_floats(*given: Any) -> Any:
-            replaced = dict(zip(floats, given))
-            return call(*(replaced.get(position, arg) for position, arg in enumerate(args)))
+    def with_gradients(self, call: Callable[..., Any], args: list[Any], floats: Sequence[int], grad: Any) -> Any:
+        """What runs a call, and pulls a gradient of its result back to some of its arguments."""
+        args = [arg.track() if position in floats else arg for position, arg in enumerate(args)]
 
         def run() -> Any:
-            out, pull_back = ext.vjp(of_floats, *(args[position] for position in floats))
-            return pull_back(out.detach())
+            found = ext.gradients(call(*args), grad)
+            return [found[args[position]] for position in floats]
 
         return run
 
@@ -108,14 +105,9 @@ class PyTorch(Library):
         data = torch.from_numpy(x.numpy().reshape(-1).view(np.uint8))
         return data.view(getattr(torch, x.dtype.name)).reshape(x.shape).to(where)
 
-    def with_gradients(self, call: Callable[..., Any], args: Sequence[Any], floats: Sequence[int]) -> Callable[[], Any]:
+    def with_gradients(self, call: Callable[..., Any], args: list[Any], floats: Sequence[int], grad: Any) -> Any:
         leaves = [args[position].requires_grad_() for position in floats]
-
-        def run() -> Any:
-            out = call(*args)
-            return self.module.autograd.grad(out, leaves, out.detach())
-
-        return run
+        return lambda: self.module.autograd.grad(call(*args), leaves, grad)
 
     def synchronize(self) -> None:
         if self._on_gpu:

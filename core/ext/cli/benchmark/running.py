@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One measurement. `nbytes` is the size that was drawn, and `moved` counts each input and result once."""
+    """One measurement. `nbytes` is the size of the largest input or result, and `moved` counts each of them once."""
 
     family: str
     work: str
@@ -71,7 +71,13 @@ def _runner(library: Library, case: Case, widened: bool = False) -> Callable[[],
     assert function
     call, args = partial(function, library.module), library.arguments(case.drawn, widened)
     floats = [k for k, each in enumerate(case.drawn) if isinstance(each, Input) and each.dtype.is_float]
-    return library.with_gradients(call, args, floats) if case.workload.gradient else partial(call, *args)
+    if not case.workload.gradient:
+        return partial(call, *args)
+    grad = Input(tuple(call(*args).shape), case.drawn[floats[0]].dtype, -1, 1, "dense")
+    run: Callable[[], Any] = library.with_gradients(
+        call, args, floats, library.arguments([*[None] * len(args), grad], widened)[-1]
+    )
+    return run
 
 
 def _results(result: Any) -> list[Any]:
@@ -85,6 +91,7 @@ def _disagreement(case: Case, ours: Library, result: Any, peer: Library) -> str 
         if found.shape != tuple(expected.shape):
             return f"the shape is {found.shape}, and {peer.name} gives {tuple(expected.shape)}"
         a, b = (each.astype(complex) for each in (ours.sample(found), peer.sample(expected)))
+        a, b = (abs(a), abs(b)) if case.workload.check == "sizes" else (a, b)
         if case.workload.check == "moments":
             error = (abs(a.mean() - b.mean()) + abs(a.std() - b.std())) / b.std()
             allowed = 12 / math.sqrt(a.size)
@@ -122,16 +129,14 @@ def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
     """Check a case against the first peer that has it, and time it beside the fastest."""
     inputs = [each for each in case.drawn if isinstance(each, Input)]
     able = [p for p in peers if case.workload.calls.get(p.kind) and all(each.dtype in p.dtypes for each in inputs)]
-    row, read = (
-        Row(case.workload.family, case.label, case.nbytes),
-        sum(math.prod(x.shape) * x.dtype.itemsize for x in inputs),
-    )
+    row = Row(case.workload.family, case.label, case.nbytes)
+    read = [math.prod(x.shape) * x.dtype.itemsize for x in inputs]
     if not able:
         return row
-    sets = min(math.ceil(_CACHE_BYTES / read), _MAX_SETS) if read > 1 << 20 else 1
+    sets = min(math.ceil(_CACHE_BYTES / sum(read)), _MAX_SETS) if sum(read) > 1 << 20 else 1
     try:
         result = _runner(ours, case)()
-        written = sum(each.size * each.dtype.itemsize for each in _results(result))
+        written = [each.size * each.dtype.itemsize for each in _results(result)]
         problem = _disagreement(case, ours, result, able[0])
         del result
         own, *others = (seconds(each, [_runner(each, case) for _ in range(sets)]) for each in (ours, *able))
@@ -144,10 +149,12 @@ def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
             each.release()
     # Ops that take their input for its shape alone read nothing.
     shape_only = case.workload.family == "random" or case.workload.name.removesuffix("_like") in _MADE
-    moved = written + (0 if shape_only else read)
-    return Row(*row[:3], moved, own, able[others.index(min(others))].name, min(others), problem)
+    sizes = written + ([] if shape_only else read)
+    moved = sum(written if case.workload.name in _SPARSE else sizes)
+    return Row(*row[:2], max(sizes), moved, own, able[others.index(min(others))].name, min(others), problem)
 
 
+_SPARSE = ("linalg.diagonal", "linalg.trace", "nn.paged_write")  # these touch little of their input
 _MADE = ("zeros", "ones", "full", "arange", "linspace", "eye", "fft.fftfreq", "fft.rfftfreq")
 
 

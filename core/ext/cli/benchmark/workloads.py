@@ -27,7 +27,7 @@ class Workload(NamedTuple):
     calls: dict[str, Call | None]
     #: Whether it also takes the gradients of the float arguments.
     gradient: bool
-    #: What must agree: the "values", only their "moments", or only the "shape".
+    #: What must agree: the "values", only their "sizes" or "moments", or only the "shape".
     check: str
 
 
@@ -105,6 +105,11 @@ def over(among: Sequence[DType] = FLOATS, *span: float) -> Arguments:
     return draw
 
 
+def _signs(d: Draw) -> tuple[Any, ...]:
+    """Factors whose products are exact in any order, and an axis."""
+    return (x := d.tensor(WIDE))._replace(form="signs"), d.axis(x)
+
+
 def matrices(among: Sequence[DType] = FLOATS) -> Arguments:
     """One tensor with at least two axes."""
     return one(among, ranks=(2, 2, 3))
@@ -118,7 +123,8 @@ def _host(x: Any) -> dict[str, Any]:
 # Elementwise
 
 family = partial(work, "elementwise")
-family("abs, negative, positive, sign, square", one(REALS))
+family("abs, negative, sign, square", one(REALS))
+family("positive", one(REALS), torch="clone")  # PyTorch's own returns its argument
 family("asinh, atan, ceil, cos, cosh, exp, expm1, floor, round, sin, sinh, tanh, trunc", one())
 family("isfinite, isinf, isnan, signbit", one())
 family("acosh, log, log10, log1p, log2, reciprocal, sqrt", one(FLOATS, 1, 9))
@@ -209,7 +215,7 @@ for name in ("fftfreq", "rfftfreq"):
 family = partial(work, "reductions")
 family("sum", over(REALS))
 family("mean", over())
-family("prod", along(WIDE, 1 - 2**-14, 1 + 2**-14), check="shape")
+family("prod", _signs)
 family("max", over(REALS), torch="amax")
 family("min", over(REALS), torch="amin")
 family("argmax, argmin", along(REALS))
@@ -224,7 +230,7 @@ family(
     lambda xp, x, axis: xp.linalg.vector_norm(x, axis=axis),
     torch=lambda t, x, axis: t.linalg.vector_norm(x, dim=axis),
 )
-family("allclose", two(WIDE), lambda xp, a, b: xp.asarray(xp.allclose(a, b), device=a.device), check="shape")
+family("allclose", two(WIDE), lambda xp, a, b: xp.asarray(xp.allclose(a, b), device=a.device))
 family("linalg.matrix_norm", matrices())
 family("vecdot", lambda d: (x := d.tensor(ranks=(2, 3)), x), torch="linalg.vecdot")
 family("linalg.trace", one(WIDE, ranks=[2]), torch="trace")
@@ -233,10 +239,9 @@ work("scans", "cumulative_sum", along(REALS), lambda xp, x, axis: xp.cumulative_
 work(
     "scans",
     "cumulative_prod",
-    along(WIDE, 1 - 2**-14, 1 + 2**-14),
+    _signs,
     lambda xp, x, axis: xp.cumulative_prod(x, axis=axis),
     torch="cumprod",
-    check="shape",
 )
 
 # Sorting and compaction
@@ -249,6 +254,12 @@ def _top_k(d: Draw) -> tuple[Any, ...]:
 
 def _numpy_top_k(np: Any, x: Any, k: int) -> Any:
     return np.sort(np.take_along_axis(x, np.argpartition(x, -k)[:, -k:], 1))[:, ::-1]
+
+
+def _odd(d: Draw) -> tuple[Any, ...]:
+    """Of two middle values, PyTorch's median is the lesser."""
+    x = d.tensor(WIDE)
+    return x._replace(shape=tuple(n | 1 for n in x.shape)), d.axis(x)
 
 
 def _classes(d: Draw) -> tuple[Any, ...]:
@@ -270,7 +281,7 @@ family(
     lambda d: (d.like((d.extent(16, 1e6),), ext.float32, form="sorted"), d.tensor(SINGLE)._replace(form="dense")),
 )
 family("isin", lambda d: (x := _classes(d)[0], x._replace(shape=(d.extent(8, 1e4),), form="dense")))
-family("median", along(WIDE), torch=lambda t, x, axis: x.median(axis)[0], check="shape")
+family("median", _odd, torch=lambda t, x, axis: x.median(axis)[0])
 family("bincount", lambda d: (d.tensor(INTEGERS, 0, d.extent(10, 1e5), ranks=[1]),))
 family("unique_values", _classes, torch="unique", numpy=lambda np, x: np.sort(np.unique(x)))
 family("unique_counts", _classes, torch=lambda t, x: x.unique(return_counts=True))
@@ -358,7 +369,7 @@ family(
     numpy=_numpy_index_add,
 )
 family("nn.embedding", _table, torch="nn.functional.embedding", numpy=lambda np, ids, w: w[ids], gradient=True)
-family("linalg.diagonal", one(ranks=[2]), lambda xp, x: xp.linalg.diagonal(x) * 1)
+family("linalg.diagonal", one(ranks=[2]), torch="diagonal_copy", numpy=lambda np, x: x.diagonal().copy())
 family(
     "nn.paged_write",
     lambda d: (*(found := _pages(d)), found[0]._replace(shape=(found[1].shape[0], *found[0].shape[2:]))),
@@ -464,7 +475,7 @@ work("elementwise", "nn.erf", one(), torch="erf", numpy=None)
 family = partial(work, "layers", numpy=None, gradient=True)
 for axes in (1, 2, 3):
     family(f"nn.avg_pool{axes}d", _images(axes, 2), torch=_functional(f"avg_pool{axes}d"))
-    family(f"nn.max_pool{axes}d", _images(axes, 3, 2, 1), torch=_functional(f"max_pool{axes}d"), check="moments")
+    family(f"nn.max_pool{axes}d", _images(axes, 3, 2, 1), torch=_functional(f"max_pool{axes}d"))
 family(
     "nn.batch_norm",
     _images(2),
@@ -647,8 +658,8 @@ def _systems(count: int = 1, *options: Any) -> Arguments:
     """Batches of matrices. Work grows far faster than size, so they have a small part of the row's bytes."""
 
     def draw(d: Draw) -> tuple[Any, ...]:
-        size = min(d.size(dtype := d.dtype(WIDE)) // 64, 1 << 16)
-        n = d.extent(4, max(math.isqrt(size), 4))
+        size = min(d.size(dtype := d.dtype(WIDE)) // 16, 5 << 16)
+        n = d.extent(4, min(max(math.isqrt(size), 4), 256))
         return *[d.like((max(size // n**2, 1), n, n), dtype, form="definite")] * count, *options
 
     return draw
@@ -659,7 +670,12 @@ family("linalg.cholesky, linalg.det, linalg.eigvalsh, linalg.inv, linalg.matrix_
 family("linalg.slogdet, linalg.svdvals", _systems())
 family("linalg.solve", _systems(2))
 family("linalg.matrix_power", _systems(1, 5))
-family("linalg.eig, linalg.eigh, linalg.eigvals, linalg.qr, linalg.svd", _systems(), check="shape")  # not unique
+# Signs, orders and the vectors of close values are not unique.
+family("linalg.eigh", _systems(), lambda xp, x: xp.linalg.eigh(x)[0])
+family("linalg.svd", _systems(), lambda xp, x: xp.linalg.svd(x)[1])
+family("linalg.qr", _systems(), check="sizes")
+family("linalg.eig", _systems(), lambda xp, x: xp.linalg.eig(x)[0], check="moments")
+family("linalg.eigvals", _systems(), check="moments")
 
 # Fourier transforms, on lengths made of 2, 3 and 5
 
@@ -670,13 +686,17 @@ def _signals(dtype: DType, axes: int = 1, halved: bool = False) -> Arguments:
         smooth = [n for n in range(8, max(int(most), 16) + 1, 2) if 30**14 % n == 0]
         lengths = [d.choice(smooth) for _ in range(axes)]
         lengths[-1] = lengths[-1] // 2 + 1 if halved else lengths[-1]
-        return (d.like((max(d.size(dtype) // math.prod(lengths), 1), *lengths), dtype),)
+        return (
+            d.like(
+                (max(d.size(dtype) // math.prod(lengths), 1), *lengths), dtype, form="hollow" if halved else "dense"
+            ),
+        )
 
     return draw
 
 
 def _window(t: Any, x: Any) -> Any:
-    return t.ones(256, device=x.device)
+    return t.hann_window(256, device=x.device)
 
 
 def _torch_convolve(t: Any, x: Any, h: Any) -> Any:
@@ -691,10 +711,9 @@ family("fft.rfft, fft.ihfft", _signals(ext.float32))
 family("fft.fft2, fft.ifft2, fft.fftn, fft.ifftn", _signals(ext.complex64, 2))
 family("fft.rfft2, fft.rfftn", _signals(ext.float32, 2))
 family("fft.ihfft2, fft.ihfftn", _signals(ext.float32, 2), numpy=None)
-# Random spectra are not Hermitian, and libraries differ in what they make of that.
-family("fft.irfft, fft.hfft", _signals(ext.complex64, halved=True), check="shape")
-family("fft.irfft2, fft.irfftn", _signals(ext.complex64, 2, halved=True), check="shape")
-family("fft.hfft2, fft.hfftn", _signals(ext.complex64, 2, halved=True), numpy=None, check="shape")
+family("fft.irfft, fft.hfft", _signals(ext.complex64, halved=True))
+family("fft.irfft2, fft.irfftn", _signals(ext.complex64, 2, halved=True))
+family("fft.hfft2, fft.hfftn", _signals(ext.complex64, 2, halved=True), numpy=None)
 family(
     "fft.convolve",
     lambda d: (d.rows(256, 16384, SINGLE), d.like((d.extent(16, 256),), ext.float32)),
@@ -707,15 +726,13 @@ family(
     lambda xp, x: xp.fft.stft(x, 256, 64),
     torch=lambda t, x: t.stft(x, 256, 64, window=_window(t, x), return_complex=True),
     numpy=None,
-    check="shape",
 )
 family(
     "fft.istft",
-    lambda d: (d.like((4, 129, max(d.size(ext.complex64) // 512, 8)), ext.complex64),),
-    lambda xp, x: xp.fft.istft(x, 256, 64),
-    torch=lambda t, x: t.istft(x, 256, 64, window=_window(t, x)),
+    lambda d: (d.like((4, max(d.size(ext.complex64) // 512, 8), 129), ext.complex64, form="hollow"),),
+    lambda xp, x: xp.fft.istft(x.mT, 256, 64),
+    torch=lambda t, x: t.istft(x.mT, 256, 64, window=_window(t, x)),
     numpy=None,
-    check="shape",
 )
 
 
