@@ -50,7 +50,8 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     prefix, wait = ("async ", "await ") if op.is_async else ("", "")
     general = f"return {wait}_ext_route(_ext_op, [{names}])"
     lines = [general]
-    if op.flat and any(schema.kinds for schema in op.schemas):
+    placed = op.id.startswith("ext.") and "device" in op.parameters and not op.options.backends
+    if op.flat and (placed or any(schema.kinds for schema in op.schemas)):
         lines = ["_ext_device = None", "_ext_row = _ext_plain"]
         for position, (name, schema) in enumerate(zip(op.parameters, op.schemas)):
             if not schema.kinds:
@@ -67,6 +68,9 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
                 f"    if {name}._node is not None: _ext_row = _ext_tracked",
                 f"elif {name}.__class__ not in _ext_others{position}: {general}",
             ]
+        if placed:
+            namespace["_ext_open"] = opened.device
+            lines += ["if _ext_device is None: _ext_device = device = _ext_open(device)"]
         lines += [
             f"if _ext_device is None or _ext_watchers: {general}",
             "_ext_entry = _ext_row(_ext_device.backend)",

@@ -21,10 +21,14 @@ from ext.fft.planning import Plan, factors_of, roots
 from ext.fft.plans import Plans, tables_on
 from ext.fft.spec import Spec
 from ext.kernels.sizing import fresh, viewed
+from ext.lang.recording import replayed
 from ext.ops.gathering import around
 
 _SPARE = 32  # points of the buffer, beyond the signal, that a ragged last vector may touch
 _MOST_WASTED = 1 << 13  # points in lanes that hold no signal
+
+#: For one axis: the length of each pass, the kernel's `ends`, the complex dtype and the vectors' width.
+_Route = tuple[tuple[int, ...], int, DType, int]
 
 
 def _radices(n: int) -> tuple[int, ...]:
@@ -78,8 +82,7 @@ def _make_plan(lengths: tuple[int, ...], ends: int, dtype: DType, width: int) ->
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(spec: Spec, properties: Properties) -> tuple[tuple[int, ...], int, DType, int] | None:
-    """For one axis: the length of each pass, the kernel's `ends`, the complex dtype and the vectors' width."""
+def _route(spec: Spec, properties: Properties) -> _Route | None:
     (axis,), (n,), dtype = spec.axes, spec.lengths, dtypes.complex_of(spec.dtype)
     (outer, _, inner), factors = around(spec.shape, axis), factors_of(n)
     if factors is None or not set(factors) <= set(lanes.RADICES):
@@ -104,13 +107,11 @@ def _route(spec: Spec, properties: Properties) -> tuple[tuple[int, ...], int, DT
     return ((n,), ends, dtype, width) if width else None
 
 
+@functools.lru_cache(maxsize=1024)
 def serves(spec: Spec, properties: Properties) -> bool:
     """Whether `transform` can do every axis with its vectors well filled."""
     roomy = properties.kind == "cpu" and properties.max_shared_bytes >= lanes.BUFFER_BYTES
-    return roomy and all(_route(step, properties) for step in _steps(spec))
-
-
-_steps = functools.lru_cache(maxsize=1024)(Spec.split)
+    return roomy and all(_route(step, properties) for step in spec.split())
 
 
 def _floats(x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:
@@ -147,11 +148,10 @@ def _as_matrices(x: DispatchTensor, out: DispatchTensor, plan: Plan, width: int,
     _launch(((middle, lanes.ROWS), (target, columns)), plan, 1, width, lanes.COMPLEX, 1.0, *scales)
 
 
-def _along_one(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
-    route = _route(spec, x.device.properties)
-    assert route
-    (lengths, ends, _, width), (axis,) = route, spec.axes
-    plan, out = tables_on(x.device, plans, _make_plan, *route), fresh(x, spec.result_shape, spec.result_dtype)
+@replayed
+def _along_one(x: DispatchTensor, spec: Spec, route: _Route, names: tuple[str, ...], *tables: Any) -> DispatchTensor:
+    (lengths, ends, _, width), (axis,), out = route, spec.axes, fresh(x, spec.result_shape, spec.result_dtype)
+    plan = Plan(math.prod(lengths), tuple(map(_radices, lengths)), dict(zip(names, tables)))
     sign, scale = -1.0 if spec.inverse else 1.0, spec.scale * (0.5 if ends == lanes.FROM_PAIRS else 1)
     if len(lengths) == 1:
         odd = scale if ends == lanes.TO_REALS else scale * sign
@@ -174,6 +174,9 @@ def _along_one(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
 
 def transform(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
     """A transform of a contiguous tensor, for a spec that it `serves`."""
-    for step in _steps(spec):
-        x = _along_one(x, step, plans)
+    for step in spec.split():
+        route = _route(step, x.device.properties)
+        assert route
+        tables = tables_on(x.device, plans, _make_plan, *route).tables
+        x = _along_one(x, step, route, tuple(tables), *tables.values())
     return x

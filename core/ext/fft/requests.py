@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ext import dtypes, ops
+from ext.cache import Memo
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
 from ext.fft.operation import transform
@@ -101,8 +102,17 @@ def _lengths(subject: str, x: DispatchTensor, s: Any, axes: Any, kind: Kind) -> 
     return pairs
 
 
+#: The op's arguments, for the requests that have come down to one call of it on their own tensor.
+_direct: Memo[Any, tuple[Kind, bool, Any, tuple[int, ...], tuple[int, ...]]] = Memo(1024)
+
+
 def run(subject: str, x: Any, s: Any, axes: Any, norm: Any, cache: Any, out: Any) -> DispatchTensor:
     """The function called `subject`, over any number of axes."""
+    usual = x.__class__ is DispatchTensor and s is None and out is None and (norm is None or norm.__class__ is str)
+    usual = usual and (axes is None or (axes.__class__ is tuple and set(map(type, axes)) == {int}))
+    key = (subject, x._layout, axes, norm) if usual else None
+    if cache is None and (known := _direct.get(key)):
+        return transform(x, *known, False, None)
     (kind, inverse, hermitian), (cache, portable) = FAMILIES[subject.rstrip("2n")], choices_of(cache)
     if norm is not None and (not isinstance(norm, str) or norm not in OPPOSITE):
         raise InvalidArgument(f"{subject}: norm={norm!r} is unknown; use 'backward', 'ortho' or 'forward'")
@@ -127,6 +137,8 @@ def run(subject: str, x: Any, s: Any, axes: Any, norm: Any, cache: Any, out: Any
         tensor = resized(tensor, [extents.get(axis, n) for axis, n in enumerate(tensor.shape)])
         if own != "r2c" and not tensor.dtype.is_complex:
             tensor = ops.astype(tensor, dtypes.complex_of(tensor.dtype))
+        if key and tensor is x and len(calls) == 1 and not hermitian:
+            _direct.put(key, (own, inverse, scaling, along, lengths))
         tensor = transform(tensor, own, inverse, scaling, along, lengths, portable, cache)
     tensor = ops.conj(tensor) if hermitian and kind == "r2c" else tensor if calls else ops.asarray(tensor, copy=True)
     return tensor if out is None else _written(subject, out, tensor)

@@ -53,17 +53,21 @@ class Spec:
 
     def split(self, most: int = 1) -> tuple[Spec, ...]:
         """Transforms of at most `most` axes each, which do this one when they follow each other."""
-        pairs = list(zip(self.axes, self.lengths))[::-1]
-        alone = self.kind == "c2r" and len(pairs) > 1
-        groups = [pairs[:1]] * alone + [pairs[start : start + most] for start in range(alone, len(pairs), most)]
-        steps, shape, dtype = [], self.shape, self.dtype
-        for group in groups[::-1] if self.kind == "c2r" else groups:
-            axes, lengths = zip(*group[::-1])
-            steps.append(
-                Spec(self.kind if group is groups[0] else "c2c", self.inverse, self.norm, axes, lengths, shape, dtype)
-            )
-            shape, dtype = steps[-1].result_shape, steps[-1].result_dtype
-        return tuple(steps)
+        return _split(self, most)
+
+
+@functools.lru_cache(maxsize=1024)
+def _split(spec: Spec, most: int) -> tuple[Spec, ...]:
+    pairs = list(zip(spec.axes, spec.lengths))[::-1]
+    alone = spec.kind == "c2r" and len(pairs) > 1
+    groups = [pairs[:1]] * alone + [pairs[start : start + most] for start in range(alone, len(pairs), most)]
+    steps, shape, dtype = [], spec.shape, spec.dtype
+    for group in groups[::-1] if spec.kind == "c2r" else groups:
+        axes, lengths = zip(*group[::-1])
+        kind = spec.kind if group is groups[0] else "c2c"
+        steps.append(Spec(kind, spec.inverse, spec.norm, axes, lengths, shape, dtype))
+        shape, dtype = steps[-1].result_shape, steps[-1].result_dtype
+    return tuple(steps)
 
 
 @functools.lru_cache(maxsize=1024)

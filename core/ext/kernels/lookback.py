@@ -91,9 +91,8 @@ def _siblings(x: Any, totals: Any, starts: Any, level: int, first: Any, count: A
             break
         if tries >= patience:
             if level:
-                children = _siblings(
-                    x, totals, starts, level - 1, (first + missing) * size, size, min(patience, 1), way
-                )
+                child = (first + missing) * size
+                children = _siblings(x, totals, starts, level - 1, child, size, min(patience, 1), way)
                 total = _of_last_lane(_over_lanes(op, children)[1])
             else:
                 total = kl.cast(int(op == "mul"), dtype)

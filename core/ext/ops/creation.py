@@ -19,7 +19,7 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
-from ext.errors import DeviceMismatch, DTypeError, InvalidArgument, KindMismatch
+from ext.errors import DeviceMismatch, DTypeError, ExtError, InvalidArgument, KindMismatch
 from ext.ops import checks
 from ext.ops.primitives import assign
 
@@ -141,14 +141,22 @@ full = _Filled.full
 arange = _Creation.arange
 
 
+def _constant(subject: str, shape: Shape, value: float, dtype: DType | None, device: Where) -> DispatchTensor:
+    try:
+        return full(shape, value, dtype and checks.dtype_of(subject, dtype), device=device)
+    except ExtError:
+        checks.shape_of(subject, shape)  # so that a bad shape is reported in this function's name
+        raise
+
+
 def zeros(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """A tensor of zeros; float32 unless `dtype` says otherwise."""
-    return full(checks.shape_of("zeros", shape), 0.0, dtype and checks.dtype_of("zeros", dtype), device=device)
+    return _constant("zeros", shape, 0.0, dtype, device)
 
 
 def ones(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """A tensor of ones; float32 unless `dtype` says otherwise."""
-    return full(checks.shape_of("ones", shape), 1.0, dtype and checks.dtype_of("ones", dtype), device=device)
+    return _constant("ones", shape, 1.0, dtype, device)
 
 
 def beside(x: DispatchTensor, value: complex) -> DispatchTensor:
@@ -170,10 +178,16 @@ def empty_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Wher
     return empty(**_like("empty_like", x, dtype, device))
 
 
+def _filled_like(x: DispatchTensor, value: float) -> DispatchTensor:
+    return full(x._layout.shape, value, x._layout.dtype, device=x.device)
+
+
 def full_like(
     x: DispatchTensor, /, fill_value: DispatchTensor | complex, dtype: DType | None = None, *, device: Where = None
 ) -> DispatchTensor:
     """As `empty_like`, holding one value."""
+    if x.__class__ is DispatchTensor and dtype is None and device is None and fill_value.__class__ is float:
+        return _filled_like(x, fill_value)
     like = _like("full_like", x, dtype, device)
     value = fill_value if isinstance(fill_value, DispatchTensor) else fitted("full_like", fill_value, like["dtype"])
     return full(fill_value=value, **like)
@@ -181,9 +195,13 @@ def full_like(
 
 def zeros_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """As `empty_like`, holding zeros."""
+    if x.__class__ is DispatchTensor and dtype is None and device is None:
+        return _filled_like(x, 0.0)
     return zeros(**_like("zeros_like", x, dtype, device))
 
 
 def ones_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
     """As `empty_like`, holding ones."""
+    if x.__class__ is DispatchTensor and dtype is None and device is None:
+        return _filled_like(x, 1.0)
     return ones(**_like("ones_like", x, dtype, device))

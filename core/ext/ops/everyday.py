@@ -88,10 +88,8 @@ class _Everyday:
         length = max(length, most + 1)
         if weights is None:
             return _Everyday.counted(index, length)
-        return rounded_back(
-            _Everyday.binned(floating(weights), astype(index, checks.default_integer(x.device), copy=False), length),
-            weights,
-        )
+        index = astype(index, checks.default_integer(x.device), copy=False)
+        return rounded_back(_Everyday.binned(floating(weights), index, length), weights)
 
     @staticmethod
     def counted(index: IntTensor, length: int) -> IntTensor:
