@@ -46,25 +46,25 @@ class VendorFft(Capability):
             raise Unsupported(f"fft: CuPy plans hold under 2^31 points, not shape {x.shape}; transform it in parts")
 
     def execute_view(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
+        if len(spec.axes) <= _MAX_AXES and spec.axes == tuple(range(x.ndim - len(spec.axes), x.ndim)):
+            return super().execute_view(x, spec, plans)
         for step in spec.split(_MAX_AXES):
             last = tuple(range(x.ndim - len(step.axes), x.ndim))
             moved = x if step.axes == last else ext.moveaxis(x, step.axes, last)
             own = Spec(step.kind, step.inverse, step.norm, last, step.lengths, moved.shape, moved.dtype)
             x = super().execute_view(moved, own, plans)
             x = x if step.axes == last else ext.moveaxis(x, last, step.axes)
-        if spec.scale != 1:
-            x *= spec.scale
         return x
 
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
         from cupy.cuda import cufft
 
-        if spec.kind == "c2r" or not self._keeps_input:
+        from ext.fft.hermitian import hermitian
+
+        if spec.kind == "c2r":  # the library overwrites its input, and expects that to be Hermitian
+            x = hermitian(x, spec.lengths, spec.scale)
+        elif not self._keeps_input:
             x = ext.asarray(x, copy=True)
-        if spec.kind == "c2r":  # the library expects its input to be Hermitian
-            n = spec.lengths[-1]
-            ends = x[..., :: n // 2] if n % 2 == 0 else x[..., :1]
-            ends[...] = ext.real(ends)
         out = ext.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
         key = (spec.kind, spec.inverse, spec.dtype, spec.lengths, math.prod(x.shape[: -len(spec.axes)]))
         context: Any = x.device.engine.context()
@@ -79,4 +79,4 @@ class VendorFft(Capability):
         except cufft.CuFFTError as error:
             kind = MemoryError if "ALLOC_FAILED" in str(error) else DeviceError
             raise kind(f"fft: the vendor's library reported {error} for shape {x.shape}") from error
-        return out
+        return out if spec.kind == "c2r" or spec.scale == 1 else out * spec.scale

@@ -511,7 +511,7 @@ _keys: dict[ext.Device, ext.DispatchTensor] = {}
 
 def _key(x: Any) -> ext.DispatchTensor:
     if x.device not in _keys:
-        _keys[x.device] = ext.random.key(0, device=x.device)
+        _keys[x.device] = ext.random.key(1 << 32, device=x.device)  # no input is drawn from it
     return _keys[x.device]
 
 
