@@ -31,9 +31,9 @@ def test_one_pass_gives_the_same_bits_when_no_group_sees_another(backend, monkey
     device = required_device(backend)
     assert lookback.can_look_back(device.properties)
     size = device.properties.subgroup_size
-    monkeypatch.setattr(lookback, "_THREAD_BYTES", 4)
+    monkeypatch.setattr(lookback, "_VECTORS", 1)
     monkeypatch.setattr(lookback, "group_threads", lambda properties: 2 * size)
-    data = RNG.standard_normal((2, 2 * size * (size + 3) + 5), np.float32)
+    data = RNG.standard_normal((2, 4 * size * (size + 3) + 5), np.float32)
     x, results = ext.asarray(data, device=device), []
     for patience in (512, 0):
         monkeypatch.setattr(lookback, "_PATIENCE", patience)

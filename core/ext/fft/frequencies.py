@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ext import dtypes, ops
+from ext import lang as kl
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument
@@ -14,15 +15,22 @@ from ext.ops import checks
 from ext.ops.creation import Where
 
 
+@kl.elementwise
+def _frequency(k: Any, last: Any, n: Any, step: float, dtype: kl.Const[DType]) -> Any:
+    """Those after the `last` are negative."""
+    return kl.cast(kl.where(k <= last, k, k - n), dtype) * step
+
+
 def _frequencies(subject: str, n: Any, d: float, dtype: DType | None, device: Where) -> DispatchTensor:
     if not hasattr(n, "__index__") or n < 1 or not checks.real(subject, "d", d):
         raise InvalidArgument(f"{subject}: n must be a positive integer and d not 0, got {n!r} and {d!r}")
     n, wanted = int(n), dtypes.as_dtype(dtype or dtypes.float32)
     if not wanted.is_float:
         raise DTypeError(f"{subject}: dtype={wanted} is no real floating-point type")
-    k = ops.arange(n // 2 + 1 if subject == "rfftfreq" else n, device=device)
-    k = k if subject == "rfftfreq" else ops.where(k < (n + 1) // 2, k, k - n)
-    return ops.astype(ops.astype(k, dtypes.widened(wanted)) * (1 / (n * float(d))), wanted, copy=False)
+    count = n // 2 + 1 if subject == "rfftfreq" else n
+    k = ops.arange(count, dtype=dtypes.int32 if n < 1 << 31 else None, device=device)
+    found = _frequency(k, n if subject == "rfftfreq" else (n - 1) // 2, n, 1 / (n * float(d)), dtypes.widened(wanted))
+    return ops.astype(found, wanted, copy=False)
 
 
 def fftfreq(n: int, d: float = 1.0, device: Where = None, *, dtype: DType | None = None) -> DispatchTensor:

@@ -17,6 +17,7 @@ from ext.fft.kernel import Shape, run_pass
 from ext.fft.planning import Plan
 from ext.fft.plans import Plans, tables_on
 from ext.fft.spec import Spec
+from ext.lang.recording import replayed
 from ext.ops.gathering import around
 
 
@@ -78,9 +79,16 @@ def launch_passes(
 
 def transform(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
     """A transform over one axis."""
+    apart = around(x.shape, spec.axes[0])[2] > 1
+    length, passes, tables = plan_on(x.device, spec.lengths[0], dtypes.complex_of(spec.dtype), apart, plans)
+    return _planned(x, spec, length, passes, tuple(tables), *tables.values())
+
+
+@replayed
+def _planned(x: DispatchTensor, spec: Spec, length: int, passes: Any, names: Any, *tables: Any) -> DispatchTensor:
     (axis,), (n,), dtype = spec.axes, spec.lengths, dtypes.complex_of(spec.dtype)
     outer, _, inner = folded = around(x.shape, axis)
-    plan = plan_on(x.device, n, dtype, inner > 1, plans)
+    plan = Plan(length, passes, dict(zip(names, tables)))
     result = ops.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
     source = memory.view(x, folded, None) if x._layout.contiguous else ops.reshape(x, folded)
     out = memory.view(result, around(result.shape, axis), None)

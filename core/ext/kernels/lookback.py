@@ -21,7 +21,7 @@ from ext.kernels.folds import combine
 from ext.kernels.sizing import clear, fresh, group_threads, is_aligned
 
 _PATIENCE = 512  # reads of a total, before it is computed instead
-_THREAD_BYTES = 128  # of running values
+_VECTORS = 8  # for each thread
 _PIECE = 22  # bits of a total in one word. A word with none of the bits above them is not published yet.
 
 
@@ -143,7 +143,7 @@ def scan_rows(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> 
     """The running "add" or "mul" along the rows of a matrix, computed in a real dtype of 32 or 64 bits."""
     (rows, n), properties = x.shape, x.device.properties
     width = min(16 // out.dtype.itemsize, 8) if is_aligned(x) and is_aligned(out) else 1
-    count, threads = min(_THREAD_BYTES // (width * dtype.itemsize), 16), group_threads(properties)
+    count, threads = _VECTORS * (2 if width == 1 else 1), group_threads(properties)
     tiles = nodes = -(-n // (threads * width * count))
     starts = [0, tiles]
     while (nodes := -(-nodes // properties.subgroup_size)) > 1:

@@ -176,9 +176,9 @@ def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Wa
             1 if length <= 16 or results >= wanted // 8 else most // min(columns, 32 if results * 128 >= wanted else 8)
         )
     turns = -(-length // (min(threads, most) * loads * (width if along else 1)))
-    # A second launch costs about as much as a dozen turns.
-    if turns > _MAX_STEPS // loads or (turns > 16 and results * threads < wanted // 8):
-        turns = min(max(power_of_two(x.size // (width * loads * wanted)), 4), _MAX_STEPS // loads)
+    # A second launch costs about as much as eight turns.
+    if turns > _MAX_STEPS // loads or (turns > 8 and results * threads < wanted // 8):
+        turns = min(max(power_of_two(4 * x.size // (width * loads * wanted)), 1), _MAX_STEPS // loads)
     return _Walk(along, width, loads, min(threads, most)), turns
 
 

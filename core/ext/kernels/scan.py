@@ -17,7 +17,6 @@ from ext.kernels.lookback import can_look_back, scan_rows
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh, is_aligned, power_of_two, running_dtype, vector_width, viewed
 
-_WHOLE = 4
 _TILE = 2048  # elements that a block holds
 _MAX_STEPS = 256  # of one running value: rounding error grows with them
 
@@ -128,11 +127,11 @@ def _in_rows(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> N
     # Where rows are plenty, short tiles waste less at their ends.
     size = next(each for each in (32, 128, 512, _TILE) if each >= min(n, 512 if rows >= 16 * units else _TILE))
     blocks, tiles = -(-rows // (_TILE // size)), -(-n // size)
-    whole = tiles <= 8 or (blocks >= _WHOLE * units and tiles <= _MAX_STEPS)
-    if not whole and can_look_back(x.device.properties):
+    if n > 8 * _TILE and can_look_back(x.device.properties):
         source, target = _matrices(x, out)
         scan_rows(source, op, target, dtype)
         return
+    whole = n <= 8 * _TILE or (blocks >= 2 * units and tiles <= _MAX_STEPS)
     tiles = tiles if whole else min(max(tiles * blocks // (units * 32), 2), _MAX_STEPS)
     _along.launch(*_matrices(x, _totals_before(x, op, tiles * size, dtype), out), tiles, size, op, dtype)
 

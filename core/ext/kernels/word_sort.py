@@ -1,4 +1,4 @@
-"""Stable sorts of any real dtype, from a library's sort of unsigned words, which need not be stable."""
+"""Stable sorts of any real dtype on a CPU: from a sort of unsigned words, which need not be stable."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ext.dtypes import uint32, uint64
 from ext.kernels import keys
 from ext.kernels.sizing import fresh, viewed
 
-#: It sorts each row of a dense matrix in place.
-Sorter = Callable[[DispatchTensor], None]
+#: It sorts each row of a dense matrix in place. So many low bits hold positions, which are in order already.
+Sorter = Callable[[DispatchTensor, int], None]
 
 
 @kl.func
@@ -79,7 +79,7 @@ def sorted_values(x: DispatchTensor, descending: bool, sorter: Sorter) -> Dispat
     bits, coding, out = keys.as_bits(x), keys.coding_of(x.dtype), fresh(x, x.shape)
     words = fresh(x, x.shape, uint64 if x.dtype.itemsize == 8 else uint32)
     _to_words.launch(bits, words, coding, descending, threads=x.shape)
-    sorter(words)
+    sorter(words, 0)
     _from_words.launch(words, keys.as_bits(out), coding, descending, threads=x.shape)
     if x.dtype.is_float:
         _restore_ties.launch(bits, words, keys.as_bits(out), coding, descending, groups=x.shape[0], group=1)
@@ -92,6 +92,6 @@ def sorted_order(x: DispatchTensor, descending: bool, sorter: Sorter, order: Dis
     final = viewed(order, order.shape, None, uint64)
     for words in (fresh(x, x.shape, uint64), final) if x.dtype.itemsize == 8 else (final,):
         _pack.launch(bits, earlier, words, coding, descending, threads=x.shape)
-        sorter(words)
+        sorter(words, 32)
         earlier, before = words, earlier
     _unpack.launch(final, before, threads=x.shape)

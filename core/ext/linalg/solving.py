@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ext import dtypes, ops
+from ext import lang as kl
 from ext.autodiff.rules import backward
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor, IntTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.lang.pointwise import broadcast_shapes
@@ -130,6 +132,25 @@ pinv = _Solving.pinv
 matrix_rank = _Solving.matrix_rank
 matrix_power = _Solving.matrix_power
 cross = _Solving.cross
+
+
+@kl.kernel
+def _crossed(a: kl.In, b: kl.In, out: kl.Out) -> None:
+    row = kl.global_id()
+    u, v = [[each[row, k] for k in range(3)] for each in (a, b)]
+    for k in kl.unroll(3):
+        out[row, k] = u[k - 2] * v[k - 1] - u[k - 1] * v[k - 2]
+
+
+@implements(cross, KERNELS)
+def _cross(x1: DispatchTensor, x2: DispatchTensor, axis: int) -> Any:
+    """Floats of one shape and dtype take one pass."""
+    alike = (x1.shape, x1.dtype) == (x2.shape, x2.dtype) and x1.dtype.is_float and x1.shape[-1:] == (3,)
+    if not alike or checks.axis_of("cross", axis, x1.ndim) != x1.ndim - 1:
+        return NotImplemented
+    out = ops.empty_like(x1)
+    _crossed.launch(*(ops.reshape(each, (x1.size // 3, 3)) for each in (x1, x2, out)), threads=x1.size // 3)
+    return out
 
 
 @backward(pinv)

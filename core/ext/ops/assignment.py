@@ -13,16 +13,21 @@ from ext.autodiff import writes
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
-from ext.dispatch.tensor import DispatchTensor, IntTensor
+from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor, Mut
 from ext.errors import DTypeError, KindMismatch, ShapeError
-from ext.lang.pointwise import broadcast_shapes
+from ext.kernels.sizing import clear, power_of_two, vector_width
+from ext.lang.frontend.functions import Builtin
+from ext.lang.parameters import ANY_INPUT
+from ext.lang.pointwise import Pointwise, broadcast_shapes
+from ext.lang.recording import replayed
 from ext.ops import gathering
 from ext.ops.arithmetic import where
-from ext.ops.bounds import raise_if_outside
+from ext.ops.bounds import in_range, raise_if_outside
 from ext.ops.conversion import asarray, astype, copy
 from ext.ops.creation import empty, fitted, full
 from ext.ops.indexing import Selection, select
 from ext.ops.manipulation import broadcast_to, reshape
+from ext.ops.primitives import assign
 from ext.ops.sorting import argsort, searchsorted
 
 _SUBJECT = "x[...] = value"
@@ -56,12 +61,77 @@ def _last_by_table(index: DispatchTensor, extent: int) -> Any:
     return gathering.take_checked(table, index, 0)
 
 
+@extension(name="ext")
+class _Writing:
+    @staticmethod
+    def fill_where(target: Mut[DenseTensor], mask: BoolTensor, value: complex) -> None:
+        """Write a number that the dtype holds wherever a mask of the same shape is true."""
+        assign(target, where(mask, full((), value, dtype=target.dtype, device=target.device), target))
+
+    @staticmethod
+    def put_rows(target: Mut[DenseTensor], index: IntTensor, values: DenseTensor) -> None:
+        """`target[index] = values`, for matrices and a vector of checked indices."""
+        last = gathering.across(_Repeats.last_equal(index, len(target)), 1, target.shape[1])
+        gathering.put(target[None], values[None], gathering.across(index, 1, target.shape[1]), last)
+
+
+_filling = Pointwise("fill_where", Builtin(lambda mask, value, old: kl.where(mask, value, old)), [ANY_INPUT] * 3)
+
+
+@implements(_Writing.fill_where, KERNELS)
+def _fill_where(target: DispatchTensor, mask: DispatchTensor, value: Any) -> None:
+    _filling.into(target, mask, value if target.kind == "float" else target.dtype.dtype.type(value), target)
+
+
+@kl.kernel
+def _if_last(target: kl.InOut, index: kl.In, table: kl.In, values: kl.In, width: kl.Const[int]) -> None:
+    position, first = kl.global_id(0), kl.global_id(1) * width
+    row, found = index[position], kl.load(values, (position, first), width=width)
+    if table[row] == position:
+        kl.store(target, (row, first), found)
+
+
+@replayed
+def _put_last_rows(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
+    (extent, n), properties = target.shape, target.device.properties
+    clear(table := empty(extent, dtype=dtypes.int32, device=index.device))
+    _raise_to_last.launch(index, table, threads=index.size)
+    width = min(vector_width(properties, target.dtype), power_of_two(n))
+    _if_last.launch(target, index, table, values, width, threads=(index.size, -(-n // width)))
+
+
+@implements(_Writing.put_rows, KERNELS)
+def _put_rows(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> Any:
+    """It clears a table of every row, so that must be no larger than the values."""
+    fits = 4 * len(target) <= 2 * values.size * values.dtype.itemsize and index.size < 1 << 31
+    return _put_last_rows(target, index, values) if fits else NotImplemented
+
+
+def _written_at_once(x: DispatchTensor, key: DispatchTensor, value: Any) -> bool:
+    """Make the usual untracked writes, which need none of the general work: a number at a mask, or rows at indices."""
+    if x.tracked or key.device is not x.device or not x.size or x._layout.overlaps_itself or memory.may_overlap(key, x):
+        return False
+    if key.kind == "bool" and key.shape == x.shape and value.__class__ in (bool, int, float):
+        _Writing.fill_where(x, key, fitted(_SUBJECT, value, x.dtype))
+        return True
+    if not (key.kind == "int" and key.ndim == 1 and key.size and x.ndim == 2 and value.__class__ is DispatchTensor):
+        return False
+    fitting = (value.shape, value.dtype, value.device) == ((key.size, x.shape[1]), x.dtype, x.device)
+    if not fitting or value.tracked or memory.may_overlap(value, x):
+        return False
+    raise_if_outside(index := in_range(key, len(x), "indexing", True), x)  # a bad index must not change anything
+    _Writing.put_rows(x, index, value)
+    return True
+
+
 def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
     if isinstance(value, list | tuple | range):
         value = asarray(value, dtype=x.dtype, device=x.device)
     if isinstance(value, np.ndarray):
         raise KindMismatch(f"{_SUBJECT} needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
+    if key.__class__ is DispatchTensor and x.__class__ is DispatchTensor and _written_at_once(x, key, value):
+        return
     if (blend := _blended(x, key, value)) is not None:
         key, value = blend
     found = select(x, key)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import numpy as np
 
 from ext import dtypes
 from ext import lang as kl
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, ShapeError
+from ext.kernels.positions import triangle
 from ext.ops import checks
+from ext.ops.arithmetic import where
+from ext.ops.comparisons import equal, greater_equal, less_equal
 from ext.ops.conversion import astype, copy
-from ext.ops.creation import Where, arange, fitted, ones
+from ext.ops.creation import Where, arange, empty, empty_like, fitted
 from ext.ops.manipulation import broadcast_to, reshape
 
 
@@ -26,16 +31,6 @@ def _positions(subject: str, shape: tuple[int, ...], k: int, device: Where) -> t
     offset, dtype = max(min(offset, columns), -rows), dtypes.int32 if rows + columns < 1 << 31 else None
     down = reshape(arange(rows, dtype=dtype, device=device), (rows, 1))
     return down, arange(-offset, columns - offset, dtype=dtype, device=device)
-
-
-@kl.elementwise
-def _on_diagonal(row: Any, column: Any, one: Any) -> Any:
-    return kl.where(row == column, one, kl.cast(0, one.dtype))
-
-
-@kl.elementwise
-def _in_order(first: Any, second: Any, x: Any) -> Any:
-    return kl.where(first <= second, x, kl.cast(0, x.dtype))
 
 
 @kl.elementwise
@@ -55,9 +50,7 @@ class _Made:
     ) -> DenseTensor:
         """A matrix with ones on diagonal k, and zeros elsewhere; float32 unless `dtype` says otherwise."""
         shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
-        positions = _positions("eye", shape, k, device)
-        found: DispatchTensor = _on_diagonal(*positions, ones((), dtype, device=device))
-        return found
+        return astype(equal(*_positions("eye", shape, k, device)), dtype or dtypes.float32, copy=False)
 
     @staticmethod
     def linspace(
@@ -91,15 +84,12 @@ class _Grids:
     @staticmethod
     def tril(x: DenseTensor, /, k: int = 0) -> DenseTensor:
         """Matrices in the last two axes, with zeros above diagonal k."""
-        row, column = _positions("tril", x.shape, k, x.device)
-        found: DispatchTensor = _in_order(column, row, x)
-        return found
+        return where(greater_equal(*_positions("tril", x.shape, k, x.device)), x, False)
 
     @staticmethod
     def triu(x: DenseTensor, /, k: int = 0) -> DenseTensor:
         """Matrices in the last two axes, with zeros below diagonal k."""
-        found: DispatchTensor = _in_order(*_positions("triu", x.shape, k, x.device), x)
-        return found
+        return where(less_equal(*_positions("triu", x.shape, k, x.device)), x, False)
 
 
 def meshgrid(*arrays: DenseTensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[DispatchTensor, ...]:
@@ -115,6 +105,27 @@ def meshgrid(*arrays: DenseTensor, indexing: Literal["xy", "ij"] = "xy") -> tupl
     )
     return tuple(copy(broadcast_to(each, shape)) for each in spaced)
 
+
+def _in_one_launch(out: DispatchTensor, x: DispatchTensor | None, k: int, upper: bool) -> DispatchTensor:
+    shape = (math.prod(out.shape[:-2]), *out.shape[-2:])
+    triangle(None if x is None else reshape(x, shape), reshape(out, shape), int(k), upper)
+    return out
+
+
+@implements(_Made.eye, KERNELS)
+def _eye(n_rows: int, n_cols: int | None, k: int, dtype: DType | None, device: Where) -> Any:
+    shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
+    return _in_one_launch(empty(shape, dtype, device=device), None, checks.integers("eye", "k", [k])[0], True)
+
+
+def _triangle(subject: str, x: DispatchTensor, k: int) -> Any:
+    if x.ndim < 2 or x.dtype.is_complex or x.kind == "bool":
+        return NotImplemented
+    return _in_one_launch(empty_like(x), x, checks.integers(subject, "k", [k])[0], subject == "triu")
+
+
+implements(_Grids.tril, KERNELS)(lambda x, k: _triangle("tril", x, k))
+implements(_Grids.triu, KERNELS)(lambda x, k: _triangle("triu", x, k))
 
 eye = _Made.eye
 linspace = _Made.linspace

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor
 from ext.errors import InvalidArgument, ShapeError
+from ext.kernels import positions
 from ext.ops import checks, reductions
 from ext.ops.conversion import astype
-from ext.ops.creation import arange
+from ext.ops.creation import arange, empty_like
 from ext.ops.gathering import take_checked
 from ext.ops.manipulation import broadcast_to, concat, reshape, window
 from ext.ops.scans import cumulative_sum
 from ext.ops.sorting import searchsorted
+
+
+def _shifts(x: DispatchTensor, shift: Any, axis: Any) -> list[tuple[int, int]]:
+    """Each axis that `roll` names, with its shift."""
+    shifts = checks.integers("roll", "shift", shift)
+    axes = (0,) * len(shifts) if axis is None else checks.integers("roll", "axis", axis)
+    if len(shifts) not in (1, len(axes)):
+        raise ShapeError(f"roll: shift={shift} and axis={axis} differ in length")
+    ndim = 1 if axis is None else x.ndim
+    return [(checks.axis_of("roll", given, ndim), own) for given, own in zip(axes, shifts * len(axes))]
 
 
 @extension(autodiff=True, name="ext")
@@ -22,13 +35,8 @@ class _Repeating:
     @staticmethod
     def roll(x: DenseTensor, /, shift: int | tuple[int, ...], axis: int | tuple[int, ...] | None = None) -> DenseTensor:
         """Shift elements along some axes, or the flattened tensor. Those that leave one end come in at the other."""
-        shifts = checks.integers("roll", "shift", shift)
-        axes = (0,) * len(shifts) if axis is None else checks.integers("roll", "axis", axis)
-        if len(shifts) not in (1, len(axes)):
-            raise ShapeError(f"roll: shift={shift} and axis={axis} differ in length")
         rolled = reshape(x, -1) if axis is None else x
-        for own, given in zip(shifts * len(axes), axes):
-            at = checks.axis_of("roll", given, rolled.ndim)
+        for at, own in _shifts(x, shift, axis):
             n, whole = rolled.shape[at], [range(extent) for extent in rolled.shape]
             cut = n - own % max(n, 1)
             parts = (window(rolled, (*whole[:at], part, *whole[at + 1 :])) for part in (range(cut, n), range(cut)))
@@ -66,3 +74,14 @@ class _Repeating:
 roll = _Repeating.roll
 tile = _Repeating.tile
 repeat = _Repeating.repeat
+
+
+@implements(roll, KERNELS)
+def _roll(x: DispatchTensor, shift: Any, axis: Any) -> Any:
+    """Several axes take one pass on a GPU. A CPU does better with its copies of whole blocks."""
+    pairs = _shifts(x, shift, axis)
+    if axis is None or len(pairs) < 2 or not x.size or x.device.properties.kind == "cpu":
+        return NotImplemented
+    shifts = [sum(own for at, own in pairs if at == k) % n for k, n in enumerate(x.shape)]
+    positions.rolled.launch(x, out := empty_like(x), shifts, threads=x.shape)
+    return out

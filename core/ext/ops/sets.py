@@ -14,6 +14,7 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor
 from ext.errors import ShapeError
 from ext.kernels import compact, histogram
+from ext.kernels.sizing import viewed
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, where
 from ext.ops.comparisons import equal, not_equal
@@ -21,10 +22,12 @@ from ext.ops.conversion import astype
 from ext.ops.creation import arange, empty, full
 from ext.ops.gathering import take_checked
 from ext.ops.inspection import finfo
-from ext.ops.manipulation import concat, reshape
+from ext.ops.manipulation import concat, reshape, stack
 from ext.ops.primitives import Primitives
 from ext.ops.scans import cumulative_sum
 from ext.ops.sorting import argsort, searchsorted, sort
+
+_WORTH_A_WAIT = 1 << 21  # elements that a GPU sorts in the time that reading their range takes
 
 
 def _placed(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> DispatchTensor:
@@ -148,9 +151,13 @@ class _Masks:
         return take_checked(reshape(x, -1), _Sets.nonzero(reshape(mask, -1))[0], 0)
 
 
+def _flat(x: DispatchTensor) -> DispatchTensor:
+    return viewed(x, (x.size,)) if x._layout.contiguous else reshape(x, -1)
+
+
 def _counted(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, int]:
     """A tensor as a vector of bools, the running counts of its pieces, and the last of those."""
-    mask = reshape(astype(x, dtypes.bool, copy=False), -1)
+    mask = _flat(astype(x, dtypes.bool, copy=False))
     ends = compact.count_pieces(mask)
     return mask, ends, memory.view(ends, (), (), ends.size - 1).item()
 
@@ -164,16 +171,17 @@ def _nonzero(x: DispatchTensor) -> Any:
 
 @implements(_Masks.masked, KERNELS)
 def _masked(x: DispatchTensor, mask: DispatchTensor) -> Any:
-    return compact.selected(*_counted(mask), reshape(x, -1)) if x.size else NotImplemented
+    return compact.selected(*_counted(mask), _flat(x)) if x.size else NotImplemented
 
 
 @implements(_Sets.unique_integers, KERNELS)
 def _by_table(x: DispatchTensor, counts: bool, places: bool) -> Any:
     """Integers that span no more values than they are many need no sort."""
-    if not x.size:
+    if x.size < (1 if x.device.properties.kind == "cpu" else _WORTH_A_WAIT):
         return NotImplemented
     least, integer = reductions.min(x), checks.default_integer(x.device)
-    length = int(reductions.max(x)) - int(least) + 1
+    low, high = stack([least, reductions.max(x)]).tolist()
+    length = high - low + 1
     if length > x.size or not histogram.can_tabulate(x, length):
         return NotImplemented
     table = histogram.tabulated(x, least, length, "add")

@@ -14,14 +14,13 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor, Mut
 from ext.errors import DTypeError, InvalidArgument, ShapeError
-from ext.kernels import word_sort
+from ext.kernels import radix, word_sort
 from ext.kernels.sort import can_sort, sort_rows
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import minimum, where
 from ext.ops.comparisons import exactly_less, stand_in
 from ext.ops.conversion import astype, copy
 from ext.ops.creation import arange, beside, empty, empty_like, full, zeros_like
-from ext.ops.folding import is_native
 from ext.ops.gathering import pick, take
 from ext.ops.inspection import finfo
 from ext.ops.manipulation import broadcast_to, concat, moveaxis, reshape
@@ -120,8 +119,11 @@ class _Sorting:
         return _at(rows, _Sorting.sorted_order(_real("sort", rows), descending))
 
     @staticmethod
-    def sort_words(words: Mut[IntTensor]) -> None:
-        """Sort each row of a dense uint32 or uint64 matrix in place. Where a backend offers it, sorts use it."""
+    def sort_words(words: Mut[IntTensor], ignored: int) -> None:
+        """Sort each row of a dense uint32 or uint64 matrix in place. A CPU's sorts are made of it.
+
+        Words that differ only in their `ignored` low bits are in order already.
+        """
         raise NotImplementedError
 
     @staticmethod
@@ -190,12 +192,19 @@ top_k = _Sorting.top_k
 searchsorted = _Sorting.searchsorted
 
 
+def _in_words(rows: DispatchTensor) -> bool:
+    return rows.device.properties.kind == "cpu" and dtypes.uint64 in rows.device.properties.dtypes
+
+
+implements(_Sorting.sort_words, KERNELS)(radix.sort_words)
+
+
 @implements(_Sorting.sorted_order, KERNELS)
 def _order(rows: DispatchTensor, descending: bool) -> Any:
     if not can_sort(rows):
         return NotImplemented
     order = empty_like(rows, dtype=checks.default_integer(rows.device))
-    if rows.size and is_native(_Sorting.sort_words, rows):
+    if rows.size and _in_words(rows):
         word_sort.sorted_order(rows, descending, _Sorting.sort_words, order)
     elif rows.size:
         sort_rows(rows, descending, None, order)
@@ -206,7 +215,7 @@ def _order(rows: DispatchTensor, descending: bool) -> Any:
 def _values(rows: DispatchTensor, descending: bool) -> Any:
     if not rows.size or not can_sort(rows):
         return NotImplemented
-    if is_native(_Sorting.sort_words, rows):
+    if _in_words(rows):
         return word_sort.sorted_values(rows, descending, _Sorting.sort_words)
     sort_rows(rows, descending, values := empty_like(rows), None)
     return values

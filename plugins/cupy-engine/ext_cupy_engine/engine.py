@@ -241,6 +241,10 @@ class CupyEngine(Engine):
     def context(self) -> AbstractContextManager[object]:
         return _Current(self)
 
+    def is_current(self) -> bool:
+        """Whether CuPy already has this device and stream, so that a call that allocates nothing needs no context."""
+        return bool(runtime.getDevice() == self.index and cupy.cuda.get_current_stream().ptr == self._thread.stream)
+
     def bytes_in_use(self) -> int:
         return int(self._on_device(self.pool.used_bytes))
 

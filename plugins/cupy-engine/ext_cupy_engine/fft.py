@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from contextlib import nullcontext
 from typing import Any
 
 import ext
@@ -59,18 +60,18 @@ class VendorFft(Capability):
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
         from cupy.cuda import cufft
 
-        from ext.fft.hermitian import hermitian
-
         if spec.kind == "c2r":  # the library overwrites its input, and expects that to be Hermitian
+            from ext.fft.hermitian import hermitian
+
             x = hermitian(x, spec.lengths, spec.scale)
         elif not self._keeps_input:
             x = ext.asarray(x, copy=True)
         out = ext.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
         key = (spec.kind, spec.inverse, spec.dtype, spec.lengths, math.prod(x.shape[: -len(spec.axes)]))
-        context: Any = x.device.engine.context()
+        engine: Any = x.device.engine
+        found = plans.device.get("fft.device", key, _Plan)
         try:
-            with context:
-                found = plans.device.get("fft.device", key, _Plan)
+            with nullcontext() if found and engine.is_current() else engine.context():
                 if found is None:
                     found = _Plan(spec, key[-1])
                     plans.device.put("fft.device", key, found, found.nbytes)
