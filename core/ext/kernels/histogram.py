@@ -47,7 +47,7 @@ def _with_atomics(x: kl.In, least: kl.In, table: kl.InOut, op: kl.Const[str], sh
                 _update(table, place, target[place], op)
 
 
-@kl.kernel
+@kl.kernel(unchecked=True)
 def _in_parts(x: kl.In, least: kl.In, tables: kl.InOut, op: kl.Const[str]) -> None:
     """Each of a CPU's threads has a table of its own."""
     part, size = kl.group_id(), -(-x.shape[0] // kl.group_count())

@@ -23,7 +23,8 @@ _SHORT = 24  # words that insertion alone sorts
 
 
 @kl.func
-def _bit_length(word: Any) -> Any:
+def bit_length(word: Any) -> Any:
+    """The position after the highest bit that is set."""
     return word.dtype.bits - kl.cast(kl.clz(word), dtypes.int32)
 
 
@@ -37,7 +38,7 @@ def _split(x: kl.In, least: kl.In, most: kl.In, table: kl.InOut, out: kl.Out | N
     """`table` is [rows, segments, parts]. It gets the counts; with `out`, it has their running sums already."""
     row, part, size = kl.group_id(0), kl.group_id(1), -(-x.shape[1] // kl.group_count(1))
     places, low = kl.shared(1 << _MAX_BITS, dtypes.int32), least[row] >> ignored << ignored
-    shift, parts = max(_bit_length(most[row] - low) - bits, ignored), table.shape[2]
+    shift, parts = max(bit_length(most[row] - low) - bits, ignored), table.shape[2]
     for segment in range(1 << bits):
         before = segment * parts + part - 1
         places[segment] = 0 if out is None or before < 0 else table[row, before // parts, before % parts]
@@ -84,16 +85,14 @@ def _by_insertion(words: Any, row: Any, start: Any, stop: Any, moves: Any) -> An
     return i >= stop
 
 
-@kl.kernel(unchecked=True)
-def _sort_segments(words: kl.InOut, spare: kl.InOut, ends: kl.In | None, ignored: int) -> None:
-    """With `ends`, [rows, segments], the words come from `spare`."""
-    row, segment, places = kl.group_id(0), kl.group_id(1), kl.shared(256, dtypes.int32)
-    start, stop = (0, words.shape[1]) if ends is None else (kl.load(ends, (row, segment - 1)), ends[row, segment])
-    source, varying = words if ends is None else spare, kl.cast(0, words.dtype)
+@kl.func
+def sort_range(words: Any, spare: Any, row: Any, start: Any, stop: Any, ignored: Any, from_spare: bool) -> None:
+    """In an unchecked kernel with one thread to a group: leave a part of a row of `words` sorted."""
+    places, source, varying = kl.shared(256, dtypes.int32), spare if from_spare else words, kl.cast(0, words.dtype)
     for i in range(start, stop):
         varying |= source[row, i] ^ source[row, start]
-    top, in_spare = _bit_length(varying), ends is not None
-    wanted = 0 if stop - start <= _SHORT else (_bit_length(kl.cast(stop - start, dtypes.uint32)) + 9) // 8 * 8
+    top, in_spare = bit_length(varying), from_spare
+    wanted = 0 if stop - start <= _SHORT else (bit_length(kl.cast(stop - start, dtypes.uint32)) + 9) // 8 * 8
     while True:
         low = max(top - wanted, ignored)
         for shift in range(low, top, 8):
@@ -109,6 +108,14 @@ def _sort_segments(words: kl.InOut, spare: kl.InOut, ends: kl.In | None, ignored
         if low == ignored or _by_insertion(words, row, start, stop, 2 * (stop - start) + _SHORT**2):
             break
         wanted, in_spare = 64, False
+
+
+@kl.kernel(unchecked=True)
+def _sort_segments(words: kl.InOut, spare: kl.InOut, ends: kl.In | None, ignored: int) -> None:
+    """With `ends`, [rows, segments], the words come from `spare`."""
+    row, segment = kl.group_id(0), kl.group_id(1)
+    start, stop = (0, words.shape[1]) if ends is None else (kl.load(ends, (row, segment - 1)), ends[row, segment])
+    sort_range(words, spare, row, start, stop, ignored, ends is not None)
 
 
 def sort_words(words: DispatchTensor, ignored: int) -> None:

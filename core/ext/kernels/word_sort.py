@@ -9,7 +9,12 @@ from ext import lang as kl
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import uint32, uint64
 from ext.kernels import keys
+from ext.kernels.radix import bit_length, sort_range
+from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh, viewed
+
+_PART = 1 << 14
+_POSITION = (1 << 32) - 1
 
 #: It sorts each row of a dense matrix in place. So many low bits hold positions, which are in order already.
 Sorter = Callable[[DispatchTensor, int], None]
@@ -58,20 +63,57 @@ def _restore_ties(x: kl.In, words: kl.In, out: kl.Out, coding: kl.Const[Any], de
                 out[row, next_nan], next_nan = x[row, i], next_nan + 1
 
 
-@kl.kernel
-def _pack(x: kl.In, earlier: kl.In | None, words: kl.Out, coding: kl.Const[Any], descending: kl.Const[bool]) -> None:
-    """Half of a rank, above a position. The high half comes in the order that sorted the low one."""
-    row, i = kl.global_id(0), kl.global_id(1)
-    bits = x[row, i] if earlier is None else x[row, kl.cast(earlier[row, i], uint32)]
-    rank = kl.cast(_ranked(bits, coding, descending), uint64)
-    words[row, i] = (rank if earlier is None else rank >> 32) << 32 | kl.cast(i, uint64)
+@kl.func
+def _dropped(extremes: Any, row: Any) -> Any:
+    """How many low bits of a 64-bit rank's distance from the row's least do not fit above a position."""
+    return kl.cast(max(bit_length(extremes[1][row] - extremes[0][row]) - 32, 0), uint64)
 
 
 @kl.kernel
-def _unpack(words: kl.InOut, earlier: kl.In | None) -> None:
+def _pack(
+    x: kl.In, extremes: tuple[kl.In, ...], words: kl.Out, coding: kl.Const[Any], descending: kl.Const[bool]
+) -> None:
+    """Up to 32 bits of a rank, above a position."""
     row, i = kl.global_id(0), kl.global_id(1)
-    position = kl.cast(words[row, i], uint32)
-    words[row, i] = position if earlier is None else kl.cast(earlier[row, position], uint32)
+    rank = kl.cast(_ranked(x[row, i], coding, descending), uint64)
+    rank = rank - extremes[0][row] >> _dropped(extremes, row) if extremes else rank
+    words[row, i] = rank << 32 | kl.cast(i, uint64)
+
+
+@kl.kernel
+def _unpack(words: kl.InOut) -> None:
+    words[kl.global_id()] = kl.cast(words[kl.global_id()], uint32)
+
+
+@kl.kernel(unchecked=True)
+def _break_ties(
+    x: kl.In,
+    extremes: tuple[kl.In, ...],
+    words: kl.In,
+    spare: kl.InOut,
+    out: kl.InOut,
+    coding: kl.Const[Any],
+    descending: kl.Const[bool],
+) -> None:
+    """Unpack, and sort each run of ties by the dropped bits. A thread takes the runs that start in its part."""
+    row, i, n = kl.group_id(0), kl.group_id(1) * _PART, x.shape[1]
+    stop, dropped = min(i + _PART, n), _dropped(extremes, row)
+    while 0 < i < stop and words[row, i] >> 32 == words[row, i - 1] >> 32:
+        i += 1
+    while i < stop:
+        end = i + 1
+        while end < n and words[row, end] >> 32 == words[row, i] >> 32:
+            end += 1
+        tied = end - i > 1 and dropped > 0
+        if tied:
+            for k in range(i, end):
+                position = words[row, k] & _POSITION
+                rank = _ranked(x[row, position], coding, descending) - extremes[0][row]
+                out[row, k] = rank << 64 - dropped >> 32 << 32 | position
+            sort_range(out, spare, row, i, end, 32, False)
+        for k in range(i, end):
+            out[row, k] = (out[row, k] if tied else words[row, k]) & _POSITION
+        i = end
 
 
 def sorted_values(x: DispatchTensor, descending: bool, sorter: Sorter) -> DispatchTensor:
@@ -88,10 +130,15 @@ def sorted_values(x: DispatchTensor, descending: bool, sorter: Sorter) -> Dispat
 
 def sorted_order(x: DispatchTensor, descending: bool, sorter: Sorter, order: DispatchTensor) -> None:
     """Write the positions that put each row in order to a dense int64 matrix."""
-    bits, coding, earlier = keys.as_bits(x), keys.coding_of(x.dtype), None
-    final = viewed(order, order.shape, None, uint64)
-    for words in (fresh(x, x.shape, uint64), final) if x.dtype.itemsize == 8 else (final,):
-        _pack.launch(bits, earlier, words, coding, descending, threads=x.shape)
-        sorter(words, 32)
-        earlier, before = words, earlier
-    _unpack.launch(final, before, threads=x.shape)
+    bits, coding, out = keys.as_bits(x), keys.coding_of(x.dtype), viewed(order, order.shape, None, uint64)
+    if x.dtype.itemsize < 8:
+        _pack.launch(bits, (), out, coding, descending, threads=x.shape)
+        sorter(out, 32)
+        _unpack.launch(viewed(out, (x.size,)), threads=x.size)
+        return
+    _to_words.launch(bits, words := fresh(x, x.shape, uint64), coding, descending, threads=x.shape)
+    extremes = [fold(words, name, (1,), [uint64])[0] for name in ("min", "max")]
+    _pack.launch(bits, extremes, words, coding, descending, threads=x.shape)
+    sorter(words, 32)
+    groups = (x.shape[0], -(-x.shape[1] // _PART))
+    _break_ties.launch(bits, extremes, words, fresh(words, x.shape), out, coding, descending, groups=groups, group=1)

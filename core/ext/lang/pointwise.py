@@ -251,16 +251,24 @@ def lane_of(value: Any, k: int) -> Any:
 
 
 @Builtin
-def _apply(function: Any, given: tuple[int, ...], inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+def _apply(function: Any, given: tuple[Any, ...], inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
     way = traversal.Traversal(*given)
-    width, places, default = way.width, way.places(), 0 if way.is_ragged else None
-    # All loads come first, so that they are in flight together.
-    loads = [[each.load(at, width, default) if isinstance(each, View) else each for each in inputs] for at in places]
-    for index, loaded in zip(places, loads):
+    width, default = way.width, 0 if way.is_ragged else None
+
+    def compute(index: tuple[Node, ...], loaded: list[Any]) -> None:
         results = [statements.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
         for position, out in enumerate(outputs):
             lanes = [values.cast(each[position] if type(each) is tuple else each, out.dtype) for each in results]
             out.store(index, mathematics.vector(*lanes), intended=way.is_ragged)
+
+    if way.turned:
+        traversal.in_tiles(way, inputs, compute)
+        return
+    # All loads come first, so that they are in flight together.
+    places = way.places()
+    loads = [[each.load(at, width, default) if isinstance(each, View) else each for each in inputs] for at in places]
+    for index, loaded in zip(places, loads):
+        compute(index, loaded)
 
 
 def _map(function: Any, way: Any, inputs: Any, outputs: Any) -> None:

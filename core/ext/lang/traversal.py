@@ -1,20 +1,25 @@
-"""Which elements each thread of an elementwise kernel takes, so that a GPU's accesses are wide or coalesced."""
+"""Which elements each thread of an elementwise kernel takes, so that its accesses are wide or coalesced."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from ext.backend.layout import Layout
-from ext.compiler import Node, Properties
+from ext.compiler import Node, Properties, build
+from ext.compiler.arguments import View
 from ext.lang.frontend.context import current
 from ext.lang.frontend.values import bare
 from ext.lang.launching import Grid
 from ext.lang.specialise import classify
-from ext.lang.threads import groups
+from ext.lang.threads import arrays, groups
 
 _SECTOR_BYTES = 32  # the least that a GPU moves between its caches
 _TILE_THREADS = 256
+_CPU_TILES = 8
+_WORTH_TILES = 1 << 14  # elements; fewer do not repay the longer compilation
 
 
 class Traversal(NamedTuple):
@@ -22,6 +27,9 @@ class Traversal(NamedTuple):
 
     With `rows`, a group takes a tile of the last two axes, of so many rows for each repeat. `run` neighbouring threads
     then go down a column, so that a transposed input and the output are both accessed in whole sectors.
+
+    With `turned`, a CPU's group is one subgroup, and takes `repeats` square tiles down the last two axes. The tensors
+    that it names are read along their own rows, and transposed in registers.
     """
 
     width: int = 1
@@ -29,11 +37,12 @@ class Traversal(NamedTuple):
     axis: int = 0
     rows: int = 0
     run: int = 0
+    turned: tuple[int, ...] = ()
 
     @property
     def is_ragged(self) -> bool:
         """Whether a thread may reach beyond the tensors."""
-        return self.width > 1 or self.repeats > 1 or self.rows > 0
+        return self.width > 1 or self.repeats > 1 or self.rows > 0 or bool(self.turned)
 
     def places(self) -> list[tuple[Node, ...]]:
         """In a kernel: the index of each of this thread's vectors."""
@@ -50,6 +59,47 @@ class Traversal(NamedTuple):
             for repeat in range(self.repeats)
         )
         return [(*outer, last * self.width) for *outer, last in moved]
+
+
+def in_tiles(way: Traversal, inputs: Sequence[Any], compute: Callable[[tuple[Node, ...], list[Any]], None]) -> None:
+    """In a kernel with `turned` tensors: emit `compute(index, loaded inputs)` for each of this thread's elements."""
+    side, lane, index = groups.subgroup_size(), bare(groups.local_index()), current().index
+    *outer, top, left = (bare(groups.group_id(axis)) for axis in range(current().rank))
+    views, own, left = [each for each in inputs if isinstance(each, View)], build.cast(lane, index), left * side
+    top *= side * way.repeats
+    with _counting(top, build.apply("min", top + side * way.repeats, views[0].shape[-2]), side) as row:
+        tiles = {}
+        for view in (views[position] for position in way.turned):
+            values = _transposed([view.load((*outer, row + own, left + k), 1, 0) for k in range(side)], lane)
+            tile = tiles[id(view)] = arrays.shared((side, side), values[0].dtype).trusted()
+            for k, value in enumerate(values):
+                tile.store((build.const(k, index), own), value, intended=False)
+        with _counting(build.const(0, index), build.apply("min", views[0].shape[-2] - row, side), 1) as k:
+            at = (*outer, row + k, left + own)
+            places = [(tiles[id(each)], (k, own), None) if id(each) in tiles else (each, at, 0) for each in inputs]
+            compute(at, [x.load(place, 1, default) if isinstance(x, View) else x for x, place, default in places])
+
+
+@contextmanager
+def _counting(start: Node, stop: Node, step: int) -> Iterator[Node]:
+    counter = build.var(start)
+    with build.loop():
+        build.break_if((position := build.get(counter)) >= stop)
+        yield position
+        build.assign(counter, position + step)
+
+
+def _transposed(values: list[Node], lane: Node) -> list[Node]:
+    """Lane j's value k becomes lane k's value j. Each step swaps one bit of the two."""
+    for bit in (1 << level for level in range(len(values).bit_length() - 1)):
+        upper = (lane & bit).ne(0)
+        for low in (k for k in range(len(values)) if not k & bit):
+            a, b = (bare(groups.subgroup_shuffle(values[k], lane ^ bit)) for k in (low, low + bit))
+            values[low], values[low + bit] = (
+                build.where(upper, b, values[low]),
+                build.where(upper, values[low + bit], a),
+            )
+    return values
 
 
 def _transposed_axis(layouts: Sequence[Layout]) -> int | None:
@@ -74,6 +124,14 @@ def chosen(layouts: list[Layout], loops: bool, properties: Properties) -> tuple[
     if turned is not None:
         layouts = [_moved(layout, turned) for layout in layouts]
     shape = layouts[0].shape
+    side = properties.subgroup_size
+    worth = len(shape) > 1 and min(shape[-2:]) >= side > 1 and math.prod(shape) >= _WORTH_TILES
+    if properties.kind == "cpu" and worth and not loops and layouts[-1].strides[-1] == 1:
+        turns = [abs(each.strides[-1]) > 1 == each.strides[-2] and not each.dtype.is_complex for each in layouts]
+        if any(turns):
+            way = Traversal(repeats=_CPU_TILES, turned=tuple(k for k, each in enumerate(turns) if each))
+            counts = (*shape[:-2], -(-shape[-2] // (side * way.repeats)), -(-shape[-1] // side))
+            return layouts, way, Grid(counts, (*[1] * (len(shape) - 1), side))
     # A CPU vectorises by itself. Threads beyond a ragged end compute on zeros, on which a loop might never finish.
     if properties.kind == "cpu" or loops or not all(shape):
         return layouts, Traversal(), Grid(shape, None)
