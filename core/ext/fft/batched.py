@@ -89,22 +89,23 @@ def _route(spec: Spec, properties: Properties) -> _Route | None:
         return None
     real = {"r2c": (lanes.FROM_PAIRS, lanes.FROM_REALS), "c2r": (lanes.TO_PAIRS, lanes.TO_REALS)}
     ends = real[spec.kind][n % 2] if spec.kind in real else lanes.COMPLEX
-    paired, width = ends in (lanes.FROM_PAIRS, lanes.TO_PAIRS), max(2 * properties.vector_bytes // dtype.itemsize, 2)
+    paired, widest = ends in (lanes.FROM_PAIRS, lanes.TO_PAIRS), max(2 * properties.vector_bytes // dtype.itemsize, 2)
     n, signals = n // 2 if paired else n, outer if inner == 1 else inner
 
     def fits(length: int, width: int) -> bool:
-        return (length + _SPARE) * width * dtype.itemsize <= lanes.BUFFER_BYTES
+        whole = ends == lanes.COMPLEX and length % 16 == 0 and width < widest
+        return (length + _SPARE * (not whole)) * width * dtype.itemsize <= lanes.BUFFER_BYTES
 
     def is_full(width: int) -> bool:
-        return 4 * signals >= width or (width - signals) * n * (1 if inner == 1 else outer) <= _MOST_WASTED
+        return 2 * signals > width or (width - signals) * n * (1 if inner == 1 else outer) <= _MOST_WASTED
 
-    if fits(n, width) and is_full(width):
-        return (n,), ends, dtype, width
+    for width in (widest, max(widest // 2, 2)):
+        if fits(n, width) and is_full(width):
+            return (n,), ends, dtype, width
     if inner == 1 and (paired or ends == lanes.COMPLEX):
         first = next(each for each in range(math.isqrt(n), 0, -1) if n % each == 0)
-        return ((first, n // first), ends, dtype, width) if fits(n // first, width) else None
-    width = next((each for each in (width // 2, width // 4) if each > 1 and fits(n, each) and is_full(each)), 0)
-    return ((n,), ends, dtype, width) if width else None
+        return ((first, n // first), ends, dtype, widest) if fits(n // first, widest) else None
+    return None
 
 
 @functools.lru_cache(maxsize=1024)

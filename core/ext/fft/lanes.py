@@ -11,7 +11,7 @@ from typing import Any
 
 from ext import lang as kl
 from ext.fft.butterflies import dft, times
-from ext.kernels.lanes import interleaved, picked, transposed, vector_at
+from ext.kernels.lanes import interleaved, picked, prefetch, transposed, vector_at
 
 RADICES = (8, 4, 2, 3, 5, 7)
 BUFFER_BYTES = 1 << 20
@@ -40,6 +40,14 @@ def _untangled(a: Any, b: Any, twiddle: Any) -> Any:
 
 
 @kl.func
+def _look_ahead(x: Any, point: Any, form: int, width: int) -> None:
+    """A core does not foresee a walk down columns, whose every step is on another page."""
+    first = kl.group_id(1) * width * (1 if form == COLUMNS else 2)
+    for line in kl.unroll(2):
+        prefetch(x, (kl.group_id(0), point + 16, first + line * width))
+
+
+@kl.func
 def _read(x: Any, buffer: Any, places: Any, sign: Any, form: int, width: int) -> None:
     o, first = kl.group_id(0), kl.group_id(1) * width
     if form == ROWS:
@@ -49,6 +57,7 @@ def _read(x: Any, buffer: Any, places: Any, sign: Any, form: int, width: int) ->
                 buffer[places[start + k], 0] = column * sign if k % 2 else column
     else:
         for j in range(x.shape[1]):
+            _look_ahead(x, j, form, width)
             if form == COLUMNS:
                 buffer[places[j], 0] = kl.load(x, (o, j, first), width=width)
             else:
@@ -67,6 +76,7 @@ def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int
                 kl.store(out, (o, first + lane, start), row)
     else:
         for k in range(out.shape[1]):
+            _look_ahead(out, k, form, width)
             if form == COLUMNS:
                 scale = kl.where(k % 2 == 0, *scales)
                 kl.store(out, (o, k, first), vector_at(buffer, (k * apart, 0), width) * scale)

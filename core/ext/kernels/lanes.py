@@ -53,3 +53,9 @@ def moved_up(vector: Node, by: int, filler: Any) -> Any:
 def vector_at(array: Any, index: Any, width: int) -> Any:
     """`kl.load` of a vector that is known to lie inside, so that an unchecked kernel does not test it."""
     return array.load(index_of(array, index), width, None)
+
+
+@Builtin
+def prefetch(array: Any, index: Any) -> None:
+    """A hint that an element, which may lie outside, will soon be used."""
+    build.emit("prefetch", array.node, *index_of(array, index))

@@ -10,6 +10,7 @@ from ext.backend import uninterrupted
 from ext.fft import Capability, Plans, Portable, Spec
 
 _WORTH_A_THREAD = 1 << 14  # points
+_WORTH_OURS = 1 << 13  # with fewer, a call's own cost decides, and pocketfft has nothing to compile
 
 
 @cache
@@ -29,7 +30,7 @@ class CpuFft(Capability):
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
         from ext.fft import batched
 
-        if batched.serves(spec, x.device.properties):
+        if x.size >= _WORTH_OURS and batched.serves(spec, x.device.properties):
             return Portable().execute(x, spec, plans)
         library = _library()
         function = getattr(library, "i" * spec.inverse + "r" * (spec.kind != "c2c") + "fftn")
