@@ -78,6 +78,16 @@ def test_pocketfft_puts_no_placeholder_in_a_cache(device):
     assert cache.stats() == (0, 0, 0, 0, 0)
 
 
+def test_both_owners_hold_real_plans_on_cpu():
+    x, cache = ext.asarray(np.tile(X, (100, 1))), fft.PlanCache()
+    store = x.device.engine.cache
+    store.clear("fft")
+    for owner in (cache, cache, None):
+        assert_close(fft.fft(x, cache=owner), np.fft.fft(x.numpy()))
+    assert (cache.stats().entries, cache.stats().hits, store.stats("fft").entries) == (1, 1, 1)
+    assert cache.stats().bytes == store.stats("fft").bytes > 47 * 8  # it has that many twiddles
+
+
 class Doubling(fft.Capability):
     def __init__(self):
         self.seen = []

@@ -7,6 +7,7 @@ import torch
 
 import ext
 from ext import errors, fft
+from ext.fft.hermitian import hermitian
 from ext.testing import assert_close
 from ext.testing.conformance.fft import accurate
 
@@ -176,3 +177,36 @@ def test_scipy_runs_its_transforms_on_a_device_and_keeps_its_own_dct(monkeypatch
         for mine, theirs in zip(found, expected):
             np.testing.assert_allclose(mine, theirs)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *((shape, "f") for shape in ((37, 840), (21, 1125), (1, 30_000), (4001, 5))),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in (((9, 16384), "f"), ((2, 90, 100), "f"), ((6, 45, 70), "d"), ((2, 9000), "d"), ((9000, 2), "d"))
+        ),
+    ],
+)
+def test_the_cpus_own_transform_is_scipys(shape, dtype):
+    cache, axis, n, x = fft.PlanCache(), 1, shape[1], RNG.standard_normal(shape, dtype)
+    z = x + 1j * x[::-1, ::-1]
+    half = np.take(z, range(n // 2 + 1), axis)
+    for name, given in (("fft", z), ("ifft", z), ("rfft", x), ("irfft", half)):
+        found = getattr(fft, name)(ext.asarray(given), n, axis, "ortho", cache=cache)
+        accurate(found, getattr(scipy.fft, name)(given.astype(np.result_type(given, float)), n, axis, "ortho"))
+    assert cache.stats().entries == 3
+
+
+def test_a_nan_stays_in_its_own_signal():
+    x = RNG.standard_normal((37, 840), np.float32)
+    x[5, 7] = np.nan
+    assert np.isnan(fft.rfft(ext.asarray(x)).numpy()).any(1).nonzero()[0].tolist() == [5]
+
+
+@pytest.mark.parametrize("n", [8, 7])
+def test_a_library_gets_half_spectra_that_are_hermitian(n):
+    z = signal("fft", (2, 6, 5, n // 2 + 1))
+    real = np.fft.irfftn(z, (6, 5, n), (1, 2, 3))
+    assert_close(hermitian(ext.asarray(z), (6, 5, n), 0.5), np.fft.rfftn(real, axes=(1, 2, 3)) / 2)

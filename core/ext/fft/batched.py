@@ -139,13 +139,13 @@ def _launch(
     lanes.transform_lanes.launch(*arguments, groups=(x.shape[0], -(-signals // width)), group=1)
 
 
-def _as_matrices(x: DispatchTensor, out: DispatchTensor, plan: Plan, width: int, sign: float, *scales: float) -> None:
-    """Transform rows of floats, which hold complex signals, in two passes."""
-    rows, (first, second) = len(x), map(math.prod, plan.passes)
-    source, columns = viewed(x, (rows, first, 2 * second)), lanes.COMPLEX_COLUMNS
-    middle, turns = fresh(x, source.shape), (plan.tables["coarse"], plan.tables["fine"])
+def _as_matrices(tensors: tuple[DispatchTensor, ...], plan: Plan, width: int, sign: float, *scales: float) -> None:
+    """Transform rows of floats, which hold complex signals, in two passes: from one tensor, through one, to a third."""
+    rows, (first, second), columns = len(tensors[0]), map(math.prod, plan.passes), lanes.COMPLEX_COLUMNS
+    source, middle = (viewed(each, (rows, first, 2 * second)) for each in tensors[:2])
+    turns = plan.tables["coarse"], plan.tables["fine"]
     _launch(((source, columns), (middle, columns)), plan, 0, width, lanes.COMPLEX, sign, 1.0, 1.0, turns=turns)
-    target = viewed(out, (rows, second, 2 * first))
+    target = viewed(tensors[2], (rows, second, 2 * first))
     _launch(((middle, lanes.ROWS), (target, columns)), plan, 1, width, lanes.COMPLEX, 1.0, *scales)
 
 
@@ -160,16 +160,15 @@ def _along_one(x: DispatchTensor, spec: Spec, route: _Route, names: tuple[str, .
         return out
     rows = x.size // x.shape[axis]
     source, target = (_floats(each, (rows, each.shape[axis])) for each in (x, out))
+    spare, threads = fresh(source, (rows, 2 * plan.length)), (rows, plan.length // 2 // width + 1)
     if ends == lanes.COMPLEX:
-        _as_matrices(source, target, plan, width, sign, scale, scale * sign)
-        return out
-    pairs, threads = fresh(source, (rows, 2 * plan.length)), (rows, plan.length // 2 // width + 1)
-    if ends == lanes.FROM_PAIRS:
-        _as_matrices(source, pairs, plan, width, 1.0, 1.0, 1.0)
-        lanes.untangle_rows.launch(pairs, target, plan.tables["pairs"], 1.0, scale, width, threads=threads)
+        _as_matrices((source, spare, target), plan, width, sign, scale, scale * sign)
+    elif ends == lanes.FROM_PAIRS:
+        _as_matrices((source, target, spare), plan, width, 1.0, 1.0, 1.0)
+        lanes.untangle_rows.launch(spare, target, plan.tables["pairs"], 1.0, scale, width, threads=threads)
     else:
-        lanes.untangle_rows.launch(source, pairs, plan.tables["pairs"], -1.0, 1.0, width, threads=threads)
-        _as_matrices(pairs, target, plan, width, 1.0, scale, -scale)
+        lanes.untangle_rows.launch(source, target, plan.tables["pairs"], -1.0, 1.0, width, threads=threads)
+        _as_matrices((target, spare, target), plan, width, 1.0, scale, -scale)
     return out
 
 
