@@ -67,7 +67,7 @@ def _pass_tables(n: int, ends: int, dtype: DType) -> dict[str, Any]:
 
 
 def _make_plan(lengths: tuple[int, ...], ends: int, dtype: DType, width: int) -> Plan:
-    n, tables = math.prod(lengths), {}
+    n, tables = math.prod(lengths), dict[str, Any]()
     for number, length in enumerate(lengths):
         own = _pass_tables(length, ends if len(lengths) == 1 else lanes.COMPLEX, dtype)
         tables |= {f"{name}{number}": table for name, table in own.items()}

@@ -94,7 +94,7 @@ def _stage(buffer: Any, twiddles: Any, n: Any, done: Any, radix: int, width: int
     for block in range(0, n, done * radix):
         for k in range(done):
             rows = [2 * (block + k + r * done) for r in range(radix)]
-            points = [_get(buffer, row, width) for row in rows]
+            points: Any = [_get(buffer, row, width) for row in rows]
             if done > 1:
                 start = done - 1 + k * (radix - 1)
                 points = (points[0], *[times(point, twiddles[start + r]) for r, point in enumerate(points[1:])])

@@ -97,8 +97,8 @@ def _planned(x: DispatchTensor, spec: Spec, length: int, passes: Any, names: Any
     if chirp is None:
         launch_passes(source, out, plan, mirror=mirror, signs=(sign, sign), scale=spec.scale)
     elif len(plan.passes) == 1:
-        tables = {"before": chirp, "between": spectrum, "after": chirp}
-        launch_passes(source, out, plan, mirror=mirror, signs=(sign, -sign), scale=spec.scale, **tables)
+        chirps = {"before": chirp, "between": spectrum, "after": chirp}
+        launch_passes(source, out, plan, mirror=mirror, signs=(sign, -sign), scale=spec.scale, **chirps)
     else:
         middle = ops.empty((outer, plan.length, inner), dtype=dtype, device=x.device)
         launch_passes(source, middle, plan, mirror=mirror, signs=(sign, -1.0), before=chirp, after=spectrum)

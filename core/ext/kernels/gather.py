@@ -69,19 +69,19 @@ def _scatter(target: kl.InOut, index: kl.In, values: kl.In, add: kl.Const[bool],
 
 
 @kl.kernel
-def _add_in_order(target: kl.InOut, index: kl.In, values: kl.In, width: kl.Const[int]) -> None:
-    """A thread owns a range of the target's rows, so it needs no atomics. Each vector of values has one index."""
+def _add_in_order(target: kl.InOut, index: kl.In, values: kl.In, width: kl.Const[int], single: kl.Const[bool]) -> None:
+    """A thread owns a range of the target's rows, so it needs no atomics. Each vector of values has one index.
+
+    With `single`, the inner axis has one element.
+    """
     o, part, parts = kl.group_id(0), kl.group_id(1), kl.group_count(1)
     size = -(-target.shape[1] // parts)
     for m in range(index.shape[1]):
-        for i in range(0, index.shape[2], width):
+        for i in (0,) if single else range(0, index.shape[2], width):
             row = index[o, m, i]
-            if part * size <= row < part * size + size:
-                kl.store(
-                    target,
-                    (o, row, i),
-                    kl.load(target, (o, row, i), width=width) + kl.load(values, (o, m, i), width=width),
-                )
+            if single or part * size <= row < part * size + size:
+                total = kl.load(target, (o, row, i), width=width) + kl.load(values, (o, m, i), width=width)
+                kl.store(target, (o, row, i), total)
             elif width > 1:
                 break
 
@@ -116,7 +116,7 @@ def scatter(target: DispatchTensor, index: DispatchTensor, values: DispatchTenso
         rows = inner > 1 and not index.strides[2]
         width = min(2 * vector_width(properties, target.dtype), power_of_two(inner)) if rows else 1
         parts = properties.compute_units if outer < properties.compute_units and inner >= 32 and rows else 1
-        _add_in_order.launch(target, index, values, width, groups=(outer, parts), group=1)
+        _add_in_order.launch(target, index, values, width, inner == 1, groups=(outer, parts), group=1)
     else:
         way, threads = _launch(index, [target, values], vectors=not add)
         _scatter.launch(target, index, values, add, way, threads=threads)

@@ -28,7 +28,7 @@ from ext.lang.launching import Plan
 
 _SIGHTINGS = 3  # before a call is recorded, so that shapes and numbers that keep changing pay for no recording
 _OURS = ("ext.", "ext_backend_cpu.", "ext_backend_cuda.", "ext_cupy_engine.")
-_PLAIN = frozenset({int, bool, float, str, type(None), DType, Device})
+_EXACT = frozenset({int, str, type(None), DType, Device})  # these stand for themselves in a key
 
 
 class _Launched(NamedTuple):
@@ -159,19 +159,19 @@ def _factory(constants: int, given: int, lines: tuple[str, ...]) -> Callable[...
 
 
 def _token(arg: Any, storages: list[Storage]) -> Any:
-    """What stands for an argument in a key. Numbers that are equal and not the same, as 0.0 and -0.0 are, differ."""
+    """What stands in a key for an argument that is not `_EXACT`. Equal numbers such as 0.0 and -0.0 differ."""
     kind = arg.__class__
+    if kind is float or kind is bool:
+        return kind, arg or repr(arg)
     if kind is DispatchTensor:
         storages.append(arg._storage)
         return arg._layout
     if kind is list or isinstance(arg, tuple):
-        return (kind, *[_token(item, storages) for item in arg])
+        return (kind, *[item if item.__class__ in _EXACT else _token(item, storages) for item in arg])
     if kind is PackedTensor:
         storages += arg.storages
         return (kind, *arg.structure)
-    if kind not in _PLAIN:
-        raise TypeError(kind)
-    return arg if kind is int or arg is None else (kind, repr(arg) if kind is float and not arg else arg)
+    raise TypeError(kind)
 
 
 def replaying(op: Op, backend: str, inner: Entry) -> Entry:
@@ -193,7 +193,7 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
     tokens = []
     for arg, schema in zip(args, op.schemas):  # the usual cases of `_token`, written out
         usual = f"(storages.append({arg}._storage) or {arg}._layout) if {arg}.__class__ is T else " * bool(schema.kinds)
-        tokens.append(f"{usual}{arg} if {arg} is None or {arg}.__class__ is int else token({arg}, storages)")
+        tokens.append(f"{usual}{arg} if {arg}.__class__ in exact else () if {arg} is False else token({arg}, storages)")
     lines = [
         f"if watchers or lenders or debug.level: return inner(device, {listed})",
         "storages = []",
@@ -211,4 +211,5 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
     ]
     names = {"watchers": watching.watchers, "lenders": memory.lenders, "debug": debug, "aliasing": launching.aliasing}
     names |= {"op": op, "Op": Op, "T": DispatchTensor, "inner": inner, "missed": missed, "token": _token}
+    names["exact"] = _EXACT
     return define(f"def entry(device, {listed})", lines, f"replaying entry of {op.id}", names)

@@ -72,8 +72,8 @@ def in_tiles(way: Traversal, inputs: Sequence[Any], compute: Callable[[tuple[Nod
         for view in (views[position] for position in way.turned):
             values = _transposed([view.load((*outer, row + own, left + k), 1, 0) for k in range(side)], lane)
             tile = tiles[id(view)] = arrays.shared((side, side), values[0].dtype).trusted()
-            for k, value in enumerate(values):
-                tile.store((build.const(k, index), own), value, intended=False)
+            for line, value in enumerate(values):
+                tile.store((build.const(line, index), own), value, intended=False)
         with _counting(build.const(0, index), build.apply("min", views[0].shape[-2] - row, side), 1) as k:
             at = (*outer, row + k, left + own)
             places = [(tiles[id(each)], (k, own), None) if id(each) in tiles else (each, at, 0) for each in inputs]

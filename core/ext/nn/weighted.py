@@ -14,6 +14,7 @@ from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, Quantize
 from ext.errors import ShapeError, Unsupported
 from ext.kernels import routed
 from ext.kernels.factors import as_codes, factor_of
+from ext.kernels.gather import gather
 from ext.kernels.matmul import multiply_into
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_rows, require_real, shaped
@@ -172,6 +173,11 @@ def _look_up(w: kl.In, ids: kl.In, out: kl.Out, width: kl.Const[int]) -> None:
 
 @implements(embedding, KERNELS)
 def _embedding(ids: DispatchTensor, w: DispatchTensor) -> DispatchTensor:
+    if w.kind == "float" and w.ndim == 2 and ids.size and w.size:  # one kernel checks and gathers
+        out = ops.empty((1, ids.size, w.shape[1]), dtype=w.dtype, device=w.device)
+        with bounds.checking("embedding", ids, len(w), False) as check:
+            gather(w[None], gathering.across(ids, 1, w.shape[1]), out, check)
+        return shaped(out, (*ids.shape, w.shape[1]))
     chosen, size = shaped(_checked_ids(ids, w), (ids.size,)), w.shape[1]
     out = ops.empty((ids.size, size), dtype=w.dtype, device=w.device)
     width = 16 if w.device.properties.kind == "cpu" else 8
