@@ -29,6 +29,16 @@ def sorting_is_stable_and_puts_nan_last(device: Device, dtype: ext.DType, shape:
 
 
 @case
+def many_groups_share_one_long_vector(device: Device) -> None:
+    data = sample(50_000, ext.int8).astype(np.int32) % 50
+    x = put(device, data)
+    same(ext.cumulative_sum(x, dtype=ext.int32), data.cumsum())
+    same(ext.bincount(x), np.bincount(data))
+    same(ext.index_add(x[:50] * 0, x, x), np.bincount(data, data))
+    same(ext.argsort(ext.astype(x[:10_000], ext.uint8)), np.argsort(data[:10_000], stable=True))
+
+
+@case
 def running_totals_match_numpy(device: Device) -> None:
     data = sample((2, 3000), ext.int8).astype(np.int32)
     same(ext.cumulative_sum(put(device, data), axis=1, dtype=ext.int32), data.cumsum(1))
