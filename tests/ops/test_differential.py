@@ -428,7 +428,7 @@ case(
 
 # What NumPy has no values for. Other tests compare these with PyTorch, SciPy, JAX or the Array API's tables.
 ELSEWHERE = {
-    *("nn.conv1d", "nn.conv2d", "nn.conv3d"),
+    *("nn.conv1d", "nn.conv2d", "nn.conv3d", "top_k", "index_add"),
     "backends", "backward", "device", "devices", "extension", "forward", "from_dlpack", "grad", "gradients",
     "implements", "jit", "profile", "shapes", "struct", "value_and_grad", "vjp", "__array_namespace_info__", "empty",
     "empty_like", "fft.stft", "fft.istft", "fft.register", "fft.scipy_backend", "nn.rope", "nn.paged_attention",

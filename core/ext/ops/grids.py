@@ -19,7 +19,7 @@ from ext.ops import checks
 from ext.ops.arithmetic import where
 from ext.ops.comparisons import equal, greater_equal, less_equal
 from ext.ops.conversion import astype, copy
-from ext.ops.creation import Where, arange, empty, empty_like, fitted
+from ext.ops.creation import Where, arange, empty, empty_like, fitted, number
 from ext.ops.manipulation import broadcast_to, reshape
 
 
@@ -65,7 +65,7 @@ class _Made:
     ) -> DenseTensor:
         """`num` evenly spaced values from `start` to `stop`, which is left out unless `endpoint`."""
         (count,) = checks.shape_of("linspace", [num])
-        start, stop = (fitted("linspace", end, dtypes.complex128) for end in (start, stop))
+        start, stop = (fitted("linspace", number(end), dtypes.complex128) for end in (start, stop))
         imaginary = isinstance(start, complex) or isinstance(stop, complex)
         wanted = dtypes.as_dtype(dtype or (complex if imaginary else float))
         if imaginary and not wanted.is_complex:
@@ -115,7 +115,8 @@ def _in_one_launch(out: DispatchTensor, x: DispatchTensor | None, k: int, upper:
 @implements(_Made.eye, KERNELS)
 def _eye(n_rows: int, n_cols: int | None, k: int, dtype: DType | None, device: Where) -> Any:
     shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
-    return _in_one_launch(empty(shape, dtype, device=device), None, checks.integers("eye", "k", [k])[0], True)
+    out = empty(shape, dtype and checks.dtype_of("eye", dtype), device=device)
+    return _in_one_launch(out, None, checks.integers("eye", "k", [k])[0], True)
 
 
 def _triangle(subject: str, x: DispatchTensor, k: int) -> Any:
