@@ -30,6 +30,7 @@ TARGETS = {
     "fragments": lambda: attrs.evolve(_cuda(86), intrinsics=frozenset({"mma"}), max_shared_bytes=48 << 10),
     "opaque": _opaque,
     "webgpu": lambda: Properties(max_group_size=256, max_shared_bytes=16384, max_local_bytes=8192),
+    "turing": lambda: _cuda(75),
 }
 
 

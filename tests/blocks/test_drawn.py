@@ -3,7 +3,7 @@
 import pytest
 from blocks import drawn, simulated
 
-SEEDS = {"cpu": 10, "hopper": 10, "ampere": 4, "fragments": 3, "opaque": 3, "webgpu": 3}
+SEEDS = {"cpu": 10, "hopper": 10, "ampere": 4, "fragments": 3, "opaque": 3, "webgpu": 3, "turing": 3}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from ext.compiler import Kernel, Node
 from ext.dispatch.watching import Watcher, also
 from ext.errors import BackendUnavailable, CompileError
 from ext.serving import meta_with
-from ext_backend_cuda import driver, toolkit
+from ext_backend_cuda import driver, mma, toolkit
 
 STATUS = {status.name: status for status in ext.backends()}
 EXTENTS = (Node("scalar", ext.int32, attr=1),)
@@ -47,6 +47,26 @@ def test_a_large_product_compiles_to_the_targets_own_instructions(target, quanti
         ext.nn.linear(x[:16], ext.quant.quantize(x, "int4", block=128)) if quantized else x @ x
     assert [each for each in instructions if each not in compiler.source(kernels[-1])] == []
     assert compiler.compile(kernels[-1]).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("unit", mma.instructions(75), ids=lambda unit: unit.input.name)
+def test_turings_smaller_instructions_add_up_to_the_whole(unit):
+    """By PTX's layouts, in which lane 4 * i + j holds word j of a row i or i + 8 of A, B's transpose and the sums."""
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, (16, unit.k)), rng.integers(-9, 9, (unit.k, 8))
+
+    def held(matrix, layout, words):
+        return matrix[tuple(np.moveaxis(layout, 2, 0))].reshape(8, 4, words, -1)
+
+    def rows(lanes, chosen):
+        return np.concatenate([lanes[:, :, k].reshape(8, -1) for k in chosen])
+
+    left, right, sums = held(a, unit.a_layout, 4), held(b, unit.b_layout, 2), np.zeros((8, 4, 4), int)
+    for piece in mma.pieces(unit, 75):
+        x, y = rows(left, piece.a), rows(right, piece.b).T
+        assert piece.shape == f"m{len(x)}n8k{len(y)}"
+        sums[:, :, piece.sums] += np.concatenate((x @ y).reshape(-1, 8, 4, 2), axis=2)
+    np.testing.assert_array_equal(sums, held(a @ b, unit.c_layout, 4)[..., 0])
 
 
 def test_an_architecture_that_hiprtc_does_not_know_is_an_error_and_no_crash():
@@ -209,7 +229,7 @@ def test_the_reported_matrix_layout_is_the_hardwares():
           : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
           : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
     }"""
-    mma = ext.device("cuda").properties.matrix[0]
+    unit = ext.device("cuda").properties.matrix[0]
     a, b = (np.random.default_rng(n).integers(-9, 9, (16, n)).astype(np.float16) for n in (16, 8))
 
     def held(matrix, layout):
@@ -217,6 +237,6 @@ def test_the_reported_matrix_layout_is_the_hardwares():
 
     c = cupy.zeros((32, 4), np.float32)
     cupy.RawKernel(source, "mma")(
-        (1,), (32,), (cupy.array(held(a, mma.a_layout)), cupy.array(held(b, mma.b_layout)), c)
+        (1,), (32,), (cupy.array(held(a, unit.a_layout)), cupy.array(held(b, unit.b_layout)), c)
     )
-    np.testing.assert_array_equal(c.get(), held(a.astype(float) @ b, mma.c_layout))
+    np.testing.assert_array_equal(c.get(), held(a.astype(float) @ b, unit.c_layout))

@@ -110,8 +110,8 @@ def targets():
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_an_areas_kernels_compile(vendor, area, targets):
     names = [name for name in GPUS if name.startswith(vendor)]
-    # sm_75 has no intrinsics. It differs in how it takes a minimum or a maximum.
-    for name in (name for name in names if name != "cuda:sm_75" or area in ("numbers", "groups")):
+    # sm_75 differs in its tensor cores, and in how it takes a minimum or a maximum.
+    for name in (name for name in names if name != "cuda:sm_75" or area in ("numbers", "groups", "tiles", "blocks")):
         compiler, (device, compiled) = required_compiler(name), targets[name]
         kernels = kernels_of(area, device, may_lack(name))
         assert kernels
@@ -136,6 +136,7 @@ def test_a_target_has_lost_no_capability(name):
     [
         ("cuda:sm_90", ["wgmma.mma_async", "cp.async.bulk.tensor", "cp.async.cg", "mma.sync"]),
         ("cuda:sm_80", ["cp.async.cg", "ldmatrix", "mma.sync"]),
+        ("cuda:sm_75", ["ldmatrix", "mma.sync.aligned.m16n8k8"]),
         ("rocm:gfx942", ["__builtin_amdgcn_mfma"]),
         ("rocm:gfx90a", ["__builtin_amdgcn_mfma"]),
         ("rocm:gfx1100", ["__builtin_amdgcn_wmma"]),

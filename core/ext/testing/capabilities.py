@@ -80,6 +80,7 @@ _PINS: list[tuple[str, str, set[str]]] = [
     ("cpu", "", {*_INTRINSICS, NO_EVENTS, NO_MATRIX}),
     ("cuda", r"\bG?H[12]00\b", set()),
     ("cuda", r"\bA100\b", {NO_TENSOR_MAPS}),
+    ("cuda", r"\bT4\b", _INTRINSICS),
     ("cuda", "", {*_INTRINSICS, NO_MATRIX}),
     ("rocm", r"gfx(90a|942|1100)\b", {*_INTRINSICS, NO_RECORDINGS}),
     ("rocm", "", {*_INTRINSICS, NO_RECORDINGS, NO_MATRIX}),

@@ -60,13 +60,13 @@ __device__ inline float max_nan(float a, float b) {
         "max.float32": "max_nan({0}, {1})",
     }
 
-    def __init__(self, kernel: Kernel, hopper: bool) -> None:
+    def __init__(self, kernel: Kernel, capability: int) -> None:
         super().__init__(kernel)
-        self._hopper = hopper
+        self._capability = capability
         self._maps = max(tensor_maps(kernel), default=-1) + 1
         self._swizzled = pipelines.swizzled_memory(kernel)
         self.shared_alignment = 1024 if self._swizzled else 16
-        self._streams = any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
+        self._streams = capability >= 80 and any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
 
     def access(self, node: Node) -> str:
         memory, offset = node.args[:2]
@@ -98,10 +98,10 @@ __device__ inline float max_nan(float a, float b) {
             )
             return [f'unsigned {name}; asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"({name}) : {operands});']
         if node.op in tensor_cores.OPS:
-            return tensor_cores.statement(self, node)
+            return tensor_cores.statement(self, node, self._capability)
         if node.op in pipelines.OPS:
-            return pipelines.statement(self, node, self._hopper)
-        return mma.statement(self, node) if node.op.startswith("matrix") else super().statement(node)
+            return pipelines.statement(self, node, self._capability == 90)
+        return mma.statement(self, node, self._capability) if node.op.startswith("matrix") else super().statement(node)
 
     def parameter_struct(self) -> str:
         text = super().parameter_struct()
@@ -121,9 +121,13 @@ class CudaCompiler(Compiler):
     extension = "cu"
 
     def __init__(self, capability: int, shared_bytes: int, multiprocessors: int = 132) -> None:
-        ampere, self._hopper = capability >= 80, capability == 90  # later chips have no wgmma
-        intrinsics = ["pair", "mma", "ldmatrix", "async_copy", "resident"] * ampere
-        intrinsics += ["tensor_map", "tma", "wgmma"] * self._hopper
+        turing, ampere, hopper = (
+            capability >= mma.TURING,
+            capability >= 80,
+            capability == 90,
+        )  # later chips have no wgmma
+        intrinsics = ["mma", "ldmatrix"] * turing + ["pair", "async_copy", "resident"] * ampere
+        intrinsics += ["tensor_map", "tma", "wgmma"] * hopper
         super().__init__(
             Properties(
                 subgroup_size=32,
@@ -135,12 +139,12 @@ class CudaCompiler(Compiler):
             )
         )
         self._capability = capability
-        self._options = (f"--gpu-architecture=sm_{capability}{'a' * self._hopper}", "--std=c++17", "-w")
-        recent = {"min.float32", "max.float32", "matrix", "to_bfloat"} if ampere else set()
-        self._lowering = Lowering(native=NATIVE | recent, words=True)
+        self._options = (f"--gpu-architecture=sm_{capability}{'a' * hopper}", "--std=c++17", "-w")
+        recent = {"min.float32", "max.float32", "to_bfloat"} if ampere else set()
+        self._lowering = Lowering(native=NATIVE | recent | {"matrix"}, words=True)
 
     def source(self, kernel: Kernel) -> str:
-        printer = _Printer(lower(kernel, self.properties, self._lowering), self._hopper)
+        printer = _Printer(lower(kernel, self.properties, self._lowering), self._capability)
         return printer.program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import ext
 from ext.compiler import CPrinter, MatrixInstruction, Node
@@ -18,6 +21,7 @@ TYPES = {
     "uint8": "u8",
     "int32": "s32",
 }
+TURING = 75
 _LANE = "(int)(threadIdx.x & 31)"
 
 
@@ -46,21 +50,45 @@ INSTRUCTIONS = tuple(
 
 
 def instructions(capability: int) -> tuple[MatrixInstruction, ...]:
-    """The first of `INSTRUCTIONS`, as far as an architecture has them."""
+    """Those that an architecture has. Turing has no bfloat16, and makes each of the others from smaller ones."""
+    if capability == TURING:
+        return tuple(each for each in INSTRUCTIONS[:4] if each.input is not ext.bfloat16)
     return INSTRUCTIONS[: 6 if capability >= 89 else 4 if capability >= 80 else 0]
 
 
-def multiply_add(unit: MatrixInstruction, sums: Sequence[str], words: Sequence[str]) -> str:
-    """The statement that adds the product of 4 and 2 words to 4 sums."""
+class Piece(NamedTuple):
+    """One `mma.sync`: its shape, and which of a lane's 4 sums, 4 words of A and 2 words of B it takes."""
+
+    shape: str
+    sums: Sequence[int]
+    a: Sequence[int]
+    b: Sequence[int]
+
+
+def pieces(unit: MatrixInstruction, capability: int) -> list[Piece]:
+    """What an architecture runs for an instruction. Turing's take half the depth, and for integers half the rows."""
+    if capability != TURING:
+        return [Piece(f"m16n8k{unit.k}", range(4), range(4), range(2))]
+    if unit.input.is_float:
+        return [Piece("m16n8k8", range(4), (2 * k, 2 * k + 1), (k,)) for k in (0, 1)]
+    return [Piece("m8n8k16", (2 * m, 2 * m + 1), (2 * k + m,), (k,)) for k in (0, 1) for m in (0, 1)]
+
+
+def multiply_add(capability: int, which: int, sums: Sequence[str], words: Sequence[str]) -> list[str]:
+    """The statements that add the product of 4 and 2 words to 4 sums, by one of an architecture's instructions."""
+    unit, lines = instructions(capability)[which], []
     total, kind = TYPES[unit.accumulator.name], TYPES[unit.input.name]
-    code = f"mma.sync.aligned.m16n8k{unit.k}.row.col.{total}.{kind}.{kind}.{total}"
-    code += " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-    outputs = (f'"+{"f" if unit.accumulator.is_float else "r"}"({each})' for each in sums)
-    inputs = (f'"r"({each})' for each in words)
-    return f'asm volatile("{code}" : {", ".join(outputs)} : {", ".join(inputs)});'
+    for shape, own, a, b in pieces(unit, capability):
+        numbers = itertools.count()
+        lists = [f"{{{', '.join(f'%{next(numbers)}' for _ in each)}}}" for each in (own, a, b)]
+        code = f"mma.sync.aligned.{shape}.row.col.{total}.{kind}.{kind}.{total} {', '.join([*lists, lists[0]])};"
+        outputs = (f'"+{"f" if unit.accumulator.is_float else "r"}"({sums[k]})' for k in own)
+        inputs = (f'"r"({words[k]})' for k in (*a, *(4 + k for k in b)))
+        lines.append(f'asm volatile("{code}" : {", ".join(outputs)} : {", ".join(inputs)});')
+    return lines
 
 
-def statement(printer: CPrinter, node: Node) -> list[str]:
+def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
     """The lines of `matrix`, `matrix_add` or `matrix_store`. An accumulator is an array of 16x8 fragments."""
     if node.op == "matrix":
         printer.names[node] = name = f"v{len(printer.names)}"
@@ -68,7 +96,10 @@ def statement(printer: CPrinter, node: Node) -> list[str]:
     total, *places = map(printer.value, node.args)
     starts = [f"{memory} + {offset}" for memory, offset in zip(places[::2], places[1::2])]
     rows, columns, which = node.args[0].attr
-    lines = (_add if node.op == "matrix_add" else _store)(total, rows, columns, which, starts, node.attr)
+    if node.op == "matrix_add":
+        lines = _add(total, rows, columns, partial(multiply_add, capability, which), starts, node.attr)
+    else:
+        lines = _store(total, starts[0], columns, node.attr)
     return ["{", *printer.indent(lines), "}"]
 
 
@@ -88,7 +119,9 @@ def _load(name: str, start: str, line_stride: int, depth_stride: int, corners: l
     return f'unsigned {name}[{count}]; asm volatile("{code}" : {outputs} : {source} : "memory");'
 
 
-def _add(total: str, rows: int, columns: int, which: int, starts: list[str], attr: tuple[int, ...]) -> list[str]:
+def _add(
+    total: str, rows: int, columns: int, add: Callable[..., list[str]], starts: list[str], attr: tuple[int, ...]
+) -> list[str]:
     depth, a_row, a_depth, b_depth, b_column = attr
     lines = []
     for k in range(0, depth, 16):
@@ -101,15 +134,13 @@ def _add(total: str, rows: int, columns: int, which: int, starts: list[str], att
             for n in range(0, columns, 8):
                 factors = [f"left{k}_{m}[{i}]" for i in range(4)]
                 factors += [f"right{k}_{n - n % 16}[{n % 16 // 4 + i}]" for i in range(2)]
-                lines.append(
-                    multiply_add(INSTRUCTIONS[which], [f"{total}[{m // 16}][{n // 8}][{i}]" for i in range(4)], factors)
-                )
+                lines += add([f"{total}[{m // 16}][{n // 8}][{i}]" for i in range(4)], factors)
     return lines
 
 
-def _store(total: str, rows: int, columns: int, which: int, starts: list[str], attr: tuple[int, ...]) -> list[str]:
+def _store(total: str, start: str, columns: int, attr: tuple[int, ...]) -> list[str]:
     first, count, stride, _ = attr
-    lines = [f"float* own = {starts[0]} + ({_LANE} >> 2) * {stride} + ({_LANE} & 3) * 2;"]
+    lines = [f"float* own = {start} + ({_LANE} >> 2) * {stride} + ({_LANE} & 3) * 2;"]
     for row in range(0, count, 8):
         for n in range(0, columns, 8):
             pair = ", ".join(f"{total}[{(first + row) // 16}][{n // 8}][{row % 16 // 4 + i}]" for i in range(2))

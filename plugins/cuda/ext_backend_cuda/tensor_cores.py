@@ -20,12 +20,12 @@ def _operands(printer: CPrinter, nodes: Sequence[Node], access: str = "") -> lis
     return [f'"{access}{"f" if node.dtype.is_float else "r"}"({printer.value(node)})' for node in nodes]
 
 
-def statement(printer: CPrinter, node: Node) -> list[str]:
+def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
     """The lines of one of `OPS`."""
     match node.op:
         case "mma":
             names = list(map(printer.value, node.args))
-            return [multiply_add(INSTRUCTIONS[node.attr], names[:4], names[4:])]
+            return multiply_add(capability, node.attr, names[:4], names[4:])
         case "pair" | "pair_fma":
             printer.names[node] = name = f"v{len(printer.names)}"
             code = "cvt.rn.{}x2.f32 %0, %2, %1;" if node.op == "pair" else "fma.rn.{}x2 %0, %1, %2, %3;"
