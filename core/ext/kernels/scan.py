@@ -161,7 +161,17 @@ def group_prefix(value: Any) -> Any:
     """The sum over the group's threads before this one, and over all. A barrier must come before it runs again."""
     count, running = kl.group_size(None) // kl.subgroup_size(), value
     if count > 32 or count == 0:
-        return kl.group_scan(value, exclusive=True), kl.group_sum(value)
+        # One word for each thread, which is half of what `group_scan` and `group_sum` would take together.
+        own, threads = kl.local_index(), kl.group_size(None)
+        sums = kl.shared(threads, value.dtype)
+        for step in kl.unroll((threads - 1).bit_length()):
+            sums[own] = running
+            kl.barrier()
+            running += kl.load(sums, own - (1 << step))
+            kl.barrier()
+        sums[own] = running
+        kl.barrier()
+        return running - value, sums[threads - 1]
     for step in kl.unroll(kl.subgroup_size().bit_length() - 1):
         running += kl.subgroup_shuffle(running, kl.subgroup_lane() - (1 << step))
     totals = kl.shared(count, value.dtype)

@@ -225,7 +225,9 @@ def _distribute(
 
 def _items(properties: Properties) -> int:
     """For each thread. It is odd, so that consecutive items lie in different banks, and a tile holds 4,096."""
-    return _ITEMS if properties.max_shared_bytes >= 1 << 15 else 5
+    if properties.max_shared_bytes >= 1 << 15:
+        return _ITEMS
+    return 5 if properties.subgroup_size >= 8 else 3  # with no subgroups, each prefix sum takes a word for each thread
 
 
 def can_sort(x: DispatchTensor) -> bool:
