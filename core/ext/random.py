@@ -7,7 +7,7 @@ Using a key twice gives the same numbers twice: `split` it first.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ext import dtypes, ops
 from ext import lang as kl
@@ -20,6 +20,7 @@ from ext.kernels.sizing import running_dtype, vector_width
 from ext.lang.randomness import fraction, gaussian, threefry
 from ext.ops import checks
 from ext.ops.creation import Shape, Where
+from ext.suggestions import refusing
 
 __all__ = ["bernoulli", "bits", "fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
 
@@ -241,3 +242,7 @@ normal = _Random.normal
 bernoulli = _Random.bernoulli
 integers = _Random.integers
 permutation = _Random.permutation
+
+
+if not TYPE_CHECKING:  # a type checker should still report a misspelt name
+    __getattr__ = refusing(__name__)

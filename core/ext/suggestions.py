@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import NoReturn
 
-_LIBRARIES = ("ext", "ext.linalg", "ext.nn")
+_LIBRARIES = ("ext", "ext.linalg", "ext.nn", "ext.fft", "ext.random")
 
 # NumPy's, SciPy's and PyTorch's names, by what replaces them.
 _REPLACED = {
@@ -52,6 +52,8 @@ _REPLACED = {
     "ext.result_type": "promote_types",
     "ext.random.normal": "randn",
     "ext.random.uniform": "rand",
+    "ext.random.integers": "randint",
+    "ext.random.key": "seed manual_seed default_rng PRNGKey",
     "ext.linalg.diagonal": "diag",
     "ext.linalg.vector_norm or ext.linalg.matrix_norm": "norm",
     "ext.linalg.pinv(a) @ b": "lstsq",
@@ -65,6 +67,9 @@ _REPLACED = {
     **{f"ext.a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 
+_METHODS = """abs argsort clamp clip clone conj cumprod cumsum diagonal dot imag nonzero permute prod ravel real repeat
+round sort swapaxes take trace unsqueeze"""
+
 
 @functools.lru_cache(maxsize=256)
 def _instead(name: str) -> str | None:
@@ -77,12 +82,16 @@ def _instead(name: str) -> str | None:
 
 
 class MissingName(AttributeError):
-    """The hint is looked for only when the message is read, since libraries probe for many names with `hasattr`."""
+    """It takes a module's name, or None for a tensor, and the attribute's.
+
+    The hint is looked for only when the message is read, since libraries probe for many names with `hasattr`.
+    """
 
     def __str__(self) -> str:
-        module, name = self.args
+        owner, name = self.args
         instead = None if name.startswith("_") else _instead(name)
-        return f"module {module!r} has no attribute {name!r}" + f"; use {instead}" * bool(instead)
+        subject = "a tensor" if owner is None else f"module {owner!r}"
+        return f"{subject} has no attribute {name!r}" + f"; use {instead}" * bool(instead)
 
 
 def refusing(module: str) -> Callable[[str], NoReturn]:
@@ -92,3 +101,16 @@ def refusing(module: str) -> Callable[[str], NoReturn]:
         raise MissingName(module, name)
 
     return refuse
+
+
+def hint_at_functions(cls: type) -> None:
+    """Give a class of tensors a hint for each method that other libraries have.
+
+    A `__getattr__` would cover every name, but it makes CPython slower at reading all the other attributes.
+    """
+
+    def refuse(name: str, tensor: object) -> NoReturn:
+        raise MissingName(None, name)
+
+    for name in _METHODS.split():
+        setattr(cls, name, property(functools.partial(refuse, name), doc="Missing. Its error names the function."))

@@ -48,6 +48,31 @@ def test_padding_is_numpys(mode):
     for widths in (0, 1, (2, 0), ((1, 2), (7, 0), (0, 9))):
         found = nn.pad(ext.asarray(x, device="ndarray"), widths, mode, **options)
         np.testing.assert_array_equal(found.numpy(), np.pad(x, widths, mode, **options), strict=True)
+        tracked = nn.pad(ext.asarray(x, device="ndarray").track(), widths, mode, **options)
+        np.testing.assert_array_equal(tracked.numpy(), found.numpy())
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("?", True), ("u8", 2**64 - 1), ("i1", -3), ("e", math.nan), ("F", 2j)])
+def test_a_border_holds_its_value_exactly(dtype, value):
+    x = np.zeros(2, dtype)
+    found = nn.pad(ext.asarray(x, device="cpu"), 1, constant_values=value)
+    np.testing.assert_array_equal(found.numpy(), np.array([value, 0, 0, value], dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, c: nn.pad(x + 2, 1, constant_values=5),
+        lambda x, c: nn.pad(x + 2, 1, "reflect"),
+        lambda x, c: nn.gelu(nn.batch_norm(x, c, c, c, c) + x),
+        lambda x, c: nn.max_pool2d(x, 2),
+    ],
+)
+def test_jit_fuses_a_layer_with_its_neighbours(layer):
+    x, c = ext.asarray(rng.standard_normal((2, 3, 4, 4)), device="cpu"), ext.ones(3, "float64", device="cpu")
+    function = ext.jit(lambda x, c: nn.relu(layer(x, c) - 1))
+    found = [function(x, c) for _ in range(2)][-1]
+    assert ext.allclose(found, nn.relu(layer(x, c) - 1)) and function.explain().count("kernel on") == 1
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -60,6 +60,10 @@ def test_a_list_joins_the_other_tensors_in_device_and_precision():
         (ext, "cumulative_summ", "ext.cumulative_sum"),
         (ext.linalg, "norm", "ext.linalg.vector_norm"),
         (ext.nn, "tanh", "ext.tanh"),
+        (ext, "rfft", "ext.fft.rfft"),
+        (ext.random, "randint", "ext.random.integers"),
+        (ext.empty(2, device="meta"), "cumsum", "ext.cumulative_sum"),
+        (ext.empty(2, device="meta"), "clip", "ext.clip"),
     ],
 )
 def test_a_missing_name_gets_the_one_that_we_have(module, name, instead):

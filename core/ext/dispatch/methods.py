@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ext import late
 from ext.errors import InvalidArgument
+from ext.suggestions import hint_at_functions
 
 if TYPE_CHECKING:
     from ext.dispatch.tensor import DispatchTensor
@@ -101,3 +102,6 @@ class Methods:
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers. It waits for the device."""
         return self.numpy().tolist()  # type: ignore[attr-defined]
+
+
+hint_at_functions(Methods)

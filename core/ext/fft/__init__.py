@@ -8,6 +8,7 @@ from ext.cache.imports import imported
 from ext.fft.capability import Capability, Portable, register
 from ext.fft.plans import PlanCache, Plans
 from ext.fft.spec import Spec
+from ext.suggestions import MissingName
 
 if TYPE_CHECKING:
     from ext.fft.convolution import convolve
@@ -51,7 +52,7 @@ def _load(name: str) -> Any:
     for home in ("transforms", "frequencies", "convolution", "short_time", "executor") if name in __all__ else ():
         if name in vars(module := imported(f"{__name__}.{home}")):
             return globals().setdefault(name, getattr(module, name))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise MissingName(__name__, name)
 
 
 if not TYPE_CHECKING:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from ext import lang as kl
 from ext import ops
 from ext.autodiff.rules import backward
-from ext.dispatch.declare import extension
+from ext.dispatch.declare import extension, implements
+from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.ops.conversion import copy
+from ext.ops.creation import fitted
 
 Widths = tuple[tuple[int, int], ...]
 Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
@@ -35,6 +39,23 @@ def _inside(shape: tuple[int, ...], widths: Widths) -> tuple[slice, ...]:
     return tuple(slice(before, extent - after) for extent, (before, after) in zip(shape, widths))
 
 
+@kl.func
+def _source(place: Any, extent: Any, mode: str) -> Any:
+    """The element that a place on a padded axis repeats. Places count from the first element."""
+    if mode in ("constant", "edge"):
+        return min(max(place, 0), extent - 1)
+    if mode == "wrap":
+        return place % extent
+    mirror = 2 * extent - 1 - (mode == "reflect")
+    place %= max(mirror + (mode == "symmetric"), 1)
+    return min(place, mirror - place)
+
+
+@kl.elementwise
+def _sources(place: Any, extent: int, mode: kl.Const[str]) -> Any:
+    return _source(place, extent, mode)
+
+
 @extension(autodiff=True, name="ext.nn")
 class _Padding:
     @staticmethod
@@ -43,6 +64,16 @@ class _Padding:
         out = ops.full([n + sum(pair) for n, pair in zip(x.shape, widths)], value, dtype=x.dtype, device=x.device)
         out[_inside(out.shape, widths)] = x
         return out
+
+    @staticmethod
+    def extended(x: DenseTensor, widths: Widths, mode: str) -> DenseTensor:
+        """`pad` in the other modes, for checked widths."""
+        out = x
+        for axis, (extent, (before, after)) in enumerate(zip(x.shape, widths)):
+            if before or after:
+                places = ops.arange(-before, extent + after, device=x.device)
+                out = ops.take(out, _sources(places, extent, mode), axis=axis)
+        return copy(x) if out is x else out
 
     @staticmethod
     def pad(
@@ -61,29 +92,46 @@ class _Padding:
             raise InvalidArgument(f"pad: mode={mode!r} is unknown; use constant, edge, reflect, symmetric or wrap")
         if constant_values != 0:
             raise InvalidArgument(f"pad: constant_values has no meaning with mode={mode!r}")
-        out = x
         for axis, (extent, pair) in enumerate(zip(x.shape, widths)):
             if any(pair) and not extent:
                 raise ShapeError(f"pad: axis {axis} of shape {x.shape} is empty, so only a constant can extend it")
-            if any(pair):
-                out = ops.take(out, _sources(extent, pair, mode, x), axis=axis)
-        return copy(x) if out is x else out
-
-
-def _sources(extent: int, pair: tuple[int, int], mode: str, like: DispatchTensor) -> DispatchTensor:
-    """The element that each place of a padded axis repeats."""
-    places = ops.arange(-pair[0], extent + pair[1], device=like.device)
-    if mode == "edge" or extent == 1:
-        return ops.clip(places, 0, extent - 1)
-    if mode == "wrap":
-        return places % extent
-    mirror = 2 * extent - 1 - (mode == "reflect")
-    places = places % (mirror + (mode == "symmetric"))
-    return ops.minimum(places, mirror - places)
+        return _Padding.extended(x, widths, mode)
 
 
 bordered = _Padding.bordered
 pad = _Padding.pad
+
+
+@kl.kernel
+def _pad(x: kl.In, out: kl.Out, before: tuple[int, ...], mode: kl.Const[str], value: kl.Const[Any]) -> None:
+    at = tuple([kl.global_id(axis) for axis in range(x.ndim)])
+    places = [i - first for i, first in zip(at, before)]
+    found = x[tuple([_source(place, extent, mode) for place, extent in zip(places, x.shape)])]
+    if mode == "constant":
+        inside = all(0 <= place < extent for place, extent in zip(places, x.shape))
+        found = kl.where(inside, found, kl.cast(value, found.dtype))
+    out[at] = found
+
+
+_pad._fusing(x=math.inf, out=math.inf)
+
+
+def _run(x: DispatchTensor, widths: Widths, mode: str, value: Any) -> Any:
+    if not (x.ndim and x.size):
+        return NotImplemented
+    out = ops.empty([n + sum(pair) for n, pair in zip(x.shape, widths)], x.dtype, device=x.device)
+    _pad.launch(x, out, tuple(before for before, _ in widths), mode, value, threads=out.shape)
+    return out
+
+
+@implements(bordered, KERNELS)
+def _run_bordered(x: DispatchTensor, widths: Widths, value: complex) -> Any:
+    return _run(x, widths, "constant", fitted("pad", value, x.dtype))
+
+
+@implements(_Padding.extended, KERNELS)
+def _run_extended(x: DispatchTensor, widths: Widths, mode: str) -> Any:
+    return _run(x, widths, mode, None)
 
 
 @backward(bordered)
