@@ -94,7 +94,9 @@ class _Cells(Rewriter):
         if not args or args[0].op not in opcodes.MEMORIES:
             return None
         layout, element = self._layouts[old.args[0]], old.args[0].dtype
-        offset, values = cast(args[1], uint32), args[3:]
+        # The printer hides a cast of a constant from the driver, which could then keep no local array in registers.
+        offset = const(args[1].attr % (1 << 32), uint32) if args[1].op == "const" else cast(args[1], uint32)
+        values = args[3:]
         if old.op == "atomic":
             return emit("atomic", layout.cells, offset, *values, dtype=old.dtype, attr=old.attr)
         if old.op == "read_words":

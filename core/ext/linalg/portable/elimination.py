@@ -120,7 +120,7 @@ def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, 
 
 @kl.kernel
 def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[int], each: kl.Const[int]) -> None:
-    """Factors a tall panel, a strip at a time. A thread has `each` rows.
+    """Factors a tall panel, a strip at a time. A thread has `each` rows, and reads no other row of the panel.
 
     For each of the top rows, `moved` gets the row that replaces it, and where it goes if that is further down, or -1.
     """
@@ -132,13 +132,18 @@ def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[in
     for first in range(0, count, _STRIP):
         _factor_strip(panel, pivots, first, places, block, moves)
         stop = min(first + _STRIP, count)
-        if me < width and not first <= me < first + _STRIP:  # the rest of the pivot rows, a column for each thread
-            column = [kl.load(panel, (b, moves[0, min(first + k, stop - 1)], me)) for k in range(_STRIP)]
+        for j in range(first, stop):
+            if moves[0, j] % step == me:  # the rest of the pivot row
+                whole = load_row(panel, (b, moves[0, j], 0), width)
+                for other in kl.unroll(0, width, _STRIP):
+                    if other != first:
+                        store_row(block, (j, other), whole[other : other + _STRIP])
+        kl.barrier()
+        if stop <= me < count:  # a column of U
+            column = [block[first + k, me] for k in range(_STRIP)]
             for k in kl.unroll(_STRIP):
                 block[first + k, me] = known = column[0]
-                if first < me < count:
-                    column = [x - block[first + k + c, first + k] * known if c else x for c, x in enumerate(column)]
-                column = column[1:]
+                column = [x - block[first + k + 1 + c, first + k] * known for c, x in enumerate(column[1:])]
         kl.barrier()
         for later in range(stop, count, _STRIP):
             for i in range(me, height, step):
@@ -148,11 +153,10 @@ def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[in
                 store_row(panel, (b, i, later), row)
     if me < count:
         moved[b, 0, me] = moves[0, me]
-        moved[b, 1, me] = moves[1, me] = kl.where(places[0] < count, -1, places[0])
-    kl.barrier()
-    for i in range(me // width, count, step // width):
-        kl.store(panel, (b, moves[1, i], me % width), kl.load(panel, (b, i, me % width)))
-        kl.store(panel, (b, i, me % width), block[i, me % width])
+        moved[b, 1, me] = below = kl.where(places[0] < count, -1, places[0])
+        for first in range(0, count, _STRIP):
+            store_row(panel, (b, below, first), load_row(panel, (b, me, first), _STRIP))
+            store_row(panel, (b, me, first), load_row(block, (me, first), _STRIP))
 
 
 @kl.kernel
