@@ -69,10 +69,10 @@ _DECODED = _measured(
     flipped=True,
 )
 _BYTES = _measured(
-    (128, 128, 256, 8, 3, 5.0, 5.6),
-    (64, 128, 128, 4, 4, 4.0, 3.4),
-    (64, 64, 256, 4, 3, 2.6, 2.6),
-) + _measured((16, 64, 512, 4, 3, 2.0, 2.0), flipped=True)
+    (128, 128, 256, 8, 3, 5.5, 5.8),
+    (64, 128, 128, 4, 4, 5.3, 3.3),
+    (64, 64, 256, 4, 3, 4.2, 2.9),
+) + _measured((16, 64, 512, 4, 3, 4.8, 2.7), flipped=True)
 
 #: In cycles: what a second launch adds; and in bytes a cycle, for each unit: memory, and writing and adding parts.
 _LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 7.5

@@ -63,6 +63,22 @@ class GpuPrinter(CPrinter):
         **{f"clz.{name}": "__clzll({0})" for name in ("int64", "uint64")},
     }
 
+    def access(self, node: Node) -> str:
+        """Constants go to a shared pointer rather than to its index, which may wrap. They then join the instruction."""
+        memory, offset, _, *values = node.args
+        if memory.op != "shared" or node.op == "atomic":
+            return super().access(node)
+        added = 0
+        while (
+            offset.op == "add"
+            and offset.dtype.category == "int"
+            and (fixed := next((each for each in offset.args if each.op == "const"), None))
+        ):
+            added, offset = added + int(fixed.attr), offset.args[offset.args[0] is fixed]
+        value = values[0] if values else node
+        texts = [f"({self.value(memory)} + {added})", *map(self.value, (offset, *values))]
+        return self.fill(node.op, value.dtype, value, texts, space=self.spaces.get(memory.op, ""))
+
     def expression(self, node: Node) -> str:
         return f"blockIdx.{'xyz'[node.attr]}" if node.op == "hardware_group" else super().expression(node)
 

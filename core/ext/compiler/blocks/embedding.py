@@ -91,6 +91,8 @@ def embed_product(
             body = lowering.run()
             if sum(array.attr * dtype.itemsize for dtype, array in pools.arrays.items()) <= properties.max_shared_bytes:
                 fence = [Node("fence_async")] * ("wgmma" in properties.intrinsics and dtypes.uint32 in pools.arrays)
+                if choice.resident > 1 and "resident" in properties.intrinsics and choice.stages == 1:
+                    cursor.block.append(Node("resident", attr=choice.resident))
                 cursor.block += [*fence, Node("barrier"), *body]  # an earlier product may still be using the pools
                 return lowering.yielded
             pools.maps = maps

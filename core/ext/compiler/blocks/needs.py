@@ -9,7 +9,7 @@ from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import viewed
 from ext.compiler.blocks.gpu.loops import is_hot, pipelined
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.products import Thin, has_fragments, updated_by
+from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, updated_by
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
@@ -48,7 +48,8 @@ def registers(tiling: Tiling, properties: Properties) -> int:
         loops[analysis.loop_of(node)] += [node] * (node.op == "dot")
     found = [largest_tile(tiling)]
     for dots in filter(None, loops.values()):
-        results = (dot for dot in dots if not (updated_by(dot, analysis) and isinstance(dot.attr, MatrixInstruction)))
+        in_place = (dot for dot in dots if isinstance(dot.attr, MatrixInstruction) or by_outer_products(dot, tiling))
+        results = set(dots).difference(dot for dot in in_place if updated_by(dot, analysis))
         bases = (viewed(arg) for dot in dots if not isinstance(dot.attr, Thin) for arg in dot.args[:2])
         computed = [base for base in bases if base.op != "load"]
         operands = max((_words(each, tiling) for each in computed), default=0) // 2

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -28,41 +27,36 @@ def _types(reads: list[Node]) -> list[Hashable]:
 class Lookahead:
     """Serves code that runs for each iteration in turn, from `first` on. Make it just before that code's loop.
 
-    `visiting(load, position)` is a context in which a load's index is that of another iteration. Reads are made
-    `distance` iterations early.
+    `visiting(load, position)` is a context in which a load's index is that of another iteration.
     """
 
-    def __init__(
-        self, first: Node, visiting: Callable[[Node, Node], AbstractContextManager[object]], distance: int = 1
-    ) -> None:
-        self._first, self._visiting, self._start, self._distance = first, visiting, slot(), distance
+    def __init__(self, first: Node, visiting: Callable[[Node, Node], AbstractContextManager[object]]) -> None:
+        self._first, self._visiting, self._start = first, visiting, slot()
         #: If set, the next reads go here, and the caller places them.
         self.postponed: Block | None = None
-        #: For each read, a register for each iteration ahead.
-        self._registers: dict[Hashable, list[list[Node]]] = {}
+        self._registers: dict[Hashable, list[Node]] = {}
 
     def __call__(self, position: Node, load: Node, layout: Hashable, read: Callable[[], T]) -> T:
         """What `read`, which emits a load's accesses, gives at a position."""
         with into([]) as now:
             result = read()
-        present, (following, later) = _reads(now), self._emitted(load, position, self._distance, read)
+        present, (following, later) = _reads(now), self._emitted(load, position, 1, read)
         if (load, layout) not in self._registers:
-            starts, earliest = zip(*(self._emitted(load, self._first, k, read) for k in range(self._distance)))
-            small = sum(max(node.width * node.dtype.itemsize, 4) for node in present) * self._distance <= _MOST_BYTES
+            start, earliest = self._emitted(load, self._first, 0, read)
+            small = sum(max(node.width * node.dtype.itemsize, 4) for node in present) <= _MOST_BYTES
             self._registers[load, layout] = []
-            if small and all(_types(each) == _types(present) for each in (*earliest, later)):
-                self._start += itertools.chain(*starts)
+            if small and _types(earliest) == _types(present) == _types(later):
+                self._start += start
                 with into(self._start):
-                    self._registers[load, layout] = [list(map(var, each)) for each in zip(*earliest)]
+                    self._registers[load, layout] = list(map(var, earliest))
         if registers := self._registers[load, layout]:
             assert _types(present) == _types(later) and len(later) == len(registers)
-            for node, queue in zip(present, registers):
-                node.op, node.args, node.attr = "get", (var(get(queue[0])),), None
+            for node, register in zip(present, registers):
+                node.op, node.args, node.attr = "get", (var(get(register)),), None
             with into(cursor.block if self.postponed is None else self.postponed):
                 cursor.block += following
-                for queue, value in zip(registers, later):
-                    for register, moved in zip(queue, [*map(get, queue[1:]), value]):
-                        assign(register, moved)
+                for register, value in zip(registers, later):
+                    assign(register, value)
         cursor.block += now
         return result
 

@@ -80,7 +80,7 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
-        self._for_fills = self._lookahead(get(counter), distance=2)
+        self._for_fills = self._lookahead(get(counter))
         for copy in self.copies.values():
             copy.claim()
         if self.copies:
@@ -143,8 +143,8 @@ class HotLoop:
         lowering.scalars, lowering.spans, tiles.entries, tiles.assumed, cursor.trace = saved
         tiles.early = early
 
-    def _lookahead(self, first: Node, distance: int = 1) -> Lookahead:
-        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]), distance)
+    def _lookahead(self, first: Node) -> Lookahead:
+        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]))
 
     def _read_early(self, lookahead: Lookahead, position: Node) -> None:
         self._tiles.early = dict.fromkeys(self._cones, functools.partial(lookahead, position))
@@ -156,6 +156,9 @@ class HotLoop:
             if isinstance(copy, Fill):
                 self._read_early(self._for_fills, position)
             copy.start(self._base + position, reused)
+            if __import__("os").environ.get("HINT"):
+                cursor.block += self._for_fills.postponed
+                self._for_fills.postponed = []
         # A fill's fence waits for every read under way. The branch keeps assemblers from moving these above it.
         cursor.block += self._for_fills.postponed
 

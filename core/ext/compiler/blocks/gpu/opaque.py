@@ -7,17 +7,11 @@ from collections.abc import Sequence
 from ext import dtypes
 from ext.compiler.blocks.gpu.layouts import opaque_blocks
 from ext.compiler.blocks.gpu.operands import Operand
-from ext.compiler.blocks.gpu.shared import Buffer, Matrix, touch
+from ext.compiler.blocks.gpu.shared import PADDING_BYTES, Buffer, Matrix, touch, weights_of
 from ext.compiler.blocks.gpu.tiles import Tiles
-from ext.compiler.blocks.linear import Box, Linear, log2
+from ext.compiler.blocks.linear import Box
 from ext.compiler.build import cast, const, emit
 from ext.compiler.ir import Node
-
-_PADDING_BYTES = 16  # after each row, against bank conflicts
-
-
-def _weights(box: Box, strides: Sequence[int]) -> Linear:
-    return Linear(stride << k for size, stride in zip(box.sizes[::-1], strides[::-1]) for k in range(log2(size)))
 
 
 class Opaque:
@@ -47,19 +41,15 @@ class Opaque:
         emit("matrix_add", self._matrix, *args)
 
     def _staged(self, operand: Operand) -> Buffer:
-        def make(major: int, layout: Linear) -> Buffer:
-            pitch = operand.box.sizes[major] + _PADDING_BYTES // operand.node.dtype.itemsize
-            strides = (pitch, 1) if major else (1, pitch)
-            return Matrix(self._tiles.threads, operand.node.dtype, _weights(operand.box, strides))
-
-        return operand.staged("matrix", make)
+        threads, dtype = self._tiles.threads, operand.node.dtype
+        return operand.staged("matrix", lambda major, _: Matrix.padded(threads, dtype, operand.box, major))
 
     def read(self) -> dict[int, Node]:
         """The accumulator, in the product's layout. A strip of each subgroup's block passes at a time."""
         tiles, (rows, columns), height = self._tiles, self._block, self._height
-        box, layout, pitch = tiles.box(self._dot), tiles.layouts.homes[self._dot], columns + _PADDING_BYTES // 4
+        box, layout, pitch = tiles.box(self._dot), tiles.layouts.homes[self._dot], columns + PADDING_BYTES // 4
         parts = Box((self._grid[0], rows // height, height, self._grid[1], columns), ())
-        weights = _weights(parts, (height * pitch * self._grid[1], 0, pitch, height * pitch, 1))
+        weights = weights_of(parts, (height * pitch * self._grid[1], 0, pitch, height * pitch, 1))
         buffer, found = Matrix(tiles.threads, dtypes.float32, weights), dict[int, Node]()
         view = self._view(buffer, (self._grid[0] * self._grid[1], height, columns), (height * pitch, pitch, 1))
         for first in range(0, rows, height):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ext.compiler.blocks.analysis import viewed
 from ext.compiler.blocks.gpu.layouts import freeing, lanes_of
 from ext.compiler.blocks.gpu.registers import Held
-from ext.compiler.blocks.gpu.shared import Buffer, needs_no_exchange, touch
+from ext.compiler.blocks.gpu.shared import Buffer, Matrix, needs_no_exchange, touch
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, bits_of, log2, subsets
@@ -63,10 +63,12 @@ class Operand:
         """In shared memory, for threads to read element by element. With `across`, the summed axis is the outer."""
 
         def make(major: int, layout: Linear) -> Buffer:
+            if across and dtype.bits == 32:
+                return Matrix.padded(self._tiles.threads, dtype, self.box, major, words=True)
             order = [*self.box.bits(major), *self.box.bits(1 - major)]
             return Buffer.between(self._tiles.threads, dtype, order, (layout, self.following))
 
-        return self.staged(dtype, make, self.side if across else None)
+        return self.staged((dtype, across), make, self.side if across else None)
 
     def panels(self) -> Buffer:
         """In shared memory, as `wgmma` and `ldmatrix` read it. Only they can transpose, and only 16-bit elements."""

@@ -14,6 +14,7 @@ from ext.compiler.build import const, emit, if_, lane, pack, where
 from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
 
+PADDING_BYTES = 16  # after each row of a `Matrix`, against bank conflicts
 _BANK_BITS = 5
 _TMA_ALIGNMENT = 32  # words
 SWIZZLE_ALIGNMENT = 256  # words; swizzles that hardware applies go by the bits of the address itself
@@ -159,12 +160,24 @@ class Buffer:
         return {key: found[key] for key in keys}
 
 
+def weights_of(box: Box, strides: Sequence[int]) -> Linear:
+    """The addresses of a `Matrix` with these strides."""
+    return Linear(stride << k for size, stride in zip(box.sizes[::-1], strides[::-1]) for k in range(log2(size)))
+
+
 class Matrix(Buffer):
     """A tile in a region of its own dtype, in which each bit of a position adds its `address` to the offset."""
 
-    def __init__(self, threads: Threads, dtype: DType, address: Linear) -> None:
+    def __init__(self, threads: Threads, dtype: DType, address: Linear, words: bool = False) -> None:
+        """With `words`, 32-bit elements lie in the array that other buffers share."""
         super().__init__(threads, dtype, address, 1)
-        self.region = Region(dtype, sum(address) + 1, threads.index, 128 // dtype.itemsize)
+        self.region = Region(uint32 if words else dtype, sum(address) + 1, threads.index, 128 // dtype.itemsize)
+
+    @classmethod
+    def padded(cls, threads: Threads, dtype: DType, box: Box, major: int, words: bool = False) -> Matrix:
+        """A matrix that is contiguous along an axis. Unlike a swizzle's, its addresses differ only by constants."""
+        pitch = box.sizes[major] + PADDING_BYTES // dtype.itemsize
+        return cls(threads, dtype, weights_of(box, (pitch, 1) if major else (1, pitch)), words)
 
     def distance(self, position: int) -> int:
         """An element's offset."""
@@ -172,7 +185,8 @@ class Matrix(Buffer):
 
     def offset(self, threads: Linear, key: int, moved: tuple[Linear, Node] | None = None) -> Node:
         terms = (self.threads.of(Linear((0,) * k + (1,))) * self.distance(image) for k, image in enumerate(threads))
-        return functools.reduce(Node.__add__, terms, self.start) + self.distance(key)
+        further = moved[1] * self.distance(moved[0][0]) if moved and moved[0] else 0
+        return functools.reduce(Node.__add__, terms, self.start) + (further + self.distance(key))
 
 
 def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
