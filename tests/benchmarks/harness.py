@@ -53,8 +53,9 @@ def recorded(device, function, sets):
     from ext.dispatch import watching
 
     function(*sets[0])
-    engine, launches = device.engine, []
-    with mock.patch.object(engine, "launch", launches.append), watching.also(watching.Watcher()):
+    engine, launches, watcher = device.engine, [], watching.Watcher()
+    watcher.allows_replays = True
+    with mock.patch.object(engine, "launch", launches.append), watching.also(watcher):
         for arguments in sets:
             function(*arguments)
     recording = engine.record(launches, [])

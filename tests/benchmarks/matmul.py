@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from harness import graphed, medians, on_gpu, recorded, report, rotating
+from harness import graphed, medians, on_gpu, recorded, report
 from torch.nn import functional
 
 import ext
@@ -71,10 +71,9 @@ def agree(got, want, tolerance):
     assert error < tolerance, error
 
 
-def replayed(ours, own_sets, theirs, sets):
-    """Seconds a call on `cuda`, for both."""
-    own = recorded(ext.device("cuda"), ours, own_sets)
-    times = on_gpu("cuda", own, graphed(theirs, sets), calls=3)
+def replayed(ours, own_sets, theirs, sets, device="cuda", calls=4):
+    """Seconds a call, for both."""
+    times = on_gpu(device, recorded(ext.device(device), ours, own_sets), graphed(theirs, sets), calls=calls)
     return times[0] / len(own_sets), times[1] / len(sets)
 
 
@@ -88,18 +87,20 @@ def own_linear(x, w, bias=None):
 def dense(draw):
     for m, n, k in shapes(draw, 1, 16384):
         sets = copies(2 * n * k, lambda: (normal(m, k), normal(n, k, scale=k**-0.5), normal(n)))  # noqa: B023
-        ours = ext.jit(lambda own: [nn.gelu(own_linear(*args), approximate="tanh") for args in own])
+        ours = ext.jit(lambda *args: nn.gelu(own_linear(*args), approximate="tanh"))
         theirs = lambda *args: functional.gelu(functional.linear(*args), approximate="tanh")  # noqa: E731
-        own = shared(sets)
-        agree(ours(own)[0], theirs(*sets[0]), 1e-2)
-        times = on_gpu("cuda", partial(ours, own), graphed(theirs, sets), calls=3)
-        yield f"bfloat16 {m}x{n}x{k}, bias and GELU", times[0] / len(sets), "cuBLAS, then GELU", times[1] / len(sets)
+        agree(ours(*shared(sets)[0]), theirs(*sets[0]), 1e-2)
+        own, peer = replayed(ours, shared(sets), theirs, sets)
+        yield f"bfloat16 {m}x{n}x{k}, bias and GELU", own, "cuBLAS, then GELU", peer
 
 
 def _quantized(m, n, k, scheme):
     """Our arguments, and the same values in bfloat16."""
     x, w = normal(m, k), quant.quantize(ext.from_dlpack(normal(n, k, scale=k**-0.5)), scheme)
-    size, plain = sum(part.nbytes for part in w.parts.values()), torch.from_dlpack(quant.dequantize(w)).bfloat16()
+    size, plain = (
+        sum(part.size * part.dtype.itemsize for part in w.parts.values()),
+        torch.from_dlpack(quant.dequantize(w)).bfloat16(),
+    )
     agree(nn.linear(ext.from_dlpack(x), w), x @ plain.T, 1e-2)
     return x, plain, size, copies(size, lambda: (ext.from_dlpack(x), quant.quantize(ext.from_dlpack(plain), scheme)))
 
@@ -176,8 +177,8 @@ def _portable(backend, dtype, draw):
         sets = copies(dtype.itemsize * n * k, lambda: [normal(each, k, dtype=dtype, scale=0.1) for each in (m, n)])  # noqa: B023
         own = [[ext.asarray(each.cpu().numpy(), device=backend) for each in args] for args in sets]
         agree(own_linear(*own[0]), functional.linear(*sets[0]), 1e-3)
-        times = on_gpu(backend, rotating(own_linear, own), rotating(functional.linear, sets), calls=8)
-        yield f"{backend} {own[0][0].dtype} {m}x{n}x{k}", times[0], "cuBLAS", times[1]
+        ours, theirs = replayed(own_linear, own, functional.linear, sets, backend, calls=10)
+        yield f"{backend} {own[0][0].dtype} {m}x{n}x{k}", ours, "cuBLAS", theirs
 
 
 def vulkan(draw):

@@ -155,3 +155,15 @@ def test_rows_are_grouped_stably_across_shares(target):
     order, starts = grouped(ext.asarray(experts, device=simulated.device(target)), 2)
     np.testing.assert_array_equal(order.numpy(), np.argsort(np.minimum(experts, 2), kind="stable"))
     assert starts.numpy().tolist() == [0, (experts < 1).sum(), (experts < 2).sum(), 5000]
+
+
+@targets("webgpu")
+def test_a_quotient_that_is_rounded_is_exact(target):
+    @ext.lang.block
+    def thirds(x: ext.lang.In, by: float, out: ext.lang.Out):
+        for m in ext.lang.grid(ext.lang.tiles(x.shape[0])):
+            out[m] = ext.lang.floor(x[m] / by)
+
+    device, x = simulated.device(target), np.arange(2048, dtype="f2")
+    thirds.launch(ext.asarray(x, device=device), 41.0, out := ext.empty(2048, device=device))
+    np.testing.assert_array_equal(out.numpy(), x.astype("f") // 41)

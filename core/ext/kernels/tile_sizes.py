@@ -60,12 +60,13 @@ _HALVES = _measured(
     (64, 64, 128, 4, 4, 3.8, 5.5),
 ) + _measured((32, 64, 128, 4, 4, 4.5, 3.3), flipped=True)
 _DECODED = _measured(
-    (256, 128, 64, 8, 4, 25.3, 25.5),
-    (256, 64, 64, 4, 2, 18.2, 13.3),
-    (128, 128, 128, 8, 3, 16.9, 17.8),
-    (128, 64, 128, 4, 2, 11.6, 9.3),
-    (64, 64, 128, 4, 2, 9.8, 6.9),
-    (32, 64, 128, 4, 2, 9.4, 6.2),
+    (256, 128, 64, 8, 4, 23.6, 23.6),
+    (256, 64, 64, 4, 2, 17.0, 12.6),
+    (256, 64, 128, 4, 2, 14.8, 14.8),
+    (128, 128, 64, 8, 3, 18.5, 14.1),
+    (128, 64, 128, 4, 2, 10.7, 8.5),
+    (64, 64, 128, 4, 2, 9.8, 7.3),
+    (32, 64, 128, 4, 3, 9.4, 6.6),
     flipped=True,
 )
 _BYTES = _measured(
@@ -87,6 +88,7 @@ def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
         not long.along_k
         or long.depth < 32
         or few > (THIN_DECODED if on_units and long.decoded else THIN)
+        or (dtype.bits == 8 and any(each.input is dtype for each in properties.matrix))
         or a.block
         or b.block
     ):
@@ -126,7 +128,7 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
             rows, columns = min(rows, m), min(columns, n)
         moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded)
         cycles = rows * columns / rate + moved / (4 if properties.kind == "cpu" else 8)
-        return _Option(tiles, cycles + 30 * (properties.kind == "gpu"), cycles)
+        return _Option(tiles, cycles + 55 * (properties.kind == "gpu"), cycles)
 
     return [option(*each) for each in sides]
 
@@ -148,8 +150,8 @@ def candidates(
     rate = (thin.m * a.bytes + thin.n * b.bytes) / _MEMORY if thin else 0
     for option in [_Option(thin, rate, rate)] if thin else _wide(properties, dtype, (m, n), a, b):
         blocks = count * -(-m // option.tiles.m) * -(-n // option.tiles.n)
-        sparse = blocks < (units / 2 if thin else 1.5 * units if "wgmma" in properties.intrinsics else units)
-        wanted = (1, 2, 3, 4, 6, 8, units // blocks, 2 * units // blocks) if sparse else (1,)
+        sparse = blocks < (units / 2 if thin else 1.5 * units if "wgmma" in properties.intrinsics else 3 * units)
+        wanted = (1, 2, 3, 4, 6, 8, *(waves * units // blocks for waves in (1, 2, 4))) if sparse else (1,)
         for span in dict.fromkeys(-(-length // max(each, fewest)) for each in wanted):
             parts = -(-length // span) if span else 1
             cycles = _cycles(option, units, blocks * parts, min(span * SPAN_UNIT, a.depth))

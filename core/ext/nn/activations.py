@@ -13,9 +13,13 @@ from ext.nn.common import require_real
 
 
 @kl.func
-def _logistic(x: Any) -> Any:
+def _logistic(x: Any, narrow: bool) -> Any:
     """The exponential never overflows, so the derived gradient is finite too."""
-    small = kl.exp(kl.where(x < 0, x, -x))
+    negative = kl.where(x < 0, x, -x)
+    if narrow and kl.properties().kind == "gpu":  # two instructions of the hardware's, whose error the result hides
+        small = kl.exp2(negative * math.log2(math.e))
+        return kl.where(x < 0, small, 1) * kl.rsqrt(1 + small) ** 2
+    small = kl.exp(negative)
     return kl.where(x < 0, small, 1) / (1 + small)
 
 
@@ -25,25 +29,25 @@ def _gated(x: Any, gate: Any) -> Any:
 
 
 @kl.elementwise
-def _activate(x: Any, name: kl.Const[str]) -> Any:
+def _activate(x: Any, name: kl.Const[str], narrow: kl.Const[bool]) -> Any:
     if name == "relu":
         return kl.where(x <= 0, kl.cast(0, x.dtype), x)
     real = x * 1.0
     if name == "sigmoid":
-        return _logistic(real)
+        return _logistic(real, narrow)
     if name == "erf":
         return kl.erf(real)
     if name == "silu":
-        return _gated(real, _logistic(real))
+        return _gated(real, _logistic(real, narrow))
     if name == "gelu":
         return _gated(real, 0.5 + 0.5 * kl.erf(real * math.sqrt(0.5)))
     near = min(max(real, -32), 32)  # the gate is 0 or 1 long before the cube overflows
-    return _gated(real, _logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near * near * near)))
+    return _gated(real, _logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near * near * near), narrow))
 
 
 def _apply(name: str, x: DispatchTensor, variant: str = "") -> DispatchTensor:
     require_real(name, x)
-    result: DispatchTensor = _activate(x, name + variant)
+    result: DispatchTensor = _activate(x, name + variant, x.dtype.is_narrow_float)
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import attrs
@@ -64,13 +65,39 @@ def hasten_maths(program: Program) -> Program:
     """On a GPU, where a kernel reads floats under 32 bits, give up an ulp or two that those could never show."""
     if not any(node.op == "load" and node.dtype.is_narrow_float for node in walk(program.body)):
         return program
-    return rewritten(program, _Hastener())
+    return rewritten(program, _Hastener(_decisive(program)))
+
+
+def _decisive(program: Program) -> set[Node]:
+    """The values whose last bit can decide something: all that leads to a rounding to integers, or to a comparison."""
+
+    def decides(node: Node) -> bool:
+        if not (node.args and node.args[0].dtype.is_float):
+            return False
+        if node.op in opcodes.COMPARISONS:
+            return not any(arg.op == "const" and abs(arg.attr) in (0, math.inf) for arg in node.args)
+        return node.op in (*opcodes.ROUNDINGS, "fmod", "bitcast") or (node.op == "cast" and node.dtype.is_integer)
+
+    nodes, found, writers = list(walk(program.body)), set[Node](), defaultdict[Node, list[Node]](list)
+    for node in nodes:
+        if node.op == "set":
+            writers[node.args[0]].append(node)
+    pending = list(filter(decides, nodes))
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += (*node.args, *writers[node])
+    return found
 
 
 class _Hastener(TileRewriter):
+    def __init__(self, exact: set[Node]) -> None:
+        super().__init__()
+        self._exact = exact
+
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         shape = shape_of(old)
-        if old.dtype is not dtypes.float32 or not shape:
+        if old.dtype is not dtypes.float32 or not shape or old in self._exact:
             return None
         if old.op == "exp":
             return ir.lanewise(lambda x: apply("exp2", x * math.log2(math.e)), args[0])

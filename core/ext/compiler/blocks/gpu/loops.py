@@ -151,16 +151,12 @@ class HotLoop:
 
     def _start(self, copy: Stages, position: Node, reused: bool) -> None:
         wanted, cone = position < self._count, self._analysis.ahead([copy.node], self._node) or []
-        self._for_fills.postponed = []
         with copy.starters(wanted), self._visiting(position, cone):
             if isinstance(copy, Fill):
                 self._read_early(self._for_fills, position)
+            self._for_fills.postponed = []
             copy.start(self._base + position, reused)
-            if __import__("os").environ.get("HINT"):
-                cursor.block += self._for_fills.postponed
-                self._for_fills.postponed = []
-        # A fill's fence waits for every read under way. The branch keeps assemblers from moving these above it.
-        cursor.block += self._for_fills.postponed
+            cursor.block += self._for_fills.postponed  # its fence would wait for them
 
     def _repeat(self, counter: Node, plain: bool) -> None:
         """A loop from the counter's value on: to the end, or for as long as the iterations are plain."""

@@ -15,7 +15,7 @@ from ext.compiler.blocks.gpu.thin import ThinProduct, thin_product
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.gpu.variables import Flight, Variables
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.linear import Linear, log2
+from ext.compiler.blocks.linear import Linear, log2, power_above
 from ext.compiler.blocks.lowering import counting
 from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, updated_by
 from ext.compiler.build import apply, assign, cast, emit, get
@@ -25,7 +25,8 @@ from ext.compiler.properties import MatrixInstruction
 _DEPTH_AT_ONCE = 4
 _SUMMED_APART = 16  # values for each thread
 _WIDEST = 256  # columns of one `wgmma`
-_UNROLLED = 1024  # multiply-adds of one step, for each thread
+#: A thread's multiply-adds in a row, by whether the target can be told to save registers.
+_UNROLLED = {True: 1024, False: 128}
 
 
 def _counted(stop: Node, step: int) -> Iterator[Node]:
@@ -132,27 +133,28 @@ class Products:
     def _by_threads(self, node: Node, a: Operand, b: Operand, start: dict[int, Node]) -> dict[int, Node]:
         across = by_outer_products(node, self._tiles.tiling)
         box, buffers = self._tiles.box(node), [a.plain(node.dtype, across), b.plain(node.dtype, across)]
-        sums, depth = self._registers(node, start), 1 if across else min(_DEPTH_AT_ONCE, a.box.sizes[1])
+        sums, length = self._registers(node, start), a.box.sizes[1]
+        # Left to itself, an assembler reads so far ahead in a long run that only one group fits a multiprocessor.
+        longest = _UNROLLED["resident" in self._lowering.properties.intrinsics] // len(sums)
+        depth = min(power_above(longest + 1) // 2 or 1 if len(sums) > _SUMMED_APART else _DEPTH_AT_ONCE, length)
+        run = 1 if across else min(_DEPTH_AT_ONCE, depth)
         touch(reads=[buffer.region for buffer in buffers])
-        unrolled = len(sums) * a.box.reach[1] <= _UNROLLED and len(sums) > _SUMMED_APART
         extent = self._lowering.spans[shape_of(a.node)[1]].extent
-        for first in (
-            map(self._lowering.number, range(0, a.box.reach[1], depth)) if unrolled else _counted(extent, depth)
-        ):
-            factors = []
-            for operand, buffer in zip((a, b), buffers):
-                bits = operand.box.bits(operand.summed)
-                keys = [key for key in operand.box.keys(operand.following) if not key & sum(bits[log2(depth) :])]
-                moved = Linear([0] * log2(depth) + bits[log2(depth) :]), first
-                factors.append(
-                    {key: cast(v, node.dtype) for key, v in buffer.read(operand.following, keys, moved).items()}
-                )
-            for key, total in sums.items():
-                value, row, column = get(total), box.coordinate(key, 0), box.coordinate(key, 1)
-                for k in range(min(depth, a.box.reach[1])):
-                    left, right = factors[0][a.box.flat(row, k)], factors[1][b.box.flat(k, column)]
-                    value = apply("fma", left, right, value) if node.dtype.is_float else left * right + value
-                assign(total, value)
+        for first in [self._lowering.number(0)] if depth == length else _counted(extent, depth):
+            for steps in (range(k, min(k + run, a.box.reach[1])) for k in range(0, min(depth, a.box.reach[1]), run)):
+                factors = []
+                for operand, buffer in zip((a, b), buffers):
+                    own, bits = operand.box, operand.box.bits(operand.summed)
+                    keys = [key for key in own.keys(operand.following) if own.coordinate(key, operand.summed) in steps]
+                    moved = Linear([0] * log2(depth) + bits[log2(depth) :]), first
+                    found = buffer.read(operand.following, keys, moved)
+                    factors.append({key: cast(value, node.dtype) for key, value in found.items()})
+                for key, total in sums.items():
+                    value, row, column = get(total), box.coordinate(key, 0), box.coordinate(key, 1)
+                    for k in steps:
+                        left, right = factors[0][a.box.flat(row, k)], factors[1][b.box.flat(k, column)]
+                        value = apply("fma", left, right, value) if node.dtype.is_float else left * right + value
+                    assign(total, value)
         return {key: get(total) for key, total in sums.items()}
 
     def _corners(self, node: Node, keys: Sequence[int], rows: int, columns: int) -> list[tuple[int, int]]:

@@ -185,8 +185,9 @@ class Matrix(Buffer):
 
     def offset(self, threads: Linear, key: int, moved: tuple[Linear, Node] | None = None) -> Node:
         terms = (self.threads.of(Linear((0,) * k + (1,))) * self.distance(image) for k, image in enumerate(threads))
-        further = moved[1] * self.distance(moved[0][0]) if moved and moved[0] else 0
-        return functools.reduce(Node.__add__, terms, self.start) + (further + self.distance(key))
+        further = moved[1] * (self.distance(moved[0][-1]) >> len(moved[0]) - 1) if moved and moved[0] else 0
+        base = functools.reduce(Node.__add__, terms, self.start)
+        return (base + further if moved and moved[0].span else base) + self.distance(key)
 
 
 def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
