@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -49,19 +50,19 @@ class Visit:
         name = _name_for(place) if place.type != "mps" or not copy else None
         own = None if name is None else opened.device(name) if name else sharing.device_for((sharing.HOST, 0))
         device = own if asked is None else opened.device(asked)
-        self._shares = (
+        self.shares = (
             own is not None
             and device is not None
             and (device is own or own.engine.dlpack_device == device.engine.dlpack_device is not None)
         )
-        if not self._shares and not copy:
+        if not self.shares and not copy:
             raise NotShareable(
                 f"{subject}: {device or 'ext'} cannot use tensors on {place} as they are; pass copy=True"
             )
         self.device = device or opened.device()
-        self._by_address = self._shares and place.type != "mps"
+        self._by_address = self.shares and place.type != "mps"
         self._storages: dict[Any, Storage] = {}
-        self._fresh: set[Storage] = set()
+        self._fresh: weakref.WeakSet[Storage] = weakref.WeakSet()  # a temporary must not last the whole call
         self._stream: Any = None
 
     def __enter__(self) -> Visit:
@@ -107,7 +108,7 @@ class Visit:
         dtype, device = dtype_of(tensor), self.device
         tensor = sharing.resolved(tensor)
         if not self._by_address:
-            if not self._shares:
+            if not self.shares:
                 return ops.asarray(tensor.detach().cpu(), device=device)
             buffer, layout = device.engine.from_native(tensor.detach())
             return DispatchTensor(device, self._storages.setdefault(id(buffer), Storage(buffer)), layout)
@@ -132,7 +133,7 @@ class Visit:
         if x.kind == "quantized":
             return x
         storage, layout = x._storage, x._layout
-        if not self._shares:
+        if not self.shares:
             return (
                 torch.from_dlpack(x.to(sharing.device_for((sharing.HOST, 0)) or x.device)).contiguous().to(self._place)
             )
@@ -155,5 +156,5 @@ class Visit:
 
     def write_back(self, tensor: torch.Tensor, x: DispatchTensor) -> None:
         """Finish a write to what `enter` made of a tensor."""
-        if not self._shares or sharing.is_lazy(tensor):
+        if not self.shares or sharing.is_lazy(tensor):
             tensor.copy_(self.leave(x))

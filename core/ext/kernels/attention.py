@@ -1,8 +1,8 @@
 """Flash attention as block kernels, forward and backward. Tensors are [batch, position, head, element].
 
 Query i stands at position i + shift of the keys, and sees the keys from `before` positions before that to `after`
-positions after it. Scores are kept in units of log 2. The backward pass computes the weights again from each row's
-logsumexp, so nothing takes memory in proportion to queries times keys.
+positions after it. With `late_scale`, scores are kept in units of log 2. The backward pass computes the weights again
+from each row's logsumexp, so nothing takes memory in proportion to queries times keys.
 """
 
 from __future__ import annotations
@@ -107,7 +107,13 @@ def _logits(s: Any, job: Any, h: Any, m: Any, n: Any, by_rows: bool) -> Any:
 
 @kl.func
 def _unit(job: Any) -> Any:
-    return job.scale * _LOG2_E if job.variant.late_scale else _LOG2_E
+    return job.scale * _LOG2_E if job.variant.late_scale else 1.0
+
+
+@kl.func
+def _power(x: Any, job: Any) -> Any:
+    """The exponential of a difference of scores. A mask may add the least float, which must cancel before a product."""
+    return kl.exp2(x if job.variant.late_scale else x * _LOG2_E)
 
 
 @Builtin
@@ -160,7 +166,7 @@ def forward(
                 s = _logits(query @ k[b, n, g, :].astype(variant.factor).T, job, h, m, n, True)
                 new = kl.maximum(top, s.max(axis=1) * unit)
                 base = kl.where(new == -math.inf, 0, new)
-                p, fade = kl.exp2(kl.fma(s, unit, -base[:, None])), kl.exp2(top - base)
+                p, fade = _power(kl.fma(s, unit, -base[:, None]), job), _power(top - base, job)
                 top, total = new, total * fade + p.sum(axis=1)
                 acc = acc * fade[:, None] + p.astype(variant.factor) @ v[b, n, g, :].astype(variant.factor)
             return top, total, acc
@@ -170,7 +176,8 @@ def forward(
         top, total, acc = _over_runs(absorb, state, job, h, m, first, last, True)
         out[b, m, h, :] = acc * kl.where(total == 0, 0, 1 / total)[:, None]
         if logsumexp is not None:
-            logsumexp[b, h, m] = kl.where(total == 0, math.inf, top + kl.log2(total))
+            log = kl.log2(total) if variant.late_scale else kl.log2(total) / _LOG2_E
+            logsumexp[b, h, m] = kl.where(total == 0, math.inf, top + log)
 
 
 @kl.func
@@ -217,7 +224,7 @@ def backward_queries(
             for n in kl.tiles(start, stop):
                 keys = k[b, n, g, :].astype(variant.factor)
                 s, dp = query @ keys.T, own @ v[b, n, g, :].astype(variant.factor).T
-                ds = kl.exp2(kl.fma(_logits(s, job, h, m, n, True), _unit(job), -sizes)) * (dp - means)
+                ds = _power(kl.fma(_logits(s, job, h, m, n, True), _unit(job), -sizes), job) * (dp - means)
                 if dmask is not None:
                     at = [each % extent for each, extent in zip((b, h, m.index[:, None], n.index), dmask.shape)]
                     kl.atomic_add(dmask, at, ds)
@@ -242,7 +249,7 @@ def _key_gradients(job: Any, g: Any, n: Any, given: Any, dq: Any, dk: Any, dv: A
             for m in kl.tiles(start, stop):
                 query, own = q[b, m, h, :].astype(factor), grad[b, m, h, :].astype(factor)
                 s, dp = keys @ query.T, values @ own.T
-                p = kl.exp2(kl.fma(_logits(s, job, h, m, n, False), _unit(job), -logsumexp[b, h, m]))
+                p = _power(kl.fma(_logits(s, job, h, m, n, False), _unit(job), -logsumexp[b, h, m]), job)
                 ds = _through_score(p * (dp - dots[b, h, m]), s, job, h, m, n, False).astype(factor)
                 for_values += p.astype(factor) @ own
                 for_keys += ds @ query

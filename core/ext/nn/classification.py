@@ -101,6 +101,7 @@ class _Losses:
 softmax = _Classification.softmax
 log_softmax = _Classification.log_softmax
 cross_entropy = _Classification.cross_entropy
+softmax_gradient = _Losses.softmax_gradient
 
 
 def _checked_loss(

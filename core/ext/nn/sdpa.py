@@ -10,6 +10,7 @@ from typing import Any
 from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward
+from ext.backend.opened import Device
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DispatchTensor, FloatTensor, IntTensor
@@ -54,7 +55,7 @@ class _Attention:
         sees nothing gives zeros.
         """
         settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
-        if _has_kernels(q, k, v):
+        if has_kernels(q, k, v, q.device):
             return _Attention.flash_attention(q, k, v, mask, lengths, *settings, score)[0]
         return _composed(q, k, v, mask, lengths, *settings, score)
 
@@ -70,11 +71,12 @@ class _Attention:
         after: int | None,
         score: Func | None,
     ) -> tuple[FloatTensor, FloatTensor]:
-        """The result, and each query's logsumexp in units of log 2, as [b, h, t] with some padding."""
+        """The result, and each query's logsumexp in the kernels' units, as [b, h, t] with some padding."""
         raise NotImplementedError
 
 
 attention = _Attention.attention
+flash_attention = _Attention.flash_attention
 
 
 def checked_window(subject: str, window: int | None) -> int | None:
@@ -133,9 +135,10 @@ def _takes_five(score: Func) -> bool:
         return False
 
 
-def _has_kernels(q: DispatchTensor, k: DispatchTensor, v: DispatchTensor) -> bool:
+def has_kernels(q: Any, k: Any, v: Any, device: Device) -> bool:
+    """Whether `flash_attention` serves tensors of these shapes."""
     fits = min(q.size, k.size, v.size) > 0 and max(q.shape[3], v.shape[3]) <= WIDEST_HEAD
-    return fits and q.device.engine.compiler is not None
+    return fits and device.engine.compiler is not None
 
 
 @functools.lru_cache(maxsize=64)
@@ -221,10 +224,14 @@ def _result_for(q: DispatchTensor, v: DispatchTensor) -> DispatchTensor:
     return ops.empty((*q.shape[:3], v.shape[3]), dtype=q.dtype, device=q.device)
 
 
-def _for_each_query(q: DispatchTensor) -> DispatchTensor:
+def padded_length(t: int) -> int:
     """Rows of whole vectors, always longer than t, so that every length has the same code."""
+    return t + 4 - t % 4
+
+
+def _for_each_query(q: DispatchTensor) -> DispatchTensor:
     (b, t, h, _), dtype = q.shape, dtypes.widened(q.dtype)
-    return ops.empty((b, h, t + 4 - t % 4), dtype=dtype, device=q.device)
+    return ops.empty((b, h, padded_length(t)), dtype=dtype, device=q.device)
 
 
 def _untracked(
@@ -239,7 +246,7 @@ def _untracked(
     score: Func | None,
 ) -> Any:
     settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
-    if not _has_kernels(q, k, v):
+    if not has_kernels(q, k, v, q.device):
         return NotImplemented
     _forward(_arguments(q, k, v, mask, lengths, *settings, score), out := _result_for(q, v), None)
     return out
@@ -282,7 +289,7 @@ def _(
 
 
 @backward(_Attention.flash_attention)
-def _(
+def flash_backward(
     grad: tuple[DispatchTensor, DispatchTensor],
     out: tuple[DispatchTensor, DispatchTensor],
     needs: frozenset[str],
