@@ -1,5 +1,7 @@
 """The FFT beside SciPy's and PyTorch's: `python tests/benchmarks/fourier.py [ROW...]`. All but `cpu` need a GPU."""
 
+from functools import partial
+
 import numpy as np
 import scipy.fft
 import torch
@@ -23,10 +25,19 @@ def checked(function, data, device, expected):
 
 
 def cpu():
-    data, cores = signals(1024, 2048), ext.device("cpu").properties.compute_units
-    theirs = rotating(lambda x: scipy.fft.fft(x, workers=cores), [(data.copy(),) for _ in range(2)])
-    mine, peer = medians(checked(fft.fft, data, "cpu", np.fft.fft(data[:4])), theirs, calls=10, repeats=31)
-    report("cpu: complex64 1024x2048", mine, "`scipy.fft`", peer, 0.9)
+    """Batches of 1 to 32 MiB, with lengths made of 2, 3 and 5 from 16 to 65,536."""
+    cores, smooth = ext.device("cpu").properties.compute_units, [n for n in range(16, 65537) if 30**16 % n == 0]
+    times = {"fft": [], "rfft": [], "irfft": []}
+    for n in rng.choice(smooth, 24, p=(weights := np.gradient(np.log(smooth))) / weights.sum()).tolist():
+        data = signals(max(int(2 ** rng.uniform(17, 22)) // n, 2), n)
+        for name, given in (("fft", data), ("rfft", data.real.copy()), ("irfft", data[:, : n // 2 + 1].copy())):
+            peer = partial(getattr(scipy.fft, name), n=n, workers=cores)
+            ours = checked(partial(getattr(fft, name), n=n), given, "cpu", peer(given[:2]))
+            times[name].append(medians(ours, rotating(peer, [(given.copy(),) for _ in range(2)]), calls=2, repeats=5))
+    for name, pairs in times.items():
+        mine, peer = np.exp(np.log(pairs).mean(0))
+        worst = min(theirs / ours for ours, theirs in pairs)
+        report(f"cpu: `{name}`, mean of 24 drawn batches; worst {worst:.2f}x", mine, "`scipy.fft`", peer, 1.25)
 
 
 def in_torch(function, data):

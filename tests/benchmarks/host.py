@@ -116,5 +116,24 @@ def softmax():
     report("cpu: softmax 4096x2048 f32", times[0], "`torch.softmax`", times[1], 2)
 
 
+def small_ops():
+    """The host's time for ops of one launch, on the best of `cpu` and `cuda`."""
+    where = "cuda" if torch.cuda.is_available() else "cpu"
+    data, index = rng.standard_normal((8, 64), np.float32), np.arange(4)
+    x, i = (ext.asarray(each, device=where) for each in (data, index))
+    y, j = (torch.from_numpy(each).to(where) for each in (data, index))
+    pairs = {
+        "add": (lambda: ext.add(x, x), lambda: torch.add(y, y)),
+        "sum": (lambda: ext.sum(x, axis=1), lambda: torch.sum(y, 1)),
+        "argmax": (lambda: ext.argmax(x, axis=1), lambda: torch.argmax(y, 1)),
+        "softmax": (lambda: ext.nn.softmax(x), lambda: torch.softmax(y, -1)),
+        "x[indices]": (lambda: x[i], lambda: y[j]),
+        "zeros_like": (lambda: ext.zeros_like(x), lambda: torch.zeros_like(y)),
+    }
+    for name, pair in pairs.items():
+        mine, peer = medians(*pair, calls=200, sync=x.device.synchronize)
+        report(f"{where}: `{name}` on 512 floats", mine, "PyTorch", peer, 1 / (3 if where == "cpu" else 1.5))
+
+
 if __name__ == "__main__":
-    main([dispatch, startup, gelu, softmax])
+    main([dispatch, small_ops, startup, gelu, softmax])
