@@ -25,6 +25,7 @@ from ext.lang.recording import replayed
 from ext.ops.gathering import around
 
 _SPARE = 32  # points of the buffer, beyond the signal, that a ragged last vector may touch
+_ROOMY_BYTES = 1 << 18  # a larger buffer crowds the second cache, and half the lanes are then quicker
 _MOST_WASTED = 1 << 13  # points in lanes that hold no signal
 
 #: For one axis: the length of each pass, the kernel's `ends`, the complex dtype and the vectors' width.
@@ -100,7 +101,7 @@ def _route(spec: Spec, properties: Properties) -> _Route | None:
         return 2 * signals > width or (width - signals) * n * (1 if inner == 1 else outer) <= _MOST_WASTED
 
     for width in (widest, max(widest // 2, 2)):
-        if fits(n, width) and is_full(width):
+        if fits(n, width) and is_full(width) and (width < widest or n * width * dtype.itemsize <= _ROOMY_BYTES):
             return (n,), ends, dtype, width
     if inner == 1 and (paired or ends == lanes.COMPLEX):
         first = next(each for each in range(math.isqrt(n), 0, -1) if n % each == 0)

@@ -15,6 +15,7 @@ from ext.kernels.lanes import interleaved, picked, prefetch, transposed, vector_
 
 RADICES = (8, 4, 2, 3, 5, 7)
 BUFFER_BYTES = 1 << 20
+_NEAR_BYTES = 1 << 15  # of the nearest cache
 
 # What comes before and after the butterflies. A real signal of even length is taken as half as many complex points.
 COMPLEX, FROM_PAIRS, TO_PAIRS, FROM_REALS, TO_REALS = range(5)
@@ -89,10 +90,11 @@ def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int
 
 
 @kl.func
-def _stage(buffer: Any, twiddles: Any, n: Any, done: Any, radix: int, width: int) -> None:
+def _stage(buffer: Any, twiddles: Any, blocks: Any, done: Any, radix: int, width: int, meanwhile: Any) -> None:
     """Join transforms of `done` points, `radix` at a time. The stages before have `done - 1` twiddles in all."""
-    for block in range(0, n, done * radix):
+    for block in range(*blocks, done * radix):
         for k in range(done):
+            meanwhile(block + k * radix, radix)
             rows = [2 * (block + k + r * done) for r in range(radix)]
             points: Any = [_get(buffer, row, width) for row in rows]
             if done > 1:
@@ -100,6 +102,33 @@ def _stage(buffer: Any, twiddles: Any, n: Any, done: Any, radix: int, width: int
                 points = (points[0], *[times(point, twiddles[start + r]) for r, point in enumerate(points[1:])])
             for row, point in zip(rows, dft(points)):
                 _put(buffer, row, point)
+
+
+@kl.func
+def _all_stages(x: Any, out: Any, buffer: Any, radices: Any, twiddles: Any, n: Any, rows: bool, width: int) -> None:
+    """The first stages join neighbouring points, so they finish each part while it is in the nearest cache."""
+    near, done, stage, first_done, first_stage = 1, 1, 0, 1, 0
+    while near < n and near * radices[stage] * 2 * width * x.dtype.itemsize <= _NEAR_BYTES:
+        near, stage = near * radices[stage], stage + 1
+
+    def fetch_ahead(point: Any, count: int) -> None:
+        """While two stages compute, the result's rows and the next group's come in, each as one run of memory."""
+        if rows and stage < 2:
+            o, first, start = kl.group_id(0), kl.group_id(1) * width, (stage * n + point) * width
+            for line in kl.unroll(count):
+                prefetch(out, (o, first, start + line * width))
+                prefetch(x, (o, first + width, start + line * width))
+
+    for phase in range(2):
+        size = n if phase else near
+        for part in range(0, n, size):
+            done, stage = first_done, first_stage
+            while done < size:
+                for radix in RADICES:
+                    if radices[stage] == radix:
+                        _stage(buffer, twiddles, (part, part + size), done, radix, width, fetch_ahead)
+                done, stage = done * radices[stage], stage + 1
+        first_done, first_stage = done, stage
 
 
 @kl.kernel(unchecked=True)
@@ -141,13 +170,7 @@ def transform_lanes(
         for k in range(n):
             buffer[2 * k + 1, 0] = nothing
 
-    done, stage = 1, 0
-    while done < n:
-        for radix in RADICES:
-            if radices[stage] == radix:
-                _stage(buffer, twiddles, n, done, radix, width)
-        done, stage = done * radices[stage], stage + 1
-
+    _all_stages(x, out, buffer, radices, twiddles, n, forms == (ROWS, ROWS), width)
     if ends == FROM_PAIRS:
         _put(buffer, 2 * n, _get(buffer, 0, width))
         for k in range(n // 2 + 1):
