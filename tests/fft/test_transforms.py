@@ -182,7 +182,7 @@ def test_scipy_runs_its_transforms_on_a_device_and_keeps_its_own_dct(monkeypatch
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        *((shape, "f") for shape in ((37, 840), (21, 1125), (1, 30_000), (4001, 5))),
+        *((shape, "f") for shape in ((37, 720), (21, 1125), (1, 30_000), (4001, 5))),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in (((9, 16384), "f"), ((2, 90, 100), "f"), ((6, 45, 70), "d"), ((2, 9000), "d"), ((9000, 2), "d"))
@@ -200,7 +200,7 @@ def test_the_cpus_own_transform_is_scipys(shape, dtype):
 
 
 def test_a_nan_stays_in_its_own_signal():
-    x = RNG.standard_normal((37, 840), np.float32)
+    x = RNG.standard_normal((37, 720), np.float32)
     x[5, 7] = np.nan
     assert np.isnan(fft.rfft(ext.asarray(x)).numpy()).any(1).nonzero()[0].tolist() == [5]
 

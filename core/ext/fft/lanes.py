@@ -13,7 +13,7 @@ from ext import lang as kl
 from ext.fft.butterflies import dft, times
 from ext.kernels.lanes import interleaved, picked, prefetch, transposed, vector_at
 
-RADICES = (8, 4, 2, 3, 5, 7)
+RADICES = (8, 9, 6, 4, 5, 3, 2)
 BUFFER_BYTES = 1 << 20
 _NEAR_BYTES = 1 << 15  # of the nearest cache
 
@@ -115,7 +115,7 @@ def _all_stages(x: Any, out: Any, buffer: Any, radices: Any, twiddles: Any, n: A
         """While two stages compute, the result's rows and the next group's come in, each as one run of memory."""
         if rows and stage < 2:
             o, first, start = kl.group_id(0), kl.group_id(1) * width, (stage * n + point) * width
-            for line in kl.unroll(count):
+            for line in range(count):
                 prefetch(out, (o, first, start + line * width))
                 prefetch(x, (o, first + width, start + line * width))
 
@@ -140,7 +140,7 @@ def transform_lanes(
     twiddles: kl.In,
     turns: tuple[kl.In, ...] | None,
     n: int,
-    ends: int,
+    ends: kl.Const[int],
     sign: float,
     even: float,
     odd: float,
