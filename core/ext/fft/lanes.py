@@ -92,7 +92,7 @@ def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int
 @kl.func
 def _stage(buffer: Any, twiddles: Any, blocks: Any, done: Any, radix: int, width: int, meanwhile: Any) -> None:
     """Join transforms of `done` points, `radix` at a time. The stages before have `done - 1` twiddles in all."""
-    for block in range(*blocks, done * radix):
+    for block in range(blocks[0], blocks[1], done * radix):
         for k in range(done):
             meanwhile(block + k * radix, radix)
             rows = [2 * (block + k + r * done) for r in range(radix)]
