@@ -31,7 +31,8 @@ from vocabulary import Vocabulary
 import ext
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SCHEMES = ("int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4", "nf4")
+SCHEMES: tuple[str, ...] = ("int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4", "nf4")
+SCHEMES += ("uint8", "uint4", "uint2", "Q8_0", "Q4_0", "Q4_1", "IQ4_NL")
 CHUNK = 512  # tokens of a prompt that go through the model at once
 WARM_UP = 3  # tokens; the first steps compile kernels, unless the disk cache has them, and trace the decoder
 GREEDY = Sampling()
@@ -126,7 +127,7 @@ def run(args: argparse.Namespace, how: Sampling) -> None:
     limit = config.get("max_position_embeddings", 1 << 30)
 
     def load() -> Llama:
-        return Llama(config, weights, args.quant, getattr(ext, args.dtype))
+        return Llama(config, weights, args.quant, getattr(ext, args.dtype), args.search)
 
     if args.benchmark:
         benchmark(load(), how, args.cache_quant)
@@ -155,6 +156,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, a folder, or a GGUF file")
     parser.add_argument("--device", help="such as cpu, cuda or wgpu; by default the best that works")
     parser.add_argument("--quant", choices=SCHEMES, help="quantize the dense weights as they load")
+    parser.add_argument("--search", action="store_true", help="with --quant, search for each block's best scale")
     parser.add_argument("--cache-quant", choices=SCHEMES, help="quantize the keys and values")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="of activations")
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
@@ -171,6 +173,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for valid, rule in (
         (args.tokens >= 1, "--tokens must be at least 1"),
         (0 <= temperature < 1e30, "--temperature must be 0, or a finite number above it"),
+        (args.quant or not args.search, "--search needs --quant"),
         (args.top_k >= 0, "--top-k must be at least 1, or 0 for all tokens"),
         (0 < args.top_p <= 1, "--top-p must be above 0, and at most 1"),
     ):

@@ -68,6 +68,7 @@ class Loader(NamedTuple):
     weights: Mapping[str, DispatchTensor]
     scheme: str | None
     dtype: ext.DType
+    search: bool
 
     def matrix(self, name: str) -> DispatchTensor:
         if f"{name}.weight" in self.weights:
@@ -78,7 +79,7 @@ class Loader(NamedTuple):
 
     def converted(self, w: DispatchTensor) -> DispatchTensor:
         if w.kind != "quantized" and self.scheme:
-            w = ext.quant.quantize(w, self.scheme)
+            w = ext.quant.quantize(w, self.scheme, search=self.search)
         return w if w.kind != "quantized" and self.dtype is ext.float32 else ext.asarray(w, dtype=self.dtype)
 
     def linear(self, *names: str, widths: Sequence[int] = ()) -> Linear:
@@ -129,13 +130,14 @@ class Llama:
         weights: Mapping[str, DispatchTensor],
         scheme: str | None = None,
         dtype: ext.DType = ext.float32,
+        search: bool = False,
     ) -> None:
         """Activations have `dtype`. The weights stay as the file has them, but `scheme` quantizes the dense ones."""
         self.architecture, self.dtype = Architecture(config), dtype
         self.architecture.check_names(weights)
-        loader = Loader(self.architecture, weights, scheme, dtype)
+        loader = Loader(self.architecture, weights, scheme, dtype, search)
         # The vocabulary's matrices suffer most from few bits, so they keep eight.
-        wide = loader._replace(scheme=scheme and "int8")
+        wide = loader._replace(scheme=scheme and ("Q8_0" if scheme.isupper() else "int8"), search=False)
         self.embedding = wide.converted(wide.matrix("model.embed_tokens"))
         self.head = wide.converted(wide.matrix("lm_head")) if "lm_head.weight" in weights else self.embedding
         self.layers = [loader.layer(n) for n in range(self.architecture.layers)]

@@ -10,16 +10,13 @@ from ext import dtypes, ops, tiles
 from ext import lang as kl
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import float32, int32, uint32
+from ext.quant.rounding import bits_of_fp8, nearest, searched
 from ext.quant.schemes import FORMATS, Scheme, levels_of
 from ext.tiles.packing import FIELDS
 
 # A smaller scale might be flushed to zero, or have a reciprocal that is infinite.
 _LEAST_SCALE = 2.0**-126
-
-
-@kl.func
-def _bits_of_fp8(value: Any, dtype: Any) -> Any:
-    return kl.cast(kl.bitcast(kl.cast(value, dtype), dtypes.uint8), uint32)
+_GREATEST_HALF = 65504
 
 
 @kl.func
@@ -31,12 +28,14 @@ def _quotient(a: Any, b: Any) -> Any:
 
 
 @kl.func
-def _greatest(w: Any, row: Any, first: Any, count: Any) -> Any:
-    """The greatest magnitude in a block; NaN if it holds a NaN or an infinity."""
-    top = kl.cast(0, float32)
-    for k in range(first, min(first + count, w.shape[1])):
-        top = max(top, abs(kl.cast(w[row, k], float32)))
-    return kl.where(kl.isfinite(top), top, math.nan)
+def _range(w: Any, row: Any, first: Any, stop: Any) -> tuple[Any, Any, Any]:
+    """A block's least and greatest value, and its greatest magnitude, which is NaN if it holds a NaN or an infinity."""
+    low, high = kl.cast(math.inf, float32), kl.cast(-math.inf, float32)
+    for k in range(first, stop):
+        x = kl.cast(w[row, k], float32)
+        low, high = min(low, x), max(high, x)
+    top = kl.where(first < stop, max(abs(low), abs(high)), 0)
+    return low, high, kl.where(kl.isfinite(top), top, math.nan)
 
 
 @kl.func
@@ -61,67 +60,93 @@ def _greatest_of(codebook: Any) -> Any:
     return top
 
 
+@kl.func
+def _saturated(x: Any, dtype: Any) -> Any:
+    return min(max(x, -_GREATEST_HALF), _GREATEST_HALF) if dtype is dtypes.float16 else x
+
+
 @kl.kernel
-def _float_scales(w: kl.In, scales: kl.Out, block: int, largest: float, codebook: kl.In | None) -> None:
+def _float_scales(
+    w: kl.In,
+    scales: kl.Out,
+    offsets: kl.Out | None,
+    block: int,
+    largest: float,
+    codebook: kl.In | None,
+    searching: kl.Const[str | None],
+) -> None:
+    """`searching` is the packing of the values, if their scales are to be searched for."""
     row, b = kl.global_id(0), kl.global_id(1)
-    scales[row, b] = _scale_for(_greatest(w, row, b * block, block), _largest(largest, codebook))
+    first, stop = b * block, min(b * block + block, w.shape[1])
+    low, high, top = _range(w, row, first, stop)
+    if offsets is not None:
+        scale = _scale_for(kl.where(top > 0, high * 0.5 - low * 0.5, top), largest * 0.5)
+    else:
+        scale = _scale_for(top, _largest(abs(largest), codebook))
+        scale = kl.where(largest < 0 and high == top, -scale, scale)
+    offset = kl.where(top > 0, low, top)
+    if searching is not None and abs(scale) > _LEAST_SCALE:
+        found, shift = searched(w, row, first, stop, low, high, searching, codebook, largest, offsets is not None)
+        if found != 0 and kl.isfinite(4 * top):  # near overflow, only the plain scale is safe
+            scale, offset = found, shift
+    scales[row, b] = _saturated(scale, scales.dtype)
+    if offsets is not None:
+        offsets[row, b] = _saturated(offset, offsets.dtype)
+
+
+@kl.func
+def _best_scale_code(w: Any, row: Any, first: Any, stop: Any, top: Any, plain: Any, tensor_scale: Any) -> Any:
+    """Of a packed scale and its neighbours, the one under which e2m1 values lose least."""
+    below, above, greatest = (0, 1, 252) if tensor_scale is None else (2, 6, 126)
+    best, least = plain, kl.cast(math.inf, float32)
+    for trial in range(-below, above + 1):
+        code = kl.cast(min(max(kl.cast(plain, int32) + trial, 1), greatest), uint32)
+        if tensor_scale is None:
+            scale = kl.bitcast(code << 23, float32)
+        else:
+            scale = kl.cast(kl.bitcast(kl.cast(code, dtypes.uint8), dtypes.float8_e4m3fn), float32) * tensor_scale[()]
+        error = kl.cast(0, float32)
+        for k in range(first, stop):
+            x = kl.cast(w[row, k], float32)
+            lost = (nearest(x / scale, "e2m1", None)[1] * scale - x) / top
+            error += lost * lost
+        if error < least:
+            best, least = code, error
+    return best
 
 
 @kl.kernel
-def _packed_scales(w: kl.In, words: kl.Out, block: int, tensor_scale: kl.In | None) -> None:
+def _packed_scales(w: kl.In, words: kl.Out, block: int, tensor_scale: kl.In | None, search: kl.Const[bool]) -> None:
     row, j = kl.global_id(0), kl.global_id(1)
     word = kl.cast(0, uint32)
     for field in range(4):
-        top = _greatest(w, row, min((4 * j + field), (w.shape[1] + block - 1) // block) * block, block)
+        first = min((4 * j + field), (w.shape[1] + block - 1) // block) * block
+        stop = min(first + block, w.shape[1])
+        top = _range(w, row, first, stop)[2]
         if tensor_scale is None:
             # 2^(floor(log2(top)) - 2), since the greatest power of two among e2m1's values is 4.
             exponent = kl.bitcast(abs(top), uint32) >> 23
             code = kl.where(exponent == 255, exponent, max(exponent, 3) - 2)
         else:
-            code = _bits_of_fp8(_quotient(top, 6 * tensor_scale[()]), dtypes.float8_e4m3fn)
+            code = bits_of_fp8(_quotient(top, 6 * tensor_scale[()]), dtypes.float8_e4m3fn)
+        if search and top > 0:
+            code = _best_scale_code(w, row, first, stop, top, code, tensor_scale)
         word |= code << 8 * field
     words[row, j] = word
 
 
-@kl.func
-def _nearest_e2m1(x: Any) -> Any:
-    """Its steps are 0.5 below 2, 1 below 4 and 2 above, and each stretch starts at an even code."""
-    size = abs(x)
-    code = kl.where(size < 2, kl.round(size * 2), kl.where(size < 4, kl.round(size) + 2, kl.round(size * 0.5) + 4))
-    return kl.cast(min(code, 7), uint32) | kl.bitcast(x, uint32) >> 28 & 8
-
-
-@kl.func
-def _nearest_entry(x: Any, codebook: Any, bits: int) -> Any:
-    best, distance = 0, abs(codebook[0] - x)
-    for entry in range(1, 1 << bits):
-        own = abs(codebook[entry] - x)
-        if own < distance or (own == distance and entry % 2 == 0 and best % 2 == 1):
-            best, distance = entry, own
-    return kl.cast(best, uint32)
-
-
 @kl.kernel
-def _codes(w: kl.In, scales: kl.In, codebook: kl.In | None, words: kl.Out, packing: kl.Const[str]) -> None:
+def _codes(
+    w: kl.In, scales: kl.In, offsets: kl.In | None, codebook: kl.In | None, words: kl.Out, packing: kl.Const[str]
+) -> None:
     row, j = kl.global_id(0), kl.global_id(1)
     bits, per_word = FIELDS[packing].bits, FIELDS[packing].per_word
     word = kl.cast(0, uint32)
     for field in range(min(per_word, w.shape[1] - j * per_word)):
         k = j * per_word + field
-        scale = scales[row, k]
-        x = kl.where(scale > 0, _quotient(kl.cast(w[row, k], float32), scale), 0)
-        if codebook is not None:
-            code = _nearest_entry(x, codebook, bits)
-        elif packing == "e2m1":
-            code = _nearest_e2m1(x)
-        elif packing in ("e4m3", "e5m2"):
-            code = _bits_of_fp8(
-                min(max(x, -57344), 57344), dtypes.float8_e4m3fn if packing == "e4m3" else dtypes.float8_e5m2
-            )
-        else:
-            largest = (1 << bits - 1) - 1
-            code = kl.cast(min(max(kl.cast(kl.round(x), int32), -largest), largest) & (1 << bits) - 1, uint32)
-        word |= code << field * bits
+        x, scale = kl.cast(w[row, k], float32), kl.cast(scales[row, k], float32)
+        x = x if offsets is None else x - kl.cast(offsets[row, k], float32)
+        word |= nearest(kl.where(abs(scale) > 0, _quotient(x, scale), 0), packing, codebook)[0] << field * bits
     words[row, j] = word
 
 
@@ -141,7 +166,9 @@ def tensor_scale(w: DispatchTensor, largest: float, codebook: DispatchTensor | N
     return scale
 
 
-def encode(rows: DispatchTensor, scheme: Scheme, shared: Mapping[str, DispatchTensor]) -> dict[str, DispatchTensor]:
+def encode(
+    rows: DispatchTensor, scheme: Scheme, shared: Mapping[str, DispatchTensor], search: bool = False
+) -> dict[str, DispatchTensor]:
     """The parts that a matrix has for each of its rows, given those of the whole tensor."""
     n, values = rows.shape[1], levels_of(scheme)
     likes = scheme.parts(rows.shape)
@@ -151,16 +178,19 @@ def encode(rows: DispatchTensor, scheme: Scheme, shared: Mapping[str, DispatchTe
     }
     finest = values.scales[0]
     block = scheme.block if isinstance(scheme.block, int) else max(n, 1)
+    offsets, codebook, threads = None, shared.get("codebook"), parts.get("scales", rows).shape
     if scheme.block == "tensor":
         scales = tiles.Operand(shared["scales"], "row, k ->")
     elif isinstance(finest.element, str):
-        _packed_scales.launch(rows, parts["scales"], block, shared.get("tensor_scale"), threads=parts["scales"].shape)
+        _packed_scales.launch(rows, parts["scales"], block, shared.get("tensor_scale"), search, threads=threads)
         scales = tiles.Operand(parts["scales"], "row, k // ?", packing=finest.element, numbers=[block])
         if "tensor_scale" in shared:
             scales = scales.scaled(tiles.Operand(shared["tensor_scale"], ""))
     else:
-        largest, codebook = FORMATS[scheme.name].largest, shared.get("codebook")
-        _float_scales.launch(rows, parts["scales"], block, largest, codebook, threads=parts["scales"].shape)
+        how = block, FORMATS[scheme.name].largest, codebook, values.element if search else None
+        _float_scales.launch(rows, parts["scales"], parts.get("offsets"), *how, threads=threads)
         scales = tiles.Operand(parts["scales"], "row, k // ?", numbers=[block])
-    _codes.launch(rows, scales, shared.get("codebook"), parts["values"], values.element, threads=parts["values"].shape)
+        if "offsets" in parts:
+            offsets = tiles.Operand(parts["offsets"], "row, k // ?", numbers=[block])
+    _codes.launch(rows, scales, offsets, codebook, parts["values"], values.element, threads=parts["values"].shape)
     return parts

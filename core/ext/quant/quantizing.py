@@ -15,20 +15,29 @@ from ext.dispatch.tensor import DispatchTensor, FloatTensor, QuantizedTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, ShapeError
 from ext.quant import encoding
-from ext.quant.schemes import ALIASES, FORMATS, NF4, Scheme
+from ext.quant.schemes import ALIASES, FORMATS, IQ4, NF4, Scheme
+
+_CODEBOOKS = {"nf4": NF4, "IQ4_NL": IQ4}
 
 
 @extension(name="ext.quant")
 class _Quantizing:
     @staticmethod
     def quantize(
-        w: FloatTensor, scheme: str, *, block: int | str | None = None, codebook: FloatTensor | None = None
+        w: FloatTensor,
+        scheme: str,
+        *,
+        block: int | str | None = None,
+        codebook: FloatTensor | None = None,
+        search: bool = False,
     ) -> QuantizedTensor:
         """Pack `w` along its last axis, with a scale for each `block` of values, each "channel" or the "tensor".
 
         The schemes are "int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4", "nf4", and "codebook" with a
-        table of 2 to 65,536 entries. Ties go to even, and overflow saturates. Zeros come back as zeros, and a
-        NaN or infinity makes NaN of all that shares a scale with it.
+        table of 2 to 65,536 entries; "uint8", "uint4" and "uint2", which have offsets; and GGUF's "Q8_0", "Q4_0",
+        "Q4_1" and "IQ4_NL". Ties go to even, and overflow saturates. A block of zeros comes back as zeros, and a NaN or
+        infinity makes NaN of all that shares a scale with it. `search` tries many scales for each block, and keeps the
+        one with the least error.
         """
         raise NotImplementedError
 
@@ -59,14 +68,16 @@ def _scheme(name: str, block: int | str | None, codebook: DispatchTensor | None)
 
 @implements(quantize, KERNELS)
 def _quantize(
-    w: DispatchTensor, scheme: str, block: int | str | None, codebook: DispatchTensor | None
+    w: DispatchTensor, scheme: str, block: int | str | None, codebook: DispatchTensor | None, search: bool
 ) -> DispatchTensor:
     chosen = _scheme(scheme, block, codebook)
     if w.dtype.is_complex:
         raise DTypeError(f"quantize is not defined on {w.dtype}")
     likes, shared = chosen.parts(w.shape), {}
-    if chosen.name == "nf4":
-        shared["codebook"] = ops.asarray(NF4, device=w.device)
+    if search and chosen.block == "tensor":
+        raise InvalidArgument("quantize: search=True needs a scale for each block or channel, not block='tensor'")
+    if chosen.name in _CODEBOOKS:
+        shared["codebook"] = ops.asarray(_CODEBOOKS[chosen.name], dtype=dtypes.float32, device=w.device)
     elif codebook is not None:
         # Repeats of the first entry fill the table. Being later, they are never the nearest alone.
         table = shared["codebook"] = ops.empty(likes["codebook"].shape, device=w.device)
@@ -77,7 +88,7 @@ def _quantize(
         shared["tensor_scale"] = encoding.tensor_scale(w, largest * 448, None)
     elif chosen.block == "tensor":
         shared["scales"] = encoding.tensor_scale(w, largest, shared.get("codebook"))
-    parts = encoding.encode(ops.reshape(w, (math.prod(w.shape[:-1]), w.shape[-1])), chosen, shared)
+    parts = encoding.encode(ops.reshape(w, (math.prod(w.shape[:-1]), w.shape[-1])), chosen, shared, bool(search))
     parts = {name: ops.reshape(part, likes[name].shape) for name, part in parts.items()}
     return PackedTensor(chosen, parts | shared, w.shape, w.dtype)
 

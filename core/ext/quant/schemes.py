@@ -82,7 +82,8 @@ class Format(NamedTuple):
 
     levels: Callable[[Block, int], Level]
     block: Block
-    #: The greatest code, which a block's greatest magnitude maps to; None for a format that only files have.
+    #: The code that a block's greatest magnitude maps to, or with offsets its greatest value. If it is negative, the
+    #: scale takes the sign that makes it so. None for a format that only files have.
     largest: float | None = None
     bits: int = 0
 
@@ -97,13 +98,13 @@ FORMATS = {
     "nvfp4": Format(_scaled("e2m1", "e4m3", Level("tensor_scale", float32, "tensor")), 16, 6),
     "nf4": Format(_indices(float32), 64, 1, bits=4),
     "codebook": Format(_indices(float32), 64, 1),
-    **{f"uint{bits}": Format(_affine(f"uint{bits}"), 32) for bits in (8, 4, 2)},
+    **{f"uint{bits}": Format(_affine(f"uint{bits}"), 32, (1 << bits) - 1) for bits in (8, 4, 2)},
     # GPTQ's, when it has quantized the columns in the order of their activations' size.
     **{f"uint{bits}_act_order": Format(_affine(f"uint{bits}", "groups"), 128) for bits in (8, 4, 2)},
     # GGUF's. Its signed 5-bit code q - 16 is the low bits less 16 times the inverted high one.
-    "Q8_0": Format(_scaled("int8", float16), 32),
-    "Q4_0": Format(_scaled("int4", float16), 32),
-    "Q4_1": Format(_planes(None, _HALF, _MINIMA), 32),
+    "Q8_0": Format(_scaled("int8", float16), 32, 127),
+    "Q4_0": Format(_scaled("int4", float16), 32, -8),
+    "Q4_1": Format(_planes(None, _HALF, _MINIMA), 32, 15),
     "Q5_0": Format(_planes(None, _HALF, Level("high", "uint1", scales=_HALF, factor=-16.0)), 32),
     "Q5_1": Format(_planes("uint1", _HALF, _MINIMA), 32),
     "Q2_K": Format(_planes(None, (Level("scales", "uint4", 16), _SUPER), _Q2_MINIMA, low="uint2"), 16),
@@ -113,7 +114,7 @@ FORMATS = {
     "Q4_K": Format(_planes(None, _K_SCALES, _K_MINIMA), 32),
     "Q5_K": Format(_planes("uint1", _K_SCALES, _K_MINIMA), 32),
     "Q6_K": Format(_planes("int2", _SIGNED_SCALES), 16),
-    "IQ4_NL": Format(_indices(float16), 32, bits=4),
+    "IQ4_NL": Format(_indices(float16), 32, -127, bits=4),
     "IQ4_XS": Format(_indices("int8", _SUPER), 32, bits=4),
     # Unlike ue8m0 its scales have no NaN, so they go through a table.
     "MXFP4": Format(
@@ -148,7 +149,7 @@ class Scheme:
             raise InvalidArgument(f"the scheme {self.name!r} is unknown; use one of {', '.join(FORMATS)}")
         if self.block not in ("channel", "tensor") and not (type(self.block) is int and 0 < self.block < 1 << 30):
             raise InvalidArgument(f"block={self.block!r} must be a positive integer, 'channel' or 'tensor'")
-        fixed = self.name.isupper() or (self.block == "tensor" and self.name.endswith(("fp4", "order")))
+        fixed = self.name.isupper() or (self.block == "tensor" and ("fp4" in self.name or "uint" in self.name))
         if self.block != known.block and fixed:
             raise InvalidArgument(f"{self.name} cannot have block={self.block!r}; its own is {known.block}")
         if type(self.bits) is not int or not (

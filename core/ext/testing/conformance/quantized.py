@@ -61,6 +61,17 @@ def a_scheme_rounds_to_its_nearest_value(device: Device, scheme: str, block: int
 
 
 @case
+def offsets_span_a_block_and_a_search_loses_less(device: Device) -> None:
+    w = sample((6, 64)) + np.float32(3)
+    blocks = w.reshape(6, 2, 32)
+    low, step = blocks.min(-1, keepdims=True), np.ptp(blocks, axis=-1, keepdims=True) / 15
+    plain, searched = (dequantize(quantize(put(device, w), "uint4", search=each)) for each in (False, True))
+    assert_close(plain, (np.round((blocks - low) / step) * step + low).reshape(w.shape))
+    before, after = (np.square(each.numpy() - w).sum() for each in (plain, searched))
+    require(after < 0.9 * before, f"a search took the squared error from {before} to {after}")
+
+
+@case
 def ties_go_to_even_and_overflow_saturates(device: Device) -> None:
     ties = put(device, [[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7]])
     same(dequantize(quantize(ties, "mxfp4")), [[0, 1, 1, 2, 2, 4, 4, 6]])
