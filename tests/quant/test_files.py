@@ -72,7 +72,7 @@ def test_other_gguf_types_load_plain_or_need_dequantize(tmp_path):
 
 
 def test_a_gguf_tensor_of_several_pieces_is_repacked_whole(tmp_path):
-    data = blocks("Q4_0", 3, 9001)
+    data = blocks("Q4_0", 3, 60001)
     q = load(write_gguf(tmp_path / "m.gguf", {"w": ("Q4_0", data)}))["w"]
     np.testing.assert_array_equal(dequantize(q).numpy(), gguf.quants.dequantize(data, Kind.Q4_0))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -53,6 +54,16 @@ def columns(rows: Bytes, start: int, stop: int) -> Bytes:
     return rows[:, start:stop].view(f"V{stop - start}").copy().view(np.uint8)
 
 
+@functools.cache
+def _swaps(bits: int) -> list[tuple[int, int]]:
+    """The steps that transpose a square of fields: each swaps the bits of a mask with those some distance above."""
+    n, swaps = 8 // bits, []
+    for step in (1, 2, 4)[: n.bit_length() - 1]:
+        corner = [8 * row + bits * column for row in range(n) for column in range(n) if column & step > row & step]
+        swaps.append((step * (8 - bits), sum((1 << bits) - 1 << at for at in corner)))
+    return swaps
+
+
 def deinterleaved(rows: Bytes, bits: int, run: int) -> Bytes:
     """Packs fields that lie in planes: in each `run` of bytes, neighbours have the same bits of consecutive bytes.
 
@@ -61,13 +72,18 @@ def deinterleaved(rows: Bytes, bits: int, run: int) -> Bytes:
     """
     n = 8 // bits
     words = rows.reshape(-1).view(f"<u{n}")
-    for step in (1, 2, 4)[: n.bit_length() - 1]:
-        corner = [8 * row + bits * column for row in range(n) for column in range(n) if column & step > row & step]
-        distance, mask = step * (8 - bits), sum((1 << bits) - 1 << at for at in corner)
-        change = (words ^ words >> distance) & mask
+    change = np.empty_like(words)  # with a new array for each step, allocating takes longer than the work
+    for distance, mask in _swaps(bits):
+        np.right_shift(words, distance, out=change)
+        change ^= words
+        change &= mask
         words ^= change
-        words ^= change << distance
-    planes = np.empty((rows.size // run, n), f"V{run // n}")
+        change <<= distance
+        words ^= change
+    planes, lowest = np.empty((rows.size // run, n), f"V{run // n}"), change.view(np.uint8)[: len(words)]
     for plane in range(n):
-        planes[:, plane] = (words >> 8 * plane if plane else words).astype(np.uint8).view(planes.dtype)
+        if plane:
+            words >>= 8
+        np.copyto(lowest, words, casting="unsafe")
+        planes[:, plane] = lowest.view(planes.dtype)
     return planes.view(np.uint8).reshape(rows.shape)

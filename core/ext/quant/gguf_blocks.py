@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -15,7 +15,8 @@ from ext.quant.schemes import FORMATS, IQ4, Scheme
 
 Parts: TypeAlias = dict[str, Bytes]
 
-_BYTES_AT_ONCE = 1 << 19  # each pass over them then runs from the processor's cache
+_MAPPED_BYTES = 1 << 23  # mapped pages count as the process's memory
+_BYTES_AT_ONCE = 1 << 18  # each pass over them then runs from the processor's cache
 
 
 def _half(blocks: Bytes, at: int) -> Bytes:
@@ -91,17 +92,23 @@ TAKE_APART: dict[str, Callable[[Bytes], Parts]] = {
 _TABLES = {"codebook": np.array(IQ4, np.float32), "powers": np.ldexp(np.float32(1), np.arange(256) - 128)}
 
 
+def _pieces(tensor: Stored) -> Iterator[tuple[int, Bytes]]:
+    """A few rows at a time, with the number of the first."""
+    count, size = math.prod(tensor.rows[:-1]), tensor.rows[-1]
+    many, few = (max(each // max(size, 1), 1) for each in (_MAPPED_BYTES, _BYTES_AT_ONCE))
+    for start in range(0, count if size else 0, many):
+        rows = mapped(tensor.path, tensor.start + start * size, (min(many, count - start), size))
+        yield from ((start + first, rows[first : first + few]) for first in range(0, len(rows), few))
+
+
 def repacked(tensor: Stored) -> Packed:
-    """A tensor of one of those types. Only a little of the file is mapped at a time."""
-    kind, count, row_bytes = tensor.kind.name, math.prod(tensor.shape[:-1]), tensor.rows[-1]
+    """A tensor of one of those types."""
+    kind = tensor.kind.name
     scheme = Scheme(kind, FORMATS[kind].block, FORMATS[kind].bits)
     likes, block_bytes = scheme.parts(tensor.shape), library("gguf").GGML_QUANT_SIZES[tensor.kind][1]
     parts = {name: np.zeros(like.shape, like.dtype.dtype) for name, like in likes.items() if name not in scheme.shared}
-    step = max(_BYTES_AT_ONCE // max(row_bytes, 1), 1)
-    for first in range(0, count if row_bytes else 0, step):
-        rows = min(step, count - first)
-        blocks = mapped(tensor.path, tensor.start + first * row_bytes, (rows * row_bytes // block_bytes, block_bytes))
-        for name, part in TAKE_APART[kind](blocks).items():
-            target = parts[name].reshape(count, -1).view(np.uint8)
-            target[first : first + rows, : part.size // rows] = part.reshape(rows, -1)
+    for first, rows in _pieces(tensor):
+        for name, part in TAKE_APART[kind](rows.reshape(-1, block_bytes)).items():
+            target = parts[name].reshape(-1, parts[name].shape[-1]).view(np.uint8)
+            target[first : first + len(rows), : part.size // len(rows)] = part.reshape(len(rows), -1)
     return Packed(scheme, parts | {name: _TABLES[name] for name in scheme.shared}, tensor.shape)
