@@ -68,7 +68,7 @@ def gptq(bits=4, size=64, version="gptq", **options):
         ({"bits": 3, "symmetric": True}, "uint4 in blocks of 64"),
         ({"bits": 2, "size": 128}, "uint2 in blocks of 128"),
         ({"bits": 8, "size": -1, "symmetric": True}, "int8 per channel"),
-        ({"shuffled": True}, "uint4_act_order in blocks of 64"),
+        pytest.param({"shuffled": True}, "uint4_act_order in blocks of 64", marks=pytest.mark.slow),
     ],
 )
 def test_gptq(options, scheme, tmp_path):
