@@ -48,7 +48,7 @@ def _nearest_entry(x: Any, codebook: Any, bits: int) -> tuple[Any, Any]:
 
 
 @kl.func
-def nearest(x: Any, packing: str, codebook: Any) -> tuple[Any, Any]:
+def nearest(x: Any, packing: str, codebook: Any) -> Any:
     """The nearest code, and its value."""
     if codebook is not None:
         return _nearest_entry(x, codebook, FIELDS[packing].bits)
@@ -63,7 +63,7 @@ def nearest(x: Any, packing: str, codebook: Any) -> tuple[Any, Any]:
 
 
 @kl.func
-def _code_range(packing: str, codebook: Any, largest: Any) -> tuple[Any, Any]:
+def _code_range(packing: str, codebook: Any, largest: Any) -> Any:
     if codebook is None and FIELDS[packing].kind == "float":
         return -largest, largest
     if codebook is None:
