@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 from llama import Cache, Llama
-from llama_config import ModelError
+from llama_config import Architecture, ModelError
 from llama_files import open_model
 from sampling import Sampling, sample
 from tokenizers import decoders
@@ -124,7 +124,7 @@ def answer(model: Llama, words: Vocabulary, prompts: list[list[int]], how: Sampl
 
 def run(args: argparse.Namespace, how: Sampling) -> None:
     config, weights, load_vocabulary = open_model(args.model, args.device)
-    limit = config.get("max_position_embeddings", 1 << 30)
+    limit = Architecture(config).context
 
     def load() -> Llama:
         return Llama(config, weights, args.quant, getattr(ext, args.dtype), args.search)

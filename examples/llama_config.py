@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,14 @@ class ModelError(Exception):
     """The checkpoint is not one that this decoder computes correctly."""
 
 
+def positive(settings: Mapping[str, Any], key: str, default: float | None = None, kind: type = Real) -> Any:
+    """A setting that is a number. Only one with a default may be absent or null."""
+    value = settings[key] if default is None else default if settings.get(key) is None else settings[key]
+    if not isinstance(value, kind) or not 0 < value < math.inf:  # type: ignore[operator]
+        raise ModelError(f"its {key} is {value!r}, which is no positive {'integer' if kind is int else 'number'}")
+    return value
+
+
 def rope_frequencies(config: Mapping[str, Any], head_size: int) -> NDArray[np.float64]:
     """The angle by which each pair of a head turns from one position to the next."""
     rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
@@ -27,15 +36,17 @@ def rope_frequencies(config: Mapping[str, Any], head_size: int) -> NDArray[np.fl
         raise ModelError(f"it scales its rotary embedding as {kind!r}; this example knows linear and llama3")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise ModelError("it has a partial_rotary_factor, which this example does not")
-    base = rope.get("rope_theta", 1e6 if config["model_type"] == "mixtral" else 1e4)
+    base = positive({"rope_theta": 1e6 if config["model_type"] == "mixtral" else 1e4} | rope, "rope_theta")
     frequencies: NDArray[np.float64] = float(base) ** (-np.arange(0, head_size, 2) / head_size)
     if kind == "default":
         return frequencies
     kept = 0.0
     if kind == "llama3":  # a pair that made many turns in training keeps its frequency
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-        kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
-    frequencies *= kept + (1 - kept) / np.asarray(rope["factor"], float)
+        turns = positive(rope, "original_max_position_embeddings") * frequencies / (2 * math.pi)
+        low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+    factor = rope["factor"] if isinstance(rope["factor"], np.ndarray) else positive(rope, "factor")
+    frequencies *= kept + (1 - kept) / factor
     return frequencies
 
 
@@ -46,14 +57,19 @@ class Architecture:
             raise ModelError(f"it is a {self.kind} model; this example runs {', '.join(MODEL_TYPES)}")
         if config.get("hidden_act", "silu") != "silu":
             raise ModelError(f"its activation is {config['hidden_act']}; this example has only silu")
-        self.layers, self.heads = config["num_hidden_layers"], config["num_attention_heads"]
-        self.kv_heads = config.get("num_key_value_heads") or self.heads
-        self.head_size = config.get("head_dim") or config["hidden_size"] // self.heads
-        self.eps, self.frequencies = config["rms_norm_eps"], rope_frequencies(config, self.head_size)
+        self.layers = positive(config, "num_hidden_layers", kind=int)
+        self.heads = positive(config, "num_attention_heads", kind=int)
+        self.kv_heads = positive(config, "num_key_value_heads", self.heads, int)
+        if config.get("head_dim") is None:
+            self.head_size = positive(config, "hidden_size", kind=int) // self.heads
+        else:
+            self.head_size = positive(config, "head_dim", kind=int)
+        self.context = positive(config, "max_position_embeddings", 1 << 30, int)
+        self.eps, self.frequencies = positive(config, "rms_norm_eps"), rope_frequencies(config, self.head_size)
         self.interleaved = config.get("interleaved_pairs", False)
         self.head_norms = self.kind in ("qwen3", "qwen3_moe")
         self.experts = config.get("num_experts") or config.get("num_local_experts") or 0
-        self.experts_per_token = config["num_experts_per_tok"] if self.experts else 0
+        self.experts_per_token = positive(config, "num_experts_per_tok", kind=int) if self.experts else 0
         self.renormalized = self.kind == "mixtral" or config.get("norm_topk_prob", False)
         #: The names of the MLP, and of its gate, up and down projections.
         self.mlp, self.projections = "mlp", ("gate_proj", "up_proj", "down_proj")

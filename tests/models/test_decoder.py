@@ -84,6 +84,8 @@ def test_fp8_weights_are_scaled_or_refused(tmp_path):
 
 REFUSED = [
     ({"model_type": "gemma"}, "it is a gemma model"),
+    ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
+    ({"num_attention_heads": "4"}, "num_attention_heads is '4'"),
     ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn'"),
     ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
     ({"num_hidden_layers": 1}, "would not use its tensor 'model.layers.1.input_layernorm.weight', and 11 more"),
