@@ -126,7 +126,7 @@ def parts(tensor: DispatchTensor) -> tuple[DispatchTensor, ...]:
 
 def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
     """A result of the declared form, on the call's device. Unless the op makes views, it aliases nothing."""
-    taken = {id(part._storage.buffer) for _, tensor, _ in op.tensors(args) for part in parts(tensor)}
+    taken = {part._storage.identity for _, tensor, _ in op.tensors(args) for part in parts(tensor)}
 
     def own(tensor: DispatchTensor, schema: Schema, path: trees.Path) -> DispatchTensor:
         if tensor.device is not device:
@@ -136,9 +136,9 @@ def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
             )
         if op.options.views or tensor.kind == "quantized":
             return tensor
-        if id(tensor._storage.buffer) in taken:
+        if tensor._storage.identity in taken:
             tensor = late.copy(tensor)
-        taken.add(id(tensor._storage.buffer))
+        taken.add(tensor._storage.identity)
         return tensor
 
     return op.result.visit(result, own, (RESULT,), op.name)

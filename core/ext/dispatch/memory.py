@@ -176,7 +176,8 @@ def may_overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
     if a._storage == b._storage:
         return True
     borrowed = (isinstance(getattr(x._storage, "original", x._storage), Borrowed) for x in (a, b))
-    if a.device is not b.device or not any(borrowed):
+    unborn = any(x._storage.identity == id(x._storage) for x in (a, b))  # it has no memory yet, and will get its own
+    if a.device is not b.device or not any(borrowed) or unborn:
         return False
     (a_start, a_end), (b_start, b_end) = (
         [x.device.engine.address(x._storage.buffer) + n * x.dtype.itemsize for n in (x._layout.start, x._layout.end)]

@@ -41,6 +41,11 @@ class Storage:
         #: What backward rules keep of this memory, if anything.
         self.kept: Any = None
 
+    @property
+    def identity(self) -> int:
+        """The same number for all storages of one buffer."""
+        return id(self.buffer)
+
 
 class DispatchTensor(Methods):
     """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like."""

@@ -22,6 +22,8 @@ class Watcher:
     allows_trials = True
     #: Whether a jitted function may replay, with launches whose plans are those of the trace's arguments.
     allows_replays = False
+    #: Whether it takes launches and reductions over, to run them later; and whether it lets an outer watcher do so.
+    captures = yields = False
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """An op's call, which `proceed` makes."""
@@ -37,6 +39,17 @@ class Watcher:
     ) -> None:
         """A kernel's launch, which `proceed` makes."""
         proceed()
+
+    def capture_launch(
+        self, device: Device, origin: Any, plan: Any, storages: Sequence[Storage], numbers: Sequence[Any]
+    ) -> None:
+        """Take a launch over. That of an elementwise function has no plan, and so has not been compiled."""
+
+    def capture_fold(
+        self, out: DispatchTensor, x: DispatchTensor, name: str, axes: Sequence[int], divisor: float | None
+    ) -> bool:
+        """Take over a reduction into a new tensor, or return False."""
+        return False
 
     def allocated(self, tensor: DispatchTensor) -> None:
         """A new tensor."""
@@ -69,6 +82,11 @@ watchers: dict[int, tuple[Watcher, ...]] = {}
 def current() -> tuple[Watcher, ...]:
     """This thread's watchers, outermost first."""
     return watchers.get(threading.get_ident(), ())
+
+
+def capturing() -> Watcher | None:
+    """The watcher that takes this thread's work over, unless one inside it must see that happen."""
+    return next((each if each.captures else None for each in reversed(current()) if not each.yields), None)
 
 
 def tell(event: str, *args: Any) -> None:

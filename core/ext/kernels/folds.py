@@ -23,6 +23,8 @@ from ext.dtypes import DType
 
 POSITIONS, MOMENTS, POWERS = ("argmax", "argmin"), ("var", "std", "moments"), ("softmax", "log_softmax")
 TRUTHS, PRODUCTS = ("any", "all", "count"), ("dot", "covariance")
+#: Those that `ext.jit` can write into a block kernel.
+FUSABLE = ("add", "mean", "min", "max", "any", "all", "var", "std", *POSITIONS)
 _LEAST, _GREATEST = ("min", "argmin", "all"), ("max", "argmax", "any", *POWERS)
 
 

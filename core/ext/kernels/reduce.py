@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import row_major
+from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.kernels import folds
@@ -195,7 +196,24 @@ def fold(
     Each result has the shape of the other axes, and one of these dtypes. `other` has the shape and strides of `x`.
     """
     kept = tuple(n for k, n in enumerate(x.shape) if k not in reduced)
-    outputs, count = [fresh(x, kept, dtype) for dtype in results], math.prod(kept)
+    outputs, graph = [fresh(x, kept, dtype) for dtype in results], watching.watchers and watching.capturing()
+    fusable = name in folds.FUSABLE and other is None and not (x.dtype.is_complex or results[0].is_complex)
+    by = divisor if name in ("mean", "var", "std") else None
+    if not (graph and fusable and graph.capture_fold(outputs[0], x, name, reduced, by)):
+        fold_into(outputs, x, name, reduced, divisor, other)
+    return outputs
+
+
+def fold_into(
+    outputs: list[DispatchTensor],
+    x: DispatchTensor,
+    name: str,
+    reduced: Sequence[int],
+    divisor: float,
+    other: DispatchTensor | None = None,
+) -> None:
+    """`fold`, into contiguous tensors."""
+    results, count = [each.dtype for each in outputs], outputs[0].size
     position = dtypes.int32 if x.size // count < (1 << 31) - (1 << 24) else dtypes.int64
     own = name in folds.POSITIONS or (x.dtype.is_float and results[0].is_float and x.dtype.bits > results[0].bits)
     types = folds.state_dtypes(name, running_dtype(x.dtype if own else results[0]), position)
@@ -245,7 +263,7 @@ def fold(
         )
         _fold.launch(*arguments, **_grid(parts, walk, x))
         if left == 1:
-            return outputs
+            return
         first = False
 
 

@@ -17,7 +17,7 @@ from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.compiler import Kernel, Properties, reports
 from ext.dispatch.tensor import Storage
-from ext.dispatch.watching import around, watchers
+from ext.dispatch.watching import around, capturing, watchers
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
 from ext.lang.frontend.functions import Func
 from ext.lang.frontend.guards import Guards
@@ -228,6 +228,9 @@ def run(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequen
         return
     for position in plan.written:
         storages[position].version += 1
+    if watchers and (graph := capturing()):
+        graph.capture_launch(device, plan.origin, plan, storages, numbers)
+        return
     parameters = plan.pack(*numbers, *plan.sizes) if numbers else plan.packed
     buffers = [storages[position].buffer for position in plan.own]
     launch = _record(Launch, (plan.program, buffers, parameters, plan.grid, plan.group, plan.extents))

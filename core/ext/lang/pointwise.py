@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,6 +17,7 @@ from ext.compiler.arguments import View
 from ext.compiler.ir import Block, runs_once
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dispatch.watching import Watcher, around, capturing, watchers
 from ext.dtypes import DType
 from ext.errors import CompileError, DTypeError, KindMismatch, ShapeError
 from ext.lang import launching, traversal
@@ -85,6 +86,13 @@ class Traced:
         return all(node.op in opcodes.LANEWISE for node in self.body)
 
     @cached_property
+    def suits_tiles(self) -> bool:
+        """Whether it is real arithmetic, with branches at most, which works on tiles."""
+        plain = opcodes.LANEWISE | {"if", "var", "get", "set", "loop", "break"}
+        real = not any(isinstance(each, Complex) for each in self.results)
+        return real and not self.loops and all(node.op in plain and node.width == 1 for node in walk(self.body))
+
+    @cached_property
     def copies(self) -> bool:
         """Whether it only converts, which gives the same bits in any kernel."""
         return all(node.op == "cast" for node in self.body)
@@ -123,6 +131,8 @@ class Pointwise:
         device, storages = arguments.device, arguments.storages
         if device is None:
             raise KindMismatch(f"{self.name}: no argument is a tensor; convert one with ext.asarray")
+        if watchers and (graph := capturing()) and device.engine.compiler:
+            return self._captured(graph, device, arguments, None)
         key = (self, launching.aliasing(storages), *arguments.tokens)
         prepared = device._plans.get(key)
         if prepared is None or not prepared.plan.guards.hold():
@@ -138,12 +148,32 @@ class Pointwise:
     def into(self, out: DispatchTensor, *args: Any) -> None:
         """Write the one result to `out`, whose shape the arguments broadcast to."""
         arguments, device = self.flatten(args), out.device
+        if watchers and (graph := capturing()) and device.engine.compiler and not out._layout.overlaps_itself:
+            self._captured(graph, device, arguments, out)
+            return
         arguments.storages.append(out._storage)
         key = (self, launching.aliasing(arguments.storages), out._layout, None, *arguments.tokens)
         prepared = device._plans.get(key)
         if prepared is None or not prepared.plan.guards.hold():
             prepared = device._plans.put(key, self._prepare(device, arguments, out._layout))
         launching.run(device, prepared.plan, arguments.storages, arguments.numbers)
+
+    def _captured(self, graph: Watcher, device: Device, arguments: Arguments, out: DispatchTensor | None) -> Any:
+        """Hand the launch to a tracer. It is compiled only if it is not fused."""
+        target = None if out is None else out._layout
+        found = device._plans.get(key := (self, "captured", target, *arguments.tokens))
+        if found is None or not found[0].hold():
+            launch = around("compiling", partial(self.as_launch, arguments, target, device.properties))
+            scalar = around("compiling", launch[0].scalar)
+            found = device._plans.put(key, (scalar[0].guards, launch[0]._replace(scalar=lambda: scalar), *launch[1:]))
+        self.guards, origin, layouts, several = found
+        results = [memory.allocate(device, layout) for layout in layouts] if out is None else [out]
+        if results[0].size:
+            for result in results:
+                result._storage.version += 1
+            storages = [*arguments.storages, *(result._storage for result in results)]
+            graph.capture_launch(device, origin, None, storages, arguments.numbers)
+        return tuple(results) if several else results[0]
 
     def flatten(self, args: Sequence[Any]) -> Arguments:
         """Check and take apart the function's arguments."""

@@ -80,6 +80,8 @@ def replayed(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        if watching.watchers and watching.capturing():
+            return function(*args)
         key: list[Any] = [function]
         storages = []
         for arg in args:

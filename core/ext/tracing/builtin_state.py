@@ -105,6 +105,13 @@ def reader(value: Any, base: type) -> Callable[[], Any] | None:
     return read
 
 
+def is_foreign_memory(value: Any) -> bool:
+    """Whether this is an array of memory that something other than NumPy owns, such as a tensor."""
+    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
+        value = value.base
+    return isinstance(value, memoryview) or (isinstance(value, np.ndarray) and not value.flags.owndata)
+
+
 def _is_frozen(array: Any) -> bool:
     while isinstance(array, np.ndarray):
         if array.flags.writeable:

@@ -49,7 +49,19 @@ class Result(NamedTuple):
     dtype: DType
 
 
-Value: TypeAlias = Load | Number | Result
+@attrs.frozen(eq=False)
+class Reduced:
+    """One of `ext.kernels.folds` along some axes of a group, rounded to a dtype. `source` is that of its elements."""
+
+    fold: str
+    value: Value
+    axes: tuple[int, ...]
+    dtype: DType
+    source: DType
+    divisor: Number | None
+
+
+Value: TypeAlias = Load | Number | Result | Reduced
 
 # A product passes through an exclusive or with this, so that no compiler joins it with the next op's sum. Eagerly it
 # is rounded in between, and `sqrt(x * x - y * y)` must not turn to NaN where x equals y.
@@ -61,13 +73,19 @@ def _is_fenced(item: Any) -> bool:
     return wide and item.applied.function.multiplies
 
 
+def _ingredients(item: Value | Applied) -> Sequence[Value | Applied]:
+    if isinstance(item, Reduced):
+        return [item.value, item.divisor] if item.divisor else [item.value]
+    return item.args if isinstance(item, Applied) else [item.applied] if isinstance(item, Result) else ()
+
+
 def in_order(roots: Sequence[Value]) -> list[Value | Applied]:
     """All that some values are made of, each once, and after its own ingredients."""
     found: dict[Value | Applied, None] = {}
 
     def visit(item: Value | Applied) -> None:
         if item not in found:
-            for inner in item.args if isinstance(item, Applied) else [item.applied] if isinstance(item, Result) else ():
+            for inner in _ingredients(item):
                 visit(inner)
             found[item] = None
 
@@ -87,14 +105,41 @@ def functions(roots: Sequence[Value]) -> list[Traced]:
     return [item.function for item in in_order(roots) if isinstance(item, Applied)]
 
 
-def substituted(roots: Sequence[Value], replace: Callable[[Load], Value]) -> list[Value]:
-    """The values with each load replaced."""
+def free_axes(roots: Sequence[Value]) -> dict[Value | Applied, frozenset[int]]:
+    """The axes along which each of the values, and all that they are made of, varies."""
+    found: dict[Value | Applied, frozenset[int]] = {_ZERO: frozenset()}
+    for item in in_order(roots):
+        own = (
+            item.place.axes
+            if isinstance(item, Load)
+            else frozenset().union(*map(found.__getitem__, _ingredients(item)))
+        )
+        found[item] = own.difference(item.axes) if isinstance(item, Reduced) else own
+    return found
+
+
+def operands(result: Result) -> tuple[Recipe, list[Value]]:
+    """The recipe of one function's result, and the values that it takes."""
+    given = [*result.applied.args, *[_ZERO] * _is_fenced(result)]
+    call = (result.applied.function, *range(len(result.applied.args)))
+    rounding = (len(given), result.position, result.dtype, len(given) - 1 if _is_fenced(result) else None)
+    return Recipe((call, rounding), (len(given) + 1,)), given
+
+
+def substituted(
+    roots: Sequence[Value],
+    replace: Callable[[Load], Value],
+    rebind: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple,
+) -> list[Value]:
+    """The values with each load replaced, and each reduction's axes."""
     new: dict[Any, Any] = {}
     for item in in_order(roots):
         if isinstance(item, Applied):
             new[item] = Applied(item.function, tuple(new[arg] for arg in item.args))
         elif isinstance(item, Result):
             new[item] = item._replace(applied=new[item.applied])
+        elif isinstance(item, Reduced):
+            new[item] = attrs.evolve(item, value=new[item.value], axes=rebind(item.axes))
         else:
             new[item] = replace(item) if isinstance(item, Load) else item
     return [new[root] for root in roots]

@@ -15,8 +15,8 @@ from ext.dispatch import watching
 from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, KindMismatch, TracingError
 from ext.tracing import checking, traces
+from ext.tracing.explaining import explained
 from ext.tracing.signatures import Signature
-from ext.tracing.steps import Called, Launched, Step, Verified
 from ext.tracing.traces import Trace
 
 P = ParamSpec("P")
@@ -98,7 +98,7 @@ class Jitted(Generic[P, R]):
         return trace.replay(storages, shifts)  # type: ignore[no-any-return]
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
-        """One line for each kernel or library call that a replay makes, with the ops that were fused into it.
+        """One line for each kernel or library call that a replay makes, with its ops, and why no more were fused.
 
         It is the latest call's trace. Given arguments, it calls the function with them first.
         """
@@ -106,7 +106,7 @@ class Jitted(Generic[P, R]):
             self(*args, **kwargs)
         if self._latest is None or self._latest.program is None:
             raise TracingError("jit: there is no trace to explain; call the function first, with no tracked result")
-        return "\n".join(_describe(step) for step in self._latest.program.steps if not isinstance(step, Verified))
+        return "\n".join(explained(self._latest.program.steps, self._latest.program.reasons))
 
     def clear(self) -> None:
         """Forget every trace, and free what they hold."""
@@ -194,12 +194,6 @@ class _Method(functools.partial[Any]):
 
 def _bound(cls: type, name: str, instance: Any) -> Any:
     return vars(cls)[name].__get__(instance)
-
-
-def _describe(step: Step) -> str:
-    if isinstance(step, Launched):
-        return f"kernel on {step.device}: {', '.join(step.names)}"
-    return f"call on {step.device}: {step.op.name}" if isinstance(step, Called) else f"upload to {step.device}"
 
 
 @overload

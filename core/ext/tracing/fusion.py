@@ -7,12 +7,12 @@ No value is computed in two kernels, unless it is a constant or a copy: within o
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
-from ext.tracing import reindexing, splicing
+from ext.tracing import block_source, groups, horizontal, rehearsal, reindexing, splicing
 from ext.tracing.expressions import Load, functions, substituted
-from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Verified
+from ext.tracing.schedule import Schedule
+from ext.tracing.steps import Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
 
 _MAX_FUNCTIONS = 64
 _MAX_TENSORS = 16
@@ -35,137 +35,102 @@ def without_dead_work(steps: Sequence[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def fused(steps: Sequence[Step]) -> list[Step]:
-    """The same results from fewer steps. Chains are joined first, so that a whole one moves into a kernel."""
-    for rule in (_Schedule.join_chain, _Schedule.take_epilogue, _Schedule.take_prologue):
-        schedule = _Schedule(without_dead_work(steps))
-        for position in range(len(schedule.steps)):
-            at: int | None = position
-            while at is not None and at in schedule.steps:
-                at = rule(schedule, at)
-        steps = [step for _, step in sorted(schedule.steps.items())]
-    return without_dead_work(steps)
+def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True) -> list[Step]:
+    """The same results from fewer launches. Chains are joined first, so that a whole one moves into a kernel.
+
+    `reasons` gets, for some slots, why their writer's kernel ends there.
+    """
+    steps = Schedule(without_dead_work(steps), reasons).after(join_chain)
+    if grouping:
+        steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_reductions))
+    steps = rehearsal.with_reduction_kernels(steps)
+    for rule in (take_epilogue, take_prologue):
+        steps = Schedule(without_dead_work(steps), reasons).after(rule)
+    steps = [block_source.launch_of(step) if isinstance(step, Grouped) else step for step in without_dead_work(steps)]
+    return list(horizontal.side_by_side(steps))
 
 
-class _Schedule:
-    """Steps by position. Each rule tries one fusion for a step, and returns where it is now; None if it is done."""
+def _is_repeatable(schedule: Schedule, work: Mapped, first: int, last: int) -> bool:
+    """Whether the step at `last` may compute the values of the one at `first` by itschedule."""
+    copies = all(function.copies for function in functions(work.values))
+    trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
+    private = all(schedule.is_private(slot, first, last) for slot in work.writes)
+    stable = not work.reads & work.writes and schedule.undisturbed(work.reads, frozenset(), first, last)
+    return stable and (trivial or private)
 
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps: dict[int, Step] = {}
-        self._users: dict[Slot, set[int]] = defaultdict(set)
-        for position, step in enumerate(steps):
-            self._put(position, step)
 
-    def _put(self, position: int, step: Step, *replaced: int) -> int:
-        for each in replaced:
-            old = self.steps.pop(each)
-            for slot in old.reads | old.writes:
-                self._users[slot].discard(each)
-        self.steps[position] = step
-        for slot in step.reads | step.writes:
-            self._users[slot].add(position)
-        return position
-
-    def _writer(self, slot: Slot, before: int) -> int:
-        """The last step to write a slot; -1 if there is none."""
-        return max((at for at in self._users[slot] if at < before and slot in self.steps[at].writes), default=-1)
-
-    def _undisturbed(self, reads: frozenset[Slot], writes: frozenset[Slot], first: int, last: int) -> bool:
-        """Whether accesses can move past the steps between two positions."""
-        return not any(
-            first < at < last and (slot in writes or slot in self.steps[at].writes)
-            for slot in reads | writes
-            for at in self._users[slot]
-        )
-
-    def _meeting(self, first: int, last: int) -> int | None:
-        """Where two steps can both stand."""
-        for position, other in ((last, self.steps[first]), (first, self.steps[last])):
-            if self._undisturbed(other.reads, other.writes, first, last):
-                return position
+def join_chain(schedule: Schedule, last: int) -> int | None:
+    """Take in the elementwise step that made one of this one's inputs."""
+    consumer = schedule.steps[last]
+    if not isinstance(consumer, Mapped):
         return None
+    for view in consumer.loads:
+        producer = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if not isinstance(producer, Mapped):
+            continue
+        anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
+        split = reindexing.splitting(anchor, view)
+        if not (move := reindexing.onto(anchor, split(view))):
+            continue
+        source, target = reindexing.moved(producer, move), reindexing.moved(consumer, split)
+        current = {p: value for p, value in source.outputs if schedule.writer(p.slot, last) == first}
+        values = substituted(target.values, lambda load: current.get(load.place, load))  # noqa: B023
+        outputs = dict(zip((place for place, _ in target.outputs), values))
+        names = (*producer.names, *consumer.names)
+        rest = {place.slot for place in target.loads if place not in current}
+        position = schedule.meeting(first, last)
+        if reindexing.covers(view, anchor) and not rest & producer.writes and position is not None:
+            kept = {p: value for p, value in source.outputs if not schedule.is_private(p.slot, first, last)}
+            if _is_sound(both := Mapped(consumer.device, tuple((kept | outputs).items()), names)):
+                return schedule.put(position, both, first, last)
+        both = Mapped(consumer.device, tuple(outputs.items()), names)
+        if _is_repeatable(schedule, producer, first, last) and _is_worth_repeating(producer, view) and _is_sound(both):
+            return schedule.put(last, both, last)
+    return None
 
-    def _is_private(self, slot: Slot, *positions: int) -> bool:
-        return not slot.lasting and self._users[slot] <= set(positions)
 
-    def _is_repeatable(self, work: Mapped, first: int, last: int) -> bool:
-        """Whether the step at `last` may compute the values of the one at `first` by itself."""
-        copies = all(function.copies for function in functions(work.values))
-        trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
-        private = all(self._is_private(slot, first, last) for slot in work.writes)
-        stable = not work.reads & work.writes and self._undisturbed(work.reads, frozenset(), first, last)
-        return stable and (trivial or private)
-
-    def join_chain(self, last: int) -> int | None:
-        """Take in the elementwise step that made one of this one's inputs."""
-        consumer = self.steps[last]
-        if not isinstance(consumer, Mapped):
-            return None
-        for view in consumer.loads:
-            producer = self.steps.get(first := self._writer(view.slot, last))
-            if not isinstance(producer, Mapped):
-                continue
-            anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
-            split = reindexing.splitting(anchor, view)
-            if not (move := reindexing.onto(anchor, split(view))):
-                continue
-            source, target = reindexing.moved(producer, move), reindexing.moved(consumer, split)
-            current = {p: value for p, value in source.outputs if self._writer(p.slot, last) == first}
-            values = substituted(target.values, lambda load: current.get(load.place, load))  # noqa: B023
-            outputs = dict(zip((place for place, _ in target.outputs), values))
-            names = (*producer.names, *consumer.names)
-            rest = {place.slot for place in target.loads if place not in current}
-            position = self._meeting(first, last)
-            if reindexing.covers(view, anchor) and not rest & producer.writes and position is not None:
-                kept = {p: value for p, value in source.outputs if not self._is_private(p.slot, first, last)}
-                if _is_sound(both := Mapped(consumer.device, tuple((kept | outputs).items()), names)):
-                    return self._put(position, both, first, last)
-            both = Mapped(consumer.device, tuple(outputs.items()), names)
-            if self._is_repeatable(producer, first, last) and _is_worth_repeating(producer, view) and _is_sound(both):
-                return self._put(last, both, last)
+def take_epilogue(schedule: Schedule, last: int) -> int | None:
+    """Move an elementwise step into the kernel that made one of its inputs."""
+    work = schedule.steps[last]
+    if not isinstance(work, Mapped) or not _suits_vectors(work):
         return None
+    for view in work.loads:
+        kernel = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if not isinstance(kernel, Launched) or [place.slot for place in work.loads].count(view.slot) > 1:
+            continue
+        opening = next((each for each in splicing.openings(kernel) if each.place.slot is view.slot), None)
+        position = schedule.meeting(first, last)
+        if not opening or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
+            continue
+        move = reindexing.onto(view, opening.place)
+        if move and reindexing.covers(opening.place, view):
+            inner = reindexing.moved(work, move)
+            if not schedule.is_private(view.slot, first, last):
+                inner = Mapped(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
+            if _has_room(both := splicing.after(kernel, opening, inner)):
+                schedule.put(position, both, first, last)
+                break
+    return None
 
-    def take_epilogue(self, last: int) -> int | None:
-        """Move an elementwise step into the kernel that made one of its inputs."""
-        work = self.steps[last]
-        if not isinstance(work, Mapped) or not _suits_vectors(work):
-            return None
-        for view in work.loads:
-            kernel = self.steps.get(first := self._writer(view.slot, last))
-            if not isinstance(kernel, Launched) or [place.slot for place in work.loads].count(view.slot) > 1:
-                continue
-            opening = next((each for each in splicing.openings(kernel) if each.place.slot is view.slot), None)
-            position = self._meeting(first, last)
-            if not opening or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
-                continue
-            move = reindexing.onto(view, opening.place)
-            if move and reindexing.covers(opening.place, view):
-                inner = reindexing.moved(work, move)
-                if not self._is_private(view.slot, first, last):
-                    inner = Mapped(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
-                if _has_room(both := splicing.after(kernel, opening, inner)):
-                    self._put(position, both, first, last)
-                    break
-        return None
 
-    def take_prologue(self, last: int) -> int | None:
-        """Have a kernel compute an input that nothing else needs."""
-        kernel = self.steps[last]
-        if not isinstance(kernel, Launched):
-            return None
-        for opening in splicing.openings(kernel):
-            view = opening.place
-            work = self.steps.get(first := self._writer(view.slot, last))
-            if opening.role.access != "in" or not isinstance(work, Mapped) or not _suits_vectors(work):
-                continue
-            position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
-            move = reindexing.onto(anchor, view)
-            if move and work.loads and not work.reads & kernel.writes and self._is_repeatable(work, first, last):
-                value = reindexing.moved(work, move).outputs[position][1]
-                single = Mapped(work.device, ((view, value),), ())
-                if single.loads and _has_room(both := splicing.before(kernel, opening, value, work.names)):
-                    return self._put(last, both, last)
+def take_prologue(schedule: Schedule, last: int) -> int | None:
+    """Have a kernel compute an input that nothing else needs."""
+    kernel = schedule.steps[last]
+    if not isinstance(kernel, Launched):
         return None
+    for opening in splicing.openings(kernel):
+        view = opening.place
+        work = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if opening.role.access != "in" or not isinstance(work, Mapped) or not _suits_vectors(work):
+            continue
+        position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
+        move = reindexing.onto(anchor, view)
+        if move and work.loads and not work.reads & kernel.writes and _is_repeatable(schedule, work, first, last):
+            value = reindexing.moved(work, move).outputs[position][1]
+            single = Mapped(work.device, ((view, value),), ())
+            if single.loads and _has_room(both := splicing.before(kernel, opening, value, work.names)):
+                return schedule.put(last, both, last)
+    return None
 
 
 def _is_sound(work: Mapped) -> bool:

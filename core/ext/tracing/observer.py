@@ -34,6 +34,8 @@ _LOOKUPS = frozenset({"__getattr__", "__getattribute__", "__setattr__"})
 class Observer(Watcher):
     """Tells a `Reach` of each function before its first instruction, while what it will read is still unchanged."""
 
+    yields = True
+
     def __init__(self, reach: Reach, tracer: Tracer) -> None:
         self._reach, self._tracer = reach, tracer
         #: By the id of a module's globals, which the value keeps alive.

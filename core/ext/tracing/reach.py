@@ -32,7 +32,9 @@ _NOT_HOLDERS = (type, types.ModuleType, types.FunctionType, types.FrameType, Dis
 class Reach:
     """Make it before the function runs, tell it of each function that starts, and then take its `guards`."""
 
-    def __init__(self) -> None:
+    def __init__(self, exposed: Callable[[], None] = lambda: None) -> None:
+        #: Called when the function can reach something through which it might see a tensor's memory.
+        self.exposed = exposed
         #: The first thing met that cannot be watched.
         self.unwatchable: str | None = None
         self._guards: dict[Any, Any] = {}
@@ -80,6 +82,7 @@ class Reach:
     def give_up(self, what: str) -> None:
         """Note something that cannot be watched."""
         self.unwatchable = self.unwatchable or what
+        self.exposed()
 
     def leads_to(self, code: types.CodeType, names: Mapping[str, Any]) -> bool:
         """Whether a library's function that `ext` calls is one of the user's choosing."""

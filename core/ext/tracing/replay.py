@@ -19,12 +19,10 @@ from ext.errors import TracingError
 from ext.lang import launching
 from ext.lang.launching import Plan
 from ext.lang.specialise import classify
-from ext.tracing import splicing
+from ext.tracing import buffers, compiling, splicing
+from ext.tracing.expressions import functions
 from ext.tracing.signatures import mapped
 from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
-
-#: Larger temporaries go back to the pool after each call. Filling one takes longer than allocating it.
-_MAX_KEPT_BYTES = 1 << 20
 
 #: For each storage of a call, how many bytes later its tensors start than they did in the trace.
 Shifts = Mapping[int, int]
@@ -70,9 +68,15 @@ class Program:
         captured: Mapping[Slot, Storage],
         aliases: Mapping[Slot, Slot],
         result: Any,
+        reasons: Mapping[Slot, str] | None = None,
+        once: bool = False,
     ) -> None:
-        """`aliases` gives, for a captured slot, the argument that is always the same storage."""
-        self.steps = [(step.launch or splicing.alone(step)) if isinstance(step, Mapped) else step for step in steps]
+        """`aliases` gives, for a captured slot, the argument that is always the same storage.
+
+        `reasons` says why some kernels end where they do. A program that runs `once` records nothing.
+        """
+        self.steps = [_as_launch(step) if isinstance(step, Mapped) else step for step in steps]
+        self.reasons, self._once = reasons or {}, once
         self._cell = {slot: cell for cell, slot in enumerate(arguments)}
         self._arguments = len(arguments)
         #: What each cell holds from one call to the next; None for the others.
@@ -91,7 +95,7 @@ class Program:
         self._returned = [(self._cell[slot], weakref.ref(each)) for slot, each in captured.items() if slot in returned]
         devices = {step.device for step in self.steps}
         self._sender = next(
-            (d for d in devices if len(devices) == 1 and type(d.engine).repeat is not Engine.repeat), None
+            (d for d in devices if len(devices) == 1 and not once and type(d.engine).repeat is not Engine.repeat), None
         )
         self._hoist_constants()
         self._stages = self._staged(returned)
@@ -117,24 +121,23 @@ class Program:
 
     def _staged(self, returned: Sequence[Any]) -> list[_Stage]:
         used = [[*getattr(step, "slots", ()), *step.writes, *step.reads] for step in self.steps]
-        last = {slot: position for position, slots in enumerate(used) for slot in slots}
-        spare: dict[tuple[Any, int], list[int]] = {}
+        shared = buffers.planned(used, lambda slot: bool(slot.whole) and not (slot.lasting or slot in self._cell))
+        cells_of: dict[buffers.Shared, int] = {}
         owners: dict[int, Slot] = {}
-        for position, slots in enumerate([*used, returned]):
-            for slot in dict.fromkeys(slots):
-                if slot in self._cell:
-                    continue
-                if slot.whole is None or slot.lasting:
-                    owners[self._new_cell(slot)] = slot
-                elif free := spare.get((slot.device, slot.whole.nbytes)):
-                    self._cell[slot] = free.pop()
-                else:
-                    # On a server a failed op marks what it writes, and a kept buffer would carry that to later calls.
-                    keep = slot.whole.nbytes <= _MAX_KEPT_BYTES and not self._sender
-                    owners[self._new_cell(slot, _allocated(slot) if keep else None)] = slot
-            for slot in dict.fromkeys(slots):
-                if last.get(slot) == position and slot.whole and not slot.lasting and self._cell[slot] in owners:
-                    spare.setdefault((slot.device, slot.whole.nbytes), []).append(self._cell[slot])
+        for slot in (slot for slots in (*used, returned) for slot in slots):
+            if slot in self._cell:
+                continue
+            if slot not in shared:
+                owners[self._new_cell(slot)] = slot
+            elif (buffer := shared[slot]) in cells_of:
+                self._cell[slot] = cells_of[buffer]
+            else:
+                # On a server a failed op marks what it writes, and a kept buffer would carry that to later calls.
+                keep = buffer.nbytes <= buffers.MAX_KEPT_BYTES and not self._sender
+                cells_of[buffer] = self._new_cell(slot, _allocated(buffer.largest) if keep else None)
+                owners[cells_of[buffer]] = buffer.largest
+        launches = (step for step in self.steps if isinstance(step, Launched) and step.plan is None)
+        compiling.compile_all([(step.device, step.origin, [self._cell[s] for s in step.slots]) for step in launches])
 
         runs = itertools.groupby(self.steps, lambda step: step.device if isinstance(step, Launched) else step)
         groups = [list(group) for _, group in runs]
@@ -159,7 +162,8 @@ class Program:
         if isinstance(step, Called):
             return _Call(step, self._cell)
         ready = [self._ready(each) for each in group]
-        return _Launches(ready, [n for n, each in enumerate(ready) if any(self._kept[c] is None for c in each.cells)])
+        varying = [n for n, each in enumerate(ready) if any(self._kept[c] is None for c in each.cells)]
+        return _Launches(ready, varying, self._once)
 
     def _ready(self, step: Launched) -> _Ready:
         cells = [self._cell[slot] for slot in step.slots]
@@ -227,6 +231,12 @@ class Program:
         return [storages[cell].buffer for cell in self._made] if self._sender else []
 
 
+def _as_launch(work: Mapped) -> Launched:
+    """The launch that an eager call makes would be compiled for what its function captures now."""
+    unchanged = work.launch and (work.launch.plan or all(each.guards.hold() for each in functions(work.values)))
+    return work.launch if work.launch and unchanged else splicing.alone(work)
+
+
 def _allocated(slot: Slot) -> Storage:
     assert slot.whole
     return memory.allocate(slot.device, slot.whole)._storage
@@ -245,8 +255,8 @@ def _real(x: DispatchTensor, cells: Mapping[Any, int], storages: Sequence[Storag
 class _Launches:
     """Launches in a row on one device. Those at the `varying` positions have other buffers in each call."""
 
-    def __init__(self, ready: Sequence[_Ready], varying: Sequence[int]) -> None:
-        self._ready, self._positions = ready, varying
+    def __init__(self, ready: Sequence[_Ready], varying: Sequence[int], once: bool) -> None:
+        self._ready, self._positions, self._once = ready, varying, once
         self._varying = [ready[position] for position in varying]
         self._device = ready[0].step.device
         self._recording: Any = None
@@ -254,7 +264,7 @@ class _Launches:
     def __call__(self, storages: Sequence[Any], shifts: Shifts) -> None:
         device = self._device
         engine = device.engine
-        if debug.level or (watching.watchers and watching.current()):
+        if self._once or debug.level or (watching.watchers and watching.current()):
             for each in self._ready:
                 given = [storages[cell] for cell in each.cells]
                 launching.submit(device, each.plan, given, each.step.numbers, each.launch(storages, shifts))

@@ -25,7 +25,7 @@ from ext.tracing.expressions import Load, Number, Recipe, Value, functions, leav
 from ext.tracing.steps import Launched, Mapped, Place, Slot
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
     """Leaves, as a launch has them."""
 
     tokens: list[Any]
@@ -33,7 +33,7 @@ class _Inputs(NamedTuple):
     numbers: list[Any]
 
     @classmethod
-    def of(cls, given: Sequence[Load | Number]) -> _Inputs:
+    def of(cls, given: Sequence[Load | Number]) -> Inputs:
         tokens = [leaf.place.layout if isinstance(leaf, Load) else leaf.dtype for leaf in given]
         slots = [leaf.place.slot for leaf in given if isinstance(leaf, Load)]
         return cls(tokens, slots, [leaf.value for leaf in given if isinstance(leaf, Number)])
@@ -44,7 +44,8 @@ def _as_function(recipe: Recipe) -> Builtin:
     return Builtin(lambda *inputs: tuple(recipe.emit(inputs, 1)))
 
 
-def _subject(names: Sequence[str]) -> str:
+def subject(names: Sequence[str]) -> str:
+    """A fused kernel's name."""
     return "+".join(names if len(names) <= 4 else (*names[:3], f"{len(names) - 3} more"))
 
 
@@ -52,9 +53,9 @@ def alone(work: Mapped) -> Launched:
     """The launch of a kernel that does nothing else."""
     roots = work.values
     given, targets = leaves(roots), [place for place, _ in work.outputs]
-    inputs, loops = _Inputs.of(given), any(function.loops for function in functions(roots))
+    inputs, loops = Inputs.of(given), any(function.loops for function in functions(roots))
     function, layouts = _as_function(Recipe.of(roots, given)), [place.layout for place in targets]
-    origin = pointwise.origin_of(_subject(work.names), function, inputs.tokens, layouts, loops, work.device.properties)
+    origin = pointwise.origin_of(subject(work.names), function, inputs.tokens, layouts, loops, work.device.properties)
     slots = [*inputs.slots, *(place.slot for place in targets)]
     return Launched(work.device, origin, slots, inputs.numbers, work.writes, work.names)
 
@@ -80,7 +81,7 @@ def openings(step: Launched) -> Iterator[Opening]:
 def before(step: Launched, opening: Opening, value: Value, names: Sequence[str]) -> Launched:
     """The launch, computing a value in place of reading an argument. The value has at least one load."""
     given = leaves([value])
-    inputs, key = _Inputs.of(given), _Prologue(Recipe.of([value], given), opening.place.dtype)
+    inputs, key = Inputs.of(given), _Prologue(Recipe.of([value], given), opening.place.dtype)
     tokens = [Group(key, len(given)), *inputs.tokens]
     return _spliced(step, opening, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
 
@@ -89,19 +90,19 @@ def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
     """The launch, handing what it would write to some work that is in the argument's coordinates."""
     roots, own = work.values, Load(opening.place)
     given, targets = [leaf for leaf in leaves(roots) if leaf != own], [place for place, _ in work.outputs]
-    inputs, key = _Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), opening.place.dtype)
+    inputs, key = Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), opening.place.dtype)
     tokens = [Group(key, 2), Group(None, len(targets)), *(place.layout for place in targets)]
     tokens += [Group(None, len(given)), *inputs.tokens]
-    parts = _Inputs(tokens, [*(place.slot for place in targets), *inputs.slots], inputs.numbers)
+    parts = Inputs(tokens, [*(place.slot for place in targets), *inputs.slots], inputs.numbers)
     return _spliced(step, opening, parts, step.writes - {opening.place.slot} | work.writes, (*step.names, *work.names))
 
 
-def _spliced(step: Launched, opening: Opening, new: _Inputs, writes: frozenset[Slot], names: Any) -> Launched:
+def _spliced(step: Launched, opening: Opening, new: Inputs, writes: frozenset[Slot], names: Any) -> Launched:
     tokens, at = step.origin.tokens, opening.position
     slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
     numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
     origin: Origin = step.origin._replace(
-        subject=_subject(names),
+        subject=subject(names),
         tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :]),
         blocks=blocks and blocks.given(numbers),
     )

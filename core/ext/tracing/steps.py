@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -14,7 +15,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang.launching import Origin, Plan
-from ext.tracing.expressions import Load, Value, leaves
+from ext.tracing.expressions import Load, Number, Reduced, Value, in_order, leaves
 
 Source = Literal["argument", "captured", "allocated", "returned by a call"]
 
@@ -55,6 +56,11 @@ class Place(NamedTuple):
     def layout(self) -> Layout:
         """Its layout."""
         return Layout.of(*self[1:])
+
+    @property
+    def axes(self) -> frozenset[int]:
+        """The axes along which it varies."""
+        return frozenset(k for k, (n, stride) in enumerate(zip(self.shape, self.strides)) if stride and n > 1)
 
 
 @attrs.frozen(eq=False)
@@ -101,6 +107,80 @@ class Mapped:
 
 
 @attrs.frozen(eq=False)
+class Folded:
+    """A reduction along some axes. The target has the others."""
+
+    device: Device
+    source: Place
+    target: Place
+    fold: str
+    axes: tuple[int, ...]
+    divisor: Number | None
+    names: tuple[str, ...]
+
+    @property
+    def loads(self) -> list[Place]:
+        """Its source."""
+        return [self.source]
+
+    @property
+    def reads(self) -> frozenset[Slot]:
+        """The source's slot."""
+        return frozenset([self.source.slot])
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """The target's slot."""
+        return frozenset([self.target.slot])
+
+
+@attrs.frozen(eq=False, slots=False)
+class Grouped:
+    """Reductions and elementwise work in one index space. An output has the stride 0 where it does not vary."""
+
+    device: Device
+    outputs: tuple[tuple[Place, Value], ...]
+    names: tuple[str, ...]
+    #: The steps that do the same, one after another.
+    members: tuple[Mapped | Folded, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extents of its axes."""
+        return self.outputs[0][0].shape
+
+    @property
+    def values(self) -> list[Value]:
+        """What it stores, in the order of its outputs."""
+        return [value for _, value in self.outputs]
+
+    @cached_property
+    def loads(self) -> list[Place]:
+        """What it reads."""
+        return [leaf.place for leaf in leaves(self.values) if isinstance(leaf, Load)]
+
+    @property
+    def places(self) -> list[Place]:
+        """All that it reads and writes."""
+        return [*self.loads, *(place for place, _ in self.outputs)]
+
+    @cached_property
+    def reductions(self) -> list[Reduced]:
+        """Each after those that it is made of."""
+        return [item for item in in_order(self.values) if isinstance(item, Reduced)]
+
+    @cached_property
+    def reads(self) -> frozenset[Slot]:
+        """The slots of its loads."""
+        return frozenset(place.slot for place in self.loads)
+
+    @cached_property
+    def writes(self) -> frozenset[Slot]:
+        """The slots of its outputs."""
+        return frozenset(place.slot for place, _ in self.outputs)
+
+
+@attrs.frozen(eq=False)
 class Called:
     """An op whose work cannot be seen, such as a vendor library's. Its tensors are over slots."""
 
@@ -137,7 +217,7 @@ class Verified:
     writes: frozenset[Slot] = frozenset()
 
 
-Step: TypeAlias = Launched | Mapped | Called | Uploaded | Verified
+Step: TypeAlias = Launched | Mapped | Folded | Grouped | Called | Uploaded | Verified
 
 
 def dense_tensors(tree: Any) -> Iterator[DispatchTensor]:

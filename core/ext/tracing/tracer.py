@@ -1,27 +1,36 @@
-"""Records the steps of a function while it runs as usual."""
+"""Records the steps of a function as its Python runs."""
 
 from __future__ import annotations
 
 import linecache
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ext import debug, dtypes
 from ext.autodiff import graph
+from ext.backend.engine import Engine
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import trees
+from ext.backend.plugins import registry
+from ext.dispatch import memory, trees, watching
+from ext.dispatch.declare import op_of
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.dispatch.watching import Watcher
 from ext.errors import TracingError
-from ext.lang.frontend.guards import Guards
 from ext.lang.launching import Plan
-from ext.tracing.expressions import Applied, Load, Number, Result, Value
-from ext.tracing.steps import Called, Launched, Mapped, Place, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
+from ext.ops.primitives import Primitives
+from ext.tracing.deferral import Deferred
+from ext.tracing.expressions import Number
+from ext.tracing.recorder import Recorder
+from ext.tracing.rehearsal import with_reduction_kernels
+from ext.tracing.replay import Program
+from ext.tracing.steps import Called, Folded, Place, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
 
+_PRODUCT = op_of(Primitives.matrix_product)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -34,20 +43,95 @@ def refusal(problem: str) -> TracingError:
     return TracingError(f'{problem}\n  File "{file}", line {number}\n    {linecache.getline(file, number).strip()}')
 
 
-class Tracer(Watcher):
-    """It keeps no storage alive. A storage that it has not seen made is captured from outside the function."""
+class Tracer(Recorder):
+    """It keeps no storage alive. A storage that it has not seen made is captured from outside the function.
+
+    Steps wait until `settle` runs them.
+    """
+
+    allows_trials = True
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        super().__init__([])
         self.epilogue: list[Callable[[], None]] = []
-        self.guards = Guards()
         self.started = graph.now()
         #: The storage behind each slot.
         self.storages: dict[Slot, weakref.ref[Storage]] = {}
         #: Whether a library has had some memory, and no op's call has accounted for that.
         self.blind = False
+        #: Whether some steps have run already.
+        self.has_run = False
+        #: Runs a function out of the observer's sight.
+        self.unobserved: Callable[[Callable[[], None]], None] = lambda function: function()
         self._slots: dict[int, Slot] = {}
-        self._calls: list[str] = []
+        self._outer, self._lender = watching.current(), memory.lenders.get(threading.get_ident())
+        self._defers = not (self._outer or debug.level)
+        self._waiting: list[Step] = []
+        #: The memory of the slots that those touch, where they had any. It may outlast their storages.
+        self._held: dict[Slot, Storage] = {}
+
+    def lend(self, device: Device, layout: Layout) -> Storage | None:
+        """A new tensor's storage; see `memory.lending`."""
+        if self._defers and watching.capturing() is self and _runs_here(device):
+            return Deferred(device, layout)
+        return self._lender(device, layout) if self._lender else None
+
+    def stop_deferring(self) -> None:
+        """From now on, run each step at once: the function may see memory by ways that tell no watcher."""
+        self._defers = False
+        self.settle()
+
+    def _add(self, step: Step) -> None:
+        self.steps.append(step)
+        self._waiting.append(step)
+        shared = False
+        for slot in step.reads | step.writes:
+            storage = self.storages[slot]()
+            if isinstance(storage, Deferred):
+                storage.settle = self.settle
+                storage = storage.made
+            if storage is not None and slot not in self._held:
+                own = isinstance(storage, memory.PerThread)
+                self._held[slot] = storage if own else Storage(storage.buffer)
+            shared |= slot in step.writes and isinstance(getattr(storage, "original", storage), memory.Borrowed)
+        if shared or not (self._defers and _runs_here(step.device)):
+            self.settle()
+
+    def settle(self) -> None:
+        """Run the steps that wait, one by one."""
+        if self._waiting:
+            self.has_run = True
+            self.unobserved(self._run_waiting)
+
+    def take_results(self, found: Sequence[tuple[Slot, Storage]]) -> None:
+        """The steps that wait have been run some other way, and left these slots in these storages."""
+        self._release()
+        for slot, made in found:
+            if isinstance(storage := self.storages[slot](), Deferred) and storage is not made:
+                storage.made = made
+
+    def _release(self) -> tuple[list[Step], dict[Slot, Storage], dict[Slot, Deferred]]:
+        steps, held, self._waiting, self._held = self._waiting, self._held, [], {}
+        touched = {slot: self.storages[slot]() for step in steps for slot in step.reads | step.writes}
+        alive = {slot: storage for slot, storage in touched.items() if isinstance(storage, Deferred)}
+        for storage in alive.values():
+            storage.settle = None
+        return steps, held, alive
+
+    def _run_waiting(self) -> None:
+        steps, held, alive = self._release()
+        with watching.only(*self._outer):
+            held |= {slot: Storage(each.buffer) for slot, each in alive.items() if slot not in held and slot.whole}
+            first = {id(storage.buffer): slot for slot, storage in held.items()}
+            aliases = {slot: own for slot, each in held.items() if (own := first[id(each.buffer)]) is not slot}
+            called = [slot for slot in alive if slot not in held]
+            results = [DispatchTensor(slot.device, slot, Layout.of((0,), dtypes.uint8)) for slot in called]
+            given = list(first.values())
+            program = Program(with_reduction_kernels(steps), given, {}, aliases, results, once=True)
+            for slot, made in zip(called, program.run([held[slot] for slot in given], {})):
+                alive[slot].made = made._storage
+            for action in self.epilogue:
+                action()
 
     def bind(self, storage: Storage, slot: Slot) -> Slot:
         """Have a slot stand for a storage."""
@@ -79,12 +163,14 @@ class Tracer(Watcher):
 
     def unseen(self) -> None:
         self.blind = True
+        self.settle()
 
     def afterwards(self, action: Callable[[], None]) -> None:
         self.epilogue.append(action)
 
     def verifying(self, action: Callable[[], None], report: DispatchTensor) -> None:
-        self.steps.append(Verified(report.device, action, frozenset([self._slot_of(report)])))
+        step = Verified(report.device, action, frozenset([self._slot_of(report)]))
+        self._add(step) if self._waiting else self.steps.append(step)
 
     def reading(self, tensor: DispatchTensor) -> None:
         within = f", which {self._calls[0]} does" if self._calls else ""
@@ -101,21 +187,37 @@ class Tracer(Watcher):
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:
+        self.settle()
         proceed()
-        layouts = (token for token in plan.origin.tokens if isinstance(token, Layout))
-        slots = [self._slot(storage, device, layout) for storage, layout in zip(storages, layouts)]
-        written = {storages[position] for position in plan.written}
-        writes = frozenset(slot for slot, storage in zip(slots, storages) if storage in written)
-        name = plan.origin.subject
-        name = self._calls[-1] if name.startswith("_") and self._calls else name
-        step = Launched(device, plan.origin, slots, tuple(numbers), writes, (name,), plan)
-        self.guards.extend(plan.guards)
-        self.steps.append(_as_mapped(step) if plan.origin.scalar else step)
+        self.has_run = True
+        self.steps.append(self._as_step(device, plan.origin, plan, storages, numbers))
+
+    def capture_fold(
+        self, out: DispatchTensor, x: DispatchTensor, name: str, axes: Sequence[int], divisor: float | None
+    ) -> bool:
+        source, target = (Place.of(self._slot_of(each), each._layout) for each in (x, out))
+        by = None if divisor is None else Number(divisor, dtypes.widened(out.dtype))
+        self._add(Folded(x.device, source, target, name, tuple(sorted(axes)), by, tuple(self._calls[-1:]) or (name,)))
+        return True
+
+    def _defer_product(self, op: Op, device: Device, args: Sequence[Any]) -> DispatchTensor:
+        """A library's matmul, whose result's shape is known without calling it."""
+        a, b = args
+        out = memory.allocate(device, Layout.of((*a.shape[:-1], b.shape[-1]), a.dtype))
+        written = frozenset([self.bind(out._storage, Slot(device, "returned by a call"))])
+        self._add(
+            Called(device, op, self.symbolic(args), self.symbolic(out), frozenset(map(self._slot_of, args)), written)
+        )
+        return out
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """The innermost op that does something unseen becomes one step."""
         if op.is_async:
             raise refusal(f"jit: {op.name} is async, so it cannot be traced")
+        if _sees_memory(op, device):
+            if op is _PRODUCT and self._defers and watching.capturing() is self and _suits_a_library(*args):
+                return self._defer_product(op, device, args)
+            self.settle()
         start, outer, self.blind = len(self.steps), self.blind, False
         self._calls.append(op.name.rpartition(".")[2])
         try:
@@ -130,7 +232,9 @@ class Tracer(Watcher):
             return result
         if trees.holds(result, lambda x: not (x is None or isinstance(x, DispatchTensor) or trees.children(x))):
             raise refusal(f"jit: {op.name} returns a value that is no tensor, which a replay could not follow")
+        self.settle()
         del self.steps[start:]
+        self.has_run = True
         writes = {
             self.bind(x._storage, Slot(device, "returned by a call"))
             for x in {id(x._storage): x for x in made}.values()
@@ -143,16 +247,19 @@ class Tracer(Watcher):
         return result
 
 
-def _as_mapped(step: Launched) -> Mapped:
-    """The launch of an elementwise function, in the form that can be fused."""
-    function, tokens, layouts = step.origin.scalar()  # type: ignore[misc]
-    slots, numbers = iter(step.slots), iter(step.numbers)
-    args: list[Value] = []
-    for token, nodes in zip(tokens, function.inputs):
-        if isinstance(token, Layout):
-            args.append(Load(Place.of(next(slots), token)))
-        else:
-            args += (Number(next(numbers), node.dtype) for node in nodes)
-    applied = Applied(function, tuple(args))
-    outputs = ((Place.of(next(slots), out), Result(applied, n, out.dtype)) for n, out in enumerate(layouts))
-    return Mapped(step.device, tuple(outputs), step.names, step)
+def _runs_here(device: Device) -> bool:
+    """Whether a device runs our kernels, in this process."""
+    engine = device.engine
+    return engine.compiler is not None and device.backend != "meta" and type(engine).repeat is Engine.repeat
+
+
+def _sees_memory(op: Op, device: Device) -> bool:
+    """Whether what serves an op may reach its tensors' memory other than by launching kernels."""
+    own = (op.implementations.get((device.backend, tracked)) for tracked in (False, True))
+    wanted = any(each.wants_engine for each in op.implementations.values())
+    return wanted or any(own) or registry.backend(device.backend).catch_all(op) is not None
+
+
+def _suits_a_library(a: DispatchTensor, b: DispatchTensor) -> bool:
+    native = (a.device.backend, False) in _PRODUCT.implementations and _runs_here(a.device)
+    return native and a.dtype.is_float and a.dtype.bits >= (32 if a.device.properties.kind == "cpu" else 16)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import ResourceLimit, TracingError
 from ext.lang.frontend.guards import Guards
-from ext.tracing import fusion, libraries
+from ext.tracing import fusion, rehearsal
 from ext.tracing.copies import Copies
 from ext.tracing.guards import StateGuards
 from ext.tracing.observer import Observer
@@ -21,6 +22,8 @@ from ext.tracing.replay import Program, Shifts
 from ext.tracing.signatures import CONSTANTS, Signature, leaves, mapped, named
 from ext.tracing.steps import Slot, Step, Uploaded, Verified, dense_tensors
 from ext.tracing.tracer import Tracer
+
+_OUTSIDE = ("argument", "captured")
 
 
 class Trace(NamedTuple):
@@ -55,18 +58,29 @@ class Outcome(NamedTuple):
 
 def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: Any, thorough: bool) -> Outcome:
     """Make a call. `thorough` allows a full garbage collection, before tensors are taken to have been kept."""
-    tracer, call = Tracer(), (args, kwargs)
+    tracer = Tracer()
+    try:
+        return _run(tracer, function, signature, args, kwargs, thorough)
+    finally:
+        tracer.settle()
+
+
+def _run(
+    tracer: Tracer, function: Callable[..., Any], signature: Signature, args: Any, kwargs: Any, thorough: bool
+) -> Outcome:
+    call = (args, kwargs)
     devices = {x._storage: x.device for x in dense_tensors(leaves(call))}
     twins = {storage: memory.Twin(storage) for storage in signature.cells}
     arguments = [tracer.bind(twin, Slot(devices[storage], "argument")) for storage, twin in twins.items()]
     given = mapped(lambda x: _over(x, twins[x._storage]), call)
-    before, reach = _contents(given), Reach()
+    before, reach = _contents(given), Reach(tracer.stop_deferring)
     reach.add(function, getattr(function, "__name__", type(function).__name__))
     for label, value in named(function, args, kwargs):
         reach.add_argument(value, label)
     observer, copies = Observer(reach, tracer), Copies(call, given)
+    tracer.unobserved = observer.compiling
     try:
-        with watching.only(*watching.current(), tracer, observer), observer.observing():
+        with watching.only(*watching.current(), tracer, observer), memory.lending(tracer.lend), observer.observing():
             traced = function(*given[0], **given[1])
     finally:
         edited = copies.write_back(_untwinned)
@@ -103,6 +117,11 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
         steps, epilogue = _with_late_checks(steps)
         program = _compiled(steps, dict(zip(signature.cells, arguments)), captured, symbolic)
         trace = Trace(program, signature.starts, tracer.guards, state, [*tracer.epilogue, *epilogue])
+        storages = list(signature.cells)
+        if not (tracer.has_run or program.writes_through_aliases(storages, {})):
+            tracer.take_results(())  # if the program fails, nothing runs again
+            made = zip(dense_tensors(symbolic), dense_tensors(trace.replay(storages, {})))
+            tracer.take_results([(x._storage, y._storage) for x, y in made if x._storage.source not in _OUTSIDE])
         return Outcome(result, trace, list(captured.values()))
 
 
@@ -111,7 +130,7 @@ def _with_late_checks(steps: Sequence[Step]) -> tuple[list[Step], list[Callable[
 
     The check then counts as reading all such tensors, so fusion moves no write across it.
     """
-    seen = frozenset(slot for step in steps for slot in step.writes if slot.source in ("argument", "captured"))
+    seen = frozenset(slot for step in steps for slot in step.writes if slot.source in _OUTSIDE)
     reports = {slot for step in steps if isinstance(step, Verified) for slot in step.reads}
     placed: list[Step] = []
     waiting: dict[Any, Verified] = {}
@@ -132,12 +151,12 @@ def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot
     steps, rest = fusion.without_dead_work(steps), (list(given.values()), captured, aliases, result)
     # Fusion would take an argument that is also captured for two tensors.
     if written.isdisjoint([*aliases, *aliases.values()]):
-        steps = libraries.with_own_products(steps)
-        try:
-            return Program(fusion.fused(steps), *rest)
-        except ResourceLimit:
-            pass
-    return Program(steps, *rest)
+        own = rehearsal.with_own_products(steps)
+        for grouping in (True, False):
+            with contextlib.suppress(ResourceLimit):
+                return Program(fusion.fused(own, reasons := {}, grouping), *rest, reasons=reasons)
+        steps = own
+    return Program(rehearsal.with_reduction_kernels(steps), *rest)
 
 
 def _over(x: DispatchTensor, storage: Storage) -> DispatchTensor:

@@ -1,37 +1,42 @@
-"""Replaces a library's matrix product by our own kernel, where fusion or replay gains more than the library would."""
+"""Turns ops of a trace into launches of our own kernels, by running their host code on slots."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch import memory, table, watching
 from ext.dispatch.declare import op_of
-from ext.dispatch.tensor import Storage
+from ext.dispatch.tensor import DispatchTensor
+from ext.kernels.reduce import fold_into
 from ext.kernels.tile_sizes import rivals_a_library
-from ext.lang.launching import Plan
 from ext.ops.primitives import Primitives
 from ext.ops.products import product_into
-from ext.tracing.steps import Called, Mapped, Slot, Step
-from ext.tracing.tracer import Tracer
+from ext.tracing.recorder import Recorder
+from ext.tracing.steps import Called, Folded, Mapped, Slot, Step
 
 _BRIEF = 1 << 23  # multiplications, which take a library about as long as calling it does
 
 
-class _Rehearsal(Tracer):
-    allows_trials = False
+def _rehearsed(run: Callable[[], object], name: str) -> list[Step]:
+    def lend(device: Device, layout: Layout) -> Slot:
+        return Slot(device, "allocated", layout)
 
-    def launching(
-        self,
-        proceed: Callable[[], None],
-        device: Device,
-        plan: Plan,
-        storages: Sequence[Storage],
-        numbers: Sequence[Any],
-    ) -> None:
-        super().launching(lambda: None, device, plan, storages, numbers)
+    with watching.only(recorder := Recorder([name])), memory.lending(lend):
+        run()
+    return recorder.steps
+
+
+def with_reduction_kernels(steps: Sequence[Step]) -> list[Step]:
+    """The steps, with launches for each reduction that is in no group."""
+
+    def launches(step: Folded) -> list[Step]:
+        x, out = (DispatchTensor(step.device, place.slot, place.layout) for place in (step.source, step.target))
+        divisor = step.divisor.value if step.divisor else 1.0
+        return _rehearsed(lambda: fold_into([out], x, step.fold, step.axes, divisor), step.names[0])
+
+    return [each for step in steps for each in (launches(step) if isinstance(step, Folded) else [step])]
 
 
 def with_own_products(steps: Sequence[Step]) -> list[Step]:
@@ -61,17 +66,6 @@ def _is_better_here(step: Called, followed: bool) -> bool:
 
 
 def _launches(step: Called) -> list[Step]:
-    def lend(device: Device, layout: Layout) -> Slot:
-        return Slot(device, "allocated", layout)
-
     slot = step.result._storage
     slot.source, slot.whole = "allocated", step.result._layout
-    with watching.only(rehearsal := _Rehearsal()), memory.lending(lend):
-        watching.around(
-            "calling",
-            lambda: product_into(step.result, *step.args),
-            op_of(Primitives.matrix_product),
-            step.device,
-            step.args,
-        )
-    return rehearsal.steps
+    return _rehearsed(lambda: product_into(step.result, *step.args), "matrix_product")

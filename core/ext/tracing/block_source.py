@@ -1,0 +1,193 @@
+"""Writes a fused group as the source of a block kernel. Groups that differ only in sizes and functions share one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ext import dtypes
+from ext import lang as kl
+from ext.backend.layout import Layout
+from ext.compiler.blocks.ir import Schedule
+from ext.dtypes import DType
+from ext.kernels import folds
+from ext.kernels.sizing import running_dtype
+from ext.lang.blocks import tiles
+from ext.lang.blocks.specialise import Blocks
+from ext.lang.frontend.functions import Builtin, Func
+from ext.lang.launching import Grid, Origin
+from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
+from ext.tracing import splicing
+from ext.tracing.expressions import Load, Number, Recipe, Reduced, Result, Value, leaves, operands
+from ext.tracing.groups import Structure, size_of
+from ext.tracing.steps import Grouped, Launched, Place
+
+_ROLES = (Role("c", const=(object,)), Role("x", items=ANY_INPUT), Role("out", items=Role("a result", "out")))
+_METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
+
+
+class _Index(NamedTuple):
+    """What stands for an axis in subscripts, the block of lines that defines it, and whether tiles have that axis."""
+
+    text: str
+    depth: int
+    is_tiled: bool = True
+
+
+@functools.lru_cache(maxsize=4096)
+def _on_tiles(recipe: Recipe) -> Builtin:
+    return Builtin(lambda *args: tiles.active().lift(lambda *own: recipe.emit(own, 1)[0], args))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(text: str) -> Func:
+    return kl.func(text)
+
+
+def _squeezed(place: Place) -> Layout:
+    """With only the axes along which it varies."""
+    shape, strides = ([each[k] for k in sorted(place.axes)] for each in (place.shape, place.strides))
+    return Layout.of(tuple(shape), place.dtype, tuple(strides), place.offset)
+
+
+class _Writer:
+    """A tile has the axes along which its value varies, in the group's order."""
+
+    def __init__(self, group: Grouped) -> None:
+        self._group, self._structure = group, Structure.of(group)
+        self.inputs, self.constants = leaves(group.values), list[Any]()
+        #: The lines of the grid's body, and of each loop that is open within it.
+        self._blocks: list[list[str]] = [[]]
+        self._names: dict[Any, str] = {}
+        self._count = 0
+
+    def text(self) -> str:
+        group, parallel = self._group, self._structure.parallel
+        largest = max(group.places, key=size_of)
+        tiled = sorted(parallel, key=lambda k: (group.shape[k] < 8, abs(largest.strides[k]) or -group.shape[k]))
+        tiled = tiled[: 1 + bool(self._structure.stepped - self._structure.pieced and not self._structure.pieced)]
+        indices = {
+            k: _Index(f"i{k}", 0, k in tiled) if k in parallel else _Index(":", 0) for k in range(len(group.shape))
+        }
+        for position, (place, value) in enumerate(group.outputs):
+            stored = self._spread(value, place.axes, indices)
+            self._blocks[0].append(f"out[{position}][{self._subscript(place, indices)}] = {stored}")
+        loops = [f"{'kl.tiles' if k in tiled else 'range'}({self._extent(k)})" for k in parallel] or ["range(1)"]
+        head = f"for {', '.join(f'i{k}' for k in parallel) or '_'} in kl.grid({', '.join(loops)}):"
+        return "\n    ".join(["def fused(c, x, out):", head, *(f"    {line}" for line in self._blocks[0])]) + "\n"
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(value)
+        return f"c[{len(self.constants) - 1}]"
+
+    def _extent(self, axis: int) -> str:
+        tensors = [(f"x[{k}]", leaf.place) for k, leaf in enumerate(self.inputs) if isinstance(leaf, Load)]
+        tensors += ((f"out[{k}]", place) for k, (place, _) in enumerate(self._group.outputs))
+        return next(f"{name}.shape[{sorted(place.axes).index(axis)}]" for name, place in tensors if axis in place.axes)
+
+    def _subscript(self, place: Place, indices: Mapping[int, _Index]) -> str:
+        return ", ".join(indices[k].text for k in sorted(place.axes)) or "()"
+
+    def _define(self, text: str, depth: int) -> str:
+        self._count += 1
+        self._blocks[depth].append(f"v{self._count} = {text}")
+        return f"v{self._count}"
+
+    def _spread(self, value: Value, axes: frozenset[int], indices: Mapping[int, _Index]) -> str:
+        """A value, ready to broadcast to some axes."""
+        return self._widened(self._value(value, indices), self._structure.free[value], axes, indices)
+
+    def _widened(self, name: str, own: frozenset[int], axes: frozenset[int], indices: Mapping[int, _Index]) -> str:
+        items = [":" if k in own else "None" for k in sorted(axes) if indices[k].is_tiled]
+        return f"{name}[{', '.join(items)}]" if ":" in items and "None" in items else name
+
+    def _value(self, value: Value, indices: Mapping[int, _Index]) -> str:
+        if isinstance(value, Number):
+            return f"x[{self.inputs.index(value)}]"
+        free = self._structure.free[value]
+        if (key := (value, *(indices[k] for k in sorted(free)))) not in self._names:
+            depth = max((indices[k].depth for k in free), default=0)
+            if isinstance(value, Load):
+                text = f"x[{self.inputs.index(value)}][{self._subscript(value.place, indices)}]"
+            elif isinstance(value, Result):
+                recipe, args = operands(value)
+                given = ", ".join(self._spread(arg, free, indices) for arg in args)
+                text = f"{self._constant(_on_tiles(recipe))}({given})"
+            else:
+                text = self._reduced(value, indices, depth)
+            self._names[key] = self._define(text, depth)
+        return self._names[key]
+
+    def _reduced(self, value: Reduced, indices: Mapping[int, _Index], depth: int) -> str:
+        fold, structure = value.fold, self._structure
+        wider = value.source.is_float and value.dtype.is_float and value.source.bits > value.dtype.bits
+        running = running_dtype(value.source if wider or fold in folds.POSITIONS else value.dtype)
+        if value in structure.stepped or value in structure.pieced:
+            total = self._looped(value, indices, depth, running)
+        else:
+            indices = {**indices, **dict.fromkeys(value.axes, _Index(":", 0))}
+            tile, axes = self._terms(value, indices, running), self._positions(value, indices)
+            if fold in folds.MOMENTS:
+                # Distances from one of the elements keep their precision when the mean is far larger than the spread.
+                for centre in ("max", "mean"):
+                    tile = self._define(f"{tile} - {tile}.{centre}(axis={axes}, keepdims=True)", depth)
+                total = f"({tile} * {tile}).sum(axis={axes})"
+            else:
+                total = f"{tile}.{_METHODS.get(fold, fold)}(axis={axes})"
+        if value.divisor:
+            total = f"{total} / {self._value(value.divisor, indices)}"
+        total = f"kl.sqrt({total})" if fold == "std" else total
+        return (
+            f"kl.cast(kl.cast({total}, {self._constant(value.dtype)}), {self._constant(dtypes.widened(value.dtype))})"
+        )
+
+    def _terms(self, value: Reduced, indices: Mapping[int, _Index], running: DType) -> str:
+        own = self._value(value.value, indices) + " != 0" * (value.fold in folds.TRUTHS)
+        depth = max(indices[k].depth for k in self._structure.free[value.value])
+        return self._define(f"kl.cast({own}, {self._constant(running)})", depth)
+
+    def _positions(self, value: Reduced, indices: Mapping[int, _Index]) -> int | tuple[int, ...]:
+        """Where the reduced axes lie in the tile."""
+        own = [k for k in sorted(self._structure.free[value.value]) if indices[k].is_tiled]
+        return own.index(value.axes[0]) if len(value.axes) == 1 else tuple(map(own.index, value.axes))
+
+    def _looped(self, value: Reduced, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
+        """Emit a loop that reduces, and return the variable with its result."""
+        (axis,), fold, pieced = value.axes, value.fold, value in self._structure.pieced
+        outer = [(k, indices[k]) for k in sorted(self._structure.free[value]) if indices[k].is_tiled]
+        shape = "".join(f"{self._extent(k) if own.text == ':' else own.text}, " for k, own in outer)
+        neutral = self._constant(folds.neutral(fold, running))
+        state = [self._define(f"kl.full(({shape}), {neutral}, {self._constant(running)})", depth)]
+        if fold in folds.POSITIONS:
+            state.append(self._define(f"kl.zeros(({shape}), {self._constant(value.dtype)})", depth))
+        # The loop stands where its result can first be known, so the blocks inside that one are out of its sight.
+        index, hidden = _Index(f"k{self._count}", depth + 1, pieced), self._blocks[depth + 1 :]
+        self._blocks[depth + 1 :] = [body := []]
+        terms = self._terms(value, inner := {**indices, axis: index}, running)
+        parts = [terms]
+        if pieced:
+            along = f"(axis={self._positions(value, inner)})"
+            parts = [f"{terms}.{_METHODS.get(fold, fold.removeprefix('arg'))}{along}"]
+            if fold in folds.POSITIONS:
+                parts.append(f"kl.cast({terms}.{fold}{along} + {index.text}.start, {self._constant(value.dtype)})")
+        listed = "".join(f"{each}, " for each in state)
+        body.append(f"{listed}= folds.join({fold!r}, ({listed}), ({', '.join(parts)},))")
+        self._blocks[depth + 1 :] = hidden
+        self._blocks[depth].append(f"for {index.text} in {'kl.tiles' if pieced else 'range'}({self._extent(axis)}):")
+        self._blocks[depth] += (f"    {line}" for line in body)
+        return state[-1]
+
+
+def launch_of(group: Grouped) -> Launched:
+    """The launch of a group's kernel."""
+    function = _parsed((writer := _Writer(group)).text())
+    loads = [leaf.place for leaf in writer.inputs if isinstance(leaf, Load)]
+    numbers: Sequence[Any] = [leaf.value for leaf in writer.inputs if isinstance(leaf, Number)]
+    tokens: list[Any] = [Constant(tuple(writer.constants)), Group(None, len(writer.inputs))]
+    tokens += (_squeezed(leaf.place) if isinstance(leaf, Load) else leaf.dtype for leaf in writer.inputs)
+    tokens += (Group(None, len(group.outputs)), *(_squeezed(place) for place, _ in group.outputs))
+    blocks = Blocks(Schedule(), tuple(numbers))
+    origin = Origin(splicing.subject(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
+    slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs))]
+    return Launched(group.device, origin, slots, numbers, group.writes, group.names)
