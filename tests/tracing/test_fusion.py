@@ -46,7 +46,7 @@ FUSIONS = {
     "in place": (1, lambda x, y, b: momentum(x, y, b)),
     "dead work": (1, lambda x, y, b: unused(x)),
     "complex": (1, lambda x, y, b: abs(ext.exp(x * 1j) + y)),
-    "a value that two kernels need": (3, lambda x, y, b: (z := x * y + b) == ext.max(z, axis=1, keepdims=True)),
+    "a value that two ops need": (1, lambda x, y, b: (z := x * y + b) == ext.max(z, axis=1, keepdims=True)),
 }
 
 

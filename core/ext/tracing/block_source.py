@@ -66,7 +66,7 @@ class _Writer:
         group, parallel = self._group, self._structure.parallel
         largest = max(group.places, key=size_of)
         tiled = sorted(parallel, key=lambda k: (group.shape[k] < 8, abs(largest.strides[k]) or -group.shape[k]))
-        tiled = tiled[: 1 + bool(self._structure.stepped - self._structure.pieced and not self._structure.pieced)]
+        tiled = tiled[: 2 if self._structure.stepped and not self._structure.pieced else 1]
         indices = {
             k: _Index(f"i{k}", 0, k in tiled) if k in parallel else _Index(":", 0) for k in range(len(group.shape))
         }

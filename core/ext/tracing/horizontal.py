@@ -70,7 +70,7 @@ def _together(parts: Sequence[Mapped]) -> Launched:
 
 
 def side_by_side(steps: Sequence[Step]) -> Iterator[Step]:
-    """The same results from fewer launches. Small steps wait until a later one depends on them, or they fill a launch."""
+    """The steps in fewer launches. Small ones wait until a later step depends on them, or they fill a launch."""
     waiting: list[Mapped] = []
     reads, writes, tensors, parameters = set[Slot](), set[Slot](), 0, 0
     for step in (*steps, None):

@@ -1,0 +1,197 @@
+"""Reductions that fuse into block kernels, against NumPy; and what a trace costs in memory."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+from blocks import simulated
+
+import ext
+from ext import lang as kl
+
+
+def softmax(xp, x, axis=-1):
+    e = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
+    return e / xp.sum(e, axis=axis, keepdims=True)
+
+
+def layer_norm(xp, x, w):
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    return centred / xp.sqrt(xp.mean(centred * centred, axis=-1, keepdims=True) + 1e-5) * w + w
+
+
+def group_norm(xp, x, w):
+    rows = xp.reshape(x, (x.shape[0], 2, -1))
+    normal = (rows - xp.mean(rows, axis=2, keepdims=True)) / xp.std(rows, axis=2, keepdims=True)
+    return xp.reshape(normal, x.shape) * w[:, None]
+
+
+def distances(xp, x, y):
+    return xp.sum((x[:, None, :] - y) ** 2, axis=2)
+
+
+def cosine(xp, x, y):
+    return xp.sum(x * y, axis=1) / xp.sqrt(xp.sum(x * x, axis=1) * xp.sum(y * y, axis=1))
+
+
+def residual_norm(xp, x, y):
+    total = x + y
+    return total, total / xp.sqrt(xp.mean(total**2, axis=1, keepdims=True))
+
+
+FORMULAS = {
+    "softmax": (1, softmax, (3, 11, 700)),
+    "softmax down short columns": (1, lambda xp, x: softmax(xp, x, 1), (5, 10, 600)),
+    "softmax down long columns": (6, lambda xp, x: softmax(xp, x, 0), (300, 200)),
+    "layer norm": (1, layer_norm, (37, 520), (520,)),
+    "group norm": (1, group_norm, (5, 6, 40), (6,)),
+    "cosine": (1, cosine, (50, 400), (50, 400)),
+    "a residual that is kept": (1, residual_norm, (40, 96), (40, 96)),
+    "distances": (1, distances, (70, 9), (90, 9)),
+    "nearest neighbour": (1, lambda xp, x, y: xp.argmin(distances(xp, x, y), axis=1), (70, 9), (700, 9)),
+    "kernel density": (1, lambda xp, x, y: xp.mean(xp.exp(-distances(xp, x, y)), axis=1), (70, 3), (300, 3)),
+    "soft assignment": (1, lambda xp, x, y: softmax(xp, -distances(xp, x, y)), (300, 5), (12, 5)),
+    "a mean of rows": (2, lambda xp, x: xp.mean(xp.log(xp.sum(softmax(xp, x) ** 2, axis=1))), (90, 300)),
+}
+
+
+def flat(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+@pytest.mark.parametrize("target", ["cpu", *simulated.gpus(), pytest.param("webgpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_a_formula_fuses_and_gives_numpys_result(name, target):
+    kernels, formula, *shapes = FORMULAS[name]
+    jitted, device = ext.jit(lambda *args: formula(ext, *args)), simulated.device(target)
+    for seed in range(2):
+        arrays = [np.random.default_rng([seed, k]).standard_normal(shape, "f") for k, shape in enumerate(shapes)]
+        found = jitted(*(ext.asarray(each, device=device) for each in arrays))
+        for ours, theirs in zip(flat(found), flat(formula(np, *(each.astype("f8") for each in arrays))), strict=True):
+            np.testing.assert_allclose(ours.numpy(), theirs, rtol=1e-4, atol=1e-5)
+    assert target != "cpu" or len(jitted.explain().splitlines()) <= kernels, jitted.explain()
+
+
+def test_explain_says_why_a_kernel_ends():
+    jitted = ext.jit(lambda x: softmax(ext, x, 0))
+    assert "(ends here: its reduced axis is not contiguous)" in jitted.explain(ext.ones((300, 200)))
+
+
+def test_narrow_floats_round_after_each_op_and_nan_spreads():
+    x = np.random.default_rng(0).standard_normal((9, 100)).astype("f2")
+    x[3, 7], x[4, 1] = np.nan, np.inf
+
+    def formula(x):
+        shifted = x + 512 - ext.max(x, axis=1, keepdims=True) - 512
+        return shifted, ext.argmax(shifted, axis=1), ext.all(shifted < 0.1, axis=1)
+
+    for ours, theirs in zip(ext.jit(formula)(ext.asarray(x)), formula(ext.asarray(x))):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+
+def random_program(xp, seed, *tensors):
+    """Reductions, broadcasts and views on small integers, whose results are exact."""
+    rng, pool = random.Random(seed), list(tensors)
+    for _ in range(9):
+        a, b = rng.choice(pool[-2:]), rng.choice(pool)
+        axes = tuple(rng.sample(range(3), rng.choice([1, 1, 1, 2])))
+        match rng.randrange(8):
+            case 0 | 1:
+                pool.append(b - rng.choice([xp.sum, xp.max, xp.min])(a % 7, axis=axes, keepdims=True))
+            case 2:
+                pool.append(rng.choice([xp.argmax, xp.argmin])(a, axis=axes[0], keepdims=True) + b)
+            case 3:
+                pool.append(xp.sum(a % 5 * (b % 3), axis=axes, keepdims=True))
+            case 4:
+                pool.append(xp.where(rng.choice([xp.any, xp.all])(a > 2, axis=axes, keepdims=True), a, b))
+            case 5:
+                pool.append(xp.permute_dims(a, (0, 2, 1)) + rng.choice([b, b[:, ::-1], b[:1]]))
+            case 6:
+                rows = xp.reshape(a + tensors[0], rng.choice([(-1, 12), (8, -1), (-1, 4)]))
+                pool.append(xp.reshape(rows - xp.max(rows, axis=1, keepdims=True), tensors[0].shape))
+            case 7:
+                full = a + tensors[0]
+                pool.append(xp.sum(abs(full[:, :, None, :] - tensors[1][:, None]), axis=3))
+    return rng.choice(pool), pool[-1]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXT_RANDOM_PROGRAMS", 12))))
+def test_a_random_program_gives_numpys_result(seed):
+    data = np.random.default_rng(seed).integers(-9, 9, (2, 4, 6, 6))
+    found = ext.jit(lambda *tensors: random_program(ext, seed, *tensors))(*map(ext.asarray, data))
+    for ours, theirs in zip(found, random_program(np, seed, *data)):
+        np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+
+
+def test_a_broadcast_is_not_stored_even_by_the_first_call(monkeypatch):
+    x, sizes = ext.ones((500, 16)), []
+    allocate = x.device.engine.allocate
+    monkeypatch.setattr(x.device.engine, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
+    assert ext.jit(lambda x: ext.argmin(distances(ext, x, x), axis=1))(x).numpy().tolist() == [0] * 500
+    assert 500 * 8 in sizes and sum(sizes) < 500 * 500
+
+
+def test_temporaries_of_different_sizes_share_memory():
+    @ext.jit
+    def grown(row):
+        rows = row
+        for _ in range(60):
+            rows = ext.concat([rows, row])
+        return ext.sum(rows)
+
+    row = ext.ones((1, 1024))
+    before = row.device.engine.bytes_in_use()
+    assert [grown(row).item() for _ in range(2)] == [61 * 1024] * 2
+    assert row.device.engine.bytes_in_use() - before <= 4 * 64 * 4096
+
+
+def test_small_updates_share_a_launch():
+    @ext.jit
+    def step(weights, gradients):
+        for w, g in zip(weights, gradients):
+            w -= 0.5 * g
+        weights[1][...] = weights[0][:2] * 2
+
+    device = simulated.device((*simulated.gpus(), "vulkan")[0])
+    weights, gradients = ([ext.full(n, value, device=device) for n in (5, 2, 700, 1)] for value in (4.0, 1.0))
+    for _ in range(2):
+        step(weights, gradients)
+    assert [set(w.numpy().tolist()) for w in weights] == [{3}, {6}, {3}, {3}]
+    assert len(step.explain().splitlines()) == 2
+
+
+def test_a_write_is_made_before_an_exception_or_a_view_of_the_memory_sees_it():
+    x = ext.zeros(3)
+    alias = np.from_dlpack(x)
+
+    def fails(x):
+        x += 1
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        ext.jit(fails)(x)
+    assert alias.tolist() == [1] * 3
+
+    def peeks(x):
+        x += 1
+        return x * float(alias[0])
+
+    jitted = ext.jit(peeks)
+    assert [jitted(x).numpy()[0] for _ in range(2)] == [4, 9]
+
+
+def test_an_elementwise_function_keeps_what_it_captured_when_it_was_called():
+    scale = 2.0
+
+    @kl.elementwise
+    def scaled(x):
+        return x * scale
+
+    def twice(x):
+        nonlocal scale
+        first = scaled(x)
+        scale = 3.0
+        return first, scaled(x[:1])
+
+    assert [each.numpy()[0] for each in ext.jit(twice)(ext.ones(2))] == [2, 3]
