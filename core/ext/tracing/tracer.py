@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import operator
 import os
 import sys
 import threading
@@ -62,7 +63,7 @@ class Tracer(Recorder):
         #: Whether some steps have run already.
         self.has_run = False
         #: Runs a function out of the observer's sight.
-        self.unobserved: Callable[[Callable[[], None]], None] = lambda function: function()
+        self.unobserved: Callable[[Callable[[], None]], None] = operator.call
         self._slots: dict[int, Slot] = {}
         self._outer, self._lender = watching.current(), memory.lenders.get(threading.get_ident())
         self._defers = not (self._outer or debug.level)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
     try:
         return _run(tracer, function, signature, args, kwargs, thorough)
     finally:
+        tracer.unobserved = operator.call  # the observer holds the function's objects, and refers to the tracer
         tracer.settle()
 
 
