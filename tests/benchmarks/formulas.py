@@ -1,4 +1,4 @@
-"""Formulas written as array ops, under `ext.jit` and `torch.compile`: `python tests/benchmarks/formulas.py DEVICE [NAME...]`.
+"""Array formulas under `ext.jit` and `torch.compile`: `python tests/benchmarks/formulas.py DEVICE [NAME...]`.
 
 Sizes are drawn from `SEED`. Both sides run the same Python, on PyTorch's tensors or on ours.
 """

@@ -22,7 +22,11 @@ _OPERANDS = (int, float, complex, np.number, np.bool_, np.ndarray)  # an ndarray
 def binary(name: str) -> tuple[_Operator, _Operator, _Operator]:
     """An op as a binary operator: plain, reflected and in place."""
 
+    is_power = name == "pow"
+
     def plain(self: DispatchTensor, other: Any) -> Any:
+        if is_power and other.__class__ in (int, float) and other == 2 and self.kind == "float":
+            return late.square(self)  # as in NumPy: a general power takes fifty times the instructions
         if isinstance(other, _OPERANDS) or hasattr(other, "_storage"):
             return getattr(late, name)(self, other)
         operand = _operand(name, self, other)

@@ -61,6 +61,8 @@ class _Writer:
         self._blocks: list[list[str]] = [[]]
         self._names: dict[Any, str] = {}
         self._count = 0
+        #: The variables of its `kl.tiles` loops.
+        self._pieces: list[str] = []
 
     def text(self) -> str:
         group, parallel = self._group, self._structure.parallel
@@ -70,12 +72,19 @@ class _Writer:
         indices = {
             k: _Index(f"i{k}", 0, k in tiled) if k in parallel else _Index(":", 0) for k in range(len(group.shape))
         }
+        self._pieces += (f"i{k}" for k in tiled)
         for position, (place, value) in enumerate(group.outputs):
             stored = self._spread(value, place.axes, indices)
             self._blocks[0].append(f"out[{position}][{self._subscript(place, indices)}] = {stored}")
         loops = [f"{'kl.tiles' if k in tiled else 'range'}({self._extent(k)})" for k in parallel] or ["range(1)"]
         head = f"for {', '.join(f'i{k}' for k in parallel) or '_'} in kl.grid({', '.join(loops)}):"
         return "\n    ".join(["def fused(c, x, out):", head, *(f"    {line}" for line in self._blocks[0])]) + "\n"
+
+    def schedule(self) -> Schedule:
+        """Square tiles where a loop multiplies out rows and columns, so that a GPU uses each load many times."""
+        if self._group.device.properties.kind == "cpu" or not self._structure.stepped or len(self._pieces) != 2:
+            return Schedule()
+        return Schedule(tuple(zip(self._pieces, (16, 128) if self._structure.pieced else (64, 64))))
 
     def _constant(self, value: Any) -> str:
         self.constants.append(value)
@@ -167,6 +176,7 @@ class _Writer:
         terms = self._terms(value, inner := {**indices, axis: index}, running)
         parts = [terms]
         if pieced:
+            self._pieces.append(index.text)
             along = f"(axis={self._positions(value, inner)})"
             parts = [f"{terms}.{_METHODS.get(fold, fold.removeprefix('arg'))}{along}"]
             if fold in folds.POSITIONS:
@@ -187,7 +197,7 @@ def launch_of(group: Grouped) -> Launched:
     tokens: list[Any] = [Constant(tuple(writer.constants)), Group(None, len(writer.inputs))]
     tokens += (_squeezed(leaf.place) if isinstance(leaf, Load) else leaf.dtype for leaf in writer.inputs)
     tokens += (Group(None, len(group.outputs)), *(_squeezed(place) for place, _ in group.outputs))
-    blocks = Blocks(Schedule(), tuple(numbers))
+    blocks = Blocks(writer.schedule(), tuple(numbers))
     origin = Origin(splicing.subject(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
     slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs))]
     return Launched(group.device, origin, slots, numbers, group.writes, group.names)
