@@ -197,10 +197,10 @@ def fold(
     """
     kept = tuple(n for k, n in enumerate(x.shape) if k not in reduced)
     outputs, graph = [fresh(x, kept, dtype) for dtype in results], watching.watchers and watching.capturing()
-    fusable = name in folds.FUSABLE and not (x.dtype.is_complex or results[0].is_complex)
+    fusable = name in folds.FUSABLE and other is None and not (x.dtype.is_complex or results[0].is_complex)
     by = divisor if name in ("mean", "var", "std") else None
     if not (graph and fusable and graph.capture_fold(outputs[0], x, name, reduced, by)):
-        fold_into(outputs, x, name, reduced, divisor)
+        fold_into(outputs, x, name, reduced, divisor, other)
     return outputs
 
 
@@ -210,6 +210,7 @@ def fold_into(
     name: str,
     reduced: Sequence[int],
     divisor: float,
+    other: DispatchTensor | None = None,
 ) -> None:
     """`fold`, into contiguous tensors."""
     results, count = [each.dtype for each in outputs], outputs[0].size
