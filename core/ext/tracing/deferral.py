@@ -38,7 +38,7 @@ class Deferred(Storage):
         return self.made.identity if self.made else id(self)
 
     @property
-    def buffer(self) -> Any:  # type: ignore[override]
+    def buffer(self) -> Any:
         if self.settle:
             self.settle()
         return self.allocated().buffer

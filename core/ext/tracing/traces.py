@@ -122,7 +122,7 @@ def _run(
         storages = list(signature.cells)
         if not (tracer.has_run or program.writes_through_aliases(storages, {})):
             tracer.take_results(())  # if the program fails, nothing runs again
-            made = zip(dense_tensors(symbolic), dense_tensors(trace.replay(storages, {})))
+            made: Any = zip(dense_tensors(symbolic), dense_tensors(trace.replay(storages, {})))
             tracer.take_results([(x._storage, y._storage) for x, y in made if x._storage.source not in _OUTSIDE])
         return Outcome(result, trace, list(captured.values()))
 
@@ -156,7 +156,8 @@ def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot
         own = rehearsal.with_own_products(steps)
         for grouping in (True, False):
             with contextlib.suppress(ResourceLimit):
-                return Program(fusion.fused(own, reasons := {}, grouping), *rest, reasons=reasons)
+                reasons: dict[Slot, str] = {}
+                return Program(fusion.fused(own, reasons, grouping), *rest, reasons=reasons)
         steps = own
     return Program(rehearsal.with_reduction_kernels(steps), *rest)
 
