@@ -52,6 +52,8 @@ FORMULAS = {
     "nearest neighbour": (1, lambda xp, x, y: xp.argmin(distances(xp, x, y), axis=1), (70, 9), (700, 9)),
     "kernel density": (1, lambda xp, x, y: xp.mean(xp.exp(-distances(xp, x, y)), axis=1), (70, 3), (300, 3)),
     "soft assignment": (1, lambda xp, x, y: softmax(xp, -distances(xp, x, y)), (300, 5), (12, 5)),
+    "a small total": (1, lambda xp, x, s: x / xp.sum(xp.abs(x) * s), (7, 30), ()),
+    "activations that branch": (1, lambda xp, x: softmax(xp, xp.sign(x) * xp.log1p(xp.abs(x)) // 0.25), (9, 70)),
     "a mean of rows": (2, lambda xp, x: xp.mean(xp.log(xp.sum(softmax(xp, x) ** 2, axis=1))), (90, 300)),
 }
 
@@ -130,6 +132,15 @@ def test_a_broadcast_is_not_stored_even_by_the_first_call(monkeypatch):
     monkeypatch.setattr(x.device.engine, "allocate", lambda nbytes: sizes.append(nbytes) or allocate(nbytes))
     assert ext.jit(lambda x: ext.argmin(distances(ext, x, x), axis=1))(x).numpy().tolist() == [0] * 500
     assert 500 * 8 in sizes and sum(sizes) < 500 * 500
+
+
+def test_a_matmul_after_a_library_call_reaches_the_first_result():
+    def formula(xp, x):
+        return xp.maximum((product := xp.real(xp.fft.fft(x)) @ x.mT) @ x, 0), product
+
+    x = np.random.default_rng(0).standard_normal((8, 16), "f")
+    for ours, theirs in zip(ext.jit(lambda x: formula(ext, x))(ext.asarray(x)), formula(np, x)):
+        np.testing.assert_allclose(ours.numpy(), theirs, rtol=1e-3, atol=1e-3)
 
 
 def test_temporaries_of_different_sizes_share_memory():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ext.autodiff.graph import attach, track
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.errors import ResourceLimit, TracingError
+from ext.errors import CompileError, ResourceLimit, TracingError
 from ext.lang.frontend.guards import Guards
 from ext.tracing import fusion, rehearsal
 from ext.tracing.copies import Copies
@@ -116,13 +116,16 @@ def _run(
         }
         if any(storage is None for storage in captured.values()):
             return Outcome(result, "it uses another library's memory, or a tensor that it then drops")
+        # Only steps that run one by one are safe if another library has lent one piece of memory twice.
+        lent = any(isinstance(each, memory.Borrowed) for each in (*signature.cells, *captured.values()))
+        if tracer.has_run or (lent and any(slot.source in _OUTSIDE for step in steps for slot in step.writes)):
+            tracer.settle()
+        tracer.take_results(())  # the program takes the place of the steps that still wait
         steps, epilogue = _with_late_checks(steps)
         program = _compiled(steps, dict(zip(signature.cells, arguments)), captured, symbolic)
         trace = Trace(program, signature.starts, tracer.guards, state, [*tracer.epilogue, *epilogue])
-        storages = list(signature.cells)
-        if not (tracer.has_run or program.writes_through_aliases(storages, {})):
-            tracer.take_results(())  # if the program fails, nothing runs again
-            made: Any = zip(dense_tensors(symbolic), dense_tensors(trace.replay(storages, {})))
+        if not tracer.has_run:
+            made: Any = zip(dense_tensors(symbolic), dense_tensors(trace.replay(list(signature.cells), {})))
             tracer.take_results([(x._storage, y._storage) for x, y in made if x._storage.source not in _OUTSIDE])
         return Outcome(result, trace, list(captured.values()))
 
@@ -155,7 +158,7 @@ def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot
     if written.isdisjoint([*aliases, *aliases.values()]):
         own = rehearsal.with_own_products(steps)
         for grouping in (True, False):
-            with contextlib.suppress(ResourceLimit):
+            with contextlib.suppress(ResourceLimit, CompileError):
                 reasons: dict[Slot, str] = {}
                 return Program(fusion.fused(own, reasons, grouping), *rest, reasons=reasons)
         steps = own
