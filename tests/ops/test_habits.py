@@ -86,5 +86,9 @@ def test_a_tensor_can_fill_or_bound_a_new_one():
     assert ext.full_like(ext.arange(2, device="ndarray"), three + 0.5).tolist() == [3, 3]
     assert ext.full((2, 2), [1, 2], device="ndarray").tolist() == [[1, 2], [1, 2]]
     assert ext.arange(0, three, three / 2).tolist() == ext.linspace(0, three / 2, 2).tolist() == [0, 1.5]
+    tenth = ext.asarray(np.float64(0.1), device="ndarray")
+    assert ext.arange(tenth, 1).tolist() == ext.linspace(tenth, 1, 1).tolist() == [0.1]
+    with pytest.raises(ValueError, match="needs at least one tensor"):  # as SciPy expects
+        ext.result_type(1, 2.0)
     with pytest.raises(ext.errors.KindMismatch, match="tracked"):
         ext.linspace(0, three.track(), 2)

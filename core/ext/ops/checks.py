@@ -80,6 +80,10 @@ def default_integer(device: Device, signed: bool = True) -> DType:
     return dtypes.integer(64 if dtypes.int64 in device.properties.dtypes else 32, signed)
 
 
+class _OnlyNumbers(DTypeError, ValueError):
+    """SciPy catches this case as a `ValueError`."""
+
+
 def result_type(*items: Any) -> DType:
     """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category."""
     found, numbers, integer = [], [], dtypes.int64
@@ -95,7 +99,7 @@ def result_type(*items: Any) -> DType:
     if np.int64 in map(type, items) and not any(t.category == "uint" and t.bits >= integer.bits for t in found):
         found.append(integer)
     if not found:
-        raise DTypeError("result_type needs at least one tensor or dtype")
+        raise _OnlyNumbers("result_type needs at least one tensor or dtype")
     dtype, *rest = sorted(found, key=lambda each: each.is_integer)  # a float settles what two integers could not
     for other in rest:
         dtype = dtypes.promote(dtype, other)

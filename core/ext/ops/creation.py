@@ -67,6 +67,12 @@ def number(value: Any) -> Any:
     return value.item() if isinstance(value, DispatchTensor) and not value.ndim else value
 
 
+def double_among(*values: Any) -> DType | None:
+    """float64 if any value is a tensor of double precision, which its bare `number` would not show."""
+    found = any(isinstance(x, DispatchTensor) and dtypes.component(x.dtype) is dtypes.float64 for x in values)
+    return dtypes.float64 if found else None
+
+
 @extension(autodiff=True, name="ext")
 class _Filled:
     @staticmethod
@@ -105,6 +111,7 @@ class _Creation:
 
 
 def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: Where) -> tuple[Any, Any, int, DType]:
+    dtype = dtype or double_among(start, stop, step)
     start, stop, step = number(start), number(stop), number(step)
     start, stop = (0, start) if stop is None else (start, stop)
     if not all(isinstance(n, int | float | np.number) and math.isfinite(n) for n in (start, stop, step)) or not step:

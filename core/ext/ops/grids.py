@@ -19,7 +19,7 @@ from ext.ops import checks
 from ext.ops.arithmetic import where
 from ext.ops.comparisons import equal, greater_equal, less_equal
 from ext.ops.conversion import astype, copy
-from ext.ops.creation import Where, arange, empty, empty_like, fitted, number
+from ext.ops.creation import Where, arange, double_among, empty, empty_like, fitted, number
 from ext.ops.manipulation import broadcast_to, reshape
 
 
@@ -64,10 +64,10 @@ class _Made:
         endpoint: bool = True,
     ) -> DenseTensor:
         """`num` evenly spaced values from `start` to `stop`, which is left out unless `endpoint`."""
-        (count,) = checks.shape_of("linspace", [num])
+        (count,), real = checks.shape_of("linspace", [num]), double_among(start, stop) or dtypes.float32
         start, stop = (fitted("linspace", number(end), dtypes.complex128) for end in (start, stop))
         imaginary = isinstance(start, complex) or isinstance(stop, complex)
-        wanted = dtypes.as_dtype(dtype or (complex if imaginary else float))
+        wanted = dtypes.as_dtype(dtype or (dtypes.complex_of(real) if imaginary else real))
         if imaginary and not wanted.is_complex:
             raise DTypeError(f"linspace: the ends are complex, and dtype is {wanted}")
         k = arange(count, dtype=dtypes.int32 if count < 1 << 31 else None, device=device)
