@@ -10,6 +10,7 @@ from aten import models
 from aten.comparing import check, compiled
 from support import ROOT, run
 from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
 
 import ext
 from ext.aten.memory import memory_for
@@ -51,12 +52,31 @@ def adam_step(x, grad):
     return torch._foreach_addcdiv([x.detach()], moments, torch._foreach_add(torch._foreach_abs(moments), 1.0), -0.1)
 
 
+ENCODER = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, norm_first=True).eval().requires_grad_(False)
+
+
+def fast_paths(x):
+    """In inference, PyTorch has one op for each of these."""
+    x, hidden = x.detach(), torch.arange(5) > torch.tensor([[4], [2]])
+    return ENCODER(x), ENCODER(x, src_key_padding_mask=hidden), *ENCODER.self_attn(x, x, x, key_padding_mask=hidden)
+
+
+def counts(x):
+    x = x.detach()
+    return x.histc(4, -1, 1), x.median(1), x.kthvalue(2, 0), torch.cdist(x, x, 1)
+
+
 IMAGE, QKV = (2, 4, 7, 6), [(1, 4, 5, 16), (1, 2, 7, 16), (1, 2, 7, 16)]
 CASES = {
     "causal attention with shared heads": (partial(attend, is_causal=True, enable_gqa=True), *QKV),
     "masked attention": (masked_attention, (1, 2, 5, 16), *QKV[1:]),
     "dtypes": (lambda x: mixed_dtypes(x.detach().clamp(0.1, 1), torch.arange(-4, 4)), (2, 3)),
     "scatters": (scatters, (3, 3), (2, 3)),
+    "fast paths": (fast_paths, (2, 5, 16)),
+    "counts": (counts, (3, 6)),
+    "weight norm": (lambda v, g: torch._weight_norm(v, g, 2), (3, 2, 4), (1, 1, 4)),
+    "masked writes": (lambda x, y: (x.masked_scatter(x > 0, y), x.take(torch.tensor([5, -1, 5]))), (3, 4), (12,)),
+    "checkpoint": (lambda x: checkpoint(lambda y: F.layer_norm(y, (4,)).sin(), x, use_reentrant=False), (3, 4)),
     "optimiser": (adam_step, (5,), (5,)),
     "transposed convolution": (nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), IMAGE),
     "pooling": (lambda x: (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x, 2)), IMAGE),
@@ -90,6 +110,19 @@ def test_common_ops_agree_with_pytorch(name):
 def test_a_model_and_its_gradients_agree_with_pytorch(name):
     model, inputs = models.build(name)
     check(model.train(name == "resnet"), tolerance=1e-3, **inputs)
+
+
+@pytest.mark.slow
+def test_a_layer_trains_under_autocast_at_any_length():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
+
+    def function(x):
+        with torch.autocast("cpu"):
+            return layer(x)
+
+    run = compiled(function, dynamic=True, device="ndarray")
+    for length in (5, 7):
+        check(function, randn(2, length, 16), run=run, calls=1, tolerance=5e-2)
 
 
 def test_large_ops_reach_our_layers():

@@ -1,23 +1,22 @@
 """Runs ATen ops on fake tensors of concrete sizes, and records the lowerings that compute them.
 
-An op with no lowering runs as PyTorch's decomposition of it, whose own ops come back here. Sizes are never symbolic,
+An op with no lowering runs as its decomposition, whose own ops come back here. Sizes are never symbolic,
 so a decomposition may branch on them.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ext import dtypes
+from ext.aten.decompositions import decomposition_of
 from ext.aten.lowerings import LOWERINGS, views
 from ext.aten.lowerings.table import Call, Lowering
 from ext.aten.values import Value, span_of
@@ -66,24 +65,6 @@ def _in_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tup
     declared = op._schema.arguments
     rest = [kwargs.get(each.name, each.default_value) for each in declared[len(args) :]]
     return tuple(each.name for each in declared), [*args, *rest]
-
-
-def _for_each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-    """The decomposition of the `_foreach` ops of optimisers."""
-    op = getattr(aten, {"norm": "linalg_vector_norm"}.get(name, name))
-    count = len(next(arg for arg in args if isinstance(arg, list | tuple)))
-    rows = zip(*(arg if isinstance(arg, list | tuple) else [arg] * count for arg in args))
-    if name in ("addcmul", "addcdiv"):
-        return [op(*row[:3], value=row[3] if len(row) > 3 else 1) for row in rows]
-    return [op(*row, **kwargs) for row in rows]
-
-
-def _decomposition(op: Any) -> Callable[..., Any] | None:
-    if not isinstance(op, OpOverload):
-        return None
-    if op.name().startswith("aten::_foreach_"):
-        return functools.partial(_for_each, op.overloadpacket.__name__.removeprefix("_foreach_"))
-    return decomposition_table.get(op) or (op.decompose if op._can_decompose() else None)
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -159,7 +140,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             op, args = aten.clone.default, [source]
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             return self._write(op, args, kwargs)
-        lowering, decomposition = LOWERINGS.get(op), _decomposition(op)
+        lowering, decomposition = LOWERINGS.get(op), decomposition_of(op)
         if not (lowering or decomposition or getattr(op, "is_view", False)):
             raise Declined
         names, given = _in_order(op, args, kwargs)
