@@ -17,7 +17,7 @@ from ext.kernels.scan import group_prefix, scan
 from ext.kernels.sizing import fresh, group_threads, viewed
 from ext.lang.recording import replayed
 
-_WIDTH = 16  # bools that one thread of a GPU takes
+_WIDTH = 16  # bools that one thread takes at once
 _CPU_PIECE = 8192
 
 
@@ -53,11 +53,14 @@ def _write(mask: kl.In, ends: kl.In, x: kl.In | None, outputs: tuple[kl.Out, ...
     piece, size = kl.group_id(), _piece(kl.properties())
     start, first = piece * size, kl.cast(kl.load(ends, piece - 1), kl.group_id().dtype)
     count, chosen = kl.cast(ends[piece], first.dtype) - first, kl.shared(size, dtypes.int32)
-    if kl.properties().kind == "cpu":  # with no branch: a position stays only if the place moves on
+    if kl.properties().kind == "cpu":  # a position stays only if the place moves on, so nothing branches on one bool
         place, at = 0, 0
         while place < count:
-            chosen[place] = at
-            place, at = place + int(mask[start + at]), at + 1
+            if any(kl.load(mask, start + at, width=_WIDTH)):
+                for lane in kl.unroll(_WIDTH):
+                    chosen[place] = at + lane
+                    place += int(kl.load(mask, start + at + lane))
+            at += _WIDTH
     else:
         own = kl.local_id() * _WIDTH
         flags = kl.cast(kl.load(mask, start + own, width=_WIDTH), dtypes.int32)
