@@ -22,7 +22,7 @@ LIBRARIES = [f"{name} library" for name in GPUS if name in ("cuda", "rocm")]
 SETTINGS = [
     *(("cpu", dtype, 11) for dtype in "fD"),
     ("interpreter", "D", 9),
-    ("vulkan", "f", 35),
+    pytest.param("vulkan", "f", 35, marks=pytest.mark.slow),
     *((name, dtype, n) for name in GPUS for dtype, n in (("f", 300), ("F", 70))),
     *((name, dtype, 70) for name in LIBRARIES for dtype in "fFD"),
 ]
