@@ -26,14 +26,30 @@ def gated(both: DispatchTensor) -> DispatchTensor:
     return product
 
 
-class Linear(NamedTuple):
-    """Projections of one input, side by side. Each matrix is [out, in], or [experts, out, in]."""
+class Matrix(NamedTuple):
+    """Weights [out, in] or [experts, out, in], and the order of their inputs if GPTQ has changed it."""
 
-    matrices: list[DispatchTensor]
+    w: DispatchTensor
+    columns: DispatchTensor | None = None
+
+    @classmethod
+    def of(cls, w: DispatchTensor) -> Matrix:
+        scattered = w.kind == "quantized" and "groups" in w.parts
+        return cls(*ext.quant.sort_columns(w)) if scattered else cls(w)
+
+    def __call__(self, x: DispatchTensor, experts: DispatchTensor | None) -> DispatchTensor:
+        x = x if self.columns is None else ext.take(x, self.columns, axis=1)
+        return nn.linear(x, self.w) if experts is None else nn.routed_linear(x, self.w, experts)
+
+
+class Linear(NamedTuple):
+    """Projections of one input, side by side."""
+
+    matrices: list[Matrix]
     bias: DispatchTensor | None = None
 
     def __call__(self, x: DispatchTensor, experts: DispatchTensor | None = None) -> DispatchTensor:
-        found = [nn.linear(x, w) if experts is None else nn.routed_linear(x, w, experts) for w in self.matrices]
+        found = [matrix(x, experts) for matrix in self.matrices]
         y = ext.concat(found, axis=1) if len(found) > 1 else found[0]
         return y if self.bias is None else y + self.bias
 
@@ -98,7 +114,7 @@ class Loader(NamedTuple):
             zeros = [ext.zeros(w.shape[0], device=w.device) for w in found]
             bias = ext.concat([self.weights.get(f"{name}.bias", zero) for name, zero in zip(names, zeros)])
             bias = ext.astype(bias, self.dtype)
-        return Linear([self.converted(w) for w in matrices], bias)
+        return Linear([Matrix.of(self.converted(w)) for w in matrices], bias)
 
     def layer(self, n: int) -> Layer:
         of, weights, layer = self.architecture, self.weights, f"model.layers.{n}"

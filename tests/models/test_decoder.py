@@ -63,7 +63,7 @@ def test_a_gguf_file_may_mix_types_within_a_layer(tmp_path):
     config, weights, _ = open_model(str(path))
     dense = {name: ext.quant.dequantize(w) if w.kind == "quantized" else w for name, w in weights.items()}
     model = Llama(config, weights)
-    assert [w.scheme.name for w in model.layers[0].qkv.matrices] == ["Q8_0", "Q4_0"]
+    assert [each.w.scheme.name for each in model.layers[0].qkv.matrices] == ["Q8_0", "Q4_0"]
     np.testing.assert_allclose(logits(model), logits(Llama(config, dense)), atol=2e-4)
 
 
@@ -80,6 +80,27 @@ def test_fp8_weights_are_scaled_or_refused(tmp_path):
         generate.main(["--model", str(tmp_path), "--benchmark"])
     change_config(tmp_path, quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
     np.testing.assert_allclose(logits(opened(tmp_path)), peer(torch.tensor([TOKENS])).logits[0], atol=2e-4)
+
+
+@pytest.mark.slow
+def test_a_gptq_model_in_act_order_decodes_as_its_dense_weights_do(tmp_path):
+    peer, tensors = saved("llama 3", tmp_path), safetensors.torch.load_file(tmp_path / "model.safetensors")
+    for name, w in peer.named_parameters():
+        if name.endswith("proj.weight"):
+            torch.manual_seed("v_proj" in name)
+            groups, codes = torch.randperm(64, dtype=torch.int32) // 32, torch.randint(256, w.shape, dtype=torch.uint8)
+            scales, zeros = torch.rand(2, len(w)).half() / 256, torch.randint(99, 155, (2, len(w)), dtype=torch.uint8)
+            w.copy_((codes - zeros[groups].T.float()) * scales[groups].T)
+            own = {"qweight": codes.view(torch.int32).T.contiguous(), "qzeros": (zeros - 1).view(torch.int32)}
+            own |= {"scales": scales, "g_idx": groups}
+            tensors |= {name.replace("weight", key): value for key, value in own.items()}
+            del tensors[name]
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    change_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 8, "group_size": 32, "desc_act": True})
+    model = opened(tmp_path)
+    np.testing.assert_allclose(logits(model), peer(torch.tensor([TOKENS])).logits[0], atol=2e-4)
+    own = list(generate.greedy(model, TOKENS, 6))
+    assert peer(torch.tensor([TOKENS + own])).logits[0, len(TOKENS) - 1 : -1].argmax(1).tolist() == own
 
 
 REFUSED = [

@@ -10,8 +10,8 @@ import torch
 from support import require
 
 import ext
-from ext.errors import FileError, Unsupported
-from ext.quant import dequantize, load, save, weight_names
+from ext.errors import FileError, InvalidArgument, Unsupported
+from ext.quant import dequantize, load, save, sort_columns, weight_names
 
 ROWS, COLUMNS = 32, 192
 
@@ -77,6 +77,17 @@ def test_gptq(options, scheme, tmp_path):
     save(tmp_path / "ours.safetensors", {"w": ext.concat([q, q[:2]])})
     again = load(tmp_path / "ours.safetensors")["w"]
     np.testing.assert_array_equal(dequantize(again).numpy(), np.vstack([matrix, matrix[:2]]))
+
+
+def test_sorting_the_columns_of_act_order_gives_a_plain_scheme(tmp_path):
+    config, tensors, matrix = gptq(size=128, shuffled=True)
+    plain, columns = sort_columns(load(write(tmp_path, config, tensors))["layer.weight"])
+    assert str(plain.scheme) == "uint4 in blocks of 128" and sorted(columns.numpy()) == list(range(COLUMNS))
+    np.testing.assert_array_equal(dequantize(plain).numpy(), matrix[:, columns.numpy()])
+    with pytest.raises(InvalidArgument, match="in order already"):
+        sort_columns(plain)
+    with pytest.raises(Unsupported, match="do not each have 128 columns"):
+        sort_columns(load(write(tmp_path, config, tensors | {"g_idx": 1 - tensors["g_idx"]}))["layer.weight"])
 
 
 def test_awq(tmp_path):

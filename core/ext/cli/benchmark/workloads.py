@@ -39,7 +39,8 @@ MOVE_NO_DATA = {
     "can_cast", "device", "devices", "empty", "empty_like", "expand_dims", "extension", "finfo", "forward",
     "from_dlpack", "grad", "gradients", "iinfo", "implements", "isdtype", "jit", "matrix_transpose", "moveaxis",
     "profile", "result_type", "shapes", "squeeze", "struct", "unstack", "value_and_grad", "vjp", "fft.register",
-    "fft.scipy_backend", "quant.load", "quant.save", "quant.weight_names", "random.fold_in", "random.key", "split",
+    "fft.scipy_backend", "quant.load", "quant.save", "quant.sort_columns", "quant.weight_names",
+    "random.fold_in", "random.key", "split",
 }  # fmt: skip
 
 
