@@ -1,4 +1,4 @@
-"""Draws the first table of docs/performance.md as docs/speed.svg. It needs matplotlib."""
+"""Draws docs/speed.svg from the table under it in docs/performance.md. It needs matplotlib."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,8 @@ ROW = re.compile(r"^\| (.+?) \| .+? \| (.+?) [\d.]+ [um]s \| ([\d.]+)x \| ([\d.]
 
 
 def main():
-    section = (DOCS / "performance.md").read_text().replace("`", "").split("\n## ")[1]
+    sections = (DOCS / "performance.md").read_text().replace("`", "").split("\n## ")
+    section = next(each for each in sections if "(speed.svg)" in each)
     works, peers, found, targets = zip(*ROW.findall(section)[::-1])
     found, targets = ([float(each) for each in column] for column in (found, targets))
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ext", "font.size": 9})
