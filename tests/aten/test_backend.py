@@ -48,6 +48,10 @@ def test_results_have_eager_strides_and_share_memory_as_eager_ones_do():
             assert [places.index(each) for each in places] == [0, 1, 1, 3, 4, 0, 6, 7, 8]
 
 
+def test_one_kernel_writes_results_of_different_layouts():
+    check(lambda x: ((y := x * 2), y.T.contiguous() + 1, y + 1), torch.randn(128, 160))
+
+
 def test_inputs_are_read_where_they_are(uploads):
     function, data = compiled(lambda x: x * 2), torch.arange(40.0)
     for start in (0, 1, 1, 7):

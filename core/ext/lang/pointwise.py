@@ -241,7 +241,7 @@ def origin_of(
 ) -> Origin:
     """The launch of a function of scalars on some tokens, whose layouts broadcast to those of the outputs."""
     merged = _collapsed([*(token for token in inputs if isinstance(token, Layout)), *outputs], outputs[0].shape)
-    merged, way, grid = traversal.chosen(merged, loops, properties)
+    merged, way, grid = traversal.chosen(merged, len(outputs), loops, properties)
     views = iter(merged)
     tokens = [Constant(function), Constant(tuple(way)), Group(None, len(inputs))]
     tokens += [next(views) if isinstance(token, Layout) else token for token in inputs]

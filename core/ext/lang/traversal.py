@@ -118,8 +118,10 @@ def _moved(layout: Layout, axis: int) -> Layout:
     return Layout.of(shape, layout.dtype, strides, layout.offset)
 
 
-def chosen(layouts: list[Layout], loops: bool, properties: Properties) -> tuple[list[Layout], Traversal, Grid]:
-    """For layouts of one shape: the same with their axes in the order of the launch, its traversal and its grid."""
+def chosen(
+    layouts: list[Layout], outputs: int, loops: bool, properties: Properties
+) -> tuple[list[Layout], Traversal, Grid]:
+    """For layouts of one shape, outputs last: those with their axes in the launch's order, its traversal and grid."""
     turned = _transposed_axis(layouts)
     if turned is not None:
         layouts = [_moved(layout, turned) for layout in layouts]
@@ -127,7 +129,7 @@ def chosen(layouts: list[Layout], loops: bool, properties: Properties) -> tuple[
     side = properties.subgroup_size
     worth = len(shape) > 1 and min(shape[-2:]) >= side > 1 and math.prod(shape) >= _WORTH_TILES
     if properties.kind == "cpu" and worth and not loops and layouts[-1].strides[-1] == 1:
-        turns = [abs(each.strides[-1]) > 1 == each.strides[-2] and not each.dtype.is_complex for each in layouts]
+        turns = [abs(x.strides[-1]) > 1 == x.strides[-2] and not x.dtype.is_complex for x in layouts[:-outputs]]
         if any(turns):
             way = Traversal(repeats=_CPU_TILES, turned=tuple(k for k, each in enumerate(turns) if each))
             counts = (*shape[:-2], -(-shape[-2] // (side * way.repeats)), -(-shape[-1] // side))
