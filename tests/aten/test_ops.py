@@ -73,6 +73,7 @@ CASES = {
     "dtypes": (lambda x: mixed_dtypes(x.detach().clamp(0.1, 1), torch.arange(-4, 4)), (2, 3)),
     "scatters": (scatters, (3, 3), (2, 3)),
     "fast paths": (fast_paths, (2, 5, 16)),
+    "batch norm in inference": (nn.BatchNorm2d(4).eval(), IMAGE),
     "counts": (counts, (3, 6)),
     "weight norm": (lambda v, g: torch._weight_norm(v, g, 2), (3, 2, 4), (1, 1, 4)),
     "masked writes": (lambda x, y: (x.masked_scatter(x > 0, y), x.take(torch.tensor([5, -1, 5]))), (3, 4), (12,)),
@@ -94,7 +95,7 @@ CASES = {
     "routing": (lambda x: (x.topk(2).values, x.sort(0).values, F.one_hot(x.argmax(1), 4), x.cumsum(1).tril()), (3, 4)),
     "spectra": (lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j, 8) + torch.fft.fft(x).abs(), (3, 8)),
 }
-QUICK = ("dtypes", "masked attention", "optimiser")
+QUICK = ("batch norm in inference", "dtypes", "masked attention", "optimiser")
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in CASES])

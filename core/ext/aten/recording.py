@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -235,6 +236,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """A decomposition may write to a whole tensor of its own, which then stands for a new value."""
         name, target = op.overloadpacket.__name__, args[0]
         name = "copy_" if op is torch.ops.prims.copy_to.default else name
+        if self._depth and op is aten._native_batch_norm_legit.default:  # it writes only in training, by `copy_`
+            with self:
+                return decomposition_table[op](*args, **kwargs)
         if not name.endswith("_") or torch.Tag.inplace_view in op.tags:
             raise Declined
         if (old := self.value_of(target)) not in self._writable:
