@@ -126,6 +126,13 @@ def test_a_layer_trains_under_autocast_at_any_length():
         check(function, randn(2, length, 16), run=run, calls=1, tolerance=5e-2)
 
 
+def test_attention_with_dropout_drops_weights():
+    q, v = torch.zeros(1, 1, 40, 40, requires_grad=True), torch.eye(40)[None, None]
+    out = compiled(lambda q: attend(q, q, v, dropout_p=0.5), device="ndarray")(q)
+    out.sum().backward()
+    assert out.unique().tolist() == pytest.approx([0, 2 / 40]) and not q.grad.any()
+
+
 def test_large_ops_reach_our_layers():
     def function(x, labels):
         x = F.layer_norm(x, (16,))
@@ -161,4 +168,4 @@ def test_cudas_attention_ops_are_lowered(name):
 
 @pytest.mark.slow
 def test_a_sample_of_pytorchs_op_database():
-    print(run(sys.executable, ROOT / "tests/aten/op_database.py", "--count", 20).stdout)
+    print(run(sys.executable, ROOT / "tests/aten/op_database.py", "--count", 20, "--device", "ndarray").stdout)

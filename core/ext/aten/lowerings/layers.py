@@ -82,7 +82,7 @@ def _layer_norm(call: Call, x: Tensor, shape: Sequence[int], weight: Any, bias: 
     return found
 
 
-@lowers(rewrites.layer_norm_backward, kinds="float")
+@lowers(rewrites.layer_norm_backward, kinds="float", when=lambda call, *args: args[-2] >= 0)
 def _layer_norm_backward(
     call: Call, grad: Tensor, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float, _: Any
 ) -> list[Tensor | None]:
