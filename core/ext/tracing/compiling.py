@@ -14,7 +14,7 @@ from ext.dispatch import watching
 from ext.lang import launching
 from ext.lang.launching import Origin
 
-_QUIET_SECONDS = 3.0
+_QUIET_SECONDS = 5.0
 _MOST_THREADS = 8
 _FEWEST = 4  # kernels that are worth starting threads for
 
@@ -33,7 +33,7 @@ def compile_all(launches: Sequence[tuple[Device, Origin, Sequence[Hashable]]]) -
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "ext-compile")
     try:
         for count, _ in enumerate(as_completed([pool.submit(launching.plan, *each) for each in distinct.values()]), 1):
-            if (now := time.monotonic()) - reported > _QUIET_SECONDS:
+            if (now := time.monotonic()) - reported > _QUIET_SECONDS and count < len(distinct):
                 print(f"ext.jit: compiled {count} of {len(distinct)} kernels in {now - start:.0f} s", file=sys.stderr)
                 reported = now
     finally:
