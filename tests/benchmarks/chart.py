@@ -7,13 +7,8 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[2] / "docs"
 ROW = re.compile(r"^\| (.+?) \| [\d.]+ [um]s \| (.+?) [\d.]+ [um]s \| ([\d.]+)x \|", re.MULTILINE)
-#: Each chart's section, and how its rows begin.
-CHARTS = {
-    "speed": ("Traced execution", ""),
-    "matmul": ("Block kernels", "matmul "),
-    "attention": ("Block kernels", "attention "),
-    "quantized": ("Matmul and convolution", "int4 "),
-}
+#: Each chart's heading there.
+CHARTS = {"speed": "Traced execution", "matmul": "Dense rows", "quantized": "Quantized rows", "attention": "Attention"}
 
 
 def draw(name, rows):
@@ -34,10 +29,9 @@ def draw(name, rows):
 
 def main():
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ext", "font.size": 9})
-    sections = (DOCS / "performance.md").read_text().replace("`", "").split("\n## ")
-    for name, (title, start) in CHARTS.items():
-        section = next(each for each in sections if each.startswith(title))
-        draw(name, [row for row in ROW.findall(section) if row[0].startswith(start)])
+    sections = re.split(r"\n#+ ", (DOCS / "performance.md").read_text().replace("`", ""))
+    for name, title in CHARTS.items():
+        draw(name, ROW.findall(next(each for each in sections if each.startswith(f"{title}\n"))))
 
 
 if __name__ == "__main__":
