@@ -192,6 +192,23 @@ def test_a_write_is_made_before_an_exception_or_a_view_of_the_memory_sees_it():
     assert [jitted(x).numpy()[0] for _ in range(2)] == [4, 9]
 
 
+@pytest.mark.filterwarnings("ignore:jit")
+@pytest.mark.parametrize("owner", ["numpy", "torch", "local"])
+def test_lent_memory_is_read_before_its_owner_changes_it(owner):
+    outside = pytest.importorskip("torch").ones(3) if owner == "torch" else np.ones(3, "f")
+
+    def change(array):
+        array += 10
+
+    def doubled(x):
+        array = np.ones(3, "f") if owner == "local" else outside
+        result = (ext.from_dlpack(array) if owner == "local" else x) * 2
+        change(array)
+        return result
+
+    assert ext.jit(doubled)(ext.from_dlpack(outside)).numpy().tolist() == [2] * 3
+
+
 def test_an_elementwise_function_keeps_what_it_captured_when_it_was_called():
     scale = 2.0
 

@@ -111,6 +111,8 @@ class Borrowed(Storage):
         self.buffer = device.engine.import_memory(span.start, len(span), owner)
         if not isinstance(self, ReadOnly):
             self.version = 0
+        if watchers:
+            tell("borrowed")
 
 
 class ReadOnly(Borrowed):

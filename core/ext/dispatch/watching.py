@@ -58,6 +58,9 @@ class Watcher:
         """A new tensor has been filled with these bytes."""
         self.unseen()
 
+    def borrowed(self) -> None:
+        """Another library has lent some memory to a new tensor."""
+
     def unseen(self) -> None:
         """A library has been given a tensor's memory."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import collections
+import ctypes
 import functools
 import io
 import mmap
@@ -105,19 +107,25 @@ def reader(value: Any, base: type) -> Callable[[], Any] | None:
     return read
 
 
-def is_foreign_memory(value: Any) -> bool:
-    """Whether this is an array of memory that something other than NumPy owns, such as a tensor."""
+def is_memory(value: Any) -> bool:
+    """Whether this is another library's array, or a buffer."""
+    buffers = (memoryview, bytearray, mmap.mmap, array.array, ctypes.Array)
+    return isinstance(value, buffers) or any(hasattr(type(value), name) for name in ("__dlpack__", "__array__"))
+
+
+def owns_its_memory(value: Any) -> bool:
+    """Whether an array's memory surely comes from no tensor."""
     while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
         value = value.base
-    return isinstance(value, memoryview) or (isinstance(value, np.ndarray) and not value.flags.owndata)
+    return value.flags.owndata if isinstance(value, np.ndarray) else isinstance(value, bytearray | array.array)
 
 
-def _is_frozen(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        if array.flags.writeable:
+def _is_frozen(value: Any) -> bool:
+    while isinstance(value, np.ndarray):
+        if value.flags.writeable:
             return False
-        array = array.base
-    return array is None or isinstance(array, bytes | mmap.mmap)
+        value = value.base
+    return value is None or isinstance(value, bytes | mmap.mmap)
 
 
 def entry_points(cls: type) -> set[str]:

@@ -32,8 +32,8 @@ _NOT_HOLDERS = (type, types.ModuleType, types.FunctionType, types.FrameType, Dis
 class Reach:
     """Make it before the function runs, tell it of each function that starts, and then take its `guards`."""
 
-    def __init__(self, exposed: Callable[[], None] = lambda: None) -> None:
-        #: Called when the function can reach something through which it might see a tensor's memory.
+    def __init__(self, exposed: Callable[..., None] = lambda lent_only=False: None) -> None:
+        #: Called when the function can reach something through which it might use a tensor's memory: see `Tracer`.
         self.exposed = exposed
         #: The first thing met that cannot be watched.
         self.unwatchable: str | None = None

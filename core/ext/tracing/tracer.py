@@ -67,6 +67,7 @@ class Tracer(Recorder):
         self._slots: dict[int, Slot] = {}
         self._outer, self._lender = watching.current(), memory.lenders.get(threading.get_ident())
         self._defers = not (self._outer or debug.level)
+        self._sees_lent = self._waits_on_lent = False
         self._waiting: list[Step] = []
         #: The memory of the slots that those touch, where they had any. It may outlast their storages.
         self._held: dict[Slot, Storage] = {}
@@ -77,10 +78,18 @@ class Tracer(Recorder):
             return Deferred(device, layout)
         return self._lender(device, layout) if self._lender else None
 
-    def stop_deferring(self) -> None:
-        """From now on, run each step at once: the function may see memory by ways that tell no watcher."""
-        self._defers = False
-        self.settle()
+    def exposed(self, lent_only: bool = False) -> None:
+        """The function may use memory by ways that tell no watcher: any, or only what other libraries have lent us.
+
+        From now on, the steps on that memory run at once.
+        """
+        self._defers &= lent_only
+        self._sees_lent = True
+        if self._waits_on_lent or not lent_only:
+            self.settle()
+
+    def borrowed(self) -> None:
+        self.exposed(lent_only=True)
 
     def _add(self, step: Step) -> None:
         self.steps.append(step)
@@ -94,7 +103,9 @@ class Tracer(Recorder):
             if storage is not None and slot not in self._held:
                 own = isinstance(storage, memory.PerThread)
                 self._held[slot] = storage if own else Storage(storage.buffer)
-            shared |= slot in step.writes and isinstance(getattr(storage, "original", storage), memory.Borrowed)
+            if isinstance(getattr(storage, "original", storage), memory.Borrowed):
+                self._waits_on_lent = True
+                shared |= self._sees_lent or slot in step.writes
         if shared or not (self._defers and _runs_here(step.device)):
             self.settle()
 
@@ -113,6 +124,7 @@ class Tracer(Recorder):
 
     def _release(self) -> tuple[list[Step], dict[Slot, Storage], dict[Slot, Deferred]]:
         steps, held, self._waiting, self._held = self._waiting, self._held, [], {}
+        self._waits_on_lent = False
         touched = {slot: self.storages[slot]() for step in steps for slot in step.reads | step.writes}
         alive = {slot: storage for slot, storage in touched.items() if isinstance(storage, Deferred)}
         for storage in alive.values():

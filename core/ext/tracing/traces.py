@@ -75,7 +75,7 @@ def _run(
     twins = {storage: memory.Twin(storage) for storage in signature.cells}
     arguments = [tracer.bind(twin, Slot(devices[storage], "argument")) for storage, twin in twins.items()]
     given = mapped(lambda x: _over(x, twins[x._storage]), call)
-    before, reach = _contents(given), Reach(tracer.stop_deferring)
+    before, reach = _contents(given), Reach(tracer.exposed)
     reach.add(function, getattr(function, "__name__", type(function).__name__))
     for label, value in named(function, args, kwargs):
         reach.add_argument(value, label)

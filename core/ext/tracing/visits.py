@@ -174,8 +174,8 @@ def _visit_compiled(reach: Reach, value: Any, base: type, label: str) -> None:
         reach.guard(("state", id(value)), Reading, f"the cache of {label}", lambda: value.cache_info().currsize)
         _visit_cache(reach, value, label)
     elif not builtin_state.is_inert(value, base):
-        if builtin_state.is_foreign_memory(value):
-            reach.exposed()
+        if builtin_state.is_memory(value):
+            reach.exposed(lent_only=builtin_state.owns_its_memory(value))
         if read := builtin_state.reader(value, base):
             reach.guard(("state", id(value)), Reading, label, read)
             if isinstance(value, np.ndarray) and value.dtype == object:
