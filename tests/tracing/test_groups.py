@@ -54,6 +54,8 @@ FORMULAS = {
     "soft assignment": (1, lambda xp, x, y: softmax(xp, -distances(xp, x, y)), (300, 5), (12, 5)),
     "a small total": (1, lambda xp, x, s: x / xp.sum(xp.abs(x) * s), (7, 30), ()),
     "activations that branch": (1, lambda xp, x: softmax(xp, xp.sign(x) * xp.log1p(xp.abs(x)) // 0.25), (9, 70)),
+    "a position in a transposition": (3, lambda xp, x: xp.argmax(x.T - xp.max(x)), (4, 6)),
+    "a position among sums": (3, lambda xp, x: xp.argmax(xp.sum(x, axis=-1).T), (5, 7, 3)),
     "a mean of rows": (2, lambda xp, x: xp.mean(xp.log(xp.sum(softmax(xp, x) ** 2, axis=1))), (90, 300)),
 }
 
@@ -207,6 +209,40 @@ def test_lent_memory_is_read_before_its_owner_changes_it(owner):
         return result
 
     assert ext.jit(doubled)(ext.from_dlpack(outside)).numpy().tolist() == [2] * 3
+
+
+def test_a_long_sum_over_an_outer_product_is_accurate():
+    x = ext.full((4, 1 << 18), 0.1)
+    found = ext.jit(lambda x: ext.sum(x[:, None] * x, axis=-1))(x)
+    np.testing.assert_allclose(found.numpy(), float(np.float32(0.1) ** 2) * (1 << 18), rtol=1e-5)
+
+
+def test_a_tuners_trials_do_not_undo_a_write_that_waits(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXT_CACHE_DIR", str(tmp_path))
+
+    @kl.autotune({"way": 1}, {"way": 2})
+    def add(out, x, *, way):
+        out += 1
+        out += x
+
+    def step(out, x):
+        out *= 10
+        add(out, x * 2)
+
+    ext.jit(step)(out := ext.ones(4), ext.ones(4))
+    assert out.numpy().tolist() == [13] * 4
+
+
+def test_the_result_of_one_trace_is_an_ordinary_tensor_in_another():
+    x = ext.ones((4, 6))
+    empty, tripled = ext.jit(lambda x: (ext.empty((4, 6)), x * 3, ext.fft.rfft(x)))(x)[:2]
+
+    def use(x):
+        empty[...] = x + tripled
+        assert tripled._storage.settle is None  # or another thread that read it would run this trace's steps
+        return ext.real(ext.fft.rfft(empty))
+
+    assert ext.jit(use)(x).numpy()[:, 0].tolist() == [24] * 4
 
 
 def test_an_elementwise_function_keeps_what_it_captured_when_it_was_called():

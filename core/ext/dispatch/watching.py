@@ -58,6 +58,9 @@ class Watcher:
         """A new tensor has been filled with these bytes."""
         self.unseen()
 
+    def trying(self) -> None:
+        """A tuner is about to run trials out of sight, on the tensors as they are."""
+
     def borrowed(self) -> None:
         """Another library has lent some memory to a new tensor."""
 

@@ -119,7 +119,8 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
         sides, rate = [(384, 256), (192, 256), (192, 128), (96, 64)], properties.vector_bytes / 2
     else:
         opaque = units and not has_fragments(units[0], properties)
-        roomy = dtype.bits <= 32 and not (opaque and properties.max_shared_bytes < 64 << 10) and not step
+        roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
+        roomy &= dtype.bits <= 32 and not step
         sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80
 
     def option(rows: int, columns: int) -> _Option:

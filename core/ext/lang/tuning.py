@@ -126,6 +126,7 @@ def _ranking(name: str, device: Device, key: tuple[Any, ...], runs: Sequence[Cal
     if stored := disk.get(file):
         order = json.loads(stored)
     elif all(watcher.allows_trials for watcher in watching.current()):
+        watching.tell("trying")
         seconds = _timed(name, device, runs)
         order = sorted(range(len(runs)), key=seconds.__getitem__)
         disk.put(file, json.dumps(order).encode())

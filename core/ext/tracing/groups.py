@@ -20,6 +20,7 @@ from ext.tracing.steps import Folded, Grouped, Mapped, Place, Step
 _MOST_FUNCTIONS, _MOST_TENSORS, _MOST_WHOLE_AXES = 96, 24, 3
 _SMALL = 1 << 14  # elements, which one block handles in about the time of a launch
 _LONGEST_ROW, _SHORT_ROW = 1 << 18, 64
+_MOST_STEPS = 1024  # of one running sum, whose rounding error grows with them
 _LIGHT = 8  # instructions, which are worth repeating in each block
 
 
@@ -142,6 +143,8 @@ def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int
     outputs = (*kept, *zip((place for place, _ in target.outputs), values))
     names, members = (*producer.names, *consumer.names), (*producer.members, *consumer.members)
     both = Grouped(consumer.device, outputs, names, members)
+    if any(len(each.axes) > 1 and each.fold in folds.POSITIONS for each in both.reductions):
+        return "the positions of an extreme would run over several axes"  # merging those could change their order
     if both.reads & both.writes or len(both.writes) < len(outputs) or producer.reads & consumer.writes:
         return "a reduction is not fused with a write in place"
     room = min(_MOST_TENSORS, both.device.properties.max_buffers)
@@ -173,7 +176,7 @@ class Structure(NamedTuple):
             inside = in_order([each.value])
             if any(item in stepped | pieced and each.axes[0] in free[item] for item in inside):
                 pieced.add(each)
-            elif len(free[each]) > 1 and each.fold not in folds.POSITIONS:
+            elif len(free[each]) > 1 and each.fold not in folds.POSITIONS and group.shape[each.axes[0]] <= _MOST_STEPS:
                 loads = (item for item in inside if isinstance(item, Load | Reduced))
                 if all(isinstance(item, Load) and not free[item] >= free[each] for item in loads):
                     stepped.add(each)
@@ -186,8 +189,6 @@ def _objection(group: Grouped) -> str | None:
     for each in group.reductions:
         if not each.axes or not free[each.value].issuperset(each.axes):
             return "it reduces a broadcast"
-        if len(each.axes) > 1 and each.fold in folds.POSITIONS:
-            return "the positions of an extreme would run over several axes"
     rows, others = math.prod(shape[k] for k in parallel), [k for k in range(len(shape)) if k not in parallel]
     row = max(
         math.prod(shape[k] for k in axes if k in others) for axes in (*free.values(), *(p.axes for p in group.places))
@@ -198,6 +199,8 @@ def _objection(group: Grouped) -> str | None:
         return None
     if rows < (properties.compute_units if properties.kind == "cpu" else properties.compute_units / 2):
         return "a kernel that keeps whole rows would leave the device idle"
+    if any(shape[each.axes[0]] > _LONGEST_ROW and each.fold in ("add", "mean") for each in pieced):
+        return "its sum is too long for one accumulator"
     if stepped:
         held = {k for each in group.reductions if each not in stepped | pieced for k in each.axes}
         held |= {k for place, _ in group.outputs for k in place.axes if k in others}

@@ -88,6 +88,9 @@ class Tracer(Recorder):
         if self._waits_on_lent or not lent_only:
             self.settle()
 
+    def trying(self) -> None:
+        self.settle()
+
     def borrowed(self) -> None:
         self.exposed(lent_only=True)
 
@@ -97,7 +100,7 @@ class Tracer(Recorder):
         shared = False
         for slot in step.reads | step.writes:
             storage = self.storages[slot]()
-            if isinstance(storage, Deferred):
+            if isinstance(storage, Deferred) and slot.source != "captured":  # other threads may use a captured one
                 storage.settle = self.settle
                 storage = storage.made
             if storage is not None and slot not in self._held:
@@ -126,7 +129,11 @@ class Tracer(Recorder):
         steps, held, self._waiting, self._held = self._waiting, self._held, [], {}
         self._waits_on_lent = False
         touched = {slot: self.storages[slot]() for step in steps for slot in step.reads | step.writes}
-        alive = {slot: storage for slot, storage in touched.items() if isinstance(storage, Deferred)}
+        alive = {
+            slot: storage
+            for slot, storage in touched.items()
+            if isinstance(storage, Deferred) and storage.settle == self.settle
+        }
         for storage in alive.values():
             storage.settle = None
         return steps, held, alive
