@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from support import run
 
 import ext
 from ext.compiler import serial
@@ -84,3 +85,23 @@ def test_remote_messages():
                 assert protocol.encode(ours) == protocol.encode(stored)
     session.close()
     assert seen == {*typing.get_args(protocol.Request), *typing.get_args(protocol.Reply)}
+
+
+def test_an_implementation_may_take_the_parameters_that_its_op_had_then():
+    code = """if True:
+        import ext, numpy as np
+
+        @ext.implements(ext.nn.cross_entropy, "ndarray", replace=True)
+        def _(logits, labels, *, reduction):
+            return np.array(-1, logits.dtype)
+
+        @ext.implements(ext.diff, "ndarray", replace=True)
+        def _(x, /, *, axis, n, prepend, append):
+            return np.array([axis, n], x.dtype)
+
+        x, labels = ext.zeros((2, 4), device="ndarray"), ext.asarray([0, 1], device="ndarray")
+        assert ext.diff(x, axis=0, n=3).numpy().tolist() == [0, 3]
+        assert ext.nn.cross_entropy(x, labels).item() == -1
+        assert np.isclose(ext.nn.cross_entropy(x, labels, ignore_index=0).item(), np.log(4))
+    """
+    run(sys.executable, "-c", code)

@@ -145,7 +145,8 @@ def current():
 
 
 def recorded():
-    return dict(re.findall(r"^([^(\n]+)(.*)$", RECORD.read_text(), re.MULTILINE))
+    """Names with their parameters. A name has a line for each form that it has had."""
+    return set(re.findall(r"^([^(\n]+)(.*)$", RECORD.read_text(), re.MULTILINE))
 
 
 def still_accepts(old, new):
@@ -174,7 +175,7 @@ def still_accepts(old, new):
 def broken(record, now):
     return [
         f"{name}{old} " + (f"is now {name}{now[name]}" if name in now else "is gone")
-        for name, old in record.items()
+        for name, old in sorted(record)
         if name not in now or not still_accepts(old, now[name])
     ]
 
@@ -184,7 +185,7 @@ def test_all_that_was_public_still_works():
 
 
 def test_all_that_is_public_is_recorded():
-    assert current().items() - recorded().items() == set(), "run `python tests/project/test_api.py`"
+    assert current().items() - recorded() == set(), "run `python tests/project/test_api.py`"
 
 
 def documented(name, value):
@@ -219,10 +220,10 @@ def test_every_public_name_has_a_docstring():
     ],
 )
 def test_a_change_is_a_break_only_if_an_old_call_would_notice(new, works):
-    assert (not broken({"f": "(a, /, b, c=..., *, k=...)"}, {} if new is None else {"f": new})) == works
+    assert (not broken({("f", "(a, /, b, c=..., *, k=...)")}, {} if new is None else {"f": new})) == works
 
 
 if __name__ == "__main__":
     if problems := broken(recorded(), current()):
         sys.exit("\n".join(problems))
-    RECORD.write_text("".join(f"{name}{text}\n" for name, text in sorted(current().items())))
+    RECORD.write_text("".join(f"{name}{text}\n" for name, text in sorted(recorded() | current().items())))

@@ -16,14 +16,14 @@ def test_a_child_has_the_cpu_and_is_told_why_it_has_no_gpu(backend, scenario):
 
 def test_a_child_may_be_forked_while_another_thread_imports_registers_compiles_or_traces(scenario):
     places = ["ops/reductions.py:<module>", "ext_backend_cpu/__init__.py:<module>", "fft/capability.py:register"]
-    scenario("fork_within", *places, "lang/source.py:parse", "tracing/tracer.py:launching")
+    scenario("fork_within", *places, "tracing/recorder.py:capture_launch", "frontend/source.py:parse")
 
 
 def test_an_import_or_a_registration_that_was_interrupted_is_done_again(scenario):
     scenario(
         "interrupt_at",
-        "ops/products.py:<module>",
         "ops/scans.py:<module>",
+        "ops/products.py:<module>",
         "declare.py:_put",
         "fft/capability.py:register",
     )

@@ -14,7 +14,7 @@ from ext.dispatch.placeholders import is_placeholder
 from ext.dispatch.schema import Schema, Visitor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.trees import Path
-from ext.errors import SpecError
+from ext.errors import SpecError, Unsupported
 
 Parameter = inspect.Parameter
 
@@ -30,6 +30,14 @@ class Options(NamedTuple):
     strict_tracking: bool = False
     cheap: bool = False
     views: bool = False
+
+
+#: The parameters that some built-in ops had in a release. A plugin's functions may still take those.
+_RELEASED = {
+    "ext.diff": ("x", "axis", "n", "prepend", "append"),
+    "ext.nn.cross_entropy": ("logits", "labels", "reduction"),
+    "ext.quant.quantize": ("w", "scheme", "block", "codebook"),
+}
 
 
 class Implementation(NamedTuple):
@@ -157,7 +165,10 @@ class Op:
             return Implementation(function, function, False, contiguous)
         theirs = [p for p in signature.parameters.values() if p.name != "engine"]
         ours = self.signature.parameters.values()
-        if list(map(_spelled, theirs)) != list(map(_spelled, ours)):
+        if (names := tuple(map(_spelled, theirs))) == _RELEASED.get(self.id):
+            call = self._as_released(positional(function, signature), names, role)
+            return Implementation(function, call, len(theirs) < len(signature.parameters), contiguous)
+        if list(names) != list(map(_spelled, ours)):
             raise SpecError(
                 f"{self.name}: its {role} takes ({', '.join(map(_spelled, theirs))}), "
                 f"and must take ({', '.join(map(_spelled, ours))})"
@@ -167,6 +178,21 @@ class Op:
         return Implementation(
             function, positional(function, signature), len(theirs) < len(signature.parameters), contiguous
         )
+
+    def _as_released(self, call: Callable[..., Any], names: Sequence[str], role: str) -> Callable[..., Any]:
+        """A function of a release's parameters, which passes on a call that uses a newer one."""
+        newer = [(k, p) for k, p in enumerate(self.signature.parameters.values()) if p.name not in names]
+        order = [self.parameters.index(name) for name in names]
+
+        def adapter(*args: Any) -> Any:
+            used = [p.name for k, p in newer if args[k] != p.default]
+            if used and role == "forward rule":
+                raise Unsupported(f"{self.name}: its forward rule does not take {used[0]}")
+            if used and role != "shape rule":
+                return NotImplemented
+            return call(*(args[k] for k in order), *args[len(self.parameters) :])
+
+        return adapter
 
     def refresh(self) -> None:
         """Drop the op's table entries, so that its next calls see what has been registered since."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from inspect import Parameter
 from typing import Any
 
 import ext
@@ -71,11 +72,15 @@ class _Prepared:
             raise Unsupported(
                 f"the server has no op {signature.op!r:.200}; install its package, or --import its module"
             )
-        if signature.parameters != op.parameters or len(signature.arguments) != len(op.parameters):
+        # An older client knows fewer parameters, or knows them in another order.
+        given, declared = dict(zip(signature.parameters, signature.arguments)), op.signature.parameters
+        absent = {name: each.default for name, each in declared.items() if name not in given}
+        paired = len(given) == len(signature.parameters) == len(signature.arguments)
+        if not paired or given.keys() - declared.keys() or any(each is Parameter.empty for each in absent.values()):
             raise SpecError(f"{op.name} takes ({', '.join(op.parameters)}) on the server; install one version on both")
         self.op = op
         self.entry = serving.entry(op, device)
-        self.trees = signature.arguments
+        self.trees = [given[name] if name in given else values.pack(absent[name], device, []) for name in declared]
         self.layouts = [_layout(wire, device) for wire in signature.inputs]
         self.reaches = [layout.end * layout.dtype.itemsize for layout in self.layouts]
         self.result = signature.result
