@@ -40,13 +40,17 @@ def gpus():
     return sorted(available & {"cuda", "vulkan", "wgpu"}) if "cuda" in available else []
 
 
-@functools.cache
 def device(name):
     """One of `TARGETS`, or a real device."""
     if name not in TARGETS:
         from support import required_device
 
         return required_device(name)
+    return _simulated(name)
+
+
+@functools.cache
+def _simulated(name):
     return ext.Device(
         "ndarray", 1 + list(TARGETS).index(name), DeviceInfo(name), NdarrayEngine(Listing(TARGETS[name]()))
     )

@@ -95,8 +95,6 @@ class Tracer(Recorder):
         self.exposed(lent_only=True)
 
     def _add(self, step: Step) -> None:
-        self.steps.append(step)
-        self._waiting.append(step)
         shared = False
         for slot in step.reads | step.writes:
             storage = self.storages[slot]()
@@ -109,6 +107,8 @@ class Tracer(Recorder):
             if isinstance(getattr(storage, "original", storage), memory.Borrowed):
                 self._waits_on_lent = True
                 shared |= self._sees_lent or slot in step.writes
+        self.steps.append(step)
+        self._waiting.append(step)  # last, so that Ctrl-C leaves no step without its memory
         if shared or not (self._defers and _runs_here(step.device)):
             self.settle()
 

@@ -45,7 +45,8 @@ def worthwhile(adapter: Adapter, compiler: SpirvCompiler) -> tuple[MatrixInstruc
 
 def _passes(adapter: Adapter, compiler: SpirvCompiler, dtype: ext.DType) -> bool:
     side = _SOFTWARE_SIDE if adapter.software else _SIDE
-    a, b = np.random.default_rng(0).integers(-2, 3, (2, side, side)).astype(np.float32)
+    # Fresh values, or memory that an earlier trial left could pass for a result.
+    a, b = np.random.default_rng().integers(-2, 3, (2, side, side)).astype(np.float32)
 
     def operands(device: ext.Device) -> list[ext.DispatchTensor]:
         return [ext.asarray(each.astype(dtype.dtype), device=device) for each in (a, b)]
