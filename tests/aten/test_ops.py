@@ -108,6 +108,7 @@ def test_common_ops_agree_with_pytorch(name):
 
 
 @pytest.mark.parametrize("name", [name if name == "bert" else slow(name) for name in models.NAMES])
+@pytest.mark.slow
 def test_a_model_and_its_gradients_agree_with_pytorch(name):
     model, inputs = models.build(name)
     check(model.train(name == "resnet"), tolerance=1e-3, **inputs)

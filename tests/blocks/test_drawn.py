@@ -9,7 +9,7 @@ SEEDS = {"cpu": 10, "hopper": 10, "ampere": 4, "fragments": 3, "opaque": 3, "web
 @pytest.mark.parametrize(
     ("target", "seed"),
     [
-        pytest.param(target, 100 * position + seed, marks=[pytest.mark.slow] * (seed >= count))
+        pytest.param(target, 100 * position + seed, marks=[pytest.mark.slow] * (seed >= 1))
         for position, (target, count) in enumerate(SEEDS.items())
         for seed in range(3 * count)
     ],

@@ -40,6 +40,7 @@ def test_closing_an_engine_frees_its_plans_and_a_callers_cache_goes_on():
     assert cache.stats().hits == 2
 
 
+@pytest.mark.slow
 def test_a_cache_stays_within_its_bounds_over_many_lengths():
     executor, x = (
         fft.Executor(fft.PlanCache(max_entries=16, max_bytes=100_000), portable=True),

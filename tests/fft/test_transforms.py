@@ -60,6 +60,7 @@ def test_numpys_rules_for_repeated_axes_and_whole_lengths(name):
 
 
 @pytest.mark.parametrize("n", [1 << 20, (1 << 20) - 3, 3**12])
+@pytest.mark.slow
 def test_the_portable_transform_keeps_its_accuracy_on_a_million_points(n):
     x = signal("fft", n).astype(np.complex64)
     accurate(PORTABLE.fft(ext.asarray(x)), scipy.fft.fft(x.astype(complex)))
@@ -189,6 +190,7 @@ def test_scipy_runs_its_transforms_on_a_device_and_keeps_its_own_dct(monkeypatch
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_cpus_own_transform_is_scipys(shape, dtype):
     cache, axis, n, x = fft.PlanCache(), 1, shape[1], RNG.standard_normal(shape, dtype)
     z = x + 1j * x[::-1, ::-1]

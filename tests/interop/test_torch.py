@@ -106,6 +106,7 @@ def compiled(function, graphs, **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
+@pytest.mark.slow
 def test_twenty_lengths_share_two_graphs_with_structs_and_quantized_weights(place):
     q = ext.quant.quantize(ext.from_dlpack(torch.randn(6, 32, device=place)), "int4")
     dense, w = torch.from_dlpack(ext.quant.dequantize(q)), torch.randn(6, 4, device=place, requires_grad=True)

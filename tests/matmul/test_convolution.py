@@ -50,6 +50,7 @@ def test_other_devices(target, case):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 def test_drawn_strides_dilations_and_paddings(seed):
     draw, groups = np.random.default_rng(seed).integers, 1 + seed % 3
     taps, stride, dilation, padding = (tuple(draw(low, 4, 2).tolist()) for low in (1, 1, 1, 0))

@@ -56,6 +56,7 @@ def test_dense_products_are_exact_on_small_integers(target, shapes):
 
 @targets("hopper", "ampere", "opaque", "webgpu")
 @pytest.mark.parametrize("scheme", [None, "int4"])
+@pytest.mark.slow
 def test_every_candidate_gives_the_same_product(target, scheme):
     device, x, w = simulated.device(target), whole((20, 544), ext.float16), whole((70, 544), ext.float16, 1)
     w[:, ::32] = 7  # so that each scale is 1
@@ -94,6 +95,7 @@ def test_quantized_weights_serve_any_number_of_rows(target, rows, scheme, block,
 @pytest.mark.parametrize(
     ("scheme", "blocks"), [("fp8", ("tensor", "channel")), ("fp8", (128, 128)), ("int8", ("channel", 64))]
 )
+@pytest.mark.slow
 def test_both_sides_may_be_quantized(target, scheme, blocks):
     device, rng = simulated.device(target), np.random.default_rng(0)
     x, w = (

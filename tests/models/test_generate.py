@@ -15,6 +15,7 @@ MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "Name a planet."
 TEXT = "The tide rises twice a day, because the Moon pulls on the sea as the Earth turns beneath it. " * 2
 
 
+@pytest.mark.slow
 def test_the_model_writes_and_scores_as_transformers_does(tmp_path):
     required_device("wgpu")
     import torch

@@ -99,6 +99,7 @@ def check(device, dtype, shape, s, kv_heads, options):
 @pytest.mark.parametrize(
     ("target", "dtype"), [("ndarray", "float32"), ("cpu", "float32"), ("hopper", "bfloat16"), *ON_A_GPU]
 )
+@pytest.mark.slow
 def test_values_and_gradients_are_pytorchs(target, dtype, case):
     check(simulated.device(target), dtype, *CASES[case])
 

@@ -82,6 +82,7 @@ def test_random_numbers_have_their_distributions():
     assert sorted(random.permutation(keys[3], 50).numpy()) == list(range(50))
 
 
+@pytest.mark.slow
 def test_scipy_and_scikit_learn_compute_on_our_tensors():
     python(
         """

@@ -325,6 +325,7 @@ def compare(name, device):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_first_and_second_derivatives_are_pytorchs(name):
     compare(name, "ndarray")
 

@@ -2,9 +2,11 @@ import importlib.util
 import os
 import sys
 
+import pytest
 from support import ROOT, require, run
 
 
+@pytest.mark.slow
 def test_a_pool_on_two_ray_nodes_trains_exchanges_and_survives_a_loss():
     require(importlib.util.find_spec("ray"), "it needs Ray")
     folders = os.pathsep.join(str(ROOT / name) for name in ("examples", "tests/plugins"))

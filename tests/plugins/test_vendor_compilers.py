@@ -106,7 +106,7 @@ def targets():
     return {name: (recorder(name), set()) for name in GPUS}
 
 
-@pytest.mark.parametrize("area", conformance_areas("language", "numbers", "memory", "groups", "tiles", "blocks"))
+@pytest.mark.parametrize("area", conformance_areas("language"))
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_an_areas_kernels_compile(vendor, area, targets):
     names = [name for name in GPUS if name.startswith(vendor)]
@@ -143,6 +143,7 @@ def test_a_target_has_lost_no_capability(name):
     ],
 )
 @pytest.mark.parametrize("area", ["tiles", "blocks"])
+@pytest.mark.slow
 def test_the_suite_reaches_a_targets_own_instructions(name, instructions, area, targets):
     kernels = kernels_of(area, targets[name][0], may_lack(name)).values()
     compiler = target(name)

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from support import required_device, run
 
 import ext
@@ -26,6 +27,7 @@ for device in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_a_later_process_sees_a_changed_global_and_recompiles_a_cut_entry_on_every_backend(tmp_path):
     on_a_gpu = [each.name for each in ext.backends() if each.available and each.name in ("cuda", "rocm", "metal")]
     devices = [required_device(name).name for name in WITHOUT_A_GPU] + on_a_gpu

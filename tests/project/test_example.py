@@ -30,6 +30,7 @@ def test_the_example_learns_the_digits_on_each_portable_backend(backend):
     assert accuracy("--device", backend, "--epochs", 6) >= 96
 
 
+@pytest.mark.slow
 def test_the_examples_op_is_right_on_every_device():
     op = import_user_code(str(TRAIN)).Fused.matmul_add_relu
     lhs, rhs, bias = (RNG.standard_normal(shape).astype(np.float32) for shape in ((7, 19), (19, 33), 33))
@@ -50,6 +51,7 @@ def test_the_examples_op_is_right_on_every_device():
         },
     ],
 )
+@pytest.mark.slow
 def test_the_example_learns_a_users_own_file(arrays, tmp_path):
     np.savez_compressed(tmp_path / "mine.npz", **arrays)
     assert accuracy("--data", tmp_path / "mine.npz", "--epochs", 5) >= 96

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, require, run
 
 
+@pytest.mark.slow
 def test_every_wheel_builds_and_installs_and_the_example_runs(tmp_path):
     source = copy_of_the_checkout(tmp_path)
     folders = [source, *sorted((source / "plugins").iterdir())]

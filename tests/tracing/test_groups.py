@@ -121,6 +121,7 @@ def random_program(xp, seed, *tensors):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("EXT_RANDOM_PROGRAMS", 12))))
+@pytest.mark.slow
 def test_a_random_program_gives_numpys_result(seed):
     data = np.random.default_rng(seed).integers(-9, 9, (2, 4, 6, 6))
     found = ext.jit(lambda *tensors: random_program(ext, seed, *tensors))(*map(ext.asarray, data))

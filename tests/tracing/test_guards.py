@@ -586,6 +586,7 @@ def test_a_setting_is_followed_and_replayed_while_it_stays(name, tidy):
 
 
 @pytest.mark.filterwarnings("error:jit")
+@pytest.mark.slow
 def test_a_frozen_closure_is_followed_and_stays_frozen():
     read, change = backward_rule()
     (scale, runs), x = scaling(read), ext.ones(1)
