@@ -173,6 +173,7 @@ def interrupts(device, count, seed=0):
     signal.signal(signal.SIGALRM, press)
     # Python reports an interrupt within a finaliser, and goes on.
     sys.unraisablehook = lambda found: found.exc_type is KeyboardInterrupt or sys.__unraisablehook__(found)
+    warnings.filterwarnings("ignore", "jit runs chain in full")  # such an interrupt also ends the profiling hook
     longest, warm = 1e-3, False
     for n in range(int(count)):
         try:
