@@ -96,7 +96,7 @@ def test_compile_prints_source_with_no_device(target, sign, name, capsys):
 
 
 def test_compile_takes_arguments_and_writes_the_binary(tmp_path, capsys):
-    path = tmp_path / "kernels.py"
+    path = tmp_path / "sample_kernels.py"
     path.write_text(KERNELS)
     command = ["compile", f"{path}:total", "--arg", "x=f16[8,256]", "--arg", "width=4"]
     assert main([*command, "--target", "ir", "--group", "32"]) == 0
@@ -120,7 +120,7 @@ def test_compile_takes_arguments_and_writes_the_binary(tmp_path, capsys):
     ],
 )
 def test_compile_explains_a_mistake_without_a_traceback(args, message, tmp_path, capsys):
-    path = tmp_path / "kernels.py"
+    path = tmp_path / "sample_kernels.py"
     path.write_text(KERNELS)
     assert main(["compile", *(arg.format(path) for arg in args)]) == 1
     assert message in capsys.readouterr().err
