@@ -5,13 +5,15 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from ext import errors, lang
-from ext.autodiff.rules import backward, forward
+from ext.autodiff.recomputing import checkpoint
+from ext.autodiff.rules import backward, batching, forward, tangent
 from ext.autodiff.transforms import Gradients, grad, gradients, value_and_grad, vjp
 from ext.backend.opened import Device, backends, device, devices
-from ext.dispatch.declare import extension, implements, shapes
+from ext.dispatch.declare import extension, implements, op, shapes
 from ext.dispatch.structs import struct
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DispatchTensor, FloatTensor, IntTensor, Like, Mut, QuantizedTensor
+from ext.dispatch.trees import tree_map
 from ext.dtypes import (
     DType,
     bfloat16,
@@ -41,6 +43,8 @@ if _typing.TYPE_CHECKING:
     from ext.ops import *  # noqa: F403
     from ext.tracing.function import jit
     from ext.tracing.profiling import profile
+    from ext.transforms.batches import vmap
+    from ext.transforms.tangents import jvp
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -52,7 +56,7 @@ __all__ = [
     "BoolTensor", "DType", "Device", "DispatchTensor", "ExtError", "FloatTensor", "Gradients", "IntTensor",
     "KERNELS", "Like", "Mut", "QuantizedTensor", "Tensor", "backends", "backward", "device", "devices", "extension",
     "forward", "from_dlpack", "grad", "gradients", "implements", "jit", "profile", "shapes", "struct",
-    "value_and_grad", "vjp",
+    "value_and_grad", "vjp", "batching", "checkpoint", "jvp", "op", "tangent", "tree_map", "vmap",
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float8_e4m3fn",
     "float8_e5m2", "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "e", "inf", "nan",
     "newaxis", "pi",
@@ -77,6 +81,7 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {"from_dlpack": "ext.interop.dlpack", "jit": "ext.tracing.function", "profile": "ext.tracing.profiling"}
+_HOMES |= {"jvp": "ext.transforms.tangents", "vmap": "ext.transforms.batches"}
 
 
 def _load(name: str) -> _typing.Any:

@@ -25,7 +25,7 @@ from ext.errors import DeviceMismatch, KindMismatch, NoGradient, Overwritten, Sh
 class Call(Node):
     """A recorded call. `paths` says where in the arguments each parent stood.
 
-    A lone tensor result stands at this node. Otherwise each float result stands at its own `_Result`, and `form`
+    A lone tensor result stands at this node. Otherwise each float result stands at its own `Result`, and `form`
     is the result with a `_Slot` for each tensor.
     """
 
@@ -91,7 +91,7 @@ class Call(Node):
                 return tensor
             if name == "saved":
                 return attach(tensor, _Opaque(self, self.parents, tensor._layout, _USES_SAVED))
-            return attach(tensor, self if self.form is None else _Result(self, tensor._layout, count - 1))
+            return attach(tensor, self if self.form is None else Result(self, tensor._layout, count - 1))
 
         return trees.map_leaves(restore, kept, Saved)
 
@@ -128,7 +128,7 @@ class Call(Node):
         if not isinstance(share, DispatchTensor) or share.kind != "float":
             got = share.dtype if isinstance(share, DispatchTensor) else type(share).__name__
             raise KindMismatch(f"{subject} must be a float tensor or None, got {got}")
-        if share.device is not self.device:
+        if share.device is not self.device and share.device.root is not self.device.root:
             raise DeviceMismatch(f"{subject} is on {share.device}, and the call was on {self.device}")
         fitted: DispatchTensor = share if tracked else share._untracked()
         if share.shape != layout.shape:
@@ -150,12 +150,12 @@ class _Slot:
         self.layout = layout
 
 
-class _Result(Node):
+class Result(Node):
     """One of several results of a call."""
 
     __slots__ = ("position",)
 
-    def __init__(self, call: Call, layout: Layout, position: int) -> None:
+    def __init__(self, call: Node, layout: Layout, position: int) -> None:
         super().__init__((call,), layout, call.checkpointing)
         self.position = position
 
@@ -235,7 +235,7 @@ def record(
 
         def stand(tensor: DispatchTensor) -> DispatchTensor:
             place = next(places)
-            return tensor if place.layout is None else attach(tensor, _Result(call, place.layout, place.position))
+            return tensor if place.layout is None else attach(tensor, Result(call, place.layout, place.position))
 
         call.form = trees.map_leaves(slot, result, DispatchTensor)
         places = iter(slots)

@@ -67,7 +67,7 @@ def _untracked(op: Op, fallback: Entry) -> Entry:
 
     def entry(device: Device, *args: Any) -> Any:
         plain = op.visit(args, lambda tensor, schema, path: tensor._untracked())
-        return table.entry(op, device.backend, False)(device, *plain)
+        return table.entry(op, device.row, False)(device, *plain)
 
     return entry
 
@@ -101,11 +101,14 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
         if pair is NotImplemented:
             if "saved" in rule.names:
                 return (yield fallback(device, *args))
-            result = yield table.entry(op, device.backend, False)(device, *plain)
+            result = yield table.entry(op, device.row, False)(device, *plain)
             return record(op, rule, device, paths, nodes, args, result, None)
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise SpecError(f"{op.name}: its forward rule must return (result, saved), got {type(pair).__name__}")
-        return record(op, rule, device, paths, nodes, args, entries.checked(op, device, plain, pair[0]), pair[1])
+        result = entries.checked(op, device, plain, pair[0])
+        if device.level and not op.writes and any(tensor._followed() for _, tensor, _ in op.tensors(plain)):
+            result = yield table.entry(op, device.row, False)(device, *plain)  # outer derivatives use the op's rules
+        return record(op, rule, device, paths, nodes, args, result, pair[1])
 
     places = [(position, (name,)) for position, name in enumerate(op.parameters) if op.schemas[position].kinds]
     untracked = op.plain.get
@@ -121,7 +124,7 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
                     return general(device, *args)
                 paths.append(path)
                 plain[position] = arg._plain
-        entry = untracked(device.backend) or table.resolve(op, device.backend, False)
+        entry = untracked(device.row) or table.resolve(op, device.row, False)
         return record(op, rule, device, paths, nodes, args, entry(device, *plain), None)
 
     general = entries.driven(op, steps)

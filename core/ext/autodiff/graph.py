@@ -9,6 +9,7 @@ from typing import Any
 
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch import levels
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import InvalidArgument, KindMismatch
 
@@ -86,6 +87,8 @@ def track(tensor: DispatchTensor, checkpointing: str, kind: type[Leaf] = Leaf) -
         raise KindMismatch(f"track: only float tensors have gradients, and this one is {tensor.kind} ({tensor.dtype})")
     if checkpointing not in STRATEGIES:
         raise InvalidArgument(f"track: checkpointing={checkpointing!r} is unknown; use 'none' or 'balanced'")
+    if level := levels.current():
+        tensor = level.enter(tensor.detach() if kind is Leaf else tensor)
     return attach(tensor, kind(tensor, checkpointing))
 
 

@@ -1,9 +1,10 @@
-"""`ext.backward` and `ext.forward`: registering an op's gradient."""
+"""Registering an op's rules for transforms: `ext.backward`, `ext.forward`, `ext.tangent` and `ext.batching`."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ext.dispatch import declare
@@ -43,6 +44,57 @@ def forward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
     return declare.rule_decorator(op, "forward", _forward, replace)
 
 
+def tangent(op: Any, *, replace: bool = False) -> Callable[[F], F]:
+    """Register an op's forward-mode derivative: a function that returns the result's tangent, in the result's form.
+
+    It may name `tangents`, `out` and any input. `tangents[name]` has the form of that argument, and is zeros unless
+    `name in tangents`. A tangent of None is zero. It may return `NotImplemented` to leave a call to the derived rule.
+    """
+    return declare.rule_decorator(op, "tangent", partial(_named, "tangent", ("tangents", "out")), replace)
+
+
+def batching(op: Any, *, replace: bool = False) -> Callable[[F], F]:
+    """Register what runs in an op's place under `ext.vmap`. Each tensor that it returns has the batch as axis 0.
+
+    It may name `batched`, `size` and any input. `batched` holds the names of the inputs whose tensors have the batch
+    as axis 0, and `size` is its length. It may return `NotImplemented` to leave a call to the derived rule.
+    """
+    return declare.rule_decorator(op, "batching", partial(_named, "batching", ("batched", "size")), replace)
+
+
+class Named(NamedTuple):
+    """A tangent or batching rule, and the values that it names."""
+
+    function: Callable[..., Any]
+    call: Callable[..., Any]
+    names: tuple[str, ...]
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        return self.call(*(values[name] for name in self.names))
+
+
+def _named(role: str, special: tuple[str, ...], op: Op, function: Callable[..., Any]) -> Named:
+    if role == "tangent":
+        declare.require_autodiff(op, "a tangent rule")
+    signature = _signature(op, function, role, special)
+    return Named(function, positional(function, signature), tuple(signature.parameters))
+
+
+def _signature(op: Op, function: Callable[..., Any], role: str, special: tuple[str, ...]) -> inspect.Signature:
+    """That of a rule which may name the op's parameters, and some special values."""
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise SpecError(f"{op.name}: its {role} rule must be a plain function, also for an async op")
+    signature = inspect.signature(function)
+    for name, parameter in signature.parameters.items():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if variadic or name not in (*special, *op.parameters):
+            choices = ", ".join((*special, *op.parameters))
+            raise SpecError(f"{op.name}: its {role} rule names {name!r}, and may only name {choices}")
+        if name in special and name in op.parameters:
+            raise SpecError(f"{op.name}: {name!r} in its {role} rule could mean two things; rename the op's parameter")
+    return signature
+
+
 def _forward(op: Op, function: Callable[..., Any]) -> Implementation:
     declare.require_autodiff(op, "a forward rule")
     return op.adopt(function, "forward rule")
@@ -50,18 +102,7 @@ def _forward(op: Op, function: Callable[..., Any]) -> Implementation:
 
 def _rule(op: Op, function: Callable[..., Any]) -> Rule:
     declare.require_autodiff(op, "a backward rule")
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise SpecError(f"{op.name}: its backward rule must be a plain function, also for an async op")
-    signature = inspect.signature(function)
-    for name, parameter in signature.parameters.items():
-        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if variadic or name not in (*SPECIAL, *op.parameters):
-            choices = ", ".join((*SPECIAL, *op.parameters))
-            raise SpecError(f"{op.name}: its backward rule names {name!r}, and may only name {choices}")
-        if name in SPECIAL and name in op.parameters:
-            raise SpecError(
-                f"{op.name}: {name!r} in its backward rule could mean two things; rename the op's parameter"
-            )
+    signature = _signature(op, function, "backward", SPECIAL)
     likes = {name for name, parameter in signature.parameters.items() if _is_like(parameter.annotation, function)}
     inputs = tuple(
         (name, op.parameters.index(name), name in likes) for name in signature.parameters if name not in SPECIAL

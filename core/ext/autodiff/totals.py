@@ -11,7 +11,7 @@ from ext.autodiff.views import Patch, Place, member_node, node_of, view_at
 from ext.autodiff.writes import Write, write
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import memory
+from ext.dispatch import levels, memory
 from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor
 
@@ -79,8 +79,10 @@ def backpropagate(
     order: Sequence[Node],
     targets: Collection[Node],
     tracked: bool,
+    since: int = 0,
 ) -> dict[Node, DispatchTensor]:
-    """The gradient at each target that one reaches. `order` is the seeds' ancestry."""
+    """The gradient at each target that one reaches. `order` is the seeds' ancestry, which ends at `since`."""
+    level = levels.innermost(seed for _, seed in seeds)
     useful = set(targets)
     for node in order:
         if not useful.isdisjoint(node.parents):
@@ -93,6 +95,8 @@ def backpropagate(
             for position, part in share.items():
                 merged.setdefault(position, Total(part.dtype)).add(part)
         else:
+            if level and share.__class__ is DispatchTensor:  # so that a sum can take any later share in place
+                share = level.enter(share)
             (totals.get(node) or totals.setdefault(node, Total(node.layout.dtype))).add(share)
 
     for node, seed in seeds:
@@ -109,7 +113,7 @@ def backpropagate(
         if node in targets:
             reached[node] = gradient
         wanted = [parent in useful for parent in node.parents]
-        if any(wanted):
+        if any(wanted) and node.time >= since:
             for parent, want, share in zip(node.parents, wanted, node.pull(gradient, wanted, tracked)):
                 if want and share is not None:
                     accumulate(parent, share)

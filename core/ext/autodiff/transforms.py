@@ -13,7 +13,7 @@ from ext import late
 from ext.autodiff.graph import Argument, Input, Leaf, Node, ancestry, attach, now, track
 from ext.autodiff.totals import backpropagate
 from ext.autodiff.views import node_of
-from ext.dispatch import trees
+from ext.dispatch import levels, trees
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, ShapeError
 
@@ -77,6 +77,8 @@ def vjp(
     float tensor has the gradient None. Both results are tracked only if they depend on tensors that were tracked
     already. `checkpointing` is the strategy for the arguments that are not.
     """
+    if level := levels.current():
+        args = trees.map_leaves(level.enter, args, DispatchTensor)
     outer = [tensor for tensor in trees.leaves(args, DispatchTensor) if tensor.tracked]
     strategy = checkpointing or (outer[0]._node.checkpointing if outer else "none")
 
@@ -97,55 +99,89 @@ def vjp(
     if not outputs:
         raise KindMismatch(f"vjp: the function must return tensors, got {type(result).__name__}")
     order = ancestry([tensor._node for tensor in outputs if tensor.tracked], started)
-    nested = any(node.time < started or not (node.parents or node in targets) for node in order)
+    nested = any(node.time < started or not (node.parents or isinstance(node, Input)) for node in order)
 
     def pullback(grad: Any) -> tuple[Any, ...]:
         seeds = _pair(frozen, grad)
         tracked = nested or any(seed.tracked for _, seed in seeds)
         found: dict[Any, DispatchTensor] = _collect(seeds, order, targets, tracked)
         shares: tuple[Any, ...] = trees.map_leaves(lambda x: found.get(getattr(x, "_node", None)), inputs, _NUMERIC)
-        return shares
+        return trees.map_leaves(levels.settled, shares, DispatchTensor) if level else shares
 
-    return result if nested else trees.map_leaves(DispatchTensor.detach, result, DispatchTensor), pullback
+    return result if nested else trees.map_leaves(_released, result, DispatchTensor), pullback
+
+
+def _released(x: DispatchTensor) -> DispatchTensor:
+    return levels.settled(x._unrecorded())
 
 
 def value_and_grad(
-    f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0, *, checkpointing: str | None = None
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    checkpointing: str | None = None,
 ) -> Callable[..., Any]:
-    """The function that returns `f`'s one-element result, and its gradient for the arguments at `argnums`."""
+    """The function that returns `f`'s one-element result, and its gradient for the arguments at `argnums`.
+
+    With `has_aux`, `f` returns a pair `(result, aux)`, and the function `((result, aux), gradient)`.
+    """
     positions = list(argnums) if isinstance(argnums, Sequence) else [operator.index(argnums)]
 
     @functools.wraps(f)
-    def both(*args: Any, **kwargs: Any) -> tuple[DispatchTensor, Any]:
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         valid = all(-len(args) <= position < len(args) for position in positions)
         if not valid or len({position % len(args) for position in positions}) != len(positions):
             raise InvalidArgument(
                 f"grad: argnums={argnums} must name distinct ones of {len(args)} positional arguments"
             )
 
-        def of_chosen(*chosen: Any) -> DispatchTensor:
+        def of_chosen(*chosen: Any) -> Any:
             given = list(args)
             for position, value in zip(positions, chosen):
                 given[position] = value
-            result = f(*given, **kwargs)
+            found = f(*given, **kwargs)
+            result = with_aux("grad", found)[0] if has_aux else found
             if not isinstance(result, DispatchTensor) or result.kind != "float":
                 got = result.dtype if isinstance(result, DispatchTensor) else type(result).__name__
                 raise KindMismatch(f"grad: the function must return one float tensor, got {got}")
-            return result
+            return tuple(found) if has_aux else found
 
         value, pullback = vjp(of_chosen, *(args[position] for position in positions), checkpointing=checkpointing)
-        shares = pullback(_seed("grad", value, None))
+        shares = pullback((_seed("grad", value[0], None), None) if has_aux else _seed("grad", value, None))
         return value, shares if isinstance(argnums, Sequence) else shares[0]
 
     return both
 
 
 def grad(
-    f: Callable[..., DispatchTensor], argnums: int | Sequence[int] = 0, *, checkpointing: str | None = None
+    f: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    *,
+    has_aux: bool = False,
+    checkpointing: str | None = None,
 ) -> Callable[..., Any]:
-    """The function that returns the gradient of `f`. Apply it again for higher derivatives."""
-    both = value_and_grad(f, argnums, checkpointing=checkpointing)
-    return functools.wraps(f)(lambda *args, **kwargs: both(*args, **kwargs)[1])
+    """The function that returns the gradient of `f`. Apply it again for higher derivatives.
+
+    With `has_aux`, `f` returns a pair `(result, aux)`, and the function `(gradient, aux)`.
+    """
+    both = value_and_grad(f, argnums, has_aux=has_aux, checkpointing=checkpointing)
+
+    @functools.wraps(f)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, shares = both(*args, **kwargs)
+        return (shares, value[1]) if has_aux else shares
+
+    return gradient
+
+
+def with_aux(subject: str, found: Any) -> tuple[Any, Any]:
+    """What a function returned under `has_aux`, checked."""
+    if not isinstance(found, tuple | list) or len(found) != 2:
+        raise KindMismatch(
+            f"{subject}: with has_aux=True the function must return a pair (result, aux), got {type(found).__name__}"
+        )
+    return found[0], found[1]
 
 
 def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
@@ -160,8 +196,10 @@ def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
         raise KindMismatch(f"{subject}: the result's gradient must be a float tensor, got {grad!r}")
     if grad.shape != result.shape:
         raise ShapeError(f"{subject}: the result has shape {result.shape}, and its gradient {grad.shape}")
-    if grad.device is not result.device:
+    if grad.device.root is not result.device.root:
         raise DeviceMismatch(f"{subject}: the result is on {result.device}, and its gradient on {grad.device}")
+    if level := levels.innermost([result, grad]):
+        grad = level.enter(grad)
     seed: DispatchTensor = late.astype(grad, result.dtype, copy=False)
     return seed
 

@@ -75,18 +75,23 @@ def prepare(subject: str, target: DispatchTensor, value: Any) -> None:
     if isinstance(target._storage, memory.Twin):
         raise NoGradient(f"{subject}: this write has a gradient, and the target is an argument of ext.jit; {_REMEDY}")
     saving.preserve(target._storage)
-    if family.node is None and _holders(target) - _ALONE >= len(family.relatives.items()):
+    if target._storage.aliased or (family.node is None and holders(target) > len(family.relatives.items())):
         raise NoGradient(
             f"{subject}: this write has a gradient, and the target shares its memory with a tracked tensor, another "
             f"library or a tensor that is not known as its view; {_REMEDY}"
         )
 
 
-def _holders(tensor: DispatchTensor) -> int:
+def holders(tensor: DispatchTensor) -> int:
+    """How many objects refer to a tensor's storage, with the tensor itself."""
+    return _references(tensor) - _ALONE + 1
+
+
+def _references(tensor: DispatchTensor) -> int:
     return sys.getrefcount(tensor._storage)
 
 
-_ALONE = _holders(DispatchTensor(None, Storage(None), None))  # type: ignore[arg-type]
+_ALONE = _references(DispatchTensor(None, Storage(None), None))  # type: ignore[arg-type]
 
 
 def write(
@@ -125,5 +130,7 @@ def _start_tracking(family: Family) -> None:
 
 def overwrite(subject: str, target: DispatchTensor, value: DispatchTensor) -> None:
     """The end of `target += ...` and its like, where the result is tracked."""
+    if level := value.device.level:
+        target = level.enter(target, True)
     prepare(subject, target, value)
     write(target, late.astype(value, target.dtype, copy=False))

@@ -39,6 +39,10 @@ class Device:
 
     def __init__(self, backend: str, index: int, info: DeviceInfo, engine: Engine, address: str | None = None) -> None:
         self.backend = backend
+        #: Its key in each op's rows of the table.
+        self.row = backend
+        #: The call of `ext.vmap` or `ext.jvp` whose view of a device this is. See `ext.dispatch.levels`.
+        self.level: Any = None
         self.index = index
         self.name = f"{backend}:{index}" if address is None else f"{backend}://{address}"
         self.description = info.description
@@ -49,6 +53,11 @@ class Device:
         # Launches that are ready to run, by everything that decided them.
         self._plans: Memo[tuple[Any, ...], Any] = Memo(4096)
         self._reports = _Reports()
+
+    @property
+    def root(self) -> Device:
+        """The real device, if this is a transform's view of one."""
+        return self
 
     @property
     def _check(self) -> Callable[[], None] | None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ext.backend import opened
 from ext.backend.opened import Device
-from ext.dispatch import table, trees, watching
+from ext.dispatch import levels, table, trees, watching
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import hides_tracked
@@ -41,7 +41,7 @@ async def _first_async(*args: Any, **kwargs: Any) -> Any:
 
 def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     namespace = caller.__globals__
-    namespace.update(_ext_T=DispatchTensor, _ext_op=op, _ext_route=_route, _ext_resolve=table.resolve)
+    namespace.update(_ext_T=DispatchTensor, _ext_op=op, _ext_route=route, _ext_resolve=table.resolve)
     namespace.update(
         _ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked, _ext_Packed=PackedTensor
     )
@@ -73,9 +73,9 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
             lines += ["if _ext_device is None: _ext_device = device = _ext_open(device)"]
         lines += [
             f"if _ext_device is None or _ext_watchers: {general}",
-            "_ext_entry = _ext_row(_ext_device.backend)",
+            "_ext_entry = _ext_row(_ext_device.row)",
             "if _ext_entry is None:",
-            "    _ext_entry = _ext_resolve(_ext_op, _ext_device.backend, _ext_row is _ext_tracked)",
+            "    _ext_entry = _ext_resolve(_ext_op, _ext_device.row, _ext_row is _ext_tracked)",
             f"return {wait}_ext_entry(_ext_device, {names})",
         ]
     parameters = op.signature.parameters.values()
@@ -101,7 +101,7 @@ def _too_many(op: Op, extra: tuple[Any, ...]) -> NoReturn:
     )
 
 
-def _route(op: Op, args: list[Any]) -> Any:
+def route(op: Op, args: list[Any]) -> Any:
     """The general caller: it walks nested arguments, and says what is wrong with bad ones."""
     try:
         tensors = op.tensors(args)
@@ -118,6 +118,9 @@ def _route(op: Op, args: list[Any]) -> Any:
     tracked = False
     for path, tensor, _ in tensors:
         if tensor.device is not first.device:
+            level = levels.innermost(found[1] for found in tensors)
+            if level and all(found[1].device.root is first.device.root for found in tensors):
+                return route(op, levels.entered(op, level, args))
             closed = " (one of them has been closed)" * (tensor.device.name == first.device.name)
             raise DeviceMismatch(
                 f"{op.name}: {trees.show(lead)} is on {first.device} and {trees.show(path)} is on {tensor.device}"

@@ -72,6 +72,14 @@ def extension(
     return decorate(backends[0]) if bare else decorate
 
 
+def op(function: F, /) -> F:
+    """Declare one function as an op on every backend, with gradients. Its id is `module.name`."""
+    if not inspect.isfunction(function):
+        raise SpecError(f"ext.op decorates a function, not {function!r}; for options, use ext.extension")
+    id, scope = f"{function.__module__}.{function.__qualname__}", hints.caller_locals(1)
+    return declare(id, function.__name__, function, Options(autodiff=True), scope)  # type: ignore[no-any-return]
+
+
 def declare(id: str, name: str, function: Callable[..., Any], options: Options, scope: Mapping[str, Any]) -> Any:
     """Declare one op, and return its caller."""
     op = Op(

@@ -129,6 +129,8 @@ def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
     taken = {part._storage.identity for _, tensor, _ in op.tensors(args) for part in parts(tensor)}
 
     def own(tensor: DispatchTensor, schema: Schema, path: trees.Path) -> DispatchTensor:
+        if device.level and tensor.device.root is device.root:
+            tensor = device.level.enter(tensor)
         if tensor.device is not device:
             raise DeviceMismatch(
                 f"{op.name}: it was called on {device} and {trees.show(path)} is on {tensor.device}; "

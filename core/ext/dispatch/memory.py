@@ -14,6 +14,7 @@ from ext import dtypes
 from ext.backend import shortage
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
+from ext.dispatch import levels
 from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import forget_others_at_fork, tell, watchers
@@ -46,6 +47,8 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
     if nbytes > properties.max_buffer_bytes:
         subject = f"a {layout.dtype} tensor of shape {layout.shape} on {device}"
         raise ResourceLimit.over(subject, "bytes in one buffer", nbytes, properties.max_buffer_bytes)
+    if device.level is not None:
+        return device.level.allocate(device, layout)  # type: ignore[no-any-return]
     lender = lenders.get(threading.get_ident()) if lenders else None
     try:
         storage = (lender and lender(device, layout)) or Storage(device.engine.allocate(nbytes))
@@ -65,6 +68,8 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
 
 def upload(array: NDArray[Any], device: Device) -> DispatchTensor:
     """A copy of a host array on a device."""
+    if device.level is not None:
+        return device.level.enter(upload(array, device.root), True)  # type: ignore[no-any-return]
     dtype = dtypes.as_dtype(array.dtype)
     tensor = allocate(device, Layout.of(array.shape, dtype))
     if array.size:
@@ -177,6 +182,9 @@ def may_overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
     """Whether two tensors have one storage, or reach the same addresses through another library."""
     if a._storage == b._storage:
         return True
+    if level := levels.innermost([a, b]):
+        a, b = level.enter(a), level.enter(b)
+        return a._storage.used and b._storage.used and may_overlap(level.lower(a), level.lower(b))  # type: ignore[attr-defined]
     borrowed = (isinstance(getattr(x._storage, "original", x._storage), Borrowed) for x in (a, b))
     unborn = any(x._storage.identity == id(x._storage) for x in (a, b))  # it has no memory yet, and will get its own
     if a.device is not b.device or not any(borrowed) or unborn:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from ext import debug, late
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
-from ext.dispatch import entries, natives, watching
+from ext.dispatch import entries, levels, natives, watching
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.errors import NoGradient, Unsupported
 
@@ -31,14 +31,17 @@ def entry(op: Op, backend: str, autodiff: bool) -> Entry:
 
 def call(op: Op, device: Device, autodiff: bool, args: Sequence[Any]) -> Any:
     """Run the entry for some checked arguments, in sight of this thread's watchers."""
-    found = entry(op, device.backend, autodiff)
-    if watching.watchers:
+    found = entry(op, device.row, autodiff)
+    if watching.watchers and device.level is None:
         return watching.around("calling", partial(found, device, *args), op, device, args)
     return found(device, *args)
 
 
-def resolve(op: Op, backend: str, autodiff: bool) -> Entry:
+def resolve(op: Op, row: str, autodiff: bool) -> Entry:
     """Fill in a missing entry: its routes in order, ending in the error that says why none served."""
+    backend = row.removesuffix(levels.TRANSFORMED)
+    if backend != row and not autodiff:
+        return op.plain.setdefault(row, lambda device, *args: device.level.call(op, device, *args))
     revision, found = op.revision, routes(op, backend, autodiff)
     made = refusal(op, backend, autodiff, bool(found))
     for route in reversed(found):
@@ -47,9 +50,9 @@ def resolve(op: Op, backend: str, autodiff: bool) -> Entry:
         made = _logged(op, found[0].label + " (tracked)" * autodiff, made, declined=False)
     if found and not autodiff and op.id.startswith("ext."):
         made = late.replaying(op, backend, made)
-    (op.tracked if autodiff else op.plain)[backend] = made
+    (op.tracked if autodiff else op.plain)[row] = made
     # A plugin or another thread may have registered something meanwhile.
-    return made if op.revision == revision else resolve(op, backend, autodiff)
+    return made if op.revision == revision else resolve(op, row, autodiff)
 
 
 def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:

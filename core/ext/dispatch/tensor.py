@@ -33,6 +33,9 @@ class Storage:
 
     __slots__ = ("buffer", "version", "rewritten", "kept", "__weakref__")
 
+    #: Whether a tensor with another storage stands for the same memory, inside or outside a transform.
+    aliased = False
+
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
         self.version = 0
@@ -135,6 +138,12 @@ class DispatchTensor(Methods):
         """The same memory, untracked. It sees later writes to this tensor, and never their gradients."""
         if self.kind != "float":
             return self
+        return self._unrecorded() if self.device.level is None else self.device.level.detach(self)
+
+    def _unrecorded(self) -> DispatchTensor:
+        """`detach`, for the innermost gradient alone: a transform around it still follows the result."""
+        if self.kind != "float":
+            return self
         alias = DispatchTensor(self.device, self._storage, self._layout)
         if self._node is None:
             alias._family = Family(self._layout, None, family_of(self).relatives)
@@ -145,11 +154,17 @@ class DispatchTensor(Methods):
         """`detach` for use within `ext`: it makes no object, and may be this one."""
         return self if self._node is None else self._plain
 
+    def _followed(self) -> bool:
+        """Whether some derivative is being taken through this tensor: it is tracked, here or outside a transform."""
+        return self._node is not None or (self.device.level is not None and self.device.level.followed(self))
+
     def numpy(self) -> NDArray[Any]:
         """A copy on the host. It waits for the work that produces the tensor."""
         layout = self._layout
         if not layout.size:
             return np.empty(layout.shape, layout.dtype.dtype)
+        if self.device.level is not None:
+            return self.device.level.read(self).numpy()  # type: ignore[no-any-return]
         if watchers:
             tell("reading", self)
         if layout.end - layout.start > 2 * layout.size + 4096:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from ext.dispatch import structs
+from ext.errors import KindMismatch, ShapeError
 
 # A parameter's name, then field names and (key,) for each subscript.
 Path: TypeAlias = tuple[Any, ...]
@@ -72,6 +73,58 @@ def leaves(value: Any, leaf: type | tuple[type, ...]) -> list[Any]:
     if isinstance(value, leaf):
         return [value]
     return [found for _, child in children(value) for found in leaves(child, leaf)]
+
+
+def copied(value: Any) -> Any:
+    """The same leaves, in new containers."""
+    return rebuilt(value, {step: copied(child) for step, child in children(value)})
+
+
+def is_container(value: Any) -> bool:
+    """Whether `children` looks inside a value, which may be empty."""
+    cls = type(value)
+    return isinstance(value, list | tuple | Mapping) or structs.is_struct(cls) or hasattr(cls, "__dataclass_fields__")
+
+
+def matched(subject: str, path: Path, value: Any, other: Any) -> list[tuple[Any, Any, Any]]:
+    """The (path step, child, other's child) of a container, and of another that must have the same keys."""
+    ours, theirs = dict(children(value)), dict(children(other))
+    sequences = all(isinstance(each, list | tuple) for each in (value, other))
+    if not is_container(other) or ours.keys() != theirs.keys() or not (sequences or _same_kind(value, other)):
+        raise ShapeError(f"{subject}: at {show(path)}, {_described(value)} does not match {_described(other)}")
+    return [(step, child, theirs[step]) for step, child in ours.items()]
+
+
+def _same_kind(a: Any, b: Any) -> bool:
+    return type(a) is type(b) or (isinstance(a, Mapping) and isinstance(b, Mapping))
+
+
+def _described(value: Any) -> str:
+    name = f"a {type(value).__name__}"
+    if isinstance(value, Mapping):
+        return f"{name} with the keys {list(value)}"
+    return f"{name} of {len(value)}" if isinstance(value, list | tuple) else name
+
+
+def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
+    """`f` applied to the matching leaves of some nested lists, tuples, dicts, structs and dataclasses.
+
+    The result has the form of the first tree. A None there stays None, as in JAX; anything else is a leaf.
+    """
+    if not callable(f) or not trees:
+        raise KindMismatch("tree_map takes a function, and then at least one tree")
+
+    def mapped(path: Path, first: Any, *others: Any) -> Any:
+        if not is_container(first):
+            return None if first is None else f(first, *others)
+        rows = [matched("tree_map", path, first, other) for other in others]
+        changes = {
+            step: mapped((*path, step), child, *(row[position][2] for row in rows))
+            for position, (step, child) in enumerate(children(first))
+        }
+        return rebuilt(first, changes)
+
+    return mapped(("tree",), *trees)
 
 
 def holds(value: Any, test: Callable[[Any], bool]) -> bool:

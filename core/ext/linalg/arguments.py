@@ -30,6 +30,6 @@ def matrices(subject: str, x: DispatchTensor, square: bool = False) -> DispatchT
 
 def of_empty(x: DispatchTensor, value: DispatchTensor) -> DispatchTensor:
     """A copy of the result for an empty `x`. It is tracked if `x` is."""
-    if not x.tracked:
+    if not x._followed():
         return ops.asarray(value, copy=True)
     return value + ops.astype(ops.real(ops.sum(x)), value.dtype)

@@ -45,7 +45,7 @@ def _no_values(a: DispatchTensor, dtype: DType) -> DispatchTensor:
 def _eigenpairs(subject: str, x: DispatchTensor, hermitian: bool, vectors: bool) -> tuple[DispatchTensor, ...]:
     a = matrices(subject, x, square=True)
     if a.size:  # the gradient of the values needs the vectors
-        found = (Primitives.eigh if hermitian else Primitives.eig)(a, vectors or a.tracked)
+        found = (Primitives.eigh if hermitian else Primitives.eig)(a, vectors or a._followed())
     else:
         real = dtypes.component(a.dtype)
         dtype = real if hermitian else dtypes.complex_of(real)

@@ -38,7 +38,7 @@ def _norm(x: DispatchTensor, order: float, axis: Axes, keepdims: bool) -> Dispat
     unit = _extreme(sizes.detach(), order > 0 or not sizes.size, axis, keepdims=True)
     unit = ops.where((unit > ops.finfo(unit).smallest_normal) & ops.isfinite(unit), unit, 1)
     powers = squared_size(x / unit) if order == 2 else (sizes / unit) ** float(order)
-    if 0 < order < 1 and x.tracked:  # the power is infinitely steep at 0, where the gradient is taken to be 0
+    if 0 < order < 1 and x._followed():  # the power is infinitely steep at 0, where the gradient is taken to be 0
         powers = ops.where(sizes == 0, 0, powers)
     total = ops.sum(powers, axis=axis, keepdims=keepdims)
     found = root(total) if order == 2 else ops.where(total == 0, 0 if order > 0 else math.inf, total ** (1 / order))
@@ -81,7 +81,7 @@ class _Norms:
         require_matrices("diagonal", x)
         (k,) = checks.integers("diagonal", "offset", [offset])
         rest = x[..., max(-k, 0) :, max(k, 0) :]
-        if not x.tracked:
+        if not x._followed():
             strides = (*rest.strides[:-2], sum(rest.strides[-2:]))
             return copy(memory.view(rest, (*rest.shape[:-2], min(rest.shape[-2:])), strides))
         positions = ops.arange(min(rest.shape[-2:]), device=x.device)

@@ -13,6 +13,7 @@ from ext.autodiff.rules import backward, forward
 from ext.dispatch import table
 from ext.dispatch.declare import extension, op_of, shapes
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, Like
+from ext.errors import NoGradient
 from ext.linalg.primitives import Primitives, adjoint
 from ext.ops.statistics import squared_size
 
@@ -69,7 +70,7 @@ class _Singular:
     @staticmethod
     def recomposed(x: FloatTensor, weights: FloatTensor, parts: tuple[FloatTensor, ...]) -> FloatTensor:
         """U diag(weights) V^H, given the `decomposed` parts of x: the gradient of its singular values."""
-        return _recomposed(x, weights, parts)[0]
+        return adjoint(parts[1]) @ (weights[..., None] * parts[2])
 
 
 def _has_svd(x: DispatchTensor) -> bool:
@@ -78,7 +79,7 @@ def _has_svd(x: DispatchTensor) -> bool:
 
 def singular_values(x: DispatchTensor) -> DispatchTensor:
     """Of the matrices in the last two axes, descending."""
-    if _has_svd(x) and not x.tracked:
+    if _has_svd(x) and not x._followed():
         return Primitives.svd(x, False, False)[0]
     return ops.sort(_Singular.decomposed(x if x.shape[-2] <= x.shape[-1] else x.mT)[0], descending=True)
 
@@ -97,7 +98,9 @@ def _decomposed_backward(grad: Any, out: Any, x: DispatchTensor) -> dict[str, An
 @forward(_Singular.recomposed)
 def _recomposed(x: DispatchTensor, weights: DispatchTensor, parts: Any) -> tuple[DispatchTensor, Any]:
     """The parts are saved, so a third derivative, which would need their gradients, is refused."""
-    return adjoint(parts[1]) @ (weights[..., None] * parts[2]), parts
+    if x._followed():
+        raise NoGradient("singular values have no third derivative, and no second one in forward mode alone")
+    return _Singular.recomposed(x, weights, parts), parts
 
 
 def _ratio(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:

@@ -10,6 +10,7 @@ from typing import Any
 from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward
+from ext.autodiff.transforms import vjp
 from ext.backend.opened import Device
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
@@ -57,7 +58,7 @@ class _Attention:
         settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
         if has_kernels(q, k, v, q.device):
             return _Attention.flash_attention(q, k, v, mask, lengths, *settings, score)[0]
-        return _composed(q, k, v, mask, lengths, *settings, score)
+        return composed(q, k, v, mask, lengths, *settings, score)
 
     @staticmethod
     def flash_attention(
@@ -73,6 +74,23 @@ class _Attention:
     ) -> tuple[FloatTensor, FloatTensor]:
         """The result, and each query's logsumexp in the kernels' units, as [b, h, t] with some padding."""
         raise NotImplementedError
+
+    @staticmethod
+    def flash_gradients(
+        first: FloatTensor,
+        result: FloatTensor,
+        logsumexp: FloatTensor,
+        wanted: tuple[str, ...],
+        q: FloatTensor,
+        k: FloatTensor,
+        v: FloatTensor,
+        mask: BoolTensor | FloatTensor | None,
+        lengths: IntTensor | None,
+        settings: tuple[float, int | None, int | None],
+        score: Func | None,
+    ) -> tuple[FloatTensor, ...]:
+        """The gradients of the `wanted` ones of q, k, v and mask, from the result's, which is `first`."""
+        return _composed_gradients(first, wanted, {"q": q, "k": k, "v": v, "mask": mask}, lengths, *settings, score)
 
 
 attention = _Attention.attention
@@ -146,7 +164,7 @@ def _as_op(score: Func) -> Any:
     return kl.elementwise(score.function)
 
 
-def _composed(
+def composed(
     q: DispatchTensor,
     k: DispatchTensor,
     v: DispatchTensor,
@@ -179,6 +197,11 @@ def _composed(
         ops.where(some, softmax(ops.where(seen, s, ops.where(some, -math.inf, ops.zeros_like(s)))), 0) if s.size else s
     )
     return ops.astype(ops.permute_dims(weights @ values, (0, 2, 1, 3)), q.dtype)
+
+
+def _composed_gradients(grad: Any, wanted: tuple[str, ...], given: dict[str, Any], *rest: Any) -> tuple[Any, ...]:
+    pullback = vjp(lambda *own: composed(*(given | dict(zip(wanted, own))).values(), *rest), *map(given.get, wanted))[1]
+    return pullback(grad)
 
 
 def factor_of(dtype: DType) -> DType:
@@ -289,6 +312,57 @@ def _(
 
 
 @backward(_Attention.flash_attention)
+def _(
+    grad: Any,
+    out: Any,
+    needs: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    lengths: Any,
+    scale: Any,
+    before: Any,
+    after: Any,
+    score: Any,
+) -> Any:
+    wanted, settings = tuple(sorted(needs)), (scale, before, after)
+    return dict(zip(wanted, _Attention.flash_gradients(grad[0], *out, wanted, q, k, v, mask, lengths, settings, score)))
+
+
+@implements(_Attention.flash_gradients, KERNELS)
+def _(
+    first: Any,
+    result: Any,
+    logsumexp: Any,
+    wanted: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    lengths: Any,
+    settings: Any,
+    score: Any,
+) -> Any:
+    found = flash_backward(
+        (first, first), (result, logsumexp), frozenset(wanted), q, k, v, mask, lengths, *settings, score
+    )
+    return tuple(found[name] for name in wanted)
+
+
+@backward(_Attention.flash_gradients)
+def _(
+    wanted: Any, q: Any, k: Any, v: Any, mask: Any, lengths: Any, settings: Any, score: Any, grad: Any, first: Any
+) -> Any:
+    """The result and the logsumexp only save work, so all that depends on them goes to q, k and v."""
+    given = {"q": q, "k": k, "v": v, "mask": mask}
+    pullback = vjp(
+        lambda first, given: _composed_gradients(first, wanted, given, lengths, *settings, score), first, given
+    )[1]
+    share, shares = pullback(grad)
+    return {"first": share, "result": None, "logsumexp": None, **shares}
+
+
 def flash_backward(
     grad: tuple[DispatchTensor, DispatchTensor],
     out: tuple[DispatchTensor, DispatchTensor],

@@ -10,7 +10,7 @@ import numpy as np
 from ext import dtypes
 from ext import lang as kl
 from ext.autodiff import writes
-from ext.dispatch import memory
+from ext.dispatch import levels, memory, trees
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor, Mut
@@ -42,6 +42,9 @@ class _Repeats:
         order = argsort(index)
         ends = searchsorted(gathering.take_checked(index, order, 0), index, side="right")
         return astype(gathering.take_checked(order, ends - 1, 0), dtypes.int32)
+
+
+last_equal = _Repeats.last_equal
 
 
 @kl.kernel
@@ -130,6 +133,9 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
         value = asarray(value, dtype=x.dtype, device=x.device)
     if isinstance(value, np.ndarray):
         raise KindMismatch(f"{_SUBJECT} needs a tensor or a number, got {type(value).__name__}; use ext.asarray")
+    if levels.active and (level := levels.innermost(trees.leaves((x, key, value), DispatchTensor))):
+        x = level.enter(x, True)
+        key, value = trees.map_leaves(level.enter, (key, value), DispatchTensor)
     if key.__class__ is DispatchTensor and x.__class__ is DispatchTensor and _written_at_once(x, key, value):
         return
     if (blend := _blended(x, key, value)) is not None:

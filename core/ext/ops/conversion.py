@@ -124,6 +124,7 @@ def _stacked(obj: Sequence[Any], leaves: list[Any], dtype: DType | None, device:
 
 
 def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | None) -> DispatchTensor:
+    device = x.device if device.root is x.device.root else device.root
     if device is x.device and dtype is x.dtype and not copy:
         return x
     if copy is False:
@@ -137,9 +138,10 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
         return astype(x, dtype)
     if dtype is not x.dtype:  # wherever both dtypes exist
         here = dtype in x.device.properties.dtypes
-        if here or x.tracked or x.dtype in device.properties.dtypes:
+        if here or x.tracked or x.device.level or x.dtype in device.properties.dtypes:
             return moved(astype(x, dtype), device) if here else astype(moved(x, device), dtype)
     made = empty(x.shape, dtype=dtype, device=device) if device.backend == "meta" else None
+    made = x.device.level.moved(x, device) if x.device.level else made
     made = memory.upload(_host_array(x.numpy(), dtype, device), device) if made is None else made
     return attach(made, Move(node_of(x), x.device)) if x.tracked else made
 

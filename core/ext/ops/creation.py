@@ -81,7 +81,7 @@ class _Filled:
     ) -> DenseTensor:
         """A tensor that holds one value everywhere, or a broadcast tensor. Its dtype follows that, unless given."""
         if isinstance(fill_value, DispatchTensor):
-            if device is not None and opened.device(device) is not fill_value.device:
+            if device is not None and opened.device(device).root is not fill_value.device.root:
                 raise DeviceMismatch(f"full: the value is on {fill_value.device}, not {device}; move it with .to()")
             spread: DispatchTensor = late.broadcast_to(fill_value, shape)
             return spread.astype(dtype or fill_value.dtype)

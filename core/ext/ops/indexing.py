@@ -51,7 +51,7 @@ def _item(x: DispatchTensor, item: Any) -> Any:
             return host  # its indices are found on the host, so that nothing is read back
         item = asarray(item if host.size else np.zeros(host.shape, np.int32), device=x.device)
     if isinstance(item, DispatchTensor) and item.kind in ("int", "bool"):
-        if item.device is not x.device:
+        if item.device.root is not x.device.root:
             raise DeviceMismatch(f"indexing: the tensor is on {x.device} and an index is on {item.device}")
         return item
     try:

@@ -37,7 +37,7 @@ def squared_size(x: DispatchTensor) -> DispatchTensor:
 
 def root(x: DispatchTensor) -> DispatchTensor:
     """The square root, with the gradient 0 at 0, as a length needs."""
-    return where(x == 0, 0, sqrt(x)) if x.tracked else sqrt(x)
+    return where(x == 0, 0, sqrt(x)) if x._followed() else sqrt(x)
 
 
 def _variance(x: DispatchTensor, axis: Axes, correction: float, keepdims: bool) -> DispatchTensor:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from ext.cache.forks import forkable_lock
-from ext.dispatch import watching
+from ext.dispatch import levels, watching
 from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, KindMismatch, TracingError
 from ext.tracing import checking, traces
@@ -75,6 +75,8 @@ class Jitted(Generic[P, R]):
         return (*signature.key, *pinned, *(signature.starts.get(cell) for cell, _ in pinned), *signature.nodes)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if levels.active and levels.current():
+            return self._function(*args, **kwargs)
         signature = Signature((*args, kwargs) if kwargs else args)
         signature.key.append(len(args))
         watched = watching.watchers and not all(each.allows_replays for each in watching.current())

@@ -1,0 +1,1 @@
+"""`ext.vmap` and `ext.jvp`. `ext.dispatch.levels` explains their tensors."""
