@@ -6,7 +6,7 @@ from blocks import simulated
 
 import ext
 from ext import lang as kl
-from ext.errors import DTypeError, InvalidArgument, KindMismatch, NoGradient, ShapeError
+from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError
 
 torch = pytest.importorskip("torch")
 
@@ -174,10 +174,12 @@ def test_bad_arguments_are_refused(change, error, message):
         ext.nn.attention(**{"q": x, "k": x, "v": x} | change)
 
 
-def test_a_second_derivative_is_refused():
+def test_a_second_derivative_is_pytorchs():
+    data = np.random.default_rng(0).normal(size=(1, 3, 1, 4))
     first = ext.grad(lambda x: ext.sum(ext.nn.attention(x, x, x) ** 2))
-    with pytest.raises(NoGradient):
-        ext.grad(lambda x: ext.sum(first(x)))(ext.ones((1, 3, 1, 4), device="ndarray"))
+    theirs = torch.func.grad(lambda x: (expected(x, x, x) ** 2).sum())
+    found = ext.grad(lambda x: ext.sum(first(x)))(ext.asarray(data, device="ndarray"))
+    np.testing.assert_allclose(found.numpy(), torch.func.grad(lambda x: theirs(x).sum())(torch.tensor(data)))
 
 
 @pytest.mark.parametrize(

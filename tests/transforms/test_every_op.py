@@ -278,7 +278,8 @@ def test_every_function_of_tensors_has_a_case():
 
 
 def test_every_built_in_op_has_a_rule_or_a_body():
-    ext.random.key(0)
+    for module in (fft, linalg, nn, quant, ext.random):  # each declares its ops when they are first named
+        [getattr(module, name) for name in module.__all__]
     for id, op in list(OPS.items()):
         if not id.startswith("ext.") or BELOW_KERNELS.fullmatch(id) or not any(s.all_kinds() for s in op.schemas):
             continue

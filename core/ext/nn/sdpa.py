@@ -326,8 +326,13 @@ def _(
     after: Any,
     score: Any,
 ) -> Any:
-    wanted, settings = tuple(sorted(needs)), (scale, before, after)
-    return dict(zip(wanted, _Attention.flash_gradients(grad[0], *out, wanted, q, k, v, mask, lengths, settings, score)))
+    wanted, settings, (result, logsumexp) = tuple(sorted(needs)), (scale, before, after), out
+    return dict(
+        zip(
+            wanted,
+            _Attention.flash_gradients(grad[0], result, logsumexp, wanted, q, k, v, mask, lengths, settings, score),
+        )
+    )
 
 
 @implements(_Attention.flash_gradients, KERNELS)
@@ -344,8 +349,9 @@ def _(
     settings: Any,
     score: Any,
 ) -> Any:
+    scale, before, after = settings
     found = flash_backward(
-        (first, first), (result, logsumexp), frozenset(wanted), q, k, v, mask, lengths, *settings, score
+        (first, first), (result, logsumexp), frozenset(wanted), q, k, v, mask, lengths, scale, before, after, score
     )
     return tuple(found[name] for name in wanted)
 

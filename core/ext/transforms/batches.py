@@ -242,7 +242,7 @@ def _with_axes(subject: str, path: trees.Path, axes: Any, value: Any, visit: Cal
         raise KindMismatch(f"vmap: {subject} holds integers and None, not {axes!r}")
     if isinstance(value, DispatchTensor):
         return visit(path, value, None if axes is None else operator.index(axes))
-    if axes is not None and getattr(value, "ndim", 0):
+    if axes is not None and getattr(value, "ndim", 0) > 0:
         raise KindMismatch(f"vmap: {trees.show(path)} is a {type(value).__name__}; convert it with ext.asarray")
     found = ((k, x, _with_axes(subject, (*path, k), axes, x, visit)) for k, x in trees.children(value))
     return trees.rebuilt(value, {k: new for k, old, new in found if new is not old})

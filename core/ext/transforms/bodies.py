@@ -48,7 +48,7 @@ def _flash_attention(q: DispatchTensor, k: DispatchTensor, v: DispatchTensor, ma
     """It holds all the scores. Only kernels read the logsumexp, so it needs no derivative."""
     from ext.nn import sdpa
 
-    stopped = (None if x is None else x.detach() for x in (q, k, v, mask))
+    stopped: Any = (None if x is None else x.detach() for x in (q, k, v, mask))
     return sdpa.composed(q, k, v, mask, *rest), sdpa.flash_attention(*stopped, *rest)[1]
 
 
@@ -76,7 +76,7 @@ def _paged_attention(
 
 
 _BOTH: dict[str, Callable[..., Any]] = {"ext.primitives.reduce": _reduce, "ext.nn.rope": _rope}
-_BODIES = {
+_BODIES: dict[str, dict[str, Callable[..., Any]]] = {
     "vmap": _BOTH,
     "jvp": _BOTH | {"ext.nn.flash_attention": _flash_attention, "ext.nn.paged_attention": _paged_attention},
 }

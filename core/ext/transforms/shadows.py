@@ -331,7 +331,7 @@ def written_below(op: Op, args: Sequence[Any]) -> Any:
     if op.id == "ext.primitives.assign":
         args[0][...] = args[1]
     elif op.id.startswith("ext.primitives.scatter"):
-        _tracked_scatter(*args, adds=op.id.endswith("add"))
+        _tracked_scatter(op.id.endswith("add"), *args)
     elif op.default and op.id.startswith("ext."):
         return op.default.call(*args)
     else:
@@ -339,7 +339,7 @@ def written_below(op: Op, args: Sequence[Any]) -> Any:
     return None
 
 
-def _tracked_scatter(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor, adds: bool) -> None:
+def _tracked_scatter(adds: bool, target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
     (outer, extent, inner), count, last = target.shape, index.shape[1], None
     if values.tracked and not adds and count > 1:
         rows, columns = (ops.arange(n, device=index.device) for n in (outer, inner))

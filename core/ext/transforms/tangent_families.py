@@ -142,7 +142,8 @@ def _push_forward(function: Any, args: Sequence[Any], directions: Mapping[int, A
     """For each float result, the sum over the inputs of derivative times direction."""
     from ext.compiler.derive import tangents
 
-    inputs, seeds = list(args), []
+    inputs = list(args)
+    seeds: list[tuple[Node, Any]] = []
     for position, direction in directions.items():
         parts = [build.get(build.var(part)) for part in _parts(args[position])]  # one node in two places is two inputs
         inputs[position] = Complex(*parts) if len(parts) == 2 else parts[0]
