@@ -33,7 +33,9 @@ def _high_product(a: Any, b: Any) -> Any:
 
 
 @kl.elementwise
-def _draw(k0: Any, k1: Any, position: Any, first: Any, second: Any, what: kl.Const[str], bits: kl.Const[int]) -> Any:
+def _number_at(
+    k0: Any, k1: Any, position: Any, first: Any, second: Any, what: kl.Const[str], bits: kl.Const[int]
+) -> Any:
     """`first` and `second` are the least integer and the span, or the two words of a probability."""
     a, b = threefry(k0, k1, position)
     if what == "pair":
@@ -91,8 +93,8 @@ class _Drawing:
     def drawn(
         key: IntTensor, extents: tuple[int, ...], dtype: DType, what: str, bits: int, first: int, second: int
     ) -> DenseTensor:
-        """`_draw` at each position. A pair lies along one more axis."""
-        found = _draw(*_counters(key, extents), *_numbers(dtype, what, first, second), what, bits)
+        """`_number_at` at each position. A pair lies along one more axis."""
+        found = _number_at(*_counters(key, extents), *_numbers(dtype, what, first, second), what, bits)
         return ops.stack(found, axis=-1) if what == "pair" else ops.astype(found, dtype, copy=False)
 
 
@@ -118,7 +120,7 @@ def _fill(
         if what == "integer" and out.dtype.bits == 64
         else low
     )
-    found = _draw(key[0], key[1], kl.vector(*range(width)) + start, first, second, what, bits)
+    found = _number_at(key[0], key[1], kl.vector(*range(width)) + start, first, second, what, bits)
     if what == "pair":
         out[start, 0], out[start, 1] = found
     else:
@@ -174,7 +176,7 @@ class _Random:
     def fold_in(key: IntTensor, data: IntTensor | int) -> IntTensor:
         """A new key for the low 32 bits of an integer, such as a step's number."""
         low = data if isinstance(data, DispatchTensor) else uint32.dtype.type(data % (1 << 32))
-        return ops.stack(_draw(*_words("fold_in", key), low, 0, 0, "pair", 0), axis=-1)
+        return ops.stack(_number_at(*_words("fold_in", key), low, 0, 0, "pair", 0), axis=-1)
 
     @staticmethod
     def bits(key: IntTensor, shape: Shape = ()) -> IntTensor:

@@ -80,7 +80,7 @@ def op_ids() -> list[str]:
 
 def _declare_installed() -> None:
     registry.load()
-    for name in LIBRARIES:
+    for name in (*LIBRARIES, "ext.retired"):
         importlib.import_module(name)
 
 

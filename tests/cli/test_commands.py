@@ -51,7 +51,7 @@ def test_ops_shows_which_entry_serves_each_op(capsys):
 def test_ops_hides_private_ops_unless_asked(capsys):
     shown, every = listed(capsys, "ops").keys(), listed(capsys, "ops", "--all").keys()
     assert {"ext.add", "ext.random.normal", "ext.quant.quantize", "ext.outer", "ext.fft.transform"} <= shown
-    assert {"ext.random._draw", "ext.quant.file_index"} <= every - shown
+    assert {"ext.random._number_at", "ext.quant.file_index"} <= every - shown
     assert not [name for name in shown if "._" in name]
 
 

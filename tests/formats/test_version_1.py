@@ -1,5 +1,6 @@
 """What release 0.1.0 stored or sent opens whole. `samples.py` wrote the files."""
 
+import json
 import pickle
 import shutil
 import sys
@@ -11,10 +12,12 @@ import numpy as np
 from support import run
 
 import ext
+from ext import serving
 from ext.compiler import serial
 from ext.reference.interpreter import interpret
-from ext_backend_remote import protocol
+from ext_backend_remote import protocol, values
 from ext_backend_remote.server.policy import Policy
+from ext_backend_remote.server.running import _Prepared
 from ext_backend_remote.server.session import Session, served_ops
 
 sys.path.append(str(Path(__file__).parent))
@@ -105,3 +108,37 @@ def test_an_implementation_may_take_the_parameters_that_its_op_had_then():
         assert np.isclose(ext.nn.cross_entropy(x, labels, ignore_index=0).item(), np.log(4))
     """
     run(sys.executable, "-c", code)
+
+
+RELEASED_OPS = json.loads((FOLDER / "ops.json").read_text())  # the parameters of each op that its server offered
+
+
+def test_a_server_takes_every_op_with_the_parameters_that_it_had_then():
+    assert RELEASED_OPS.keys() <= served_ops()
+    for id, names in RELEASED_OPS.items():
+        _Prepared(protocol.encode(protocol.Signature(id, tuple(names), [None] * len(names), [])), ext.device("cpu"))
+
+
+def test_the_private_ops_that_have_changed_since_give_what_they_gave():
+    cpu, rng = ext.device("cpu"), np.random.default_rng(0)
+
+    def served(id, *args):
+        args = [ext.asarray(each, device=cpu) if isinstance(each, np.ndarray) else each for each in args]
+        tensors = []
+        trees = [values.pack(each, cpu, tensors) for each in args]
+        layouts = [protocol.strided(serving.layout_of(each)) for each in tensors]
+        prepared = _Prepared(protocol.encode(protocol.Signature(id, tuple(RELEASED_OPS[id]), trees, layouts)), cpu)
+        return prepared.entry(cpu, *(values.unpack(tree, cpu, tensors) for tree in prepared.trees)).numpy()
+
+    x, index, sums = rng.standard_normal((2, 5, 3), "f"), rng.integers(0, 4, (2, 5, 3)), np.zeros((2, 4, 3), "f")
+    np.add.at(sums, (np.arange(2)[:, None, None], index, np.arange(3)), x)
+    key = ext.random.key(7, device=cpu)
+    draws = served("ext.random._draw", *key, np.arange(9, dtype=np.uint32), np.uint32(1000), "below", 0)
+    for found, expected in [
+        (served("ext.spread", x, index, 4), sums),
+        (served("ext.running_sum", x), x.cumsum(1)),
+        (served("ext.running_product", x), x.cumprod(1)),
+        (served("ext.linalg.singular_values", x), np.linalg.svdvals(x)),
+        (draws, ext.random.integers(key, 0, 1000, 9, dtype=ext.uint32).numpy()),
+    ]:
+        np.testing.assert_allclose(found, expected, rtol=1e-5, strict=True)

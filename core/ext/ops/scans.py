@@ -39,14 +39,14 @@ def _doubling(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
 @extension(autodiff=True, name="ext")
 class _Scans:
     @staticmethod
-    def running_sum(x: DenseTensor, dtype: DType) -> DenseTensor:
-        """Along the middle axis of [outer, n, inner]."""
-        return _doubling(x, "add", dtype)
+    def running_sum(x: DenseTensor, dtype: DType | None = None) -> DenseTensor:
+        """Along the middle axis of [outer, n, inner], by default in the dtype of `x`."""
+        return _doubling(x, "add", dtype or x.dtype)
 
     @staticmethod
-    def running_product(x: DenseTensor, dtype: DType) -> DenseTensor:
-        """Along the middle axis of [outer, n, inner]."""
-        return _doubling(x, "mul", dtype)
+    def running_product(x: DenseTensor, dtype: DType | None = None) -> DenseTensor:
+        """Along the middle axis of [outer, n, inner], by default in the dtype of `x`."""
+        return _doubling(x, "mul", dtype or x.dtype)
 
     @staticmethod
     def cumulative_sum(
@@ -85,8 +85,8 @@ def _cumulative(
     )
 
 
-def _scanned(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
-    out = empty(x.shape, dtype=dtype, device=x.device)
+def _scanned(x: DispatchTensor, op: str, dtype: DType | None) -> DispatchTensor:
+    out = empty(x.shape, dtype=dtype or x.dtype, device=x.device)
     if x.size:
         scan(x, op, out)
     return out
