@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from support import required_device
 from torch.nn import functional
 
 import ext
@@ -40,6 +41,16 @@ def test_an_activation_is_pytorchs_and_keeps_a_small_float(ours, theirs):
     found = ours(ext.asarray([math.nan, -math.inf, math.inf], ext.bfloat16, device="ndarray"))
     assert found.dtype is ext.bfloat16
     np.testing.assert_array_equal(found.tolist()[:2], [math.nan, theirs(torch.tensor(-1e4))])
+
+
+@pytest.mark.parametrize("dtype", [ext.float16, ext.bfloat16])
+def test_a_gpus_gelu_of_small_floats_is_within_their_rounding(dtype):
+    x = ext.asarray([*np.linspace(-12, 12, 385), -6e4, 6e4, 1e-4], dtype, device=required_device("vulkan"))
+    out, pull_back = ext.vjp(lambda x: nn.gelu(x, "tanh"), x)
+    leaf = torch.tensor(x.tolist(), dtype=torch.float64, requires_grad=True)
+    (want := functional.gelu(leaf, approximate="tanh")).sum().backward()
+    for found, expected in ((out, want), (*pull_back(ext.ones_like(out)), leaf.grad)):
+        np.testing.assert_allclose(found.tolist(), expected.tolist(), rtol=ext.finfo(dtype).eps, atol=1e-7)
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])

@@ -41,6 +41,10 @@ def _activate(x: Any, name: kl.Const[str], narrow: kl.Const[bool]) -> Any:
         return _gated(real, _logistic(real, narrow))
     if name == "gelu":
         return _gated(real, 0.5 + 0.5 * kl.erf(real * math.sqrt(0.5)))
+    if narrow and kl.properties().kind == "gpu":  # beyond 9.5, the gate is within 2^-110 of 0 or 1
+        near, unit = min(max(real, -9.5), 9.5), -math.sqrt(8 / math.pi) * math.log2(math.e)
+        root = kl.rsqrt(1 + kl.exp2(near * kl.fma(near * near, 0.044715 * unit, unit)))
+        return kl.where(real < -9.5, 0, real * root * root)
     near = min(max(real, -32), 32)  # the gate is 0 or 1 long before the cube overflows
     return _gated(real, _logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near * near * near), narrow))
 
