@@ -27,7 +27,7 @@ def _opaque(**changes):
 TARGETS = {
     "hopper": lambda: _cuda(90),
     "ampere": lambda: _cuda(86),
-    "fragments": lambda: attrs.evolve(_cuda(86), intrinsics=frozenset({"mma"}), max_shared_bytes=48 << 10),
+    "fragments": lambda: attrs.evolve(_cuda(86), intrinsics=frozenset({"mma", "mma_load"}), max_shared_bytes=48 << 10),
     "opaque": _opaque,
     "webgpu": lambda: Properties(max_group_size=256, max_shared_bytes=16384, max_local_bytes=8192),
     "turing": lambda: _cuda(75),

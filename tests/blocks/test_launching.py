@@ -92,6 +92,40 @@ def test_explain_names_each_products_instruction_or_why_it_has_none(device, dtyp
     assert [word for word in words if word not in text] == [], text
 
 
+def test_a_persistent_group_takes_many_blocks():
+    kernel, sizes = kernels.matmul.schedule(m=128, n=256, k=64, subgroups=8, stages=4), {"m": 300, "n": 264, "k": 136}
+    assert "persistent" in kernel.explain(*operands("hopper", **sizes)[0])
+    check(kernel, "hopper", **sizes)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8", "nvfp4"])
+def test_packed_rows_are_decoded_into_fragments(scheme):
+    @kl.block
+    def decode_first(w: kl.In, x: kl.In, out: kl.Out):
+        for n, m in kl.grid(kl.tiles(w.shape[0]), kl.tiles(x.shape[0])):
+            acc = kl.zeros((n, m))
+            for k in kl.tiles(x.shape[1]):
+                acc += w[n, k].astype(x.dtype) @ x[m, k].T
+            out[m, n] = acc.T
+
+    x, w, _, out = operands("hopper", m=24, n=72, k=384)[0]
+    w, kernel = ext.quant.quantize(w, scheme), decode_first.schedule(n=64, m=32, k=128)
+    assert "left operand in registers" in kernel.explain(w, x, out)
+    kernel.launch(w, x, out)
+    decoded = ext.quant.dequantize(w).numpy().astype("f2").astype("f8")
+    np.testing.assert_allclose(out.numpy(), x.numpy() @ decoded.T, atol=0.05)
+
+
+@pytest.mark.parametrize("device", ["fragments", "webgpu"])
+def test_operands_in_two_buffers_need_one_barrier_an_iteration(device):
+    kernel, args = kernels.matmul.schedule(m=32, n=32, k=16, subgroups=4), operands(device, k=80)[0]
+    origin, *launch = kernel._planned(kernel._arguments(args, {})[0])
+    body = origin.blocks.specialise(origin, *launch, args[0].device.properties).kernel.body
+    loops = [node for node in body if node.op == "loop"]
+    assert loops and {sum(each.op == "barrier" for each in walk(loop.blocks[0])) for loop in loops} == {1}
+    check(kernel, device, k=80)
+
+
 @pytest.mark.parametrize("name", ["attention", "linear_attention"])
 def test_chained_and_carried_products_stay_on_tensor_cores(name):
     x = ext.empty((1, 256, 1, 64), dtype=ext.bfloat16, device=simulated.device("hopper"))

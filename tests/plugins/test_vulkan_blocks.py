@@ -187,5 +187,5 @@ def test_attention_for_nvidia_is_valid_and_moves_whole_words(dtype, tmp_path):
     run(tools / "spirv-as", "--target-env", "vulkan1.2", "-o", path, tmp_path / "listing")
     assert path.read_bytes()[12:] == NVIDIA.compile(kernel)[12:]  # past the generator's number
     run(tools / "spirv-val", "--target-env", "vulkan1.2", path)
-    assert "MulAddKHR" in source and "MatrixLoadKHR" not in source and "MatrixStoreKHR" not in source
+    assert "MulAddKHR" in source and "MatrixLoadKHR" in source and "MatrixStoreKHR" not in source
     assert " Exp2 " in source and "OpFConvert %f32" not in source

@@ -75,6 +75,9 @@ uint32 and an index into it. Accumulators are `var`s, updated where they stand.
                                 layouts; `a` and `b` are words that pack consecutive elements
     ldmatrix(place)             [ldmatrix] four words. Lanes 8j to 8j + 7 name the 16-byte rows of matrix j, and lane l
                                 gets word l % 4 of row l // 4. attr: whether each matrix of halves is transposed first
+    mma_load(place)             [mma_load] one word of an operand of `mma`. The subgroup names the matrix's first
+                                element. attr: the instruction; the side; the words from one line of the matrix to the
+                                next; whether its rows are those lines; and which word. A matrix's words come in order
     wgmma(place of b, place of a or its 4 words, *sums)      [wgmma] four subgroups start 64 x N x k; a thread has
                                 N / 2 sums. attr: the dtype; whether the sums start from zero; then for a and for b the
                                 swizzle's bytes (0 for registers), whether the summed axis is the slow one, the bytes
@@ -138,19 +141,20 @@ REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
 _ACTIONS = frozenset({"fragments_add", "fragments_wait", "ring_fill", "ring_wait", "ring_multiply"})
 # The family in `Properties.intrinsics` that each of the small intrinsics needs.
 FAMILIES = {
-    **{op: op for op in ("mma", "ldmatrix", "resident", "python")},
+    **{op: op for op in ("mma", "ldmatrix", "mma_load", "resident", "python")},
     **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "fence_async"), "wgmma"),
     **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
 }
 INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
 RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for their barriers
-SUBGROUP = _ACTIONS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "ldmatrix", "wgmma"}
+FRAGMENT_LOADS = frozenset({"ldmatrix", "mma_load"})
+SUBGROUP = _ACTIONS | FRAGMENT_LOADS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "wgmma"}
 
 # The result depends on the operands alone, so equal instructions may be merged.
 PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
 # Must run even when nothing uses the result.
 EFFECTS = _ACTIONS | frozenset(
     {"store", "write", "write_words", "atomic", "prefetch", "matrix_add", "matrix_store"}
-    | {"barrier", "break", "loop", "report", *FAMILIES.keys() - {"ldmatrix"}}
+    | {"barrier", "break", "loop", "report", *FAMILIES.keys() - FRAGMENT_LOADS}
 )

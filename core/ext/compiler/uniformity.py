@@ -84,7 +84,7 @@ class Uniformity:
         return leaving
 
     def _value(self, node: Node) -> Level:
-        if node.op in ("thread_id", "local_index", "atomic", "fragments"):
+        if node.op in ("thread_id", "local_index", "atomic", "fragments", *opcodes.FRAGMENT_LOADS):
             return Level.THREAD
         if node.op in ("subgroup_id", "subgroup_reduce"):
             return Level.SUBGROUP

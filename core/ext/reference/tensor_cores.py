@@ -105,6 +105,17 @@ class TensorCores(Threads):
         matrices = np.ascontiguousarray(matrices.swapaxes(2, 3)) if node.attr else matrices
         return matrices.view(np.uint32).reshape(-1, 4, 32).swapaxes(1, 2).reshape(-1, 4)
 
+    def _mma_load(self, node: Node, active: Array) -> Array:
+        which, side, pitch, by_rows, word = node.attr
+        unit: Any = self.properties.matrix[which]
+        each, first = 4 // unit.input.itemsize, self._place(node.args).reshape(-1, self.lanes, 1)
+        assert (first == first[:, :1]).all() and not (first % 4).any() and not pitch % 4
+        table = np.array((unit.a_layout, unit.b_layout)[side])[:, word * each : (word + 1) * each]
+        elements = (first * each + table @ (pitch * each, 1)[:: 1 if by_rows else -1]).reshape(-1, each)
+        self._ordering.read(node, self._subgroups[:, None], elements // each)
+        self._shared_read(node, np.repeat(self.thread, each), elements.ravel() // each)
+        return self._words.view(f"u{unit.input.itemsize}")[elements].view(np.uint32)
+
     # Warpgroups
 
     def _described(

@@ -46,10 +46,10 @@ class SpirvCompiler(Compiler):
         from ext.compiler import Lowering, lower
         from ext_backend_vulkan.arithmetic import adapt_arithmetic
         from ext_backend_vulkan.emitter import Emitter
-        from ext_backend_vulkan.halves import adapt_halves, keep_words
+        from ext_backend_vulkan.halves import adapt_halves
 
         lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
-        lowered = keep_words(adapt_halves(adapt_arithmetic(lowered, self.features)))
+        lowered = adapt_halves(adapt_arithmetic(lowered, self.features))
         group_size = kernel.group_size(self.properties.group_size)
         pushed = self.transfer(kernel) == "immediate"
         return Emitter(lowered, self.features, self.properties.matrix, group_size, pushed).module()

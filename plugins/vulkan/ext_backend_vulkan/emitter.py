@@ -68,7 +68,7 @@ class Emitter:
         self._module = Module()
         self._storage = Storage(self._module, kernel, features)
         self._matrices = Matrices(self._module, self._storage, matrix)
-        self._fragments = Fragments(self._module, matrix, dict(features.element_orders))
+        self._fragments = Fragments(self._module, self._storage, matrix, dict(features.element_orders))
         self._unused = _unused(kernel)
         self._ids: dict[Node, str] = {}
         self._exits: list[str] = []  # the merge block of each loop that is open
@@ -186,6 +186,8 @@ class Emitter:
         if op.startswith("matrix"):
             self._matrices.emit(node, [self._value(offset) for offset in node.args[2::2]])
             return None
+        if op == "mma_load":
+            return self._fragments.load(node, self._value(node.args[1]))
         if node.args and node.args[0].op in opcodes.MEMORIES:
             values = [self._value(arg) for arg in node.args[3:]]
             return self._storage.access(node, self._value(node.args[1]), values)

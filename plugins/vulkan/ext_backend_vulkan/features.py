@@ -68,7 +68,7 @@ TARGETS = {
             _DESKTOP[0],
             max_shared_bytes=49152,
             matrix=tuple(_tensor_core(dtype, n) for n in (16, 8) for dtype in (float16, bfloat16)),
-            intrinsics=frozenset({"mma"}),
+            intrinsics=frozenset({"mma", "mma_load"}),
         ),
         attrs.evolve(_DESKTOP[1], accurate_exp2=True),
     ),

@@ -42,23 +42,6 @@ def adapt_halves(kernel: Kernel) -> Kernel:
     return rewrite(kernel, rule) if ops & {"from_half", "to_half"} else kernel
 
 
-def keep_words(kernel: Kernel) -> Kernel:
-    """Drop the masks that clear nothing, and leave a word whole where its halves are only put together again."""
-
-    def rule(old: Node, args: Sequence[Node]) -> Node | None:
-        if old.dtype is not uint32:
-            return None
-        if _has_constant(old, "and", 0xFFFF):
-            return args[0] if _has_constant(args[0], "and", 0xFFFF) or _has_constant(args[0], "shr", 16) else None
-        if old.op == "or" and _has_constant(args[0], "and", 0xFFFF) and _has_constant(args[1], "shl", 16):
-            word, high = args[0].args[0], args[1].args[0]
-            return word if _has_constant(high, "shr", 16) and high.args[0] is word else None
-        return None
-
-    masks = any(_has_constant(node, "and", 0xFFFF) for node in walk(kernel.body))
-    return rewrite(kernel, rule) if masks else kernel
-
-
 def _has_constant(node: Node, op: str, value: int) -> bool:
     return node.op == op and node.args[1].op == "const" and node.args[1].attr == value
 

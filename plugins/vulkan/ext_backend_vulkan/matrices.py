@@ -10,7 +10,7 @@ from ext_backend_vulkan.layouts import ACCUMULATOR, A, B, sides
 from ext_backend_vulkan.spirv import Module
 from ext_backend_vulkan.storage import SUBGROUP, Storage
 
-_ROW_MAJOR, _COLUMN_MAJOR = 0, 1
+ROW_MAJOR, COLUMN_MAJOR = 0, 1
 
 
 def element_type(module: Module, dtype: DType) -> str:
@@ -93,7 +93,7 @@ class Matrices:
     ) -> tuple[str, str, str]:
         """The pointer, layout and stride of the fragment that starts at this row and column of a block."""
         pointer = self._storage.vector(memory, *offset, corner[0] * strides[0] + corner[1] * strides[1])
-        layout = _ROW_MAJOR if strides[1] == 1 else _COLUMN_MAJOR
+        layout = ROW_MAJOR if strides[1] == 1 else COLUMN_MAJOR
         return pointer, self._module.constant(layout), self._module.constant(max(strides) * memory.dtype.itemsize // 16)
 
     def _add(self, node: Node, shape: MatrixInstruction, type: str, offsets: Sequence[str]) -> None:

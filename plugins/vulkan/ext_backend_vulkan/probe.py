@@ -107,7 +107,7 @@ def _offering(compiler: SpirvCompiler, found: dict[int, tuple[MatrixInstruction,
         return compiler
     matrix = tuple(found[which][0] if which in found else unit for which, unit in enumerate(compiler.properties.matrix))
     return SpirvCompiler(
-        attrs.evolve(compiler.properties, matrix=matrix, intrinsics=frozenset({"mma"})),
+        attrs.evolve(compiler.properties, matrix=matrix, intrinsics=frozenset({"mma", "mma_load"})),
         attrs.evolve(compiler.features, element_orders=tuple((which, found[which][1]) for which in found)),
     )
 

@@ -29,6 +29,14 @@ class Span(NamedTuple):
     least: int
 
 
+class Turn(NamedTuple):
+    """Where a group is, among the blocks that it takes."""
+
+    is_first: Node
+    following: Node
+    has_following: Node
+
+
 @contextmanager
 def counting(count: Node | int, step: int = 1, start: Node | None = None) -> Iterator[Node]:
     """A context that repeats, with a counter that goes up from `start` while it is below `count`."""
@@ -70,6 +78,8 @@ class Lowering(ABC):
 
     #: Whether blocks that read the same memory should run at the same time.
     groups_blocks = False
+    #: Whether a few groups take all the blocks in turn, even where the host knows how many there are.
+    persistent = False
 
     def __init__(self, tiling: Tiling, properties: Properties, facts: Facts) -> None:
         self.tiling, self.analysis, self.properties, self.facts = tiling, tiling.analysis, properties, facts
@@ -80,6 +90,8 @@ class Lowering(ABC):
         self.notes: dict[tuple[Trace, str], None] = {}
         #: The launch's size. Where the host cannot know the number of blocks, each group takes several.
         self.groups = Node("scalar", self.index, attr=1)
+        self.turn: Turn | None = None
+        self._counts: list[Node] = []
 
     @abstractmethod
     def tile(self, node: Node) -> None:
@@ -213,19 +225,23 @@ class Lowering(ABC):
 
     def _grid(self, node: Node) -> None:
         self.settle()
-        counts = [self.count(dim) for dim in node.attr]
+        self._counts = [self.count(dim) for dim in node.attr]
         own = emit("group_id", dtype=self.index, attr=0)
-        if all(self.facts.host(bound) is not None for bound in node.args):
-            self._run_block(node, own, counts)
+        if not self.persistent and all(self.facts.host(bound) is not None for bound in node.args):
+            self.enter_block(own)
+            self.block(node.blocks[0])
             return
-        counter, blocks = var(own), functools.reduce(Node.__mul__, counts)
+        counter, blocks = var(own), functools.reduce(Node.__mul__, self._counts)
         with loop():
             break_if((position := get(counter)) >= blocks)
-            assign(counter, position + self.groups)
-            self._run_block(node, position, counts)
+            assign(counter, following := position + self.groups)
+            self.turn = Turn(position.eq(own), following, following < blocks)
+            self.enter_block(position)
+            self.block(node.blocks[0])
 
-    def _run_block(self, node: Node, flat: Node, counts: Sequence[Node]) -> None:
-        dims, positions = list(node.attr), []
+    def enter_block(self, flat: Node) -> None:
+        """Make the pieces of the block with this number the present ones."""
+        dims, counts, positions = list(self.analysis.program.grid.attr), self._counts, []
         if len(dims) > 1 and self.groups_blocks:
             flat, last = self._grouped(dims, flat, counts)
             positions.append(last)
@@ -235,7 +251,6 @@ class Lowering(ABC):
             flat = rest
         for dim, position in zip(dims, [flat, *reversed(positions)]):
             self.enter(dim, position)
-        self.block(node.blocks[0])
 
     def _grouped(self, dims: Sequence[Dim], flat: Node, counts: Sequence[Node]) -> tuple[Node, Node]:
         """A row of the grid and a position on its last axis. A few rows advance together, longest block first."""

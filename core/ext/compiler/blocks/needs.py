@@ -7,9 +7,9 @@ from collections import defaultdict
 
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import viewed
-from ext.compiler.blocks.gpu.loops import is_hot, pipelined
+from ext.compiler.blocks.gpu.loops import alternates, is_hot, pipelined
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, updated_by
+from ext.compiler.blocks.products import Thin, by_outer_products, is_held, updated_by, uses_fragments
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
@@ -17,10 +17,6 @@ from ext.compiler.properties import MatrixInstruction, Properties
 
 def _words(node: Node, tiling: Tiling) -> int:
     return math.prod(tiling.box(shape_of(node)).reach) * max(node.dtype.bits // 32, 1)
-
-
-def _uses_fragments(dot: Node, properties: Properties) -> bool:
-    return isinstance(dot.attr, MatrixInstruction) and has_fragments(dot.attr, properties)
 
 
 def largest_tile(tiling: Tiling) -> int:
@@ -53,6 +49,7 @@ def registers(tiling: Tiling, properties: Properties) -> int:
         bases = (viewed(arg) for dot in dots if not isinstance(dot.attr, Thin) for arg in dot.args[:2])
         computed = [base for base in bases if base.op != "load"]
         operands = max((_words(each, tiling) for each in computed), default=0) // 2
+        operands += sum(_words(dot.args[0], tiling) // 2 for dot in dots if is_held(dot, tiling, properties))
         found.append(carried(dots[0]) + sum(_words(dot, tiling) for dot in results) + operands)
     share = 2 if any(loops.values()) else 1  # beside products, what is folded is read a part at a time
     found += (carried(node) + _words(node.args[0], tiling) // share for node in analysis.nodes if node.op in ir.FOLDS)
@@ -67,10 +64,12 @@ def shared_bytes(tiling: Tiling, properties: Properties, stages: int) -> int:
         for side, operand in enumerate(dot.args[:2]):
             base = viewed(operand)
             chained = side == 0 and any(node.op == "dot" for node in analysis.cone([base], lambda node: True))
-            if not (chained and _uses_fragments(dot, properties)):
+            held = side == 0 and is_held(dot, tiling, properties)
+            if not (held or (chained and uses_fragments(dot, properties))):
+                copies = stages if alternates(dot, base, analysis, properties) else 1
                 size = (dot if isinstance(dot.attr, str) else operand).dtype.itemsize
-                sizes[analysis.loop_of(base)][base] = tiling.box(shape_of(base)).count * size
-        if isinstance(dot.attr, MatrixInstruction) and not _uses_fragments(dot, properties):
+                sizes[analysis.loop_of(base)][base] = tiling.box(shape_of(base)).count * size * copies
+        if isinstance(dot.attr, MatrixInstruction) and not uses_fragments(dot, properties):
             owner = None if updated_by(dot, analysis) else analysis.loop_of(dot)
             sizes[owner][analysis.program.grid] = 4 * min(tiling.box(shape_of(dot)).count, 4096)
     for loop in filter(is_hot, analysis.nodes):

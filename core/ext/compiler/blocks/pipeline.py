@@ -60,11 +60,13 @@ def lower(
     for choice in Scheduler(analysis, schedule, properties):
         chunks: dict[Dim, int] = {dim: size for dim, size in choice.steps.items() if dim.extent}
         own = Analysis(cut_axes(analysis.program, chunks)) if chunks else analysis
-        tiling = Tiling(own, choice.steps)
+        tiling, persistent = Tiling(own, choice.steps), choice.persistent
+        if persistent and chunks:
+            continue
         if properties.kind == "cpu":
             lowering: Lowering = CpuLowering(tiling, properties, facts)
         else:
-            lowering = GpuLowering(tiling, properties, facts, choice.threads, choice.stages)
+            lowering = GpuLowering(tiling, properties, facts, choice.threads, choice.stages, None, persistent)
         body, groups = [*prologue, *lowering.run()], lowering.groups
         if choice.resident > 1 and "resident" in properties.intrinsics:
             body.insert(0, Node("resident", attr=choice.resident))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ext import dtypes
+from ext.compiler import opcodes
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import Analysis, viewed
 from ext.compiler.blocks.ir import Program, TileRewriter, shape_of
@@ -18,6 +19,7 @@ from ext.dtypes import DType
 
 #: The most rows or columns of a thin product; and of one whose long operand is decoded for tensor cores.
 THIN, THIN_DECODED = 8, 16
+_KEPT_DEPTH = 128  # of all the operands that a loop holds as fragments
 
 
 class Thin(NamedTuple):
@@ -159,4 +161,40 @@ def _is_fp8(dtype: DType) -> bool:
 
 def has_fragments(instruction: MatrixInstruction, properties: Properties) -> bool:
     """Whether an instruction takes its operands in registers, in layouts that are known."""
-    return "mma" in properties.intrinsics and instruction.c_layout is not None
+    loads = not opcodes.FRAGMENT_LOADS.isdisjoint(properties.intrinsics)
+    return loads and "mma" in properties.intrinsics and instruction.c_layout is not None
+
+
+def uses_fragments(dot: Node, properties: Properties) -> bool:
+    """Whether this is a product on such an instruction."""
+    return isinstance(dot.attr, MatrixInstruction) and has_fragments(dot.attr, properties)
+
+
+def _is_kept(dot: Node, tiling: Tiling, properties: Properties) -> bool:
+    """Whether a loop holds this product's left operand, which it never changes, as fragments.
+
+    That pays where shared memory is scarce, and where a chain of products gives each subgroup whole rows.
+    """
+    analysis, loop = tiling.analysis, tiling.analysis.loop_of(dot)
+    dots = [node for node in analysis.nodes if node.op == "dot" and analysis.loop_of(node) is loop]
+    steady = [each for each in dots if analysis.loop_of(viewed(each.args[0])) is not loop]
+    depth = sum(tiling.size(shape_of(each.args[0])[1]) for each in steady)
+    scarce = "async_copy" not in properties.intrinsics
+    return scarce and uses_fragments(dot, properties) and dot in steady and len(dots) > 1 and depth <= _KEPT_DEPTH
+
+
+def decoded_run(dot: Node, tiling: Tiling, properties: Properties) -> int:
+    """The run of a `wgmma`'s left operand that each thread decodes, and then trades for fragments. 0 if it does not."""
+    load, unit, (rows, depth) = dot.args[0], dot.attr, map(tiling.size, shape_of(dot.args[0]))
+    while load.op == "cast":
+        load = load.args[0]
+    halves = "wgmma" in properties.intrinsics and isinstance(unit, MatrixInstruction) and unit.input.bits == 16
+    if not halves or rows < 64 or load.op != "load" or load.dtype.bits < 32 or tiling.analysis.port(load).raw:
+        return 0
+    run = min(tiling.pattern(load).width, depth // 4)  # four lanes share a row
+    return run if run >= 8 and tiling.pattern(load).axis == 1 else 0
+
+
+def is_held(dot: Node, tiling: Tiling, properties: Properties) -> bool:
+    """Whether a left operand that comes from memory reaches its fragments with no shared memory."""
+    return bool(decoded_run(dot, tiling, properties)) or _is_kept(dot, tiling, properties)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ext.compiler.blocks import ir, needs
 from ext.compiler.blocks.analysis import Analysis
 from ext.compiler.blocks.gpu.copies import is_copyable
-from ext.compiler.blocks.gpu.loops import is_hot
+from ext.compiler.blocks.gpu.loops import across_blocks, is_hot
 from ext.compiler.blocks.ir import Dim, Schedule, shape_of
 from ext.compiler.blocks.linear import power_above
 from ext.compiler.blocks.products import Thin, by_outer_products
@@ -38,6 +38,8 @@ class Choice(NamedTuple):
     stages: int
     #: How many groups should fit on a multiprocessor.
     resident: int = 1
+    #: Whether just those groups are launched, and each takes many blocks.
+    persistent: bool = False
 
 
 def subgroup_width(properties: Properties) -> int:
@@ -92,8 +94,11 @@ class Scheduler:
             smaller = self._smaller(steps, excess)
             if not any(excess) or smaller is None:
                 self._refuse_huge(choice)
+                if self._pays_to_persist(choice):
+                    yield choice._replace(persistent=True)
                 yield choice
-                fewer = () if self._schedule.stages else range(choice.stages - 1, int(smaller is not None), -1)
+                copied = smaller is not None and "async_copy" in self._properties.intrinsics
+                fewer = () if self._schedule.stages else range(choice.stages - 1, int(copied), -1)
                 yield from (choice._replace(stages=stages) for stages in fewer)
             if smaller is None:
                 return
@@ -191,8 +196,10 @@ class Scheduler:
         outer = any(by_outer_products(dot, tiling) for dot in self._dots)
         if "async_copy" not in properties.intrinsics or not self._dots or self._thin or outer:
             lean = self._thin or (outer and len(self._dots) == 1 and needs.largest_tile(tiling) <= 64 * threads)
-            over = max(needs.shared_bytes(tiling, properties, 1) - room, 0)
-            return Choice(steps, threads, 1, max(512 // threads, 1) if lean else 1), (spilled, over)
+            single, double = (needs.shared_bytes(tiling, properties, stages) for stages in (1, 2))
+            twice = "async_copy" not in properties.intrinsics and single < double <= room and self._schedule.stages != 1
+            over = max(single - room, 0)
+            return Choice(steps, threads, 1 + twice, max(512 // threads, 1) if lean else 1), (spilled, over)
         options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
         sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
         each = words // threads + _OTHER_REGISTERS + (8 if self._chained else 4)
@@ -205,6 +212,11 @@ class Scheduler:
         deep = [stages for stages in options if (stages > 2 or self._chained) and resident(stages)]
         stages = max(deep, key=resident, default=options[-1])
         return Choice(steps, threads, stages, max(resident(stages), 1)), (spilled, max(sizes[stages] - room, 0))
+
+    def _pays_to_persist(self, choice: Choice) -> bool:
+        """A group that is alone on its multiprocessor has no other to hide the wait for its first tiles."""
+        alone = self._warpgroups and choice.resident == 1 and choice.stages > 1
+        return alone and across_blocks(self._tiling(choice.steps), self._properties) is not None
 
     def _refuse_huge(self, choice: Choice) -> None:
         each = needs.registers(self._tiling(choice.steps), self._properties) // choice.threads

@@ -27,6 +27,7 @@ import attrs
 
 from ext.compiler.ir import Kernel
 from ext.compiler.passes.atomics import lower_atomics
+from ext.compiler.passes.bitfields import keep_words
 from ext.compiler.passes.grid import lower_grid
 from ext.compiler.passes.interior import split_interiors
 from ext.compiler.passes.matrices import lower_matrices
@@ -55,7 +56,8 @@ def lower(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
     kernel = lower_memory(kernel, options)
     kernel = lower_atomics(kernel, options)
     kernel = split_interiors(simplify(kernel)) if options.vectors else scalarise(kernel)
-    kernel = lower_maths(simplify(kernel), options)
+    kernel = simplify(kernel)
+    kernel = lower_maths(keep_words(kernel) if options.words else kernel, options)
     kernel = lower_numbers(kernel, options)
     if not options.grid:
         kernel = lower_grid(kernel, properties)

@@ -143,7 +143,9 @@ class Blocks:
         if "python" in properties.intrinsics:
             return Variant(self._as_python(origin, trace), trace.context.guards, _sizer(trace, (), (1,)))
         lowered = self.lower(trace)
-        return Variant(lowered.kernel, trace.context.guards, _sizer(trace, lowered.grid, (lowered.choice.threads,)))
+        choice = lowered.choice
+        most = choice.resident * properties.compute_units if choice.persistent else None
+        return Variant(lowered.kernel, trace.context.guards, _sizer(trace, lowered.grid, (choice.threads,), most))
 
     def explain(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> list[str]:
         """The lines of `BlockKernel.explain`."""
@@ -151,11 +153,12 @@ class Blocks:
         if "python" in properties.intrinsics:
             steps, lines = self.start(trace).steps, ["it runs as Python, one block after another, with no tensor cores"]
         else:
-            kernel, (steps, threads, stages, _), _, notes = self.lower(trace)
+            kernel, (steps, threads, stages, _, persistent), _, notes = self.lower(trace)
             shared = f"{kernel.array_bytes('shared')} bytes of shared memory"
             lines = [
                 f"subgroups={threads // subgroup_width(properties)} ({threads} threads); stages={stages}; {shared}"
             ]
+            lines += ["persistent groups, which start a block's copies during the last one's epilogue"] * persistent
             if properties.kind == "cpu":
                 lines = [f"one thread a block; no stages; {shared}, as arrays in its cache"]
             lines += (f"{os.path.basename(at[-1][0])}:{at[-1][1]}: {text}" if at else text for at, text in notes)
@@ -171,7 +174,7 @@ class Blocks:
         if "python" in properties.intrinsics:
             return [{}]
         trace, fixed = self.trace(origin, request, sizes, properties), dict(self.schedule.sizes)
-        steps, threads, stages, _ = self.lower(trace).choice
+        steps, threads, stages, *_ = self.lower(trace).choice
         knobs = {dim.name: size for dim, size in steps.items() if dim.site and dim.name not in {*fixed, "_"}}
         found = [{**knobs, name: max(int(size * by), 1)} for name, size in knobs.items() for by in (0.5, 2)]
         found += ({name: max(int(size * by), 1) for name, size in knobs.items()} for by in (0.25, 0.5))
@@ -253,7 +256,9 @@ def _check_fits(program: Program, host: Host) -> None:
             )
 
 
-def _sizer(trace: Trace, axes: Sequence[tuple[Node, Node, int]], group: tuple[int]) -> Callable[..., Grid | None]:
+def _sizer(
+    trace: Trace, axes: Sequence[tuple[Node, Node, int]], group: tuple[int], most: int | None = None
+) -> Callable[..., Grid | None]:
     facts, program, declarations = trace.facts, trace.program, trace.declarations
     spare = trace.context.properties.compute_units * _GROUPS_FOR_EACH_UNIT
 
@@ -268,6 +273,10 @@ def _sizer(trace: Trace, axes: Sequence[tuple[Node, Node, int]], group: tuple[in
         count = math.prod(len(range(*each)) for each in ends) if known else spare
         if count > NARROW_LIMIT and program.index is dtypes.int32:
             raise ResourceLimit.over(program.name, "blocks", count, NARROW_LIMIT)
-        return Grid((count,), group, tuple(k for k, scalar in enumerate(declarations.numbers) if scalar in host.used))
+        return Grid(
+            (min(count, most or count),),
+            group,
+            tuple(k for k, scalar in enumerate(declarations.numbers) if scalar in host.used),
+        )
 
     return grid_for

@@ -42,6 +42,12 @@ def freeing(layout: Linear, box: Box, bits: Sequence[int]) -> Linear:
     return Linear((spare.pop(0) if spare else 0) if image in bits else image for image in layout)
 
 
+def with_runs(layout: Linear, box: Box, axis: int, run: int) -> Linear:
+    """A layout like this one, whose threads lie further apart along an axis, so that each holds a run there."""
+    inner, spare = box.bits(axis)[: log2(run)], [bit for bit in box.bits(axis)[log2(run) :] if not bit & layout.span]
+    return Linear(spare.pop(0) if image in inner and spare else image for image in layout)
+
+
 def lanes_of(table: Sequence[Sequence[tuple[int, int]]], box: Box) -> list[int]:
     """The lanes' part of a layout, from one of a `MatrixInstruction`'s tables."""
     return [box.flat(*table[1 << k][0]) for k in range(log2(len(table)))]

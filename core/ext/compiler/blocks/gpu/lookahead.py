@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from ext.compiler.blocks.gpu.registers import Threads
 from ext.compiler.blocks.lowering import slot
-from ext.compiler.build import assign, get, into, var
+from ext.compiler.build import assign, get, into, lane, var
 from ext.compiler.ir import Block, Node, cursor
 
 T = TypeVar("T")
@@ -20,6 +21,10 @@ def _reads(block: Block) -> list[Node]:
     return [node for node in block if node.op == "load" and node.args[0].attr and node.args[0].args[0].attr == "read"]
 
 
+def _is_packed(read: Node) -> bool:
+    return read.dtype.itemsize < 4 <= read.width * read.dtype.itemsize
+
+
 def _types(reads: list[Node]) -> list[Hashable]:
     return [(node.args[0].args[0], node.dtype, node.width) for node in reads]
 
@@ -27,14 +32,20 @@ def _types(reads: list[Node]) -> list[Hashable]:
 class Lookahead:
     """Serves code that runs for each iteration in turn, from `first` on. Make it just before that code's loop.
 
-    `visiting(load, position)` is a context in which a load's index is that of another iteration.
+    `visiting(load, position)` is a context in which a load's index is that of another iteration, and `ahead()` gives
+    the block that takes the next iteration's reads.
     """
 
-    def __init__(self, first: Node, visiting: Callable[[Node, Node], AbstractContextManager[object]]) -> None:
-        self._first, self._visiting, self._start = first, visiting, slot()
-        #: If set, the next reads go here, and the caller places them.
-        self.postponed: Block | None = None
-        self._registers: dict[Hashable, list[Node]] = {}
+    def __init__(
+        self,
+        threads: Threads,
+        first: Node,
+        visiting: Callable[[Node, Node], AbstractContextManager[object]],
+        ahead: Callable[[], Block],
+    ) -> None:
+        self._threads, self._first, self._visiting, self._ahead = threads, first, visiting, ahead
+        self._start = slot()
+        self._registers: dict[Hashable, list[list[Node]]] = {}
 
     def __call__(self, position: Node, load: Node, layout: Hashable, read: Callable[[], T]) -> T:
         """What `read`, which emits a load's accesses, gives at a position."""
@@ -48,17 +59,37 @@ class Lookahead:
             if small and _types(earliest) == _types(present) == _types(later):
                 self._start += start
                 with into(self._start):
-                    self._registers[load, layout] = list(map(var, earliest))
+                    self._registers[load, layout] = [list(map(var, self._words(each))) for each in earliest]
         if registers := self._registers[load, layout]:
             assert _types(present) == _types(later) and len(later) == len(registers)
-            for node, register in zip(present, registers):
-                node.op, node.args, node.attr = "get", (var(get(register)),), None
-            with into(cursor.block if self.postponed is None else self.postponed):
+            for node, own in zip(present, registers):
+                self._replace(node, list(map(get, own)))
+            with into(self._ahead()):
                 cursor.block += following
-                for register, value in zip(registers, later):
-                    assign(register, value)
+                for own, node in zip(registers, later):
+                    for register, value in zip(own, self._words(node)):
+                        assign(register, value)
         cursor.block += now
         return result
+
+    def _words(self, read: Node) -> list[Node]:
+        """A read as it arrives. Taking its words apart would wait for it."""
+        if not _is_packed(read):
+            return [read]
+        each, lanes = 4 // read.dtype.itemsize, [lane(read, k) for k in range(read.width)]
+        return [self._threads.pack(lanes[k : k + each]) for k in range(0, read.width, each)]
+
+    def _replace(self, read: Node, words: list[Node]) -> None:
+        """Make a read yield what is in some registers."""
+        if _is_packed(read):
+            places = range(4 // read.dtype.itemsize)
+            read.op, read.args = (
+                "pack",
+                tuple(self._threads.unpack(word, read.dtype, k) for word in words for k in places),
+            )
+        else:
+            read.op, read.args = "get", (var(words[0]),)
+        read.attr = None
 
     def _emitted(self, load: Node, position: Node, ahead: int, read: Callable[[], object]) -> tuple[Block, list[Node]]:
         with into([]) as block, self._visiting(load, position + ahead):

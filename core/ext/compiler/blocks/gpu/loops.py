@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from ext.compiler.blocks.analysis import repeats, viewed
+from ext.compiler.blocks.analysis import Analysis, repeats, viewed
 from ext.compiler.blocks.gpu.copies import Copy, Fill, Stages, is_copyable
 from ext.compiler.blocks.gpu.lookahead import Lookahead
 from ext.compiler.blocks.gpu.masks import Masks
 from ext.compiler.blocks.gpu.products import Products
+from ext.compiler.blocks.gpu.shared import touch
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.gpu.variables import Flight, Variables
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import counting, quotient
-from ext.compiler.blocks.products import Thin
+from ext.compiler.blocks.lowering import counting, quotient, slot
+from ext.compiler.blocks.products import Thin, is_held, uses_fragments
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import assign, break_if, get, if_, into, loop, var, where
 from ext.compiler.ir import Node, cursor, walk
@@ -28,6 +29,15 @@ def is_hot(node: Node) -> bool:
     return any(each.op == "dot" for each in inside) and not any(repeats(each) or each.op == "break" for each in inside)
 
 
+def alternates(dot: Node, base: Node, analysis: Analysis, properties: Properties) -> bool:
+    """Whether threads can write an operand to two buffers in turn, which saves one of an iteration's two barriers."""
+    loop = analysis.parent[dot]
+    if "async_copy" in properties.intrinsics or not is_hot(loop) or analysis.parent.get(base) is not loop:
+        return False
+    alone = sum(each.op == "dot" for each in walk(loop.blocks[0])) == 1
+    return alone and (isinstance(dot.attr, str) or uses_fragments(dot, properties))
+
+
 def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
     """The tiles of a hot loop that can go to shared memory some iterations early: copies, then computed operands."""
     analysis, body = tiling.analysis, node.blocks[0]
@@ -36,7 +46,8 @@ def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
     copies = [load for load, cone in cones.items() if cone is not None and load not in indices]
     fills: list[Node] = []
     dots = (each for each in body if each.op == "dot" and isinstance(each.attr, MatrixInstruction))
-    for base in (viewed(arg) for dot in dots for arg in dot.args[:2] if "async_copy" in properties.intrinsics):
+    shared = (arg for dot in dots for arg in dot.args[is_held(dot, tiling, properties) : 2])
+    for base in map(viewed, shared) if "async_copy" in properties.intrinsics else ():
         cone = analysis.ahead([base], node) if base in body and base not in (*copies, *fills) else None
         loads = [each for each in cone or () if each.op == "load" and len(shape_of(each)) > 1]
         own = (each for each in cone or () if each is not base and set(loads) & set(analysis.cone([each], bool)))
@@ -44,6 +55,23 @@ def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
             copies = [load for load in copies if load not in (cone or ())]
             fills.append(base)
     return copies + fills
+
+
+def across_blocks(tiling: Tiling, properties: Properties) -> list[Node] | None:
+    """What a block's one hot loop needs of the code before it, to start its copies. None unless any block can do that.
+
+    A loop with more than one product is left out: such blocks differ in length, and hardware deals those out better.
+    """
+    analysis, grid = tiling.analysis, tiling.analysis.program.grid
+    dot, *others = [node for node in analysis.nodes if node.op == "dot"] or [grid]
+    node = analysis.parent.get(dot, grid)
+    if others or not grid.attr or not is_hot(node) or analysis.parent[node] is not grid:
+        return None
+    loads = pipelined(node, tiling, properties)
+    if not loads or not all(is_copyable(each, tiling, properties) for each in loads):
+        return None
+    cone = analysis.ahead([*node.args, *loads], grid)
+    return None if cone is None else [each for each in cone if analysis.parent[each] is grid]
 
 
 class HotLoop:
@@ -68,6 +96,10 @@ class HotLoop:
         self._cones = {load: cone for load, cone in cones.items() if cone is not None}
         short = [viewed(each.args[1 - each.attr.side]) for each in self._body if isinstance(each.attr, Thin)]
         self._cones = {load: cone for load, cone in self._cones.items() if load not in short}  # the cache has those
+        operands = ((dot, viewed(arg)) for dot in self._body if dot.op == "dot" for arg in dot.args[:2])
+        tiles.alternating |= {
+            base for dot, base in operands if stages > 1 and alternates(dot, base, self._analysis, lowering.properties)
+        }
         cursor.trace = node.trace
         self._stages, self._masks = stages, Masks(lowering, node)
         last = next(filter(products.is_asynchronous, reversed(self._body)), None)
@@ -81,12 +113,11 @@ class HotLoop:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
         self._for_fills = self._lookahead(get(counter))
-        for copy in self.copies.values():
+        turn = lowering.turn if lowering.persistent else None
+        for copy in () if turn else self.copies.values():
             copy.claim()
-        if self.copies:
-            with counting(lowering.number(self._stages - 1)) as early:
-                for copy in self.copies.values():
-                    self._start(copy, early, reused=False)
+        with if_(turn.is_first) if turn else nullcontext():
+            self._fill(reused=False)
         lowering.settle()
         running = {dot: self._products.apart(dot) for dot in self._body if self._accumulates_apart(dot)}
         self._products.running |= running
@@ -99,10 +130,22 @@ class HotLoop:
         else:
             self._repeat(counter, plain=False)
         assign(self._uses, (self._base + self._count) % (2 * self._stages))
+        if turn:  # the next block's first tiles arrive during this one's epilogue
+            before = across_blocks(self._tiles.tiling, lowering.properties) or ()
+            with if_(turn.has_following), self._elsewhere(lambda: lowering.enter_block(turn.following), before):
+                self._base, self._count = get(self._uses), lowering.count(self._node.attr)
+                self._fill(reused=True)
         for dot, total in running.items():
             registers = self._variables.registers[dot.args[2].args[0]]
             for key, value in total.read().items():
                 assign(registers[key], get(registers[key]) + value)
+
+    def _fill(self, reused: bool) -> None:
+        """Start on the tiles of the first iterations."""
+        if self.copies:
+            with counting(self._lowering.number(self._stages - 1)) as early:
+                for copy in self.copies.values():
+                    self._start(copy, early, reused)
 
     def _accumulates_apart(self, dot: Node) -> bool:
         """Whether a product's own sums can last for the whole loop, since nothing else in it sees the variable."""
@@ -127,13 +170,17 @@ class HotLoop:
                     return True
         return False
 
-    @contextmanager
-    def _visiting(self, position: Node, nodes: Sequence[Node]) -> Iterator[None]:
+    def _visiting(self, position: Node, nodes: Sequence[Node]) -> AbstractContextManager[None]:
         """A context in which some of the body's values are those of another iteration."""
+        return self._elsewhere(lambda: self._lowering.enter(self._node.attr, position), nodes)
+
+    @contextmanager
+    def _elsewhere(self, enter: Callable[[], None], nodes: Sequence[Node]) -> Iterator[None]:
+        """A context in which some values are computed again, for the pieces that `enter` makes the present ones."""
         lowering, tiles = self._lowering, self._tiles
         saved = dict(lowering.scalars), dict(lowering.spans), dict(tiles.entries), tiles.assumed, cursor.trace
         early, tiles.assumed, tiles.early = tiles.early, {}, {}
-        lowering.enter(self._node.attr, position)
+        enter()
         for node in nodes:
             if shape_of(node):
                 tiles.define(node)
@@ -144,7 +191,12 @@ class HotLoop:
         tiles.early = early
 
     def _lookahead(self, first: Node) -> Lookahead:
-        return Lookahead(first, lambda load, position: self._visiting(position, self._cones[load]))
+        return Lookahead(
+            self._tiles.threads,
+            first,
+            lambda load, position: self._visiting(position, self._cones[load]),
+            self._tiles.ahead,
+        )
 
     def _read_early(self, lookahead: Lookahead, position: Node) -> None:
         self._tiles.early = dict.fromkeys(self._cones, functools.partial(lookahead, position))
@@ -154,9 +206,9 @@ class HotLoop:
         with copy.starters(wanted), self._visiting(position, cone):
             if isinstance(copy, Fill):
                 self._read_early(self._for_fills, position)
-            self._for_fills.postponed = []
-            copy.start(self._base + position, reused)
-            cursor.block += self._for_fills.postponed  # its fence would wait for them
+            with self._tiles.postponing():  # its fence would wait for the next reads
+                copy.start(self._base + position, reused)
+            self._tiles.catch_up()
 
     def _repeat(self, counter: Node, plain: bool) -> None:
         """A loop from the counter's value on: to the end, or for as long as the iterations are plain."""
@@ -205,11 +257,13 @@ class HotLoop:
             self._resume(position, first)
         inherited, kept = list(flights.pending), self._outlasted() if first else []
         spans = {copy: self._span(load) for load, copy in self.copies.items()}
+        opening, tiles.staged = slot(), []
         for node in self._body:
             if node in self.copies:
                 tiles.deferred[node] = functools.partial(self.copies[node].finish, use)
             else:
                 lowering.statement(node)
+                tiles.catch_up()
             for copy, (earliest, latest) in spans.items():
                 if node is (latest if self._stages > 2 else earliest):
                     if copy in kept:
@@ -225,6 +279,9 @@ class HotLoop:
             flights.pending = []
         lowering.settle()
         tiles.assumed = {}
+        for block in (opening, cursor.block) if "async_copy" not in lowering.properties.intrinsics else ():
+            with into(block):  # operands that took turns in the same memory would need more barriers
+                touch(holds=tiles.staged)
 
     def _span(self, load: Node) -> tuple[Node, Node]:
         """The body's first and last instruction that read a load from shared memory."""

@@ -36,8 +36,10 @@ class GpuLowering(Lowering):
         threads: int,
         stages: int,
         pools: Pools | None = None,
+        persistent: bool = False,
     ) -> None:
         super().__init__(tiling, properties, facts)
+        self.persistent = persistent
         self.groups_blocks = any(node.op == "dot" for node in self.analysis.nodes)
         self._threads, self._stages = Threads(threads, self.index, properties, pools or Pools()), stages
         self._tiles = Tiles(self, self._threads)
@@ -54,7 +56,10 @@ class GpuLowering(Lowering):
         fences = apart and "wgmma" in self.properties.intrinsics
         if self._copies:
             start += [*[Node("fence_async")] * fences, Node("barrier")]
-        return placed(start + body, [copy.barriers for copy in self._copies], fences, self._threads.pools.arrays)
+        lasting = [copy.barriers for copy in self._copies] + [
+            copy.buffer.region for copy in self._copies if self.persistent
+        ]
+        return placed(start + body, lasting, fences, self._threads.pools.arrays)
 
     def settle(self) -> None:
         for node in list(self._tiles.deferred):

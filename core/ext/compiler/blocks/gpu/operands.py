@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ext.compiler.blocks.analysis import viewed
-from ext.compiler.blocks.gpu.layouts import freeing, lanes_of
+from ext.compiler.blocks.gpu.layouts import freeing, lanes_of, with_runs
 from ext.compiler.blocks.gpu.registers import Held
 from ext.compiler.blocks.gpu.shared import Buffer, Matrix, needs_no_exchange, touch
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, bits_of, log2, subsets
+from ext.compiler.blocks.products import decoded_run, is_held
 from ext.compiler.build import cast, emit, lane
 from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
@@ -20,7 +21,7 @@ class Operand:
     """One side of a `dot`. Along the summed axis its padding is zero, in whatever form it is handed out."""
 
     def __init__(self, tiles: Tiles, dot: Node, side: int) -> None:
-        self._tiles, self.node, self.side = tiles, dot.args[side], side
+        self._tiles, self.dot, self.node, self.side = tiles, dot, dot.args[side], side
         self.box, self.summed = tiles.box(self.node), 1 - side
         #: The layout in which each thread has the rows, or the columns, of its part of the result.
         axes = (0, None) if side == 0 else (None, 1)
@@ -48,11 +49,25 @@ class Operand:
                 if major is None:
                     major = self._contiguous(layout)
                 layout = freeing(layout, self.box, self.box.bits(major)[: log2(max(4 // self.node.dtype.itemsize, 1))])
-                buffer, held = make(major, layout), self.held(layout)
+                buffer = make(major, layout)
+                buffer = buffer.alternated() if viewed(self.node) in tiles.alternating else buffer
+                if isinstance(buffer, Matrix) and self.node not in tiles.layouts.homes:
+                    layout = self._across_banks(layout, major)
+                with tiles.postponing():
+                    held = self.held(layout)
+                tiles.staged.append(buffer.region)
                 touch(writes=[buffer.region])
                 buffer.write(Held(layout, {key: cast(value, buffer.dtype) for key, value in held.values.items()}))
                 entry.staged[key] = buffer
             return entry.staged[key]
+
+    def _across_banks(self, layout: Linear, major: int) -> Linear:
+        """Eight lanes write at once. Where a padded line takes fewer, theirs should lie as far apart as eight allow."""
+        lines = self.box.bits(1 - major)[:3]
+        own = [image for image in layout if image in lines]
+        if layout[0] != self.box.run(layout, major) << self.box.shifts[major] or not layout[0] & self.box.mask(major):
+            return layout
+        return Linear(own.pop() if image in lines else image for image in layout)
 
     def _contiguous(self, layout: Linear) -> int:
         """The axis along which a layout has neighbouring threads, and so its vectors too."""
@@ -76,15 +91,29 @@ class Operand:
         major = None if dtype.bits == 16 else self.summed
         return self.staged("panels", lambda major, _: Buffer.panels(tiles.threads, dtype, self.box, major), major)
 
+    def padded(self) -> Buffer:
+        """In shared memory, as `mma_load` reads it."""
+        threads, dtype = self._tiles.threads, self.node.dtype
+        return self.staged("padded", lambda major, _: Matrix.padded(threads, dtype, self.box, major, words=True))
+
     def layout(self, table: Sequence[Sequence[tuple[int, int]]]) -> Linear:
         """The layout of its fragments."""
         lanes = lanes_of(table, self.box)
         return Linear((*lanes, *self.following[len(lanes) :]))
 
     def in_registers(self, layout: Linear) -> bool:
-        """Whether it is computed in a layout from which its fragments follow with no exchange."""
+        """Whether its fragments, which have this layout, need no shared memory."""
         home = self._tiles.layouts.homes.get(self.node)
-        return home is not None and needs_no_exchange(home, layout)
+        if home is not None:
+            return needs_no_exchange(home, layout)
+        return self.side == 0 and is_held(self.dot, self._tiles.tiling, self._tiles.lowering.properties)
+
+    def fragments(self, layout: Linear) -> Held:
+        """In those registers."""
+        tiles = self._tiles
+        if run := self.side == 0 and decoded_run(self.dot, tiles.tiling, tiles.lowering.properties):
+            return tiles.moved(self.held(with_runs(layout, self.box, 1, run)), layout, shape_of(self.node))
+        return self.held(layout)
 
 
 class Fragments:
@@ -92,48 +121,47 @@ class Fragments:
 
     def __init__(self, tiles: Tiles, operand: Operand, table: Sequence[Sequence[tuple[int, int]]]) -> None:
         self._threads, self._operand, self._layout = tiles.threads, operand, operand.layout(table)
-        self._each, dtype = 4 // operand.node.dtype.itemsize, operand.node.dtype
+        self._each = 4 // operand.node.dtype.itemsize
         self._keys = [operand.box.flat(*place) for place in table[0]]
         self._words: dict[int, Node] = {}
         self._values: dict[int, Node] = {}
         self._fast = "ldmatrix" in tiles.lowering.properties.intrinsics
         self.buffer: Buffer | None = None
+        self._which = tiles.lowering.properties.matrix.index(operand.dot.attr)
         if operand.in_registers(self._layout):
-            self._values = operand.held(self._layout).values
-        elif self._fast:
-            self.buffer = operand.panels()
+            self._values = operand.fragments(self._layout).values
         else:
-            # A thread's words lie side by side, so that one load gives it four.
-            own = [bit for bit in operand.box.bits(operand.summed) if not bit & self._layout.span]
-            self._together = own[: log2(4 * self._each)]
-
-            def make(major: int, layout: Linear) -> Buffer:
-                order = dict.fromkeys((*self._together, *operand.box.bits(major), *operand.box.bits(1 - major)))
-                return Buffer.between(tiles.threads, dtype, list(order), (layout, self._layout))
-
-            self.buffer = operand.staged(("words", *self._together), make, operand.summed)
+            self.buffer = operand.panels() if self._fast else operand.padded()
 
     def at(self, first: int) -> list[Node]:
         """See the class."""
         keys = [first | key for key in self._keys]
         for start in range(0, len(keys), self._each):
-            own = keys[start : start + self._each]
-            if own[0] not in self._words and self.buffer and self._fast:
-                self._load_matrices(self.buffer, own[0])
-            elif own[0] not in self._words:
-                if self.buffer and not self._values.keys() >= set(own):
-                    run = [each & ~sum(self._together) | key for each in own for key in subsets(self._together)]
-                    self._values |= self.buffer.read(self._layout, run)
-                self._words[own[0]] = self._threads.pack([self._values[key] for key in own])
+            if keys[start] in self._words:
+                continue
+            if self.buffer is None:
+                self._words[keys[start]] = self._threads.pack([self._values[key] for key in keys[start:][: self._each]])
+            elif self._fast:
+                self._load_matrices(self.buffer, keys[start])
+            else:
+                self._words[keys[start]] = self._load_word(self.buffer, first, start // self._each)
         return [self._words[key] for key in keys[:: self._each]]
+
+    def _load_word(self, buffer: Buffer, first: int, word: int) -> Node:
+        operand, lanes, major = self._operand, self._threads.lane_bits, self._operand.major(buffer)
+        pitch = buffer.address(operand.box.flat(major, 1 - major)) // buffer.per_word
+        if not word:
+            self._corner = buffer.offset(Linear((*[0] * lanes, *self._layout[lanes:])), first)
+        attr = self._which, operand.side, pitch, major == 1, word
+        return emit("mma_load", buffer.region.view, self._corner, dtype=uint32, attr=attr)
 
     def _load_matrices(self, buffer: Buffer, key: int) -> None:
         """Four matrices of 8 rows of 16 bytes, each of which gives every lane one word."""
         operand, box, layout = self._operand, self._operand.box, self._layout
         major = operand.major(buffer)
-        inner = Linear(self._keys[:: self._each]).span
-        outer = box.mask(1 - operand.summed) & ~layout.span & ~inner
-        choosing = [*bits_of(inner), *bits_of(outer), 0][:2]
+        inner = self._keys[:: self._each][1:3]  # in the instruction's order, so that no word changes its register
+        outer = box.mask(1 - operand.summed) & ~layout.span & ~sum(inner)
+        choosing = [*inner, *bits_of(outer), 0][:2]
         rows = Linear((*box.bits(1 - major)[:3], *choosing, *layout[5:]))
         first = key & ~sum(choosing)
         words = emit(

@@ -92,8 +92,10 @@ class _Barriers:
         return bool(-a.memory.attr < self._offsets[a] - self._offsets[b] < b.memory.attr)
 
     def _conflicts(self, touch: Node, pending: _Pending) -> bool:
-        reads, writes, claims = touch.attr
-        pairs = ((reads, pending.writes), ((*writes, *claims), pending.reads | pending.writes))
+        reads, writes, claims, _ = touch.attr
+        # A barrier has passed since the last reads of the half that is written now.
+        older = pending.reads.difference(each for each in writes if isinstance(each, Region) and each.alternates)
+        pairs = ((reads, pending.writes), ((*writes, *claims), older | pending.writes))
         return any(self._overlap(a, b) for new, old in pairs for a in new for b in old)
 
     def block(self, block: Block, pending: _Pending, breaks: list[_Pending]) -> _Pending:
@@ -110,7 +112,7 @@ class _Barriers:
                 pending = _Pending(frozenset(), frozenset())
             result.append(node)
             if node.op == "touch":
-                reads, writes, claims = node.attr
+                reads, writes, claims, _ = node.attr
                 pending = pending.joined(_Pending(frozenset((*reads, *claims)), frozenset(writes)))
             elif node.op == "if":
                 then, otherwise = (self.block(side, pending, breaks) for side in node.blocks)

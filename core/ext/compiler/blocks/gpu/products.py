@@ -130,6 +130,12 @@ class Products:
             assign(registers[key], value)
         return registers
 
+    def _will_read(self, dot: Node, buffers: Sequence[Buffer]) -> None:
+        """The operands are written. The next iteration's reads start now, so that the product hides them."""
+        touch(reads=[buffer.region for buffer in buffers])
+        if self._lowering.analysis.parent[dot].op == "for":
+            self._tiles.catch_up()
+
     def _by_threads(self, node: Node, a: Operand, b: Operand, start: dict[int, Node]) -> dict[int, Node]:
         across = by_outer_products(node, self._tiles.tiling)
         box, buffers = self._tiles.box(node), [a.plain(node.dtype, across), b.plain(node.dtype, across)]
@@ -138,7 +144,7 @@ class Products:
         longest = _UNROLLED["resident" in self._lowering.properties.intrinsics] // len(sums)
         depth = min(power_above(longest + 1) // 2 or 1 if len(sums) > _SUMMED_APART else _DEPTH_AT_ONCE, length)
         run = 1 if across else min(_DEPTH_AT_ONCE, depth)
-        touch(reads=[buffer.region for buffer in buffers])
+        self._will_read(node, buffers)
         extent = self._lowering.spans[shape_of(a.node)[1]].extent
         for first in [self._lowering.number(0)] if depth == length else _counted(extent, depth):
             for steps in (range(k, min(k + run, a.box.reach[1])) for k in range(0, min(depth, a.box.reach[1]), run)):
@@ -167,7 +173,7 @@ class Products:
         tiles, unit, box = self._tiles, node.attr, self._tiles.box(node)
         left, right = Fragments(tiles, a, unit.a_layout), Fragments(tiles, b, unit.b_layout)
         sums = self._registers(node, self._addend(node))
-        touch(reads=[each.buffer.region for each in (left, right) if each.buffer])
+        self._will_read(node, [each.buffer for each in (left, right) if each.buffer])
         which = self._lowering.properties.matrix.index(unit)
         corners = self._corners(node, list(sums), unit.m, unit.n)
         for k, (row, column) in itertools.product(range(0, a.box.reach[1], unit.k), corners):

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 from ext.compiler.blocks.gpu.registers import Held, Threads
 from ext.compiler.blocks.linear import Box, Linear, bits_of, log2, rank, subsets
-from ext.compiler.build import const, emit, if_, lane, pack, where
+from ext.compiler.build import assign, const, emit, get, if_, into, lane, pack, var, where
 from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
 
@@ -27,14 +27,22 @@ class Region:
         self.memory = Node("shared", dtype, attr=length)
         self.view = Node("view", dtype, args=(self.memory, *(const(n, index) for n in (0, length, 1))), attr=False)
         self.alignment = alignment or 16 // dtype.itemsize
+        #: Whether each write goes to the half that the one before did not, and is read before the next.
+        self.alternates = False
 
 
-def touch(reads: Iterable[object] = (), writes: Iterable[object] = (), claims: Iterable[object] = ()) -> None:
+def touch(
+    reads: Iterable[object] = (),
+    writes: Iterable[object] = (),
+    claims: Iterable[object] = (),
+    holds: Iterable[object] = (),
+) -> None:
     """Say, in control flow that the whole group shares, which regions and buffers the next accesses go to.
 
-    A claim is a write that has synchronisation of its own, but must wait for earlier accesses.
+    A claim is a write that has synchronisation of its own, but must wait for earlier accesses. A hold is no
+    access, and only keeps a region's memory from others.
     """
-    emit("touch", attr=(tuple(reads), tuple(writes), tuple(claims)))
+    emit("touch", attr=(tuple(reads), tuple(writes), tuple(claims), tuple(holds)))
 
 
 class Buffer:
@@ -105,6 +113,17 @@ class Buffer:
         twin.start = copy_number * self.words
         return twin
 
+    def alternated(self) -> Buffer:
+        """One of two copies: the other one each time that this code runs."""
+        old, index = self.region, self.threads.index
+        self.words = old.memory.attr + -old.memory.attr % old.alignment
+        self.region = Region(old.memory.dtype, 2 * self.words, index, old.alignment)
+        self.region.alternates = True
+        with into(self.threads.prologue):
+            turn = var(const(0, index))
+        assign(turn, (half := get(turn)) ^ 1)
+        return self.at(half)
+
     def offset(self, threads: Linear, key: int, moved: tuple[Linear, Node] | None = None) -> Node:
         """The word that holds a thread's element. `moved` is a run-time number, and its map to more of the position."""
         own, fixed, shift = threads.then(self.address), self.address(key), log2(self.per_word)
@@ -169,9 +188,10 @@ class Matrix(Buffer):
     """A tile in a region of its own dtype, in which each bit of a position adds its `address` to the offset."""
 
     def __init__(self, threads: Threads, dtype: DType, address: Linear, words: bool = False) -> None:
-        """With `words`, 32-bit elements lie in the array that other buffers share."""
-        super().__init__(threads, dtype, address, 1)
-        self.region = Region(uint32 if words else dtype, sum(address) + 1, threads.index, 128 // dtype.itemsize)
+        """With `words`, it lies in the array of words that other buffers share."""
+        super().__init__(threads, dtype, address, 4 // dtype.itemsize if words else 1)
+        held = uint32 if words else dtype
+        self.region = Region(held, sum(address) // self.per_word + 1, threads.index, 128 // held.itemsize)
 
     @classmethod
     def padded(cls, threads: Threads, dtype: DType, box: Box, major: int, words: bool = False) -> Matrix:
@@ -180,8 +200,8 @@ class Matrix(Buffer):
         return cls(threads, dtype, weights_of(box, (pitch, 1) if major else (1, pitch)), words)
 
     def distance(self, position: int) -> int:
-        """An element's offset."""
-        return sum(self.address[log2(bit)] for bit in bits_of(position))
+        """An element's offset in the region."""
+        return sum(self.address[log2(bit)] for bit in bits_of(position)) // self.per_word
 
     def offset(self, threads: Linear, key: int, moved: tuple[Linear, Node] | None = None) -> Node:
         terms = (self.threads.of(Linear((0,) * k + (1,))) * self.distance(image) for k, image in enumerate(threads))
@@ -191,7 +211,7 @@ class Matrix(Buffer):
 
 
 def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
-    """A tile in another layout: by choosing among a thread's own registers, or else through shared memory."""
+    """A tile in another layout: by choosing among a thread's own registers, by shuffles, or through shared memory."""
     source, zero = held.threads, const(0, held.dtype)
     if needs_no_exchange(source, target):
         values = held.values
@@ -202,6 +222,8 @@ def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int])
                     key: where(upper, values.get(key | bit, zero), v) for key, v in values.items() if not key & bit
                 }
         return Held(target, {key: values.get(key, zero) for key in keys})
+    if swaps(threads, source, target):
+        return _shuffled(threads, held, target, keys)
     taken = source.span | target.span
     bits = bits_of(functools.reduce(operator.or_, (*held.values, *keys), taken))
     common = [bit for bit in bits if not bit & taken]
@@ -220,6 +242,40 @@ def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int])
             touch(reads=[buffer.region])
             values |= buffer.read(target, wanted)
     return Held(target, {key: values[key] for key in keys})
+
+
+def swaps(threads: Threads, source: Linear, target: Linear) -> list[tuple[int, int, int]]:
+    """The bit of a lane's index, with its old and its new image, if one or two such trade places with registers."""
+    found = [(1 << k, old, new) for k, (old, new) in enumerate(zip(source, target)) if old != new]
+    simple = all(
+        not bit >> threads.lane_bits
+        and old.bit_count() == new.bit_count() == 1
+        and not (old & target.span or new & source.span)
+        for bit, old, new in found
+    )
+    return found if simple and len(found) <= 2 else []
+
+
+def _shuffled(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
+    """For each swap, two lanes keep half of their words and trade the others."""
+    dtype, zero = held.dtype, const(0, held.dtype)
+    common = bits_of(functools.reduce(operator.or_, held.values) & ~target.span)
+    inner = subsets(common[: log2(max(4 // dtype.itemsize, 1))])
+    parts = {
+        key & ~inner[-1]: [held.values.get(key & ~inner[-1] | each, zero) for each in inner] for key in held.values
+    }
+    words = {key: threads.pack(own) if dtype.bits < 32 else own[0] for key, own in parts.items()}
+    nothing = const(0, next(iter(words.values())).dtype)
+    for bit, old, new in swaps(threads, held.threads, target):
+        upper, before, words = threads.has(bit), words, {}
+        for key in dict.fromkeys(key & ~new for key in before):
+            low, high = before.get(key, nothing), before.get(key | new, nothing)
+            other = threads.shuffle(where(upper, low, high), bit)
+            words[key], words[key | old] = where(upper, other, low), where(upper, high, other)
+    found = {key: words.get(key & ~inner[-1], nothing) for key in keys}
+    if dtype.bits < 32:
+        found = {key: threads.unpack(word, dtype, inner.index(key & inner[-1])) for key, word in found.items()}
+    return Held(target, found)
 
 
 def needs_no_exchange(source: Linear, target: Linear) -> bool:

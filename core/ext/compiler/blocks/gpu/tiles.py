@@ -18,7 +18,7 @@ from ext.compiler.alignment import Multiples
 from ext.compiler.blocks.analysis import is_view, viewed
 from ext.compiler.blocks.gpu.layouts import Layouts
 from ext.compiler.blocks.gpu.registers import Held, Threads
-from ext.compiler.blocks.gpu.shared import Buffer, converted, needs_no_exchange, touch
+from ext.compiler.blocks.gpu.shared import Buffer, Region, converted, needs_no_exchange, swaps, touch
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, subsets
 from ext.compiler.blocks.lowering import Lowering, slot
@@ -56,6 +56,11 @@ class Tiles:
         self.assumed: dict[Node, bool] = {}
         #: For the loads whose reads are made an iteration early, what does that. See `fetched`.
         self.early: dict[Node, Callable[..., Any]] = {}
+        #: The operands that go to two buffers in turn, and the regions that the present iteration has put operands in.
+        self.alternating: set[Node] = set()
+        self.staged: list[Region] = []
+        self._postponed: Block = []
+        self._postponing = False
 
     def box(self, node: Node) -> Box:
         """The bits of a node's tile."""
@@ -144,7 +149,8 @@ class Tiles:
     def moved(self, held: Held, layout: Linear, shape: Shape) -> Held:
         """A tile in another layout."""
         if not needs_no_exchange(held.threads, layout):
-            self.lowering.note(f"layout change of {held.dtype}{list(shape)}, through shared memory")
+            how = "by shuffles" if swaps(self.threads, held.threads, layout) else "through shared memory"
+            self.lowering.note(f"layout change of {held.dtype}{list(shape)}, {how}")
         return converted(self.threads, held, layout, self.tiling.box(shape).keys(layout))
 
     # Padding
@@ -184,6 +190,22 @@ class Tiles:
     def fetched(self, load: Node, layout: Linear, read: Callable[[], T]) -> T:
         """What a function gives that emits a load's accesses. It may be called for other iterations too."""
         return self.early[load](load, layout, read) if load in self.early else read()
+
+    @contextmanager
+    def postponing(self) -> Iterator[None]:
+        """A context whose reads for the next iteration wait for `catch_up`, when their registers are free again."""
+        outer, self._postponing = self._postponing, True
+        yield
+        self._postponing = outer
+
+    def ahead(self) -> Block:
+        """Where reads for the next iteration go."""
+        return self._postponed if self._postponing else cursor.block
+
+    def catch_up(self) -> None:
+        """Emit the reads that were postponed."""
+        cursor.block += self._postponed
+        self._postponed.clear()
 
     def vectors(self, access: Node, layout: Linear, width: int) -> Iterator[tuple[list[int], list[Node]]]:
         """Each of a thread's vectors of an access: its elements' keys, and the index of the first."""
