@@ -166,7 +166,7 @@ class _Supervisor(watching.Watcher):
         own = [storages[position] for position in plan.own]
         sizes = [self._sizes.get(storage, getattr(storage, "nbytes", _UNKNOWN)) for storage in own]
         key = (plan, *sizes, *numbers)
-        if not _proved.get(key):
+        if plan.kernel and not _proved.get(key):  # a library's routine stays inside its tensors' layouts
             untrusted.check_launch(plan.kernel, _views_of(plan.kernel), sizes, plan.pack(*numbers, *plan.sizes))
             _proved.put(key, True)
         proceed()

@@ -17,6 +17,15 @@ from ext.compiler import Compiler, Kernel, Properties
 from ext.errors import Unsupported
 
 
+class Routine(NamedTuple):
+    """A call of a vendor's library. It is a `Launch`'s program only on an engine whose own backend made it."""
+
+    name: str
+    #: Takes the launch's buffers, which may repeat, and its parameters: each tensor's offset, in elements.
+    #: A recording of the work that it queues must keep its result alive.
+    call: Callable[[Any, Any], object]
+
+
 class Launch(NamedTuple):
     """One run of a kernel. It is never empty, and it is within the device's limits."""
 
@@ -52,6 +61,8 @@ class Engine(ABC):
     dlpack_device: tuple[int, int] | None = None
     #: Why a backend that has a language runs no kernels on this device, and the remedy.
     no_kernels: str | None = None
+    #: Whether its recordings hold addresses, so that `replay` takes None for a launch that is as it was last time.
+    remembers_addresses = False
 
     def __init__(self, target: Compiler | Properties) -> None:
         """`target` is the device's compiler, or only its properties if it has a library and no compiler."""

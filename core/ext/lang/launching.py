@@ -245,7 +245,8 @@ def submit(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Seq
 
     def proceed() -> None:
         if debug.level:
-            debug.log(f"launch {plan.kernel.name} on {device}: extents {plan.extents}, group {plan.kernel.group}")
+            sizes = f"extents {plan.extents}, group {plan.kernel.group}" if plan.kernel else "a library's routine"
+            debug.log(f"launch {(plan.kernel or plan.program).name} on {device}: {sizes}")
         start = time.perf_counter()
         if plan.logging and device.backend != "meta":
             _launch_logging(device.engine, launch, *plan.logging)
@@ -253,7 +254,7 @@ def submit(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Seq
             device.engine.launch(launch)
         if debug.level >= debug.TIMINGS:
             device.engine.synchronize()
-            debug.log(f"{plan.kernel.name} took {(time.perf_counter() - start) * 1e6:.1f} us")
+            debug.log(f"{(plan.kernel or plan.program).name} took {(time.perf_counter() - start) * 1e6:.1f} us")
 
     around("launching", proceed, device, plan, storages, numbers)
 

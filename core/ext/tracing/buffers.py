@@ -9,10 +9,16 @@ from typing import Any
 
 import attrs
 
+from ext import dtypes
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.dispatch import memory
+from ext.dispatch.tensor import Storage
 from ext.tracing.steps import Slot
 
 #: A buffer up to this size is kept between calls. Filling a larger one takes longer than allocating it.
 MAX_KEPT_BYTES = 1 << 20
+_ALIGNMENT = 512
 
 
 @attrs.define(eq=False)
@@ -47,3 +53,51 @@ def planned(uses: Sequence[Sequence[Slot]], is_temporary: Callable[[Slot], bool]
             if last[slot] == position:
                 bisect.insort(pool, found[slot], key=lambda each: each.nbytes)
     return found
+
+
+class Arena:
+    """The large buffers of one device, as parts of one allocation that lasts for a call.
+
+    A pool usually gives it the same address each time, so a recording that holds addresses needs no update.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.nbytes = device, 0
+        #: The allocation during a call, and the buffers that have been cut from it.
+        self.whole: Any = None
+        self.cut: dict[int, Any] = {}
+
+    def part(self, nbytes: int) -> Storage | None:
+        """Make room for one more buffer, if one allocation can hold that too."""
+        start = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
+        if start + nbytes > self.device.properties.max_buffer_bytes:
+            return None
+        self.nbytes = start + nbytes
+        return _Part(self, start, nbytes)
+
+    def open(self) -> Storage:
+        """Allocate it for a call."""
+        storage = memory.allocate(self.device, Layout.of((self.nbytes,), dtypes.uint8))._storage
+        self.whole, self.cut = storage.buffer, {}
+        return storage
+
+    def close(self) -> None:
+        """Let go of it."""
+        self.whole, self.cut = None, {}
+
+
+class _Part(Storage):
+    __slots__ = ("_arena", "_start", "_nbytes")
+
+    def __init__(self, arena: Arena, start: int, nbytes: int) -> None:
+        self._arena, self._start, self._nbytes = arena, start, nbytes
+        self.version, self.rewritten, self.kept = 0, 0, None
+
+    @property
+    def buffer(self) -> Any:
+        arena = self._arena
+        if (found := arena.cut.get(self._start)) is None:
+            engine = arena.device.engine
+            start = engine.address(arena.whole) + self._start
+            found = arena.cut[self._start] = engine.import_memory(start, self._nbytes, arena.whole)
+        return found

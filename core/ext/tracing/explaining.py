@@ -18,7 +18,8 @@ def _backward(steps: Sequence[Step], reasons: Mapping[Slot, str]) -> Iterator[st
         if isinstance(step, Launched):
             slot = min((each for each in step.writes if each in readers), key=lambda s: readers[s][0], default=None)
             why = reasons.get(slot) or _by_reader(readers[slot][1]) if slot else None
-            yield f"kernel on {step.device}: {', '.join(step.names)}" + (f" (ends here: {why})" if why else "")
+            line = f"{'call' if step.is_routine else 'kernel'} on {step.device}: {', '.join(step.names)}"
+            yield line + (f" (ends here: {why})" if why and not step.is_routine else "")
         elif isinstance(step, Called | Uploaded):
             yield f"call on {step.device}: {step.op.name}" if isinstance(step, Called) else f"upload to {step.device}"
         if isinstance(step, Launched | Called):
@@ -28,4 +29,6 @@ def _backward(steps: Sequence[Step], reasons: Mapping[Slot, str]) -> Iterator[st
 def _by_reader(step: Step) -> str:
     if isinstance(step, Called):
         return f"a library's {step.op.name.rpartition('.')[2]} reads it"
+    if isinstance(step, Launched) and step.is_routine:
+        return f"a library's {step.names[0]} reads it"
     return f"{getattr(step, 'names', ('a kernel',))[0]} needs it in memory"

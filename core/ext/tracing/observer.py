@@ -25,6 +25,7 @@ _DRIVERS = (
     "ext.dispatch.memory",
     "ext.lang.launching",
     "ext.lang.programs",
+    "ext.lang.routines",
     "ext.fft.capability",
 )
 _LOG_LEVELS = frozenset({"Logger.isEnabledFor", "Logger.getEffectiveLevel"})

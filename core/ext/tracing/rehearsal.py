@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import memory, table, watching
-from ext.dispatch.declare import op_of
+from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.reduce import fold_into
 from ext.kernels.tile_sizes import rivals_a_library
-from ext.ops.primitives import Primitives
 from ext.ops.products import product_into
 from ext.tracing.recorder import Recorder
-from ext.tracing.steps import Called, Folded, Mapped, Slot, Step
+from ext.tracing.steps import Folded, Launched, Mapped, Slot, Step
 
 _BRIEF = 1 << 23  # multiplications, which take a library about as long as calling it does
 
@@ -44,28 +43,22 @@ def with_own_products(steps: Sequence[Step]) -> list[Step]:
     followed = {slot for step in steps if isinstance(step, Mapped) for slot in step.reads}
     found: list[Step] = []
     for step in steps:
-        if isinstance(step, Called) and _is_better_here(step, bool(step.writes & followed)):
-            found += _launches(step)
+        if isinstance(step, Launched) and is_library_product(step) and _is_better_here(step, step.slots[2] in followed):
+            a, b, out = (DispatchTensor(step.device, *each) for each in zip(step.slots, step.layouts))
+            found += _rehearsed(partial(product_into, out, a, b), "matrix_product")
         else:
             found.append(step)
     return found
 
 
-def _is_better_here(step: Called, followed: bool) -> bool:
-    device = step.device
-    if step.op is not op_of(Primitives.matrix_product) or device.engine.compiler is None:
-        return False
-    (a, b), out = step.args, step.result._layout
-    native = table.routes(step.op, device.backend, False)[0].label == "native"
-    if not native or a.dtype.is_complex or not out.contiguous or out.offset:
+def is_library_product(step: Launched) -> bool:
+    """Whether a vendor's library multiplies its first two tensors."""
+    return step.is_routine and step.origin.subject == "matrix_product"
+
+
+def _is_better_here(step: Launched, followed: bool) -> bool:
+    (a, b, _), properties = step.layouts, step.device.properties
+    if step.device.engine.compiler is None or a.dtype.is_complex:
         return False
     *_, m, k = a.shape
-    return a.size * b.shape[-1] <= _BRIEF or (
-        followed and rivals_a_library(device.properties, a.dtype, m, b.shape[-1], k)
-    )
-
-
-def _launches(step: Called) -> list[Step]:
-    slot = step.result._storage
-    slot.source, slot.whole = "allocated", step.result._layout
-    return _rehearsed(lambda: product_into(step.result, *step.args), "matrix_product")
+    return a.size * b.shape[-1] <= _BRIEF or (followed and rivals_a_library(properties, a.dtype, m, b.shape[-1], k))

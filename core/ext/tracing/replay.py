@@ -8,46 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ext import debug, dtypes, late
-from ext.backend.engine import Engine, Launch
-from ext.backend.layout import Layout
+from ext import debug
+from ext.backend.engine import Engine
+from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.cache.forks import forkable_lock
-from ext.dispatch import memory, table, watching
+from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.errors import TracingError
-from ext.lang import launching
-from ext.lang.launching import Plan
-from ext.lang.specialise import classify
 from ext.tracing import buffers, compiling, splicing
 from ext.tracing.expressions import functions
+from ext.tracing.runs import Call, Launches, Ready, Shifts, real
 from ext.tracing.signatures import mapped
-from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
-
-#: For each storage of a call, how many bytes later its tensors start than they did in the trace.
-Shifts = Mapping[int, int]
-_record = tuple.__new__
-
-
-class _Ready(NamedTuple):
-    """A launch. `cells` number its storages, and `offsets` holds (place in `plan.sizes`, cell, bytes of a unit)."""
-
-    step: Launched
-    plan: Plan
-    cells: list[int]
-    buffers: list[int]
-    parameters: bytes
-    offsets: list[tuple[int, int, int]]
-
-    def launch(self, storages: Sequence[Any], shifts: Shifts) -> Launch:
-        _, plan, _, cells, parameters, offsets = self
-        if shifts and offsets:
-            sizes = list(plan.sizes)
-            for position, cell, unit in offsets:
-                sizes[position] += shifts.get(cell, 0) // unit
-            parameters = plan.pack(*self.step.numbers, *sizes)
-        buffers = [storages[cell].buffer for cell in cells]
-        return _record(Launch, (plan.program, buffers, parameters, plan.grid, plan.group, plan.extents))
+from ext.tracing.steps import Called, Launched, Mapped, Slot, Step, Uploaded, Verified, dense_tensors
 
 
 class _Stage(NamedTuple):
@@ -97,6 +69,9 @@ class Program:
         self._sender = next(
             (d for d in devices if len(devices) == 1 and not once and type(d.engine).repeat is not Engine.repeat), None
         )
+        #: Each device's arena with its cell, and that cell for each of the cells that are its parts.
+        self._arenas: dict[Device, tuple[buffers.Arena, int]] = {}
+        self._parts: dict[int, int] = {}
         self._hoist_constants()
         self._stages = self._staged(returned)
         self._result = result
@@ -122,6 +97,7 @@ class Program:
     def _staged(self, returned: Sequence[Any]) -> list[_Stage]:
         used = [[*getattr(step, "slots", ()), *step.writes, *step.reads] for step in self.steps]
         shared = buffers.planned(used, lambda slot: bool(slot.whole) and not (slot.lasting or slot in self._cell))
+        large = len({each for each in shared.values() if each.nbytes > buffers.MAX_KEPT_BYTES})
         cells_of: dict[buffers.Shared, int] = {}
         owners: dict[int, Slot] = {}
         for slot in (slot for slots in (*used, returned) for slot in slots):
@@ -132,9 +108,7 @@ class Program:
             elif (buffer := shared[slot]) in cells_of:
                 self._cell[slot] = cells_of[buffer]
             else:
-                # On a server a failed op marks what it writes, and a kept buffer would carry that to later calls.
-                keep = buffer.nbytes <= buffers.MAX_KEPT_BYTES and not self._sender
-                cells_of[buffer] = self._new_cell(slot, _allocated(buffer.largest) if keep else None)
+                cells_of[buffer] = self._buffer_cell(slot, buffer, large)
                 owners[cells_of[buffer]] = buffer.largest
         launches = (step for step in self.steps if isinstance(step, Launched) and step.plan is None)
         compiling.compile_all([(step.device, step.origin, [self._cell[s] for s in step.slots]) for step in launches])
@@ -153,6 +127,22 @@ class Program:
             stages.append(_Stage(fresh, self._runner(group) if group else lambda *_: None, done))
         return stages if stages[-1].fresh else stages[:-1]
 
+    def _buffer_cell(self, slot: Slot, buffer: buffers.Shared, large: int) -> int:
+        """A small buffer is kept between calls, and a large one is part of an arena, if there are several."""
+        device = slot.device
+        if self._sender:  # on a server a failed op marks what it writes, and a kept buffer would carry that on
+            return self._new_cell(slot)
+        if buffer.nbytes <= buffers.MAX_KEPT_BYTES:
+            return self._new_cell(slot, _allocated(buffer.largest))
+        if self._once or large < 2 or not (device.engine.dlpack_device and device.engine.compiler):
+            return self._new_cell(slot)
+        if device not in self._arenas:
+            self._arenas[device] = buffers.Arena(device), self._new_cell(Slot(device, "allocated"))
+        arena, own = self._arenas[device]
+        cell = self._new_cell(slot, part := arena.part(buffer.nbytes))
+        self._parts |= {cell: own} if part else {}
+        return cell
+
     def _runner(self, group: Sequence[Any]) -> Callable[[list[Any], Shifts], None]:
         step = group[0]
         if isinstance(step, Uploaded):
@@ -160,24 +150,10 @@ class Program:
         if isinstance(step, Verified):
             return lambda *_: step.action()
         if isinstance(step, Called):
-            return _Call(step, self._cell)
-        ready = [self._ready(each) for each in group]
-        varying = [n for n, each in enumerate(ready) if any(self._kept[c] is None for c in each.cells)]
-        return _Launches(ready, varying, self._once)
-
-    def _ready(self, step: Launched) -> _Ready:
-        cells = [self._cell[slot] for slot in step.slots]
-        plan = step.plan
-        if plan is None or plan.own != [cells.index(cell) for cell in dict.fromkeys(cells)]:
-            plan = launching.plan(step.device, step.origin, cells)
-        offsets, position = [], 0
-        for layout, cell in zip((token for token in step.origin.tokens if isinstance(token, Layout)), cells):
-            if cell < self._arguments:
-                offsets.append((position, cell, dtypes.component(layout.dtype).itemsize))
-            position += len(classify(layout, 0)[1])
-        return _Ready(
-            step, plan, cells, [cells[own] for own in plan.own], plan.pack(*step.numbers, *plan.sizes), offsets
-        )
+            return Call(step, self._cell)
+        ready = [Ready.of(each, [self._cell[slot] for slot in each.slots], self._arguments) for each in group]
+        cells = {cell for each in ready for cell in each.cells if self._kept[cell] is None or cell in self._parts}
+        return Launches(ready, {cell: self._parts.get(cell, cell) for cell in cells}, self._once)
 
     def written(self) -> list[tuple[Slot, Storage]]:
         """The captured storages that a replay writes to."""
@@ -218,16 +194,23 @@ class Program:
         for cell, reference in self._returned:
             storages[cell] = reference() or storages[cell]
         if self._lone:
-            return _real(self._result, self._cell, storages, shifts)
-        return mapped(lambda x: _real(x, self._cell, storages, shifts), self._result)
+            return real(self._result, self._cell, storages, shifts)
+        return mapped(lambda x: real(x, self._cell, storages, shifts), self._result)
 
     def _advance(self, storages: list[Any], shifts: Shifts) -> list[Any]:
-        for fresh, run, done in self._stages:
-            for cell, slot in fresh:
-                storages[cell] = memory.allocate(slot.device, slot.whole)._storage  # type: ignore[arg-type]
-            run(storages, shifts)
-            for cell in done:
+        try:
+            for arena, cell in self._arenas.values():
+                storages[cell] = arena.open()
+            for fresh, run, done in self._stages:
+                for cell, slot in fresh:
+                    storages[cell] = memory.allocate(slot.device, slot.whole)._storage  # type: ignore[arg-type]
+                run(storages, shifts)
+                for cell in done:
+                    storages[cell] = None
+        finally:
+            for arena, cell in self._arenas.values():
                 storages[cell] = None
+                arena.close()
         return [storages[cell].buffer for cell in self._made] if self._sender else []
 
 
@@ -240,58 +223,3 @@ def _as_launch(work: Mapped) -> Launched:
 def _allocated(slot: Slot) -> Storage:
     assert slot.whole
     return memory.allocate(slot.device, slot.whole)._storage
-
-
-def _real(x: DispatchTensor, cells: Mapping[Any, int], storages: Sequence[Storage], shifts: Shifts) -> DispatchTensor:
-    cell, layout = cells[x._storage], x._layout
-    if shifts and cell in shifts:
-        layout = Layout.of(
-            layout.shape, layout.dtype, layout.strides, layout.offset + shifts[cell] // layout.dtype.itemsize
-        )
-    tensor = DispatchTensor(x.device, storages[cell], layout)
-    return tensor if x._node is None else tensor.track(x._node.checkpointing)
-
-
-class _Launches:
-    """Launches in a row on one device. Those at the `varying` positions have other buffers in each call."""
-
-    def __init__(self, ready: Sequence[_Ready], varying: Sequence[int], once: bool) -> None:
-        self._ready, self._positions, self._once = ready, varying, once
-        self._varying = [ready[position] for position in varying]
-        self._device = ready[0].step.device
-        self._recording: Any = None
-
-    def __call__(self, storages: Sequence[Any], shifts: Shifts) -> None:
-        device = self._device
-        engine = device.engine
-        if self._once or debug.level or (watching.watchers and watching.current()):
-            for each in self._ready:
-                given = [storages[cell] for cell in each.cells]
-                launching.submit(device, each.plan, given, each.step.numbers, each.launch(storages, shifts))
-            return
-        if self._recording is None:
-            self._recording = engine.record([each.launch(storages, shifts) for each in self._ready], self._positions)
-        engine.replay(self._recording, [each.launch(storages, shifts) for each in self._varying])
-
-
-class _Call:
-    def __init__(self, step: Called, cells: Mapping[Any, int]) -> None:
-        self._step, self._cells = step, cells
-        self._expected = list(dense_tensors(step.result))
-
-    def __call__(self, storages: list[Any], shifts: Shifts) -> None:
-        step, cells = self._step, self._cells
-        args = map_dense(lambda x: _real(x, cells, storages, shifts), step.args)
-        found = list(dense_tensors(table.call(step.op, step.device, False, args)))
-        if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in self._expected]:
-            raise TracingError(
-                f"jit: the shape of what {step.op.name} returns depends on data, so it cannot be replayed"
-            )
-        for x, traced in zip(found, self._expected):
-            if traced._storage in step.reads:
-                continue
-            if (x.strides, x._layout.offset) != (traced.strides, traced._layout.offset) and x.size:
-                room = memory.allocate(x.device, Layout.of((traced._layout.end,), x.dtype))
-                late.assign(same := DispatchTensor(x.device, room._storage, traced._layout), x)
-                x = same
-            storages[cells[traced._storage]] = x._storage

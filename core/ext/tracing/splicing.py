@@ -71,7 +71,9 @@ class Opening(NamedTuple):
 def openings(step: Launched) -> Iterator[Opening]:
     """The arguments of a launch that work can be fused into."""
     slots = iter(step.slots)
-    for position, (role, token) in enumerate(with_roles(step.origin.roles, step.origin.tokens)):
+    for position, (role, token) in enumerate(
+        () if step.is_routine else with_roles(step.origin.roles, step.origin.tokens)
+    ):
         if isinstance(token, Layout):
             slot = next(slots)
             if 0 < token.size <= role.fuses and step.slots.count(slot) == 1:

@@ -15,6 +15,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang.launching import Origin, Plan
+from ext.lang.routines import RoutinePlan
 from ext.tracing.expressions import Load, Number, Reduced, Value, in_order, leaves
 
 Source = Literal["argument", "captured", "allocated", "returned by a call"]
@@ -65,7 +66,7 @@ class Place(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Launched:
-    """A kernel's launch. It has no plan yet if fusion has changed its arguments."""
+    """The launch of a kernel, or of a library's routine. It has no plan yet if fusion has changed its arguments."""
 
     device: Device
     origin: Origin
@@ -79,6 +80,16 @@ class Launched:
     def reads(self) -> frozenset[Slot]:
         """It may leave part of what it writes as it was, so that counts too."""
         return frozenset(self.slots)
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether a vendor's library does the work."""
+        return isinstance(self.plan, RoutinePlan)
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Those of its tensors, one for each of `slots`."""
+        return [token for token in self.origin.tokens if isinstance(token, Layout)]
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -182,7 +193,7 @@ class Grouped:
 
 @attrs.frozen(eq=False)
 class Called:
-    """An op whose work cannot be seen, such as a vendor library's. Its tensors are over slots."""
+    """An op whose work cannot be seen, such as a native implementation. Its tensors are over slots."""
 
     device: Device
     op: Op

@@ -18,12 +18,11 @@ from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.dispatch import memory, trees, watching
-from ext.dispatch.declare import op_of
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
 from ext.lang.launching import Plan
-from ext.ops.primitives import Primitives
+from ext.lang.replaying import is_ours
 from ext.tracing.deferral import Deferred
 from ext.tracing.expressions import Number
 from ext.tracing.recorder import Recorder
@@ -31,7 +30,6 @@ from ext.tracing.rehearsal import with_reduction_kernels
 from ext.tracing.replay import Program
 from ext.tracing.steps import Called, Folded, Place, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
 
-_PRODUCT = op_of(Primitives.matrix_product)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -220,23 +218,11 @@ class Tracer(Recorder):
         self._add(Folded(x.device, source, target, name, tuple(sorted(axes)), by, tuple(self._calls[-1:]) or (name,)))
         return True
 
-    def _defer_product(self, op: Op, device: Device, args: Sequence[Any]) -> DispatchTensor:
-        """A library's matmul, whose result's shape is known without calling it."""
-        a, b = args
-        out = memory.allocate(device, Layout.of((*a.shape[:-1], b.shape[-1]), a.dtype))
-        written = frozenset([self.bind(out._storage, Slot(device, "returned by a call"))])
-        self._add(
-            Called(device, op, self.symbolic(args), self.symbolic(out), frozenset(map(self._slot_of, args)), written)
-        )
-        return out
-
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """The innermost op that does something unseen becomes one step."""
         if op.is_async:
             raise refusal(f"jit: {op.name} is async, so it cannot be traced")
         if _sees_memory(op, device):
-            if op is _PRODUCT and self._defers and watching.capturing() is self and _suits_a_library(*args):
-                return self._defer_product(op, device, args)
             self.settle()
         start, outer, self.blind = len(self.steps), self.blind, False
         self._calls.append(op.name.rpartition(".")[2])
@@ -275,11 +261,8 @@ def _runs_here(device: Device) -> bool:
 
 def _sees_memory(op: Op, device: Device) -> bool:
     """Whether what serves an op may reach its tensors' memory other than by launching kernels."""
-    own = (op.implementations.get((device.backend, tracked)) for tracked in (False, True))
+    own = [each for tracked in (False, True) if (each := op.implementations.get((device.backend, tracked)))]
+    if own and not any(each.native for each in own) and is_ours(op, device.backend):
+        return False
     wanted = any(each.wants_engine for each in op.implementations.values())
-    return wanted or any(own) or registry.backend(device.backend).catch_all(op) is not None
-
-
-def _suits_a_library(a: DispatchTensor, b: DispatchTensor) -> bool:
-    native = (a.device.backend, False) in _PRODUCT.implementations and _runs_here(a.device)
-    return native and a.dtype.is_float and a.dtype.bits >= (32 if a.device.properties.kind == "cpu" else 16)
+    return wanted or bool(own) or registry.backend(device.backend).catch_all(op) is not None

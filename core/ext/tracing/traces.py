@@ -19,7 +19,8 @@ from ext.tracing.copies import Copies
 from ext.tracing.guards import StateGuards
 from ext.tracing.observer import Observer
 from ext.tracing.reach import Reach
-from ext.tracing.replay import Program, Shifts
+from ext.tracing.replay import Program
+from ext.tracing.runs import Shifts
 from ext.tracing.signatures import CONSTANTS, Signature, leaves, mapped, named
 from ext.tracing.steps import Slot, Step, Uploaded, Verified, dense_tensors
 from ext.tracing.tracer import Tracer

@@ -7,7 +7,6 @@ import platform
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any
 
 import ext
 from ext.backend import Backend, DeviceInfo, Engine, hookimpl
@@ -54,11 +53,6 @@ class CpuBackend(Backend):
 
     def is_verified(self, index: int) -> bool:
         return (platform.system(), platform.machine()) == ("Linux", "x86_64")
-
-    def catch_all(self, op: Any) -> Callable[..., Any] | None:
-        from ext_backend_cpu import blas
-
-        return blas.through_float32 if op.id == blas.OP else None
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         return {name: partial(_compiler, name) for name in ("native", *NAMED)}

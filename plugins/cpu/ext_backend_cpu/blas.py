@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import ext
+from ext.backend import Layout
+from ext.lang import routines
 from ext_backend_cpu import openblas
-from ext_backend_cpu.engine import POOLED_BYTES, CpuEngine
+from ext_backend_cpu.engine import CpuEngine
 
-OP = "ext.primitives.matrix_product"
 _LONG_SUM = 1 << 16
 
 
 def register() -> None:
     """Serve the primitive on `cpu`."""
-    ext.implements(OP, "cpu")(_matrix_product)
+    ext.implements("ext.primitives.matrix_product", "cpu", native=False)(_matrix_product)
 
 
-def _matrix_product(a: NDArray[Any], b: NDArray[Any], engine: CpuEngine) -> Any:
-    if a.dtype.char not in "fdFD":
+def _matrix_product(a: ext.DispatchTensor, b: ext.DispatchTensor) -> Any:
+    if a.dtype.is_narrow_float:  # kernels convert far faster than NumPy does
+        return ext.astype(ext.matmul(_widened(a), _widened(b)), a.dtype)
+    if a.kind != "float":
         return NotImplemented
-    if a.dtype.char == "f" and a.shape[-1] > _LONG_SUM and a.shape[-2] == b.shape[-1] == 1:
+    if a.dtype is ext.float32 and a.shape[-1] > _LONG_SUM and a.shape[-2] == b.shape[-1] == 1:
         return NotImplemented  # a BLAS keeps one running sum here, and the kernel adds parts
-    work = a.size * b.shape[-1]
-    nbytes = work // a.shape[-1] * a.itemsize
-    shape = (*a.shape[:-1], b.shape[-1])
-    out = np.empty(shape, a.dtype) if nbytes < POOLED_BYTES else np.ndarray(shape, a.dtype, engine.allocate(nbytes))
-    library = openblas.find() if work > openblas.WORTH_A_THREAD else None
-    if not (library and library.multiply(a, b, out, engine)):
-        with np.errstate(all="ignore"):
-            np.matmul(a, b, out=out)
+    out = ext.empty((*a.shape[:-1], b.shape[-1]), dtype=a.dtype, device=a.device)
+    routines.launch("matrix_product", _product, a, b, out)
     return out
 
 
-def through_float32(device: ext.Device, a: ext.DispatchTensor, b: ext.DispatchTensor) -> Any:
-    """The product of floats under 32 bits. It takes tensors: kernels convert far faster than NumPy does."""
-    if not a.dtype.is_narrow_float:
-        return NotImplemented
-    return ext.astype(ext.matmul(_widened(a), _widened(b)), a.dtype)
+def _product(engine: CpuEngine, *layouts: Layout) -> routines.Call:
+    library = openblas.find() if layouts[0].size * layouts[1].shape[-1] > openblas.WORTH_A_THREAD else None
+
+    def call(buffers: Sequence[Any], offsets: Sequence[int]) -> None:
+        a, b, out = (
+            engine.to_native(buffer, x if at == x.offset else Layout.of(x.shape, x.dtype, x.strides, at), True)
+            for x, buffer, at in zip(layouts, buffers, offsets)
+        )
+        if not (library and library.multiply(a, b, out, engine)):
+            with np.errstate(all="ignore"):
+                np.matmul(a, b, out=out)
+
+    return call
 
 
 def _widened(x: ext.DispatchTensor) -> ext.DispatchTensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import os
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import HostEngine, Launch, Pool, uninterrupted
+from ext.backend.engine import Routine
 from ext.cache import Memo
 from ext.compiler import ENTRY_POINT, Kernel
 from ext.errors import BackendUnavailable, InvalidArgument, OutOfMemory
@@ -99,6 +101,9 @@ class CpuEngine(HostEngine):
 
     def launch(self, launch: Launch) -> None:
         program, buffers, parameters, grid, _, extents = launch
+        if program.__class__ is Routine:
+            program.call(buffers, parameters)
+            return
         if program.scratch_bytes:
             buffers = [*buffers, self._scratch(program.scratch_bytes)]
         if grid[0] <= program.brief_groups or self._threads == 1:
@@ -116,12 +121,25 @@ class CpuEngine(HostEngine):
         if brief is None and perf_counter() - start < _BRIEF_SECONDS:
             program.brief.put(parameters, True)
 
-    def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Recording:
-        scratch = self._scratch(max(launch.program.scratch_bytes for launch in launches))
-        return Recording(launches, varying, scratch, self._threads * _PARTS_PER_THREAD)
+    def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> list[tuple[Any, int]]:
+        """Each run of kernels is one native call. A part comes with the number of its launches that vary."""
+        parts, varies = list[tuple[Any, int]](), set(varying)
+        runs = itertools.groupby(enumerate(launches), lambda each: each[1].program.__class__ is Routine)
+        scratch = self._scratch(max(getattr(launch.program, "scratch_bytes", 0) for launch in launches))
+        for are_routines, run in runs:
+            positions, own = zip(*run)
+            given = [n for n, position in enumerate(positions) if position in varies]
+            if are_routines:
+                parts.append((super().record(own, given), len(given)))
+            else:
+                parts.append((Recording(own, given, scratch, self._threads * _PARTS_PER_THREAD), len(given)))
+        return parts
 
-    def replay(self, recording: Recording, varied: Sequence[Launch]) -> None:
-        recording.run(self.workers(), varied)
+    def replay(self, recording: list[tuple[Any, int]], varied: Sequence[Launch]) -> None:
+        start = 0
+        for part, count in recording:
+            own = varied[start : (start := start + count)]
+            part.run(self.workers(), own) if part.__class__ is Recording else super().replay(part, own)
 
     def workers(self) -> Workers:
         """The thread pool, which starts when it is first needed."""

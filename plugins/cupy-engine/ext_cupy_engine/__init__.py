@@ -21,11 +21,11 @@ def implement(backend: str) -> None:
 
     ext.fft.register(backend, VendorFft(keeps_input=backend == "cuda"))
 
-    @ext.implements("ext.primitives.matrix_product", backend)
-    def matrix_product(a: Any, b: Any, engine: Any) -> Any:
+    @ext.implements("ext.primitives.matrix_product", backend, native=False)
+    def matrix_product(a: Any, b: Any) -> Any:
         from ext_cupy_engine import blas
 
-        return blas.matrix_product(a, b, engine)
+        return blas.matrix_product(a, b)
 
     for name in _SOLVERS:
         when_declared(f"ext.linalg.{name}", partial(_implement_solver, backend))

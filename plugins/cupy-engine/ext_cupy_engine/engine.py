@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ext import dtypes
 from ext.backend import Engine, Launch, Layout
+from ext.backend.engine import Routine
 from ext.compiler import ENTRY_POINT, Compiler, Kernel
 from ext.errors import DeviceError, OutOfMemory, ResourceLimit, Unsupported
 from ext_cupy_engine.printer import dynamic_shared_bytes
@@ -26,7 +27,7 @@ T = TypeVar("T")
 _MAX_PARAMETER_BYTES = 4096
 _DEFAULT = 0  # the stream that orders our work with that of CuPy and PyTorch
 _NO_MEMORY = 2  # in the driver and the runtime, of CUDA and of HIP
-_FAILURES = (driver.CUDADriverError, runtime.CUDARuntimeError)
+FAILURES = (driver.CUDADriverError, runtime.CUDARuntimeError)
 
 
 class _Program:
@@ -60,6 +61,8 @@ class _Thread(threading.local):
 
     def __init__(self, index: int) -> None:
         self.stream = _DEFAULT
+        #: While its work is captured into one of our graphs, the stream on which that will run.
+        self.captured_for: int | None = None
         self.arguments = (ctypes.c_uint64 * (_MAX_PARAMETER_BYTES // 8))()
         start = ctypes.addressof(self.arguments)
         self._pointers = (ctypes.c_uint64 * len(self.arguments))(*range(start, start + _MAX_PARAMETER_BYTES, 8))
@@ -129,7 +132,7 @@ class CupyEngine(Engine):
                 return self.allocate(nbytes)
         try:
             return self.pool.malloc(nbytes or 1).mem
-        except _FAILURES as error:
+        except FAILURES as error:
             raise self._failure(error) from error
 
     def write(self, buffer: Any, data: NDArray[np.uint8]) -> None:
@@ -159,12 +162,15 @@ class CupyEngine(Engine):
         if runtime.getDevice() != self.index:
             return self._on_device(self.launch, launch)
         program, buffers, parameters, (x, y, z), group, _ = launch
+        if program.__class__ is Routine:
+            program.call(buffers, parameters)
+            return
         program.pack_into(arguments, 0, *[buffer.ptr for buffer in buffers], parameters)
         try:
             driver.launchKernel(
                 program.function, x, y, z, group, 1, 1, program.shared_bytes, thread.stream, pointers, 0
             )
-        except _FAILURES as error:
+        except FAILURES as error:
             raise self._failure(error) from error
 
     def synchronize(self) -> None:
@@ -187,6 +193,11 @@ class CupyEngine(Engine):
 
     def stream(self) -> int:
         return self._thread.stream
+
+    def streams(self) -> tuple[int, int]:
+        """The stream that takes this thread's work, and the one on which that runs. They differ during a capture."""
+        thread = self._thread
+        return thread.stream, thread.stream if thread.captured_for is None else thread.captured_for
 
     @contextmanager
     def use_stream(self, stream: int) -> Iterator[None]:
@@ -272,7 +283,7 @@ class CupyEngine(Engine):
             finally:
                 if before != self.index:
                     runtime.setDevice(before)
-        except _FAILURES as error:
+        except FAILURES as error:
             raise self._failure(error) from error
 
     def _failure(self, error: Exception) -> Exception:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import ext
 from ext import DispatchTensor
+from ext.backend import Layout
 from ext.errors import DeviceError, Unsupported
 from ext.fft import Capability, Plans, Spec
+from ext.lang import launching
+from ext.lang.routines import RoutinePlan
 
 _MAX_AXES = 3
 
@@ -58,8 +63,6 @@ class VendorFft(Capability):
         return x
 
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
-        from cupy.cuda import cufft
-
         if spec.kind == "c2r":  # the library overwrites its input, and expects that to be Hermitian
             from ext.fft.hermitian import hermitian
 
@@ -67,17 +70,30 @@ class VendorFft(Capability):
         elif not self._keeps_input:
             x = ext.asarray(x, copy=True)
         out = ext.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
-        key = (spec.kind, spec.inverse, spec.dtype, spec.lengths, math.prod(x.shape[: -len(spec.axes)]))
-        engine: Any = x.device.engine
-        found = plans.device.get("fft.device", key, _Plan)
-        try:
-            with nullcontext() if found and engine.is_current() else engine.context():
-                if found is None:
-                    found = _Plan(spec, key[-1])
-                    plans.device.put("fft.device", key, found, found.nbytes)
-                with found.lock:
-                    found.plan.fft(self.array(x), self.array(out, writable=True), found.direction)
-        except cufft.CuFFTError as error:
-            kind = MemoryError if "ALLOC_FAILED" in str(error) else DeviceError
-            raise kind(f"fft: the vendor's library reported {error} for shape {x.shape}") from error
+        layouts, engine = (x._layout, out._layout), x.device.engine
+        plan = RoutinePlan("fft", layouts, partial(_transform, engine, spec, plans, layouts))
+        launching.run(x.device, plan, [x._storage, out._storage], ())
         return out if spec.kind == "c2r" or spec.scale == 1 else out * spec.scale
+
+
+def _transform(engine: Any, spec: Spec, plans: Plans, layouts: Sequence[Layout], buffers: Any, offsets: Any) -> _Plan:
+    """A `Routine.call`. It looks its plan up each time, so that only the cache and CUDA graphs keep plans alive."""
+    from cupy.cuda import cufft
+
+    key = (spec.kind, spec.inverse, spec.dtype, spec.lengths, math.prod(layouts[0].shape[: -len(spec.axes)]))
+    found = plans.device.get("fft.device", key, _Plan)
+    x, out = (
+        engine.to_native(buffer, each if at == each.offset else Layout.of(each.shape, each.dtype, None, at), True)
+        for each, buffer, at in zip(layouts, buffers, offsets)
+    )
+    try:
+        with nullcontext() if found and engine.is_current() else engine.context():
+            if found is None:
+                found = _Plan(spec, key[-1])
+                plans.device.put("fft.device", key, found, found.nbytes)
+            with found.lock:
+                found.plan.fft(x, out, found.direction)
+    except cufft.CuFFTError as error:
+        kind = MemoryError if "ALLOC_FAILED" in str(error) else DeviceError
+        raise kind(f"fft: the vendor's library reported {error} for shape {x.shape}") from error
+    return found

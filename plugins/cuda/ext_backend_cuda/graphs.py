@@ -1,0 +1,162 @@
+"""A recording as one CUDA graph: a kernel node for each launch, and a captured child graph for each library call."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_size_t, c_uint, c_ulonglong, c_void_p
+from typing import Any
+
+from cupy_backends.cuda.api import driver as binding
+
+from ext.backend import Launch
+from ext.backend.engine import Routine
+from ext.cache import Memo
+from ext_backend_cuda import driver
+from ext_cupy_engine.engine import CupyEngine
+
+_NON_BLOCKING, _RELAXED = 1, 2
+
+
+class _Owned(c_void_p):
+    """A handle of the driver's, which some function makes and another destroys."""
+
+    #: What must live for as long as it is used.
+    needs: object = None
+
+    def until_dropped(self, destroy: str) -> _Owned:
+        weakref.finalize(self, getattr(driver.library(), destroy), c_void_p(self.value)).atexit = False
+        return self
+
+
+class _NodeParameters(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS_v1."""
+
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("group", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("arguments", c_void_p),
+        ("extra", c_void_p),
+    )
+
+
+class _KernelNode:
+    add, update = "cuGraphAddKernelNode", "cuGraphExecKernelNodeSetParams"
+
+    def __init__(self, launch: Launch) -> None:
+        self._program, self.handle = launch.program, c_void_p()
+        self._arguments = ctypes.create_string_buffer(self._program.argument_bytes)
+        start = ctypes.addressof(self._arguments)
+        self._pointers = (c_void_p * (len(launch.buffers) + 1))(*range(start, start + 8 * len(launch.buffers) + 1, 8))
+        self._sizes = launch.grid, (launch.group, 1, 1), self._program.shared_bytes
+        self._described = byref(_NodeParameters(self._program.function, *self._sizes, ctypes.addressof(self._pointers)))
+
+    def take(self, launch: Launch) -> None:
+        self._program.pack_into(self._arguments, 0, *[buffer.ptr for buffer in launch.buffers], launch.parameters)
+
+    def described(self, stream: int) -> Any:
+        return self._described
+
+    def launch(self, stream: int) -> None:
+        grid, group, shared = self._sizes
+        binding.launchKernel(self._program.function, *grid, *group, shared, stream, ctypes.addressof(self._pointers), 0)
+
+
+class _LibraryNode:
+    add, update = "cuGraphAddChildGraphNode", "cuGraphExecChildGraphNodeSetParams"
+
+    def __init__(self, launch: Launch, engine: CupyEngine, capture: Callable[[Callable[[], object]], _Owned]) -> None:
+        self._routine, self._engine, self._capture, self.handle = launch.program, engine, capture, c_void_p()
+        self._captured: Memo[tuple[Any, ...], _Owned] = Memo(8)
+
+    def take(self, launch: Launch) -> None:
+        self._given = tuple([(buffer.ptr, buffer.size) for buffer in launch.buffers]), launch.parameters
+
+    def described(self, stream: int) -> Any:
+        key = (stream, *self._given)  # a library's workspace belongs to one stream
+        return self._captured.get(key) or self._captured.put(key, self._capture(lambda: self.launch(stream)))
+
+    def launch(self, stream: int) -> object:
+        spans, offsets = self._given
+        return self._routine.call([self._engine.import_memory(*span, None) for span in spans], offsets)
+
+
+class _Capturer:
+    """Gives the graph of what a function queues. It has a stream of its own, on which nothing runs."""
+
+    def __init__(self, engine: CupyEngine) -> None:
+        self._thread: Any = engine._thread
+        self._stream: _Owned | None = None
+
+    def __call__(self, queue: Callable[[], object]) -> _Owned:
+        if self._stream is None:
+            driver.call("cuStreamCreate", byref(stream := _Owned()), _NON_BLOCKING)
+            self._stream = stream.until_dropped("cuStreamDestroy_v2")
+        thread, own, graph = self._thread, self._thread.stream, _Owned()
+        try:
+            driver.call("cuStreamBeginCapture_v2", self._stream, _RELAXED)
+            thread.stream, thread.captured_for = self._stream.value, own
+            graph.needs = queue()
+        finally:
+            thread.stream, thread.captured_for = own, None
+            status = driver.library().cuStreamEndCapture(self._stream, byref(graph))
+        driver.check("capturing a library's call", status)
+        return graph.until_dropped("cuGraphDestroy")
+
+
+class Graph:
+    """It holds addresses. Its first run makes the launches one by one, so work that never recurs builds no graph."""
+
+    def __init__(self, engine: CupyEngine, launches: Sequence[Launch], varying: Sequence[int]) -> None:
+        capture, varies = _Capturer(engine), set(varying)
+        self._nodes: list[Any] = [
+            _LibraryNode(each, engine, capture) if each.program.__class__ is Routine else _KernelNode(each)
+            for each in launches
+        ]
+        for node, launch in zip(self._nodes, launches):
+            node.take(launch)
+        self._varying = [self._nodes[position] for position in varying]
+        self._fixed = [launch.buffers for position, launch in enumerate(launches) if position not in varies]
+        #: The nodes that have changed since the driver saw them.
+        self._stale: set[Any] = set()
+        self._graph: _Owned | None = None
+        self._runnable: _Owned | None = None
+        self._has_run = False
+        #: Where it ran last.
+        self.stream = engine.stream()
+
+    def run(self, varied: Sequence[Launch | None], stream: int, in_a_capture: bool) -> None:
+        """Changing a node leaves the launches that are already queued as they were."""
+        for node, launch in zip(self._varying, varied):
+            if launch:
+                self._stale.add(node)
+                node.take(launch)
+        if stream != self.stream and not in_a_capture:
+            self._stale.update(node for node in self._nodes if isinstance(node, _LibraryNode))
+            self.stream = stream
+        if in_a_capture or not self._has_run or len(self._nodes) == 1:
+            for node in self._nodes:
+                node.launch(stream)
+            self._has_run = True
+            return
+        library = driver.library()
+        # A library may choose other kernels for other addresses, and then the driver refuses the update.
+        if self._runnable is None or any(
+            getattr(library, node.update)(self._runnable, node.handle, node.described(stream)) for node in self._stale
+        ):
+            self._build(stream)
+        self._stale.clear()
+        driver.call("cuGraphLaunch", self._runnable, c_void_p(stream))
+
+    def _build(self, stream: int) -> None:
+        self._runnable = None
+        driver.call("cuGraphCreate", byref(graph := _Owned()), 0)
+        self._graph = graph.until_dropped("cuGraphDestroy")
+        for before, node in zip([None, *self._nodes], self._nodes):
+            after = (byref(before.handle), c_size_t(1)) if before else (None, c_size_t(0))
+            driver.call(node.add, byref(node.handle), graph, *after, node.described(stream))
+        driver.call("cuGraphInstantiateWithFlags", byref(runnable := _Owned()), graph, c_ulonglong(0))
+        self._runnable = runnable.until_dropped("cuGraphExecDestroy")
