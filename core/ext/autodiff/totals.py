@@ -14,6 +14,7 @@ from ext.backend.opened import Device
 from ext.dispatch import levels, memory
 from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor
+from ext.dispatch.watching import backward_pass
 
 
 class Total:
@@ -74,6 +75,7 @@ def _laid_out_as(frame: Layout, device: Device) -> DispatchTensor:
     )
 
 
+@backward_pass()
 def backpropagate(
     seeds: Sequence[tuple[Node, DispatchTensor]],
     order: Sequence[Node],

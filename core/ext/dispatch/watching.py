@@ -51,6 +51,15 @@ class Watcher:
         """Take over a reduction into a new tensor, or return False."""
         return False
 
+    def capture_gather(
+        self, x: DispatchTensor, index: DispatchTensor, out: DispatchTensor, check: tuple[Any, int, bool]
+    ) -> bool:
+        """Take over `kernels.gather.gather`, or return False."""
+        return False
+
+    def differentiating(self, starts: bool) -> None:
+        """A backward pass starts, or has ended."""
+
     def allocated(self, tensor: DispatchTensor) -> None:
         """A new tensor."""
 
@@ -133,6 +142,16 @@ def only(*chosen: Watcher) -> Iterator[None]:
 def also(watcher: Watcher) -> AbstractContextManager[None]:
     """A context in which this thread has one more watcher."""
     return only(*current(), watcher)
+
+
+@contextmanager
+def backward_pass() -> Iterator[None]:
+    """A context that this thread's watchers know for a backward pass."""
+    tell("differentiating", True)
+    try:
+        yield
+    finally:
+        tell("differentiating", False)
 
 
 def forget_others_at_fork(by_thread: dict[int, Any]) -> None:

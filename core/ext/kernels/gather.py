@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ext import dtypes
 from ext import lang as kl
+from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.sizing import is_aligned, power_of_two, vector_width
 
@@ -54,6 +56,9 @@ def _gather(
     found = [kl.load(x, (o, row, i), width=way[1]) for (o, _, i), row in zip(places, rows)]
     for at, value in zip(places, found):
         kl.store(out, at, value)
+
+
+_gather._fusing(index=math.inf, out=math.inf)
 
 
 @kl.kernel
@@ -105,6 +110,8 @@ def _launch(index: DispatchTensor, moved: list[DispatchTensor], vectors: bool = 
 
 def gather(x: DispatchTensor, index: DispatchTensor, out: DispatchTensor, check: Check = UNCHECKED) -> None:
     """`out[o, m, i] = x[o, index[o, m, i], i]`."""
+    if watching.watchers and (graph := watching.capturing()) and graph.capture_gather(x, index, out, check):
+        return
     way, threads = _launch(index, [x, out])
     _gather.launch(x, index, out, *check, way, threads=threads)
 

@@ -103,6 +103,12 @@ class Traced:
         return any(node.op in _COSTLY or node.op in ("mul", "div") for node in walk(self.body) if node.dtype.is_float)
 
     @cached_property
+    def compares(self) -> bool:
+        """Whether it tests if two floats are equal, neither of which is a constant."""
+        tests = (node.args for node in walk(self.body) if node.op in ("eq", "ne", "le"))
+        return any(a is not b and a.dtype.is_float and "const" not in (a.op, b.op) for a, b in tests)
+
+    @cached_property
     def weight(self) -> int:
         """About how many instructions it takes."""
         return sum(20 if node.op in _COSTLY else 1 for node in walk(self.body))

@@ -19,11 +19,16 @@ from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.launching import Grid, Origin
 from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
 from ext.tracing import splicing
-from ext.tracing.expressions import Load, Number, Recipe, Reduced, Result, Value, leaves, operands
+from ext.tracing.expressions import Gathered, Load, Number, Recipe, Reduced, Result, Value, leaves, operands
 from ext.tracing.groups import Structure, size_of
 from ext.tracing.steps import Grouped, Launched, Place
 
-_ROLES = (Role("c", const=(object,)), Role("x", items=ANY_INPUT), Role("out", items=Role("a result", "out")))
+_ROLES = (
+    Role("c", const=(object,)),
+    Role("x", items=ANY_INPUT),
+    Role("out", items=Role("a result", "out")),
+    Role("reports", items=Role("a report", "inout")),
+)
 _METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
 
 
@@ -40,15 +45,28 @@ def _on_tiles(recipe: Recipe) -> Builtin:
     return Builtin(lambda *args: tiles.active().lift(lambda *own: recipe.emit(own, 1)[0], args))
 
 
+@kl.func
+def checked(index: Any, extent: Any, report: Any, subject: int, from_end: bool) -> Any:
+    """`kernels.gather.checked` on tiles. Of several bad indices, any may be the one in the report."""
+    given = kl.cast(index, dtypes.int64 if max(index.dtype.bits, extent.dtype.bits) == 64 else dtypes.int32)
+    position = kl.where(given < 0, given + extent, given) if from_end else given
+    inside = (position >= 0) & (position < extent)
+    fields = subject, kl.minimum(kl.maximum(given, -(2**31)), 2**31 - 1), kl.minimum(extent, 2**31 - 1)
+    for field, value in enumerate(fields):
+        kl.store(report, kl.where(inside, len(fields), field), value)
+    return kl.cast(kl.where(inside, position, 0), extent.dtype)
+
+
 @functools.lru_cache(maxsize=1024)
 def _parsed(text: str) -> Func:
     return kl.func(text)
 
 
-def _squeezed(place: Place) -> Layout:
-    """With only the axes along which it varies."""
-    shape, strides = ([each[k] for k in sorted(place.axes)] for each in (place.shape, place.strides))
-    return Layout.of(tuple(shape), place.dtype, tuple(strides), place.offset)
+def _squeezed(place: Place, rows: tuple[int, int] | None = None) -> Layout:
+    """With only the axes along which it varies, after that of a table's rows."""
+    axes = [*[rows] * bool(rows), *((place.shape[k], place.strides[k]) for k in sorted(place.axes))]
+    shape, strides = zip(*axes) if axes else ((), ())
+    return Layout.of(shape, place.dtype, strides, place.offset)
 
 
 class _Writer:
@@ -68,7 +86,7 @@ class _Writer:
         group, parallel = self._group, self._structure.parallel
         largest = max(group.places, key=size_of)
         tiled = sorted(parallel, key=lambda k: (group.shape[k] < 8, abs(largest.strides[k]) or -group.shape[k]))
-        tiled = tiled[: 2 if self._structure.stepped and not self._structure.pieced else 1]
+        tiled = tiled[: 2 if (self._structure.stepped and not self._structure.pieced) or not group.reductions else 1]
         indices = {
             k: _Index(f"i{k}", 0, k in tiled) if k in parallel else _Index(":", 0) for k in range(len(group.shape))
         }
@@ -78,7 +96,9 @@ class _Writer:
             self._blocks[0].append(f"out[{position}][{self._subscript(place, indices)}] = {stored}")
         loops = [f"{'kl.tiles' if k in tiled else 'range'}({self._extent(k)})" for k in parallel] or ["range(1)"]
         head = f"for {', '.join(f'i{k}' for k in parallel) or '_'} in kl.grid({', '.join(loops)}):"
-        return "\n    ".join(["def fused(c, x, out):", head, *(f"    {line}" for line in self._blocks[0])]) + "\n"
+        return (
+            "\n    ".join(["def fused(c, x, out, reports):", head, *(f"    {line}" for line in self._blocks[0])]) + "\n"
+        )
 
     def schedule(self) -> Schedule:
         """Square tiles where a loop multiplies out rows and columns, so that a GPU uses each load many times."""
@@ -91,9 +111,10 @@ class _Writer:
         return f"c[{len(self.constants) - 1}]"
 
     def _extent(self, axis: int) -> str:
-        tensors = [(f"x[{k}]", leaf.place) for k, leaf in enumerate(self.inputs) if isinstance(leaf, Load)]
-        tensors += ((f"out[{k}]", place) for k, (place, _) in enumerate(self._group.outputs))
-        return next(f"{name}.shape[{sorted(place.axes).index(axis)}]" for name, place in tensors if axis in place.axes)
+        tensors = [(f"x[{k}]", leaf) for k, leaf in enumerate(self.inputs) if isinstance(leaf, Load)]
+        tensors += ((f"out[{k}]", Load(place)) for k, (place, _) in enumerate(self._group.outputs))
+        name, (place, rows) = next(each for each in tensors if axis in each[1].place.axes)
+        return f"{name}.shape[{sorted(place.axes).index(axis) + bool(rows)}]"
 
     def _subscript(self, place: Place, indices: Mapping[int, _Index]) -> str:
         return ", ".join(indices[k].text for k in sorted(place.axes)) or "()"
@@ -123,10 +144,32 @@ class _Writer:
                 recipe, args = operands(value)
                 given = ", ".join(self._spread(arg, free, indices) for arg in args)
                 text = f"{self._constant(_on_tiles(recipe))}({given})"
+            elif isinstance(value, Gathered):
+                text = self._gathered(value, indices)
             else:
                 text = self._reduced(value, indices, depth)
             self._names[key] = self._define(text, depth)
         return self._names[key]
+
+    def _gathered(self, value: Gathered, indices: Mapping[int, _Index]) -> str:
+        table, own = f"x[{self.inputs.index(value.table)}]", self._structure.free[value.index]
+        row, depth = self._value(value.index, indices), max((indices[k].depth for k in own), default=0)
+        if value.report:
+            row = self._define(
+                f"checked({row}, {table}.shape[0], reports[0], {value.subject}, {value.from_end})", depth
+            )
+
+        def subscript(axis: int) -> str:
+            """Along the index's own axes, each of its elements takes one of the table's."""
+            text, _, is_tiled = indices[axis]
+            if not (is_tiled and axis in own):
+                return text
+            positions = f"kl.arange({self._extent(axis)})" if text == ":" else f"{text}.index"
+            return self._widened(positions, frozenset([axis]), own, indices)
+
+        text = f"{table}[{', '.join([row, *map(subscript, sorted(value.table.place.axes))])}]"
+        axes = [k for k in (*sorted(own), *sorted(value.table.place.axes - own)) if indices[k].is_tiled]
+        return text if axes == sorted(axes) else f"{text}.transpose({tuple(map(axes.index, sorted(axes)))})"
 
     def _reduced(self, value: Reduced, indices: Mapping[int, _Index], depth: int) -> str:
         fold, structure = value.fold, self._structure
@@ -195,9 +238,11 @@ def launch_of(group: Grouped) -> Launched:
     loads = [leaf.place for leaf in writer.inputs if isinstance(leaf, Load)]
     numbers: Sequence[Any] = [leaf.value for leaf in writer.inputs if isinstance(leaf, Number)]
     tokens: list[Any] = [Constant(tuple(writer.constants)), Group(None, len(writer.inputs))]
-    tokens += (_squeezed(leaf.place) if isinstance(leaf, Load) else leaf.dtype for leaf in writer.inputs)
+    tokens += (_squeezed(*leaf) if isinstance(leaf, Load) else leaf.dtype for leaf in writer.inputs)
     tokens += (Group(None, len(group.outputs)), *(_squeezed(place) for place, _ in group.outputs))
+    reports = list({each.report for each in group.gathers if each.report})
+    tokens += (Group(None, len(reports)), *(place.layout for place in reports))
     blocks = Blocks(writer.schedule(), tuple(numbers))
     origin = Origin(splicing.subject(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
-    slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs))]
+    slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs), *reports)]
     return Launched(group.device, origin, slots, numbers, group.writes, group.names)

@@ -30,11 +30,7 @@ class Shared:
     @property
     def nbytes(self) -> int:
         """Its size."""
-        return _size(self.largest)
-
-
-def _size(slot: Slot) -> int:
-    return slot.whole.nbytes if slot.whole else 0
+        return self.largest.nbytes
 
 
 def planned(uses: Sequence[Sequence[Slot]], is_temporary: Callable[[Slot], bool]) -> dict[Slot, Shared]:
@@ -43,12 +39,12 @@ def planned(uses: Sequence[Sequence[Slot]], is_temporary: Callable[[Slot], bool]
     free: dict[Any, list[Shared]] = defaultdict(list)
     found: dict[Slot, Shared] = {}
     for position, slots in enumerate(uses):
-        pools = {slot: free[slot.device, _size(slot) > MAX_KEPT_BYTES] for slot in slots if is_temporary(slot)}
+        pools = {slot: free[slot.device, slot.nbytes > MAX_KEPT_BYTES] for slot in slots if is_temporary(slot)}
         for slot, pool in pools.items():
             if slot not in found:
-                at = min(bisect.bisect_left(pool, _size(slot), key=lambda each: each.nbytes), len(pool) - 1)
+                at = min(bisect.bisect_left(pool, slot.nbytes, key=lambda each: each.nbytes), len(pool) - 1)
                 found[slot] = buffer = pool.pop(at) if pool else Shared(slot)
-                buffer.largest = max(buffer.largest, slot, key=_size)
+                buffer.largest = max(buffer.largest, slot, key=lambda each: each.nbytes)
         for slot, pool in pools.items():
             if last[slot] == position:
                 bisect.insort(pool, found[slot], key=lambda each: each.nbytes)

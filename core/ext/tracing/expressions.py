@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 
 
 class Load(NamedTuple):
-    """An element of a tensor."""
+    """An element of a tensor. A table has one more axis, of the extent and stride in `rows`, which `Gathered` picks."""
 
     place: Place
+    rows: tuple[int, int] | None = None
 
 
 @attrs.frozen(eq=False)
@@ -61,7 +62,18 @@ class Reduced:
     divisor: Number | None
 
 
-Value: TypeAlias = Load | Number | Result | Reduced
+@attrs.frozen(eq=False)
+class Gathered:
+    """The row of a table at an index. With a `report`, a bad index is written there under the op's number."""
+
+    table: Load
+    index: Value
+    report: Place | None
+    subject: int
+    from_end: bool
+
+
+Value: TypeAlias = Load | Number | Result | Reduced | Gathered
 
 # A product passes through an exclusive or with this, so that no compiler joins it with the next op's sum. Eagerly it
 # is rounded in between, and `sqrt(x * x - y * y)` must not turn to NaN where x equals y.
@@ -74,6 +86,8 @@ def _is_fenced(item: Any) -> bool:
 
 
 def _ingredients(item: Value | Applied) -> Sequence[Value | Applied]:
+    if isinstance(item, Gathered):
+        return [item.table, item.index]
     if isinstance(item, Reduced):
         return [item.value, item.divisor] if item.divisor else [item.value]
     return item.args if isinstance(item, Applied) else [item.applied] if isinstance(item, Result) else ()
@@ -138,6 +152,8 @@ def substituted(
             new[item] = Applied(item.function, tuple(new[arg] for arg in item.args))
         elif isinstance(item, Result):
             new[item] = item._replace(applied=new[item.applied])
+        elif isinstance(item, Gathered):
+            new[item] = attrs.evolve(item, table=new[item.table], index=new[item.index])
         elif isinstance(item, Reduced):
             new[item] = attrs.evolve(item, value=new[item.value], axes=rebind(item.axes))
         else:

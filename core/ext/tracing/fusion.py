@@ -1,21 +1,23 @@
 """Drops dead work, and fuses elementwise work with its neighbours.
 
-No value is computed in two kernels, unless it is a constant or a copy: within one op each compiler run may round
+Fusion computes no value in two kernels, unless it is a constant or a copy: within one op each compiler run may round
 `a * b + c` in its own way, and then `x == max(x)` could hold nowhere.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from ext.tracing import block_source, groups, horizontal, rehearsal, reindexing, splicing
+from ext.tracing import block_source, concatenation, groups, horizontal, rehearsal, reindexing, splicing
 from ext.tracing.expressions import Load, functions, substituted
 from ext.tracing.schedule import Schedule
-from ext.tracing.steps import Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
+from ext.tracing.steps import Boundary, Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
 
 _MAX_FUNCTIONS = 64
 _MAX_TENSORS = 16
+_NESTED_CONCATENATIONS = 3
 _FEW_ELEMENTS = 1 << 12  # for which a launch costs more than any function does
 _LIGHT = 8  # instructions, which are worth repeating for each element of a broadcast
 
@@ -26,7 +28,7 @@ def without_dead_work(steps: Sequence[Step]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         needed = {slot for slot in step.writes if slot.lasting or slot in read}
-        if not needed and not (isinstance(step, Called | Verified) and not step.writes):  # it is there for its effects
+        if not needed and not (isinstance(step, Called | Verified | Boundary) and not step.writes):  # it has effects
             continue
         if isinstance(step, Mapped) and needed != step.writes:
             step = Mapped(step.device, tuple(each for each in step.outputs if each[0].slot in needed), step.names)
@@ -41,17 +43,21 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
     `reasons` gets, for some slots, why their writer's kernel ends there.
     """
     steps = Schedule(without_dead_work(steps), reasons).after(join_chain)
+    for _ in range(_NESTED_CONCATENATIONS):
+        if (cut := concatenation.cut_at_parts(without_dead_work(steps))) is None:
+            break
+        steps = Schedule(cut, reasons).after(join_chain)
     if grouping:
-        steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_reductions))
-    steps = rehearsal.with_reduction_kernels(steps)
-    for rule in (take_epilogue, take_prologue):
+        steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_group))
+    steps = rehearsal.with_kernels(steps)
+    for rule in (take_epilogue, take_prologue, join_siblings):
         steps = Schedule(without_dead_work(steps), reasons).after(rule)
     steps = [block_source.launch_of(step) if isinstance(step, Grouped) else step for step in without_dead_work(steps)]
     return list(horizontal.side_by_side(steps))
 
 
 def _is_repeatable(schedule: Schedule, work: Mapped, first: int, last: int) -> bool:
-    """Whether the step at `last` may compute the values of the one at `first` by itschedule."""
+    """Whether the step at `last` may compute the values of the one at `first` by itself."""
     copies = all(function.copies for function in functions(work.values))
     trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
     private = all(schedule.is_private(slot, first, last) for slot in work.writes)
@@ -133,13 +139,37 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
     return None
 
 
+def join_siblings(schedule: Schedule, last: int) -> int | None:
+    """Join an elementwise step with the one before that reads the same tensor, or writes another part of one."""
+    later = schedule.steps[last]
+    if not isinstance(later, Mapped):
+        return None
+    for own in (*later.loads, *(place for place, _ in later.outputs)):
+        earlier = schedule.steps.get(first := schedule.user(own.slot, last))
+        if not isinstance(earlier, Mapped) or earlier.writes & later.reads or earlier.reads & later.writes:
+            continue
+        other = next(p for p in (*earlier.loads, *(place for place, _ in earlier.outputs)) if p.slot is own.slot)
+        splits = reindexing.splitting(own, other), reindexing.splitting(other, own)
+        if splits[0](other)[1:4] != splits[1](own)[1:4] or 0 in splits[1](own).strides:
+            continue
+        outputs = (*reindexing.moved(earlier, splits[0]).outputs, *reindexing.moved(later, splits[1]).outputs)
+        both, position = Mapped(later.device, outputs, (*earlier.names, *later.names)), schedule.meeting(first, last)
+        pairs = ((a, b) for (a, _), (b, _) in itertools.combinations(outputs, 2) if a.slot is b.slot)
+        if position is not None and _is_small(both) and all(itertools.starmap(reindexing.are_disjoint, pairs)):
+            return schedule.put(position, both, first, last)
+    return None
+
+
 def _is_sound(work: Mapped) -> bool:
     """Whether it is small enough, and no thread can read or write what another writes."""
     targets = {place.slot: place for place, _ in work.outputs}
     apart = len(targets) == len(work.outputs) and all(targets.get(p.slot, p) == p for p in work.loads)
+    return apart and _is_small(work)
+
+
+def _is_small(work: Mapped) -> bool:
     room = min(_MAX_TENSORS, work.device.properties.max_buffers)
-    count = len(functions(work.values))
-    return apart and len(work.loads) + len(targets) <= room and count <= _MAX_FUNCTIONS
+    return len(work.loads) + len(work.outputs) <= room and len(functions(work.values)) <= _MAX_FUNCTIONS
 
 
 def _has_room(step: Launched) -> bool:

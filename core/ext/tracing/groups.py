@@ -13,9 +13,9 @@ from typing import NamedTuple
 import attrs
 
 from ext.kernels import folds
-from ext.tracing.expressions import Applied, Load, Reduced, Value, free_axes, functions, in_order, substituted
+from ext.tracing.expressions import Applied, Gathered, Load, Reduced, Value, free_axes, functions, in_order, substituted
 from ext.tracing.schedule import Schedule
-from ext.tracing.steps import Folded, Grouped, Mapped, Place, Step
+from ext.tracing.steps import Folded, Grouped, Mapped, Place, Step, Taken
 
 _MOST_FUNCTIONS, _MOST_TENSORS, _MOST_WHOLE_AXES = 96, 24, 3
 _SMALL = 1 << 14  # elements, which one block handles in about the time of a launch
@@ -45,7 +45,7 @@ def _remapped(group: Grouped, shape: Sequence[int], axes: Sequence[_Axis | None]
     def rebind(old: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(k for k, axis in enumerate(axes) if axis and axis.old in old)
 
-    values = substituted(group.values, lambda load: Load(move(load.place)), rebind)
+    values = substituted(group.values, lambda load: load._replace(place=move(load.place)), rebind)
     return attrs.evolve(group, outputs=tuple(zip((move(place) for place, _ in group.outputs), values)))
 
 
@@ -84,6 +84,11 @@ def _as_group(step: Step | None) -> Grouped | None:
         target = step.target._replace(shape=step.source.shape, strides=strides)
         value = Reduced(step.fold, Load(step.source), step.axes, target.dtype, step.source.dtype, step.divisor)
         return _simplified(Grouped(step.device, ((target, value),), step.names, (step,)))
+    if isinstance(step, Taken) and not step.source.dtype.is_complex and step.source.shape[1] > 1:
+        (_, extent, _), (outer, stride, inner) = step.source.shape, step.source.strides
+        table = Load(step.source._replace(shape=step.target.shape, strides=(outer, 0, inner)), (extent, stride))
+        taken = Gathered(table, Load(step.index), step.report, step.subject, step.from_end)
+        return _simplified(Grouped(step.device, ((step.target, taken),), step.names, (step,)))
     return None
 
 
@@ -128,6 +133,8 @@ class _Union:
 
 def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int, last: int) -> Grouped | str:
     """One group for both, or the reason why there is none."""
+    if any(each.table.place.slot in producer.writes for each in consumer.gathers):
+        return "a gather may read any of its rows"
     union = _Union(producer, consumer)
     for given in ([place for place, _ in producer.outputs], producer.loads):
         pairs = ((a, b) for a in given for b in consumer.loads if a.slot is b.slot and a.offset == b.offset)
@@ -145,10 +152,14 @@ def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int
     both = Grouped(consumer.device, outputs, names, members)
     if any(len(each.axes) > 1 and each.fold in folds.POSITIONS for each in both.reductions):
         return "the positions of an extreme would run over several axes"  # merging those could change their order
-    if both.reads & both.writes or len(both.writes) < len(outputs) or producer.reads & consumer.writes:
+    if (
+        both.reads & both.writes
+        or len({place.slot for place, _ in outputs}) < len(outputs)
+        or producer.reads & consumer.writes
+    ):
         return "a reduction is not fused with a write in place"
     room = min(_MOST_TENSORS, both.device.properties.max_buffers)
-    if len(both.places) > room or len(functions(both.values)) > _MOST_FUNCTIONS:
+    if len(both.places) + bool(both.gathers) > room or len(functions(both.values)) > _MOST_FUNCTIONS:
         return "the kernel would be too large"
     repeated = math.prod(shape) > max(math.prod(producer.shape), _SMALL) and not producer.reductions
     if repeated and sum(each.weight for each in functions(producer.values)) > _LIGHT:
@@ -177,7 +188,7 @@ class Structure(NamedTuple):
             if any(item in stepped | pieced and each.axes[0] in free[item] for item in inside):
                 pieced.add(each)
             elif len(free[each]) > 1 and each.fold not in folds.POSITIONS and group.shape[each.axes[0]] <= _MOST_STEPS:
-                loads = (item for item in inside if isinstance(item, Load | Reduced))
+                loads = (item for item in inside if isinstance(item, Load | Reduced | Gathered))
                 if all(isinstance(item, Load) and not free[item] >= free[each] for item in loads):
                     stepped.add(each)
         return cls(free, sorted(frozenset.intersection(*spans)), stepped, pieced)
@@ -195,7 +206,7 @@ def _objection(group: Grouped) -> str | None:
     )
     if len(others) > _MOST_WHOLE_AXES:
         return "it reduces over too many different axes"
-    if rows * row <= _SMALL:
+    if rows * row <= _SMALL or not (group.reductions or others):
         return None
     if rows < (properties.compute_units if properties.kind == "cpu" else properties.compute_units / 2):
         return "a kernel that keeps whole rows would leave the device idle"
@@ -211,12 +222,12 @@ def _objection(group: Grouped) -> str | None:
     return "its rows are too long for one block" if row > _LONGEST_ROW else None
 
 
-def join_reductions(schedule: Schedule, last: int) -> int | None:
-    """Take in a step that made one of this one's inputs, if either of them reduces."""
+def join_group(schedule: Schedule, last: int) -> int | None:
+    """Take in a step that made one of this one's inputs, if either of them reduces or gathers."""
     step = schedule.steps[last]
-    for slot in (place.slot for place in step.loads) if isinstance(step, Mapped | Folded | Grouped) else ():
+    for slot in (place.slot for place in step.loads) if isinstance(step, Mapped | Folded | Taken | Grouped) else ():
         earlier = schedule.steps.get(first := schedule.writer(slot, last))
-        if isinstance(step, Mapped) and not isinstance(earlier, Folded | Grouped):
+        if isinstance(step, Mapped) and not isinstance(earlier, Folded | Taken | Grouped):
             continue
         if (producer := _as_group(earlier)) and (consumer := _as_group(step)):
             if (position := schedule.meeting(first, last)) is None:
@@ -229,9 +240,11 @@ def join_reductions(schedule: Schedule, last: int) -> int | None:
 
 
 def dissolved(steps: Sequence[Step]) -> list[Step]:
-    """Without the groups that are one reduction between elementwise work, which a tuned kernel takes in as well."""
+    """Without the groups that are one reduction or gather between elementwise work, which a tuned kernel takes in."""
 
     def is_plain(group: Grouped) -> bool:
+        if group.gathers:
+            return len(group.gathers) == 1 and len(group.shape) <= 2 and not group.reductions
         structure, (only, *others) = Structure.of(group), group.reductions
         return not (others or structure.stepped or any(place.axes - structure.free[only] for place, _ in group.outputs))
 

@@ -9,11 +9,12 @@ from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor
+from ext.kernels.gather import gather
 from ext.kernels.reduce import fold_into
 from ext.kernels.tile_sizes import rivals_a_library
 from ext.ops.products import product_into
 from ext.tracing.recorder import Recorder
-from ext.tracing.steps import Folded, Launched, Mapped, Slot, Step
+from ext.tracing.steps import Folded, Launched, Mapped, Place, Slot, Step, Taken
 
 _BRIEF = 1 << 23  # multiplications, which take a library about as long as calling it does
 
@@ -27,15 +28,22 @@ def _rehearsed(run: Callable[[], object], name: str) -> list[Step]:
     return recorder.steps
 
 
-def with_reduction_kernels(steps: Sequence[Step]) -> list[Step]:
-    """The steps, with launches for each reduction that is in no group."""
+def with_kernels(steps: Sequence[Step]) -> list[Step]:
+    """The steps, with launches for each reduction and gather that is in no group."""
 
-    def launches(step: Folded) -> list[Step]:
-        x, out = (DispatchTensor(step.device, place.slot, place.layout) for place in (step.source, step.target))
+    def launches(step: Folded | Taken) -> list[Step]:
+        x, out = _tensor(step.source), _tensor(step.target)
+        if isinstance(step, Taken):
+            check = step.report and _tensor(step.report), step.subject, step.from_end
+            return _rehearsed(lambda: gather(x, _tensor(step.index), out, check), step.names[0])
         divisor = step.divisor.value if step.divisor else 1.0
         return _rehearsed(lambda: fold_into([out], x, step.fold, step.axes, divisor), step.names[0])
 
-    return [each for step in steps for each in (launches(step) if isinstance(step, Folded) else [step])]
+    return [each for step in steps for each in (launches(step) if isinstance(step, Folded | Taken) else [step])]
+
+
+def _tensor(place: Place) -> DispatchTensor:
+    return DispatchTensor(place.slot.device, place.slot, place.layout)
 
 
 def with_own_products(steps: Sequence[Step]) -> list[Step]:

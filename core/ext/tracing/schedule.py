@@ -47,6 +47,11 @@ class Schedule:
         count = bisect.bisect_left(writers := self._writers[slot], before)
         return writers[count - 1] if count else -1
 
+    def user(self, slot: Slot, before: int) -> int:
+        """The last step to touch a slot; -1 if there is none."""
+        count = bisect.bisect_left(users := self._users[slot], before)
+        return users[count - 1] if count else -1
+
     def undisturbed(self, reads: frozenset[Slot], writes: frozenset[Slot], first: int, last: int) -> bool:
         """Whether accesses can move past the steps between two positions."""
         rivals = [*map(self._writers.__getitem__, reads), *map(self._users.__getitem__, writes)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang.launching import Origin, Plan
 from ext.lang.routines import RoutinePlan
-from ext.tracing.expressions import Load, Number, Reduced, Value, in_order, leaves
+from ext.tracing.expressions import Gathered, Load, Number, Reduced, Value, in_order, leaves, substituted
 
 Source = Literal["argument", "captured", "allocated", "returned by a call"]
 
@@ -36,6 +36,11 @@ class Slot(Storage):
         self.lasting = source in ("argument", "captured")
         #: The bytes of it, from its start, that the trace's tensors lie in.
         self.reach = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The size that it was allocated with."""
+        return self.whole.nbytes if self.whole else 0
 
 
 class Place(NamedTuple):
@@ -145,15 +150,44 @@ class Folded:
         return frozenset([self.target.slot])
 
 
+@attrs.frozen(eq=False)
+class Taken:
+    """`target[o, m, i] = source[o, index[o, m, i], i]`. The rest is as for `Gathered`."""
+
+    device: Device
+    source: Place
+    index: Place
+    target: Place
+    report: Place | None
+    subject: int
+    from_end: bool
+    names: tuple[str, ...]
+
+    @property
+    def loads(self) -> list[Place]:
+        """Its source and its index."""
+        return [self.source, self.index]
+
+    @property
+    def reads(self) -> frozenset[Slot]:
+        """Their slots."""
+        return frozenset([self.source.slot, self.index.slot])
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """The slots of the target and the report."""
+        return frozenset(place.slot for place in (self.target, self.report) if place)
+
+
 @attrs.frozen(eq=False, slots=False)
 class Grouped:
-    """Reductions and elementwise work in one index space. An output has the stride 0 where it does not vary."""
+    """Reductions, gathers and elementwise work in one index space. An output's stride is 0 where it does not vary."""
 
     device: Device
     outputs: tuple[tuple[Place, Value], ...]
     names: tuple[str, ...]
     #: The steps that do the same, one after another.
-    members: tuple[Mapped | Folded, ...]
+    members: tuple[Mapped | Folded | Taken, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -181,14 +215,20 @@ class Grouped:
         return [item for item in in_order(self.values) if isinstance(item, Reduced)]
 
     @cached_property
+    def gathers(self) -> list[Gathered]:
+        """Each after those that it is made of."""
+        return [item for item in in_order(self.values) if isinstance(item, Gathered)]
+
+    @cached_property
     def reads(self) -> frozenset[Slot]:
         """The slots of its loads."""
         return frozenset(place.slot for place in self.loads)
 
     @cached_property
     def writes(self) -> frozenset[Slot]:
-        """The slots of its outputs."""
-        return frozenset(place.slot for place, _ in self.outputs)
+        """The slots of its outputs and reports."""
+        reports = (each.report.slot for each in self.gathers if each.report)
+        return frozenset([*(place.slot for place, _ in self.outputs), *reports])
 
 
 @attrs.frozen(eq=False)
@@ -228,7 +268,42 @@ class Verified:
     writes: frozenset[Slot] = frozenset()
 
 
-Step: TypeAlias = Launched | Mapped | Folded | Grouped | Called | Uploaded | Verified
+@attrs.frozen(eq=False)
+class Boundary:
+    """The start or the end of a backward pass."""
+
+    opens: bool
+    device: Any = None
+    reads: frozenset[Slot] = frozenset()
+    writes: frozenset[Slot] = frozenset()
+
+
+Step: TypeAlias = Launched | Mapped | Folded | Taken | Grouped | Called | Uploaded | Verified | Boundary
+
+
+def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
+    """A step that has not been fused, on other slots."""
+
+    def move(place: Place) -> Place:
+        return place._replace(slot=names.get(place.slot, place.slot))
+
+    def each(slots: Any) -> Any:
+        return type(slots)(names.get(slot, slot) for slot in slots)
+
+    if not any(slot in names for slot in step.reads | step.writes):
+        return step
+    if isinstance(step, Mapped):
+        values = substituted(step.values, lambda load: Load(move(load.place)))
+        return Mapped(step.device, tuple(zip((move(place) for place, _ in step.outputs), values)), step.names)
+    if isinstance(step, Launched):
+        return attrs.evolve(step, slots=each(step.slots), writes=each(step.writes))
+    if isinstance(step, Called):
+        args, result = map_dense(
+            lambda x: DispatchTensor(x.device, names.get(x._storage, x._storage), x._layout), (step.args, step.result)
+        )
+        return attrs.evolve(step, args=args, result=result, reads=each(step.reads), writes=each(step.writes))
+    fields = attrs.asdict(step, recurse=False)
+    return attrs.evolve(step, **{name: move(value) for name, value in fields.items() if isinstance(value, Place)})
 
 
 def dense_tensors(tree: Any) -> Iterator[DispatchTensor]:

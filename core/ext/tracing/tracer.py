@@ -26,9 +26,21 @@ from ext.lang.replaying import is_ours
 from ext.tracing.deferral import Deferred
 from ext.tracing.expressions import Number
 from ext.tracing.recorder import Recorder
-from ext.tracing.rehearsal import with_reduction_kernels
+from ext.tracing.rehearsal import with_kernels
 from ext.tracing.replay import Program
-from ext.tracing.steps import Called, Folded, Place, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
+from ext.tracing.steps import (
+    Boundary,
+    Called,
+    Folded,
+    Place,
+    Slot,
+    Step,
+    Taken,
+    Uploaded,
+    Verified,
+    dense_tensors,
+    map_dense,
+)
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -145,7 +157,7 @@ class Tracer(Recorder):
             called = [slot for slot in alive if slot not in held]
             results = [DispatchTensor(slot.device, slot, Layout.of((0,), dtypes.uint8)) for slot in called]
             given = list(first.values())
-            program = Program(with_reduction_kernels(steps), given, {}, aliases, results, once=True)
+            program = Program(with_kernels(steps), given, {}, aliases, results, once=True)
             for slot, made in zip(called, program.run([held[slot] for slot in given], {})):
                 alive[slot].made = made._storage
             for action in self.epilogue:
@@ -217,6 +229,18 @@ class Tracer(Recorder):
         by = None if divisor is None else Number(divisor, dtypes.widened(out.dtype))
         self._add(Folded(x.device, source, target, name, tuple(sorted(axes)), by, tuple(self._calls[-1:]) or (name,)))
         return True
+
+    def capture_gather(
+        self, x: DispatchTensor, index: DispatchTensor, out: DispatchTensor, check: tuple[Any, int, bool]
+    ) -> bool:
+        places: Any = [None if t is None else Place.of(self._slot_of(t), t._layout) for t in (x, index, out, check[0])]
+        if out.size:
+            out._storage.version += 1
+            self._add(Taken(x.device, *places[:3], places[3], *check[1:], tuple(self._calls[-1:]) or ("gather",)))
+        return True
+
+    def differentiating(self, starts: bool) -> None:
+        self.steps.append(Boundary(starts))
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """The innermost op that does something unseen becomes one step."""

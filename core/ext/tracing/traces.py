@@ -14,7 +14,7 @@ from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import CompileError, ResourceLimit, TracingError
 from ext.lang.frontend.guards import Guards
-from ext.tracing import fusion, rehearsal
+from ext.tracing import fusion, recomputation, rehearsal
 from ext.tracing.copies import Copies
 from ext.tracing.guards import StateGuards
 from ext.tracing.observer import Observer
@@ -22,7 +22,7 @@ from ext.tracing.reach import Reach
 from ext.tracing.replay import Program
 from ext.tracing.runs import Shifts
 from ext.tracing.signatures import CONSTANTS, Signature, leaves, mapped, named
-from ext.tracing.steps import Slot, Step, Uploaded, Verified, dense_tensors
+from ext.tracing.steps import Boundary, Slot, Step, Uploaded, Verified, dense_tensors
 from ext.tracing.tracer import Tracer
 
 _OUTSIDE = ("argument", "captured")
@@ -155,6 +155,8 @@ def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot
     aliases = {slot: given[storage] for slot, storage in captured.items() if storage in given}
     written = set(itertools.chain.from_iterable(step.writes for step in steps))
     steps, rest = fusion.without_dead_work(steps), (list(given.values()), captured, aliases, result)
+    steps = recomputation.recomputed(steps) if written.isdisjoint([*aliases, *aliases.values()]) else steps
+    steps = [step for step in steps if not isinstance(step, Boundary)]
     # Fusion would take an argument that is also captured for two tensors.
     if written.isdisjoint([*aliases, *aliases.values()]):
         own = rehearsal.with_own_products(steps)
@@ -163,7 +165,7 @@ def _compiled(steps: list[Step], given: dict[Storage, Slot], captured: dict[Slot
                 reasons: dict[Slot, str] = {}
                 return Program(fusion.fused(own, reasons, grouping), *rest, reasons=reasons)
         steps = own
-    return Program(rehearsal.with_reduction_kernels(steps), *rest)
+    return Program(rehearsal.with_kernels(steps), *rest)
 
 
 def _over(x: DispatchTensor, storage: Storage) -> DispatchTensor:
