@@ -1,23 +1,28 @@
-"""Symbolic shapes for an op's results, although it only tells its shapes for numbers.
+"""Symbolic shapes for an op's results, from its shape rule or from the code that allocates them.
 
-Each size symbol is varied in turn, on `meta`. A result's extent is the simplest formula that fits all those trials.
-Where none does it is left unknown until run time, and a symbol that cannot vary is fixed.
+That code runs once on `meta`, on extents that keep their formulas. It may drop one, or take another path at other
+sizes, so each formula is checked at a few of those. An extent that fails is left unknown until run time.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
+from ext.dispatch import extents
+from ext.dispatch.extents import Extent, Formula, Name, evaluated, formula_of
 from ext.dispatch.tensor import Like
 
 #: From the inputs' shapes, and the integer arguments as one more, to the results.
 Rule: TypeAlias = Callable[[list[list[int]]], Sequence[Like]]
 Values: TypeAlias = dict[Any, int]
+
+
+def _is_symbolic(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
 
 
 def _at(size: Any, values: Values) -> int:
@@ -29,68 +34,77 @@ def _others(value: int) -> list[int]:
     return [n for n in (value + 1, 2 * value, 3 * value + 2, 5 * value, 1021 * value, 2, 3) if n != value]
 
 
-def _trials(sizes: list[list[Any]], rule: Rule) -> list[tuple[Values, Sequence[Like]]]:
-    symbolic = [
-        size for shape in sizes for size in shape if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
-    ]
-    environment = symbolic[0].node.shape_env if symbolic else None
-    symbols = {each: size for size in symbolic for each in size.node.expr.free_symbols}
-    known = getattr(environment, "backed_var_to_val", None) or getattr(environment, "var_to_val", {})
-    hints = {each: int(known.get(each, 8)) for each in symbols}  # a size that depends on data has no example
+class _Sizes:
+    """The inputs' sizes. Each symbolic one has a number, and each of PyTorch's symbols an example."""
 
-    def attempt(values: Values) -> list[tuple[Values, Sequence[Like]]]:
+    def __init__(self, sizes: list[list[Any]], rule: Rule) -> None:
+        self._sizes, self._rule = sizes, rule
+        self._distinct = {size.node.expr: size for shape in sizes for size in shape if _is_symbolic(size)}
+        self.named = dict(enumerate(self._distinct.values()))
+        environment = self.named[0].node.shape_env if self.named else None
+        self._symbols = {each: size for expr, size in self._distinct.items() for each in expr.free_symbols}
+        self._known = getattr(environment, "backed_var_to_val", None) or getattr(environment, "var_to_val", {})
+        self.hints = {each: int(self._known.get(each, 8)) for each in self._symbols}  # data gives no example
+        self._decisions: list[tuple[Formula, bool]] = []
+
+    def at(self, values: Values) -> Sequence[Like]:
+        """The results for some values of the symbols."""
+        return self._rule([[_at(size, values) for size in shape] for shape in self._sizes])
+
+    def numbers(self, values: Values) -> dict[int, int]:
+        """What each `Name` then is."""
+        return {number: _at(size, values) for number, size in self.named.items()}
+
+    def formulas(self) -> Sequence[Like] | None:
+        """The results, with formulas. PyTorch guards on what the op's own code compares."""
+        names = {expr: Name(number) for number, expr in enumerate(self._distinct)}
+
+        def given(size: Any) -> int:
+            value = _at(size, self.hints)
+            return Extent.of(value, names[size.node.expr]) if _is_symbolic(size) else value
+
+        context, made = contextvars.copy_context(), list[tuple[Formula, bool]]()
+        context.run(extents.decisions.set, made)
         try:
-            return [(values, rule([[_at(size, values) for size in shape] for shape in sizes]))]
-        except Exception:
-            return []
+            found = context.run(self._rule, [list(map(given, shape)) for shape in self._sizes])
+        except Exception:  # it needs bare ints
+            return None
+        if self._symbols.keys() <= self._known.keys():
+            self._decisions = [(formula, bool(evaluated(formula, self.named))) for formula, _ in made]
+        return found
 
-    trials = [(hints, rule([[_at(size, hints) for size in shape] for shape in sizes]))]
-    for symbol, hint in hints.items():
-        found = [each for n in _others(hint) for each in attempt(hints | {symbol: n})]
-        if len(found) < 2:  # it must equal others
-            equals = [other for other in hints if hints[other] == hint]
-            found = [each for n in _others(hint) for each in attempt(hints | dict.fromkeys(equals, n))]
-        if len(found) < 2:
-            int(symbols[symbol])  # PyTorch now guards on its value
-        trials += found
-    return trials
+    def trials(self) -> list[tuple[Values, Sequence[Like]]]:
+        """The results at other sizes that pass the guards. A symbol that cannot vary gets a guard on its value."""
 
+        def attempt(values: Values) -> list[tuple[Values, Sequence[Like]]]:
+            try:
+                return [(values, self.at(values))]
+            except Exception:
+                return []
 
-def _formulas(sizes: list[list[Any]]) -> Iterator[Any]:
-    """Candidates, simplest first: an extent, a product of neighbouring ones, then the sum or product of any two."""
-    flat = [size for shape in sizes for size in shape if isinstance(size, torch.SymInt)]
-    yield from flat
-    for shape in sizes:
-        yield from (math.prod(shape[start:end]) for start, end in itertools.combinations(range(len(shape) + 1), 2))
-    for a, b in itertools.combinations(flat, 2):
-        yield from (a + b, a * b, a - b, b - a)
-
-
-def _fitted(sizes: list[list[Any]], points: list[tuple[Values, int]]) -> Any:
-    """`factor * formula + shift`, or `(formula + shift) // divisor`, through all the points; None if there is none."""
-    first = points[0][1]
-    if all(extent == first for _, extent in points):
-        return first
-    for formula in _formulas(sizes):
-        pairs = sorted((_at(formula, values), extent) for values, extent in points)
-        (low, least), (high, most) = pairs[0], pairs[-1]
-        if high == low or most <= least:
-            continue
-        factor, divisor = max((most - least) // (high - low), 1), max(round((high - low) / (most - least)), 1)
-        shifts = {extent * divisor - factor * value for value, extent in pairs}
-        # With a divisor, only trials on both sides of a step settle the shift.
-        if max(shifts) - min(shifts) == divisor - 1:
-            return (formula * factor + max(shifts)) // divisor
-    return None
+        trials, hints = [], self.hints
+        for symbol, hint in hints.items():
+            found = [each for n in _others(hint) for each in attempt(hints | {symbol: n})]
+            if len(found) < 2:  # it must equal others
+                equals = [other for other in hints if hints[other] == hint]
+                found = [each for n in _others(hint) for each in attempt(hints | dict.fromkeys(equals, n))]
+            if len(found) < 2:
+                int(self._symbols[symbol])
+            trials += found
+        return [each for each in trials if all(evaluated(f, self.numbers(each[0])) == to for f, to in self._decisions)]
 
 
 def result_shapes(sizes: list[list[Any]], rule: Rule) -> list[tuple[list[Any], Any]]:
     """The shape and dtype of each result."""
-    trials, found = _trials(sizes, rule), []
-    for position, like in enumerate(trials[0][1]):
-        shape = []
-        for axis in range(like.ndim):
-            extent = _fitted(sizes, [(values, results[position].shape[axis]) for values, results in trials])
-            shape.append(torch.library.get_ctx().new_dynamic_size() if extent is None else extent)
-        found.append((shape, like.dtype))
-    return found
+    given = _Sizes(sizes, rule)
+    example = given.at(given.hints)
+    results = (given.named and given.formulas()) or example
+    trials = [(given.numbers(values), found) for values, found in [(given.hints, example), *given.trials()]]
+
+    def extent(position: int, axis: int) -> Any:
+        for formula in (example[position].shape[axis], formula_of(results[position].shape[axis])):
+            if all(evaluated(formula, numbers) == found[position].shape[axis] for numbers, found in trials):
+                return evaluated(formula, given.named)
+        return torch.library.get_ctx().new_dynamic_size()
+
+    return [([extent(n, axis) for axis in range(like.ndim)], like.dtype) for n, like in enumerate(example)]

@@ -11,6 +11,7 @@ import numpy as np
 
 from ext import dtypes
 from ext.backend.opened import Device
+from ext.dispatch.extents import Extent
 from ext.dispatch.sequences import SEQUENCES, as_tensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
@@ -26,7 +27,8 @@ class AxisError(ShapeError, IndexError):
 def integers(subject: str, what: str, given: Any) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     try:
-        return tuple(map(operator.index, given if isinstance(given, Sequence) else (given,)))
+        items = given if isinstance(given, Sequence) else (given,)
+        return tuple([each if each.__class__ is Extent else operator.index(each) for each in items])
     except TypeError:
         raise KindMismatch(f"{subject}: {what} must be an integer or a tuple of integers, got {given!r}") from None
 

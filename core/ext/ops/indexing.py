@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ext.dispatch.extents import Extent, Span
 from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import (
@@ -100,7 +101,7 @@ def select(x: DispatchTensor, key: Any) -> Selection:
     adjacent = not places or places[-1] - places[0] == len(places) - 1
     at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [slice(None)] * spare
-    basic: list[int | range | None] = []
+    basic: list[int | range | Span | None] = []
     tensors: dict[int, DispatchTensor] = {}
     extents = iter(x.shape)
     for item in items:
@@ -108,8 +109,9 @@ def select(x: DispatchTensor, key: Any) -> Selection:
         if isinstance(item, DispatchTensor):
             tensors[sum(not isinstance(each, int) for each in basic)] = item
             item = slice(None)
+        symbolic = isinstance(item, slice) and Extent in (type(extent), type(item.start), type(item.stop))
         try:
-            basic.append(None if item is None else range(extent)[item])
+            basic.append(None if item is None else Span.of(extent, item) if symbolic else range(extent)[item])
         except IndexError:
             raise OutOfBounds(f"indexing: index {item} is outside an axis of length {extent}") from None
         except (TypeError, ValueError) as error:

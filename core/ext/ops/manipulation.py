@@ -13,6 +13,7 @@ from ext.autodiff.rules import backward
 from ext.backend.layout import Layout
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements, op_of
+from ext.dispatch.extents import Span
 from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like, QuantizedTensor
@@ -23,7 +24,7 @@ from ext.ops.creation import Shape, empty, zeros
 from ext.ops.primitives import assign
 
 # One item for each axis: an index that drops it, or a range that keeps it. None adds an axis.
-Window = tuple[int | range | None, ...]
+Window = tuple[int | range | Span | None, ...]
 
 
 @extension(autodiff=True, name="ext", cheap=True, views=True)
@@ -88,6 +89,10 @@ def _windowed(layout: Layout, key: Window) -> tuple[tuple[int, ...], tuple[int, 
         stride = 0 if item is None else next(own)
         if isinstance(item, int):
             shift += item * stride
+        elif isinstance(item, Span):
+            shift += item.start * stride if item.length else 0
+            shape.append(item.length)
+            strides.append(item.step * stride)
         else:
             span = range(1) if item is None else item
             shift += span.start * stride if span else 0
