@@ -34,14 +34,18 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, Unsupported
 from ext.lang import launching, programs
 from ext.lang.launching import Plan
+from ext.tracing import traces
+from ext.tracing.replay import Program
 
 __all__ = [
     "ForeignKernel",
     "Op",
     "PackedTensor",
     "Storage",
+    "call",
     "entry",
     "find_op",
+    "fused",
     "is_struct",
     "layout_of",
     "meta_with",
@@ -97,12 +101,32 @@ def entry(op: Op, device: Device) -> Entry:
     return found
 
 
+def call(op: Op, device: Device, args: Sequence[Any]) -> Any:
+    """Run a built-in op untracked, where a trace can see it."""
+    return table.call(op, device, False, args)
+
+
 @functools.lru_cache(maxsize=16)
 def meta_with(properties: Properties) -> Device:
     """A `meta` device with another's properties, on which ops choose the dtypes that they would choose there."""
     engine: Any = opened.device("meta").engine
     twin = type(engine)(type(engine.compiler)(properties))
     return Device("meta", -1, DeviceInfo("shapes and dtypes only", software=True), twin)
+
+
+def fused(
+    function: Callable[[Sequence[Storage]], Sequence[DispatchTensor]], device: Device
+) -> Callable[[Sequence[Storage]], Sequence[DispatchTensor]]:
+    """A function of storages, jitted. It reads no state that changes, and writes to none of them."""
+    programs: dict[tuple[int, ...] | None, Program] = {}
+
+    def run(storages: Sequence[Storage]) -> Sequence[DispatchTensor]:
+        if (key := launching.aliasing(storages)) not in programs:
+            programs.clear()
+            programs[key] = traces.of_storages(function, device, storages)
+        return programs[key].run(list(dict.fromkeys(storages)), {})  # type: ignore[no-any-return]
+
+    return run
 
 
 def unwatched() -> AbstractContextManager[None]:

@@ -142,6 +142,28 @@ def test_a_sequence_is_only_its_own_sessions_and_is_proved_again_for_each_buffer
             send(asked, *requests)
 
 
+def test_a_sequence_is_fused_and_fails_as_its_requests_would():
+    session, one = opened(device="cpu"), {"result": ["tensor", 0], "outputs": [((4,), "float32")]}
+    negate = signature(ext.negative, [["tensor", 0]], [FOUR], **one)
+    add = signature(ext.add, [["tensor", 0], ["tensor", 1]], [FOUR, ((4,), "float32", (-1,), 3)], **one)
+    requests = (
+        Call(negate, [8], [20], []),
+        Call(add, [20, 7], [21], []),
+        Free(20),
+        Call(negate, [21], [9], []),
+        Free(21),
+    )
+    send(session, Call(negate, [1], [10], []), Call(add, [1, 1], [11], []), keep(2, [8, 7, 9], *requests))
+    send(session, protocol.Repeat(2, [1, 10, 3]))
+    with ext.profile() as profile:
+        send(session, protocol.Repeat(2, [10, 1, 4]))
+    assert [(row.name, row.calls) for row in profile.rows] == [("negative+add+negative", 1)]
+    found = send(session, protocol.Repeat(2, [1, 1, 5]), *(Read(handle, 0, 16) for handle in (3, 4, 5)))
+    assert [np.frombuffer(each.data, np.float32).tolist() for each in found] == [[5] * 4, [-5] * 4, [-3, -1, 1, 3]]
+    assert "has 15 bytes" in refusal(session, Allocate(6, 15), protocol.Repeat(2, [1, 6, 12]), Read(12, 0, 16))
+    assert session.holdings.used == 6 * 16 + 15
+
+
 def test_a_sequence_allocates_zeros_within_the_clients_memory():
     session = opened()
     send(session, keep(2, [9], Allocate(9, 600_000), Write(9, 1, b"a")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from ext.backend.opened import Device
 from ext.dispatch.families import Family, family_of
 from ext.dispatch.methods import Methods
 from ext.dispatch.operators import binary
-from ext.dispatch.watching import tell, watchers
+from ext.dispatch.watching import measured, tell, watchers
 from ext.dtypes import DType
 from ext.errors import InvalidArgument, KindMismatch, ShapeError, Unsupported
 
@@ -70,7 +71,7 @@ class DispatchTensor(Methods):
     @property
     def shape(self) -> tuple[int, ...]:
         """The extent of each axis."""
-        return self._layout.shape
+        return measured(self, self._layout.shape) if watchers else self._layout.shape
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -95,7 +96,7 @@ class DispatchTensor(Methods):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._layout.size
+        return math.prod(self.shape) if watchers else self._layout.size
 
     @property
     def T(self) -> DispatchTensor:

@@ -60,6 +60,10 @@ class Watcher:
     def differentiating(self, starts: bool) -> None:
         """A backward pass starts, or has ended."""
 
+    def measuring(self, x: DispatchTensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """What `x.shape` gives."""
+        return shape
+
     def allocated(self, tensor: DispatchTensor) -> None:
         """A new tensor."""
 
@@ -108,6 +112,13 @@ def tell(event: str, *args: Any) -> None:
     """Call one of `Watcher`'s notifications on each of this thread's."""
     for watcher in current():
         getattr(watcher, event)(*args)
+
+
+def measured(x: DispatchTensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor's shape, as this thread's watchers give it."""
+    for watcher in current():
+        shape = watcher.measuring(x, shape)
+    return shape
 
 
 def around(event: str, proceed: Callable[[], Any], *args: Any) -> Any:

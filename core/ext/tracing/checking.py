@@ -14,15 +14,12 @@ from ext.dispatch import entries, memory, trees
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
 from ext.lang.frontend.guards import snapshot
-from ext.tracing.replay import Shifts
-from ext.tracing.signatures import Signature, children, leaves, mapped, named
+from ext.tracing.signatures import children, leaves, mapped, named
 from ext.tracing.steps import dense_tensors
 from ext.tracing.traces import Trace
 
 
-def compared(
-    function: Callable[..., Any], trace: Trace, signature: Signature, shifts: Shifts, args: Any, kwargs: Any
-) -> Any:
+def compared(function: Callable[..., Any], trace: Trace, replay: Callable[[], Any], args: Any, kwargs: Any) -> Any:
     """The replay's result. Its writes are kept, and the eager call's are not."""
     assert trace.program
     name = getattr(function, "__name__", "the function")
@@ -54,7 +51,7 @@ def compared(
     finally:
         for storage in (saved.keys() & shared) - {each for each in saved if isinstance(each, memory.ReadOnly)}:
             extents[storage][0].engine.write(storage.buffer, saved[storage])
-    result = trace.replay(list(signature.cells), shifts)
+    result = replay()
     found = dict(_values([("the result", result), *named(function, args, kwargs), *watched]))
     if failure:
         raise TracingError(f"jit: {name} raises {failure!r} without jit, and its replay does not") from failure

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
+from ext.cache import Memo
 from ext.cache.forks import forkable_lock
 from ext.dispatch import levels, watching
 from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, KindMismatch, TracingError
-from ext.tracing import checking, traces
+from ext.tracing import checking, traces, varying
 from ext.tracing.explaining import explained
+from ext.tracing.runs import Shifts
+from ext.tracing.scripts import Inapplicable, Script
 from ext.tracing.signatures import Signature
 from ext.tracing.traces import Trace
 
@@ -25,6 +30,7 @@ R = TypeVar("R")
 _WARN_AFTER = 3  # traces in a row that were never replayed
 _REST_AFTER = 8  # traces in a row that could not be kept
 _MAX_REST = 200  # calls
+_MOST_RETRACES = 4  # for another set of results that have gradients
 _lock = forkable_lock()
 
 
@@ -36,6 +42,11 @@ class Jitted(Generic[P, R]):
     _warned: frozenset[str] = frozenset()
     #: How many traces in a row could not be kept, and how many calls are to run untraced before the next try.
     _failures = _rest = 0
+    #: The results whose gradients were last asked for, and how often a change in those has caused a trace.
+    _seeded: frozenset[int] | None = None
+    _retraces = 0
+    #: Whether `explain` is making the call, which must then leave a trace.
+    _explains = False
 
     def __init__(self, function: Callable[P, R], max_traces: int, check: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -46,6 +57,7 @@ class Jitted(Generic[P, R]):
         self._captured: set[int] = set()
         self._latest: Trace | None = None
         self._wasted = 0
+        self._families: Memo[tuple[Any, ...], varying.Family] = Memo(max(max_traces, 8))
         self._instances: dict[int, Jitted[P, R]] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -75,19 +87,20 @@ class Jitted(Generic[P, R]):
         return (*signature.key, *pinned, *(signature.starts.get(cell) for cell, _ in pinned), *signature.nodes)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if levels.active and levels.current():
+        watched = watching.watchers and not all(each.allows_replays for each in watching.current())
+        if watched or (levels.active and levels.current()):
             return self._function(*args, **kwargs)
         signature = Signature((*args, kwargs) if kwargs else args)
         signature.key.append(len(args))
-        watched = watching.watchers and not all(each.allows_replays for each in watching.current())
-        if watched or (signature.nodes and any(node.parents for node in signature.nodes)):
-            return self._function(*args, **kwargs)
         found = self._traces.get(key := self._key(signature))
         if found is None:
-            return self._trace(signature, args, kwargs)
+            return self._first(signature, key, args, kwargs)
         trace = found[0]
         if stale := trace.state.stale() or (None if trace.kernels.hold() else "a value that a kernel captures"):
-            return self._trace(signature, args, kwargs, stale)
+            return self._first(signature, key, args, kwargs, stale)
+        if (pullback := trace.backward) and pullback.seeded is not None and self._retraces < _MOST_RETRACES:
+            self._retraces, self._seeded = self._retraces + 1, pullback.seeded
+            return self._trace(signature, args, kwargs)
         self._wasted = 0
         if trace is not self._latest:
             self._keep(key, *found)
@@ -95,9 +108,26 @@ class Jitted(Generic[P, R]):
         shifts = {cell: now.get(cell, 0) - then.get(cell, 0) for cell in now.keys() | then} if now or then else now
         if trace.program is None or trace.program.writes_through_aliases(storages, shifts):
             return self._function(*args, **kwargs)
-        if self._check:
-            return checking.compared(self._function, trace, signature, shifts, args, kwargs)  # type: ignore[no-any-return]
-        return trace.replay(storages, shifts)  # type: ignore[no-any-return]
+        if not (self._check or pullback):
+            return trace.replay(storages, shifts)  # type: ignore[no-any-return]
+        replay = functools.partial(self._replay, trace, signature, shifts, (args, kwargs))
+        return checking.compared(self._function, trace, replay, args, kwargs) if self._check else replay()  # type: ignore[no-any-return]
+
+    def _replay(self, trace: Trace, signature: Signature, shifts: Shifts, call: Any) -> Any:
+        found = trace.replay(list(signature.cells), shifts)
+        return trace.backward.attached(self._function, call, signature, shifts, found) if trace.backward else found
+
+    def _first(self, signature: Signature, key: tuple[Any, ...], args: Any, kwargs: Any, stale: str | None = None) -> R:
+        """A call that has no trace, or a stale one. Where a script holds, the function's Python does not run."""
+        shared = varying.family_key(call := (args, kwargs))
+        family = self._families.get(shared) or self._families.put(shared, varying.Family())
+        recurs = family.recurs(key) and len(self._traces) < self._max_traces
+        for script in () if self._check else family.scripts():
+            with contextlib.suppress(Inapplicable):
+                if self._explains or recurs or varying.is_heavy(script, call):
+                    return self._trace(signature, args, kwargs, script=script)
+                return script(*args, **kwargs)  # type: ignore[no-any-return]
+        return self._trace(signature, args, kwargs, stale, family)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """One line for each kernel or library call that a replay makes, with its ops, and why no more were fused.
@@ -105,25 +135,33 @@ class Jitted(Generic[P, R]):
         It is the latest call's trace. Given arguments, it calls the function with them first.
         """
         if args or kwargs:
-            self(*args, **kwargs)
-        if self._latest is None or self._latest.program is None:
-            raise TracingError("jit: there is no trace to explain; call the function first, with no tracked result")
-        return "\n".join(explained(self._latest.program.steps, self._latest.program.reasons))
+            self._explains = True
+            try:
+                self(*args, **kwargs)
+            finally:
+                self._explains = False
+        if (trace := self._latest) is None or trace.program is None:
+            raise TracingError("jit: there is no trace to explain; call the function first")
+        lines = explained(trace.program.steps, trace.program.reasons)
+        if trace.backward:
+            lines += ("backward:", *explained(trace.backward.program.steps, trace.backward.program.reasons))
+        return "\n".join(lines)
 
     def clear(self) -> None:
         """Forget every trace, and free what they hold."""
         self._traces, self._captured, self._latest = {}, set(), None
-        self._failures = self._rest = 0
+        self._failures = self._rest = self._retraces = 0
+        self._families.clear()
         for own in list(self._instances.values()):
             own.clear()
 
-    def _keep(self, key: tuple[Any, ...], trace: Trace, captured: Sequence[weakref.ref[Storage]]) -> None:
+    def _keep(self, key: tuple[Any, ...], trace: Trace, captured: Sequence[weakref.ref[Storage]]) -> bool:
+        """Make a trace the latest, and tell whether another had to go."""
         with _lock:
             self._traces.pop(key, None)
             self._traces[key], self._latest = (trace, captured), trace
             evicted = [self._traces.pop(oldest, None) for oldest in list(self._traces)[: -self._max_traces]]
-        if evicted:
-            self._waste(f"its shapes or plain arguments take over {self._max_traces} values in turn")
+        return bool(evicted)
 
     def _waste(self, reason: str) -> None:
         self._wasted += 1
@@ -131,14 +169,26 @@ class Jitted(Generic[P, R]):
             warnings.warn(
                 f"jit traces {getattr(self, '__name__', 'this function')} again on every call, because {reason}; "
                 "pass what changes as a tensor argument and return what is new, or update it in place",
-                stacklevel=4,
+                stacklevel=_outside(),
             )
 
-    def _trace(self, signature: Signature, args: Any, kwargs: Any, stale: str | None = None) -> R:
+    def _trace(
+        self,
+        signature: Signature,
+        args: Any,
+        kwargs: Any,
+        stale: str | None = None,
+        family: varying.Family | None = None,
+        script: Script | None = None,
+    ) -> R:
         if self._rest > 0:
             self._rest -= 1
             return self._function(*args, **kwargs)
-        outcome = traces.run(self._function, signature, args, kwargs, thorough=self._wasted < _WARN_AFTER)
+        steady = family.steady((args, kwargs)) if family and not self._check else None
+        options = traces.Options(self._wasted < _WARN_AFTER, self._seeded, steady, script)
+        outcome = traces.run(self._function, signature, args, kwargs, options)
+        if family and outcome.script:
+            family.add(outcome.script)
         self._failures = self._failures + 1 if isinstance(outcome.trace, str) else 0
         self._rest = min(max(self._failures - _REST_AFTER, 0) ** 2, _MAX_REST)
         if isinstance(outcome.trace, str) and outcome.unwatchable:
@@ -147,7 +197,7 @@ class Jitted(Generic[P, R]):
                 warnings.warn(
                     f"jit runs {getattr(self, '__name__', 'this function')} in full, because "
                     f"{outcome.trace}; use that outside the function, and pass the result as an argument",
-                    stacklevel=3,
+                    stacklevel=_outside(),
                 )
         elif isinstance(outcome.trace, str):
             self._waste(outcome.trace)
@@ -160,8 +210,14 @@ class Jitted(Generic[P, R]):
                 earlier = (reference() for _, references in list(self._traces.values()) for reference in references)
                 self._captured = {id(storage) for storage in (*earlier, *outcome.captured) if storage}
                 key = self._key(signature)
-            self._keep(key, outcome.trace, captured)
+            if self._keep(key, outcome.trace, captured) and not (script or outcome.script):
+                self._waste(f"its shapes or plain arguments take over {self._max_traces} values in turn")
         return outcome.result  # type: ignore[no-any-return]
+
+
+def _outside() -> int:
+    """The `stacklevel`, for this function's caller, of the nearest frame outside this module."""
+    return next(n for n in itertools.count(1) if sys._getframe(n + 1).f_globals is not globals())
 
 
 def _forget(owner: weakref.ref[Jitted[Any, Any]], ended: weakref.ref[Storage]) -> None:
@@ -178,9 +234,7 @@ class _Method(functools.partial[Any]):
     """A jitted function and its first argument."""
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
-        if args or kwargs:
-            self(*args, **kwargs)
-        return self.func.explain()  # type: ignore[attr-defined, no-any-return]
+        return self.func.explain(*self.args * bool(args or kwargs), *args, **kwargs)  # type: ignore[attr-defined, no-any-return]
 
     def clear(self) -> None:
         self.func.clear()  # type: ignore[attr-defined]

@@ -206,6 +206,9 @@ class Change(NamedTuple):
 class StateGuards:
     """Made when the traced call has returned. If that made a `change`, its trace holds for no other call."""
 
+    #: Other guards that must hold too.
+    base: StateGuards | None = None
+
     def __init__(self, guards: Iterable[Guard], tensors: Sequence[tuple[str, DispatchTensor, int]]) -> None:
         """Each tensor comes with its label, and its storage's `rewritten` when it was reached."""
         guards = list(guards)
@@ -221,11 +224,12 @@ class StateGuards:
 
     def tensors(self) -> Iterator[tuple[str, DispatchTensor]]:
         """The tensors that the function can reach, with their labels."""
-        return ((label, x) for label, tensor, _ in self._tensors if (x := tensor()) is not None)
+        yield from self.base.tensors() if self.base else ()
+        yield from ((label, x) for label, tensor, _ in self._tensors if (x := tensor()) is not None)
 
     def stale(self) -> str | None:
         """The label of something that has changed since the trace; None if nothing has."""
-        if label := self._first_failure():
+        if label := self._first_failure() or (self.base and self.base.stale()):
             return label
         # A write with a gradient makes a node, which advances the clock. Without one, the tensors need no look.
         if (clock := graph.now()) != self._clock + 1:

@@ -15,6 +15,7 @@ from ext.tracing import origins
 from ext.tracing.bytecode import names_in
 from ext.tracing.origins import Origin
 from ext.tracing.reach import Reach
+from ext.tracing.scribe import Scribe
 from ext.tracing.steps import Called
 from ext.tracing.tracer import Tracer
 
@@ -37,8 +38,8 @@ class Observer(Watcher):
 
     yields = True
 
-    def __init__(self, reach: Reach, tracer: Tracer) -> None:
-        self._reach, self._tracer = reach, tracer
+    def __init__(self, reach: Reach, tracer: Tracer, scribe: Scribe | None = None) -> None:
+        self._reach, self._tracer, self._scribe = reach, tracer, scribe
         #: By the id of a module's globals, which the value keeps alive.
         self._origins: dict[int, tuple[Origin, Any]] = {}
         #: The running frames that are observed.
@@ -100,6 +101,8 @@ class Observer(Watcher):
         self._event(frame, event, arg)
 
     def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if self._scribe:
+            self._scribe.event(frame, event, arg)
         if self._muted is not None:
             if frame is self._muted and event == "return":
                 self._muted = None

@@ -42,13 +42,15 @@ class Program:
         result: Any,
         reasons: Mapping[Slot, str] | None = None,
         once: bool = False,
+        keeps: bool = True,
     ) -> None:
         """`aliases` gives, for a captured slot, the argument that is always the same storage.
 
-        `reasons` says why some kernels end where they do. A program that runs `once` records nothing.
+        `reasons` says why some kernels end where they do. A program that runs `once` records nothing. One that `keeps`
+        holds its small temporaries between calls.
         """
         self.steps = [_as_launch(step) if isinstance(step, Mapped) else step for step in steps]
-        self.reasons, self._once = reasons or {}, once
+        self.reasons, self._once, self._keeps = reasons or {}, once, keeps
         self._cell = {slot: cell for cell, slot in enumerate(arguments)}
         self._arguments = len(arguments)
         #: What each cell holds from one call to the next; None for the others.
@@ -75,9 +77,7 @@ class Program:
         self._hoist_constants()
         self._stages = self._staged(returned)
         self._result = result
-        self._made = [
-            self._cell[slot] for slot in dict.fromkeys(returned) if slot.source not in ("argument", "captured")
-        ]
+        self._made = [self._cell[slot] for slot in dict.fromkeys(returned) if not slot.is_outside]
         self._memos: Memo[frozenset[Any], dict[Any, Any]] = Memo(256)
         self._lone = result.__class__ is DispatchTensor
 
@@ -130,7 +130,8 @@ class Program:
     def _buffer_cell(self, slot: Slot, buffer: buffers.Shared, large: int) -> int:
         """A small buffer is kept between calls, and a large one is part of an arena, if there are several."""
         device = slot.device
-        if self._sender:  # on a server a failed op marks what it writes, and a kept buffer would carry that on
+        # On a server a failed op marks what it writes, and a kept buffer would carry that on.
+        if self._sender or not self._keeps:
             return self._new_cell(slot)
         if buffer.nbytes <= buffers.MAX_KEPT_BYTES:
             return self._new_cell(slot, _allocated(buffer.largest))

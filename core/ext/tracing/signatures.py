@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ext.autodiff.views import node_of
 from ext.backend.opened import Device
-from ext.dispatch import trees
+from ext.dispatch import entries, trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
@@ -59,6 +60,11 @@ def leaves(value: Any) -> list[Any]:
     return [value] if found is None else [leaf for _, child in found for leaf in leaves(child)]
 
 
+def tensors_of(value: Any) -> list[DispatchTensor]:
+    """The dense tensors of a tree, in the order in which `mapped` meets them."""
+    return [part for leaf in leaves(value) if isinstance(leaf, DispatchTensor) for part in entries.parts(leaf)]
+
+
 def named(function: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[str, Any]]:
     """Each argument of a call, with a name for messages."""
     code = getattr(inspect.unwrap(function), "__code__", None)
@@ -94,8 +100,9 @@ class Signature:
                     near = 2 * layout.end < NARROW_LIMIT
                     offset = offset - self.starts[cell] // layout.dtype.itemsize if near else (offset,)
                 key += (value.device, layout.shape, layout.strides, layout.dtype, offset, cell)
-                if (node := value._node) is not None:
-                    key += (node.checkpointing, self.nodes.setdefault(node, len(self.nodes)))
+                if value._node is not None:
+                    node = node_of(value)
+                    key += (node.checkpointing, not node.parents, self.nodes.setdefault(node, len(self.nodes)))
             elif cls in _EXACT:
                 key += (cls, value)
             elif cls is tuple or cls is list:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
+from ext import dtypes
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.dispatch import entries, trees
@@ -33,9 +34,14 @@ class Slot(Storage):
         #: What it was allocated as.
         self.whole = whole
         #: Whether its contents can be seen after the function returns.
-        self.lasting = source in ("argument", "captured")
+        self.lasting = self.is_outside
         #: The bytes of it, from its start, that the trace's tensors lie in.
         self.reach = 0
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it was there before the function ran."""
+        return self.source in ("argument", "captured")
 
     @property
     def nbytes(self) -> int:
@@ -304,6 +310,11 @@ def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
         return attrs.evolve(step, args=args, result=result, reads=each(step.reads), writes=each(step.writes))
     fields = attrs.asdict(step, recurse=False)
     return attrs.evolve(step, **{name: move(value) for name, value in fields.items() if isinstance(value, Place)})
+
+
+def handle(device: Device, storage: Storage) -> DispatchTensor:
+    """An empty tensor that stands for a storage."""
+    return DispatchTensor(device, storage, Layout.of((0,), dtypes.uint8))
 
 
 def dense_tensors(tree: Any) -> Iterator[DispatchTensor]:

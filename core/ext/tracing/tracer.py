@@ -39,6 +39,7 @@ from ext.tracing.steps import (
     Uploaded,
     Verified,
     dense_tensors,
+    handle,
     map_dense,
 )
 
@@ -135,6 +136,25 @@ class Tracer(Recorder):
             if isinstance(storage := self.storages[slot](), Deferred) and storage is not made:
                 storage.made = made
 
+    def writes_outside(self, start: int = 0) -> bool:
+        """Whether the steps from some position on write to a tensor that the caller can see."""
+        return any(map(self._is_visible, (slot for step in self.steps[start:] for slot in step.writes)))
+
+    def _is_visible(self, slot: Slot) -> bool:
+        return slot.is_outside and not isinstance(self.storages[slot](), memory.PerThread)
+
+    def is_captured(self, x: DispatchTensor) -> bool:
+        """Whether a tensor's memory was there before the function ran, and is no argument's."""
+        slots = [self._known(part._storage) for part in dense_tensors(x)]
+        return all(slot is None or slot.source == "captured" for slot in slots)
+
+    def abandon(self, start: int) -> None:
+        """The steps from some position on are not to run, unless a tensor that they make is still in use."""
+        steps = set(self.steps[start:])
+        if any(self.storages[slot]() for step in steps for slot in step.writes if not slot.is_outside):
+            steps = {step for step in steps if any(map(self._is_visible, step.writes))}
+        self._waiting = [step for step in self._waiting if step not in steps]
+
     def _release(self) -> tuple[list[Step], dict[Slot, Storage], dict[Slot, Deferred]]:
         steps, held, self._waiting, self._held = self._waiting, self._held, [], {}
         self._waits_on_lent = False
@@ -155,7 +175,7 @@ class Tracer(Recorder):
             first = {id(storage.buffer): slot for slot, storage in held.items()}
             aliases = {slot: own for slot, each in held.items() if (own := first[id(each.buffer)]) is not slot}
             called = [slot for slot in alive if slot not in held]
-            results = [DispatchTensor(slot.device, slot, Layout.of((0,), dtypes.uint8)) for slot in called]
+            results = [handle(slot.device, slot) for slot in called]
             given = list(first.values())
             program = Program(with_kernels(steps), given, {}, aliases, results, once=True)
             for slot, made in zip(called, program.run([held[slot] for slot in given], {})):

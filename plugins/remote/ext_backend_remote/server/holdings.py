@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,11 @@ class Holdings:
                 f"this client holds {self.used} bytes on the server and needs {nbytes} more, and it may have "
                 f"{self.max_memory}; drop tensors, or raise the server's --max-memory"
             )
+
+    def require_new(self, handles: Sequence[int]) -> None:
+        """Refuse handles that could not all be added."""
+        if len(self._held) + len(handles) > MAX_HANDLES or not self._held.keys().isdisjoint(handles):
+            raise InvalidArgument("a handle is in use, or there are too many")
 
     def add(self, handle: int, held: Held) -> None:
         """Give a new handle its meaning."""

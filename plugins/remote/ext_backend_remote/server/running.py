@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -14,6 +14,7 @@ from ext.errors import DeviceMismatch, InvalidArgument, OutOfBounds, ResourceLim
 from ext.serving import Op, Storage, layout_of, storage_of
 from ext_backend_remote import protocol, values
 from ext_backend_remote.protocol import Ask, Call, Result, Strided
+from ext_backend_remote.server.fusing import Form, Fused, is_fusible
 from ext_backend_remote.server.guards import GUARDS
 from ext_backend_remote.server.holdings import Held, Holdings
 from ext_backend_remote.server.policy import Policy
@@ -88,6 +89,8 @@ class _Prepared:
         self.nbytes = sum(layout.nbytes for layout in self.outputs)
         #: The arguments and the places of their tensors, once a call has shown that it can do without supervision.
         self.quick: tuple[list[Any], list[int]] | None = None
+        #: Whether it has succeeded under supervision.
+        self.has_run = False
         self.overwrites = (
             op.id == "ext.primitives.assign"
             and self.trees[0] == _ONE_TENSOR
@@ -142,9 +145,36 @@ class Runner:
             for handle, tensor in zip(request.outputs, outputs):
                 holdings.add(handle, Held(layout_of(tensor).nbytes, storage_of(tensor)))
             prepared.quicken(args)
+            prepared.has_run = True
         except Exception as error:
             origin = prepared.op.name if prepared else "an op"
             holdings.spoil(error, origin, request.inputs, [*request.outputs, *request.written])
+
+    def form_of(self, request: Call) -> Form | None:
+        """What a call stands for, if it may be fused."""
+        prepared, device = self._prepared.get(request.signature), self._device
+        if not (prepared and prepared.has_run and is_fusible(prepared.op) and device.engine.compiler):
+            return None
+        counts = (len(request.inputs), len({*request.outputs} - {*request.inputs}), len(request.outputs))
+        if request.written or counts != (len(prepared.layouts), *[len(prepared.outputs)] * 2):
+            return None
+
+        def function(inputs: Sequence[DispatchTensor]) -> list[DispatchTensor]:
+            outputs: list[DispatchTensor] = []
+            values.pack(serving.call(prepared.op, device, self._arguments(prepared, list(inputs))), device, outputs)
+            dense = (layout_of(x).contiguous and not layout_of(x).offset for x in outputs)
+            return [x if fits else ext.asarray(x, copy=True) for x, fits in zip(outputs, dense)]
+
+        return Form(function, prepared.layouts, prepared.outputs)
+
+    def run_fused(self, run: Fused, names: Mapping[int, int]) -> bool:
+        """Whether it has been done. If not, its requests will each meet their own failure."""
+        try:
+            with self._turn:
+                run.run(self._holdings, names)
+        except Exception:
+            return False
+        return True
 
     def ask(self, request: Ask) -> bytes:
         """Run an op, and encode its result or its failure."""

@@ -5,19 +5,25 @@ A mistake here ends the session: with no sequence to go by, there is no telling 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+import attrs
+
+import ext
 from ext.errors import RemoteError
 from ext_backend_remote import protocol
 from ext_backend_remote.protocol import Allocate, Call, Free, Keep, Repeat, Repeatable, Run, Write
+from ext_backend_remote.server.fusing import Fused, with_runs
+from ext_backend_remote.server.running import Runner
 
 
-class _Sequence(NamedTuple):
+@attrs.define
+class _Sequence:
     variables: list[int]
-    #: Each request, and whether it names a variable.
-    requests: list[tuple[Repeatable, bool]]
+    requests: Sequence[Repeatable | Fused]
     nbytes: int
+    is_fused: bool = False
 
 
 class Sequences:
@@ -37,18 +43,24 @@ class Sequences:
                 f"a client may keep {protocol.MAX_SEQUENCES} sequences, of {protocol.MAX_SEQUENCE_BYTES} bytes in all"
             )
         variables, requests = protocol.decode_script(request.script)
-        named = set(variables)
-        marked = [(each, not named.isdisjoint(_buffers(each))) for each in requests]
-        self._kept[request.handle] = _Sequence(variables, marked, nbytes)
+        self._kept[request.handle] = _Sequence(variables, requests, nbytes)
         self._nbytes += nbytes
 
-    def expand(self, request: Repeat) -> Iterator[Repeatable]:
-        """The requests that a `Repeat` stands for."""
+    def expand(self, request: Repeat, runner: Runner, device: ext.Device) -> Iterator[Repeatable]:
+        """The requests that a `Repeat` stands for, but for the runs that this does itself, fused."""
         sequence = self._kept.get(request.sequence)
         if sequence is None or len(sequence.variables) != len(request.handles):
             raise RemoteError(f"this client has no sequence {request.sequence} of {len(request.handles)} handles")
         names = dict(zip(sequence.variables, request.handles))
-        return (_renamed(each, names) if varies else each for each, varies in sequence.requests)
+        if not sequence.is_fused:
+            plain: Any = sequence.requests
+            sequence.requests, sequence.is_fused = list(with_runs(plain, runner.form_of, device)), True
+        apart = len(set(request.handles)) == len(request.handles)
+        for each in sequence.requests:
+            if not isinstance(each, Fused):
+                yield _renamed(each, names)
+            elif not (apart and runner.run_fused(each, names)):
+                yield from (_renamed(own, names) for own in each.requests)
 
     def free(self, handle: int) -> None:
         """Forget a handle, if it names a sequence."""
@@ -61,15 +73,6 @@ class Sequences:
         self._nbytes = 0
 
 
-def _buffers(request: Repeatable) -> list[int]:
-    match request:
-        case Call():
-            return [*request.inputs, *request.outputs, *request.written]
-        case Run():
-            return [*request.buffers, *request.written]
-    return [request.handle]
-
-
 def _renamed(request: Repeatable, names: Mapping[int, int]) -> Repeatable:
     def each(handles: list[int]) -> list[int]:
         return [names.get(handle, handle) for handle in handles]
@@ -80,7 +83,7 @@ def _renamed(request: Repeatable, names: Mapping[int, int]) -> Repeatable:
         case Run():
             return Run(request.kernel, each(request.buffers), request.parameters, each(request.written))
         case Allocate():
-            return Allocate(names[request.handle], request.nbytes)
+            return Allocate(each([request.handle])[0], request.nbytes)
         case Write():
-            return Write(names[request.handle], request.offset, request.data)
-    return Free(names[request.handle])
+            return Write(each([request.handle])[0], request.offset, request.data)
+    return Free(each([request.handle])[0])

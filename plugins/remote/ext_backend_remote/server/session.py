@@ -116,7 +116,7 @@ class Session:
         return None
 
     def _repeat(self, request: Repeat, runner: Runner) -> None:
-        for each in self._sequences.expand(request):
+        for each in self._sequences.expand(request, runner, self.holdings.device):
             if isinstance(each, Call):
                 runner.call(each)
             elif isinstance(each, Free):
