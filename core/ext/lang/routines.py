@@ -25,7 +25,7 @@ class RoutinePlan(Plan):
         self.origin = Origin(name, absent, (), False, tuple(layouts), Grid((1,), None))
         self.program, self.kernel, self.guards, self.logging = Routine(name, call), absent, Guards(), None
         offsets: Any = tuple(layout.offset for layout in layouts)
-        self.pack, self.sizes, self.packed = lambda *given: given, offsets, offsets  # type: ignore[assignment, return-value]
+        self.pack, self.sizes, self.packed = lambda *given: given, offsets, offsets  # type: ignore[assignment]
         self.grid, self.group, self.extents, self.reads = (1, 1, 1), 1, (1,), ()
         self.own, self.written = list(range(len(layouts))), [len(layouts) - 1]
 

@@ -99,7 +99,7 @@ def halves(steps: Sequence[Step], joint: Joint) -> tuple[list[Step], list[Step],
     steps = recomputation.recomputed(fusion.without_dead_work(steps))
     cut = steps.index(joint.boundary)
     forward, backward = (
-        [step for step in half if not isinstance(step, Boundary)] for half in (steps[:cut], steps[cut:])
+        list[Step](step for step in half if not isinstance(step, Boundary)) for half in (steps[:cut], steps[cut:])
     )
     made = dict.fromkeys(slot for step in forward if not isinstance(step, Uploaded) for slot in step.writes)
     constants = [step for step in forward if isinstance(step, Uploaded) and step.slot not in made]

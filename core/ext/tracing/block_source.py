@@ -18,7 +18,7 @@ from ext.lang.blocks.specialise import Blocks
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.launching import Grid, Origin
 from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
-from ext.tracing import splicing
+from ext.tracing import epilogues
 from ext.tracing.expressions import Gathered, Load, Number, Recipe, Reduced, Result, Value, leaves, operands
 from ext.tracing.groups import Structure, size_of
 from ext.tracing.steps import Grouped, Launched, Place
@@ -243,6 +243,6 @@ def launch_of(group: Grouped) -> Launched:
     reports = list({each.report for each in group.gathers if each.report})
     tokens += (Group(None, len(reports)), *(place.layout for place in reports))
     blocks = Blocks(writer.schedule(), tuple(numbers))
-    origin = Origin(splicing.subject(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
+    origin = Origin(epilogues.subject(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
     slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs), *reports)]
     return Launched(group.device, origin, slots, numbers, group.writes, group.names)

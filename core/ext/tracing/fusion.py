@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ext.tracing import block_source, concatenation, groups, horizontal, rehearsal, reindexing, splicing
+from ext.tracing import block_source, concatenation, epilogues, groups, horizontal, rehearsal, reindexing
 from ext.tracing.expressions import Load, functions, substituted
 from ext.tracing.schedule import Schedule
 from ext.tracing.steps import Boundary, Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
@@ -104,7 +104,7 @@ def take_epilogue(schedule: Schedule, last: int) -> int | None:
         kernel = schedule.steps.get(first := schedule.writer(view.slot, last))
         if not isinstance(kernel, Launched) or [place.slot for place in work.loads].count(view.slot) > 1:
             continue
-        opening = next((each for each in splicing.openings(kernel) if each.place.slot is view.slot), None)
+        opening = next((each for each in epilogues.openings(kernel) if each.place.slot is view.slot), None)
         position = schedule.meeting(first, last)
         if not opening or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
             continue
@@ -113,7 +113,7 @@ def take_epilogue(schedule: Schedule, last: int) -> int | None:
             inner = reindexing.moved(work, move)
             if not schedule.is_private(view.slot, first, last):
                 inner = Mapped(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
-            if _has_room(both := splicing.after(kernel, opening, inner)):
+            if _has_room(both := epilogues.after(kernel, opening, inner)):
                 schedule.put(position, both, first, last)
                 break
     return None
@@ -124,7 +124,7 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
     kernel = schedule.steps[last]
     if not isinstance(kernel, Launched):
         return None
-    for opening in splicing.openings(kernel):
+    for opening in epilogues.openings(kernel):
         view = opening.place
         work = schedule.steps.get(first := schedule.writer(view.slot, last))
         if opening.role.access != "in" or not isinstance(work, Mapped) or not _suits_vectors(work):
@@ -134,7 +134,7 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
         if move and work.loads and not work.reads & kernel.writes and _is_repeatable(schedule, work, first, last):
             value = reindexing.moved(work, move).outputs[position][1]
             single = Mapped(work.device, ((view, value),), ())
-            if single.loads and _has_room(both := splicing.before(kernel, opening, value, work.names)):
+            if single.loads and _has_room(both := epilogues.before(kernel, opening, value, work.names)):
                 return schedule.put(last, both, last)
     return None
 

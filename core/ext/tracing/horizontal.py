@@ -14,7 +14,7 @@ from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.launching import Grid, Origin
 from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
 from ext.lang.threads import groups
-from ext.tracing import splicing
+from ext.tracing import epilogues
 from ext.tracing.expressions import Recipe, leaves
 from ext.tracing.steps import Launched, Mapped, Slot, Step
 
@@ -57,14 +57,14 @@ def _is_small(step: Step) -> bool:
 
 def _together(parts: Sequence[Mapped]) -> Launched:
     given = [leaves(part.values) for part in parts]
-    inputs = splicing.Inputs.of([leaf for own in given for leaf in own])
+    inputs = epilogues.Inputs.of([leaf for own in given for leaf in own])
     targets = [place for part in parts for place, _ in part.outputs]
     recipes = tuple((Recipe.of(part.values, own), len(own)) for part, own in zip(parts, given))
     tokens = [Constant(recipes), Group(None, len(inputs.tokens)), *inputs.tokens]
     tokens += (Group(None, len(targets)), *(place.layout for place in targets))
     names = tuple(name for part in parts for name in part.names)
     grid = Grid((sum(math.prod(part.outputs[0][0].shape) for part in parts),), None)
-    origin = Origin(splicing.subject(names), _KERNEL, _ROLES, False, tokens, grid)
+    origin = Origin(epilogues.subject(names), _KERNEL, _ROLES, False, tokens, grid)
     slots = [*inputs.slots, *(place.slot for place in targets)]
     return Launched(parts[0].device, origin, slots, inputs.numbers, frozenset(p.slot for p in targets), names)
 

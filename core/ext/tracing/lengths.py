@@ -37,7 +37,7 @@ class Length:
         self.ledger.decided(self.formula, self.value)
         return self.value
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         return type(self.value)
 

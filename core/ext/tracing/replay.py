@@ -15,7 +15,7 @@ from ext.cache import Memo
 from ext.cache.forks import forkable_lock
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.tracing import buffers, compiling, splicing
+from ext.tracing import buffers, compiling, epilogues
 from ext.tracing.expressions import functions
 from ext.tracing.runs import Call, Launches, Ready, Shifts, real
 from ext.tracing.signatures import mapped
@@ -218,7 +218,7 @@ class Program:
 def _as_launch(work: Mapped) -> Launched:
     """The launch that an eager call makes would be compiled for what its function captures now."""
     unchanged = work.launch and (work.launch.plan or all(each.guards.hold() for each in functions(work.values)))
-    return work.launch if work.launch and unchanged else splicing.alone(work)
+    return work.launch if work.launch and unchanged else epilogues.alone(work)
 
 
 def _allocated(slot: Slot) -> Storage:

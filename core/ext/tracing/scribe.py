@@ -271,7 +271,7 @@ def _is_ours(value: Any) -> bool:
     if not isinstance(value, types.FunctionType):
         return False
     held = (cell.cell_contents for cell in value.__closure__ or ())
-    plainly = all(isinstance(each, _UNCHANGING) and type(each) is not Length for each in held)
+    plainly = all(type(each) is not Length and isinstance(each, _UNCHANGING) for each in held)
     return plainly and origins.of_globals(value.__globals__, value.__code__.co_filename) is Origin.OURS
 
 

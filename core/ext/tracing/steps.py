@@ -309,7 +309,8 @@ def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
         )
         return attrs.evolve(step, args=args, result=result, reads=each(step.reads), writes=each(step.writes))
     fields = attrs.asdict(step, recurse=False)
-    return attrs.evolve(step, **{name: move(value) for name, value in fields.items() if isinstance(value, Place)})
+    changes: Any = {name: move(value) for name, value in fields.items() if isinstance(value, Place)}
+    return attrs.evolve(step, **changes)
 
 
 def handle(device: Device, storage: Storage) -> DispatchTensor:

@@ -256,7 +256,8 @@ class Tracer(Recorder):
         places: Any = [None if t is None else Place.of(self._slot_of(t), t._layout) for t in (x, index, out, check[0])]
         if out.size:
             out._storage.version += 1
-            self._add(Taken(x.device, *places[:3], places[3], *check[1:], tuple(self._calls[-1:]) or ("gather",)))
+            (source, at, target, report), names = places, tuple(self._calls[-1:]) or ("gather",)
+            self._add(Taken(x.device, source, at, target, report, *check[1:], names))
         return True
 
     def differentiating(self, starts: bool) -> None:

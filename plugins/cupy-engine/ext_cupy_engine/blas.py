@@ -45,7 +45,7 @@ def _cublas() -> Any:
     """The library itself: CuPy's binding refuses to run while a graph is captured, and cannot set a workspace."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+    library: Any = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
     head, matrix = (c_void_p, *[c_int] * 5, c_void_p), (c_void_p, c_int, c_int)
     stack = (*matrix, c_longlong)
     library.cublasGemmEx.argtypes = (*head, *matrix, *matrix, c_void_p, *matrix, c_int, c_int)
@@ -125,7 +125,7 @@ def _product(engine: CupyEngine, a: Layout, b: Layout, out: Layout) -> routines.
     handle = engine.cache.get("blas", None, _Handle) or engine._on_device(_Handle)
     engine.cache.put("blas", None, handle)
     # A batch of one goes to the plain routine, which may split its sum.
-    single, forms = count == 1 and not runtime.is_hip, [_operand(x) or () for x in (a, b, out)]
+    single, forms = count == 1 and not runtime.is_hip, [_operand(x) or (0, 0, 0) for x in (a, b, out)]
     left, right, result = ((element, *form[1 : 2 if single else 3]) for form in forms)
     one = _ONE_AND_ZERO[accumulator].ctypes.data
     head, zero = (handle.pointer, forms[1][0], forms[0][0], n, m, k, one), one + _ONE_AND_ZERO[accumulator].itemsize

@@ -1,4 +1,4 @@
-"""Puts elementwise work inside another kernel, as an argument that computes when it is read or written."""
+"""Prologue and epilogue fusion: a kernel's argument that does elementwise work as it is read or written."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def before(step: Launched, opening: Opening, value: Value, names: Sequence[str])
     given = leaves([value])
     inputs, key = Inputs.of(given), _Prologue(Recipe.of([value], given), opening.place.dtype)
     tokens = [Group(key, len(given)), *inputs.tokens]
-    return _spliced(step, opening, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
+    return _with_argument(step, opening, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
 
 
 def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
@@ -96,10 +96,12 @@ def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
     tokens = [Group(key, 2), Group(None, len(targets)), *(place.layout for place in targets)]
     tokens += [Group(None, len(given)), *inputs.tokens]
     parts = Inputs(tokens, [*(place.slot for place in targets), *inputs.slots], inputs.numbers)
-    return _spliced(step, opening, parts, step.writes - {opening.place.slot} | work.writes, (*step.names, *work.names))
+    return _with_argument(
+        step, opening, parts, step.writes - {opening.place.slot} | work.writes, (*step.names, *work.names)
+    )
 
 
-def _spliced(step: Launched, opening: Opening, new: Inputs, writes: frozenset[Slot], names: Any) -> Launched:
+def _with_argument(step: Launched, opening: Opening, new: Inputs, writes: frozenset[Slot], names: Any) -> Launched:
     tokens, at = step.origin.tokens, opening.position
     slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
     numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
