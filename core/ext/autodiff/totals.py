@@ -7,31 +7,43 @@ from typing import Any
 
 from ext import dtypes, late
 from ext.autodiff.graph import Node
-from ext.autodiff.views import Patch, Place, member_node, node_of, view_at
+from ext.autodiff.views import Patch, Place, member_node, node_of, one_to_one, view_at
 from ext.autodiff.writes import Write, write
-from ext.backend.layout import Layout
+from ext.backend.layout import Layout, are_disjoint
 from ext.backend.opened import Device
 from ext.dispatch import levels, memory
 from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import backward_pass
 
+_MOST_COMPARED = 16  # parts that interleave
+
 
 class Total:
     """The gradient of one tensor so far. Floats under 32 bits are added in float32, and rounded once.
 
     The first share is held as it is. After that `tensor` is `owned`: nothing else uses it, so it is written in place.
+    Parts that do not meet, as after a split, wait in `parts`: if no other share comes, they are only copied.
     """
 
-    __slots__ = ("dtype", "tensor", "owned")
+    __slots__ = ("dtype", "tensor", "owned", "parts", "reach")
 
     def __init__(self, dtype: dtypes.DType) -> None:
         self.dtype = dtype
         self.tensor: Any = None
         self.owned = False
+        self.parts: list[Patch] = []
+        #: The range of the frame's memory in which they lie.
+        self.reach = 0, 0
 
     def add(self, share: DispatchTensor | Patch | Total) -> None:
         """Add a share. Another `Total` is used up."""
+        if isinstance(share, Patch) and self._may_wait(share):
+            self.parts.append(share)
+            return
+        for each in (self, share):
+            if isinstance(each, Total) and each.parts:
+                each._place_parts(dtypes.widened(self.dtype))
         if isinstance(share, Patch):
             adds = self.tensor is not None or share.indices is not None
             part = self.part(share.place, share.values.device)
@@ -44,11 +56,32 @@ class Total:
             tensor, owned = late.add(self.tensor, tensor), True
         self.tensor, self.owned = tensor, owned
 
+    def _may_wait(self, patch: Patch) -> bool:
+        (frame, region), parts = patch.place, self.parts
+        if self.tensor is not None or patch.indices is not None or not one_to_one(region):
+            return False
+        if not parts:
+            self.reach = region.start, region.end
+            return True
+        (start, end), self.reach = self.reach, (min(self.reach[0], region.start), max(self.reach[1], region.end))
+        compared = len(parts) < _MOST_COMPARED and all(are_disjoint(each.place.region, region) for each in parts)
+        return parts[0].place.frame is frame and (compared or region.end <= start or end <= region.start)
+
+    def _place_parts(self, dtype: dtypes.DType) -> None:
+        parts, self.parts, frame = self.parts, [], self.parts[0].place.frame
+        self.tensor, self.owned = _laid_out_as(frame, parts[0].values.device, dtype), True
+        if sum(each.place.region.size for each in parts) < frame.size:
+            write(self.tensor, 0)
+        for place, _, values in parts:
+            write(self.part(place), late.astype(values, dtype, copy=False))
+
     def part(self, place: Place, device: Device | None = None) -> DispatchTensor:
         """A place in the sum, as a view that may be written. `device` is needed before the first share."""
+        if self.parts:
+            self._place_parts(dtypes.widened(self.dtype))
         (frame, region), earlier = place, self.tensor
         if not self.owned or not (earlier._layout.contiguous if frame.contiguous else earlier.strides == frame.strides):
-            self.tensor, self.owned = _laid_out_as(frame, device or earlier.device), True
+            self.tensor, self.owned = _laid_out_as(frame, device or earlier.device, dtypes.widened(frame.dtype)), True
             write(self.tensor, 0 if earlier is None else late.astype(earlier, self.tensor.dtype, copy=False))
         whole, shift = self.tensor, region.offset - frame.offset
         if not whole.tracked:
@@ -58,15 +91,16 @@ class Total:
 
     def value(self) -> DispatchTensor:
         """The sum, in its tensor's dtype."""
+        if self.parts:
+            self._place_parts(self.dtype)
         tensor: DispatchTensor = self.tensor
         if tensor._node is not None:
             node_of(tensor)
         return tensor if tensor._layout.dtype is self.dtype else late.astype(tensor, self.dtype)
 
 
-def _laid_out_as(frame: Layout, device: Device) -> DispatchTensor:
+def _laid_out_as(frame: Layout, device: Device, dtype: dtypes.DType) -> DispatchTensor:
     """An uninitialised tensor for sums, with the frame's strides, in which every view of the frame is a view too."""
-    dtype = dtypes.widened(frame.dtype)
     if frame.contiguous:
         return memory.allocate(device, Layout.of(frame.shape, dtype))
     room = memory.allocate(device, Layout.of((frame.end - frame.start,), dtype))

@@ -75,4 +75,19 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def are_disjoint(a: Layout, b: Layout) -> bool:
+    """Whether two layouts of one buffer surely share no element."""
+    if a.dtype is not b.dtype or min((*a.strides, *b.strides, 0)) < 0:
+        return False
+    if a.end <= b.start or b.end <= a.start:
+        return True
+
+    def arc(x: Layout, period: int) -> int:
+        """How far it reaches within one period."""
+        return 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.strides) if stride % period)
+
+    periods = {*a.strides, *b.strides} - {0}
+    return any(arc(a, each) <= (b.offset - a.offset) % each <= each - arc(b, each) for each in periods)
+
+
 _layouts: Memo[tuple[object, ...], Layout] = Memo(8192)

@@ -17,7 +17,7 @@ from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.compiler import Kernel, Properties, reports
 from ext.dispatch.tensor import Storage
-from ext.dispatch.watching import around, capturing, watchers
+from ext.dispatch.watching import around, capturing, only, watchers
 from ext.errors import InvalidArgument, ResourceLimit, Unsupported
 from ext.lang.frontend.functions import Func
 from ext.lang.frontend.guards import Guards
@@ -95,6 +95,19 @@ class Origin(NamedTuple):
     blocks: Blocks | None = None
 
 
+class _Unbuilt:
+    def __init__(self, kernel: Kernel, engine: Engine) -> None:
+        self._kernel, self._engine, self._built = kernel, engine, list[Any]()
+
+    @property
+    def program(self) -> Any:
+        assert self._engine.compiler
+        if not self._built:
+            with only():
+                self._built.append(program_for(self._kernel, self._engine, self._engine.compiler))
+        return self._built[0]
+
+
 class _Specialised(NamedTuple):
     variant: Variant
     program: Any
@@ -110,6 +123,7 @@ class Plan:
         "kernel",
         "guards",
         "program",
+        "_unbuilt",
         "logging",
         "pack",
         "sizes",
@@ -132,7 +146,11 @@ class Plan:
         limits: Properties,
     ) -> None:
         self.origin, self.reads = origin, grid.reads
-        (self.kernel, self.guards, _), self.program, self.logging = found
+        (self.kernel, self.guards, _), program, self.logging = found
+        if program.__class__ is _Unbuilt:
+            self.__class__, self._unbuilt = LatePlan, program
+        else:
+            self.program = program
         self.pack = self.kernel.parameters.pack
         self.sizes = (*sizes, *grid.extents)
         self.packed = self.pack(*self.sizes) if len(self.sizes) == len(self.kernel.scalars) else b""
@@ -143,6 +161,19 @@ class Plan:
         #: The position among the launch's storages of each buffer, and of those that are written.
         self.own = [slots.index(slot) for slot in dict.fromkeys(slots)]
         self.written = [position for position, node in zip(self.own, self.kernel.buffers) if node.attr == "write"]
+
+
+class LatePlan(Plan):
+    """Made under a trace, which compiles its kernels together, and not at all those that fusion replaces."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "program":
+            raise AttributeError(name)
+        self.program = self._unbuilt.program
+        self.__class__ = Plan  # type: ignore[assignment]
+        return self.program
 
 
 def fold(groups: int, limits: Properties, subject: str) -> tuple[int, int, int]:
@@ -192,6 +223,9 @@ def _specialised(origin: Origin, request: Request, sizes: Sequence[int], device:
     if debug.level and "report" not in device.properties.intrinsics and reports.sites_of(variant.kernel):
         log, variant = reports.Log(variant.kernel), variant._replace(kernel=reports.without_reports(variant.kernel))
         logging = log, program_for(log.instrumented(), engine, engine.compiler)
+    if watchers and capturing() and engine.compiler.cacheable and not debug.level:
+        engine.compiler.check(variant.kernel)
+        return _Specialised(variant, _Unbuilt(variant.kernel, engine), None)
     return _Specialised(variant, program_for(variant.kernel, engine, engine.compiler), logging)
 
 

@@ -18,10 +18,12 @@ Call = Callable[[Sequence[Any], Sequence[int]], object]
 class RoutinePlan(Plan):
     """The plan of a `Routine` on tensors of these layouts. It reads all but the last, which it fills."""
 
-    __slots__ = ()
+    __slots__ = ("prepare",)
 
-    def __init__(self, name: str, layouts: Sequence[Layout], call: Call) -> None:
+    def __init__(self, name: str, layouts: Sequence[Layout], call: Call, prepare: Any = None) -> None:
+        """`prepare` is as for `launch`, if the routine takes other layouts too."""
         absent: Any = None
+        self.prepare = prepare
         self.origin = Origin(name, absent, (), False, tuple(layouts), Grid((1,), None))
         self.program, self.kernel, self.guards, self.logging = Routine(name, call), absent, Guards(), None
         offsets: Any = tuple(layout.offset for layout in layouts)
@@ -35,5 +37,5 @@ def launch(name: str, prepare: Callable[..., Call], *tensors: DispatchTensor) ->
     device, layouts = tensors[0].device, [x._layout for x in tensors]
     plan = device._plans.get(key := (prepare, *layouts))
     if plan is None:
-        plan = device._plans.put(key, RoutinePlan(name, layouts, prepare(device.engine, *layouts)))
+        plan = device._plans.put(key, RoutinePlan(name, layouts, prepare(device.engine, *layouts), prepare))
     launching.run(device, plan, [x._storage for x in tensors], ())

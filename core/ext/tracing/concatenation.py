@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ext.backend.layout import Layout
+from ext.backend.layout import Layout, are_disjoint
 from ext.tracing import reindexing
 from ext.tracing.expressions import Load, substituted
 from ext.tracing.steps import Mapped, Place, Slot, Step
@@ -33,7 +33,7 @@ def cut_at_parts(steps: Sequence[Step]) -> list[Step] | None:
         if last <= positions[-1] or not len(works) == len(involved) == len(positions) + 1:
             continue
         parts = [place for work in works[:-1] for place, _ in work.outputs if place.slot is slot]
-        if not all(reindexing.are_disjoint(*pair) for pair in itertools.combinations(parts, 2)):
+        if not all(are_disjoint(a.layout, b.layout) for a, b in itertools.combinations(parts, 2)):
             continue
         own = {part: _compact(part) for part in parts}
         if pieces := _pieces(works[-1], own):

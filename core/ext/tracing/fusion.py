@@ -9,7 +9,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
+from ext.backend.layout import are_disjoint
 from ext.tracing import block_source, concatenation, epilogues, groups, horizontal, rehearsal, reindexing
 from ext.tracing.expressions import Load, functions, substituted
 from ext.tracing.schedule import Schedule
@@ -42,7 +44,8 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
 
     `reasons` gets, for some slots, why their writer's kernel ends there.
     """
-    steps = Schedule(without_dead_work(steps), reasons).after(join_chain)
+    for rule in (partial(join_chain, keeps=False), join_chain):
+        steps = Schedule(without_dead_work(steps), reasons).after(rule)
     for _ in range(_NESTED_CONCATENATIONS):
         if (cut := concatenation.cut_at_parts(without_dead_work(steps))) is None:
             break
@@ -65,14 +68,17 @@ def _is_repeatable(schedule: Schedule, work: Mapped, first: int, last: int) -> b
     return stable and (trivial or private)
 
 
-def join_chain(schedule: Schedule, last: int) -> int | None:
-    """Take in the elementwise step that made one of this one's inputs."""
+def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
+    """Take in the elementwise step that made one of this one's inputs, and if it `keeps`, one that others need too.
+
+    Such a join comes second, since it moves a step away from its own readers.
+    """
     consumer = schedule.steps[last]
     if not isinstance(consumer, Mapped):
         return None
     for view in consumer.loads:
         producer = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if not isinstance(producer, Mapped):
+        if not isinstance(producer, Mapped) or not (keeps or schedule.is_private(view.slot, first, last)):
             continue
         anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
         split = reindexing.splitting(anchor, view)
@@ -154,8 +160,8 @@ def join_siblings(schedule: Schedule, last: int) -> int | None:
             continue
         outputs = (*reindexing.moved(earlier, splits[0]).outputs, *reindexing.moved(later, splits[1]).outputs)
         both, position = Mapped(later.device, outputs, (*earlier.names, *later.names)), schedule.meeting(first, last)
-        pairs = ((a, b) for (a, _), (b, _) in itertools.combinations(outputs, 2) if a.slot is b.slot)
-        if position is not None and _is_small(both) and all(itertools.starmap(reindexing.are_disjoint, pairs)):
+        pairs = ((a.layout, b.layout) for (a, _), (b, _) in itertools.combinations(outputs, 2) if a.slot is b.slot)
+        if position is not None and _is_small(both) and all(itertools.starmap(are_disjoint, pairs)):
             return schedule.put(position, both, first, last)
     return None
 

@@ -69,4 +69,9 @@ def _is_better_here(step: Launched, followed: bool) -> bool:
     if step.device.engine.compiler is None or a.dtype.is_complex:
         return False
     *_, m, k = a.shape
+    # cuBLAS has no fast kernel for odd extents, even with aligned rows.
+    odd = any(x.shape[-1 if x.strides[-1] == 1 else -2] % 8 for x in step.layouts) and min(m, k, b.shape[-1]) >= 64
+    aligned = not any(max(x.strides[-2:]) % 8 or x.offset % 8 for x in step.layouts)
+    if odd and aligned and a.dtype.bits == 16 and "wgmma" in properties.intrinsics:
+        return True
     return a.size * b.shape[-1] <= _BRIEF or (followed and rivals_a_library(properties, a.dtype, m, b.shape[-1], k))

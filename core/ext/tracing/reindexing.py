@@ -28,22 +28,6 @@ def is_injective(place: Place) -> bool:
     return True
 
 
-def are_disjoint(a: Place, b: Place) -> bool:
-    """Whether two places of one slot surely share no element."""
-    layouts = a.layout, b.layout
-    if a.dtype is not b.dtype or min(*a.strides, *b.strides, 0) < 0:
-        return False
-    if layouts[0].end <= layouts[1].start or layouts[1].end <= layouts[0].start:
-        return True
-
-    def arc(place: Place, period: int) -> int:
-        """How far it reaches within one period."""
-        return 1 + sum((n - 1) * stride for n, stride in zip(place.shape, place.strides) if stride % period)
-
-    periods = {*a.strides, *b.strides} - {0}
-    return any(arc(a, each) <= (b.offset - a.offset) % each <= each - arc(b, each) for each in periods)
-
-
 def covers(view: Place, whole: Place) -> bool:
     """Whether a view that lies within some place has each of its elements once."""
     return math.prod(view.shape) == math.prod(whole.shape) and is_injective(view)

@@ -110,8 +110,8 @@ class Program:
             else:
                 cells_of[buffer] = self._buffer_cell(slot, buffer, large)
                 owners[cells_of[buffer]] = buffer.largest
-        launches = (step for step in self.steps if isinstance(step, Launched) and step.plan is None)
-        compiling.compile_all([(step.device, step.origin, [self._cell[s] for s in step.slots]) for step in launches])
+        launches = (step for step in self.steps if isinstance(step, Launched))
+        compiling.compile_all([(step, [self._cell[slot] for slot in step.slots]) for step in launches])
 
         runs = itertools.groupby(self.steps, lambda step: step.device if isinstance(step, Launched) else step)
         groups = [list(group) for _, group in runs]

@@ -38,6 +38,7 @@ class Ready(NamedTuple):
         plan = step.plan
         if plan is None or (not step.is_routine and plan.own != [cells.index(cell) for cell in dict.fromkeys(cells)]):
             plan = launching.plan(step.device, step.origin, cells)
+        plan.program  # noqa: B018 - a kernel that does not compile must fail here
         offsets, position = [], 0
         for layout, cell in zip(step.layouts, cells):
             if cell < arguments:

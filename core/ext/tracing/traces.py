@@ -15,7 +15,7 @@ from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import CompileError, ResourceLimit, TracingError
 from ext.lang.frontend.guards import Guards
-from ext.tracing import backward, fusion, recomputation, rehearsal
+from ext.tracing import backward, fusion, padding, recomputation, rehearsal
 from ext.tracing.backward import Backward, Joint
 from ext.tracing.copies import Copies
 from ext.tracing.guards import StateGuards
@@ -294,7 +294,7 @@ def _program(
     steps = fusion.without_dead_work(steps)
     steps = [each for each in (recomputation.recomputed(steps) if apart else steps) if not isinstance(each, Boundary)]
     if apart:
-        own = rehearsal.with_own_products(steps)
+        own = rehearsal.with_own_products(padding.with_aligned_rows(steps))
         for grouping in (True, False):
             with contextlib.suppress(ResourceLimit, CompileError):
                 reasons: dict[Slot, str] = {}
