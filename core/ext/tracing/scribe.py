@@ -34,7 +34,7 @@ from ext.tracing.signatures import CONSTANTS, leaves
 from ext.tracing.tracer import Tracer
 
 # What these do depends on no length, or only through `shape`. The calls that they make are lines, as the user's are.
-_OPEN_MODULES = tuple(f"ext.{name}" for name in ("tracing.", "dispatch.watching", "dispatch.levels", "dispatch.trees"))
+_OPEN_MODULES = ("ext.tracing.", *(f"ext.dispatch.{name}" for name in ("extents", "levels", "trees", "watching")))
 _OPEN_FUNCTIONS = frozenset(
     {"grad", "value_and_grad", "with_aux", "is_struct"}
     | {f"DispatchTensor.{name}" for name in ("shape", "size", "dtype", "kind")}
