@@ -225,7 +225,7 @@ def test_overwriting_a_saved_tensor_is_refused(write, strategy):
 
 def test_a_tracked_leaf_is_neither_launched_on_nor_written():
     x = tensor(1).track()
-    with pytest.raises(NoGradient, match=r"clear: x is tracked"):
+    with pytest.raises(NoGradient, match="clear: the target came from"):
         clear.launch(x, threads=1)
     with pytest.raises(NoGradient):
         x[0] = 1
@@ -346,7 +346,7 @@ def test_a_rule_that_writes_to_its_gradient_is_refused():
         ext.gradients(with_rule(lambda grad: {"a": grad.__imul__(2)})(x, tensor(2)) + x)
 
 
-def test_a_rule_that_launches_a_kernel_gives_first_derivatives_beside_other_tracked_tensors():
+def test_a_rule_that_launches_a_kernel_has_a_second_derivative():
     double = kl.kernel("def k(g: kl.In, out: kl.Out): out[0] = 2 * g[0]")
 
     def rule(grad):
@@ -356,9 +356,7 @@ def test_a_rule_that_launches_a_kernel_gives_first_derivatives_beside_other_trac
 
     op, w = with_rule(rule), tensor(5).track("balanced")
     first = ext.grad(lambda a: op(a, tensor(2)) * w, checkpointing="balanced")(tensor(1))
-    assert first.item() == 10
-    with pytest.raises(NoGradient, match="no second derivative"):
-        ext.gradients(first)
+    assert (first.item(), ext.gradients(first)[w].item()) == (10, 2)
 
 
 def test_the_softmax_rules_do_not_overflow_in_float16():

@@ -80,3 +80,14 @@ def distances(x: kl.In, y: kl.In, out: kl.Out):
             dots += left @ right.T
             xx, yy = xx + (left * left).sum(axis=1), yy + (right * right).sum(axis=1)
         out[m, n] = kl.sqrt(kl.maximum(xx[:, None] + yy - 2 * dots, 0))
+
+
+@kl.block
+def gated_mlp(x: kl.In, gate: kl.In, up: kl.In, out: kl.Out):
+    for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(gate.shape[0])):
+        g, u = kl.zeros((m, n)), kl.zeros((m, n))
+        for k in kl.tiles(x.shape[1]):
+            rows = x[m, k]
+            g += rows @ gate[n, k].T
+            u += rows @ up[n, k].T
+        out[m, n] = g / (1 + kl.exp(-g)) * u

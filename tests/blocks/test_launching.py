@@ -119,8 +119,8 @@ def test_packed_rows_are_decoded_into_fragments(scheme):
 @pytest.mark.parametrize("device", ["fragments", "webgpu"])
 def test_operands_in_two_buffers_need_one_barrier_an_iteration(device):
     kernel, args = kernels.matmul.schedule(m=32, n=32, k=16, subgroups=4), operands(device, k=80)[0]
-    origin, *launch = kernel._planned(kernel._arguments(args, {})[0])
-    body = origin.blocks.specialise(origin, *launch, args[0].device.properties).kernel.body
+    call = kernel._call(args, {})
+    body = call.origin.blocks.specialise(call.origin, *call.request(), args[0].device.properties).kernel.body
     loops = [node for node in body if node.op == "loop"]
     assert loops and {sum(each.op == "barrier" for each in walk(loop.blocks[0])) for loop in loops} == {1}
     check(kernel, device, k=80)

@@ -81,7 +81,7 @@ CAPTURED = ext.ones(1, device="ndarray")
         ("x[i] = 1", "kl.In parameter cannot be written"),
         ("out[i, i] = 1", "1-D array needs 1 indices, got 2"),
         ("out[i / 2] = 1", "index must be an integer"),
-        ("out[i] = x[1:3]", "kl.load"),
+        ("out[i] = x[i : i + 2]", "kl.load"),
         ("out[i] = x + 1", "index it first"),
         ("out[i] = x[i] & 1", "needs integers"),
         ("out[i] = 1j", "would drop a part"),

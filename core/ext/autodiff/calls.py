@@ -44,7 +44,7 @@ class Call(Node):
         except NoGradient as reason:
             if not tracked or isinstance(reason, Overwritten):
                 raise
-            # A rule that launches kernels cannot be recorded. That only matters if its result is differentiated.
+            # A rule may use what has no gradient. That only matters if its result is differentiated.
             sources = [*self.parents, *(t._node for t in trees.leaves(gradient, DispatchTensor) if t.tracked)]
             shares = self._pull(trees.map_leaves(DispatchTensor._untracked, gradient, DispatchTensor), wanted, False)
             why = f"its backward rule is not made of ops with gradients ({reason})"

@@ -10,6 +10,7 @@ from ext.autodiff.calls import record
 from ext.autodiff.graph import Node
 from ext.autodiff.views import node_of
 from ext.backend.opened import Device
+from ext.backend.plugins import registry
 from ext.dispatch import entries, table, trees
 from ext.dispatch.spec import Entry, Implementation, Op
 from ext.dispatch.table import KERNELS, Route
@@ -30,6 +31,8 @@ def tracked_routes(op: Op, backend: str) -> list[Route]:
         found.append(Route("backward rule", partial(_with_rule, op)))
     elif op.default:
         found.append(Route("default", partial(_on_tracked, op, op.default)))
+    elif registry.backend(backend).language and (kernel := op.implementations.get((KERNELS, False))):
+        found.append(Route("derived kernel", partial(_on_tracked, op, kernel)))
     return found
 
 

@@ -103,17 +103,27 @@ def write(
 ) -> None:
     """`ops.gathering.put`, recorded if a tensor is tracked. A tracked value has the shape and dtype that it fills."""
     tensor = isinstance(value, DispatchTensor)
-    parents = [node_of(value)] if tensor and value.tracked else []
-    if not parents and not target.tracked:
+    source = node_of(value) if tensor and value.tracked else None
+    if not source and not target.tracked:
         late.put(target, value, index, last, adds)
         return
     saving.preserve(target._storage)
     late.put(target._untracked(), value._untracked() if tensor else value, index, last, adds)
-    family, has_value = family_of(target), bool(parents)
-    if family.node is not None:
-        parents.insert(0, family.node)
+    record(target, source, index, last, adds)
+
+
+def record(
+    target: DispatchTensor,
+    value: Node | None,
+    index: DispatchTensor | None = None,
+    last: DispatchTensor | None = None,
+    adds: bool = False,
+) -> None:
+    """Note a write that has been made, of a value that stands at a node or is constant."""
+    family = family_of(target)
+    parents = [each for each in (family.node, value) if each is not None]
     node = Write(parents, family.layout, parents[0].checkpointing)
-    node.has_base, node.has_value = family.node is not None, has_value
+    node.has_base, node.has_value = family.node is not None, value is not None
     node.place, node.index, node.last, node.adds = Place(family.layout, target._layout), index, last, adds
     family.node, target._storage.rewritten = node, node.time
     if not node.has_base:

@@ -16,8 +16,9 @@ from ext.backend.plugins import registry
 from ext.cli.common import add_command, import_user_code
 from ext.compiler import Compiler
 from ext.errors import CompileError, InvalidArgument
-from ext.lang import ahead
+from ext.lang import BlockKernel, ahead
 from ext.lang.frontend.functions import Func
+from ext.lang.launchable import Launchable
 from ext.lang.launching import Grid
 from ext.lang.parameters import Role
 
@@ -44,7 +45,10 @@ def add_commands(commands: Any) -> None:
         "A tensor that is left out is float32, with as many axes as its subscripts have",
     )
     parser.add_argument("--group", metavar="N[,N...]", help="the group's shape; 64 if the kernel needs one")
-    parser.add_argument("--explain", action="store_true", help="for a block kernel, print only how it would run")
+    parser.add_argument(
+        "--grad", metavar="NAME[,NAME...]", help="also the derived kernels that give these tensors' gradients"
+    )
+    parser.add_argument("--explain", action="store_true", help="print only how it would run")
     parser.add_argument(
         "--output", "-o", metavar="FILE", help="write the compiled code here, instead of printing source"
     )
@@ -62,27 +66,39 @@ def _compile(arguments: argparse.Namespace) -> None:
         raise InvalidArgument(f"{path} has no kernel {name!r}; it has {choices or 'none'}")
     function, roles = ahead.parameters_of(subject)
     given = dict(text.partition("=")[::2] for text in arguments.arg)
-    if unknown := given.keys() - {role.name for role in roles}:
+    tracked = set(arguments.grad.split(",")) if arguments.grad else set()
+    if unknown := (given.keys() | tracked) - {role.name for role in roles}:
         raise InvalidArgument(f"{name} has no parameter {', '.join(sorted(unknown))}")
     args = [_parse(given[role.name]) if role.name in given else _guess(function, role) for role in roles]
     group = [int(n) if n.strip().isdecimal() else n for n in arguments.group.split(",")] if arguments.group else None
-    explanation = ahead.explained(subject, args, compiler.properties, arguments.target)
-    if arguments.explain:
-        if explanation is None:
-            raise InvalidArgument(f"--explain is for block kernels, and {name} is none")
-        print(explanation)
-        return
-    kernel = _specialise(subject, args, compiler, group)
-    compiler.check(kernel)
-    code = compiler.compile(kernel)
-    if not arguments.output:
-        mark = "//" if compiler.language not in ("llvm", "spirv", "ir") else ";"
-        print(*(f"{mark} {line}" for line in (explanation or "").splitlines()), compiler.source(kernel), sep="\n")
-        return
-    try:
-        Path(arguments.output).write_bytes(code or compiler.source(kernel).encode())
-    except OSError as error:
-        raise InvalidArgument(f"cannot write {arguments.output}: {error.strerror}") from error
+    if (tracked or arguments.explain) and not isinstance(subject, Launchable):
+        raise InvalidArgument(
+            f"--explain and --grad are for block kernels and kernels of threads, and {name} is neither"
+        )
+    args = [_tracked(role.name, arg) if role.name in tracked else arg for role, arg in zip(roles, args)]
+    for position, (kernel, explanation) in enumerate(_specialise(subject, args, compiler, group, arguments.target)):
+        if arguments.explain:
+            print(explanation)
+            continue
+        compiler.check(kernel)
+        code = compiler.compile(kernel)
+        if not arguments.output:
+            mark = "//" if compiler.language not in ("llvm", "spirv", "ir") else ";"
+            shown = explanation if tracked or isinstance(subject, BlockKernel) else ""
+            print(*(f"{mark} {line}" for line in shown.splitlines()), compiler.source(kernel), sep="\n")
+            continue
+        file = Path(arguments.output)
+        file = file.with_stem(f"{file.stem}.{position}") if position else file
+        try:
+            file.write_bytes(code or compiler.source(kernel).encode())
+        except OSError as error:
+            raise InvalidArgument(f"cannot write {file}: {error.strerror}") from error
+
+
+def _tracked(name: str, arg: Any) -> Any:
+    if not isinstance(arg, ext.DispatchTensor) or arg.kind != "float":
+        raise InvalidArgument(f"--grad names {name}, which is no float tensor")
+    return arg.track()
 
 
 def _target(text: str) -> Compiler:
@@ -95,14 +111,14 @@ def _target(text: str) -> Compiler:
     return targets[architecture or next(iter(targets))]()
 
 
-def _specialise(subject: Any, args: Sequence[Any], compiler: Compiler, group: Any) -> Any:
+def _specialise(subject: Any, args: Sequence[Any], compiler: Compiler, group: Any, target: str) -> list[ahead.Compiled]:
     """Specialise for the simplest launch that the kernel accepts: its errors say when it needs groups or more axes."""
     rank = 1
     while True:
         extents = (_EXTENT,) * rank
         grid = Grid.of("compile", None, extents, group) if group else Grid(extents, None)
         try:
-            return ahead.specialised(subject, args, grid, compiler.properties)
+            return ahead.with_gradient(subject, args, grid, compiler.properties, target)
         except CompileError as error:
             if "is outside this launch" in error.message and rank < 8:
                 rank += 1

@@ -30,7 +30,7 @@ def _over_squared_length(x: Node, other: Node) -> Node:
 
 # Opcode -> one function for each operand, from (result, *operands) to the partial derivative.
 Partials: TypeAlias = tuple[Callable[..., Term] | None, ...]
-_PARTIALS: dict[str, Partials] = {
+PARTIALS: dict[str, Partials] = {
     "add": (lambda y, a, b: 1, lambda y, a, b: 1),
     "sub": (lambda y, a, b: 1, lambda y, a, b: -1),
     "neg": (lambda y, a: -1,),
@@ -160,7 +160,7 @@ class _Deriver(Rewriter):
             return self._quotient(node, *args)
         if op in ("log", "log1p") and (rate := self._rates.get(args[0])):
             return rate if op == "log" else _scaled(rate, _fraction(args[0], 1 + args[0]))
-        terms = [_scaled(t, partial(node, *args)) for t, partial in zip(known, _PARTIALS[op]) if t and partial]
+        terms = [_scaled(t, partial(node, *args)) for t, partial in zip(known, PARTIALS[op]) if t and partial]
         return reduce(Node.__add__, terms) if terms else None
 
     def _quotient(self, y: Node, a: Node, b: Node) -> Node:

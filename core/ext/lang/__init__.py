@@ -50,6 +50,7 @@ from ext.lang.frontend.mathematics import (
     where,
     widened,
 )
+from ext.lang.frontend.small import cross, dot, mat3, norm, outer, vec3
 from ext.lang.lifting import elementwise
 from ext.lang.parameters import Const, In, InOut, Out
 from ext.lang.randomness import normal, uniform
@@ -124,6 +125,8 @@ __all__ = [
     "copysign",
     "cos",
     "cosh",
+    "cross",
+    "dot",
     "elementwise",
     "erf",
     "exp",
@@ -157,9 +160,12 @@ __all__ = [
     "log10",
     "log1p",
     "log2",
+    "mat3",
     "maximum",
     "minimum",
+    "norm",
     "normal",
+    "outer",
     "popcount",
     "pow",
     "properties",
@@ -186,6 +192,7 @@ __all__ = [
     "trunc",
     "uniform",
     "unroll",
+    "vec3",
     "vector",
     "where",
     "widened",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -11,7 +11,7 @@ from ext.compiler import Kernel as KernelIR
 from ext.compiler import Properties, reports
 from ext.dispatch.declare import op_of
 from ext.lang import launching
-from ext.lang.blocks.kernels import BlockKernel
+from ext.lang.derived import explaining, routing
 from ext.lang.frontend.functions import Func
 from ext.lang.launchable import Launchable
 from ext.lang.launching import Grid
@@ -35,11 +35,11 @@ def _compiled(properties: Properties) -> Properties:
     return attrs.evolve(properties, intrinsics=properties.intrinsics - {"python"})
 
 
-def explained(subject: Any, args: Sequence[Any], properties: Properties, target: str) -> str | None:
-    """`explain` of a block kernel; None for anything else."""
-    if not isinstance(subject, BlockKernel):
-        return None
-    return subject._explain(subject._arguments(tuple(args), {})[0], _compiled(properties), target)
+class Compiled(NamedTuple):
+    """One kernel for a target. Only that of an elementwise op has no explanation."""
+
+    kernel: KernelIR
+    explanation: str
 
 
 def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties) -> KernelIR:
@@ -51,5 +51,20 @@ def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Prope
         origin = subject._origin(arguments, grid)
     else:
         origin = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)[0]
+    return _kernel_of(origin, properties)
+
+
+def with_gradient(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties, target: str) -> list[Compiled]:
+    """The same, explained, and followed by the derived kernels if some tensors are tracked."""
+    if not isinstance(subject, Launchable):
+        return [Compiled(specialised(subject, args, grid, properties), "")]
+    properties = _compiled(properties)
+    return [
+        Compiled(_kernel_of(call.origin, properties), explaining.describe(call, notes, properties, target))
+        for call, notes in explaining.launches(routing.call_of(subject, args, grid), properties)
+    ]
+
+
+def _kernel_of(origin: launching.Origin, properties: Properties) -> KernelIR:
     kernel = launching.variant_for(origin, *launching.request_for(origin, range(len(origin.tokens))), properties).kernel
     return reports.without_reports(kernel) if reports.sites_of(kernel) else kernel

@@ -6,12 +6,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from ext.backend.opened import Device
 from ext.errors import InvalidArgument, KindMismatch, SpecError
 from ext.lang import launching
 from ext.lang.frontend.functions import Func
 from ext.lang.launching import Grid
-from ext.lang.parameters import Arguments, roles_of
+from ext.lang.parameters import Arguments, Followed, roles_of
 
 
 class Launchable:
@@ -22,22 +21,35 @@ class Launchable:
         self.name = function.name
         self._function = function
         self._roles = roles_of(function, scope)
-        if not any(role.access or role.items for role in self._roles):
+        if not any(role.access or role.items or role.structs for role in self._roles):
             raise SpecError(f"{self.name}: it takes no tensor, so it could do nothing; add a kl.Out parameter")
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, Device]:
-        if kwargs or len(args) != len(self._roles):
-            try:
-                bound = self._function.signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise InvalidArgument(f"{self.name}.launch: {error}") from None
-            bound.apply_defaults()
-            args = tuple(bound.arguments.values())
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """One argument for each parameter."""
+        if not kwargs and len(args) == len(self._roles):
+            return args
+        try:
+            bound = self._function.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidArgument(f"{self.name}.launch: {error}") from None
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """None if a tensor is tracked, or inside a transform."""
         arguments = Arguments(self.name)
-        arguments.add(self._roles, args)
+        try:
+            arguments.add(self._roles, self._bound(args, kwargs) if kwargs or len(args) != len(self._roles) else args)
+        except Followed:
+            return None
         if arguments.device is None:
             raise KindMismatch(f"{self.name}: no argument is a tensor, so nothing says where it runs")
-        return arguments, arguments.device
+        return arguments
+
+    def _launch_followed(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None = None) -> None:
+        from ext.lang.derived import routing  # importing `ext.lang` does not load the derivatives
+
+        routing.run(routing.call_of(self, self._bound(args, kwargs), grid))
 
     def _fusing(self, **sizes: float) -> None:
         """Let `ext.jit` fuse elementwise work into these parameters, if they have at most so many elements.

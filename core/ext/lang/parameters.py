@@ -15,12 +15,13 @@ import numpy as np
 
 from ext import dtypes
 from ext.backend.opened import Device
-from ext.dispatch import hints
-from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.dispatch import hints, structs
+from ext.dispatch.tensor import WRITTEN, DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.errors import DeviceMismatch, InvalidArgument, KindMismatch, NoGradient, SpecError
 from ext.lang.frontend.functions import Func
 from ext.lang.frontend.guards import snapshot
+from ext.lang.frontend.records import record_type
 from ext.lang.frontend.values import Handle
 from ext.lang.frontend.views import Access
 
@@ -52,6 +53,7 @@ class Role:
     const: tuple[type, ...] = ()
     optional: bool = False
     items: Role | None = None
+    structs: tuple[Fields, ...] = ()
     #: Up to how many elements `ext.jit` may put elementwise work in this tensor's place. See `Launchable._fusing`.
     fuses: float = 0
 
@@ -59,6 +61,8 @@ class Role:
         """The roles of what follows a `Group` token."""
         if group.key is None:
             return [self.items or self] * group.count
+        if isinstance(group.key, Fields):
+            return list(group.key.roles)
         first, other = self._parts
         first = first if getattr(group.key, "fusable", False) else self._unfused
         return [first, *[other] * (group.count - 1)][: group.count]
@@ -70,6 +74,30 @@ class Role:
     @cached_property
     def _unfused(self) -> Role:
         return Role(self.name, self.access)
+
+
+@attrs.frozen(eq=False)
+class Fields:
+    """The key of a struct argument: its class, and the role of each field."""
+
+    struct: Any
+    roles: tuple[Role, ...]
+
+    @classmethod
+    def of(cls, struct: Any, name: str, outer: tuple[Any, ...]) -> Fields:
+        """Fields that hold neither tensors nor numbers are compile-time values. `outer` are the structs around it."""
+        if struct in outer:
+            raise SpecError(f"struct {struct.__name__} contains itself, so it cannot be a kernel's parameter")
+        record_type(struct)
+        roles = []
+        for field, hint in structs.field_types(struct, {}).items():
+            role = Role(f"{name}.{field}")
+            roles.append(role if _add(role, hint, (*outer, struct)) else Role(role.name, const=(object,)))
+        return cls(struct, tuple(roles))
+
+    def view(self, parts: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        """See `compiler.arguments.Key`."""
+        return record_type(self.struct)._make(parts)
 
 
 #: The role of an elementwise function's arguments.
@@ -94,23 +122,31 @@ def roles_of(function: Func, scope: Mapping[str, Any], default: Role | None = No
         if default and not role.const:
             role = attrs.evolve(default, name=name)
         elif not understood:
-            raise SpecError(f"{where} needs one of kl.In, kl.Out, kl.InOut, kl.Const[...], int, float, bool or a dtype")
+            raise SpecError(
+                f"{where} needs one of kl.In, kl.Out, kl.InOut, kl.Const[...], int, float, bool, a dtype or a struct"
+            )
         roles.append(role)
     return tuple(roles)
 
 
-def _add(role: Role, hint: Any) -> bool:
+def _add(role: Role, hint: Any, outer: tuple[Any, ...] = ()) -> bool:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
-        return all([_add(role, arg) for arg in args])  # noqa: C419
+        return all([_add(role, arg, outer) for arg in args])  # noqa: C419
     if origin is Annotated and isinstance(args[-1], _Mark):
         if args[-1].name != "const":
             role.access = args[-1].name  # type: ignore[assignment]
         else:
             role.const += {bool: (bool,), int: (int,), float: (int, float), str: (str,)}.get(args[0], (object,))
+    elif origin is Annotated and args[-1] == WRITTEN and _add(role, args[0], outer):
+        role.access = role.access and "inout"
+    elif hint is DispatchTensor or (origin is Annotated and args[0] is DispatchTensor):
+        role.access = "in"
+    elif isinstance(hint, type) and structs.is_struct(hint) and not hasattr(hint, "__kernel_binding__"):
+        role.structs += (Fields.of(hint, role.name, outer),)
     elif origin is tuple and len(args) == 2 and args[1] is ...:
         role.items = Role(f"an item of {role.name}")
-        return _add(role.items, args[0])
+        return _add(role.items, args[0], outer)
     elif isinstance(hint, type) and issubclass(hint, Handle):
         role.access = "in"
     elif hint is type(None):
@@ -170,6 +206,10 @@ def count_numbers(token: Any) -> int:
     return isinstance(token, type | DType) + (token is complex or (isinstance(token, DType) and token.is_complex))
 
 
+class Followed(NoGradient):
+    """A tensor is tracked, or inside a transform. A launch then goes through `lang.derived`."""
+
+
 class Arguments:
     """The arguments of one launch, taken apart.
 
@@ -194,12 +234,9 @@ class Arguments:
             cls = arg.__class__
             if cls is DispatchTensor and role.access:
                 if arg.device is not self.device:
-                    self._place(role, arg)
+                    self._place(role, arg.device)
                 if arg._node is not None:
-                    raise NoGradient(
-                        f"{self.subject}: {role.name} is tracked, and a kernel launch has no gradient; launch it "
-                        "from an op that has an @ext.backward rule, or pass a .detach()ed tensor"
-                    )
+                    raise Followed(f"{self.subject}: {role.name} is tracked; pass a .detach()ed tensor")
                 tokens.append(arg._layout)
                 self.storages.append(arg._storage)
             elif role.const:
@@ -213,13 +250,15 @@ class Arguments:
             else:
                 self._add_other(role, arg)
 
-    def _place(self, role: Role, tensor: DispatchTensor) -> None:
+    def _place(self, role: Role, device: Device) -> None:
+        if device.level is not None:
+            raise Followed(f"{self.subject}: {role.name} belongs to a call of {device.level.kind}")
         if self.device is not None:
             raise DeviceMismatch(
-                f"{self.subject}: {self.first} is on {self.device} and {role.name} is on {tensor.device}; "
+                f"{self.subject}: {self.first} is on {self.device} and {role.name} is on {device}; "
                 "move one with ext.asarray(..., device=)"
             )
-        self.device, self.first = tensor.device, role.name
+        self.device, self.first = device, role.name
 
     def _constant(self, role: Role, arg: Any) -> Any:
         if role.const != (object,) and isinstance(arg, np.generic):
@@ -237,6 +276,9 @@ class Arguments:
         elif role.items and isinstance(arg, tuple | list):
             self.tokens.append(Group(None, len(arg)))
             self.add([role.items] * len(arg), arg)
+        elif fields := next((each for each in role.structs if isinstance(arg, each.struct)), None):
+            self.tokens.append(Group(fields, len(fields.roles)))
+            self.add(fields.roles, [getattr(arg, name) for name in fields.struct.__ext_fields__])
         elif role.access and hasattr(arg, "__kernel_binding__"):
             key, parts, given = arg.__kernel_binding__(role.access != "in")
             group = Group(key, len(parts), len(given), max(given, default=0) > NARROW_LIMIT)
@@ -248,6 +290,7 @@ class Arguments:
             wanted += [getattr(kind, "__name__", str(kind)) for kind in role.numbers[:4]] + ["a tuple"] * bool(
                 role.items
             )
+            wanted += (f"a {each.struct.__name__}" for each in role.structs)
             got = f"a {arg.kind} tensor" if isinstance(arg, DispatchTensor) else type(arg).__name__
             remedy = "; convert it with ext.asarray" * (isinstance(arg, np.ndarray | list) and bool(role.access))
             raise KindMismatch(f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}{remedy}")

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ext import dtypes
 from ext.backend.layout import Layout
 from ext.compiler import Kernel, Node, Properties, build, walk
+from ext.compiler.arguments import Key
+from ext.compiler.ir import Block
 from ext.compiler.uniformity import check_convergence
 from ext.dtypes import DType
 from ext.errors import CompileError
 from ext.lang.frontend import flow, statements, values
-from ext.lang.frontend.context import compiling, current
+from ext.lang.frontend.context import Context, compiling, current
 from ext.lang.frontend.functions import Func
 from ext.lang.frontend.guards import Guards
 from ext.lang.frontend.values import Complex, Weak
@@ -67,33 +69,59 @@ def real_dtype(classes: Sequence[Any]) -> DType:
     return dtypes.float64 if double else dtypes.float32
 
 
+class Emitted(Func):
+    """A kernel that was derived from another's IR. It has that one's Python function, which is not compiled."""
+
+    def __init__(self, source: Func) -> None:
+        self.function, self.name, self._lines = source.function, source.name, source._lines
+
+    def prepare(self, declarations: Declarations) -> Callable[[], Block]:
+        """Emit the code that makes its arguments, and return what makes its body."""
+        raise NotImplementedError
+
+
+class Traced(NamedTuple):
+    """A kernel of threads, and what went into it."""
+
+    kernel: Kernel
+    context: Context
+    declarations: Declarations
+
+
 def specialise(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> tuple[Kernel, Guards]:
     """Run the front end. The kernel's scalars are the launch's numbers, then the tensors', then the extents."""
-    kernel, guards = _specialise(request, roles, properties, name, real_dtype(request.classes))
-    if real_dtype(request.classes) is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(kernel.body)):
-        return _specialise(request, roles, properties, name, dtypes.float64)  # it casts to float64 itself
-    return kernel, guards
+    found = trace_threads(request, roles, properties, name)
+    return found.kernel, found.context.guards
 
 
-def _specialise(
-    request: Request, roles: Sequence[Role], properties: Properties, name: str, real: DType
-) -> tuple[Kernel, Guards]:
+def trace_threads(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> Traced:
+    """`specialise`, with all that it learns."""
+    found = _trace(request, roles, properties, name, real_dtype(request.classes))
+    if found.context.real is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(found.kernel.body)):
+        return _trace(request, roles, properties, name, dtypes.float64)  # it casts to float64 itself
+    return found
+
+
+def _trace(request: Request, roles: Sequence[Role], properties: Properties, name: str, real: DType) -> Traced:
     function, index = request.function, request.index_dtype
     extents = tuple(Node("scalar", index, attr=1) for _ in range(request.rank))
     context = statements.new_context(properties, index, real, request.rank, request.group, extents, request.checked)
     declarations = Declarations(request.classes)
     with compiling(context) as block:
-        if statements.inline_in_order(function, [declarations.next(role) for role in roles]) is not None:
+        arguments = [declarations.next(role) for role in roles]
+        if isinstance(function, Emitted):
+            block += function.prepare(declarations)()
+        elif statements.inline_in_order(function, arguments) is not None:
             where = ((function.function.__code__.co_filename, function.tree.lineno),)
             raise CompileError(f"{name} returns a value; a kernel writes its results to kl.Out parameters", where)
-        body = flow.structured(block)
+        body = block if isinstance(function, Emitted) else flow.structured(block)
     if not any(node.width > 1 for node in walk(body)):
         for scalar in declarations.sizes:  # alignment cannot matter, so all its classes share one binary
             scalar.attr = 1
     scalars = (*declarations.numbers, *declarations.sizes, *extents)
     kernel = Kernel(name, tuple(declarations.buffers.values()), scalars, extents, request.group, index, body)
     check_convergence(kernel)
-    return kernel, context.guards
+    return Traced(kernel, context, declarations)
 
 
 class Declarations:
@@ -104,6 +132,9 @@ class Declarations:
         self.buffers: dict[int, Node] = {}
         self.numbers: list[Node] = []
         self.sizes: list[Node] = []
+        self.arrays: list[Array] = []
+        #: By its id, the value of each bound argument, and the key, the parts and the numbers that made it.
+        self.bound: dict[int, tuple[Any, ...]] = {}
 
     def next(self, role: Role) -> Any:
         """The value of the next argument."""
@@ -113,12 +144,18 @@ class Declarations:
         if isinstance(token, Group):
             numbers = [self._number(Negative) for _ in range(token.numbers)]
             parts = tuple(self.next(each) for each in role.of_parts(token))
-            return parts if token.key is None else token.key.view(parts, numbers)
+            return parts if token.key is None else self.bind(token.key, parts, numbers)
         if isinstance(token, Constant):
             return values.adopt(token.value)
         if isinstance(token, tuple):
             return token[1]
         return None if token is None else self._number(token)
+
+    def bind(self, key: Key, parts: Sequence[Any], numbers: Sequence[Node]) -> Any:
+        """The value of a bound argument."""
+        value = key.view(parts, numbers)
+        self.bound[id(value)] = value, key, tuple(parts), tuple(numbers)
+        return value
 
     def _number(self, kind: type | DType) -> Any:
         if kind is complex or (isinstance(kind, DType) and kind.is_complex):
@@ -153,4 +190,5 @@ class Declarations:
             size(16 // found.dtype.itemsize if found.divisible and axis == rank - 1 else 1) for axis in range(rank)
         ]
         strides = [size(multiple) if known is None else build.const(known * halves, index) for known in found.strides]
-        return Array(buffer, found.dtype, offset, shape, strides, role.access or "in")
+        self.arrays.append(Array(buffer, found.dtype, offset, shape, strides, role.access or "in"))
+        return self.arrays[-1]

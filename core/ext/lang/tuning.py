@@ -77,7 +77,7 @@ def _ranked(
         raise KindMismatch(f"{name}: no argument is a tensor, so nothing says where it runs")
     device, order = tensors[0].device, list(range(len(runs)))
     if len(runs) > 1 and device.backend != "meta" and is_on():
-        order = _ranking(name, device, (label, bucket), runs) or order
+        order = _ranking(name, device.root, (label, bucket), runs, tensors) or order
     return order, tensors
 
 
@@ -116,7 +116,9 @@ def _bucket(value: Any, tensors: list[DispatchTensor]) -> Iterator[Any]:
         yield value if isinstance(value, str | bool | None) else getattr(value, "name", type(value).__name__)
 
 
-def _ranking(name: str, device: Device, key: tuple[Any, ...], runs: Sequence[Callable[[], Any]]) -> list[int] | None:
+def _ranking(
+    name: str, device: Device, key: tuple[Any, ...], runs: Sequence[Callable[[], Any]], given: Sequence[DispatchTensor]
+) -> list[int] | None:
     engine = device.engine
     if order := engine.cache.get("tuning", key, list):
         return order
@@ -125,6 +127,8 @@ def _ranking(name: str, device: Device, key: tuple[Any, ...], runs: Sequence[Cal
     disk = DiskCache.from_environment()
     if stored := disk.get(file):
         order = json.loads(stored)
+    elif any(tensor.tracked or tensor.device.level for tensor in given):
+        pass  # a transform would record the trials
     elif all(watcher.allows_trials for watcher in watching.current()):
         watching.tell("trying")
         seconds = _timed(name, device, runs)

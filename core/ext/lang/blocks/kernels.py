@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from ext.backend.opened import Device
-from ext.compiler import Properties
 from ext.compiler.blocks.ir import MAX_PIECE, Schedule
 from ext.dispatch import hints
 from ext.errors import InvalidArgument, KindMismatch
@@ -36,7 +35,11 @@ class BlockKernel(Launchable):
         if self._tuned:
             self._launch_tuned(args, kwargs)
             return
-        arguments, device = self._arguments(args, kwargs)
+        arguments = self._arguments(args, kwargs)
+        if arguments is None:
+            self._launch_followed(args, kwargs)
+            return
+        device: Any = arguments.device
         storages, numbers = arguments.storages, arguments.numbers
         key: tuple[Any, ...] = (self._function, self._schedule, launching.aliasing(storages), *arguments.tokens)
         plan = device._plans.get(key)
@@ -96,17 +99,15 @@ class BlockKernel(Launchable):
 
     def _trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, list[Callable[[], None]], Any]:
         """What tells this search from all others, a launch for each candidate, and the arguments."""
-        arguments, device = self._arguments(args, kwargs)
-        key = (self._function, self._schedule, "candidates", *arguments.tokens)
+        call = self._call(args, kwargs)
+        device, origin = call.device, call.origin
+        key = (self._function, self._schedule, "candidates", *origin.tokens)
         found = device._plans.get(key)
         if found is None:
             plain = copy.copy(self)
             plain._tuned = False
-            origin, *launch = self._planned(arguments)
-            choices, source = (
-                origin.blocks.neighbours(origin, *launch, device.properties),
-                ast.dump(self._function.tree),
-            )
+            choices = origin.blocks.neighbours(origin, *call.request(), device.properties)
+            source = ast.dump(self._function.tree)
             found = f"{self.name} {source} {self._schedule} {choices}", [plain.schedule(**each) for each in choices]
             device._plans.put(key, found)
         return found[0], [functools.partial(each.launch, *args, **kwargs) for each in found[1]], (args, kwargs)
@@ -114,25 +115,24 @@ class BlockKernel(Launchable):
     def _launch_tuned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tuning.fastest(self.name, *self._trials(args, kwargs))
 
-    def _planned(self, arguments: Arguments) -> tuple[Any, ...]:
-        """A launch's origin, request and sizes."""
-        origin = self._origin(arguments)
-        return origin, *launching.request_for(
-            origin, launching.aliasing(arguments.storages) or range(len(arguments.storages))
-        )
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from ext.lang.derived import routing
+
+        return routing.call_of(self, self._bound(args, kwargs))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """How a launch with these arguments would run: its tiles, its products' instructions and its shared memory."""
-        arguments, device = self._arguments(args, kwargs)
+        """How a launch with these arguments would run: its tiles, its products' instructions and its shared memory.
+
+        If tensors are tracked, it goes on to the derived kernels of the gradient.
+        """
+        from ext.lang.derived import explaining
+
         if self._tuned:
             label, runs, given = self._trials(args, kwargs)
             winner: Any = runs[tuning.rank(self.name, label, runs, given)[0]]
             return str(winner.func.__self__.explain(*args, **kwargs))
-        return self._explain(arguments, device.properties, str(device))
-
-    def _explain(self, arguments: Arguments, properties: Properties, target: str) -> str:
-        origin, *launch = self._planned(arguments)
-        return "\n  ".join([f"{self.name} on {target}", *origin.blocks.explain(origin, *launch, properties)])
+        call = self._call(args, kwargs)
+        return explaining.explain(call, call.device.properties, str(call.device))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidArgument(f"{self.name} is a kernel; run it with {self.name}.launch(...)")

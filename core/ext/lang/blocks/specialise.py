@@ -27,7 +27,7 @@ from ext.lang.frontend.context import Context, compiling
 from ext.lang.frontend.functions import Func
 from ext.lang.launching import Grid, Origin, Variant
 from ext.lang.parameters import NARROW_LIMIT
-from ext.lang.specialise import Declarations, Request, real_dtype
+from ext.lang.specialise import Declarations, Emitted, Request, real_dtype
 
 _GROUPS_FOR_EACH_UNIT = 4  # where the host cannot know the number of blocks
 
@@ -82,6 +82,8 @@ class Blocks:
         found = self._trace(origin, request, sizes, properties, real_dtype(request.classes))
         if found.context.real is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(found.program.body)):
             found = self._trace(origin, request, sizes, properties, dtypes.float64)  # it casts to float64 itself
+        if isinstance(origin.function, Emitted):
+            return found
         loops = (node.target for node in ast.walk(origin.function.tree) if isinstance(node, ast.For))
         written = {name.id for target in loops for name in ast.walk(target) if isinstance(name, ast.Name)}
         cut = {dim.name for dim in found.tracer.dims if dim.site}
@@ -97,11 +99,17 @@ class Blocks:
         self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties, real: DType
     ) -> Trace:
         function, declarations = origin.function, Declarations(request.classes)
+        if isinstance(function, Emitted):  # it has no Python to run
+            properties = attrs.evolve(properties, intrinsics=properties.intrinsics - {"python"})
         context = statements.new_context(properties, request.index_dtype, real)
         where = ((function.function.__code__.co_filename, function.tree.lineno),)
         with compiling(context) as block:
             arguments = {role.name: declarations.next(role) for role in origin.roles}
+            emit = function.prepare(declarations) if isinstance(function, Emitted) else None
             prologue, facts = list(block), Facts(_host(declarations, self.numbers, sizes))
+            if emit:
+                program = Program(origin.subject, [*prologue, *emit()], context.index)
+                return Trace(program, context, declarations, prologue, arguments, Tracer(facts), facts)
             context.level = tracer = Tracer(facts)
             given = [wrapped(value, name, partial(Tensor, tracer)) for name, value in arguments.items()]
             if statements.inline_in_order(function, given) is not None:
@@ -139,8 +147,8 @@ class Blocks:
     def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
         """See `launching.Blocks`."""
         trace = self.trace(origin, request, sizes, properties)
-        _check_fits(trace.program, trace.facts.host)
-        if "python" in properties.intrinsics:
+        check_fits(trace.program, trace.facts.host)
+        if "python" in trace.context.properties.intrinsics:
             return Variant(self._as_python(origin, trace), trace.context.guards, _sizer(trace, (), (1,)))
         lowered = self.lower(trace)
         choice = lowered.choice
@@ -150,7 +158,7 @@ class Blocks:
     def explain(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> list[str]:
         """The lines of `BlockKernel.explain`."""
         trace = self.trace(origin, request, sizes, properties)
-        if "python" in properties.intrinsics:
+        if "python" in trace.context.properties.intrinsics:
             steps, lines = self.start(trace).steps, ["it runs as Python, one block after another, with no tensor cores"]
         else:
             kernel, (steps, threads, stages, _, persistent), _, notes = self.lower(trace)
@@ -242,7 +250,8 @@ def _unconditional(block: Block) -> Iterator[Node]:
             return
 
 
-def _check_fits(program: Program, host: Host) -> None:
+def check_fits(program: Program, host: Host) -> None:
+    """Refuse a launch in which a piece cannot fit its tensor."""
     ends = list(map(host, program.grid.args))
     if any(None not in pair and pair[0] >= pair[1] for pair in zip(ends[::2], ends[1::2])):
         return
@@ -267,7 +276,7 @@ def _sizer(
         host = _host(declarations, origin.blocks.numbers, sizes)
         if not facts.hold(host):
             return None
-        _check_fits(program, host)
+        check_fits(program, host)
         ends = [(host(start), host(stop), step) for start, stop, step in axes]
         known = not any(None in each for each in ends)
         count = math.prod(len(range(*each)) for each in ends) if known else spare

@@ -14,7 +14,7 @@ from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node, Trace, cursor
 from ext.errors import DTypeError
-from ext.lang.frontend import flow, operators, printing, values, views
+from ext.lang.frontend import flow, operators, printing, small, values, views
 from ext.lang.frontend.context import MAX_STEPS, MAX_UNROLL, current, error
 from ext.lang.frontend.functions import Builtin, Closure, Func, Method
 from ext.lang.frontend.guards import MISSING
@@ -87,6 +87,8 @@ def items_of(value: Any) -> Sequence[Any]:
         return tuple(map(value.item, items_of(range(*bounds)[:: -1 if value.backward else 1])))
     if isinstance(value, Node | Weak) and values.common([value]).width > 1:
         return [operators.lane(value, k) for k in range(values.common([value]).width)]
+    if isinstance(value, Aggregate) and (rows := value._rows()):
+        return rows
     if not isinstance(value, tuple | range | dict) or isinstance(value, Complex | Aggregate):
         raise error(f"cannot iterate over {values.describe(value)}; loop over range(...) and index it")
     if isinstance(value, range) and value[MAX_UNROLL:]:
@@ -331,7 +333,7 @@ def subscript(owner: Any, key: Any) -> Any:
     if isinstance(owner, Indexed):
         return owner._subscript(key)
     if isinstance(owner, View):
-        return owner.load(views.index_of(owner, key), 1, None)
+        return small.each_element(lambda at: owner.load(views.index_of(owner, at), 1, None), key, len(owner.shape))
     if isinstance(owner, Node | Weak) and values.common([owner]).width > 1:
         return operators.lane(owner, key)
     if isinstance(owner, tuple | range | dict | str) and not isinstance(owner, Complex | Aggregate):

@@ -193,4 +193,5 @@ def lane(vector: Any, position: Any) -> Any:
 
 
 def _zero_like(item: Any) -> Any:
-    return values.retuple(item, [_zero_like(part) for part in item]) if isinstance(item, tuple) else False
+    is_record = isinstance(item, tuple) and not isinstance(item, values.Lifted)
+    return values.retuple(item, [_zero_like(part) for part in item]) if is_record else False

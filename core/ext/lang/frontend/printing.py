@@ -39,6 +39,8 @@ def formatted(value: Any, spec: str = "") -> Text:
     """`format(value, spec)`. The spec applies to each lane of a vector, and to each part of a complex number."""
     if isinstance(value, Text):
         return value
+    if isinstance(value, Aggregate) and (rows := value._rows()):
+        return joined([formatted(row, spec) for row in rows], ", ", "[]")
     if isinstance(value, Handle) and current().level:
         return _literal(f"<{values.describe(value)}>")
     if isinstance(value, View | Handle | Aggregate):

@@ -14,12 +14,14 @@ from ext import dtypes
 from ext.compiler import build, opcodes
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node
+from ext.dispatch.structs import is_struct
 from ext.dtypes import DType
 from ext.lang.frontend import mathematics, printing, values
 from ext.lang.frontend.context import current, error
 from ext.lang.frontend.expressions import Range, extents, items_of
 from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.operators import operate
+from ext.lang.frontend.records import record_type
 from ext.lang.frontend.values import Complex, Weak
 
 _RUNAWAY = (math.factorial, math.comb, math.perm)
@@ -31,6 +33,8 @@ def translate(function: Any, args: Sequence[Any]) -> Builtin:
         return Builtin(lambda value: values.cast(value, dtypes.as_dtype(function)))
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
         return _evaluated(function)
+    if isinstance(function, type) and is_struct(function):
+        return _evaluated(record_type(function))
     if function is np.finfo or function is np.iinfo:
         return _evaluated(function)
     if not callable(function):
@@ -86,7 +90,9 @@ def _len(value: Any) -> Any:
 def _fold(op: str, items: Any, *start: Any) -> Any:
     """Combine a vector's lanes, or a tuple's items."""
     if op in ("and", "or"):
-        items = tuple(map(values.truth, items)) if isinstance(items, tuple) else values.cast(items, dtypes.bool)
+        items = (
+            tuple(map(values.truth, items_of(items))) if isinstance(items, tuple) else values.cast(items, dtypes.bool)
+        )
     if isinstance(items, Node | Weak):
         form = values.common([items] if op in ("and", "or") else [items, 0])
         narrow = op == "add" and form.dtype.is_integer and form.dtype.bits < 32

@@ -11,7 +11,7 @@ from ext import dtypes
 from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.compiler.ir import Node, cursor
-from ext.lang.frontend import expressions, flow, printing, python, values, views
+from ext.lang.frontend import expressions, flow, printing, python, small, values, views
 from ext.lang.frontend.context import MAX_CALL_DEPTH, Context, current, error
 from ext.lang.frontend.expressions import Expressions, Iteration, Range, items_of
 from ext.lang.frontend.flow import Scope, Variable
@@ -373,4 +373,4 @@ def _store(owner: Any, key: Any, value: Any) -> None:
         return
     if not isinstance(owner, View):
         raise error(f"cannot assign to an item of {values.describe(owner)}; use kl.local for an array that can change")
-    owner.store(views.index_of(owner, key), value, intended=False)
+    small.each_element(lambda at, own: owner.store(views.index_of(owner, at), own, False), key, len(owner.shape), value)

@@ -79,7 +79,7 @@ class Lifted:
         raise NotImplementedError
 
     def _matmul(self, a: Any, b: Any) -> Any:
-        raise error("@ is not supported in a kernel of threads; it multiplies the tiles of a @kl.block")
+        raise error("@ is not supported on these values; it multiplies small matrices, and a @kl.block's tiles")
 
 
 class Aggregate(Lifted, tuple[Any, ...]):
@@ -96,6 +96,10 @@ class Aggregate(Lifted, tuple[Any, ...]):
     def arranged(self, layout: Any) -> Aggregate:
         """The same numbers in a layout that `common_layout` gave."""
         raise NotImplementedError
+
+    def _rows(self) -> Sequence[Any] | None:
+        """What a loop over it yields; None if there can be none."""
+        return None
 
 
 def lifted_in(operands: Sequence[Any]) -> Lifted | None:

@@ -14,6 +14,7 @@ from ext.lang.frontend import values
 from ext.lang.frontend.context import current, error
 from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.mathematics import check_width
+from ext.lang.frontend.small import each_element
 from ext.lang.frontend.values import Indexed
 from ext.lang.frontend.views import Array, index_of
 from ext.lang.threads import groups
@@ -70,7 +71,11 @@ def load(array: Any, index: Any, default: Any = 0, *, width: int = 1, dtype: DTy
     if check_width(width) > 1 and not array.shape:
         raise error("a vector cannot be read from an array with no axes")
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
-    return array.load(index_of(array, index), check_width(width), 0 if default is None else default, wanted)
+
+    def element(at: Any) -> Any:
+        return array.load(index_of(array, at), check_width(width), 0 if default is None else default, wanted)
+
+    return each_element(element, index, len(array.shape))
 
 
 def _writable(name: str, array: Any) -> View:
@@ -85,14 +90,16 @@ def store(array: Any, index: Any, value: Any) -> None:
     if isinstance(array, Indexed):
         array._assign(index, value, "intended")
     else:
-        _writable("store", array).store(index_of(array, index), value, intended=True)
+        view = _writable("store", array)
+        each_element(lambda at, own: view.store(index_of(view, at), own, intended=True), index, len(view.shape), value)
 
 
 def _atomic(kind: str, doc: str) -> Builtin:
     def atomic(array: Any, index: Any, value: Any) -> Any:
         if isinstance(array, Indexed):
             return array._assign(index, value, kind)
-        return _writable(f"atomic_{kind}", array).atomic(kind, index_of(array, index), value)
+        view = _writable(f"atomic_{kind}", array)
+        return each_element(lambda at, own: view.atomic(kind, index_of(view, at), own), index, len(view.shape), value)
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{kind}"
     atomic.__doc__ = f"{doc} in one step, and return what it held."

@@ -33,7 +33,11 @@ class Kernel(Launchable):
 
         Each is an integer, or a tuple with one for each axis. Barriers, shared memory and subgroups need groups.
         """
-        arguments, device = self._arguments(args, kwargs)
+        arguments = self._arguments(args, kwargs)
+        if arguments is None:
+            self._launch_followed(args, kwargs, Grid.of(self.name, threads, groups, group))
+            return
+        device: Any = arguments.device
         storages = arguments.storages
         key = (self, threads, groups, group, launching.aliasing(storages), *arguments.tokens)
         try:
@@ -48,6 +52,15 @@ class Kernel(Launchable):
             ):
                 device._plans.put(key, plan)
         launching.run(device, plan, storages, arguments.numbers)
+
+    def explain(
+        self, /, *args: Any, threads: Sizes = None, groups: Sizes = None, group: Sizes = None, **kwargs: Any
+    ) -> str:
+        """What a launch would run. If tensors are tracked, that includes the derived kernels and their memory."""
+        from ext.lang.derived import explaining, routing
+
+        call = routing.call_of(self, self._bound(args, kwargs), Grid.of(self.name, threads, groups, group))
+        return explaining.explain(call, call.device.properties, str(call.device))
 
     def _origin(self, arguments: Arguments, grid: Grid) -> launching.Origin:
         return launching.Origin(self.name, self._function, self._roles, self._checked, arguments.tokens, grid)

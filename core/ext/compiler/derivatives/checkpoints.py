@@ -1,0 +1,90 @@
+"""Runs a loop's iterations from the last to the first, given room for a fixed number of copies of its state.
+
+The copies are spaced as in binomial checkpointing (Griewank, 1992). With s of them, a loop of up to s iterations runs
+once more, one of up to s^2 / 2 about twice, one of up to s^3 / 6 about three times, and no length is too long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ext.compiler.build import apply, assign, break_if, cast, const, emit, get, if_, loop, var, where
+from ext.compiler.ir import Node
+
+
+class Slots(NamedTuple):
+    """Copies of one part of a loop's state. Each function takes the number of a copy."""
+
+    save: Callable[[Node], object]
+    restore: Callable[[Node], None]
+
+
+def in_variables(variable: Node, count: int) -> Slots:
+    """Copies of a scalar or a vector, which stay as uniform across threads as it is."""
+    copies = [emit("var", dtype=variable.dtype, width=variable.width) for _ in range(count)]
+
+    def move(slot: Node, pairs: Sequence[tuple[Node, Node]]) -> None:
+        for number, (target, source) in enumerate(pairs):
+            assign(target, where(slot.eq(number), get(source), get(target)))
+
+    return Slots(
+        lambda slot: move(slot, [(copy, variable) for copy in copies]),
+        lambda slot: move(slot, [(variable, copy) for copy in copies]),
+    )
+
+
+def descending(count: Node, body: Callable[[Node], None]) -> None:
+    """Emit a loop from `count - 1` down to 0."""
+    remaining = var(count)
+    with loop():
+        break_if(get(remaining).eq(0))
+        assign(remaining, position := get(remaining) - 1)
+        body(position)
+
+
+def _stride(gap: Node, free: Node) -> Node:
+    """How far to run before the next copy, with `gap` iterations to go and `free` slots left."""
+
+    def bits(value: Node) -> Node:
+        return value.dtype.bits - apply("clz", value)
+
+    passes = 1 + bits(gap) // apply("max", bits(free), 1)
+    return where(gap <= free + 1, 1, apply("min", (gap // (free + passes) + 1) * passes, gap))
+
+
+def revolve(
+    count: Node,
+    slots: int,
+    state: Sequence[Slots],
+    slots_for: Callable[[Node, int], Slots],
+    advance: Callable[[Node], None],
+    reverse: Callable[[Node], None],
+) -> None:
+    """`advance` emits an iteration, and `reverse` its backward pass. Both find the state as that iteration did."""
+    zero = const(0, count.dtype)
+    top, at, goal = var(zero), var(zero), var(zero)
+    place = slots_for(at, slots)
+
+    def save(slot: Node) -> None:
+        for part in (place, *state):
+            part.save(slot)
+
+    def step(position: Node) -> None:
+        place.restore(get(top))
+        assign(top, slot := get(top) - cast(get(at) > position, count.dtype))
+        for part in (place, *state):
+            part.restore(slot)
+        assign(goal, get(at))
+        with loop():
+            break_if((here := get(at)) >= position)
+            assign(goal, where(here.eq(get(goal)), here + _stride(position - here, slots - 1 - get(top)), get(goal)))
+            advance(here)
+            assign(at, reached := here + 1)
+            with if_(reached.eq(get(goal)) & (reached < position) & (get(top) < slots - 1)):
+                assign(top, above := get(top) + 1)
+                save(above)
+        reverse(position)
+
+    save(zero)
+    descending(count, step)

@@ -1,0 +1,480 @@
+"""The backward kernel of a kernel of threads. Each thread runs its own code again, and then transposes it.
+
+A load becomes an addition to its memory's gradient, and a store takes that gradient and leaves zero. Both are atomic
+unless the index shows that the element belongs to one thread.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import attrs
+
+from ext import dtypes
+from ext.compiler import opcodes
+from ext.compiler.blocks.ir import ACCESSES, WRITES
+from ext.compiler.blocks.lowering import counting
+from ext.compiler.build import assign, cast, const, emit, get, if_, into, lane, pack, reduce, splat, var, where
+from ext.compiler.derivatives import checkpoints, control, dataflow
+from ext.compiler.derivatives.affine import affine, distance
+from ext.compiler.derivatives.checkpoints import Slots
+from ext.compiler.derivatives.control import Copier
+from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.memories import Temp, Tensors, index_of, refusal, written_value
+from ext.compiler.derivatives.reverse import Derivation, Reverse, State, words_of
+from ext.compiler.ir import Block, Node, walk
+from ext.compiler.passes.simplify import Folder, folded
+from ext.compiler.properties import Properties
+from ext.dtypes import DType
+
+_MOST_SPREAD = 32  # elements of a tensor whose gradient each thread leaves in a place of its own
+_MOST_SLOTS, _UNIFORM_SLOTS = 32, 4
+_AGAIN = "a loop's iteration is being run again"
+_NOWHERE = Temp("scratch", None)  # nothing reads it, so writes to it are pruned
+
+
+@attrs.frozen
+class Threads:
+    """A launch's shape, as `Kernel` has it."""
+
+    extents: tuple[Node, ...]
+    group: tuple[int, ...] | None
+    index: DType
+    properties: Properties
+
+    @property
+    def group_size(self) -> int:
+        """Threads in a group."""
+        return math.prod(self.group or ())
+
+    def local(self) -> Node:
+        """Emit the thread's position in its group."""
+        return cast(emit("local_index", dtype=dtypes.int32), self.index)
+
+
+class _Merger(Folder):
+    """Merges loads of the tensors that the launch does not write, whichever buffers a derived launch writes."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
+        if old.op != "load":
+            return super().rule(old, args)
+        memory = self._tensors.of(old)
+        steady = isinstance(memory, int) and memory not in self._tensors.written
+        return (folded(old, args) or self.merged(old, args)) if steady else None
+
+
+def simplified(body: Block, tensors: Tensors) -> Block:
+    """A copy of a kernel's body, with equal instructions merged."""
+    with into([]) as result:
+        _Merger(tensors).block(body)
+    return result
+
+
+def derive(body: Block, tensors: Tensors, varying: Collection[int], threads: Threads) -> Derivation:
+    """The gradient of a launch for some of its tensors."""
+    body = simplified(body, tensors)
+    return _Threads(body, tensors, dataflow.active_in(body, tensors, varying), threads, varying).run()
+
+
+class _Gradient(NamedTuple):
+    """Where the gradient of a tensor is. `private`: no two threads reach one element."""
+
+    temp: Temp
+    private: bool
+
+
+def _flat(memory: Node, index: DType) -> Node:
+    return Node("view", memory.dtype, args=(memory, *(const(n, index) for n in (0, memory.attr, 1))), attr=True)
+
+
+def _load(view: Node, *index: Node, width: int = 1) -> Node:
+    return emit("load", view, *index, dtype=view.dtype, width=width, attr=True)
+
+
+class _Threads(Reverse):
+    def __init__(
+        self, body: Block, tensors: Tensors, active: set[Any], threads: Threads, varying: Collection[int]
+    ) -> None:
+        self._threads, self._varying = threads, varying
+        self._sites: dict[Any, list[Node]] = defaultdict(list)
+        for node in walk(body):
+            if node.op in ACCESSES:
+                self._sites[tensors.of(node)].append(node)
+        before = Structure(body)
+        #: The tensors whose loads may see the launch's own writes.
+        self._copies = {
+            k: Temp("copy", None, k) for k in sorted(tensors.written) if not self._reads_old(self._sites[k], before)
+        }
+        super().__init__(body, tensors, active, threads.index)
+        self._gradients: dict[int, _Gradient] = {}
+        self._arrays: dict[Node, Node] = {}
+        self._spread: dict[int, dict[tuple[int, ...], Node]] = {}
+        self._start: Block = []
+        self._cleared: set[Node] = set()
+
+    def run(self) -> Derivation:
+        """Derive."""
+        for k in range(len(self.tensors.arrays)):
+            if k in self.active:
+                self._place_gradient(k)
+        with into([]) as body:
+            emit("slot", blocks=(self._start,))
+            self.sweep(self.body, Copier())
+            spread = [self._leave(k, sums) for k, sums in self._spread.items()]
+        if any(memory.op == "shared" for memory in self._cleared):
+            self._start.append(Node("barrier"))
+        results = {*spread, *(each.temp for each in self._gradients.values())}
+        dataflow.pruned(
+            body, self.tensors, lambda node: node.op == "barrier" or dataflow.target_of(node, self.tensors) in results
+        )
+        for node in walk(body):
+            for arg in node.args:
+                if arg.op == "atomic" and self.tensors.of(arg) not in self.sinks:
+                    problem = "the gradient needs the value that this atomic returned, which differs from run to run"
+                    raise refusal(arg, problem, "store it in one kernel and use it in the next")
+        used = {self.tensors.of(node) for node in walk(body) if node.op in ACCESSES}
+        temps = [each.temp for each in self._gradients.values()] + spread
+        temps += (copy for copy in self._copies.values() if copy in used)
+        changed = {temp.tensor for temp in temps if temp.result}
+        passing = frozenset(k for k in self._varying if k in self.tensors.written and k not in changed)
+        return Derivation([], [body], temps, passing)
+
+    # Whose elements are whose
+
+    def _reads_old(self, sites: Sequence[Node], structure: Structure) -> bool:
+        """Whether each load of a written tensor gives what was there before the launch."""
+        for load, store in itertools.product(sites, sites):
+            if load.op != "load" or store.op == "load":
+                continue
+            loops = [each for each in structure.around(load) if each.op == "loop" and structure.within(store, each)]
+            loops = [loop for loop in loops if loop.blocks[0][-1].op != "break"]
+            later = structure.position[store] > structure.position[load]
+            if _are_apart(load, store, loops, structure):
+                continue
+            if not later or (loops and not _moves_on(load, store, loops, structure)):
+                return False
+        return True
+
+    def _is_private(self, sites: Sequence[Node]) -> bool:
+        threads = self._threads
+        if threads.group is None:
+            ids: list[dict[Hashable, int]] = [{("thread_id", axis): 1} for axis in range(len(threads.extents))]
+        elif threads.group_size == 1 or len(threads.group) == 1:
+            ids = [{("group_id", axis): size} for axis, size in enumerate(threads.group)]
+            ids[0] |= {("local_index", None): 1} if threads.group_size > 1 else {}
+        else:
+            return False
+        rank = len(index_of(sites[0]))
+        return all(any(_follows(sites, axis, own, axis == rank - 1) for axis in range(rank)) for own in ids)
+
+    def _place_gradient(self, k: int) -> None:
+        sites, dtype = self._sites[k], self.tensors.arrays[k].dtype
+        if k not in self.tensors.written:
+            sites = [site for site in sites if site in self.active]
+            fixed = [site for site in sites if _corner(site) is not None]
+            if fixed and not dtype.is_complex and math.prod(_box(fixed)) <= _MOST_SPREAD:
+                with into(self._start):
+                    places = itertools.product(*map(range, _box(fixed)))
+                    self._spread[k] = {place: emit("var", dtype=dtypes.widened(dtype)) for place in places}
+                self.sinks.update(self._spread[k].values())
+                sites = [site for site in sites if site not in fixed]
+            temp = Temp("share", dtypes.widened(dtype), k, zeroed=True, result=True)
+            changes = [*sites]
+        else:
+            stores = [site for site in sites if site.op == "store"]
+            changes = [site for site in sites if site.op == "load" and site in self.active]
+            once = not stores or (
+                k not in self._varying
+                and self._is_private(sites)
+                and not any(each.op == "loop" for store in stores for each in self.structure.around(store))
+                and all(_are_apart(a, b, (), self.structure) for a, b in itertools.combinations(sites, 2))
+            )
+            changes += [] if once else stores
+            temp = Temp("seed", dtypes.widened(dtype) if changes else None, k, result=bool(changes))
+        if sites:
+            self._gradients[k] = _Gradient(temp, self._is_private(sites))
+            self.sinks.update([temp] if changes else [])
+
+    def _leave(self, k: int, sums: dict[tuple[int, ...], Node]) -> Temp:
+        threads, dtype = self._threads, dtypes.widened(self.tensors.arrays[k].dtype)
+        own, count = const(0, self.index), const(threads.group_size, self.index)
+        for axis, extent in enumerate(threads.extents):
+            own = own * extent + emit("group_id" if threads.group else "thread_id", dtype=self.index, attr=axis)
+            count = Node("mul", self.index, args=(count, extent))
+        own = own * threads.group_size + threads.local() if threads.group else own
+        temp = Temp("spread", dtype, k, (*(const(n + 1, self.index) for n in max(sums)), count), result=True)
+        for place, total in sums.items():
+            emit("store", temp.view(dtype), get(total), *(const(n, self.index) for n in place), own, attr=True)
+        return temp
+
+    # The forward pass
+
+    def is_steady(self, load: Node) -> bool:
+        memory = self.tensors.of(load)
+        if isinstance(memory, frozenset) and memory & self.tensors.written:
+            raise refusal(load, "an operand that is read and written has no derivative", "pass a dense tensor")
+        return not isinstance(memory, Node) and memory not in self._copies
+
+    def replay(self, node: Node, new: Copier) -> None:
+        memory = self.tensors.of(node) if node.op in ACCESSES else None
+        if node.op == "load":
+            self.is_steady(node)
+        new.emit([node])
+        if memory in self._copies and (node.op == "load" or _AGAIN not in new):
+            new[node].args = (self._copies[memory].view(node.args[0].dtype), *new[node].args[1:])
+        elif node.op in WRITES and not isinstance(memory, Node):
+            new[node].args = (_NOWHERE.view(node.args[0].dtype), *new[node].args[1:])
+
+    def _clear(self, memory: Node) -> Node:
+        if memory not in self._cleared:
+            self._cleared.add(memory)
+            with into(self._start):
+                view = _flat(memory, self.index)
+                self._each(memory, lambda at, _: emit("store", view, const(0, memory.dtype), at, attr=True))
+        return memory
+
+    def _each(self, memory: Node, body: Callable[[Node, Node], object]) -> None:
+        """Emit a loop over the thread's part of an array. `body` gets an element's position, and its number."""
+        with counting(const(self._part(memory), self.index)) as number:
+            shared = memory.op == "shared"
+            body(number * self._threads.group_size + self._threads.local() if shared else number, number)
+
+    def _part(self, memory: Node) -> int:
+        return int(-(-memory.attr // self._threads.group_size) if memory.op == "shared" else memory.attr)
+
+    def _copy(self, memory: Node, move: Callable[[Node, Node], object]) -> None:
+        for step in ("barrier", "move", "barrier"):
+            if step == "move":
+                self._each(memory, move)
+            elif memory.op == "shared":
+                emit("barrier")
+
+    def shadow_memory(self, loop: Node, slot: Block, new: Copier) -> Callable[[set[Any]], list[State]]:
+        structure, inside = self.structure, set(walk(loop.blocks[0]))
+        before: dict[Node, Node] = {}
+
+        def changes_later(sites: Sequence[Node]) -> bool:
+            return any(site.op != "load" and structure.position[site] > structure.position[loop] for site in sites)
+
+        for memory, sites in self._sites.items():
+            changing = isinstance(memory, Node) and not inside.isdisjoint(sites) and changes_later(sites)
+            if changing and (memory.op == "shared" or not inside.issuperset(sites)):
+                before[memory], new[memory] = new[memory], Node(memory.op, memory.dtype, attr=memory.attr)
+        new[_AGAIN] = True
+
+        def finish(live: set[Any]) -> list[State]:
+            for k, copy in self._copies.items():
+                if dataflow.is_read(copy, live) and changes_later(self._sites[k]):
+                    load = next(site for site in self._sites[k] if site.op == "load" and site in inside)
+                    problem = "the gradient needs the values that this loop reads from a tensor which the kernel writes"
+                    raise refusal(load, problem, "keep them in a variable or a kl.local, or read from a second tensor")
+            read = [memory for memory in before if dataflow.is_read(new[memory], live)]
+            for memory in read:
+                source, target = (_flat(each, self.index) for each in (before[memory], new[memory]))
+                if memory.op == "shared":
+                    self._clear(memory)
+                with into(slot):
+                    self._copy(memory, lambda at, _, a=source, b=target: emit("store", b, _load(a, at), at, attr=True))  # type: ignore[misc]
+            carried = (each for each in read if any(site.op != "load" for site in inside & set(self._sites[each])))
+            return [self._array_state(new[memory]) for memory in carried]
+
+        return finish
+
+    def _array_state(self, memory: Node) -> State:
+        size, view = self._part(memory), _flat(memory, self.index)
+
+        def slots(count: int) -> Slots:
+            room = _flat(Node("local", memory.dtype, attr=count * size), self.index)
+            return Slots(
+                lambda k: self._copy(memory, lambda at, n: emit("store", room, _load(view, at), k * size + n)),
+                lambda k: self._copy(
+                    memory, lambda at, n: emit("store", view, _load(room, k * size + n), at, attr=True)
+                ),
+            )
+
+        return State(size * max(memory.dtype.bits // 32, 1), slots)
+
+    def _cooperates(self, loop: Node) -> bool:
+        return any(
+            node.op == "barrier"
+            or node.op in opcodes.SUBGROUP
+            or (node.op in ACCESSES and node.args[0].args[0].op == "shared")
+            for node in walk(loop.blocks[0])
+        )
+
+    def state_of(self, variable: Node, loop: Node) -> State:
+        def slots(count: int) -> Slots:
+            if self._cooperates(loop):
+                return checkpoints.in_variables(variable, count)
+            width = variable.width
+            room = _flat(Node("local", variable.dtype, attr=count * width), self.index)
+            return Slots(
+                lambda k: emit("store", room, get(variable), k * width),
+                lambda k: assign(variable, _load(room, k * width, width=width)),
+            )
+
+        return State(words_of(variable), slots)
+
+    def slot_count(self, words: int, loop: Node) -> int:
+        room = min(self._threads.properties.max_local_bytes // 32, 512)
+        return max(min(room // words, _UNIFORM_SLOTS if self._cooperates(loop) else _MOST_SLOTS), 2)
+
+    # The backward pass
+
+    def transpose(self, node: Node, gradient: Node | None, new: Copier) -> None:
+        op, args = node.op, node.args
+        if op == "barrier":
+            emit("barrier")
+        elif op in ACCESSES:
+            if self.tensors.of(node) in self.active and (gradient or op != "load"):
+                self._access(node, gradient, new)
+        elif gradient and op == "pack":
+            for position, arg in enumerate(args):
+                self.add(arg, lane(gradient, position), new)
+        elif gradient:
+            self.add(args[0], self._moved(node, gradient, new), new)
+
+    def _moved(self, node: Node, gradient: Node, new: Copier) -> Node:
+        op, source, zero = node.op, new[node.args[0]], const(0, gradient.dtype)
+        if op == "splat":
+            return reduce("add", gradient)
+        if op in ("extract", "pick"):
+            taken = (node.attr,) if op == "extract" else node.attr
+            lanes = ([lane(gradient, k) for k, own in enumerate(taken) if own == at] for at in range(source.width))
+            return pack([sum(parts[1:], parts[0]) if parts else zero for parts in lanes])
+        if op == "shuffle":
+            size, total = self._threads.properties.subgroup_size, var(zero)
+            own = emit("local_index", dtype=dtypes.int32) % size
+            with counting(size) as other:
+                asked, share = (emit(op, each, other, dtype=each.dtype) for each in (new[node.args[1]], gradient))
+                assign(total, get(total) + where(asked.eq(own), share, 0))
+            return get(total)
+
+        def summed(value: Node) -> Node:
+            return emit(op, value, dtype=value.dtype, attr="add")
+
+        whole = splat(gradient, source.width) if op == "reduce" else summed(gradient)
+        if node.attr == "add":
+            return whole
+        chosen = cast(source, gradient.dtype).eq(cast(new[node], gradient.dtype))
+        return where(chosen, whole / summed(cast(chosen, gradient.dtype)), 0)
+
+    def _access(self, node: Node, gradient: Node | None, new: Copier) -> None:
+        memory, index = self.tensors.of(node), [new[each] for each in index_of(node)]
+        dtype, corner = dtypes.widened(node.args[0].dtype), _corner(node)
+        if gradient and node.op == "load" and corner is not None and memory in self._spread:
+            for k in range(node.width):
+                total = self._spread[memory][(*corner[:-1], corner[-1] + k) if k else corner]
+                assign(total, get(total) + lane(gradient, k))
+            return
+        if isinstance(memory, Node):
+            if memory not in self._arrays:
+                self._arrays[memory] = self._clear(Node(memory.op, dtype, attr=memory.attr))
+                self.sinks.add(self._arrays[memory])
+            view = Node("view", dtype, args=(self._arrays[memory], *node.args[0].args[1:]), attr=True)
+            private, changes = memory.op == "local" or self._threads.group_size == 1, True
+        else:
+            temp, private = self._gradients[memory]
+            view, changes = temp.view(dtype if temp.result else node.args[0].dtype), temp.result
+        width = (node if node.op == "load" else written_value(node)).width
+
+        def atomically(kind: str, value: Node) -> Node:
+            found = []
+            for k in range(width):
+                at, old = [*index[:-1], index[-1] + k] if k else index, var(const(0, dtype))
+                with if_(emit("inside", view, *at, dtype=dtypes.bool)) if node.attr else nullcontext():
+                    assign(old, emit("atomic", view, lane(value, k), *at, dtype=dtype, attr=kind))
+                found.append(get(old))
+            return pack(found)
+
+        if gradient and node.op == "load":
+            if private:
+                emit("store", view, _load(view, *index, width=width) + gradient, *index, attr=True)
+            else:
+                atomically("add", gradient)
+        elif node.op == "atomic" or not changes:
+            self.add(written_value(node), _load(view, *index, width=width), new)
+        elif private:
+            self.add(written_value(node), _load(view, *index, width=width), new)
+            emit("store", view, const(0, dtype, width), *index, attr=True)
+        else:  # of the threads that stored the same value there, one gets its gradient
+            self.add(written_value(node), atomically("exchange", const(0, dtype, width)), new)
+
+
+def _width(access: Node) -> int:
+    return (access if access.op == "load" else written_value(access)).width
+
+
+def _corner(access: Node) -> tuple[int, ...] | None:
+    """An access's index, if it is constant."""
+    index = index_of(access)
+    return tuple(each.attr for each in index) if all(each.op == "const" and each.attr >= 0 for each in index) else None
+
+
+def _box(sites: Sequence[Node]) -> list[int]:
+    ends = [[n + 1 for n in _corner(site) or ()] for site in sites]
+    for site, end in zip(sites, ends):
+        end[-1:] = [n + _width(site) - 1 for n in end[-1:]]
+    return [max(column) for column in zip(*ends)]
+
+
+def _follows(sites: Sequence[Node], axis: int, own: dict[Hashable, int], last: bool) -> bool:
+    """Whether along an axis all these accesses lie in a run of elements that follows from an id alone."""
+    sums = [affine(index_of(site)[axis]) for site in sites]
+    offsets = [each.pop(None, 0) for each in sums]
+    step = sums[0].get(min(own, key=own.__getitem__), 0) // min(own.values())
+    reach = max(offset + (_width(site) if last else 1) for offset, site in zip(offsets, sites)) - min(offsets)
+    return reach <= abs(step) and all(each == {term: n * step for term, n in own.items()} for each in sums)
+
+
+def _are_apart(a: Node, b: Node, loops: Sequence[Node], structure: Structure) -> bool:
+    """Whether two accesses of one thread never meet, in any iterations of the loops that repeat both."""
+    pairs = list(zip(index_of(a), index_of(b)))
+    for axis, (ours, theirs) in enumerate(pairs):
+        gap, widths = distance(theirs, ours), (_width(a), _width(b)) if axis == len(pairs) - 1 else (1, 1)
+        if gap is not None and not -widths[1] < gap < widths[0]:
+            fixed = not loops or control.invariant_cone(ours, loops[-1], structure) is not None
+            if fixed or _moves_on(a, b, loops, structure, but=axis):
+                return True
+    return False
+
+
+def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: Structure, but: int | None = None) -> bool:
+    """Whether two accesses can only meet within one iteration of each of these loops."""
+    pairs = list(zip(index_of(a), index_of(b)))
+
+    def advances(loop: Node, axis: int) -> bool:
+        counters, terms = control.counters_of(loop, structure), affine(pairs[axis][0])
+        moving = [
+            each for each in terms if isinstance(each, Node) and control.invariant_cone(each, loop, structure) is None
+        ]
+        if len(moving) != 1 or axis == but or distance(*pairs[axis]) != 0:
+            return False
+        term, step = moving[0], abs(terms[moving[0]])
+        if term.op == "mul" and _is_step_of_range(term.args[1], loop, structure):
+            (term, _), *others = affine(term.args[0]).items()  # type: ignore[assignment]
+            step = 0 if others else 1
+        if not (isinstance(term, Node) and term.op == "get" and term.args[0] in counters):
+            return False
+        by = counters[term.args[0]][1]
+        wide = max(_width(a), _width(b)) if axis == len(pairs) - 1 else 1
+        return by.op == "const" and abs(by.attr) * step >= wide
+
+    return all(any(advances(loop, axis) for axis in range(len(pairs))) for loop in loops)
+
+
+def _is_step_of_range(step: Node, loop: Node, structure: Structure) -> bool:
+    """Whether a loop's first test is against a count that is 0 if this is."""
+    test = next(node for node in loop.blocks[0] if node.op == "if").args[0]
+    counts = (node for node in structure.cone([test]) if node.op == "select" and control.is_zero(node.args[2]))
+    tests = (arg for count in counts if count.args[0].op == "and" for arg in count.args[0].args)
+    return any(each.op == "ne" and each.args[0] is step and control.is_zero(each.args[1]) for each in tests)

@@ -1,0 +1,61 @@
+"""What `explain` and `ext compile` show of a launch, and of the kernels that give its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ext.backend import opened
+from ext.compiler import Properties
+from ext.compiler.derivatives.memories import Temp
+from ext.dispatch import memory
+from ext.lang.derived.calls import Call
+from ext.lang.derived.gradients import Gradient, Values
+
+_KINDS = {
+    "seed": "the gradient of {}",
+    "share": "the gradient of {}",
+    "spread": "each thread's part of the gradient of {}",
+    "copy": "a copy of {}",
+    "owners": "the last writer of each element of {}",
+    "scratch": "scratch",
+}
+
+
+def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[str]]]:
+    """All that a launch and its gradient run on a target, each with a line for every tensor that it adds."""
+    varying = tuple(k for k, tensor in enumerate(call.tensors) if tensor.tracked)
+    gradient = Gradient.of(call, varying, properties) if varying else None
+    if gradient is None or not gradient.kernels.forward:
+        yield call, []
+    if gradient is None:
+        return
+    meta, names = opened.device("meta"), [role.name for role in call.roles()]
+    values: Values = {temp: memory.allocate(meta, layout) for temp, layout in gradient.temps.items()}
+    values |= dict[Any, Any](enumerate(call.tensors))
+    for kernel in (*gradient.kernels.forward, *gradient.kernels.backward):
+        lines = []
+        for temp in kernel.operands:
+            if isinstance(temp, Temp):
+                what = _KINDS[temp.kind].format(None if temp.tensor is None else names[temp.tensor])
+                what += ", in parts that are summed afterwards" * bool(temp.parts)
+                verb = "reads" if temp not in kernel.written else "adds to" if temp.zeroed else "writes"
+                lines.append(f"{verb} {what}: {values[temp].dtype}{list(values[temp].shape)}")
+        yield gradient.call_of(kernel, values, call.numbers, meta), lines
+
+
+def describe(call: Call, notes: list[str], properties: Properties, target: str) -> str:
+    """One kernel's part of `explain`."""
+    origin: Any = call.origin
+    if origin.blocks:
+        lines = origin.blocks.explain(origin, *call.request(), properties)
+    else:
+        count, group = math.prod(origin.grid.extents), origin.grid.group
+        lines = [f"{count} groups of {math.prod(group)} threads" if group else f"{count} threads"]
+    return "\n  ".join([f"{origin.subject} on {target}", *lines, *notes])
+
+
+def explain(call: Call, properties: Properties, target: str) -> str:
+    """The text of `explain`."""
+    return "\n".join(describe(*each, properties, target) for each in launches(call, properties))

@@ -1,0 +1,138 @@
+"""The kernels that give a launch's gradient, and the host's work between them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from ext import late
+from ext.backend.layout import Layout
+from ext.backend.opened import Device
+from ext.compiler import Properties, walk
+from ext.compiler.blocks.host import Host
+from ext.compiler.derivatives import blocks, threads
+from ext.compiler.derivatives.memories import Temp
+from ext.compiler.derivatives.scratch import Setting
+from ext.dispatch import memory
+from ext.dispatch.tensor import DispatchTensor
+from ext.lang.derived.calls import Call
+from ext.lang.derived.sources import Rewritten, Source, derived
+
+#: A launch's tensors by their positions, and temps.
+Values: TypeAlias = dict[int | Temp, DispatchTensor]
+Run: TypeAlias = Callable[[Call], None]
+
+
+class Kernels:
+    """The derived kernels for one class of launch, and one choice of tensors that want a gradient."""
+
+    def __init__(self, source: Source, varying: Sequence[int]) -> None:
+        self.source, self.varying = source, varying
+        context, origin = source.context, source.origin
+        if source.program:
+            given = dict(origin.blocks.schedule.sizes)  # type: ignore[union-attr]
+            sizes = {dim.site: given[dim.name] for dim in source.program.dims() if dim.site and dim.name in given}
+            found = blocks.derive(
+                source.body, varying, Setting(source.tensors, source.facts, context.properties, sizes)
+            )
+        else:
+            shape = threads.Threads(context.extents, context.group, context.index, context.properties)
+            found = threads.derive(source.body, source.tensors, varying, shape)
+        self.temps, self.passing = found.temps, found.passing
+        #: What runs in the launch's place; nothing if the launch itself will do.
+        self.forward = [Rewritten.of(source, "forward", body) for body in found.forward]
+        self.backward = [Rewritten.of(source, f"backward{n or ''}", body) for n, body in enumerate(found.backward)]
+        self.multiplies = any(node.op == "dot" for body in found.backward for node in walk(body))
+        #: The temps that the forward pass fills, and the tensors whose old values the backward pass reads.
+        self.left = {each for kernel in self.forward for each in kernel.written if isinstance(each, Temp)}
+        self.needed = {k for kernel in self.backward for k in kernel.operands if isinstance(k, int)}
+        self.needed |= {temp.tensor for temp in self.temps if temp.kind == "copy" and temp.tensor is not None}
+        #: The written tensors that the kernel also reads.
+        self.reloaded = source.tensors.written & source.tensors.used_by(
+            [n for n in walk(source.body) if n.op == "load"]
+        )
+
+
+class Gradient:
+    """Those kernels, for a launch of some sizes. It holds no tensor."""
+
+    def __init__(self, call: Call, kernels: Kernels, host: Host) -> None:
+        self.kernels, self.grid = kernels, call.origin.grid
+        self.layouts = [tensor._layout for tensor in call.tensors]
+        self._shapes = [layout.shape for layout in self.layouts]
+        self._schedule: Any = call.origin.blocks and call.origin.blocks.schedule
+        self.temps = {temp: self._layout_of(temp, host) for temp in kernels.temps}
+
+    @classmethod
+    def of(cls, call: Call, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
+        """The gradient for some of a launch's tensors, on its device or on a target with these properties."""
+        return cls(call, *derived(call, ("gradient", varying), lambda source: Kernels(source, varying), properties))
+
+    def _layout_of(self, temp: Temp, host: Host) -> Layout:
+        own = None if temp.tensor is None else self.layouts[temp.tensor]
+        shape = own.shape if own and temp.kind != "spread" else tuple(map(host, temp.shape))
+        return Layout.of((*map(host, temp.parts), *shape), temp.dtype or own.dtype)  # type: ignore[union-attr]
+
+    def call_of(self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device) -> Call:
+        """A kernel's launch. The temps that are missing are added to `values`."""
+        for temp in kernel.operands:
+            if isinstance(temp, Temp) and temp not in values:
+                layout = self.temps[temp]
+                zeros = functools.partial(late.zeros, layout.shape, dtype=layout.dtype, device=device)
+                values[temp] = zeros() if temp.zeroed else memory.allocate(device, layout)
+        schedule = self._schedule if kernel in self.kernels.forward else None
+        return kernel.call([values[each] for each in kernel.operands], numbers, self._shapes, self.grid, schedule)
+
+    def forward(self, values: Values, numbers: Sequence[Any], device: Device, run: Run) -> Values:
+        """Run the kernels that stand for the launch, and return what they leave for the backward pass."""
+        for kernel in self.kernels.forward:
+            run(self.call_of(kernel, values, numbers, device))
+        return {temp: values[temp] for temp in self.kernels.left}
+
+    def backward(
+        self, values: Values, seeds: Mapping[int, DispatchTensor], numbers: Sequence[Any], device: Device, run: Run
+    ) -> dict[int, DispatchTensor]:
+        """The gradients, given those of the written tensors. One that is missing is zero."""
+        kernels, shares = self.kernels, dict[int, DispatchTensor]()
+        for temp in kernels.temps:
+            if temp.kind == "seed":
+                values[temp] = self._seed(temp, seeds.get(temp.tensor), device)  # type: ignore[arg-type]
+            elif temp.kind == "copy":
+                values[temp] = late.asarray(values[temp.tensor], copy=True)  # type: ignore[index]
+        for kernel in kernels.backward:
+            run(self.call_of(kernel, values, numbers, device))
+        terms = [
+            (temp.tensor, self._term(temp, values[temp])) for temp in kernels.temps if _ends(temp, values, kernels)
+        ]
+        for k in kernels.passing & seeds.keys():
+            owners = next((temp for temp in kernels.left if (temp.kind, temp.tensor) == ("owners", k)), None)
+            terms.append((k, seeds[k] if owners is None else late.where(values[owners] == 0, seeds[k], 0)))
+        for position, term in terms:
+            assert position is not None
+            shares[position] = late.add(shares[position], term) if position in shares else term
+        dtypes = {k: self.layouts[k].dtype for k in shares}
+        return {k: x if x.dtype is dtypes[k] else late.astype(x, dtypes[k]) for k, x in shares.items()}
+
+    def _seed(self, temp: Temp, given: DispatchTensor | None, device: Device) -> DispatchTensor:
+        layout = self.temps[temp]
+        if given is None:
+            return late.zeros(layout.shape, dtype=layout.dtype, device=device)  # type: ignore[no-any-return]
+        if temp.result or (self.kernels.multiplies and given._layout.overlaps_itself):
+            return late.astype(given, layout.dtype, copy=True)  # type: ignore[no-any-return]
+        return given
+
+    def _term(self, temp: Temp, value: DispatchTensor) -> Any:
+        if temp.kind != "spread":
+            return late.sum(value, axis=tuple(range(len(temp.parts)))) if temp.parts else value
+        corner, shape = late.sum(value, axis=-1), self._shapes[temp.tensor]  # type: ignore[index]
+        if corner.shape == shape:
+            return corner
+        whole, common = late.zeros(shape, dtype=value.dtype, device=value.device), map(min, shape, corner.shape)
+        place = tuple(map(slice, common))
+        whole[place] = corner[place]
+        return whole
+
+
+def _ends(temp: Temp, values: Values, kernels: Kernels) -> bool:
+    return temp.result and temp in values and temp.tensor in kernels.varying

@@ -1,0 +1,239 @@
+"""A launch's IR as the source of other kernels, and launches of those.
+
+A derived kernel takes the numbers of its source, the extents of the tensors that it does not need, and then dense
+tensors. It is specialised like any other, by a copy of its IR onto those arguments, so it can be a source itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import attrs
+
+from ext import dtypes
+from ext.compiler import Node, Properties, build, opcodes, walk
+from ext.compiler.arguments import View
+from ext.compiler.blocks.host import Facts, Host
+from ext.compiler.blocks.ir import ACCESSES, ONE, WRITES, Dim, Program, Schedule
+from ext.compiler.derivatives.control import Copier, with_zeros
+from ext.compiler.derivatives.memories import Temp, Tensors
+from ext.compiler.ir import Block
+from ext.dispatch.tensor import DispatchTensor
+from ext.dispatch.watching import around
+from ext.errors import ResourceLimit, Unsupported
+from ext.lang import launching
+from ext.lang.blocks.specialise import Blocks, check_fits
+from ext.lang.derived.calls import Call
+from ext.lang.frontend.context import Context, compiling, current
+from ext.lang.frontend.values import Weak, retuple
+from ext.lang.frontend.views import Array
+from ext.lang.launching import Grid, Origin
+from ext.lang.parameters import NARROW_LIMIT, Group, Role
+from ext.lang.specialise import Declarations, Emitted, Request, trace_threads
+
+_MOST_VARIANTS = 16
+_WIDE = Group(None, 0, wide=True)
+
+
+@attrs.frozen(eq=False)
+class Source:
+    """One trace of a launch, in which no two tensors share a buffer."""
+
+    origin: Origin
+    body: Block
+    context: Context
+    declarations: Declarations
+    tensors: Tensors
+    facts: Facts
+    #: None for a kernel of threads.
+    program: Program | None
+
+    @classmethod
+    def of(cls, call: Call, request: Request, sizes: Sequence[int], properties: Properties) -> Source:
+        """Run the front end."""
+        origin, program, facts = call.origin, None, Facts(Host({}))
+        if isinstance(origin.blocks, Blocks):
+            trace = origin.blocks.trace(origin, request, sizes, properties)
+            program, context, declarations, facts = trace.program, trace.context, trace.declarations, trace.facts
+            body = program.body
+        else:
+            kernel, context, declarations = trace_threads(request, origin.roles, properties, origin.subject)
+            body = kernel.body
+        tensors = Tensors(declarations.arrays, call.written())
+        return cls(origin, body, context, declarations, tensors, facts, program)
+
+    def host(self, call: Call, sizes: Sequence[int]) -> Host:
+        """What evaluates its scalars for a launch."""
+        scalars = (*self.declarations.numbers, *self.declarations.sizes, *self.context.extents)
+        values = zip(scalars, (*call.numbers, *sizes, *call.origin.grid.extents))
+        return Host({scalar: value for scalar, value in values if scalar.dtype.is_integer})
+
+
+class Derivative(Protocol):
+    """Anything that is made from a source."""
+
+    @property
+    def source(self) -> Source: ...
+
+
+D = TypeVar("D", bound=Derivative)
+
+
+def derived(
+    call: Call, how: Any, make: Callable[[Source], D], properties: Properties | None = None, wide: bool = False
+) -> tuple[D, Host]:
+    """What `make` makes of a launch's IR, which is kept under `how`, and what evaluates that IR's scalars.
+
+    Given `properties`, it is for that target, and is not kept. With `wide`, it has 64-bit indices.
+    """
+    origin, device = call.origin, call.device.root
+    if properties is None and device.engine.compiler is None:
+        raise Unsupported(f"{origin.subject}: {device.backend} has no compiler, so it runs ops but no kernels")
+    request, sizes = launching.request_for(origin, range(len(call.tensors)))
+    request = request._replace(index_dtype=dtypes.int64) if wide else request
+    key: Any = ("derived", how, request, origin.blocks and origin.blocks.schedule)
+    known: list[D] = [] if properties else device.engine.cache.get("kernels", key, list) or []
+    known = [each for each in known if each.source.context.guards.hold()]
+    found = next((each for each in known if each.source.facts.hold(each.source.host(call, sizes))), None)
+    if found is None:
+
+        def made() -> D:
+            source = Source.of(call, request, sizes, properties or device.properties)
+            with compiling(source.context):
+                return make(source)
+
+        found = around("compiling", made)
+        if properties is None:
+            device.engine.cache.put("kernels", key, [found, *known[: _MOST_VARIANTS - 1]])
+    host = found.source.host(call, sizes)
+    if found.source.program:
+        check_fits(found.source.program, host)
+    return found, host
+
+
+class Binder(Copier):
+    """Copies a source's IR onto the arguments of a derived kernel."""
+
+    def __init__(self, source: Source, declarations: Declarations) -> None:
+        super().__init__(zip(source.declarations.numbers, declarations.numbers))
+        self._source, self._declarations = source, declarations
+        self._views: dict[tuple[Any, ...], Array] = {}
+
+    def bind(self, old: Array | Temp, new: Array) -> None:
+        """Have one array stand for another, or for a temp."""
+        self[old] = self._views[(old,) if isinstance(old, Temp) else old.node.args] = new
+        if isinstance(old, Array):
+            self.update(pair for pair in zip(old.node.args, new.node.args) if pair[0].op != "const")
+
+    def bind_operands(self, block: Block) -> None:
+        """Make again each quantized tensor and operand that a block kernel's code reaches."""
+        for node in walk(block):
+            if node.op in ACCESSES and not isinstance(view := getattr(node.attr, "view", None), Temp | None):
+                self[view] = self._rebuilt(view)
+
+    def _rebuilt(self, value: Any) -> Any:
+        if id(value) in self._source.declarations.bound and value not in self:
+            _, key, parts, numbers = self._source.declarations.bound[id(value)]
+            self[value] = self._declarations.bind(key, self._rebuilt(parts), self._rebuilt(numbers))
+        if isinstance(value, tuple):
+            return retuple(value, list(map(self._rebuilt, value)))
+        if isinstance(value, Weak):
+            return Weak(self[value.node])
+        return self[value] if isinstance(value, View | Node) else value
+
+    def __missing__(self, old: Any) -> Any:
+        if isinstance(old, Dim) and old.extent and old is not ONE:
+            with build.into([]):
+                self[old] = attrs.evolve(old, extent=self._again(old.extent))
+        elif isinstance(old, Node) and old.op == "view":
+            array = self._views.get((old.args[0].attr,) if old.args[0].op == "temp" else old.args)
+            args = array.node.args if array else tuple(self[arg] for arg in old.args)
+            self[old] = Node("view", old.dtype, args=args, attr=old.attr)
+        elif isinstance(old, Node) and old.op in opcodes.LANEWISE:
+            return self._again(old)
+        return self.get(old, old)
+
+    def _again(self, scalar: Node) -> Node:
+        """Emit an expression of the launch's parameters."""
+        if scalar.op in opcodes.LEAVES:
+            found: Node = self[scalar]
+            return found
+        return build.emit(scalar.op, *map(self._again, scalar.args), dtype=scalar.dtype)
+
+
+class Rewritten(Emitted):
+    """A derived kernel. Its `operands` are positions among the source's tensors, or temps.
+
+    It writes those of them that are `written`. A subclass may take other arrays, and change the copy.
+    """
+
+    def __init__(
+        self, source: Source, name: str, body: Block, operands: Sequence[int | Temp], written: Collection[int | Temp]
+    ) -> None:
+        super().__init__(source.origin.function)
+        self.source, self.body, self.operands, self.written = source, body, operands, written
+        self.subject, index = f"{source.origin.subject}.{name}", source.context.index
+        arrays = source.declarations.arrays
+        self._absent = [(k, axis) for k, x in enumerate(arrays) if k not in operands for axis in range(len(x.shape))]
+        numbers = [*(scalar.dtype for scalar in source.declarations.numbers), *[index] * len(self._absent)]
+        self._tokens = [*numbers, *[_WIDE] * (index is dtypes.int64)]
+        self._roles = [Role(f"number {k}") for k in range(len(self._tokens))]
+        self._roles += (Role(f"tensor {k}", "inout" if each in written else "in") for k, each in enumerate(operands))
+
+    @classmethod
+    def of(cls, source: Source, name: str, body: Block) -> Rewritten:
+        """The kernel that takes just what some code reads and writes."""
+        tensors, written = source.tensors, set[int | Temp]()
+        used: dict[int | Temp, None] = dict.fromkeys(sorted(tensors.used_by(body)))
+        for node in walk(body):
+            views = (tensors.behind(arg) for arg in node.args if arg.op == "view")
+            for memory in (tensors.of(node), *views) if node.op in ACCESSES else views:
+                own = memory if isinstance(memory, frozenset) else [] if isinstance(memory, Node) else [memory]
+                used |= dict.fromkeys(own)
+                written.update(own if node.op in WRITES else ())
+        return cls(source, name, body, list(used), written)
+
+    def call(
+        self,
+        tensors: Sequence[DispatchTensor],
+        numbers: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        grid: Grid,
+        schedule: Schedule | None = None,
+    ) -> Call:
+        """Its launch on its operands, given the numbers and the tensors' shapes in a launch of the source."""
+        numbers = [*numbers, *(shapes[k][axis] for k, axis in self._absent)]
+        blocks = Blocks(schedule or Schedule(), tuple(numbers)) if self.source.program else None
+        tokens = [*self._tokens, *(tensor._layout for tensor in tensors)]
+        origin = Origin(self.subject, self, self._roles, True, tokens, grid, blocks=blocks)
+        return Call(origin, tensors, numbers)
+
+    def prepare(self, declarations: Declarations) -> Callable[[], Block]:
+        source, context = self.source, current()
+        if context.index is not source.context.index:
+            raise ResourceLimit(f"{self.subject} needs scratch memory of over {NARROW_LIMIT} elements")
+        context.guards.extend(source.context.guards)
+        binder, arrays = Binder(source, declarations), self.stand_ins(declarations.arrays)
+        binder.update(zip(reversed(source.context.extents), reversed(context.extents)))
+        for (k, axis), number in zip(self._absent, declarations.numbers[len(source.declarations.numbers) :]):
+            old = source.declarations.arrays[k].shape[axis]
+            binder[old], number.attr = number, old.attr
+        for operand, array in arrays.items():
+            binder.bind(operand if isinstance(operand, Temp) else source.declarations.arrays[operand], array)
+        binder.bind_operands(self.body)
+
+        def emit() -> Block:
+            with build.into([]) as body:
+                binder.emit(self.body)
+            return with_zeros(self.finished(body, arrays, declarations.arrays))
+
+        return emit
+
+    def stand_ins(self, arrays: Sequence[Array]) -> Mapping[int | Temp, Array]:
+        """What stands for each of the source's arrays and each temp, given this kernel's own."""
+        return dict(zip(self.operands, arrays))
+
+    def finished(self, body: Block, stand_ins: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
+        """The kernel's body, given the copy."""
+        return body
