@@ -8,16 +8,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
 from ext.backend import opened
+from ext.backend.host import HostEngine
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.dispatch import memory
 from ext.dispatch.declare import extension
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
+from ext.dispatch.watching import watchers
 from ext.errors import FileError, InvalidArgument, KindMismatch, ShapeError
 from ext.quant.checkpoints import as_configured
 from ext.quant.gguf_files import GgufReader
@@ -68,6 +72,20 @@ def _open(path: Path) -> Reader:
     return SafetensorsReader.of_file(path)
 
 
+def _filled(found: Packed, device: Device) -> dict[str, DispatchTensor]:
+    """The parts that are still to be written. Host memory takes them directly: touching new pages is slow."""
+    if not found.fill:
+        return {}
+    likes, engine = found.scheme.parts(found.shape), device.engine
+    layouts = {name: Layout.of(like.shape, like.dtype) for name, like in likes.items() if name not in found.parts}
+    if isinstance(engine, HostEngine) and not watchers:
+        parts = {name: memory.allocate(device, layout) for name, layout in layouts.items()}
+        found.fill({name: engine.to_native(each._storage.buffer, each._layout, True) for name, each in parts.items()})
+        return parts
+    found.fill(arrays := {name: np.empty(layout.shape, layout.dtype.dtype) for name, layout in layouts.items()})
+    return {name: memory.upload(array, device) for name, array in arrays.items()}
+
+
 @extension(name="ext.quant")
 class _Files:
     """Ops, so that they run where the device is."""
@@ -90,7 +108,7 @@ class _Files:
         found = reader.read(name, dequantize)
         if not isinstance(found, Packed):
             return memory.upload(found, device)
-        parts = {part: memory.upload(array, device) for part, array in found.parts.items()}
+        parts = _filled(found, device) | {part: memory.upload(array, device) for part, array in found.parts.items()}
         try:
             return PackedTensor(found.scheme, parts, found.shape, found.dtype)
         except ShapeError as error:

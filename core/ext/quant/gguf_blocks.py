@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ext.quant.bits import Bytes, columns, deinterleaved, packed, unpacked
 from ext.quant.gguf_header import Stored
@@ -15,8 +19,9 @@ from ext.quant.schemes import FORMATS, IQ4, Scheme
 
 Parts: TypeAlias = dict[str, Bytes]
 
-_MAPPED_BYTES = 1 << 23  # mapped pages count as the process's memory
-_BYTES_AT_ONCE = 1 << 18  # each pass over them then runs from the processor's cache
+_MAPPED_BYTES = 1 << 22  # mapped pages count as the process's memory
+_BYTES_AT_ONCE = 1 << 20  # each pass over them then runs from the processor's cache
+_THREADS = 8  # NumPy lets go of the GIL for each pass, but more threads would only wait for it
 
 
 def _half(blocks: Bytes, at: int) -> Bytes:
@@ -92,23 +97,26 @@ TAKE_APART: dict[str, Callable[[Bytes], Parts]] = {
 _TABLES = {"codebook": np.array(IQ4, np.float32), "powers": np.ldexp(np.float32(1), np.arange(256) - 128)}
 
 
-def _pieces(tensor: Stored) -> Iterator[tuple[int, Bytes]]:
-    """A few rows at a time, with the number of the first."""
-    count, size = math.prod(tensor.rows[:-1]), tensor.rows[-1]
-    many, few = (max(each // max(size, 1), 1) for each in (_MAPPED_BYTES, _BYTES_AT_ONCE))
-    for start in range(0, count if size else 0, many):
-        rows = mapped(tensor.path, tensor.start + start * size, (min(many, count - start), size))
-        yield from ((start + first, rows[first : first + few]) for first in range(0, len(rows), few))
-
-
 def repacked(tensor: Stored) -> Packed:
     """A tensor of one of those types."""
     kind = tensor.kind.name
     scheme = Scheme(kind, FORMATS[kind].block, FORMATS[kind].bits)
-    likes, block_bytes = scheme.parts(tensor.shape), library("gguf").GGML_QUANT_SIZES[tensor.kind][1]
-    parts = {name: np.zeros(like.shape, like.dtype.dtype) for name, like in likes.items() if name not in scheme.shared}
-    for first, rows in _pieces(tensor):
-        for name, part in TAKE_APART[kind](rows.reshape(-1, block_bytes)).items():
-            target = parts[name].reshape(-1, parts[name].shape[-1]).view(np.uint8)
-            target[first : first + len(rows), : part.size // len(rows)] = part.reshape(len(rows), -1)
-    return Packed(scheme, parts | {name: _TABLES[name] for name in scheme.shared}, tensor.shape)
+    return Packed(scheme, {name: _TABLES[name] for name in scheme.shared}, tensor.shape, fill=partial(_fill, tensor))
+
+
+def _fill(tensor: Stored, parts: Mapping[str, NDArray[Any]]) -> None:
+    block_bytes = library("gguf").GGML_QUANT_SIZES[tensor.kind][1]
+    count, size = math.prod(tensor.rows[:-1]), tensor.rows[-1]
+    many, few = (max(each // max(size, 1), 1) for each in (_MAPPED_BYTES, _BYTES_AT_ONCE))
+
+    def fill_from(start: int) -> None:
+        whole = mapped(tensor.path, tensor.start + start * size, (min(many, count - start), size))
+        for first in range(0, len(whole), few):
+            rows = whole[first : first + few]
+            for name, part in TAKE_APART[tensor.kind.name](rows.reshape(-1, block_bytes)).items():
+                target = parts[name].reshape(count, -1).view(np.uint8)[start + first :][: len(rows)]
+                used = part.size // len(rows)
+                target[:, :used], target[:, used:] = part.reshape(len(rows), used), 0
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _THREADS)) as pool:
+        list(pool.map(fill_from, range(0, count if size else 0, many)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,8 @@ class Packed(NamedTuple):
     parts: Mapping[str, NDArray[Any]]
     shape: tuple[int, ...]
     dtype: DType = dtypes.float32
+    #: Writes the scheme's other parts to contiguous arrays.
+    fill: Callable[[Mapping[str, NDArray[Any]]], None] | None = None
 
 
 class Reader(Protocol):
