@@ -106,8 +106,8 @@ def _add_parts(parts: kl.In, bias: kl.In | None, out: kl.Out) -> None:
         out[(*at, m, n)] = acc if bias is None else acc + _bias(bias, at, n)
 
 
-# An operand is read once for each tile of the other, so only a small one is worth computing there.
-_product._fusing(a=1 << 14, b=1 << 14, out=math.inf)
+# An operand is read once for each tile of the other, so computing it there pays only in a small product.
+_product._fusing(a=1 << 16, b=1 << 16, out=math.inf)
 _add_parts._fusing(out=math.inf)
 
 

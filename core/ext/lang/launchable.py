@@ -52,7 +52,7 @@ class Launchable:
         routing.run(routing.call_of(self, self._bound(args, kwargs), grid))
 
     def _fusing(self, **sizes: float) -> None:
-        """Let `ext.jit` fuse elementwise work into these parameters, if they have at most so many elements.
+        """Let `ext.jit` fuse elementwise work into these parameters, if no tensor of the launch has more elements.
 
         The kernel may only load from an input, and must store each element of an output exactly once.
         """

@@ -54,7 +54,7 @@ class Role:
     optional: bool = False
     items: Role | None = None
     structs: tuple[Fields, ...] = ()
-    #: Up to how many elements `ext.jit` may put elementwise work in this tensor's place. See `Launchable._fusing`.
+    #: Up to what size of launch `ext.jit` may put elementwise work in this tensor's place. See `Launchable._fusing`.
     fuses: float = 0
 
     def of_parts(self, group: Group) -> list[Role]:

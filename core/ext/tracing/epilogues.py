@@ -71,12 +71,12 @@ class Opening(NamedTuple):
 def openings(step: Launched) -> Iterator[Opening]:
     """The arguments of a launch that work can be fused into."""
     slots = iter(step.slots)
-    for position, (role, token) in enumerate(
-        () if step.is_routine else with_roles(step.origin.roles, step.origin.tokens)
-    ):
+    arguments = [] if step.is_routine else list(with_roles(step.origin.roles, step.origin.tokens))
+    largest = max((token.size for _, token in arguments if isinstance(token, Layout)), default=0)
+    for position, (role, token) in enumerate(arguments):
         if isinstance(token, Layout):
             slot = next(slots)
-            if 0 < token.size <= role.fuses and step.slots.count(slot) == 1:
+            if token.size and largest <= role.fuses and step.slots.count(slot) == 1:
                 yield Opening(position, role, Place.of(slot, token))
 
 
