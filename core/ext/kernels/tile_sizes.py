@@ -106,32 +106,48 @@ def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
 
 def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> list[_Option]:
     """The options that are worth estimating."""
-    (m, n), step = lengths, math.gcd(a.block, b.block, 128) if a.block or b.block else None
+    step = math.gcd(a.block, b.block, 128) if a.block or b.block else None
     units = [each for each in properties.matrix if each.input is dtype and dtype.bits < 32]
     if units and "wgmma" in properties.intrinsics:
         table = _BYTES if dtype.bits == 8 else _DECODED if b.decoded else _HALVES
         return [each._replace(tiles=each.tiles._replace(k=step or each.tiles.k)) for each in table]
-    if properties.kind == "cpu" and m <= 128 and b.along_k and n > m and not step:
-        # Vectors run along the few rows, so that the larger operand is never transposed.
-        rows = power_above(max(m, 16))
-        return [_Option(Tiles(rows, 96, 1024), *[rows * 192 / properties.vector_bytes + 12] * 2)]
     if properties.kind == "cpu":
-        sides, rate = [(384, 256), (192, 256), (192, 128), (96, 64)], properties.vector_bytes / 2
-    else:
-        opaque = units and not has_fragments(units[0], properties)
-        roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
-        roomy &= dtype.bits <= 32 and not step
-        sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80
+        return _on_cpu(properties.vector_bytes // 4, lengths, a, b, step)
+    opaque = units and not has_fragments(units[0], properties)
+    roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
+    roomy &= dtype.bits <= 32 and not step
+    sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80
 
     def option(rows: int, columns: int) -> _Option:
-        tiles = Tiles(rows, columns, step)
-        if properties.kind == "cpu":  # its loops stop at the edge
-            rows, columns = min(rows, m), min(columns, n)
-        moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded)
-        cycles = rows * columns / rate + moved / (4 if properties.kind == "cpu" else 8)
-        return _Option(tiles, cycles + 55 * (properties.kind == "gpu"), cycles)
+        cycles = rows * columns / rate + (rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded)) / 8
+        return _Option(Tiles(rows, columns, step), cycles + 55, cycles)
 
     return [option(*each) for each in sides]
+
+
+def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: int | None) -> list[_Option]:
+    """Vectors run along a tile's shorter side, where both operands lie along k. Loops stop at the edge."""
+    m, n = lengths
+    if m <= 16 and not (b.along_k or b.decoded or step):
+        # A few long runs of the weights at a time, which the processor prefetches.
+        widths = (4096, 1024, 256) if m <= 4 else (1024, 256)
+        tiles = (Tiles(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
+        return [_Option(each, *[min(each.n, n) / 2 + 100] * 2) for each in tiles]
+
+    def option(tiles: Tiles, rows: int, transposed: int) -> _Option:
+        columns = min(tiles.n, n)
+        moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded) + 4 * transposed
+        return _Option(tiles, *[rows * columns / (2 * lanes) + moved / 4] * 2)
+
+    sides = (384, 256), (192, 192), (192, 128), (96, 64)
+    options = [option(Tiles(*each, step), min(each[0], m), min(each[1], n) * b.along_k) for each in sides]
+    if b.along_k and n > m and not step:  # along the few rows, so that the larger operand is never transposed
+        for vectors, together in (1, 1), (2, 2), (3, 3), (4, 2), (6, 3), (8, 2), (9, 3), (12, 3), (14, 2):
+            if m <= vectors * lanes < max(2 * m, lanes + 1):
+                rows = m + -m % (together * lanes)
+                tiles = Tiles(vectors * lanes, 96, 1024) if vectors <= 3 else Tiles(vectors * lanes, 240, 256)
+                options.append(option(tiles, rows, rows))
+    return options
 
 
 def _cycles(option: _Option, units: int, blocks: int, depth: int) -> float:

@@ -16,7 +16,7 @@ _SHORT_ADDEND = 6  # instructions; a longer one is not repeated for each registe
 def multiply(values: Values, dot: Node, target: Array) -> None:
     """Write a product to an array. One operand is read in vectors, and the other an element at a time."""
     loops, lowering, shape, axis = values.loops, values.lowering, shape_of(dot), target.axis
-    wide, narrow = values.array(dot.args[axis], axis), values.array(dot.args[1 - axis], None)
+    narrow = values.array(dot.args[1 - axis], None)
     addends, summed = dot.args[2:], shape_of(dot.args[0])[1]
     if (
         len(lowering.analysis.cone(addends, lambda node: bool(shape_of(node)) and not values.has_array(node)))
@@ -27,13 +27,16 @@ def multiply(values: Values, dot: Node, target: Array) -> None:
     vectors = max(n for n in range(1, loops.registers // 8 + 2) if loops.padded(shape[axis]) // width % n == 0)
     height = loops.padded(shape[1 - axis])
     rows = min((loops.registers - vectors - 1) // vectors, _MOST_ROWS, height)
+    # A copy in an array pays only if several blocks of rows read it.
+    wide = values.array(dot.args[axis], axis) if lowering.tiling.step(shape[1 - axis]) > rows else None
 
     def block(first_row: Node, count: int, first_column: Node) -> None:
         corner = [first_row, first_column][:: 1 if axis else -1]
         places = [[moved(moved(corner, 1 - axis, i), axis, j * width) for j in range(vectors)] for i in range(count)]
         sums = [[emit("var", dtype=dot.dtype, width=width) for _ in row] for row in places]
         with counting(lowering.spans[summed].extent) as k:
-            line = [wide.load([k, at[1]] if axis else [at[0], k], width) for at in places[0]]
+            starts = ([k, at[1]] if axis else [at[0], k] for at in places[0])
+            line = [wide.load(at, width) if wide else Reader(values, width)(dot.args[axis], at, axis) for at in starts]
             for row, totals in zip(places, sums):
                 factor = narrow.load([row[0][0], k] if axis else [k, row[0][1]])
                 for vector, total in zip(line, totals):
