@@ -5,6 +5,7 @@ import pytest
 from blocks import kernels, simulated
 
 import ext
+from ext import lang as kl
 from ext.kernels import tile_sizes
 from ext.kernels.factors import factor_of
 from ext.kernels.matmul import multiply_into
@@ -72,7 +73,9 @@ def test_every_candidate_gives_the_same_product(target, scheme):
 QUANTIZED = [
     (1, "int4", 32, ext.bfloat16),
     (4, "nvfp4", None, ext.float16),
+    (11, "nvfp4", None, ext.bfloat16),
     (2, "mxfp4", None, ext.bfloat16),
+    (9, "mxfp4", None, ext.bfloat16),
     (13, "int4", 128, ext.float16),
     (7, "int4", 32, ext.bfloat16),
     (2, "nf4", None, ext.bfloat16),
@@ -89,6 +92,29 @@ def test_quantized_weights_serve_any_number_of_rows(target, rows, scheme, block,
     w = quantize(ext.asarray(rng.standard_normal((70, 1100), "f"), device=device), scheme, block=block)
     found = ext.nn.linear(ext.asarray(x, device=device), w)
     close(found, x.astype("f8") @ dequantize(w).numpy().T, 1e-3 if dtype is ext.float16 else 8e-3)
+
+
+@kl.block
+def _part_of_a_product(x: kl.In, w: kl.In, stop: int, out: kl.Out, rounded: kl.Const[bool]):
+    for m, n in kl.grid(kl.tiles(x.shape[0], size=8), kl.tiles(w.shape[0], size=16)):
+        acc = kl.zeros((m, n))
+        for k in kl.tiles(stop):
+            acc += x[m, k] @ (w[n, k].astype(x.dtype) if rounded else w[n, k]).T
+        out[m, n] = acc
+
+
+@targets("hopper")
+@pytest.mark.parametrize(
+    ("scheme", "block", "rounded"), [("uint4", 128, False), ("nvfp4", 16, False), ("int4", 32, True)]
+)
+def test_a_thin_sum_may_stop_within_a_block_of_scales(target, scheme, block, rounded):
+    device, rng = simulated.device(target), np.random.default_rng(0)
+    x, values = rng.standard_normal((8, 512)).astype(ext.bfloat16.dtype), rng.standard_normal((16, 512), "f")
+    values[:, 256:] = 0 if scheme == "nvfp4" else np.nan
+    w, out = quantize(ext.asarray(values, device=device), scheme, block=block), ext.empty((8, 16), device=device)
+    _part_of_a_product.launch(ext.asarray(x, device=device), w, 171, out, rounded)
+    dense = dequantize(w).numpy()[:, :171].astype(x.dtype if rounded else "f")
+    close(out, x[:, :171].astype("f8") @ dense.astype("f8").T, 1e-3 if rounded else 1e-6)
 
 
 @targets("cpu", "hopper", "ampere")

@@ -70,6 +70,8 @@ class Run(NamedTuple):
     short: bool = False
     #: The words that hold the codes, and their packing's name, if those are "int4", "uint4" or "e2m1".
     nibbles: tuple[Node, str] | None = None
+    #: If the finest of the scales is an e4m3: that one, and the product of the others.
+    levels: tuple[Node, Node | None] | None = None
 
     def value(self, dtype: DType | None = None) -> Node:
         """The values, computed in a dtype that is at least as wide as any of their parts."""
@@ -89,7 +91,8 @@ class Run(NamedTuple):
             return where(pick(mask, range(0, mask.width, mask.width // part.width)), part, 0)
 
         codes, offsets = cut(spread(self.codes, mask.width)), tuple(map(cut, self.offsets))
-        return self._replace(codes=codes, scale=self.scale and cut(self.scale), offsets=offsets, nibbles=None)
+        scale, levels = self.scale and cut(self.scale), self.levels and (cut(self.levels[0]), self.levels[1])
+        return self._replace(codes=codes, scale=scale, offsets=offsets, nibbles=None, levels=levels)
 
 
 def in_pieces(read: Callable[[int, Node], Run], mask: Node, step: int, width: int) -> Run:

@@ -61,13 +61,8 @@ def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
         size = sum(part.size * part.dtype.itemsize for part in x.parts.values()) / max(x.size, 1)
         block, spec = x.scheme.block, x.__kernel_binding__(False).key
         by_value = spec.codebook or any(each.packing and each.scales and each.factor % 16 == 0 for each in spec.offsets)  # type: ignore[attr-defined]
-        rows = (
-            2
-            if by_value
-            else THIN_DECODED
-            if math.gcd(x.shape[-1], 0 if isinstance(block, str) else block) % 128 == 0
-            else THIN // 2
-        )
+        long_blocks = math.gcd(x.shape[-1], 0 if isinstance(block, str) else block) % 128 == 0
+        rows = 2 if by_value else THIN_DECODED if long_blocks or x.scheme.name == "nvfp4" else THIN // 2
         traits = Traits(x.shape[-1 - transposed], size, not transposed, True)
         return Factor(x, dtypes.float32, traits, transposed, rows)
     shape, strides = list(x.shape), list(x.strides)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -170,11 +171,14 @@ class OperandView(View):
 
         # The coarsest scales come first, since their products are the fewest.
         scales = [level(each) for each in reversed(self._scales)]
-        scale = masked(inside, functools.reduce(functools.partial(combine, "mul"), scales)) if scales else None
+        products = list(itertools.accumulate(scales, functools.partial(combine, "mul")))
+        scale = masked(inside, products[-1]) if scales else None
         offsets = tuple(masked(inside, level(each)) for each in self._offsets)
         if spec.quantized and (scale or spec.factor != 1):
             run = Run(run.value())
         factor, offsets = run.factor * spec.factor, run.offsets + offsets
+        if scales and spec.scales[0].is_e4m3:
+            run = run._replace(levels=(masked(inside, scales[-1]), products[-2] if len(scales) > 1 else None))
         return run._replace(inside=inside, factor=factor, scale=scale or run.scale, offsets=offsets)
 
     def _stored_run(self, at: Coordinates, along: str | None, width: int, mask: Node, intended: bool) -> Run:

@@ -69,6 +69,12 @@ class Structure:
         return bool(self.packing or self.quantized or self.scales or self.offsets or self.factor != 1)
 
     @property
+    def is_e4m3(self) -> bool:
+        """Whether every value is a packed e4m3, just as it is stored."""
+        changed = self.quantized or self.scales or self.offsets or self.codebook or self.factor != 1
+        return bool(self.packing and self.packing.name == "e4m3" and not changed)
+
+    @property
     def fusable(self) -> bool:
         """Whether its buffer is only ever loaded from or stored to, so that `ext.jit` may put work in its place."""
         return not (self.encoded or self.tensor_map)

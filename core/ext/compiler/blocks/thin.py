@@ -28,15 +28,20 @@ class Stream:
         self.multiples = [tiling.multiple(each, self.axis) for each in self.load.args]
         self._index = tiling.analysis.program.index
 
-    def run(self, index: Sequence[Node], width: int) -> Run:
+    @property
+    def rounds(self) -> bool:
+        """Whether the kernel's cast changes the values."""
+        return self.rounding is not None and not holds(self.rounding, self.load.dtype)
+
+    def run(self, index: Sequence[Node], width: int, rounded: bool = True) -> Run:
         """`width` values from an index on."""
         run = self.port.run(index, self.pattern.unit if width > 1 else None, width, self.load.dtype)
-        if self.rounding and not holds(self.rounding, self.load.dtype):
+        if self.rounding and self.rounds and rounded:
             return Run(cast(run.value(self.load.dtype), self.rounding))
         return run
 
-    def sample(self, width: int) -> Run:
+    def sample(self, width: int, rounded: bool = True) -> Run:
         """A run as any that is aligned to its width would be. Its code goes nowhere."""
         multiples = [min(multiple, width) for multiple in self.multiples]
         with into([]):
-            return self.run([Node("scalar", self._index, attr=multiple) for multiple in multiples], width)
+            return self.run([Node("scalar", self._index, attr=multiple) for multiple in multiples], width, rounded)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from ext import dtypes
 from ext.compiler.blocks.gpu.operands import Operand
 from ext.compiler.blocks.gpu.registers import Held
@@ -17,14 +19,16 @@ from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.linear import Box, Linear, bits_of, log2, subsets
 from ext.compiler.blocks.products import has_pairs, holds
 from ext.compiler.blocks.thin import Stream
-from ext.compiler.build import apply, assign, cast, const, emit, get, lane, pack, where
+from ext.compiler.build import apply, assign, bitcast, cast, const, emit, get, into, lane, pack, where
 from ext.compiler.ir import Node
-from ext.compiler.runs import Dots, Run, spread
+from ext.compiler.runs import TRUE, Dots, Run, masked, spread
 from ext.dtypes import DType, float32, uint32
 
 _ROWS_EACH = 4  # for each thread, so that it reads the short operand a quarter as much as the long one
-_ONES = {dtypes.float16: 0x3C00, dtypes.bfloat16: 0x3F80}
-_COUNTING = {dtypes.float16: 0x6400, dtypes.bfloat16: 0x4300}  # the power of two whose last bit counts one
+_NO_ADDEND = 0x8000  # minus zero
+_E2M1_LACKS = {dtypes.float16: 2.0**14, dtypes.bfloat16: 2.0**126}
+_LEAST = {dtypes.float16: 2.0**-24, dtypes.bfloat16: 2.0**-133}
+_CODE_STEP = {dtypes.float16: 2.0**-9, dtypes.bfloat16: 2.0**-6}  # the least value, times the greatest power of two
 
 
 def thin_product(tiles: Tiles, dot: Node) -> ThinProduct:
@@ -33,16 +37,37 @@ def thin_product(tiles: Tiles, dot: Node) -> ThinProduct:
     box, half = tiles.box(stream.load), dot.args[1 - stream.side].dtype
     width = min(stream.pattern.width, box.sizes[stream.axis] // 4)
     if has_pairs(half, properties) and dot.dtype is float32 and width >= 8 and box.sizes[1 - stream.axis] >= 16:
-        run = stream.sample(width)
+        run = _sample(stream, width, half)
         if (run.short or holds(half, run.codes.dtype)) and _groups(run) * 8 <= width:
             aligned = all(
                 multiple >= 4 * width
                 for multiple, arg in zip(stream.multiples, stream.load.args)
                 if tiles.lowering.analysis.slope(arg, stream.axis)
             )
-            shared = not (run.scale or run.offsets) or (aligned and _groups(stream.sample(4 * width)) == 1)
+            shared = not (run.scale or run.offsets) or (aligned and _groups(_sample(stream, 4 * width, half)) == 1)
             return _OnTensorCores(tiles, dot, stream, width, shared)
     return ThinProduct(tiles, dot, stream, min(stream.pattern.width, box.sizes[stream.axis]))
+
+
+def _scales_pairs(run: Run, stream: Stream, half: DType) -> bool:
+    """Whether a run's finest scale multiplies its codes, two at a time, rather than their sums."""
+    if not (run.nibbles and run.scale) or run.offsets or run.scale.width > run.nibbles[0].width:
+        return False
+    if stream.rounds:  # float16 has too little range to hold a scale in two parts
+        return stream.rounding is half is dtypes.bfloat16 and run.scale.dtype is float32
+    return run.levels is not None and run.nibbles[1] == "e2m1"
+
+
+def _for_sums(run: Run, stream: Stream, half: DType) -> Run:
+    """An unrounded run, with only the scales that are left for the sums."""
+    if _scales_pairs(run, stream, half):
+        return run._replace(scale=None if stream.rounds or not run.levels else run.levels[1])
+    return Run(cast(run.value(stream.load.dtype), stream.rounding)) if stream.rounding and stream.rounds else run
+
+
+def _sample(stream: Stream, width: int, half: DType) -> Run:
+    with into([]):
+        return _for_sums(stream.sample(width, rounded=False), stream, half)
 
 
 def _groups(run: Run) -> int:
@@ -54,6 +79,7 @@ class ThinProduct:
     """With multiply-adds. Positions are those of a box of the summed axis, the long side's rows and the short's."""
 
     how = "a thin product, by multiply-adds and no tensor cores: it is bound by memory"
+    _rounded = True
 
     def __init__(self, tiles: Tiles, dot: Node, stream: Stream, width: int) -> None:
         self._tiles, self._dot, self._stream, self._width = tiles, dot, stream, width
@@ -87,7 +113,8 @@ class ThinProduct:
         layout = self._long.then(positions)
 
         def read() -> dict[int, Run]:
-            return {keys[0]: stream.run(index, width) for keys, index in tiles.vectors(load, layout, width)}
+            vectors = tiles.vectors(load, layout, width)
+            return {keys[0]: stream.run(index, width, self._rounded) for keys, index in vectors}
 
         with tiles.beside(load):
             runs = tiles.fetched(load, layout, read)
@@ -95,9 +122,13 @@ class ThinProduct:
             keys = subsets(tiles.box(load).bits(stream.axis)[: log2(width)])
             tests = [tiles.real(load, layout, first | key, [stream.axis]) for key in keys]
             if any(tests):
-                runs[first] = runs[first].within(pack([test or const(True, dtypes.bool) for test in tests]))
+                runs[first] = self._cut(runs[first], pack([test or TRUE for test in tests]), layout, first)
         firsts = (key for key in self._box.keys(self._long) if not key & self._box.mask(2))
         return {key: runs[positions(key)] for key in firsts if positions(key) in runs}
+
+    def _cut(self, run: Run, mask: Node, layout: Linear, first: int) -> Run:
+        """A run that may reach beyond the end of the sum."""
+        return run.within(mask)
 
     def _values(self, operand: Operand) -> dict[int, list[Node]]:
         """The short operand, likewise."""
@@ -148,6 +179,7 @@ class _OnTensorCores(ThinProduct):
     """
 
     how = "a thin product, by mma m16n8k16 straight from memory"
+    _rounded = False
 
     def __init__(self, tiles: Tiles, dot: Node, stream: Stream, width: int, shared_scales: bool) -> None:
         self._shared, self._half = shared_scales, dot.args[1 - stream.side].dtype
@@ -165,8 +197,20 @@ class _OnTensorCores(ThinProduct):
     def _kept(self) -> int:
         return log2(_ROWS_EACH) - 1
 
+    def _cut(self, run: Run, mask: Node, layout: Linear, first: int) -> Run:
+        """Nibbles are finite, and meet zeros. A scale that four lanes share counts if the first of them does."""
+        cut = run.within(mask)._replace(nibbles=run.nibbles)
+        if not self._shared:
+            return cut
+        real = self._tiles.real(self._stream.load, Linear((0, 0, *layout[2:])), first, [self._stream.axis]) or TRUE
+        if not _scales_pairs(run, self._stream, self._half):
+            offsets = tuple(masked(real, each) for each in run.offsets)
+            return cut._replace(scale=run.scale and masked(real, run.scale), offsets=offsets)
+        return cut._replace(levels=cut.levels and (cut.levels[0], cut.levels[1] and masked(real, cut.levels[1])))
+
     def add(self, a: Operand, b: Operand) -> None:
-        box, threads, runs = self._box, self._tiles.threads, self._runs()
+        box, threads, given = self._box, self._tiles.threads, self._runs()
+        runs = {key: _for_sums(run, self._stream, self._half) for key, run in given.items()}
         sample = next(iter(runs.values()))
         # Four bits come out of a word most cheaply together with those sixteen further on.
         starts = range(0, self._width, 8 if sample.nibbles else 2)
@@ -179,12 +223,13 @@ class _OnTensorCores(ThinProduct):
             words = [threads.pack([values[k] for k in pair]) for pair in order]
             others[first] = words if self._shared else [word & own for word in words]
         totals = {key: get(total) for key, total in self._totals.items()}
-        count, ones = _groups(sample), [const(_ONES[self._half] * 0x10001, uint32)] * len(order)
+        count, ones = _groups(sample), [const(_bits(1, self._half) * 0x10001, uint32)] * len(order)
         each = len(order) // count
         plain_sums = functools.cache(lambda key, group: self._summed([ones, ones], others[key], group, each, ()))
         for first in (key for key in runs if not key & self._lower):
-            both = [runs[first], runs.get(first | self._lower, runs[first])]
-            pairs, factors = zip(*(self._pairs(run, order) for run in both))
+            rows = first, first | self._lower if first | self._lower in runs else first
+            both = [runs[key] for key in rows]
+            pairs, factors = zip(*(self._pairs(given[key], runs[key], order) for key in rows))
             for line in dict.fromkeys(key & box.mask(2) for key in others):
                 other, corner = first & box.mask(0) | line, first & box.mask(1) | line
                 keys = [corner | down | across for down in (0, self._lower) for across in (0, self._second)]
@@ -218,12 +263,26 @@ class _OnTensorCores(ThinProduct):
             emit("mma", *sums, *(row[k + j] for j in (0, 1) for row in rows), *columns[k : k + 2], attr=self._unit)
         return list(map(get, sums))
 
-    def _pairs(self, run: Run, order: Sequence[tuple[int, int]]) -> tuple[list[Node], float]:
-        """A run's codes as pairs of halves, and the factor that those still lack."""
+    def _pairs(self, given: Run, run: Run, order: Sequence[tuple[int, int]]) -> tuple[list[Node], float]:
+        """A run's codes as pairs of halves, and the factor that those still lack. `given` has all its scales."""
         if run.nibbles:
-            words, packing = run.nibbles
-            found = [pair for k in range(words.width) for pair in _from_nibbles(lane(words, k), packing, self._half)]
-            return found, run.factor / (2.0**14 if packing == "e2m1" and self._half is dtypes.bfloat16 else 1)
+            (words, packing), half = run.nibbles, self._half
+            found = [pair for k in range(words.width) for pair in _from_nibbles(lane(words, k), packing, half)]
+            lacking = _E2M1_LACKS[half] if packing == "e2m1" else 1.0
+            factor, scaled = (
+                run.factor / (2.0**14 if packing == "e2m1" else _CODE_STEP[half]),
+                _scales_pairs(given, self._stream, half),
+            )
+            if scaled and given.levels and not self._stream.rounds:
+                # The products are exact. The greatest e4m3 is under 2^9, and must stay finite.
+                scales = _doubled(given.levels[0] * (lacking / 2**8), half, len(found))
+                return [_fused(pair, scale, _NO_ADDEND, half) for pair, scale in zip(found, scales)], factor * 2**8
+            if lacking != 1:
+                power = _doubled(const(lacking, float32), half, 1)[0]
+                found = [_fused(pair, power, _NO_ADDEND, half) for pair in found]
+            if scaled and given.scale:
+                return _times(found, given.scale * factor, half), 1.0
+            return found, factor
         codes = spread(run.codes, self._width)
         if codes.op == "cast" and codes.dtype is self._half:  # so that two are rounded at once
             codes = codes.args[0]
@@ -235,22 +294,46 @@ def _part(level: Node, group: int, count: int) -> Node:
     return cast(lane(level, group * level.width // count), float32)
 
 
+def _bits(value: float, half: DType) -> int:
+    return int(np.array(value, half.dtype).view(np.uint16))
+
+
+def _fused(pair: Node, times: Node | int, plus: Node | int, half: DType) -> Node:
+    """A multiply-add of pairs. A number is the bits of both halves."""
+    terms = (each if isinstance(each, Node) else const(each * 0x10001, uint32) for each in (times, plus))
+    return emit("pair_fma", pair, *terms, dtype=uint32, attr=half.name)
+
+
+def _doubled(scale: Node, half: DType, count: int) -> list[Node]:
+    """For each of a run's `count` pairs, its scale in both halves of a word."""
+    words = [emit("pair", lane(scale, k), lane(scale, k), dtype=uint32, attr=half.name) for k in range(scale.width)]
+    return [words[k * scale.width // count] for k in range(count)]
+
+
+def _times(pairs: Sequence[Node], scale: Node, half: DType) -> list[Node]:
+    """Codes times a float32 scale, in bfloat16. The scale goes in as its first 8 bits, and its next 8."""
+    high = bitcast(bitcast(scale, uint32) & 0xFFFF0000, float32)
+    parts = zip(pairs, _doubled(high, half, len(pairs)), _doubled(scale - high, half, len(pairs)))
+    return [_fused(pair, first, _fused(pair, rest, _NO_ADDEND, half), half) for pair, first, rest in parts]
+
+
 def _from_nibbles(word: Node, packing: str, half: DType) -> list[Node]:
-    """A word's values k and k + 4, for each k. In float16, e2m1 comes out divided by 2^14, as `Run.codes` has it."""
+    """A word's values k and k + 4, for each k. They come out too small by a power of two."""
+    if packing != "e2m1":
+        # Any eight low bits are a subnormal half, or in bfloat16 just above those. So one shift serves four pairs.
+        bias, pairs = 8 * (packing == "int4"), []
+        for k, bits in enumerate((word, word, word >> 8, word >> 8)):
+            up, step = 4 * (k % 2), _CODE_STEP[half]
+            field = bits & 0x000F000F << up ^ bias * 0x10001 << up
+            pairs.append(_fused(field, _bits(step / _LEAST[half] / 2**up, half), _bits(-bias * step, half), half))
+        return pairs
 
-    def fused(pair: Node, times: int, plus: int) -> Node:
-        constants = (const(bits * 0x10001, uint32) for bits in (times, plus))
-        return emit("pair_fma", pair, *constants, dtype=uint32, attr=half.name)
+    def merged(magnitudes: Node, signs: Node, mask: int) -> Node:
+        return signs ^ (magnitudes ^ signs) & mask * 0x10001
 
-    if packing != "e2m1":  # as the low bits of a float's mantissa, less that float with a code of zero
-        zero = _COUNTING[half] | 8 * (packing == "int4")
-        return [fused(word >> 4 * k & 0x000F000F ^ zero * 0x10001, _ONES[half], zero | 0x8000) for k in range(4)]
+    # Two values at a time get their signs as far from their magnitudes as a half has them.
     if half is dtypes.float16:
-        return [
-            (word << 9 - 4 * k if k < 3 else word >> 3) & 0x0E000E00 | word << 12 - 4 * k & 0x80008000 for k in range(4)
-        ]
-    # One multiplication moves both the magnitude and the sign. The result is the value over 2^126.
-    moved = (
-        (byte & 0x000F000F << shift) * (0x1040 >> shift) & 0x81C081C0 for byte in (word, word >> 8) for shift in (0, 4)
-    )
-    return [fused(pair, 126 + 127 << 7, 0x8000) for pair in moved]
+        even, odd = merged(word << 1, word << 4, 0x0E0E), merged(word >> 3, word, 0x0E0E)
+        return [each & 0x8E008E00 for each in (even << 8, odd << 8, even, odd)]
+    low, high = merged(word << 2, word << 8, 0x01DC), merged(word >> 6, word, 0x01DC)
+    return [each & 0x81C081C0 for each in (low << 4, low, high << 4, high)]
