@@ -13,11 +13,23 @@ from ext_cupy_engine.printer import NATIVE, GpuPrinter
 
 #: The most shared memory that one group can ask for, by compute capability; the default target first.
 SHARED_KIB = {90: 227, 75: 64, 80: 163, 86: 99, 89: 99, 100: 227, 120: 99}
+DEPENDENT_LAUNCHES = 90  # the first capability that has them
 
 
 def _are_constant(flip: Node, mask: Node) -> bool:
     """Whether these are `x & a` and that `^ b`, for constants a and b."""
     return mask.op == "and" and mask.args[1].op == flip.args[1].op == "const"
+
+
+# In a graph, a kernel starts while the one before it still runs (programmatic dependent launch), and waits for that one
+# before it touches memory. Compilers move `const __restrict__` loads across the wait, but not above a branch that they
+# cannot decide.
+_OVERLAP_LAUNCHES = """\
+  asm volatile("griddepcontrol.launch_dependents;");
+  unsigned undecided;
+  asm volatile("griddepcontrol.wait; mov.u32 %0, %%dynamic_smem_size;" : "=r"(undecided) :: "memory");
+  if (undecided == ~0u) return;
+"""
 
 
 class _Printer(GpuPrinter):
@@ -67,6 +79,9 @@ __device__ inline float max_nan(float a, float b) {
         self._swizzled = pipelines.swizzled_memory(kernel)
         self.shared_alignment = 1024 if self._swizzled else 16
         self._streams = capability >= 80 and any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
+
+    def body(self) -> str:
+        return _OVERLAP_LAUNCHES * (self._capability >= DEPENDENT_LAUNCHES) + super().body()
 
     def access(self, node: Node) -> str:
         memory, offset = node.args[:2]
@@ -127,7 +142,9 @@ class CudaCompiler(Compiler):
             capability == 90,
         )  # later chips have no wgmma
         intrinsics = ["mma", "ldmatrix"] * turing + ["pair", "async_copy", "resident"] * ampere
-        intrinsics += ["tensor_map", "tma", "wgmma"] * hopper
+        intrinsics += ["tensor_map", "tma", "wgmma"] * hopper + ["dependent_launch"] * (
+            capability >= DEPENDENT_LAUNCHES
+        )
         super().__init__(
             Properties(
                 subgroup_size=32,

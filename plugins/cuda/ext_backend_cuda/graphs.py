@@ -17,6 +17,8 @@ from ext_backend_cuda import driver
 from ext_cupy_engine.engine import CupyEngine
 
 _NON_BLOCKING, _RELAXED = 1, 2
+#: A CUgraphEdgeData that lets a kernel start once all the groups of the one before have allowed it.
+_PROGRAMMATIC = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 
 
 class _Owned(c_void_p):
@@ -125,6 +127,8 @@ class Graph:
         self._graph: _Owned | None = None
         self._runnable: _Owned | None = None
         self._has_run = False
+        has_edge_data = hasattr(driver.library(), "cuGraphAddDependencies_v2")  # since CUDA 12.3
+        self._overlaps = has_edge_data and "dependent_launch" in engine.properties.intrinsics
         #: Where it ran last.
         self.stream = engine.stream()
 
@@ -156,7 +160,11 @@ class Graph:
         driver.call("cuGraphCreate", byref(graph := _Owned()), 0)
         self._graph = graph.until_dropped("cuGraphDestroy")
         for before, node in zip([None, *self._nodes], self._nodes):
-            after = (byref(before.handle), c_size_t(1)) if before else (None, c_size_t(0))
+            early = self._overlaps and isinstance(before, _KernelNode) and isinstance(node, _KernelNode)
+            after = (byref(before.handle), c_size_t(1)) if before and not early else (None, c_size_t(0))
             driver.call(node.add, byref(node.handle), graph, *after, node.described(stream))
+            if before and early:
+                edge = byref(before.handle), byref(node.handle), _PROGRAMMATIC
+                driver.call("cuGraphAddDependencies_v2", graph, *edge, c_size_t(1))
         driver.call("cuGraphInstantiateWithFlags", byref(runnable := _Owned()), graph, c_ulonglong(0))
         self._runnable = runnable.until_dropped("cuGraphExecDestroy")
