@@ -4,7 +4,7 @@ python examples/generate.py "Why is the sky blue?"
 python examples/generate.py "Why is the sky blue?" --device cuda --quant nvfp4
 python examples/generate.py "Name a fish." "Name a bird." --model FILE.gguf --temperature 0.8 --top-p 0.9
 python examples/generate.py --model FOLDER --quant int4 --perplexity book.txt
-python examples/generate.py --model FILE.gguf --benchmark
+python examples/generate.py --model FILE.gguf --device cpu --activations int8 --benchmark
 
 It needs tokenizers and jinja2, safetensors or gguf, and for a model by its hub name huggingface_hub.
 """
@@ -33,15 +33,16 @@ import ext
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMES: tuple[str, ...] = ("int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4", "nf4")
 SCHEMES += ("uint8", "uint4", "uint2", "Q8_0", "Q4_0", "Q4_1", "IQ4_NL")
-CHUNK = 512  # tokens of a prompt that go through the model at once
+CHUNK = {"cpu": 512, "gpu": 2048}  # tokens of a prompt that go through the model at once
 WARM_UP = 3  # tokens; the first steps compile kernels, unless the disk cache has them, and trace the decoder
 GREEDY = Sampling()
 
 
 def prefill(model: Llama, prompt: Sequence[int], cache: Cache) -> ext.DispatchTensor:
     """Fills one sequence's pages, and gives the scores of its next token."""
-    for start in range(0, len(prompt), CHUNK):
-        logits = model.logits(prompt[start : start + CHUNK], start, cache, last=1)
+    chunk = CHUNK[model.device.properties.kind]
+    for start in range(0, len(prompt), chunk):
+        logits = model.logits(prompt[start : start + chunk], start, cache, last=1)
     return logits
 
 
@@ -54,7 +55,7 @@ def decode(
 
     @ext.jit
     def step(tokens: ext.DispatchTensor, positions: ext.DispatchTensor) -> ext.DispatchTensor:
-        logits = ext.nn.linear(model.hidden(tokens, positions, cache), model.head)
+        logits = model.head(model.hidden(tokens, positions, cache))
         positions += 1
         return sample(logits, how, key)
 
@@ -74,7 +75,7 @@ def greedy(model: Llama, prompt: Sequence[int], count: int, cache_scheme: str | 
 
 def perplexity(model: Llama, tokens: Sequence[int], context: int, cache_scheme: str | None = None) -> float:
     """Over windows of `context` tokens that do not overlap."""
-    cache, total, chunk = model.new_cache(context, cache_scheme), 0.0, CHUNK // 2  # these logits are large
+    cache, total, chunk = model.new_cache(context, cache_scheme), 0.0, 256  # these logits are large
     for first in range(0, len(tokens) - 1, context):
         window = tokens[first : first + context + 1]
         for start in range(0, len(window) - 1, chunk):
@@ -127,7 +128,7 @@ def run(args: argparse.Namespace, how: Sampling) -> None:
     limit = Architecture(config).context
 
     def load() -> Llama:
-        return Llama(config, weights, args.quant, getattr(ext, args.dtype), args.search)
+        return Llama(config, weights, args.quant, getattr(ext, args.dtype), args.search, args.activations)
 
     if args.benchmark:
         benchmark(load(), how, args.cache_quant)
@@ -157,6 +158,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", help="such as cpu, cuda or wgpu; by default the best that works")
     parser.add_argument("--quant", choices=SCHEMES, help="quantize the dense weights as they load")
     parser.add_argument("--search", action="store_true", help="with --quant, search for each block's best scale")
+    parser.add_argument("--activations", choices=("int8",), help="quantize them on the fly, which is faster on cpu")
     parser.add_argument("--cache-quant", choices=SCHEMES, help="quantize the keys and values")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="of activations")
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate")

@@ -31,15 +31,21 @@ class Matrix(NamedTuple):
 
     w: DispatchTensor
     columns: DispatchTensor | None = None
+    #: The scheme to which inputs are quantized on the fly, if any.
+    activations: str | None = None
 
     @classmethod
-    def of(cls, w: DispatchTensor) -> Matrix:
-        scattered = w.kind == "quantized" and "groups" in w.parts
-        return cls(*ext.quant.sort_columns(w)) if scattered else cls(w)
+    def of(cls, w: DispatchTensor, activations: str | None) -> Matrix:
+        if w.kind != "quantized":
+            return cls(w)
+        w, columns = ext.quant.sort_columns(w) if "groups" in w.parts else (w, None)
+        return cls(w, columns, activations)
 
-    def __call__(self, x: DispatchTensor, experts: DispatchTensor | None) -> DispatchTensor:
+    def __call__(self, x: DispatchTensor, experts: DispatchTensor | None = None) -> DispatchTensor:
         x = x if self.columns is None else ext.take(x, self.columns, axis=1)
-        return nn.linear(x, self.w) if experts is None else nn.routed_linear(x, self.w, experts)
+        if experts is not None:
+            return nn.routed_linear(x, self.w, experts)
+        return nn.linear(ext.quant.quantize(x, self.activations) if self.activations else x, self.w)
 
 
 class Linear(NamedTuple):
@@ -85,6 +91,7 @@ class Loader(NamedTuple):
     scheme: str | None
     dtype: ext.DType
     search: bool
+    activations: str | None
 
     def matrix(self, name: str) -> DispatchTensor:
         if f"{name}.weight" in self.weights:
@@ -114,7 +121,7 @@ class Loader(NamedTuple):
             zeros = [ext.zeros(w.shape[0], device=w.device) for w in found]
             bias = ext.concat([self.weights.get(f"{name}.bias", zero) for name, zero in zip(names, zeros)])
             bias = ext.astype(bias, self.dtype)
-        return Linear([Matrix.of(self.converted(w)) for w in matrices], bias)
+        return Linear([Matrix.of(self.converted(w), self.activations) for w in matrices], bias)
 
     def layer(self, n: int) -> Layer:
         of, weights, layer = self.architecture, self.weights, f"model.layers.{n}"
@@ -147,15 +154,21 @@ class Llama:
         scheme: str | None = None,
         dtype: ext.DType = ext.float32,
         search: bool = False,
+        activations: str | None = None,
     ) -> None:
-        """Activations have `dtype`. The weights stay as the file has them, but `scheme` quantizes the dense ones."""
+        """Activations have `dtype`. The weights stay as the file has them, but `scheme` quantizes the dense ones.
+
+        `activations` quantizes the inputs of quantized matrices too. The KV cache then has 16 bits at most.
+        """
         self.architecture, self.dtype = Architecture(config), dtype
+        self.cache_dtype = ext.float16 if activations and dtype is ext.float32 else dtype
         self.architecture.check_names(weights)
-        loader = Loader(self.architecture, weights, scheme, dtype, search)
+        loader = Loader(self.architecture, weights, scheme, dtype, search, activations)
         # The vocabulary's matrices suffer most from few bits, so they keep eight.
         wide = loader._replace(scheme=scheme and ("Q8_0" if scheme.isupper() else "int8"), search=False)
         self.embedding = wide.converted(wide.matrix("model.embed_tokens"))
-        self.head = wide.converted(wide.matrix("lm_head")) if "lm_head.weight" in weights else self.embedding
+        head = wide.converted(wide.matrix("lm_head")) if "lm_head.weight" in weights else self.embedding
+        self.head = Matrix.of(head, activations)
         self.layers = [loader.layer(n) for n in range(self.architecture.layers)]
         self.norm = weights["model.norm.weight"]
         self.device = self.norm.device
@@ -167,7 +180,7 @@ class Llama:
         shape = (int(pages.sum()), PAGE, self.architecture.kv_heads, self.architecture.head_size)
 
         def pool() -> DispatchTensor:
-            dense = ext.zeros(shape, dtype=self.dtype, device=self.device)
+            dense = ext.zeros(shape, dtype=self.cache_dtype, device=self.device)
             return dense if scheme is None else ext.quant.quantize(dense, scheme)
 
         table = np.full((len(pages), pages.max()), -1, np.int32)
@@ -209,4 +222,4 @@ class Llama:
         """The scores of what follows each of these tokens, the first of which is at `start`; or only the `last` few."""
         ids = ext.asarray(np.array(tokens, np.int32), device=self.device)
         positions = ext.asarray(np.arange(start, start + len(tokens), dtype=np.int32)[None], device=self.device)
-        return nn.linear(self.hidden(ids, positions, cache)[-(last or len(tokens)) :], self.head)
+        return self.head(self.hidden(ids, positions, cache)[-(last or len(tokens)) :])

@@ -40,6 +40,9 @@ Vectors:
     splat(x), pack(*lanes), extract(v) (attr: the lane), reduce(v) (attr: one of REDUCTIONS)
     pick(v)                     attr: for each lane of the result, the lane of v that it takes
     lookup(table, index)        for each uint32 lane of index, that lane of the float32 table, modulo its width
+    dot4(sum, a, b, ...)        in each lane, an int32 sum plus the four products of the bytes of each pair of uint32s.
+                                Those of b are int8. attr: those of a, one of BYTE_KINDS. Where it is quick,
+                                `Properties.intrinsics` has "dot4." and the kind
 
 Matrix units. A whole subgroup runs these with equal operands. Their views are of shared memory, with three axes of
 constant size: a block, its rows and its columns. A block that is not there stands for the last:
@@ -151,8 +154,10 @@ RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for
 FRAGMENT_LOADS = frozenset({"ldmatrix", "mma_load"})
 SUBGROUP = _ACTIONS | FRAGMENT_LOADS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "wgmma"}
 
+BYTE_KINDS = ("int8", *(f"uint{bits}" for bits in range(1, 9)))
+
 # The result depends on the operands alone, so equal instructions may be merged.
-PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "inside"}
+PURE = LANEWISE | IDENTITIES | {"splat", "pack", "extract", "reduce", "pick", "lookup", "dot4", "inside"}
 # Must run even when nothing uses the result.
 EFFECTS = _ACTIONS | frozenset(
     {"store", "write", "write_words", "atomic", "prefetch", "matrix_add", "matrix_store"}

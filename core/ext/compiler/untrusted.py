@@ -27,7 +27,7 @@ _LOWERED = frozenset({"read", "read_words", "write", "write_words", "hardware_gr
 }
 # `verify` has checked the attributes of these. Any other's must be None or a bool, since a printer may show it.
 _WITH_ATTR = opcodes.LEAVES - {"view"} | {"thread_id", "group_id", "atomic", "subgroup_reduce", "extract", "reduce"}
-_WITH_ATTR |= {"pick", "matrix", "matrix_store"}
+_WITH_ATTR |= {"pick", "dot4", "matrix", "matrix_store"}
 _STATEMENTS = frozenset({"store", "set", "if", "loop", "break", "barrier", "prefetch", "matrix_add", "matrix_store"})
 
 

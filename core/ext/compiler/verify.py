@@ -108,6 +108,9 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
             return node.dtype is vector.dtype and len(lanes) == node.width and within
         case "lookup", (table, index):
             return node.dtype is table.dtype is dtypes.float32 and _is(index, dtypes.uint32, node.width)
+        case "dot4", (total, _, _, *others):
+            words = len(others) % 2 == 0 and all(_is(each, dtypes.uint32, node.width) for each in node.args[1:])
+            return words and node.attr in opcodes.BYTE_KINDS and node.dtype is dtypes.int32 and _same(node, total)
         case "get", (variable,):
             return variable.op == "var" and _same(node, variable)
         case "set", (variable, value):

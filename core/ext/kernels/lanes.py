@@ -29,6 +29,17 @@ def transposed(rows: Sequence[Node]) -> Any:
 
 
 @Builtin
+def totals_of(rows: Sequence[Node]) -> Any:
+    """The sum of each row of a square matrix of vectors. Each step adds the halves of two rows into one."""
+    found, width = list(rows), len(rows)
+    for bit in (1 << level for level in range(width.bit_length() - 1)):
+        upper, swapped = _with_bit(bit, width), [lane ^ bit for lane in range(width)]
+        pairs = zip(found[::2], found[1::2])
+        found = [build.where(upper, b, a) + build.pick(build.where(upper, a, b), swapped) for a, b in pairs]
+    return found[0]
+
+
+@Builtin
 def interleaved(even: Node, odd: Node) -> Any:
     """A vector of twice the width, whose lanes come from the two in turn."""
     halves = [lane // 2 for lane in range(2 * even.width)]
@@ -58,4 +69,4 @@ def vector_at(array: Any, index: Any, width: int) -> Any:
 @Builtin
 def prefetch(array: Any, index: Any) -> None:
     """A hint that an element, which may lie outside, will soon be used."""
-    build.emit("prefetch", array.node, *index_of(array, index))
+    array._prefetch(index_of(array, index))

@@ -12,13 +12,14 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
-from ext.kernels import routed
+from ext.kernels import byte_products, routed
 from ext.kernels.factors import as_codes, factor_of
 from ext.kernels.gather import gather
 from ext.kernels.matmul import multiply_into
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_rows, require_real, shaped
 from ext.ops import bounds, gathering
+from ext.quant.integers import as_integers
 from ext.quant.quantizing import dequantize
 
 _FEW_ROWS = 8  # up to here a product is bound by memory, and a vendor's library has no edge
@@ -61,7 +62,8 @@ class _Weighted:
     ) -> FloatTensor:
         """`x @ w.T + bias`, for x [..., in] and w [out, in]. With quantized weights the result has the dtype of `x`.
 
-        If both are int8, or both one kind of fp8, their codes go to tensor cores as they are.
+        If both are int8, or both one kind of fp8, their codes go to tensor cores as they are. A CPU multiplies an
+        `x` in int8 or Q8_0 by any weights with integer codes in integer arithmetic.
         """
         _check_linear(x, w, bias)
         _require_dense("linear", w)
@@ -117,6 +119,10 @@ def _product(x: DispatchTensor, w: DispatchTensor, transposed: bool, bias: Any, 
         return out
     a, b = factor_of(x), factor_of(w, transposed)
     if isinstance(x, PackedTensor) and isinstance(w, PackedTensor):
+        codes, weights = as_integers(x) if x.scheme.name in ("int8", "Q8_0") else None, as_integers(w)
+        if codes and weights and codes.coding.block >= weights.coding.block:
+            byte_products.multiply_into(out, codes, weights, x.shape[1], bias)
+            return out
         left, right, units = as_codes(x), as_codes(w), x.device.properties.matrix
         if left and right and any(unit.input is left.dtype is right.dtype for unit in units):
             a, b, dtype = left, right, left.dtype

@@ -10,6 +10,7 @@ from ext import dtypes, ops, tiles
 from ext import lang as kl
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import float32, int32, uint32
+from ext.quant.integers import fields_of
 from ext.quant.rounding import bits_of_fp8, nearest, searched
 from ext.quant.schemes import FORMATS, Scheme, levels_of
 from ext.tiles.packing import FIELDS
@@ -17,6 +18,7 @@ from ext.tiles.packing import FIELDS
 # A smaller scale might be flushed to zero, or have a reciprocal that is infinite.
 _LEAST_SCALE = 2.0**-126
 _GREATEST_HALF = 65504
+_ROUNDING = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 
 
 @kl.func
@@ -151,6 +153,27 @@ def _codes(
 
 
 @kl.kernel
+def _byte_blocks(w: kl.In, scales: kl.Out, codes: kl.Out, block: kl.Const[int]) -> None:
+    """What `_float_scales` and `_codes` give for int8, in one pass with a CPU's vectors: activations need the speed."""
+    row, lanes = kl.group_id(0), kl.properties().vector_bytes // 4
+    tops, stored = kl.shared(lanes, int32), kl.shared(lanes, float32)
+    for first in range(0, scales.shape[1], lanes):
+        count = min(scales.shape[1] - first, lanes)
+        for b in range(count):  # as integers, NaN is the greatest magnitude
+            tops[b] = max(
+                kl.bitcast(kl.load(w, (row, (first + b) * block), width=block, dtype=float32), int32) & ~(-1 << 31)
+            )
+        top = kl.bitcast(kl.load(tops, 0, width=lanes), float32)
+        scale = _saturated(_scale_for(kl.where(kl.isfinite(top), top, math.nan), 127.0), scales.dtype)
+        kl.store(scales, (row, first), scale)
+        stored[0] = kl.cast(kl.cast(scale, scales.dtype), float32)
+        for b in range(count):
+            x, own = kl.load(w, (row, (first + b) * block), width=block, dtype=float32), stored[b]
+            whole = min(max(_quotient(x, own), -128), 127) + _ROUNDING
+            kl.store(codes, (row, (first + b) * block), kl.where(own > 0, kl.bitcast(whole, uint32), 0))
+
+
+@kl.kernel
 def _tensor_scale(top: kl.In, scale: kl.Out, largest: float, codebook: kl.In | None) -> None:
     own = kl.cast(top[()], float32)
     found = _scale_for(kl.where(kl.isfinite(own), own, math.nan), _largest(largest, codebook))
@@ -179,6 +202,11 @@ def encode(
     finest = values.scales[0]
     block = scheme.block if isinstance(scheme.block, int) else max(n, 1)
     offsets, codebook, threads = None, shared.get("codebook"), parts.get("scales", rows).shape
+    if values.element == "int8" and scheme.block == 32 and not search and rows.device.properties.kind == "cpu":
+        _byte_blocks.launch(
+            rows, parts["scales"], fields_of(parts["values"], dtypes.uint8), block, groups=rows.shape[0], group=1
+        )
+        return parts
     if scheme.block == "tensor":
         scales = tiles.Operand(shared["scales"], "row, k ->")
     elif isinstance(finest.element, str):

@@ -122,6 +122,13 @@ class Threads:
         table, index = node.args
         return np.take_along_axis(self._each(table), self._each(index) % table.width, axis=1)
 
+    def _dot4(self, node: Node, active: Array) -> Array:
+        total, *words = (np.ascontiguousarray(self._each(arg)) for arg in node.args)
+        for a, b in zip(words[::2], words[1::2]):
+            products = a.view(np.int8 if node.attr == "int8" else np.uint8).astype(np.int32) * b.view(np.int8)
+            total = total + products.reshape(*total.shape, 4).sum(axis=2, dtype=np.int32)
+        return total
+
     def _reduce(self, node: Node, active: Array) -> Array:
         lanes = self.value(node.args[0])
         while lanes.shape[1] > 1:

@@ -30,6 +30,7 @@ class LlvmCompiler(Compiler):
                 max_groups=(1 << 62, 1, 1),
                 max_shared_bytes=4 << 20,
                 max_local_bytes=1 << 18,
+                intrinsics=frozenset(f"dot4.{kind}" for kind in target.byte_dots),
             )
         )
 

@@ -37,6 +37,19 @@ class Target(NamedTuple):
         """AMD's gathers and scatters are microcode, and lose to plain accesses."""
         return self.cpu.startswith("znver")
 
+    @property
+    def byte_dots(self) -> tuple[str, ...]:
+        """The kinds of `dot4` that take it a few instructions."""
+        narrow = [f"uint{bits}" for bits in range(1, 8)]
+        if self.has("dotprod"):
+            return (*narrow, "int8")
+        return (*narrow, *["uint8"] * self.has_vnni) if self.has("avx2") else ()
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether one x86 instruction does a `dot4` of whole registers."""
+        return self.has("avx512vnni") or (self.vector_bytes == 32 and self.has("avxvnni"))
+
     def masks(self, bits: int) -> bool:
         """Whether it loads and stores consecutive elements of this size under a mask."""
         return self.has("avx512bw") or (self.has("avx2") and bits >= 32)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from ext.compiler import opcodes
-from ext.compiler.build import apply, assign, emit, get, lane, pack, splat, where
+from ext.compiler.build import apply, assign, cast, emit, get, lane, pack, splat, where
 from ext.compiler.ir import Kernel, Node, walk
 from ext.compiler.passes.options import Lowering
 from ext.compiler.rewrite import DONE, rewrite
+from ext.dtypes import int32
 
 
 def lower_lanes(kernel: Kernel, options: Lowering) -> Kernel:
-    """Expand `pick` and `lookup`, unless the target keeps them."""
-    lacking = {"pick", "lookup"} - (options.native if options.vectors else set())
+    """Expand `pick`, `lookup` and `dot4`, unless the target keeps them."""
+    native = options.native if options.vectors else set()
+    lacking = {"pick", "lookup", "dot4"} - native
 
     def rule(old: Node, args: Sequence[Node]) -> Node | None:
-        if old.op not in lacking:
+        if old.op not in lacking or f"{old.op}.{old.attr}" in native:
             return None
+        if old.op == "dot4":
+            words, mask = [cast(each, int32) for each in args[1:]], -1 if old.attr == "int8" else 255
+            places = itertools.product(zip(words[::2], words[1::2]), (0, 8, 16, 24))
+            return sum(((a << up >> 24 & mask) * (b << up >> 24) for (a, b), up in places), args[0])
         if old.op == "pick":
             return pack([lane(args[0], position) for position in old.attr])
         entries, bit = [lane(args[0], k) for k in range(args[0].width)], 1

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from ext import dtypes
 from ext.compiler import Node
 from ext.dtypes import DType
-from ext_backend_cpu.codegen.text import FALSE, I32, Function, Type, Value
+from ext_backend_cpu.codegen.text import FALSE, I32, Function, Type, Value, constant
 from ext_backend_cpu.targets import Target
 
 _INTEGER = {
@@ -76,6 +77,43 @@ def lookup(f: Function, target: Target, table: Value, index: Value) -> Value:
     while len(pieces) > 1:
         pieces = [f.join(a, b) for a, b in zip(pieces[::2], pieces[1::2])]
     return f.shuffle(pieces[0], range(count))
+
+
+def dot4(f: Function, target: Target, kind: str, *args: Value) -> Value:
+    """The IR's `dot4`, a register at a time."""
+    lanes, count = target.vector_bytes // 4, args[0].type.lanes
+
+    def piece(value: Value, start: int) -> Value:
+        return f.shuffle(value, ((start + k) % count for k in range(lanes))) if count > 1 else f.splat(value, lanes)
+
+    pieces = [_dot4(f, target, kind, *(piece(each, at) for each in args)) for at in range(0, count, lanes)]
+    while len(pieces) > 1:
+        pieces = [f.join(low, high) for low, high in zip(pieces[::2], pieces[1::2])]
+    return f.shuffle(pieces[0], range(count))
+
+
+def _dot4(f: Function, target: Target, kind: str, total: Value, *operands: Value) -> Value:
+    words, bits, pairs = total.type, 8 * target.vector_bytes, list(zip(operands[::2], operands[1::2]))
+
+    def as_bytes(value: Value) -> Value:
+        return f.let(type := Type("i8").times(4 * words.lanes), f"bitcast {value} to {type}")
+
+    if target.architecture == "aarch64" or target.has_vnni:
+        for pair in pairs:
+            if target.has_vnni:
+                total = f.call(words, f"llvm.x86.avx512.vpdpbusd.{bits}", total, *pair)
+            else:
+                total = f.call(words, "llvm.aarch64.neon.sdot.v4i32.v16i8", total, *map(as_bytes, pair))
+        return total
+    # Sums of two products have 16 bits. The narrower the bytes, the more of those can be added before widening.
+    shorts, together = _I16.times(2 * words.lanes), 128 >> int(kind.removeprefix("uint"))
+    twos = "avx512.pmaddubs.w.512" if bits == 512 else "avx2.pmadd.ub.sw"
+    fours = "avx512.pmaddw.d.512" if bits == 512 else "avx2.pmadd.wd"
+    for first in range(0, len(pairs), together):
+        terms = (f.call(shorts, f"llvm.x86.{twos}", *map(as_bytes, pair)) for pair in pairs[first : first + together])
+        sums = functools.reduce(functools.partial(f.binary, "add"), terms)
+        total = f.binary("add", total, f.call(words, f"llvm.x86.{fours}", sums, constant(shorts, 1)))
+    return total
 
 
 def conversion(source: DType, target: DType) -> str:

@@ -137,7 +137,7 @@ class Strides:
         if op in ("read", "atomic"):
             shared = op == "read" and args[0].op != "local" and node.width == 1 and strides[1:] == [0, 0]
             return 0 if shared or self.lanes(node) == 1 else None
-        if op in ("pick", "lookup"):
+        if op in ("pick", "lookup", "dot4"):
             return None if node.width > 1 else 0
         if op == "shuffle":
             return 0 if 0 in strides else None

@@ -1,0 +1,82 @@
+"""Products of int8 activations with integer weights, which a CPU does by its dot-product instructions."""
+
+import numpy as np
+import pytest
+from support import required_device
+
+import ext
+from ext.backend import DeviceInfo
+from ext.dispatch.quantized import PackedTensor
+from ext.quant import Scheme, dequantize, quantize
+from ext.quant.integers import as_integers
+from ext.quant.schemes import FORMATS
+
+
+def drawn(name, block, shape, device):
+    """Any bits at all, so that the extreme codes are there."""
+    rng, scheme = np.random.default_rng(0), Scheme(name, block or FORMATS[name].block)
+
+    def part(shape, dtype):
+        values = rng.integers(1 << 32, size=shape) if dtype is ext.uint32 else rng.standard_normal(shape) / 8
+        return ext.asarray(np.asarray(values, dtype.dtype), device=device)
+
+    return PackedTensor(
+        scheme, {key: part(like.shape, like.dtype) for key, like in scheme.parts(shape).items()}, shape, ext.float32
+    )
+
+
+def check(device, name, block, rows, activations="int8"):
+    depth, rng = 512 if name.endswith("_K") else 416, np.random.default_rng(1)
+    x, w = drawn(activations, None, (rows, depth), device), drawn(name, block, (71, depth), device)[1:]
+    if as_integers(w) is None:
+        pytest.skip("this processor has no dot-product instructions")
+    bias = rng.standard_normal(70, "f")
+    expected = dequantize(x).numpy().astype("f8") @ dequantize(w).numpy().T + bias
+    found = ext.nn.linear(x, w, ext.asarray(bias, device=device)).numpy()
+    np.testing.assert_allclose(found, expected, atol=2e-6 * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "rows"),
+    [
+        *(("Q8_0", None, 1), ("Q4_0", None, 53), ("Q5_0", None, 2), ("Q4_K", None, 7), ("Q6_K", None, 20)),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in (
+                *(("Q4_1", None, 9), ("Q5_1", None, 3), ("Q2_K", None, 30), ("Q3_K", None, 1), ("Q5_K", None, 400)),
+                *(
+                    ("int8", "tensor", 10),
+                    ("uint8", 64, 4),
+                    ("int4", "channel", 1),
+                    ("int2", 16, 5),
+                    ("uint4", 128, 12),
+                ),
+            )
+        ),
+    ],
+)
+def test_integer_arithmetic_gives_the_product_of_the_dequantized_values(name, block, rows):
+    check(required_device("cpu"), name, block, rows, "Q8_0" if rows % 2 else "int8")
+
+
+@pytest.mark.parametrize("target", ["haswell", pytest.param("skylake-avx512", marks=pytest.mark.slow)])
+def test_processors_without_vnni_do_not_saturate(target):
+    required_device("cpu")
+    from ext_backend_cpu import toolchain
+    from ext_backend_cpu.compiler import LlvmCompiler
+    from ext_backend_cpu.engine import CpuEngine
+
+    if not toolchain.host().has("avx2" if target == "haswell" else "avx512bw"):
+        pytest.skip(f"this processor cannot run code for {target}")
+    device = ext.Device("cpu", 1, DeviceInfo(target), CpuEngine(LlvmCompiler.named(target)))
+    check(device, "Q8_0", None, 11)
+    check(device, "Q6_K", None, 1)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "Q8_0"])
+def test_a_cpu_quantizes_activations_to_the_same_bits_as_any_device(scheme):
+    x = np.random.default_rng(0).standard_normal((8, 70), "f") * np.float32([1, 0, 1e-41, 1e-6, 5e37, 1, 1, 1])[:, None]
+    x[5, 3], x[6, 40], x[7] = np.nan, -np.inf, np.arange(70) % 32 * 0.5 + 111.5
+    found, expected = (quantize(ext.asarray(x, device=required_device(each)), scheme) for each in ("cpu", "ndarray"))
+    for name, part in expected.parts.items():
+        np.testing.assert_array_equal(found.parts[name].numpy(), part.numpy())
