@@ -3,12 +3,16 @@
 The rows `cpu` and `cpu_memory` run anywhere, and the others on an NVIDIA GPU.
 """
 
+import os
+import random
+import statistics
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import torch
-from harness import main, medians, on_gpu, report, rotating
+from harness import graphed, main, medians, on_gpu, recorded, report, rotating
 
 import ext
 from ext import nn, quant
@@ -95,26 +99,38 @@ def gpu_linear():
         report(f"{backend}: the same in int4", ours, "cuda", cuda, 0.7)
 
 
+def paged_decode(batch, tokens, heads, kv_heads, d, page=16):
+    """Our arguments, and PyTorch's."""
+    pages = -(-tokens // page)
+    q = torch.randn(batch, heads, 1, d, device="cuda", dtype=torch.bfloat16)
+    both = torch.randn(2, batch, kv_heads, pages * page, d, device="cuda", dtype=torch.bfloat16)
+    table = torch.randperm(batch * pages, device="cuda", dtype=torch.int32)
+    pools = (each.transpose(1, 2).reshape(-1, page, kv_heads, d)[table.argsort()] for each in both)
+    own = q[:, :, 0], *pools, table.view(batch, -1), table.new_full((batch,), tokens)
+    return list(map(ext.from_dlpack, own)), (q, *both[:, :, :, :tokens].contiguous())
+
+
 def gpu_attention():
-    batch, heads, kv_heads, d, tokens, page = 32, 32, 8, 128, 4096, 16
-    q = torch.randn(batch, heads, 1, d, device="cuda", dtype=torch.float16)
-    k, v = torch.randn(2, batch, kv_heads, tokens, d, device="cuda", dtype=torch.float16)
-    table = rng.permutation(batch * tokens // page).astype(np.int32)
-
-    def pool(dense):
-        pages = dense.transpose(1, 2).reshape(-1, page, kv_heads, d)
-        return ext.asarray(pages[np.argsort(table)].cpu().numpy(), device="cuda")
-
-    small = (q[:, :, 0].cpu().numpy(), table.reshape(batch, -1), np.full(batch, tokens, np.int32))
-    query, *where = (ext.asarray(each, device="cuda") for each in small)
-    ours = rotating(nn.paged_attention, [(query, pool(k), pool(v), *where)])
-
-    def theirs():
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
-    close(ours().numpy(), theirs()[:, :, 0].cpu(), 5e-3)
-    mine, peer = on_gpu("cuda", ours, theirs)
-    report("cuda: paged decode, batch 32, 4096 tokens, f16", mine, "PyTorch's attention, contiguous", peer, 0.8)
+    """Drawn from `SEED`. Both sides replay their launches over copies that exceed the cache."""
+    draw, ratios = random.Random(os.environ.get("SEED", "0")), []
+    theirs = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
+    while len(ratios) < 12:
+        batch, tokens = round(128 ** draw.random()), round(256 * 64 ** draw.random())
+        heads, kv_heads, d = draw.choice([(32, 8, 128), (28, 4, 128), (64, 8, 128), (32, 32, 128), (32, 8, 64)])
+        if (size := 4 * batch * tokens * kv_heads * d) > 1 << 30:
+            continue
+        count = min((120 << 20) // size + 2, 12)
+        own, sets = zip(*(paged_decode(batch, tokens, heads, kv_heads, d) for _ in range(count)))
+        close(nn.paged_attention(*own[0]).numpy(), theirs(*sets[0])[:, :, 0].float().cpu(), 2e-2)
+        mine, peer = on_gpu(
+            "cuda", recorded(ext.device("cuda"), nn.paged_attention, own), graphed(theirs, sets), calls=4
+        )
+        work = f"cuda: paged decode, {batch} x {tokens} tokens, {heads}/{kv_heads} heads of {d}"
+        report(work, mine / count, "PyTorch's attention, contiguous", peer / count, None)
+        ratios.append(peer / mine)
+    print(
+        f"| **paged decode** | | | geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x | |"
+    )
 
 
 if __name__ == "__main__":

@@ -201,3 +201,29 @@ def test_a_prompt_through_pages_is_dense_attention(target, dtype, window):
     want[2, (position >= 32) & (position - (window or 1000) < 47)] = np.nan
     got = ext.nn.paged_attention(*(ext.asarray(x, device=device) for x in (q, k, v, table, lengths)), window=window)
     np.testing.assert_allclose(got.numpy(), want, atol=TOLERANCE[dtype] * 3)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "heads", "d", "page"),
+    [
+        *(("cpu", "float32", 20, 72, 5), ("hopper", "bfloat16", 6, 32, 16)),
+        pytest.param("ampere", "float16", 36, 48, 5, marks=pytest.mark.slow),
+        *((name, "float16", 36, d, page) for name in simulated.gpus() for d, page in ((80, 5), (256, 16))),
+    ],
+)
+def test_decoding_reads_only_its_window_and_reports_a_missing_page(target, dtype, heads, d, page):
+    device, rng, window, lengths = simulated.device(target), np.random.default_rng(0), 70, np.int32([139, 1, 40])
+    q, k, v = (
+        rng.standard_normal((3, n, h, d)).astype(getattr(ext, dtype).dtype) for n, h in ((2, heads), (160, 2), (160, 2))
+    )
+    table = rng.permutation(480 // page).astype(np.int32).reshape(3, -1)
+    unseen = (np.arange(160) >= lengths[:, None]) | (np.arange(160) < lengths[:, None] - window - 1)
+    pools = [np.where(unseen[..., None, None], np.nan, x).astype(x.dtype).reshape(-1, page, 2, d) for x in (k, v)]
+    pools = [pool[np.argsort(table, axis=None)] for pool in pools]
+    table[2, 1] = -1
+    given = (ext.asarray(x, device=device) for x in (q, *pools, table, lengths))
+    got = ext.nn.paged_attention(*given, window=window).numpy().astype("f8")
+    for b, length in enumerate(lengths[:2]):
+        own = (torch.from_numpy(x.astype("f8")) for x in (q[b, None], k[b, None, :length], v[b, None, :length]))
+        np.testing.assert_allclose(got[b], expected(*own, causal=True, window=window)[0], atol=TOLERANCE[dtype])
+    assert np.isnan(got[2]).all()

@@ -1,7 +1,7 @@
 """Attention for decoding: few queries over a long paged KV cache, in one pass over the keys and values.
 
-A group takes one query of a few heads that share their keys, and a stretch of the sequence. Within it, each team of
-threads takes its own tokens and keeps a running softmax. Stretches are merged by a second kernel.
+A group takes one query of a few heads that share their keys, and a split of the KV cache. Within it, each team of
+threads takes its own tokens and keeps a running softmax. Splits are merged by a second kernel.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from ext import dtypes
 from ext import lang as kl
 from ext.compiler import Properties
 from ext.compiler.blocks.linear import power_above
+
+MOST_SPLITS = 32
 
 
 class _Shape(NamedTuple):
@@ -31,8 +33,6 @@ class _Shape(NamedTuple):
 @kl.func
 def _dot(a: Any, b: Any, lanes: int) -> Any:
     """Over a team's vectors, in each of its threads."""
-    if kl.properties().kind == "cpu":
-        return sum(sum([x * y for x, y in zip(a[1:], b[1:])], a[0] * b[0]))
     total = a[0][0] * b[0][0]
     for turn in kl.unroll(len(a)):
         for k in kl.unroll(int(turn == 0), a[0].width):
@@ -43,9 +43,27 @@ def _dot(a: Any, b: Any, lanes: int) -> Any:
 
 
 @kl.func
-def _finite(top: Any) -> Any:
+def finite(top: Any) -> Any:
     """What to subtract from scores whose greatest is `top`, even if there are none yet."""
     return kl.where(top == -math.inf, 0, top)
+
+
+@kl.func
+def split_of(q: Any, keys: Any, length: Any, t: Any, window: Any, split: Any, splits: Any) -> Any:
+    """The first token and the end of one part of what query `t` sees."""
+    end = max(min(max(length, 0), keys.shape[1]) - (q.shape[1] - 1 - t), 0)
+    start = max(end - window, 0)
+    each = -(-(end - start) // (16 * splits)) * 16  # whole tiles
+    return start + split * each, min(start + (split + 1) * each, end)
+
+
+@kl.func
+def unplaced(keys: Any, table: Any, length: Any, b: Any, pages: Any, start: Any, end: Any, threads: int) -> Any:
+    """1 if a token has no page, among this thread's share of those."""
+    page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
+    for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, threads):
+        lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
+    return lost
 
 
 @kl.func
@@ -54,7 +72,7 @@ def _absorb(state: Any, query: Any, keys: Any, values: Any, seen: Any, lanes: in
     before, total, sums = state
     scores = kl.where(seen, kl.vector(*[_dot(query, key, lanes) for key in keys]), -math.inf)
     top = max(before, max(scores))
-    weights, kept = kl.exp2(scores - _finite(top)), kl.exp2(before - _finite(top))
+    weights, kept = kl.exp2(scores - finite(top)), kl.exp2(before - finite(top))
     sums = [each * kept for each in sums]
     for j, value in enumerate(values):
         weight = weights[j] if len(values) > 1 else weights
@@ -90,15 +108,11 @@ def attend(
     window: int,
     shape: kl.Const[_Shape],
 ) -> None:
-    b, t, stretch, first_head = kl.group_id(0), kl.group_id(1), kl.group_id(2), kl.group_id(3) * shape.heads
+    b, t, split, first_head = kl.group_id(0), kl.group_id(1), kl.group_id(2), kl.group_id(3) * shape.heads
     h, real, width = first_head // (q.shape[2] // keys.shape[2]), kl.widened(q.dtype), shape.width
     teams, team, lane = shape.group // shape.lanes, kl.local_index() // shape.lanes, kl.local_index() % shape.lanes
     columns = [(turn * shape.lanes + lane) * width for turn in range(shape.turns)]
-    length = max(lengths[b], 0)
-    end = max(min(length, keys.shape[1]) - (q.shape[1] - 1 - t), 0)
-    start = max(end - window, 0)
-    each = -(-(end - start) // kl.group_count(2))
-    start, end = start + stretch * each, min(start + (stretch + 1) * each, end)
+    start, end = split_of(q, keys, lengths[b], t, window, split, kl.group_count(2))
 
     heads = [first_head + g for g in range(shape.heads)]
     queries = [[kl.load(q, (b, t, head, c), width=width) * scale for c in columns] for head in heads]
@@ -113,50 +127,40 @@ def attend(
         states = [_absorb(state, query, k, v, seen, shape.lanes) for state, query in zip(states, queries)]
 
     # Checked before the main loop, this would cost an H100 a quarter of its resident groups, through registers.
-    page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
-    for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, shape.group):
-        lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
-    lost = kl.group_max(lost)
+    lost = kl.group_max(unplaced(keys, table, lengths[b], b, pages, start, end, shape.group))
 
     for head, (own, total, sums) in zip(heads, states):
         top = kl.group_max(own)
-        weight = kl.exp2(own - _finite(top))
+        weight = kl.exp2(own - finite(top))
         total = kl.group_sum(total * weight if lane == 0 else zero)
         share = kl.where(lost > 0, math.nan, kl.where(total == 0, 0, weight / total))
         if sizes is not None and kl.local_index() == 0:
-            sizes[b, t, head, stretch] = top + kl.log2(total)
-        if shape.group == 1:
-            for column, part in zip(columns, sums):
-                kl.store(out, (b, t, head, stretch, column), part * share)
-        else:
-            board = _across_teams([part * share for part in sums], columns, shape)
-            for c in range(kl.local_index(), out.shape[4], shape.group):
-                out[b, t, head, stretch, c] = sum([board[row, c] for row in range(board.shape[0])])
+            sizes[b, t, head, split] = top + kl.log2(total)
+        board = _across_teams([part * share for part in sums], columns, shape)
+        for c in range(kl.local_index(), out.shape[4], shape.group):
+            out[b, t, head, split, c] = sum([board[row, c] for row in range(board.shape[0])])
 
 
-@kl.kernel
+@kl.block
 def merge(parts: kl.In, sizes: kl.In, out: kl.Out) -> None:
-    b, t, head, c = kl.global_id(0), kl.global_id(1), kl.global_id(2), kl.global_id(3)
-    top = kl.cast(-math.inf, parts.dtype)
-    for stretch in range(sizes.shape[3]):
-        top = max(top, sizes[b, t, head, stretch])
-    total = value = kl.cast(0, parts.dtype)
-    for stretch in range(sizes.shape[3]):
-        weight = kl.exp2(sizes[b, t, head, stretch] - _finite(top))
-        total += weight
-        value += weight * parts[b, t, head, stretch, c]
-    out[b, t, head, c] = value / kl.where(total == 0, 1, total)
+    """The mean of the splits' results, weighted by `sizes`, which are their logsumexps in base 2."""
+    for b, t, head in kl.grid(range(out.shape[0]), range(out.shape[1]), range(out.shape[2])):
+        top, total = kl.cast(-math.inf, parts.dtype), kl.cast(0, parts.dtype)
+        acc = kl.zeros((out.shape[3],), parts.dtype)
+        for s in kl.tiles(sizes.shape[3], size=MOST_SPLITS):
+            own, values = sizes[b, t, head, s], parts[b, t, head, s, :]
+            new = max(top, own.max())
+            weights, fade = kl.exp2(own - finite(new)), kl.exp2(top - finite(new))
+            top, total, acc = new, total * fade + weights.sum(), acc * fade + (weights[:, None] * values).sum(axis=0)
+        out[b, t, head, :] = acc / kl.where(total == 0, 1, total)
 
 
 @functools.lru_cache(maxsize=256)
 def shape_for(properties: Properties, sharing: int, d: int) -> _Shape:
     """For heads of `d` elements, of which `sharing` have the same keys."""
-    if properties.kind == "cpu":
-        group, lanes, width, tokens, room = 1, 1, min(max(power_above(d), 4), properties.vector_bytes // 2), 4, 512
-    else:
-        width, room = min(max(power_above(d), 2), 8), 64
-        lanes = min(power_above(-(-d // width)), properties.subgroup_size)
-        group, tokens = max(min(128, 8 * properties.subgroup_size), 16), 4 if lanes * width >= d else 1
+    width, room = min(max(power_above(d), 2), 8), 64
+    lanes = min(power_above(-(-d // width)), properties.subgroup_size)
+    group, tokens = max(min(128, 8 * properties.subgroup_size), 16), 4 if lanes * width >= d else 1
     turns = -(-d // (lanes * width))
     # As many heads as registers allow share each read. Over half of the room is taken only for lack of a divisor.
     counts = [n for n in range(1, min(sharing, 8) + 1) if sharing % n == 0 and (n == 1 or n * turns * width <= room)]

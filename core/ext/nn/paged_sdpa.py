@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from ext import dtypes, ops
+from ext.compiler import Properties
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError
 from ext.kernels import attention as prefill
-from ext.kernels import decode
+from ext.kernels import decode, decode_cpu, decode_tiles
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, require_real, shaped
 from ext.nn.paging import paged
@@ -19,7 +20,6 @@ from ext.ops import checks
 from ext.tiles.operand import Operand
 
 _SHORTEST_PROMPT = 16  # queries; fewer leave most of a tile empty, and need their keys split among groups
-_SHORTEST_STRETCH = 256  # tokens; under this, merging costs more than the extra groups gain
 
 
 @extension(name="ext.nn")
@@ -68,7 +68,7 @@ def _paged_attention(
             f"{lengths.shape}"
         )
     device, reach = q.device, checked_window("paged_attention", window) or (1 << 31) - 1
-    b, t, h, d = full = q.shape if q.ndim == 4 else (q.shape[0], 1, *q.shape[1:])
+    _, t, _, d = full = q.shape if q.ndim == 4 else (q.shape[0], 1, *q.shape[1:])
     if not q.size:
         return ops.empty_like(q)
     entries, lengths = Operand(as_entries(table), "b, s"), as_int32(lengths)
@@ -89,17 +89,47 @@ def _paged_attention(
         kernel.launch(q, *pools, lengths, scale, before, 0, None, None, variant, out, None)
         prefill.spoil_unplaced.launch(entries.values, lengths, *k_pool.shape[:2], reach, out)
         return out
-    shape, units = decode.shape_for(device.properties, h // k_pool.shape[2], d), device.properties.compute_units
-    wanted = units * (2 if device.properties.kind == "cpu" else 16) // (b * t * h // shape.heads)
-    stretches = max(min(wanted, min(table.shape[1] * k_pool.shape[1], reach) // _SHORTEST_STRETCH, 64), 1)
+    limits = k_pool.shape[0], scale * math.log2(math.e), reach
+    return shaped(_decoded(shaped(q, full), k_pool, v_pool, entries, lengths, limits), q.shape)
+
+
+def _decoded(
+    q: DispatchTensor,
+    k_pool: DispatchTensor,
+    v_pool: DispatchTensor,
+    entries: Operand,
+    lengths: DispatchTensor,
+    limits: tuple[int, float, int],
+) -> DispatchTensor:
+    """For a few queries. `limits` are the kernels' pages, scale and window."""
+    (b, t, h, d), properties, table = q.shape, q.device.properties, entries.values
+    sharing, on_cpu = h // k_pool.shape[2], properties.kind == "cpu"
+    by_tiles = decode_tiles.serves(q, k_pool, v_pool) and table.size > 0
+    shape = decode_cpu.shape_for(sharing, d) if on_cpu else decode.shape_for(properties, sharing, d)
+    groups = b * t * (k_pool.shape[2] * -(-sharing // decode_tiles.ROWS) if by_tiles else h // shape.heads)
+    splits = _splits(properties, groups, min(table.shape[1] * k_pool.shape[1], limits[2]))
     real = dtypes.widened(q.dtype)
-    parts = ops.empty((b, t, h, stretches, d), dtype=q.dtype if stretches == 1 else real, device=device)
-    sizes = None if stretches == 1 else ops.empty((b, t, h, stretches), dtype=real, device=device)
-    grid = {"groups": (b, t, stretches, h // shape.heads), "group": (1, 1, 1, shape.group)}
-    tensors = shaped(q, full), *pools, entries.values, lengths, parts, sizes
-    decode.attend.launch(*tensors, k_pool.shape[0], scale * math.log2(math.e), reach, shape, **grid)
-    if sizes is not None:
-        merged = ops.empty(full, dtype=q.dtype, device=device)
-        decode.merge.launch(parts, sizes, merged, threads=full)
-        parts = merged
-    return shaped(parts, q.shape)
+    parts = ops.empty((b, t, h, splits, d), dtype=q.dtype if splits == 1 else real, device=q.device)
+    sizes = None if splits == 1 else ops.empty((b, t, h, splits), dtype=real, device=q.device)
+    cache = paged(k_pool, entries), paged(v_pool, entries), table, lengths
+    if by_tiles:
+        own, *results = (
+            x if x is None else shaped(x, (b, t, h // sharing, sharing, *x.shape[3:])) for x in (q, parts, sizes)
+        )
+        decode_tiles.attend_for(d).launch(own, *cache, *results, *limits)
+    else:
+        grid = {"groups": (b, t, splits, h // shape.heads), "group": (1, 1, 1, shape.group)}
+        (decode_cpu if on_cpu else decode).attend.launch(q, *cache, parts, sizes, *limits, shape, **grid)
+    if sizes is None:
+        return parts
+    decode.merge.launch(parts, sizes, merged := ops.empty(q.shape, dtype=q.dtype, device=q.device))
+    return merged
+
+
+def _splits(properties: Properties, groups: int, tokens: int) -> int:
+    """Enough to fill the device; and on a GPU more for a long sequence, which would otherwise finish last by far."""
+    units = properties.compute_units
+    if properties.kind == "cpu":
+        return max(min(2 * units // groups, tokens // 256, decode.MOST_SPLITS), 1)
+    wanted = max(4 * units // groups, min(tokens // 1024, 16 * units // groups))
+    return max(min(wanted, tokens // 32, decode.MOST_SPLITS), 1)
