@@ -128,9 +128,8 @@ def gpu_attention():
         work = f"cuda: paged decode, {batch} x {tokens} tokens, {heads}/{kv_heads} heads of {d}"
         report(work, mine / count, "PyTorch's attention, contiguous", peer / count, None)
         ratios.append(peer / mine)
-    print(
-        f"| **paged decode** | | | geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x | |"
-    )
+    mean, worst = statistics.geometric_mean(ratios), min(ratios)
+    print(f"| **paged decode** | | | geometric mean {mean:.2f}x, worst {worst:.2f}x | |")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class CudaBackend(Backend):
     language = "cuda"
     priority = 90
     verified_on = "NVIDIA H100"
-    tested_targets = MappingProxyType({"sm_90": "on hardware"})
+    tested_targets = MappingProxyType({"sm_90": "on hardware", "sm_75": "as PTX on sm_90", "sm_80": "as PTX on sm_90"})
 
     def probe(self) -> Sequence[DeviceInfo]:
         from ext_backend_cuda import driver, toolkit
