@@ -49,7 +49,7 @@ class Backend(ABC):
     verified_on: str | None = None
     #: The emulators and software drivers that it has run on.
     emulated_on: str | None = None
-    #: Those of `targets` whose code has run, for the support matrix: "on hardware" or "under emulation".
+    #: Those of `targets` whose code has run, for the support matrix: how, such as "on hardware" or "under emulation".
     tested_targets: Mapping[str, str] = MappingProxyType({})
     #: Whether a forked child may use a device that its parent had opened.
     survives_fork: bool = False

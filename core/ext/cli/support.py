@@ -20,7 +20,8 @@ _PAGE = """\
 
 {backends}
 
-Emulation checks results. It cannot show speed, weak memory ordering or the faults of a real driver.
+Emulation checks results. It cannot show speed, weak memory ordering or the faults of a real driver. A target that has
+run as PTX was compiled with that older GPU's instructions and limits, and the driver translated it for a newer one.
 [Devices and backends](devices.md) has each one's limits, and `ext check DEVICE` tests yours.
 
 ## Ops

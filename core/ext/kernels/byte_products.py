@@ -140,12 +140,12 @@ def _level(parts: Sequence[Array], factors: Sequence[Factor], row: Any, turn: An
 
 
 @kl.func
-def _lanes() -> int:
+def _lanes() -> Any:
     return kl.properties().vector_bytes // 4
 
 
 @kl.func
-def _width(plane: Any) -> int:
+def _width(plane: Any) -> Any:
     """The elements of a plane that make a vector."""
     return _lanes() * (2 if plane.bits == 8 else 1)
 
@@ -167,7 +167,7 @@ def _arrange(
     starts: kl.Out,
     factors: kl.Out,
     sums: kl.Out | None,
-    factors_of_x: kl.Const[tuple],
+    factors_of_x: kl.Const[tuple[Factor, ...]],
     coding: kl.Const[Coding],
     merged: kl.Const[int],
 ) -> None:

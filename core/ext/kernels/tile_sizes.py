@@ -131,8 +131,8 @@ def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: in
     if m <= 16 and not (b.along_k or b.decoded or step):
         # A few long runs of the weights at a time, which the processor prefetches.
         widths = (4096, 1024, 256) if m <= 4 else (1024, 256)
-        tiles = (Tiles(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
-        return [_Option(each, *[min(each.n, n) / 2 + 100] * 2) for each in tiles]
+        strips = (Tiles(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
+        return [_Option(each, *[min(each.n, n) / 2 + 100] * 2) for each in strips]
 
     def option(tiles: Tiles, rows: int, transposed: int) -> _Option:
         columns = min(tiles.n, n)

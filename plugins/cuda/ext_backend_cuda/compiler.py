@@ -142,9 +142,8 @@ class CudaCompiler(Compiler):
             capability == 90,
         )  # later chips have no wgmma
         intrinsics = ["mma", "ldmatrix"] * turing + ["pair", "async_copy", "resident"] * ampere
-        intrinsics += ["tensor_map", "tma", "wgmma"] * hopper + ["dependent_launch"] * (
-            capability >= DEPENDENT_LAUNCHES
-        )
+        intrinsics += ["tensor_map", "tma", "wgmma"] * hopper
+        intrinsics += ["dependent_launch"] * (capability >= DEPENDENT_LAUNCHES)
         super().__init__(
             Properties(
                 subgroup_size=32,
