@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from interop.saving_ops import swish
 
 import ext
 from ext import FloatTensor, IntTensor, errors
-from ext import lang as kl
 from ext.interop import to_torch
 
 torch.manual_seed(0)
@@ -58,11 +58,6 @@ CALLS = []
 def _(grad, out, x, w):
     g = ext.where(out > 0, grad, 0)
     return {"x": g @ w.mT, "w": x.mT @ g}
-
-
-@kl.elementwise
-def swish(x, beta):
-    return x / (1 + kl.exp(-beta * x))
 
 
 def doubles(place, *shapes):
@@ -165,48 +160,6 @@ def test_results_alias_nothing_and_keep_every_dtype(place):
 def test_a_bad_index_is_raised_by_its_call(place):
     with pytest.raises(errors.OutOfBounds):
         to_torch(ext.take)(torch.ones(3, device=place), torch.tensor([3], device=place))
-
-
-def both_routes():
-    """x * x, eagerly and through the registered operator."""
-    square = to_torch(ext.square)
-    return square, lambda x: square.op(*square.operands(x))[0]
-
-
-def test_forward_mode_is_refused_unless_the_arguments_are_constants(place):
-    x, forward_ad = torch.tensor([1.0, 2.0], device=place), torch.autograd.forward_ad
-    for f in both_routes():
-        leaf = x.clone().requires_grad_()
-        y = f(leaf)
-        attempts = [
-            lambda f=f: torch.func.jvp(f, (x,), (x,)),
-            lambda f=f: torch.func.jacfwd(f)(x),
-            lambda f=f: torch.func.jvp(lambda a: torch.func.jvp(lambda b: b * f(a), (x,), (x,))[1], (x,), (x,)),
-        ]
-        for attempt in attempts:
-            with pytest.raises(errors.Unsupported, match=r"square: .*forward mode"):
-                attempt()
-        with forward_ad.dual_level():
-            dual = forward_ad.make_dual(x, x)
-            with pytest.raises(errors.Unsupported, match="forward mode"):
-                f(dual)
-            with pytest.raises(errors.Unsupported, match="forward mode"):
-                torch.autograd.grad(y, leaf, dual)
-        assert torch.func.jvp(lambda v, f=f: v * f(x), (x,), (x,))[1].tolist() == [1, 8]
-
-
-def test_a_second_derivative_is_refused_and_never_partial(place):
-    x = torch.tensor([1.0, 2.0], device=place, requires_grad=True)
-    for f in both_routes():
-        y = f(x).sum()
-        (slope,) = torch.autograd.grad(y, x, create_graph=True)
-        assert slope.tolist() == [2, 4]
-        with pytest.raises(errors.NoGradient, match=r"square: .*second derivative"):
-            torch.autograd.grad(y + slope.square().sum(), x)
-        with pytest.raises(errors.NoGradient, match="second derivative"):
-            torch.autograd.functional.jvp(f, x, x)
-        with pytest.raises(errors.Unsupported, match=r"torch\.func"):
-            torch.func.hessian(f)(x)
 
 
 def test_arguments_and_gradients_whose_memory_is_not_their_value_are_resolved(place):

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from ext import late
 from ext.autodiff import saving
 from ext.autodiff.graph import Node, attach
@@ -30,6 +32,7 @@ class Call(Node):
     """
 
     __slots__ = ("op", "rule", "device", "paths", "kept", "form")
+    copyable = True
 
     op: Op
     rule: Rule
@@ -142,18 +145,17 @@ class Call(Node):
         return fitted
 
 
+@attrs.define
 class _Slot:
-    __slots__ = ("position", "layout")
-
-    def __init__(self, position: int, layout: Layout | None) -> None:
-        self.position = position
-        self.layout = layout
+    position: int
+    layout: Layout | None
 
 
 class Result(Node):
     """One of several results of a call."""
 
     __slots__ = ("position",)
+    copyable = True
 
     def __init__(self, call: Node, layout: Layout, position: int) -> None:
         super().__init__((call,), layout, call.checkpointing)

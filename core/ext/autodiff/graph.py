@@ -27,6 +27,9 @@ class Node:
 
     __slots__ = ("parents", "layout", "checkpointing", "time")
 
+    #: Whether a copy of its slots, with other tensors and nodes in their places, gives another call's first derivative.
+    copyable = False
+
     def __init__(self, parents: Sequence[Node], layout: Layout, checkpointing: str) -> None:
         self.parents = parents
         self.layout = layout
@@ -42,6 +45,7 @@ class Leaf(Node):
     """Where `track` starts."""
 
     __slots__ = ("device",)
+    copyable = True
 
     def __init__(self, tensor: DispatchTensor, checkpointing: str) -> None:
         super().__init__((), tensor._layout, checkpointing)
@@ -64,6 +68,7 @@ class Move(Node):
     """A copy to another device, whose gradient is copied back."""
 
     __slots__ = ("source",)
+    copyable = True
 
     def __init__(self, parent: Node, source: Device) -> None:
         super().__init__((parent,), parent.layout, parent.checkpointing)

@@ -65,7 +65,7 @@ def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tra
     root = node_of(result)
     order = ancestry([root])
     leaves: dict[Node, Any] = {node: node.device for node in order if isinstance(node, Leaf)}
-    return Gradients(_collect([(root, seed)], order, leaves, tracked))
+    return Gradients(collect([(root, seed)], order, leaves, tracked))
 
 
 def vjp(
@@ -104,7 +104,7 @@ def vjp(
     def pullback(grad: Any) -> tuple[Any, ...]:
         seeds = _pair(frozen, grad)
         tracked = nested or any(seed.tracked for _, seed in seeds)
-        found: dict[Any, DispatchTensor] = _collect(seeds, order, targets, tracked)
+        found: dict[Any, DispatchTensor] = collect(seeds, order, targets, tracked)
         shares: tuple[Any, ...] = trees.map_leaves(lambda x: found.get(getattr(x, "_node", None)), inputs, _NUMERIC)
         return trees.map_leaves(levels.settled, shares, DispatchTensor) if level else shares
 
@@ -218,7 +218,7 @@ def _pair(result: Any, grad: Any) -> list[tuple[Node, DispatchTensor]]:
     return [seed for step, child in ours.items() for seed in _pair(child, theirs[step])]
 
 
-def _collect(
+def collect(
     seeds: Sequence[tuple[Node, DispatchTensor]],
     order: Sequence[Node],
     targets: dict[Node, Any],

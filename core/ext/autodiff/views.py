@@ -41,6 +41,7 @@ class Read(Node):
     """A view of its parent or, with an index, what `gather` takes from that view."""
 
     __slots__ = ("place", "index")
+    copyable = True
 
     def __init__(self, parent: Node, layout: Layout, place: Place, index: DispatchTensor | None = None) -> None:
         super().__init__((parent,), layout, parent.checkpointing)

@@ -32,6 +32,7 @@ class Write(Node):
     """
 
     __slots__ = ("has_base", "has_value", "place", "index", "last", "adds")
+    copyable = True
 
     has_base: bool
     has_value: bool

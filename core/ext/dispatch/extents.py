@@ -85,6 +85,12 @@ def formula_of(value: int) -> Formula | Name | int:
     return value.formula if isinstance(value, Extent) else value
 
 
+def _is_ours(frame: Any) -> bool:
+    """`torch.export` puts functions of its own in the place of `min` and `max`, so their caller decides."""
+    module = str(frame.f_globals.get("__name__"))
+    return _is_ours(frame.f_back) if module.startswith("torch.") else module.startswith("ext.")
+
+
 def _method(function: Callable[..., Any], order: int) -> Callable[..., Any]:
     def method(*given: Any) -> Any:
         args = given[::order]
@@ -92,7 +98,7 @@ def _method(function: Callable[..., Any], order: int) -> Callable[..., Any]:
         if not all(isinstance(each, int) for each in args):
             return value
         formula = Formula(function, tuple(map(formula_of, args)))
-        if type(value) is bool and not str(sys._getframe(1).f_globals.get("__name__")).startswith("ext."):
+        if type(value) is bool and not _is_ours(sys._getframe(1)):
             decisions.get([]).append((formula, value))
         return Extent.of(value, formula) if type(value) is int else value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from ext.errors import KindMismatch, ShapeError
 
 # A parameter's name, then field names and (key,) for each subscript.
 Path: TypeAlias = tuple[Any, ...]
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def show(path: Path) -> str:
@@ -64,6 +66,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any, leaf: type | tuple[ty
     """`value` with `function` applied to each instance of `leaf` in it."""
     if isinstance(value, leaf):
         return function(value)
+    if value.__class__ in _SCALARS:
+        return value
+    if value.__class__ is tuple:  # the usual container, written out
+        items = tuple([map_leaves(function, item, leaf) for item in value])
+        return value if all(map(operator.is_, items, value)) else items
     mapped = ((step, child, map_leaves(function, child, leaf)) for step, child in children(value))
     return rebuilt(value, {step: new for step, child, new in mapped if new is not child})
 
@@ -72,6 +79,8 @@ def leaves(value: Any, leaf: type | tuple[type, ...]) -> list[Any]:
     """Each instance of `leaf` in `value`, in the order in which `map_leaves` meets them."""
     if isinstance(value, leaf):
         return [value]
+    if value.__class__ in _SCALARS:
+        return []
     return [found for _, child in children(value) for found in leaves(child, leaf)]
 
 

@@ -12,7 +12,7 @@ __all__ = ["to_jax", "to_torch"]
 
 
 def to_torch(op: Callable[..., Any], *, copy: bool = False, device: Device | str | None = None) -> Callable[..., Any]:
-    """An op as a function of PyTorch tensors, with autograd, that `torch.compile` can trace.
+    """An op as a function of PyTorch tensors, for autograd, `torch.func`, `torch.compile` and `torch.export`.
 
     On the CPU, CUDA and mps it copies nothing. With `copy=True`, other tensors go through the host and back, and so do
     all if `device` names another. The function's `.op` is its `torch.library` operator, and `.operands(*args)` gives
@@ -24,10 +24,10 @@ def to_torch(op: Callable[..., Any], *, copy: bool = False, device: Device | str
 
 
 def to_jax(op: Callable[..., Any], *, device: Device | str | None = None) -> Callable[..., Any]:
-    """An op as a function of JAX arrays, for `jax.grad`, `jax.jit` and `jax.vmap`.
+    """An op as a function of JAX arrays, for `jax.jit`, `jax.vmap` and derivatives in either mode.
 
-    Called on concrete arrays, it runs where they are and copies nothing. In a compiled computation they pass through
-    the host. `device` names where it runs instead.
+    It runs where the arrays are, on the CPU or CUDA, and copies nothing through the host. In a compiled computation it
+    is an XLA FFI call. `device` names where it runs instead, on copies.
     """
     from ext.interop.jax_ops import wrap
 

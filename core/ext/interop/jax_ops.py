@@ -1,112 +1,347 @@
-"""An op as a JAX function: through DLPack on concrete arrays, and through a callback on the host in a computation."""
+"""An op as a JAX function. One primitive runs any program, and its jvp, transpose and batching rules bind it again."""
 
 from __future__ import annotations
 
 import functools
+import itertools
+import numbers
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import attrs
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
-from ext import dtypes, ops
+from ext import ops
 from ext.backend import opened
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.dispatch import trees
-from ext.dispatch.tensor import DispatchTensor
-from ext.errors import KindMismatch, Unsupported
-from ext.interop import sharing
-from ext.interop.dlpack import from_dlpack
-from ext.interop.flat import Callee
+from ext.cache import Memo
+from ext.dispatch import declare, trees
+from ext.dispatch.schema import Schema
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor, Like
+from ext.errors import ExtError, InvalidArgument, KindMismatch, NoGradient, Unsupported
+from ext.interop import jax_memory, programs, tapes
+from ext.interop.programs import Described, Positions, Step, Tensors, picked, placed
+
+_ARRAYS = (jax.Array, np.ndarray)
+_FLOATS = frozenset({numbers.Real, numbers.Complex})
+_ANY_NUMBER = 0.5  # what a traced number is while shapes are inferred
 
 
-def _through_ext(function: Callable[..., list[DispatchTensor]], likes: Any, arrays: Sequence[Any], device: Any) -> Any:
-    """Call a function of tensors on arrays that may be traced. `likes` describes its results."""
-    if not any(isinstance(array, jax.core.Tracer) for array in arrays):
-        home = [from_dlpack(array) for array in arrays]
-        found = function(*(x if device is None else x.to(device) for x in home))
-        own = (
-            ops.astype(x, dtypes.as_dtype(like.dtype), copy=False).to(home[0].device) for x, like in zip(found, likes)
+@attrs.frozen
+class _Operand:
+    """Where an array stood in a call."""
+
+    position: int
+
+
+class _Call:
+    """An op's call without its arrays. Those at `numbers` stand for Python floats."""
+
+    def __init__(self, caller: Callable[..., Any], tree: Any, floats: list[int], device: Device | str | None) -> None:
+        self.caller, self.name, self.numbers = caller, declare.op_of(caller).name, floats
+        held = trees.leaves(tree, DispatchTensor)  # such as quantized weights, which say where it runs
+        self.where = opened.device(device) if device is not None else held[0].device if held else None
+        self.tapes: Memo[Any, Any] = Memo(64)
+        self._tree = trees.map_leaves(weakref.ref, tree, DispatchTensor)
+        self._held = {id(weakref.ref(x)) for x in held}
+        self._samples: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def result(self, tensors: Tensors) -> Any:
+        """What the op returns."""
+        on_meta = tensors[0].device.backend == "meta"
+
+        def filled(place: Any) -> Any:
+            if isinstance(place, _Operand):
+                x = tensors[place.position]
+                return x if place.position not in self.numbers else _ANY_NUMBER if on_meta else float(x.item())
+            if id(place) not in self._held:
+                return place
+            if place() is None:
+                raise InvalidArgument(
+                    f"{self.name}: an ext tensor among its arguments no longer exists; keep a reference"
+                )
+            return place().to("meta") if on_meta else place()
+
+        args, kwargs = trees.map_leaves(filled, self._tree, (_Operand, weakref.ref))
+        return self.caller(*args, **kwargs)
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return trees.leaves(self.result(tensors), DispatchTensor)
+
+    def sample(self, given: Sequence[Described]) -> Any:
+        """The result on `meta`."""
+        key = tuple((tuple(shape), dtype) for shape, dtype in given)
+        if key not in self._samples:
+            self._samples[key] = self.result(_on_meta(given))
+        return self._samples[key]
+
+    def described(self, given: Sequence[Described]) -> list[Described]:
+        """The results' shapes and dtypes. JAX's dtypes have 32 bits, unless its 64-bit mode is on."""
+        samples = trees.leaves(self.sample(given), DispatchTensor)
+        return [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype.dtype)) for x in samples]
+
+
+class _Held:
+    """Keeps a call's own ext tensors alive for as long as a jaxpr or an executable has the call."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    def __repr__(self) -> str:
+        return f"{len(self.tensors)} tensors"
+
+
+class _Saving(NamedTuple):
+    """What a forward pass hands to its backward pass: the results at `kept`, and residuals."""
+
+    site: int
+    wanted: Positions
+    kept: Positions
+    residuals: tuple[Like, ...]
+
+    @property
+    def carriers(self) -> list[Like]:
+        """The arrays that hold the residuals. JAX may have no 64-bit dtypes, so those travel as words."""
+        return [
+            Like((*like.shape, like.dtype.itemsize // 4), "uint32") if like.dtype.itemsize > 4 else like
+            for like in self.residuals
+        ]
+
+
+class _Program(NamedTuple):
+    """With `saves` it also returns residuals. With `uses`, its last operands are what a forward pass has saved."""
+
+    call: _Call
+    steps: tuple[Step, ...] = ()
+    saves: _Saving | None = None
+    uses: _Saving | None = None
+
+    def __repr__(self) -> str:
+        return "".join(f"{step.kind} of " for step in reversed(self.steps)) + self.call.name
+
+    def then(self, step: Step, uses: _Saving | None = None) -> _Program:
+        return _Program(self.call, (*self.steps, step), uses=uses)
+
+    def own(self, operands: Sequence[Any]) -> list[Any]:
+        """The operands of which it is a function."""
+        return list(operands[: len(operands) - (len(self.uses.kept) + len(self.uses.residuals) if self.uses else 0)])
+
+    def described(self, operands: Sequence[Any]) -> Sequence[Described]:
+        """Its results, without the residuals."""
+        return programs.described(self.call.described, self.steps, _described(self.own(operands)))
+
+    def run(self, tensors: Tensors) -> Tensors:
+        """Its results, and then any residuals."""
+        function, own = functools.partial(programs.run, self.call, self.steps), self.own(tensors)
+        if self.saves:
+            found = self._site(self.saves, own).forward(function, own, *self.saves[1:])
+            return _reinterpreted(found, self.saves.carriers)
+        if self.uses and (step := self.steps[-1]).kind == "vjp":
+            arguments, grads = own[: step.count], own[step.count :]
+            tape = self._site(self.uses, own).tape(arguments)
+            kept = _reinterpreted(tensors[len(own) :], self.uses.residuals)
+            if tape and (shares := tape.pull(step, [*arguments, *kept], grads)):
+                return shares
+        return function(own)
+
+    def _site(self, saving: _Saving, tensors: Tensors) -> tapes.Site:
+        values = (x.item() for x in picked(tensors, self.call.numbers))
+        return tapes.Site(self.call.name, self.call.tapes, (saving.site, *values))
+
+
+def _reinterpreted(tensors: Tensors, likes: Sequence[Like]) -> Tensors:
+    """The last of some tensors, which are contiguous, as others of the same bytes."""
+
+    def view(x: DispatchTensor, like: Like) -> DispatchTensor:
+        offset = x._layout.offset * x.dtype.itemsize // like.dtype.itemsize
+        return DispatchTensor(x.device, x._storage, Layout.of(like.shape, like.dtype, None, offset))
+
+    count = len(tensors) - len(likes)
+    return [*tensors[:count], *map(view, tensors[count:], likes)]
+
+
+def _described(arrays: Sequence[Any]) -> list[Described]:
+    return [(array.shape, array.dtype) for array in arrays]
+
+
+def _on_meta(given: Sequence[Described]) -> list[DispatchTensor]:
+    return [ops.empty(tuple(shape), dtype=dtype, device="meta") for shape, dtype in given]
+
+
+def _is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+_primitive = Primitive("ext")
+_primitive.multiple_results = True
+_sites = itertools.count()
+
+
+@_primitive.def_abstract_eval  # type: ignore[untyped-decorator]
+def _abstract(*operands: Any, program: _Program, held: _Held) -> list[Any]:
+    residuals = program.saves.carriers if program.saves else ()
+    found = [*program.described(operands), *((like.shape, like.dtype.dtype) for like in residuals)]
+    whole = operands[0].sharding.update(spec=jax.sharding.PartitionSpec())  # XLA gathers what a custom call reads
+    return [
+        operands[0].update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=whole) for shape, dtype in found
+    ]
+
+
+@_primitive.def_impl  # type: ignore[untyped-decorator]
+def _concrete(*operands: Any, program: _Program, held: _Held) -> Any:
+    arrays = list(map(jnp.asarray, operands))
+    if any(len(array.devices()) > 1 for array in arrays):
+        return jax.jit(functools.partial(_primitive.bind, program=program, held=held))(*arrays)
+    likes = _abstract(*map(jax.typeof, arrays), program=program, held=held)
+    return jax_memory.on_arrays(program.call.name, program.run, arrays, likes, program.call.where)
+
+
+def _lowering(platform: str, context: Any, *operands: Any, program: _Program, held: _Held) -> Any:
+    context.module_context.add_keepalive(held)
+    return jax_memory.lowered(program.call.name, program.run, context, operands, program.call.where, platform)
+
+
+def _saving(program: _Program, operands: Sequence[Any], wanted: Positions) -> _Saving | None:
+    """What the backward pass of a program will need, if that can be known and carried."""
+    function = functools.partial(programs.run, program.call, program.steps)
+    try:
+        _, tape, residuals = tapes.record(function, _on_meta(_described(operands)), wanted)
+    except ExtError:  # such as a forward rule that reads a value
+        return None
+    if tape is None:
+        return None
+    return _Saving(next(_sites), wanted, tape.kept, tuple(Like(x.shape, x.dtype) for x in residuals))
+
+
+def _jvp(primals: Any, tangents: Any, *, program: _Program, held: _Held) -> Any:
+    own, call = program.own(primals), program.call
+    wanted = tuple(n for n, x in enumerate(own) if not isinstance(tangents[n], ad.Zero) and _is_float(x.dtype))
+    if set(wanted) & set(call.numbers):
+        raise NoGradient(
+            f"{call.name}: a parameter that is declared as float has no derivative; "
+            "declare it as ext.FloatTensor, or pass it through jax.lax.stop_gradient"
         )
-        # JAX's arrays never change and have no gaps, so a view of an argument, which may be donated later, is copied.
-        compact = (
-            x
-            if x._layout.contiguous and not any(x._storage is each._storage for each in home)
-            else ops.asarray(x, copy=True)
-            for x in own
-        )
-        return [jax.dlpack.from_dlpack(x) for x in compact]
-    target = sharing.device_for((sharing.HOST, 0)) if device is None else opened.device(device)
+    likes = program.described(primals)
+    floats = tuple(n for n, (_, dtype) in enumerate(likes) if wanted and _is_float(dtype))
+    first = floats and not program.saves and not programs.is_derivative(program.steps)
+    saving = _saving(program, own, wanted) if first else None
+    results = _primitive.bind(*primals, program=program._replace(saves=saving or program.saves), held=held)
+    saved, pushed = [], []
+    if saving:
+        results, saved = results[: len(likes)], [*picked(results, saving.kept), *results[len(likes) :]]
+    if floats:
+        linear = program.then(Step("jvp", len(own), wanted, floats), saving)
+        pushed = _primitive.bind(*own, *picked(tangents, wanted), *saved, program=linear, held=held)
+    return results, placed(pushed, floats, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results])
 
-    def on_host(*given: Any) -> list[Any]:
-        found = function(*(ops.asarray(np.asarray(array), device=target) for array in given))
-        return [x.numpy().astype(like.dtype, copy=False) for x, like in zip(found, likes)]
 
-    return jax.pure_callback(on_host, likes, *arrays, vmap_method="sequential")
+def _transpose(cotangents: Any, *operands: Any, program: _Program, held: _Held) -> Any:
+    own, saved = program.own(operands), operands[len(program.own(operands)) :]
+    linear = tuple(n for n, x in enumerate(own) if ad.is_undefined_primal(x))
+    given = tuple(n for n, c in enumerate(cotangents) if not isinstance(c, ad.Zero))
+    if not given:
+        return [None] * len(operands)
+    last = program.steps[-1] if program.steps else None
+    if last and last.kind == "jvp" and linear[0] >= last.count:
+        inputs, outputs = picked(last.inputs, [n - last.count for n in linear]), picked(last.outputs, given)
+        own, step = own[: last.count], Step("vjp", last.count, tuple(inputs), tuple(outputs))
+        back = _Program(program.call, program.steps[:-1]).then(step, program.uses)
+    else:  # the transpose of a linear function is its vjp at any point
+        own, saved = [jnp.zeros(x.aval.shape, x.aval.dtype) if n in linear else x for n, x in enumerate(own)], ()
+        back = program.then(Step("vjp", len(own), linear, given))
+    # JAX's cotangent of a complex number is the conjugate of our gradient.
+    found = _primitive.bind(*own, *map(jnp.conj, picked(cotangents, given)), *saved, program=back, held=held)
+    return placed(list(map(jnp.conj, found)), linear, [None] * len(operands))
+
+
+def _batching(operands: Any, axes: Any, *, program: _Program, held: _Held) -> Any:
+    own = program.own(operands)
+    mapped = tuple(n for n in range(len(own)) if axes[n] is not None)
+    batches = [jnp.moveaxis(own[n], axes[n], 0) for n in mapped]
+    if set(mapped) & set(program.call.numbers):  # a call takes one number
+        plain = functools.partial(_primitive.bind, program=_Program(program.call, program.steps), held=held)
+        results = jax.lax.map(lambda example: plain(*placed(example, mapped, own)), batches)
+    else:
+        batched = program.then(Step("vmap", len(own), mapped))
+        results = _primitive.bind(*placed(batches, mapped, own), program=batched, held=held)
+    # The backward pass has the same batched operands, so it will not use these.
+    unused = [jnp.zeros(like.shape, like.dtype.dtype) for like in program.saves.carriers] if program.saves else []
+    return [*results, *unused], [0] * len(results) + [None] * len(unused)
+
+
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batching
+for _platform in jax_memory.PLATFORMS:
+    mlir.register_lowering(_primitive, functools.partial(_lowering, _platform), platform=_platform)
+
+
+def _operands(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[int]]:
+    """A call's arguments with an `_Operand` for each array, the arrays, and the positions of those that are numbers."""
+    arrays: list[Any] = []
+    floats, either = list[int](), list[int]()
+
+    def taken(path: trees.Path, schema: Schema | None, value: Any) -> Any:
+        if not isinstance(value, _ARRAYS):
+            inner: Any = (schema and schema._inner(value)) or itertools.repeat(None)
+            found = ((k, x, taken((*path, k), each, x)) for (k, x), each in zip(trees.children(value), inner))
+            return trees.rebuilt(value, {k: new for k, old, new in found if new is not old})
+        takes_float = schema is not None and not _FLOATS.isdisjoint(schema.plain) and not value.ndim
+        if schema and not schema.kinds and not schema.opaque:
+            if not isinstance(value, jax.core.Tracer):
+                return value if value.ndim else value.item()
+            if not takes_float or jnp.iscomplexobj(value):
+                raise KindMismatch(
+                    f"{op.name}: {trees.show(path)} is traced, and only a real scalar for a float parameter can be; "
+                    "name it in static_argnums"
+                )
+            floats.append(len(arrays))
+        elif takes_float and getattr(value, "weak_type", False) and jnp.issubdtype(value.dtype, jnp.floating):
+            either.append(len(arrays))
+        arrays.append(jnp.asarray(value))
+        return _Operand(len(arrays) - 1)
+
+    bound, schemas = op.signature.bind(*args, **kwargs), dict(zip(op.parameters, op.schemas))
+    bound.arguments.update({name: taken((name,), schemas[name], value) for name, value in bound.arguments.items()})
+    # A Python float that `jax.jit` has traced must not widen the arrays beside it.
+    real = {x.dtype for n, x in enumerate(arrays) if n not in floats + either and jnp.issubdtype(x.dtype, jnp.floating)}
+    if len(real) == 1:
+        arrays = placed([arrays[n].astype(*real) for n in either], either, arrays)
+    return (bound.args, bound.kwargs), arrays, floats
+
+
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Under `jax.shard_map`, the gradient of an array that all shards share must be summed over them."""
+    axes = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*axes) - own) for own in axes]
+    return [jax.lax.pcast(array, more, to="varying") if more else array for array, more in zip(arrays, missing)]
 
 
 def wrap(caller: Callable[..., Any], device: Device | str | None) -> Callable[..., Any]:
     """See `ext.interop.to_jax`."""
-    callee = Callee(caller)
-    if callee.op.writes:
-        raise Unsupported(f"{callee.op.name} writes in place, and JAX's arrays cannot change")
-    foreign = (jax.Array, np.ndarray)
+    op = declare.op_of(caller)
+    if op.is_async:
+        raise Unsupported(f"{op.name} is async, which other libraries cannot call")
+    if op.writes:
+        raise Unsupported(f"{op.name} writes in place, and JAX's arrays cannot change")
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        arrays = [jax.numpy.asarray(array) for array in trees.leaves((args, kwargs), foreign)]
+        tree, arrays, floats = _operands(op, args, kwargs)
         if not arrays:
-            raise KindMismatch(f"{callee.op.name}: no argument is a JAX array, so nothing says where it runs")
-        held = trees.leaves((args, kwargs), DispatchTensor)  # such as quantized weights, which say where it runs
-        where = held[0].device if held and device is None else device
-
-        def filled(tensors: Sequence[DispatchTensor], call: Any = (args, kwargs)) -> Any:
-            given = iter(tensors)
-            return trees.map_leaves(lambda _: next(given), call, foreign)
-
-        def results(*tensors: DispatchTensor) -> list[DispatchTensor]:
-            given, named = filled(tensors)
-            return trees.leaves(caller(*given, **named), DispatchTensor)
-
-        blank = [ops.empty(array.shape, dtype=array.dtype, device="meta") for array in arrays]
-        given, named = filled(blank, trees.map_leaves(lambda x: x.to("meta"), (args, kwargs), DispatchTensor))
-        sample = caller(*given, **named)
-        samples = trees.leaves(sample, DispatchTensor)
-        # JAX's dtypes have 32 bits, unless its 64-bit mode is on.
-        likes = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype.dtype)) for x in samples]
-        floats = [x.kind == "float" for x in samples]
-
-        @jax.custom_vjp  # type: ignore[untyped-decorator]
-        def run(*inputs: Any) -> Any:
-            return _through_ext(results, likes, inputs, where)
-
-        def forward(*inputs: Any) -> Any:
-            values = [each.value for each in inputs]
-            outputs = run(*values)
-            wanted = {n: () for n, each in enumerate(inputs) if each.perturbed}  # keys are static, as leaves are not
-            return outputs, (values, outputs * callee.keeps_result, wanted)
-
-        def backward(kept: Any, cotangents: Any) -> Any:
-            inputs, outputs, wanted = kept
-            # JAX's cotangent of a complex number is the conjugate of our gradient.
-            zero = jax.custom_derivatives.SymbolicZero
-            grads = [
-                jax.numpy.zeros(c.shape, c.dtype) if isinstance(c, zero) else c.conj()
-                for c, f in zip(cotangents, floats)
-                if f
-            ]
-
-            def shares(*tensors: DispatchTensor) -> list[DispatchTensor]:
-                own, rest = tensors[: len(inputs)], iter(tensors[len(inputs) + len(outputs) :])
-                results = tensors[len(inputs) : len(inputs) + len(outputs)]
-                weights = [next(rest) if is_float else None for is_float in floats]
-                return list(callee.pull_back(filled(own), [own[n] for n in wanted], results, weights))
-
-            shapes = [jax.ShapeDtypeStruct(inputs[n].shape, inputs[n].dtype) for n in wanted]
-            found = dict(zip(wanted, _through_ext(shares, shapes, [*inputs, *outputs, *grads], where)))
-            return tuple(found[n].conj() if n in found else None for n in range(len(inputs)))
-
-        run.defvjp(forward, backward, symbolic_zeros=True)
-        outputs = iter(run(*arrays))
-        return trees.map_leaves(lambda _: next(outputs), sample, DispatchTensor)
+            raise KindMismatch(f"{op.name}: no argument is a JAX array, so nothing says where it runs")
+        call, held = _Call(caller, tree, floats, device), _Held(trees.leaves(tree, DispatchTensor))
+        sample = call.sample(_described(arrays))
+        results = iter(_primitive.bind(*_varying_alike(arrays), program=_Program(call), held=held))
+        return trees.map_leaves(lambda _: next(results), sample, DispatchTensor)
 
     return functools.wraps(caller, updated=())(function)

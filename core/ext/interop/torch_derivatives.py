@@ -1,64 +1,124 @@
-"""Refuses the derivatives that an op lacks in PyTorch, which would otherwise take them for zero."""
+"""A program under PyTorch's autograd, forward mode and `torch.func`. Each rule applies another program."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch._C import _functorch
 from torch.autograd import forward_ad
 
-from ext.dispatch import trees
-from ext.errors import NoGradient, Unsupported
-
-_library = torch.library.Library("ext", "FRAGMENT")
-_DEVICES = ("CPU", "CUDA", "MPS", "XPU", "XLA", "PrivateUse1", "Meta")
+from ext.errors import Unsupported
+from ext.interop.programs import Positions, Step, is_derivative, picked, placed
+from ext.interop.torch_programs import Program
 
 
-def refuse_tangents(name: str, tensors: Iterable[torch.Tensor]) -> None:
-    """Raise if forward mode is following one of a call's tensors."""
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
-        raise Unsupported(
-            f"{name}: to_torch has no forward mode (torch.func.jvp, jacfwd or dual tensors); "
-            "use .backward() or torch.autograd.grad, or detach the argument"
-        )
+class _Application:
+    """One call of a program. The forward pass leaves here what the backward pass will need."""
+
+    def __init__(self, program: Program, wanted: Positions) -> None:
+        self.program, self.wanted = program, wanted
+        self.uses: Any = None
+        self.kept: Positions = ()
+        self.residuals: Sequence[torch.Tensor] = ()
 
 
-def refuse_second_derivative(name: str, *_: Any) -> NoReturn:
-    """The backward pass of an op's backward pass."""
-    raise NoGradient(
-        f"{name}: to_torch has no second derivative, so it cannot be differentiated twice; "
-        "detach the first gradient, or nest ext.grad"
-    )
+def _forward(call: _Application, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    program = call.program
+    if not call.wanted or program.saves or is_derivative(program.steps):
+        return tuple(program(tensors))
+    results, call.uses, call.kept, call.residuals = program.record(tensors, call.wanted)
+    return tuple(results)
 
 
-def guard(name: str, operator: str) -> None:
-    """Check each call of a `torch.library` operator ahead of its autograd kernel, which drops tangents."""
-    kernel = torch.library.get_kernel(operator, "AutogradCPU")
-
-    def guarded(keys: Any, *args: Any) -> Any:
-        tensors = trees.leaves(args, torch.Tensor)
-        refuse_tangents(name, tensors)
-        recording = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        if recording and torch._C._are_functorch_transforms_active():
-            raise Unsupported(
-                f"{name}: to_torch has no derivative under torch.func (grad, vjp, jacrev or hessian); "
-                "use .backward() or torch.autograd.grad for a first derivative"
-            )
-        return kernel.call_boxed(keys, *args)
-
-    for device in _DEVICES:
-        _library.impl(operator, guarded, f"Autograd{device}", with_keyset=True)
+def _setup(ctx: Any, inputs: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    call, *tensors = inputs
+    own, saves = tensors[: len(tensors) - call.program.saved], call.program.saves
+    ctx.program, ctx.uses, ctx.count, ctx.results = call.program, call.uses, len(own), len(results)
+    declared = results[: len(results) - (len(saves.residuals) if saves else 0)]
+    ctx.floats = tuple(n for n, x in enumerate(declared) if x.is_floating_point() or x.is_complex())
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*own, *picked(results, call.kept), *call.residuals)
+    ctx.save_for_forward(*own)
+    if len(ctx.floats) < len(results):
+        ctx.mark_non_differentiable(*(x for n, x in enumerate(results) if n not in ctx.floats))
 
 
-class FirstDerivative(torch.autograd.Function):  # type: ignore[misc]
-    """The gradients that `compute` gives. They depend on `sources` for autograd, which raises if asked how."""
+def _backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    needs, saved = ctx.needs_input_grad[1:], [_functorch.unwrap_if_dead(x) for x in ctx.saved_tensors]
+    wanted = tuple(n for n in range(ctx.count) if needs[n])
+    given, found = tuple(n for n in ctx.floats if grads[n] is not None), [None] * len(needs)
+    if wanted and given:
+        own, kept = saved[: ctx.count], saved[ctx.count :]
+        program = ctx.program.then(Step("vjp", ctx.count, wanted, given), ctx.uses, len(kept))
+        found = placed(_derivative(program, [*own, *picked(grads, given), *kept]), wanted, found)
+    return None, *found
+
+
+def _jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    own = list(ctx.saved_tensors[: ctx.count])
+    wanted = tuple(n for n in range(ctx.count) if tangents[n] is not None)
+    program = ctx.program.then(Step("jvp", ctx.count, wanted, ctx.floats))
+    pushed = _derivative(program, [*own, *picked(tangents, wanted)]) if ctx.floats else []
+    return tuple(placed(pushed, ctx.floats, [None] * ctx.results))
+
+
+def _batched(program: Program, mapped: Positions, batches: Sequence[Any], tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """What a forward pass kept is of no use to a batch, which runs the op again."""
+    own = placed(batches, mapped, tensors)[: len(tensors) - program.saved]
+    return apply(program.then(Step("vmap", len(own), tuple(n for n in mapped if n < len(own)))), own)
+
+
+def _derivative(program: Program, tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """`apply`, also under the older vmap of `is_grads_batched=True` and `vectorize=True`, which has no rules."""
+    mapped = tuple(n for n, x in enumerate(tensors) if _functorch.is_legacy_batchedtensor(x))
+    if not mapped:
+        return apply(program, tensors)
+    batches = [torch._remove_batch_dim(tensors[n], 1, 1, 0) for n in mapped]
+    if any(map(_functorch.is_legacy_batchedtensor, batches)):
+        raise Unsupported(f"{program.operator.op.name}: batched gradients cannot be nested; use torch.func")
+    return [torch._add_batch_dim(x, 0, 1) for x in _batched(program, mapped, batches, tensors)]
+
+
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    """A call under plain autograd. It skips the binding of arguments that `setup_context` costs."""
+
+    backward, jvp = staticmethod(_backward), staticmethod(_jvp)
 
     @staticmethod
-    def forward(ctx: Any, name: str, compute: Callable[[], Any], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.subject = name
-        return tuple(compute())
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        _setup(ctx, inputs, results := _forward(*inputs))
+        return results
+
+
+class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    """A call under `torch.func`."""
+
+    forward, setup_context = staticmethod(_forward), staticmethod(_setup)
+    backward, jvp = staticmethod(_backward), staticmethod(_jvp)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
-        refuse_second_derivative(ctx.subject)
+    def vmap(info: Any, axes: Sequence[int | None], call: _Application, *tensors: torch.Tensor) -> Any:
+        mapped = tuple(n for n, axis in enumerate(axes[1:]) if axis is not None)
+        batches = [tensors[n].movedim(axes[n + 1], 0) for n in mapped]
+        return tuple(_batched(call.program, mapped, batches, tensors)), 0
+
+
+def has_tangent(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether forward mode is following one of some tensors."""
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def is_followed(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether autograd is taking a derivative through one of some tensors, in either mode."""
+    return (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)) or has_tangent(tensors)
+
+
+def apply(program: Program, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A program's results, with every derivative and batch that PyTorch is following."""
+    transformed = torch._C._are_functorch_transforms_active()
+    if not transformed and not is_followed(tensors):
+        return program(tensors)
+    wanted = tuple(n for n, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
+    return list((_Transformed if transformed else _Recorded).apply(_Application(program, wanted), *tensors))

@@ -101,8 +101,8 @@ class Visit:
         self._fresh.add(storage)
         return storage
 
-    def enter(self, tensor: torch.Tensor) -> DispatchTensor:
-        """An untracked tensor of ours. Views of one storage share ours."""
+    def enter(self, tensor: torch.Tensor, alone: bool = False) -> DispatchTensor:
+        """An untracked tensor of ours. Views of one storage share ours, unless they are only read and `alone`."""
         if tensor.device != self._place:
             raise DeviceMismatch(f"{self._subject}: its tensors are on {self._place} and {tensor.device}; move one")
         dtype, device = dtype_of(tensor), self.device
@@ -123,7 +123,7 @@ class Visit:
             return sharing.borrow(
                 sharing.Memory(tensor.data_ptr(), layout.shape, layout.strides, dtype, False, tensor), device
             )
-        storage = self._storages.get((start, dtype))
+        storage = None if alone else self._storages.get((start, dtype))
         if storage is None:
             storage = self._storages[start, dtype] = Borrowed(device, range(start, start + whole.nbytes()), tensor)
         return DispatchTensor(device, storage, layout)

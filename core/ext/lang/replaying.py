@@ -22,6 +22,7 @@ from ext.lang import launching
 from ext.lang.recording import EXACT, Recording, token
 
 _SIGHTINGS = 3  # before a call is recorded, so that shapes and numbers that keep changing pay for no recording
+_LENT = "lent"  # ends the key of a call whose memory another library allocates, which an unrolled replay would bypass
 _OURS = ("ext.", "ext_backend_cpu.", "ext_backend_cuda.", "ext_cupy_engine.")
 
 
@@ -50,7 +51,10 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
             return inner(device, *args)
         with watching.only(recording := _OfOurOps(device, storages)):
             result = inner(device, *args)
-        device._plans.put(key, (recording.finish(result) and recording.unrolled()) or False)
+        replay = recording.finish(result) and recording.unrolled()
+        if replay and key[-1] == _LENT:
+            replay = lambda device, *given: recording.replay(given)  # noqa: E731
+        device._plans.put(key, replay or False)
         return result
 
     args = [f"a{position}" for position in range(len(op.schemas))]
@@ -60,13 +64,14 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
         usual = f"(storages.append({arg}._storage) or {arg}._layout) if {arg}.__class__ is T else " * bool(schema.kinds)
         tokens.append(f"{usual}{arg} if {arg}.__class__ in exact else () if {arg} is False else token({arg}, storages)")
     lines = [
-        f"if watchers or lenders or debug.level: return inner(device, {listed})",
+        f"if watchers or debug.level: return inner(device, {listed})",
         "storages = []",
         f"try: key = (op, Op.revisions, {', '.join(tokens)})",
         "except TypeError: key = None",
         f"if key is None: return inner(device, {listed})",
         "count = len(storages)",
         "if count > 1 and (count > 2 or storages[0] is storages[1]): key += (aliasing(storages),)",
+        f"if lenders: key += ({_LENT!r},)",
         "replay = device._plans.get(key)",
         f"if replay is None: return missed(key, device, storages, {listed})",
         "if replay:",

@@ -101,6 +101,7 @@ class _Launched(Node):
     """Its gradient is a dict, by the position of each written tensor."""
 
     __slots__ = ("gradient", "numbers", "device", "run", "kept", "left")
+    copyable = True
 
     gradient: Gradient
     numbers: Sequence[Any]
