@@ -90,6 +90,21 @@ def test_transforms_of_a_launch_compose_as_those_of_ops_do(name, launch):
     np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-4)
 
 
+def test_a_second_derivative_is_right_where_the_first_is_zero():
+    @kl.kernel
+    def ratio(x: kl.In, out: kl.Out):
+        i = kl.global_id()
+        out[i] = kl.exp(x[i]) / (x[i] + 2)
+
+    def residual(x):
+        ratio.launch(x, out := ext.empty_like(x), threads=x.size)
+        return ext.sum((out - 0.5) ** 2)
+
+    x, slope = ext.zeros(1, device="ndarray"), ext.grad(residual)
+    curvatures = ext.grad(lambda v: ext.sum(slope(v)))(x), ext.jvp(slope, (x,), (x + 1,))[1]
+    assert [each.item() for each in (slope(x), *curvatures)] == [0, 0.125, 0.125]
+
+
 def test_tracked_inputs_track_the_outputs():
     x, w = tensor([1, 2]).track(), tensor([2])
     out = by_threads(x, w)

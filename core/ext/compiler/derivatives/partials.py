@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from ext import dtypes
@@ -29,6 +30,16 @@ def _is_given(node: Node) -> bool:
     return node.op in ("const", "scalar")
 
 
+def times(change: Node, slope: Node) -> Node:
+    """A product in which zero times infinity is zero. The guard is on the slope, so it keeps a derivative at zero."""
+    return change * where(change.eq(0) & ~(abs(slope) < math.inf), 0, slope)
+
+
+def over(change: Node, divisor: Node) -> Node:
+    """As `times`, for a quotient."""
+    return change / where(change.eq(0) & ~(abs(divisor) > 0), 1, divisor)
+
+
 def scaled(node: Node, args: Sequence[Node], position: int, change: Node) -> Node | None:
     """`change` times the derivative of a lane-wise instruction by one operand; None where that is always zero.
 
@@ -42,21 +53,21 @@ def scaled(node: Node, args: Sequence[Node], position: int, change: Node) -> Nod
         return elementwise(arms, args[0], change) if position else None
     if op == "div":
         if position:
-            return elementwise(lambda d, y, b: where(d.eq(0), 0, -(d / b) * y), change, node, args[1])
-        quotient = Node.__truediv__ if _is_given(args[1]) else lambda d, b: where(d.eq(0), 0, d / b)
+            return elementwise(lambda d, y, b: -times(over(d, b), y), change, node, args[1])
+        quotient = Node.__truediv__ if _is_given(args[1]) else over
         return elementwise(quotient, change, args[1])
     partial = PARTIALS[op][position]
     if partial is None:
         return None
     finite = op in ("min", "max", "abs") or (op in ("mul", "fma") and position < 2 and _is_given(args[1 - position]))
 
-    def times(own: Node, *values: Node) -> Node:
+    def term(own: Node, *values: Node) -> Node:
         factor = partial(*values)
         if not isinstance(factor, Node):
             return own if factor == 1 else -own
-        return own * factor if finite else where(own.eq(0), 0, own * factor)
+        return own * factor if finite else times(own, factor)
 
-    return elementwise(times, change, node, *args)
+    return elementwise(term, change, node, *args)
 
 
 def widen(value: Node, like: Node) -> Node:

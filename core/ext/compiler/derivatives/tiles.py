@@ -143,7 +143,7 @@ class Tiles(Reverse):
             self.add(source, spread_along(shares[0], axis, shape), new)
         elif node.op == "reduce" and kind:
             chosen, count = shares_of_ties(new[source], ir.results_of(new[node])[0], axis)
-            each = elementwise(lambda own, n: where(own.eq(0), 0, own / n), shares[0], count)
+            each = elementwise(partials.over, shares[0], count)
             self.add(source, elementwise(lambda c, own: where(c, own, 0), chosen, spread_along(each, axis, shape)), new)
         elif kind == "add":
             summed = ir.results_of(new.like(node, "scan", self._moved(shares[0], axis, -1, node), attr=fold))[0]
@@ -202,13 +202,9 @@ class Tiles(Reverse):
         found = {k: self._moved(each, axis, -1, node) for k, each in zip(floats, ir.results_of(scan)[len(order) :])}
         for j, arg in enumerate(node.args, count):
             if arg in self.active and arg.dtype.is_float:
-                terms = (elementwise(_times, found[r], slopes[j, r]) for r in floats if (j, r) in slopes)
+                terms = (elementwise(partials.times, found[r], slopes[j, r]) for r in floats if (j, r) in slopes)
                 rest, first = reduce(plus, terms, None) or zero, found.get(j - count, zero)
                 self.add(arg, elementwise(lambda at, a, b: where(at.eq(0), a, b), position, first, rest), new)
-
-
-def _times(gradient: Node, slope: Node) -> Node:
-    return where(gradient.eq(0), 0, gradient * slope)
 
 
 def _affine_maps(axis: int, links: Sequence[tuple[int, int]], rows: Sequence[int], dtype: dtypes.DType) -> Fold:
@@ -220,7 +216,9 @@ def _affine_maps(axis: int, links: Sequence[tuple[int, int]], rows: Sequence[int
         matrix = [
             [right[j, via] * left[via, r] for via in rows if (j, via) in right and (via, r) in left] for j, r in links
         ]
-        vector = [[right[j], *(_times(left[via], right[j, via]) for via in rows if (j, via) in right)] for j in rows]
+        vector = [
+            [right[j], *(partials.times(left[via], right[j, via]) for via in rows if (j, via) in right)] for j in rows
+        ]
         results = [reduce(Node.__add__, terms) if terms else const(0, dtype) for terms in (*matrix, *vector)]
     return Fold(axis, (*left.values(), *right.values()), body, tuple(results))
 
