@@ -18,6 +18,7 @@ from ext.fft.capability import plans_for
 from ext.fft.plans import PlanCache
 from ext.fft.requests import Choices, as_float, choices_of, run
 from ext.lang.pointwise import broadcast_shapes
+from ext.lang.recording import replayed
 
 
 @extension(autodiff=True, name="ext.fft")
@@ -38,7 +39,15 @@ def _fused(x: DispatchTensor, h: DispatchTensor, n: int, portable: bool, cache: 
     rows, fits = math.prod(batch), 0 < n <= planning.capacity(device.properties, dtype)
     if not (fits and rows) or planning.factors_of(n) is None or (device.properties.kind == "cpu" and not portable):
         return NotImplemented
-    plan = passes.plan_on(device, n, dtype, False, plans_for(x, cache))
+    _, radices, tables = passes.plan_on(device, n, dtype, False, plans_for(x, cache))
+    return _through_spectrum(x, h, n, batch, radices, tables["stages0"])
+
+
+@replayed
+def _through_spectrum(
+    x: DispatchTensor, h: DispatchTensor, n: int, batch: tuple[int, ...], radices: Any, table: DispatchTensor
+) -> DispatchTensor:
+    device, dtype, rows, plan = x.device, table.dtype, math.prod(batch), planning.Plan(n, radices, {"stages0": table})
 
     def columns(signal: DispatchTensor, count: int) -> DispatchTensor:
         spread = signal if count == 1 else ops.broadcast_to(signal, (*batch, signal.shape[-1]))

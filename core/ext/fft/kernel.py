@@ -31,6 +31,8 @@ class Shape(NamedTuple):
     #: Whether a transform has other passes, and whether the tensors have an inner axis.
     partial: bool
     inner: bool
+    #: "r2c" or "c2r" if each point is two neighbours of a real signal, which halves the work.
+    paired: str = ""
 
 
 @kl.func
@@ -105,6 +107,35 @@ def _read(x: Any, o: Any, position: Any, i: Any, mirror: Any, sign: Any) -> Any:
     return complex(point.real, kl.where(real, 0, point.imag * kl.where(beyond, -sign, sign)))
 
 
+@kl.func
+def _read_pair(x: Any, o: Any, position: Any, pairs: Any, mirror: Any, sign: Any) -> Any:
+    """A point of the transform of half the length: two real neighbours, or what becomes two."""
+    if mirror is None:
+        return complex(kl.load(x, (o, 2 * position, 0)), kl.load(x, (o, 2 * position + 1, 0)))
+    low, high = [_read(x, o, at, 0, mirror, sign) for at in (position, position + mirror // 2)]
+    odd = times(low - high, kl.load(pairs, position))
+    return low + high + complex(-odd.imag, odd.real)
+
+
+@kl.func
+def _write_untangled(out: Any, o: Any, outputs: Any, board: Any, pairs: Any, scales: Any, shape: Shape) -> None:
+    """The spectrum of a real signal, from that of its pairs. Values k and length - k need each other."""
+    length, count = shape.length, shape.length // shape.radices[-1]
+    column, butterflies = _seat(shape, False, shape.radices[-1])
+    kl.barrier()
+    for j, points in zip(butterflies, outputs):
+        if count % shape.threads == 0 or j < count:
+            for r, point in enumerate(points):
+                board[column, j + r * count] = point
+    kl.barrier()
+    for k in range(butterflies[0], length // 2 + 1, shape.threads):
+        a, b = board[column, k] * 0.5, board[column, kl.where(k == 0, 0, length - k)].conjugate() * 0.5
+        turned = times(a - b, pairs[k])
+        even, odd = a + b, complex(turned.imag, -turned.real)
+        for at, point in ((k, even + odd), (length - k, (even - odd).conjugate())):
+            kl.store(out, (o, at, 0), complex(point.real * scales[0], point.imag * scales[1]))
+
+
 @kl.kernel
 def run_pass(
     x: kl.In,
@@ -115,6 +146,7 @@ def run_pass(
     before: kl.In | None,
     between: kl.In | None,
     after: kl.In | None,
+    pairs: kl.In | None,
     pieces: int,
     done: int,
     mirror: int | None,
@@ -129,7 +161,8 @@ def run_pass(
     multiplied by that, conjugated and transformed again before it leaves the registers.
     """
     length, radices = shape.length, shape.radices
-    board = kl.shared((shape.columns, _padded(length) | 1), table.dtype) if len(radices) > 1 else None
+    exchanges = len(radices) > 1 or shape.paired == "r2c"
+    board = kl.shared((shape.columns, _padded(length) | 1), table.dtype) if exchanges else None
     apart, step = (pieces, done) if shape.partial else (1, 1)
 
     own, butterflies = _seat(shape, shape.reads_across, radices[0])
@@ -139,7 +172,10 @@ def run_pass(
         points: Any = ()
         for r in kl.unroll(radices[0]):
             number = j + r * (length // radices[0])
-            point = _read(x, o, piece + number * apart, i, mirror, sign_in)
+            if pairs is None:
+                point = _read(x, o, piece + number * apart, i, mirror, sign_in)
+            else:
+                point = _read_pair(x, o, piece + number * apart, pairs, mirror, sign_in)
             if before is not None:
                 point = times(point, kl.load(before, piece + number * apart))
             if coarse is not None and fine is not None:
@@ -151,6 +187,9 @@ def run_pass(
 
     own, butterflies = _seat(shape, shape.writes_across, radices[-1])
     o, piece, i = _column(shape, own, pieces, x.shape[2])
+    if shape.paired == "r2c":
+        _write_untangled(out, o, outputs, board, pairs, (scale, scale * sign_out), shape)
+        return
     if between is not None:
         row, spacing = o if between.shape[0] > 1 else 0, length // radices[-1]
         inputs = [

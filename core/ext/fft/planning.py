@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     `tables` holds, on the host or on a device:
       "stages0", "stages1", ...: each pass's twiddles, for its radices and then for them in reverse;
       "coarse", "fine": the powers of exp(-2 pi i / length) are their products, if there are several passes;
+      "pairs": exp(-pi i k / length), if a real signal is taken as `length` complex points;
       "chirp", "filter": for Bluestein's algorithm, in which `length` is that of the convolution.
     """
 
@@ -89,8 +90,11 @@ def stage_offsets(radices: tuple[int, ...]) -> int:
     return sum(len(loaded_powers(radices[stage])) * math.prod(radices[:stage]) for stage in range(1, len(radices)))
 
 
-def make_plan(n: int, dtype: DType, room: int, apart: bool) -> Plan:
-    """The plan for n points in a complex dtype, in groups with `room` for so many, whose points may lie `apart`."""
+def make_plan(n: int, dtype: DType, room: int, apart: bool, paired: bool = False) -> Plan:
+    """The plan for n points in a complex dtype, in groups with `room` for so many, whose points may lie `apart`.
+
+    If they are `paired`, each is two neighbours of a real signal.
+    """
     factors = factors_of(n)
     length = n if factors is not None else good_length(2 * n - 1)
     factors = factors_of(length) or []
@@ -101,6 +105,8 @@ def make_plan(n: int, dtype: DType, room: int, apart: bool) -> Plan:
     if len(passes) > 1:
         tables["fine"] = roots(np.arange(1 << FINE_BITS), length)
         tables["coarse"] = roots(np.arange(0, length, 1 << FINE_BITS), length)
+    if paired:
+        tables["pairs"] = roots(np.arange(n), 2 * n)
     if length != n:
         # j k = (j^2 + k^2 - (k - j)^2) / 2 makes the transform a convolution with a chirp, whose spectrum is constant.
         tables["chirp"] = chirp = roots(np.arange(n, dtype=np.uint64) ** 2, 2 * n)

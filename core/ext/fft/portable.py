@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from ext import dtypes, ops
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.compiler import Properties
 from ext.dispatch import memory
@@ -21,9 +22,10 @@ from ext.lang.recording import replayed
 from ext.ops.gathering import around
 
 
-def plan_on(device: Device, n: int, dtype: DType, apart: bool, plans: Plans) -> Plan:
+def plan_on(device: Device, n: int, dtype: DType, apart: bool, plans: Plans, paired: bool = False) -> Plan:
     """The plan for n points, with its tables on the device."""
-    return tables_on(device, plans, planning.make_plan, n, dtype, planning.capacity(device.properties, dtype), apart)
+    room = planning.capacity(device.properties, dtype)
+    return tables_on(device, plans, planning.make_plan, n, dtype, room, apart, paired)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,7 +59,9 @@ def launch_passes(
         first, last = number == 0, number == len(plan.passes) - 1
         target = out if last else ops.empty((outer, plan.length, inner), dtype=dtype, device=x.device)
         shape = _shape(x.device.properties, dtype, radices, len(plan.passes) > 1, first, inner > 1)
-        pieces = plan.length // shape.length
+        pieces, pairs = plan.length // shape.length, plan.tables.get("pairs") if first else None
+        if pairs is not None:
+            shape = shape._replace(paired="r2c" if mirror is None else "c2r")
         run_pass.launch(
             x,
             target,
@@ -65,6 +69,7 @@ def launch_passes(
             *((None, None, before) if first else (plan.tables["coarse"], plan.tables["fine"], None)),
             between,
             after if last else None,
+            pairs,
             pieces,
             done,
             mirror if first else None,
@@ -79,8 +84,11 @@ def launch_passes(
 
 def transform(x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
     """A transform over one axis."""
-    apart = around(x.shape, spec.axes[0])[2] > 1
-    length, passes, tables = plan_on(x.device, spec.lengths[0], dtypes.complex_of(spec.dtype), apart, plans)
+    (n,), dtype, apart = spec.lengths, dtypes.complex_of(spec.dtype), around(x.shape, spec.axes[0])[2] > 1
+    paired = spec.kind != "c2c" and n % 2 == 0 and n > 2 and not apart and planning.factors_of(n) is not None
+    # Untangling the spectrum takes a whole signal in one group.
+    paired &= spec.kind == "c2r" or n // 2 <= planning.capacity(x.device.properties, dtype)
+    length, passes, tables = plan_on(x.device, n // 2 if paired else n, dtype, apart, plans, paired)
     return _planned(x, spec, length, passes, tuple(tables), *tables.values())
 
 
@@ -94,7 +102,10 @@ def _planned(x: DispatchTensor, spec: Spec, length: int, passes: Any, names: Any
     out = memory.view(result, around(result.shape, axis), None)
     sign, mirror = -1.0 if spec.inverse else 1.0, n if spec.kind == "c2r" else None
     chirp, spectrum = plan.tables.get("chirp"), plan.tables.get("filter")
-    if chirp is None:
+    if "pairs" in plan.tables and mirror:
+        points = DispatchTensor(x.device, result._storage, Layout.of((outer, length, 1), dtype))
+        launch_passes(source, points, plan, mirror=n, signs=(sign, 1.0), scale=spec.scale)
+    elif chirp is None:
         launch_passes(source, out, plan, mirror=mirror, signs=(sign, sign), scale=spec.scale)
     elif len(plan.passes) == 1:
         chirps = {"before": chirp, "between": spectrum, "after": chirp}

@@ -102,17 +102,24 @@ def _lengths(subject: str, x: DispatchTensor, s: Any, axes: Any, kind: Kind) -> 
     return pairs
 
 
-#: The op's arguments, for the requests that have come down to one call of it on their own tensor.
-_direct: Memo[Any, tuple[Kind, bool, Any, tuple[int, ...], tuple[int, ...]]] = Memo(1024)
+#: For the requests that have come down to one call of the op: its arguments, and whether the signal is Hermitian.
+_direct: Memo[Any, tuple[tuple[Kind, bool, Any, tuple[int, ...], tuple[int, ...]], bool]] = Memo(1024)
+_PLAIN = {int, type(None)}
+
+
+def _is_plain(given: Any) -> bool:
+    """Whether lengths or axes can stand in a key, where 1.0 and True would pass for 1."""
+    return given is None or (given.__class__ is tuple and _PLAIN.issuperset(map(type, given)))
 
 
 def run(subject: str, x: Any, s: Any, axes: Any, norm: Any, cache: Any, out: Any) -> DispatchTensor:
     """The function called `subject`, over any number of axes."""
-    usual = x.__class__ is DispatchTensor and s is None and out is None and (norm is None or norm.__class__ is str)
-    usual = usual and (axes is None or (axes.__class__ is tuple and set(map(type, axes)) == {int}))
-    key = (subject, x._layout, axes, norm) if usual else None
+    usual = x.__class__ is DispatchTensor and out is None and (norm is None or norm.__class__ is str)
+    key = (subject, x._layout, s, axes, norm) if usual and _is_plain(s) and _is_plain(axes) else None
     if cache is None and (known := _direct.get(key)):
-        return transform(x, *known, False, None)
+        arguments, conjugated = known
+        found = transform(ops.conj(x) if conjugated and arguments[0] == "c2r" else x, *arguments, False, None)
+        return ops.conj(found) if conjugated and arguments[0] == "r2c" else found
     (kind, inverse, hermitian), (cache, portable) = FAMILIES[subject.rstrip("2n")], choices_of(cache)
     if norm is not None and (not isinstance(norm, str) or norm not in OPPOSITE):
         raise InvalidArgument(f"{subject}: norm={norm!r} is unknown; use 'backward', 'ortho' or 'forward'")
@@ -130,6 +137,7 @@ def run(subject: str, x: Any, s: Any, axes: Any, norm: Any, cache: Any, out: Any
         calls[-1][axis] = n
     if hermitian and kind == "c2r":
         tensor = ops.conj(tensor)
+    given = tensor if tensor.dtype is getattr(x, "dtype", None) else None
     for call in calls:
         own = kind if call is calls[-1 if kind == "c2r" else 0] else "c2c"
         along, lengths = zip(*list(call.items())[:: 1 if kind == "c2r" else -1])
@@ -137,8 +145,8 @@ def run(subject: str, x: Any, s: Any, axes: Any, norm: Any, cache: Any, out: Any
         tensor = resized(tensor, [extents.get(axis, n) for axis, n in enumerate(tensor.shape)])
         if own != "r2c" and not tensor.dtype.is_complex:
             tensor = ops.astype(tensor, dtypes.complex_of(tensor.dtype))
-        if key and tensor is x and len(calls) == 1 and not hermitian:
-            _direct.put(key, (own, inverse, scaling, along, lengths))
+        if key and tensor is given and len(calls) == 1:
+            _direct.put(key, ((own, inverse, scaling, along, lengths), hermitian))
         tensor = transform(tensor, own, inverse, scaling, along, lengths, portable, cache)
     tensor = ops.conj(tensor) if hermitian and kind == "r2c" else tensor if calls else ops.asarray(tensor, copy=True)
     return tensor if out is None else _written(subject, out, tensor)
