@@ -15,7 +15,7 @@ _HOMES = {
     "assign": "ext.ops.primitives",
     "getitem": "ext.ops.indexing",
     "setitem": "ext.ops.assignment",
-    "overwrite": "ext.autodiff.writes",
+    "update": "ext.ops.updating",
     "pick": "ext.ops.gathering",
     "put": "ext.ops.gathering",
     "duplicate": "ext.interop.pickling",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ext
+from ext import errors
 
 DATA = np.array([[[3.0, -1, 2], [0, 5, 5]]])
 
@@ -92,3 +93,35 @@ def test_a_tensor_can_fill_or_bound_a_new_one():
         ext.result_type(1, 2.0)
     with pytest.raises(ext.errors.KindMismatch, match="tracked"):
         ext.linspace(0, three.track(), 2)
+
+
+@pytest.mark.parametrize("where", ["cpu", "ndarray"])
+def test_writes_in_place_match_numpy_however_often_they_are_repeated(where):
+    def step(x, y, index):
+        x += y
+        x[1:] -= x[:-1]  # NumPy reads all of an overlapping operand first
+        x *= x[0]
+        x /= 7.5
+        x += x.T
+        x **= 2
+        x[:, 1], x[2] = y, -0.0
+        x[index] = x[1:] % 3
+        x[x > 2] = 0.5
+
+    data = [np.random.default_rng(0).standard_normal(shape) for shape in ((4, 4), 4)] + [np.array([3, -1, 0])]
+    ours = [ext.asarray(each, device=where) for each in data]
+    for _ in range(6):
+        step(*data), step(*ours)
+        np.testing.assert_allclose(ours[0].numpy(), data[0], rtol=1e-9)
+
+
+def test_a_replayed_write_is_one_launch_and_is_seen_by_what_kept_its_target():
+    w, x = ext.ones(3, device="cpu").track(), ext.ones(3, device="cpu")
+    for _ in range(5):
+        loss = ext.sum(w * x)
+        x += 1.0
+        with pytest.raises(errors.Overwritten):
+            ext.gradients(loss)
+    with ext.profile() as found:
+        x += 1.0
+    assert [row.calls for row in found.rows] == [1]

@@ -13,7 +13,7 @@ from ext.backend.opened import Device
 from ext.dispatch import levels, table, trees, watching
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor
-from ext.dispatch.schema import hides_tracked
+from ext.dispatch.schema import Schema, hides_tracked
 from ext.dispatch.sequences import with_tensors
 from ext.dispatch.spec import Op, Parameter
 from ext.dispatch.tensor import DispatchTensor
@@ -45,29 +45,34 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     namespace.update(
         _ext_plain=op.plain.get, _ext_tracked=op.tracked.get, _ext_hides=hides_tracked, _ext_Packed=PackedTensor
     )
-    namespace.update(_ext_watchers=watching.watchers, _ext_too_many=_too_many)
+    namespace.update(_ext_watchers=watching.watchers, _ext_too_many=_too_many, _ext_lists=(list, tuple))
     names = ", ".join(op.parameters)
     prefix, wait = ("async ", "await ") if op.is_async else ("", "")
     general = f"return {wait}_ext_route(_ext_op, [{names}])"
     lines = [general]
     placed = op.id.startswith("ext.") and "device" in op.parameters and not op.options.backends
-    if op.flat and (placed or any(schema.kinds for schema in op.schemas)):
+    simple = not op.writes and all(schema.direct or _is_list(schema) for schema in op.schemas)
+    if simple and (placed or any(schema.all_kinds() for schema in op.schemas)):
         lines = ["_ext_device = None", "_ext_row = _ext_plain"]
         for position, (name, schema) in enumerate(zip(op.parameters, op.schemas)):
-            if not schema.kinds:
+            if not schema.kinds and not schema.items:
                 tracked = f"{name}.__class__ is _ext_T and {name}._node is not None"
                 lines += [f"if {f'_ext_hides({name})' if schema.opaque else tracked}: {general}"]
                 continue
-            namespace[f"_ext_kinds{position}"] = schema.kinds
-            namespace[f"_ext_others{position}"] = {cls for cls in _COMMON if issubclass(cls, schema.plain)}
-            packed = f" or {name}.__class__ is _ext_Packed" * ("quantized" in schema.kinds)
-            lines += [
-                f"if {name}.__class__ is _ext_T and {name}._layout.kind in _ext_kinds{position}{packed}:",
-                f"    if _ext_device is None: _ext_device = {name}.device",
-                f"    elif {name}.device is not _ext_device: {general}",
-                f"    if {name}._node is not None: _ext_row = _ext_tracked",
-                f"elif {name}.__class__ not in _ext_others{position}: {general}",
+            own, value = (schema.items, "_ext_item") if schema.items else (schema, name)
+            namespace[f"_ext_kinds{position}"] = own.kinds
+            namespace[f"_ext_others{position}"] = {cls for cls in _COMMON if issubclass(cls, own.plain)}
+            packed = f" or {value}.__class__ is _ext_Packed" * ("quantized" in own.kinds)
+            tests = [
+                f"if {value}.__class__ is _ext_T and {value}._layout.kind in _ext_kinds{position}{packed}:",
+                f"    if _ext_device is None: _ext_device = {value}.device",
+                f"    elif {value}.device is not _ext_device: {general}",
+                f"    if {value}._node is not None: _ext_row = _ext_tracked",
+                f"elif {value}.__class__ not in _ext_others{position}: {general}",
             ]
+            if schema.items:
+                lines += [f"if {name}.__class__ not in _ext_lists: {general}", f"for {value} in {name}:"]
+            lines += [f"    {line}" for line in tests] if schema.items else tests
         if placed:
             namespace["_ext_open"] = opened.device
             lines += ["if _ext_device is None: _ext_device = device = _ext_open(device)"]
@@ -91,6 +96,12 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
     caller.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is Parameter.KEYWORD_ONLY}
     caller.__code__ = code.replace(co_name=caller.__name__, co_qualname=op.name)
     return caller
+
+
+def _is_list(schema: Schema) -> bool:
+    """Whether a value can only hold tensors as the items of one list or tuple."""
+    items = schema.items
+    return bool(items and items.direct and items.kinds and not (schema.structs or schema.tuples or schema.values))
 
 
 def _too_many(op: Op, extra: tuple[Any, ...]) -> NoReturn:

@@ -91,7 +91,12 @@ def _fill(tensor: DispatchTensor, array: NDArray[Any]) -> NDArray[np.uint8]:
 def view(x: DispatchTensor, shape: tuple[int, ...], strides: tuple[int, ...] | None, shift: int = 0) -> DispatchTensor:
     """An untracked view of the same storage, starting `shift` elements on. The caller keeps it in bounds."""
     layout = x._layout
-    made = DispatchTensor(x.device, x._storage, Layout.of(shape, layout.dtype, strides, layout.offset + shift))
+    return view_with(x, Layout.of(shape, layout.dtype, strides, layout.offset + shift))
+
+
+def view_with(x: DispatchTensor, layout: Layout) -> DispatchTensor:
+    """`view`, given its whole layout."""
+    made = DispatchTensor(x.device, x._storage, layout)
     if layout.kind == "float" and x._node is None:
         family = made._family = x._family or family_of(x)
         family.relatives.add(made)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ext import dtypes, late
 from ext.dispatch.sequences import as_tensor
-from ext.errors import DTypeError, KindMismatch, ShapeError
+from ext.errors import KindMismatch
 
 if TYPE_CHECKING:
     from ext.dispatch.tensor import DispatchTensor
@@ -43,17 +43,10 @@ def binary(name: str) -> tuple[_Operator, _Operator, _Operator]:
         return NotImplemented if operand is None else getattr(late, name)(operand, self)
 
     def in_place(self: DispatchTensor, other: Any) -> Any:
-        result = plain(self, other)
-        if result is NotImplemented:
-            return result
-        if result.shape != self.shape:
-            raise ShapeError(f"{name} in place: the result has shape {result.shape}, and the target {self.shape}")
-        if result.kind != self.kind or result.dtype.is_complex != self.dtype.is_complex:
-            raise DTypeError(f"{name} in place: the result is {result.dtype}, and the target {self.dtype}")
-        if result.tracked:
-            late.overwrite(f"{name} in place", self, result)
-        else:
-            late.assign(self, result)
+        operand = other if hasattr(other, "_storage") or isinstance(other, _OPERANDS) else _operand(name, self, other)
+        if operand is None:
+            return NotImplemented
+        late.update(self, name, operand)
         return self
 
     return plain, reflected, in_place

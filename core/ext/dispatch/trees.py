@@ -136,14 +136,19 @@ def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
     return mapped(("tree",), *trees)
 
 
-def holds(value: Any, test: Callable[[Any], bool]) -> bool:
-    """Whether anything in `value` passes a test. `value` may contain itself."""
+def holds(value: Any, test: Callable[[Any], bool], integers: bool = False) -> bool:
+    """Whether anything in `value` passes a test. It may contain itself.
+
+    Shapes are common and hold no tensor, so the ints of a tuple are tested only with `integers`.
+    """
     pending, seen = [value], {}
     while pending:
         item = pending.pop()
         if test(item):
             return True
-        if id(item) not in seen:
+        if isinstance(item, tuple) and not integers:
+            pending += [child for child in item if child.__class__ is not int]
+        elif id(item) not in seen:
             seen[id(item)] = item
             pending += (child for _, child in children(item))
     return False

@@ -1,4 +1,4 @@
-"""Reads and writes at indices, along the middle axis of [outer, n, inner]."""
+"""Reads at indices, along the middle axis of [outer, n, inner]."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from ext import dtypes
 from ext import lang as kl
 from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
-from ext.kernels.sizing import is_aligned, power_of_two, vector_width
+from ext.kernels.sizing import is_aligned, power_of_two, vector_width, viewed
 
 #: Where a bad index is reported, the number that stands for the op, and whether indices may count from the end.
 Check = tuple[DispatchTensor | None, int, bool]
 UNCHECKED: Check = (None, 0, False)
+_CPU_PIECE = 4096  # elements that one thread copies
 
 
 @kl.func
@@ -30,7 +31,7 @@ def checked(index: Any, extent: Any, report: Any, subject: Any, from_end: bool) 
 
 
 @kl.func
-def _places(way: Any) -> Any:
+def thread_places(way: Any) -> Any:
     """A thread's positions. The launch's last axis is the inner one, or the middle one if that has length 1."""
     middle_last, width, repeats, axis = way
     own = kl.global_id(0), kl.global_id(2 if middle_last else 1), kl.global_id(1 if middle_last else 2)
@@ -49,7 +50,7 @@ def _gather(
     from_end: kl.Const[bool],
     way: kl.Const[Any],
 ) -> None:
-    places = _places(way)
+    places = thread_places(way)
     rows = [kl.load(index, at) for at in places]
     if report is not None:
         rows = [checked(row, x.shape[1], report, subject, from_end) for row in rows]
@@ -61,37 +62,48 @@ def _gather(
 _gather._fusing(index=math.inf, out=math.inf)
 
 
-@kl.kernel
-def _scatter(target: kl.InOut, index: kl.In, values: kl.In, add: kl.Const[bool], way: kl.Const[Any]) -> None:
-    places = _places(way)
-    given = [(kl.load(index, at), kl.load(values, at, width=way[1])) for at in places]
-    for (o, m, i), (row, value) in zip(places, given):
-        if o < index.shape[0] and m < index.shape[1] and i < index.shape[2]:
-            if add:
-                kl.atomic_add(target, (o, row, i), value)
-            else:
-                kl.store(target, (o, row, i), value)
+@kl.func
+def _are_inside(index: Any, o: Any, first: Any, stop: Any, extent: Any) -> Any:
+    """Whether a run of indices, and perhaps a few after it, all count from 0 and lie on the axis."""
+    word = dtypes.uint64 if max(index.dtype.bits, extent.dtype.bits) == 64 else dtypes.uint32
+    top = kl.vector(kl.cast(0, word), width=8)
+    for m in range(first, stop, 8):
+        top = kl.maximum(top, kl.cast(kl.load(index, (o, m), width=8), word))
+    return max(top) < kl.cast(extent, word)
 
 
 @kl.kernel
-def _add_in_order(target: kl.InOut, index: kl.In, values: kl.In, width: kl.Const[int], single: kl.Const[bool]) -> None:
-    """A thread owns a range of the target's rows, so it needs no atomics. Each vector of values has one index.
+def _gather_in_order(
+    x: kl.In,
+    index: kl.In,
+    out: kl.Out,
+    report: kl.InOut | None,
+    subject: int,
+    from_end: kl.Const[bool],
+    span: int,
+    width: kl.Const[int],
+    whole: kl.Const[bool],
+) -> None:
+    """A CPU's thread takes `span` indices in turn, and copies a piece of each one's row. One vector may be `whole`."""
+    o, first, start = kl.group_id(0), kl.group_id(1) * span, kl.group_id(2) * _CPU_PIECE
+    stop = first + min(span, index.shape[1] - first)
 
-    With `single`, the inner axis has one element.
-    """
-    o, part, parts = kl.group_id(0), kl.group_id(1), kl.group_count(1)
-    size = -(-target.shape[1] // parts)
-    for m in range(index.shape[1]):
-        for i in (0,) if single else range(0, index.shape[2], width):
-            row = index[o, m, i]
-            if single or part * size <= row < part * size + size:
-                total = kl.load(target, (o, row, i), width=width) + kl.load(values, (o, m, i), width=width)
-                kl.store(target, (o, row, i), total)
-            elif width > 1:
-                break
+    def copy(m: Any, row: Any) -> None:
+        if x.ndim == 2:
+            out[o, m] = x[o, row]
+        else:
+            for i in (0,) if whole else range(start, start + min(_CPU_PIECE, out.shape[2] - start), width):
+                kl.store(out, (o, m, i), kl.load(x, (o, row, i), width=width))
+
+    if report is not None and not _are_inside(index, o, first, stop, x.shape[1]):
+        for m in range(first, stop):
+            copy(m, checked(index[o, m], x.shape[1], report, subject, from_end))
+    else:
+        for m in range(first, stop):
+            copy(m, kl.cast(index[o, m], m.dtype))
 
 
-def _launch(index: DispatchTensor, moved: list[DispatchTensor], vectors: bool = True) -> tuple[Any, tuple[int, ...]]:
+def covering(index: DispatchTensor, moved: list[DispatchTensor], vectors: bool = True) -> tuple[Any, tuple[int, ...]]:
     """How threads cover an index, and how many they are. Where it is the same along a row, they move vectors."""
     properties, extents, dtype = index.device.properties, list(index.shape), moved[0].dtype
     inner, widest, width, repeats = extents[2], vector_width(properties, dtype), 1, 1
@@ -108,22 +120,20 @@ def _launch(index: DispatchTensor, moved: list[DispatchTensor], vectors: bool = 
     return (inner == 1, width, repeats, axis), (extents[0], 1, extents[1]) if inner == 1 else tuple(extents)
 
 
+def _matrix(x: DispatchTensor) -> DispatchTensor:
+    return viewed(x, x.shape[:2], x.strides[:2])
+
+
 def gather(x: DispatchTensor, index: DispatchTensor, out: DispatchTensor, check: Check = UNCHECKED) -> None:
     """`out[o, m, i] = x[o, index[o, m, i], i]`."""
     if watching.watchers and (graph := watching.capturing()) and graph.capture_gather(x, index, out, check):
         return
-    way, threads = _launch(index, [x, out])
-    _gather.launch(x, index, out, *check, way, threads=threads)
-
-
-def scatter(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor, add: bool) -> None:
-    """`target[o, index[o, m, i], i] = values[o, m, i]`, or `+=`."""
-    properties, (outer, _, inner) = target.device.properties, index.shape
-    if add and properties.kind == "cpu":
-        rows = inner > 1 and not index.strides[2]
-        width = min(2 * vector_width(properties, target.dtype), power_of_two(inner)) if rows else 1
-        parts = properties.compute_units if outer < properties.compute_units and inner >= 32 and rows else 1
-        _add_in_order.launch(target, index, values, width, inner == 1, groups=(outer, parts), group=1)
+    properties, (outer, count, inner) = x.device.properties, index.shape
+    if properties.kind == "cpu" and (inner == 1 or (not index.strides[2] and x.strides[2] == out.strides[2] == 1)):
+        width, span = min(properties.vector_bytes // x.dtype.itemsize, power_of_two(inner)), -(-_CPU_PIECE // inner)
+        x, out = (_matrix(each) if inner == 1 else each for each in (x, out))
+        groups = outer, -(-count // span), -(-inner // _CPU_PIECE)
+        _gather_in_order.launch(x, _matrix(index), out, *check, span, width, inner <= width, groups=groups, group=1)
     else:
-        way, threads = _launch(index, [target, values], vectors=not add)
-        _scatter.launch(target, index, values, add, way, threads=threads)
+        way, threads = covering(index, [x, out])
+        _gather.launch(x, index, out, *check, way, threads=threads)

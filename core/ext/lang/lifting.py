@@ -79,7 +79,7 @@ def lift(
 
     op.default = Implementation(with_primitives, with_primitives)
     op.provided[KERNELS] = Implementation(with_kernel, with_kernel if prepare else pointwise)
-    op.provided["pointwise"] = pointwise
+    op.provided["pointwise"], op.provided["prepare"] = pointwise, prepare
     op.provided["derivative"] = derivative = _derivatives(id, pointwise, op.parameters)
     op.provided["backward"] = _derived_rule(derivative, pointwise, op.parameters)
     return caller

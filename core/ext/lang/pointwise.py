@@ -164,6 +164,12 @@ class Pointwise:
             prepared = device._plans.put(key, self._prepare(device, arguments, out._layout))
         launching.run(device, prepared.plan, arguments.storages, arguments.numbers)
 
+    def fills(self, out: DispatchTensor, *args: Any) -> bool:
+        """Whether the one result has the shape and the dtype of `out`."""
+        tokens = self.flatten(args).tokens
+        shape = broadcast_shapes(self.name, [token.shape for token in tokens if isinstance(token, Layout)])
+        return shape == out.shape and self.trace(out.device.properties, tokens).dtypes == [out.dtype]
+
     def _captured(self, graph: Watcher, device: Device, arguments: Arguments, out: DispatchTensor | None) -> Any:
         """Hand the launch to a tracer. It is compiled only if it is not fused."""
         target = None if out is None else out._layout

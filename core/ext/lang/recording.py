@@ -52,8 +52,8 @@ class Recording(watching.Watcher):
         self._later: list[Layout | Storage] = []
         self._steps: list[_Launched | _Action] = []
         self._used = set(range(len(given)))
-        #: The class of the result, and the slot and layout of each of its tensors.
-        self._kind: Any = None
+        #: What makes a result of several tensors out of them, and the slot and layout of each.
+        self._assemble: Callable[[Sequence[DispatchTensor]], Any] | None = None
         self._results: list[tuple[int, Layout]] = []
         #: The slots of results that no launch uses.
         self._unused: list[int] = []
@@ -101,11 +101,16 @@ class Recording(watching.Watcher):
 
     def finish(self, result: Any) -> bool:
         """Take the call's result, and tell whether the call can be replayed."""
-        tensors = result if isinstance(result, tuple) else () if result is None else (result,)
+        tensors: Any = () if result is None else (result,)
+        if isinstance(result, tuple):
+            tensors, self._assemble = result, functools.partial(tuple.__new__, result.__class__)
+        elif result.__class__ is PackedTensor:
+            form = result.scheme, tuple(result.parts), result.shape, result.dtype
+            tensors, self._assemble = result.parts.values(), functools.partial(_packed, *form)
         known = all(each.__class__ is DispatchTensor and each._storage in self._slots for each in tensors)
         if not (self.complete and known):
             return False
-        self._kind, self._results = result.__class__, [(self._slots[x._storage], x._layout) for x in tensors]
+        self._results = [(self._slots[x._storage], x._layout) for x in tensors]
         self._slots.clear()
         kept = [slot for slot, _ in self._results]
         last = {slot: step for step in self._steps if isinstance(step, _Launched) for slot in step.slots}
@@ -134,16 +139,21 @@ class Recording(watching.Watcher):
                 del storages[slot]
         provide(self._unused)
         results = [DispatchTensor(device, storages[slot], layout) for slot, layout in self._results]
-        return tuple.__new__(self._kind, results) if issubclass(self._kind, tuple) else results[0] if results else None
+        return self._assemble(results) if self._assemble else results[0] if results else None
+
+    def _given_and_written(self, step: _Launched) -> list[int]:
+        return [slot for slot in map(step.slots.__getitem__, step.plan.written) if slot < self._given]
 
     def unrolled(self) -> Callable[..., Any] | None:
         """`replay` for a thread with no watcher, written out as a function of the device and the storages.
 
-        None unless the call writes to no argument, and each result has new memory of its own.
+        None unless each result has new memory of its own. A caller may start again after a `MemoryError`, so nothing
+        may be allocated once an argument has been written.
         """
         launches, made = [each for each in self._steps if isinstance(each, _Launched)], [s for s, _ in self._results]
-        written = [step.slots[position] for step in launches for position in step.plan.written]
-        if not made or min(made + written) < self._given or len(set(made)) < len(made):
+        writes = [k for k, step in enumerate(launches) if self._given_and_written(step)]
+        late = writes and (self._unused or any(step.fresh for step in launches[writes[0] + 1 :]))
+        if late or min(made, default=self._given) < self._given or len(set(made)) < len(made):
             return None
         constants: list[Any] = []
 
@@ -167,6 +177,7 @@ class Recording(watching.Watcher):
             parameters = plan.pack(*step.numbers, *plan.sizes)
             rest = ", ".join(map(constant, (parameters, plan.grid, plan.group, plan.extents)))
             lines += map(provided, step.fresh)
+            lines += [f"s{slot}.version += 1" for slot in self._given_and_written(step)]
             lines.append(f"engine.launch(record(Launch, ({constant(plan.program)}, [{listed}], {rest})))")
             lines += [f"del b{slot}" for slot in sorted(step.done) if slot >= self._given]
         lines += map(provided, self._unused)
@@ -177,10 +188,16 @@ class Recording(watching.Watcher):
                 f"t{k}._layout = {constant(layout)}",
                 f"t{k}._node = t{k}._native = t{k}._family = storage.kept = None",
             ]
-        listed, several = "".join(f"t{k}, " for k in range(len(made))), issubclass(self._kind, tuple)
-        lines.append(f"return record({constant(self._kind)}, ({listed}))" if several else "return t0")
+        listed = "".join(f"t{k}, " for k in range(len(made)))
+        lines.append(
+            f"return {constant(self._assemble)}(({listed}))" if self._assemble else "return " + "t0" * len(made)
+        )
         found: Callable[..., Any] = _factory(len(constants), self._given, tuple(lines))(*constants)
         return found
+
+
+def _packed(scheme: Any, names: Sequence[str], shape: tuple[int, ...], dtype: DType, parts: Any) -> PackedTensor:
+    return PackedTensor(scheme, dict(zip(names, parts)), shape, dtype)
 
 
 @functools.lru_cache(maxsize=512)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ext import debug
+from ext.backend.layout import Layout
 from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.cache import Memo
@@ -22,7 +23,7 @@ from ext.lang import launching
 from ext.lang.recording import EXACT, Recording, token
 
 _SIGHTINGS = 3  # before a call is recorded, so that shapes and numbers that keep changing pay for no recording
-_LENT = "lent"  # ends the key of a call whose memory another library allocates, which an unrolled replay would bypass
+_LENT = object()  # ends the key of a call whose memory another library allocates: an unrolled replay would not ask it
 _OURS = ("ext.", "ext_backend_cpu.", "ext_backend_cuda.", "ext_cupy_engine.")
 
 
@@ -40,23 +41,48 @@ class _OfOurOps(Recording):
         return proceed()
 
 
+def sighted(
+    sightings: Memo[int, int], key: Any, device: Device, storages: list[Storage], function: Any, *args: Any
+) -> Any:
+    """Make a call that has no replay yet. If its key has been seen often enough, keep one under that, or False."""
+    if sightings.put(hash(key), (sightings.get(hash(key)) or 0) + 1) < _SIGHTINGS:
+        return function(*args)
+    with watching.only(recording := _OfOurOps(device, storages)):
+        result = function(*args)
+    replay = recording.finish(result) and recording.unrolled()
+    if replay and key[-1] is _LENT:
+        replay = lambda device, *given: recording.replay(given)  # noqa: E731
+    device._plans.put(key, replay or False)
+    return result
+
+
+def _viewing(inner: Entry) -> Entry:
+    """An entry that remembers the layouts of the views that `inner` makes of its first argument."""
+    known: Memo[Any, Layout] = Memo(512)
+
+    def entry(device: Device, x: Any, *rest: Any) -> Any:
+        if watching.watchers or debug.level or x.__class__ is not DispatchTensor:
+            return inner(device, x, *rest)
+        others: list[Storage] = []
+        try:
+            key = (Op.revisions, x._layout, *[arg if arg.__class__ in EXACT else token(arg, others) for arg in rest])
+        except TypeError:
+            key = None
+        if (layout := known.get(key)) is not None:
+            return memory.view_with(x, layout)
+        found = inner(device, x, *rest)
+        is_view = found.__class__ is DispatchTensor and found._storage is x._storage and found is not x
+        if key and is_view and not others and found.dtype is x.dtype:
+            known.put(key, found._layout)
+        return found
+
+    return entry
+
+
 def replaying(op: Op, backend: str, inner: Entry) -> Entry:
     """An untracked entry that replays where it can, and otherwise calls `inner`."""
-    if op.writes or op.is_async or op.options.views or not is_ours(op, backend):
+    if op.is_async or not is_ours(op, backend):
         return inner
-    sightings: Memo[int, int] = Memo(256)
-
-    def missed(key: tuple[Any, ...], device: Device, storages: list[Storage], *args: Any) -> Any:
-        if sightings.put(hash(key), (sightings.get(hash(key)) or 0) + 1) < _SIGHTINGS:
-            return inner(device, *args)
-        with watching.only(recording := _OfOurOps(device, storages)):
-            result = inner(device, *args)
-        replay = recording.finish(result) and recording.unrolled()
-        if replay and key[-1] == _LENT:
-            replay = lambda device, *given: recording.replay(given)  # noqa: E731
-        device._plans.put(key, replay or False)
-        return result
-
     args = [f"a{position}" for position in range(len(op.schemas))]
     listed = "".join(f"{arg}, " for arg in args)
     tokens = []
@@ -71,15 +97,16 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
         f"if key is None: return inner(device, {listed})",
         "count = len(storages)",
         "if count > 1 and (count > 2 or storages[0] is storages[1]): key += (aliasing(storages),)",
-        f"if lenders: key += ({_LENT!r},)",
+        "if lenders: key += (lent,)",
         "replay = device._plans.get(key)",
-        f"if replay is None: return missed(key, device, storages, {listed})",
+        f"if replay is None: return sighted(sightings, key, device, storages, inner, device, {listed})",
         "if replay:",
         "    try: return replay(device, *storages)",
         "    except MemoryError: pass  # the usual way makes room, or says what is short",
         f"return inner(device, {listed})",
     ]
     names = {"watchers": watching.watchers, "lenders": memory.lenders, "debug": debug, "aliasing": launching.aliasing}
-    names |= {"op": op, "Op": Op, "T": DispatchTensor, "inner": inner, "missed": missed, "token": token}
-    names["exact"] = EXACT
-    return define(f"def entry(device, {listed})", lines, f"replaying entry of {op.id}", names)
+    names |= {"op": op, "Op": Op, "T": DispatchTensor, "inner": inner, "sighted": sighted, "token": token}
+    names |= {"exact": EXACT, "lent": _LENT, "sightings": Memo(256)}
+    entry = define(f"def entry(device, {listed})", lines, f"replaying entry of {op.id}", names)
+    return _viewing(entry) if op.options.views and op.flat else entry

@@ -15,14 +15,14 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTensor, Mut
 from ext.errors import DTypeError, KindMismatch, ShapeError
-from ext.kernels.sizing import clear, power_of_two, vector_width
+from ext.kernels.scatter import put_last_rows, scatter_in_order
 from ext.lang.frontend.functions import Builtin
 from ext.lang.parameters import ANY_INPUT
 from ext.lang.pointwise import Pointwise, broadcast_shapes
-from ext.lang.recording import replayed
+from ext.lang.shortcuts import shortcut
 from ext.ops import gathering
 from ext.ops.arithmetic import where
-from ext.ops.bounds import in_range, raise_if_outside
+from ext.ops.bounds import checking, in_range, raise_if_outside
 from ext.ops.conversion import asarray, astype, copy
 from ext.ops.creation import empty, fitted, full
 from ext.ops.indexing import Selection, select
@@ -73,7 +73,8 @@ class _Writing:
 
     @staticmethod
     def put_rows(target: Mut[DenseTensor], index: IntTensor, values: DenseTensor) -> None:
-        """`target[index] = values`, for matrices and a vector of checked indices."""
+        """`target[index] = values`, for matrices and a vector of indices. A bad index must not change anything."""
+        raise_if_outside(index := in_range(index, len(target), "indexing", True), target)
         last = gathering.across(_Repeats.last_equal(index, len(target)), 1, target.shape[1])
         gathering.put(target[None], values[None], gathering.across(index, 1, target.shape[1]), last)
 
@@ -86,28 +87,16 @@ def _fill_where(target: DispatchTensor, mask: DispatchTensor, value: Any) -> Non
     _filling.into(target, mask, value if target.kind == "float" else target.dtype.dtype.type(value), target)
 
 
-@kl.kernel
-def _if_last(target: kl.InOut, index: kl.In, table: kl.In, values: kl.In, width: kl.Const[int]) -> None:
-    position, first = kl.global_id(0), kl.global_id(1) * width
-    row, found = index[position], kl.load(values, (position, first), width=width)
-    if table[row] == position:
-        kl.store(target, (row, first), found)
-
-
-@replayed
-def _put_last_rows(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> None:
-    (extent, n), properties = target.shape, target.device.properties
-    clear(table := empty(extent, dtype=dtypes.int32, device=index.device))
-    _raise_to_last.launch(index, table, threads=index.size)
-    width = min(vector_width(properties, target.dtype), power_of_two(n))
-    _if_last.launch(target, index, table, values, width, threads=(index.size, -(-n // width)))
-
-
 @implements(_Writing.put_rows, KERNELS)
 def _put_rows(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> Any:
-    """It clears a table of every row, so that must be no larger than the values."""
-    fits = 4 * len(target) <= 2 * values.size * values.dtype.itemsize and index.size < 1 << 31
-    return _put_last_rows(target, index, values) if fits else NotImplemented
+    """A GPU clears a table of every row, so that must be no larger than the values."""
+    if target.device.properties.kind == "cpu":
+        index = in_range(index, len(target), "indexing", True)  # the host raises at once
+        return scatter_in_order(target[None], gathering.across(index, 1, target.shape[1]), values[None], False)
+    if 4 * len(target) > 2 * values.size * values.dtype.itemsize or max(index.size, len(target) + 1) >> 31:
+        return NotImplemented
+    with checking("indexing", index, len(target), True) as check:
+        return put_last_rows(target, index, values, *check)
 
 
 def _written_at_once(x: DispatchTensor, key: DispatchTensor, value: Any) -> bool:
@@ -122,11 +111,11 @@ def _written_at_once(x: DispatchTensor, key: DispatchTensor, value: Any) -> bool
     fitting = (value.shape, value.dtype, value.device) == ((key.size, x.shape[1]), x.dtype, x.device)
     if not fitting or value.tracked or memory.may_overlap(value, x):
         return False
-    raise_if_outside(index := in_range(key, len(x), "indexing", True), x)  # a bad index must not change anything
-    _Writing.put_rows(x, index, value)
+    _Writing.put_rows(x, key, value)
     return True
 
 
+@shortcut
 def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
     """Write a number or a tensor, broadcast and converted to the dtype of `x`."""
     if isinstance(value, list | tuple | range):

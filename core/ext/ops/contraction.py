@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from ext import dtypes
 from ext.dispatch.tensor import DispatchTensor
+from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, KindMismatch, ShapeError, attributed
+from ext.lang.shortcuts import shortcut
 from ext.ops import reductions
 from ext.ops.conversion import asarray, astype
 from ext.ops.creation import arange
@@ -115,6 +117,12 @@ def einsum(subscripts: str, /, *operands: Any) -> DispatchTensor:
         dtype = functools.reduce(dtypes.promote, (each.dtype for each in tensors))
     except (DTypeError, InvalidArgument, KindMismatch) as error:
         raise attributed(error, "einsum") from None
+    return _summed(tensors[0], (subscripts, dtype), tensors[1:])
+
+
+@shortcut
+def _summed(head: DispatchTensor, how: tuple[str, DType], rest: list[DispatchTensor]) -> DispatchTensor:
+    (subscripts, dtype), tensors = how, [head, *rest]
     letters, result, extents, path = _planned(subscripts, *(each.shape for each in tensors))
     held = dtypes.float32 if dtype is dtypes.bool else dtype
     terms = [_term(astype(x, held, copy=False), own, extents) for x, own in zip(tensors, letters)]

@@ -13,7 +13,8 @@ from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError
-from ext.kernels.gather import gather, scatter
+from ext.kernels.gather import gather
+from ext.kernels.scatter import scatter
 from ext.lang.pointwise import broadcast_shapes
 from ext.ops import checks
 from ext.ops.bounds import checking, in_range

@@ -9,9 +9,14 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ext import debug
+from ext.backend.layout import Layout
+from ext.cache import Memo
+from ext.dispatch import memory
 from ext.dispatch.extents import Extent, Span
 from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.tensor import DispatchTensor
+from ext.dispatch.watching import watchers
 from ext.errors import (
     DeviceMismatch,
     InvalidArgument,
@@ -19,12 +24,15 @@ from ext.errors import (
     OutOfBounds,
 )
 from ext.lang.pointwise import broadcast_shapes
+from ext.lang.shortcuts import plain_token
 from ext.ops import gathering
 from ext.ops.bounds import in_range
 from ext.ops.checks import default_integer
 from ext.ops.conversion import asarray
 from ext.ops.manipulation import expand_dims, permute_dims, reshape, window
 from ext.ops.sets import masked, nonzero
+
+_windows: Memo[Any, Layout] = Memo(1024)
 
 
 @attrs.frozen
@@ -129,6 +137,16 @@ def select(x: DispatchTensor, key: Any) -> Selection:
     return Selection(view, index, min(tensors) if adjacent else 0, len(tensors), may_repeat)
 
 
+def _basic_key(x: DispatchTensor, key: Any) -> tuple[Layout, Any] | None:
+    """What decides the layout of `x[key]`, if the key holds no tensor and nothing follows `x`."""
+    if x._node is not None or x.device.level is not None or watchers or debug.level:
+        return None
+    try:
+        return x._layout, key if key.__class__ is int else plain_token(key, None, [])
+    except TypeError:
+        return None
+
+
 def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
     """A view for a basic index, and a copy if the key holds tensors."""
     if isinstance(x, PackedTensor):
@@ -138,8 +156,13 @@ def getitem(x: DispatchTensor, key: Any) -> DispatchTensor:
             return gathering.slices(x, key, 0, "indexing")
         if key.kind == "bool" and key.shape == x.shape:
             return masked(x, key)
+    known = _basic_key(x, key)
+    if (layout := _windows.get(known)) is not None:
+        return memory.view_with(x, layout)
     found = select(x, key)
     if found.index is None:
+        if known is not None:
+            _windows.put(known, found.view._layout)
         return found.view
     return gathering.take_checked(reshape(found.view, found.merged), found.index, found.axis)
 

@@ -174,8 +174,16 @@ class _Joining:
             assign(window(out, key), part)
         return out
 
+    @staticmethod
+    def stack(arrays: Sequence[DenseTensor], /, axis: int = 0) -> DenseTensor:
+        """Join tensors of one shape along a new axis."""
+        if len({part.shape for part in arrays}) > 1:
+            raise ShapeError(f"stack: shapes {', '.join(str(part.shape) for part in arrays)} differ")
+        return concat([expand_dims(part, axis) for part in arrays], axis=axis)
+
 
 concat = _Joining.concat
+stack = _Joining.stack
 embed = _Joining.embed
 
 
@@ -258,13 +266,6 @@ class _Derived:
         return window(x, tuple(range(extent)[:: -1 if each in axes else 1] for each, extent in enumerate(x.shape)))
 
     @staticmethod
-    def stack(arrays: Sequence[DenseTensor], /, axis: int = 0) -> DenseTensor:
-        """Join tensors of one shape along a new axis."""
-        if len({part.shape for part in arrays}) > 1:
-            raise ShapeError(f"stack: shapes {', '.join(str(part.shape) for part in arrays)} differ")
-        return concat([expand_dims(part, axis) for part in arrays], axis=axis)
-
-    @staticmethod
     def unstack(x: DenseTensor, /, axis: int = 0) -> tuple[DenseTensor, ...]:
         """Views of the slices along an axis."""
         at, whole = checks.axis_of("unstack", axis, x.ndim), [range(extent) for extent in x.shape]
@@ -288,4 +289,3 @@ expand_dims = _Derived.expand_dims
 squeeze = _Derived.squeeze
 moveaxis = _Derived.moveaxis
 flip = _Derived.flip
-stack = _Derived.stack

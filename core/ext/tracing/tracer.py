@@ -281,7 +281,7 @@ class Tracer(Recorder):
         silent = op.writes and len(self.steps) == start
         if not (blind or silent or any(self._known(x._storage) is None for x in made)):
             return result
-        if trees.holds(result, lambda x: not (x is None or isinstance(x, DispatchTensor) or trees.children(x))):
+        if trees.holds(result, lambda x: not (x is None or isinstance(x, DispatchTensor) or trees.children(x)), True):
             raise refusal(f"jit: {op.name} returns a value that is no tensor, which a replay could not follow")
         self.settle()
         del self.steps[start:]

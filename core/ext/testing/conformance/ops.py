@@ -220,6 +220,18 @@ def a_bad_index_is_reported_by_the_time_of_the_next_read(device: Device) -> None
 
 
 @case
+def rows_are_written_in_order_and_not_at_all_after_a_bad_index(device: Device) -> None:
+    x, rows = put(device, np.zeros((3, 2), np.float32)), put(device, np.float32([[1, 2], [3, 4], [5, 6]]))
+    for bad in (3, -4):
+        with raises(OutOfBounds, "indexing", 3):
+            x[put(device, [1, bad, 2], ext.int32)] = rows
+            device.synchronize()
+    same(x, np.zeros((3, 2)))
+    x[put(device, [2, 0, -1], ext.int32)] = rows
+    same(x, [[3, 4], [0, 0], [5, 6]])
+
+
+@case
 def tensors_are_created_joined_and_cast(device: Device) -> None:
     x = ext.arange(-3, 9, 2, dtype=ext.int32, device=device)
     joined = ext.concat([ext.reshape(x, (2, 3)), ext.full((2, 1), 2.5, device=device)], axis=1)
