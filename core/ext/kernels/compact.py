@@ -1,4 +1,4 @@
-"""Compaction: the positions at which a vector of bools is true, or another vector's elements there.
+"""Compaction: the positions at which a vector of bools or integers is true, and other vectors' elements there.
 
 Pieces count their true elements, a scan finds where each piece's results start, and the pieces write them. A GPU
 gathers a piece's results in shared memory first, so that its writes coalesce.
@@ -6,6 +6,7 @@ gathers a piece's results in shared memory first, so that its writes coalesce.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ext import dtypes
@@ -15,7 +16,6 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.kernels.scan import group_prefix, scan
 from ext.kernels.sizing import fresh, group_threads, viewed
-from ext.lang.recording import replayed
 
 _WIDTH = 16  # bools that one thread takes at once
 _CPU_PIECE = 8192
@@ -26,44 +26,54 @@ def _piece(properties: Properties) -> int:
     return _CPU_PIECE if properties.kind == "cpu" else kl.group_size() * _WIDTH
 
 
+@kl.func
+def _flags(mask: Any, start: Any) -> Any:
+    return kl.cast(kl.load(mask, start, width=_WIDTH) != 0, dtypes.int32)
+
+
 @kl.kernel
 def _count(mask: kl.In, counts: kl.Out) -> None:
     size, total = _piece(kl.properties()), kl.vector(kl.cast(0, dtypes.int32), width=_WIDTH)
     for at in range(kl.local_id() * _WIDTH, size, kl.group_size() * _WIDTH):
-        total += kl.cast(kl.load(mask, kl.group_id() * size + at, width=_WIDTH), dtypes.int32)
+        total += _flags(mask, kl.group_id() * size + at)
     count = kl.group_sum(sum(total))
     if kl.local_id() == 0:
         counts[kl.group_id()] = count
 
 
 @kl.func
-def _emit(position: Any, place: Any, x: Any, outputs: Any, extents: Any) -> None:
-    """The element of `x`, or with none the position's coordinates. `extents` has those of all axes but the first."""
-    if x is not None:
-        outputs[0][place] = x[position]
-    else:
-        rest = kl.cast(position, dtypes.uint64 if position.dtype.bits == 64 else dtypes.uint32)
-        for out, extent in zip(outputs[:0:-1], extents[::-1]):
-            out[place], rest = rest % kl.cast(extent, rest.dtype), rest // kl.cast(extent, rest.dtype)
-        outputs[0][place] = rest
+def _locate(position: Any, place: Any, indices: Any, extents: Any, origin: Any) -> None:
+    """Write a position's coordinates. `extents` has those of all axes but the first."""
+    rest = kl.cast(position, dtypes.uint64 if position.dtype.bits == 64 else dtypes.uint32)
+    for out, extent in zip(indices[:0:-1], extents[::-1]):
+        out[place], rest = rest % kl.cast(extent, rest.dtype), rest // kl.cast(extent, rest.dtype)
+    indices[0][place] = rest if origin is None else kl.cast(rest, origin.dtype) + origin[0]
 
 
 @kl.kernel
-def _write(mask: kl.In, ends: kl.In, x: kl.In | None, outputs: tuple[kl.Out, ...], extents: tuple[int, ...]) -> None:
+def _write(
+    mask: kl.In,
+    ends: kl.In,
+    sources: tuple[kl.In, ...],
+    targets: tuple[kl.Out, ...],
+    indices: tuple[kl.Out, ...],
+    extents: tuple[int, ...],
+    origin: kl.In | None,
+) -> None:
     piece, size = kl.group_id(), _piece(kl.properties())
     start, first = piece * size, kl.cast(kl.load(ends, piece - 1), kl.group_id().dtype)
     count, chosen = kl.cast(ends[piece], first.dtype) - first, kl.shared(size, dtypes.int32)
     if kl.properties().kind == "cpu":  # a position stays only if the place moves on, so nothing branches on one bool
         place, at = 0, 0
         while place < count:
-            if any(kl.load(mask, start + at, width=_WIDTH)):
+            if any(kl.load(mask, start + at, width=_WIDTH) != 0):
                 for lane in kl.unroll(_WIDTH):
                     chosen[place] = at + lane
-                    place += int(kl.load(mask, start + at + lane))
+                    place += int(kl.load(mask, start + at + lane) != 0)
             at += _WIDTH
     else:
         own = kl.local_id() * _WIDTH
-        flags = kl.cast(kl.load(mask, start + own, width=_WIDTH), dtypes.int32)
+        flags = _flags(mask, start + own)
         place = group_prefix(sum(flags))[0]
         for lane in kl.unroll(_WIDTH):
             if flags[lane] != 0:
@@ -71,7 +81,11 @@ def _write(mask: kl.In, ends: kl.In, x: kl.In | None, outputs: tuple[kl.Out, ...
             place += flags[lane]
         kl.barrier()
     for k in range(kl.local_id(), count, kl.group_size()):
-        _emit(start + chosen[k], first + k, x, outputs, extents)
+        position = start + chosen[k]
+        for source, target in zip(sources, targets):
+            target[first + k] = source[position]
+        if len(indices):
+            _locate(position, first + k, indices, extents, origin)
 
 
 def _grid(mask: DispatchTensor) -> dict[str, Any]:
@@ -82,7 +96,6 @@ def _grid(mask: DispatchTensor) -> dict[str, Any]:
     return {"groups": -(-mask.size // (threads * _WIDTH)), "group": threads}
 
 
-@replayed
 def count_pieces(mask: DispatchTensor) -> DispatchTensor:
     """For a vector that is not empty, how many elements are true up to the end of each piece."""
     grid, dtype = _grid(mask), dtypes.int32 if mask.size < 1 << 31 else dtypes.int64
@@ -96,7 +109,7 @@ def count_pieces(mask: DispatchTensor) -> DispatchTensor:
 
 def selected(mask: DispatchTensor, ends: DispatchTensor, count: int, x: DispatchTensor) -> DispatchTensor:
     """The `count` elements of a vector at which the mask is true."""
-    _write.launch(mask, ends, x, [out := fresh(x, (count,))], (), **_grid(mask))
+    _write.launch(mask, ends, [x], [out := fresh(x, (count,))], (), (), None, **_grid(mask))
     return out
 
 
@@ -105,5 +118,19 @@ def coordinates(
 ) -> tuple[DispatchTensor, ...]:
     """Where the mask is true, as indices on each axis of the shape that it was flattened from."""
     outputs = tuple(fresh(mask, (count,), dtype) for _ in shape)
-    _write.launch(mask, ends, None, outputs, shape[1:], **_grid(mask))
+    _write.launch(mask, ends, (), (), outputs, shape[1:], None, **_grid(mask))
     return outputs
+
+
+def entries(
+    mask: DispatchTensor,
+    ends: DispatchTensor,
+    count: int,
+    origin: DispatchTensor,
+    tables: Sequence[DispatchTensor],
+    dtype: DType,
+) -> list[DispatchTensor]:
+    """Where the mask is true, counted from `origin[0]`; and then each table's elements there, in `dtype`."""
+    keys, found = fresh(origin, (count,)), [fresh(mask, (count,), dtype) for _ in tables]
+    _write.launch(mask, ends, tables, found, [keys], (), origin, **_grid(mask))
+    return [keys, *found]

@@ -3,6 +3,7 @@
 | fold | state | results |
 |---|---|---|
 | add, mul, min, max, any, all, count | the running value | it; for mean, it over a divisor |
+| extremes | the least integer, and the greatest | both |
 | argmax, argmin | the extreme, and its position | the position |
 | var, std | the count, the mean, and the sum of squared distances from it | the sum over a divisor, or its root |
 | moments | the same | the mean's distance from the first element; the sum over a divisor |
@@ -25,7 +26,7 @@ POSITIONS, MOMENTS, POWERS = ("argmax", "argmin"), ("var", "std", "moments"), ("
 TRUTHS, PRODUCTS = ("any", "all", "count"), ("dot", "covariance")
 #: Those that `ext.jit` can write into a block kernel.
 FUSABLE = ("add", "mean", "min", "max", "any", "all", "var", "std", *POSITIONS)
-_LEAST, _GREATEST = ("min", "argmin", "all"), ("max", "argmax", "any", *POWERS)
+_LEAST, _GREATEST = ("min", "argmin", "all", "extremes"), ("max", "argmax", "any", *POWERS)
 
 
 def neutral(fold: str, dtype: DType) -> Any:
@@ -40,7 +41,7 @@ def state_dtypes(fold: str, running: DType, position: DType) -> tuple[DType, ...
     """The dtype of each part of a state."""
     if fold in POSITIONS:
         return running, position
-    return (running,) * (2 if fold in (*POWERS, *PRODUCTS) else 3 if fold in (*MOMENTS, "norm") else 1)
+    return (running,) * (2 if fold in (*POWERS, *PRODUCTS, "extremes") else 3 if fold in (*MOMENTS, "norm") else 1)
 
 
 @kl.func
@@ -82,6 +83,8 @@ def step(fold: str, state: Any, value: Any, position: Any, inside: Any, seen: An
         return kl.where(inside, seen, count), mean + move, squares + distance * (distance - move)
     if fold in POWERS:
         return join(fold, state, (value, 1))
+    if fold == "extremes":
+        return join(fold, state, (value, kl.where(inside, value, state[1])))
     if fold == "norm":
         sizes = value * _norm_scale(value.dtype), value, value * (1 / _norm_scale(value.dtype))
         return tuple([total + size * size for total, size in zip(state, sizes)])
@@ -101,6 +104,8 @@ def join(fold: str, a: Any, b: Any) -> Any:
     if fold in POWERS:
         fade, rises = _fade(a[0], b[0]), b[0] > a[0]
         return kl.maximum(a[0], b[0]), kl.where(rises, a[1], b[1]) * fade + kl.where(rises, b[1], a[1])
+    if fold == "extremes":
+        return kl.minimum(a[0], b[0]), kl.maximum(a[1], b[1])
     return tuple([combine(fold, *pair) for pair in zip(a, b)])
 
 
@@ -131,6 +136,8 @@ def of_lanes(fold: str, state: Any, nowhere: int) -> Any:
     if fold in POWERS:
         top = max(state[0])
         return top, sum(state[1] * _fade(state[0], top))
+    if fold == "extremes":
+        return min(state[0]), max(state[1])
     return tuple([_of_vector(fold, each) for each in state])
 
 
@@ -139,6 +146,8 @@ def results(fold: str, state: Any, divisor: Any) -> Any:
     """What a complete state stands for."""
     if fold in POSITIONS:
         return (state[1],)
+    if fold == "extremes":
+        return state
     if fold == "moments":
         return state[1], state[2] / divisor
     if fold in PRODUCTS:

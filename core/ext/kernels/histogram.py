@@ -6,8 +6,9 @@ from typing import Any
 
 from ext import dtypes
 from ext import lang as kl
+from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
-from ext.kernels.reduce import fold
+from ext.kernels.reduce import fold, fold_into
 from ext.kernels.sizing import clear, fresh, group_threads, viewed
 
 _SHARED_BINS = 4096
@@ -39,7 +40,7 @@ def _with_atomics(x: kl.In, least: kl.In, table: kl.InOut, op: kl.Const[str], sh
         places = [start + k * threads for k in range(_LOADS)]
         for at, value in zip(places, [kl.load(x, at) for at in places]):
             if at < x.shape[0]:
-                _update(target, _bin(value, least[()]), 1 if op == "add" else at, op)
+                _update(target, _bin(value, least[0]), 1 if op == "add" else at, op)
     if shared:
         kl.barrier()
         for place in range(own, table.shape[0], threads):
@@ -52,8 +53,21 @@ def _in_parts(x: kl.In, least: kl.In, tables: kl.InOut, op: kl.Const[str]) -> No
     """Each of a CPU's threads has a table of its own."""
     part, size = kl.group_id(), -(-x.shape[0] // kl.group_count())
     for at in range(part * size, part * size + min(size, x.shape[0] - part * size)):
-        place = part, _bin(x[at], least[()])
+        place = part, _bin(x[at], least[0])
         tables[place] = tables[place] + 1 if op == "add" else min(tables[place], at)
+
+
+def extremes(x: DispatchTensor) -> DispatchTensor:
+    """The least and the greatest of a vector of integers, as a vector."""
+    both = fresh(x, (2,))
+    fold_into([memory.view(both, (), (), k) for k in range(2)], x, "extremes", (0,), 1.0)
+    return both
+
+
+def roomy(length: int) -> int:
+    """A table's length, rounded up so that data of about the same range repeats the same launches."""
+    unit = 1 << max(length.bit_length() - 4, 0)
+    return -(-length // unit) * unit
 
 
 def can_tabulate(x: DispatchTensor, length: int) -> bool:
@@ -62,7 +76,7 @@ def can_tabulate(x: DispatchTensor, length: int) -> bool:
 
 
 def tabulated(x: DispatchTensor, least: DispatchTensor, length: int, op: str) -> DispatchTensor:
-    """For each of `length` integers from `least`, among which all of x lie: "add" counts it, and "min" finds it."""
+    """For each of `length` integers from `least[0]`, among which all of x lie: "add" counts it, and "min" finds it."""
     properties, blank = x.device.properties, 0 if op == "add" else _NOWHERE
     if properties.kind == "cpu":
         parts = max(min(properties.compute_units, x.size // max(2 * length, 1 << 15)), 1)
@@ -78,10 +92,10 @@ def tabulated(x: DispatchTensor, least: DispatchTensor, length: int, op: str) ->
 
 @kl.kernel
 def _look_up(table: kl.In, x: kl.In, least: kl.In, out: kl.Out) -> None:
-    out[kl.global_id()] = table[_bin(x[kl.global_id()], least[()])]
+    out[kl.global_id()] = table[_bin(x[kl.global_id()], least[0])]
 
 
 def looked_up(table: DispatchTensor, x: DispatchTensor, least: DispatchTensor) -> DispatchTensor:
-    """Each element's entry in a table that starts at `least`."""
+    """Each element's entry in a table that starts at `least[0]`."""
     _look_up.launch(table, x, least, out := fresh(table, x.shape), threads=x.size)
     return out

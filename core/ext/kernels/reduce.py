@@ -17,6 +17,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.kernels import folds
 from ext.kernels.sizing import fresh, group_threads, is_aligned, power_of_two, running_dtype, vector_width, viewed
+from ext.lang.frontend.functions import Builtin
 
 _MAX_STEPS = 256  # of one running sum: rounding error grows with it
 _THREADS_PER_UNIT = 8192  # that keep a GPU busy, in several waves
@@ -32,6 +33,9 @@ class _Walk(NamedTuple):
     loads: int
     #: The threads that share one part.
     threads: int
+
+
+_lowest = Builtin(lambda dtype: dtypes.int_range(dtype)[0])
 
 
 @kl.func
@@ -91,7 +95,7 @@ def _fold(
     # Small integers cannot overflow 32 bits within one thread.
     narrow = first and fold in ("add", "count") and not x.dtype.is_float and (x.dtype.bits < 32 or fold == "count")
     held: Any = (dtypes.int32,) if narrow else types
-    blank = (neutral, nowhere if fold in folds.POSITIONS else 0, 0)
+    blank = (neutral, nowhere if fold in folds.POSITIONS else _lowest(types[0]) if fold == "extremes" else 0, 0)
     state = tuple([kl.vector(kl.cast(each, dtype), width=width) for each, dtype in zip(blank, held)])
     if first and fold in folds.POSITIONS:
         state = state[0], kl.vector(kl.cast(start, held[1]), width=width)

@@ -19,8 +19,9 @@ from ext.ops import arithmetic, checks, reductions
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, zeros
 from ext.ops.gathering import put, take
-from ext.ops.manipulation import moveaxis, reshape, stack
+from ext.ops.manipulation import moveaxis, reshape
 from ext.ops.reductions import Axes
+from ext.ops.sets import extremes
 from ext.ops.sorting import searchsorted, sort
 from ext.ops.statistics import diff, floating, rounded_back
 
@@ -82,7 +83,7 @@ class _Everyday:
             given = x.shape if weights is None else f"{x.shape} and {weights.shape}"
             raise ShapeError(f"bincount needs a vector, and as many weights, got {given}")
         index = astype(x, dtypes.uint8) if x.kind == "bool" else x
-        least, most = stack([reductions.min(index), reductions.max(index)]).tolist() if x.size else (0, -1)
+        least, most = extremes(index).tolist() if x.size else (0, -1)
         if least < 0:
             raise InvalidArgument(f"bincount: the values must not be negative, got {least}")
         length = max(length, most + 1)
@@ -108,7 +109,7 @@ class _Everyday:
 def _counted(index: DispatchTensor, length: int) -> Any:
     if not histogram.can_tabulate(index, length):
         return NotImplemented
-    table = histogram.tabulated(index, zeros((), index.dtype, device=index.device), length, "add")
+    table = histogram.tabulated(index, zeros(1, index.dtype, device=index.device), length, "add")
     return astype(table, checks.default_integer(index.device), copy=False)
 
 

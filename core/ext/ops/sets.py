@@ -15,6 +15,7 @@ from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, IntTens
 from ext.errors import ShapeError
 from ext.kernels import compact, histogram
 from ext.kernels.sizing import viewed
+from ext.lang.recording import replayed
 from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, where
 from ext.ops.comparisons import equal, not_equal
@@ -27,7 +28,7 @@ from ext.ops.primitives import Primitives
 from ext.ops.scans import cumulative_sum
 from ext.ops.sorting import argsort, searchsorted, sort
 
-_WORTH_A_WAIT = 1 << 21  # elements that a GPU sorts in the time that reading their range takes
+_WORTH_A_WAIT = 1 << 16  # elements that a GPU sorts in the time that reading their range takes
 
 
 def _placed(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> DispatchTensor:
@@ -115,11 +116,19 @@ class _Sets:
 
     @staticmethod
     def unique_integers(x: IntTensor, counts: bool, places: bool) -> tuple[IntTensor, ...]:
-        """The distinct values of a vector. Then their counts, if wanted; or with `places` all of `unique_places`."""
+        """The distinct values of a vector. With `places`, each element's class comes next.
+
+        With `counts`, how often each occurs comes after that; and with both, where each first stands comes last.
+        """
         if not places:
             return _runs(x, counts)
         first, inverse, lengths = _Sets.unique_places(x)
-        return take_checked(x, first, 0), first, inverse, lengths
+        return (take_checked(x, first, 0), inverse, lengths, first)[: 4 if counts else 2]
+
+    @staticmethod
+    def extremes(x: IntTensor) -> IntTensor:
+        """The least and the greatest element of a vector."""
+        return stack([reductions.min(x), reductions.max(x)])
 
     @staticmethod
     def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
@@ -155,11 +164,20 @@ def _flat(x: DispatchTensor) -> DispatchTensor:
     return viewed(x, (x.size,)) if x._layout.contiguous else reshape(x, -1)
 
 
-def _counted(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, int]:
-    """A tensor as a vector of bools, the running counts of its pieces, and the last of those."""
-    mask = _flat(astype(x, dtypes.bool, copy=False))
+@replayed
+def _pieces(x: DispatchTensor) -> tuple[DispatchTensor, ...]:
+    """A tensor as a vector of bools or integers, the running counts of its pieces, and the last of those."""
+    mask = _flat(x if x.kind == "int" else astype(x, dtypes.bool, copy=False))
     ends = compact.count_pieces(mask)
-    return mask, ends, memory.view(ends, (), (), ends.size - 1).item()
+    return mask, ends, memory.view(ends, (), (), ends.size - 1)
+
+
+def _counted(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, int]:
+    mask, ends, count = _pieces(x)
+    return mask, ends, count.item()
+
+
+implements(_Sets.extremes, KERNELS)(histogram.extremes)
 
 
 @implements(_Sets.nonzero, KERNELS)
@@ -174,27 +192,29 @@ def _masked(x: DispatchTensor, mask: DispatchTensor) -> Any:
     return compact.selected(*_counted(mask), _flat(x)) if x.size else NotImplemented
 
 
+@replayed
+def _tabulated(x: DispatchTensor, least: DispatchTensor, length: int, firsts: bool, classes: bool) -> Any:
+    """`_pieces` of the integers' counts; then, if wanted, each element's class, and where each integer first stands."""
+    table = histogram.tabulated(x, least, length, "add")
+    found = list(_pieces(table))
+    if classes:
+        found.append(histogram.looked_up(cumulative_sum(table != 0, include_initial=True), x, least))
+    return (*found, histogram.tabulated(x, least, length, "min")) if firsts else tuple(found)
+
+
 @implements(_Sets.unique_integers, KERNELS)
 def _by_table(x: DispatchTensor, counts: bool, places: bool) -> Any:
     """Integers that span no more values than they are many need no sort."""
     if x.size < (1 if x.device.properties.kind == "cpu" else _WORTH_A_WAIT):
         return NotImplemented
-    least, integer = reductions.min(x), checks.default_integer(x.device)
-    low, high = stack([least, reductions.max(x)]).tolist()
-    length = high - low + 1
-    if length > x.size or not histogram.can_tabulate(x, length):
+    low, high = (ends := extremes(x)).tolist()
+    length = histogram.roomy(high - low + 1)
+    if high - low >= x.size or not histogram.can_tabulate(x, length):
         return NotImplemented
-    table = histogram.tabulated(x, least, length, "add")
-    counted = _counted(table)
-    values = compact.coordinates(*counted, (length,), x.dtype)[0] + least
-    if not (counts or places):
-        return (values,)
-    lengths = astype(compact.selected(*counted, table), integer, copy=False)
-    if not places:
-        return values, lengths
-    first = astype(compact.selected(*counted, histogram.tabulated(x, least, length, "min")), integer, copy=False)
-    classes = cumulative_sum(counted[0], include_initial=True)
-    return values, first, histogram.looked_up(classes, x, least), lengths
+    table, pieces, count, *more = _tabulated(x, ends, length, counts and places, places)
+    tables = [table] * counts + more[1:]
+    values, *found = compact.entries(table, pieces, count.item(), ends, tables, checks.default_integer(x.device))
+    return values, *more[:1], *found
 
 
 def _sought(number: Any, among: Any) -> Any:
@@ -203,6 +223,7 @@ def _sought(number: Any, among: Any) -> Any:
     return math.nan if among.dtype.is_float and finfo(among).max < size < math.inf else number
 
 
+extremes = _Sets.extremes
 masked = _Masks.masked
 nonzero = _Sets.nonzero
 isin = _Sets.isin
@@ -241,7 +262,7 @@ def unique_all(x: DenseTensor, /) -> UniqueAll:
 
 def _unique(subject: str, x: DispatchTensor) -> UniqueAll:
     if (x := checks.tensor(subject, x)).kind == "int":
-        values, indices, inverse, counts = _Sets.unique_integers(reshape(x, -1), True, True)
+        values, inverse, counts, indices = _Sets.unique_integers(reshape(x, -1), True, True)
         return UniqueAll(values, indices, reshape(inverse, x.shape), counts)
     indices, inverse, counts = _Sets.unique_places(x)
     return UniqueAll(take_checked(reshape(x, -1), indices, 0), indices, inverse, counts)
@@ -259,6 +280,9 @@ def unique_counts(x: DenseTensor, /) -> UniqueCounts:
 
 def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
     """The distinct values in order, and which of them each element is."""
+    if (x := checks.tensor("unique_inverse", x)).kind == "int":
+        values, inverse = _Sets.unique_integers(reshape(x, -1), False, True)
+        return UniqueInverse(values, reshape(inverse, x.shape))
     found = _unique("unique_inverse", x)
     return UniqueInverse(found.values, found.inverse_indices)
 
