@@ -5,6 +5,7 @@ Windows resets a GPU whose submission runs for 2 seconds, and Linux does much th
 
 from __future__ import annotations
 
+from time import perf_counter
 from typing import NamedTuple
 
 from ext.backend.engine import Launch
@@ -13,6 +14,7 @@ from ext.compiler.ir import Block, runs_once
 
 # Some 20 ms of a compute unit at its peak, which leaves room for an estimate that is far too low.
 _UNIT_BUDGET = 1 << 31
+_PAUSE, _LONGEST_SUBMISSION = 2, 2e-4  # in submissions, and in seconds
 
 
 class Cost(NamedTuple):
@@ -48,3 +50,19 @@ def _looped(block: Block) -> int:
         for node in block
         for inner in node.blocks
     )
+
+
+class Pace:
+    """Spaces out the submissions that only start the GPU early. Each costs the host as much as several launches."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def is_due(self, work: int, budget: int) -> bool:
+        """Whether one more leaves the host most of its time, or the waiting work will outlast it by far."""
+        return work >= budget >> 8 or perf_counter() >= self._due
+
+    def submitted(self, start: float) -> None:
+        """Note a submission that began at this `perf_counter`, and has just ended."""
+        end = perf_counter()
+        self._due = end + _PAUSE * min(end - start, _LONGEST_SUBMISSION)

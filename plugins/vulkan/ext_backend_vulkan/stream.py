@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import uninterrupted
+from ext.backend.work import Pace
 from ext.errors import DeviceError
 from ext_backend_vulkan.driver import NULL, check, create, ffi, lib, vk
 from ext_backend_vulkan.memory import ALIGNMENT, Block, Memory
@@ -62,6 +64,7 @@ class Stream:
         self._running: deque[_Batch] = deque()
         self._open: _Batch | None = None
         self._failure: str | None = None
+        self._pace = Pace()
         self._barrier = lib.vkCmdPipelineBarrier
         self._in_order = ffi.addressof(_IN_ORDER)
 
@@ -128,6 +131,8 @@ class Stream:
 
     def feed(self) -> None:
         """Submit early if the device is about to run out of work."""
+        if not self._open or not self._pace.is_due(self._open.work, self.budget):
+            return
         while self._running and lib.vkGetFenceStatus(self._device, self._running[0].fence) == vk.VK_SUCCESS:
             self._retire()
         if len(self._running) < 2:
@@ -188,10 +193,11 @@ class Stream:
     @uninterrupted
     def _send(self, batch: _Batch) -> None:
         try:
-            self._open = None
+            self._open, start = None, perf_counter()
             check(lib.vkEndCommandBuffer(batch.commands), "record commands")
             check(lib.vkQueueSubmit(self._queue, 1, ffi.addressof(batch.submission), batch.fence), "submit work")
             self._running.append(batch)
+            self._pace.submitted(start)
         except DeviceError as error:
             raise self._lost(error) from None
         except BaseException:

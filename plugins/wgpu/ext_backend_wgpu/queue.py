@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import uninterrupted
+from ext.backend.work import Pace
 from ext.errors import DeviceError, ExtError
 from ext_backend_wgpu.adapters import ffi, lib
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, ZEROS
@@ -39,7 +41,8 @@ class Queue:
         self._encoder: Any = None
         self._pass: Any = None
         self._program: Program | None = None
-        self._dispatches = self._threads = self._work = self._staged_bytes = 0
+        self._dispatches = self._threads = self._work = self._budget = self._staged_bytes = 0
+        self._pace = Pace()
         # After a wait the GPU is idle, so large work starts at once. A submission can take the host as long as a
         # large kernel takes the GPU, so each holds half as much again as the one before.
         self._enough_threads = _WORTH_STARTING
@@ -58,7 +61,7 @@ class Queue:
         """Count the next dispatch's estimated work, after a submission if it would go over the budget."""
         if self._dispatches and self._work + work > budget:
             self.submit()
-        self._work = work + (self._work if self._dispatches else 0)
+        self._work, self._budget = work + (self._work if self._dispatches else 0), budget
 
     def dispatch(
         self,
@@ -91,7 +94,7 @@ class Queue:
         if (
             self._dispatches >= _MAX_DISPATCHES
             or len(self._parameters) >= _PARAMETER_BYTES
-            or self._threads >= self._enough_threads
+            or (self._threads >= self._enough_threads and self._pace.is_due(self._work, self._budget))
         ):
             self.submit()
 
@@ -124,7 +127,7 @@ class Queue:
 
     @uninterrupted
     def _send(self) -> None:
-        gpu = self.gpu
+        gpu, start = self.gpu, perf_counter()
         try:
             if self._parameters:
                 self._stage(self._uniforms, 0, bytes(self._parameters))
@@ -137,6 +140,7 @@ class Queue:
         lib.wgpuCommandBufferRelease(commands)
         gpu.check("submit work")
         gpu.collect()
+        self._pace.submitted(start)
         if len(self._in_flight) > _MAX_SUBMISSIONS:
             lib.wgpuDevicePoll(gpu.device, True, [self._in_flight.popleft()])
 
