@@ -250,3 +250,15 @@ def test_a_loss_that_depends_on_a_free_choice_gets_nan():
     z = ext.asarray(normal((4, 2), "D"), device="ndarray")
     for loss in (lambda x: linalg.svd(x, full_matrices=False).U[1], lambda x: linalg.qr(x, mode="complete").Q[:, 2]):
         assert ext.isnan(ext.grad(lambda x, loss=loss: ext.real(loss(x).sum()))(z)).all()
+
+
+def test_threads_share_a_batch_on_the_cpu(monkeypatch):
+    monkeypatch.setattr("ext_backend_cpu.lapack._WORTH_A_THREAD", 1)
+    a, b = rng.standard_normal((3, 5, 4, 4)), rng.standard_normal((5, 4, 2))
+    x, sides = (ext.asarray(each, device="cpu") for each in (a, b))
+    np.testing.assert_allclose(linalg.solve(x, sides).numpy(), np.linalg.solve(a, b), strict=True)
+    for found, expected in zip([*linalg.qr(x), *linalg.slogdet(x)], [*np.linalg.qr(a), *np.linalg.slogdet(a)]):
+        np.testing.assert_allclose(found.numpy(), expected, strict=True)
+    x[2, 3] = 0
+    with pytest.raises(LinAlgError, match=r"matrix \[2, 3\]"):
+        linalg.inv(x)

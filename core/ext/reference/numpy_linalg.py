@@ -103,7 +103,7 @@ def _eig(a: Array, vectors: bool) -> tuple[Array, ...]:
     return tuple(each.astype(np.result_type(a, np.complex64), copy=False) for each in found)
 
 
-def register(backend: str) -> None:
+def register(backend: str, wrap: Callable[[Any], Any] = lambda function: function) -> None:
     """Make NumPy serve the primitives on a backend. `ext.linalg` itself loads at its first use."""
     for function in (_cholesky, _solve, _inv, _solve_triangular, _det, _slogdet, _qr, _eigh, _svd, _eig):
-        ext.implements(f"ext.linalg.primitives.{function.__name__[1:]}", backend)(function)
+        ext.implements(f"ext.linalg.primitives.{function.__name__[1:]}", backend)(wrap(function))

@@ -66,10 +66,9 @@ def ext_backends() -> list[Backend]:
 @hookimpl
 def ext_implement(backend: str) -> None:
     if backend == "cpu":
-        from ext.reference import numpy_linalg
-        from ext_backend_cpu import blas, fft, sorting
+        from ext_backend_cpu import blas, fft, lapack, sorting
 
         blas.register()
-        numpy_linalg.register(backend)
+        lapack.register()
         sorting.register()
         ext.fft.register(backend, fft.CpuFft())
