@@ -9,9 +9,10 @@ from ext import dtypes
 from ext.dtypes import uint32
 from ext.lang.frontend import mathematics as m
 from ext.lang.frontend.functions import func
-from ext.lang.threads.groups import unroll
+from ext.lang.threads.groups import properties, unroll
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_SINE = tuple((-1) ** k * (2 * math.pi) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(6))
 
 
 @func
@@ -45,7 +46,21 @@ def gaussian(k0: Any, k1: Any, position: Any, bits: int) -> Any:
     if bits <= 23:  # 23 bits would end the tails at 5.6, so there the spare 9 of each word count too
         finer = (m.cast(~a, dtypes.float32) + m.cast((b & 511) + 1, dtypes.float32) * 2.0**-9) * 2.0**-32
         radius = m.where(~a < 1 << 17, finer, radius)
-    return m.sqrt(-2 * m.log(radius)) * m.cos(2 * math.pi * fraction(c, d, bits))
+    turns, square = fraction(c, d, bits), -2 * m.log(radius)
+    if (
+        bits <= 23 and properties().kind == "gpu"
+    ):  # the general functions spend as much again on cases that cannot occur
+        return m.where(square > 0, square * m.rsqrt(square), 0) * _sine(abs(turns - 0.5) - 0.25)
+    return m.sqrt(square) * m.cos(2 * math.pi * turns)
+
+
+@func
+def _sine(turns: Any) -> Any:
+    """Of at most a quarter turn, to float32's precision."""
+    square, total = turns * turns, _SINE[-1]
+    for coefficient in _SINE[-2::-1]:
+        total = total * square + coefficient
+    return total * turns
 
 
 @func

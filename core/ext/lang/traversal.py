@@ -19,6 +19,7 @@ from ext.lang.threads import arrays, groups
 _SECTOR_BYTES = 32  # the least that a GPU moves between its caches
 _TILE_THREADS = 256
 _CPU_TILES = 8
+_CPU_SHORT_ROW = 4
 _WORTH_TILES = 1 << 14  # elements; fewer do not repay the longer compilation
 
 
@@ -118,6 +119,11 @@ def _moved(layout: Layout, axis: int) -> Layout:
     return Layout.of(shape, layout.dtype, strides, layout.offset)
 
 
+def _swapped(layout: Layout) -> Layout:
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (layout.shape, layout.strides))
+    return Layout.of(shape, layout.dtype, strides, layout.offset)
+
+
 def chosen(
     layouts: list[Layout], outputs: int, loops: bool, properties: Properties
 ) -> tuple[list[Layout], Traversal, Grid]:
@@ -134,6 +140,13 @@ def chosen(
             way = Traversal(repeats=_CPU_TILES, turned=tuple(k for k, each in enumerate(turns) if each))
             counts = (*shape[:-2], -(-shape[-2] // (side * way.repeats)), -(-shape[-1] // side))
             return layouts, way, Grid(counts, (*[1] * (len(shape) - 1), side))
+    short = len(shape) > 1 and shape[-1] <= _CPU_SHORT_ROW < shape[-2] // side and math.prod(shape) >= _WORTH_TILES
+    if properties.kind == "cpu" and short and not loops:  # lanes go down the rows, and each takes a whole one
+        return (
+            list(map(_swapped, layouts)),
+            Traversal(1, shape[-1], len(shape) - 2),
+            Grid((*shape[:-2], 1, shape[-2]), None),
+        )
     # A CPU vectorises by itself. Threads beyond a ragged end compute on zeros, on which a loop might never finish.
     if properties.kind == "cpu" or loops or not all(shape):
         return layouts, Traversal(), Grid(shape, None)

@@ -15,11 +15,13 @@ from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.errors import InvalidArgument, ShapeError
+from ext.kernels.sizing import viewed
 from ext.ops.conversion import copy
 from ext.ops.creation import fitted
 
 Widths = tuple[tuple[int, int], ...]
 Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+_REPEATS = 8
 
 
 def _widths(given: Any, ndim: int) -> Widths:
@@ -42,7 +44,7 @@ def _inside(shape: tuple[int, ...], widths: Widths) -> tuple[slice, ...]:
 @kl.func
 def _source(place: Any, extent: Any, mode: str) -> Any:
     """The element that a place on a padded axis repeats. Places count from the first element."""
-    if mode in ("constant", "edge"):
+    if mode == "edge":
         return min(max(place, 0), extent - 1)
     if mode == "wrap":
         return place % extent
@@ -103,14 +105,19 @@ pad = _Padding.pad
 
 
 @kl.kernel
-def _pad(x: kl.In, out: kl.Out, before: tuple[int, ...], mode: kl.Const[str], value: kl.Const[Any]) -> None:
-    at = tuple([kl.global_id(axis) for axis in range(x.ndim)])
-    places = [i - first for i, first in zip(at, before)]
-    found = x[tuple([_source(place, extent, mode) for place, extent in zip(places, x.shape)])]
+def _pad(
+    x: kl.In, out: kl.Out, before: tuple[int, ...], mode: kl.Const[str], value: kl.Const[Any], repeats: kl.Const[int]
+) -> None:
+    """A thread takes `repeats` places along the first axis, which share the work of finding the rest."""
+    rest = [kl.global_id(axis) for axis in range(1, x.ndim)]
+    targets = [(kl.global_id(0) + k * kl.global_size(0), *rest) for k in range(repeats)]
+    sources = [[i - first for i, first in zip(at, before)] for at in targets]
     if mode == "constant":
-        inside = all(0 <= place < extent for place, extent in zip(places, x.shape))
-        found = kl.where(inside, found, kl.cast(value, found.dtype))
-    out[at] = found
+        found = [kl.load(x, at, value) for at in sources]
+    else:
+        found = [x[tuple([_source(place, extent, mode) for place, extent in zip(at, x.shape)])] for at in sources]
+    for at, each in zip(targets, found):
+        kl.store(out, at, each)
 
 
 _pad._fusing(x=math.inf, out=math.inf)
@@ -120,7 +127,14 @@ def _run(x: DispatchTensor, widths: Widths, mode: str, value: Any) -> Any:
     if not (x.ndim and x.size):
         return NotImplemented
     out = ops.empty([n + sum(pair) for n, pair in zip(x.shape, widths)], x.dtype, device=x.device)
-    _pad.launch(x, out, tuple(before for before, _ in widths), mode, value, threads=out.shape)
+    plain = next((axis for axis, pair in enumerate(widths) if any(pair)), x.ndim) if x._layout.contiguous else 0
+    merged = max(plain - 1, 0)
+    source, target = (
+        viewed(each, (math.prod(each.shape[:plain]), *each.shape[plain:])) if merged else each for each in (x, out)
+    )
+    repeats = _REPEATS if x.device.properties.kind == "gpu" and len(target) >= 4 * _REPEATS else 1
+    threads = (-(-len(target) // repeats), *target.shape[1:])
+    _pad.launch(source, target, tuple(before for before, _ in widths[merged:]), mode, value, repeats, threads=threads)
     return out
 
 

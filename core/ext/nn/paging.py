@@ -12,6 +12,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, Mut, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
+from ext.kernels.sizing import vector_width
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, as_rows, require_real
 from ext.quant import encoding
@@ -62,12 +63,14 @@ def _claim(positions: kl.In, table: kl.In, owners: kl.InOut, count: int, clear: 
 
 
 @kl.kernel
-def _scatter(positions: kl.In, owners: kl.In | None, sources: tuple[kl.In, ...], pools: tuple[kl.Out, ...]) -> None:
-    b, t, h, k = kl.global_id(0), kl.global_id(1), kl.global_id(2), kl.global_id(3)
+def _scatter(
+    positions: kl.In, owners: kl.In | None, sources: tuple[kl.In, ...], pools: tuple[kl.Out, ...], width: kl.Const[int]
+) -> None:
+    b, t, h, k = kl.global_id(0), kl.global_id(1), kl.global_id(2), kl.global_id(3) * width
     s = _position(positions, b, t)
     if owners is None or kl.load(owners, (b, s, 0, 0)) == b * sources[0].shape[1] + t:
         for source, pool in zip(sources, pools):
-            kl.store(pool, (b, s, h, k), kl.load(source, (b, t, h, k)))
+            kl.store(pool, (b, s, h, k), kl.load(source, (b, t, h, k), width=width))
 
 
 def _owners(pool: DispatchTensor, table: Operand, positions: DispatchTensor, count: int) -> Operand:
@@ -109,4 +112,5 @@ def _paged_write(
     pools, positions = [paged(target, entries) for target in targets], as_int32(positions)
     # A decode step cannot repeat a position, and is too short to pay for two more launches.
     owners = _owners(pool, entries, positions, rows.shape[1]) if rows.shape[1] > 1 and pool.size else None
-    _scatter.launch(positions, owners, sources, pools, threads=(*rows.shape[:3], longest))
+    width = 1 if isinstance(pool, PackedTensor) else vector_width(pool.device.properties, pool.dtype)
+    _scatter.launch(positions, owners, sources, pools, width, threads=(*rows.shape[:3], -(-longest // width)))
