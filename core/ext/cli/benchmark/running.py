@@ -20,7 +20,8 @@ from ext.cli.benchmark.workloads import WORKLOADS, Workload
 
 _LEAST_BYTES = 1 << 14
 _CACHE_BYTES, _MAX_SETS = 1 << 27, 4  # inputs rotate, so that large ones do not stay in the cache
-_BATCH_SECONDS, _BATCHES, _SLOW_SECONDS = 2e-3, 5, 0.02
+# Waking a GPU and waiting for it can take half a millisecond, which a batch must dwarf.
+_BATCH_SECONDS, _BATCHES, _SLOW_SECONDS, _MAX_CALLS = 0.01, 5, 0.02, 500
 
 
 class Case(NamedTuple):
@@ -118,11 +119,12 @@ def _batch(library: Library, runs: Iterator[Callable[[], Any]], count: int) -> f
 def seconds(library: Library, runs: Sequence[Callable[[], Any]]) -> float:
     """Wall-clock time for each call, in the median of some batches."""
     cycle = itertools.cycle(runs)
-    first = _batch(library, cycle, 2)
-    if first < _SLOW_SECONDS:
-        first = _batch(library, cycle, 3)
-    count = min(math.ceil(_BATCH_SECONDS / first), 100)
-    return statistics.median(_batch(library, cycle, count) for _ in range(_BATCHES if first < _SLOW_SECONDS else 3))
+    each = _batch(library, cycle, 2)
+    if each >= _SLOW_SECONDS:
+        return statistics.median(_batch(library, cycle, 1) for _ in range(3))
+    each = _batch(library, cycle, min(math.ceil(_BATCH_SECONDS / each), _MAX_CALLS))
+    count = min(math.ceil(_BATCH_SECONDS / each), _MAX_CALLS)
+    return statistics.median(_batch(library, cycle, count) for _ in range(_BATCHES))
 
 
 def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
@@ -149,12 +151,13 @@ def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
             each.release()
     # Ops that take their input for its shape alone read nothing.
     shape_only = case.workload.family == "random" or case.workload.name.removesuffix("_like") in _MADE
-    sizes = written + ([] if shape_only else read)
+    sizes = written + ([] if shape_only else read[case.workload.name in _IN_PLACE :])
     moved = sum(written if case.workload.name in _SPARSE else sizes)
     return Row(*row[:2], max(sizes), moved, own, able[others.index(min(others))].name, min(others), problem)
 
 
-_SPARSE = ("linalg.diagonal", "linalg.trace", "nn.paged_write")  # these touch little of their input
+_SPARSE = ("linalg.diagonal", "linalg.trace")  # these touch little of their input
+_IN_PLACE = ("nn.paged_write",)  # these do not read their first argument
 _MADE = ("zeros", "ones", "full", "arange", "linspace", "eye", "fft.fftfreq", "fft.rfftfreq")
 
 

@@ -40,7 +40,7 @@ MOVE_NO_DATA = {
     "from_dlpack", "grad", "gradients", "iinfo", "implements", "isdtype", "jit", "matrix_transpose", "moveaxis",
     "profile", "result_type", "shapes", "squeeze", "struct", "unstack", "value_and_grad", "vjp", "fft.register",
     "fft.scipy_backend", "quant.load", "quant.save", "quant.sort_columns", "quant.weight_names",
-    "random.fold_in", "random.key", "split",
+    "random.fold_in", "random.key", "split", "batching", "checkpoint", "jvp", "op", "tangent", "tree_map", "vmap",
 }  # fmt: skip
 
 
@@ -123,6 +123,12 @@ def _host(x: Any) -> dict[str, Any]:
 
 # Elementwise
 
+
+def _added_in_place(xp: Any, x: Any, y: Any) -> Any:
+    x += y
+    return x
+
+
 family = partial(work, "elementwise")
 family("abs, negative, sign, square", one(REALS))
 family("positive", one(REALS), torch="clone")  # PyTorch's own returns its argument
@@ -141,6 +147,7 @@ family("logical_and, logical_or, logical_xor", two(MASKS))
 family("logical_not", one(MASKS))
 family("clip", lambda d: (d.tensor(), -1.0, 2.0))
 family("multiply by a number", lambda d: (d.tensor(), 0.75))
+family("add in place", two(REALS), _added_in_place)
 family("where", lambda d: ((x := d.tensor(REALS))._replace(dtype=ext.bool, high=0.5), x, x))
 family("conj", one([ext.complex64]), torch="conj_physical")
 for part in ("real", "imag"):  # PyTorch and NumPy give views
@@ -345,13 +352,18 @@ def _pages(d: Draw) -> tuple[Input, Input]:
     return d.like((math.prod(table.shape), 16, heads, width), dtype, -1, 1), table
 
 
+def _prompts(d: Draw) -> tuple[Any, ...]:
+    """Values that fill the pool."""
+    pool, table = _pages(d)
+    return pool, table, pool._replace(shape=(table.shape[0], table.shape[1] * 16, *pool.shape[2:]))
+
+
 def _paged_write(xp: Any, pool: Any, table: Any, values: Any) -> Any:
-    positions = xp.zeros(len(table), **_host(table))
     if xp is ext:
-        ext.nn.paged_write(pool, table, positions, values)
+        ext.nn.paged_write(pool, table, xp.zeros(len(table), **_host(table)), values)
     else:
-        pool[table[:, 0], positions] = values
-    return pool[:1]
+        pool[table.reshape(-1)] = values.reshape(pool.shape)
+    return pool
 
 
 family = partial(work, "gathers")
@@ -371,11 +383,7 @@ family(
 )
 family("nn.embedding", _table, torch="nn.functional.embedding", numpy=lambda np, ids, w: w[ids], gradient=True)
 family("linalg.diagonal", one(ranks=[2]), torch="diagonal_copy", numpy=lambda np, x: x.diagonal().copy())
-family(
-    "nn.paged_write",
-    lambda d: (*(found := _pages(d)), found[0]._replace(shape=(found[1].shape[0], *found[0].shape[2:]))),
-    _paged_write,
-)
+family("nn.paged_write", _prompts, _paged_write)
 
 # Layers
 
