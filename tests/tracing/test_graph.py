@@ -37,6 +37,8 @@ FORMULAS = {
     "a stack": (1, lambda xp, x, y: xp.stack([x - y, x * y], axis=-1) ** 2, (5, 7), (5, 7)),
     "a slice across parts": (2, lambda xp, x, y: xp.concat([x + 1, y * 2])[2:-1] * 3, (5, 7), (4, 7)),
     "parts that are transposed": (3, lambda xp, x, y: xp.concat([x, y]).T[::-1] * 3, (5, 7), (4, 7)),
+    "a sum over a stencil": (2, lambda xp, x: xp.mean(xp.abs(x[1:, :-1] - x[:-1, 1:])), (300, 257)),
+    "extremes of planes": (3, lambda xp, x: xp.max(x[:, 1:, 1:] * x[:, :-1, :-1], axis=(1, 2)), (3, 200, 130)),
     "two readers of one tensor": (1, lambda xp, x: (xp.exp(x), xp.sin(x)), (5, 7)),
 }
 

@@ -6,6 +6,7 @@ import math
 from typing import Any, Literal
 
 from ext import lang as kl
+from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, FloatTensor
 from ext.errors import InvalidArgument
@@ -49,6 +50,21 @@ def _activate(x: Any, name: kl.Const[str], narrow: kl.Const[bool]) -> Any:
     return _gated(real, _logistic(math.sqrt(8 / math.pi) * (near + 0.044715 * near * near * near), narrow))
 
 
+@kl.elementwise
+def _activation_gradient(grad: Any, x: Any, name: kl.Const[str], narrow: kl.Const[bool]) -> Any:
+    """A derived gradient guards each product against zero times infinity, which takes four times the instructions."""
+    if name == "silu":
+        gate = _logistic(x, narrow)
+        return grad * gate * (1 + min(max(x, -1024), 1024) * (1 - gate))
+    near = min(max(x, -40), 40)
+    if name == "gelu":
+        density = kl.exp(-0.5 * near * near) * (1 / math.sqrt(2 * math.pi))
+        return grad * (0.5 + 0.5 * kl.erf(x * math.sqrt(0.5)) + near * density)
+    linear, cubic = math.sqrt(8 / math.pi) * near, 0.044715 * near * near
+    gate = _logistic(linear * (1 + cubic), narrow)
+    return grad * gate * (1 + (1 - gate) * linear * (1 + 3 * cubic))
+
+
 def _apply(name: str, x: DispatchTensor, variant: str = "") -> DispatchTensor:
     require_real(name, x)
     result: DispatchTensor = _activate(x, name + variant, x.dtype.is_narrow_float)
@@ -90,3 +106,14 @@ gelu = _Activations.gelu
 silu = _Activations.silu
 sigmoid = _Activations.sigmoid
 erf = _Activations.erf
+
+
+@backward(gelu)
+def _gelu_backward(grad: DispatchTensor, x: DispatchTensor, approximate: str) -> dict[str, Any]:
+    name = "gelu" if approximate == "none" else "gelu by tanh"
+    return {"x": _activation_gradient(grad, x, name, x.dtype.is_narrow_float)}
+
+
+@backward(silu)
+def _silu_backward(grad: DispatchTensor, x: DispatchTensor) -> dict[str, Any]:
+    return {"x": _activation_gradient(grad, x, "silu", x.dtype.is_narrow_float)}

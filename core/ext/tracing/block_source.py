@@ -29,6 +29,7 @@ _ROLES = (
     Role("out", items=Role("a result", "out")),
     Role("reports", items=Role("a report", "inout")),
 )
+_MOST_UNROLLED = 4  # steps, such as the coordinates of a point
 _METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
 
 
@@ -175,7 +176,9 @@ class _Writer:
         fold, structure = value.fold, self._structure
         wider = value.source.is_float and value.dtype.is_float and value.source.bits > value.dtype.bits
         running = running_dtype(value.source if wider or fold in folds.POSITIONS else value.dtype)
-        if value in structure.stepped or value in structure.pieced:
+        if value in structure.stepped and self._group.shape[value.axes[0]] <= _MOST_UNROLLED:
+            total = self._unrolled(value, indices, depth, running)
+        elif value in structure.stepped or value in structure.pieced:
             total = self._looped(value, indices, depth, running)
         else:
             indices = {**indices, **dict.fromkeys(value.axes, _Index(":", 0))}
@@ -203,6 +206,15 @@ class _Writer:
         """Where the reduced axes lie in the tile."""
         own = [k for k in sorted(self._structure.free[value.value]) if indices[k].is_tiled]
         return own.index(value.axes[0]) if len(value.axes) == 1 else tuple(map(own.index, value.axes))
+
+    def _unrolled(self, value: Reduced, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
+        """As `_looped`. What a step loads then stands outside the loops that it does not depend on."""
+        (axis,) = value.axes
+        steps = ({**indices, axis: _Index(str(k), 0, False)} for k in range(self._group.shape[axis]))
+        total, *others = (self._terms(value, each, running) for each in steps)
+        for terms in others:
+            total = self._define(f"folds.join({value.fold!r}, ({total},), ({terms},))[0]", depth)
+        return total
 
     def _looped(self, value: Reduced, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
         """Emit a loop that reduces, and return the variable with its result."""

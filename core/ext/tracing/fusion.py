@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ext.backend.layout import are_disjoint
-from ext.tracing import block_source, concatenation, epilogues, groups, horizontal, rehearsal, reindexing
+from ext.tracing import block_source, concatenation, epilogues, groups, horizontal, padding, rehearsal, reindexing
 from ext.tracing.expressions import Load, functions, substituted
 from ext.tracing.schedule import Schedule
 from ext.tracing.steps import Boundary, Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
@@ -52,7 +52,7 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
         steps = Schedule(cut, reasons).after(join_chain)
     if grouping:
         steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_group))
-    steps = rehearsal.with_kernels(steps)
+    steps = rehearsal.with_kernels(Schedule(without_dead_work(steps), reasons).after(padding.keep_rows_apart))
     for rule in (take_epilogue, take_prologue, join_siblings):
         steps = Schedule(without_dead_work(steps), reasons).after(rule)
     steps = [block_source.launch_of(step) if isinstance(step, Grouped) else step for step in without_dead_work(steps)]

@@ -1,7 +1,8 @@
-"""Pads the rows of temporaries that a library multiplies, since fast kernels need aligned rows."""
+"""Pads the rows of temporaries, for a product that needs them aligned, or a reduction that must keep them apart."""
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import attrs
 
 from ext.backend.layout import Layout
+from ext.kernels import folds
 from ext.lang.parameters import Group
 from ext.lang.routines import RoutinePlan
 from ext.tracing import reindexing
 from ext.tracing.rehearsal import is_library_product
+from ext.tracing.schedule import Schedule
 from ext.tracing.steps import Folded, Launched, Mapped, Place, Slot, Step
 
 _NEEDED_BYTES, _BEST_BYTES = 16, 128
@@ -49,10 +52,35 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
     return found
 
 
+def keep_rows_apart(schedule: Schedule, last: int) -> None:
+    """Have a reduction walk a temporary by rows where its maker must, as over a stencil, so that the two can fuse."""
+    fold = schedule.steps[last]
+    if not isinstance(fold, Folded) or fold.fold in folds.POSITIONS:
+        return
+    work = schedule.steps.get(first := schedule.writer(slot := fold.source.slot, last))
+    if not isinstance(work, Mapped) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
+        return
+    made = work.outputs[0][0]
+    length, size = made.shape[-1], made.dtype.itemsize
+    merged = any(fold.source.strides[k] == length for k in fold.axes) or any(
+        fold.source.strides[k] == 1 and fold.source.shape[k] > length for k in fold.axes
+    )
+    if (
+        merged
+        and length >= _SHORTEST_ROW
+        and made.layout.contiguous
+        and made.layout.nbytes == slot.nbytes >= _LEAST_BYTES
+    ):
+        padded = _Padded(slot, Layout.of((slot.nbytes // size // length, length), made.dtype))
+        with contextlib.suppress(_Unmovable):
+            for position, step in [(first, padded.step(work)), (last, padded.step(fold))]:
+                schedule.put(position, step, position)
+
+
 class _Padded:
     def __init__(self, slot: Slot, matrix: Layout) -> None:
         (count, self._length), unit = matrix.shape, _BEST_BYTES // matrix.dtype.itemsize
-        self._old, self._anchor, self._pitch = slot, Place.of(slot, matrix), -(-self._length // unit) * unit
+        self._old, self._anchor, self._pitch = slot, Place.of(slot, matrix), (self._length // unit + 1) * unit
         self._new = Slot(slot.device, "allocated", Layout.of((count, self._pitch), matrix.dtype))
 
     def _place(self, place: Place) -> Place:
@@ -73,7 +101,15 @@ class _Padded:
             own = next(each for each in (*step.loads, *(p for p, _ in step.outputs)) if each.slot is self._old)
             return reindexing.moved(reindexing.moved(step, reindexing.splitting(self._anchor, own)), self._place)
         if isinstance(step, Folded) and step.target.slot is not self._old:
-            return attrs.evolve(step, source=self._place(step.source))
+            split, (source, axes) = reindexing.splitting(self._anchor, step.source), (step.source, step.axes)
+            marks = split(source._replace(strides=tuple(int(k in axes) for k in range(len(source.shape))))).strides
+            if marks.count(0) > len(source.shape) - len(axes) or (
+                step.fold in folds.POSITIONS and len(marks) > len(source.shape)
+            ):
+                raise _Unmovable
+            return attrs.evolve(
+                step, source=self._place(split(source)), axes=tuple(k for k, n in enumerate(marks) if n)
+            )
         if not isinstance(step, Launched) or not _takes_any_strides(step):
             raise _Unmovable
         given = iter(step.slots)
