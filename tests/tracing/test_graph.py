@@ -7,6 +7,7 @@ from blocks import simulated
 import ext
 from ext.errors import OutOfBounds
 from ext.testing import assert_close
+from ext.tracing import padding, rehearsal
 
 
 def centred(xp, x):
@@ -79,6 +80,22 @@ def peak_bytes(monkeypatch, function, *args):
         patch.setattr(engine, "allocate", lambda n: (allocate(n), seen.append(engine.bytes_in_use()))[0])
         result = function(*args)
     return result, max(seen) - before
+
+
+def test_odd_rows_of_a_product_are_padded_for_every_user(monkeypatch, words=257):
+    def loss(w, x, labels):
+        logits = ext.tanh(x @ w.T)
+        return ext.nn.cross_entropy(logits, labels) + ext.mean(logits[1:, 2:]) + ext.sum(ext.max(logits, axis=1))
+
+    monkeypatch.setattr(padding, "_KINDS", ("cpu",))
+    monkeypatch.setattr(rehearsal, "_BRIEF", 0)
+    draw = np.random.default_rng(0)
+    w, x = (ext.asarray(draw.standard_normal((n, 8), np.float32) / 4) for n in (words, 300))
+    arguments, jitted = (w, x, ext.asarray(draw.integers(words, size=300))), ext.jit(ext.value_and_grad(loss, (0, 1)))
+    for _ in range(2):
+        for found, expected in zip(jitted(*arguments)[1], ext.grad(loss, (0, 1))(*arguments)):
+            assert_close(found, expected, atol=1e-4)
+    assert any(288 in x.strides for step in jitted._latest.program.steps for x in step.layouts)
 
 
 def test_a_backward_pass_computes_cheap_values_again(monkeypatch):

@@ -61,11 +61,12 @@ class Shared:
         """A stage never writes to its inputs, so the tensor that it made for an address is good for later calls."""
         held = []
         for position, (tensor, _) in enumerate(given):
-            if tensor.device != self.place or tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
-                tensor = sharing.resolved(tensor).to(self.place)
-            key, found = (tensor.data_ptr(), tensor.stride()), earlier.get(position)
-            if found is None or found[0] != key:
-                found = earlier[position] = key, self._borrowed(tensor)
+            if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+                tensor = sharing.resolved(tensor)
+            found = earlier.get(position)
+            if found is None or found[0] != tensor.data_ptr() or found[1]._layout.strides != tensor.stride():
+                tensor = tensor if tensor.device == self.place else tensor.to(self.place)
+                found = earlier[position] = tensor.data_ptr(), self._borrowed(tensor)
             held.append((found[1], tensor))
         return held
 

@@ -11,9 +11,11 @@ from ext import dtypes, ops, random
 from ext.aten.memory import Copied, Shared, conformed
 from ext.aten.recording import Recorder, Step, flat
 from ext.aten.values import Value, laid_out
+from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import ShapeError
 from ext.tracing.function import jit
+from ext.tracing.traces import Trace
 
 
 def _needed(steps: Sequence[Step], results: Collection[Value]) -> tuple[list[tuple[Step, list[Value]]], set[Value]]:
@@ -94,11 +96,17 @@ class Stage:
         self._plain = _function(steps, given, self._made)
         self._jitted = jit(self._plain)
         self._entered: dict[int, Any] = {}
+        self._latest: tuple[list[Any], Trace | None] = [], None
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        tensors, memory = [*inputs, *self._constants], self._memory
-        roots = self._compute(tensors) if self._made else {}
-        found = []
+        tensors = [*inputs, *self._constants]
+        if not self._made:
+            return self._viewed({}, tensors)
+        with self._memory.visit():  # whose end may wait for the device
+            return self._viewed(self._compute(tensors), tensors)
+
+    def _viewed(self, roots: dict[Value, torch.Tensor], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        found, memory = [], self._memory
         for value in self._outputs:
             if (root := value.root) not in roots:
                 tensor = memory.readable(tensors[self._position[root]])
@@ -116,10 +124,19 @@ class Stage:
             given.append((torch.randint(1 << 31, (2,), dtype=torch.int32, device=place), False))
         eager = self._patient or (place.type == "cuda" and torch.cuda.is_current_stream_capturing())
         self._patient = False
-        with memory.visit():
-            held = memory.enter(given, self._entered)
-            results = (self._plain if eager else self._jitted)(*(x for x, _ in held))
-            return {
-                value: memory.leave(x, value if exact else None, value in self._public or not value.is_dense)
-                for (value, exact), x in zip(self._made.items(), results)
-            }
+        held = memory.enter(given, self._entered)
+        args = [x for x, _ in held]
+        results = self._plain(*args) if eager else self._replayed(args) if memory.shares else self._jitted(*args)
+        return {
+            value: memory.leave(x, value if exact else None, value in self._public or not value.is_dense)
+            for (value, exact), x in zip(self._made.items(), results)
+        }
+
+    def _replayed(self, args: list[DispatchTensor]) -> Any:
+        """Each argument has a storage of its own and the function reads no state, so layouts decide the trace."""
+        layouts, (earlier, trace) = [x._layout for x in args], self._latest
+        if trace and layouts == earlier and not watching.watchers:
+            return trace.replay([x._storage for x in args], {})
+        results = self._jitted(*args)
+        self._latest = layouts, self._jitted._trace_for(args)
+        return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import attrs
 
@@ -12,7 +13,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Value:
     """A tensor, by identity. A view has the `base` whose memory it shares, and its `offset` from that one's start."""
 
@@ -37,7 +38,7 @@ class Value:
         """What owns its memory."""
         return self.base or self
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         """Whether it is contiguous with its axes in some order."""
         return same_strides(self.shape, self.strides, dense_strides(self.shape, self.strides))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
@@ -51,25 +51,43 @@ def planned(uses: Sequence[Sequence[Slot]], is_temporary: Callable[[Slot], bool]
     return found
 
 
+def packed(uses: Sequence[Sequence[Slot]], slots: Collection[Slot]) -> tuple[dict[Slot, int], int]:
+    """An offset for each of some slots, and the bytes that they need. Each takes the smallest gap that holds it."""
+    last = {slot: position for position, used in enumerate(uses) for slot in used}
+    sizes = {slot: -(-slot.nbytes // _ALIGNMENT) * _ALIGNMENT for slot in slots}
+    offsets, gaps, end = dict[Slot, int](), [(0, 1 << 62)], 0  # each gap's start and stop, in order
+    for position, used in enumerate(uses):
+        own = [slot for slot in dict.fromkeys(used) if slot in sizes]
+        for slot in (slot for slot in own if slot not in offsets):
+            _, at = min((stop - start, n) for n, (start, stop) in enumerate(gaps) if stop - start >= sizes[slot])
+            offsets[slot], stop = gaps[at]
+            start = offsets[slot] + sizes[slot]
+            gaps[at : at + 1], end = [(start, stop)] * (start < stop), max(end, start)
+        for slot in (slot for slot in own if last[slot] == position):
+            start, stop = offsets[slot], offsets[slot] + sizes[slot]
+            at = bisect.bisect_left(gaps, (start, stop))
+            stop = gaps.pop(at)[1] if gaps[at][0] == stop else stop
+            if at and gaps[at - 1][1] == start:
+                start = gaps.pop(at := at - 1)[0]
+            gaps.insert(at, (start, stop))
+    return offsets, end
+
+
 class Arena:
-    """The large buffers of one device, as parts of one allocation that lasts for a call.
+    """The large temporaries of one device, as parts of one allocation that lasts for a call.
 
     A pool usually gives it the same address each time, so a recording that holds addresses needs no update.
     """
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.nbytes = device, 0
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.device, self.nbytes = device, nbytes
         #: The allocation during a call, and the buffers that have been cut from it.
         self.whole: Any = None
-        self.cut: dict[int, Any] = {}
+        self.cut: dict[tuple[int, int], Any] = {}
 
-    def part(self, nbytes: int) -> Storage | None:
-        """Make room for one more buffer, if one allocation can hold that too."""
-        start = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
-        if start + nbytes > self.device.properties.max_buffer_bytes:
-            return None
-        self.nbytes = start + nbytes
-        return _Part(self, start, nbytes)
+    def part(self, start: int, nbytes: int) -> Storage:
+        """Some of its bytes, in whichever call is running."""
+        return _Part(self, (start, nbytes))
 
     def open(self) -> Storage:
         """Allocate it for a call."""
@@ -83,17 +101,18 @@ class Arena:
 
 
 class _Part(Storage):
-    __slots__ = ("_arena", "_start", "_nbytes")
+    __slots__ = ("_arena", "_span")
 
-    def __init__(self, arena: Arena, start: int, nbytes: int) -> None:
-        self._arena, self._start, self._nbytes = arena, start, nbytes
+    def __init__(self, arena: Arena, span: tuple[int, int]) -> None:
+        self._arena, self._span = arena, span
         self.version, self.rewritten, self.kept = 0, 0, None
 
     @property
     def buffer(self) -> Any:
-        arena = self._arena
-        if (found := arena.cut.get(self._start)) is None:
+        arena, (start, nbytes) = self._arena, self._span
+        if (found := arena.cut.get(self._span)) is None:
             engine = arena.device.engine
-            start = engine.address(arena.whole) + self._start
-            found = arena.cut[self._start] = engine.import_memory(start, self._nbytes, arena.whole)
+            found = arena.cut[self._span] = engine.import_memory(
+                engine.address(arena.whole) + start, nbytes, arena.whole
+            )
         return found

@@ -113,6 +113,12 @@ class Jitted(Generic[P, R]):
         replay = functools.partial(self._replay, trace, signature, shifts, (args, kwargs))
         return checking.compared(self._function, trace, replay, args, kwargs) if self._check else replay()  # type: ignore[no-any-return]
 
+    def _trace_for(self, args: Sequence[Any]) -> Trace | None:
+        """The trace of a call with these positional arguments, if it has one that replays."""
+        (signature := Signature(args)).key.append(len(args))
+        found = self._traces.get(self._key(signature))
+        return found[0] if found and found[0].program else None
+
     def _replay(self, trace: Trace, signature: Signature, shifts: Shifts, call: Any) -> Any:
         found = trace.replay(list(signature.cells), shifts)
         return trace.backward.attached(self._function, call, signature, shifts, found) if trace.backward else found

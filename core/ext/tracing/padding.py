@@ -18,6 +18,7 @@ from ext.tracing.rehearsal import is_library_product
 from ext.tracing.schedule import Schedule
 from ext.tracing.steps import Folded, Launched, Mapped, Place, Slot, Step
 
+_KINDS = ("gpu",)  # a CPU's BLAS copies its operands anyway
 _NEEDED_BYTES, _BEST_BYTES = 16, 128
 _SHORTEST_ROW, _LEAST_BYTES = 64, 1 << 18
 
@@ -30,7 +31,7 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
     """The steps, with a padded slot in place of each such temporary that all its users take row by row."""
     rows: dict[Slot, Layout] = {}
     for step in steps:
-        if isinstance(step, Launched) and is_library_product(step) and step.device.properties.kind == "gpu":
+        if isinstance(step, Launched) and is_library_product(step) and step.device.properties.kind in _KINDS:
             for slot, x in zip(step.slots, step.layouts):
                 length, size = max(x.strides[-2:]), x.dtype.itemsize
                 large = slot.nbytes >= _LEAST_BYTES and length >= _SHORTEST_ROW and not slot.nbytes % (length * size)

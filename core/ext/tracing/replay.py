@@ -96,8 +96,11 @@ class Program:
 
     def _staged(self, returned: Sequence[Any]) -> list[_Stage]:
         used = [[*getattr(step, "slots", ()), *step.writes, *step.reads] for step in self.steps]
-        shared = buffers.planned(used, lambda slot: bool(slot.whole) and not (slot.lasting or slot in self._cell))
-        large = len({each for each in shared.values() if each.nbytes > buffers.MAX_KEPT_BYTES})
+        # On a server a failed op marks what it writes, and a kept buffer would carry that on.
+        keeps = self._keeps and not self._sender
+        if keeps and not self._once:
+            self._fill_arenas(used)
+        shared = buffers.planned(used, self._is_temporary)
         cells_of: dict[buffers.Shared, int] = {}
         owners: dict[int, Slot] = {}
         for slot in (slot for slots in (*used, returned) for slot in slots):
@@ -108,7 +111,8 @@ class Program:
             elif (buffer := shared[slot]) in cells_of:
                 self._cell[slot] = cells_of[buffer]
             else:
-                cells_of[buffer] = self._buffer_cell(slot, buffer, large)
+                kept = keeps and buffer.nbytes <= buffers.MAX_KEPT_BYTES
+                cells_of[buffer] = self._new_cell(slot, _allocated(buffer.largest) if kept else None)
                 owners[cells_of[buffer]] = buffer.largest
         launches = (step for step in self.steps if isinstance(step, Launched))
         compiling.compile_all([(step, [self._cell[slot] for slot in step.slots]) for step in launches])
@@ -127,22 +131,19 @@ class Program:
             stages.append(_Stage(fresh, self._runner(group) if group else lambda *_: None, done))
         return stages if stages[-1].fresh else stages[:-1]
 
-    def _buffer_cell(self, slot: Slot, buffer: buffers.Shared, large: int) -> int:
-        """A small buffer is kept between calls, and a large one is part of an arena, if there are several."""
-        device = slot.device
-        # On a server a failed op marks what it writes, and a kept buffer would carry that on.
-        if self._sender or not self._keeps:
-            return self._new_cell(slot)
-        if buffer.nbytes <= buffers.MAX_KEPT_BYTES:
-            return self._new_cell(slot, _allocated(buffer.largest))
-        if self._once or large < 2 or not (device.engine.dlpack_device and device.engine.compiler):
-            return self._new_cell(slot)
-        if device not in self._arenas:
-            self._arenas[device] = buffers.Arena(device), self._new_cell(Slot(device, "allocated"))
-        arena, own = self._arenas[device]
-        cell = self._new_cell(slot, part := arena.part(buffer.nbytes))
-        self._parts |= {cell: own} if part else {}
-        return cell
+    def _is_temporary(self, slot: Slot) -> bool:
+        return bool(slot.whole) and not (slot.lasting or slot in self._cell)
+
+    def _fill_arenas(self, used: Sequence[Sequence[Slot]]) -> None:
+        """Where a device has addresses, several large temporaries become parts of one allocation."""
+        large = {slot for slots in used for slot in slots if slot.nbytes > buffers.MAX_KEPT_BYTES}
+        for device in {slot.device for slot in large}:
+            offsets, nbytes = buffers.packed(used, [s for s in large if s.device is device and self._is_temporary(s)])
+            addressed = device.engine.dlpack_device and device.engine.compiler
+            if addressed and len(offsets) > 1 and nbytes <= device.properties.max_buffer_bytes:
+                arena, own = buffers.Arena(device, nbytes), self._new_cell(Slot(device, "allocated"))
+                self._arenas[device] = arena, own
+                self._parts |= {self._new_cell(s, arena.part(start, s.nbytes)): own for s, start in offsets.items()}
 
     def _runner(self, group: Sequence[Any]) -> Callable[[list[Any], Shifts], None]:
         step = group[0]

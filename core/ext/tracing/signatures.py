@@ -46,6 +46,12 @@ def extras(value: Any) -> dict[str, Any]:
 
 def mapped(function: Callable[[DispatchTensor], Any], value: Any) -> Any:
     """A copy of a tree, with a function applied to each dense tensor."""
+    if (cls := value.__class__) is DispatchTensor:  # the usual cases, written out
+        return function(value)
+    if cls is list or cls is tuple:
+        return cls([mapped(function, item) for item in value])
+    if cls is dict:
+        return {key: mapped(function, item) for key, item in value.items()}
     if isinstance(value, DispatchTensor):
         return map_dense(function, value)
     found = children(value)

@@ -13,8 +13,8 @@ from ext.tracing.signatures import Signature, tensors_of
 _TRACED_SHAPES = 2  # before a script is recorded
 _MOST_SCRIPTS = 4  # that are recorded while the function's state stays the same
 # Ops that write so many bytes each take about as long as fusing them does.
-_HEAVY_BYTES = {"cpu": 2 << 20}
-_HEAVY_ELSEWHERE = 64 << 20
+_HEAVY_BYTES = {"cpu": 8 << 20}
+_HEAVY_ELSEWHERE = 256 << 20
 
 
 def family_key(call: Any) -> tuple[Any, ...]:

@@ -47,6 +47,7 @@ class _NodeParameters(ctypes.Structure):
 
 class _KernelNode:
     add, update = "cuGraphAddKernelNode", "cuGraphExecKernelNodeSetParams"
+    launch_cost, update_cost = 4, 2  # in microseconds, roughly
 
     def __init__(self, launch: Launch) -> None:
         self._program, self.handle = launch.program, c_void_p()
@@ -69,6 +70,7 @@ class _KernelNode:
 
 class _LibraryNode:
     add, update = "cuGraphAddChildGraphNode", "cuGraphExecChildGraphNodeSetParams"
+    launch_cost, update_cost = 20, 100
 
     def __init__(self, launch: Launch, engine: CupyEngine, capture: Callable[[Callable[[], object]], _Owned]) -> None:
         self._routine, self._engine, self._capture, self.handle = launch.program, engine, capture, c_void_p()
@@ -110,7 +112,7 @@ class _Capturer:
 
 
 class Graph:
-    """It holds addresses. Its first run makes the launches one by one, so work that never recurs builds no graph."""
+    """It holds addresses. It makes the launches one by one at first, and while that is quicker than updating them."""
 
     def __init__(self, engine: CupyEngine, launches: Sequence[Launch], varying: Sequence[int]) -> None:
         capture, varies = _Capturer(engine), set(varying)
@@ -129,19 +131,22 @@ class Graph:
         self._has_run = False
         has_edge_data = hasattr(driver.library(), "cuGraphAddDependencies_v2")  # since CUDA 12.3
         self._overlaps = has_edge_data and "dependent_launch" in engine.properties.intrinsics
+        self._launching = sum(node.launch_cost for node in self._nodes)
         #: Where it ran last.
         self.stream = engine.stream()
 
     def run(self, varied: Sequence[Launch | None], stream: int, in_a_capture: bool) -> None:
         """Changing a node leaves the launches that are already queued as they were."""
+        updating = 0
         for node, launch in zip(self._varying, varied):
             if launch:
                 self._stale.add(node)
                 node.take(launch)
+                updating += node.update_cost
         if stream != self.stream and not in_a_capture:
             self._stale.update(node for node in self._nodes if isinstance(node, _LibraryNode))
             self.stream = stream
-        if in_a_capture or not self._has_run or len(self._nodes) == 1:
+        if in_a_capture or not self._has_run or len(self._nodes) == 1 or updating > self._launching:
             for node in self._nodes:
                 node.launch(stream)
             self._has_run = True
