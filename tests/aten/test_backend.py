@@ -34,6 +34,17 @@ def uploads(monkeypatch):
     return sizes
 
 
+def test_cheap_values_are_not_saved_for_the_backward_pass():
+    def chain(x):
+        return (x * torch.tanh(x + 0.5 * x**3)).sin()
+
+    x, saved = torch.randn(8, 9, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        found = torch.compile(chain, backend="ext")(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (found, chain(x))))
+    assert len(saved) <= 2  # eager PyTorch saves five
+
+
 def test_results_have_eager_strides_and_share_memory_as_eager_ones_do():
     def function(x):
         y = x.permute(2, 0, 1) * 2

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from ext.aten import rewrites
 from ext.aten.program import Program, Settings, is_static
@@ -37,7 +37,8 @@ def compile_graph(
     def partition(joint: Any, joint_inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
         nonlocal private
         rewrites.find_layers(joint)
-        halves = default_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **more)
+        rewrites.keep_what_is_compared(joint)
+        halves = min_cut_rematerialization_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **more)
         if is_static(joint.graph):  # else the backward pass could not tell which strides PyTorch expects
             private = len(halves[0].graph.output_node().args[0]) - num_fwd_outputs
         return halves

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
 
@@ -104,6 +105,14 @@ def find_layers(module: GraphModule) -> None:
         _rewrite(node)
     module.graph.eliminate_dead_code()
     module.recompile()
+
+
+def keep_what_is_compared(module: GraphModule) -> None:
+    """The gradient of a maximum looks for equal values, and a second kernel might round one of those differently."""
+    for node in module.graph.nodes:
+        if node.target is aten.eq.Tensor:
+            for each in node.all_input_nodes:
+                _source(each).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _attention_by_products(*args: Any, **kwargs: Any) -> Any:
