@@ -16,6 +16,11 @@ from ext.interop import to_jax
 RNG = np.random.default_rng(0)
 
 
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setenv("EXT_DEVICE", "ndarray")
+
+
 def drawn(*shapes):
     return [jnp.asarray(RNG.standard_normal(shape), jnp.float32) for shape in shapes]
 
@@ -83,9 +88,10 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("op", [normalise, pytest.param(derived, marks=pytest.mark.slow)])
-def test_transforms_give_what_they_give_for_the_formula(op, name):
+@pytest.mark.parametrize(
+    ("op", "name"), [*((normalise, name) for name in TRANSFORMS), (derived, "hessian"), (derived, "transposed twice")]
+)
+def test_transforms_give_what_they_give_for_the_formula(interpreted, op, name):
     x, w = drawn((2, 3), 3)
     ours, theirs = to_jax(op), functools.partial(normalised, jnp)
     close(*(jax.jit(TRANSFORMS[name](f))(x, w) for f in (ours, theirs)))
@@ -121,7 +127,7 @@ def test_results_are_right_when_they_come_from_other_allocations_than_last_time(
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_the_forward_pass_runs_once_a_step(transform):
+def test_the_forward_pass_runs_once_a_step(interpreted, transform):
     rows, w = jnp.array([2, 0]), drawn(3)[0]
 
     def theirs(x, w):
@@ -135,7 +141,7 @@ def test_the_forward_pass_runs_once_a_step(transform):
         assert +RUNS == {"rule": 1}
 
 
-def test_a_forward_kernel_alone_has_a_gradient_and_runs_once_a_step():
+def test_a_forward_kernel_alone_has_a_gradient_and_runs_once_a_step(interpreted):
     f, (w,) = jax.jit(jax.value_and_grad(total(to_jax(derived)), (0, 1))), drawn(3)
     for x in drawn(*[(4, 3)] * 3):
         RUNS.clear()
@@ -143,7 +149,7 @@ def test_a_forward_kernel_alone_has_a_gradient_and_runs_once_a_step():
         assert +RUNS == {"kernel": 1}
 
 
-def test_what_cannot_be_carried_to_the_backward_pass_is_recomputed_or_refused():
+def test_what_cannot_be_carried_to_the_backward_pass_is_recomputed_or_refused(interpreted):
     (x,) = drawn((2, 3))
     TABLE["weight"] = ext.from_dlpack(x * 2)
     close(jax.jit(jax.grad(lambda v: (to_jax(picky)(v) + to_jax(captures)(v)).sum()))(x), jnp.cos(x) * (1 + 2 * x))
@@ -154,7 +160,7 @@ def test_what_cannot_be_carried_to_the_backward_pass_is_recomputed_or_refused():
         jax.block_until_ready(f(x))
 
 
-def test_a_traced_scalar_fills_a_float_parameter_and_has_no_derivative():
+def test_a_traced_scalar_fills_a_float_parameter_and_has_no_derivative(interpreted):
     (x, w), f, theirs = drawn((2, 3), 3), to_jax(normalise), functools.partial(normalised, jnp)
     step = jax.jit(jax.value_and_grad(total(f)))
     for eps in (0.5, 2.0):

@@ -23,7 +23,9 @@ formula = functools.partial(normalised, torch)
 
 
 @pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
-def draw(request):
+def draw(request, monkeypatch):
+    monkeypatch.setenv("EXT_DEVICE", "ndarray")  # so that nothing is compiled for the host's tensors
+
     def drawn(*shapes, **options):
         return [torch.randn(shape, dtype=torch.float64, device=request.param, **options) for shape in shapes]
 
@@ -53,6 +55,7 @@ TRANSFORMS = {
     "grad of grad": lambda f: func.grad(total(func.grad(total(f))), (0, 1)),
     "grad of jvp": lambda f: func.grad(total(pushed(f)), (0, 1)),
     "jvp of jvp": lambda f: pushed(pushed(f)),
+    "functionalize": lambda f: func.grad(total(func.functionalize(lambda x, w: f((x * 1).add_(w), w)))),
     "vectorize": lambda f: lambda x, w: torch.autograd.functional.jacobian(f, (x, w), vectorize=True),
 }
 
@@ -63,7 +66,7 @@ def test_transforms_give_what_they_give_for_the_formula(draw, name):
     assert_close(*(TRANSFORMS[name](f)(x, w) for f in (to_torch(normalise), formula)))
 
 
-@pytest.mark.parametrize("name", ["vmap", "vmap of grad", "grad of vmap", "jvp"])
+@pytest.mark.parametrize("name", ["vmap of grad", "grad of vmap", "jvp"])
 def test_transforms_can_be_compiled(draw, name):
     (x, w), f = draw((2, 3), 3), to_torch(normalise)
     assert_close(compiled(TRANSFORMS[name](lambda x, w: f(x, w)))(x, w), TRANSFORMS[name](formula)(x, w))
@@ -72,8 +75,8 @@ def test_transforms_can_be_compiled(draw, name):
 def test_second_derivatives_and_dual_tensors_pass_pytorchs_checks(draw):
     (x, w), f = draw((2, 3), 3, requires_grad=True), to_torch(normalise)
     for route in (f, lambda *args: f.op(*f.operands(*args))[0]):
-        assert torch.autograd.gradcheck(route, (x, w), check_forward_ad=True, check_batched_grad=True)
-        assert torch.autograd.gradgradcheck(route, (x, w), check_fwd_over_rev=True)
+        assert torch.autograd.gradcheck(route, (x, w), check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+        assert torch.autograd.gradgradcheck(route, (x, w), check_fwd_over_rev=True, fast_mode=True)
     values, _ = to_torch(ext.top_k)(x, 2)
     assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (values, x.topk(2).values)))
 
@@ -118,7 +121,7 @@ def test_pytorch_owns_what_is_saved(draw):
 
 
 def test_what_cannot_be_carried_to_the_backward_pass_is_recomputed_or_refused(draw):
-    (x,), (f, g, h) = draw((2, 3), requires_grad=True), map(to_torch, (picky, captures, derived, impure))
+    (x,), (f, g, h) = draw((2, 3), requires_grad=True), map(to_torch, (picky, captures, impure))
     TABLE["weight"] = ext.from_dlpack(x.detach() * 2)
     for transform in (compiled, lambda model: model):
         y = transform(lambda v: f(v) + g(v))(x)

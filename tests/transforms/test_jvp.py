@@ -70,6 +70,19 @@ def test_a_write_through_a_detached_alias_has_a_tangent_or_is_refused():
         ext.jvp(shared, (vector(3),), (vector(2),))
 
 
+def test_a_scatter_of_values_that_only_the_gradients_around_a_jvp_follow():
+    def loss(a, b):
+        y = a * 1
+        y[[1, 1]] = b
+        return ext.sum(y * y * a)
+
+    def pushed(b):
+        x = vector(1, 2)
+        return ext.sum(ext.jvp(lambda a: ext.grad(loss, (0, 1))(a, b)[1], (x,), (x,))[1])
+
+    assert ext.grad(pushed)(vector(3, 4)).tolist() == [0, 4]
+
+
 def test_a_users_op_has_its_rule_or_else_its_backward_rule_transposed():
     @ext.op
     def cube(x: FloatTensor, y: FloatTensor) -> tuple[FloatTensor, IntTensor]: ...

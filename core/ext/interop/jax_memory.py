@@ -63,14 +63,15 @@ class _CustomCall:
     """One call in a compiled computation. It learns which allocations become results, and gives them XLA's buffers."""
 
     def __init__(self, name: str, function: Function, given: Any, made: Any, where: Device | None, kind: int) -> None:
-        self._name, self._function, self._where, self._kind = name, function, where, kind
+        self._name, self._function, self._where = name, function, where
+        self._device_name = functools.cache(lambda index: str(sharing.device_for((kind, index))))
         self._given, self._made = list(map(layout_of, given)), list(map(layout_of, made))
         #: The sizes that the latest call allocated, in order, each with the position of the result that it became.
         self._allocations: list[tuple[int, int | None]] = []
 
     def __call__(self, call: xla_ffi.Call) -> None:
         index, stream = call.gpu or (0, None)
-        device = opened.device(_device_name(self._kind, index))
+        device = opened.device(self._device_name(index))
         with nullcontext() if stream is None else device.engine.use_stream(stream):
             tensors = [_over(device, ReadOnly, *each) for each in zip(call.arguments, self._given)]
             self._run(device, tensors, [_over(device, Borrowed, *each) for each in zip(call.results, self._made)])
@@ -111,11 +112,6 @@ class _CustomCall:
         became = {ordinals.get(id(storage)): position for position, storage in whole.items()}
         fitting = {n: p for n, p in became.items() if n is not None and sizes[n] == targets[p]._layout.nbytes}
         self._allocations = [(size, fitting.get(n)) for n, size in enumerate(sizes)]
-
-
-@functools.cache
-def _device_name(kind: int, index: int) -> str:
-    return str(sharing.device_for((kind, index)))
 
 
 def _over(device: Device, kind: type[Borrowed], address: int, layout: Layout) -> DispatchTensor:

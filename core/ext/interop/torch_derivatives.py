@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
 from ext.errors import Unsupported
@@ -120,5 +122,13 @@ def apply(program: Program, tensors: Sequence[torch.Tensor]) -> list[torch.Tenso
     transformed = torch._C._are_functorch_transforms_active()
     if not transformed and not is_followed(tensors):
         return program(tensors)
+    if (
+        transformed
+        and (level := retrieve_current_functorch_interpreter()).key() == _functorch.TransformType.Functionalize
+    ):
+        functional = FunctorchFunctionalizeAPI(level)  # an `autograd.Function` has no rule for this one
+        inner = functional.unwrap_tensors(tuple(tensors))
+        with functional.redispatch_to_next():
+            return list(functional.wrap_tensors(tuple(apply(program, inner))))
     wanted = tuple(n for n, x in enumerate(tensors) if x.requires_grad) if torch.is_grad_enabled() else ()
     return list((_Transformed if transformed else _Recorded).apply(_Application(program, wanted), *tensors))

@@ -125,7 +125,7 @@ def put(
     elif index.size:
         if not isinstance(values, DispatchTensor):
             values = broadcast_to(full((), values, dtype=target.dtype, device=target.device), index.shape)
-        Primitives.scatter(target, index, values if last is None else Primitives.gather(values, last))
+        Primitives.scatter(target, index, values if last is None else pick(values, last))
 
 
 def across(index: DispatchTensor, outer: int, inner: int) -> DispatchTensor:
