@@ -44,8 +44,8 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
 
     `reasons` gets, for some slots, why their writer's kernel ends there.
     """
-    for rule in (partial(join_chain, keeps=False), join_chain):
-        steps = Schedule(without_dead_work(steps), reasons).after(rule)
+    for keeps in (False, True):
+        steps = Schedule(without_dead_work(steps), reasons).after(partial(join_chain, keeps=keeps))
     for _ in range(_NESTED_CONCATENATIONS):
         if (cut := concatenation.cut_at_parts(without_dead_work(steps))) is None:
             break

@@ -37,7 +37,7 @@ class Length:
         self.ledger.decided(self.formula, self.value)
         return self.value
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
 
@@ -61,7 +61,7 @@ class Length:
         return round(self.fixed(), *digits)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
