@@ -5,6 +5,7 @@ import typing as _typing
 from math import e, inf, nan, pi
 
 from ext import errors, lang
+from ext import moved as _moved
 from ext.autodiff.recomputing import checkpoint
 from ext.autodiff.rules import backward, batching, forward, tangent
 from ext.autodiff.transforms import Gradients, grad, gradients, value_and_grad, vjp
@@ -48,6 +49,8 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
+
+_moved.install()
 
 newaxis = None
 Tensor = DispatchTensor

@@ -49,6 +49,17 @@ def test_weights():
     check_dense(dense, samples.DENSE.keys() - {"complex128"})
 
 
+def test_a_pickle_finds_each_public_function_and_class_where_it_was():
+    """The file has the module and the name that the release's pickles give for each."""
+    code = """if True:
+        import pickle, sys
+        for line in open(sys.argv[1]):
+            assert callable(pickle.loads("c{}\\n{}\\n.".format(*line.split()).encode())), line
+        assert callable(sys.modules["ext"].nn.attention)
+    """
+    run(sys.executable, "-c", code, FOLDER / "pickled_names.txt")
+
+
 def test_pickles():
     quantized, dense, (view, tracked, meta, dtype) = pickle.loads((FOLDER / "tensors.pickle").read_bytes())
     check_quantized(quantized)

@@ -11,7 +11,7 @@ from ext.compiler import Node
 from ext.compiler.arguments import Binding
 from ext.errors import InvalidArgument, KindMismatch
 from ext.lang.threads.kernels import Kernel
-from ext.tiles.levels import Cuts, Level
+from ext.tiles.levels import Cuts, Level, groups, loop, subgroups, threads  # noqa: F401  (old pickles name these here)
 from ext.tiles.refusals import refuse
 from ext.tiles.region import Region
 from ext.tiles.spec import size_class

@@ -1,0 +1,31 @@
+"""Modules that have moved since a release. Their old paths still import, for programs and for pickles."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import types
+from typing import Any
+
+#: Each old module, and those that now hold its names.
+_HOMES = {
+    "ext.lang.functions": ["ext.lang.frontend.functions"],
+    "ext.lang.kernels": ["ext.lang.threads.kernels"],
+    "ext.nn.attention": ["ext.nn.sdpa"],
+}
+
+
+class _Moved(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        for home in () if name.startswith("__") else map(importlib.import_module, _HOMES[self.__name__]):
+            if hasattr(home, name):
+                return getattr(home, name)
+        raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+
+
+def install() -> None:
+    """An import that finds a module in `sys.modules` leaves its package alone, where a function may have its name."""
+    for old in _HOMES:
+        module, (package, _, name) = sys.modules.setdefault(old, _Moved(old)), old.rpartition(".")
+        if package in sys.modules:
+            vars(sys.modules[package]).setdefault(name, module)
