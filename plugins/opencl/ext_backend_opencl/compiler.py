@@ -1,26 +1,16 @@
-"""The OpenCL C compiler as far as it needs no driver, and the dialects that it prints."""
+"""The OpenCL C compiler as far as it needs no driver."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import attrs
 
 from ext.compiler import Compiler, Kernel, Properties
+from ext_backend_opencl.dialect import Dialect
 
 _POINTER_BYTES = 8
-
-
-class Dialect(NamedTuple):
-    """What a driver accepts beyond OpenCL C 1.2."""
-
-    #: NVIDIA's compute capability, such as 90, where inline PTX may be used; else 0.
-    ptx: int = 0
-    #: The room for all of a kernel's arguments. Every full-profile device has this much.
-    argument_bytes: int = 1024
-    #: Whether a value that is used once is printed where it is used, for a driver that is slow over variables.
-    nested: bool = False
 
 
 class OpenCLCompiler(Compiler):

@@ -11,7 +11,7 @@ from ext.backend import DeviceInfo
 from ext.compiler import Properties
 from ext.errors import BackendUnavailable
 from ext_backend_opencl import pocl
-from ext_backend_opencl.compiler import Dialect
+from ext_backend_opencl.dialect import Dialect
 
 _REMEDY = "install your GPU's OpenCL driver, or PoCL (pocl-opencl-icd) to run on the processor"
 _ATOMICS_64 = {"cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics"}

@@ -11,7 +11,7 @@ from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Lowering, Node, Properti
 from ext.compiler.ir import Block
 from ext.compiler.rewrite import DONE, rewrite
 from ext.dtypes import DType
-from ext_backend_opencl.compiler import Dialect
+from ext_backend_opencl.dialect import Dialect
 
 # The full profile bounds the error of every one of these: 16 ulp for pow and erf, and at most 6 for the rest.
 _MATHS = {**c_maths(""), "rsqrt": "rsqrt({0})"}
