@@ -36,6 +36,10 @@ def _draw(
     return found
 
 
-_BODIES = {"ext.spread": _spread, "ext.linalg.singular_values": _singular_values, "ext.random._draw": _draw}
+_BODIES: dict[str, Any] = {
+    "ext.spread": _spread,
+    "ext.linalg.singular_values": _singular_values,
+    "ext.random._draw": _draw,
+}
 #: An op stays declared for as long as its caller lives.
 CALLERS = [declare(id, id.rpartition(".")[2], body, Options(), {}) for id, body in _BODIES.items()]

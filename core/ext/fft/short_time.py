@@ -19,6 +19,7 @@ from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument, ShapeError
 from ext.fft.plans import PlanCache
 from ext.fft.requests import as_float, resized, run
+from ext.lang.shortcuts import shortcut
 from ext.ops import checks
 from ext.ops.manipulation import embed
 
@@ -131,14 +132,19 @@ def stft(
     `hop` defaults to n_fft // 4, and `window` to a periodic Hann window; a short one is centred. With `center`, the
     signal is reflected at both ends, so that frame t is centred on sample t * hop.
     """
-    signal = as_float("stft", x)
+    frames = _tapered_frames(as_float("stft", x), (n_fft, hop, center), window)
+    return run("fft" if frames.dtype.is_complex else "rfft", frames, (None,), (-1,), None, cache, None).mT
+
+
+@shortcut
+def _tapered_frames(signal: DispatchTensor, how: tuple[Any, Any, Any], window: Any) -> DispatchTensor:
+    n_fft, hop, center = how
     size, step, taper = _settings("stft", n_fft, hop, window, signal)
     if center and (pad := size // 2):
         if not signal.ndim or signal.shape[-1] <= pad:
             raise ShapeError(f"stft: a signal of shape {signal.shape} is too short to reflect {pad} samples")
         signal = ops.concat([signal[..., pad:0:-1], signal, signal[..., -2 : -pad - 2 : -1]], axis=-1)
-    frames = _Framing.framed(signal, size, step) * taper
-    return run("fft" if signal.dtype.is_complex else "rfft", frames, (None,), (-1,), None, cache, None).mT
+    return _Framing.framed(signal, size, step) * taper
 
 
 def istft(

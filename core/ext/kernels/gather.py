@@ -100,7 +100,7 @@ def _gather_in_order(
             copy(m, checked(index[o, m], x.shape[1], report, subject, from_end))
     else:
         for m in range(first, stop):
-            copy(m, kl.cast(index[o, m], m.dtype))
+            copy(m, kl.cast(index[o, m], first.dtype))
 
 
 def covering(index: DispatchTensor, moved: list[DispatchTensor], vectors: bool = True) -> tuple[Any, tuple[int, ...]]:

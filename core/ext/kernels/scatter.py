@@ -36,7 +36,7 @@ def _in_order(
     size = -(-target.shape[1] // parts)
     for m in range(index.shape[1]):
         for i in (0,) if single else range(0, index.shape[2], width):
-            row = kl.cast(index[o, m, i], m.dtype)
+            row = kl.cast(index[o, m, i], part.dtype)
             if single or part * size <= row < part * size + size:
                 value = kl.load(values, (o, m, i), width=width)
                 kl.store(target, (o, row, i), kl.load(target, (o, row, i), width=width) + value if add else value)

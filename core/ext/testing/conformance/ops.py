@@ -221,7 +221,7 @@ def a_bad_index_is_reported_by_the_time_of_the_next_read(device: Device) -> None
 
 @case
 def rows_are_written_in_order_and_not_at_all_after_a_bad_index(device: Device) -> None:
-    x, rows = put(device, np.zeros((3, 2), np.float32)), put(device, np.float32([[1, 2], [3, 4], [5, 6]]))
+    x, rows = put(device, np.zeros((3, 2), np.float32)), put(device, [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
     for bad in (3, -4):
         with raises(OutOfBounds, "indexing", 3):
             x[put(device, [1, bad, 2], ext.int32)] = rows
