@@ -148,7 +148,7 @@ def test_a_submission_ends_before_it_holds_too_much_work(
 ) -> None:
     x = ext.zeros(8, device=device)
     device.synchronize()
-    monkeypatch.setattr(queue, "_enough_threads", 1 << 40)
+    monkeypatch.setattr("ext_backend_wgpu.queue._WORTH_STARTING", 1 << 40)
     monkeypatch.setattr(Cost, "work", lambda cost, launch: device.engine._budget // 4)
     submissions = count_calls(monkeypatch, queue, "_send")
     for _ in range(10):
@@ -207,9 +207,13 @@ def test_small_launches_share_submissions_and_bind_groups(
 def test_large_work_starts_at_once_and_then_in_growing_batches(queue: Queue, monkeypatch: pytest.MonkeyPatch) -> None:
     program = queue.gpu.program("idle", b"@compute @workgroup_size(256) fn main() {}", (), None)
     submissions = count_calls(monkeypatch, queue, "_finish")
-    for launches, expected in ((1, 1), (40, 8), (1, 1)):
+    for module in ("ext.backend.work", "ext_backend_wgpu.queue"):  # a launch takes 10 us, and a submission 100
+        monkeypatch.setattr(f"{module}.perf_counter", lambda: 1e-5 * launched + 1e-4 * len(submissions))
+    monkeypatch.setattr("ext_backend_wgpu.queue.poll", lambda is_done: None)
+    for launches, expected in ((1, 1), (100, 4), (1, 1)):
         submissions.clear()
-        for _ in range(launches):
+        for launched in range(launches):  # noqa: B007
+            queue.make_room(1, 1 << 40)
             queue.dispatch(program, [], b"", (4096, 1, 1), 256)
         assert len(submissions) == expected
         queue.wait()

@@ -5,6 +5,7 @@ Windows resets a GPU whose submission runs for 2 seconds, and Linux does much th
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from ext.compiler.ir import Block, runs_once
 
 # Some 20 ms of a compute unit at its peak, which leaves room for an estimate that is far too low.
 _UNIT_BUDGET = 1 << 31
-_PAUSE, _LONGEST_SUBMISSION = 2, 2e-4  # in submissions, and in seconds
+_LONGEST_PAUSE = 16  # in submissions
+_LONGEST_SUBMISSION, _POLLING = 3e-4, 2e-3  # in seconds
 
 
 class Cost(NamedTuple):
@@ -53,16 +55,31 @@ def _looped(block: Block) -> int:
 
 
 class Pace:
-    """Spaces out the submissions that only start the GPU early. Each costs the host as much as several launches."""
+    """Spaces out the submissions that only start the GPU early. Each costs the host as much as many launches.
+
+    The first after a wait is made at once, and each pause is twice as long as the one before.
+    """
 
     def __init__(self) -> None:
-        self._due = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        """Note that the GPU is idle."""
+        self._due, self._pause = 0.0, 1
 
     def is_due(self, work: int, budget: int) -> bool:
-        """Whether one more leaves the host most of its time, or the waiting work will outlast it by far."""
-        return work >= budget >> 8 or perf_counter() >= self._due
+        """Whether the pause is over, or the waiting work will outlast a submission by far."""
+        return work >= budget >> 5 or perf_counter() >= self._due
 
     def submitted(self, start: float) -> None:
         """Note a submission that began at this `perf_counter`, and has just ended."""
         end = perf_counter()
-        self._due = end + _PAUSE * min(end - start, _LONGEST_SUBMISSION)
+        self._due = end + self._pause * min(end - start, _LONGEST_SUBMISSION)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+def poll(is_done: Callable[[], object]) -> None:
+    """Ask for a while, before a wait that sleeps. Waking from that can take longer than the work."""
+    end = perf_counter() + _POLLING
+    while not is_done() and perf_counter() < end:
+        pass

@@ -45,7 +45,8 @@ class VulkanEngine(Engine):
         self._memory = Memory(adapter, device)
         self._pipelines = Pipelines(adapter, device)
         self._secondaries = Secondaries(device, adapter.queue_family)
-        self._stream = Stream(device, adapter.queue_family, self._memory, budget(self.properties, adapter.discrete))
+        most = budget(self.properties, adapter.discrete)
+        self._stream = Stream(device, adapter.queue_family, self._memory, most, polls=adapter.discrete)
         self._pool: Pool[Range] = Pool(
             self._take,
             partial(self._memory.give_back, when_idle=self._stream.when_done),

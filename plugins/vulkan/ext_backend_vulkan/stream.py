@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import uninterrupted
-from ext.backend.work import Pace
+from ext.backend.work import Pace, poll
 from ext.errors import DeviceError
 from ext_backend_vulkan.driver import NULL, check, create, ffi, lib, vk
 from ext_backend_vulkan.memory import ALIGNMENT, Block, Memory
@@ -50,7 +50,7 @@ class Stream:
     That is what lets memory be reused as soon as it is freed, with no record of which command used it.
     """
 
-    def __init__(self, device: Any, family: int, memory: Memory, budget: int) -> None:
+    def __init__(self, device: Any, family: int, memory: Memory, budget: int, polls: bool) -> None:
         #: The most estimated work in a batch of more than one launch.
         self.budget = budget
         self._device = device
@@ -64,7 +64,7 @@ class Stream:
         self._running: deque[_Batch] = deque()
         self._open: _Batch | None = None
         self._failure: str | None = None
-        self._pace = Pace()
+        self._pace, self._polls = Pace(), polls
         self._barrier = lib.vkCmdPipelineBarrier
         self._in_order = ffi.addressof(_IN_ORDER)
 
@@ -141,8 +141,11 @@ class Stream:
     def finish(self) -> None:
         """Submit what is recorded, and wait for everything."""
         self._submit()
+        if self._running and self._polls:
+            poll(lambda: lib.vkGetFenceStatus(self._device, self._running[-1].fence) != vk.VK_NOT_READY)
         while self._running:
             self._retire()
+        self._pace.restart()
 
     def abandon(self, reason: str) -> None:
         """Wait for what was submitted, drop the rest, and refuse further commands."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import uninterrupted
-from ext.backend.work import Pace
+from ext.backend.work import Pace, poll
 from ext.errors import DeviceError, ExtError
 from ext_backend_wgpu.adapters import ffi, lib
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, ZEROS
@@ -43,9 +43,6 @@ class Queue:
         self._program: Program | None = None
         self._dispatches = self._threads = self._work = self._budget = self._staged_bytes = 0
         self._pace = Pace()
-        # After a wait the GPU is idle, so large work starts at once. A submission can take the host as long as a
-        # large kernel takes the GPU, so each holds half as much again as the one before.
-        self._enough_threads = _WORTH_STARTING
         #: The layouts and buffers of the open pass's dispatches.
         self._bound: set[Handle] = set()
         self._bind_groups: dict[tuple[Handle, ...], Handle] = {}
@@ -94,7 +91,7 @@ class Queue:
         if (
             self._dispatches >= _MAX_DISPATCHES
             or len(self._parameters) >= _PARAMETER_BYTES
-            or (self._threads >= self._enough_threads and self._pace.is_due(self._work, self._budget))
+            or (self._threads >= _WORTH_STARTING and self._pace.is_due(self._work, self._budget))
         ):
             self.submit()
 
@@ -149,10 +146,13 @@ class Queue:
         self.submit()
         self.gpu.check("wait for the device")
         self.gpu.collect()
+        if self.gpu.adapter.discrete:
+            poll(lambda: lib.wgpuDevicePoll(self.gpu.device, False, ffi.NULL))
         while not lib.wgpuDevicePoll(self.gpu.device, True, ffi.NULL):
             self.gpu.check("wait for the device")
         self._in_flight.clear()
-        self._staged_bytes, self._enough_threads = 0, _WORTH_STARTING
+        self._staged_bytes = 0
+        self._pace.restart()
         self.gpu.check("finish its work")
 
     def forget(self) -> None:
@@ -201,7 +201,6 @@ class Queue:
     def _finish(self) -> Any:
         """The recorded commands. wgpu validates them here, and submitting invalid ones would end the process."""
         encoder, self._encoder = self._recorder(), None
-        self._enough_threads += self._threads // 2
         self._dispatches = self._threads = 0
         self._unsubmitted_writes = False
         self._bound.clear()
