@@ -114,6 +114,18 @@ def test_a_compiled_op_is_one_custom_call_that_writes_xlas_own_buffer():
     assert addresses == [x.unsafe_buffer_pointer(), found.unsafe_buffer_pointer()]
 
 
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU")
+def test_work_stays_in_order_between_xlas_own_kernels():
+    def chain(add, x):
+        for _ in range(4):
+            x = add(x @ x / 4096, x) / 2
+        return x
+
+    f = jax.jit(functools.partial(chain, to_jax(ext.add)))
+    for value in (1.0, 0.0, 1.0, 0.0):
+        assert (f(jnp.full((4096, 4096), value)) == value).all()
+
+
 def test_results_are_right_when_they_come_from_other_allocations_than_last_time():
     @ext.op
     def ordered(x: FloatTensor) -> tuple[FloatTensor, FloatTensor]:
@@ -154,8 +166,9 @@ def test_what_cannot_be_carried_to_the_backward_pass_is_recomputed_or_refused(in
     TABLE["weight"] = ext.from_dlpack(x * 2)
     close(jax.jit(jax.grad(lambda v: (to_jax(picky)(v) + to_jax(captures)(v)).sum()))(x), jnp.cos(x) * (1 + 2 * x))
     f = jax.jit(jax.value_and_grad(lambda v: to_jax(impure)(v).sum()))
-    value, slope = f(x)
-    close(value, (slope * x).sum())
+    for value, slope in (jax.block_until_ready(f(x)) for _ in range(2)):
+        close(value, (slope * x).sum())
+    f = jax.jit(jax.grad(lambda v: jnp.sin(jax.lax.map(to_jax(impure), v)).sum()))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="changes from call to call"):
         jax.block_until_ready(f(x))
 

@@ -130,8 +130,9 @@ def test_what_cannot_be_carried_to_the_backward_pass_is_recomputed_or_refused(dr
     with pytest.raises(errors.Overwritten):
         y.sum().backward()
     first, model = h(x), compiled(h)
-    for y in (first, h(x), model(x)):
+    for y in (each() for each in (lambda: h(x), lambda: first, lambda: model(x), lambda: model(x))):
         assert_close(torch.autograd.grad(y.sum(), x)[0] * x, y)
+    model(x)
     with pytest.raises(errors.Unsupported, match="changes from call to call"):
         model(x)
 

@@ -39,7 +39,7 @@ def layout_of(array: Any) -> Layout:
 def _results(name: str, function: Function, tensors: Tensors, layouts: Sequence[Layout], where: Device | None) -> Any:
     """The function's results, in the dtypes that JAX expects and on the arguments' device."""
     home = tensors[0].device
-    found = function(tensors if where in (None, home) else [x.to(where) for x in tensors])  # type: ignore[arg-type]
+    found = function(tensors if where in (None, home) else [x.to(where) for x in tensors])
     shapes, expected = [x.shape for x in found], [layout.shape for layout in layouts]
     if shapes != expected:
         raise ShapeError(f"{name}: its results have the shapes {shapes}, and had {expected} when JAX traced it")

@@ -4,91 +4,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-import numbers
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ext import ops
-from ext.backend import opened
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
-from ext.cache import Memo
 from ext.dispatch import declare, trees
-from ext.dispatch.schema import Schema
-from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Like
-from ext.errors import ExtError, InvalidArgument, KindMismatch, NoGradient, Unsupported
+from ext.errors import ExtError, KindMismatch, NoGradient, Unsupported
 from ext.interop import jax_memory, programs, tapes
+from ext.interop.jax_calls import Call, on_meta, taken_apart
 from ext.interop.programs import Described, Positions, Step, Tensors, picked, placed
-
-_ARRAYS = (jax.Array, np.ndarray)
-_FLOATS = frozenset({numbers.Real, numbers.Complex})
-_ANY_NUMBER = 0.5  # what a traced number is while shapes are inferred
-
-
-@attrs.frozen
-class _Operand:
-    """Where an array stood in a call."""
-
-    position: int
-
-
-class _Call:
-    """An op's call without its arrays. Those at `numbers` stand for Python floats."""
-
-    def __init__(self, caller: Callable[..., Any], tree: Any, floats: list[int], device: Device | str | None) -> None:
-        self.caller, self.name, self.numbers = caller, declare.op_of(caller).name, floats
-        held = trees.leaves(tree, DispatchTensor)  # such as quantized weights, which say where it runs
-        self.where = opened.device(device) if device is not None else held[0].device if held else None
-        self.tapes: Memo[Any, Any] = Memo(64)
-        self._tree = trees.map_leaves(weakref.ref, tree, DispatchTensor)
-        self._held = {id(weakref.ref(x)) for x in held}
-        self._samples: dict[Any, Any] = {}
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def result(self, tensors: Tensors) -> Any:
-        """What the op returns."""
-        on_meta = tensors[0].device.backend == "meta"
-
-        def filled(place: Any) -> Any:
-            if isinstance(place, _Operand):
-                x = tensors[place.position]
-                return x if place.position not in self.numbers else _ANY_NUMBER if on_meta else float(x.item())
-            if id(place) not in self._held:
-                return place
-            if place() is None:
-                raise InvalidArgument(
-                    f"{self.name}: an ext tensor among its arguments no longer exists; keep a reference"
-                )
-            return place().to("meta") if on_meta else place()
-
-        args, kwargs = trees.map_leaves(filled, self._tree, (_Operand, weakref.ref))
-        return self.caller(*args, **kwargs)
-
-    def __call__(self, tensors: Tensors) -> Tensors:
-        return trees.leaves(self.result(tensors), DispatchTensor)
-
-    def sample(self, given: Sequence[Described]) -> Any:
-        """The result on `meta`."""
-        key = tuple((tuple(shape), dtype) for shape, dtype in given)
-        if key not in self._samples:
-            self._samples[key] = self.result(_on_meta(given))
-        return self._samples[key]
-
-    def described(self, given: Sequence[Described]) -> list[Described]:
-        """The results' shapes and dtypes. JAX's dtypes have 32 bits, unless its 64-bit mode is on."""
-        samples = trees.leaves(self.sample(given), DispatchTensor)
-        return [(x.shape, jax.dtypes.canonicalize_dtype(x.dtype.dtype)) for x in samples]
 
 
 class _Held:
@@ -121,7 +52,7 @@ class _Saving(NamedTuple):
 class _Program(NamedTuple):
     """With `saves` it also returns residuals. With `uses`, its last operands are what a forward pass has saved."""
 
-    call: _Call
+    call: Call
     steps: tuple[Step, ...] = ()
     saves: _Saving | None = None
     uses: _Saving | None = None
@@ -148,7 +79,7 @@ class _Program(NamedTuple):
             return _reinterpreted(found, self.saves.carriers)
         if self.uses and (step := self.steps[-1]).kind == "vjp":
             arguments, grads = own[: step.count], own[step.count :]
-            tape = self._site(self.uses, own).tape(arguments)
+            tape = self._site(self.uses, own).backward(arguments)
             kept = _reinterpreted(tensors[len(own) :], self.uses.residuals)
             if tape and (shares := tape.pull(step, [*arguments, *kept], grads)):
                 return shares
@@ -172,10 +103,6 @@ def _reinterpreted(tensors: Tensors, likes: Sequence[Like]) -> Tensors:
 
 def _described(arrays: Sequence[Any]) -> list[Described]:
     return [(array.shape, array.dtype) for array in arrays]
-
-
-def _on_meta(given: Sequence[Described]) -> list[DispatchTensor]:
-    return [ops.empty(tuple(shape), dtype=dtype, device="meta") for shape, dtype in given]
 
 
 def _is_float(dtype: Any) -> bool:
@@ -215,7 +142,7 @@ def _saving(program: _Program, operands: Sequence[Any], wanted: Positions) -> _S
     """What the backward pass of a program will need, if that can be known and carried."""
     function = functools.partial(programs.run, program.call, program.steps)
     try:
-        _, tape, residuals = tapes.record(function, _on_meta(_described(operands)), wanted)
+        _, tape, residuals = tapes.record(function, on_meta(_described(operands)), wanted)
     except ExtError:  # such as a forward rule that reads a value
         return None
     if tape is None:
@@ -286,40 +213,6 @@ for _platform in jax_memory.PLATFORMS:
     mlir.register_lowering(_primitive, functools.partial(_lowering, _platform), platform=_platform)
 
 
-def _operands(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[int]]:
-    """A call's arguments with an `_Operand` for each array, the arrays, and the positions of those that are numbers."""
-    arrays: list[Any] = []
-    floats, either = list[int](), list[int]()
-
-    def taken(path: trees.Path, schema: Schema | None, value: Any) -> Any:
-        if not isinstance(value, _ARRAYS):
-            inner: Any = (schema and schema._inner(value)) or itertools.repeat(None)
-            found = ((k, x, taken((*path, k), each, x)) for (k, x), each in zip(trees.children(value), inner))
-            return trees.rebuilt(value, {k: new for k, old, new in found if new is not old})
-        takes_float = schema is not None and not _FLOATS.isdisjoint(schema.plain) and not value.ndim
-        if schema and not schema.kinds and not schema.opaque:
-            if not isinstance(value, jax.core.Tracer):
-                return value if value.ndim else value.item()
-            if not takes_float or jnp.iscomplexobj(value):
-                raise KindMismatch(
-                    f"{op.name}: {trees.show(path)} is traced, and only a real scalar for a float parameter can be; "
-                    "name it in static_argnums"
-                )
-            floats.append(len(arrays))
-        elif takes_float and getattr(value, "weak_type", False) and jnp.issubdtype(value.dtype, jnp.floating):
-            either.append(len(arrays))
-        arrays.append(jnp.asarray(value))
-        return _Operand(len(arrays) - 1)
-
-    bound, schemas = op.signature.bind(*args, **kwargs), dict(zip(op.parameters, op.schemas))
-    bound.arguments.update({name: taken((name,), schemas[name], value) for name, value in bound.arguments.items()})
-    # A Python float that `jax.jit` has traced must not widen the arrays beside it.
-    real = {x.dtype for n, x in enumerate(arrays) if n not in floats + either and jnp.issubdtype(x.dtype, jnp.floating)}
-    if len(real) == 1:
-        arrays = placed([arrays[n].astype(*real) for n in either], either, arrays)
-    return (bound.args, bound.kwargs), arrays, floats
-
-
 def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
     """Under `jax.shard_map`, the gradient of an array that all shards share must be summed over them."""
     axes = [jax.typeof(array).manual_axis_type.varying for array in arrays]
@@ -336,10 +229,10 @@ def wrap(caller: Callable[..., Any], device: Device | str | None) -> Callable[..
         raise Unsupported(f"{op.name} writes in place, and JAX's arrays cannot change")
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        tree, arrays, floats = _operands(op, args, kwargs)
+        tree, arrays, floats = taken_apart(op, args, kwargs)
         if not arrays:
             raise KindMismatch(f"{op.name}: no argument is a JAX array, so nothing says where it runs")
-        call, held = _Call(caller, tree, floats, device), _Held(trees.leaves(tree, DispatchTensor))
+        call, held = Call(caller, tree, floats, device), _Held(trees.leaves(tree, DispatchTensor))
         sample = call.sample(_described(arrays))
         results = iter(_primitive.bind(*_varying_alike(arrays), program=_Program(call), held=held))
         return trees.map_leaves(lambda _: next(results), sample, DispatchTensor)

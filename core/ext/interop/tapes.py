@@ -246,6 +246,15 @@ def record(function: Function, tensors: Tensors, wanted: Positions) -> tuple[Ten
     return results, tape, tape.release(tensors, results) if tape else ()
 
 
+@attrs.define
+class _Shared:
+    """The latest tape of a site, and how many forward passes still wait for their backward pass."""
+
+    tape: Tape | None = None
+    waiting: int = 0
+    usable: bool = True
+
+
 class Site(NamedTuple):
     """A call in a compiled graph, whose forward pass hands nothing but arrays to its backward pass.
 
@@ -254,33 +263,34 @@ class Site(NamedTuple):
     """
 
     name: str
-    tapes: Memo[Hashable, Any]
+    tapes: Memo[Hashable, _Shared]
     key: Hashable
 
     def forward(
         self, function: Function, tensors: Tensors, wanted: Positions, kept: Positions, likes: Sequence[Like]
     ) -> Tensors:
         """The results, and then residuals of these shapes."""
-        key = self._key(tensors)
-        known = self.tapes.get(key)
-        results, tape, residuals = (
-            (function(tensors), None, ()) if known is False else record(function, tensors, wanted)
-        )
+        shared = self.tapes.get(key := self._key(tensors)) or self.tapes.put(key, _Shared())
+        results, tape, residuals = record(function, tensors, wanted) if shared.usable else (function(tensors), None, ())
         fits = tape and tape.kept == kept and [Like(x.shape, x.dtype) for x in residuals] == list(likes)
-        if tape and fits and (known is None or known.serves_for(tape)):
-            self.tapes.put(key, tape)
+        if tape and fits and shared.tape and not shared.tape.serves_for(tape):
+            fits = shared.tape.keeps_other_numbers(tape)
+            if fits and shared.waiting:
+                raise Unsupported(
+                    f"{self.name} keeps a Python number that changes from call to call, before the last call's "
+                    "backward pass has used it. A compiled graph cannot carry both; save the number as a tensor"
+                )
+        if fits:
+            shared.tape, shared.waiting = tape, shared.waiting + 1
             return [*results, *residuals]
-        if tape and known and known.keeps_other_numbers(tape):
-            raise Unsupported(
-                f"{self.name} keeps a Python number for its backward pass that changes from call to call, "
-                "which a compiled graph cannot carry; pass it as an argument, or save it as a tensor"
-            )
-        self.tapes.put(key, False)
+        shared.tape, shared.usable = None, False
         return [*results, *(ops.empty(like.shape, like.dtype, device=tensors[0].device) for like in likes)]
 
-    def tape(self, tensors: Tensors) -> Tape | None:
-        """That of the forward pass on these arguments."""
-        return self.tapes.get(self._key(tensors)) or None
+    def backward(self, tensors: Tensors) -> Tape | None:
+        """The tape of the forward pass on these arguments."""
+        shared = self.tapes.get(self._key(tensors)) or _Shared()
+        shared.waiting = max(shared.waiting - 1, 0)
+        return shared.tape
 
     def _key(self, tensors: Tensors) -> Hashable:
         return self.key, tensors[0].device, *(x.shape for x in tensors)

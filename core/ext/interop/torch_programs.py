@@ -130,7 +130,7 @@ class Program(NamedTuple):
                 found = self._site(site).forward(self._function(), own, wanted, kept, likes)
             elif self.uses:
                 step = self.steps[-1]
-                tape = self._site(self.uses).tape(own[: step.count]) if isinstance(self.uses, str) else self.uses
+                tape = self._site(self.uses).backward(own[: step.count]) if isinstance(self.uses, str) else self.uses
                 found = tape.pull(step, [*own[: step.count], *given[len(own) :]], own[step.count :]) if tape else None
             return [visit.leave(x) for x in (self._function()(own) if found is None else found)]
 
