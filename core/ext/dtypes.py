@@ -18,6 +18,9 @@ class DType:
     """An element type. There is one object for each, and NumPy accepts it wherever it takes a dtype.
 
     It equals whatever its NumPy dtype equals, such as "float32" and `np.float32`, and hashes as its name does.
+
+    >>> isinstance(ext.float16, ext.DType), ext.float16.itemsize, ext.float16 == np.float16
+    (True, 2, True)
     """
 
     def __init__(self, name: str, category: Category, bits: int) -> None:
@@ -87,7 +90,11 @@ _ORDER = {"bool": 0, "int": 1, "uint": 1, "float": 2, "complex": 3}
 
 
 def as_dtype(value: Any) -> DType:
-    """The dtype that a name, a NumPy dtype or a Python number type stands for."""
+    """The dtype that a name, a NumPy dtype or a Python number type stands for.
+
+    >>> ext.dtypes.as_dtype("float16"), ext.dtypes.as_dtype(np.int8)
+    (ext.float16, ext.int8)
+    """
     if isinstance(value, DType):
         return value
     if isinstance(value, type) and value in _PYTHON:
@@ -127,7 +134,11 @@ def complex_of(dtype: DType) -> DType:
 
 
 def widened(dtype: DType) -> DType:
-    """The dtype in which values of `dtype` are computed: float32 for floats under 32 bits."""
+    """The dtype in which values of `dtype` are computed: float32 for floats under 32 bits.
+
+    >>> ext.dtypes.widened(ext.bfloat16)
+    ext.float32
+    """
     return float32 if dtype.is_narrow_float else dtype
 
 

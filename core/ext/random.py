@@ -158,7 +158,11 @@ def _real(subject: str, dtype: DType | None) -> tuple[DType, int]:
 
 
 def key(seed: int, *, device: Where = None) -> DispatchTensor:
-    """The key for a seed of up to 64 bits."""
+    """The key for a seed of up to 64 bits.
+
+    >>> ext.random.key(42).tolist()
+    [0, 42]
+    """
     (number,) = checks.integers("random.key", "seed", [seed])
     if not -(1 << 63) <= number < 1 << 64:
         raise InvalidArgument(f"random.key: the seed {seed} does not fit in 64 bits")
@@ -169,35 +173,61 @@ def key(seed: int, *, device: Where = None) -> DispatchTensor:
 class _Random:
     @staticmethod
     def split(key: IntTensor, count: int = 2) -> IntTensor:
-        """Independent new keys, as [count, 2]."""
+        """Independent new keys, as [count, 2].
+
+        >>> first, second = ext.random.split(ext.random.key(0))
+        >>> ext.random.uniform(first).item(), ext.random.uniform(second).item()
+        (0.8423, 0.0073)
+        """
         return _drawn("split", key, [count], uint32, "pair")
 
     @staticmethod
     def fold_in(key: IntTensor, data: IntTensor | int) -> IntTensor:
-        """A new key for the low 32 bits of an integer, such as a step's number."""
+        """A new key for the low 32 bits of an integer, such as a step's number.
+
+        >>> key = ext.random.key(0)
+        >>> [ext.random.uniform(ext.random.fold_in(key, step)).item() for step in range(2)]
+        [0.8423, 0.0073]
+        """
         low = data if isinstance(data, DispatchTensor) else uint32.dtype.type(data % (1 << 32))
         return ops.stack(_number_at(*_words("fold_in", key), low, 0, 0, "pair", 0), axis=-1)
 
     @staticmethod
     def bits(key: IntTensor, shape: Shape = ()) -> IntTensor:
-        """Uniform uint32."""
+        """Uniform uint32.
+
+        >>> ext.random.bits(ext.random.key(0), 2).tolist()
+        [4070199207, 4202968722]
+        """
         return _drawn("bits", key, shape, uint32, "bits")
 
     @staticmethod
     def uniform(key: IntTensor, shape: Shape = (), *, dtype: DType | None = None) -> FloatTensor:
-        """Uniform in [0, 1); float32 unless `dtype` says otherwise."""
+        """Uniform in [0, 1); float32 unless `dtype` says otherwise.
+
+        >>> ext.random.uniform(ext.random.key(0), 2).tolist()
+        [0.9477, 0.9786]
+        """
         wanted, mantissa = _real("uniform", dtype)
         return _drawn("uniform", key, shape, wanted, "uniform", mantissa)
 
     @staticmethod
     def normal(key: IntTensor, shape: Shape = (), *, dtype: DType | None = None) -> FloatTensor:
-        """Standard normal. Backends differ in the last bits, as their logarithms and cosines do."""
+        """Standard normal. Backends differ in the last bits, as their logarithms and cosines do.
+
+        >>> ext.random.normal(ext.random.key(0), 2).tolist()
+        [-0.8404, 0.2329]
+        """
         wanted, mantissa = _real("normal", dtype)
         return _drawn("normal", key, shape, wanted, "normal", max(mantissa, 23))
 
     @staticmethod
     def bernoulli(key: IntTensor, p: FloatTensor | float, shape: Shape | None = None) -> BoolTensor:
-        """True with probability `p`, to within 2^-64. Its shape is that of `p`, broadcast with any that is given."""
+        """True with probability `p`, to within 2^-64. Its shape is that of `p`, broadcast with any that is given.
+
+        >>> ext.random.bernoulli(ext.random.key(0), 0.5, 4).tolist()
+        [False, False, True, True]
+        """
         extents = ops.broadcast_shapes(getattr(p, "shape", ()), () if shape is None else shape)
         extents = _extents("bernoulli", key, extents)
         if isinstance(p, DispatchTensor):
@@ -214,7 +244,11 @@ class _Random:
 
     @staticmethod
     def integers(key: IntTensor, low: int, high: int, shape: Shape = (), *, dtype: DType | None = None) -> IntTensor:
-        """Uniform in [low, high), a range of under 2^32 integers."""
+        """Uniform in [low, high), a range of under 2^32 integers.
+
+        >>> ext.random.integers(ext.random.key(0), 1, 7, 4).tolist()
+        [3, 2, 6, 4]
+        """
         wanted = dtypes.as_dtype(dtype or checks.default_integer(key.device))
         first, end = checks.integers("integers", "low and high", [low, high])
         if not (
@@ -228,7 +262,11 @@ class _Random:
 
     @staticmethod
     def permutation(key: IntTensor, n: int) -> IntTensor:
-        """The integers below n, in a uniformly random order."""
+        """The integers below n, in a uniformly random order.
+
+        >>> ext.random.permutation(ext.random.key(0), 5).tolist()
+        [4, 0, 2, 1, 3]
+        """
         if dtypes.uint64 in key.device.properties.dtypes:
             return ops.argsort(_drawn("permutation", key, [n], dtypes.uint64, "long"))
         low, high = _drawn("permutation", key, [n], uint32, "pair").T

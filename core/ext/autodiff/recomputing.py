@@ -130,6 +130,10 @@ def checkpoint(f: Callable[P, R]) -> Callable[P, R]:
     """A function that gives the same results and gradients, and keeps only its arguments for the backward pass.
 
     `f` runs a second time there. It may capture tracked tensors, and must not write to a tensor that it did not make.
+
+    >>> layer = ext.checkpoint(lambda x: ext.tanh(x * 2))
+    >>> ext.grad(layer)(ext.asarray(0.0)).item()
+    2.0
     """
     if not callable(f):
         raise KindMismatch(f"checkpoint takes a function, got {type(f).__name__}")

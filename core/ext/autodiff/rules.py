@@ -35,12 +35,34 @@ def backward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
     Its own parameter names say what is kept for it: `grad`, `out`, any input, `needs` (the names of the inputs
     that want a gradient) and `saved` (from `ext.forward`). Annotate one as `ext.Like` to keep only its shape and
     dtype. A gradient of None is zero, and broadcast axes are summed for you.
+
+    >>> @ext.op
+    ... def cube(x: ext.FloatTensor) -> ext.FloatTensor:
+    ...     return x**3
+    >>> @ext.backward(cube)
+    ... def _(grad, x):
+    ...     return {"x": 3 * x * x * grad}
+    >>> ext.grad(cube)(ext.asarray(2.0)).item()
+    12.0
     """
     return declare.rule_decorator(op, "backward", _rule, replace)
 
 
 def forward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
-    """Register what runs in an op's place when it is tracked. It returns `(result, saved)` for the backward rule."""
+    """Register what runs in an op's place when it is tracked. It returns `(result, saved)` for the backward rule.
+
+    >>> @ext.op
+    ... def sine(x: ext.FloatTensor) -> ext.FloatTensor:
+    ...     return ext.sin(x)
+    >>> @ext.forward(sine)
+    ... def _(x):
+    ...     return ext.sin(x), ext.cos(x)
+    >>> @ext.backward(sine)
+    ... def _(grad, saved):
+    ...     return {"x": grad * saved}
+    >>> ext.grad(sine)(ext.asarray(0.0)).item()
+    1.0
+    """
     return declare.rule_decorator(op, "forward", _forward, replace)
 
 
@@ -49,6 +71,15 @@ def tangent(op: Any, *, replace: bool = False) -> Callable[[F], F]:
 
     It may name `tangents`, `out` and any input. `tangents[name]` has the form of that argument, and is zeros unless
     `name in tangents`. A tangent of None is zero. It may return `NotImplemented` to leave a call to the derived rule.
+
+    >>> @ext.op
+    ... def cube(x: ext.FloatTensor) -> ext.FloatTensor:
+    ...     return x**3
+    >>> @ext.tangent(cube)
+    ... def _(tangents, x):
+    ...     return 3 * x * x * tangents["x"]
+    >>> ext.jvp(cube, (ext.asarray(2.0),), (ext.asarray(1.0),))[1].item()
+    12.0
     """
     return declare.rule_decorator(op, "tangent", partial(_named, "tangent", ("tangents", "out")), replace)
 
@@ -58,6 +89,15 @@ def batching(op: Any, *, replace: bool = False) -> Callable[[F], F]:
 
     It may name `batched`, `size` and any input. `batched` holds the names of the inputs whose tensors have the batch
     as axis 0, and `size` is its length. It may return `NotImplemented` to leave a call to the derived rule.
+
+    >>> @ext.op
+    ... def total(x: ext.FloatTensor) -> ext.FloatTensor:
+    ...     return ext.sum(x)
+    >>> @ext.batching(total)
+    ... def _(x, size):
+    ...     return x.reshape(size, -1).sum(axis=1)
+    >>> ext.vmap(total)(ext.ones((2, 3))).tolist()
+    [3.0, 3.0]
     """
     return declare.rule_decorator(op, "batching", partial(_named, "batching", ("batched", "size")), replace)
 

@@ -25,7 +25,13 @@ class _NotReached(NoGradient, KeyError):
 
 
 class Gradients:
-    """The gradient of each leaf that a result depends on, looked up by the tensor that `track()` returned."""
+    """The gradient of each leaf that a result depends on, looked up by the tensor that `track()` returned.
+
+    >>> w = ext.asarray([1.0, 2.0]).track()
+    >>> grads: ext.Gradients = ext.gradients(ext.sum(w * w))
+    >>> w in grads, grads[w].tolist()
+    (True, [2.0, 4.0])
+    """
 
     def __init__(self, by_leaf: dict[Node, DispatchTensor]) -> None:
         self._by_leaf = by_leaf
@@ -56,6 +62,10 @@ def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tra
     """The gradients of a one-element result, or of any result weighted by `grad`.
 
     With `tracked=True` they are tracked themselves, for second derivatives.
+
+    >>> w = ext.asarray([1.0, 2.0]).track()
+    >>> ext.gradients(ext.sum(w * w))[w].tolist()
+    [2.0, 4.0]
     """
     if not isinstance(result, DispatchTensor):
         raise KindMismatch(f"gradients: the result must be a tensor, got {type(result).__name__}")
@@ -76,6 +86,10 @@ def vjp(
     Arguments and result may nest tensors in structs, lists, tuples and dicts. A number or an array that is not a
     float tensor has the gradient None. Both results are tracked only if they depend on tensors that were tracked
     already. `checkpointing` is the strategy for the arguments that are not.
+
+    >>> y, pull_back = ext.vjp(lambda x: x * x, ext.asarray([1.0, 2.0]))
+    >>> pull_back(ext.asarray([1.0, 10.0]))[0].tolist()
+    [2.0, 40.0]
     """
     if level := levels.current():
         args = trees.map_leaves(level.enter, args, DispatchTensor)
@@ -125,6 +139,10 @@ def value_and_grad(
     """The function that returns `f`'s one-element result, and its gradient for the arguments at `argnums`.
 
     With `has_aux`, `f` returns a pair `(result, aux)`, and the function `((result, aux), gradient)`.
+
+    >>> value, slope = ext.value_and_grad(lambda x: x * x)(ext.asarray(3.0))
+    >>> value.item(), slope.item()
+    (9.0, 6.0)
     """
     positions = list(argnums) if isinstance(argnums, Sequence) else [operator.index(argnums)]
 
@@ -164,6 +182,9 @@ def grad(
     """The function that returns the gradient of `f`. Apply it again for higher derivatives.
 
     With `has_aux`, `f` returns a pair `(result, aux)`, and the function `(gradient, aux)`.
+
+    >>> ext.grad(lambda x: ext.sum(x * x))(ext.asarray([1.0, 2.0])).tolist()
+    [2.0, 4.0]
     """
     both = value_and_grad(f, argnums, has_aux=has_aux, checkpointing=checkpointing)
 

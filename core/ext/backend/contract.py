@@ -27,7 +27,11 @@ _hookspec = pluggy.HookspecMarker("ext")
 
 
 class DeviceInfo(NamedTuple):
-    """One device that a backend can open."""
+    """One device that a backend can open.
+
+    >>> ext.backend.DeviceInfo("Example GPU", api="vulkan").software
+    False
+    """
 
     description: str
     #: The graphics API that reaches it, if any: "vulkan", "metal", "dx12" or "opengl".
@@ -37,7 +41,18 @@ class DeviceInfo(NamedTuple):
 
 
 class Backend(ABC):
-    """A family of devices. Making one starts no driver: that waits for `probe`."""
+    """A family of devices. Making one starts no driver: that waits for `probe`.
+
+    >>> from ext.backend import Backend, DeviceInfo, HostEngine
+    >>> class Plugin(Backend):
+    ...     name = "mine"
+    ...     def probe(self):
+    ...         return [DeviceInfo("host memory", software=True)]
+    ...     def open(self, index):
+    ...         return HostEngine(ext.compiler.Properties())
+    >>> Plugin().probe()[0].description
+    'host memory'
+    """
 
     #: What users call it. The plugin's entry point should have the same name, so that it loads alone.
     name: str
@@ -83,7 +98,12 @@ class Backend(ABC):
 
 
 class Hooks:
-    """A plugin module defines any of these, under `@hookimpl`. One with none may still declare extensions."""
+    """A plugin module defines any of these, under `@hookimpl`. One with none may still declare extensions.
+
+    >>> @ext.backend.hookimpl  # at the top level of a plugin's module; one of the `Hooks`
+    ... def ext_commands(commands):
+    ...     commands.add_parser("hello").set_defaults(run=lambda arguments: print("hello"))
+    """
 
     @_hookspec
     def ext_backends(self) -> Sequence[Backend]:

@@ -27,7 +27,12 @@ class Routine(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One run of a kernel. It is never empty, and it is within the device's limits."""
+    """One run of a kernel. It is never empty, and it is within the device's limits.
+
+    >>> launch = ext.backend.Launch(None, (), b"", grid=(8, 1, 1), group=128, extents=(1000,))
+    >>> launch.grid[0] * launch.group  # the threads that an engine starts
+    1024
+    """
 
     #: What `Engine.load` returned.
     program: Any
@@ -44,7 +49,12 @@ class Launch(NamedTuple):
 
 
 class Native(NamedTuple):
-    """What implementations get and return on a backend that has no array type of its own."""
+    """What implementations get and return on a backend that has no array type of its own.
+
+    >>> buffer, layout = ext.backend.Native(bytearray(24), ext.backend.Layout.of((2, 3), ext.float32))
+    >>> len(buffer) == layout.nbytes
+    True
+    """
 
     buffer: Any
     layout: Layout
@@ -55,6 +65,16 @@ class Engine(ABC):
 
     A buffer is any object. It starts at a multiple of 16 bytes, and is freed when the last reference to it goes,
     in order with the work queued so far. Work may run later than its call, but always in order.
+
+    >>> class Bytes(ext.backend.Engine):
+    ...     def allocate(self, nbytes):
+    ...         return np.empty(nbytes, np.uint8)
+    ...     def write(self, buffer, data):
+    ...         buffer[: data.size] = data
+    ...     def read(self, buffer, offset, nbytes):
+    ...         return buffer[offset : offset + nbytes].copy()
+    >>> Bytes(ext.compiler.Properties()).allocate(64).nbytes
+    64
     """
 
     #: DLPack's (device type, index), if other libraries can share this device's memory by address.

@@ -34,7 +34,14 @@ class Foreign:
 
 
 class HostEngine(Engine):
-    """A buffer is a contiguous NumPy array of any dtype and shape, and the native arrays are NumPy's."""
+    """A buffer is a contiguous NumPy array of any dtype and shape, and the native arrays are NumPy's.
+
+    >>> engine = ext.backend.HostEngine(ext.compiler.Properties())
+    >>> buffer = engine.allocate(4)
+    >>> engine.write(buffer, np.arange(4, dtype=np.uint8))
+    >>> engine.read(buffer, 1, 2).tolist()
+    [1, 2]
+    """
 
     dlpack_device = (1, 0)
 

@@ -30,7 +30,15 @@ class _Holder:
 
 
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
-    """The function, with a Ctrl-C put off until it ends. A second one is not, so that a hang can still be left."""
+    """The function, with a Ctrl-C put off until it ends. A second one is not, so that a hang can still be left.
+
+    >>> @ext.backend.uninterrupted
+    ... def submit(queue, command):
+    ...     queue.append(command)
+    ...     return len(queue)
+    >>> submit([], "copy")
+    1
+    """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

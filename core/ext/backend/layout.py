@@ -14,6 +14,10 @@ class Layout:
     """Shape, signed strides and offset, counted in elements, and a dtype. Get one from `Layout.of`.
 
     Equal layouts are usually one object, so hot paths key their memos by identity and pay for no hashing.
+
+    >>> layout = ext.backend.Layout.of((2, 3), ext.float32)
+    >>> layout.strides, layout.nbytes, layout.contiguous
+    ((3, 1), 24, True)
     """
 
     __slots__ = (

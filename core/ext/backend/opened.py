@@ -35,7 +35,14 @@ class _Reports(threading.local):
 
 
 class Device:
-    """One device with a running engine. Get it from `ext.device`; equal devices are one object."""
+    """One device with a running engine. Get it from `ext.device`; equal devices are one object.
+
+    >>> device: ext.Device = ext.device("ndarray")
+    >>> device.backend, device.index
+    ('ndarray', 0)
+    >>> ext.zeros(2, device=device).device is device
+    True
+    """
 
     def __init__(self, backend: str, index: int, info: DeviceInfo, engine: Engine, address: str | None = None) -> None:
         self.backend = backend
@@ -108,7 +115,12 @@ class _Ended:
 
 
 class BackendStatus(NamedTuple):
-    """An installed backend. `verified_on` is the hardware that it has run on; None if it has only been compiled."""
+    """An installed backend. `verified_on` is the hardware that it has run on; None if it has only been compiled.
+
+    >>> status = next(each for each in ext.backends() if each.name == "ndarray")
+    >>> type(status).__name__, status.available
+    ('BackendStatus', True)
+    """
 
     name: str
     available: bool
@@ -134,6 +146,9 @@ def device(
 
     `api` ("vulkan", "metal", "dx12", "opengl") and `compiler` ("spirv", "msl", "wgsl", ...) narrow the choice.
     A device at an address, "remote://host:port/cuda:0", may need a `token`, and a `ca` file to trust its server by.
+
+    >>> ext.device("ndarray").name
+    'ndarray:0'
     """
     if isinstance(spec, Device):
         if api is None and compiler is None and token is None and ca is None:
@@ -240,7 +255,11 @@ def running() -> list[Device]:
 
 
 def backends() -> list[BackendStatus]:
-    """Every installed backend and every plugin that failed, with the reason for each that cannot be used."""
+    """Every installed backend and every plugin that failed, with the reason for each that cannot be used.
+
+    >>> "ndarray" in [each.name for each in ext.backends() if each.available]
+    True
+    """
     registry.load()
     found = [BackendStatus(name, False, str(error), None) for name, error in registry.failures.items()]
     for name, backend in list(registry.backends.items()):
@@ -254,7 +273,11 @@ def backends() -> list[BackendStatus]:
 
 
 def devices() -> list[Device]:
-    """Every device that can compute, opened. `meta` holds no data, and is not among them."""
+    """Every device that can compute, opened. `meta` holds no data, and is not among them.
+
+    >>> ext.device("ndarray") in ext.devices()
+    True
+    """
     found = []
     for status in backends():
         if status.available and status.name != "meta":

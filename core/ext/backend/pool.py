@@ -11,7 +11,12 @@ M = TypeVar("M")
 
 
 class Pooled(Generic[M]):
-    """A buffer from a pool. Its memory goes back there when the last reference to it goes."""
+    """A buffer from a pool. Its memory goes back there when the last reference to it goes.
+
+    >>> buffer: ext.backend.Pooled = ext.backend.Pool(bytearray, bytearray.clear).allocate(100)
+    >>> buffer.nbytes, type(buffer.memory)
+    (256, <class 'bytearray'>)
+    """
 
     __slots__ = ("memory", "nbytes", "__weakref__")
 
@@ -26,6 +31,14 @@ class Pool(Generic[M]):
     A buffer can die at any moment and in any thread, so dying only appends to a queue, which the next call drains.
     That runs no Python, which would swallow a Ctrl-C, and no call comes between a change and its count.
     `destroy` must not free memory that queued work still uses.
+
+    >>> pool = ext.backend.Pool(create=bytearray, destroy=bytearray.clear)
+    >>> buffer = pool.allocate(1000)
+    >>> pool.bytes_in_use()
+    1024
+    >>> del buffer
+    >>> pool.bytes_in_use()
+    0
     """
 
     def __init__(

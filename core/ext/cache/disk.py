@@ -25,7 +25,14 @@ _TRIMS_PER_FILL = 64
 
 
 class DiskCache:
-    """A folder of checksummed entries, least recently used first out. Any failure counts as a miss."""
+    """A folder of checksummed entries, least recently used first out. Any failure counts as a miss.
+
+    >>> from pathlib import Path
+    >>> cache = ext.cache.DiskCache(Path("kernels"))
+    >>> cache.put("ab" * 32, b"code")
+    >>> cache.get("ab" * 32)
+    b'code'
+    """
 
     _unswept = sys.maxsize  # bytes that this process has written since it last checked the bound
 

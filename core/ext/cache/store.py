@@ -14,7 +14,13 @@ V = TypeVar("V")
 
 
 class Stats(NamedTuple):
-    """What a store holds, and how it has been used."""
+    """What a store holds, and how it has been used.
+
+    >>> store = ext.cache.Store()
+    >>> store.put("plans", 64, "a plan", nbytes=100)
+    >>> store.stats()
+    Stats(entries=1, bytes=100, hits=0, misses=0, evictions=0)
+    """
 
     entries: int
     bytes: int
@@ -24,7 +30,14 @@ class Stats(NamedTuple):
 
 
 class Store:
-    """A thread-safe LRU bounded by entries and bytes. Eviction only drops the store's own reference."""
+    """A thread-safe LRU bounded by entries and bytes. Eviction only drops the store's own reference.
+
+    >>> store = ext.cache.Store(max_entries=1)
+    >>> store.put("plans", 64, "old")
+    >>> store.put("plans", 128, "new")
+    >>> store.get("plans", 64, str), store.get("plans", 128, str)
+    (None, 'new')
+    """
 
     def __init__(self, max_entries: int = 4096, max_bytes: int = 1 << 30) -> None:
         if max_entries < 0 or max_bytes < 0:
@@ -80,7 +93,14 @@ class Store:
 
 
 class Memo(Generic[K, V]):
-    """A bounded dict for paths that cannot afford a lock: `get` is the dict's own, and a full memo empties."""
+    """A bounded dict for paths that cannot afford a lock: `get` is the dict's own, and a full memo empties.
+
+    >>> memo = ext.cache.Memo(max_entries=8)
+    >>> memo.put("key", 1)
+    1
+    >>> memo.get("key"), memo.get("other")
+    (1, None)
+    """
 
     def __init__(self, max_entries: int) -> None:
         self._items: dict[K, V] = {}

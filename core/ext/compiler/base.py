@@ -19,7 +19,20 @@ ENTRY_POINT = "ext_kernel"  # the same for all, so that compiled code does not d
 
 
 class Compiler(ABC):
-    """Turns IR into code for one target. It needs no device, and is cheap to construct."""
+    """Turns IR into code for one target. It needs no device, and is cheap to construct.
+
+    >>> from ext.compiler import Compiler, Lowering, Properties, lower, serial
+    >>> class Listing(Compiler):
+    ...     language, extension = "listing", "txt"
+    ...     def source(self, kernel):
+    ...         return serial.listing(lower(kernel, self.properties, Lowering()))
+    ...     def compile(self, kernel):
+    ...         return self.source(kernel).encode()
+    ...     def version(self):
+    ...         return "1"
+    >>> Listing(Properties(subgroup_size=32)).properties.subgroup_size
+    32
+    """
 
     #: The language's tag, such as "cuda" or "wgsl".
     language: ClassVar[str]

@@ -18,7 +18,12 @@ FP8_MAX = {dtypes.float8_e4m3fn: 448.0, dtypes.float8_e5m2: 57344.0}
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """Cast by the language's rules. Float to int truncates and saturates, with NaN as 0; fp8 saturates."""
+    """Cast by the language's rules. Float to int truncates and saturates, with NaN as 0; fp8 saturates.
+
+    >>> from ext.compiler.evaluate import convert
+    >>> convert(np.array([2.7, 1e9, np.nan]), ext.int8).tolist()
+    [2, 127, 0]
+    """
     x = np.asarray(x)
     source = dtypes.as_dtype(x.dtype)
     if source is dtype:

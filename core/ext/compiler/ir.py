@@ -22,7 +22,13 @@ Term: TypeAlias = "Node | int | float"
 
 
 class Node:
-    """An instruction, and the value that it yields. Operators on nodes append instructions at the cursor."""
+    """An instruction, and the value that it yields. Operators on nodes append instructions at the cursor.
+
+    >>> x = ext.compiler.Node("const", ext.float32, attr=2.0)
+    >>> root = ext.compiler.Node("sqrt", ext.float32, args=(x,))
+    >>> root.op, root.args[0].attr
+    ('sqrt', 2.0)
+    """
 
     __slots__ = ("op", "dtype", "width", "args", "attr", "blocks", "trace")
 
@@ -136,7 +142,12 @@ def apply(op: str, *terms: Term) -> Node:
 
 
 def walk(block: Block) -> Iterator[Node]:
-    """Every instruction of a block and of the blocks inside it, in program order."""
+    """Every instruction of a block and of the blocks inside it, in program order.
+
+    >>> from ext.compiler import Node, walk
+    >>> [node.op for node in walk([Node("loop", blocks=([Node("barrier"), Node("break")],))])]
+    ['loop', 'barrier', 'break']
+    """
     pending = [iter(block)]
     while pending:
         for node in pending[-1]:
@@ -163,6 +174,12 @@ class Kernel:
 
     `extents` are the scalars that hold the launch's size on each axis: groups if `group` gives a group
     shape, else threads. The last axis varies fastest. `index` is the dtype of ids, extents and offsets.
+
+    >>> from ext.compiler import Kernel, Node
+    >>> threads = Node("scalar", ext.int32, attr=1)
+    >>> kernel = Kernel("ids", (), (threads,), (threads,), None, ext.int32, [Node("thread_id", ext.int32, attr=0)])
+    >>> kernel.parameters.size, kernel.array_bytes("shared")
+    (8, 0)
     """
 
     name: str

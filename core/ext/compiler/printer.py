@@ -18,7 +18,12 @@ _LIBM = opcodes.MATHS_UNARY - {"rsqrt"} | opcodes.MATHS_BINARY | {"sqrt", "floor
 
 
 def c_maths(single_suffix: str) -> dict[str, str]:
-    """Templates for the functions of C's `math.h`, whose float32 forms end in `single_suffix`."""
+    """Templates for the functions of C's `math.h`, whose float32 forms end in `single_suffix`.
+
+    >>> templates = ext.compiler.c_maths("f")
+    >>> templates["exp.float32"], templates["exp.float64"]
+    ('expf({0})', 'exp({0})')
+    """
     names = {**{op: op for op in _LIBM}, "round": "rint", "abs": "fabs"}
     return {
         f"{op}.{dtype}": f"{name}{suffix}({', '.join(f'{{{k}}}' for k in range(opcodes.ARITHMETIC[op][0]))})"
@@ -33,6 +38,11 @@ class CPrinter:
     A dialect supplies the function around `body()`, and templates for `hardware_group`, `local_index`, `barrier`,
     `shuffle` and the atomics. In that text buffer `i` is `b<i>`, scalar `i` is `p.s<i>`, and shared arrays have
     the names that `value` gives them.
+
+    >>> class Dialect(ext.compiler.CPrinter):
+    ...     templates = ext.compiler.CPrinter.templates | ext.compiler.c_maths("f") | {"barrier": "__syncthreads()"}
+    >>> Dialect.templates["barrier"]
+    '__syncthreads()'
     """
 
     #: The name of each value and element type.

@@ -16,6 +16,10 @@ class MatrixInstruction:
 
     A layout gives, for each lane, the (row, column) of each element that the lane holds. It is None where the
     hardware keeps that private.
+
+    >>> mma = ext.compiler.MatrixInstruction(m=16, n=8, k=16, input=ext.float16, accumulator=ext.float32)
+    >>> ext.compiler.Properties(matrix=(mma,)).matrix[0].k
+    16
     """
 
     m: int
@@ -30,7 +34,12 @@ class MatrixInstruction:
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Properties:
-    """A device's limits and preferences. Kernels read them at compile time, through `kl.properties()`."""
+    """A device's limits and preferences. Kernels read them at compile time, through `kl.properties()`.
+
+    >>> properties = ext.compiler.Properties(subgroup_size=32, max_shared_bytes=48 * 1024)
+    >>> properties.subgroup_size
+    32
+    """
 
     #: "gpu" wants many threads with short vectors; "cpu" wants one thread a group, with wide vectors.
     kind: Literal["cpu", "gpu"] = "gpu"
@@ -59,7 +68,11 @@ class Properties:
 
 
 def dtypes_with(*, int64: bool, float64: bool) -> frozenset[DType]:
-    """The dtypes of a device with or without these. Lowering takes a float64 apart as a 64-bit integer."""
+    """The dtypes of a device with or without these. Lowering takes a float64 apart as a 64-bit integer.
+
+    >>> ext.float64 in ext.compiler.dtypes_with(int64=True, float64=False)
+    False
+    """
     lacking = set() if int64 else {_dtypes.int64, _dtypes.uint64}
     if not (int64 and float64):
         lacking |= {_dtypes.float64, _dtypes.complex128}

@@ -42,7 +42,14 @@ class _Numbering:
 
 
 def dumps(kernel: Kernel) -> str:
-    """What the kernel computes, as JSON. Names and source lines are left out."""
+    """What the kernel computes, as JSON. Names and source lines are left out.
+
+    >>> from ext.compiler import Kernel, Node, serial
+    >>> threads = Node("scalar", ext.int32, attr=1)
+    >>> kernel = Kernel("ids", (), (threads,), (threads,), None, ext.int32, [Node("thread_id", ext.int32, attr=0)])
+    >>> "thread_id" in serial.dumps(kernel)
+    True
+    """
     numbering = _Numbering()
     lists = {name: numbering.block(getattr(kernel, name)) for name in ("buffers", "scalars", "extents", "body")}
     head = {"version": FORMAT_VERSION, "group": kernel.group, "index": kernel.index.name}
@@ -55,7 +62,14 @@ def digest(kernel: Kernel) -> str:
 
 
 def loads(text: str, name: str = "kernel") -> Kernel:
-    """Read what `dumps` wrote, and verify it."""
+    """Read what `dumps` wrote, and verify it.
+
+    >>> from ext.compiler import Kernel, Node, serial
+    >>> threads = Node("scalar", ext.int32, attr=1)
+    >>> kernel = Kernel("ids", (), (threads,), (threads,), None, ext.int32, [Node("thread_id", ext.int32, attr=0)])
+    >>> [node.op for node in serial.loads(serial.dumps(kernel)).body]
+    ['thread_id']
+    """
     try:
         data = json.loads(text)
         if data["version"] != FORMAT_VERSION:
@@ -82,7 +96,16 @@ def loads(text: str, name: str = "kernel") -> Kernel:
 
 
 def listing(kernel: Kernel) -> str:
-    """The kernel as indented text, one instruction a line."""
+    """The kernel as indented text, one instruction a line.
+
+    >>> from ext.compiler import Kernel, Node, serial
+    >>> threads = Node("scalar", ext.int32, attr=1)
+    >>> kernel = Kernel("ids", (), (threads,), (threads,), None, ext.int32, [Node("thread_id", ext.int32, attr=0)])
+    >>> print(serial.listing(kernel))
+    kernel ids over (%0) group=None
+      %0: int32 = scalar[1]
+      %1: int32 = thread_id[0]
+    """
     names: dict[Node, str] = {}
     leaves: list[str] = []
     lines: list[str] = []

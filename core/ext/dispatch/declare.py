@@ -50,6 +50,14 @@ def extension(
     `autodiff` lets the ops take tracked tensors, and `strict_tracking` refuses a mix of tracked and untracked
     floats. An op's id is `module.Class.method`, or `name.method`. `cheap` ops may be recomputed under balanced
     checkpointing. Only the results of `views` ops may share memory with their arguments.
+
+    >>> @ext.extension(autodiff=True)
+    ... class Rows:
+    ...     @staticmethod
+    ...     def norm(x: ext.FloatTensor) -> ext.FloatTensor:
+    ...         return ext.sqrt(ext.sum(x * x, axis=-1))
+    >>> Rows.norm(ext.asarray([[3.0, 4.0]])).tolist()
+    [5.0]
     """
     scope = hints.caller_locals(1)
     bare = len(backends) == 1 and isinstance(backends[0], type)
@@ -73,7 +81,14 @@ def extension(
 
 
 def op(function: F, /) -> F:
-    """Declare one function as an op on every backend, with gradients. Its id is `module.name`."""
+    """Declare one function as an op on every backend, with gradients. Its id is `module.name`.
+
+    >>> @ext.op
+    ... def lerp(a: ext.FloatTensor, b: ext.FloatTensor, t: float) -> ext.FloatTensor:
+    ...     return a + (b - a) * t
+    >>> lerp(ext.zeros(2), ext.ones(2), 0.25).tolist()
+    [0.25, 0.25]
+    """
     if not inspect.isfunction(function):
         raise SpecError(f"ext.op decorates a function, not {function!r}; for options, use ext.extension")
     id, scope = f"{function.__module__}.{function.__qualname__}", hints.caller_locals(1)
@@ -111,6 +126,14 @@ def implements(
     backend's arrays; for `ext.KERNELS`, or with `autodiff=True` or `native=False`, ext tensors. It may return
     `NotImplemented` to pass a call on, and may name `engine` as a parameter. `contiguous` compacts its tensors first.
     What it returns becomes the caller's, so it must not keep that memory for later calls.
+
+    >>> @ext.op
+    ... def cube_root(x: ext.FloatTensor) -> ext.FloatTensor: ...
+    >>> @ext.implements(cube_root, "ndarray")
+    ... def _(x):
+    ...     return np.cbrt(x)
+    >>> cube_root(ext.asarray([8.0], device="ndarray")).tolist()
+    [2.0]
     """
     target = backend if backend == KERNELS else _backend_name(backend)
 
@@ -153,7 +176,16 @@ def implements(
 
 
 def shapes(op: Any, *, replace: bool = False) -> Callable[[F], F]:
-    """Register an op's shape rule. It gets the arguments on `meta`, and returns an `ext.Like` for each tensor."""
+    """Register an op's shape rule. It gets the arguments on `meta`, and returns an `ext.Like` for each tensor.
+
+    >>> @ext.op
+    ... def row_norms(x: ext.FloatTensor) -> ext.FloatTensor: ...
+    >>> @ext.shapes(row_norms)
+    ... def _(x):
+    ...     return ext.Like(x.shape[:-1], x.dtype)
+    >>> row_norms(ext.empty((4, 3), device="meta")).shape
+    (4,)
+    """
     return rule_decorator(op, "shapes", lambda found, function: found.adopt(function, "shape rule"), replace)
 
 

@@ -19,6 +19,14 @@ def struct(cls: C) -> C:
     """Make a frozen attrs class whose fields may be tensors, other structs, containers of them, or anything else.
 
     Ops take and return structs, and a union of structs serves as an enum.
+
+    >>> @ext.struct
+    ... class Line:
+    ...     slope: ext.FloatTensor
+    ...     offset: ext.FloatTensor
+    >>> grads = ext.grad(lambda line: line.slope * 3 + line.offset)(Line(ext.ones(()), ext.ones(())))
+    >>> grads.slope.item(), grads.offset.item()
+    (3.0, 1.0)
     """
     if not isinstance(cls, type):
         raise SpecError(f"ext.struct decorates a class, not {cls!r}")

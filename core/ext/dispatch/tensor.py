@@ -52,7 +52,14 @@ class Storage:
 
 
 class DispatchTensor(Methods):
-    """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like."""
+    """A tensor on some device. Make one with `ext.asarray`, `ext.empty` and their like.
+
+    >>> x = ext.asarray([[1.0, 2.0], [3.0, 4.0]])
+    >>> isinstance(x, ext.DispatchTensor), x.shape, x.strides
+    (True, (2, 2), (2, 1))
+    >>> (x[:, ::-1] * 2 + 1).tolist()
+    [[5.0, 3.0], [9.0, 7.0]]
+    """
 
     __slots__ = ("device", "_storage", "_layout", "_node", "_native", "_family", "_plain", "_recipe", "__weakref__")
     __array_ufunc__ = None  # NumPy must not copy a tensor to the host to compute with it
@@ -344,7 +351,12 @@ Mut: TypeAlias = Annotated[_T, WRITTEN]
 
 
 class Like:
-    """A shape and a dtype with no data: what a shape rule returns, and what a rule keeps of `x: ext.Like`."""
+    """A shape and a dtype with no data: what a shape rule returns, and what a rule keeps of `x: ext.Like`.
+
+    >>> like = ext.Like((2, 3), ext.float32)
+    >>> like.ndim, like.size
+    (2, 6)
+    """
 
     __slots__ = ("shape", "dtype")
 

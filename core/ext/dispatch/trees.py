@@ -119,6 +119,9 @@ def tree_map(f: Callable[..., Any], *trees: Any) -> Any:
     """`f` applied to the matching leaves of some nested lists, tuples, dicts, structs and dataclasses.
 
     The result has the form of the first tree. A None there stays None, as in JAX; anything else is a leaf.
+
+    >>> ext.tree_map(lambda a, b: a + b, {"w": [1, 2]}, {"w": [10, 20]})
+    {'w': [11, 22]}
     """
     if not callable(f) or not trees:
         raise KindMismatch("tree_map takes a function, and then at least one tree")

@@ -18,7 +18,16 @@ OP = "ext.fft.transform"
 
 
 class Capability(ABC):
-    """Transforms on one backend. It computes where the tensor lives or raises `Unsupported`, and never writes to it."""
+    """Transforms on one backend. It computes where the tensor lives or raises `Unsupported`, and never writes to it.
+
+    >>> class Numpy(ext.fft.Capability):
+    ...     def check(self, x, spec):
+    ...         if (spec.kind, spec.inverse) != ("c2c", False):
+    ...             raise ext.errors.Unsupported("only forward complex transforms")
+    ...     def execute(self, x, spec, plans):
+    ...         return self.tensor(np.fft.fftn(self.array(x), axes=spec.axes, norm=spec.norm), like=x)
+    >>> ext.fft.register("my-host", Numpy())
+    """
 
     def check(self, x: DispatchTensor, spec: Spec) -> None:
         """Refuse a borrowed input, before anything is copied."""
@@ -46,7 +55,10 @@ class Capability(ABC):
 
 
 class Portable(Capability):
-    """The FFT in the kernel language, for any backend that has a compiler."""
+    """The FFT in the kernel language, for any backend that has a compiler.
+
+    >>> ext.fft.register("my-gpu", ext.fft.Portable(), replace=True)  # in a plugin's `ext_implement`
+    """
 
     def check(self, x: DispatchTensor, spec: Spec) -> None:
         if x.device.engine.compiler is None:
@@ -74,7 +86,10 @@ def plans_for(x: DispatchTensor, cache: PlanCache | None) -> Plans:
 
 
 def register(backend: str, capability: Capability, *, replace: bool = False) -> None:
-    """Make this the backend's entry for the one FFT op."""
+    """Make this the backend's entry for the one FFT op.
+
+    >>> ext.fft.register("my-gpu", ext.fft.Portable(), replace=True)  # in a plugin's `ext_implement`
+    """
     if not isinstance(capability, Capability):
         raise SpecError(f"ext.fft.register takes an instance of ext.fft.Capability, got {capability!r}")
 

@@ -67,6 +67,9 @@ def convolve(
     """Convolve along the last axis, as `numpy.convolve` does, and broadcast over the others.
 
     A "circular" result is as long as `x`, and `h` may be no longer.
+
+    >>> ext.fft.convolve(ext.asarray([1.0, 2.0, 3.0]), ext.asarray([1.0, 1.0])).tolist()
+    [1.0, 3.0, 5.0, 3.0]
     """
     signal, (cache, portable) = as_float("convolve", x), choices_of(cache)
     if not isinstance(h, DispatchTensor):  # host data takes the signal's precision

@@ -25,6 +25,10 @@ class Executor:
     """Has each function of `ext.fft` that takes a `cache` as a method, with its own cache.
 
     With `portable`, they run the FFT in the kernel language even where the backend has a library.
+
+    >>> executor = ext.fft.Executor(ext.fft.PlanCache())
+    >>> executor.rfft(ext.ones(4)).tolist()
+    [(4+0j), 0j, 0j]
     """
 
     def __init__(self, cache: PlanCache | None = None, *, portable: bool = False) -> None:
@@ -65,5 +69,12 @@ class _ScipyBackend:
 
 
 def scipy_backend(device: Device | str | None = None) -> Any:
-    """For `scipy.fft.set_backend`: NumPy arrays are copied to the device and back. It leaves the DCT to SciPy."""
+    """For `scipy.fft.set_backend`: NumPy arrays are copied to the device and back. It leaves the DCT to SciPy.
+
+    >>> import scipy.fft
+    >>> with scipy.fft.set_backend(ext.fft.scipy_backend("ndarray")):
+    ...     spectrum = scipy.fft.rfft(np.ones(4))
+    >>> spectrum.tolist()
+    [(4+0j), 0j, 0j]
+    """
     return _ScipyBackend(device)

@@ -34,12 +34,20 @@ def _frequencies(subject: str, n: Any, d: float, dtype: DType | None, device: Wh
 
 
 def fftfreq(n: int, d: float = 1.0, device: Where = None, *, dtype: DType | None = None) -> DispatchTensor:
-    """The frequency of each value of `fft`, for n samples that are d apart; float32 unless `dtype` says otherwise."""
+    """The frequency of each value of `fft`, for n samples that are d apart; float32 unless `dtype` says otherwise.
+
+    >>> ext.fft.fftfreq(4, d=0.5).tolist()
+    [0.0, 0.5, -1.0, -0.5]
+    """
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
 def rfftfreq(n: int, d: float = 1.0, device: Where = None, *, dtype: DType | None = None) -> DispatchTensor:
-    """The frequency of each value of `rfft`, for n samples that are d apart."""
+    """The frequency of each value of `rfft`, for n samples that are d apart.
+
+    >>> ext.fft.rfftfreq(4, d=0.5).tolist()
+    [0.0, 0.5, 1.0]
+    """
     return _frequencies("rfftfreq", n, d, dtype, device)
 
 
@@ -51,10 +59,18 @@ def _shifted(subject: str, x: Any, axes: Any, sign: int) -> DispatchTensor:
 
 
 def fftshift(x: Any, axes: int | Sequence[int] | None = None) -> DispatchTensor:
-    """Move frequency zero to the middle of some axes, or all."""
+    """Move frequency zero to the middle of some axes, or all.
+
+    >>> ext.fft.fftshift(ext.asarray([0, 1, -2, -1])).tolist()
+    [-2, -1, 0, 1]
+    """
     return _shifted("fftshift", x, axes, 1)
 
 
 def ifftshift(x: Any, axes: int | Sequence[int] | None = None) -> DispatchTensor:
-    """The inverse of `fftshift`."""
+    """The inverse of `fftshift`.
+
+    >>> ext.fft.ifftshift(ext.asarray([-2, -1, 0, 1])).tolist()
+    [0, 1, -2, -1]
+    """
     return _shifted("ifftshift", x, axes, -1)

@@ -12,7 +12,13 @@ from ext.fft.planning import Plan
 
 
 class PlanCache(Store):
-    """A caller's own cache. It may outlive engines and serve several, so it holds only plans that need no device."""
+    """A caller's own cache. It may outlive engines and serve several, so it holds only plans that need no device.
+
+    >>> cache = ext.fft.PlanCache(max_entries=16)
+    >>> spectrum = ext.fft.Executor(cache, portable=True).fft(ext.ones(4))
+    >>> cache.stats().entries
+    1
+    """
 
     __ext_local__ = True  # it never travels to a server
 
@@ -21,7 +27,13 @@ class PlanCache(Store):
 
 
 class Plans(NamedTuple):
-    """The stores that a backend keeps plans in. Use a namespace of your own, and every field of a plan in its key."""
+    """The stores that a backend keeps plans in. Use a namespace of your own, and every field of a plan in its key.
+
+    >>> plans = ext.fft.Plans("caller", ext.fft.PlanCache(), ext.cache.Store())
+    >>> plans.host.put("my-fft", 1024, [4, 16, 16])
+    >>> plans.host.get("my-fft", 1024, list)
+    [4, 16, 16]
+    """
 
     owner: Literal["caller", "engine"]
     #: The owner's, for factorisations and twiddles on the host.

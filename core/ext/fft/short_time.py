@@ -131,6 +131,9 @@ def stft(
 
     `hop` defaults to n_fft // 4, and `window` to a periodic Hann window; a short one is centred. With `center`, the
     signal is reflected at both ends, so that frame t is centred on sample t * hop.
+
+    >>> ext.fft.stft(ext.ones(64), n_fft=16, hop=8).shape
+    (9, 9)
     """
     frames = _tapered_frames(as_float("stft", x), (n_fft, hop, center), window)
     return run("fft" if frames.dtype.is_complex else "rfft", frames, (None,), (-1,), None, cache, None).mT
@@ -159,6 +162,10 @@ def istft(
     """The signal whose `stft` is nearest to `spectra`: real for n_fft // 2 + 1 bins, and complex for n_fft.
 
     It is cut or padded to `length`. A sample that no window reaches cannot be restored, and is refused.
+
+    >>> spectra = ext.fft.stft(ext.arange(8.0), n_fft=4)
+    >>> ext.fft.istft(spectra, n_fft=4, length=8).tolist()
+    [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]
     """
     given = as_float("istft", spectra)
     size, step, taper = _settings("istft", n_fft, hop, window, given)

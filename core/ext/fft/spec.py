@@ -24,6 +24,10 @@ class Spec:
 
     "r2c" is forward, and keeps length // 2 + 1 values on the last of the axes. "c2r" is inverse and takes that many;
     after the other axes are done, it ignores the imaginary parts that a real signal could not have.
+
+    >>> spec = ext.fft.Spec("r2c", False, "ortho", axes=(1,), lengths=(16,), shape=(3, 16), dtype=ext.float32)
+    >>> spec.result_shape, spec.scale
+    ((3, 9), 0.25)
     """
 
     kind: Kind

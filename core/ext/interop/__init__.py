@@ -17,6 +17,12 @@ def to_torch(op: Callable[..., Any], *, copy: bool = False, device: Device | str
     On the CPU, CUDA and mps it copies nothing. With `copy=True`, other tensors go through the host and back, and so do
     all if `device` names another. The function's `.op` is its `torch.library` operator, and `.operands(*args)` gives
     that one's arguments.
+
+    >>> import torch
+    >>> x = torch.zeros(2, requires_grad=True)
+    >>> ext.interop.to_torch(ext.nn.silu)(x).sum().backward()
+    >>> x.grad.tolist()
+    [0.5, 0.5]
     """
     from ext.interop.torch_ops import wrap
 
@@ -28,6 +34,11 @@ def to_jax(op: Callable[..., Any], *, device: Device | str | None = None) -> Cal
 
     It runs where the arrays are, on the CPU or CUDA, and copies nothing through the host. In a compiled computation it
     is an XLA FFI call. `device` names where it runs instead, on copies.
+
+    >>> import jax
+    >>> silu = ext.interop.to_jax(ext.nn.silu)
+    >>> jax.grad(lambda x: silu(x).sum())(jax.numpy.zeros(2)).tolist()
+    [0.5, 0.5]
     """
     from ext.interop.jax_ops import wrap
 

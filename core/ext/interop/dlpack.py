@@ -189,6 +189,12 @@ def from_dlpack(x: Any, /, *, device: Device | str | None = None, copy: bool | N
     """A tensor that shares the memory of another library's array; or a copy, on another `device` or if `copy`.
 
     A read-only array gives a tensor that refuses writes. Its work is ordered after the producer's.
+
+    >>> data = np.zeros(2)
+    >>> x = ext.from_dlpack(data)
+    >>> data[0] = 5
+    >>> x.tolist()
+    [5.0, 0.0]
     """
     if not hasattr(x, "__dlpack__"):
         raise KindMismatch(f"from_dlpack needs an array with __dlpack__, got {type(x).__name__}; use ext.asarray")

@@ -35,6 +35,14 @@ def elementwise(function: Callable[..., Any] | str) -> Callable[..., Any]:
 
     Its arguments are tensors and numbers, or `kl.Const[...]` values; it may return a tuple. Its gradient is derived
     from its code, through branches and loops, unless `ext.backward` gives one. Kernels can call it as a helper.
+
+    >>> @kl.elementwise
+    ... def leaky(x, slope):
+    ...     return x if x > 0 else x * slope
+    >>> leaky(ext.asarray([-2.0, 3.0]), 0.5).tolist()
+    [-1.0, 3.0]
+    >>> ext.grad(leaky)(ext.asarray(-2.0), 0.5).item()
+    0.5
     """
     body = Func(function)
     roles = roles_of(body, hints.caller_locals(1), ANY_INPUT)

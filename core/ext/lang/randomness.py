@@ -71,11 +71,29 @@ def _words(key: Any) -> Any:
 
 @func
 def uniform(key: Any, position: Any) -> Any:
-    """The float32 in [0, 1) that `ext.random.uniform` gives this key at this flat position, or at each of a tile's."""
+    """The float32 in [0, 1) that `ext.random.uniform` gives this key at this flat position, or at each of a tile's.
+
+    >>> @kl.kernel
+    ... def draw(key: kl.In, out: kl.Out):
+    ...     out[kl.global_id()] = kl.uniform(key, kl.global_id())
+    >>> out = ext.empty(2)
+    >>> draw.launch(ext.random.key(0), out, threads=2)
+    >>> out.tolist()
+    [0.9477, 0.9786]
+    """
     return fraction(*threefry(*_words(key), position), 23)
 
 
 @func
 def normal(key: Any, position: Any) -> Any:
-    """The same for `ext.random.normal`."""
+    """The same for `ext.random.normal`.
+
+    >>> @kl.kernel
+    ... def draw(key: kl.In, out: kl.Out):
+    ...     out[kl.global_id()] = kl.normal(key, kl.global_id())
+    >>> out = ext.empty(2)
+    >>> draw.launch(ext.random.key(0), out, threads=2)
+    >>> out.tolist()
+    [-0.8404, 0.2329]
+    """
     return gaussian(*_words(key), position, 23)

@@ -44,6 +44,17 @@ def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Cal
 
     The first call on a device, for each class of layouts and power of two of the sizes, times them all. A candidate is
     passed over if it returns `NotImplemented`, or raises `ResourceLimit`, `Refusal` or `Unsupported`.
+
+    >>> @kl.kernel
+    ... def double_kernel(x: kl.InOut):
+    ...     kl.store(x, kl.global_id(), kl.load(x, kl.global_id()) * 2)
+    >>> @kl.autotune({"group": 32}, {"group": 128})
+    ... def double(x, *, group):
+    ...     double_kernel.launch(x, groups=-(-x.size // group), group=group)
+    >>> x = ext.ones(3)
+    >>> double(x)
+    >>> x.tolist()
+    [2.0, 2.0, 2.0]
     """
     if not candidates or not all(isinstance(each, Mapping) for each in candidates):
         raise KindMismatch("autotune takes one dict of keyword arguments for each candidate, the default first")

@@ -60,6 +60,9 @@ class _Factors:
         """L of `x = L L^H` from the lower triangle; with `upper`, U of `x = U^H U` from the upper one.
 
         It raises `LinAlgError` unless each matrix is finite and positive definite.
+
+        >>> ext.linalg.cholesky(ext.asarray([[4.0, 2.0], [2.0, 10.0]])).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
         """
         a = matrices("cholesky", x, square=True)
         if checks.flag("cholesky", "upper", upper) and a.size:
@@ -68,7 +71,12 @@ class _Factors:
 
     @staticmethod
     def qr(x: DenseTensor, /, mode: Literal["reduced", "complete"] = "reduced") -> tuple[FloatTensor, FloatTensor]:
-        """`(Q, R)`: orthonormal columns times an upper triangle. Q has min(m, n) columns, or m if "complete"."""
+        """`(Q, R)`: orthonormal columns times an upper triangle. Q has min(m, n) columns, or m if "complete".
+
+        >>> q, r = ext.linalg.qr(ext.ones((5, 2)))
+        >>> q.shape, r.shape, ext.allclose(q @ r, ext.ones((5, 2)))
+        ((5, 2), (2, 2), True)
+        """
         if mode not in ("reduced", "complete"):
             raise InvalidArgument(f"qr: mode={mode!r} is unknown; use 'reduced' or 'complete'")
         a = matrices("qr", x)
@@ -81,27 +89,55 @@ class _Factors:
 
     @staticmethod
     def eigh(x: DenseTensor, /) -> tuple[FloatTensor, FloatTensor]:
-        """`(eigenvalues, eigenvectors)` of Hermitian matrices, from the lower triangle: ascending, and as columns."""
+        """`(eigenvalues, eigenvectors)` of Hermitian matrices, from the lower triangle: ascending, and as columns.
+
+        >>> values, vectors = ext.linalg.eigh(ext.asarray([[2.0, 1.0], [1.0, 2.0]]))
+        >>> values.tolist()
+        [1.0, 3.0]
+        >>> (vectors * values @ vectors.mT).tolist()
+        [[2.0, 1.0], [1.0, 2.0]]
+        """
         return EigResult(*_eigenpairs("eigh", x, hermitian=True, vectors=True))
 
     @staticmethod
     def eigvalsh(x: DenseTensor, /) -> FloatTensor:
-        """The eigenvalues of `eigh`."""
+        """The eigenvalues of `eigh`.
+
+        >>> ext.linalg.eigvalsh(ext.asarray([[2.0, 1.0], [1.0, 2.0]])).tolist()
+        [1.0, 3.0]
+        """
         return _eigenpairs("eigvalsh", x, hermitian=True, vectors=False)[0]
 
     @staticmethod
     def eig(x: DenseTensor, /) -> tuple[FloatTensor, FloatTensor]:
-        """Complex `(eigenvalues, eigenvectors)` in no order, as unit columns. It runs on `cpu` and `cuda`."""
+        """Complex `(eigenvalues, eigenvectors)` in no order, as unit columns. It runs on `cpu` and `cuda`.
+
+        >>> x = ext.asarray([[0.0, -1.0], [1.0, 0.0]])
+        >>> values, vectors = ext.linalg.eig(x)
+        >>> ext.allclose(x @ vectors, vectors * values, atol=1e-6)
+        True
+        """
         return EigResult(*_eigenpairs("eig", x, hermitian=False, vectors=True))
 
     @staticmethod
     def eigvals(x: DenseTensor, /) -> FloatTensor:
-        """The eigenvalues of `eig`."""
+        """The eigenvalues of `eig`.
+
+        >>> ext.sort(ext.imag(ext.linalg.eigvals(ext.asarray([[0.0, -1.0], [1.0, 0.0]])))).tolist()
+        [-1.0, 1.0]
+        """
         return _eigenpairs("eigvals", x, hermitian=False, vectors=False)[0]
 
     @staticmethod
     def svd(x: DenseTensor, /, full_matrices: bool = True) -> tuple[FloatTensor, FloatTensor, FloatTensor]:
-        """`(U, S, Vh)`, with S descending. U and Vh are square, or have min(m, n) vectors without `full_matrices`."""
+        """`(U, S, Vh)`, with S descending. U and Vh are square, or have min(m, n) vectors without `full_matrices`.
+
+        >>> u, s, vh = ext.linalg.svd(ext.asarray([[2.0, 1.0], [1.0, 2.0]]))
+        >>> s.tolist()
+        [3.0, 1.0]
+        >>> (u * s @ vh).tolist()
+        [[2.0, 1.0], [1.0, 2.0]]
+        """
         a, full = matrices("svd", x), checks.flag("svd", "full_matrices", full_matrices)
         if a.size:
             s, u, vh = Primitives.svd(a, True, full)
@@ -112,7 +148,11 @@ class _Factors:
 
     @staticmethod
     def svdvals(x: DenseTensor, /) -> FloatTensor:
-        """The singular values, descending."""
+        """The singular values, descending.
+
+        >>> ext.linalg.svdvals(ext.asarray([[2.0, 1.0], [1.0, 2.0]])).tolist()
+        [3.0, 1.0]
+        """
         a = matrices("svdvals", x)
         return rounded_back(singular_values(a) if a.size else _no_values(a, dtypes.component(a.dtype)), x)
 

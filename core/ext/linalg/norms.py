@@ -49,7 +49,11 @@ def _norm(x: DispatchTensor, order: float, axis: Axes, keepdims: bool) -> Dispat
 class _Norms:
     @staticmethod
     def vector_norm(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2) -> FloatTensor:
-        """`sum(abs(x) ** ord) ** (1 / ord)` over some axes or all. 0 counts non-zeros; inf takes the greatest."""
+        """`sum(abs(x) ** ord) ** (1 / ord)` over some axes or all. 0 counts non-zeros; inf takes the greatest.
+
+        >>> ext.linalg.vector_norm(ext.asarray([3.0, 4.0])).item()
+        5.0
+        """
         if not isinstance(ord, Real) or ord != ord:
             raise InvalidArgument(f"vector_norm: ord={ord!r} must be a number")
         return rounded_back(_norm(floating(x), ord, axis, keepdims), x)
@@ -58,7 +62,11 @@ class _Norms:
     def matrix_norm(
         x: DenseTensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro"
     ) -> FloatTensor:
-        """A norm of the matrices in the last two axes: "fro", "nuc", or 1, 2 or inf with either sign."""
+        """A norm of the matrices in the last two axes: "fro", "nuc", or 1, 2 or inf with either sign.
+
+        >>> ext.linalg.matrix_norm(ext.asarray([[1.0, -2.0], [3.0, 4.0]]), ord=1).item()
+        6.0
+        """
         require_matrices("matrix_norm", x)
         if ord in ("fro", None):
             found = _norm(floating(x), 2, (-2, -1), False)
@@ -77,7 +85,11 @@ class _Norms:
 
     @staticmethod
     def diagonal(x: DenseTensor, /, *, offset: int = 0) -> DenseTensor:
-        """A copy of one diagonal of the matrices in the last two axes; above the main one for a positive offset."""
+        """A copy of one diagonal of the matrices in the last two axes; above the main one for a positive offset.
+
+        >>> ext.linalg.diagonal(ext.asarray([[1, 2], [3, 4]])).tolist()
+        [1, 4]
+        """
         require_matrices("diagonal", x)
         (k,) = checks.integers("diagonal", "offset", [offset])
         rest = x[..., max(-k, 0) :, max(k, 0) :]
@@ -89,7 +101,11 @@ class _Norms:
 
     @staticmethod
     def trace(x: DenseTensor, /, *, offset: int = 0, dtype: DType | None = None) -> DenseTensor:
-        """The sum of `diagonal`, in the dtype that `sum` would use."""
+        """The sum of `diagonal`, in the dtype that `sum` would use.
+
+        >>> ext.linalg.trace(ext.asarray([[1, 2], [3, 4]])).item()
+        5
+        """
         return ops.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 

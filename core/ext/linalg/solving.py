@@ -55,7 +55,11 @@ def _significant(subject: str, s: DispatchTensor, a: DispatchTensor, rtol: Any) 
 class _Solving:
     @staticmethod
     def solve(x1: DenseTensor, x2: DenseTensor, /) -> FloatTensor:
-        """x of `x1 @ x = x2`, where `x2` is one vector or matrices. A singular matrix raises `LinAlgError`."""
+        """x of `x1 @ x = x2`, where `x2` is one vector or matrices. A singular matrix raises `LinAlgError`.
+
+        >>> ext.linalg.solve(ext.asarray([[2.0, 1.0], [1.0, 2.0]]), ext.asarray([4.0, 5.0])).tolist()
+        [1.0, 2.0]
+        """
         require_matrices("solve", x1, square=True)
         if x2.shape[-2:][:1] != x1.shape[-1:]:
             raise ShapeError(f"solve: matrices of shape {x1.shape} do not fit a right-hand side of shape {x2.shape}")
@@ -66,27 +70,44 @@ class _Solving:
 
     @staticmethod
     def inv(x: DenseTensor, /) -> FloatTensor:
-        """The inverse of each matrix. A singular one raises `LinAlgError`."""
+        """The inverse of each matrix. A singular one raises `LinAlgError`.
+
+        >>> ext.linalg.inv(ext.asarray([[2.0, 0.0], [0.0, 4.0]])).tolist()
+        [[0.5, 0.0], [0.0, 0.25]]
+        """
         a = matrices("inv", x, square=True)
         return rounded_back(Primitives.inv(a) if a.size else a, x)
 
     @staticmethod
     def det(x: DenseTensor, /) -> FloatTensor:
-        """The determinant of each matrix."""
+        """The determinant of each matrix.
+
+        >>> ext.linalg.det(ext.asarray([[2.0, 1.0], [1.0, 2.0]])).item()
+        3.0
+        """
         a = matrices("det", x, square=True)
         found = Primitives.det(a) if a.size else of_empty(a, ops.ones(a.shape[:-2], a.dtype, device=a.device))
         return rounded_back(found, x)
 
     @staticmethod
     def slogdet(x: DenseTensor, /) -> tuple[FloatTensor, FloatTensor]:
-        """`(sign, logabsdet)` of each determinant, which cannot overflow. A singular matrix gives 0 and -inf."""
+        """`(sign, logabsdet)` of each determinant, which cannot overflow. A singular matrix gives 0 and -inf.
+
+        >>> sign, log = ext.linalg.slogdet(ext.asarray([[2.0, 0.0], [0.0, 4.0]]))
+        >>> sign.item(), log.item()
+        (1.0, 2.0794)
+        """
         a = matrices("slogdet", x, square=True)
         sign, logarithm = Primitives.slogdet(a) if a.size else (det(a), ops.real(det(a)) - 1)
         return SlogdetResult(rounded_back(sign, x), rounded_back(logarithm, x))
 
     @staticmethod
     def pinv(x: DenseTensor, /, *, rtol: FloatTensor | float | None = None) -> FloatTensor:
-        """The pseudo-inverse. Singular values up to `rtol` times the greatest count as 0; by default max(m, n) eps."""
+        """The pseudo-inverse. Singular values up to `rtol` times the greatest count as 0; by default max(m, n) eps.
+
+        >>> ext.linalg.pinv(ext.asarray([[1.0, 1.0]])).tolist()
+        [[0.5], [0.5]]
+        """
         a = matrices("pinv", x)
         u, s, vh = svd(a, full_matrices=False)
         weights = ops.where(_significant("pinv", s, a, rtol), 1 / s, 0)
@@ -94,14 +115,22 @@ class _Solving:
 
     @staticmethod
     def matrix_rank(x: DenseTensor, /, *, rtol: FloatTensor | float | None = None) -> IntTensor:
-        """How many singular values `pinv` would keep. A matrix that is not finite gets -1."""
+        """How many singular values `pinv` would keep. A matrix that is not finite gets -1.
+
+        >>> ext.linalg.matrix_rank(ext.ones((3, 3))).item()
+        1
+        """
         a = matrices("matrix_rank", x)
         s = svdvals(a)
         return ops.where(ops.any(ops.isnan(s), axis=-1), -1, ops.sum(_significant("matrix_rank", s, a, rtol), axis=-1))
 
     @staticmethod
     def matrix_power(x: DenseTensor, n: int, /) -> DenseTensor:
-        """Each matrix times itself n times, by squaring. A negative n takes the inverse first."""
+        """Each matrix times itself n times, by squaring. A negative n takes the inverse first.
+
+        >>> ext.linalg.matrix_power(ext.asarray([[1, 1], [1, 0]]), 5).tolist()
+        [[8, 5], [5, 3]]
+        """
         require_matrices("matrix_power", x, square=True)
         (count,) = checks.integers("matrix_power", "n", [n])
         if not count:
@@ -114,7 +143,11 @@ class _Solving:
 
     @staticmethod
     def cross(x1: DenseTensor, x2: DenseTensor, /, axis: int = -1) -> DenseTensor:
-        """The cross product of vectors of three elements along an axis, broadcast over the others."""
+        """The cross product of vectors of three elements along an axis, broadcast over the others.
+
+        >>> ext.linalg.cross(ext.asarray([1, 0, 0]), ext.asarray([0, 1, 0])).tolist()
+        [0, 0, 1]
+        """
         a, b = (ops.moveaxis(x, checks.axis_of("cross", axis, x.ndim), -1) for x in (x1, x2))
         if a.shape[-1] != 3 or b.shape[-1] != 3:
             raise ShapeError(f"cross needs three elements along axis {axis}, got shapes {x1.shape} and {x2.shape}")

@@ -75,29 +75,49 @@ def _apply(name: str, x: DispatchTensor, variant: str = "") -> DispatchTensor:
 class _Activations:
     @staticmethod
     def relu(x: DenseTensor, /) -> DenseTensor:
-        """`max(x, 0)`, with the gradient 0 at 0."""
+        """`max(x, 0)`, with the gradient 0 at 0.
+
+        >>> ext.nn.relu(ext.asarray([-1.0, 0.0, 2.0])).tolist()
+        [0.0, 0.0, 2.0]
+        """
         return _apply("relu", x)
 
     @staticmethod
     def gelu(x: DenseTensor, /, approximate: Literal["none", "tanh"] = "none") -> FloatTensor:
-        """`x` times the standard normal distribution function, or GPT-2's approximation of that with "tanh"."""
+        """`x` times the standard normal distribution function, or GPT-2's approximation of that with "tanh".
+
+        >>> ext.nn.gelu(ext.asarray([-1.0, 0.0, 2.0])).tolist()
+        [-0.1587, 0.0, 1.9545]
+        """
         if approximate not in ("none", "tanh"):
             raise InvalidArgument(f"gelu: approximate={approximate!r} is unknown; use 'none' or 'tanh'")
         return _apply("gelu", x, "" if approximate == "none" else " by tanh")
 
     @staticmethod
     def silu(x: DenseTensor, /) -> FloatTensor:
-        """`x * sigmoid(x)`, also called swish."""
+        """`x * sigmoid(x)`, also called swish.
+
+        >>> ext.nn.silu(ext.asarray([-1.0, 0.0, 2.0])).tolist()
+        [-0.2689, 0.0, 1.7616]
+        """
         return _apply("silu", x)
 
     @staticmethod
     def sigmoid(x: DenseTensor, /) -> FloatTensor:
-        """`1 / (1 + exp(-x))`."""
+        """`1 / (1 + exp(-x))`.
+
+        >>> ext.nn.sigmoid(ext.asarray([-1.0, 0.0, 2.0])).tolist()
+        [0.2689, 0.5, 0.8808]
+        """
         return _apply("sigmoid", x)
 
     @staticmethod
     def erf(x: DenseTensor, /) -> FloatTensor:
-        """The error function."""
+        """The error function.
+
+        >>> ext.nn.erf(ext.asarray([-1.0, 0.0, 2.0])).tolist()
+        [-0.8427, 0.0, 0.9953]
+        """
         return _apply("erf", x)
 
 

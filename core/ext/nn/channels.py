@@ -56,6 +56,9 @@ class _Channels:
         """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel, with the running statistics.
 
         With `training` it uses those of the batch, and moves the running ones towards them **in place**.
+
+        >>> ext.nn.batch_norm(ext.asarray([[1.0], [3.0]]), training=True).tolist()
+        [[-1.0], [1.0]]
         """
         _check("batch_norm", x, eps, running_mean, running_var, weight, bias)
         if not 0 <= checks.real("batch_norm", "momentum", momentum) <= 1:
@@ -85,7 +88,11 @@ class _Channels:
         *,
         eps: float = 1e-5,
     ) -> FloatTensor:
-        """Normalises each item's groups of neighbouring channels, then scales and shifts each channel."""
+        """Normalises each item's groups of neighbouring channels, then scales and shifts each channel.
+
+        >>> ext.nn.group_norm(ext.asarray([[1.0, 3.0, 10.0, 30.0]]), num_groups=2).tolist()
+        [[-1.0, 1.0, -1.0, 1.0]]
+        """
         _check("group_norm", x, eps, weight, bias)
         (groups,) = checks.integers("group_norm", "num_groups", [num_groups])
         if groups < 1 or x.shape[1] % groups:

@@ -35,13 +35,21 @@ def _shifted(subject: str, x: DispatchTensor, axis: int) -> DispatchTensor:
 class _Classification:
     @staticmethod
     def softmax(x: FloatTensor, axis: int = -1) -> FloatTensor:
-        """`exp(x)`, scaled to sum to 1 along an axis. It is computed in at least float32, and never overflows."""
+        """`exp(x)`, scaled to sum to 1 along an axis. It is computed in at least float32, and never overflows.
+
+        >>> ext.nn.softmax(ext.asarray([0.0, 1.0, 2.0])).tolist()
+        [0.09, 0.2447, 0.6652]
+        """
         powers = ops.exp(_shifted("softmax", x, axis))
         return ops.astype(powers / ops.sum(powers, axis=axis, keepdims=True), x.dtype, copy=False)
 
     @staticmethod
     def log_softmax(x: FloatTensor, axis: int = -1) -> FloatTensor:
-        """The logarithm of `softmax`, accurate also where that would round to 0."""
+        """The logarithm of `softmax`, accurate also where that would round to 0.
+
+        >>> ext.nn.log_softmax(ext.asarray([0.0, 1.0, 2.0])).tolist()
+        [-2.4076, -1.4076, -0.4076]
+        """
         shifted = _shifted("log_softmax", x, axis)
         return ops.astype(shifted - ops.log(ops.sum(ops.exp(shifted), axis=axis, keepdims=True)), x.dtype, copy=False)
 
@@ -56,6 +64,9 @@ class _Classification:
         """The negative log-likelihood of `labels` ([...]) under the softmax of `logits` ([..., classes]).
 
         A label that equals `ignore_index` has no loss and no gradient, and does not count in the mean.
+
+        >>> ext.nn.cross_entropy(ext.zeros((2, 4)), ext.asarray([0, 3])).item()  # log(4)
+        1.3863
         """
         matrix, flat = _checked_loss(logits, labels, reduction)
         return shaped(

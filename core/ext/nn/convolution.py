@@ -173,7 +173,11 @@ class _Convolution:
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
     ) -> FloatTensor:
-        """`conv2d` for x [batch, in, length] and w [out, in / groups, taps]."""
+        """`conv2d` for x [batch, in, length] and w [out, in / groups, taps].
+
+        >>> ext.nn.conv1d(ext.asarray([[[1.0, 2.0, 4.0]]]), ext.asarray([[[-1.0, 1.0]]])).tolist()
+        [[[1.0, 2.0]]]
+        """
         return _convolved(1, x, w, bias, stride, padding, dilation, groups)
 
     @staticmethod
@@ -191,6 +195,9 @@ class _Convolution:
 
         `stride`, `padding` and `dilation` are one integer, or one for each axis. `padding` adds zeros on both sides,
         and may be "valid" or "same". The batch axis may be absent. The result's channels are contiguous in memory.
+
+        >>> ext.nn.conv2d(ext.ones((1, 3, 8, 8)), ext.ones((4, 3, 3, 3)), stride=2, padding=1).shape
+        (1, 4, 4, 4)
         """
         return _convolved(2, x, w, bias, stride, padding, dilation, groups)
 
@@ -205,7 +212,11 @@ class _Convolution:
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
     ) -> FloatTensor:
-        """`conv2d` for x [batch, in, depth, height, width], and w with as many axes."""
+        """`conv2d` for x [batch, in, depth, height, width], and w with as many axes.
+
+        >>> ext.nn.conv3d(ext.ones((1, 1, 2, 2, 3)), ext.ones((1, 1, 2, 2, 2))).tolist()
+        [[[[[8.0, 8.0]]]]]
+        """
         return _convolved(3, x, w, bias, stride, padding, dilation, groups)
 
 

@@ -43,7 +43,11 @@ def _scaled(x: DispatchTensor, centred: DispatchTensor, weight: Optional, bias: 
 class _Normalisation:
     @staticmethod
     def rms_norm(x: FloatTensor, weight: FloatTensor | None = None, *, eps: float = 1e-6) -> FloatTensor:
-        """`x / sqrt(mean(x^2) + eps) * weight` along the last axis, in the dtype of `x`."""
+        """`x / sqrt(mean(x^2) + eps) * weight` along the last axis, in the dtype of `x`.
+
+        >>> ext.nn.rms_norm(ext.asarray([[1.0, 7.0]])).tolist()
+        [[0.2, 1.4]]
+        """
         _check("rms_norm", x, weight, None, eps)
         return _scaled(x, widened(x), weight, None, eps)
 
@@ -51,7 +55,11 @@ class _Normalisation:
     def layer_norm(
         x: FloatTensor, weight: FloatTensor | None = None, bias: FloatTensor | None = None, *, eps: float = 1e-5
     ) -> FloatTensor:
-        """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, in the dtype of `x`."""
+        """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, in the dtype of `x`.
+
+        >>> ext.nn.layer_norm(ext.asarray([[1.0, 7.0]])).tolist()
+        [[-1.0, 1.0]]
+        """
         _check("layer_norm", x, weight, bias, eps)
         wide = widened(x)
         return _scaled(x, wide - ops.mean(wide, axis=-1, keepdims=True), weight, bias, eps)

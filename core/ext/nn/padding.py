@@ -86,7 +86,11 @@ class _Padding:
         *,
         constant_values: complex = 0,
     ) -> DenseTensor:
-        """`x` with a border, as `numpy.pad` makes it. `pad_width` is a (before, after) for each axis, or for all."""
+        """`x` with a border, as `numpy.pad` makes it. `pad_width` is a (before, after) for each axis, or for all.
+
+        >>> ext.nn.pad(ext.asarray([1, 2, 3]), (2, 1), "reflect").tolist()
+        [3, 2, 1, 2, 3, 2]
+        """
         widths = _widths(pad_width, x.ndim)
         if mode == "constant":
             return bordered(x, widths, constant_values)

@@ -40,6 +40,11 @@ class _Attention:
         The pools are [pages, page, kv_h, d], and each h / kv_h heads share one of theirs. The t queries are a
         sequence's last tokens, and each sees those up to itself, or only the last `window` of them. `scale` defaults to
         1 / sqrt(d). A query that sees nothing gives zeros, and one that sees a token with no page NaN.
+
+        >>> keys, values = ext.ones((4, 2, 1, 4)), ext.full((4, 2, 1, 4), 7.0)  # 4 pages of 2 tokens
+        >>> table, lengths = ext.asarray([[3, 1]]), ext.asarray([3])
+        >>> ext.nn.paged_attention(ext.ones((1, 1, 4)), keys, values, table, lengths).tolist()
+        [[[7.0, 7.0, 7.0, 7.0]]]
         """
         raise NotImplementedError
 

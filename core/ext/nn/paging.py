@@ -31,6 +31,11 @@ class _Paging:
         `positions` is [b, t], or [b] for the first of each sequence's. A position that is negative or has no page is
         skipped. A quantized pool gets new scales for these rows; one for the whole pool stays, and values saturate.
         Of rows that land in one slot the last wins, except that with t = 1 the sequences' slots must differ.
+
+        >>> pool, table = ext.zeros((3, 2, 1, 1)), ext.asarray([[2, 0]])  # 3 pages of 2 tokens
+        >>> ext.nn.paged_write(pool, table, ext.asarray([1]), ext.ones((1, 2, 1, 1)))  # positions 1 and 2
+        >>> pool[..., 0, 0].tolist()
+        [[1.0, 0.0], [0.0, 0.0], [0.0, 1.0]]
         """
         raise NotImplementedError
 

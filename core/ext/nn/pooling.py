@@ -15,6 +15,7 @@ from ext.autodiff.transforms import vjp
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor
+from ext.docstrings import with_example
 from ext.errors import InvalidArgument, ShapeError
 from ext.nn.common import require_real, widened
 from ext.nn.padding import bordered
@@ -236,8 +237,14 @@ def _declare(rank: int) -> Any:
         kind = "mean" if checks.flag(f"avg_pool{rank}d", "count_include_pad", count_include_pad) else "mean inside"
         return _checked_pool(x, rank, kind, kernel_size, stride, padding, 1, ceil_mode)
 
-    for function in (max_pool, avg_pool):
+    for function, result in ((max_pool, "[2.0, 4.0]"), (avg_pool, "[1.5, 3.5]")):
         function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+        function.__doc__ = with_example(
+            str(function.__doc__),
+            f"x = ext.broadcast_to(ext.arange(1.0, 5.0), {(1, 1, *[2] * (rank - 1), 4)})",
+            f"ext.nn.{function.__name__}(x, 2).flatten().tolist()",
+            result,
+        )
     methods = {function.__name__: staticmethod(function) for function in (max_pool, avg_pool)}
     declared = extension(autodiff=True, name="ext.nn")(type("_Pooling", (), methods))
     return [getattr(declared, name) for name in methods]

@@ -54,6 +54,11 @@ class _Attention:
         scores. `lengths` [b] hides each sequence's keys from there on, which may hold anything. `score` is a `kl.func`
         (s, b, h, i, j) -> s of one scaled score, applied before any mask. `scale` defaults to 1 / sqrt(d). A query that
         sees nothing gives zeros.
+
+        >>> q = k = ext.ones((1, 3, 1, 4))  # equal scores, so each query averages the values that it sees
+        >>> v = ext.ones((1, 3, 1, 4)) * ext.arange(3.0)[:, None, None]
+        >>> ext.nn.attention(q, k, v, causal=True)[0, :, 0, 0].tolist()
+        [0.0, 0.5, 1.0]
         """
         settings = _checked(q, k, v, causal, window, scale, mask, lengths, score)
         if has_kernels(q, k, v, q.device):

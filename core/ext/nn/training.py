@@ -26,7 +26,11 @@ def _thinned(x: Any, dropped: Any, scale: float) -> Any:
 class _Dropout:
     @staticmethod
     def dropout(x: FloatTensor, /, p: float, key: IntTensor | None = None, *, training: bool = True) -> FloatTensor:
-        """Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p). A key always gives one mask."""
+        """Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p). A key always gives one mask.
+
+        >>> ext.nn.dropout(ext.ones(6), 0.5, ext.random.key(0)).tolist()
+        [2.0, 2.0, 0.0, 0.0, 2.0, 0.0]
+        """
         if not 0 <= checks.real("dropout", "p", p) <= 1:
             raise InvalidArgument(f"dropout: p={p} must be from 0 to 1")
         if not (checks.flag("dropout", "training", training) and p):
@@ -115,6 +119,11 @@ def adamw(
     """One step of AdamW over nested tensors: the new parameters, and the state for the next step. Nothing is changed.
 
     A gradient of None leaves its parameter as it is. The moments are kept in at least float32.
+
+    >>> params, grads = {"w": ext.ones(2)}, {"w": ext.asarray([3.0, -3.0])}
+    >>> params, state = ext.nn.adamw(params, grads, lr=0.1, weight_decay=0.0)
+    >>> params["w"].tolist()
+    [0.9, 1.1]
     """
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise InvalidArgument(f"adamw: betas={betas!r} must be two numbers")

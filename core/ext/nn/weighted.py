@@ -64,6 +64,12 @@ class _Weighted:
 
         If both are int8, or both one kind of fp8, their codes go to tensor cores as they are. A CPU multiplies an
         `x` in int8 or Q8_0 by any weights with integer codes in integer arithmetic.
+
+        >>> x, w = ext.ones((1, 32)), ext.ones((2, 32))
+        >>> ext.nn.linear(x, w, ext.asarray([0.0, 1.0])).tolist()
+        [[32.0, 33.0]]
+        >>> ext.nn.linear(x, ext.quant.quantize(w, "int4")).tolist()
+        [[32.0, 32.0]]
         """
         _check_linear(x, w, bias)
         _require_dense("linear", w)
@@ -73,12 +79,21 @@ class _Weighted:
 
     @staticmethod
     def routed_linear(x: FloatTensor, w: FloatTensor | QuantizedTensor, experts: IntTensor) -> FloatTensor:
-        """`x[t] @ w[experts[t]].T` for x [t, in] and w [e, out, in]; zeros where there is no such expert."""
+        """`x[t] @ w[experts[t]].T` for x [t, in] and w [e, out, in]; zeros where there is no such expert.
+
+        >>> w = ext.stack([ext.ones((1, 4)), -ext.ones((1, 4))])  # two experts
+        >>> ext.nn.routed_linear(ext.ones((3, 4)), w, ext.asarray([1, 0, 1])).tolist()
+        [[-4.0], [4.0], [-4.0]]
+        """
         raise NotImplementedError
 
     @staticmethod
     def embedding(ids: IntTensor, w: FloatTensor | QuantizedTensor) -> FloatTensor:
-        """The rows of w [count, size] that `ids` name, as [*ids.shape, size]. An id outside raises `OutOfBounds`."""
+        """The rows of w [count, size] that `ids` name, as [*ids.shape, size]. An id outside raises `OutOfBounds`.
+
+        >>> ext.nn.embedding(ext.asarray([1, 1, 0]), ext.asarray([[1.0, 2.0], [3.0, 4.0]])).tolist()
+        [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
+        """
         _require_dense("embedding", w)
         return gathering.take_checked(w, _checked_ids(ids, w), 0)
 

@@ -87,7 +87,11 @@ class _OnlyNumbers(DTypeError, ValueError):
 
 
 def result_type(*items: Any) -> DType:
-    """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category."""
+    """The dtype that tensors, dtypes and Python numbers promote to. A Python number never widens its category.
+
+    >>> ext.result_type(ext.float16, ext.int64, 1.0)
+    ext.float16
+    """
     found, numbers, integer = [], [], dtypes.int64
     for item in items:
         if isinstance(item, DispatchTensor):

@@ -108,6 +108,10 @@ def einsum(subscripts: str, /, *operands: Any) -> DispatchTensor:
     """The sum of products that a formula such as "bij,bjk->bik" describes, as in NumPy.
 
     It takes "...", repeated letters, and a formula with no "->". Several operands are contracted in a cheap order.
+
+    >>> x = ext.asarray([[1.0, 2.0], [3.0, 4.0]])
+    >>> ext.einsum("ij,kj->ik", x, x).tolist()
+    [[5.0, 11.0], [11.0, 25.0]]
     """
     device = next((each.device for each in operands if isinstance(each, DispatchTensor)), None)
     if not isinstance(subscripts, str) or not operands:

@@ -62,6 +62,9 @@ def astype(x: DenseTensor, dtype: DType, /, *, copy: bool = True, device: Device
     """`x` in another dtype. Float to integer truncates and saturates, and NaN gives 0.
 
     With `copy=False`, a tensor that already has the dtype is returned as it is.
+
+    >>> ext.astype(ext.asarray([-1.7, 2.9, 300.0]), ext.int8).tolist()
+    [-1, 2, 127]
     """
     if x.__class__ is not DispatchTensor or dtype.__class__ is not DType:
         x, dtype = checks.tensor("astype", x), checks.dtype_of("astype", dtype)
@@ -79,6 +82,12 @@ def asarray(
     All but a tensor are copied, unless `copy=False`. Arrays keep their dtype; Python floats become float32, and
     Python ints int64. Another library's array stays on its own device, unless one is named. Lists that hold
     tensors are stacked: by default on the first one's device, and in the dtype that their items promote to.
+
+    >>> x = ext.asarray([[1.0, 2.0]])
+    >>> x.shape, x.dtype
+    ((1, 2), ext.float32)
+    >>> ext.asarray(np.arange(3), dtype=ext.float16).tolist()
+    [0.0, 1.0, 2.0]
     """
     dtype = None if dtype is None else checks.dtype_of("asarray", dtype)
     if isinstance(obj, DispatchTensor):

@@ -30,7 +30,12 @@ _layouts: Memo[tuple[Any, ...], Layout] = Memo(4096)
 
 
 def empty(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
-    """An uninitialised tensor; float32 unless `dtype` says otherwise."""
+    """An uninitialised tensor; float32 unless `dtype` says otherwise.
+
+    >>> x = ext.empty((2, 3), dtype=ext.float16)
+    >>> x.shape, x.dtype
+    ((2, 3), ext.float16)
+    """
     layout = _layouts.get((shape, dtype)) if shape.__class__ is tuple else None
     if layout is None:
         extents = checks.shape_of("empty", shape)
@@ -79,7 +84,11 @@ class _Filled:
     def full(
         shape: Shape, fill_value: DenseTensor | complex, dtype: DType | None = None, *, device: Where = None
     ) -> DenseTensor:
-        """A tensor that holds one value everywhere, or a broadcast tensor. Its dtype follows that, unless given."""
+        """A tensor that holds one value everywhere, or a broadcast tensor. Its dtype follows that, unless given.
+
+        >>> ext.full((2, 2), 7).tolist()
+        [[7, 7], [7, 7]]
+        """
         if isinstance(fill_value, DispatchTensor):
             if device is not None and opened.device(device).root is not fill_value.device.root:
                 raise DeviceMismatch(f"full: the value is on {fill_value.device}, not {device}; move it with .to()")
@@ -105,7 +114,11 @@ class _Creation:
         *,
         device: Where = None,
     ) -> DenseTensor:
-        """The values from `start` up to but not including `stop`, `step` apart; from 0 if there is one bound."""
+        """The values from `start` up to but not including `stop`, `step` apart; from 0 if there is one bound.
+
+        >>> ext.arange(1, 10, 3).tolist()
+        [1, 4, 7]
+        """
         start, step, count, found = _progression(start, stop, step, dtype, device)
         return memory.upload((start + step * np.arange(count, dtype=object)).astype(found.dtype), opened.device(device))
 
@@ -157,12 +170,20 @@ def _constant(subject: str, shape: Shape, value: float, dtype: DType | None, dev
 
 
 def zeros(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
-    """A tensor of zeros; float32 unless `dtype` says otherwise."""
+    """A tensor of zeros; float32 unless `dtype` says otherwise.
+
+    >>> ext.zeros((2, 2)).tolist()
+    [[0.0, 0.0], [0.0, 0.0]]
+    """
     return _constant("zeros", shape, 0.0, dtype, device)
 
 
 def ones(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
-    """A tensor of ones; float32 unless `dtype` says otherwise."""
+    """A tensor of ones; float32 unless `dtype` says otherwise.
+
+    >>> ext.ones((2, 2)).tolist()
+    [[1.0, 1.0], [1.0, 1.0]]
+    """
     return _constant("ones", shape, 1.0, dtype, device)
 
 
@@ -178,7 +199,11 @@ def _like(subject: str, x: DispatchTensor, dtype: DType | None, device: Where) -
 
 
 def empty_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
-    """An uninitialised, contiguous tensor with the shape, and by default the dtype and device, of `x`."""
+    """An uninitialised, contiguous tensor with the shape, and by default the dtype and device, of `x`.
+
+    >>> ext.empty_like(ext.ones((2, 3))).shape
+    (2, 3)
+    """
     if x.__class__ is DispatchTensor and dtype is None and device is None:
         layout = x._layout
         return memory.allocate(x.device, Layout.of(layout.shape, layout.dtype))
@@ -192,7 +217,11 @@ def _filled_like(x: DispatchTensor, value: float) -> DispatchTensor:
 def full_like(
     x: DispatchTensor, /, fill_value: DispatchTensor | complex, dtype: DType | None = None, *, device: Where = None
 ) -> DispatchTensor:
-    """As `empty_like`, holding one value."""
+    """As `empty_like`, holding one value.
+
+    >>> ext.full_like(ext.ones(2), 7).tolist()
+    [7.0, 7.0]
+    """
     if x.__class__ is DispatchTensor and dtype is None and device is None and fill_value.__class__ is float:
         return _filled_like(x, fill_value)
     like = _like("full_like", x, dtype, device)
@@ -201,14 +230,22 @@ def full_like(
 
 
 def zeros_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
-    """As `empty_like`, holding zeros."""
+    """As `empty_like`, holding zeros.
+
+    >>> ext.zeros_like(ext.asarray([4, 5])).tolist()
+    [0, 0]
+    """
     if x.__class__ is DispatchTensor and dtype is None and device is None:
         return _filled_like(x, 0.0)
     return zeros(**_like("zeros_like", x, dtype, device))
 
 
 def ones_like(x: DispatchTensor, /, dtype: DType | None = None, *, device: Where = None) -> DispatchTensor:
-    """As `empty_like`, holding ones."""
+    """As `empty_like`, holding ones.
+
+    >>> ext.ones_like(ext.asarray([4, 5])).tolist()
+    [1, 1]
+    """
     if x.__class__ is DispatchTensor and dtype is None and device is None:
         return _filled_like(x, 1.0)
     return ones(**_like("ones_like", x, dtype, device))

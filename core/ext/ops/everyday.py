@@ -30,7 +30,11 @@ from ext.ops.statistics import diff, floating, rounded_back
 class _Splitting:
     @staticmethod
     def split(x: DenseTensor, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[DenseTensor]:
-        """Views of so many equal parts along an axis, or of the parts between these indices."""
+        """Views of so many equal parts along an axis, or of the parts between these indices.
+
+        >>> [part.tolist() for part in ext.split(ext.arange(5), [2])]
+        [[0, 1], [2, 3, 4]]
+        """
         at, given = checks.axis_of("split", axis, x.ndim), indices_or_sections
         given = given.tolist() if hasattr(given, "tolist") else given
         cuts = checks.integers("split", "indices_or_sections", given)
@@ -65,7 +69,11 @@ class _Everyday:
 
     @staticmethod
     def median(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> FloatTensor:
-        """The middle value over some axes or all, or the mean of the two middle ones. NaN if any value is."""
+        """The middle value over some axes or all, or the mean of the two middle ones. NaN if any value is.
+
+        >>> ext.median(ext.asarray([4.0, 1.0, 9.0, 2.0])).item()
+        3.0
+        """
         axes = checks.axes_of("median", axis, x.ndim)
         shape = [1 if each in axes else n for each, n in enumerate(x.shape) if keepdims or each not in axes]
         count = math.prod(x.shape[each] for each in axes)
@@ -77,7 +85,11 @@ class _Everyday:
 
     @staticmethod
     def bincount(x: IntTensor | BoolTensor, /, weights: DenseTensor | None = None, minlength: int = 0) -> DenseTensor:
-        """How often each integer from 0 occurs in a vector, or the sum of its weights. It waits for the device."""
+        """How often each integer from 0 occurs in a vector, or the sum of its weights. It waits for the device.
+
+        >>> ext.bincount(ext.asarray([0, 2, 2])).tolist()
+        [1, 0, 2]
+        """
         (length,) = checks.shape_of("bincount", [minlength])
         if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
             given = x.shape if weights is None else f"{x.shape} and {weights.shape}"
@@ -131,7 +143,11 @@ def allclose(
     atol: float = 1e-8,
     equal_nan: bool = False,
 ) -> bool:
-    """Whether `abs(a - b) <= atol + rtol * abs(b)` everywhere. It waits for the device."""
+    """Whether `abs(a - b) <= atol + rtol * abs(b)` everywhere. It waits for the device.
+
+    >>> ext.allclose(ext.asarray([1.0, 2.0]), ext.asarray([1.0, 2.001]), atol=0.01)
+    True
+    """
     tolerances = checks.real("allclose", "rtol", rtol), checks.real("allclose", "atol", atol)
     try:
         return bool(_Everyday.close_everywhere(a, b, *tolerances, checks.flag("allclose", "equal_nan", equal_nan)))

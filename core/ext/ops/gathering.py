@@ -56,7 +56,11 @@ class _Gathering:
     def take(
         x: DenseTensor | QuantizedTensor, indices: IntTensor, /, axis: int | None = None
     ) -> DenseTensor | QuantizedTensor:
-        """The slices of `x` at `indices` along an axis, which may be left out if there is only one."""
+        """The slices of `x` at `indices` along an axis, which may be left out if there is only one.
+
+        >>> ext.take(ext.asarray([10, 20, 30]), ext.asarray([2, 0])).tolist()
+        [30, 10]
+        """
         if axis is None and x.ndim != 1:
             raise ShapeError(f"take: a tensor of shape {x.shape} needs an axis")
         at = checks.axis_of("take", axis or 0, x.ndim)
@@ -76,7 +80,11 @@ class _Gathering:
 
     @staticmethod
     def take_along_axis(x: DenseTensor, indices: IntTensor, /, axis: int = -1) -> DenseTensor:
-        """For each index, the element of `x` at its own position, with the index in place of one coordinate."""
+        """For each index, the element of `x` at its own position, with the index in place of one coordinate.
+
+        >>> ext.take_along_axis(ext.asarray([[1, 2], [3, 4]]), ext.asarray([[1], [0]]), axis=1).tolist()
+        [[2], [3]]
+        """
         at = checks.axis_of("take_along_axis", axis, x.ndim)
         if indices.ndim != x.ndim:
             raise ShapeError(f"take_along_axis: shapes {x.shape} and {indices.shape} differ in their number of axes")

@@ -48,7 +48,11 @@ class _Made:
     def eye(
         n_rows: int, n_cols: int | None = None, /, k: int = 0, dtype: DType | None = None, *, device: Where = None
     ) -> DenseTensor:
-        """A matrix with ones on diagonal k, and zeros elsewhere; float32 unless `dtype` says otherwise."""
+        """A matrix with ones on diagonal k, and zeros elsewhere; float32 unless `dtype` says otherwise.
+
+        >>> ext.eye(2, 3, k=1).tolist()
+        [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+        """
         shape = checks.shape_of("eye", [n_rows, n_rows if n_cols is None else n_cols])
         return astype(equal(*_positions("eye", shape, k, device)), dtype or dtypes.float32, copy=False)
 
@@ -63,7 +67,11 @@ class _Made:
         device: Where = None,
         endpoint: bool = True,
     ) -> DenseTensor:
-        """`num` evenly spaced values from `start` to `stop`, which is left out unless `endpoint`."""
+        """`num` evenly spaced values from `start` to `stop`, which is left out unless `endpoint`.
+
+        >>> ext.linspace(0, 1, 5).tolist()
+        [0.0, 0.25, 0.5, 0.75, 1.0]
+        """
         (count,), real = checks.shape_of("linspace", [num]), double_among(start, stop) or dtypes.float32
         start, stop = (fitted("linspace", number(end), dtypes.complex128) for end in (start, stop))
         imaginary = isinstance(start, complex) or isinstance(stop, complex)
@@ -83,17 +91,29 @@ class _Made:
 class _Grids:
     @staticmethod
     def tril(x: DenseTensor, /, k: int = 0) -> DenseTensor:
-        """Matrices in the last two axes, with zeros above diagonal k."""
+        """Matrices in the last two axes, with zeros above diagonal k.
+
+        >>> ext.tril(ext.asarray([[1, 2], [3, 4]])).tolist()
+        [[1, 0], [3, 4]]
+        """
         return where(greater_equal(*_positions("tril", x.shape, k, x.device)), x, False)
 
     @staticmethod
     def triu(x: DenseTensor, /, k: int = 0) -> DenseTensor:
-        """Matrices in the last two axes, with zeros below diagonal k."""
+        """Matrices in the last two axes, with zeros below diagonal k.
+
+        >>> ext.triu(ext.asarray([[1, 2], [3, 4]])).tolist()
+        [[1, 2], [0, 4]]
+        """
         return where(less_equal(*_positions("triu", x.shape, k, x.device)), x, False)
 
 
 def meshgrid(*arrays: DenseTensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[DispatchTensor, ...]:
-    """Each vector, repeated along the axes of all the others. With "xy" the first two axes are swapped."""
+    """Each vector, repeated along the axes of all the others. With "xy" the first two axes are swapped.
+
+    >>> [x.tolist() for x in ext.meshgrid(ext.arange(3), ext.arange(2))]
+    [[[0, 1, 2], [0, 1, 2]], [[0, 0, 0], [1, 1, 1]]]
+    """
     if indexing not in ("xy", "ij"):
         raise InvalidArgument(f"meshgrid: indexing={indexing!r} is unknown; use 'xy' or 'ij'")
     vectors, places = [reshape(checks.tensor("meshgrid", x), -1) for x in arrays], list(range(len(arrays)))

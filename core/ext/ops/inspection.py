@@ -31,7 +31,11 @@ def _dtype_of(given: Any) -> DType:
 
 
 def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> bool:
-    """Whether a dtype is another, or of a kind such as "integral" or "real floating", or any of several of those."""
+    """Whether a dtype is another, or of a kind such as "integral" or "real floating", or any of several of those.
+
+    >>> ext.isdtype(ext.uint8, "integral"), ext.isdtype(ext.uint8, "real floating")
+    (True, False)
+    """
     if isinstance(kind, tuple):
         return any([isdtype(dtype, each) for each in kind])  # noqa: C419 - every kind is checked
     if isinstance(kind, str) and kind not in _KINDS:
@@ -41,7 +45,11 @@ def isdtype(dtype: DType, kind: DType | str | tuple[DType | str, ...]) -> bool:
 
 
 def can_cast(from_: DType | DispatchTensor, to: DType, /) -> bool:
-    """Whether promotion takes one dtype to another of its own kind: bools, integers, or floats real and complex."""
+    """Whether promotion takes one dtype to another of its own kind: bools, integers, or floats real and complex.
+
+    >>> ext.can_cast(ext.int8, ext.int32), ext.can_cast(ext.int32, ext.int8)
+    (True, False)
+    """
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
     alike = any(
         isdtype(source, kind) and isdtype(target, kind)
@@ -72,7 +80,11 @@ class IntegerInfo(NamedTuple):
 
 
 def finfo(type: DType | DispatchTensor, /) -> FloatInfo:
-    """The limits of a float dtype, or of each part of a complex one."""
+    """The limits of a float dtype, or of each part of a complex one.
+
+    >>> ext.finfo(ext.float16).max
+    65504.0
+    """
     dtype = dtypes.component(_dtype_of(type))
     if not dtype.is_float:
         raise DTypeError(f"finfo needs a float or complex dtype, got {dtype}; use ext.iinfo")
@@ -88,7 +100,11 @@ def finfo(type: DType | DispatchTensor, /) -> FloatInfo:
 
 
 def iinfo(type: DType | DispatchTensor, /) -> IntegerInfo:
-    """The limits of an integer dtype."""
+    """The limits of an integer dtype.
+
+    >>> ext.iinfo(ext.int8).min
+    -128
+    """
     dtype = _dtype_of(type)
     if not dtype.is_integer:
         raise DTypeError(f"iinfo needs an integer dtype, got {dtype}; use ext.finfo")
@@ -129,5 +145,9 @@ class NamespaceInfo:
 
 
 def __array_namespace_info__() -> NamespaceInfo:
-    """The Array API's inspection functions."""
+    """The Array API's inspection functions.
+
+    >>> ext.__array_namespace_info__().default_dtypes()["real floating"]
+    ext.float32
+    """
     return NamespaceInfo()

@@ -43,7 +43,11 @@ class _Limits:
     def clip(
         x: DenseTensor, /, min: DenseTensor | float | None = None, max: DenseTensor | float | None = None
     ) -> DenseTensor:
-        """`x`, raised to `min` and then lowered to `max`; NaN if any is. A float keeps its dtype; others promote."""
+        """`x`, raised to `min` and then lowered to `max`; NaN if any is. A float keeps its dtype; others promote.
+
+        >>> ext.clip(ext.asarray([-5, 2, 9]), 0, 4).tolist()
+        [0, 2, 4]
+        """
         dtype = checks.result_type(x, *(each for each in (min, max) if each is not None))
         if dtype.is_complex or dtype is dtypes.bool:
             raise DTypeError(f"clip is not defined on {dtype}")
@@ -62,7 +66,11 @@ class _Limits:
 
     @staticmethod
     def nextafter(x1: FloatTensor | float, x2: FloatTensor | float, /) -> FloatTensor:
-        """The float that follows `x1` in the direction of `x2`."""
+        """The float that follows `x1` in the direction of `x2`.
+
+        >>> (ext.nextafter(ext.ones(1), ext.full(1, 2.0)) == 1 + 2**-23).tolist()
+        [True]
+        """
         dtype = checks.result_type(x1, x2)
         if dtype.is_complex:
             raise DTypeError(f"nextafter is not defined on {dtype}")

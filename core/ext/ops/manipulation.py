@@ -33,7 +33,11 @@ class _Views:
     def reshape(
         x: DenseTensor | QuantizedTensor, /, shape: Shape, *, copy: bool | None = None
     ) -> DenseTensor | QuantizedTensor:
-        """The elements in row-major order, in a new shape, one extent of which may be -1. A view where possible."""
+        """The elements in row-major order, in a new shape, one extent of which may be -1. A view where possible.
+
+        >>> ext.reshape(ext.arange(6), (2, -1)).tolist()
+        [[0, 1, 2], [3, 4, 5]]
+        """
         shape = _complete(checks.integers("reshape", "shape", shape), x)
         if isinstance(x, PackedTensor):
             if shape[-1:] != x.shape[-1:]:
@@ -46,7 +50,11 @@ class _Views:
 
     @staticmethod
     def permute_dims(x: DenseTensor, /, axes: Sequence[int]) -> DenseTensor:
-        """A view whose axis `i` is the axis `axes[i]` of `x`."""
+        """A view whose axis `i` is the axis `axes[i]` of `x`.
+
+        >>> ext.permute_dims(ext.ones((2, 3, 4)), (2, 0, 1)).shape
+        (4, 2, 3)
+        """
         order = checks.axes_of("permute_dims", axes, x.ndim)
         if len(order) != x.ndim:
             raise ShapeError(f"permute_dims: {axes} does not name all {x.ndim} axes")
@@ -54,7 +62,11 @@ class _Views:
 
     @staticmethod
     def matrix_transpose(x: DenseTensor, /) -> DenseTensor:
-        """A view with the last two axes swapped."""
+        """A view with the last two axes swapped.
+
+        >>> ext.matrix_transpose(ext.ones((5, 2, 3))).shape
+        (5, 3, 2)
+        """
         shape, strides = x.shape, x.strides
         if len(shape) < 2:
             raise ShapeError(f"matrix_transpose needs at least two axes, got shape {shape}")
@@ -62,7 +74,11 @@ class _Views:
 
     @staticmethod
     def broadcast_to(x: DenseTensor, /, shape: Shape) -> DenseTensor:
-        """A view that repeats `x` to fill `shape`. It cannot be written."""
+        """A view that repeats `x` to fill `shape`. It cannot be written.
+
+        >>> ext.broadcast_to(ext.asarray([1, 2]), (2, 2)).tolist()
+        [[1, 2], [1, 2]]
+        """
         shape = checks.shape_of("broadcast_to", shape)
         if pointwise.broadcast_shapes("broadcast_to", [x.shape, shape]) != shape:
             raise ShapeError(f"broadcast_to: shape {x.shape} does not broadcast to {shape}")
@@ -161,7 +177,11 @@ class _Joining:
     def concat(
         arrays: Sequence[DenseTensor | QuantizedTensor], /, axis: int | None = 0
     ) -> DenseTensor | QuantizedTensor:
-        """Join tensors along an axis; with None, after flattening each. Quantized ones of one scheme stay packed."""
+        """Join tensors along an axis; with None, after flattening each. Quantized ones of one scheme stay packed.
+
+        >>> ext.concat([ext.asarray([1, 2]), ext.asarray([3, 4])]).tolist()
+        [1, 2, 3, 4]
+        """
         parts = [reshape(part, -1) for part in arrays] if axis is None else arrays
         shape, keys = _places([part.shape for part in parts], axis or 0)
         if packed := [part for part in parts if isinstance(part, PackedTensor)]:
@@ -176,7 +196,11 @@ class _Joining:
 
     @staticmethod
     def stack(arrays: Sequence[DenseTensor], /, axis: int = 0) -> DenseTensor:
-        """Join tensors of one shape along a new axis."""
+        """Join tensors of one shape along a new axis.
+
+        >>> ext.stack([ext.asarray([1, 2]), ext.asarray([3, 4])]).tolist()
+        [[1, 2], [3, 4]]
+        """
         if len({part.shape for part in arrays}) > 1:
             raise ShapeError(f"stack: shapes {', '.join(str(part.shape) for part in arrays)} differ")
         return concat([expand_dims(part, axis) for part in arrays], axis=axis)
@@ -234,14 +258,22 @@ def _concat_backward(grad: DispatchTensor, arrays: Like, axis: int | None) -> di
 class _Derived:
     @staticmethod
     def expand_dims(x: DenseTensor, /, axis: int | tuple[int, ...] = 0) -> DenseTensor:
-        """A view with new axes of length 1, at these places of the result."""
+        """A view with new axes of length 1, at these places of the result.
+
+        >>> ext.expand_dims(ext.ones((2, 3)), axis=1).shape
+        (2, 1, 3)
+        """
         count = len(checks.integers("expand_dims", "axis", axis))
         new, old = checks.axes_of("expand_dims", axis, x.ndim + count), iter(x.shape)
         return reshape(x, tuple(1 if each in new else next(old) for each in range(x.ndim + count)))
 
     @staticmethod
     def squeeze(x: DenseTensor, /, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
-        """A view without these axes, which have length 1; by default without all such axes."""
+        """A view without these axes, which have length 1; by default without all such axes.
+
+        >>> ext.squeeze(ext.ones((1, 3, 1)), axis=0).shape
+        (3, 1)
+        """
         axis = tuple(each for each, extent in enumerate(x.shape) if extent == 1) if axis is None else axis
         axes = checks.axes_of("squeeze", axis, x.ndim)
         if any(x.shape[each] != 1 for each in axes):
@@ -250,7 +282,11 @@ class _Derived:
 
     @staticmethod
     def moveaxis(x: DenseTensor, source: int | tuple[int, ...], destination: int | tuple[int, ...], /) -> DenseTensor:
-        """A view with some axes moved, and the rest in their old order."""
+        """A view with some axes moved, and the rest in their old order.
+
+        >>> ext.moveaxis(ext.ones((2, 3, 4)), 0, -1).shape
+        (3, 4, 2)
+        """
         origins, targets = (checks.axes_of("moveaxis", given, x.ndim) for given in (source, destination))
         if len(origins) != len(targets):
             raise ShapeError(f"moveaxis: {source} and {destination} differ in length")
@@ -261,25 +297,41 @@ class _Derived:
 
     @staticmethod
     def flip(x: DenseTensor, /, axis: int | tuple[int, ...] | None = None) -> DenseTensor:
-        """A view with these axes, or all, reversed."""
+        """A view with these axes, or all, reversed.
+
+        >>> ext.flip(ext.asarray([[1, 2], [3, 4]]), axis=1).tolist()
+        [[2, 1], [4, 3]]
+        """
         axes = checks.axes_of("flip", axis, x.ndim)
         return window(x, tuple(range(extent)[:: -1 if each in axes else 1] for each, extent in enumerate(x.shape)))
 
     @staticmethod
     def unstack(x: DenseTensor, /, axis: int = 0) -> tuple[DenseTensor, ...]:
-        """Views of the slices along an axis."""
+        """Views of the slices along an axis.
+
+        >>> [row.tolist() for row in ext.unstack(ext.asarray([[1, 2], [3, 4]]))]
+        [[1, 2], [3, 4]]
+        """
         at, whole = checks.axis_of("unstack", axis, x.ndim), [range(extent) for extent in x.shape]
         return tuple(window(x, (*whole[:at], position, *whole[at + 1 :])) for position in whole[at])
 
     @staticmethod
     def broadcast_arrays(*arrays: DenseTensor) -> tuple[DenseTensor, ...]:
-        """Views of tensors in the shape that they all broadcast to."""
+        """Views of tensors in the shape that they all broadcast to.
+
+        >>> [x.shape for x in ext.broadcast_arrays(ext.ones((2, 1)), ext.ones(3))]
+        [(2, 3), (2, 3)]
+        """
         shape = pointwise.broadcast_shapes("broadcast_arrays", [each.shape for each in arrays])
         return tuple(broadcast_to(each, shape) for each in arrays)
 
 
 def broadcast_shapes(*shapes: Shape) -> tuple[int, ...]:
-    """The shape that all of these broadcast to."""
+    """The shape that all of these broadcast to.
+
+    >>> ext.broadcast_shapes((2, 1), (3,))
+    (2, 3)
+    """
     return pointwise.broadcast_shapes("broadcast_shapes", [checks.shape_of("broadcast_shapes", s) for s in shapes])
 
 

@@ -12,7 +12,12 @@ from ext.dtypes import DType
 
 @extension(name="ext.primitives")
 class Primitives:
-    """`ext.backend.PRIMITIVES` lists these by id."""
+    """`ext.backend.PRIMITIVES` lists these by id.
+
+    >>> from ext.ops.primitives import Primitives
+    >>> Primitives.reduce(ext.ones((2, 3, 1)), "add", ext.float32).tolist()
+    [[3.0], [3.0]]
+    """
 
     @staticmethod
     def assign(target: Mut[DenseTensor], source: DenseTensor | complex) -> None:

@@ -52,7 +52,11 @@ def product_into(out: DispatchTensor, a: DispatchTensor, b: DispatchTensor) -> N
 class _Products:
     @staticmethod
     def matmul(x1: DenseTensor, x2: DenseTensor, /) -> DenseTensor:
-        """`x1 @ x2`: matrices in the last two axes, broadcast over the rest. Either may be a vector."""
+        """`x1 @ x2`: matrices in the last two axes, broadcast over the rest. Either may be a vector.
+
+        >>> ext.matmul(ext.asarray([[1.0, 2.0], [3.0, 4.0]]), ext.asarray([10.0, 1.0])).tolist()
+        [12.0, 34.0]
+        """
         if not x1.shape or not x2.shape or x1.shape[-1] != x2.shape[-2:][0]:
             raise ShapeError(f"matmul: shapes {x1.shape} and {x2.shape} do not share their inner extent")
         dtype = dtypes.promote(x1.dtype, x2.dtype)
@@ -79,7 +83,11 @@ class _Products:
     def tensordot(
         x1: DenseTensor, x2: DenseTensor, /, axes: int | tuple[Sequence[int], Sequence[int]] = 2
     ) -> DenseTensor:
-        """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
+        """The sum of products over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes.
+
+        >>> ext.tensordot(ext.ones((2, 3, 4)), ext.ones((3, 4)), axes=2).tolist()
+        [12.0, 12.0]
+        """
         if isinstance(axes, Sequence) and len(axes) == 2:
             given: Any = axes
         else:
@@ -96,7 +104,11 @@ class _Products:
 
     @staticmethod
     def vecdot(x1: DenseTensor, x2: DenseTensor, /, *, axis: int = -1) -> DenseTensor:
-        """The sum of `conj(x1) * x2` along an axis, broadcast over the others."""
+        """The sum of `conj(x1) * x2` along an axis, broadcast over the others.
+
+        >>> ext.vecdot(ext.asarray([1.0, 2.0]), ext.asarray([3.0, 4.0])).item()
+        11.0
+        """
         a, b = (moveaxis(x, checks.axis_of("vecdot", axis, x.ndim), -1) for x in (x1, x2))
         if a.shape[-1] != b.shape[-1]:
             raise ShapeError(f"vecdot: shapes {x1.shape} and {x2.shape} differ on axis {axis}")
@@ -106,7 +118,11 @@ class _Products:
 
     @staticmethod
     def outer(x1: DenseTensor, x2: DenseTensor, /) -> DenseTensor:
-        """The product of each element of one vector with each of another."""
+        """The product of each element of one vector with each of another.
+
+        >>> ext.linalg.outer(ext.asarray([1, 2]), ext.asarray([10, 20])).tolist()
+        [[10, 20], [20, 40]]
+        """
         if x1.ndim != 1 or x2.ndim != 1:
             raise ShapeError(f"outer needs two vectors, got shapes {x1.shape} and {x2.shape}")
         return reshape(x1, (x1.size, 1)) * x2

@@ -81,7 +81,11 @@ def _first(subject: str, op: str, x: DispatchTensor, axis: int | None, keepdims:
 class _Reductions:
     @staticmethod
     def sum(x: DenseTensor, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False) -> DenseTensor:
-        """The sum over some axes, or all. Integers are summed in 64 bits, and floats in at least 32."""
+        """The sum over some axes, or all. Integers are summed in 64 bits, and floats in at least 32.
+
+        >>> ext.sum(ext.asarray([[1, 2], [3, 4]]), axis=0).tolist()
+        [4, 6]
+        """
         x, total = accumulated(x, dtype)
         return _reduce("sum", x, "add", axis, keepdims, total, 0)
 
@@ -89,13 +93,21 @@ class _Reductions:
     def prod(
         x: DenseTensor, /, axis: Axes = None, dtype: DType | None = None, *, keepdims: bool = False
     ) -> DenseTensor:
-        """The product over some axes, or all, in the dtype that `sum` would use."""
+        """The product over some axes, or all, in the dtype that `sum` would use.
+
+        >>> ext.prod(ext.asarray([[1, 2], [3, 4]]), axis=0).tolist()
+        [3, 8]
+        """
         x, total = accumulated(x, dtype)
         return _reduce("prod", x, "mul", axis, keepdims, total, 1)
 
     @staticmethod
     def mean(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> FloatTensor:
-        """The mean over some axes, or all. Integers and bools give float32."""
+        """The mean over some axes, or all. Integers and bools give float32.
+
+        >>> ext.mean(ext.asarray([[1, 2], [3, 5]]), axis=1).tolist()
+        [1.5, 4.0]
+        """
         dtype = x.dtype if x.kind == "float" else dtypes.float32
         count = math.prod(x.shape[each] for each in checks.axes_of("mean", axis, x.ndim))
         return astype(
@@ -106,32 +118,56 @@ class _Reductions:
 
     @staticmethod
     def max(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> DenseTensor:
-        """The greatest element over some axes, or all; NaN if there is one. Ties share the gradient."""
+        """The greatest element over some axes, or all; NaN if there is one. Ties share the gradient.
+
+        >>> ext.max(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
+        [9, 8]
+        """
         return _reduce("max", x, "max", axis, keepdims, x.dtype)
 
     @staticmethod
     def min(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> DenseTensor:
-        """The least element over some axes, or all; NaN if there is one. Ties share the gradient."""
+        """The least element over some axes, or all; NaN if there is one. Ties share the gradient.
+
+        >>> ext.min(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
+        [3, 2]
+        """
         return _reduce("min", x, "min", axis, keepdims, x.dtype)
 
     @staticmethod
     def argmax(x: DenseTensor, /, axis: int | None = None, *, keepdims: bool = False) -> IntTensor:
-        """The position of the first greatest element, or of the first NaN; in the flattened tensor for no axis."""
+        """The position of the first greatest element, or of the first NaN; in the flattened tensor for no axis.
+
+        >>> ext.argmax(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
+        [1, 0]
+        """
         return _first("argmax", "max", x, axis, keepdims)
 
     @staticmethod
     def argmin(x: DenseTensor, /, axis: int | None = None, *, keepdims: bool = False) -> IntTensor:
-        """The position of the first least element, or of the first NaN; in the flattened tensor for no axis."""
+        """The position of the first least element, or of the first NaN; in the flattened tensor for no axis.
+
+        >>> ext.argmin(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
+        [0, 1]
+        """
         return _first("argmin", "min", x, axis, keepdims)
 
     @staticmethod
     def any(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> BoolTensor:
-        """Whether some element is not zero."""
+        """Whether some element is not zero.
+
+        >>> ext.any(ext.asarray([[1, 0], [1, 1]]), axis=1).tolist()
+        [True, True]
+        """
         return _reduce("any", astype(x, dtypes.bool, copy=False), "max", axis, keepdims, dtypes.bool, False)
 
     @staticmethod
     def all(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> BoolTensor:
-        """Whether no element is zero."""
+        """Whether no element is zero.
+
+        >>> ext.all(ext.asarray([[1, 0], [1, 1]]), axis=1).tolist()
+        [False, True]
+        """
         return _reduce("all", astype(x, dtypes.bool, copy=False), "min", axis, keepdims, dtypes.bool, True)
 
 

@@ -34,7 +34,11 @@ def _shifts(x: DispatchTensor, shift: Any, axis: Any) -> list[tuple[int, int]]:
 class _Repeating:
     @staticmethod
     def roll(x: DenseTensor, /, shift: int | tuple[int, ...], axis: int | tuple[int, ...] | None = None) -> DenseTensor:
-        """Shift elements along some axes, or the flattened tensor. Those that leave one end come in at the other."""
+        """Shift elements along some axes, or the flattened tensor. Those that leave one end come in at the other.
+
+        >>> ext.roll(ext.arange(4), 1).tolist()
+        [3, 0, 1, 2]
+        """
         rolled = reshape(x, -1) if axis is None else x
         for at, own in _shifts(x, shift, axis):
             n, whole = rolled.shape[at], [range(extent) for extent in rolled.shape]
@@ -45,7 +49,11 @@ class _Repeating:
 
     @staticmethod
     def tile(x: DenseTensor, repetitions: tuple[int, ...], /) -> DenseTensor:
-        """`x` repeated whole along each axis. The shorter of its shape and `repetitions` gets leading ones."""
+        """`x` repeated whole along each axis. The shorter of its shape and `repetitions` gets leading ones.
+
+        >>> ext.tile(ext.asarray([1, 2]), (2,)).tolist()
+        [1, 2, 1, 2]
+        """
         counts = checks.shape_of("tile", repetitions)
         pairs = list(itertools.zip_longest(counts[::-1], x.shape[::-1], fillvalue=1))[::-1]
         spaced = reshape(x, tuple(n for _, extent in pairs for n in (1, extent)))
@@ -54,7 +62,11 @@ class _Repeating:
 
     @staticmethod
     def repeat(x: DenseTensor, repeats: int | IntTensor, /, axis: int | None = None) -> DenseTensor:
-        """Each element along an axis, or of the flattened tensor, some times over: one count, or one for each."""
+        """Each element along an axis, or of the flattened tensor, some times over: one count, or one for each.
+
+        >>> ext.repeat(ext.asarray([1, 2]), 2).tolist()
+        [1, 1, 2, 2]
+        """
         flat = reshape(x, -1) if axis is None else x
         at = checks.axis_of("repeat", axis or 0, flat.ndim)
         before, n, after = flat.shape[:at], flat.shape[at], flat.shape[at + 1 :]

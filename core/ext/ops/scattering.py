@@ -37,6 +37,9 @@ class _Scattering:
         """A copy of `x`, with `values` added to the slices at `indices` along an axis. Repeated indices all count.
 
         `values` broadcasts to the shape of `take(x, indices, axis)`. A GPU adds floats in no fixed order.
+
+        >>> ext.index_add(ext.zeros(3), ext.asarray([2, 0, 2]), ext.ones(3)).tolist()
+        [1.0, 0.0, 2.0]
         """
         at = checks.axis_of("index_add", axis, x.ndim)
         shape = (*x.shape[:at], *indices.shape, *x.shape[at + 1 :])

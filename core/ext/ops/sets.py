@@ -98,7 +98,11 @@ def _among_sorted(a: DispatchTensor, b: DispatchTensor, valid: DispatchTensor | 
 class _Sets:
     @staticmethod
     def nonzero(x: DenseTensor, /) -> tuple[IntTensor, ...]:
-        """The indices of the elements that are not zero, in row-major order: one vector for each axis."""
+        """The indices of the elements that are not zero, in row-major order: one vector for each axis.
+
+        >>> [axis.tolist() for axis in ext.nonzero(ext.asarray([[0, 7], [8, 0]]))]
+        [[0, 1], [1, 0]]
+        """
         if not x.ndim:
             raise ShapeError("nonzero needs a tensor with at least one axis")
         rest, found = _positions(reshape(astype(x, dtypes.bool, copy=False), -1)), []
@@ -132,7 +136,11 @@ class _Sets:
 
     @staticmethod
     def isin(x1: DenseTensor | complex, x2: DenseTensor | complex, /, *, invert: bool = False) -> BoolTensor:
-        """Whether each element of `x1` equals some element of `x2`; with `invert`, none."""
+        """Whether each element of `x1` equals some element of `x2`; with `invert`, none.
+
+        >>> ext.isin(ext.asarray([1, 2, 3]), ext.asarray([3, 1])).tolist()
+        [True, False, True]
+        """
         if not isinstance(x2, DispatchTensor):
             return (not_equal if invert else equal)(x1, _sought(x2, x1))
         if not isinstance(x1, DispatchTensor):
@@ -256,6 +264,10 @@ def unique_all(x: DenseTensor, /) -> UniqueAll:
     """The distinct values in order, where each first stands, which of them each element is, and their counts.
 
     Every NaN is distinct. A value's gradient goes to where it first stands.
+
+    >>> found = ext.unique_all(ext.asarray([7, 5, 7]))
+    >>> found.values.tolist(), found.indices.tolist(), found.inverse_indices.tolist(), found.counts.tolist()
+    ([5, 7], [1, 0], [1, 0, 1], [1, 2])
     """
     return _unique("unique_all", x)
 
@@ -274,12 +286,22 @@ def _distinct(subject: str, x: DispatchTensor, counts: bool) -> tuple[DispatchTe
 
 
 def unique_counts(x: DenseTensor, /) -> UniqueCounts:
-    """The distinct values in order, and how often each occurs."""
+    """The distinct values in order, and how often each occurs.
+
+    >>> values, counts = ext.unique_counts(ext.asarray([7, 5, 7]))
+    >>> values.tolist(), counts.tolist()
+    ([5, 7], [1, 2])
+    """
     return UniqueCounts(*_distinct("unique_counts", x, True))
 
 
 def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
-    """The distinct values in order, and which of them each element is."""
+    """The distinct values in order, and which of them each element is.
+
+    >>> values, inverse = ext.unique_inverse(ext.asarray([7, 5, 7]))
+    >>> values.tolist(), inverse.tolist()
+    ([5, 7], [1, 0, 1])
+    """
     if (x := checks.tensor("unique_inverse", x)).kind == "int":
         values, inverse = _Sets.unique_integers(reshape(x, -1), False, True)
         return UniqueInverse(values, reshape(inverse, x.shape))
@@ -288,5 +310,9 @@ def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
 
 
 def unique_values(x: DenseTensor, /) -> DispatchTensor:
-    """The distinct values, in order."""
+    """The distinct values, in order.
+
+    >>> ext.unique_values(ext.asarray([7, 5, 7])).tolist()
+    [5, 7]
+    """
     return _distinct("unique_values", x, False)[0]

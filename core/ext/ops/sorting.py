@@ -134,21 +134,34 @@ class _Sorting:
 
     @staticmethod
     def argsort(x: DenseTensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> IntTensor:
-        """The indices that sort `x` along an axis. Equal elements always keep their order."""
+        """The indices that sort `x` along an axis. Equal elements always keep their order.
+
+        >>> ext.argsort(ext.asarray([30, 10, 20])).tolist()
+        [1, 2, 0]
+        """
         at = checks.axis_of("argsort", axis, x.ndim)
         rows, shape = _rows(_real("argsort", x), at)
         return moveaxis(reshape(_Sorting.sorted_order(rows, bool(descending)), shape), -1, at)
 
     @staticmethod
     def sort(x: DenseTensor, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> DenseTensor:
-        """`x` in order along an axis."""
+        """`x` in order along an axis.
+
+        >>> ext.sort(ext.asarray([30, 10, 20])).tolist()
+        [10, 20, 30]
+        """
         at = checks.axis_of("sort", axis, x.ndim)
         rows, shape = _rows(_ordered("sort", x), at)
         return moveaxis(reshape(_Sorting.sorted_rows(rows, bool(descending)), shape), -1, at)
 
     @staticmethod
     def top_k(x: DenseTensor, k: int, /, axis: int = -1) -> tuple[DenseTensor, IntTensor]:
-        """The `k` greatest elements along an axis, greatest first, and their indices. Ties go to the first."""
+        """The `k` greatest elements along an axis, greatest first, and their indices. Ties go to the first.
+
+        >>> values, indices = ext.top_k(ext.asarray([1, 9, 4]), 2)
+        >>> values.tolist(), indices.tolist()
+        ([9, 4], [1, 2])
+        """
         at = checks.axis_of("top_k", axis, x.ndim)
         if not 0 <= k <= x.shape[at]:
             raise ShapeError(f"top_k: k={k} must be from 0 to the length of the axis, which is {x.shape[at]}")
@@ -165,7 +178,11 @@ class _Sorting:
         side: Literal["left", "right"] = "left",
         sorter: IntTensor | None = None,
     ) -> IntTensor:
-        """Where each of `x2` would go in the ascending vector `x1`, or `x1[sorter]`: before or after its equals."""
+        """Where each of `x2` would go in the ascending vector `x1`, or `x1[sorter]`: before or after its equals.
+
+        >>> ext.searchsorted(ext.asarray([10, 20, 30]), ext.asarray([20, 25])).tolist()
+        [1, 2]
+        """
         if side not in ("left", "right"):
             raise InvalidArgument(f"searchsorted: side={side!r} is unknown; use 'left' or 'right'")
         if x1.ndim != 1 or (sorter is not None and sorter.shape != x1.shape):

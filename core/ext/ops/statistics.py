@@ -53,17 +53,29 @@ def _variance(x: DispatchTensor, axis: Axes, correction: float, keepdims: bool) 
 class _Statistics:
     @staticmethod
     def var(x: DenseTensor, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> FloatTensor:
-        """The sum of squared distances from the mean, over n - correction; NaN unless that is positive."""
+        """The sum of squared distances from the mean, over n - correction; NaN unless that is positive.
+
+        >>> ext.var(ext.asarray([1.0, 3.0, 5.0]), correction=1).item()
+        4.0
+        """
         return rounded_back(_variance(x, axis, correction, keepdims), x)
 
     @staticmethod
     def std(x: DenseTensor, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> FloatTensor:
-        """The square root of `var`."""
+        """The square root of `var`.
+
+        >>> ext.std(ext.asarray([1.0, 3.0, 5.0]), correction=1).item()
+        2.0
+        """
         return rounded_back(root(_variance(x, axis, correction, keepdims)), x)
 
     @staticmethod
     def count_nonzero(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> IntTensor:
-        """How many elements are not zero."""
+        """How many elements are not zero.
+
+        >>> ext.count_nonzero(ext.asarray([0, 3, 0, 5])).item()
+        2
+        """
         return reductions.sum(astype(x, dtypes.bool, copy=False), axis=axis, keepdims=keepdims)
 
     @staticmethod
@@ -79,6 +91,9 @@ class _Statistics:
         """Each element less the one before it along an axis, `n` times over, after joining `prepend` and `append`.
 
         Either may be one number.
+
+        >>> ext.diff(ext.asarray([1, 4, 9, 16])).tolist()
+        [3, 5, 7]
         """
         at, (times,) = checks.axis_of("diff", axis, x.ndim), checks.integers("diff", "n", [n])
         if times < 0:

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from ext import docstrings
 from ext.dispatch.tensor import DispatchTensor
 from ext.lang.frontend.functions import Builtin
 from ext.lang.lifting import lift
@@ -27,5 +28,5 @@ def ufunc(
     roles = [attrs.evolve(ANY_INPUT, name=each) for each in names.split()]
     caller = lift(f"ext.{name}", name, Builtin(function), roles, result, prepare)
     caller.__name__ = caller.__qualname__ = name
-    caller.__module__, caller.__doc__ = "ext", doc
+    caller.__module__, caller.__doc__ = "ext", docstrings.for_op(name, doc)
     return caller

@@ -25,6 +25,16 @@ class _ActOrder:
         """`q[..., columns]` in a plain scheme, and `columns`, for a tensor in a scheme such as "uint4_act_order".
 
         `linear(take(x, columns, axis=-1), sorted)` equals `linear(x, q)`, and is much faster.
+
+        >>> import json, pathlib
+        >>> config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+        >>> _ = pathlib.Path("config.json").write_text(json.dumps({"quantization_config": config}))
+        >>> stored = {"a.qweight": ext.zeros((8, 8), ext.int32), "a.qzeros": ext.zeros((2, 1), ext.int32)}
+        >>> stored |= {"a.scales": ext.ones((2, 8)), "a.g_idx": ext.arange(64, dtype=ext.int32) % 2}
+        >>> ext.quant.save("model.safetensors", stored)
+        >>> w, columns = ext.quant.sort_columns(ext.quant.load(".")["a.weight"])
+        >>> w.scheme.name, columns[:4].tolist()
+        ('uint4', [0, 2, 4, 6])
         """
         raise NotImplementedError
 

@@ -46,6 +46,10 @@ def weight_names(config: Mapping[str, Any], stored: Iterable[str] = ()) -> list[
     """The names that `load` gives to a checkpoint's `stored` tensors, under the contents of its config.json.
 
     It needs no weights, so it can run before they are downloaded. A quantization that `load` would refuse is refused.
+
+    >>> config = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    >>> ext.quant.weight_names(config, ["up.qweight", "up.qzeros", "up.scales", "norm.weight"])
+    ['up.weight', 'norm.weight']
     """
     names = list(stored) if isinstance(stored, Iterable) and not isinstance(stored, str) else [None]
     if not isinstance(config, Mapping) or not all(isinstance(name, str) for name in names):

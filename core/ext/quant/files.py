@@ -116,7 +116,13 @@ class _Files:
 
 
 class Weights(Mapping[str, DispatchTensor]):
-    """A file's tensors by name. Each look-up reads one to the device; keep the result to use it again."""
+    """A file's tensors by name. Each look-up reads one to the device; keep the result to use it again.
+
+    >>> ext.quant.save("model.safetensors", {"w": ext.ones(2)}, metadata={"step": "7"})
+    >>> weights: ext.quant.Weights = ext.quant.load("model.safetensors")
+    >>> list(weights), weights.metadata["step"]
+    (['w'], '7')
+    """
 
     def __init__(self, path: str, device: Device, dequantize: bool) -> None:
         self._device, self._dequantize = device, dequantize
@@ -154,6 +160,10 @@ def load(path: str | os.PathLike[str], *, device: Device | str | None = None, de
 
     Quantized tensors stay packed, also those that the `quantization_config` in a folder's config.json describes.
     With `dequantize`, the GGUF types that no scheme holds arrive dense instead of being refused.
+
+    >>> ext.quant.save("model.safetensors", {"w": ext.arange(3)})
+    >>> ext.quant.load("model.safetensors")["w"].tolist()
+    [0, 1, 2]
     """
     return Weights(_path("load", path), opened.device(device), bool(dequantize))
 
@@ -161,7 +171,12 @@ def load(path: str | os.PathLike[str], *, device: Device | str | None = None, de
 def save(
     path: str | os.PathLike[str], tensors: Mapping[str, DispatchTensor], *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write dense and quantized tensors as safetensors. The path holds either its old contents or all of the new."""
+    """Write dense and quantized tensors as safetensors. The path holds either its old contents or all of the new.
+
+    >>> ext.quant.save("model.safetensors", {"w": ext.quant.quantize(ext.ones((2, 32)), "int8")})
+    >>> ext.quant.load("model.safetensors")["w"].scheme.name
+    'int8'
+    """
     target = Path(_path("save", path)).expanduser()
     if target.suffix.lower() in (".gguf", ".json"):
         raise InvalidArgument(f"save: it writes safetensors, not {target.suffix}; name {target.stem}.safetensors")

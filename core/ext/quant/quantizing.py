@@ -38,12 +38,21 @@ class _Quantizing:
         "Q4_1" and "IQ4_NL". Ties go to even, and overflow saturates. A block of zeros comes back as zeros, and a NaN or
         infinity makes NaN of all that shares a scale with it. `search` tries many scales for each block, and keeps the
         one with the least error.
+
+        >>> q = ext.quant.quantize(ext.ones((2, 64)), "int4", block=32)
+        >>> q.shape, q.values.shape, q.scales.shape
+        ((2, 64), (2, 8), (2, 2))
         """
         raise NotImplementedError
 
     @staticmethod
     def dequantize(q: QuantizedTensor, *, dtype: DType | None = None) -> FloatTensor:
-        """The dense tensor that `q` stands for, in its own dtype or another."""
+        """The dense tensor that `q` stands for, in its own dtype or another.
+
+        >>> q = ext.quant.quantize(ext.linspace(0, 7, 32)[None], "int4")
+        >>> ext.quant.dequantize(q)[0, ::8].tolist()
+        [0.0, 2.0, 4.0, 5.0]
+        """
         raise NotImplementedError
 
 

@@ -136,7 +136,12 @@ IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 @attrs.frozen(cache_hash=True)
 class Scheme:
-    """A format by name, how many values share a scale, and for a codebook the bits of an index."""
+    """A format by name, how many values share a scale, and for a codebook the bits of an index.
+
+    >>> scheme: ext.quant.Scheme = ext.quant.quantize(ext.ones((2, 64)), "int4").scheme
+    >>> scheme.name, scheme.block
+    ('int4', 32)
+    """
 
     name: str
     #: A number of values along the last axis, "channel" for a whole row, or "tensor".

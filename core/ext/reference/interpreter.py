@@ -17,7 +17,19 @@ _BATCH_BYTES = 1 << 26
 
 
 def interpret(kernel: Kernel, properties: Properties, buffers: Sequence[Array], parameters: bytes) -> None:
-    """Run a launch on the bytes of contiguous NumPy arrays, some groups at a time."""
+    """Run a launch on the bytes of contiguous NumPy arrays, some groups at a time.
+
+    >>> from ext.compiler import Kernel, Node, Properties
+    >>> threads, i = Node("scalar", ext.int32, attr=1), Node("thread_id", ext.int32, attr=0)
+    >>> buffer, out = Node("buffer", ext.int32, attr="write"), np.zeros(4, np.int32)
+    >>> zero, one = (Node("const", ext.int32, attr=value) for value in (0, 1))
+    >>> view = Node("view", ext.int32, args=(buffer, zero, threads, one), attr=True)
+    >>> body = [i, Node("store", args=(view, i, i), attr=False)]
+    >>> kernel = Kernel("iota", (buffer,), (threads,), (threads,), None, ext.int32, body)
+    >>> ext.testing.interpret(kernel, Properties(), [out], kernel.parameters.pack(4))
+    >>> out.tolist()
+    [0, 1, 2, 3]
+    """
     given = dict(zip(kernel.scalars, kernel.parameters.unpack(parameters)))
     extents = [given[extent] for extent in kernel.extents]
     size = kernel.group_size(1)

@@ -21,7 +21,12 @@ _TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1
 
 
 class CheckFailed(ExtError, AssertionError):
-    """A result is not what it should be."""
+    """A result is not what it should be.
+
+    >>> ext.testing.assert_close(ext.ones(2), [1.0, 1.1])
+    Traceback (most recent call last):
+    ext.testing.checks.CheckFailed: ...
+    """
 
 
 def _host(value: Any) -> Any:
@@ -41,6 +46,8 @@ def assert_close(
     """Compare tensors or arrays: integers exactly, and floats to a tolerance that suits the dtype of `actual`.
 
     NaN equals NaN. `atol` defaults to `rtol` times the mean size of the expected values.
+
+    >>> ext.testing.assert_close(ext.full(2, 0.1) * 3, [0.3, 0.3])
     """
     got, wanted = _host(actual), _host(expected)
     if got.shape != wanted.shape:
@@ -88,6 +95,8 @@ def check_gradients(function: Callable[..., Any], *args: Any, directions: int = 
     """Compare the gradients of a function of tensors with central differences, along random directions.
 
     It works in float64 where the device has it. The arguments must not lie on a kink, such as 0 for `abs`.
+
+    >>> ext.testing.check_gradients(lambda x: ext.tanh(x) * x, ext.asarray([0.5, -1.0]))
     """
     _check_gradients(function, args, directions, seed, own_dtypes=False)
 
@@ -177,6 +186,12 @@ def check_op(
     dtypes. Its kernels must pass the interpreter's checks: bounds, races and asserts.
 
     It prints the route that served each device, and warns of an implementation that declined every call.
+
+    >>> @ext.op
+    ... def double(x: ext.FloatTensor) -> ext.FloatTensor:
+    ...     return x + x
+    >>> devices = ext.testing.check_op(double, np.ones(3, np.float32), reference=lambda x: 2 * x, devices=["ndarray"])
+    double on ndarray:0 passed, by route: default; tracked: default
     """
     spec, host = declare.op_of(op), ext.device("ndarray")
     chosen = sorted(ext.devices(), key=lambda each: each is not host) if devices is None else map(ext.device, devices)

@@ -48,14 +48,24 @@ class Skip(Exception):
 
 
 class Outcome(NamedTuple):
-    """How a case went. `detail` is the reason for a skip, or what failed."""
+    """How a case went. `detail` is the reason for a skip, or what failed.
+
+    >>> status, detail = ext.testing.Outcome("skipped", "the device has no float64")
+    >>> status
+    'skipped'
+    """
 
     status: Literal["passed", "failed", "skipped"]
     detail: str = ""
 
 
 class Case(NamedTuple):
-    """One rule that every backend keeps."""
+    """One rule that every backend keeps.
+
+    >>> case: ext.testing.Case = next(each for each in ext.testing.cases() if each.area == "transfers")
+    >>> case.run(ext.device("ndarray")).status
+    'passed'
+    """
 
     name: str
     area: str
@@ -126,14 +136,22 @@ def needs_own_ops(device: ext.Device) -> None:
 
 
 def cases() -> list[Case]:
-    """Every case, area by area."""
+    """Every case, area by area.
+
+    >>> "blocks" in {case.area for case in ext.testing.cases()}
+    True
+    """
     for area in AREAS:
         importlib.import_module(f"ext.testing.conformance.{area}")
     return sorted(_cases, key=lambda each: list(AREAS).index(each.area))
 
 
 def missing_primitives(device: ext.Device) -> list[str]:
-    """The primitives that a backend needs and nothing serves."""
+    """The primitives that a backend needs and nothing serves.
+
+    >>> ext.testing.missing_primitives(ext.device("ndarray"))
+    []
+    """
     needed = [id for id in PRIMITIVES if device.engine.compiler is None or not id.endswith(".lanewise")]
     ops = {id: declare.op_of(getattr(Primitives, id.rpartition(".")[2])) for id in needed}
     return [id for id, op in ops.items() if not table.routes(op, device.backend, False)]

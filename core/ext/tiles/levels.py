@@ -29,17 +29,48 @@ def _level(kind: Any, sizes: dict[str, int], stages: int = 0) -> Level:
 
 
 def groups(**sizes: int) -> Level:
-    """A level that gives each part, of these sizes, to a group."""
+    """A level that gives each part, of these sizes, to a group.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.full("n", block.origin("n")))
+    >>> out = ext.zeros(4)
+    >>> tiles.Space(n=4).partition(tiles.groups(n=2), tiles.threads(n=1)).launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 0.0, 2.0, 2.0]
+    """
     return _level("groups", sizes)
 
 
 def subgroups(**sizes: int) -> Level:
-    """A level that gives each part to a subgroup: to as many threads as the `threads` level after it has parts."""
+    """A level that gives each part to a subgroup: to as many threads as the `threads` level after it has parts.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.coordinates("n"))
+    >>> out = ext.zeros(4)
+    >>> plan = tiles.Space(n=4).partition(tiles.groups(n=4), tiles.subgroups(n=2), tiles.threads(n=1))
+    >>> plan.launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 1.0, 2.0, 3.0]
+    """
     return _level("subgroups", sizes)
 
 
 def threads(**sizes: int) -> Level:
-    """A level that gives each part to a thread."""
+    """A level that gives each part to a thread.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.coordinates("n"))
+    >>> out = ext.zeros(4)
+    >>> tiles.Space(n=4).partition(tiles.groups(n=4), tiles.threads(n=2)).launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 1.0, 2.0, 3.0]
+    """
     return _level("threads", sizes)
 
 
@@ -47,6 +78,17 @@ def loop(*, stages: int = 0, **sizes: int) -> Level:
     """A level whose parts are taken in turn.
 
     With `stages`, `Region.multiply` copies each part of its factors to shared memory, and has that many under way.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     for step in block.steps():
+    ...         step.store(out, step.full("n", step.origin("n")))
+    >>> out = ext.zeros(4)
+    >>> plan = tiles.Space(n=4).partition(tiles.groups(n=4), tiles.loop(n=2), tiles.threads(n=1))
+    >>> plan.launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 0.0, 2.0, 2.0]
     """
     return _level("loop", sizes, stages)
 

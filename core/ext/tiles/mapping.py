@@ -25,6 +25,15 @@ def map(function: Any, *operands: Any) -> Any:
     """Apply a function of numbers, which may branch and loop, to each element of some tiles and numbers.
 
     A function that writes to memory runs once for each element in the space, and may return nothing.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, tiles.map(lambda i: i if i % 2 else -1, block.coordinates("n")))
+    >>> out = ext.zeros(4)
+    >>> tiles.Space(n=4).partition(tiles.groups(n=2), tiles.threads(n=1)).launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [-1.0, 1.0, -1.0, 3.0]
     """
     holdings = [each._holding for each in operands if isinstance(each, Tile)]
     if not holdings:

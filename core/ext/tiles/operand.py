@@ -26,6 +26,14 @@ class Operand:
     `numbers`. `packing` names the format of uint32 words, whose last index then counts values, not words. `shape`
     ends some of the axes early. Outside the buffer, a read gives 0 or with `boundary="clamp"` the nearest element.
     `width` states that the last axis lies in whole vectors of this many elements.
+
+    >>> @kl.kernel
+    ... def copy(x: kl.In, out: kl.Out):
+    ...     out[kl.global_id()] = x[kl.global_id()]
+    >>> words, out = ext.asarray([0xE2F1], dtype=ext.uint32), ext.zeros(4)
+    >>> copy.launch(ext.tiles.Operand(words, "k", packing="int4"), out, threads=4)
+    >>> out.tolist()
+    [1.0, -1.0, 2.0, -2.0]
     """
 
     __slots__ = ("values", "spec", "_numbers", "_scales", "_offsets", "_table", "_codebook", "_binding")

@@ -304,7 +304,16 @@ class _Vectors(View):
 
 @Builtin
 def vectors(operand: Any, dtype: DType, width: int) -> Any:
-    """An operand's raw buffer as an array of vectors, of the element type and width that it is bound at."""
+    """An operand's raw buffer as an array of vectors, of the element type and width that it is bound at.
+
+    >>> @kl.kernel
+    ... def sums(x: kl.In, out: kl.Out):
+    ...     out[kl.global_id()] = sum(ext.tiles.vectors(x, ext.float32, 4)[kl.global_id()])
+    >>> out = ext.zeros(2)
+    >>> sums.launch(ext.tiles.Operand(ext.arange(8.0), "k", width=4), out, threads=2)
+    >>> out.tolist()
+    [6.0, 22.0]
+    """
     if not isinstance(operand, OperandView) or operand.spec.quantized:
         raise error(f"tiles.vectors needs an Operand over a dense tensor, got {values.describe(operand)}")
     spec, asked = operand.spec, dtypes.as_dtype(dtype)

@@ -31,6 +31,15 @@ class Region(Handle):
     """A kernel parameter of this type gets the running group's part of a `Partitioning`.
 
     Axes are named in strings such as "m, n". All the threads of the region must make each call together.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.full("n", block.origin("n")))
+    >>> out = ext.zeros(4)
+    >>> tiles.Space(n=4).partition(tiles.groups(n=2), tiles.threads(n=1)).launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 0.0, 2.0, 2.0]
     """
 
     def __init__(self, box: Box) -> None:

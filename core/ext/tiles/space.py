@@ -22,7 +22,18 @@ class _Static(NamedTuple):
 
 
 def static(extent: int) -> Any:
-    """An extent of a `Space` that is compiled into the kernel."""
+    """An extent of a `Space` that is compiled into the kernel.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.coordinates("n"))
+    >>> out = ext.zeros(4)
+    >>> plan = tiles.Space(n=tiles.static(4)).partition(tiles.groups(n=2), tiles.threads(n=1))
+    >>> plan.launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 1.0, 2.0, 3.0]
+    """
     return _Static(extent)
 
 
@@ -45,7 +56,17 @@ def _plan(*fields: Any) -> tuple[Plan, int]:
 
 
 class Space:
-    """Named axes with their extents, which are run-time numbers unless they are marked `tiles.static`."""
+    """Named axes with their extents, which are run-time numbers unless they are marked `tiles.static`.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.coordinates("n"))
+    >>> out = ext.zeros(3)
+    >>> tiles.Space(n=3).partition(tiles.groups(n=2), tiles.threads(n=1)).launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 1.0, 2.0]
+    """
 
     def __init__(self, **extents: int) -> None:
         try:
@@ -63,7 +84,18 @@ class Space:
 
 
 class Partitioning:
-    """A space and its levels, from which the launch's grid follows. Get one from `Space.partition`."""
+    """A space and its levels, from which the launch's grid follows. Get one from `Space.partition`.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     block.store(out, block.coordinates("n"))
+    >>> out = ext.zeros(4)
+    >>> plan: tiles.Partitioning = tiles.Space(n=4).partition(tiles.groups(n=2), tiles.threads(n=1))
+    >>> plan.launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [0.0, 1.0, 2.0, 3.0]
+    """
 
     def __init__(self, space: Space, levels: Sequence[Level]) -> None:
         if not all(isinstance(level, Level) for level in levels):

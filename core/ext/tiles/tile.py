@@ -15,7 +15,18 @@ from ext.tiles.box import Holding, Position, Share
 
 
 class Tile(Aggregate):
-    """Operators, `kl` maths functions, `kl.where` and `kl.cast` work on tiles, and broadcast by the axes' names."""
+    """Operators, `kl` maths functions, `kl.where` and `kl.cast` work on tiles, and broadcast by the axes' names.
+
+    >>> from ext import tiles
+    >>> @kl.kernel
+    ... def fill(block: tiles.Region, out: kl.Out):
+    ...     tile: tiles.Tile = block.coordinates("n")
+    ...     block.store(out, kl.where(tile > 1, tile * 10, -1))
+    >>> out = ext.zeros(4)
+    >>> tiles.Space(n=4).partition(tiles.groups(n=2), tiles.threads(n=1)).launch(fill, tiles.Operand(out, "n"))
+    >>> out.tolist()
+    [-1.0, -1.0, 20.0, 30.0]
+    """
 
     @classmethod
     def _make(cls, items: Sequence[Any]) -> Tile:

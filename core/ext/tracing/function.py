@@ -35,7 +35,13 @@ _lock = forkable_lock()
 
 
 class Jitted(Generic[P, R]):
-    """What `ext.jit` returns. As a method, it has separate traces for each instance, which end with that."""
+    """What `ext.jit` returns. As a method, it has separate traces for each instance, which end with that.
+
+    >>> double = ext.jit(lambda x: x + x)
+    >>> type(double).__name__, double(ext.ones(2)).tolist()
+    ('Jitted', [2.0, 2.0])
+    >>> double.clear()
+    """
 
     _check = False
     #: The reasons that it has warned of at once.
@@ -268,6 +274,12 @@ def jit(function: Any = None, /, *, max_traces: int = 32, check: bool = False) -
     The first call with some shapes and plain arguments runs it and records its work, and later ones replay that for as
     long as the Python state that it read is unchanged. It cannot read a tensor's values. The `max_traces` most recent
     traces are kept. With `check`, each replay is compared with an eager call, and a difference raises `TracingError`.
+
+    >>> @ext.jit
+    ... def softplus(x):
+    ...     return ext.log1p(ext.exp(x))
+    >>> softplus(ext.zeros(2)).tolist()
+    [0.6931, 0.6931]
     """
     if type(max_traces) is not int or max_traces < 1:
         raise InvalidArgument(f"jit: max_traces={max_traces!r} must be a positive integer")

@@ -20,7 +20,14 @@ from ext.lang.launching import Plan
 
 
 class Row(NamedTuple):
-    """One op on one device, with the ops that it calls. A kernel that was launched outside any op has a row too."""
+    """One op on one device, with the ops that it calls. A kernel that was launched outside any op has a row too.
+
+    >>> x = ext.ones(4)
+    >>> with ext.profile() as profile:
+    ...     y = ext.exp(ext.exp(x))
+    >>> [(type(row).__name__, row.name, row.calls) for row in profile.rows]
+    [('Row', 'exp', 2)]
+    """
 
     name: str
     device: str
@@ -95,7 +102,14 @@ class _Timer(watching.Watcher):
 
 
 class Profile:
-    """What `ext.profile` measured, once its block has ended. Printing it gives a table."""
+    """What `ext.profile` measured, once its block has ended. Printing it gives a table.
+
+    >>> with ext.profile() as profile:
+    ...     x = ext.exp(ext.ones(4))
+    >>> type(profile).__name__, "exp" in str(profile)
+    ('Profile', True)
+    >>> profile.save("trace.json")
+    """
 
     def __init__(self) -> None:
         self._spans: list[_Span] = []
@@ -144,6 +158,12 @@ def profile() -> Iterator[Profile]:
     """Measure the ops and launches that this thread makes in a `with` block.
 
     A device with no timing events is waited for around each one, which slows the program.
+
+    >>> x = ext.ones((2, 2))
+    >>> with ext.profile() as profile:
+    ...     y = x @ x
+    >>> [row.name for row in profile.rows]
+    ['matmul']
     """
     found, timer = Profile(), _Timer()
     try:

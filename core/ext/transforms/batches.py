@@ -264,6 +264,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     `in_axes` is an axis, None for an argument that all examples share, or a tuple with one of these for each positional
     argument, nested as far as that argument is. Keyword arguments are mapped over axis 0, as in JAX. `out_axes` says
     in the same way where the batch goes in the result.
+
+    >>> ext.vmap(ext.vecdot, in_axes=(0, None))(ext.asarray([[1.0, 2.0], [3.0, 4.0]]), ext.ones(2)).tolist()
+    [3.0, 7.0]
     """
     if not callable(f):
         raise KindMismatch(f"vmap takes a function, got {type(f).__name__}")

@@ -207,6 +207,10 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], 
 
     Both may nest tensors in structs, lists, tuples and dicts. A tangent of None is zero, and is the tangent of all that
     is not a float tensor. With `has_aux`, `f` returns `(result, aux)`, and this `(result, tangent, aux)`.
+
+    >>> y, tangent = ext.jvp(lambda x: x**3, (ext.asarray(2.0),), (ext.asarray(1.0),))
+    >>> y.item(), tangent.item()
+    (8.0, 12.0)
     """
     if not callable(f) or not all(isinstance(each, tuple | list) for each in (primals, tangents)):
         raise KindMismatch("jvp takes a function, a tuple of its arguments, and a tuple of their tangents")

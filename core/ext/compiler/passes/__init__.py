@@ -45,7 +45,19 @@ __all__ = ["Lowering", "lower"]
 
 
 def lower(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
-    """Run every pass. The buffers and scalars keep their order, and the parameter block its layout."""
+    """Run every pass. The buffers and scalars keep their order, and the parameter block its layout.
+
+    >>> from ext.compiler import Kernel, Lowering, Node, Properties, lower, walk
+    >>> threads, i = Node("scalar", ext.int32, attr=1), Node("thread_id", ext.int32, attr=0)
+    >>> buffer = Node("buffer", ext.int32, attr="write")
+    >>> zero, one = (Node("const", ext.int32, attr=value) for value in (0, 1))
+    >>> view = Node("view", ext.int32, args=(buffer, zero, threads, one), attr=True)
+    >>> body = [i, Node("store", args=(view, i, i), attr=False)]
+    >>> kernel = Kernel("iota", (buffer,), (threads,), (threads,), None, ext.int32, body)
+    >>> ops = {node.op for node in walk(lower(kernel, Properties(), Lowering()).body)}
+    >>> "thread_id" in ops, "hardware_group" in ops
+    (False, True)
+    """
     if options.vectors:
         options = attrs.evolve(options, words=False)
     kernel = simplify(kernel)

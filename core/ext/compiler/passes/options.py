@@ -22,6 +22,10 @@ class Lowering:
     of a float16 in a uint32, rounding to nearest even), "to_bfloat" (likewise), "subgroup_add", "subgroup_min" and
     "subgroup_max", and on floats "atomic_add". "shared_words" extends `words` to shared arrays, "pick", "lookup" and
     "prefetch" go with `vectors`, and "matrix" says that the target prints the instructions of its `Properties.matrix`.
+
+    >>> options = ext.compiler.Lowering(native=frozenset({"exp.float32"}))
+    >>> options.has("exp", ext.float32), options.has("exp", ext.float64)
+    (True, False)
     """
 
     native: frozenset[str] = attrs.field(default=frozenset(), converter=_frozen)

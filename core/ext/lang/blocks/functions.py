@@ -19,6 +19,15 @@ def tiles(start: Any, stop: Any = None, /, *, size: int | None = None) -> Any:
     """`range(stop)` or `range(start, stop)` in pieces, of a size that the compiler picks unless it is given.
 
     A piece has `.start`, `.stop` and `.index`, and stands in subscripts and shapes. The last may be shorter.
+
+    >>> @kl.block
+    ... def fill(out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(out.shape[0], size=2)):
+    ...         out[m] = m.index * 10 + m.start
+    >>> out = ext.zeros(5, ext.int32)
+    >>> fill.launch(out)
+    >>> out.tolist()
+    [0, 10, 22, 32, 44]
     """
     if size is not None:
         size = operator.index(size) if hasattr(size, "__index__") else values.static_int(size, "a piece's size")
@@ -29,7 +38,17 @@ def tiles(start: Any, stop: Any = None, /, *, size: int | None = None) -> Any:
 
 @Builtin
 def grid(*axes: Any) -> Any:
-    """The product of some `range`s and `kl.tiles`, whose iterations run in parallel. One axis yields no tuple."""
+    """The product of some `range`s and `kl.tiles`, whose iterations run in parallel. One axis yields no tuple.
+
+    >>> @kl.block
+    ... def transpose(x: kl.In, out: kl.Out):
+    ...     for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(x.shape[1])):
+    ...         out[n, m] = x[m, n].T
+    >>> out = ext.empty((3, 1))
+    >>> transpose.launch(ext.asarray([[3.0, 1.0, 2.0]]), out)
+    >>> out.tolist()
+    [[3.0], [1.0], [2.0]]
+    """
     if not axes:
         raise error("kl.grid needs at least one range or kl.tiles")
     return active().grid(axes)
@@ -37,7 +56,17 @@ def grid(*axes: Any) -> Any:
 
 @Builtin
 def full(shape: Any, value: Any, dtype: DType | None = None) -> Any:
-    """A tile of one value. Its shape holds pieces, and lengths that are known at launch."""
+    """A tile of one value. Its shape holds pieces, and lengths that are known at launch.
+
+    >>> @kl.block
+    ... def fill(out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(out.shape[0])):
+    ...         out[m] = kl.full((m,), 7.0)
+    >>> out = ext.empty(3)
+    >>> fill.launch(out)
+    >>> out.tolist()
+    [7.0, 7.0, 7.0]
+    """
     level, items = active(), shape if isinstance(shape, tuple | list) else (shape,)
     axes = tuple(item._axis if isinstance(item, Piece) else level.whole(item) for item in items)
     if common_axes(axes_of(value), axes) != axes:
@@ -48,13 +77,35 @@ def full(shape: Any, value: Any, dtype: DType | None = None) -> Any:
 
 @Builtin
 def zeros(shape: Any, dtype: DType = dtypes.float32) -> Any:
-    """A tile of zeros."""
+    """A tile of zeros.
+
+    >>> @kl.block
+    ... def row_sums(x: kl.In, out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(x.shape[0])):
+    ...         total = kl.zeros((m,))
+    ...         for k in kl.tiles(x.shape[1]):
+    ...             total += x[m, k].sum(axis=1)
+    ...         out[m] = total
+    >>> out = ext.empty(1)
+    >>> row_sums.launch(ext.asarray([[3.0, 1.0, 2.0]]), out)
+    >>> out.tolist()
+    [6.0]
+    """
     return full.function(shape, 0, dtype)
 
 
 @Builtin
 def arange(stop: Any) -> Any:
-    """The tile 0, 1, 2... of a length that is known at launch: the positions of a whole axis."""
+    """The tile 0, 1, 2... of a length that is known at launch: the positions of a whole axis.
+
+    >>> @kl.block
+    ... def fill(out: kl.Out):
+    ...     out[:] = kl.arange(out.shape[0]) * 10
+    >>> out = ext.zeros(3, ext.int32)
+    >>> fill.launch(out)
+    >>> out.tolist()
+    [0, 10, 20]
+    """
     return active().positions(active().whole(stop))
 
 
@@ -68,19 +119,49 @@ def _fold(name: str, function: Any, given: Any, axis: Any) -> tuple[Any, ...]:
 
 @Builtin
 def reduce(f: Any, tiles: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
-    """Reduce a tuple of tiles together along an axis. `f(left, right)` joins two tuples, and must be associative."""
+    """Reduce a tuple of tiles together along an axis. `f(left, right)` joins two tuples, and must be associative.
+
+    >>> @kl.block
+    ... def products(x: kl.In, out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(x.shape[0])):
+    ...         (out[m],) = kl.reduce(lambda a, b: (a[0] * b[0],), (x[m, :],), axis=1)
+    >>> out = ext.empty(1)
+    >>> products.launch(ext.asarray([[3.0, 1.0, 2.0]]), out)
+    >>> out.tolist()
+    [6.0]
+    """
     return _fold("reduce", f, tiles, axis)
 
 
 @Builtin
 def scan(f: Any, tiles: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
-    """As `kl.reduce`, but giving each position the result up to and including itself."""
+    """As `kl.reduce`, but giving each position the result up to and including itself.
+
+    >>> @kl.block
+    ... def products(x: kl.In, out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(x.shape[0])):
+    ...         (out[m, :],) = kl.scan(lambda a, b: (a[0] * b[0],), (x[m, :],), axis=1)
+    >>> out = ext.empty((1, 3))
+    >>> products.launch(ext.asarray([[3.0, 1.0, 2.0]]), out)
+    >>> out.tolist()
+    [[3.0, 3.0, 6.0]]
+    """
     return _fold("scan", f, tiles, axis)
 
 
 @Builtin
 def sort(tile: Any, axis: int = -1) -> Any:
-    """A tile in ascending order along an axis, with NaN last."""
+    """A tile in ascending order along an axis, with NaN last.
+
+    >>> @kl.block
+    ... def sort_rows(x: kl.In, out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(x.shape[0])):
+    ...         out[m, :] = kl.sort(x[m, :], axis=1)
+    >>> out = ext.empty((1, 3))
+    >>> sort_rows.launch(ext.asarray([[3.0, 1.0, 2.0]]), out)
+    >>> out.tolist()
+    [[1.0, 2.0, 3.0]]
+    """
     if not axes_of(tile):
         raise error(f"kl.sort takes a tile, got {values.describe(tile)}")
     return active().sort(tile, position_of(axis, tile.ndim))

@@ -23,7 +23,17 @@ _MAX_STAGES = 8
 
 
 class BlockKernel(Launchable):
-    """A block kernel. It is compiled for each device and class of arguments when it is first launched with them."""
+    """A block kernel. It is compiled for each device and class of arguments when it is first launched with them.
+
+    >>> @kl.block
+    ... def double(x: kl.InOut):
+    ...     for m in kl.grid(kl.tiles(x.shape[0])):
+    ...         x[m] = x[m] * 2
+    >>> x = ext.ones(3)
+    >>> double.schedule(m=64).launch(x)
+    >>> isinstance(double, kl.BlockKernel), x.tolist()
+    (True, [2.0, 2.0, 2.0])
+    """
 
     def __init__(self, function: Func, scope: Mapping[str, Any]) -> None:
         super().__init__(function, scope)
@@ -145,5 +155,14 @@ def block(function: Callable[..., Any] | str, /) -> BlockKernel:
     """Make a block kernel from a function, or from its source text. Its parameters are annotated as for `kl.kernel`.
 
     It means what the same Python means on NumPy arrays, for any tile sizes.
+
+    >>> @kl.block
+    ... def row_sums(x: kl.In, out: kl.Out):
+    ...     for m in kl.grid(kl.tiles(x.shape[0])):
+    ...         out[m] = x[m, :].sum(axis=1)
+    >>> out = ext.empty(2)
+    >>> row_sums.launch(ext.ones((2, 1000)), out)
+    >>> out.tolist()
+    [1000.0, 1000.0]
     """
     return BlockKernel(Func(function), hints.caller_locals(1))

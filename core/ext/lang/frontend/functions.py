@@ -51,7 +51,14 @@ class Func:
 
 
 def func(function: Callable[..., Any] | str) -> Func:
-    """Make a helper that kernels can call. It is inlined, so it takes and returns any kernel values."""
+    """Make a helper that kernels can call. It is inlined, so it takes and returns any kernel values.
+
+    >>> @kl.func
+    ... def square(x):
+    ...     return x * x
+    >>> kl.elementwise(lambda x: square(x) + 1)(ext.asarray([2.0, 3.0])).tolist()
+    [5.0, 10.0]
+    """
     return Func(function)
 
 

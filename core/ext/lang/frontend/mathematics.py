@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ext import dtypes
+from ext import docstrings, dtypes
 from ext.compiler import Node, build, opcodes
 from ext.dtypes import DType
 from ext.lang.frontend import operators, values
@@ -27,7 +27,7 @@ def _function(op: str, doc: str, name: str | None = None) -> Builtin:
 
     function = unary if opcodes.ARITHMETIC[op][0] == 1 else binary
     function.__name__ = function.__qualname__ = name or op
-    function.__doc__ = doc
+    function.__doc__ = docstrings.for_kernel_function(name or op, doc)
     return Builtin(function)
 
 
@@ -71,7 +71,11 @@ clz = _function("clz", "The number of zero bits above the highest one that is se
 
 @Builtin
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, rounded once where the device can."""
+    """a * b + c, rounded once where the device can.
+
+    >>> kl.elementwise(lambda x: kl.fma(x, 10.0, 1.0))(ext.asarray([2.0, 3.0])).tolist()
+    [21.0, 31.0]
+    """
     if (whole := values.lifted_in((a, b, c))) is not None:
         return whole.lift(fma.function, (a, b, c))
     if values.common([a, b, c]).dtype.is_float:
@@ -81,13 +85,21 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 @Builtin
 def isnan(x: Any) -> Any:
-    """Whether x is NaN."""
+    """Whether x is NaN.
+
+    >>> kl.elementwise(lambda x: kl.isnan(x))(ext.asarray([1.0, ext.inf, ext.nan])).tolist()
+    [False, False, True]
+    """
     return operate("ne", x, x)
 
 
 @Builtin
 def isinf(x: Any) -> Any:
-    """Whether x is infinite."""
+    """Whether x is infinite.
+
+    >>> kl.elementwise(lambda x: kl.isinf(x))(ext.asarray([1.0, ext.inf, ext.nan])).tolist()
+    [False, True, False]
+    """
     if isinstance(x, Complex):
         return operate("or", isinf(x.real), isinf(x.imag))
     return operate("eq", operate("abs", x), math.inf)
@@ -95,7 +107,11 @@ def isinf(x: Any) -> Any:
 
 @Builtin
 def isfinite(x: Any) -> Any:
-    """Whether x is neither infinite nor NaN."""
+    """Whether x is neither infinite nor NaN.
+
+    >>> kl.elementwise(lambda x: kl.isfinite(x))(ext.asarray([1.0, ext.inf, ext.nan])).tolist()
+    [True, False, False]
+    """
     if isinstance(x, Complex):
         return operate("and", isfinite(x.real), isfinite(x.imag))
     return operate("lt", operate("abs", x), math.inf)
@@ -103,13 +119,21 @@ def isfinite(x: Any) -> Any:
 
 @Builtin
 def where(condition: Any, a: Any, b: Any) -> Any:
-    """`a` where the condition holds and `b` elsewhere, lane by lane. Both are computed."""
+    """`a` where the condition holds and `b` elsewhere, lane by lane. Both are computed.
+
+    >>> kl.elementwise(lambda x: kl.where(x > 0, x, 0))(ext.asarray([-2.0, 3.0])).tolist()
+    [0.0, 3.0]
+    """
     return operators.select(condition, a, b)
 
 
 @Builtin
 def cast(x: Any, dtype: DType) -> Any:
-    """Convert by value. Float to integer truncates and saturates, and NaN gives 0."""
+    """Convert by value. Float to integer truncates and saturates, and NaN gives 0.
+
+    >>> kl.elementwise(lambda x: kl.cast(x, ext.int8))(ext.asarray([2.9, 300.0])).tolist()
+    [2, 127]
+    """
     target = dtypes.as_dtype(dtype)
     current().asked_for_float32 |= target is dtypes.float32 and isinstance(x, Node) and x.dtype.is_float
     return values.cast(x, target)
@@ -117,19 +141,44 @@ def cast(x: Any, dtype: DType) -> Any:
 
 @Builtin
 def bitcast(x: Any, dtype: DType) -> Any:
-    """Read the bits of x as another dtype of the same size."""
+    """Read the bits of x as another dtype of the same size.
+
+    >>> hex(kl.elementwise(lambda x: kl.bitcast(x, ext.uint32))(ext.asarray(1.0)).item())
+    '0x3f800000'
+    """
     return operators.bitcast(x, dtypes.as_dtype(dtype))
 
 
 @Builtin
 def widened(dtype: DType) -> DType:
-    """The dtype that elements of `dtype` load as: float32 for floats under 32 bits."""
+    """The dtype that elements of `dtype` load as: float32 for floats under 32 bits.
+
+    >>> @kl.kernel
+    ... def add_up(x: kl.In, out: kl.Out):
+    ...     total = kl.cast(0, kl.widened(x.dtype))  # float32
+    ...     for k in range(x.shape[0]):
+    ...         total += x[k]
+    ...     out[0] = total
+    >>> out = ext.zeros(1)
+    >>> add_up.launch(ext.full(4, 60000, ext.float16), out, threads=1)
+    >>> out.tolist()
+    [240000.0]
+    """
     return dtypes.widened(dtypes.as_dtype(dtype))
 
 
 @Builtin
 def vector(*lanes: Any, width: int | None = None) -> Any:
-    """A vector of these lanes, or of one value `width` times. Its width is a power of two, up to 64."""
+    """A vector of these lanes, or of one value `width` times. Its width is a power of two, up to 64.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     kl.store(out, 0, kl.vector(1.0, 2.0, 3.0, 4.0) * 2)
+    >>> out = ext.zeros(4)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [2.0, 4.0, 6.0, 8.0]
+    """
     if any(isinstance(lane, Complex) for lane in lanes):
         pairs = [lane if isinstance(lane, Complex) else (lane, 0.0) for lane in lanes]
         return Complex(*(vector(*parts, width=width) for parts in zip(*pairs)))

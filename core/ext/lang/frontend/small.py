@@ -180,13 +180,31 @@ def _made(name: str, shape: tuple[int, ...], items: tuple[Any, ...]) -> Small:
 
 @Builtin
 def vec3(*elements: Any) -> Any:
-    """A vector of three numbers, or of one number three times. `x[i, :3]` reads one from a tensor."""
+    """A vector of three numbers, or of one number three times. `x[i, :3]` reads one from a tensor.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[:3] = kl.vec3(1.0, 2.0, 3.0) * 2
+    >>> out = ext.zeros(3)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [2.0, 4.0, 6.0]
+    """
     return _made("vec3", (3,), elements)
 
 
 @Builtin
 def mat3(*rows: Any) -> Any:
-    """A 3x3 matrix of three rows, of nine numbers, or of one number. `x[i, :3, :3]` reads one from a tensor."""
+    """A 3x3 matrix of three rows, of nine numbers, or of one number. `x[i, :3, :3]` reads one from a tensor.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[0] = kl.mat3((2.0, 0.0, 0.0), (0.0, 3.0, 0.0), (0.0, 0.0, 4.0)).det()
+    >>> out = ext.zeros(1)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [24.0]
+    """
     return _made("mat3", (3, 3), rows)
 
 
@@ -200,20 +218,47 @@ def _pair(name: str, a: Any, b: Any, shape: tuple[int, ...] | None = None) -> tu
 
 @Builtin
 def dot(a: Any, b: Any) -> Any:
-    """The dot product of two small vectors."""
+    """The dot product of two small vectors.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[0] = kl.dot(kl.vec3(1.0, 2.0, 3.0), kl.vec3(2.0))
+    >>> out = ext.zeros(1)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [12.0]
+    """
     return operate("matmul", *_pair("dot", a, b))
 
 
 @Builtin
 def cross(a: Any, b: Any) -> Any:
-    """The cross product of two 3-vectors."""
+    """The cross product of two 3-vectors.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[:3] = kl.cross(kl.vec3(1.0, 0.0, 0.0), kl.vec3(0.0, 1.0, 0.0))
+    >>> out = ext.zeros(3)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [0.0, 0.0, 1.0]
+    """
     u, v = _pair("cross", a, b, (3,))
     return Small._of((3,), lambda k: _minus(_times(u._at(k + 1), v._at(k + 2)), _times(u._at(k + 2), v._at(k + 1))))
 
 
 @Builtin
 def outer(a: Any, b: Any) -> Any:
-    """The matrix of the products of two small vectors' elements."""
+    """The matrix of the products of two small vectors' elements.
+
+    >>> @kl.kernel
+    ... def fill(x: kl.In, out: kl.Out):
+    ...     out[:2, :2] = kl.outer(x[:2], x[:2])
+    >>> out = ext.zeros((2, 2))
+    >>> fill.launch(ext.asarray([1.0, 3.0]), out, threads=1)
+    >>> out.tolist()
+    [[1.0, 3.0], [3.0, 9.0]]
+    """
     u, v = small(a), small(b)
     if len(u.shape) + len(v.shape) != 2:
         raise error(f"kl.outer needs two vectors, got {u._describe()} and {v._describe()}")
@@ -222,7 +267,16 @@ def outer(a: Any, b: Any) -> Any:
 
 @Builtin
 def norm(a: Any) -> Any:
-    """A small vector's length, or a matrix's Frobenius norm. Its gradient at zero is zero."""
+    """A small vector's length, or a matrix's Frobenius norm. Its gradient at zero is zero.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[0] = kl.norm(kl.vec3(2.0, 3.0, 6.0))
+    >>> out = ext.zeros(1)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [7.0]
+    """
     square = _total(_times(each, each) for each in small(a)[1])
     return operators.select(operate("eq", square, 0), 0, operate("sqrt", square))
 

@@ -9,6 +9,7 @@ from ext import dtypes
 from ext.backend.layout import row_major
 from ext.compiler import Node, build
 from ext.compiler.arguments import View
+from ext.docstrings import with_example
 from ext.dtypes import DType
 from ext.lang.frontend import values
 from ext.lang.frontend.context import current, error
@@ -35,14 +36,38 @@ def _array(space: str, shape: Any, dtype: Any) -> Array:
 
 @Builtin
 def shared(shape: Any, dtype: DType) -> Any:
-    """An array that the whole group shares, with a compile-time shape. It starts with unknown contents."""
+    """An array that the whole group shares, with a compile-time shape. It starts with unknown contents.
+
+    >>> @kl.kernel
+    ... def reverse(x: kl.In, out: kl.Out):
+    ...     i, staged = kl.local_id(), kl.shared(4, ext.float32)
+    ...     staged[i] = x[i]
+    ...     kl.barrier()
+    ...     out[i] = staged[3 - i]
+    >>> out = ext.empty(4)
+    >>> reverse.launch(ext.arange(4.0), out, groups=1, group=4)
+    >>> out.tolist()
+    [3.0, 2.0, 1.0, 0.0]
+    """
     groups.group_shape("kl.shared")
     return _array("shared", shape, dtype)
 
 
 @Builtin
 def local(shape: Any, dtype: DType) -> Any:
-    """An array of this thread's own, with a compile-time shape. It starts as zeros."""
+    """An array of this thread's own, with a compile-time shape. It starts as zeros.
+
+    >>> @kl.kernel
+    ... def parities(x: kl.In, out: kl.Out):
+    ...     counts = kl.local(2, ext.int32)
+    ...     for k in range(x.shape[0]):
+    ...         counts[x[k] % 2] += 1
+    ...     out[0], out[1] = counts[0], counts[1]
+    >>> out = ext.zeros(2, ext.int32)
+    >>> parities.launch(ext.arange(5), out, threads=1)
+    >>> out.tolist()
+    [3, 2]
+    """
     array = _array("local", shape, dtype)
     memory, index = array.node.args[0], current().index
     flat = Node("view", memory.dtype, args=(memory, *(build.const(n, index) for n in (0, memory.attr, 1))), attr=False)
@@ -60,6 +85,15 @@ def load(array: Any, index: Any, default: Any = 0, *, width: int = 1, dtype: DTy
     """The element at `index`, or a vector of `width` along the last axis, with `default` wherever that is outside.
 
     Given a `dtype`, plain elements are cast to it, and packed ones decoded to it.
+
+    >>> @kl.kernel
+    ... def shift(x: kl.In, out: kl.Out):
+    ...     i = kl.global_id()
+    ...     out[i] = kl.load(x, i + 1, -1.0)
+    >>> out = ext.empty(3)
+    >>> shift.launch(ext.arange(3.0), out, threads=3)
+    >>> out.tolist()
+    [1.0, 2.0, -1.0]
     """
     if isinstance(array, Indexed):
         if check_width(width) > 1:
@@ -86,7 +120,16 @@ def _writable(name: str, array: Any) -> View:
 
 @Builtin
 def store(array: Any, index: Any, value: Any) -> None:
-    """`array[index] = value`, where a write outside is meant to be dropped: it is checked, and never reported."""
+    """`array[index] = value`, where a write outside is meant to be dropped: it is checked, and never reported.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     kl.store(out, kl.global_id(), 1.0)  # two of the four threads are outside
+    >>> out = ext.zeros(2)
+    >>> fill.launch(out, threads=4)
+    >>> out.tolist()
+    [1.0, 1.0]
+    """
     if isinstance(array, Indexed):
         array._assign(index, value, "intended")
     else:
@@ -94,7 +137,7 @@ def store(array: Any, index: Any, value: Any) -> None:
         each_element(lambda at, own: view.store(index_of(view, at), own, intended=True), index, len(view.shape), value)
 
 
-def _atomic(kind: str, doc: str) -> Builtin:
+def _atomic(kind: str, doc: str, example: str) -> Builtin:
     def atomic(array: Any, index: Any, value: Any) -> Any:
         if isinstance(array, Indexed):
             return array._assign(index, value, kind)
@@ -102,22 +145,38 @@ def _atomic(kind: str, doc: str) -> Builtin:
         return each_element(lambda at, own: view.atomic(kind, index_of(view, at), own), index, len(view.shape), value)
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{kind}"
-    atomic.__doc__ = f"{doc} in one step, and return what it held."
+    atomic.__doc__ = with_example(
+        f"{doc} in one step, and return what it held.",
+        f"@kl.kernel\ndef update(x: kl.InOut):\n    kl.atomic_{kind}(x, kl.global_id(), 6)",
+        "x = ext.asarray([3, 12], dtype=ext.int32)",
+        "update.launch(x, threads=2)",
+        "x.tolist()",
+        example,
+    )
     return Builtin(atomic)
 
 
-atomic_add = _atomic("add", "Add to an element")
-atomic_min = _atomic("min", "Lower an element to at most `value`")
-atomic_max = _atomic("max", "Raise an element to at least `value`")
-atomic_and = _atomic("and", "Clear the bits of an element that `value` lacks")
-atomic_or = _atomic("or", "Set bits of an element")
-atomic_xor = _atomic("xor", "Flip bits of an element")
-atomic_exchange = _atomic("exchange", "Replace an element")
+atomic_add = _atomic("add", "Add to an element", "[9, 18]")
+atomic_min = _atomic("min", "Lower an element to at most `value`", "[3, 6]")
+atomic_max = _atomic("max", "Raise an element to at least `value`", "[6, 12]")
+atomic_and = _atomic("and", "Clear the bits of an element that `value` lacks", "[2, 4]")
+atomic_or = _atomic("or", "Set bits of an element", "[7, 14]")
+atomic_xor = _atomic("xor", "Flip bits of an element", "[5, 10]")
+atomic_exchange = _atomic("exchange", "Replace an element", "[6, 6]")
 
 
 @Builtin
 def atomic_compare_exchange(array: Any, index: Any, expected: Any, value: Any) -> Any:
-    """Replace an element if it has the bits of `expected`, in one step, and return what it held."""
+    """Replace an element if it has the bits of `expected`, in one step, and return what it held.
+
+    >>> @kl.kernel
+    ... def replace(out: kl.InOut):
+    ...     kl.atomic_compare_exchange(out, kl.global_id(), 1, 9)
+    >>> out = ext.arange(3, dtype=ext.int32)
+    >>> replace.launch(out, threads=3)
+    >>> out.tolist()
+    [0, 9, 2]
+    """
     return _writable("atomic_compare_exchange", array).atomic(
         "compare_exchange", index_of(array, index), value, expected
     )

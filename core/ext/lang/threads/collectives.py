@@ -56,25 +56,61 @@ def _summable(value: Any) -> Any:
 
 @func
 def group_sum(value: Any) -> Any:
-    """The sum over the group, in every thread. Types under 32 bits are summed in 32."""
+    """The sum over the group, in every thread. Types under 32 bits are summed in 32.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_sum(kl.global_id())
+    >>> out = ext.zeros(8, ext.int32)
+    >>> fill.launch(out, groups=2, group=4)
+    >>> out.tolist()
+    [6, 6, 6, 6, 22, 22, 22, 22]
+    """
     return _reduce(_summable(value), subgroup_sum, lambda a, b: a + b)
 
 
 @func
 def group_min(value: Any) -> Any:
-    """The least value in the group, in every thread."""
+    """The least value in the group, in every thread.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_min(kl.global_id())
+    >>> out = ext.zeros(8, ext.int32)
+    >>> fill.launch(out, groups=2, group=4)
+    >>> out.tolist()
+    [0, 0, 0, 0, 4, 4, 4, 4]
+    """
     return _reduce(value, subgroup_min, minimum)
 
 
 @func
 def group_max(value: Any) -> Any:
-    """The greatest value in the group, in every thread."""
+    """The greatest value in the group, in every thread.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_max(kl.global_id())
+    >>> out = ext.zeros(8, ext.int32)
+    >>> fill.launch(out, groups=2, group=4)
+    >>> out.tolist()
+    [3, 3, 3, 3, 7, 7, 7, 7]
+    """
     return _reduce(value, subgroup_max, maximum)
 
 
 @func
 def group_scan(value: Any, exclusive: bool = False) -> Any:
-    """The sum over the threads up to this one, in the order of `kl.local_index`; without it if `exclusive`."""
+    """The sum over the threads up to this one, in the order of `kl.local_index`; without it if `exclusive`.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_scan(kl.global_id())
+    >>> out = ext.zeros(8, ext.int32)
+    >>> fill.launch(out, groups=2, group=4)
+    >>> out.tolist()
+    [0, 1, 3, 6, 4, 9, 15, 22]
+    """
     value = _summable(value)
     lane, own = subgroup_lane(), subgroup_id()
     for step in unroll(subgroup_size().bit_length() - 1):

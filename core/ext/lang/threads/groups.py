@@ -49,7 +49,16 @@ def _local_index() -> Node:
 
 @Builtin
 def global_id(axis: int = 0) -> Any:
-    """This thread's position in the whole launch. Neighbouring threads differ on the last axis."""
+    """This thread's position in the whole launch. Neighbouring threads differ on the last axis.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.global_id()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [0, 1, 2, 3, 4, 5]
+    """
     context = current()
     if context.group is None:
         return Weak(build.emit("thread_id", dtype=context.index, attr=_axis(axis)))
@@ -58,14 +67,32 @@ def global_id(axis: int = 0) -> Any:
 
 @Builtin
 def global_size(axis: int = 0) -> Any:
-    """The number of threads on an axis of the launch."""
+    """The number of threads on an axis of the launch.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.global_size()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [6, 6, 6, 6, 6, 6]
+    """
     position, context = _axis(axis), current()
     return Weak(context.extents[position] * (context.group[position] if context.group else 1))
 
 
 @Builtin
 def local_id(axis: int = 0) -> Any:
-    """This thread's position in its group."""
+    """This thread's position in its group.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.local_id()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [0, 1, 2, 0, 1, 2]
+    """
     shape, position = group_shape("kl.local_id"), _axis(axis)
     if shape[position] == 1:
         return _position(build.const(0, dtypes.int32))
@@ -75,41 +102,96 @@ def local_id(axis: int = 0) -> Any:
 
 @Builtin
 def local_index() -> Any:
-    """This thread's row-major position in its group, over all axes."""
+    """This thread's row-major position in its group, over all axes.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.local_index()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [0, 1, 2, 0, 1, 2]
+    """
     alone = math.prod(group_shape("kl.local_index")) == 1
     return _position(build.const(0, dtypes.int32) if alone else _local_index())
 
 
 @Builtin
 def group_id(axis: int = 0) -> Any:
-    """This group's position in the launch."""
+    """This group's position in the launch.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_id()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [0, 0, 0, 1, 1, 1]
+    """
     group_shape("kl.group_id")
     return Weak(build.emit("group_id", dtype=current().index, attr=_axis(axis)))
 
 
 @Builtin
 def group_size(axis: int | None = 0) -> int:
-    """The number of threads on an axis of a group, or on all for None. It is known at compile time."""
+    """The number of threads on an axis of a group, or on all for None. It is known at compile time.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_size()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [3, 3, 3, 3, 3, 3]
+    """
     shape = group_shape("kl.group_size")
     return math.prod(shape) if axis is None else shape[_axis(axis)]
 
 
 @Builtin
 def group_count(axis: int = 0) -> Any:
-    """The number of groups on an axis of the launch."""
+    """The number of groups on an axis of the launch.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[kl.global_id()] = kl.group_count()
+    >>> out = ext.zeros(6, ext.int32)
+    >>> fill.launch(out, groups=2, group=3)
+    >>> out.tolist()
+    [2, 2, 2, 2, 2, 2]
+    """
     group_shape("kl.group_count")
     return Weak(current().extents[_axis(axis)])
 
 
 @Builtin
 def properties() -> Properties:
-    """The device's `ext.compiler.Properties`, at compile time."""
+    """The device's `ext.compiler.Properties`, at compile time.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     out[0] = kl.properties().max_group_size >= 64
+    >>> out = ext.zeros(1, ext.bool)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [True]
+    """
     return current().properties
 
 
 @Builtin
 def unroll(items: Any, stop: Any = None, step: Any = 1) -> Any:
-    """A compile-time loop over a range, or over the arguments of one: its variable is a Python int."""
+    """A compile-time loop over a range, or over the arguments of one: its variable is a Python int.
+
+    >>> @kl.kernel
+    ... def fill(out: kl.Out):
+    ...     for k in kl.unroll(3):
+    ...         out[k] = (10, 20, 30)[k]
+    >>> out = ext.zeros(3, ext.int32)
+    >>> fill.launch(out, threads=1)
+    >>> out.tolist()
+    [10, 20, 30]
+    """
     given = isinstance(items, Range | tuple | range)
     if not given and values.static_int(step, "an unrolled range's step") == 0:
         raise error("range's step cannot be 0")
@@ -118,27 +200,66 @@ def unroll(items: Any, stop: Any = None, step: Any = 1) -> Any:
 
 @Builtin
 def barrier() -> None:
-    """Wait for the whole group, and make its earlier writes visible to it. Every thread must reach it."""
+    """Wait for the whole group, and make its earlier writes visible to it. Every thread must reach it.
+
+    >>> @kl.kernel
+    ... def reverse(x: kl.In, out: kl.Out):
+    ...     i, staged = kl.local_id(), kl.shared(4, ext.float32)
+    ...     staged[i] = x[i]
+    ...     kl.barrier()
+    ...     out[i] = staged[3 - i]
+    >>> out = ext.empty(4)
+    >>> reverse.launch(ext.arange(4.0), out, groups=1, group=4)
+    >>> out.tolist()
+    [3.0, 2.0, 1.0, 0.0]
+    """
     group_shape("kl.barrier")
     build.emit("barrier")
 
 
 @Builtin
 def subgroup_size() -> int:
-    """The number of lanes in a subgroup, known at compile time. It differs between devices, and may be 1."""
+    """The number of lanes in a subgroup, known at compile time. It differs between devices, and may be 1.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_lane() < kl.subgroup_size()
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     return current().properties.subgroup_size
 
 
 @Builtin
 def subgroup_id() -> Any:
-    """This subgroup's position in its group."""
+    """This subgroup's position in its group.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_id() == kl.local_index() // kl.subgroup_size()
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     group_shape("kl.subgroup_id")
     return _position(build.emit("subgroup_id", dtype=dtypes.int32))
 
 
 @Builtin
 def subgroup_lane() -> Any:
-    """This thread's position in its subgroup."""
+    """This thread's position in its subgroup.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_lane() == kl.local_index() % kl.subgroup_size()
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     group_shape("kl.subgroup_lane")
     return _position(_local_index() % subgroup_size())
 
@@ -166,25 +287,61 @@ def _reduction(name: str, op: str, value: Any) -> Any:
 
 @Builtin
 def subgroup_sum(value: Any) -> Any:
-    """The sum over the subgroup, in every lane. Types under 32 bits are summed in 32."""
+    """The sum over the subgroup, in every lane. Types under 32 bits are summed in 32.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_sum(1) == kl.subgroup_size()
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     return _reduction("subgroup_sum", "add", value)
 
 
 @Builtin
 def subgroup_min(value: Any) -> Any:
-    """The least value in the subgroup, in every lane."""
+    """The least value in the subgroup, in every lane.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_min(kl.subgroup_lane()) == 0
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     return _reduction("subgroup_min", "min", value)
 
 
 @Builtin
 def subgroup_max(value: Any) -> Any:
-    """The greatest value in the subgroup, in every lane."""
+    """The greatest value in the subgroup, in every lane.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_max(kl.subgroup_lane()) == kl.subgroup_size() - 1
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     return _reduction("subgroup_max", "max", value)
 
 
 @Builtin
 def subgroup_shuffle(value: Any, lane: Any) -> Any:
-    """The value that another lane of the subgroup holds; 0 if there is no such lane."""
+    """The value that another lane of the subgroup holds; 0 if there is no such lane.
+
+    >>> @kl.kernel
+    ... def check(out: kl.Out):
+    ...     out[kl.local_id()] = kl.subgroup_shuffle(kl.subgroup_lane() + 7, 0) == 7
+    >>> out = ext.zeros(64, ext.bool)
+    >>> check.launch(out, groups=1, group=64)
+    >>> out.all().item()
+    True
+    """
     source = values.node_of(lane)
     if not source.dtype.is_integer or source.width != 1:
         raise error(f"a lane must be an integer, got {values.describe(lane)}")

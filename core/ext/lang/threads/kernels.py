@@ -17,7 +17,16 @@ Sizes: TypeAlias = int | Sequence[int] | None
 
 
 class Kernel(Launchable):
-    """A kernel. It is compiled for each device and class of arguments when it is first launched with them."""
+    """A kernel. It is compiled for each device and class of arguments when it is first launched with them.
+
+    >>> @kl.kernel
+    ... def double(x: kl.InOut):
+    ...     x[kl.global_id()] *= 2
+    >>> x = ext.ones(3)
+    >>> double.launch(x, threads=3)
+    >>> isinstance(double, kl.Kernel), x.tolist()
+    (True, [2.0, 2.0, 2.0])
+    """
 
     def __init__(self, function: Func, unchecked: bool, scope: Mapping[str, Any]) -> None:
         super().__init__(function, scope)
@@ -81,6 +90,15 @@ def kernel(function: Callable[..., Any] | str | None = None, /, *, unchecked: bo
 
     Annotate each parameter as `kl.In`, `kl.Out`, `kl.InOut`, a number type or `kl.Const[...]`. With
     `unchecked=True`, subscripts are not tested against the bounds, and one outside is undefined behaviour.
+
+    >>> @kl.kernel
+    ... def square(x: kl.In, out: kl.Out):
+    ...     i = kl.global_id()
+    ...     out[i] = x[i] * x[i]
+    >>> out = ext.empty(3)
+    >>> square.launch(ext.arange(3.0), out, threads=3)
+    >>> out.tolist()
+    [0.0, 1.0, 4.0]
     """
     scope = hints.caller_locals(1)
     if function is None:

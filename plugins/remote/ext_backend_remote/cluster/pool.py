@@ -40,6 +40,12 @@ class Pool:
 
     Ray shows an actor only its own GPUs, so `device` is the same name for all. `imports`, `allow_kernels`, `files`
     and `max_memory` are as for `ext serve`. It waits `timeout` seconds for Ray to place the workers.
+
+    >>> from ext_backend_remote.cluster import Pool
+    >>> def total():  # call it after `ray.init()`
+    ...     with Pool(2, device="cpu") as pool:
+    ...         parts = [ext.ones(4, device=device) for device in pool.devices]
+    ...         return pool.all_reduce(parts, "sum")[0].tolist()
     """
 
     def __init__(
