@@ -101,6 +101,19 @@ def test_the_gradient_of_attention_keeps_no_matrix_of_scores():
     assert elements(8192) <= 2 * elements(4096) < 4096 * 4096 / 2
 
 
+@pytest.mark.parametrize("shape", [(900, 5000), pytest.param((5000, 900), marks=slow)])
+def test_the_gradient_of_a_cross_entropy_holds_one_slab_of_the_logits(shape):
+    (x, w), labels = (normal(n, 8).astype("f") for n in shape), rng.integers(0, shape[1], shape[0])
+    own, weights, given = (ext.asarray(each, device="cpu") for each in (x, w, labels))
+    own, weights, loss = own.track(), weights.track(), ext.empty(len(x), device="cpu")
+    assert "each of 2 slabs" in kernels.linear_cross_entropy.explain(own, weights, given, loss)
+    kernels.linear_cross_entropy.launch(own, weights, given, loss)
+    found, p = ext.gradients(ext.sum(loss)), np.exp(x @ w.T)
+    slopes = p / p.sum(1, keepdims=True) - (labels[:, None] == np.arange(len(w)))
+    np.testing.assert_allclose(found[own].numpy(), slopes @ w, atol=1e-3)
+    np.testing.assert_allclose(found[weights].numpy(), slopes.T @ x, atol=1e-3)
+
+
 @kl.func
 def compose(left, right):
     return left[0] * right[0], left[1] * right[0] + right[1]

@@ -4,6 +4,7 @@
 2. Maxima that only keep exponentials in range lose their derivatives (`shifts`).
 3. The program is transposed (`tiles`). The forward pass keeps what its outermost loops leave.
 4. Each gradient that sums products over the grid gets a kernel whose blocks own its tiles (`interchange`).
+   If those kernels would pass on too much in scratch memory, they run for one slab of the grid at a time (`slabs`).
 5. In each kernel, every other sum over the grid becomes a loop within a block (`sums`).
 """
 
@@ -20,7 +21,7 @@ from ext.compiler.blocks.ir import Access, Program, shape_of
 from ext.compiler.blocks.simplify import simplify
 from ext.compiler.blocks.variables import merge_variables
 from ext.compiler.build import assign, cast, const, emit, get, into, where
-from ext.compiler.derivatives import control, dataflow, interchange, pieces, scratch, shifts, sums
+from ext.compiler.derivatives import control, dataflow, interchange, pieces, scratch, shifts, slabs, sums
 from ext.compiler.derivatives.affine import affine
 from ext.compiler.derivatives.batches import within_grid
 from ext.compiler.derivatives.control import Copier
@@ -114,19 +115,31 @@ def derive(body: Block, varying: Collection[int], setting: Setting) -> Derivatio
         return node.op == "atomic" and node.attr.view in shares
 
     dataflow.pruned(adjoint, tensors, is_site)
-    backward: list[Block] = []
+    backward, cut = list[Block](), None
     if adjoint:
         adjoint = dataflow.pruned(control.forward_variables(adjoint), tensors, is_site)
     if adjoint:
         adjoint = simplify(Program("", adjoint, setting.index)).body
         counts = [node.attr.view.tensor for node in walk(adjoint) if is_site(node)]
         alone = {k for k in counts if counts.count(k) == 1} - writes.passing
-        backward = [sums.placed(each, alone, setting) for each in interchange.separated(adjoint, setting)]
+        slabs.widen_grid(adjoint, setting)
+        with into([]) as trial:
+            Copier().emit(adjoint)
+        backward = interchange.separated(trial, setting)
+        room = _scratch_of(backward[:1]) - _scratch_of([adjoint])
+        if cut := slabs.in_slabs(adjoint, [temp.shape for temp in room], setting):
+            backward = interchange.separated(adjoint, setting)
+        backward = [sums.placed(each, alone, setting, cut and cut.stop) for each in backward]
 
     used = {tensors.of(node): None for kernel in backward for node in walk(kernel) if node.op in ir.ACCESSES}
     kept = {value: each for value, each in kept.items() if places[value].temp in used}
     temps = dict.fromkeys((*(each for each in used if isinstance(each, Temp)), *writes.owners.values()))
-    return Derivation(_leaving(forward, twin, kept, writes, setting), backward, list(temps), frozenset(writes.passing))
+    forwards = _leaving(forward, twin, kept, writes, setting)
+    return Derivation(forwards, backward, list(temps), frozenset(writes.passing), cut)
+
+
+def _scratch_of(kernels: Sequence[Block]) -> set[Temp]:
+    return {node.attr.view for kernel in kernels for node in walk(kernel) if node.op == "store"}
 
 
 def _worth_keeping(body: Block, structure: Structure, twin: Copier, setting: Setting) -> dict[Node, tuple[Node, Place]]:

@@ -44,6 +44,8 @@ class Derivation(NamedTuple):
     backward: list[Block]
     temps: list[Temp]
     passing: frozenset[int]
+    #: The stop and the width of the slabs in which the backward kernels run, if they do.
+    slabs: tuple[Node, Node] | None = None
 
 
 class State(NamedTuple):

@@ -31,6 +31,8 @@ class Setting:
     properties: Properties
     #: The size of the pieces of each call of `kl.tiles`, by its site, for those that must be the same in every kernel.
     sizes: Mapping[Hashable, int]
+    #: The parameter that says where a slab starts. The host takes it to be 0.
+    offset: Node
 
     @property
     def index(self) -> DType:
@@ -47,9 +49,9 @@ class Setting:
         return all(pieces.is_uniform(each) and self.facts.host(each) is not None for each in scalars)
 
 
-def emitted(scalar: Node) -> Node:
-    """Compute at the cursor a scalar that follows from the launch's parameters."""
-    known: dict[Node, Node] = {}
+def emitted(scalar: Node, given: Mapping[Node, Node] | None = None) -> Node:
+    """Compute at the cursor a scalar that follows from the launch's parameters, or from values `given` for them."""
+    known = dict(given or {})
 
     def again(node: Node) -> Node:
         if node not in known:

@@ -25,15 +25,21 @@ from ext.compiler.derivatives.tiles import on_temp
 from ext.compiler.ir import Block, Node, cursor, walk
 
 _MOST_COPIED = 1 << 24  # elements, in all the copies of one gradient
+_PARTS = 4  # blocks for each multiprocessor
 _SHORTEST_PRODUCT = 512  # along its summed axis, for a part to be worth its copy
 
 
-def placed(body: Block, alone: Collection[int], setting: Setting) -> Block:
-    """A backward kernel, edited in place. The gradients of the tensors `alone` have no other term."""
+def placed(body: Block, alone: Collection[int], setting: Setting, stop: Node | None) -> Block:
+    """A backward kernel, edited in place. The gradients of the tensors `alone` have no other term.
+
+    With a `stop`, it runs once for each slab up to there.
+    """
     structure, grid = Structure(body), body[-1]
     prints = {site: pieces.footprint(site, structure) for site in filter(is_site, structure.nodes)}
     prints = {site: found for site, found in prints.items() if not _gathers(site, found, structure)}
     bounds = pieces.bounds_of(grid)
+    every = (pair for node in structure.nodes for pair in pieces.bounds_of(node).items())
+    slab = {dim: (const(0, setting.index), stop) for dim, (low, _) in every if stop and low is setting.offset}
     serial = [dim for dim in bounds if any(dim not in found.owned for found in prints.values())]
     loops: list[Node] = []
     for dim in reversed(serial):
@@ -43,7 +49,7 @@ def placed(body: Block, alone: Collection[int], setting: Setting) -> Block:
     grid.args = tuple(end for dim in grid.attr for end in bounds[dim])
     if not serial and (only := _only_loop(grid, prints, setting)):
         loops = [only]
-    whole = {loop.attr: (loop.args[0], loop.args[1]) for loop in loops}
+    whole = {loop.attr: (loop.args[0], loop.args[1]) for loop in loops} | slab
     parts = _split(body, loops, prints, setting)
     lifted = {_lifted(site, body): found for site, found in prints.items()}
     structure, temps = Structure(body), dict[Hashable, Temp]()
@@ -54,6 +60,7 @@ def placed(body: Block, alone: Collection[int], setting: Setting) -> Block:
         region = {(dim, found.exact.index(dim) if dim in found.exact else site) for dim in found.owned}
         key = k, *own, frozenset(each for each in region if each[0] in bounds or each[0] in whole)
         fresh = key not in temps and pieces.runs_once(site, found, structure, [part for part, _ in parts.values()])
+        fresh &= stop is None or (not slab.keys().isdisjoint(found.owned))
         if key not in temps:
             filled = fresh and pieces.covers(
                 site, found, structure, setting.tensors.arrays[k].shape, setting.facts, whole
@@ -108,7 +115,7 @@ def _split(
         return dim.size or (128 << cpu if dim in multiplied else 256 if dim in runs else 1 if rows else 8)
 
     with into([]):
-        spare, counts = const(properties.compute_units * (1 if multiplied else 2 if cpu else 4), index), []
+        spare, counts = const(properties.compute_units * (1 if multiplied else 2 if cpu else _PARTS), index), []
         for dim, ends in pieces.bounds_of(grid).items():
             spare = spare // apply("max", count_pieces(*ends, likely(dim)), 1) if setting.knows(*ends) else spare
         for site, found in prints.items():
@@ -122,7 +129,7 @@ def _split(
                 if setting.knows(*loop.args)
                 else spare
             )
-            counts.append(apply("max", count, 1))
+            counts.append(scratch.emitted(apply("max", count, 1), {setting.offset: const(0, index)}))
             spare = spare // counts[-1]
     parts = {}
     for loop, count in zip(loops, counts):

@@ -35,7 +35,8 @@ def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[st
     values: Values = {temp: memory.allocate(meta, layout) for temp, layout in gradient.temps.items()}
     values |= dict[Any, Any](enumerate(call.tensors))
     for kernel in (*gradient.kernels.forward, *gradient.kernels.backward):
-        lines = []
+        count = len(gradient.offsets) if kernel in gradient.kernels.backward else 1
+        lines = [f"it runs for each of {count} slabs, which share the scratch memory"] * (count > 1)
         for temp in kernel.operands:
             if isinstance(temp, Temp):
                 what = _KINDS[temp.kind].format(None if temp.tensor is None else names[temp.tensor])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -34,12 +35,12 @@ class Kernels:
             given = dict(origin.blocks.schedule.sizes)  # type: ignore[union-attr]
             sizes = {dim.site: given[dim.name] for dim in source.program.dims() if dim.site and dim.name in given}
             found = blocks.derive(
-                source.body, varying, Setting(source.tensors, source.facts, context.properties, sizes)
+                source.body, varying, Setting(source.tensors, source.facts, context.properties, sizes, source.offset)
             )
         else:
             shape = threads.Threads(context.extents, context.group, context.index, context.properties)
             found = threads.derive(source.body, source.tensors, varying, shape)
-        self.temps, self.passing = found.temps, found.passing
+        self.temps, self.passing, self.slabs = found.temps, found.passing, found.slabs
         #: What runs in the launch's place; nothing if the launch itself will do.
         self.forward = [Rewritten.of(source, "forward", body) for body in found.forward]
         self.backward = [Rewritten.of(source, f"backward{n or ''}", body) for n, body in enumerate(found.backward)]
@@ -63,6 +64,7 @@ class Gradient:
         self._shapes = [layout.shape for layout in self.layouts]
         self._schedule: Any = call.origin.blocks and call.origin.blocks.schedule
         self.temps = {temp: self._layout_of(temp, host) for temp in kernels.temps}
+        self.offsets = range(0, *map(host, kernels.slabs)) if kernels.slabs else range(1)
 
     @classmethod
     def of(cls, call: Call, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
@@ -74,7 +76,7 @@ class Gradient:
         shape = own.shape if own and temp.kind != "spread" else tuple(map(host, temp.shape))
         return Layout.of((*map(host, temp.parts), *shape), temp.dtype or own.dtype)  # type: ignore[union-attr]
 
-    def call_of(self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device) -> Call:
+    def call_of(self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device, offset: int = 0) -> Call:
         """A kernel's launch. The temps that are missing are added to `values`."""
         for temp in kernel.operands:
             if isinstance(temp, Temp) and temp not in values:
@@ -82,7 +84,7 @@ class Gradient:
                 zeros = functools.partial(late.zeros, layout.shape, dtype=layout.dtype, device=device)
                 values[temp] = zeros() if temp.zeroed else memory.allocate(device, layout)
         schedule = self._schedule if kernel in self.kernels.forward else None
-        return kernel.call([values[each] for each in kernel.operands], numbers, self._shapes, self.grid, schedule)
+        return kernel.call([values[each] for each in kernel.operands], numbers, self._shapes, self.grid, schedule, offset)
 
     def forward(self, values: Values, numbers: Sequence[Any], device: Device, run: Run) -> Values:
         """Run the kernels that stand for the launch, and return what they leave for the backward pass."""
@@ -100,8 +102,8 @@ class Gradient:
                 values[temp] = self._seed(temp, seeds.get(temp.tensor), device)  # type: ignore[arg-type]
             elif temp.kind == "copy":
                 values[temp] = late.asarray(values[temp.tensor], copy=True)  # type: ignore[index]
-        for kernel in kernels.backward:
-            run(self.call_of(kernel, values, numbers, device))
+        for offset, kernel in itertools.product(self.offsets, kernels.backward):
+            run(self.call_of(kernel, values, numbers, device, offset))
         terms = [
             (temp.tensor, self._term(temp, values[temp])) for temp in kernels.temps if _ends(temp, values, kernels)
         ]

@@ -1,7 +1,7 @@
 """A launch's IR as the source of other kernels, and launches of those.
 
-A derived kernel takes the numbers of its source, the extents of the tensors that it does not need, and then dense
-tensors. It is specialised like any other, by a copy of its IR onto those arguments, so it can be a source itself.
+A derived kernel takes the numbers of its source, the extents of the tensors that it does not need, a slab's offset,
+and then dense tensors. It is specialised like any other, by a copy of its IR onto those, so it can be a source itself.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ext.compiler.blocks.host import Facts, Host
 from ext.compiler.blocks.ir import ACCESSES, ONE, WRITES, Dim, Program, Schedule
 from ext.compiler.derivatives.control import Copier, with_zeros
 from ext.compiler.derivatives.memories import Temp, Tensors
+from ext.compiler.derivatives.slabs import GRAIN
 from ext.compiler.ir import Block
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import around
@@ -48,6 +49,8 @@ class Source:
     facts: Facts
     #: None for a kernel of threads.
     program: Program | None
+    #: A parameter that only derived kernels have: where a slab of the backward pass starts.
+    offset: Node
 
     @classmethod
     def of(cls, call: Call, request: Request, sizes: Sequence[int], properties: Properties) -> Source:
@@ -61,12 +64,15 @@ class Source:
             kernel, context, declarations = trace_threads(request, origin.roles, properties, origin.subject)
             body = kernel.body
         tensors = Tensors(declarations.arrays, call.written())
-        return cls(origin, body, context, declarations, tensors, facts, program)
+        offset = Node("scalar", context.index, attr=GRAIN)
+        source = cls(origin, body, context, declarations, tensors, facts, program, offset)
+        facts.host = source.host(call, sizes)
+        return source
 
     def host(self, call: Call, sizes: Sequence[int]) -> Host:
         """What evaluates its scalars for a launch."""
-        scalars = (*self.declarations.numbers, *self.declarations.sizes, *self.context.extents)
-        values = zip(scalars, (*call.numbers, *sizes, *call.origin.grid.extents))
+        scalars = (self.offset, *self.declarations.numbers, *self.declarations.sizes, *self.context.extents)
+        values = zip(scalars, (0, *call.numbers, *sizes, *call.origin.grid.extents))
         return Host({scalar: value for scalar, value in values if scalar.dtype.is_integer})
 
 
@@ -176,7 +182,7 @@ class Rewritten(Emitted):
         self.subject, index = f"{source.origin.subject}.{name}", source.context.index
         arrays = source.declarations.arrays
         self._absent = [(k, axis) for k, x in enumerate(arrays) if k not in operands for axis in range(len(x.shape))]
-        numbers = [*(scalar.dtype for scalar in source.declarations.numbers), *[index] * len(self._absent)]
+        numbers = [*(scalar.dtype for scalar in source.declarations.numbers), *[index] * (len(self._absent) + 1)]
         self._tokens = [*numbers, *[_WIDE] * (index is dtypes.int64)]
         self._roles = [Role(f"number {k}") for k in range(len(self._tokens))]
         self._roles += (Role(f"tensor {k}", "inout" if each in written else "in") for k, each in enumerate(operands))
@@ -201,9 +207,10 @@ class Rewritten(Emitted):
         shapes: Sequence[Sequence[int]],
         grid: Grid,
         schedule: Schedule | None = None,
+        offset: int = 0,
     ) -> Call:
         """Its launch on its operands, given the numbers and the tensors' shapes in a launch of the source."""
-        numbers = [*numbers, *(shapes[k][axis] for k, axis in self._absent)]
+        numbers = [*numbers, *(shapes[k][axis] for k, axis in self._absent), offset]
         blocks = Blocks(schedule or Schedule(), tuple(numbers)) if self.source.program else None
         tokens = [*self._tokens, *(tensor._layout for tensor in tensors)]
         origin = Origin(self.subject, self, self._roles, True, tokens, grid, blocks=blocks)
@@ -216,8 +223,8 @@ class Rewritten(Emitted):
         context.guards.extend(source.context.guards)
         binder, arrays = Binder(source, declarations), self.stand_ins(declarations.arrays)
         binder.update(zip(reversed(source.context.extents), reversed(context.extents)))
-        for (k, axis), number in zip(self._absent, declarations.numbers[len(source.declarations.numbers) :]):
-            old = source.declarations.arrays[k].shape[axis]
+        extra = [*(source.declarations.arrays[k].shape[axis] for k, axis in self._absent), source.offset]
+        for old, number in zip(extra, declarations.numbers[len(source.declarations.numbers) :]):
             binder[old], number.attr = number, old.attr
         for operand, array in arrays.items():
             binder.bind(operand if isinstance(operand, Temp) else source.declarations.arrays[operand], array)

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ext import late
 from ext.autodiff import saving, writes
 from ext.autodiff.calls import Result
@@ -15,6 +13,7 @@ from ext.autodiff.graph import Node, attach
 from ext.autodiff.saving import Saved
 from ext.autodiff.transforms import vjp
 from ext.autodiff.views import node_of
+from ext.backend.layout import are_disjoint
 from ext.backend.opened import Device
 from ext.compiler.derivatives.dataflow import reads_before_writing
 from ext.compiler.derivatives.memories import RULE, Temp
@@ -82,19 +81,7 @@ def _overwritten(call: Call, gradient: Gradient) -> set[int]:
 
 
 def _overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
-    if a._storage != b._storage:
-        return memory.may_overlap(a, b)
-
-    def ghost(x: DispatchTensor) -> Any:
-        """An array with its layout, at addresses that are never read."""
-        size = x.dtype.itemsize
-        first = np.lib.stride_tricks.as_strided(_ORIGIN, (2,), (x._layout.offset * size,))[1:]
-        return np.lib.stride_tricks.as_strided(first, (*x.shape, size), (*(n * size for n in x.strides), 1))
-
-    return a.dtype is not b.dtype or bool(np.shares_memory(ghost(a), ghost(b)))
-
-
-_ORIGIN = np.zeros(1, np.uint8)
+    return not are_disjoint(a._layout, b._layout) if a._storage == b._storage else memory.may_overlap(a, b)
 
 
 class _Launched(Node):
