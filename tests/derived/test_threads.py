@@ -49,6 +49,13 @@ def recurrence(x: kl.InOut, factor: kl.In):
 
 
 @kl.kernel
+def trajectory(x: kl.InOut, factor: kl.In):
+    i = kl.global_id()
+    for t in range(x.shape[1] - 1):
+        x[i, t + 1] = kl.sin(x[i, t]) * factor[t]
+
+
+@kl.kernel
 def squares(x: kl.InOut, factor: kl.In):
     i = kl.global_id()
     for t in range(x.shape[1]):
@@ -82,7 +89,7 @@ def wide(x: kl.InOut, factor: kl.In):
     kl.store(x, (i, 3), own * max(own) + own[1] * sum(own))
 
 
-@pytest.mark.parametrize("kernel", [recurrence, squares, twice, stencil, wide])
+@pytest.mark.parametrize("kernel", [recurrence, trajectory, squares, twice, stencil, wide])
 def test_a_tensor_that_is_read_and_written_has_the_gradient_of_its_old_values(kernel):
     check(as_function(kernel, [0], threads=3), [normal((3, 6)), normal(6)], "cpu", oracle="cpu")
 
@@ -101,6 +108,20 @@ def cooperative(x: kl.In, out: kl.Out):
 
 def test_shared_memory_barriers_and_subgroups_have_derivatives():
     check(as_function(cooperative, [1], groups=3, group=64), [normal((3, 64)), np.zeros((3, 64))], "ndarray", [0])
+
+
+@kl.kernel
+def neighbours(x: kl.In, out: kl.InOut):
+    t = kl.local_id()
+    out[t] = x[t] * x[t]
+    kl.barrier()
+    theirs = kl.load(out, t + 1)
+    kl.barrier()
+    out[t] = theirs * theirs
+
+
+def test_a_thread_may_read_what_another_wrote_before_a_barrier():
+    check(as_function(neighbours, [1], groups=1, group=4), [normal(4), normal(4)], "ndarray")
 
 
 @kl.kernel

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -20,8 +20,7 @@ from ext.compiler import opcodes
 from ext.compiler.blocks.ir import ACCESSES, WRITES
 from ext.compiler.blocks.lowering import counting
 from ext.compiler.build import assign, cast, const, emit, get, if_, into, lane, pack, reduce, splat, var, where
-from ext.compiler.derivatives import checkpoints, control, dataflow
-from ext.compiler.derivatives.affine import affine, distance
+from ext.compiler.derivatives import checkpoints, dataflow, footprints
 from ext.compiler.derivatives.checkpoints import Slots
 from ext.compiler.derivatives.control import Copier
 from ext.compiler.derivatives.dataflow import Structure
@@ -109,11 +108,19 @@ class _Threads(Reverse):
         for node in walk(body):
             if node.op in ACCESSES:
                 self._sites[tensors.of(node)].append(node)
+        #: The tensors whose loads may see the launch's own writes, and the loads whose elements may then change again.
+        self._copies, self._passing = dict[int, Temp](), set[Node]()
         before = Structure(body)
-        #: The tensors whose loads may see the launch's own writes.
-        self._copies = {
-            k: Temp("copy", None, k) for k in sorted(tensors.written) if not self._reads_old(self._sites[k], before)
-        }
+        talks = any(node.op == "barrier" for node in before.nodes)
+        for k in sorted(tensors.written):
+            sites = self._sites[k]
+            alone = not (sites and talks) or footprints.is_private(sites, threads.group, len(threads.extents))
+            for load, store in itertools.product(sites, sites):
+                if load.op == "load" and store.op != "load":
+                    if footprints.may_follow(load, store, before, alone):
+                        self._copies.setdefault(k, Temp("copy", None, k))
+                    if footprints.may_follow(store, load, before, alone):
+                        self._passing.add(load)
         super().__init__(body, tensors, active, threads.index)
         self._gradients: dict[int, _Gradient] = {}
         self._arrays: dict[Node, Node] = {}
@@ -148,42 +155,16 @@ class _Threads(Reverse):
         passing = frozenset(k for k in self._varying if k in self.tensors.written and k not in changed)
         return Derivation([], [body], temps, passing)
 
-    # Whose elements are whose
-
-    def _reads_old(self, sites: Sequence[Node], structure: Structure) -> bool:
-        """Whether each load of a written tensor gives what was there before the launch."""
-        for load, store in itertools.product(sites, sites):
-            if load.op != "load" or store.op == "load":
-                continue
-            loops = [each for each in structure.around(load) if each.op == "loop" and structure.within(store, each)]
-            loops = [loop for loop in loops if loop.blocks[0][-1].op != "break"]
-            later = structure.position[store] > structure.position[load]
-            if _are_apart(load, store, loops, structure):
-                continue
-            if not later or (loops and not _moves_on(load, store, loops, structure)):
-                return False
-        return True
-
-    def _is_private(self, sites: Sequence[Node]) -> bool:
-        threads = self._threads
-        if threads.group is None:
-            ids: list[dict[Hashable, int]] = [{("thread_id", axis): 1} for axis in range(len(threads.extents))]
-        elif threads.group_size == 1 or len(threads.group) == 1:
-            ids = [{("group_id", axis): size} for axis, size in enumerate(threads.group)]
-            ids[0] |= {("local_index", None): 1} if threads.group_size > 1 else {}
-        else:
-            return False
-        rank = len(index_of(sites[0]))
-        return all(any(_follows(sites, axis, own, axis == rank - 1) for axis in range(rank)) for own in ids)
+    # Where gradients are
 
     def _place_gradient(self, k: int) -> None:
         sites, dtype = self._sites[k], self.tensors.arrays[k].dtype
         if k not in self.tensors.written:
             sites = [site for site in sites if site in self.active]
-            fixed = [site for site in sites if _corner(site) is not None]
-            if fixed and not dtype.is_complex and math.prod(_box(fixed)) <= _MOST_SPREAD:
+            fixed = [site for site in sites if footprints.corner(site) is not None]
+            if fixed and not dtype.is_complex and math.prod(footprints.box(fixed)) <= _MOST_SPREAD:
                 with into(self._start):
-                    places = itertools.product(*map(range, _box(fixed)))
+                    places = itertools.product(*map(range, footprints.box(fixed)))
                     self._spread[k] = {place: emit("var", dtype=dtypes.widened(dtype)) for place in places}
                 self.sinks.update(self._spread[k].values())
                 sites = [site for site in sites if site not in fixed]
@@ -194,14 +175,16 @@ class _Threads(Reverse):
             changes = [site for site in sites if site.op == "load" and site in self.active]
             once = not stores or (
                 k not in self._varying
-                and self._is_private(sites)
+                and footprints.is_private(sites, self._threads.group, len(self._threads.extents))
                 and not any(each.op == "loop" for store in stores for each in self.structure.around(store))
-                and all(_are_apart(a, b, (), self.structure) for a, b in itertools.combinations(sites, 2))
+                and all(footprints.are_apart(a, b, (), self.structure) for a, b in itertools.combinations(sites, 2))
             )
             changes += [] if once else stores
             temp = Temp("seed", dtypes.widened(dtype) if changes else None, k, result=bool(changes))
         if sites:
-            self._gradients[k] = _Gradient(temp, self._is_private(sites))
+            self._gradients[k] = _Gradient(
+                temp, footprints.is_private(sites, self._threads.group, len(self._threads.extents))
+            )
             self.sinks.update([temp] if changes else [])
 
     def _leave(self, k: int, sums: dict[tuple[int, ...], Node]) -> Temp:
@@ -273,9 +256,9 @@ class _Threads(Reverse):
 
         def finish(live: set[Any]) -> list[State]:
             for k, copy in self._copies.items():
-                if dataflow.is_read(copy, live) and changes_later(self._sites[k]):
-                    load = next(site for site in self._sites[k] if site.op == "load" and site in inside)
-                    problem = "the gradient needs the values that this loop reads from a tensor which the kernel writes"
+                load = next((site for site in self._sites[k] if site in self._passing and site in inside), None)
+                if load and dataflow.is_read(copy, live):
+                    problem = "the gradient needs values that this loop reads from a tensor, and that are overwritten"
                     raise refusal(load, problem, "keep them in a variable or a kl.local, or read from a second tensor")
             read = [memory for memory in before if dataflow.is_read(new[memory], live)]
             for memory in read:
@@ -370,7 +353,7 @@ class _Threads(Reverse):
 
     def _access(self, node: Node, gradient: Node | None, new: Copier) -> None:
         memory, index = self.tensors.of(node), [new[each] for each in index_of(node)]
-        dtype, corner = dtypes.widened(node.args[0].dtype), _corner(node)
+        dtype, corner = dtypes.widened(node.args[0].dtype), footprints.corner(node)
         if gradient and node.op == "load" and corner is not None and memory in self._spread:
             for k in range(node.width):
                 total = self._spread[memory][(*corner[:-1], corner[-1] + k) if k else corner]
@@ -408,73 +391,3 @@ class _Threads(Reverse):
             emit("store", view, const(0, dtype, width), *index, attr=True)
         else:  # of the threads that stored the same value there, one gets its gradient
             self.add(written_value(node), atomically("exchange", const(0, dtype, width)), new)
-
-
-def _width(access: Node) -> int:
-    return (access if access.op == "load" else written_value(access)).width
-
-
-def _corner(access: Node) -> tuple[int, ...] | None:
-    """An access's index, if it is constant."""
-    index = index_of(access)
-    return tuple(each.attr for each in index) if all(each.op == "const" and each.attr >= 0 for each in index) else None
-
-
-def _box(sites: Sequence[Node]) -> list[int]:
-    ends = [[n + 1 for n in _corner(site) or ()] for site in sites]
-    for site, end in zip(sites, ends):
-        end[-1:] = [n + _width(site) - 1 for n in end[-1:]]
-    return [max(column) for column in zip(*ends)]
-
-
-def _follows(sites: Sequence[Node], axis: int, own: dict[Hashable, int], last: bool) -> bool:
-    """Whether along an axis all these accesses lie in a run of elements that follows from an id alone."""
-    sums = [affine(index_of(site)[axis]) for site in sites]
-    offsets = [each.pop(None, 0) for each in sums]
-    step = sums[0].get(min(own, key=own.__getitem__), 0) // min(own.values())
-    reach = max(offset + (_width(site) if last else 1) for offset, site in zip(offsets, sites)) - min(offsets)
-    return reach <= abs(step) and all(each == {term: n * step for term, n in own.items()} for each in sums)
-
-
-def _are_apart(a: Node, b: Node, loops: Sequence[Node], structure: Structure) -> bool:
-    """Whether two accesses of one thread never meet, in any iterations of the loops that repeat both."""
-    pairs = list(zip(index_of(a), index_of(b)))
-    for axis, (ours, theirs) in enumerate(pairs):
-        gap, widths = distance(theirs, ours), (_width(a), _width(b)) if axis == len(pairs) - 1 else (1, 1)
-        if gap is not None and not -widths[1] < gap < widths[0]:
-            fixed = not loops or control.invariant_cone(ours, loops[-1], structure) is not None
-            if fixed or _moves_on(a, b, loops, structure, but=axis):
-                return True
-    return False
-
-
-def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: Structure, but: int | None = None) -> bool:
-    """Whether two accesses can only meet within one iteration of each of these loops."""
-    pairs = list(zip(index_of(a), index_of(b)))
-
-    def advances(loop: Node, axis: int) -> bool:
-        counters, terms = control.counters_of(loop, structure), affine(pairs[axis][0])
-        moving = [
-            each for each in terms if isinstance(each, Node) and control.invariant_cone(each, loop, structure) is None
-        ]
-        if len(moving) != 1 or axis == but or distance(*pairs[axis]) != 0:
-            return False
-        term, step = moving[0], abs(terms[moving[0]])
-        if term.op == "mul" and _is_step_of_range(term.args[1], loop, structure):
-            (term, _), *others = affine(term.args[0]).items()  # type: ignore[assignment]
-            step = 0 if others else 1
-        if not (isinstance(term, Node) and term.op == "get" and term.args[0] in counters):
-            return False
-        by = counters[term.args[0]][1]
-        wide = max(_width(a), _width(b)) if axis == len(pairs) - 1 else 1
-        return by.op == "const" and abs(by.attr) * step >= wide
-
-    return all(any(advances(loop, axis) for axis in range(len(pairs))) for loop in loops)
-
-
-def _is_step_of_range(step: Node, loop: Node, structure: Structure) -> bool:
-    """Whether a loop's first test is against a count that is 0 if this is."""
-    test = next(node for node in loop.blocks[0] if node.op == "if").args[0]
-    counts = (node for node in structure.cone([test]) if node.op == "select" and control.is_zero(node.args[2]))
-    tests = (arg for count in counts if count.args[0].op == "and" for arg in count.args[0].args)
-    return any(each.op == "ne" and each.args[0] is step and control.is_zero(each.args[1]) for each in tests)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -64,7 +63,7 @@ class Gradient:
         self._shapes = [layout.shape for layout in self.layouts]
         self._schedule: Any = call.origin.blocks and call.origin.blocks.schedule
         self.temps = {temp: self._layout_of(temp, host) for temp in kernels.temps}
-        self.offsets = range(0, *map(host, kernels.slabs)) if kernels.slabs else range(1)
+        self.offsets = range(*map(host, kernels.slabs)) if kernels.slabs else range(1)
 
     @classmethod
     def of(cls, call: Call, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
@@ -76,15 +75,18 @@ class Gradient:
         shape = own.shape if own and temp.kind != "spread" else tuple(map(host, temp.shape))
         return Layout.of((*map(host, temp.parts), *shape), temp.dtype or own.dtype)  # type: ignore[union-attr]
 
-    def call_of(self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device, offset: int = 0) -> Call:
+    def call_of(
+        self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device, offset: int = 0
+    ) -> Call:
         """A kernel's launch. The temps that are missing are added to `values`."""
         for temp in kernel.operands:
             if isinstance(temp, Temp) and temp not in values:
                 layout = self.temps[temp]
-                zeros = functools.partial(late.zeros, layout.shape, dtype=layout.dtype, device=device)
-                values[temp] = zeros() if temp.zeroed else memory.allocate(device, layout)
+                values[temp] = _zeros(layout, device) if temp.zeroed else memory.allocate(device, layout)
         schedule = self._schedule if kernel in self.kernels.forward else None
-        return kernel.call([values[each] for each in kernel.operands], numbers, self._shapes, self.grid, schedule, offset)
+        return kernel.call(
+            [values[each] for each in kernel.operands], numbers, self._shapes, self.grid, schedule, offset
+        )
 
     def forward(self, values: Values, numbers: Sequence[Any], device: Device, run: Run) -> Values:
         """Run the kernels that stand for the launch, and return what they leave for the backward pass."""
@@ -119,7 +121,7 @@ class Gradient:
     def _seed(self, temp: Temp, given: DispatchTensor | None, device: Device) -> DispatchTensor:
         layout = self.temps[temp]
         if given is None:
-            return late.zeros(layout.shape, dtype=layout.dtype, device=device)  # type: ignore[no-any-return]
+            return _zeros(layout, device)
         if temp.result or (self.kernels.multiplies and given._layout.overlaps_itself):
             return late.astype(given, layout.dtype, copy=True)  # type: ignore[no-any-return]
         return given
@@ -134,6 +136,10 @@ class Gradient:
         place = tuple(map(slice, common))
         whole[place] = corner[place]
         return whole
+
+
+def _zeros(layout: Layout, device: Device) -> DispatchTensor:
+    return late.full(layout.shape, 0, dtype=layout.dtype, device=device)  # type: ignore[no-any-return]
 
 
 def _ends(temp: Temp, values: Values, kernels: Kernels) -> bool:

@@ -18,7 +18,7 @@ from ext.backend.opened import Device
 from ext.compiler.derivatives.dataflow import reads_before_writing
 from ext.compiler.derivatives.memories import RULE, Temp
 from ext.dispatch import memory
-from ext.dispatch.tensor import DispatchTensor
+from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import NoGradient, TrackingMismatch
 from ext.lang.derived.calls import Call
 from ext.lang.derived.gradients import Gradient, Run, Values
@@ -64,7 +64,9 @@ def launch_tracked(call: Call, run: Run) -> None:
 
 def _overwritten(call: Call, gradient: Gradient) -> set[int]:
     """The inputs that share elements with an output. The derived kernels take them to be apart."""
-    source, found = gradient.kernels.source, set()
+    source, found = gradient.kernels.source, set[int]()
+    if len({x._storage for x in call.tensors if x._storage.__class__ is Storage}) == len(call.tensors):
+        return found
     for out, k in itertools.product(source.tensors.written, range(len(call.tensors))):
         if k == out or not _overlap(call.tensors[out], call.tensors[k]):
             continue
