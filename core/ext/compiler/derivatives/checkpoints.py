@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ext.compiler.blocks.lowering import counting
 from ext.compiler.build import apply, assign, break_if, cast, const, emit, get, if_, loop, var, where
 from ext.compiler.ir import Node
 
@@ -50,7 +51,7 @@ def _stride(gap: Node, free: Node) -> Node:
         return value.dtype.bits - apply("clz", value)
 
     passes = 1 + bits(gap) // apply("max", bits(free), 1)
-    return where(gap <= free + 1, 1, apply("min", (gap // (free + passes) + 1) * passes, gap))
+    return apply("min", (gap // (free + passes) + 1) * passes, gap - 1)
 
 
 def revolve(
@@ -61,30 +62,38 @@ def revolve(
     advance: Callable[[Node], None],
     reverse: Callable[[Node], None],
 ) -> None:
-    """`advance` emits an iteration, and `reverse` its backward pass. Both find the state as that iteration did."""
+    """`advance` emits an iteration, and `reverse` its backward pass. Both find the state as that iteration did.
+
+    The copies form a stack. Each round starts from the top one. If there is room for every iteration that remains
+    after it, it keeps them all and reverses them. Otherwise it runs some way, and pushes one copy.
+    """
     zero = const(0, count.dtype)
-    top, at, goal = var(zero), var(zero), var(zero)
+    top, at, remaining = var(zero), var(zero), var(count)
     place = slots_for(at, slots)
-
-    def save(slot: Node) -> None:
-        for part in (place, *state):
-            part.save(slot)
-
-    def step(position: Node) -> None:
-        place.restore(get(top))
-        assign(top, slot := get(top) - cast(get(at) > position, count.dtype))
+    for part in (place, *state):
+        part.save(zero)
+    with loop():
+        break_if((end := get(remaining)).eq(0))
+        slot = get(top)
         for part in (place, *state):
             part.restore(slot)
-        assign(goal, get(at))
-        with loop():
-            break_if((here := get(at)) >= position)
-            assign(goal, where(here.eq(get(goal)), here + _stride(position - here, slots - 1 - get(top)), get(goal)))
-            advance(here)
-            assign(at, reached := here + 1)
-            with if_(reached.eq(get(goal)) & (reached < position) & (get(top) < slots - 1)):
-                assign(top, above := get(top) + 1)
-                save(above)
-        reverse(position)
-
-    save(zero)
-    descending(count, step)
+        first, free = get(at), slots - 1 - slot
+        steps = var(last := end - first - 1)
+        fits = last <= free
+        with if_(pushes := ~fits & (free > 0)):
+            assign(steps, _stride(last + 1, free))
+        with counting(run := get(steps)) as done:
+            advance(first + done)
+            with if_(fits | pushes & done.eq(run - 1)):
+                for part in state:
+                    part.save(slot + where(fits, done + 1, 1))
+        with if_(pushes):
+            assign(at, first + run)
+            place.save(slot + 1)
+        with counting(reversed_ := where(fits, last + 1, cast(~pushes, count.dtype))) as done:
+            with if_(fits):
+                for part in state:
+                    part.restore(slot + last - done)
+            reverse(end - 1 - done)
+        assign(remaining, end - reversed_)
+        assign(top, slot + cast(pushes, count.dtype) - cast(fits, count.dtype))

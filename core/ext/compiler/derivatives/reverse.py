@@ -11,6 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -138,6 +139,10 @@ class Reverse(ABC):
     @abstractmethod
     def slot_count(self, words: int, loop: Node) -> int:
         """How many copies of a loop's state to keep."""
+
+    def places_for(self, loop: Node, position: Node, count: int) -> Slots:
+        """Room for the iteration at which each copy of a loop's state was made."""
+        return checkpoints.in_variables(position, count)
 
     def shadow_memory(self, loop: Node, slot: Block, new: Copier) -> Callable[[set[Any]], list[State]]:
         """Give a loop's backward pass its own view of the memory that changes.
@@ -294,7 +299,7 @@ class Reverse(ABC):
             return
         slots = self.slot_count(sum(part.words for part in state), node)
         copies = [part.slots(slots) for part in state]
-        checkpoints.revolve(count, slots, copies, lambda at, n: self.state_of(at, node).slots(n), advance, backward)
+        checkpoints.revolve(count, slots, copies, partial(self.places_for, node), advance, backward)
 
     def _matters(self, node: Node) -> bool:
         return node in self.active or dataflow.target_of(node, self.tensors) in self.active or node.op == "barrier"

@@ -307,6 +307,11 @@ class _Threads(Reverse):
 
         return State(words_of(variable), slots)
 
+    def places_for(self, loop: Node, position: Node, count: int) -> Slots:
+        if self._threads.properties.kind == "cpu":  # its lanes stay in step only on variables
+            return super().places_for(loop, position, count)
+        return self.state_of(position, loop).slots(count)
+
     def slot_count(self, words: int, loop: Node) -> int:
         room = min(self._threads.properties.max_local_bytes // 32, 512)
         return max(min(room // words, _UNIFORM_SLOTS if self._cooperates(loop) else _MOST_SLOTS), 2)
