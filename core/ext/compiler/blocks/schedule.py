@@ -174,6 +174,9 @@ class Scheduler:
         else:
             largest = needs.largest_tile(tiling)
             wanted = min(max(power_above(largest // (40 if largest <= 16384 else 32)), 128), 1024)
+            if self._wholes and all(tiling.step(dim) == 1 for dim in self._free):  # more threads, rather than chunks
+                words = needs.registers(tiling, properties)
+                wanted = next((n for n in (128, 256, 512) if n >= wanted and words <= n * self._budget(n)), wanted)
         return min(max(wanted, properties.subgroup_size), power_above(properties.max_group_size + 1) // 2)
 
     def _budget(self, threads: int) -> int:
