@@ -33,7 +33,7 @@ def sync():
 
 
 def timed(*contenders):
-    return medians(*contenders, repeats=5, calls=10 if GPU else 1, sync=sync, pause=0 if GPU else 0.02)
+    return medians(*contenders, repeats=5 if GPU else 3, calls=10 if GPU else 1, sync=sync, pause=0 if GPU else 0.02)
 
 
 def drawn(count, on_gpu, on_cpu):
@@ -98,7 +98,10 @@ def norm():
         compare(f"layer norm {m}x{n}", kernels.layer_norm, ext.nn.layer_norm, peer, inputs)
 
 
-PRODUCTS = ([4096, 6000, 8192], [2048, 3072, 4096, 5632], [1024, 2048, 4096]), ([1024, 2000], [1024, 1536, 3072], [768, 1024])
+PRODUCTS = (
+    ([4096, 6000, 8192], [2048, 3072, 4096, 5632], [1024, 2048, 4096]),
+    ([1024, 2000], [1024, 1536, 3072], [768, 1024]),
+)
 
 
 def mlp():

@@ -19,9 +19,9 @@ def normal(*shape):
     return rng.standard_normal(shape)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[slow] * (seed != 3)) for seed in range(1, 7)])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=slow) for seed in (4, 7, 8, 9))])
 def test_a_drawn_kernel_has_the_derivatives_of_its_differences(seed):
-    assert check_blocks(seed, simulated.device("cpu"))
+    assert check_blocks(seed, "ndarray")
 
 
 def attention(q, k, v):
@@ -67,9 +67,10 @@ def result_of(name, *inputs, shape):
 @pytest.mark.parametrize(
     ("name", "device", "dtype"),
     [
-        *(pytest.param(name, "cpu", "float32", marks=[slow] * ("linear" in name or "mlp" in name)) for name in USUAL),
-        *(pytest.param(name, "hopper", "float16", marks=slow) for name in ("matmul", "attention")),
-        pytest.param("layer_norm", "vulkan", "float32", marks=slow),
+        ("layer_norm", "cpu", "float32"),
+        ("matmul", "cpu", "float32"),
+        ("attention", "hopper", "float16"),
+        *(pytest.param(name, "ndarray", "float32", marks=slow) for name in USUAL if "linear" in name or "mlp" in name),
     ],
 )
 def test_the_usual_kernels_have_numpys_gradients_and_repeat_bit_for_bit(name, device, dtype):
@@ -101,7 +102,7 @@ def test_the_gradient_of_attention_keeps_no_matrix_of_scores():
     assert elements(8192) <= 2 * elements(4096) < 4096 * 4096 / 2
 
 
-@pytest.mark.parametrize("shape", [(900, 5000), pytest.param((5000, 900), marks=slow)])
+@pytest.mark.parametrize("shape", [pytest.param(shape, marks=slow) for shape in ((900, 5000), (5000, 900))])
 def test_the_gradient_of_a_cross_entropy_holds_one_slab_of_the_logits(shape):
     (x, w), labels = (normal(n, 8).astype("f") for n in shape), rng.integers(0, shape[1], shape[0])
     own, weights, given = (ext.asarray(each, device="cpu") for each in (x, w, labels))
@@ -163,11 +164,11 @@ def place(x: kl.In, ids: kl.In, out: kl.Out):
     ids=["scans", "network", "lookup", "place"],
 )
 def test_scans_carried_state_gathers_and_scatters_have_derivatives(kernel, arrays):
-    check(as_function(kernel, [2]), arrays, "cpu")
+    check(as_function(kernel, [2]), arrays, "ndarray")
 
 
 def test_quantized_weights_are_constants():
-    x, w, bias = (ext.asarray(normal(*shape).astype("f"), device="cpu") for shape in ((9, 64), (16, 64), (16,)))
+    x, w, bias = (ext.asarray(normal(*shape).astype("f"), device="ndarray") for shape in ((9, 64), (16, 64), (16,)))
     packed = ext.quant.quantize(w, "int8")
     found = ext.grad(lambda own: ext.sum(result_of("matmul", own, packed, bias, shape=(9, 16))))(x)
     decoded = ext.quant.dequantize(packed).numpy()

@@ -216,6 +216,12 @@ def test_explain_and_compile_show_the_derived_kernels():
     assert "matmul.backward" in shown and "the gradient of b" in shown and "gradient of bias" not in shown
 
 
+def test_compile_takes_a_structs_fields_by_name():
+    given = "--arg", "cloth.ends=i32[9,2]", "--arg", "force=f32[5,3]", "--grad", "x,cloth.rest"
+    shown = cli("compile", f"{ROOT}/examples/cloth.py:pull", "--target", "ir", *given).stdout
+    assert "the gradient of cloth.rest" in shown and "atomic[" in shown.partition("pull.backward")[2]
+
+
 @pytest.mark.slow
 def test_the_cloth_example_reaches_its_target(tmp_path):
     options = "--side", 8, "--steps", 30, "--iterations", 100, "--device", "cpu", "-o", tmp_path / "cloth.png"

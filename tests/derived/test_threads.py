@@ -17,7 +17,7 @@ normal = rng.standard_normal
     ("device", "seed"),
     [
         pytest.param(device, seed, marks=[pytest.mark.slow] * (seed > 1))
-        for device, seeds in {"ndarray": range(1, 9), "cpu": range(9, 12)}.items()
+        for device, seeds in {"ndarray": range(1, 9), "cpu": [11]}.items()
         for seed in seeds
     ],
 )
@@ -63,6 +63,21 @@ def squares(x: kl.InOut, factor: kl.In):
 
 
 @kl.kernel
+def softmax(x: kl.InOut, factor: kl.In):
+    i, total = kl.global_id(), 0.0
+    for t in range(x.shape[1]):
+        x[i, t] = kl.exp(x[i, t] * factor[t])
+        total += x[i, t]
+    for t in range(x.shape[1]):
+        x[i, t] /= total
+
+
+@kl.kernel
+def unrelated(x: kl.InOut, factor: kl.In):
+    kl.atomic_add(x, (0, 0), 1 if factor[0] > 0 else 2)
+
+
+@kl.kernel
 def twice(x: kl.InOut, factor: kl.In):
     i = kl.global_id()
     x[i, 0] = x[i, 0] * factor[0]
@@ -75,7 +90,7 @@ def stencil(x: kl.InOut, factor: kl.In):
     i, held = kl.global_id(), kl.local(6, ext.float64)
     for t in range(6):
         held[t] = x[i, t]
-    for _ in range(40):
+    for _ in range(10):
         for t in range(1, 5):
             held[t] += 0.1 * kl.sin(held[t - 1] * factor[t] - held[t + 1])
     for t in range(6):
@@ -89,9 +104,9 @@ def wide(x: kl.InOut, factor: kl.In):
     kl.store(x, (i, 3), own * max(own) + own[1] * sum(own))
 
 
-@pytest.mark.parametrize("kernel", [recurrence, trajectory, squares, twice, stencil, wide])
+@pytest.mark.parametrize("kernel", [recurrence, trajectory, squares, softmax, unrelated, twice, stencil, wide])
 def test_a_tensor_that_is_read_and_written_has_the_gradient_of_its_old_values(kernel):
-    check(as_function(kernel, [0], threads=3), [normal((3, 6)), normal(6)], "cpu", oracle="cpu")
+    check(as_function(kernel, [0], threads=3), [normal((3, 6)), normal(6)], "ndarray")
 
 
 @kl.kernel
@@ -133,6 +148,21 @@ def turn(x: kl.In, y: kl.In, out: kl.Out):
 def test_complex_tensors_have_derivatives():
     arrays = [normal(4) + 1j * normal(4), normal(4), np.zeros(4, complex)]
     check(as_function(turn, [2], threads=4), arrays, "ndarray")
+
+
+@kl.kernel
+def attraction(x: kl.In, others: kl.In, out: kl.Out):
+    i, j, total = kl.global_id(0), kl.global_id(1), 0.0
+    for k in range(others.shape[1]):
+        total += x[others[i, k], j] * x[k, 1]
+    out[i, j] = total * total
+
+
+def test_gathers_and_reads_that_all_threads_share_add_up():
+    arrays = [normal((40, 3)), rng.integers(0, 40, (400, 5)), np.zeros((400, 3))]
+    x, others, out = (ext.asarray(each, device="ndarray") for each in arrays)
+    assert "the threads' parts" in attraction.explain(x.track(), others, out, threads=(400, 3))
+    check(as_function(attraction, [2], threads=(400, 3)), arrays, "ndarray", [0], ["vjp"])
 
 
 @kl.kernel

@@ -42,7 +42,7 @@ def add_commands(commands: Any) -> None:
         default=[],
         metavar="NAME=VALUE",
         help="an argument: a tensor such as x=float16[64,128], a dtype, or a Python literal. "
-        "A tensor that is left out is float32, with as many axes as its subscripts have",
+        "A struct's field is NAME.FIELD. A tensor that is left out is float32, with the axes that its subscripts have",
     )
     parser.add_argument("--group", metavar="N[,N...]", help="the group's shape; 64 if the kernel needs one")
     parser.add_argument(
@@ -67,15 +67,21 @@ def _compile(arguments: argparse.Namespace) -> None:
     function, roles = ahead.parameters_of(subject)
     given = dict(text.partition("=")[::2] for text in arguments.arg)
     tracked = set(arguments.grad.split(",")) if arguments.grad else set()
-    if unknown := (given.keys() | tracked) - {role.name for role in roles}:
+    if unknown := (given.keys() | tracked) - {role.name for role in _leaves(roles)}:
         raise InvalidArgument(f"{name} has no parameter {', '.join(sorted(unknown))}")
-    args = [_parse(given[role.name]) if role.name in given else _guess(function, role) for role in roles]
+
+    def value(role: Role) -> Any:
+        if role.structs:
+            return role.structs[0].struct(*map(value, role.structs[0].roles))
+        found = _parse(given[role.name]) if role.name in given else _guess(function, role)
+        return _tracked(role.name, found) if role.name in tracked else found
+
+    args = list(map(value, roles))
     group = [int(n) if n.strip().isdecimal() else n for n in arguments.group.split(",")] if arguments.group else None
     if (tracked or arguments.explain) and not isinstance(subject, Launchable):
         raise InvalidArgument(
             f"--explain and --grad are for block kernels and kernels of threads, and {name} is neither"
         )
-    args = [_tracked(role.name, arg) if role.name in tracked else arg for role, arg in zip(roles, args)]
     for position, (kernel, explanation) in enumerate(_specialise(subject, args, compiler, group, arguments.target)):
         if arguments.explain:
             print(explanation)
@@ -93,6 +99,11 @@ def _compile(arguments: argparse.Namespace) -> None:
             file.write_bytes(code or compiler.source(kernel).encode())
         except OSError as error:
             raise InvalidArgument(f"cannot write {file}: {error.strerror}") from error
+
+
+def _leaves(roles: Sequence[Role]) -> list[Role]:
+    """The roles, with a struct's fields in its place."""
+    return [leaf for role in roles for leaf in (_leaves(role.structs[0].roles) if role.structs else [role])]
 
 
 def _tracked(name: str, arg: Any) -> Any:
@@ -142,7 +153,7 @@ def _parse(text: str) -> Any:
 
 
 def _guess(function: Func, role: Role) -> Any:
-    default = function.signature.parameters[role.name].default
+    default = getattr(function.signature.parameters.get(role.name), "default", function.signature.empty)
     if default is not function.signature.empty and not (role.access and default is None):
         return default
     if role.access:
@@ -157,8 +168,8 @@ def _axes(function: Func, name: str) -> list[bool]:
     """For each axis that a tensor's first subscript names, whether that takes it whole."""
     for node in ast.walk(function.tree):
         match node:
-            case ast.Subscript(ast.Name(id), ast.Tuple(index)) | ast.Call(_, [ast.Name(id), ast.Tuple(index), *_]):
-                if id == name:
+            case ast.Subscript(owner, ast.Tuple(index)) | ast.Call(_, [owner, ast.Tuple(index), *_]):
+                if ast.unparse(owner) == name:
                     return [isinstance(item, ast.Slice) for item in index]
     wholes = (node for node in ast.walk(function.tree) if isinstance(node, ast.Subscript))
-    return [any(getattr(node.value, "id", "") == name and isinstance(node.slice, ast.Slice) for node in wholes)]
+    return [any(ast.unparse(node.value) == name and isinstance(node.slice, ast.Slice) for node in wholes)]

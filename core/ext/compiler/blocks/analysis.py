@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ext import dtypes
 from ext.compiler.blocks import ir
@@ -28,6 +28,18 @@ def viewed(node: Node) -> Node:
 def repeats(node: Node) -> bool:
     """Whether this is a loop that may run more than once."""
     return node.op == "for" or (node.op == "loop" and not runs_once(node))
+
+
+def cone_of(roots: Iterable[Node], within: Callable[[Node], bool], position: Mapping[Node, int]) -> Block:
+    """`Analysis.cone`, given each instruction's position."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and node in position and within(node):
+            found.add(node)
+            pending += node.args
+    return sorted(found, key=position.__getitem__)
 
 
 class Analysis:
@@ -89,14 +101,7 @@ class Analysis:
 
     def cone(self, roots: Iterable[Node], within: Callable[[Node], bool]) -> Block:
         """The nodes that pass a test and that the roots need, as far as the test holds, in program order."""
-        found: set[Node] = set()
-        pending = list(roots)
-        while pending:
-            node = pending.pop()
-            if node not in found and node in self.position and within(node):
-                found.add(node)
-                pending += node.args
-        return sorted(found, key=self.position.__getitem__)
+        return cone_of(roots, within, self.position)
 
     def ahead(self, roots: Sequence[Node], loop: Node) -> Block | None:
         """What computes some values of a loop's body for any iteration, before it starts. None if nothing can."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from ext.compiler import opcodes
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.analysis import repeats
+from ext.compiler.blocks.analysis import cone_of, repeats
 from ext.compiler.derivatives.memories import Tensors, kind_of, refusal, written_value
 from ext.compiler.ir import Block, Node, walk
 
@@ -51,14 +51,7 @@ class Structure:
 
     def cone(self, roots: Iterable[Node], within: Callable[[Node], bool] = lambda node: True) -> Block:
         """The instructions that the roots need, as far as a test holds, in program order."""
-        found: set[Node] = set()
-        pending = list(roots)
-        while pending:
-            node = pending.pop()
-            if node not in found and node in self.position and within(node):
-                found.add(node)
-                pending += node.args
-        return sorted(found, key=self.position.__getitem__)
+        return cone_of(roots, within, self.position)
 
 
 def target_of(node: Node, tensors: Tensors) -> Any:

@@ -28,7 +28,7 @@ class Temp:
 
     seed        the gradient of a written tensor; a copy that may be changed, if it is also a `result`
     share       a part of a tensor's gradient, after one leading axis for each of `parts`
-    spread      the first elements of a tensor's gradient, with a last axis that has each thread's part
+    spread      the first elements of a tensor's gradient, with a last axis that has each thread's or lane's part
     copy        a written tensor as it was before the launch, to be written again
     owners      for each element of a written tensor, a tag of the store that came last; 0 for none
     scratch     values that one kernel leaves for a later one

@@ -16,10 +16,12 @@ from ext.compiler.derivatives import dataflow, pieces
 from ext.compiler.derivatives.control import Copier
 from ext.compiler.derivatives.dataflow import Structure
 from ext.compiler.derivatives.memories import Temp, Tensors
-from ext.compiler.derivatives.partials import elementwise
-from ext.compiler.ir import Block, Node
+from ext.compiler.derivatives.partials import elementwise, factor_dtype
+from ext.compiler.ir import Block, Node, walk
 from ext.compiler.properties import Properties
 from ext.dtypes import DType
+
+_OPERANDS = 5  # tiles that a backward kernel is taken to have in shared memory
 
 
 @attrs.frozen(eq=False)
@@ -150,3 +152,14 @@ def place_to_keep(value: Node, body: Block, structure: Structure, setting: Setti
     return place_for(
         value, {dim: ends for dim, ends in loops.items() if dim in used or dim in shape_of(value)}, setting
     )
+
+
+def piece_sizes(body: Block, steps: Mapping[Dim, int], properties: Properties) -> dict[Hashable, int]:
+    """`Setting.sizes`, given the forward kernel's. A backward kernel holds several more operands of each product."""
+    dots = [node for node in walk(body) if node.op == "dot"]
+    multiplied = {dim for dot in dots for operand in dot.args for dim in shape_of(operand)}
+    widest = max((dim.size or 1 for dim in multiplied if dim.extent), default=1)
+    itemsize = max((factor_dtype(dot).itemsize for dot in dots), default=1)
+    fitting = (n for n in (64, 32) if _OPERANDS * n * max(widest, n) * itemsize <= properties.max_shared_bytes)
+    most = next(fitting, 16)
+    return {dim.site: min(step, most) if dim in multiplied else step for dim, step in steps.items() if dim.site}

@@ -11,12 +11,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
 
 from ext import dtypes
 from ext.compiler import opcodes
+from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import ACCESSES, WRITES
 from ext.compiler.blocks.lowering import counting
 from ext.compiler.build import assign, cast, const, emit, get, if_, into, lane, pack, reduce, splat, var, where
@@ -26,15 +28,18 @@ from ext.compiler.derivatives.control import Copier
 from ext.compiler.derivatives.dataflow import Structure
 from ext.compiler.derivatives.memories import Temp, Tensors, index_of, refusal, written_value
 from ext.compiler.derivatives.reverse import Derivation, Reverse, State, words_of
-from ext.compiler.ir import Block, Node, walk
+from ext.compiler.ir import Block, Kernel, Node, walk
 from ext.compiler.passes.simplify import Folder, folded
 from ext.compiler.properties import Properties
+from ext.compiler.uniformity import Level, Uniformity
 from ext.dtypes import DType
 
 _MOST_SPREAD = 32  # elements of a tensor whose gradient each thread leaves in a place of its own
+_LANES, _MOST_IN_LANES = 32, 1 << 18  # copies of a gradient, and the most elements of each
 _MOST_SLOTS, _UNIFORM_SLOTS = 32, 4
 _AGAIN = "a loop's iteration is being run again"
 _NOWHERE = Temp("scratch", None)  # nothing reads it, so writes to it are pruned
+_LOST = Temp("scratch", None)  # stands for values that no longer exist
 
 
 @attrs.frozen
@@ -50,6 +55,10 @@ class Threads:
     def group_size(self) -> int:
         """Threads in a group."""
         return math.prod(self.group or ())
+
+    def last_id(self) -> Node:
+        """Emit the thread's position along the last axis, in a launch without groups."""
+        return emit("thread_id", dtype=self.index, attr=len(self.extents) - 1)
 
     def local(self) -> Node:
         """Emit the thread's position in its group."""
@@ -78,10 +87,10 @@ def simplified(body: Block, tensors: Tensors) -> Block:
     return result
 
 
-def derive(body: Block, tensors: Tensors, varying: Collection[int], threads: Threads) -> Derivation:
+def derive(body: Block, tensors: Tensors, varying: Collection[int], threads: Threads, facts: Facts) -> Derivation:
     """The gradient of a launch for some of its tensors."""
     body = simplified(body, tensors)
-    return _Threads(body, tensors, dataflow.active_in(body, tensors, varying), threads, varying).run()
+    return _Threads(body, tensors, dataflow.active_in(body, tensors, varying), threads, varying, facts).run()
 
 
 class _Gradient(NamedTuple):
@@ -89,6 +98,10 @@ class _Gradient(NamedTuple):
 
     temp: Temp
     private: bool
+
+
+def _is_small(*shape: int) -> bool:
+    return math.prod(shape) <= _MOST_IN_LANES
 
 
 def _flat(memory: Node, index: DType) -> Node:
@@ -101,32 +114,43 @@ def _load(view: Node, *index: Node, width: int = 1) -> Node:
 
 class _Threads(Reverse):
     def __init__(
-        self, body: Block, tensors: Tensors, active: set[Any], threads: Threads, varying: Collection[int]
+        self, body: Block, tensors: Tensors, active: set[Any], threads: Threads, varying: Collection[int], facts: Facts
     ) -> None:
-        self._threads, self._varying = threads, varying
+        self._threads, self._varying, self._facts = threads, varying, facts
         self._sites: dict[Any, list[Node]] = defaultdict(list)
         for node in walk(body):
             if node.op in ACCESSES:
                 self._sites[tensors.of(node)].append(node)
-        #: The tensors whose loads may see the launch's own writes, and the loads whose elements may then change again.
-        self._copies, self._passing = dict[int, Temp](), set[Node]()
+        #: The tensors whose loads may see the launch's own writes.
+        self._copies: dict[int, Temp] = {}
+        #: The loads whose elements may change afterwards. One that reads each element once can leave its values here.
+        self._overwritten: dict[Node, Temp | None] = {}
         before = Structure(body)
-        talks = any(node.op == "barrier" for node in before.nodes)
         for k in sorted(tensors.written):
-            sites = self._sites[k]
-            alone = not (sites and talks) or footprints.is_private(sites, threads.group, len(threads.extents))
-            for load, store in itertools.product(sites, sites):
-                if load.op == "load" and store.op != "load":
-                    if footprints.may_follow(load, store, before, alone):
-                        self._copies.setdefault(k, Temp("copy", None, k))
-                    if footprints.may_follow(store, load, before, alone):
-                        self._passing.add(load)
+            self._follow_writes(k, before)
+        levels = Uniformity(Kernel("", (), (), threads.extents, threads.group, threads.index, body))
+        #: The loads at which neighbouring threads read one element.
+        loads = (node for node in before.nodes if node.op == "load")
+        self._common = {load for load in loads if all(levels.of(each) < Level.THREAD for each in index_of(load))}
+        self._lanes: dict[int, Temp] = {}
         super().__init__(body, tensors, active, threads.index)
         self._gradients: dict[int, _Gradient] = {}
         self._arrays: dict[Node, Node] = {}
         self._spread: dict[int, dict[tuple[int, ...], Node]] = {}
         self._start: Block = []
         self._cleared: set[Node] = set()
+
+    def _follow_writes(self, k: int, structure: Structure) -> None:
+        sites, threads = self._sites[k], self._threads
+        talks = any(node.op == "barrier" for node in structure.nodes)
+        alone = not (sites and talks) or footprints.is_private(sites, threads.group, len(threads.extents))
+        may_follow = partial(footprints.may_follow, structure=structure, alone=alone)
+        writes = [site for site in sites if site.op != "load"]
+        for load in (site for site in sites if site.op == "load"):
+            if any(may_follow(load, write) for write in writes):
+                self._copies.setdefault(k, Temp("copy", None, k))
+            if any(may_follow(write, load) for write in writes):
+                self._overwritten[load] = None if may_follow(load, load) else Temp("scratch", None, k)
 
     def run(self) -> Derivation:
         """Derive."""
@@ -136,7 +160,7 @@ class _Threads(Reverse):
         with into([]) as body:
             emit("slot", blocks=(self._start,))
             self.sweep(self.body, Copier())
-            spread = [self._leave(k, sums) for k, sums in self._spread.items()]
+            spread = [self._leave(k, sums) for k, sums in self._spread.items()] + list(self._lanes.values())
         if any(memory.op == "shared" for memory in self._cleared):
             self._start.append(Node("barrier"))
         results = {*spread, *(each.temp for each in self._gradients.values())}
@@ -144,13 +168,16 @@ class _Threads(Reverse):
             body, self.tensors, lambda node: node.op == "barrier" or dataflow.target_of(node, self.tensors) in results
         )
         for node in walk(body):
+            if node.op == "load" and self.tensors.of(node) is _LOST:
+                problem = "the gradient needs each value that this loop reads from an element which it overwrites"
+                raise refusal(node, problem, "keep them in a variable or a kl.local")
             for arg in node.args:
                 if arg.op == "atomic" and self.tensors.of(arg) not in self.sinks:
                     problem = "the gradient needs the value that this atomic returned, which differs from run to run"
                     raise refusal(arg, problem, "store it in one kernel and use it in the next")
         used = {self.tensors.of(node) for node in walk(body) if node.op in ACCESSES}
         temps = [each.temp for each in self._gradients.values()] + spread
-        temps += (copy for copy in self._copies.values() if copy in used)
+        temps += (each for each in (*self._copies.values(), *self._overwritten.values()) if each and each in used)
         changed = {temp.tensor for temp in temps if temp.result}
         passing = frozenset(k for k in self._varying if k in self.tensors.written and k not in changed)
         return Derivation([], [body], temps, passing)
@@ -168,6 +195,11 @@ class _Threads(Reverse):
                     self._spread[k] = {place: emit("var", dtype=dtypes.widened(dtype)) for place in places}
                 self.sinks.update(self._spread[k].values())
                 sites = [site for site in sites if site not in fixed]
+            if self._takes_lanes(k, sites):
+                shape = (*self.tensors.arrays[k].shape, const(_LANES, self.index))
+                self._lanes[k] = Temp("spread", dtypes.widened(dtype), k, shape, zeroed=True, result=True)
+                self.sinks.add(self._lanes[k])
+                sites = [site for site in sites if site not in self._common]
             temp = Temp("share", dtypes.widened(dtype), k, zeroed=True, result=True)
             changes = [*sites]
         else:
@@ -186,6 +218,13 @@ class _Threads(Reverse):
                 temp, footprints.is_private(sites, self._threads.group, len(self._threads.extents))
             )
             self.sinks.update([temp] if changes else [])
+
+    def _takes_lanes(self, k: int, sites: Sequence[Node]) -> bool:
+        """On a GPU, atomics on one address take turns. Where neighbours read one element, each lane gets a copy."""
+        array = self.tensors.arrays[k]
+        if self._threads.properties.kind != "gpu" or array.dtype.is_complex or self._common.isdisjoint(sites):
+            return False
+        return bool(self._facts.ask(_is_small, *array.shape))
 
     def _leave(self, k: int, sums: dict[tuple[int, ...], Node]) -> Temp:
         threads, dtype = self._threads, dtypes.widened(self.tensors.arrays[k].dtype)
@@ -216,6 +255,12 @@ class _Threads(Reverse):
             new[node].args = (self._copies[memory].view(node.args[0].dtype), *new[node].args[1:])
         elif node.op in WRITES and not isinstance(memory, Node):
             new[node].args = (_NOWHERE.view(node.args[0].dtype), *new[node].args[1:])
+        if memory in self._copies and node in self._overwritten:
+            kept, index = (self._overwritten[node] or _LOST).view(node.dtype), new[node].args[1:]
+            if _AGAIN in new:
+                new[node].args = (kept, *index)
+            elif self._overwritten[node]:
+                emit("store", kept, new[node], *index, attr=True)
 
     def _clear(self, memory: Node) -> Node:
         if memory not in self._cleared:
@@ -255,11 +300,6 @@ class _Threads(Reverse):
         new[_AGAIN] = True
 
         def finish(live: set[Any]) -> list[State]:
-            for k, copy in self._copies.items():
-                load = next((site for site in self._sites[k] if site in self._passing and site in inside), None)
-                if load and dataflow.is_read(copy, live):
-                    problem = "the gradient needs values that this loop reads from a tensor, and that are overwritten"
-                    raise refusal(load, problem, "keep them in a variable or a kl.local, or read from a second tensor")
             read = [memory for memory in before if dataflow.is_read(new[memory], live)]
             for memory in read:
                 source, target = (_flat(each, self.index) for each in (before[memory], new[memory]))
@@ -363,6 +403,14 @@ class _Threads(Reverse):
             for k in range(node.width):
                 total = self._spread[memory][(*corner[:-1], corner[-1] + k) if k else corner]
                 assign(total, get(total) + lane(gradient, k))
+            return
+        if gradient and node in self._common and memory in self._lanes:
+            own = self._threads.local() if self._threads.group else self._threads.last_id()
+            view = self._lanes[memory].view(dtype)
+            for k in range(node.width):
+                at = [*index[:-1], index[-1] + k] if k else index
+                with if_(emit("inside", view, *at, place := own & _LANES - 1, dtype=dtypes.bool)):
+                    emit("atomic", view, lane(gradient, k), *at, place, dtype=dtype, attr="add")
             return
         if isinstance(memory, Node):
             if memory not in self._arrays:

@@ -89,7 +89,7 @@ class Tiles(Reverse):
 
     def slot_count(self, words: int, loop: Node) -> int:
         properties = self._setting.properties
-        room = properties.max_shared_bytes // 16 if properties.kind == "cpu" else properties.max_local_bytes * 8
+        room = properties.max_shared_bytes // 32 if properties.kind == "cpu" else properties.max_local_bytes * 8
         return max(min(room // words, _MOST_SLOTS), 2)
 
     def fitted(self, share: Node, old: Node, new: Copier) -> Node:

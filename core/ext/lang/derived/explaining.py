@@ -16,7 +16,7 @@ from ext.lang.derived.gradients import Gradient, Values
 _KINDS = {
     "seed": "the gradient of {}",
     "share": "the gradient of {}",
-    "spread": "each thread's part of the gradient of {}",
+    "spread": "the threads' parts of the gradient of {}",
     "copy": "a copy of {}",
     "owners": "the last writer of each element of {}",
     "scratch": "scratch",

@@ -13,10 +13,12 @@ from ext.compiler import Properties, walk
 from ext.compiler.blocks.host import Host
 from ext.compiler.derivatives import blocks, threads
 from ext.compiler.derivatives.memories import Temp
-from ext.compiler.derivatives.scratch import Setting
+from ext.compiler.derivatives.scratch import Setting, piece_sizes
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
+from ext.lang.blocks.specialise import Blocks
 from ext.lang.derived.calls import Call
+from ext.lang.derived.schedules import balanced
 from ext.lang.derived.sources import Rewritten, Source, derived
 
 #: A launch's tensors by their positions, and temps.
@@ -30,19 +32,21 @@ class Kernels:
     def __init__(self, source: Source, varying: Sequence[int]) -> None:
         self.source, self.varying = source, varying
         context, origin = source.context, source.origin
-        if source.program:
-            given = dict(origin.blocks.schedule.sizes)  # type: ignore[union-attr]
-            sizes = {dim.site: given[dim.name] for dim in source.program.dims() if dim.site and dim.name in given}
+        if source.trace and isinstance(origin.blocks, Blocks):
+            given, steps = dict(origin.blocks.schedule.sizes), origin.blocks.start(source.trace).steps
+            sizes = piece_sizes(source.body, steps, context.properties)
+            sizes |= {dim.site: given[dim.name] for dim in steps if dim.site and dim.name in given}
             found = blocks.derive(
                 source.body, varying, Setting(source.tensors, source.facts, context.properties, sizes, source.offset)
             )
         else:
             shape = threads.Threads(context.extents, context.group, context.index, context.properties)
-            found = threads.derive(source.body, source.tensors, varying, shape)
+            found = threads.derive(source.body, source.tensors, varying, shape, source.facts)
         self.temps, self.passing, self.slabs = found.temps, found.passing, found.slabs
         #: What runs in the launch's place; nothing if the launch itself will do.
         self.forward = [Rewritten.of(source, "forward", body) for body in found.forward]
         self.backward = [Rewritten.of(source, f"backward{n or ''}", body) for n, body in enumerate(found.backward)]
+        self.backward = [kernel for kernel in self.backward if kernel.written]
         self.multiplies = any(node.op == "dot" for body in found.backward for node in walk(body))
         #: The temps that the forward pass fills, and the tensors whose old values the backward pass reads.
         self.left = {each for kernel in self.forward for each in kernel.written if isinstance(each, Temp)}
@@ -58,12 +62,17 @@ class Gradient:
     """Those kernels, for a launch of some sizes. It holds no tensor."""
 
     def __init__(self, call: Call, kernels: Kernels, host: Host) -> None:
-        self.kernels, self.grid = kernels, call.origin.grid
+        self.kernels, self._grid = kernels, call.origin.grid
         self.layouts = [tensor._layout for tensor in call.tensors]
         self._shapes = [layout.shape for layout in self.layouts]
-        self._schedule: Any = call.origin.blocks and call.origin.blocks.schedule
+        self._schedules: dict[Rewritten, Any] = {}
+        if call.origin.blocks:
+            properties = kernels.source.context.properties
+            self._schedules = dict.fromkeys(kernels.forward, call.origin.blocks.schedule)
+            self._schedules |= {kernel: balanced(kernel.body, host, properties) for kernel in kernels.backward}
         self.temps = {temp: self._layout_of(temp, host) for temp in kernels.temps}
-        self.offsets = range(*map(host, kernels.slabs)) if kernels.slabs else range(1)
+        stop, width = map(host, kernels.slabs) if kernels.slabs else (1, 1)
+        self.offsets = range(0, stop, width)
 
     @classmethod
     def of(cls, call: Call, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
@@ -83,9 +92,9 @@ class Gradient:
             if isinstance(temp, Temp) and temp not in values:
                 layout = self.temps[temp]
                 values[temp] = _zeros(layout, device) if temp.zeroed else memory.allocate(device, layout)
-        schedule = self._schedule if kernel in self.kernels.forward else None
+        schedule = self._schedules.get(kernel)
         return kernel.call(
-            [values[each] for each in kernel.operands], numbers, self._shapes, self.grid, schedule, offset
+            [values[each] for each in kernel.operands], numbers, self._shapes, self._grid, schedule, offset
         )
 
     def forward(self, values: Values, numbers: Sequence[Any], device: Device, run: Run) -> Values:

@@ -25,7 +25,7 @@ class _Tangent(Rewritten):
 
     def __init__(self, source: Source, varying: Sequence[int]) -> None:
         tensors, twins = source.tensors, {k: Temp("share", None, k) for k in varying}
-        body = blocks.prepared(source.body, tensors) if source.program else source.body
+        body = blocks.prepared(source.body, tensors) if source.trace else source.body
         dataflow.active_in(body, tensors, varying)
         written: set[int | Temp] = {*tensors.written, *(twins[k] for k in varying if k in tensors.written)}
         super().__init__(source, "jvp", body, [*range(len(tensors.arrays)), *twins.values()], written)
@@ -52,7 +52,7 @@ class _Batched(Rewritten):
     def finished(self, body: Block, stand_ins: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
         tensors = Tensors(list(stand_ins.values()), self.source.tensors.written)
         wholes = {k: arrays[k] for k in self._varying}
-        if self.source.program:
+        if self.source.trace:
             return batches.batch_blocks(body, tensors, wholes)
         return batches.batch_threads(body, tensors, wholes, self.source.context.group is not None)
 
@@ -76,8 +76,8 @@ def launch_below(call: Call, level: Level, run: Callable[[Call], None]) -> None:
             calls = [call.on(lowered)]
         elif level.kind == "jvp":
             pushed: list[Any] = [level.tangent(call.tensors[k]) for k in varying]
-            kernel = _kept(call, _Tangent, varying)
-            calls = [kernel.call([*lowered, *pushed], call.numbers, (), call.origin.grid, _schedule(call))]
+            kernel, grid = _kept(call, _Tangent, varying), call.origin.grid
+            calls = [kernel.call([*lowered, *pushed], call.numbers, (), grid, _schedule(call))]
         else:
             calls = _batched(call, lowered, varying, level.size)
         for each in calls:

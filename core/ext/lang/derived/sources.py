@@ -1,7 +1,7 @@
 """A launch's IR as the source of other kernels, and launches of those.
 
-A derived kernel takes the numbers of its source, the extents of the tensors that it does not need, a slab's offset,
-and then dense tensors. It is specialised like any other, by a copy of its IR onto those, so it can be a source itself.
+A derived kernel takes the numbers of its source, the extents of the tensors that it does not need, a slab's offset, and
+then dense tensors. It is specialised like any other, by a copy of its IR onto those, so it can be a source itself.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from ext import dtypes
 from ext.compiler import Node, Properties, build, opcodes, walk
 from ext.compiler.arguments import View
 from ext.compiler.blocks.host import Facts, Host
-from ext.compiler.blocks.ir import ACCESSES, ONE, WRITES, Dim, Program, Schedule
+from ext.compiler.blocks.ir import ACCESSES, ONE, WRITES, Dim, Schedule
 from ext.compiler.derivatives.control import Copier, with_zeros
 from ext.compiler.derivatives.memories import Temp, Tensors
 from ext.compiler.derivatives.slabs import GRAIN
@@ -24,7 +24,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import around
 from ext.errors import ResourceLimit, Unsupported
 from ext.lang import launching
-from ext.lang.blocks.specialise import Blocks, check_fits
+from ext.lang.blocks.specialise import Blocks, Trace, check_fits
 from ext.lang.derived.calls import Call
 from ext.lang.frontend.context import Context, compiling, current
 from ext.lang.frontend.values import Weak, retuple
@@ -48,24 +48,23 @@ class Source:
     tensors: Tensors
     facts: Facts
     #: None for a kernel of threads.
-    program: Program | None
+    trace: Trace | None
     #: A parameter that only derived kernels have: where a slab of the backward pass starts.
     offset: Node
 
     @classmethod
     def of(cls, call: Call, request: Request, sizes: Sequence[int], properties: Properties) -> Source:
         """Run the front end."""
-        origin, program, facts = call.origin, None, Facts(Host({}))
+        origin, trace, facts = call.origin, None, Facts(Host({}))
         if isinstance(origin.blocks, Blocks):
             trace = origin.blocks.trace(origin, request, sizes, properties)
-            program, context, declarations, facts = trace.program, trace.context, trace.declarations, trace.facts
-            body = program.body
+            body, context, declarations, facts = trace.program.body, trace.context, trace.declarations, trace.facts
         else:
             kernel, context, declarations = trace_threads(request, origin.roles, properties, origin.subject)
             body = kernel.body
         tensors = Tensors(declarations.arrays, call.written())
         offset = Node("scalar", context.index, attr=GRAIN)
-        source = cls(origin, body, context, declarations, tensors, facts, program, offset)
+        source = cls(origin, body, context, declarations, tensors, facts, trace, offset)
         facts.host = source.host(call, sizes)
         return source
 
@@ -113,8 +112,8 @@ def derived(
         if properties is None:
             device.engine.cache.put("kernels", key, [found, *known[: _MOST_VARIANTS - 1]])
     host = found.source.host(call, sizes)
-    if found.source.program:
-        check_fits(found.source.program, host)
+    if found.source.trace:
+        check_fits(found.source.trace.program, host)
     return found, host
 
 
@@ -182,7 +181,9 @@ class Rewritten(Emitted):
         self.subject, index = f"{source.origin.subject}.{name}", source.context.index
         arrays = source.declarations.arrays
         self._absent = [(k, axis) for k, x in enumerate(arrays) if k not in operands for axis in range(len(x.shape))]
-        numbers = [*(scalar.dtype for scalar in source.declarations.numbers), *[index] * (len(self._absent) + 1)]
+        #: The source's scalars that it takes as numbers, after the source's own.
+        self._extra = [*(arrays[k].shape[axis] for k, axis in self._absent), source.offset]
+        numbers = [scalar.dtype for scalar in (*source.declarations.numbers, *self._extra)]
         self._tokens = [*numbers, *[_WIDE] * (index is dtypes.int64)]
         self._roles = [Role(f"number {k}") for k in range(len(self._tokens))]
         self._roles += (Role(f"tensor {k}", "inout" if each in written else "in") for k, each in enumerate(operands))
@@ -211,7 +212,7 @@ class Rewritten(Emitted):
     ) -> Call:
         """Its launch on its operands, given the numbers and the tensors' shapes in a launch of the source."""
         numbers = [*numbers, *(shapes[k][axis] for k, axis in self._absent), offset]
-        blocks = Blocks(schedule or Schedule(), tuple(numbers)) if self.source.program else None
+        blocks = Blocks(schedule or Schedule(), tuple(numbers)) if self.source.trace else None
         tokens = [*self._tokens, *(tensor._layout for tensor in tensors)]
         origin = Origin(self.subject, self, self._roles, True, tokens, grid, blocks=blocks)
         return Call(origin, tensors, numbers)
@@ -223,8 +224,7 @@ class Rewritten(Emitted):
         context.guards.extend(source.context.guards)
         binder, arrays = Binder(source, declarations), self.stand_ins(declarations.arrays)
         binder.update(zip(reversed(source.context.extents), reversed(context.extents)))
-        extra = [*(source.declarations.arrays[k].shape[axis] for k, axis in self._absent), source.offset]
-        for old, number in zip(extra, declarations.numbers[len(source.declarations.numbers) :]):
+        for old, number in zip(self._extra, declarations.numbers[len(source.declarations.numbers) :]):
             binder[old], number.attr = number, old.attr
         for operand, array in arrays.items():
             binder.bind(operand if isinstance(operand, Temp) else source.declarations.arrays[operand], array)

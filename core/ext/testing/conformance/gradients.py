@@ -79,6 +79,28 @@ def a_gradient_is_derived_through_a_run_time_loop(device: Device) -> None:
     assert_close(ext.grad(lambda x: _reciprocal_of_sum(x, 3))(put(device, 1.0)), -3 / 16)
 
 
+@kl.kernel
+def _chain(x: kl.In, others: kl.In, stiffness: kl.In, out: kl.InOut) -> None:
+    i = kl.global_id()
+    position = x[i, :3]
+    for k in range(others.shape[1]):
+        if others[i, k] != i:
+            position += stiffness[0] * kl.sin(x[others[i, k], :3] - position)
+    kl.atomic_add(out, i % 2, position)
+
+
+@case
+def a_launch_has_a_derived_gradient(device: Device) -> None:
+    needs_compiler(device)
+
+    def launched(x: Any, stiffness: Any) -> Any:
+        others, out = put(device, np.arange(15).reshape(5, 3) % 5, ext.int32), ext.zeros_like(x)
+        _chain.launch(x, others, stiffness, out, threads=5)
+        return out
+
+    check_gradients(launched, put(device, sample((5, 3), seed=3)), put(device, [0.2]), directions=1)
+
+
 @case_over((ext.float16, ext.float32))
 def gradients_add_up_over_every_use(device: Device, dtype: ext.DType) -> None:
     x = put(device, sample(5, dtype)).track()
