@@ -12,7 +12,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, Mut, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
-from ext.kernels.sizing import vector_width
+from ext.kernels.sizing import power_of_two, vector_width
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, as_rows, require_real
 from ext.quant import encoding
@@ -117,5 +117,7 @@ def _paged_write(
     pools, positions = [paged(target, entries) for target in targets], as_int32(positions)
     # A decode step cannot repeat a position, and is too short to pay for two more launches.
     owners = _owners(pool, entries, positions, rows.shape[1]) if rows.shape[1] > 1 and pool.size else None
-    width = 1 if isinstance(pool, PackedTensor) else vector_width(pool.device.properties, pool.dtype)
+    properties = pool.device.properties
+    lanes = min(power_of_two(longest), 64) if properties.kind == "cpu" else vector_width(properties, pool.dtype)
+    width = 1 if isinstance(pool, PackedTensor) else lanes
     _scatter.launch(positions, owners, sources, pools, width, threads=(*rows.shape[:3], -(-longest // width)))
