@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import re
 import sys
@@ -34,9 +35,20 @@ def test_a_pages_links_lead_somewhere(page):
         target = page.parent / (path or page.name)
         return target.exists() and (not anchor or anchor in anchors(target))
 
-    assert [
-        link for link in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()) if not exists(*link)
-    ] == []
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose) if not exists(*link)] == []
+
+
+def test_the_triton_kernel_and_its_custom_op_compute_the_same_norm(tmp_path):
+    require(importlib.util.find_spec("triton"), "PyTorch brings Triton only on Linux")
+    check = """
+inputs = torch.randn(5, 100, requires_grad=True), torch.randn(100, requires_grad=True)
+results = rms_torch(*inputs), torch.nn.functional.rms_norm(inputs[0], (100,), inputs[1], 1e-5)
+torch.testing.assert_close(*[(y, *torch.autograd.grad(y.sin().sum(), inputs)) for y in results], atol=1e-4, rtol=1e-4)
+"""
+    script = tmp_path / "page.py"
+    script.write_text("\n".join([*blocks(ROOT / "docs/porting.md", "py"), check]))
+    run(sys.executable, script, env={"TRITON_INTERPRET": 1})
 
 
 def test_the_readme_lists_every_page():

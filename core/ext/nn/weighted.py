@@ -89,7 +89,7 @@ class _Weighted:
 
     @staticmethod
     def embedding(ids: IntTensor, w: FloatTensor | QuantizedTensor) -> FloatTensor:
-        """The rows of w [count, size] that `ids` name, as [*ids.shape, size]. An id outside raises `OutOfBounds`.
+        """The rows of w [count, size] that `ids` name, as `[*ids.shape, size]`. An id outside raises `OutOfBounds`.
 
         >>> ext.nn.embedding(ext.asarray([1, 1, 0]), ext.asarray([[1.0, 2.0], [3.0, 4.0]])).tolist()
         [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
