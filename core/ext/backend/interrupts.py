@@ -30,7 +30,7 @@ class _Holder:
 
 
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
-    """The function, with a Ctrl-C put off until it ends. A second one is not, so that a hang can still be left.
+    """Defer Ctrl-C until the function returns. A second Ctrl-C is not deferred, so a hang can be interrupted.
 
     >>> @ext.backend.uninterrupted
     ... def submit(queue, command):

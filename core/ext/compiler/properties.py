@@ -12,7 +12,7 @@ from ext.dtypes import DType
 
 @attrs.frozen(kw_only=True)
 class MatrixInstruction:
-    """One hardware matrix product: `c[m, n] += a[m, k] @ b[k, n]`, computed by a whole subgroup.
+    """One tensor-core (MMA) instruction: `c[m, n] += a[m, k] @ b[k, n]`, computed by a whole subgroup.
 
     A layout gives, for each lane, the (row, column) of each element that the lane holds. It is None where the
     hardware keeps that private.

@@ -86,7 +86,7 @@ def uniform(key: Any, position: Any) -> Any:
 
 @func
 def normal(key: Any, position: Any) -> Any:
-    """The same for `ext.random.normal`.
+    """The float32 that `ext.random.normal` gives this key at this flat position, or at each of a tile's.
 
     >>> @kl.kernel
     ... def draw(key: kl.In, out: kl.Out):

@@ -37,7 +37,7 @@ class _Attention:
     ) -> FloatTensor:
         """Attend with q [b, h, d] or [b, t, h, d] to the first `lengths` [b] tokens that a table [b, pages] places.
 
-        The pools are [pages, page, kv_h, d], and each h / kv_h heads share one of theirs. The t queries are a
+        The pools are [pages, page, kv_h, d], and h / kv_h query heads share a KV head. The t queries are a
         sequence's last tokens, and each sees those up to itself, or only the last `window` of them. `scale` defaults to
         1 / sqrt(d). A query that sees nothing gives zeros, and one that sees a token with no page NaN.
 

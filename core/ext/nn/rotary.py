@@ -32,10 +32,12 @@ class _Rotary:
         interleaved: bool = False,
         frequencies: FloatTensor | None = None,
     ) -> FloatTensor:
-        """Turn pair i of each head of x [..., heads, d] by `position * base^(-2i/d)`; `positions` broadcasts to [...].
+        """Rotate pair i of each head of x [..., heads, d] by `position * base^(-2i/d)`.
+
+        `positions` broadcasts to [...].
 
         A pair is (i, i + d/2) as in Llama and GPT-NeoX, or if `interleaved` (2i, 2i + 1) as in GPT-J and GGUF files.
-        `frequencies` [r] takes the place of the powers of `base`, and only the first 2r values of a head then turn.
+        `frequencies` [r] takes the place of the powers of `base`, and only the first 2r values are then rotated.
 
         >>> ext.nn.rope(ext.asarray([[[1.0, 0.0]]]), ext.asarray([1])).tolist()  # cos(1), sin(1)
         [[[0.5403, 0.8415]]]

@@ -48,7 +48,7 @@ class _Attention:
     ) -> FloatTensor:
         """`softmax(q k^T scale) v`, for q [b, t, h, d] and k, v [b, s, kv_h, d], in memory linear in t and s.
 
-        Each h / kv_h heads share one of k and v, and v's last axis may have another length. Query i stands at position
+        Each h / kv_h query heads share a KV head (GQA). v's last axis may differ from d. Query i stands at position
         i + s - t. With `causal` it sees no later key, and with `window` only keys fewer than that many positions away.
         `mask` broadcasts to [b, h, t, s]: a key is seen where a boolean one is true, and a float one is added to the
         scores. `lengths` [b] hides each sequence's keys from there on, which may hold anything. `score` is a `kl.func`

@@ -137,7 +137,7 @@ pow = _binary("pow", "pow", "`x1 ** x2`.", prepare=_prepare_pow)
 atan2 = _op("atan2", "The angle of the point (x2, x1).", partial(operate, "atan2"), "x1 x2", prepare=None)
 hypot = _op("hypot", str(kl.hypot.__doc__), partial(operate, "hypot"), "x1 x2", prepare=None)
 copysign = _op(
-    "copysign", "The size of `x1` with the sign of `x2`.", partial(operate, "copysign"), "x1 x2", prepare=None
+    "copysign", "The magnitude of `x1` with the sign of `x2`.", partial(operate, "copysign"), "x1 x2", prepare=None
 )
 logaddexp = _op("logaddexp", "`log(exp(x1) + exp(x2))`, with no overflow.", _logaddexp, "x1 x2", prepare=None)
 reciprocal = _op("reciprocal", "`1 / x`.", lambda x: operate("div", 1.0, x))

@@ -30,7 +30,7 @@ from ext.ops.statistics import diff, floating, rounded_back
 class _Splitting:
     @staticmethod
     def split(x: DenseTensor, /, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[DenseTensor]:
-        """Views of so many equal parts along an axis, or of the parts between these indices.
+        """Views of a number of equal parts along an axis, or of the parts between a list of indices.
 
         >>> [part.tolist() for part in ext.split(ext.arange(5), [2])]
         [[0, 1], [2, 3, 4]]

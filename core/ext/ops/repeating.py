@@ -62,7 +62,7 @@ class _Repeating:
 
     @staticmethod
     def repeat(x: DenseTensor, repeats: int | IntTensor, /, axis: int | None = None) -> DenseTensor:
-        """Each element along an axis, or of the flattened tensor, some times over: one count, or one for each.
+        """Repeat each element along an axis, or of the flattened tensor. `repeats` is one count, or one for each.
 
         >>> ext.repeat(ext.asarray([1, 2]), 2).tolist()
         [1, 1, 2, 2]

@@ -52,7 +52,7 @@ class _Scans:
     def cumulative_sum(
         x: DenseTensor, /, axis: int | None = None, dtype: DType | None = None, *, include_initial: bool = False
     ) -> DenseTensor:
-        """The sums up to each element along an axis, in the dtype that `sum` would use; perhaps after a 0.
+        """The running sum along an axis, in the dtype that `sum` would use. `include_initial` prepends a 0.
 
         >>> ext.cumulative_sum(ext.asarray([1, 2, 3, 4])).tolist()
         [1, 3, 6, 10]
@@ -63,7 +63,7 @@ class _Scans:
     def cumulative_prod(
         x: DenseTensor, /, axis: int | None = None, dtype: DType | None = None, *, include_initial: bool = False
     ) -> DenseTensor:
-        """The products up to each element along an axis; perhaps after a 1.
+        """The running product along an axis. With `include_initial`, it starts with a 1.
 
         >>> ext.cumulative_prod(ext.asarray([1, 2, 3, 4])).tolist()
         [1, 2, 6, 24]

@@ -34,7 +34,7 @@ def _by_sorting(index: DispatchTensor, values: DispatchTensor, extent: int) -> D
 class _Scattering:
     @staticmethod
     def index_add(x: DenseTensor, indices: IntTensor, values: DenseTensor, /, axis: int = 0) -> DenseTensor:
-        """A copy of `x`, with `values` added to the slices at `indices` along an axis. Repeated indices all count.
+        """A copy of `x`, with `values` added to the slices at `indices` along an axis. Repeated indices add up.
 
         `values` broadcasts to the shape of `take(x, indices, axis)`. A GPU adds floats in no fixed order.
 

@@ -261,9 +261,9 @@ class UniqueInverse(NamedTuple):
 
 
 def unique_all(x: DenseTensor, /) -> UniqueAll:
-    """The distinct values in order, where each first stands, which of them each element is, and their counts.
+    """The sorted distinct values, the index of each one's first occurrence, the inverse indices and the counts.
 
-    Every NaN is distinct. A value's gradient goes to where it first stands.
+    Every NaN is distinct. A value's gradient goes to its first occurrence.
 
     >>> found = ext.unique_all(ext.asarray([7, 5, 7]))
     >>> found.values.tolist(), found.indices.tolist(), found.inverse_indices.tolist(), found.counts.tolist()
@@ -296,7 +296,7 @@ def unique_counts(x: DenseTensor, /) -> UniqueCounts:
 
 
 def unique_inverse(x: DenseTensor, /) -> UniqueInverse:
-    """The distinct values in order, and which of them each element is.
+    """The sorted distinct values, and each element's index among them.
 
     >>> values, inverse = ext.unique_inverse(ext.asarray([7, 5, 7]))
     >>> values.tolist(), inverse.tolist()

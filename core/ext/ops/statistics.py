@@ -88,7 +88,7 @@ class _Statistics:
         prepend: DenseTensor | complex | None = None,
         append: DenseTensor | complex | None = None,
     ) -> DenseTensor:
-        """Each element less the one before it along an axis, `n` times over, after joining `prepend` and `append`.
+        """The `n`-th difference of neighbours along an axis, after joining `prepend` and `append` to `x`.
 
         Either may be one number.
 

@@ -75,9 +75,9 @@ def threads(**sizes: int) -> Level:
 
 
 def loop(*, stages: int = 0, **sizes: int) -> Level:
-    """A level whose parts are taken in turn.
+    """A level whose parts are the iterations of a loop.
 
-    With `stages`, `Region.multiply` copies each part of its factors to shared memory, and has that many under way.
+    With `stages`, `Region.multiply` pipelines its operands through that many shared-memory buffers.
 
     >>> from ext import tiles
     >>> @kl.kernel
