@@ -162,6 +162,22 @@ def test_a_short_form_is_used_only_if_its_trial_is_accurate(queue: Queue, monkey
     queue.close()
 
 
+def test_integers_are_reduced_by_shuffles_which_nvidia_compiles_rightly(
+    device: Any, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    @kl.kernel
+    def spread(x: kl.In, out: kl.Out) -> None:
+        own = x[kl.global_id()]
+        out[kl.global_id()] = kl.group_max(own) - kl.group_min(own) + kl.group_sum(own)
+
+    sources, load = [], device.engine.load
+    monkeypatch.setattr(device.engine, "load", lambda kernel, code: sources.append(code) or load(kernel, code))
+    x = ext.arange(64, dtype=ext.int32, device=device)
+    spread.launch(x, out := ext.empty_like(x), groups=1, group=64)
+    assert out.tolist() == [63 + 2016] * 64
+    assert not any(name in sources[-1] for name in (b"subgroupMax", b"subgroupMin", b"subgroupAdd"))
+
+
 def test_subgroups_are_used_only_where_their_size_is_fixed(adapter: Adapter, queue: Queue) -> None:
     assert (trials.subgroup_size(queue) > 1) == adapter.fixed_subgroups
     queue.gpu.adapter = adapter._replace(fixed_subgroups=False)
@@ -209,7 +225,6 @@ def test_large_work_starts_at_once_and_then_in_growing_batches(queue: Queue, mon
     submissions = count_calls(monkeypatch, queue, "_finish")
     for module in ("ext.backend.work", "ext_backend_wgpu.queue"):  # a launch takes 10 us, and a submission 100
         monkeypatch.setattr(f"{module}.perf_counter", lambda: 1e-5 * launched + 1e-4 * len(submissions))
-    monkeypatch.setattr("ext_backend_wgpu.queue.poll", lambda is_done: None)
     for launches, expected in ((1, 1), (100, 4), (1, 1)):
         submissions.clear()
         for launched in range(launches):  # noqa: B007

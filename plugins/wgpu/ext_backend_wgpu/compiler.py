@@ -17,9 +17,10 @@ MAX_INSTRUCTIONS = 100_000
 MAX_NESTING = 100
 
 # WGSL promises too little of its maths functions: exp may be off by 3 + 2|x| ulp, and sin by 2^-11.
+# Subgroups reduce integers by shuffles: NVIDIA's compiler can guard its one instruction for that (REDUX) with an
+# unrelated predicate, and the result is then -1.
 _NATIVE = frozenset(
     {f"{op}.{dtype}" for op in ("min", "max") for dtype in ("int32", "uint32", "float32")}
-    | {f"subgroup_{op}.{dtype}" for op in ("add", "min", "max") for dtype in ("int32", "uint32")}
     | {"subgroup_add.float32", "shared_words.float32", "shared_words.uint32"}
 )
 

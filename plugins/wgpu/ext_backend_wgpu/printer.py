@@ -84,7 +84,7 @@ class WgslPrinter(CPrinter):
         "local_index": "i32(own)",
         "barrier": "workgroupBarrier()",
         "shuffle": "subgroupShuffle({0}, {1})",
-        **{f"subgroup_{op}": f"subgroup{op.title()}({{0}})" for op in ("add", "min", "max")},
+        "subgroup_add": "subgroupAdd({0})",
         "read": "{0}[{1}]",
         "write": "{0}[{1}] = {2}",
         "read_lane": "{0}[{1}][{2}]",

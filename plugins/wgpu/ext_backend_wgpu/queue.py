@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext.backend import uninterrupted
-from ext.backend.work import Pace, poll
+from ext.backend.work import Pace
 from ext.errors import DeviceError, ExtError
 from ext_backend_wgpu.adapters import ffi, lib
 from ext_backend_wgpu.dialect import MAX_PARAMETER_BYTES, ZEROS
@@ -146,8 +146,6 @@ class Queue:
         self.submit()
         self.gpu.check("wait for the device")
         self.gpu.collect()
-        if self.gpu.adapter.discrete:
-            poll(lambda: lib.wgpuDevicePoll(self.gpu.device, False, ffi.NULL))
         while not lib.wgpuDevicePoll(self.gpu.device, True, ffi.NULL):
             self.gpu.check("wait for the device")
         self._in_flight.clear()

@@ -1,6 +1,6 @@
 """LU with partial pivoting, and triangular solves: right-looking, a panel at a time.
 
-A small matrix keeps its rows in registers, and never swaps them there: a thread only notes where its row belongs.
+The kernels keep rows in registers, and never swap them there: a thread only notes where its row belongs.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from ext.linalg.portable import panels
 from ext.linalg.portable.panels import load_row, size_of, stacked, store_row, subtract_product, unstacked
 from ext.linalg.primitives import SINGULAR, Cores, Primitives, refuse
 
-_IN_FLIGHT = 8  # loads that a thread starts before it waits for the first
+_STRIP = 8  # the columns of a tall panel that are in registers at once
+_MOST_UNROLLED = 8  # rows for each thread
 
 
 @kl.func
@@ -85,85 +86,96 @@ def _lu_small(a: kl.In, right: kl.In | None, out: kl.Out, failed: kl.Out | None,
 
 
 @kl.func
-def _better(best: Any, value: Any, row: Any) -> Any:
-    """The (size, row) of a thread's best pivot so far. NaN wins, so that it reaches the result."""
-    size = kl.where(kl.isnan(value), math.inf, size_of(value))
-    return max(best[0], size), kl.where(size > best[0], row, best[1])
-
-
-@kl.func
-def _origin(swaps: Any, count: Any, row: Any) -> Any:
-    """Where a row was before the swaps."""
-    for j in range(count - 1, -1, -1):
-        row = kl.where(row == j, swaps[j], kl.where(row == swaps[j], j, row))
-    return row
-
-
-@kl.kernel
-def _lu_panel(panel: kl.InOut, pivots: kl.Out, moves: kl.Out, width: kl.Const[int], staged: kl.Const[bool]) -> None:
-    """Factors a panel, given as its transpose. `moves` gets the swaps as independent copies, for `_substitute`."""
-    b, me, step = kl.group_id(), kl.local_index(), kl.group_size()
-    _, count, height = panel.shape
-    work, own = (kl.shared((1, width, step + 1), panel.dtype), 0) if staged else (panel, b)
-    top, swaps = kl.shared(width + _IN_FLIGHT, panel.dtype), kl.shared(width, dtypes.int32)
-    if staged:
-        for i in range(me // width, height, step // width):
-            work[0, me % width, i] = kl.load(panel, (b, me % width, i))
-    for c in range(me, width + _IN_FLIGHT, step):
-        top[c] = 0
-    kl.barrier()
-    none = (kl.cast(-1, panel.dtype).real, height)
-    best = none
-    for i in range(me, height, step):
-        best = _better(best, work[own, 0, i], i)
-    for j in range(count):
-        chosen = kl.group_min(kl.where(best[0] == kl.group_max(best[0]), best[1], height))
-        if me < count:
-            low = work[own, me, chosen]
-            work[own, me, chosen] = work[own, me, j]
-            work[own, me, j] = top[me] = low
-            if me == j:
-                swaps[j], pivots[b, j] = chosen, kl.where(chosen == j, low, -low)
+def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, moves: Any) -> None:
+    """Eliminates `_STRIP` columns. Their pivot rows go to `block`, and what the panel then holds of those is unused."""
+    b, me, step, each = kl.group_id(), kl.local_index(), kl.group_size(), places.shape[0]
+    rows, turns = kl.local((each, _STRIP), panel.dtype), kl.unroll(each) if each <= _MOST_UNROLLED else range(each)
+    for r in turns:
+        for c, value in enumerate(load_row(panel, (b, me + r * step, first), _STRIP)):
+            rows[r, c] = value
+    for j in range(first, min(first + _STRIP, panel.shape[2])):
+        bid, own = _bid(rows[0, 0], False), 0
+        for r in turns:
+            offer = _bid(rows[r, 0], places[r] >= j)
+            bid, own = max(bid, offer), kl.where(offer > bid, r, own)
+        if bid == kl.group_max(bid):
+            for r in turns:
+                if r == own:
+                    for c in kl.unroll(_STRIP):
+                        block[j, first + (j + c & _STRIP - 1)] = rows[r, c]
+                    moves[0, j], moves[1, j] = me + r * step, places[r]
+                    pivots[b, j] = kl.where(places[r] == j, rows[r, 0], -rows[r, 0])
         kl.barrier()
-        pivot, best = top[j], none
-        for i in range(me + kl.where(me > j, 0, step), height, step):
-            value = work[own, j, i]
-            # A GPU's division is not exact, and equal rows must cancel.
-            work[own, j, i] = factor = kl.where(pivot == 0, 0, kl.where(value == pivot, 1, value / pivot))
-            for first in range(j + 1, count, _IN_FLIGHT):
-                row = [kl.load(work, (own, first + c, i)) - factor * top[first + c] for c in range(_IN_FLIGHT)]
-                for c in kl.unroll(_IN_FLIGHT):
-                    kl.store(work, (own, first + c, i), row[c])
-                if first == j + 1:
-                    best = _better(best, row[0], i)
-    kl.barrier()
-    if staged:
-        for i in range(me // width, height, step // width):
-            kl.store(panel, (b, me % width, i), work[0, me % width, i])
-    if me < count:
-        moves[b, 0, me] = _origin(swaps, count, me)
-        moves[b, 1, me] = kl.where(swaps[me] < count, -1, swaps[me])
-        moves[b, 2, me] = _origin(swaps, count, swaps[me])
+        top = [kl.where(j + c < first + _STRIP, block[j, first + (j + c & _STRIP - 1)], 0) for c in range(_STRIP)]
+        source, vacated = moves[0, j], moves[1, j]
+        for r in turns:  # the row turns by one place, and the multiplier joins its end
+            places[r] = kl.where(me + r * step == source, j, kl.where(places[r] == j, vacated, places[r]))
+            factor = _multiplier(rows[r, 0], top[0])
+            for c in kl.unroll(1, _STRIP):
+                rows[r, c - 1] = rows[r, c] - factor * top[c]
+            rows[r, _STRIP - 1] = factor
+    for r in turns:  # a strip that is cut short has not turned full circle, but then all its rows are pivot rows
+        store_row(panel, (b, me + r * step, first), [rows[r, c] for c in range(_STRIP)])
 
 
 @kl.kernel
-def _substitute(a: kl.In, x: kl.InOut, moves: kl.In | None, upper: bool) -> None:
-    """Solves with a triangular block, for the first rows of x. After `moves`, its diagonal counts as ones."""
+def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[int], each: kl.Const[int]) -> None:
+    """Factors a tall panel, a strip at a time. A thread has `each` rows, and reads no other row of the panel.
+
+    For each of the top rows, `moved` gets the row that replaces it, and where it goes if that is further down, or -1.
+    """
+    b, me, step, (_, height, count) = kl.group_id(), kl.local_index(), kl.group_size(), panel.shape
+    block, moves = kl.shared((width, width), panel.dtype), kl.shared((2, width), dtypes.int32)
+    places = kl.local(each, dtypes.int32)
+    for r in kl.unroll(each) if each <= _MOST_UNROLLED else range(each):
+        places[r] = kl.where(me + r * step < height, me + r * step, -1)
+    for first in range(0, count, _STRIP):
+        _factor_strip(panel, pivots, first, places, block, moves)
+        stop = min(first + _STRIP, count)
+        for j in range(first, stop):
+            if moves[0, j] % step == me:  # the rest of the pivot row
+                whole = load_row(panel, (b, moves[0, j], 0), width)
+                for other in kl.unroll(0, width, _STRIP):
+                    if other != first:
+                        store_row(block, (j, other), whole[other : other + _STRIP])
+        kl.barrier()
+        if stop <= me < count:  # a column of U
+            column = [block[first + k, me] for k in range(_STRIP)]
+            for k in kl.unroll(_STRIP):
+                block[first + k, me] = known = column[0]
+                column = [x - block[first + k + 1 + c, first + k] * known for c, x in enumerate(column[1:])]
+        kl.barrier()
+        for later in range(stop, count, _STRIP):
+            for i in range(me, height, step):
+                row = load_row(panel, (b, i, later), _STRIP)
+                for k, factor in enumerate(load_row(panel, (b, i, first), _STRIP)):
+                    row = [x - factor * y for x, y in zip(row, load_row(block, (first + k, later), _STRIP))]
+                store_row(panel, (b, i, later), row)
+    if me < count:
+        moved[b, 0, me] = moves[0, me]
+        moved[b, 1, me] = below = kl.where(places[0] < count, -1, places[0])
+        for first in range(0, count, _STRIP):
+            store_row(panel, (b, below, first), load_row(panel, (b, me, first), _STRIP))
+            store_row(panel, (b, me, first), load_row(block, (me, first), _STRIP))
+
+
+@kl.kernel
+def _substitute(a: kl.In, x: kl.InOut, moved: kl.In | None, upper: bool) -> None:
+    """Solves with a triangular block, for the first rows of x. After the rows have `moved`, its diagonal is ones."""
     b, i, lane, column = kl.group_id(0), kl.local_id(1), kl.local_id(2), kl.global_id(2)
     count, width, lanes = a.shape[1], kl.group_size(1), kl.group_size(2)
     block, solved = kl.shared((width, width + 1), a.dtype), kl.shared((width, lanes), a.dtype)
     for row in range(kl.local_index() // width, count, lanes):
         block[row, kl.local_index() % width] = kl.load(a, (b, row, kl.local_index() % width))
-    source = i if moves is None else kl.load(moves, (b, 0, i))
-    value = kl.load(x, (b, kl.where(i < count, source, -1), column))
-    displaced = value if moves is None else kl.load(x, (b, kl.load(moves, (b, 2, i), -1), column))
+    own = kl.load(x, (b, kl.where(i < count, i, -1), column))
+    value = own if moved is None else kl.load(x, (b, kl.load(moved, (b, 0, i), -1), column))
     kl.barrier()
-    if moves is not None and i < count:
-        kl.store(x, (b, moves[b, 1, i], column), displaced)
+    if moved is not None and i < count:
+        kl.store(x, (b, moved[b, 1, i], column), own)
     for step in range(count):
         j = kl.where(upper, count - 1 - step, step)
         if i == j:
-            value = solved[j, lane] = value / block[j, j] if moves is None else value
+            value = solved[j, lane] = value / block[j, j] if moved is None else value
         kl.barrier()
         if kl.where(upper, i < j, j < i < count):
             value -= block[i, j] * solved[j, lane]
@@ -171,10 +183,10 @@ def _substitute(a: kl.In, x: kl.InOut, moves: kl.In | None, upper: bool) -> None
         kl.store(x, (b, i, column), value)
 
 
-def _solve_block(a: DispatchTensor, x: DispatchTensor, moves: DispatchTensor | None, upper: bool, width: int) -> None:
-    lanes = 1 if x.shape[2] == 1 else min(8, a.device.properties.max_group_size // width)
+def _solve_block(a: DispatchTensor, x: DispatchTensor, moved: DispatchTensor | None, upper: bool, width: int) -> None:
+    lanes = min(8, a.device.properties.max_group_size // width)
     groups = (len(x), 1, -(-x.shape[2] // lanes))
-    _substitute.launch(a, x, moves, upper, groups=groups, group=(1, width, lanes))
+    _substitute.launch(a, x, moved, upper, groups=groups, group=(1, width, lanes))
 
 
 def _solve_in_place(a: DispatchTensor, x: DispatchTensor, upper: bool) -> None:
@@ -185,29 +197,18 @@ def _solve_in_place(a: DispatchTensor, x: DispatchTensor, upper: bool) -> None:
         subtract_product(x[:, rest], a[:, rest, here], x[:, here])
 
 
-def _factor_panel(panel: DispatchTensor, pivots: DispatchTensor, moves: DispatchTensor, width: int) -> None:
-    count, height, _ = panel.shape
-    group = width if height <= width else min(max(power_above(height), 128), panels.largest_group(panel))
-    room = panel.device.properties.max_shared_bytes // panel.dtype.itemsize
-    if height <= group and (width + 2) * (group + 1) <= room:
-        _lu_panel.launch(panel.mT, pivots, moves, width, True, groups=count, group=group)
-    else:  # neighbouring threads have neighbouring rows, which the copy puts side by side
-        columns = ops.asarray(panel.mT, copy=True)
-        _lu_panel.launch(columns, pivots, moves, width, False, groups=count, group=group)
-        panel[...] = columns.mT
-
-
 def _eliminate(work: DispatchTensor, pivots: DispatchTensor) -> None:
     """Makes the square part upper triangular, and applies the same steps to the columns after it. L is not kept."""
     count, n, columns = work.shape
     width = panels.panel_width(work)
-    moves = ops.empty((count, 3, width), dtypes.int32, device=work.device)
+    moved = ops.empty((count, 2, width), dtypes.int32, device=work.device)
     for start in range(0, n, width):
         stop = min(start + width, n)
-        here = slice(start, stop)
-        _factor_panel(work[:, start:, here], pivots[:, here], moves, width)
+        here, group = slice(start, stop), max(min(128 if n <= 256 else 512, panels.largest_group(work)), width)
+        each = power_above(-(-(n - start) // group))
+        _lu_panel.launch(work[:, start:, here], pivots[:, here], moved, width, each, groups=count, group=group)
         if stop < columns:
-            _solve_block(work[:, here, here], work[:, start:, stop:], moves[:, :, : stop - start], False, width)
+            _solve_block(work[:, here, here], work[:, start:, stop:], moved[:, :, : stop - start], False, width)
             subtract_product(work[:, stop:, stop:], work[:, stop:, here], work[:, here, stop:])
 
 
