@@ -16,6 +16,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.kernels.scan import group_prefix, scan
 from ext.kernels.sizing import fresh, group_threads, viewed
+from ext.lang.recording import replayed
 
 _WIDTH = 16  # bools that one thread takes at once
 _CPU_PIECE = 8192
@@ -96,6 +97,7 @@ def _grid(mask: DispatchTensor) -> dict[str, Any]:
     return {"groups": -(-mask.size // (threads * _WIDTH)), "group": threads}
 
 
+@replayed
 def count_pieces(mask: DispatchTensor) -> DispatchTensor:
     """For a vector that is not empty, how many elements are true up to the end of each piece."""
     grid, dtype = _grid(mask), dtypes.int32 if mask.size < 1 << 31 else dtypes.int64

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ext import debug
 from ext.backend.engine import Launch
 from ext.backend.layout import Layout
 from ext.backend.opened import Device
@@ -22,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: These stand for themselves in a key.
 EXACT = frozenset({int, str, type(None), DType, Device})
+_MAX_UNROLLED = 32
 
 
 class _Launched(NamedTuple):
@@ -141,6 +144,11 @@ class Recording(watching.Watcher):
         results = [DispatchTensor(device, storages[slot], layout) for slot, layout in self._results]
         return self._assemble(results) if self._assemble else results[0] if results else None
 
+    @functools.cached_property
+    def quick(self) -> Callable[..., Any] | None:
+        """`unrolled`, unless there are so many steps that writing them out would take long."""
+        return self.unrolled() if len(self._steps) <= _MAX_UNROLLED else None
+
     def _given_and_written(self, step: _Launched) -> list[int]:
         return [slot for slot in map(step.slots.__getitem__, step.plan.written) if slot < self._given]
 
@@ -248,6 +256,9 @@ def replayed(function: F) -> F:
         except TypeError:  # the function will say what is wrong with it
             return function(*args)
         if found is not None:
+            if not (watching.watchers or memory.lenders or debug.level) and device.level is None and found.quick:
+                with contextlib.suppress(MemoryError):  # the other way makes room
+                    return found.quick(device, *storages)
             return found.replay(storages)
         with watching.also(recording := Recording(device, storages)):
             result = function(*args)

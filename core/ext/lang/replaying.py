@@ -31,7 +31,7 @@ def is_ours(op: Op, backend: str) -> bool:
     """Whether all that may serve an op is known to depend on nothing but its arguments."""
     registered = (op.implementations.get((key, False)) for key in (backend, KERNELS))
     names = (op.id, *(str(getattr(each.function, "__module__", "")) for each in registered if each))
-    ours = all(name.startswith(_OURS) and not name.startswith("ext.testing.") for name in names)
+    ours = all(f"{name}.".startswith(_OURS) and not name.startswith("ext.testing.") for name in names)
     return ours and not registry.backend(backend).catch_all(op)
 
 

@@ -172,17 +172,16 @@ def _flat(x: DispatchTensor) -> DispatchTensor:
     return viewed(x, (x.size,)) if x._layout.contiguous else reshape(x, -1)
 
 
-@replayed
-def _pieces(x: DispatchTensor) -> tuple[DispatchTensor, ...]:
-    """A tensor as a vector of bools or integers, the running counts of its pieces, and the last of those."""
-    mask = _flat(x if x.kind == "int" else astype(x, dtypes.bool, copy=False))
-    ends = compact.count_pieces(mask)
-    return mask, ends, memory.view(ends, (), (), ends.size - 1)
+def _last(ends: DispatchTensor) -> int:
+    count: int = memory.view(ends, (), (), ends.size - 1).item()
+    return count
 
 
 def _counted(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, int]:
-    mask, ends, count = _pieces(x)
-    return mask, ends, count.item()
+    """A tensor as a vector of bools or integers, the running counts of its pieces, and the last of those."""
+    mask = _flat(x if x.kind == "int" else astype(x, dtypes.bool, copy=False))
+    ends = compact.count_pieces(mask)
+    return mask, ends, _last(ends)
 
 
 implements(_Sets.extremes, KERNELS)(histogram.extremes)
@@ -202,9 +201,9 @@ def _masked(x: DispatchTensor, mask: DispatchTensor) -> Any:
 
 @replayed
 def _tabulated(x: DispatchTensor, least: DispatchTensor, length: int, firsts: bool, classes: bool) -> Any:
-    """`_pieces` of the integers' counts; then, if wanted, each element's class, and where each integer first stands."""
+    """The integers' counts and their `count_pieces`; if wanted, each element's class and where each first stands."""
     table = histogram.tabulated(x, least, length, "add")
-    found = list(_pieces(table))
+    found = [table, compact.count_pieces(table)]
     if classes:
         found.append(histogram.looked_up(cumulative_sum(table != 0, include_initial=True), x, least))
     return (*found, histogram.tabulated(x, least, length, "min")) if firsts else tuple(found)
@@ -219,9 +218,9 @@ def _by_table(x: DispatchTensor, counts: bool, places: bool) -> Any:
     length = histogram.roomy(high - low + 1)
     if high - low >= x.size or not histogram.can_tabulate(x, length):
         return NotImplemented
-    table, pieces, count, *more = _tabulated(x, ends, length, counts and places, places)
+    table, pieces, *more = _tabulated(x, ends, length, counts and places, places)
     tables = [table] * counts + more[1:]
-    values, *found = compact.entries(table, pieces, count.item(), ends, tables, checks.default_integer(x.device))
+    values, *found = compact.entries(table, pieces, _last(pieces), ends, tables, checks.default_integer(x.device))
     return values, *more[:1], *found
 
 

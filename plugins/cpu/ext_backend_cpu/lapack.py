@@ -14,6 +14,7 @@ from ext.reference import numpy_linalg
 
 _LARGEST = 64  # rows or columns. On larger matrices the library starts threads of its own.
 _CALL_WORK, _WORTH_A_THREAD = 1 << 9, 1 << 19  # in multiplications
+_BRIEF = ("_cholesky", "_det", "_slogdet")  # threads make these slower
 
 
 def register() -> None:
@@ -22,6 +23,9 @@ def register() -> None:
 
 
 def _shared_out(function: Callable[..., Any]) -> Callable[..., Any]:
+    if function.__name__ in _BRIEF:
+        return function
+
     def call(*given: Any) -> Any:
         *args, engine = given
         *batch, m, n = args[0].shape
