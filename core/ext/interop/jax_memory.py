@@ -25,7 +25,7 @@ from ext.interop.dlpack import from_dlpack
 from ext.interop.programs import Function, Tensors
 
 #: For each of JAX's platforms, XLA's name for it and DLPack's.
-PLATFORMS = {"cpu": ("cpu", sharing.HOST), "cuda": ("CUDA", sharing.CUDA)}
+PLATFORMS = {"cpu": ("cpu", sharing.HOST), "cuda": ("CUDA", sharing.CUDA), "rocm": ("ROCM", sharing.ROCM)}
 _TARGET = "ext"
 _numbers = itertools.count()
 _calls: dict[int, _CustomCall] = {}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ext.backend import opened
@@ -67,8 +68,8 @@ class _Lease:
     def __init__(self, device: Device, owner: Any) -> None:
         self._engine, self._device, self._owner = device.engine, device, owner
 
-    def __del__(self) -> None:
-        if self._device.engine is self._engine:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting() and self._device.engine is self._engine:  # at exit, the engine's modules may be gone
             self._engine.synchronize()
 
 
