@@ -6,6 +6,7 @@ are such as `cuda:int4`.
 """
 
 import functools
+import os
 import statistics
 import sys
 import time
@@ -22,7 +23,8 @@ import generate
 import llama_files
 from llama import Llama
 
-SIZE, INNER, VOCABULARY, LAYERS, HEADS, KV_HEADS = 4096, 14336, 128256, 32, 32, 8
+SIZE, INNER, VOCABULARY, HEADS, KV_HEADS = 4096, 14336, 128256, 32, 8
+LAYERS = int(os.environ.get("LAYERS", "32"))
 CONFIG = {"model_type": "llama", "hidden_size": SIZE, "intermediate_size": INNER, "vocab_size": VOCABULARY}
 CONFIG |= {"num_hidden_layers": LAYERS, "num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
 CONFIG |= {"rms_norm_eps": 1e-5, "tie_word_embeddings": False}
