@@ -204,15 +204,19 @@ def test_a_prompt_through_pages_is_dense_attention(target, dtype, window):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "heads", "d", "page"),
+    ("target", "dtype", "heads", "d", "page", "window"),
     [
-        *(("cpu", "float32", 20, 72, 5), ("hopper", "bfloat16", 6, 32, 16)),
-        pytest.param("ampere", "float16", 36, 48, 5, marks=pytest.mark.slow),
-        *((name, "float16", 36, d, page) for name in simulated.gpus() for d, page in ((80, 5), (256, 16))),
+        *(
+            ("cpu", "float32", 20, 72, 5, 70),
+            ("hopper", "bfloat16", 6, 32, 16, 70),
+            ("hopper", "float16", 6, 64, 16, 200),
+        ),
+        pytest.param("ampere", "float16", 36, 48, 5, 70, marks=pytest.mark.slow),
+        *((name, "float16", 36, *each) for name in simulated.gpus() for each in ((80, 5, 70), (256, 16, 200))),
     ],
 )
-def test_decoding_reads_only_its_window_and_reports_a_missing_page(target, dtype, heads, d, page):
-    device, rng, window, lengths = simulated.device(target), np.random.default_rng(0), 70, np.int32([139, 1, 40])
+def test_decoding_reads_only_its_window_and_reports_a_missing_page(target, dtype, heads, d, page, window):
+    device, rng, lengths = simulated.device(target), np.random.default_rng(0), np.int32([139, 1, 40])
     q, k, v = (
         rng.standard_normal((3, n, h, d)).astype(getattr(ext, dtype).dtype) for n, h in ((2, heads), (160, 2), (160, 2))
     )

@@ -52,8 +52,8 @@ def finite(top: Any) -> Any:
 def split_of(q: Any, keys: Any, length: Any, t: Any, window: Any, split: Any, splits: Any) -> Any:
     """The first token and the end of one part of what query `t` sees."""
     end = max(min(max(length, 0), keys.shape[1]) - (q.shape[1] - 1 - t), 0)
-    start = max(end - window, 0)
-    each = -(-(end - start) // (16 * splits)) * 16  # whole tiles
+    start = 0 if window is None else max(end - window, 0)
+    each = -(-(end - start) // (16 * splits)) * 16  # with no window, splits then start where TMA can copy
     return start + split * each, min(start + (split + 1) * each, end)
 
 
@@ -105,7 +105,7 @@ def attend(
     sizes: kl.Out | None,
     pages: int,
     scale: float,
-    window: int,
+    window: int | None,
     shape: kl.Const[_Shape],
 ) -> None:
     b, t, split, first_head = kl.group_id(0), kl.group_id(1), kl.group_id(2), kl.group_id(3) * shape.heads

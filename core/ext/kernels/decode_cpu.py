@@ -47,7 +47,7 @@ def attend(
     sizes: kl.Out | None,
     pages: int,
     scale: float,
-    window: int,
+    window: int | None,
     shape: kl.Const[Shape],
 ) -> None:
     b, t, split, first_head = kl.group_id(0), kl.group_id(1), kl.group_id(2), kl.group_id(3) * shape.heads

@@ -25,7 +25,7 @@ def _attend(
     sizes: kl.Out | None,
     pages: int,
     scale: float,
-    window: int,
+    window: int | None,
 ) -> None:
     """The heads of q and of the results are split in two axes, by the keys that they share."""
     batch, count, heads, sharing, d = q.shape
@@ -57,4 +57,4 @@ def serves(q: DispatchTensor, *pools: DispatchTensor) -> bool:
 @functools.cache
 def attend_for(d: int) -> kl.BlockKernel:
     """Groups of one subgroup need no barriers, and share out ragged lengths finely."""
-    return _attend.schedule(m=ROWS, n=32 if d <= 128 else 16, subgroups=1, stages=3)
+    return _attend.schedule(m=ROWS, n=64 if d <= 64 else 32 if d <= 128 else 16, subgroups=1, stages=3)

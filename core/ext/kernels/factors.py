@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
-from ext.compiler.blocks.products import THIN, THIN_DECODED
+from ext.compiler.blocks.products import THIN, THIN_DECODED, has_pairs
 from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
@@ -43,6 +43,8 @@ class Factor(NamedTuple):
     exact_rows: int = 0
     #: For codes that tensor cores take as they are: [rows, blocks].
     scales: DispatchTensor | None = None
+    #: Whether its scales can multiply its codes in pairs of bfloat16. That is quicker from three rows on.
+    scales_pairs: bool = False
 
     @property
     def depth(self) -> int:
@@ -64,7 +66,10 @@ def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
         long_blocks = math.gcd(x.shape[-1], 0 if isinstance(block, str) else block) % 128 == 0
         rows = 2 if by_value else THIN_DECODED if long_blocks or x.scheme.name == "nvfp4" else THIN // 2
         traits = Traits(x.shape[-1 - transposed], size, not transposed, True)
-        return Factor(x, dtypes.float32, traits, transposed, rows)
+        pairs = (
+            x.scheme.name in ("int4", "Q4_0") and not long_blocks and has_pairs(dtypes.bfloat16, x.device.properties)
+        )
+        return Factor(x, dtypes.float32, traits, transposed, rows, scales_pairs=pairs)
     shape, strides = list(x.shape), list(x.strides)
     shape[:-2] = (min(n, 1) if stride == 0 else n for n, stride in zip(shape[:-2], strides))
     if transposed:

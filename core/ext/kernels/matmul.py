@@ -123,7 +123,8 @@ def form_of(a: Factor, b: Factor, dtype: DType, tiles: Tiles) -> Form:
     total = dtypes.widened(dtype) if dtype.is_float else dtype if dtype.bits >= 32 else dtypes.int32
     few = min(tiles.m, tiles.n)
     # A thin product applies scales to its sums, which is exact, and quicker than rounding each value.
-    casts = (None if each.dtype is dtype or (tiles.thin and few <= each.exact_rows) else dtype for each in (a, b))
+    exact = (few <= (2 if each.scales_pairs and dtype is dtypes.bfloat16 else each.exact_rows) for each in (a, b))
+    casts = (None if each.dtype is dtype or (tiles.thin and own) else dtype for each, own in zip((a, b), exact))
     return Form(tuple(casts), total, (a.transposed, b.transposed), tiles.flipped, (a.block, b.block))  # type: ignore[arg-type]
 
 

@@ -97,11 +97,21 @@ def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     if properties.kind == "cpu":
         lines = max(min(32, power_above(rows)), few)
         return Tiles(*((few, lines) if side else (lines, few)), thin=True)
-    scarce = rows < 64 * properties.compute_units and long.depth * long.bytes >= 1024
-    lines = max(min(16 if scarce or not long.decoded else 32, power_above(rows)), few)
+    lines, step, subgroups = _streaming(properties.compute_units, on_units, rows, few, long)
+    lines = max(min(lines, power_above(rows)), few)
+    return Tiles(*((few, lines) if side else (lines, few)), step, subgroups, thin=True)
+
+
+def _streaming(units: int, on_units: bool, rows: int, few: int, long: Traits) -> tuple[int, int | None, int | None]:
+    """For a thin product on a GPU: how many rows of the long operand a group takes, its step, and its subgroups."""
+    if not long.decoded:  # for one row, multiply-adds on a few long runs get the most out of memory
+        return (4, None, 4) if on_units and few == 1 and long.depth >= 4096 else (16, None, None)
+    if rows < (32 if on_units else 64) * units and long.depth * long.bytes >= 1024:
+        return 16, None, None
+    if not on_units or rows <= 64 * units:
+        return 32, None, None
     # Four small groups fit on a unit where two large ones do, which saves a second wave.
-    small = long.decoded and on_units and few <= THIN and rows > 2 * lines * properties.compute_units
-    return Tiles(*((few, lines) if side else (lines, few)), subgroups=4 if small else None, thin=True)
+    return 32, 512 if few >= THIN and long.bytes < 1 else None, 4
 
 
 def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> list[_Option]:

@@ -94,7 +94,7 @@ def _paged_attention(
         kernel.launch(q, *pools, lengths, scale, before, 0, None, None, variant, out, None)
         prefill.spoil_unplaced.launch(entries.values, lengths, *k_pool.shape[:2], reach, out)
         return out
-    limits = k_pool.shape[0], scale * math.log2(math.e), reach
+    limits = k_pool.shape[0], scale * math.log2(math.e), reach if reach < table.shape[1] * k_pool.shape[1] else None
     return shaped(_decoded(shaped(q, full), k_pool, v_pool, entries, lengths, limits), q.shape)
 
 
@@ -104,7 +104,7 @@ def _decoded(
     v_pool: DispatchTensor,
     entries: Operand,
     lengths: DispatchTensor,
-    limits: tuple[int, float, int],
+    limits: tuple[int, float, int | None],
 ) -> DispatchTensor:
     """For a few queries. `limits` are the kernels' pages, scale and window."""
     (b, t, h, d), properties, table = q.shape, q.device.properties, entries.values
@@ -112,7 +112,7 @@ def _decoded(
     by_tiles = decode_tiles.serves(q, k_pool, v_pool) and table.size > 0
     shape = decode_cpu.shape_for(sharing, d) if on_cpu else decode.shape_for(properties, sharing, d)
     groups = b * t * (k_pool.shape[2] * -(-sharing // decode_tiles.ROWS) if by_tiles else h // shape.heads)
-    splits = _splits(properties, groups, min(table.shape[1] * k_pool.shape[1], limits[2]))
+    splits = _splits(properties, groups, limits[2] or table.shape[1] * k_pool.shape[1])
     real = dtypes.widened(q.dtype)
     parts = ops.empty((b, t, h, splits, d), dtype=q.dtype if splits == 1 else real, device=q.device)
     sizes = None if splits == 1 else ops.empty((b, t, h, splits), dtype=real, device=q.device)
@@ -136,5 +136,9 @@ def _splits(properties: Properties, groups: int, tokens: int) -> int:
     units = properties.compute_units
     if properties.kind == "cpu":
         return max(min(2 * units // groups, tokens // 256, decode.MOST_SPLITS), 1)
-    wanted = max(4 * units // groups, min(tokens // 1024, 16 * units // groups))
+    resident = 4 * units
+    waves = min(max(groups * tokens // (2048 * resident), 1), 4)
+    # A last wave that is mostly empty would cost as much as a full one.
+    options = (max(each * resident // groups, 1) for each in range(waves, 5 if waves > 1 else 2))
+    wanted = max(options, key=lambda n: round(n * groups / (n * groups + -n * groups % resident), 1))
     return max(min(wanted, tokens // 32, decode.MOST_SPLITS), 1)

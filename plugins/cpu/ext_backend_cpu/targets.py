@@ -41,7 +41,7 @@ class Target(NamedTuple):
     def byte_dots(self) -> tuple[str, ...]:
         """The kinds of `dot4` that take it a few instructions."""
         narrow = [f"uint{bits}" for bits in range(1, 8)]
-        if self.has("dotprod"):
+        if self.has("dotprod") or self.cpu.startswith("apple-m"):  # macOS may tell only the name
             return (*narrow, "int8")
         return (*narrow, *["uint8"] * self.has_vnni) if self.has("avx2") else ()
 

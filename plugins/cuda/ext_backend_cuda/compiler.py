@@ -24,12 +24,14 @@ def _are_constant(flip: Node, mask: Node) -> bool:
 # In a graph, a kernel starts while the one before it still runs (programmatic dependent launch), and waits for that one
 # before it touches memory. Compilers move `const __restrict__` loads across the wait, but not above a branch that they
 # cannot decide.
-_OVERLAP_LAUNCHES = """\
-  asm volatile("griddepcontrol.launch_dependents;");
+_AWAIT_PREVIOUS = """\
   unsigned undecided;
   asm volatile("griddepcontrol.wait; mov.u32 %0, %%dynamic_smem_size;" : "=r"(undecided) :: "memory");
   if (undecided == ~0u) return;
 """
+# A multiprocessor divides L1 from shared memory only when it is idle. So a kernel that has much shared memory lets none
+# start early, since that one would be left with little cache.
+_LET_NEXT_START, _MOST_SHARED_FOR_OVERLAP = '  asm volatile("griddepcontrol.launch_dependents;");\n', 8 << 10
 
 
 class _Printer(GpuPrinter):
@@ -81,7 +83,10 @@ __device__ inline float max_nan(float a, float b) {
         self._streams = capability >= 80 and any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
 
     def body(self) -> str:
-        return _OVERLAP_LAUNCHES * (self._capability >= DEPENDENT_LAUNCHES) + super().body()
+        if self._capability < DEPENDENT_LAUNCHES:
+            return super().body()
+        overlaps = self.kernel.array_bytes("shared") <= _MOST_SHARED_FOR_OVERLAP
+        return _AWAIT_PREVIOUS + _LET_NEXT_START * overlaps + super().body()
 
     def access(self, node: Node) -> str:
         memory, offset = node.args[:2]
