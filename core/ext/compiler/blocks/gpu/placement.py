@@ -107,8 +107,11 @@ class _Barriers:
                 result.append(Node("barrier", trace=node.trace))
             if node.op == "barrier" or (result and result[-1].op == "barrier"):
                 written = any(isinstance(each, Region) for each in pending.writes)
-                if self._fences and written:
-                    result.insert(len(result) - (node.op != "barrier"), Node("fence_async"))
+                # A read may still be on its way at a barrier. It stays ahead of threads' writes, but not of a copy's.
+                overtaken = any(self._overlap(a, b) for each in touches for a in each.attr[2] for b in pending.reads)
+                at = len(result) - (node.op != "barrier")
+                if self._fences and (written or overtaken) and not (at and result[at - 1].op == "fence_async"):
+                    result.insert(at, Node("fence_async"))
                 pending = _Pending(frozenset(), frozenset())
             result.append(node)
             if node.op == "touch":
