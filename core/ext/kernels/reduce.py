@@ -180,6 +180,8 @@ def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Wa
         threads = (
             1 if length <= 16 or results >= wanted // 8 else most // min(columns, 32 if results * 128 >= wanted else 8)
         )
+        while threads > 8 and 8 * threads > length and results * threads >= wanted // 2:  # joining them costs more
+            threads //= 2
     turns = -(-length // (min(threads, most) * loads * (width if along else 1)))
     # A second launch costs about as much as eight turns.
     if turns > _MAX_STEPS // loads or (turns > 8 and results * threads < wanted // 8):
@@ -280,4 +282,5 @@ def _grid(parts: tuple[int, ...], walk: _Walk, x: DispatchTensor) -> dict[str, A
     beside = group_threads(x.device.properties) // walk.threads
     if walk.along:
         return {"groups": (*outer, -(-rows // beside), columns), "group": (*[1] * len(outer), beside, walk.threads)}
+    beside = min(beside, max(power_of_two(columns), -(-32 // walk.threads)))
     return {"groups": (*outer, rows, -(-columns // beside)), "group": (*[1] * len(outer), walk.threads, beside)}
