@@ -101,7 +101,9 @@ class Tensor(Indexed):
             raise error(f"a slice's step must be positive, got {step}; index with an integer tile to go backward")
         start, stop = (_clipped(bound, end, extent) for bound, end in ((item.start, 0), (item.stop, extent)))
         count = operate("floordiv", operate("max", operate("add", operate("sub", stop, start), step - 1), 0), step)
-        return self._coordinate(operate("add", operate("mul", level.positions(level.whole(count)), step), start))
+        return self._coordinate(
+            operate("add", operate("mul", level.positions(level.whole(count)), step), level.aligned(start))
+        )
 
 
 def _clipped(bound: Any, end: Any, extent: Any) -> Any:

@@ -49,6 +49,10 @@ class Level(ABC):
     def whole(self, extent: Any) -> Axis:
         """The axis of a length that is known at launch."""
 
+    def aligned(self, start: Any) -> Any:
+        """A slice's start, in a form that shows what divides it."""
+        return start
+
     @abstractmethod
     def length(self, axis: Axis) -> Any:
         """An axis's present length, which can stand in a shape."""

@@ -26,11 +26,12 @@ from ext.lang.frontend import flow, statements, values, views
 from ext.lang.frontend.context import NeedsNumber, current, error, needs_number
 from ext.lang.frontend.expressions import Range
 from ext.lang.frontend.functions import Builtin, Closure, Func, Method
+from ext.lang.frontend.operators import operate
 from ext.lang.frontend.values import Weak
 
 # Python's functions that take a tile as they take a NumPy array.
 _ON_ARRAYS = (abs, pow, divmod, print, tuple, list, zip, enumerate, reversed)
-_LONGEST_EXACT = 1 << 16
+_LONGEST_EXACT, _WIDEST_VECTOR = 1 << 16, 16
 
 
 def _bucket(length: int) -> tuple[int, int]:
@@ -39,6 +40,10 @@ def _bucket(length: int) -> tuple[int, int]:
     if length <= ir.SHORT_AXIS or (length % grain == 0 and length <= _LONGEST_EXACT):
         return length, length
     return length + -length % grain, length + -length % grain - grain + 1
+
+
+def _alignment(start: int) -> int:
+    return math.gcd(start, _WIDEST_VECTOR)
 
 
 def _detached(node: Node) -> Node:
@@ -86,6 +91,10 @@ class Tracer(Level):
             return known
         self._long.append(Dim(str(length), most, _detached(node), least))
         return self._long[-1]
+
+    def aligned(self, start: Any) -> Any:
+        multiple = self._facts.ask(_alignment, views.coordinate(start))
+        return operate("and", start, -multiple) if multiple else start
 
     def length(self, axis: Dim) -> Length:
         if axis.extent is None:
