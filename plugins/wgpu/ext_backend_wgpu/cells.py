@@ -46,6 +46,8 @@ class _Layout(NamedTuple):
     cells: Node
     packed: bool
     atomic: bool
+    #: For one access, how many cells further on it lies than its offset says.
+    further: int = 0
 
 
 def _spread_bytes(kernel: Kernel, space: str) -> int:
@@ -97,6 +99,8 @@ class _Cells(Rewriter):
         # The printer hides a cast of a constant from the driver, which could then keep no local array in registers.
         offset = const(args[1].attr % (1 << 32), uint32) if args[1].op == "const" else cast(args[1], uint32)
         values = args[3:]
+        if old.args[0].op == "shared" and layout.packed and element.bits == 32:
+            offset, layout = _with_constant_apart(args[1], layout) or (offset, layout)
         if old.op == "atomic":
             return emit("atomic", layout.cells, offset, *values, dtype=old.dtype, attr=old.attr)
         if old.op == "read_words":
@@ -109,6 +113,15 @@ class _Cells(Rewriter):
         else:
             _write(layout, offset, element, values[0])
         return DONE
+
+
+def _with_constant_apart(offset: Node, layout: _Layout) -> tuple[Node, _Layout] | None:
+    """A constant that is added to the cell's number, rather than to the word's, can join the instruction."""
+    added = 0
+    while offset.op == "add" and offset.dtype is int32 and (fixed := [arg for arg in offset.args if arg.op == "const"]):
+        added, offset = added + fixed[0].attr, offset.args[offset.args[0] is fixed[0]]
+    cells, words = divmod(added, layout.cells.width)
+    return (_plus(offset, words), layout._replace(further=cells)) if 0 < added < 1 << 16 else None
 
 
 def _first_word(offset: Node, element: DType) -> Node:
@@ -164,9 +177,9 @@ def _write(layout: _Layout, offset: Node, element: DType, value: Node) -> None:
 def _read_words(layout: _Layout, first: Node, count: int) -> list[Node]:
     cells = layout.cells
     each = cells.width * cells.dtype.bits // 32
-    cell = _divide(first, each)
+    cell = _plus(cast(_divide(first, each), uint32), layout.further)
     if count < each:
-        place = first & each - 1
+        place = cast(first, uint32) & each - 1
         return [emit("read_lane", cells, cell, _plus(place, k), dtype=uint32) for k in range(count)]
     return [word for k in range(count // each) for word in _split(_read_cell(layout, _plus(cell, k)))]
 
@@ -174,9 +187,9 @@ def _read_words(layout: _Layout, first: Node, count: int) -> list[Node]:
 def _write_words(layout: _Layout, first: Node, words: list[Node]) -> None:
     cells = layout.cells
     each = cells.width * cells.dtype.bits // 32
-    cell = _divide(first, each)
+    cell = _plus(cast(_divide(first, each), uint32), layout.further)
     if len(words) < each:
-        place = first & each - 1
+        place = cast(first, uint32) & each - 1
         for k, word in enumerate(words):
             emit("write_lane", cells, cell, _plus(place, k), word)
         return

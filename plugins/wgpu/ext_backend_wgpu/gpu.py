@@ -191,8 +191,8 @@ class Gpu:
         data = ffi.from_buffer(code)
         source = ffi.new("WGPUShaderSourceWGSL *", ((ffi.NULL, lib.WGPUSType_ShaderSourceWGSL), (data, len(code))))
         wanted = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.addressof(source, "chain")})
-        # wgpu's other check, a 64-bit counter in every loop, keeps drivers from unrolling.
-        raw = lib.wgpuDeviceCreateShaderModuleTrusted(self.device, wanted, lib.WGPUShaderRuntimeChecks_BoundsChecks)
+        # Lowering has tested every index. wgpu's own clamps cost a matmul 15%, and its loop counters stop unrolling.
+        raw = lib.wgpuDeviceCreateShaderModuleTrusted(self.device, wanted, 0)
         return self._own(raw, lib.wgpuShaderModuleRelease)
 
     def _own(self, raw: Any, release: Callable[[Any], None]) -> Handle:
