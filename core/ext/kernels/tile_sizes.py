@@ -46,27 +46,27 @@ class _Option(NamedTuple):
 
 
 def _measured(*rows: tuple[int, int, int, int, int, float, float], flipped: bool = False) -> list[_Option]:
-    return [_Option(Tiles(*row[:5], flipped=flipped), *row[5:]) for row in rows]
+    return [_Option(Tiles(*row[:4], row[4] or None, flipped), *row[5:]) for row in rows]
 
 
-# Fitted to timings of warpgroup instructions on an H100: m, n, k, subgroups, stages, and the two rates.
+# Fitted to timings on Hopper: m, n, k, subgroups, stages or 0, and the two rates. First, warpgroup instructions.
 _HALVES = _measured(
-    (128, 256, 64, 8, 4, 14.6, 15.6),
-    (128, 128, 64, 8, 3, 13.3, 8.9),
-    (128, 128, 64, 8, 4, 8.5, 9.9),
-    (128, 64, 64, 4, 4, 8.4, 6.0),
-    (64, 128, 64, 4, 4, 8.4, 6.0),
-    (64, 128, 128, 4, 4, 4.2, 6.4),
-    (64, 64, 128, 4, 4, 3.8, 5.5),
-) + _measured((32, 64, 128, 4, 4, 4.5, 3.3), flipped=True)
+    (128, 256, 64, 8, 4, 17.0, 17.3),
+    (256, 128, 64, 8, 4, 17.2, 17.5),
+    (128, 128, 64, 8, 3, 14.0, 9.6),
+    (128, 128, 64, 8, 6, 9.3, 9.9),
+    (128, 64, 64, 4, 4, 10.3, 7.2),
+    (64, 128, 64, 4, 4, 9.1, 6.5),
+    (64, 128, 128, 4, 4, 6.2, 6.8),
+    (64, 64, 128, 4, 4, 5.0, 5.6),
+) + _measured((32, 64, 128, 4, 4, 4.2, 3.5), flipped=True)
 _DECODED = _measured(
-    (256, 128, 64, 8, 4, 23.6, 23.6),
-    (256, 64, 64, 4, 2, 17.0, 12.6),
-    (256, 64, 128, 4, 2, 14.8, 14.8),
-    (128, 128, 64, 8, 3, 18.5, 14.1),
-    (128, 64, 128, 4, 2, 10.7, 8.5),
-    (64, 64, 128, 4, 2, 9.8, 7.3),
-    (32, 64, 128, 4, 3, 9.4, 6.6),
+    (256, 128, 128, 8, 0, 18.5, 18.5),  # three stages, or two if the weights must go through shared memory
+    (128, 128, 128, 8, 3, 12.0, 12.9),
+    (128, 64, 128, 4, 3, 11.5, 7.1),
+    (64, 64, 128, 4, 4, 8.1, 5.4),
+    (64, 64, 256, 4, 3, 7.0, 5.5),
+    (32, 64, 256, 4, 3, 6.3, 4.4),
     flipped=True,
 )
 _BYTES = _measured(
@@ -74,9 +74,25 @@ _BYTES = _measured(
     (64, 128, 128, 4, 4, 5.3, 3.3),
     (64, 64, 256, 4, 3, 4.2, 2.9),
 ) + _measured((16, 64, 512, 4, 3, 4.8, 2.7), flipped=True)
+# With no asynchronous copies and 48 KiB of shared memory: fragments through Vulkan, and float32 through wgpu.
+_FRAGMENTS = _measured(
+    (128, 256, 32, 8, 0, 66.0, 64.0),
+    (128, 128, 64, 8, 0, 39.0, 39.0),
+    (64, 128, 64, 4, 0, 35.0, 30.0),
+    (64, 64, 64, 4, 0, 26.0, 22.0),
+    (32, 64, 128, 4, 0, 20.0, 15.0),
+    (16, 64, 128, 4, 0, 17.0, 13.0),
+)
+_FLOATS = _measured(
+    (128, 128, 16, 8, 0, 250.0, 240.0),
+    (64, 64, 16, 4, 0, 95.0, 68.0),
+    (32, 128, 16, 4, 0, 100.0, 74.0),
+    (32, 64, 32, 4, 0, 60.0, 50.0),
+    (16, 128, 32, 4, 0, 75.0, 68.0),
+)
 
 #: In cycles: what a second launch adds; and in bytes a cycle, for each unit: memory, and writing and adding parts.
-_LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 7.5
+_LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 9
 
 
 def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> Tiles | None:
@@ -124,6 +140,14 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     if properties.kind == "cpu":
         return _on_cpu(properties.vector_bytes // 4, lengths, a, b, step)
     opaque = units and not has_fragments(units[0], properties)
+    alike = (
+        properties.subgroup_size == 32 and properties.max_shared_bytes >= 48 << 10 and properties.max_group_size >= 256
+    )
+    if alike and "async_copy" not in properties.intrinsics and not (step or opaque or a.decoded or b.decoded):
+        if units and dtype.bits == 16:
+            return _FRAGMENTS
+        if dtype.name == "float32":
+            return _FLOATS
     roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
     roomy &= dtype.bits <= 32 and not step
     sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80
