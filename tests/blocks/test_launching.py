@@ -98,31 +98,67 @@ def test_a_persistent_group_takes_many_blocks():
     check(kernel, "hopper", **sizes)
 
 
-@pytest.mark.parametrize("scheme", ["int4", "int8", "nvfp4"])
-def test_packed_rows_are_decoded_into_fragments(scheme):
-    @kl.block
-    def decode_first(w: kl.In, x: kl.In, out: kl.Out):
-        for n, m in kl.grid(kl.tiles(w.shape[0]), kl.tiles(x.shape[0])):
-            acc = kl.zeros((n, m))
-            for k in kl.tiles(x.shape[1]):
-                acc += w[n, k].astype(x.dtype) @ x[m, k].T
-            out[m, n] = acc.T
-
-    x, w, _, out = operands("hopper", m=24, n=72, k=384)[0]
-    w, kernel = ext.quant.quantize(w, scheme), decode_first.schedule(n=64, m=32, k=128)
-    assert "left operand in registers" in kernel.explain(w, x, out)
-    kernel.launch(w, x, out)
+@pytest.mark.parametrize(
+    ("scheme", "options", "k"),
+    [("int4", {}, 384), ("int4", {"block": 32}, 416), ("int8", {}, 384), ("nvfp4", {}, 320), ("uint4", {}, 256)],
+)
+def test_packed_weights_are_decoded_into_fragments(scheme, options, k):
+    (x, w, bias, out), kernel = operands("hopper", m=24, n=72, k=k)[0], kernels.matmul.schedule(m=32, n=64)
+    w = ext.quant.quantize(w * ext.asarray(rng.uniform(0.5, 2, w.shape), w.dtype, device=w.device), scheme, **options)
+    text = kernel.explain(x, w, bias, out)
+    assert "left operand in registers" in text and ("by shuffles" in text) == (scheme == "int8")
+    kernel.launch(x, w, bias, out)
     decoded = ext.quant.dequantize(w).numpy().astype("f2").astype("f8")
-    np.testing.assert_allclose(out.numpy(), x.numpy() @ decoded.T, atol=0.05)
+    np.testing.assert_allclose(out.numpy(), np.maximum(x.numpy() @ decoded.T + bias.numpy(), 0), atol=1e-3)
+
+
+def test_a_computed_left_operand_stays_in_registers():
+    @kl.block
+    def scaled(x: kl.In, gain: kl.In, w: kl.In, out: kl.Out):
+        for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(w.shape[0], size=32)):
+            acc = kl.zeros((m, n))
+            for k in kl.tiles(x.shape[1]):
+                acc += (x[m, k] * gain[k] + 1).astype(x.dtype) @ w[n, k].T
+            out[m, n] = acc
+
+    x, w, _, out = operands("hopper", m=70, k=328)[0]
+    assert "left operand in registers" in scaled.explain(x, w[0], w, out)
+    scaled.launch(x, w[0], w, out)
+    x, w = (each.numpy().astype("f") for each in (x, w))
+    np.testing.assert_array_equal(out.numpy(), (x * w[0] + 1) @ w.T)
+
+
+@pytest.mark.parametrize("device", ["hopper", "webgpu"])
+def test_threads_meet_once_after_a_loop_that_only_accumulates(device):
+    @kl.block
+    def totals(x: kl.In, sums: kl.Out, peaks: kl.Out, out: kl.Out):
+        for n in kl.grid(kl.tiles(x.shape[1], size=32)):
+            total, peak, first = kl.full((n,), 1.0), kl.full((n,), -9.0), 2.0
+            for m in kl.tiles(x.shape[0]):
+                total += x[m, n].sum(axis=0)
+                peak = kl.maximum(x[m, n].max(axis=0), peak)
+                first += x[m, n.start].sum()
+            sums[n], peaks[n], out[n.start // 32] = total, peak, first
+
+    x, device = rng.integers(-99, -1, (300, 45)).astype("f"), simulated.device(device)
+    args = [ext.asarray(x, device=device), *(ext.empty(n, device=device) for n in (45, 45, 2))]
+    totals.launch(*args)
+    for found, expected in zip(args[1:], (x.sum(0) + 1, x.max(0, initial=-9), x.sum(0)[::32] + 2)):
+        np.testing.assert_array_equal(found.numpy(), expected)
+    (loop,) = loops_of(totals, args)
+    assert not {"barrier", "shuffle"} & {node.op for node in loop}
+
+
+def loops_of(kernel, args):
+    call = kernel._call(args, {})
+    body = call.origin.blocks.specialise(call.origin, *call.request(), args[0].device.properties).kernel.body
+    return [list(walk(node.blocks[0])) for node in body if node.op == "loop"]
 
 
 @pytest.mark.parametrize("device", ["fragments", "webgpu"])
 def test_operands_in_two_buffers_need_one_barrier_an_iteration(device):
     kernel, args = kernels.matmul.schedule(m=32, n=32, k=16, subgroups=4), operands(device, k=80)[0]
-    call = kernel._call(args, {})
-    body = call.origin.blocks.specialise(call.origin, *call.request(), args[0].device.properties).kernel.body
-    loops = [node for node in body if node.op == "loop"]
-    assert loops and {sum(each.op == "barrier" for each in walk(loop.blocks[0])) for loop in loops} == {1}
+    assert {sum(node.op == "barrier" for node in loop) for loop in loops_of(kernel, args)} == {1}
     check(kernel, device, k=80)
 
 

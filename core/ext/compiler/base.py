@@ -83,7 +83,7 @@ class Compiler(ABC):
             if node.dtype is not dtypes.void and node.dtype not in limits.dtypes:
                 raise Unsupported(f"{kernel.name}: this device has no {node.dtype}{show_lines(node.trace)}")
             families = {opcodes.FAMILIES[node.op]} if node.op in opcodes.FAMILIES else {"fragments", "ring"}
-            families |= {"pair"} if node.op in ("pair", "pair_fma") else set()
+            families |= {"pair"} if node.op in ("pair", "pair_fma", "pair_bytes") else set()
             if node.op in opcodes.INTRINSICS and not families & limits.intrinsics:
                 raise Unsupported(f"{kernel.name}: this device has no {node.op} instruction")
             if node.op == "atomic" and node.dtype.bits == 64 and not limits.atomics_64:

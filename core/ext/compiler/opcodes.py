@@ -55,6 +55,7 @@ Intrinsics. Lowering keeps them, so a library emits them only where `Properties.
 another way for other targets. A dtype in an attr is the name of a 16-bit float, and a uint32 holds a pair of those.
 
     pair(low, high), pair_fma(a, b, c)      [pair] attr: the dtype. Two float32, rounded; a * b + c on each half
+    pair_bytes(a, b, choice)    [pair] the bytes of a and then b that the four low nibbles of choice name, from 0 to 7
 
 No backend of this project has the families "fragments" and "ring", and the core emits none of these:
 
@@ -87,6 +88,7 @@ uint32 and an index into it. Accumulators are `var`s, updated where they stand.
                                 between panels, and the bytes from the place to the first element
     wgmma_fence(*registers), wgmma_commit, wgmma_wait(*sums)     begin a batch, end it, and wait until at most attr
                                 batches still run. Until then nothing may touch their sums, or write what they read
+    wgmma_word(x)               a copy that is made no earlier than here, for a `wgmma` to read
     fence_async                 [wgmma] shows this thread's writes to shared memory to `wgmma` and TMA
     mbarrier_init(place)        [async_copy] attr: the arrivals that end a phase
     mbarrier_arrive(place)      the subgroup arrives, once
@@ -145,11 +147,11 @@ _ACTIONS = frozenset({"fragments_add", "fragments_wait", "ring_fill", "ring_wait
 # The family in `Properties.intrinsics` that each of the small intrinsics needs.
 FAMILIES = {
     **{op: op for op in ("mma", "ldmatrix", "mma_load", "resident", "python")},
-    **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "fence_async"), "wgmma"),
+    **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "wgmma_word", "fence_async"), "wgmma"),
     **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
 }
-INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
+INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_bytes", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
 RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for their barriers
 FRAGMENT_LOADS = frozenset({"ldmatrix", "mma_load"})
 SUBGROUP = _ACTIONS | FRAGMENT_LOADS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "wgmma"}

@@ -72,6 +72,8 @@ class Run(NamedTuple):
     nibbles: tuple[Node, str] | None = None
     #: If the finest of the scales is an e4m3: that one, and the product of the others.
     levels: tuple[Node, Node | None] | None = None
+    #: With `nibbles`, what gives the codes of as many other words.
+    decode: Callable[[Node], Node] | None = None
 
     def value(self, dtype: DType | None = None) -> Node:
         """The values, computed in a dtype that is at least as wide as any of their parts."""

@@ -156,6 +156,9 @@ class TensorCores(Threads):
 
     _resident = _wgmma_fence
 
+    def _wgmma_word(self, node: Node, active: Array) -> Array:
+        return self._each(node.args[0])
+
     def _wgmma_commit(self, node: Node, active: Array) -> None:
         self._batches.append((set(), []))
 

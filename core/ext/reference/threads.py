@@ -147,6 +147,10 @@ class Threads:
         a, b, c = (np.ascontiguousarray(self._each(arg)).view(half.dtype).astype(np.float64) for arg in node.args)
         return np.ascontiguousarray(convert(a * b + c, half)).view(np.uint32)
 
+    def _pair_bytes(self, node: Node, active: Array) -> Array:
+        both = np.concatenate([self._each(arg) for arg in node.args[:2]], axis=1).view(np.uint8)
+        return np.take_along_axis(both, self._each(node.args[2]) >> np.arange(0, 16, 4) & 7, axis=1).view(np.uint32)
+
     def _shuffle(self, node: Node, active: Array) -> Array:
         lane, own = self._each(node.args[1]), self.local % self.lanes
         exists = (lane >= 0) & (lane < self.lanes) & (lane < self.size - (self.local - own))

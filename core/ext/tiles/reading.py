@@ -224,7 +224,8 @@ class OperandView(View):
         words = masked(mask, words) if by_word else words
         codes, factor = packing.decode(words, field, count)
         nibbles = (words, field.name) if by_word and field.bits == 4 and count >= field.per_word else None
-        return Run(codes if by_word else masked(mask, codes), inside, factor, short=field.bits <= 8, nibbles=nibbles)
+        run = Run(codes if by_word else masked(mask, codes), inside, factor, short=field.bits <= 8, nibbles=nibbles)
+        return run._replace(decode=lambda others: packing.decode(others, field, count)[0])
 
     def _entries(self, words: Node, field: packing.Field, count: int) -> Node:
         """This codebook's entries for some packed indices. The host has checked that it has them all."""

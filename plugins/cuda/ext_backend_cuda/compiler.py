@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower, walk
-from ext_backend_cuda import mma, pipelines, tensor_cores
+from ext.compiler.build import emit
+from ext.compiler.rewrite import rewrite
+from ext_backend_cuda import mma, ordering, pipelines, tensor_cores
 from ext_backend_cuda.tensor_maps import tensor_maps
 from ext_backend_cuda.toolkit import nvrtc
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
@@ -34,6 +36,19 @@ _AWAIT_PREVIOUS = """\
 _LET_NEXT_START, _MOST_SHARED_FOR_OVERLAP = '  asm volatile("griddepcontrol.launch_dependents;");\n', 8 << 10
 
 
+def _paired(old: Node, args: Sequence[Node]) -> Node | None:
+    """One instruction rounds two floats into a word, at four times the rate of one that rounds a single float."""
+    if old.op != "or" or args[1].op != "shl" or args[1].args[1].op != "const" or args[1].args[1].attr != 16:
+        return None
+    masked = args[0], args[1].args[0]
+    low, high = (
+        each.args[0] if each.op == "and" and each.args[1].op == "const" and each.args[1].attr == 0xFFFF else each
+        for each in masked
+    )
+    half = {"to_half": "float16", "to_bfloat": "bfloat16"}.get(low.op)
+    return emit("pair", *low.args, *high.args, dtype=old.dtype, attr=half) if half and low.op == high.op else None
+
+
 class _Printer(GpuPrinter):
     prelude = """\
 __device__ inline float from_half(unsigned h) {
@@ -50,12 +65,14 @@ __device__ inline unsigned to_bfloat(float f) {
   unsigned short h; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(h) : "f"(f)); return h;
 }
 // Packed weights on their way to the tensor cores leave L1 to the other operand, and come from memory in long runs.
-__device__ inline uint4 read_long(const unsigned* place) {
-  uint4 r;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(place));
-  return r;
+#define READ_LONG(name, kind) __device__ inline uint4 name(const unsigned* place) { \\
+  uint4 r; \\
+  asm volatile("ld.global" kind ".L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" \\
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "l"(place)); \\
+  return r; \\
 }
+READ_LONG(read_long, ".nc")
+READ_LONG(read_long_now, "")
 __device__ inline float min_nan(float a, float b) {
   float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;
 }
@@ -80,6 +97,7 @@ __device__ inline float max_nan(float a, float b) {
         self._maps = max(tensor_maps(kernel), default=-1) + 1
         self._swizzled = pipelines.swizzled_memory(kernel)
         self.shared_alignment = 1024 if self._swizzled else 16
+        self._pinned = ordering.early_reads(kernel)  # unlike `ld.global.nc`, a plain load stays before a barrier
         self._streams = capability >= 80 and any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
 
     def body(self) -> str:
@@ -96,8 +114,8 @@ __device__ inline float max_nan(float a, float b) {
             "read",
             "uint32",
         ):
-            return f"read_long({self.value(memory)} + {self.value(offset)})"
-        return super().access(node)
+            return f"read_long{'_now' * (node in self._pinned)}({self.value(memory)} + {self.value(offset)})"
+        return f"__ldca(&{super().access(node)})" if node in self._pinned else super().access(node)
 
     def launch_bounds(self, group_size: int) -> str:
         return ", ".join(
@@ -165,8 +183,13 @@ class CudaCompiler(Compiler):
         self._lowering = Lowering(native=NATIVE | recent | {"matrix"}, words=True)
 
     def source(self, kernel: Kernel) -> str:
-        printer = _Printer(lower(kernel, self.properties, self._lowering), self._capability)
-        return printer.program(kernel.group_size(self.properties.group_size))
+        lowered = lower(kernel, self.properties, self._lowering)
+        if "pair" in self.properties.intrinsics and any(
+            node.op in ("to_half", "to_bfloat") for node in walk(lowered.body)
+        ):
+            lowered = rewrite(lowered, _paired)
+        ordering.interleave(lowered)
+        return _Printer(lowered, self._capability).program(kernel.group_size(self.properties.group_size))
 
     def compile(self, kernel: Kernel) -> bytes:
         return nvrtc(self._capability).compile(self.source(kernel), self._options, kernel.name)

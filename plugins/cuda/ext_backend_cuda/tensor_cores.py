@@ -8,7 +8,9 @@ from ext.compiler import CPrinter, Node
 from ext_backend_cuda.mma import INSTRUCTIONS, TYPES, multiply_add
 from ext_backend_cuda.pipelines import address, asm
 
-OPS = frozenset({"mma", "ldmatrix", "wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "pair", "pair_fma"})
+OPS = frozenset({"mma", "ldmatrix", "pair", "pair_fma", "pair_bytes"}) | {
+    f"wgmma{suffix}" for suffix in ("", "_fence", "_commit", "_wait", "_word")
+}
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
@@ -31,6 +33,16 @@ def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
             code = "cvt.rn.{}x2.f32 %0, %2, %1;" if node.op == "pair" else "fma.rn.{}x2 %0, %1, %2, %3;"
             inputs = ", ".join(_operands(printer, node.args))
             return [f'unsigned {name}; asm("{code.format(TYPES[node.attr])}" : "=r"({name}) : {inputs});']
+        case "pair_bytes":
+            printer.names[node] = name = f"v{len(printer.names)}"
+            inputs = ", ".join(_operands(printer, node.args))
+            return [f'unsigned {name}; asm("prmt.b32 %0, %1, %2, %3;" : "=r"({name}) : {inputs});']
+        case "wgmma_word":
+            printer.names[node] = name = f"v{len(printer.names)}"
+            return [
+                f"unsigned {name};",
+                asm("mov.b32 %0, %1;", *_operands(printer, node.args), outputs=[f'"=r"({name})']),
+            ]
         case "ldmatrix":
             printer.names[node] = name = f"v{len(printer.names)}"
             code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.attr}.shared.b16 {_registers(0, 4)}, [%4];"

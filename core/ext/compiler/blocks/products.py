@@ -9,6 +9,7 @@ from ext import dtypes
 from ext.compiler import opcodes
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import Analysis, viewed
+from ext.compiler.blocks.flipping import flip_products
 from ext.compiler.blocks.ir import Program, TileRewriter, shape_of
 from ext.compiler.blocks.simplify import rewritten, simplify
 from ext.compiler.blocks.tiling import Tiling
@@ -36,6 +37,11 @@ def streamed(operand: Node) -> tuple[Node, DType | None] | None:
     return (base, rounding) if base.op == "load" and base.attr.detail == 0 else None
 
 
+def uncast(node: Node) -> Node:
+    """What a chain of casts starts from."""
+    return uncast(node.args[0]) if node.op == "cast" else node
+
+
 def has_pairs(dtype: DType, properties: Properties) -> bool:
     """Whether a thin product with this dtype on its short side can use tensor cores."""
     return {"pair", "mma"} <= properties.intrinsics and dtype in (dtypes.float16, dtypes.bfloat16)
@@ -61,6 +67,8 @@ def source_of(node: Node) -> Node:
 def choose_products(program: Program, sizes: Mapping[str, int], properties: Properties) -> Program:
     """Give each `dot` its attr and its narrowest operands, and merge it with the addition that follows."""
     program = simplify(rewritten(program, _Chooser(Analysis(program), sizes, properties)))
+    if "wgmma" in properties.intrinsics:
+        program = flip_products(program, sizes)
     analysis = Analysis(program)
     for dot in analysis.nodes:
         user, *others = analysis.users[dot] or [dot]
@@ -185,9 +193,7 @@ def _is_kept(dot: Node, tiling: Tiling, properties: Properties) -> bool:
 
 def decoded_run(dot: Node, tiling: Tiling, properties: Properties) -> int:
     """The run of a `wgmma`'s left operand that each thread decodes, and then trades for fragments. 0 if it does not."""
-    load, unit, (rows, depth) = dot.args[0], dot.attr, map(tiling.size, shape_of(dot.args[0]))
-    while load.op == "cast":
-        load = load.args[0]
+    load, unit, (rows, depth) = uncast(dot.args[0]), dot.attr, map(tiling.size, shape_of(dot.args[0]))
     halves = "wgmma" in properties.intrinsics and isinstance(unit, MatrixInstruction) and unit.input.bits == 16
     if not halves or rows < 64 or load.op != "load" or load.dtype.bits < 32 or tiling.analysis.port(load).raw:
         return 0
@@ -195,6 +201,18 @@ def decoded_run(dot: Node, tiling: Tiling, properties: Properties) -> int:
     return run if run >= 8 and tiling.pattern(load).axis == 1 else 0
 
 
+def _is_computed(dot: Node, tiling: Tiling, properties: Properties) -> bool:
+    """Whether a `wgmma`'s left operand is elementwise work on dense tiles, which threads can read as fragments."""
+    base, analysis = viewed(dot.args[0]), tiling.analysis
+    units = "wgmma" in properties.intrinsics and isinstance(dot.attr, MatrixInstruction)
+    cone = analysis.cone([base], lambda node: bool(shape_of(node)))
+    loads = [node for node in cone if node.op == "load" and len(shape_of(node)) > 1]
+    dense = all(analysis.port(each).raw and tiling.pattern(each).aligned * each.dtype.itemsize == 16 for each in loads)
+    inside = analysis.loop_of(base) is analysis.loop_of(dot) and tiling.size(shape_of(dot)[0]) >= 64
+    plain = all(node.op in ir.PURE or node.op == "load" for node in cone)
+    return units and base.op != "load" and bool(loads) and dense and inside and plain
+
+
 def is_held(dot: Node, tiling: Tiling, properties: Properties) -> bool:
     """Whether a left operand that comes from memory reaches its fragments with no shared memory."""
-    return bool(decoded_run(dot, tiling, properties)) or _is_kept(dot, tiling, properties)
+    return any(test(dot, tiling, properties) for test in (decoded_run, _is_kept, _is_computed))

@@ -15,7 +15,7 @@ from ext.compiler.blocks.gpu.copies import is_copyable
 from ext.compiler.blocks.gpu.loops import across_blocks, is_hot
 from ext.compiler.blocks.ir import Dim, Schedule, shape_of
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.products import Thin, by_outer_products
+from ext.compiler.blocks.products import Thin, by_outer_products, decoded_run, is_held
 from ext.compiler.blocks.thin import Stream
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node, walk
@@ -129,6 +129,16 @@ class Scheduler:
             (rows, columns, _), parallel = triples[0], self._analysis.program.grid.attr
             if rows in self._free and columns in self._free and rows in parallel and columns not in parallel:
                 steps |= {rows: 64, columns: 256}  # the same work in each step, for twice the blocks
+        elif (
+            self._warpgroups
+            and len(triples) == 1
+            and is_held(self._dots[0], tiling := self._tiling(steps | self._given), self._properties)
+        ):
+            # Threads make the left operand again for each block of columns, and decode it in long runs.
+            (_, columns, summed), decoded = triples[0], decoded_run(self._dots[0], tiling, self._properties)
+            steps |= {
+                dim: size for dim, size in ((columns, 256), (summed, 128 if decoded else 64)) if dim in self._free
+            }
         return steps
 
     def _thin_depth(self, dot: Node) -> int:
@@ -147,10 +157,14 @@ class Scheduler:
         patterns = ((shape_of(node), tiling.pattern(node).axis) for node in accesses)
         runs = {shape[axis] for shape, axis in patterns if axis is not None and len(shape) > 1}
         target = max(4096 if self._cpu else 2048, needs.largest_tile(tiling))
+        parallel, narrow = self._analysis.program.grid.attr, set[Dim]()
+        if not self._cpu and runs <= set(parallel) and not set(free) <= set(parallel):
+            # A loop goes down the columns. Narrow blocks are many, and tall tiles keep each one's reads under way.
+            narrow, target = runs, max(target, 4096)
         while free:
             dim = min(reversed(free), key=lambda each: steps[each] / (64 if each in runs else 1))
             larger = steps | {dim: 2 * steps[dim]}
-            if needs.largest_tile(self._tiling(larger)) > target or larger[dim] > target:
+            if needs.largest_tile(self._tiling(larger)) > target or larger[dim] > (64 if dim in narrow else target):
                 free.remove(dim)
             else:
                 steps = larger

@@ -94,11 +94,17 @@ class _Hastener(TileRewriter):
     def __init__(self, exact: set[Node]) -> None:
         super().__init__()
         self._exact = exact
+        #: What follows from an exponential, and so has lost its last bits already.
+        self._inexact: set[Node] = set()
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         shape = shape_of(old)
         if old.dtype is not dtypes.float32 or not shape or old in self._exact:
             return None
+        if old.op in ("exp", "exp2") or (old.op in ("add", "sub", "mul") and self._inexact.intersection(old.args)):
+            self._inexact.add(old)
+        if old.op == "div" and old.args[1] in self._inexact:
+            return ir.lanewise(_quotient, *args)
         if old.op == "exp":
             return ir.lanewise(lambda x: apply("exp2", x * math.log2(math.e)), args[0])
         if old.op == "sqrt":
@@ -112,6 +118,12 @@ class _Hastener(TileRewriter):
         if shape_of(args[1]):
             factors = ir.arrange(factors[0], args[1].attr, shape), ir.arrange(factors[1], args[1].attr, shape)
         return ir.lanewise(lambda x, first, second: x * first * second, args[0], *factors)
+
+
+def _quotient(x: Node, divisor: Node) -> Node:
+    """Unlike a reciprocal, a root is in range for every divisor."""
+    root = apply("rsqrt", abs(divisor))
+    return x * root * apply("copysign", root, divisor)
 
 
 def _scale_for(divisor: Node) -> Node:

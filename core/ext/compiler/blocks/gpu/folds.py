@@ -53,16 +53,34 @@ def _exchanged(tiles: Tiles, layout: Linear, values: _Values, bit: int) -> _Valu
 
 def reduce(tiles: Tiles, node: Node) -> list[Held]:
     """A reduction's results. Those with no axes are held by every thread, and visibly equal."""
+    return across_threads(tiles, node, within_threads(tiles, node))
+
+
+def within_threads(tiles: Tiles, node: Node) -> _Values:
+    """A reduction's operands. If its order is free, each thread has combined those that it holds."""
     fold: Fold = node.attr
-    operands, scalars = fold.split(node.args)
-    shape, box, layout = shape_of(operands[0]), tiles.box(operands[0]), tiles.layouts.homes[node]
-    scalars = [tiles.lowering.scalar(each) for each in scalars]
-    helds = [tiles.held(operand, layout) for operand in operands]
+    (operands, scalars), layout = fold.split(node.args), tiles.layouts.homes[node]
+    scalars, helds = list(map(tiles.lowering.scalar, scalars)), [tiles.held(each, layout) for each in operands]
+    if not fold.identity:
+        return _together(helds)
+    shape = shape_of(operands[0])
+    values = _together([tiles.padded(held, shape, [fold.axis], filler) for held, filler in zip(helds, fold.identity)])
+    for bit in (bit for bit in tiles.box(operands[0]).bits(fold.axis) if bit not in layout):
+        lower = ((key, own) for key, own in values.items() if not key & bit)
+        values = {
+            key: fold.combine(own, values[key | bit], scalars) if key | bit in values else own for key, own in lower
+        }
+    return values
+
+
+def across_threads(tiles: Tiles, node: Node, values: _Values) -> list[Held]:
+    """The rest of a reduction."""
+    fold: Fold = node.attr
+    shape, box, layout = shape_of(node.args[0]), tiles.box(node.args[0]), tiles.layouts.homes[node]
+    scalars = list(map(tiles.lowering.scalar, fold.split(node.args)[1]))
     bits, lanes, shuffled = box.bits(fold.axis), tiles.threads.lane_bits, False
     if fold.identity:
-        helds = [tiles.padded(held, shape, [fold.axis], filler) for held, filler in zip(helds, fold.identity)]
         bits.sort(key=lambda bit: layout.index(bit) if bit in layout else -1)
-    values = _together(helds)
 
     def joined(key: int, bit: int, left: Sequence[Node], right: Sequence[Node]) -> Sequence[Node]:
         real = None if fold.identity else tiles.inside(shape, layout.without(bit), key | bit, fold.axis)

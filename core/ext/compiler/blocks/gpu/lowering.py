@@ -10,6 +10,7 @@ from ext.compiler.blocks.analysis import is_view, viewed
 from ext.compiler.blocks.gpu import folds
 from ext.compiler.blocks.gpu.copies import Copy, Stages, is_copyable
 from ext.compiler.blocks.gpu.loops import HotLoop, is_hot
+from ext.compiler.blocks.gpu.partials import Partial, accumulations
 from ext.compiler.blocks.gpu.placement import placed
 from ext.compiler.blocks.gpu.products import Products
 from ext.compiler.blocks.gpu.registers import Held, Pools, Threads
@@ -21,7 +22,7 @@ from ext.compiler.blocks.linear import Linear
 from ext.compiler.blocks.lowering import Lowering
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import assign, get, if_, into, var
-from ext.compiler.ir import Block, Node
+from ext.compiler.ir import Block, Node, cursor
 from ext.compiler.properties import Properties
 
 
@@ -47,6 +48,8 @@ class GpuLowering(Lowering):
         self._products = Products(self._tiles, self._variables)
         self._results: dict[Node, list[Held]] = {}
         self._copies: list[Stages] = []
+        self._partials: dict[Node, Partial] = {}
+        self._after_loops: set[Node] = set()
         #: A thread's values of a `yield`, by their offsets from its first.
         self.yielded: dict[tuple[int, int], Node] = {}
 
@@ -73,13 +76,25 @@ class GpuLowering(Lowering):
         with nullcontext() if access.op == "load" else if_(self._threads.id.eq(0)):
             yield
 
+    def statement(self, node: Node) -> None:
+        if node not in self._after_loops:
+            super().statement(node)
+
     def counted(self, node: Node) -> None:
-        if not is_hot(node):
+        sums = dict(accumulations(node, self.analysis))
+        self._partials |= {fold: Partial(self._tiles, fold) for fold in sums}
+        self._after_loops.update(*sums.values())
+        if is_hot(node):
+            loop = HotLoop(node, self._tiles, self._variables, self._products, self._stages)
+            self._copies += loop.copies.values()
+            loop.emit()
+        else:
             super().counted(node)
-            return
-        loop = HotLoop(node, self._tiles, self._variables, self._products, self._stages)
-        self._copies += loop.copies.values()
-        loop.emit()
+        for fold, rest in sums.items():
+            cursor.trace = fold.trace
+            self._results[fold] = self._partials.pop(fold).results()
+            self._after_loops.difference_update(rest)
+            self.block(rest)
 
     def tile(self, node: Node) -> None:
         tiles, op = self._tiles, node.op
@@ -104,6 +119,8 @@ class GpuLowering(Lowering):
             self._variables.set(node.args[0], node.args[1], node)
         elif op in ir.WRITES:
             tiles.store(node)
+        elif node in self._partials:
+            self._partials[node].add()
         elif op in ir.FOLDS:
             self._results[node] = (folds.reduce if op == "reduce" else folds.scan)(tiles, node)
         elif op == "result" and not ir.shape_of(node):

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 from ext.compiler.blocks.analysis import viewed
 from ext.compiler.blocks.gpu.layouts import freeing, lanes_of, with_runs
+from ext.compiler.blocks.gpu.nibbles import read_nibbles
 from ext.compiler.blocks.gpu.registers import Held
 from ext.compiler.blocks.gpu.shared import Buffer, Matrix, needs_no_exchange, touch
 from ext.compiler.blocks.gpu.tiles import Tiles
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, bits_of, log2, subsets
-from ext.compiler.blocks.products import decoded_run, is_held
+from ext.compiler.blocks.products import decoded_run, is_held, uncast
 from ext.compiler.build import cast, emit, lane
 from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
@@ -112,7 +113,9 @@ class Operand:
         """In those registers."""
         tiles = self._tiles
         if run := self.side == 0 and decoded_run(self.dot, tiles.tiling, tiles.lowering.properties):
-            return tiles.moved(self.held(with_runs(layout, self.box, 1, run)), layout, shape_of(self.node))
+            read_nibbles(tiles, load := uncast(self.node), layout, run)
+            if layout not in tiles.entries[load].held:
+                return tiles.moved(self.held(with_runs(layout, self.box, 1, run)), layout, shape_of(self.node))
         return self.held(layout)
 
 

@@ -17,22 +17,26 @@ from ext.compiler.blocks.gpu.variables import Flight, Variables
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, log2, power_above
 from ext.compiler.blocks.lowering import counting
-from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, updated_by
+from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, is_held, updated_by
 from ext.compiler.build import apply, assign, cast, emit, get
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction
 
 _DEPTH_AT_ONCE = 4
 _SUMMED_APART = 16  # values for each thread
+_BATCH = 4  # steps along k
 _WIDEST = 256  # columns of one `wgmma`
-#: A thread's multiply-adds in a row, by whether the target can be told to save registers.
-_UNROLLED = {True: 1024, False: 128}
+_UNROLLED = 1024  # of a thread's multiply-adds
 
 
 def _counted(stop: Node, step: int) -> Iterator[Node]:
     """A run-time loop, as one item."""
     with counting(stop, step) as position:
         yield position
+
+
+def _copied(word: Node) -> Node:
+    return emit("wgmma_word", word, dtype=word.dtype)
 
 
 class Products:
@@ -76,9 +80,7 @@ class Products:
         """Whether a product may still run as the next iteration starts: nothing that it reads is written then."""
         analysis, a = self._lowering.analysis, Operand(self._tiles, dot, 0)
         bases = [viewed(arg) for arg in dot.args[:2]]
-        if a.in_registers(a.layout(dot.attr.a_layout)):
-            earlier = loop.blocks[0][: loop.blocks[0].index(dot)]
-            bases = bases[any(map(self.is_asynchronous, earlier)) :]
+        bases = bases[a.in_registers(a.layout(dot.attr.a_layout)) :]
         return bool(self.variable_of(dot)) and all(
             base in copied or loop not in analysis.around(base) for base in bases
         )
@@ -140,9 +142,9 @@ class Products:
         across = by_outer_products(node, self._tiles.tiling)
         box, buffers = self._tiles.box(node), [a.plain(node.dtype, across), b.plain(node.dtype, across)]
         sums, length = self._registers(node, start), a.box.sizes[1]
-        # Left to itself, an assembler reads so far ahead in a long run that only one group fits a multiprocessor.
-        longest = _UNROLLED["resident" in self._lowering.properties.intrinsics] // len(sums)
-        depth = min(power_above(longest + 1) // 2 or 1 if len(sums) > _SUMMED_APART else _DEPTH_AT_ONCE, length)
+        depth = min(
+            power_above(_UNROLLED // len(sums) + 1) // 2 or 1 if len(sums) > _SUMMED_APART else _DEPTH_AT_ONCE, length
+        )
         run = 1 if across else min(_DEPTH_AT_ONCE, depth)
         self._will_read(node, buffers)
         extent = self._lowering.spans[shape_of(a.node)[1]].extent
@@ -189,30 +191,41 @@ class Products:
         rows: dict[int, list[int]] = {}
         for row, column in self._corners(node, list(sums), 16, 8):
             rows.setdefault(row, []).append(column)
-        steps = []
-        for k, (row, columns) in itertools.product(range(0, a.box.reach[1], unit.k), rows.items()):
-            if isinstance(left, Fragments):
-                first, described = left.at(a.box.flat(row, k)), (0, False, 0, 0)
-            else:
-                first, described = self._descriptor(a, left, a.box.flat(row, k))
-            for start in range(0, len(columns), _WIDEST // 8):
-                own = [
-                    box.flat(row + i, column + j)
-                    for column in columns[start:][: _WIDEST // 8]
-                    for i, j in unit.c_layout[0]
-                ]
-                second, other = self._descriptor(b, right, b.box.flat(k, columns[start]))
-                attr = (unit.input.name, k == 0 and len(node.args) < 3, *described, *other)
-                steps.append(((*second, *first, *(sums[key] for key in own)), attr))
-        regions = [each.region for each in (left, right) if isinstance(each, Buffer)]
+        depths, regions = (
+            range(0, a.box.reach[1], unit.k),
+            [each.region for each in (left, right) if isinstance(each, Buffer)],
+        )
+        # An operand that threads make from memory goes in batches, so that they make one while the last is multiplied.
+        streams = held and is_held(node, tiles.tiling, self._lowering.properties)
+        size = min(_BATCH, -(-len(depths) // 2)) if streams else len(depths)
         touch(reads=regions)
-        words = dict.fromkeys(word for args, _ in steps for word in args[2:6]) if held else {}
-        busy = any(next(iter(sums.values())) in flight.registers for flight in self._flights.pending)
-        emit("wgmma_fence", *words, *(sums.values() if len(node.args) == 3 and not busy else ()))
-        for args, attr in steps:
-            emit("wgmma", *args, attr=attr)
-        emit("wgmma_commit")
-        self._flights.pending.append(Flight(dict.fromkeys(sums.values()), regions))
+        for start in range(0, len(depths), size):
+            if start == size:  # this frees a stage. With more waits than that, ptxas runs the batches one by one
+                self._flights.land(self._flights.pending[:-1].__contains__)
+            elif held and size == len(depths):  # the iteration before may still be reading its words
+                self._flights.free(sums)
+            steps = []
+            for k, (row, columns) in itertools.product(depths[start : start + size], rows.items()):
+                if isinstance(left, Fragments):
+                    words = left.at(a.box.flat(row, k))
+                    first = (
+                        [each if each.op == "pair" and not streams else _copied(each) for each in words],
+                        (0, False, 0, 0),
+                    )
+                else:
+                    first = self._descriptor(a, left, a.box.flat(row, k))
+                for part in (columns[each : each + _WIDEST // 8] for each in range(0, len(columns), _WIDEST // 8)):
+                    own = [sums[box.flat(row + i, column + j)] for column in part for i, j in unit.c_layout[0]]
+                    second = self._descriptor(b, right, b.box.flat(k, part[0]))
+                    attr = (unit.input.name, k == 0 and len(node.args) < 3, *first[1], *second[1])
+                    steps.append(((*second[0], *first[0], *own), attr))
+            busy = any(next(iter(sums.values())) in flight.registers for flight in self._flights.pending)
+            words = [word for args, _ in steps for word in args[2:6]] if held else []
+            emit("wgmma_fence", *dict.fromkeys(words), *(sums.values() if len(node.args) == 3 and not busy else ()))
+            for args, attr in steps:
+                emit("wgmma", *args, attr=attr)
+            emit("wgmma_commit")
+            self._flights.pending.append(Flight(dict.fromkeys(sums.values()), regions))
         width = min(8 * len(next(iter(rows.values()))), _WIDEST)
         return f"wgmma m64n{width}k{unit.k}, with its left operand in {'registers' if held else 'shared memory'}"
 

@@ -48,6 +48,7 @@ class Threads:
             self._own = emit("local_index", dtype=dtypes.int32)
             self.id = cast(self._own, index)
         self._images: dict[Linear, Node] = {}
+        self._sums: dict[tuple[int, ...], Node] = {}
         self._unpacked: dict[Node, tuple[Node, int]] = {}
 
     def of(self, linear: Linear) -> Node:
@@ -56,6 +57,14 @@ class Threads:
             with into(self.prologue):
                 self._images[linear] = linear.emit(self.id)
         return self._images[linear]
+
+    def weighted(self, weights: tuple[int, ...]) -> Node:
+        """The sum of the weights of the bits that this thread's index has."""
+        if weights not in self._sums:
+            with into(self.prologue):
+                terms = ((self.id >> k & 1) * weight for k, weight in enumerate(weights) if weight)
+                self._sums[weights] = functools.reduce(Node.__add__, terms, const(0, self.index))
+        return self._sums[weights]
 
     def has(self, mask: int) -> Node:
         """Whether this thread's index has any of these bits."""

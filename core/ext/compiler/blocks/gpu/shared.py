@@ -204,9 +204,8 @@ class Matrix(Buffer):
         return sum(self.address[log2(bit)] for bit in bits_of(position)) // self.per_word
 
     def offset(self, threads: Linear, key: int, moved: tuple[Linear, Node] | None = None) -> Node:
-        terms = (self.threads.of(Linear((0,) * k + (1,))) * self.distance(image) for k, image in enumerate(threads))
         further = moved[1] * (self.distance(moved[0][-1]) >> len(moved[0]) - 1) if moved and moved[0] else 0
-        base = functools.reduce(Node.__add__, terms, self.start)
+        base = self.threads.weighted(tuple(map(self.distance, threads))) + self.start
         return (base + further if moved and moved[0].span else base) + self.distance(key)
 
 

@@ -22,6 +22,7 @@ from ext.compiler.blocks.gpu.shared import Buffer, Region, converted, needs_no_e
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, subsets
 from ext.compiler.blocks.lowering import Lowering, slot
+from ext.compiler.blocks.products import uncast
 from ext.compiler.build import cast, const, emit, if_, into, lane, pack, where
 from ext.compiler.ir import Block, Node, cursor
 from ext.compiler.runs import OUTSIDE
@@ -29,6 +30,13 @@ from ext.compiler.runs import OUTSIDE
 T = TypeVar("T")
 
 _SECTOR_BYTES = 32
+
+
+def _unless_padding(real: Node, value: Node, filler: float) -> Node:
+    """Choosing before a rounding lets one instruction still round two values."""
+    if value.op == "cast" and value.dtype.is_narrow_float and value.args[0].dtype.is_float:
+        return cast(where(real, value.args[0], filler), value.dtype)
+    return where(real, value, filler)
 
 
 @attrs.define
@@ -167,7 +175,7 @@ class Tiles:
         for axis in axes:
             test = functools.cache(functools.partial(self.inside, shape, held.threads, axis=axis))
             masks = ((key, value, test(key & box.mask(axis))) for key, value in values.items())
-            values = {key: where(mask, value, filler) if mask else value for key, value, mask in masks}
+            values = {key: _unless_padding(mask, value, filler) if mask else value for key, value, mask in masks}
         return Held(held.threads, values)
 
     def unbounded(self, access: Node) -> list[int]:
@@ -178,8 +186,7 @@ class Tiles:
 
     def unclean(self, node: Node) -> list[int]:
         """The axes along which a tile's padding may not be zero."""
-        while node.op == "cast":
-            node = node.args[0]
+        node = uncast(node)
         if node.op == "load" and node.attr.detail == 0:
             return self.unbounded(node)
         sizes = self.box(node).sizes
