@@ -140,7 +140,8 @@ def test_explain_names_the_pipeline_and_the_instruction():
         return kernel.explain(a, quantize(w, scheme) if scheme else w, bias, ext.zeros((256, 256), device=device))
 
     decoded = explained(kernels.matmul, ext.bfloat16, "int4")
-    assert "is computed into shared memory, in" in decoded and "TMA" in decoded and "wgmma" in decoded
+    assert "left operand in registers" in decoded and "TMA" in decoded and "wgmma" in decoded
+    assert "is computed into shared memory, in" in explained(kernels.matmul.schedule(n=32), ext.bfloat16, "int4")
     assert "thin product, by mma" in explained(kernels.matmul.schedule(m=16), ext.bfloat16, "int4")
     assert all("wgmma m64n128k32" in explained(kernels.matmul, dtype) for dtype in (ext.int8, ext.float8_e4m3fn))
 
