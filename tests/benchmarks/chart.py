@@ -9,6 +9,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 ROW = re.compile(r"^\| (.+?) \| [\d.]+ [um]s \| (.+?) [\d.]+ [um]s \| ([\d.]+)x \|", re.MULTILINE)
 #: Each chart's heading there.
 CHARTS = {"speed": "Traced execution", "matmul": "Dense rows", "quantized": "Quantized rows", "attention": "Attention"}
+CHARTS |= {"triton": "Block kernels"}
 
 
 def draw(name, rows):
