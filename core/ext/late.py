@@ -28,6 +28,7 @@ _HOMES = {
     "host_array": "ext.interop.interfaces",
     "cuda_interface": "ext.interop.interfaces",
     "sum_to": "ext.ops.reductions",
+    "tiles_for_gradient": "ext.kernels.tile_sizes",
     "with_primitives": "ext.ops.unfused",
 }
 

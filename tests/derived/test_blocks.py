@@ -10,6 +10,7 @@ from derived.differences import as_function, check, check_blocks
 import ext
 from ext import errors
 from ext import lang as kl
+from ext.compiler.derivatives import slabs
 
 rng = np.random.default_rng(0)
 slow = pytest.mark.slow
@@ -102,17 +103,20 @@ def test_the_gradient_of_attention_keeps_no_matrix_of_scores():
     assert elements(8192) <= 2 * elements(4096) < 4096 * 4096 / 2
 
 
-@pytest.mark.parametrize("shape", [pytest.param(shape, marks=slow) for shape in ((900, 5000), (5000, 900))])
-def test_the_gradient_of_a_cross_entropy_holds_one_slab_of_the_logits(shape):
-    (x, w), labels = (normal(n, 8).astype("f") for n in shape), rng.integers(0, shape[1], shape[0])
-    own, weights, given = (ext.asarray(each, device="cpu") for each in (x, w, labels))
-    own, weights, loss = own.track(), weights.track(), ext.empty(len(x), device="cpu")
-    assert "each of 2 slabs" in kernels.linear_cross_entropy.explain(own, weights, given, loss)
+@pytest.mark.parametrize(
+    ("shape", "device", "dtype"), [((70, 700), "hopper", "f2"), pytest.param((700, 70), "cpu", "f4", marks=slow)]
+)
+def test_the_gradient_of_a_cross_entropy_holds_one_slab_of_the_logits(shape, device, dtype, monkeypatch):
+    monkeypatch.setattr(slabs, "_FREE", 0)
+    (x, w), labels = (normal(n, 8).astype(dtype) for n in shape), rng.integers(0, shape[1], shape[0])
+    own, weights, given = (ext.asarray(each, device=simulated.device(device)) for each in (x, w, labels))
+    own, weights, loss = own.track(), weights.track(), ext.empty(len(x), device=own.device)
+    assert "each of 3 slabs" in kernels.linear_cross_entropy.explain(own, weights, given, loss)
     kernels.linear_cross_entropy.launch(own, weights, given, loss)
-    found, p = ext.gradients(ext.sum(loss)), np.exp(x @ w.T)
+    found, p = ext.gradients(ext.sum(loss)), np.exp(x.astype("f8") @ w.T)
     slopes = p / p.sum(1, keepdims=True) - (labels[:, None] == np.arange(len(w)))
-    np.testing.assert_allclose(found[own].numpy(), slopes @ w, atol=1e-3)
-    np.testing.assert_allclose(found[weights].numpy(), slopes.T @ x, atol=1e-3)
+    for leaf, expected in ((own, slopes @ w), (weights, slopes.T @ x)):
+        np.testing.assert_allclose(found[leaf].numpy(), expected, atol=2e-2 if dtype == "f2" else 1e-4)
 
 
 @kl.func

@@ -231,6 +231,19 @@ def for_groups(properties: Properties, dtype: DType, count: int, mean: float, n:
     return thin or min(_wide(properties, dtype, (most, n), a, b), key=cycles).tiles
 
 
+def tiles_for_gradient(properties: Properties, dtype: DType, count: int, m: int, n: int, k: int, busy: bool) -> Tiles:
+    """The tiles of a derived kernel, never split or flipped. A `busy` epilogue needs a second group to hide it."""
+    dense = Traits(k, dtype.itemsize, along_k=False, decoded=False)
+    options = [each for each in _wide(properties, dtype, (m, n), dense, dense) if not each.tiles.flipped]
+    if busy and properties.kind == "gpu":
+        options = [each for each in options if each.tiles.m * each.tiles.n <= 128 * 128]
+
+    def cycles(option: _Option) -> float:
+        return _cycles(option, properties.compute_units, count * -(-m // option.tiles.m) * -(-n // option.tiles.n), k)
+
+    return min(options, key=cycles).tiles
+
+
 def rivals_a_library(properties: Properties, dtype: DType, m: int, n: int, k: int) -> bool:
     """Whether a product is so near a vendor's speed that fusing what follows it is a gain."""
     if properties.kind == "cpu":

@@ -35,6 +35,10 @@ class Host:
             self._known[node] = self._computed(node) if node.op in opcodes.LANEWISE else None
         return self._known[node]
 
+    def given(self, parameter: Node, value: int) -> Host:
+        """The same, with another value for one parameter."""
+        return Host({**self._parameters, parameter: value})
+
     def _computed(self, node: Node) -> Any:
         given = [self(arg) for arg in node.args]
         if None in given:

@@ -214,12 +214,21 @@ class Lowering(ABC):
         """Whether an access's padding along an axis lies outside its tensor, and so is neither read nor written."""
         dim, port, unit = shape_of(access)[axis], self.analysis.port(access), self.tiling.pattern(access).axes[axis]
         index = [each for each in access.args[access.op != "load" :] if self.analysis.slope(each, axis) != 0]
-        if unit is None or len(index) != 1 or not is_own_position(index[0], dim):
+        if unit is None or len(index) != 1:
+            return False
+        position, (start, stop) = index[0], self.analysis.bounds.get(dim) or (self.number(0), dim.extent)
+        while position.op == "arrange":
+            position = position.args[0]
+        relative = position.op == "sub" and position.args[1] is start
+        if stop is None or not is_own_position(position.args[0] if relative else position, dim):
             return False
         extent = port.view.shape[access.args.index(index[0], access.op != "load") - (access.op != "load")]
         if dim.extent is None and self.tiling.step(dim) != self.tiling.size(dim):
             return False
-        return extent is not None and self.facts.same(dim.extent or self.analysis.bounds[dim][1], extent)
+        if extent is None or start.op != "scalar":
+            return extent is not None and not relative and self.facts.same(stop, extent)
+        step = self.tiling.step(dim)  # a range that a parameter places, such as a slab, may have no padding at all
+        return bool(self.facts.ask(lambda a, b, n: b - a * relative == n or (b - a) % step == 0, start, stop, extent))
 
     # The grid
 

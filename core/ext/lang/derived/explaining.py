@@ -9,7 +9,6 @@ from typing import Any
 from ext.backend import opened
 from ext.compiler import Properties
 from ext.compiler.derivatives.memories import Temp
-from ext.dispatch import memory
 from ext.lang.derived.calls import Call
 from ext.lang.derived.gradients import Gradient, Values
 
@@ -32,9 +31,9 @@ def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[st
     if gradient is None:
         return
     meta, names = opened.device("meta"), [role.name for role in call.roles()]
-    values: Values = {temp: memory.allocate(meta, layout) for temp, layout in gradient.temps.items()}
-    values |= dict[Any, Any](enumerate(call.tensors))
+    values: Values = dict[Any, Any](enumerate(call.tensors))
     for kernel in (*gradient.kernels.forward, *gradient.kernels.backward):
+        launch = gradient.call_of(kernel, values, call.numbers, meta)
         count = len(gradient.offsets) if kernel in gradient.kernels.backward else 1
         lines = [f"it runs for each of {count} slabs, which share the scratch memory"] * (count > 1)
         for temp in kernel.operands:
@@ -43,7 +42,7 @@ def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[st
                 what += ", in parts that are summed afterwards" * bool(temp.parts)
                 verb = "reads" if temp not in kernel.written else "adds to" if temp.zeroed else "writes"
                 lines.append(f"{verb} {what}: {values[temp].dtype}{list(values[temp].shape)}")
-        yield gradient.call_of(kernel, values, call.numbers, meta), lines
+        yield launch, lines
 
 
 def describe(call: Call, notes: list[str], properties: Properties, target: str) -> str:

@@ -16,9 +16,10 @@ from ext.compiler.derivatives.memories import Temp
 from ext.compiler.derivatives.scratch import Setting, piece_sizes
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
+from ext.errors import ResourceLimit
 from ext.lang.blocks.specialise import Blocks
 from ext.lang.derived.calls import Call
-from ext.lang.derived.schedules import balanced
+from ext.lang.derived.schedules import for_matmul
 from ext.lang.derived.sources import Rewritten, Source, derived
 
 #: A launch's tensors by their positions, and temps.
@@ -69,10 +70,15 @@ class Gradient:
         if call.origin.blocks:
             properties = kernels.source.context.properties
             self._schedules = dict.fromkeys(kernels.forward, call.origin.blocks.schedule)
-            self._schedules |= {kernel: balanced(kernel.body, host, properties) for kernel in kernels.backward}
+            self._schedules |= {kernel: for_matmul(kernel.body, host, properties) for kernel in kernels.backward}
         self.temps = {temp: self._layout_of(temp, host) for temp in kernels.temps}
         stop, width = map(host, kernels.slabs) if kernels.slabs else (1, 1)
         self.offsets = range(0, stop, width)
+        #: The scratch tensors of which the last slab uses only a part, and that part.
+        last, self._ends = host.given(kernels.source.offset, self.offsets[-1]), dict[Temp, tuple[slice, ...]]()
+        for temp, layout in self.temps.items() if kernels.slabs else ():
+            if (shape := self._layout_of(temp, last).shape) != layout.shape:
+                self._ends[temp] = tuple(map(slice, shape))
 
     @classmethod
     def of(cls, call: Call, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
@@ -91,7 +97,11 @@ class Gradient:
         for temp in kernel.operands:
             if isinstance(temp, Temp) and temp not in values:
                 layout = self.temps[temp]
-                values[temp] = _zeros(layout, device) if temp.zeroed else memory.allocate(device, layout)
+                values[temp] = (_zeros if temp.zeroed else _padded if temp.kind == "scratch" else _empty)(
+                    layout, device
+                )
+        if offset == self.offsets[-1] and self._ends:
+            values = values | {temp: values[temp][part] for temp, part in self._ends.items() if temp in kernel.operands}
         schedule = self._schedules.get(kernel)
         return kernel.call(
             [values[each] for each in kernel.operands], numbers, self._shapes, self._grid, schedule, offset
@@ -114,7 +124,12 @@ class Gradient:
             elif temp.kind == "copy":
                 values[temp] = late.asarray(values[temp.tensor], copy=True)  # type: ignore[index]
         for offset, kernel in itertools.product(self.offsets, kernels.backward):
-            run(self.call_of(kernel, values, numbers, device, offset))
+            try:
+                run(self.call_of(kernel, values, numbers, device, offset))
+            except ResourceLimit:  # it does more than a matmul has room for, so the compiler must choose
+                if self._schedules.pop(kernel, None) is None:
+                    raise
+                run(self.call_of(kernel, values, numbers, device, offset))
         terms = [
             (temp.tensor, self._term(temp, values[temp])) for temp in kernels.temps if _ends(temp, values, kernels)
         ]
@@ -145,6 +160,20 @@ class Gradient:
         place = tuple(map(slice, common))
         whole[place] = corner[place]
         return whole
+
+
+def _empty(layout: Layout, device: Device) -> DispatchTensor:
+    return memory.allocate(device, layout)
+
+
+def _padded(layout: Layout, device: Device) -> DispatchTensor:
+    """Long rows start at multiples of 16 bytes, which wide accesses and TMA need."""
+    *rows, length = layout.shape or (0,)
+    spare = -length % max(16 // layout.dtype.itemsize, 1) if rows and length > 64 else 0
+    if not spare:
+        return _empty(layout, device)
+    whole = _empty(Layout.of((*rows, length + spare), layout.dtype), device)
+    return memory.view(whole, layout.shape, whole.strides)
 
 
 def _zeros(layout: Layout, device: Device) -> DispatchTensor:

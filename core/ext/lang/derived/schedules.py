@@ -1,34 +1,37 @@
-"""Tile sizes for a backward matmul on a CPU, whose gradient may have fewer of the usual tiles than there are cores."""
+"""Tiles for the matmuls of a backward pass. Their shapes range as widely as the built-in matmul's, so they take its."""
 
 from __future__ import annotations
 
 import math
 
-from ext.compiler import Properties, walk
+from ext import late
+from ext.compiler import Properties, opcodes, walk
 from ext.compiler.blocks.host import Host
 from ext.compiler.blocks.ir import Program, Schedule, shape_of
+from ext.compiler.derivatives.partials import factor_dtype
 from ext.compiler.derivatives.pieces import bounds_of
 from ext.compiler.ir import Block
 
-_SIDES = ((384, 256), (192, 256), (192, 128), (96, 128), (96, 64))
 
-
-def balanced(body: Block, host: Host, properties: Properties) -> Schedule:
-    """The schedule with which the busiest core ends first; the default one for any other kernel or device."""
-    ends = {dim: tuple(map(host, pair)) for dim, pair in bounds_of(body[-1]).items()}
-    shapes = {shape_of(node) for node in walk(body) if node.op == "dot"}
-    if properties.kind != "cpu" or len(shapes) != 1 or any(None in pair for pair in ends.values()):
+def for_matmul(body: Block, host: Host, properties: Properties) -> Schedule:
+    """The schedule of a kernel whose blocks each own a tile of a product; the default one for any other."""
+    nodes = list(walk(body))
+    dots = [node for node in nodes if node.op == "dot"]
+    ends = {dim: tuple(map(host, pair)) for node in nodes for dim, pair in bounds_of(node).items()}
+    if len(set(map(shape_of, dots))) != 1:
         return Schedule()
-    dims = shapes.pop()
-    named = [dim for dim in Program("", body, body[-1].dtype).dims() if dim.name in (dims[0].name, dims[1].name)]
-    if dims[0].name == dims[1].name or not ends.keys() >= set(dims) or any(dim.size for dim in named):
+    dims, dtype, parallel = (*shape_of(dots[0]), shape_of(dots[0].args[0])[1]), factor_dtype(dots[0]), body[-1].attr
+    warpgroups = "wgmma" in properties.intrinsics and dtype.bits == 16 and len(dots) == 1
+    names = [dim.name for dim in dims]
+    named = [dim for dim in Program("", body, dtype).dims() if dim.name in names]
+    if not (warpgroups or properties.kind == "cpu") or len(named) != 3 or any(dim.size for dim in named):
         return Schedule()
-    lengths = [max(ends[dim][1] - ends[dim][0], 1) for dim in dims]
-    others = math.prod(len(range(*pair, dim.size or 1)) for dim, pair in ends.items() if dim not in dims)
-
-    def cycles(sides: tuple[int, int]) -> float:
-        blocks = others * math.prod(-(-n // side) for n, side in zip(lengths, sides))
-        rows, columns = map(min, lengths, sides)
-        return -(-blocks // properties.compute_units) * (rows * columns * 2 / properties.vector_bytes + rows + columns)
-
-    return Schedule(tuple(sorted(zip((dim.name for dim in dims), min(_SIDES, key=cycles)))))
+    if len(set(names)) < 3 or not set(dims[:2]) <= set(parallel) or any(None in ends[dim] for dim in parallel):
+        return Schedule()
+    m, n = (max(ends[dim][1] - ends[dim][0], 1) for dim in dims[:2])
+    count = math.prod(len(range(ends[dim][0], ends[dim][1], dim.size or 1)) for dim in parallel if dim not in dims)
+    depth = 1024 if None in ends[dims[2]] else max(ends[dims[2]][1] - ends[dims[2]][0], 1)
+    busy = any(node.op in opcodes.MATHS_UNARY and len(shape_of(node)) > 1 for node in nodes)
+    tiles = late.tiles_for_gradient(properties, dtype, count, m, n, depth, busy)
+    sizes = ((name, size) for name, size in zip(names, tiles) if size)
+    return Schedule(tuple(sorted(sizes)), tiles.subgroups, tiles.stages)
