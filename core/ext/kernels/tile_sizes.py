@@ -168,18 +168,18 @@ def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: in
         strips = (Tiles(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
         return [_Option(each, *[min(each.n, n) / 2 + 100] * 2) for each in strips]
 
-    def option(tiles: Tiles, rows: int, transposed: int) -> _Option:
-        columns = min(tiles.n, n)
+    def option(tiles: Tiles, rows: float, transposed: int) -> _Option:
+        columns = n / max(-(-n // tiles.n), 1)
         moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded) + 4 * transposed
         return _Option(tiles, *[rows * columns / (2 * lanes) + moved / 4] * 2)
 
     sides = (384, 256), (192, 192), (192, 128), (96, 64)
-    options = [option(Tiles(*each, step), min(each[0], m), min(each[1], n) * b.along_k) for each in sides]
+    options = [option(Tiles(*each, step), m / max(-(-m // each[0]), 1), min(each[1], n) * b.along_k) for each in sides]
     if b.along_k and n > m and not step:  # along the few rows, so that the larger operand is never transposed
         for vectors, together in (1, 1), (2, 2), (3, 3), (4, 2), (6, 3), (8, 2), (9, 3), (12, 3), (14, 2):
             if m <= vectors * lanes < max(2 * m, lanes + 1):
                 rows = m + -m % (together * lanes)
-                tiles = Tiles(vectors * lanes, 96, 1024) if vectors <= 3 else Tiles(vectors * lanes, 240, 256)
+                tiles = Tiles(vectors * lanes, 96, 1024) if vectors * lanes < 96 else Tiles(vectors * lanes, 240, 256)
                 options.append(option(tiles, rows, rows))
     return options
 
