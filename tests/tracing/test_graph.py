@@ -82,6 +82,29 @@ def peak_bytes(monkeypatch, function, *args):
     return result, max(seen) - before
 
 
+def test_a_norm_by_channels_is_the_epilogue_of_a_convolution():
+    def layers(x, w, mean, scale):
+        return ext.nn.conv2d(ext.nn.relu((ext.nn.conv2d(x, w) - mean[:, None, None]) * scale[:, None, None]), w)
+
+    draw = np.random.default_rng(0)
+    x, w, mean, scale = (draw.standard_normal(n, np.float32) for n in ((2, 9, 7, 16), (16, 16, 1, 1), 16, 16))
+    jitted, given = ext.jit(layers), map(ext.asarray, (w, mean, scale))
+    expected = np.maximum((x @ w[..., 0, 0].T - mean) * scale, 0) @ w[..., 0, 0].T
+    assert_close(jitted(ext.asarray(x).transpose(0, 3, 1, 2), *given), expected.transpose(0, 3, 1, 2), atol=1e-4)
+    assert "correlate, subtract, multiply" in jitted.explain()
+
+
+@pytest.mark.parametrize("target", ["cpu", "hopper"])
+def test_the_nearest_point_is_the_first_of_equals_or_the_first_nan(target):
+    draw, device = np.random.default_rng(0), simulated.device(target)
+    x, y = (draw.integers(3, size=(n, 3)).astype(np.float32) for n in (9, 700))
+    jitted = ext.jit(lambda x, y: ext.argmin(ext.sum((x[:, None] - y) ** 2, axis=-1), axis=1))
+    for spoilt in ([], [600, 650]):
+        y[spoilt] = np.nan
+        found = jitted(*(ext.asarray(each, device=device) for each in (x, y)))
+        assert found.tolist() == np.argmin(((x[:, None] - y) ** 2).sum(axis=-1), axis=1).tolist()
+
+
 def test_odd_rows_of_a_product_are_padded_for_every_user(monkeypatch, words=257):
     def loss(w, x, labels):
         logits = ext.tanh(x @ w.T)

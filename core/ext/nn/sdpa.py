@@ -28,6 +28,12 @@ Optional = DispatchTensor | None
 
 WIDEST_HEAD = 512
 _LARGE_TILES, _MANY_KEYS = kernels.forward.schedule(m=128, n=128), 768
+# With no tensor cores, threads multiply from shared memory, and each needs a tile of its own that repays its loads.
+_FLOAT32_TILES = {
+    kernels.forward: kernels.forward.schedule(m=128, n=64, subgroups=8, stages=2),
+    kernels.backward_queries: kernels.backward_queries.schedule(m=128, n=32, subgroups=4, stages=2),
+    kernels.backward_keys: kernels.backward_keys.schedule(m=64, n=64, subgroups=4, stages=2),
+}
 _FAR = 1 << 30  # a window that hides nothing
 
 
@@ -242,10 +248,16 @@ def forward_for(q: DispatchTensor, keys: int, before: int | None, after: int | N
     return _LARGE_TILES if large and "wgmma" in q.device.properties.intrinsics else kernels.forward
 
 
+def _for_float32(kernel: kl.BlockKernel, q: DispatchTensor, v: DispatchTensor) -> kl.BlockKernel:
+    fits = q.dtype is v.dtype is dtypes.float32 and 32 < q.shape[3] == v.shape[3] <= 64 and q.shape[1] >= 128
+    return _FLOAT32_TILES.get(kernel, kernel) if fits and "wgmma" in q.device.properties.intrinsics else kernel
+
+
 def _forward(arguments: tuple[Any, ...], *results: Optional) -> None:
     q, k, v, _, _, before, after, mask, *_ = arguments
     plain = mask is None and v.shape[3] == q.shape[3]  # anything more might not fit beside large tiles
-    (forward_for(q, k.shape[1], before, after) if plain else kernels.forward).launch(*arguments, *results)
+    kernel = forward_for(q, k.shape[1], before, after) if plain else kernels.forward
+    _for_float32(kernel, q, v).launch(*arguments, *results)
 
 
 def _result_for(q: DispatchTensor, v: DispatchTensor) -> DispatchTensor:
@@ -409,12 +421,14 @@ def flash_backward(
             else None
         )
         found["q"] = ops.empty(q.shape, dtype=q.dtype, device=device)
-        kernels.backward_queries.launch(*given, found["q"], summed)
+        _for_float32(kernels.backward_queries, q, v).launch(*given, found["q"], summed)
         found["mask"] = (
             summed if summed is None or mask is None else ops.astype(ops.reshape(summed, mask.shape), mask.dtype)
         )
     if keys_wanted:
         make = ops.zeros if together and lengths is not None else ops.empty
         found["k"], found["v"] = (make(x.shape, dtype=x.dtype, device=device) for x in (k, v))
-        kernels.backward_keys.launch(*given, found["q"] if together else None, found["k"], found["v"])
+        _for_float32(kernels.backward_keys, q, v).launch(
+            *given, found["q"] if together else None, found["k"], found["v"]
+        )
     return found | {"q": ops.astype(found["q"], q.dtype, copy=False)} if together else found

@@ -105,7 +105,9 @@ class _Writer:
         """Square tiles where a loop multiplies out rows and columns, so that a GPU uses each load many times."""
         if self._group.device.properties.kind == "cpu" or not self._structure.stepped or len(self._pieces) != 2:
             return Schedule()
-        return Schedule(tuple(zip(self._pieces, (16, 128) if self._structure.pieced else (64, 64))))
+        unrolled = all(self._group.shape[each.axes[0]] <= _MOST_UNROLLED for each in self._structure.stepped)
+        sizes = (64, 64) if not self._structure.pieced else (8, 512) if unrolled else (16, 128)
+        return Schedule(tuple(zip(self._pieces, sizes)))
 
     def _constant(self, value: Any) -> str:
         self.constants.append(value)
@@ -235,7 +237,14 @@ class _Writer:
             along = f"(axis={self._positions(value, inner)})"
             parts = [f"{terms}.{_METHODS.get(fold, fold.removeprefix('arg'))}{along}"]
             if fold in folds.POSITIONS:
-                parts.append(f"kl.cast({terms}.{fold}{along} + {index.text}.start, {self._constant(value.dtype)})")
+                # Finding the extreme again takes half the instructions of carrying its position through the reduction.
+                best = self._define(f"{parts[0].removesuffix(')')}, keepdims=True)", index.depth)
+                own = self._widened(f"{index.text}.index", frozenset([axis]), self._structure.free[value.value], inner)
+                found = f"kl.where(({terms} == {best}) | ({terms} != {terms}), {own}, {index.text}.stop).min{along}"
+                parts = [
+                    f"{best}.{fold.removeprefix('arg')}{along}",
+                    f"kl.cast({found}, {self._constant(value.dtype)})",
+                ]
         listed = "".join(f"{each}, " for each in state)
         body.append(f"{listed}= folds.join({fold!r}, ({listed}), ({', '.join(parts)},))")
         self._blocks[depth + 1 :] = hidden

@@ -114,9 +114,10 @@ def take_epilogue(schedule: Schedule, last: int) -> int | None:
         position = schedule.meeting(first, last)
         if not opening or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
             continue
-        move = reindexing.onto(view, opening.place)
+        merge = reindexing.merging(work, view)
+        move = reindexing.onto(merge(view), opening.place)
         if move and reindexing.covers(opening.place, view):
-            inner = reindexing.moved(work, move)
+            inner = reindexing.moved(reindexing.moved(work, merge), move)
             if not schedule.is_private(view.slot, first, last):
                 inner = Mapped(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
             if _has_room(both := epilogues.after(kernel, opening, inner)):

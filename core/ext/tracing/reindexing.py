@@ -18,6 +18,16 @@ def moved(work: Mapped, move: Move) -> Mapped:
     return Mapped(work.device, tuple(zip((move(place) for place, _ in work.outputs), values)), work.names)
 
 
+def merging(work: Mapped, lead: Place) -> Move:
+    """What orders the work's axes as one of its places lies, and merges them wherever all its places allow."""
+    places, axes = [*work.loads, *(place for place, _ in work.outputs)], list[tuple[int, int]]()
+    for k in sorted((k for k, n in enumerate(lead.shape) if n > 1), key=lambda k: -abs(lead.strides[k])):
+        fits = axes and all(place.strides[axes[-1][0]] == place.strides[k] * lead.shape[k] for place in places)
+        axes.append((k, lead.shape[k] * (axes.pop()[1] if fits else 1)))
+    shape = tuple(extent for _, extent in axes)
+    return lambda place: place._replace(shape=shape, strides=tuple(place.strides[k] for k, _ in axes))
+
+
 def is_injective(place: Place) -> bool:
     """Whether it surely names no element twice."""
     reach = 1
