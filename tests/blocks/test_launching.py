@@ -269,6 +269,27 @@ def test_an_op_with_a_block_kernel_is_checked_jitted_and_given_to_pytorch(device
     ],
 )
 def test_the_interpreter_finds_a_pipeline_that_lacks_a_wait(dropped, message, monkeypatch):
+    drop(dropped, monkeypatch)
+    *inputs, out = operands("hopper", m=128, n=64, k=320)[0]
+    with pytest.raises(DataRace, match=message):
+        kl.block(kernels.matmul.__wrapped__).schedule(subgroups=8, stages=3).launch(
+            *inputs, ext.astype(out, ext.float16)
+        )
+
+
+@pytest.mark.parametrize(("dtype", "schedule"), [("f", {"n": 32, "stages": 1}), ("f2", {"n": 16, "stages": 2})])
+def test_tma_waits_for_the_threads_that_read_what_it_overwrites(dtype, schedule, monkeypatch):
+    """Without the fence, float32 attention was wrong by 0.4% on a full H200."""
+    x = ext.asarray(rng.standard_normal((1, 96, 1, 32)).astype(dtype), device=simulated.device("hopper"))
+    args = x, x, x, ext.empty_like(x), 0.2
+    kernels.attention.schedule(m=32, **schedule).launch(*args)
+    drop(lambda node: node.op == "fence_async", monkeypatch)
+    with pytest.raises(DataRace, match="TMA overwrites what threads have read"):
+        kl.block(kernels.attention.__wrapped__).schedule(m=32, **schedule).launch(*args)
+
+
+def drop(dropped, monkeypatch):
+    """Take some instructions out of each lowered kernel."""
     lower = Blocks.lower
 
     def spoiled(self, trace):
@@ -278,11 +299,6 @@ def test_the_interpreter_finds_a_pipeline_that_lacks_a_wait(dropped, message, mo
         return lowered
 
     monkeypatch.setattr(Blocks, "lower", spoiled)
-    *inputs, out = operands("hopper", m=128, n=64, k=320)[0]
-    with pytest.raises(DataRace, match=message):
-        kl.block(kernels.matmul.__wrapped__).schedule(subgroups=8, stages=3).launch(
-            *inputs, ext.astype(out, ext.float16)
-        )
 
 
 def test_the_command_explains_and_compiles_with_no_gpu():

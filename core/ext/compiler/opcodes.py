@@ -89,7 +89,7 @@ uint32 and an index into it. Accumulators are `var`s, updated where they stand.
     wgmma_fence(*registers), wgmma_commit, wgmma_wait(*sums)     begin a batch, end it, and wait until at most attr
                                 batches still run. Until then nothing may touch their sums, or write what they read
     wgmma_word(x)               a copy that is made no earlier than here, for a `wgmma` to read
-    fence_async                 [wgmma] shows this thread's writes to shared memory to `wgmma` and TMA
+    fence_async                 [wgmma] orders this thread's accesses to shared memory before `wgmma` and TMA
     mbarrier_init(place)        [async_copy] attr: the arrivals that end a phase
     mbarrier_arrive(place)      the subgroup arrives, once
     mbarrier_wait(place, parity)        waits for the latest phase of this parity to end

@@ -40,6 +40,8 @@ class Ordering:
         #: subgroup, plus one, that has written it and made no fence since.
         self._reads = np.zeros((words, subgroups), np.int32)
         self._copier, self._copied, self._unfenced = (np.zeros(words, np.int32) for _ in range(3))
+        #: For each word, the subgroups whose threads have read it and made no fence since.
+        self._loaded = np.zeros((words, subgroups), bool)
         self._untracked: list[Array] = []
 
     def _refuse(self, wrong: Array, node: Node, problem: str) -> None:
@@ -56,6 +58,7 @@ class Ordering:
         self._refuse(
             lasting and self._unfenced[places].any(), node, "wgmma reads what was written with no fence_async since"
         )
+        self._loaded[places, subgroups] |= not lasting
         now = _NEVER if lasting else self._clocks[subgroups, subgroups]
         self._reads[places, subgroups] = np.maximum(self._reads[places, subgroups], now)
 
@@ -80,6 +83,7 @@ class Ordering:
         self._copied[places], self._unfenced[places] = _NEVER, 0
         self._untracked.append(places)
         if barrier is not None:
+            self._refuse(self._loaded[places], node, "TMA overwrites what threads have read with no fence_async since")
             self.track(barrier)
             self._barriers[barrier].expected -= 4 * places.size
             self.arrive(barrier, [], 0)
@@ -94,6 +98,7 @@ class Ordering:
     def fence(self, subgroups: Array) -> None:
         """`fence_async`."""
         self._unfenced[np.isin(self._unfenced, subgroups + 1)] = 0
+        self._loaded[:, np.unique(subgroups)] = False
 
     def barrier(self) -> None:
         """The whole group meets."""

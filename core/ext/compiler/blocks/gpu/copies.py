@@ -63,6 +63,9 @@ class _Boxes(NamedTuple):
 class Stages(ABC):
     """The stages of one tile. They are used in turn, and uses are numbered from the start of the kernel."""
 
+    #: Whether its writes can overtake the threads' earlier reads, unless a fence follows those.
+    overtakes = False
+
     def __init__(self, tiles: Tiles, node: Node, stages: int, major: int, arrivals: int, how: str) -> None:
         self._tiles, self._lowering, self.node, self.stages = tiles, tiles.lowering, node, stages
         threads, self._box, self._major = tiles.threads, tiles.box(node), major
@@ -161,6 +164,7 @@ class Copy(Stages):
         self._pattern, self._box = tiles.tiling.pattern(node), tiles.box(node)
         self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
         self._boxes = self._as_boxes() if self._has_tensor_map() else None
+        self.overtakes = self._boxes is not None
         arrivals = self._boxes.subgroups if self._boxes else tiles.threads.count
         super().__init__(
             tiles, node, stages, self._major, arrivals, f"arrives by {'TMA' if self._boxes else 'cp.async'}"

@@ -18,7 +18,7 @@ from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import counting, quotient, slot
 from ext.compiler.blocks.products import Thin, is_held, uses_fragments
 from ext.compiler.blocks.tiling import Tiling
-from ext.compiler.build import assign, break_if, get, if_, into, loop, var, where
+from ext.compiler.build import assign, break_if, emit, get, if_, into, loop, var, where
 from ext.compiler.ir import Node, cursor, walk
 from ext.compiler.properties import MatrixInstruction, Properties
 
@@ -257,6 +257,7 @@ class HotLoop:
             self._resume(position, first)
         inherited, kept = list(flights.pending), self._outlasted() if first else []
         spans = {copy: self._span(load) for load, copy in self.copies.items()}
+        by_threads = [copy for load, copy in self.copies.items() if copy.overtakes and self._threads_read(load)]
         opening, tiles.staged = slot(), []
         for node in self._body:
             if node in self.copies:
@@ -269,8 +270,12 @@ class HotLoop:
                     if copy in kept:
                         flights.land(inherited.__contains__)
                     self._start(copy, position + (self._stages - 1), reused=True)
-                if node is latest and copy not in kept:
+                if node is latest and copy not in (*kept, *by_threads):
                     self._release(copy, use)
+        if by_threads:
+            emit("fence_async")
+        for copy in (each for each in by_threads if each not in kept):
+            self._release(copy, use)
         if first and self._outlasting:
             final = flights.pending[-1:] if flights.pending and flights.pending[-1] not in inherited else []
             flights.land(lambda flight: flight not in final)
@@ -282,6 +287,13 @@ class HotLoop:
         for block in (opening, cursor.block) if "async_copy" not in lowering.properties.intrinsics else ():
             with into(block):  # operands that took turns in the same memory would need more barriers
                 touch(holds=tiles.staged)
+
+    def _threads_read(self, load: Node) -> bool:
+        """Whether anything but `wgmma` reads a stage."""
+        return not all(
+            self._products.is_asynchronous(each) and load not in map(viewed, each.args[2:])
+            for each in self._analysis.readers(load)
+        )
 
     def _span(self, load: Node) -> tuple[Node, Node]:
         """The body's first and last instruction that read a load from shared memory."""

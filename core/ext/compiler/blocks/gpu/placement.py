@@ -19,7 +19,7 @@ def placed(body: Block, lasting: Sequence[Region], fences: bool, pools: dict[DTy
     lifetimes: dict[Region, tuple[int, int]] = {}
     end = _measure(body, 0, lifetimes)
     offsets = _allocate(lifetimes | dict.fromkeys(lasting, (0, end)))
-    _Barriers(offsets, fences).block(body, _Pending(frozenset(), frozenset()), [])
+    _Barriers(offsets, fences).block(body, _Pending(), [])
     _strip(body)
     for region, offset in offsets.items():
         pool = pools.setdefault(region.memory.dtype, Node("shared", region.memory.dtype, attr=0))
@@ -73,13 +73,15 @@ def _allocate(lifetimes: dict[Region, tuple[int, int]]) -> dict[Region, int]:
 
 
 class _Pending(NamedTuple):
-    """What has been read and written since the last barrier."""
+    """What has been read and written since the last barrier, and read since the last fence."""
 
-    reads: frozenset[object]
-    writes: frozenset[object]
+    reads: frozenset[object] = frozenset()
+    writes: frozenset[object] = frozenset()
+    #: A read may still be on its way after a barrier. It stays ahead of threads' writes, but not of a copy's.
+    unfenced: frozenset[object] = frozenset()
 
     def joined(self, *others: _Pending) -> _Pending:
-        return _Pending(self.reads.union(*(o.reads for o in others)), self.writes.union(*(o.writes for o in others)))
+        return _Pending(*(own.union(*rest) for own, *rest in zip(self, *others)))
 
 
 class _Barriers:
@@ -95,7 +97,7 @@ class _Barriers:
         reads, writes, claims, _ = touch.attr
         # A barrier has passed since the last reads of the half that is written now.
         older = pending.reads.difference(each for each in writes if isinstance(each, Region) and each.alternates)
-        pairs = ((reads, pending.writes), ((*writes, *claims), older | pending.writes))
+        pairs = ((reads, pending.writes), ((*writes, *claims), older | pending.writes), (claims, pending.unfenced))
         return any(self._overlap(a, b) for new, old in pairs for a in new for b in old)
 
     def block(self, block: Block, pending: _Pending, breaks: list[_Pending]) -> _Pending:
@@ -107,16 +109,18 @@ class _Barriers:
                 result.append(Node("barrier", trace=node.trace))
             if node.op == "barrier" or (result and result[-1].op == "barrier"):
                 written = any(isinstance(each, Region) for each in pending.writes)
-                # A read may still be on its way at a barrier. It stays ahead of threads' writes, but not of a copy's.
-                overtaken = any(self._overlap(a, b) for each in touches for a in each.attr[2] for b in pending.reads)
+                overtaken = any(self._overlap(a, b) for each in touches for a in each.attr[2] for b in pending.unfenced)
                 at = len(result) - (node.op != "barrier")
-                if self._fences and (written or overtaken) and not (at and result[at - 1].op == "fence_async"):
+                fenced = bool(at) and result[at - 1].op == "fence_async"
+                if self._fences and (written or overtaken) and not fenced:
                     result.insert(at, Node("fence_async"))
-                pending = _Pending(frozenset(), frozenset())
+                pending = _Pending(unfenced=frozenset() if fenced or written or overtaken else pending.unfenced)
             result.append(node)
             if node.op == "touch":
                 reads, writes, claims, _ = node.attr
-                pending = pending.joined(_Pending(frozenset((*reads, *claims)), frozenset(writes)))
+                pending = pending.joined(
+                    _Pending(frozenset((*reads, *claims)), frozenset(writes), frozenset(reads if self._fences else ()))
+                )
             elif node.op == "if":
                 then, otherwise = (self.block(side, pending, breaks) for side in node.blocks)
                 pending = then.joined(otherwise)
@@ -141,5 +145,5 @@ class _Barriers:
             breaks: list[_Pending] = []
             again = pending.joined(self.block(body, pending, breaks))
             if again == pending:
-                return _Pending(frozenset(), frozenset()).joined(*breaks)
+                return _Pending().joined(*breaks)
             pending = again
