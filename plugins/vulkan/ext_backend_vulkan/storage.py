@@ -44,6 +44,7 @@ class Storage:
         self._as_bits = {node.args[0] for node in atomics if not node.dtype.is_float}
         self._across_barriers = _written_across_barriers(kernel)
         self._coherent = self._across_barriers | {node.args[0] for node in atomics}
+        self._rereads = _rereads(nodes)
         matrices = any(node.op in ("matrix", "matrix_load", "mma") for node in nodes)
         vectors = any(node.op.endswith("_words") and node.args[0].op == "shared" for node in nodes)
         self._starts = _shared_starts(kernel) if matrices or vectors else {}
@@ -70,7 +71,10 @@ class Storage:
         if values:
             module.do("Store", pointer, self._convert(values[0], value.dtype, held), *self.available(memory))
             return None
-        loaded = module.compute("Load", module.type(held, value.width), pointer, *self.visible(memory))
+        how = self.visible(memory)
+        if node in self._rereads:
+            how = (f"Volatile|{how[0]}", *how[1:]) if how else ("Volatile",)
+        loaded = module.compute("Load", module.type(held, value.width), pointer, *how)
         return self._convert(loaded, held, node.dtype)
 
     def vector(self, memory: Node, offset: str, index: DType, further: int) -> str:
@@ -224,6 +228,22 @@ def _shared_starts(kernel: Kernel) -> dict[Node, int]:
             starts[array] = end
             end += -(-array.attr * array.dtype.itemsize // 16) * 16
     return starts
+
+
+def _rereads(nodes: list[Node]) -> set[Node]:
+    """The reads of a buffer's element that the thread has read before, and has written since.
+
+    On an H200, NVIDIA's driver gave such a read the older value, where all three accesses had one condition.
+    """
+    found, last = set(), dict[tuple[Node, ...], str]()
+    for node in nodes:
+        if node.op in ("read", "write", "read_words", "write_words") and node.args[0].op == "buffer":
+            place, kind = node.args[:2], node.op.partition("_")[0]
+            if kind == "read" and last.get(place) == "write":
+                found.add(node)
+            elif kind == "read" or place in last:
+                last[place] = kind
+    return found
 
 
 def _written_across_barriers(kernel: Kernel) -> set[Node]:

@@ -101,6 +101,28 @@ def a_launch_has_a_derived_gradient(device: Device) -> None:
     check_gradients(launched, put(device, sample((5, 3), seed=3)), put(device, [0.2]), directions=1)
 
 
+@kl.kernel
+def _products(x: kl.InOut) -> None:
+    i = kl.global_id()
+    for t in range(x.shape[1] - 1):
+        x[i, t] = x[i, t + 1] * x[i, t]
+
+
+@case
+def an_update_in_place_has_the_gradient_of_the_old_values(device: Device) -> None:
+    needs_compiler(device)
+
+    def launched(x: Any) -> Any:
+        _products.launch(out := ext.asarray(x, copy=True), threads=2)
+        return out
+
+    old, grad = sample((2, 6), seed=3), sample((2, 6), seed=4)
+    expected = (
+        grad * np.pad(old[:, 1:], ((0, 0), (0, 1)), constant_values=1) + np.pad(grad * old, ((0, 0), (1, 0)))[:, :-1]
+    )
+    assert_close(ext.vjp(launched, put(device, old))[1](put(device, grad))[0], expected)
+
+
 @case_over((ext.float16, ext.float32))
 def gradients_add_up_over_every_use(device: Device, dtype: ext.DType) -> None:
     x = put(device, sample(5, dtype)).track()
