@@ -9,7 +9,8 @@ from ext import moved as _moved
 from ext.autodiff.recomputing import checkpoint
 from ext.autodiff.rules import backward, batching, forward, tangent
 from ext.autodiff.transforms import Gradients, grad, gradients, value_and_grad, vjp
-from ext.backend.opened import Device, backends, device, devices
+from ext.backend.device import Device
+from ext.backend.lookup import backends, device, devices
 from ext.dispatch.declare import extension, implements, op, shapes
 from ext.dispatch.structs import struct
 from ext.dispatch.table import KERNELS

@@ -9,6 +9,7 @@ from typing import Any
 
 #: Each old module, and those that now hold its names.
 _HOMES = {
+    "ext.backend.opened": ["ext.backend.lookup"],
     "ext.lang.functions": ["ext.lang.frontend.functions"],
     "ext.lang.kernels": ["ext.lang.threads.kernels"],
     "ext.nn.attention": ["ext.nn.sdpa"],

@@ -17,12 +17,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ext import dtypes, late
-from ext.backend import opened
+from ext.backend import lookup
 from ext.backend.contract import DeviceInfo
+from ext.backend.device import Device
 from ext.backend.engine import Launch
 from ext.backend.host import HostEngine
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.cache import Memo
 from ext.compiler import Properties, untrusted
@@ -109,7 +109,7 @@ def call(op: Op, device: Device, args: Sequence[Any]) -> Any:
 @functools.lru_cache(maxsize=16)
 def meta_with(properties: Properties) -> Device:
     """A `meta` device with another's properties, on which ops choose the dtypes that they would choose there."""
-    engine: Any = opened.device("meta").engine
+    engine: Any = lookup.device("meta").engine
     twin = type(engine)(type(engine.compiler)(properties))
     return Device("meta", -1, DeviceInfo("shapes and dtypes only", software=True), twin)
 

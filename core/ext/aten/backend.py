@@ -11,7 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from ext.aten import rewrites
 from ext.aten.program import Program, Settings, is_static
-from ext.backend import opened
+from ext.backend import lookup
 from ext.errors import InvalidArgument
 
 
@@ -21,7 +21,7 @@ def _settings(options: Mapping[str, Any]) -> Settings:
     device, fallback = options.get("device"), options.get("fallback", True)
     if not isinstance(fallback, bool):
         raise InvalidArgument(f"torch.compile: the option fallback={fallback!r} must be True or False")
-    return Settings(None if device is None else opened.device(device), fallback, set())
+    return Settings(None if device is None else lookup.device(device), fallback, set())
 
 
 def compile_graph(

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ext import ops
 from ext.aten.values import Value, same_strides, span_of
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType

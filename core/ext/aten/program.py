@@ -18,7 +18,7 @@ from ext.aten.memory import conformed, memory_for
 from ext.aten.recording import QUERIES, Declined, Recorder, flat, tensors_in
 from ext.aten.rewrites import PAIRED
 from ext.aten.stages import Stage
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.cache import Memo
 from ext.errors import Unsupported
 

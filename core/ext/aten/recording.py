@@ -21,7 +21,7 @@ from ext.aten.decompositions import decomposition_of
 from ext.aten.lowerings import LOWERINGS, views
 from ext.aten.lowerings.table import Call, Lowering
 from ext.aten.values import Value, span_of
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.interop.torch_memory import FROM_TORCH
 
 aten = torch.ops.aten

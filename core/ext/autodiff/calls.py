@@ -14,8 +14,8 @@ from ext.autodiff.graph import Node, attach
 from ext.autodiff.rules import Rule
 from ext.autodiff.saving import Saved
 from ext.autodiff.views import PURE_VIEWS
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import trees
 from ext.dispatch.families import family_of
 from ext.dispatch.spec import Op

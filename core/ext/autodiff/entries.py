@@ -9,7 +9,7 @@ from typing import Any
 from ext.autodiff.calls import record
 from ext.autodiff.graph import Node
 from ext.autodiff.views import node_of
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.backend.plugins import registry
 from ext.dispatch import entries, table, trees
 from ext.dispatch.spec import Entry, Implementation, Op

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any
 
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import levels
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import InvalidArgument, KindMismatch

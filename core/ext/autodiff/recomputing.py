@@ -13,7 +13,7 @@ from ext.autodiff.graph import Leaf, Node, ancestry, attach, now
 from ext.autodiff.saving import Saved
 from ext.autodiff.totals import backpropagate
 from ext.autodiff.views import node_of
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import entries, levels, memory, trees, watching
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage

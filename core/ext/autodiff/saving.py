@@ -8,8 +8,8 @@ from typing import Any
 
 from ext import late
 from ext.autodiff.graph import attach
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import table, trees
 from ext.dispatch.families import Living
 from ext.dispatch.spec import Op

@@ -9,8 +9,8 @@ from ext import dtypes, late
 from ext.autodiff.graph import Node
 from ext.autodiff.views import Patch, Place, member_node, node_of, one_to_one, view_at
 from ext.autodiff.writes import Write, write
+from ext.backend.device import Device
 from ext.backend.layout import Layout, are_disjoint
-from ext.backend.opened import Device
 from ext.dispatch import levels, memory
 from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor

@@ -9,8 +9,7 @@ import time
 import traceback
 from typing import Any
 
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend.device import Device, running
 
 _PATIENCE_SECONDS = 10
 
@@ -36,7 +35,7 @@ def stop_daemons() -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     local: list[Device] = []
     while daemons:
-        local = [device for device in opened.running() if "://" not in device.name]
+        local = [device for device in running() if "://" not in device.name]
         for device in local:
             device.__class__ = _Leaving
         if not any(map(_inside, daemons)):

@@ -7,16 +7,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from ext.backend import opened
+from ext.backend.device import Device, running
 from ext.backend.host import HostEngine
-from ext.backend.opened import Device
 from ext.errors import OutOfMemory
 
 
 def make_room(device: Device) -> None:
     """Trim a device's pool and those of the host, whose memory every engine needs."""
     gc.collect()
-    for each in {device, *(other for other in opened.running() if isinstance(other.engine, HostEngine))}:
+    for each in {device, *(other for other in running() if isinstance(other.engine, HostEngine))}:
         each.engine.trim()
 
 

@@ -13,7 +13,7 @@ from ext.cache import DiskCache
 from ext.compiler.base import file_digest
 
 if TYPE_CHECKING:
-    from ext.backend.opened import Device
+    from ext.backend.device import Device
 
 
 def objection(device: Device) -> str | None:

@@ -8,8 +8,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.dispatch import levels, table, trees, watching
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor
@@ -74,7 +74,7 @@ def _generate(op: Op, caller: types.FunctionType) -> Callable[..., Any]:
                 lines += [f"if {name}.__class__ not in _ext_lists: {general}", f"for {value} in {name}:"]
             lines += [f"    {line}" for line in tests] if schema.items else tests
         if placed:
-            namespace["_ext_open"] = opened.device
+            namespace["_ext_open"] = lookup.device
             lines += ["if _ext_device is None: _ext_device = device = _ext_open(device)"]
         lines += [
             f"if _ext_device is None or _ext_watchers: {general}",
@@ -163,7 +163,7 @@ def _device_without_tensors(op: Op, args: list[Any]) -> Device:
     if position is None and any(schema.all_kinds() for schema in op.schemas):
         raise KindMismatch(f"{op.name}: no argument holds a tensor, so nothing says where it runs; pass at least one")
     asked = None if position is None else args[position]
-    device = opened.device(listed[0] if asked is None and len(listed) == 1 else asked)
+    device = lookup.device(listed[0] if asked is None and len(listed) == 1 else asked)
     if position is not None:
         args[position] = device
     return device

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ext import late
 from ext.backend import shortage
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.schema import RESULT, Schema

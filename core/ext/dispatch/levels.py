@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.cache import Memo
 from ext.dispatch.watching import forget_others_at_fork
 from ext.errors import Unsupported

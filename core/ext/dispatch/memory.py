@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ext import dtypes
 from ext.backend import shortage
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import levels
 from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor, Storage

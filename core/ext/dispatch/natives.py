@@ -7,7 +7,7 @@ from typing import Any
 
 from ext import late
 from ext.backend import shortage
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import entries, trees
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedArrays, PackedTensor

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import structs, trees
 from ext.dispatch.tensor import WRITTEN, DispatchTensor, Kinds
 from ext.dispatch.trees import Path

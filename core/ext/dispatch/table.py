@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from ext import debug, late
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.backend.plugins import registry
 from ext.dispatch import entries, levels, natives, watching
 from ext.dispatch.spec import Entry, Implementation, Op

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ext import dtypes, late
 from ext.backend import shortage
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch.families import Family, family_of
 from ext.dispatch.methods import Methods
 from ext.dispatch.operators import binary

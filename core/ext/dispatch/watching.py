@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ext.backend.opened import Device
+    from ext.backend.device import Device
     from ext.dispatch.spec import Op
     from ext.dispatch.tensor import DispatchTensor, Storage
 

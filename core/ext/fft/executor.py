@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ext import dtypes, ops
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.dispatch.tensor import DispatchTensor
 from ext.fft import convolution, short_time, transforms
 from ext.fft.plans import PlanCache
@@ -49,7 +49,7 @@ class _ScipyBackend:
     __ua_domain__ = "numpy.scipy.fft"
 
     def __init__(self, device: Device | str | None) -> None:
-        self._device = opened.device(device)
+        self._device = lookup.device(device)
 
     def __ua_function__(self, method: Any, args: Any, kwargs: Any) -> Any:
         given = inspect.signature(method).bind(*args, **kwargs).arguments

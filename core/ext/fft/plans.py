@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.cache import Store
 from ext.dispatch import memory
 from ext.fft.planning import Plan

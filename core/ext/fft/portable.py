@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 from ext import dtypes, ops
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.compiler import Properties
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ext.backend.opened import Device
+    from ext.backend.device import Device
 
 __all__ = ["to_jax", "to_torch"]
 

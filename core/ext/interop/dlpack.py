@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ext import dtypes, ops
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import BackendUnavailable, KindMismatch, NotShareable
@@ -151,7 +151,7 @@ def _shared(x: Any, target: Device | None, copy: bool | None) -> DispatchTensor:
     x = sharing.resolved(x)
     if not hasattr(x, "__dlpack__"):
         on_gpu = target and (target.engine.dlpack_device or (0,))[0] == CUDA
-        return interfaces.from_cuda_interface(x, target if on_gpu else opened.device("cuda"))
+        return interfaces.from_cuda_interface(x, target if on_gpu else lookup.device("cuda"))
     place = tuple(x.__dlpack_device__())
     device = target if target and sharing.reaches(target, place) else sharing.device_for(place)
     if isinstance(x, np.ndarray) and x.dtype.kind in "Vf" and dtypes.as_dtype(x.dtype).is_narrow_float:
@@ -176,7 +176,7 @@ def _shared(x: Any, target: Device | None, copy: bool | None) -> DispatchTensor:
 
 def from_foreign(x: Any, device: Device | str | None, copy: bool | None) -> DispatchTensor:
     """A tensor of an array that has DLPack or the CUDA interface."""
-    target = None if device is None else opened.device(device)
+    target = None if device is None else lookup.device(device)
     shared = _shared(x, target, copy)
     if target in (None, shared.device):
         return ops.asarray(shared, copy=True) if copy else shared

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ext import ops
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.cache import Memo
 from ext.dispatch import declare, trees
 from ext.dispatch.schema import Schema
@@ -42,7 +42,7 @@ class Call:
     def __init__(self, caller: Callable[..., Any], tree: Any, floats: list[int], device: Device | str | None) -> None:
         self.caller, self.name, self.numbers = caller, declare.op_of(caller).name, floats
         held = trees.leaves(tree, DispatchTensor)  # such as quantized weights, which say where it runs
-        self.where = opened.device(device) if device is not None else held[0].device if held else None
+        self.where = lookup.device(device) if device is not None else held[0].device if held else None
         self.tapes: Memo[Any, Any] = Memo(64)
         self._tree = trees.map_leaves(weakref.ref, tree, DispatchTensor)
         self._held = {id(weakref.ref(x)) for x in held}

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from ext import dtypes, ops
-from ext.backend import opened
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import memory
 from ext.dispatch.memory import Borrowed, ReadOnly
 from ext.dispatch.tensor import DispatchTensor, Storage
@@ -71,7 +71,7 @@ class _CustomCall:
 
     def __call__(self, call: xla_ffi.Call) -> None:
         index, stream = call.gpu or (0, None)
-        device = opened.device(self._device_name(index))
+        device = lookup.device(self._device_name(index))
         with nullcontext() if stream is None else device.engine.use_stream(stream):
             tensors = [_over(device, ReadOnly, *each) for each in zip(call.arguments, self._given)]
             self._run(device, tensors, [_over(device, Borrowed, *each) for each in zip(call.results, self._made)])

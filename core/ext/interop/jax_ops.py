@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import declare, trees
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.errors import ExtError, KindMismatch, NoGradient, Unsupported

@@ -11,7 +11,7 @@ import numpy as np
 
 from ext import dtypes, ops
 from ext.autodiff.graph import Argument, Input
-from ext.backend import opened
+from ext.backend import lookup
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import NoGradient, Unsupported
@@ -49,7 +49,7 @@ def restore(version: int, state: dict[str, Any]) -> DispatchTensor:
     shape, dtype = tuple(state["shape"]), dtypes.as_dtype(state["dtype"])
     if "scheme" in state:
         return PackedTensor(Scheme(*state["scheme"]), state["parts"], shape, dtype)
-    device = opened.device(state["device"])
+    device = lookup.device(state["device"])
     if "data" in state:
         x = ops.asarray(np.frombuffer(state["data"], dtype.dtype).reshape(shape), device=device)
     else:

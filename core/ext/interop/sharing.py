@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ext.backend import opened
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import watching
 from ext.dispatch.memory import Borrowed, ReadOnly
 from ext.dispatch.tensor import DispatchTensor
@@ -36,15 +36,15 @@ def device_for(place: Sequence[int]) -> Device | None:
     """The device that can use memory of DLPack's (type, index); None if there is no backend for that type."""
     kind, index = map(int, place)
     if kind in _BACKENDS:
-        return opened.device(f"{_BACKENDS[kind]}:{index}")
+        return lookup.device(f"{_BACKENDS[kind]}:{index}")
     if kind not in _ON_HOST:
         return None
     if os.environ.get("EXT_DEVICE", "").partition(":")[0] == "ndarray":
-        return opened.device("ndarray")
+        return lookup.device("ndarray")
     try:
-        return opened.device("cpu")
+        return lookup.device("cpu")
     except BackendUnavailable:
-        return opened.device("ndarray")
+        return lookup.device("ndarray")
 
 
 def reaches(device: Device, place: Sequence[int]) -> bool:

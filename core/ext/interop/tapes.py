@@ -15,8 +15,8 @@ from ext.autodiff.saving import Saved
 from ext.autodiff.transforms import collect
 from ext.autodiff.views import node_of
 from ext.autodiff.writes import holders
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.dispatch import trees
 from ext.dispatch.spec import Op

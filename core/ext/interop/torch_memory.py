@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ext import dtypes, ops
-from ext.backend import opened
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.dispatch import memory
 from ext.dispatch.memory import Borrowed
@@ -48,8 +48,8 @@ class Visit:
     def __init__(self, subject: str, place: torch.device, copy: bool, asked: Device | str | None) -> None:
         self._subject, self._place = subject, place
         name = _name_for(place) if place.type != "mps" or not copy else None
-        own = None if name is None else opened.device(name) if name else sharing.device_for((sharing.HOST, 0))
-        device = own if asked is None else opened.device(asked)
+        own = None if name is None else lookup.device(name) if name else sharing.device_for((sharing.HOST, 0))
+        device = own if asked is None else lookup.device(asked)
         self.shares = (
             own is not None
             and device is not None
@@ -59,7 +59,7 @@ class Visit:
             raise NotShareable(
                 f"{subject}: {device or 'ext'} cannot use tensors on {place} as they are; pass copy=True"
             )
-        self.device = device or opened.device()
+        self.device = device or lookup.device()
         self._by_address = self.shares and place.type != "mps"
         self._storages: dict[Any, Storage] = {}
         self._fresh: weakref.WeakSet[Storage] = weakref.WeakSet()  # a temporary must not last the whole call

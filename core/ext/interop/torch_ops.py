@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Like

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ext import dtypes, ops
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.cache import Memo
 from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor, Like

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ext import debug, dtypes
+from ext.backend.device import Device
 from ext.backend.engine import Engine, Launch
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.compiler import Kernel, Properties, reports
 from ext.dispatch.tensor import Storage
 from ext.dispatch.watching import around, capturing, only, watchers

@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from ext import dtypes
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import hints, structs
 from ext.dispatch.tensor import WRITTEN, DispatchTensor, Storage
 from ext.dtypes import DType

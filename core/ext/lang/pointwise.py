@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import attrs
 
 from ext import dtypes
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.compiler import Node, Properties, build, opcodes, walk
 from ext.compiler.arguments import View

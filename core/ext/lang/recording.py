@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ext import debug
+from ext.backend.device import Device
 from ext.backend.engine import Launch
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor

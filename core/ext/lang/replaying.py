@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ext import debug
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.cache import Memo
 from ext.dispatch import memory, watching

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ext import debug
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.cache import Memo
 from ext.dispatch.memory import lenders
 from ext.dispatch.spec import Op

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ext import debug, late
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.cache import DiskCache
 from ext.dispatch import entries, trees, watching
 from ext.dispatch.spec import Op

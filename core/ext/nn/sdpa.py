@@ -11,7 +11,7 @@ from ext import dtypes, ops
 from ext import lang as kl
 from ext.autodiff.rules import backward
 from ext.autodiff.transforms import vjp
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DispatchTensor, FloatTensor, IntTensor

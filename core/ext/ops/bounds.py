@@ -15,9 +15,9 @@ import numpy as np
 
 from ext import dtypes
 from ext import lang as kl
+from ext.backend.device import Device
 from ext.backend.host import HostEngine
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.table import KERNELS

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ext import dtypes
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch.extents import Extent
 from ext.dispatch.sequences import SEQUENCES, as_tensor
 from ext.dispatch.tensor import DispatchTensor

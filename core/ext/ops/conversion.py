@@ -12,8 +12,8 @@ from ext import dtypes, late
 from ext.autodiff.graph import Move, attach
 from ext.autodiff.rules import backward
 from ext.autodiff.views import node_of
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.dispatch import memory, trees
 from ext.dispatch.declare import extension, implements
 from ext.dispatch.quantized import PackedTensor
@@ -91,7 +91,7 @@ def asarray(
     """
     dtype = None if dtype is None else checks.dtype_of("asarray", dtype)
     if isinstance(obj, DispatchTensor):
-        return _from_tensor(obj, dtype or obj.dtype, obj.device if device is None else opened.device(device), copy)
+        return _from_tensor(obj, dtype or obj.dtype, obj.device if device is None else lookup.device(device), copy)
     foreign = hasattr(obj, "__dlpack__") or hasattr(obj, "__cuda_array_interface__")
     if foreign and (copy is False or not isinstance(obj, np.ndarray)):
         shared = late.from_foreign(obj, device, False if copy is False else None)
@@ -102,7 +102,7 @@ def asarray(
         if any(isinstance(leaf, DispatchTensor) for leaf in leaves):
             return _stacked(obj, leaves, dtype, device)
         obj = trees.map_leaves(late.resolved, obj, tuple(set(map(type, leaves))))
-    target = opened.device(device)
+    target = lookup.device(device)
     return memory.upload(_host_array(obj, dtype, target), target)
 
 
@@ -157,7 +157,7 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
 
 def moved(x: DispatchTensor, device: Device | str) -> DispatchTensor:
     """See `DispatchTensor.to`."""
-    return _from_tensor(x, x.dtype, opened.device(device), None)
+    return _from_tensor(x, x.dtype, lookup.device(device), None)
 
 
 def _host_array(obj: Any, dtype: DType | None, device: Device) -> Any:

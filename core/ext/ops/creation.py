@@ -10,9 +10,9 @@ import numpy as np
 
 from ext import dtypes, late
 from ext import lang as kl
-from ext.backend import opened
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements
@@ -42,7 +42,7 @@ def empty(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> 
         layout = Layout.of(extents, dtypes.float32 if dtype is None else checks.dtype_of("empty", dtype))
         if dtype is None or dtype is layout.dtype:
             _layouts.put((extents, dtype), layout)
-    return memory.allocate(device if isinstance(device, Device) else opened.device(device), layout)
+    return memory.allocate(device if isinstance(device, Device) else lookup.device(device), layout)
 
 
 def fitted(subject: str, value: Any, dtype: DType) -> Any:
@@ -90,13 +90,13 @@ class _Filled:
         [[7, 7], [7, 7]]
         """
         if isinstance(fill_value, DispatchTensor):
-            if device is not None and opened.device(device).root is not fill_value.device.root:
+            if device is not None and lookup.device(device).root is not fill_value.device.root:
                 raise DeviceMismatch(f"full: the value is on {fill_value.device}, not {device}; move it with .to()")
             spread: DispatchTensor = late.broadcast_to(fill_value, shape)
             return spread.astype(dtype or fill_value.dtype)
         if dtype is None:
             own = type(fill_value) if type(fill_value) in (bool, float, complex) else getattr(fill_value, "dtype", None)
-            dtype = checks.default_integer(opened.device(device)) if own is None else dtypes.as_dtype(own)
+            dtype = checks.default_integer(lookup.device(device)) if own is None else dtypes.as_dtype(own)
         out = empty(checks.shape_of("full", shape), dtypes.as_dtype(dtype), device=device)
         assign(out, fitted("full", fill_value, out.dtype))
         return out
@@ -120,7 +120,7 @@ class _Creation:
         [1, 4, 7]
         """
         start, step, count, found = _progression(start, stop, step, dtype, device)
-        return memory.upload((start + step * np.arange(count, dtype=object)).astype(found.dtype), opened.device(device))
+        return memory.upload((start + step * np.arange(count, dtype=object)).astype(found.dtype), lookup.device(device))
 
 
 def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: Where) -> tuple[Any, Any, int, DType]:
@@ -133,7 +133,7 @@ def _progression(start: Any, stop: Any, step: Any, dtype: DType | None, device: 
         )
     whole = all(isinstance(n, int | np.integer) for n in (start, stop, step))
     count = max(-((int(start) - int(stop)) // int(step)) if whole else math.ceil((stop - start) / step), 0)
-    found = dtypes.as_dtype(dtype or (checks.default_integer(opened.device(device)) if whole else dtypes.float32))
+    found = dtypes.as_dtype(dtype or (checks.default_integer(lookup.device(device)) if whole else dtypes.float32))
     if found.is_integer:
         if not whole:
             raise DTypeError(f"arange: {found} needs integer bounds and step, got {start}, {stop}, {step}")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ext import dtypes
-from ext.backend import opened
-from ext.backend.opened import Device
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.errors import DTypeError, InvalidArgument
@@ -121,11 +121,11 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """The device of a tensor for which none is named."""
-        return opened.device()
+        return lookup.device()
 
     def default_dtypes(self, *, device: Where = None) -> dict[str, DType]:
         """The dtypes that Python's numbers and indices get."""
-        integer = checks.default_integer(opened.device(device))
+        integer = checks.default_integer(lookup.device(device))
         return {
             "real floating": dtypes.float32,
             "complex floating": dtypes.complex64,
@@ -135,11 +135,11 @@ class NamespaceInfo:
 
     def devices(self) -> tuple[Device, ...]:
         """Every device that can compute."""
-        return tuple(opened.devices())
+        return tuple(lookup.devices())
 
     def dtypes(self, *, device: Where = None, kind: str | tuple[str, ...] | None = None) -> dict[str, DType]:
         """The standard's dtypes that a device has, by name. It leaves out floats under 32 bits."""
-        held = opened.device(device).properties.dtypes
+        held = lookup.device(device).properties.dtypes
         standard = (each for each in dtypes.ALL if each in held and not each.is_narrow_float)
         return {each.name: each for each in standard if kind is None or isdtype(each, kind)}
 

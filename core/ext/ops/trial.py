@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ext import lang as kl
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import watching
 from ext.dtypes import DType
 from ext.ops.conversion import asarray

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ext import dtypes
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.compiler import Node, opcodes
 from ext.compiler.ir import Block, runs_once
 from ext.dispatch import memory

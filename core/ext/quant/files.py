@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ext import dtypes
-from ext.backend import opened
+from ext.backend import lookup
+from ext.backend.device import Device
 from ext.backend.host import HostEngine
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.dispatch import memory
 from ext.dispatch.declare import extension
@@ -165,7 +165,7 @@ def load(path: str | os.PathLike[str], *, device: Device | str | None = None, de
     >>> ext.quant.load("model.safetensors")["w"].tolist()
     [0, 1, 2]
     """
-    return Weights(_path("load", path), opened.device(device), bool(dequantize))
+    return Weights(_path("load", path), lookup.device(device), bool(dequantize))
 
 
 def save(

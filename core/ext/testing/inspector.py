@@ -12,8 +12,8 @@ import attrs
 import numpy as np
 
 from ext import debug, dtypes
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import table, watching
 from ext.dispatch.spec import Entry, Op
 from ext.dispatch.tensor import DispatchTensor, Storage

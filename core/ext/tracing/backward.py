@@ -15,8 +15,8 @@ from ext.autodiff.graph import Leaf, Node, ancestry, attach, now
 from ext.autodiff.saving import Saved
 from ext.autodiff.totals import backpropagate
 from ext.autodiff.views import node_of
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import levels, memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import Overwritten

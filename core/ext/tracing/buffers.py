@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 
 from ext import dtypes
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import memory
 from ext.dispatch.tensor import Storage
 from ext.tracing.steps import Slot

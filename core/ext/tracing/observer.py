@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch.spec import Op
 from ext.dispatch.watching import Watcher
 from ext.tracing import origins

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import watching
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import Storage

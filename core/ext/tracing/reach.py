@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor
 from ext.tracing import builtin_state, origins, signatures, visits

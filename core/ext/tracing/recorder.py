@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch.tensor import Storage
 from ext.dispatch.watching import Watcher
 from ext.lang.frontend.guards import Guards

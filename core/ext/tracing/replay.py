@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ext import debug
+from ext.backend.device import Device
 from ext.backend.engine import Engine
-from ext.backend.opened import Device
 from ext.cache import Memo
 from ext.cache.forks import forkable_lock
 from ext.dispatch import memory, watching

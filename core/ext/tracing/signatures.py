@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ext.autodiff.views import node_of
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import entries, trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import attrs
 
 from ext import dtypes
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import entries, trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Op

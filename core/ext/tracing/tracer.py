@@ -13,9 +13,9 @@ from typing import Any
 
 from ext import debug, dtypes
 from ext.autodiff import graph
+from ext.backend.device import Device
 from ext.backend.engine import Engine
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.backend.plugins import registry
 from ext.dispatch import memory, trees, watching
 from ext.dispatch.spec import Op

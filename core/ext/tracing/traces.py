@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from ext.autodiff.graph import Node, attach, track
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import CompileError, ResourceLimit, TracingError

@@ -10,8 +10,8 @@ from typing import Any
 from ext import ops
 from ext.autodiff import saving, views, writes
 from ext.autodiff.graph import Argument, Leaf, ancestry, attach, now
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.dispatch import entries, levels, memory, table, trees
 from ext.dispatch.callers import route
 from ext.dispatch.families import Living, family_of

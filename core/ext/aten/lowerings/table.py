@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 
 from ext.aten.values import Value
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.dtypes import DType
 
 F = TypeVar("F", bound=Callable[..., Any])

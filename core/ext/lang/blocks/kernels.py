@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from ext.backend.opened import Device
+from ext.backend.device import Device
 from ext.compiler.blocks.ir import MAX_PIECE, Schedule
 from ext.dispatch import hints
 from ext.errors import InvalidArgument, KindMismatch

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ext.backend import opened
+from ext.backend import lookup
 from ext.compiler import Properties
 from ext.compiler.derivatives.memories import Temp
 from ext.lang.derived.calls import Call
@@ -30,7 +30,7 @@ def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[st
         yield call, []
     if gradient is None:
         return
-    meta, names = opened.device("meta"), [role.name for role in call.roles()]
+    meta, names = lookup.device("meta"), [role.name for role in call.roles()]
     values: Values = dict[Any, Any](enumerate(call.tensors))
     for kernel in (*gradient.kernels.forward, *gradient.kernels.backward):
         launch = gradient.call_of(kernel, values, call.numbers, meta)

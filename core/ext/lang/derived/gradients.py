@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ext import late
+from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.backend.opened import Device
 from ext.compiler import Properties, walk
 from ext.compiler.blocks.host import Host
 from ext.compiler.derivatives import blocks, threads

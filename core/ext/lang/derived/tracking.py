@@ -13,8 +13,8 @@ from ext.autodiff.graph import Node, attach
 from ext.autodiff.saving import Saved
 from ext.autodiff.transforms import vjp
 from ext.autodiff.views import node_of
+from ext.backend.device import Device
 from ext.backend.layout import are_disjoint
-from ext.backend.opened import Device
 from ext.compiler.derivatives.dataflow import reads_before_writing
 from ext.compiler.derivatives.memories import RULE, Temp
 from ext.dispatch import memory
