@@ -23,7 +23,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True, scope="module")
 def _short_collections(request):
     """Keeps the million objects of PyTorch, JAX and earlier tests out of each garbage collection."""
-    if request.path.parent.name == "tracing":  # `jit` takes longer to find a frozen closure
+    if request.path.parent.name == "graph":  # `jit` takes longer to find a frozen closure
         gc.unfreeze()
     else:
         gc.collect()

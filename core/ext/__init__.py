@@ -41,10 +41,10 @@ from ext.suggestions import MissingName as _MissingName
 
 if _typing.TYPE_CHECKING:
     from ext import fft, interop, linalg, nn, quant, random, testing, tiles
+    from ext.graph.function import jit
+    from ext.graph.profiling import profile
     from ext.interop.dlpack import from_dlpack
     from ext.ops import *  # noqa: F403
-    from ext.tracing.function import jit
-    from ext.tracing.profiling import profile
     from ext.transforms.batches import vmap
     from ext.transforms.tangents import jvp
 
@@ -84,7 +84,7 @@ __all__ = [
     "allclose", "bincount", "einsum", "median", "split", "index_add", "top_k",
 ]  # fmt: skip
 
-_HOMES = {"from_dlpack": "ext.interop.dlpack", "jit": "ext.tracing.function", "profile": "ext.tracing.profiling"}
+_HOMES = {"from_dlpack": "ext.interop.dlpack", "jit": "ext.graph.function", "profile": "ext.graph.profiling"}
 _HOMES |= {"jvp": "ext.transforms.tangents", "vmap": "ext.transforms.batches"}
 
 

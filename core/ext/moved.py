@@ -12,7 +12,12 @@ _HOMES = {
     "ext.backend.opened": ["ext.backend.lookup"],
     "ext.lang.functions": ["ext.lang.frontend.functions"],
     "ext.lang.kernels": ["ext.lang.threads.kernels"],
+    "ext.lang.lifting": ["ext.lang.elementwise_ops"],
     "ext.nn.attention": ["ext.nn.sdpa"],
+    "ext.nn.weighted": ["ext.nn.linear_layers"],
+    "ext.tracing": ["ext.graph"],
+    "ext.tracing.function": ["ext.graph.function"],
+    "ext.tracing.profiling": ["ext.graph.profiling"],
 }
 
 

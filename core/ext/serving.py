@@ -32,10 +32,10 @@ from ext.dispatch.spec import Entry, Op
 from ext.dispatch.structs import is_struct
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, Unsupported
+from ext.graph import traces
+from ext.graph.replay import Program
 from ext.lang import launching, programs
 from ext.lang.launching import Plan
-from ext.tracing import traces
-from ext.tracing.replay import Program
 
 __all__ = [
     "ForeignKernel",

@@ -5,7 +5,7 @@ import time
 import ext
 from ext import lang as kl
 from ext.backend.plugins import registry
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 
 SHORT, LONG = 1250, 5000
@@ -26,7 +26,7 @@ def seconds(form, lines, compiler):
     x, y = (ext.empty(8, device="meta") for _ in range(2))
     start = time.process_time()
     kernel = kl.kernel("\n    ".join([*head, *body, "out[i] = t"]))
-    compiler.source(ahead.specialised(kernel, (x, y, 3), Grid((1,), (8,)), compiler.properties))
+    compiler.source(aot.specialised(kernel, (x, y, 3), Grid((1,), (8,)), compiler.properties))
     return (time.process_time() - start) / lines
 
 

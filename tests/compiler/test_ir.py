@@ -7,7 +7,7 @@ import ext
 from ext import lang as kl
 from ext.compiler import Lowering, Properties, lower, serial, walk
 from ext.errors import CompileError
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 from ext.testing import interpret
 from ext.testing.random_kernels import random_kernel
@@ -16,7 +16,7 @@ PROPERTIES = Properties(subgroup_size=32)
 
 
 def ir_of(text, *args, rank=1, group=None, **options):
-    return ahead.specialised(kl.kernel(text, **options), args, Grid((64,) * rank, group), PROPERTIES)
+    return aot.specialised(kl.kernel(text, **options), args, Grid((64,) * rank, group), PROPERTIES)
 
 
 def tensor(*shape, dtype=ext.float32):

@@ -17,7 +17,7 @@ import ext
 from ext import dtypes
 from ext import lang as kl
 from ext.compiler import serial
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 
 SCHEMES = ("int8", "int4", "int2", "fp8_e4m3", "fp8_e5m2", "mxfp4", "nvfp4", "nf4")
@@ -114,9 +114,7 @@ def write(folder):
     ext.quant.save(folder / "weights.safetensors", quantized | storable, metadata={"by": "é"})
     others = [dense["float32"].T[::-1], ext.ones(2).track(), ext.empty((2, 3), device="meta"), ext.bfloat16]
     (folder / "tensors.pickle").write_bytes(pickle.dumps((quantized, dense, others)))
-    kernel = ahead.specialised(
-        mixed, [ext.ones(4), ext.ones(2), 1.0], Grid((1,), (4,)), ext.device("ndarray").properties
-    )
+    kernel = aot.specialised(mixed, [ext.ones(4), ext.ones(2), 1.0], Grid((1,), (4,)), ext.device("ndarray").properties)
     (folder / "kernel.json").write_text(serial.dumps(kernel))
     with mock.patch.dict(os.environ, EXT_CACHE_DIR=str(folder / "tuning")):
         tuned([])

@@ -16,7 +16,7 @@ from ext.backend.plugins import registry
 from ext.cache import DiskCache
 from ext.compiler import Lowering, lower, serial
 from ext.errors import BackendUnavailable, CompileError
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 from ext.reference.ndarray import PROPERTIES
 
@@ -67,7 +67,7 @@ def compiled(seed):
     x, m, z = (ext.empty(shape, dtype=dtype, device="meta") for shape, dtype in TENSORS)
     try:
         arguments = (x, m, z, QUANTIZED, ext.empty_like(x), 3, 0.5, True)
-        kernel = ahead.specialised(kl.kernel(text), arguments, Grid((2,), (8,)), PROPERTIES)
+        kernel = aot.specialised(kl.kernel(text), arguments, Grid((2,), (8,)), PROPERTIES)
     except ext.ExtError as error:
         assert "invalid IR" not in str(error), text
         return None

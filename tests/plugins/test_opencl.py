@@ -16,7 +16,7 @@ from support import run
 import ext
 from ext import lang as kl
 from ext.errors import CompileError, ResourceLimit
-from ext.lang.ahead import specialised
+from ext.lang.aot import specialised
 from ext.lang.launching import Grid
 from ext_backend_opencl import devices, pocl
 from ext_backend_opencl.building import DeviceCompiler

@@ -23,7 +23,7 @@ from ext.backend import Launch
 from ext.backend.plugins import registry
 from ext.backend.work import Cost
 from ext.errors import BackendUnavailable, DeviceError, OutOfMemory, ResourceLimit
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 from ext_backend_vulkan import adapter, discovery, stream
 from ext_backend_vulkan.compiler import SpirvCompiler
@@ -49,7 +49,7 @@ def blank(shape: Any, dtype: ext.DType = ext.float32) -> ext.DispatchTensor:
 
 
 def specialised(compiler: Any, kernel: Any, *args: Any) -> Any:
-    return ahead.specialised(kernel, args, Grid((4,), (64,)), compiler.properties)
+    return aot.specialised(kernel, args, Grid((4,), (64,)), compiler.properties)
 
 
 def python(code: str, **variables: str) -> str:

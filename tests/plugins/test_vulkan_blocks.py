@@ -12,7 +12,7 @@ from support import recent_spirv_tools, require, run, target
 import ext
 from ext.backend.plugins import registry
 from ext.compiler import MatrixInstruction
-from ext.lang import ahead
+from ext.lang import aot
 from ext_backend_vulkan import discovery, layouts, probe
 from ext_backend_vulkan.layouts import Unusable, spanned
 
@@ -182,7 +182,7 @@ def test_attention_for_nvidia_is_valid_and_moves_whole_words(dtype, tmp_path):
         tmp_path / "module.spv",
         ext.empty((1, 64, 1, 32), dtype=dtype, device="meta"),
     )
-    kernel = ahead.specialised(kernels.attention, [q, q, q, q, 0.1], None, NVIDIA.properties)
+    kernel = aot.specialised(kernels.attention, [q, q, q, q, 0.1], None, NVIDIA.properties)
     (tmp_path / "listing").write_text(source := NVIDIA.source(kernel))
     run(tools / "spirv-as", "--target-env", "vulkan1.2", "-o", path, tmp_path / "listing")
     assert path.read_bytes()[12:] == NVIDIA.compile(kernel)[12:]  # past the generator's number

@@ -16,7 +16,7 @@ from ext import lang as kl
 from ext import testing
 from ext.compiler import Kernel, Node, Properties, build
 from ext.errors import ResourceLimit
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 from ext_backend_wgpu import compiler, discovery
 from ext_backend_wgpu.compiler import WgslCompiler
@@ -230,9 +230,7 @@ def test_parameters_are_immediates_where_they_fit(loaded: list[tuple[Kernel, str
 def test_no_driver_sees_what_it_could_regroup_and_dot_products_cost_nothing(body: str, hidden: int) -> None:
     kernel = kl.kernel(f"def k(data: kl.In, out: kl.Out):\n x = [data[k] for k in kl.unroll(6)]\n out[0] = {body}")
     target, x = WgslCompiler.named("vulkan"), ext.empty(6, device="meta")
-    assert (
-        target.source(ahead.specialised(kernel, [x, x], Grid((1,), None), target.properties)).count("(zero)") == hidden
-    )
+    assert target.source(aot.specialised(kernel, [x, x], Grid((1,), None), target.properties)).count("(zero)") == hidden
 
 
 def test_a_group_is_no_larger_than_its_x_limit() -> None:

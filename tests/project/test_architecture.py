@@ -12,7 +12,7 @@ import ext
 from ext.backend.plugins import registry
 from ext.compiler import serial, walk
 from ext.compiler.blocks import ir, pipeline
-from ext.lang import ahead
+from ext.lang import aot
 from ext.lang.launching import Grid
 
 PAGE = Path(__file__).parents[2] / "docs/architecture.md"
@@ -53,7 +53,7 @@ def with_listings(page):
     hopper = registry.backend("cuda").targets()["sm_90"]().properties
     matrices = [ext.empty((4096, 4096), ext.bfloat16, device="meta") for _ in range(3)]
     with mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower:
-        kernel = ahead.specialised(names["small_tiles"], matrices, Grid((1,), None), hopper)
+        kernel = aot.specialised(names["small_tiles"], matrices, Grid((1,), None), hopper)
     listings = {
         "graph": names["layer"].explain(),
         "block": block_listing(kernel, lower.call_args.args[0].body),

@@ -16,7 +16,7 @@ def test_a_child_has_the_cpu_and_is_told_why_it_has_no_gpu(backend, scenario):
 
 def test_a_child_may_be_forked_while_another_thread_imports_registers_compiles_or_traces(scenario):
     places = ["ops/reductions.py:<module>", "ext_backend_cpu/__init__.py:<module>", "fft/capability.py:register"]
-    scenario("fork_within", *places, "tracing/recorder.py:capture_launch", "frontend/source.py:parse")
+    scenario("fork_within", *places, "graph/recorder.py:capture_launch", "frontend/source.py:parse")
 
 
 def test_an_import_or_a_registration_that_was_interrupted_is_done_again(scenario):

@@ -9,7 +9,7 @@ from ext import lang as kl
 from ext import tiles
 from ext.compiler import Lowering, lower, walk
 from ext.errors import CompileError, KindMismatch
-from ext.lang import ahead, launching
+from ext.lang import aot, launching
 from ext.lang.launching import Grid
 from ext.reference.ndarray import PROPERTIES
 from ext.testing.conformance.common import words_of
@@ -69,7 +69,7 @@ def matrix_product_ir(dtype):
         groups(m=32, n=32), loop(k=16, stages=2), subgroups(m=16), loop(m=8), threads(m=1, n=8)
     )
     given = [Operand(ext.empty((64, 64), dtype=dtype, device="meta"), axes) for axes in ("m, k", "k, n", "m, n")]
-    return ahead.specialised(product, [plan, *given], Grid(plan.groups, plan.group), PROPERTIES)
+    return aot.specialised(product, [plan, *given], Grid(plan.groups, plan.group), PROPERTIES)
 
 
 def test_matrix_units_take_the_dtypes_that_they_have_and_are_emulated_where_not_printed():

@@ -14,8 +14,8 @@ from ext.aten.values import Value, laid_out
 from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import ShapeError
-from ext.tracing.function import jit
-from ext.tracing.traces import Trace
+from ext.graph.function import jit
+from ext.graph.traces import Trace
 
 
 def _needed(steps: Sequence[Step], results: Collection[Value]) -> tuple[list[tuple[Step, list[Value]]], set[Value]]:

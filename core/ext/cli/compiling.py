@@ -16,7 +16,7 @@ from ext.backend.plugins import registry
 from ext.cli.common import add_command, import_user_code
 from ext.compiler import Compiler
 from ext.errors import CompileError, InvalidArgument
-from ext.lang import BlockKernel, ahead
+from ext.lang import BlockKernel, aot
 from ext.lang.frontend.functions import Func
 from ext.lang.launchable import Launchable
 from ext.lang.launching import Grid
@@ -61,10 +61,10 @@ def _compile(arguments: argparse.Namespace) -> None:
         raise InvalidArgument(f"write FILE:KERNEL, not {arguments.kernel!r}")
     compiler, module = _target(arguments.target), import_user_code(path)
     subject = getattr(module, name, None)
-    if not ahead.is_compilable(subject):
-        choices = ", ".join(key for key, value in vars(module).items() if ahead.is_compilable(value))
+    if not aot.is_compilable(subject):
+        choices = ", ".join(key for key, value in vars(module).items() if aot.is_compilable(value))
         raise InvalidArgument(f"{path} has no kernel {name!r}; it has {choices or 'none'}")
-    function, roles = ahead.parameters_of(subject)
+    function, roles = aot.parameters_of(subject)
     given = dict(text.partition("=")[::2] for text in arguments.arg)
     tracked = set(arguments.grad.split(",")) if arguments.grad else set()
     if unknown := (given.keys() | tracked) - {role.name for role in _leaves(roles)}:
@@ -122,14 +122,14 @@ def _target(text: str) -> Compiler:
     return targets[architecture or next(iter(targets))]()
 
 
-def _specialise(subject: Any, args: Sequence[Any], compiler: Compiler, group: Any, target: str) -> list[ahead.Compiled]:
+def _specialise(subject: Any, args: Sequence[Any], compiler: Compiler, group: Any, target: str) -> list[aot.Compiled]:
     """Specialise for the simplest launch that the kernel accepts: its errors say when it needs groups or more axes."""
     rank = 1
     while True:
         extents = (_EXTENT,) * rank
         grid = Grid.of("compile", None, extents, group) if group else Grid(extents, None)
         try:
-            return ahead.with_gradient(subject, args, grid, compiler.properties, target)
+            return aot.with_gradient(subject, args, grid, compiler.properties, target)
         except CompileError as error:
             if "is outside this launch" in error.message and rank < 8:
                 rank += 1

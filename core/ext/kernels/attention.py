@@ -119,7 +119,7 @@ def _power(x: Any, job: Any) -> Any:
 @Builtin
 def _scored(score: Any, slope: bool, s: Any, *positions: Any) -> Any:
     """A user's function of each score, or its derivative there."""
-    from ext.compiler.derive import tangents
+    from ext.compiler.jvp import tangents
 
     def each(own: Node, *at: Any) -> Node:
         with build.into([]) if slope else build.into(cursor.block) as block:

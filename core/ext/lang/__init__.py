@@ -2,6 +2,7 @@
 
 from ext.lang.blocks.functions import arange, full, grid, reduce, scan, sort, tiles, zeros
 from ext.lang.blocks.kernels import BlockKernel, block
+from ext.lang.elementwise_ops import elementwise
 from ext.lang.frontend.functions import func
 from ext.lang.frontend.mathematics import (
     abs,
@@ -51,7 +52,6 @@ from ext.lang.frontend.mathematics import (
     widened,
 )
 from ext.lang.frontend.small import cross, dot, mat3, norm, outer, vec3
-from ext.lang.lifting import elementwise
 from ext.lang.parameters import Const, In, InOut, Out
 from ext.lang.randomness import normal, uniform
 from ext.lang.threads.arrays import (

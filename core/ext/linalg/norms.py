@@ -17,7 +17,7 @@ from ext.linalg.arguments import require_matrices
 from ext.linalg.singular import singular_values
 from ext.ops import checks
 from ext.ops.conversion import copy
-from ext.ops.folding import folded
+from ext.ops.reduce_paths import folded
 from ext.ops.reductions import Axes
 from ext.ops.statistics import floating, root, rounded_back, squared_size
 

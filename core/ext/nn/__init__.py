@@ -6,6 +6,7 @@ from ext.nn.activations import erf, gelu, relu, sigmoid, silu
 from ext.nn.channels import batch_norm, group_norm
 from ext.nn.classification import cross_entropy, log_softmax, softmax
 from ext.nn.convolution import conv1d, conv2d, conv3d
+from ext.nn.linear_layers import embedding, linear, routed_linear
 from ext.nn.normalisation import layer_norm, rms_norm
 from ext.nn.padding import pad
 from ext.nn.paged_sdpa import paged_attention
@@ -14,7 +15,6 @@ from ext.nn.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_p
 from ext.nn.rotary import rope
 from ext.nn.sdpa import attention
 from ext.nn.training import adamw, dropout
-from ext.nn.weighted import embedding, linear, routed_linear
 from ext.suggestions import refusing as _refusing
 
 __all__ = [

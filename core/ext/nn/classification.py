@@ -16,7 +16,7 @@ from ext.kernels import rows
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh
 from ext.nn.common import as_rows, into, require_real, shaped, widened
-from ext.ops import bounds, checks, folding, gathering
+from ext.ops import bounds, checks, gathering, reduce_paths
 
 _MAX_HELD = 32768  # the longest row that a GPU's group keeps in registers
 
@@ -163,7 +163,7 @@ def _softmax(name: str, x: DispatchTensor, axis: int) -> DispatchTensor:
         rows.softmax.launch(as_rows(x), as_rows(out), log)
     elif x.size:
         top, total = (
-            folding.kept(each, x.shape, (at,)) for each in fold(x, name, (at,), [dtypes.widened(x.dtype)] * 2)
+            reduce_paths.kept(each, x.shape, (at,)) for each in fold(x, name, (at,), [dtypes.widened(x.dtype)] * 2)
         )
         into(_finished, out, x, top, total, log)
     return out
@@ -179,9 +179,9 @@ def _softmax_gradient(grad: DispatchTensor, y: DispatchTensor, axis: int, log: b
     if y.size and _in_rows(y, at):
         rows.softmax_gradient.launch(as_rows(grad), as_rows(y), as_rows(out), log)
     elif y.size:
-        terms, other = (grad, None) if log else folding.alike(grad, y)
+        terms, other = (grad, None) if log else reduce_paths.alike(grad, y)
         (total,) = fold(terms, "add" if log else "dot", (at,), [dtypes.widened(y.dtype)], other=other)
-        total = folding.kept(total, y.shape, (at,))
+        total = reduce_paths.kept(total, y.shape, (at,))
         into(_pulled_back, out, grad, y, total, log)
     return out
 

@@ -12,7 +12,7 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor
 from ext.kernels.reduce import fold
 from ext.nn.common import into, widened
-from ext.ops.folding import alike
+from ext.ops.reduce_paths import alike
 
 Optional = DispatchTensor | None
 _OVER = (0, 2)

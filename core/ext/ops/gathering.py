@@ -19,9 +19,9 @@ from ext.lang.pointwise import broadcast_shapes
 from ext.ops import checks
 from ext.ops.bounds import checking, in_range
 from ext.ops.creation import empty, full
-from ext.ops.folding import is_native
 from ext.ops.manipulation import broadcast_to, reshape
 from ext.ops.primitives import Primitives
+from ext.ops.reduce_paths import is_native
 
 
 @implements(Primitives.gather, KERNELS)

@@ -20,9 +20,9 @@ from ext.ops import checks, reductions
 from ext.ops.arithmetic import conj
 from ext.ops.conversion import astype
 from ext.ops.creation import empty, zeros
-from ext.ops.folding import is_native
 from ext.ops.manipulation import broadcast_to, moveaxis, reshape
 from ext.ops.primitives import Primitives, assign
+from ext.ops.reduce_paths import is_native
 
 _WORTH_BATCHING = 64  # rows
 

@@ -17,9 +17,9 @@ from ext.ops import checks
 from ext.ops.arithmetic import conj, isnan, where
 from ext.ops.conversion import astype
 from ext.ops.creation import arange, empty, full
-from ext.ops.folding import folded
 from ext.ops.manipulation import broadcast_to, flip, permute_dims, reshape
 from ext.ops.primitives import Primitives
+from ext.ops.reduce_paths import folded
 from ext.ops.scans import accumulated, cumulative_prod
 
 Axes = int | tuple[int, ...] | None

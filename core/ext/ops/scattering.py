@@ -14,10 +14,10 @@ from ext.ops import checks
 from ext.ops.bounds import in_range
 from ext.ops.conversion import astype
 from ext.ops.creation import arange
-from ext.ops.folding import is_native
 from ext.ops.gathering import across, around, put, slices, take_checked
 from ext.ops.manipulation import broadcast_to, reshape
 from ext.ops.primitives import Primitives
+from ext.ops.reduce_paths import is_native
 from ext.ops.scans import cumulative_sum
 from ext.ops.sorting import argsort, searchsorted
 

@@ -15,8 +15,8 @@ from ext.ops import checks, reductions
 from ext.ops.arithmetic import imag, real, sqrt, where
 from ext.ops.conversion import astype, copy
 from ext.ops.creation import beside
-from ext.ops.folding import folded
 from ext.ops.manipulation import broadcast_to, concat, reshape
+from ext.ops.reduce_paths import folded
 from ext.ops.reductions import Axes
 
 

@@ -9,8 +9,8 @@ import attrs
 
 from ext import docstrings
 from ext.dispatch.tensor import DispatchTensor
+from ext.lang.elementwise_ops import lift
 from ext.lang.frontend.functions import Builtin
-from ext.lang.lifting import lift
 from ext.lang.parameters import ANY_INPUT
 
 Ufunc = Callable[..., DispatchTensor]

@@ -15,12 +15,12 @@ from ext.dispatch.callers import route
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
+from ext.lang.elementwise_ops import lift
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import current
 from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.operators import operate
 from ext.lang.frontend.values import Complex
-from ext.lang.lifting import lift
 from ext.lang.parameters import ANY_INPUT, Role
 from ext.transforms.shadows import written_below
 
@@ -140,7 +140,7 @@ def _parts(value: Any) -> tuple[Any, ...]:
 
 def _push_forward(function: Any, args: Sequence[Any], directions: Mapping[int, Any]) -> tuple[Any, ...]:
     """For each float result, the sum over the inputs of derivative times direction."""
-    from ext.compiler.derive import tangents
+    from ext.compiler.jvp import tangents
 
     inputs = list(args)
     seeds: list[tuple[Node, Any]] = []

@@ -9,8 +9,8 @@ from ext import dtypes
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.products import holds
 from ext.compiler.build import cast, where
-from ext.compiler.derive import PARTIALS
 from ext.compiler.ir import Node
+from ext.compiler.jvp import PARTIALS
 from ext.dtypes import DType
 
 

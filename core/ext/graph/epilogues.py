@@ -1,0 +1,155 @@
+"""Prologue and epilogue fusion: a kernel's argument that does elementwise work as it is read or written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from ext import dtypes
+from ext.backend.layout import Layout
+from ext.compiler import Node, build
+from ext.compiler.arguments import View
+from ext.dtypes import DType
+from ext.graph.expressions import Load, Number, Recipe, Value, functions, leaves, rounded
+from ext.graph.steps import Launched, Mapped, Place, Slot
+from ext.lang import pointwise
+from ext.lang.frontend import operators, values
+from ext.lang.frontend.context import error
+from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.values import Complex
+from ext.lang.frontend.views import Array
+from ext.lang.launching import Origin
+from ext.lang.parameters import Group, Role, count_numbers, with_roles
+
+
+class Inputs(NamedTuple):
+    """Leaves, as a launch has them."""
+
+    tokens: list[Any]
+    slots: list[Slot]
+    numbers: list[Any]
+
+    @classmethod
+    def of(cls, given: Sequence[Load | Number]) -> Inputs:
+        tokens = [leaf.place.layout if isinstance(leaf, Load) else leaf.dtype for leaf in given]
+        slots = [leaf.place.slot for leaf in given if isinstance(leaf, Load)]
+        return cls(tokens, slots, [leaf.value for leaf in given if isinstance(leaf, Number)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _as_function(recipe: Recipe) -> Builtin:
+    return Builtin(lambda *inputs: tuple(recipe.emit(inputs, 1)))
+
+
+def subject(names: Sequence[str]) -> str:
+    """A fused kernel's name."""
+    return "+".join(names if len(names) <= 4 else (*names[:3], f"{len(names) - 3} more"))
+
+
+def alone(work: Mapped) -> Launched:
+    """The launch of a kernel that does nothing else."""
+    roots = work.values
+    given, targets = leaves(roots), [place for place, _ in work.outputs]
+    inputs, loops = Inputs.of(given), any(function.loops for function in functions(roots))
+    function, layouts = _as_function(Recipe.of(roots, given)), [place.layout for place in targets]
+    origin = pointwise.origin_of(subject(work.names), function, inputs.tokens, layouts, loops, work.device.properties)
+    slots = [*inputs.slots, *(place.slot for place in targets)]
+    return Launched(work.device, origin, slots, inputs.numbers, work.writes, work.names)
+
+
+class Opening(NamedTuple):
+    """A tensor argument that its kernel only loads or only stores, each element at most once."""
+
+    position: int
+    role: Role
+    place: Place
+
+
+def openings(step: Launched) -> Iterator[Opening]:
+    """The arguments of a launch that work can be fused into."""
+    slots = iter(step.slots)
+    arguments = [] if step.is_routine else list(with_roles(step.origin.roles, step.origin.tokens))
+    largest = max((token.size for _, token in arguments if isinstance(token, Layout)), default=0)
+    for position, (role, token) in enumerate(arguments):
+        if isinstance(token, Layout):
+            slot = next(slots)
+            if token.size and largest <= role.fuses and step.slots.count(slot) == 1:
+                yield Opening(position, role, Place.of(slot, token))
+
+
+def before(step: Launched, opening: Opening, value: Value, names: Sequence[str]) -> Launched:
+    """The launch, computing a value in place of reading an argument. The value has at least one load."""
+    given = leaves([value])
+    inputs, key = Inputs.of(given), _Prologue(Recipe.of([value], given), opening.place.dtype)
+    tokens = [Group(key, len(given)), *inputs.tokens]
+    return _with_argument(step, opening, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
+
+
+def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
+    """The launch, handing what it would write to some work that is in the argument's coordinates."""
+    roots, own = work.values, Load(opening.place)
+    given, targets = [leaf for leaf in leaves(roots) if leaf != own], [place for place, _ in work.outputs]
+    inputs, key = Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), opening.place.dtype)
+    tokens = [Group(key, 2), Group(None, len(targets)), *(place.layout for place in targets)]
+    tokens += [Group(None, len(given)), *inputs.tokens]
+    parts = Inputs(tokens, [*(place.slot for place in targets), *inputs.slots], inputs.numbers)
+    return _with_argument(
+        step, opening, parts, step.writes - {opening.place.slot} | work.writes, (*step.names, *work.names)
+    )
+
+
+def _with_argument(step: Launched, opening: Opening, new: Inputs, writes: frozenset[Slot], names: Any) -> Launched:
+    tokens, at = step.origin.tokens, opening.position
+    slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
+    numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
+    origin: Origin = step.origin._replace(
+        subject=subject(names),
+        tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :]),
+        blocks=blocks and blocks.given(numbers),
+    )
+    return Launched(
+        step.device, origin, [*step.slots[:slot], *new.slots, *step.slots[slot + 1 :]], numbers, writes, names
+    )
+
+
+@attrs.frozen
+class _Prologue:
+    recipe: Recipe
+    dtype: DType
+
+    def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> View:
+        return _Computed(self.recipe, self.dtype, parts, ())
+
+
+@attrs.frozen
+class _Epilogue(_Prologue):
+    def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> View:
+        return _Computed(self.recipe, self.dtype, parts[1], parts[0])
+
+
+class _Computed(View):
+    def __init__(self, recipe: Recipe, dtype: DType, inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
+        self._recipe, self._inputs, self._outputs = recipe, inputs, outputs
+        self._model = next(each for each in (*outputs, *inputs) if isinstance(each, Array))
+        self.dtype, self.shape = dtype, self._model.shape
+
+    def _loaded(self, index: Sequence[Node], width: int) -> list[Any]:
+        return [each.load(index, width, 0) if isinstance(each, Array) else each for each in self._inputs]
+
+    def load(self, index: Sequence[Node], width: int, default: Any, dtype: DType | None = None) -> Any:
+        (value,) = self._recipe.emit(self._loaded(index, width), width)
+        value = operators.select(self._model.inside(index, width), value, 0 if default is None else default)
+        return values.cast(value, dtype or dtypes.widened(self.dtype))
+
+    def store(self, index: Sequence[Node], value: Any, intended: bool) -> None:
+        own = rounded(value, self.dtype)
+        width = values.common(own if isinstance(own, Complex) else [own]).width
+        for target, result in zip(self._outputs, self._recipe.emit([own, *self._loaded(index, width)], width)):
+            parts = [build.splat(part, width) for part in (result if isinstance(result, Complex) else [result])]
+            target.store(index, Complex(*parts) if len(parts) == 2 else parts[0], True)
+
+    def atomic(self, kind: str, index: Sequence[Node], *operands: Any) -> Node:
+        raise error("an argument that is fused takes no atomics")

@@ -1,0 +1,195 @@
+"""Drops dead work, and fuses elementwise work with its neighbours.
+
+Fusion computes no value in two kernels, unless it is a constant or a copy: within one op each compiler run may round
+`a * b + c` in its own way, and then `x == max(x)` could hold nowhere.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from ext.backend.layout import are_disjoint
+from ext.graph import block_source, concatenation, epilogues, groups, horizontal, padding, rehearsal, reindexing
+from ext.graph.expressions import Load, functions, substituted
+from ext.graph.schedule import Schedule
+from ext.graph.steps import Boundary, Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
+
+_MAX_FUNCTIONS = 64
+_MAX_TENSORS = 16
+_NESTED_CONCATENATIONS = 3
+_FEW_ELEMENTS = 1 << 12  # for which a launch costs more than any function does
+_LIGHT = 8  # instructions, which are worth repeating for each element of a broadcast
+
+
+def without_dead_work(steps: Sequence[Step]) -> list[Step]:
+    """The steps whose writes can be seen afterwards, or are read by one that stays."""
+    read: set[Slot] = set()
+    kept = []
+    for step in reversed(steps):
+        needed = {slot for slot in step.writes if slot.lasting or slot in read}
+        if not needed and not (isinstance(step, Called | Verified | Boundary) and not step.writes):  # it has effects
+            continue
+        if isinstance(step, Mapped) and needed != step.writes:
+            step = Mapped(step.device, tuple(each for each in step.outputs if each[0].slot in needed), step.names)
+        read |= step.reads
+        kept.append(step)
+    return kept[::-1]
+
+
+def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True) -> list[Step]:
+    """The same results from fewer launches. Chains are joined first, so that a whole one moves into a kernel.
+
+    `reasons` gets, for some slots, why their writer's kernel ends there.
+    """
+    for keeps in (False, True):
+        steps = Schedule(without_dead_work(steps), reasons).after(partial(join_chain, keeps=keeps))
+    for _ in range(_NESTED_CONCATENATIONS):
+        if (cut := concatenation.cut_at_parts(without_dead_work(steps))) is None:
+            break
+        steps = Schedule(cut, reasons).after(join_chain)
+    if grouping:
+        steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_group))
+    steps = rehearsal.with_kernels(Schedule(without_dead_work(steps), reasons).after(padding.keep_rows_apart))
+    for rule in (take_epilogue, take_prologue, join_siblings):
+        steps = Schedule(without_dead_work(steps), reasons).after(rule)
+    steps = [block_source.launch_of(step) if isinstance(step, Grouped) else step for step in without_dead_work(steps)]
+    return list(horizontal.side_by_side(steps))
+
+
+def _is_repeatable(schedule: Schedule, work: Mapped, first: int, last: int) -> bool:
+    """Whether the step at `last` may compute the values of the one at `first` by itself."""
+    copies = all(function.copies for function in functions(work.values))
+    trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
+    private = all(schedule.is_private(slot, first, last) for slot in work.writes)
+    stable = not work.reads & work.writes and schedule.undisturbed(work.reads, frozenset(), first, last)
+    return stable and (trivial or private)
+
+
+def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
+    """Take in the elementwise step that made one of this one's inputs, and if it `keeps`, one that others need too.
+
+    Such a join comes second, since it moves a step away from its own readers.
+    """
+    consumer = schedule.steps[last]
+    if not isinstance(consumer, Mapped):
+        return None
+    for view in consumer.loads:
+        producer = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if not isinstance(producer, Mapped) or not (keeps or schedule.is_private(view.slot, first, last)):
+            continue
+        anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
+        split = reindexing.splitting(anchor, view)
+        if not (move := reindexing.onto(anchor, split(view))):
+            continue
+        source, target = reindexing.moved(producer, move), reindexing.moved(consumer, split)
+        current = {p: value for p, value in source.outputs if schedule.writer(p.slot, last) == first}
+        values = substituted(target.values, lambda load: current.get(load.place, load))  # noqa: B023
+        outputs = dict(zip((place for place, _ in target.outputs), values))
+        names = (*producer.names, *consumer.names)
+        rest = {place.slot for place in target.loads if place not in current}
+        position = schedule.meeting(first, last)
+        if reindexing.covers(view, anchor) and not rest & producer.writes and position is not None:
+            kept = {p: value for p, value in source.outputs if not schedule.is_private(p.slot, first, last)}
+            if _is_sound(both := Mapped(consumer.device, tuple((kept | outputs).items()), names)):
+                return schedule.put(position, both, first, last)
+        both = Mapped(consumer.device, tuple(outputs.items()), names)
+        if _is_repeatable(schedule, producer, first, last) and _is_worth_repeating(producer, view) and _is_sound(both):
+            return schedule.put(last, both, last)
+    return None
+
+
+def take_epilogue(schedule: Schedule, last: int) -> int | None:
+    """Move an elementwise step into the kernel that made one of its inputs."""
+    work = schedule.steps[last]
+    if not isinstance(work, Mapped) or not _suits_vectors(work):
+        return None
+    for view in work.loads:
+        kernel = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if not isinstance(kernel, Launched) or [place.slot for place in work.loads].count(view.slot) > 1:
+            continue
+        opening = next((each for each in epilogues.openings(kernel) if each.place.slot is view.slot), None)
+        position = schedule.meeting(first, last)
+        if not opening or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
+            continue
+        merge = reindexing.merging(work, view)
+        move = reindexing.onto(merge(view), opening.place)
+        if move and reindexing.covers(opening.place, view):
+            inner = reindexing.moved(reindexing.moved(work, merge), move)
+            if not schedule.is_private(view.slot, first, last):
+                inner = Mapped(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
+            if _has_room(both := epilogues.after(kernel, opening, inner)):
+                schedule.put(position, both, first, last)
+                break
+    return None
+
+
+def take_prologue(schedule: Schedule, last: int) -> int | None:
+    """Have a kernel compute an input that nothing else needs."""
+    kernel = schedule.steps[last]
+    if not isinstance(kernel, Launched):
+        return None
+    for opening in epilogues.openings(kernel):
+        view = opening.place
+        work = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if opening.role.access != "in" or not isinstance(work, Mapped) or not _suits_vectors(work):
+            continue
+        position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
+        move = reindexing.onto(anchor, view)
+        if move and work.loads and not work.reads & kernel.writes and _is_repeatable(schedule, work, first, last):
+            value = reindexing.moved(work, move).outputs[position][1]
+            single = Mapped(work.device, ((view, value),), ())
+            if single.loads and _has_room(both := epilogues.before(kernel, opening, value, work.names)):
+                return schedule.put(last, both, last)
+    return None
+
+
+def join_siblings(schedule: Schedule, last: int) -> int | None:
+    """Join an elementwise step with the one before that reads the same tensor, or writes another part of one."""
+    later = schedule.steps[last]
+    if not isinstance(later, Mapped):
+        return None
+    for own in (*later.loads, *(place for place, _ in later.outputs)):
+        earlier = schedule.steps.get(first := schedule.user(own.slot, last))
+        if not isinstance(earlier, Mapped) or earlier.writes & later.reads or earlier.reads & later.writes:
+            continue
+        other = next(p for p in (*earlier.loads, *(place for place, _ in earlier.outputs)) if p.slot is own.slot)
+        splits = reindexing.splitting(own, other), reindexing.splitting(other, own)
+        if splits[0](other)[1:4] != splits[1](own)[1:4] or 0 in splits[1](own).strides:
+            continue
+        outputs = (*reindexing.moved(earlier, splits[0]).outputs, *reindexing.moved(later, splits[1]).outputs)
+        both, position = Mapped(later.device, outputs, (*earlier.names, *later.names)), schedule.meeting(first, last)
+        pairs = ((a.layout, b.layout) for (a, _), (b, _) in itertools.combinations(outputs, 2) if a.slot is b.slot)
+        if position is not None and _is_small(both) and all(itertools.starmap(are_disjoint, pairs)):
+            return schedule.put(position, both, first, last)
+    return None
+
+
+def _is_sound(work: Mapped) -> bool:
+    """Whether it is small enough, and no thread can read or write what another writes."""
+    targets = {place.slot: place for place, _ in work.outputs}
+    apart = len(targets) == len(work.outputs) and all(targets.get(p.slot, p) == p for p in work.loads)
+    return apart and _is_small(work)
+
+
+def _is_small(work: Mapped) -> bool:
+    room = min(_MAX_TENSORS, work.device.properties.max_buffers)
+    return len(work.loads) + len(work.outputs) <= room and len(functions(work.values)) <= _MAX_FUNCTIONS
+
+
+def _has_room(step: Launched) -> bool:
+    return len(step.slots) <= min(_MAX_TENSORS, step.device.properties.max_buffers)
+
+
+def _is_worth_repeating(work: Mapped, view: Place) -> bool:
+    size = math.prod(view.shape)
+    weight = sum(function.weight for function in functions(work.values))
+    return size <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS) or weight <= _LIGHT
+
+
+def _suits_vectors(work: Mapped) -> bool:
+    """A loop might not end on the zeros beyond an edge, and a CPU would take branches lane by lane."""
+    used, on_cpu = functions(work.values), work.device.properties.kind == "cpu"
+    return _is_sound(work) and all(each.lanewise or not (on_cpu or each.loops) for each in used)

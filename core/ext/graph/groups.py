@@ -1,0 +1,253 @@
+"""Fuses reductions with each other, and with the elementwise work that uses their results along the same rows.
+
+A group has one index space. A `Reduced` value does not vary along its axes, so a later op broadcasts it for free. Each
+block takes some positions of the parallel axes, and the whole of the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from ext.graph.expressions import Applied, Gathered, Load, Reduced, Value, free_axes, functions, in_order, substituted
+from ext.graph.schedule import Schedule
+from ext.graph.steps import Folded, Grouped, Mapped, Place, Step, Taken
+from ext.kernels import folds
+
+_MOST_FUNCTIONS, _MOST_TENSORS, _MOST_WHOLE_AXES = 96, 24, 3
+_SMALL = 1 << 14  # elements, which one block handles in about the time of a launch
+_LONGEST_ROW, _SHORT_ROW = 1 << 18, 64
+_MOST_STEPS = 1024  # of one running sum, whose rounding error grows with them
+_LIGHT = 8  # instructions, which are worth repeating in each block
+
+
+@attrs.define(eq=False)
+class _Axis:
+    """Part of a group's axis: `extent` steps of `scale` positions each."""
+
+    old: int
+    extent: int
+    scale: int = 1
+
+    def stride(self, place: Place) -> int:
+        return place.strides[self.old] * self.scale
+
+
+def _remapped(group: Grouped, shape: Sequence[int], axes: Sequence[_Axis | None]) -> Grouped:
+    """The same work in another space. None marks an axis along which nothing varies."""
+
+    def move(place: Place) -> Place:
+        return place._replace(shape=tuple(shape), strides=tuple(axis.stride(place) if axis else 0 for axis in axes))
+
+    def rebind(old: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(k for k, axis in enumerate(axes) if axis and axis.old in old)
+
+    values = substituted(group.values, lambda load: load._replace(place=move(load.place)), rebind)
+    return attrs.evolve(group, outputs=tuple(zip((move(place) for place, _ in group.outputs), values)))
+
+
+def _simplified(group: Grouped) -> Grouped:
+    """With its axes in the order in which its largest tensor lies, and merged wherever everything allows it."""
+    places = sorted(group.places, key=lambda place: -size_of(place))
+    bound = [each.axes for each in group.reductions]
+    order = sorted(range(len(group.shape)), key=lambda k: [-(abs(place.strides[k]) or math.inf) for place in places])
+    axes: list[_Axis] = []
+    for axis in (_Axis(k, group.shape[k]) for k in order if group.shape[k] > 1):
+        for outer in axes:
+            alike = all((outer.old in each) == (axis.old in each) for each in bound)
+            if alike and all(outer.stride(place) == axis.stride(place) * axis.extent for place in places):
+                axes.remove(outer)
+                axis.extent *= outer.extent
+                break
+        axes.append(axis)
+    return _remapped(group, [axis.extent for axis in axes], axes)
+
+
+def size_of(place: Place) -> int:
+    """The number of distinct elements."""
+    return math.prod(n for n, stride in zip(place.shape, place.strides) if stride)
+
+
+def _as_group(step: Step | None) -> Grouped | None:
+    if isinstance(step, Grouped):
+        return step
+    if isinstance(step, Mapped):
+        real = not any(place.dtype.is_complex for place in (*step.loads, *(place for place, _ in step.outputs)))
+        if real and all(each.suits_tiles for each in functions(step.values)):
+            return Grouped(step.device, step.outputs, step.names, (step,))
+    if isinstance(step, Folded) and all(step.source.shape[k] == 1 or step.source.strides[k] for k in step.axes):
+        kept = iter(step.target.strides)
+        strides = tuple(0 if k in step.axes else next(kept) for k in range(len(step.source.shape)))
+        target = step.target._replace(shape=step.source.shape, strides=strides)
+        value = Reduced(step.fold, Load(step.source), step.axes, target.dtype, step.source.dtype, step.divisor)
+        return _simplified(Grouped(step.device, ((target, value),), step.names, (step,)))
+    if isinstance(step, Taken) and not step.source.dtype.is_complex and step.source.shape[1] > 1:
+        (_, extent, _), (outer, stride, inner) = step.source.shape, step.source.strides
+        table = Load(step.source._replace(shape=step.target.shape, strides=(outer, 0, inner)), (extent, stride))
+        taken = Gathered(table, Load(step.index), step.report, step.subject, step.from_end)
+        return _simplified(Grouped(step.device, ((step.target, taken),), step.names, (step,)))
+    return None
+
+
+class _Union:
+    """The space of two groups together. Any axes of equal extent may be identified; a good choice aligns accesses."""
+
+    def __init__(self, first: Grouped, second: Grouped) -> None:
+        self.sides = [[_Axis(k, n) for k, n in enumerate(group.shape) if n > 1] for group in (first, second)]
+        self.pairs: list[tuple[_Axis, _Axis]] = []
+
+    def align(self, left: Place, right: Place) -> None:
+        """Identify the axes, split if need be, along which two places take the same steps."""
+        while pair := next(
+            (
+                (a, b)
+                for a in self.sides[0]
+                for b in self.sides[1]
+                if 0 != a.stride(left) == b.stride(right) and math.gcd(a.extent, b.extent) in (a.extent, b.extent)
+            ),
+            None,
+        ):
+            extent = min(axis.extent for axis in pair)
+            for axis, side in zip(pair, self.sides):
+                side.remove(axis)
+                if axis.extent > extent:
+                    side.append(_Axis(axis.old, axis.extent // extent, axis.scale * extent))
+                    axis.extent = extent
+            self.pairs.append(pair)
+
+    def finished(self) -> tuple[list[int], list[_Axis | None], list[_Axis | None]]:
+        """The shape, and each side's axes in it."""
+        spare = list(self.sides[1])
+        pairs: list[tuple[_Axis | None, _Axis | None]] = list(self.pairs)
+        for axis in self.sides[0]:
+            other = next((each for each in spare if each.extent == axis.extent), None)
+            spare = [each for each in spare if each is not other]
+            pairs.append((axis, other))
+        pairs += ((None, axis) for axis in spare)
+        shape = [next(filter(None, pair)).extent for pair in pairs]
+        return shape, [a for a, _ in pairs], [b for _, b in pairs]
+
+
+def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int, last: int) -> Grouped | str:
+    """One group for both, or the reason why there is none."""
+    if any(each.table.place.slot in producer.writes for each in consumer.gathers):
+        return "a gather may read any of its rows"
+    union = _Union(producer, consumer)
+    for given in ([place for place, _ in producer.outputs], producer.loads):
+        pairs = ((a, b) for a in given for b in consumer.loads if a.slot is b.slot and a.offset == b.offset)
+        for pair in sorted(pairs, key=lambda each: -size_of(each[0])):
+            union.align(*pair)
+    shape, *axes = union.finished()
+    source, target = (_remapped(group, shape, own) for group, own in zip((producer, consumer), axes))
+    current = {place: value for place, value in source.outputs if schedule.writer(place.slot, last) == first}
+    if any(place.slot in producer.writes and place not in current for place in target.loads):
+        return "the next op reads it in another order, or in part"
+    values = substituted(target.values, lambda load: current.get(load.place, load))
+    kept = [each for each in source.outputs if not schedule.is_private(each[0].slot, first, last)]
+    outputs = (*kept, *zip((place for place, _ in target.outputs), values))
+    names, members = (*producer.names, *consumer.names), (*producer.members, *consumer.members)
+    both = Grouped(consumer.device, outputs, names, members)
+    if any(len(each.axes) > 1 and each.fold in folds.POSITIONS for each in both.reductions):
+        return "the positions of an extreme would run over several axes"  # merging those could change their order
+    if (
+        both.reads & both.writes
+        or len({place.slot for place, _ in outputs}) < len(outputs)
+        or producer.reads & consumer.writes
+    ):
+        return "a reduction is not fused with a write in place"
+    room = min(_MOST_TENSORS, both.device.properties.max_buffers)
+    if len(both.places) + bool(both.gathers) > room or len(functions(both.values)) > _MOST_FUNCTIONS:
+        return "the kernel would be too large"
+    repeated = math.prod(shape) > max(math.prod(producer.shape), _SMALL) and not producer.reductions
+    if repeated and sum(each.weight for each in functions(producer.values)) > _LIGHT:
+        return "it would be computed again for each row"
+    return _objection(both := _simplified(both)) or both
+
+
+class Structure(NamedTuple):
+    """How a group's block kernel goes through its axes."""
+
+    #: The axes along which each value varies.
+    free: dict[Value | Applied, frozenset[int]]
+    parallel: list[int]
+    #: The reductions that take one position at a time, as a matmul does, and those that go in pieces around them.
+    stepped: set[Reduced]
+    pieced: set[Reduced]
+
+    @classmethod
+    def of(cls, group: Grouped) -> Structure:
+        """A group's structure."""
+        free = free_axes(group.values)
+        spans = [*(free[each] for each in group.reductions), *(place.axes for place, _ in group.outputs)]
+        stepped, pieced = set[Reduced](), set[Reduced]()
+        for each in (each for each in group.reductions if len(each.axes) == 1 and each.fold not in folds.MOMENTS):
+            inside = in_order([each.value])
+            if any(item in stepped | pieced and each.axes[0] in free[item] for item in inside):
+                pieced.add(each)
+            elif len(free[each]) > 1 and each.fold not in folds.POSITIONS and group.shape[each.axes[0]] <= _MOST_STEPS:
+                loads = (item for item in inside if isinstance(item, Load | Reduced | Gathered))
+                if all(isinstance(item, Load) and not free[item] >= free[each] for item in loads):
+                    stepped.add(each)
+        return cls(free, sorted(frozenset.intersection(*spans)), stepped, pieced)
+
+
+def _objection(group: Grouped) -> str | None:
+    """Why a group would be slower as one kernel, or cannot be one."""
+    (free, parallel, stepped, pieced), shape, properties = Structure.of(group), group.shape, group.device.properties
+    for each in group.reductions:
+        if not each.axes or not free[each.value].issuperset(each.axes):
+            return "it reduces a broadcast"
+    rows, others = math.prod(shape[k] for k in parallel), [k for k in range(len(shape)) if k not in parallel]
+    row = max(
+        math.prod(shape[k] for k in axes if k in others) for axes in (*free.values(), *(p.axes for p in group.places))
+    )
+    if len(others) > _MOST_WHOLE_AXES:
+        return "it reduces over too many different axes"
+    if rows * row <= _SMALL or not (group.reductions or others):
+        return None
+    if rows < (properties.compute_units if properties.kind == "cpu" else properties.compute_units / 2):
+        return "a kernel that keeps whole rows would leave the device idle"
+    if any(shape[each.axes[0]] > _LONGEST_ROW and each.fold in ("add", "mean") for each in pieced):
+        return "its sum is too long for one accumulator"
+    if stepped:
+        held = {k for each in group.reductions if each not in stepped | pieced for k in each.axes}
+        held |= {k for place, _ in group.outputs for k in place.axes if k in others}
+        return "its rows would not fit in a block" if math.prod(shape[k] for k in held) > 1024 else None
+    largest = max(group.places, key=size_of)
+    if row > _SHORT_ROW and min(largest.axes, key=lambda k: abs(largest.strides[k])) in parallel:
+        return "its reduced axis is not contiguous"
+    return "its rows are too long for one block" if row > _LONGEST_ROW else None
+
+
+def join_group(schedule: Schedule, last: int) -> int | None:
+    """Take in a step that made one of this one's inputs, if either of them reduces or gathers."""
+    step = schedule.steps[last]
+    for slot in (place.slot for place in step.loads) if isinstance(step, Mapped | Folded | Taken | Grouped) else ():
+        earlier = schedule.steps.get(first := schedule.writer(slot, last))
+        if isinstance(step, Mapped) and not isinstance(earlier, Folded | Taken | Grouped):
+            continue
+        if (producer := _as_group(earlier)) and (consumer := _as_group(step)):
+            if (position := schedule.meeting(first, last)) is None:
+                schedule.reasons[slot] = "another kernel needs it first"
+            elif isinstance(both := _joined(schedule, producer, consumer, first, last), str):
+                schedule.reasons[slot] = both
+            else:
+                return schedule.put(position, both, first, last)
+    return None
+
+
+def dissolved(steps: Sequence[Step]) -> list[Step]:
+    """Without the groups that are one reduction or gather between elementwise work, which a tuned kernel takes in."""
+
+    def is_plain(group: Grouped) -> bool:
+        if group.gathers:
+            return len(group.gathers) == 1 and len(group.shape) <= 2 and not group.reductions
+        structure, (only, *others) = Structure.of(group), group.reductions
+        return not (others or structure.stepped or any(place.axes - structure.free[only] for place, _ in group.outputs))
+
+    return [
+        each for step in steps for each in (step.members if isinstance(step, Grouped) and is_plain(step) else [step])
+    ]

@@ -1,0 +1,140 @@
+"""Sees which Python functions run during a trace, through the interpreter's profiling hook."""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ext.backend.device import Device
+from ext.dispatch.spec import Op
+from ext.dispatch.watching import Watcher
+from ext.graph import origins
+from ext.graph.bytecode import names_in
+from ext.graph.origins import Origin
+from ext.graph.reach import Reach
+from ext.graph.scribe import Scribe
+from ext.graph.steps import Called
+from ext.graph.tracer import Tracer
+
+# These call a backend's engine or a native implementation, which a replay calls again.
+_DRIVERS = (
+    "ext.backend",
+    "ext.dispatch.natives",
+    "ext.dispatch.memory",
+    "ext.lang.launching",
+    "ext.lang.programs",
+    "ext.lang.routines",
+    "ext.fft.capability",
+)
+_LOG_LEVELS = frozenset({"Logger.isEnabledFor", "Logger.getEffectiveLevel"})
+_LOOKUPS = frozenset({"__getattr__", "__getattribute__", "__setattr__"})
+
+
+class Observer(Watcher):
+    """Tells a `Reach` of each function before its first instruction, while what it will read is still unchanged."""
+
+    yields = True
+
+    def __init__(self, reach: Reach, tracer: Tracer, scribe: Scribe | None = None) -> None:
+        self._reach, self._tracer, self._scribe = reach, tracer, scribe
+        #: By the id of a module's globals, which the value keeps alive.
+        self._origins: dict[int, tuple[Origin, Any]] = {}
+        #: The running frames that are observed.
+        self._frames: set[types.FrameType] = set()
+        #: A running frame under which nothing is.
+        self._muted: types.FrameType | None = None
+        self._heard = False
+        self._hook: Any = self._event
+        #: The profiling function that was set before.
+        self._outer: Any = None
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """A context in which this thread's calls are observed. A profiling function that is set still sees them."""
+        outer: Any = sys.getprofile()
+        if callable(outer):
+            self._hook, self._outer = self._event_for_both, outer
+        sys.setprofile(self._hook)
+        try:
+            yield
+        finally:
+            if intact := sys.getprofile() is self._hook:
+                sys.setprofile(self._outer)
+            if not callable(outer) and hasattr(outer, "enable"):  # cProfile, before Python 3.12
+                outer.enable()
+            self._frames.clear()
+            self._muted = self._hook = None
+        if not (intact and self._heard):
+            self._reach.give_up("its own calls, which a profiler or a debugger hides")
+
+    def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
+        """An op that a replay calls again may use what cannot be watched."""
+        before, steps = self._reach.unwatchable, self._tracer.steps
+        last = steps[-1:]
+        result = proceed()
+        if steps[-1:] != last and isinstance(steps[-1], Called) and steps[-1].op is op:
+            self._reach.unwatchable = before
+        return result
+
+    def launching(self, proceed: Callable[[], None], *launch: Any) -> None:
+        outer, self._muted = self._muted, self._muted or sys._getframe()
+        try:
+            proceed()
+        finally:
+            self._muted = outer
+
+    def compiling(self, proceed: Callable[[], Any]) -> Any:
+        hook = sys.getprofile()
+        if hook is not self._hook:
+            return proceed()
+        sys.setprofile(self._outer)  # ours would slow the compiler down severalfold
+        try:
+            return proceed()
+        finally:
+            sys.setprofile(hook)
+
+    def _event_for_both(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        self._outer(frame, event, arg)
+        self._event(frame, event, arg)
+
+    def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if self._scribe:
+            self._scribe.event(frame, event, arg)
+        if self._muted is not None:
+            if frame is self._muted and event == "return":
+                self._muted = None
+        elif event == "call":
+            self._heard = True
+            found = self._origins.get(id(frame.f_globals))
+            if found is None:
+                origin = origins.of_globals(frame.f_globals, frame.f_code.co_filename)
+                found = self._origins[id(frame.f_globals)] = origin, frame.f_globals
+            if found[0] is not Origin.OURS:
+                self._enter(frame, found[0])
+        elif frame in self._frames:
+            if event == "return":
+                self._frames.remove(frame)
+            elif event == "c_call":
+                self._reach.calls_builtin(arg)
+
+    def _enter(self, frame: types.FrameType, origin: Origin) -> None:
+        reach, code, caller = self._reach, frame.f_code, frame.f_back
+        if origin is Origin.QUIET and code.co_qualname in _LOG_LEVELS:
+            origin = Origin.STANDARD
+        if origin is Origin.QUIET or (caller and caller not in self._frames and _is_driver(caller)):
+            self._muted = frame
+        elif origin is Origin.USER or caller in self._frames or reach.leads_to(code, frame.f_globals):
+            self._frames.add(frame)
+            # A general-purpose function computes the names of its arguments' attributes, and of no other object's.
+            general = origin is Origin.STANDARD or code.co_name in _LOOKUPS
+            reach.enter(code, frame.f_globals, general)
+            if general and names_in(code).any_attribute:
+                reach.open(frame.f_locals.values())
+
+
+def _is_driver(frame: types.FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(_DRIVERS) or frame.f_code.co_filename.startswith("<ext native entry")

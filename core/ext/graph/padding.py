@@ -1,0 +1,136 @@
+"""Pads the rows of temporaries, for a product that needs them aligned, or a reduction that must keep them apart."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ext.backend.layout import Layout
+from ext.graph import reindexing
+from ext.graph.rehearsal import is_library_product
+from ext.graph.schedule import Schedule
+from ext.graph.steps import Folded, Launched, Mapped, Place, Slot, Step
+from ext.kernels import folds
+from ext.lang.parameters import Group
+from ext.lang.routines import RoutinePlan
+
+_KINDS = ("gpu",)  # a CPU's BLAS copies its operands anyway
+_NEEDED_BYTES, _BEST_BYTES = 16, 128
+_SHORTEST_ROW, _LEAST_BYTES = 64, 1 << 18
+
+
+class _Unmovable(Exception):
+    """A step takes the temporary as something other than rows."""
+
+
+def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
+    """The steps, with a padded slot in place of each such temporary that all its users take row by row."""
+    rows: dict[Slot, Layout] = {}
+    for step in steps:
+        if isinstance(step, Launched) and is_library_product(step) and step.device.properties.kind in _KINDS:
+            for slot, x in zip(step.slots, step.layouts):
+                length, size = max(x.strides[-2:]), x.dtype.itemsize
+                large = slot.nbytes >= _LEAST_BYTES and length >= _SHORTEST_ROW and not slot.nbytes % (length * size)
+                if large and length * size % _NEEDED_BYTES and not slot.lasting:
+                    rows[slot] = Layout.of((slot.nbytes // size // length, length), x.dtype)
+    users: dict[Slot, list[int]] = defaultdict(list)
+    for position, step in enumerate(steps if rows else ()):
+        for slot in (step.reads | step.writes) & rows.keys():
+            users[slot].append(position)
+    found = list(steps)
+    for slot, matrix in rows.items():
+        padded = _Padded(slot, matrix)
+        try:
+            changes = {position: padded.step(found[position]) for position in users[slot]}
+        except _Unmovable:
+            continue
+        for position, step in changes.items():
+            found[position] = step
+    return found
+
+
+def keep_rows_apart(schedule: Schedule, last: int) -> None:
+    """Have a reduction walk a temporary by rows where its maker must, as over a stencil, so that the two can fuse."""
+    fold = schedule.steps[last]
+    if not isinstance(fold, Folded) or fold.fold in folds.POSITIONS:
+        return
+    work = schedule.steps.get(first := schedule.writer(slot := fold.source.slot, last))
+    if not isinstance(work, Mapped) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
+        return
+    made = work.outputs[0][0]
+    length, size = made.shape[-1], made.dtype.itemsize
+    merged = any(fold.source.strides[k] == length for k in fold.axes) or any(
+        fold.source.strides[k] == 1 and fold.source.shape[k] > length for k in fold.axes
+    )
+    if (
+        merged
+        and length >= _SHORTEST_ROW
+        and made.layout.contiguous
+        and made.layout.nbytes == slot.nbytes >= _LEAST_BYTES
+    ):
+        padded = _Padded(slot, Layout.of((slot.nbytes // size // length, length), made.dtype))
+        with contextlib.suppress(_Unmovable):
+            for position, step in [(first, padded.step(work)), (last, padded.step(fold))]:
+                schedule.put(position, step, position)
+
+
+class _Padded:
+    def __init__(self, slot: Slot, matrix: Layout) -> None:
+        (count, self._length), unit = matrix.shape, _BEST_BYTES // matrix.dtype.itemsize
+        self._old, self._anchor, self._pitch = slot, Place.of(slot, matrix), (self._length // unit + 1) * unit
+        self._new = Slot(slot.device, "allocated", Layout.of((count, self._pitch), matrix.dtype))
+
+    def _place(self, place: Place) -> Place:
+        if place.slot is not self._old:
+            return place
+        if not (move := reindexing.onto(self._anchor, place)):
+            raise _Unmovable
+        return move(self._anchor._replace(slot=self._new, strides=(self._pitch, 1)))
+
+    def _layout(self, x: Layout) -> Layout:
+        moved = self._place(Place.of(self._old, x))
+        strides = tuple(new if n > 1 else old for n, new, old in zip(x.shape, moved.strides, x.strides))
+        return Layout.of(x.shape, x.dtype, strides, moved.offset)
+
+    def step(self, step: Step) -> Step:
+        """A step, on the padded slot."""
+        if isinstance(step, Mapped):
+            own = next(each for each in (*step.loads, *(p for p, _ in step.outputs)) if each.slot is self._old)
+            return reindexing.moved(reindexing.moved(step, reindexing.splitting(self._anchor, own)), self._place)
+        if isinstance(step, Folded) and step.target.slot is not self._old:
+            split, (source, axes) = reindexing.splitting(self._anchor, step.source), (step.source, step.axes)
+            marks = split(source._replace(strides=tuple(int(k in axes) for k in range(len(source.shape))))).strides
+            if marks.count(0) > len(source.shape) - len(axes) or (
+                step.fold in folds.POSITIONS and len(marks) > len(source.shape)
+            ):
+                raise _Unmovable
+            return attrs.evolve(
+                step, source=self._place(split(source)), axes=tuple(k for k, n in enumerate(marks) if n)
+            )
+        if not isinstance(step, Launched) or not _takes_any_strides(step):
+            raise _Unmovable
+        given = iter(step.slots)
+        tokens = [
+            self._layout(x) if isinstance(x, Layout) and next(given) is self._old else x for x in step.origin.tokens
+        ]
+        slots: Any = [self._new if slot is self._old else slot for slot in step.slots]
+        plan = None
+        if isinstance(step.plan, RoutinePlan):
+            prepare = step.plan.prepare
+            plan = RoutinePlan(step.origin.subject, tokens, prepare(step.device.engine, *tokens), prepare)
+        writes = frozenset(self._new if slot is self._old else slot for slot in step.writes)
+        return attrs.evolve(
+            step, origin=step.origin._replace(tokens=tuple(tokens)), slots=slots, writes=writes, plan=plan
+        )
+
+
+def _takes_any_strides(step: Launched) -> bool:
+    """Another's kernel, or an operand, may have been given strides as numbers."""
+    if step.is_routine:
+        return is_library_product(step)
+    plain = not any(isinstance(token, Group) and token[0] is not None for token in step.origin.tokens)
+    return plain and str(getattr(step.origin.function.function, "__module__", "")).startswith("ext.kernels.")

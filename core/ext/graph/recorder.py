@@ -1,0 +1,73 @@
+"""Turns launches into steps, without making them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ext.backend.device import Device
+from ext.backend.layout import Layout
+from ext.dispatch.tensor import Storage
+from ext.dispatch.watching import Watcher
+from ext.graph.expressions import Applied, Load, Number, Result, Value, functions
+from ext.graph.steps import Launched, Mapped, Place, Slot, Step
+from ext.lang.frontend.guards import Guards
+from ext.lang.launching import Origin, Plan
+
+
+class Recorder(Watcher):
+    """As it stands, it takes tensors over slots."""
+
+    allows_trials, captures = False, True
+
+    def __init__(self, calls: list[str]) -> None:
+        self.steps: list[Step] = []
+        self.guards = Guards()
+        #: The names of the ops that are running, outermost first.
+        self._calls = calls
+
+    def _slot(self, storage: Storage, device: Device, layout: Layout) -> Slot:
+        assert isinstance(storage, Slot)
+        return storage
+
+    def _add(self, step: Step) -> None:
+        self.steps.append(step)
+
+    def capture_launch(
+        self, device: Device, origin: Origin, plan: Plan | None, storages: Sequence[Storage], numbers: Sequence[Any]
+    ) -> None:
+        self._add(self._as_step(device, origin, plan, storages, numbers))
+
+    def _as_step(
+        self, device: Device, origin: Origin, plan: Plan | None, storages: Sequence[Storage], numbers: Sequence[Any]
+    ) -> Step:
+        layouts = (token for token in origin.tokens if isinstance(token, Layout))
+        slots = [self._slot(storage, device, layout) for storage, layout in zip(storages, layouts)]
+        name = self._calls[-1] if origin.subject.startswith("_") and self._calls else origin.subject
+        if origin.scalar:
+            mapped = _as_mapped(device, origin, plan, slots, tuple(numbers), name)
+            self.guards.extend(functions(mapped.values)[0].guards)
+            return mapped
+        assert plan
+        written = {storages[position] for position in plan.written}
+        writes = frozenset(slot for slot, storage in zip(slots, storages) if storage in written)
+        self.guards.extend(plan.guards)
+        return Launched(device, origin, slots, tuple(numbers), writes, (name,), plan)
+
+
+def _as_mapped(
+    device: Device, origin: Origin, plan: Plan | None, slots: Sequence[Slot], numbers: Sequence[Any], name: str
+) -> Mapped:
+    """The launch of an elementwise function, in the form that can be fused."""
+    function, tokens, layouts = origin.scalar()  # type: ignore[misc]
+    tensors, given = iter(slots), iter(numbers)
+    args: list[Value] = []
+    for token, nodes in zip(tokens, function.inputs):
+        if isinstance(token, Layout):
+            args.append(Load(Place.of(next(tensors), token)))
+        else:
+            args += (Number(next(given), node.dtype) for node in nodes)
+    applied = Applied(function, tuple(args))
+    outputs = tuple((Place.of(next(tensors), out), Result(applied, n, out.dtype)) for n, out in enumerate(layouts))
+    writes = frozenset(place.slot for place, _ in outputs)
+    return Mapped(device, outputs, (name,), Launched(device, origin, slots, numbers, writes, (name,), plan))

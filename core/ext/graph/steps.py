@@ -1,0 +1,335 @@
+"""A trace: the steps that a function took, on numbered slots in place of storages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+
+from ext import dtypes
+from ext.backend.device import Device
+from ext.backend.layout import Layout
+from ext.dispatch import entries, trees
+from ext.dispatch.quantized import PackedTensor
+from ext.dispatch.spec import Op
+from ext.dispatch.tensor import DispatchTensor, Storage
+from ext.graph.expressions import Gathered, Load, Number, Reduced, Value, in_order, leaves, substituted
+from ext.lang.launching import Origin, Plan
+from ext.lang.routines import RoutinePlan
+
+Source = Literal["argument", "captured", "allocated", "returned by a call"]
+
+
+class Slot(Storage):
+    """Stands for a storage, so a tensor over it can go through an op's checks and planning."""
+
+    __slots__ = ("device", "source", "whole", "lasting", "reach")
+
+    def __init__(self, device: Device, source: Source, whole: Layout | None = None) -> None:
+        super().__init__(self)
+        self.device = device
+        self.source = source
+        #: What it was allocated as.
+        self.whole = whole
+        #: Whether its contents can be seen after the function returns.
+        self.lasting = self.is_outside
+        #: The bytes of it, from its start, that the trace's tensors lie in.
+        self.reach = 0
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it was there before the function ran."""
+        return self.source in ("argument", "captured")
+
+    @property
+    def nbytes(self) -> int:
+        """The size that it was allocated with."""
+        return self.whole.nbytes if self.whole else 0
+
+
+class Place(NamedTuple):
+    """A tensor of a trace. Equal ones are the same elements in the same order."""
+
+    slot: Slot
+    shape: tuple[int, ...]
+    dtype: Any
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, slot: Any, layout: Layout) -> Place:
+        """The place of a layout."""
+        strides = tuple(stride if n > 1 else 0 for n, stride in zip(layout.shape, layout.strides))
+        return cls(slot, layout.shape, layout.dtype, strides, layout.offset)
+
+    @property
+    def layout(self) -> Layout:
+        """Its layout."""
+        return Layout.of(*self[1:])
+
+    @property
+    def axes(self) -> frozenset[int]:
+        """The axes along which it varies."""
+        return frozenset(k for k, (n, stride) in enumerate(zip(self.shape, self.strides)) if stride and n > 1)
+
+
+@attrs.frozen(eq=False)
+class Launched:
+    """The launch of a kernel, or of a library's routine. It has no plan yet if fusion has changed its arguments."""
+
+    device: Device
+    origin: Origin
+    slots: Sequence[Slot]
+    numbers: Sequence[Any]
+    writes: frozenset[Slot]
+    names: tuple[str, ...]
+    plan: Plan | None = None
+
+    @property
+    def reads(self) -> frozenset[Slot]:
+        """It may leave part of what it writes as it was, so that counts too."""
+        return frozenset(self.slots)
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether a vendor's library does the work."""
+        return isinstance(self.plan, RoutinePlan)
+
+    @property
+    def layouts(self) -> list[Layout]:
+        """Those of its tensors, one for each of `slots`."""
+        return [token for token in self.origin.tokens if isinstance(token, Layout)]
+
+
+@attrs.frozen(eq=False, slots=False)
+class Mapped:
+    """Elementwise work. All its places have one shape, and each thread loads its elements before it stores any."""
+
+    device: Device
+    outputs: tuple[tuple[Place, Value], ...]
+    names: tuple[str, ...]
+    #: The launch that does just this, until fusion changes it.
+    launch: Launched | None = None
+    loads: list[Place] = attrs.field(init=False)
+    reads: frozenset[Slot] = attrs.field(init=False)
+    writes: frozenset[Slot] = attrs.field(init=False)
+
+    @property
+    def values(self) -> list[Value]:
+        """What it stores, in the order of its outputs."""
+        return [value for _, value in self.outputs]
+
+    def __attrs_post_init__(self) -> None:
+        loads = [leaf.place for leaf in leaves(self.values) if isinstance(leaf, Load)]
+        object.__setattr__(self, "loads", loads)
+        object.__setattr__(self, "reads", frozenset(place.slot for place in loads))
+        object.__setattr__(self, "writes", frozenset(place.slot for place, _ in self.outputs))
+
+
+@attrs.frozen(eq=False)
+class Folded:
+    """A reduction along some axes. The target has the others."""
+
+    device: Device
+    source: Place
+    target: Place
+    fold: str
+    axes: tuple[int, ...]
+    divisor: Number | None
+    names: tuple[str, ...]
+
+    @property
+    def loads(self) -> list[Place]:
+        """Its source."""
+        return [self.source]
+
+    @property
+    def reads(self) -> frozenset[Slot]:
+        """The source's slot."""
+        return frozenset([self.source.slot])
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """The target's slot."""
+        return frozenset([self.target.slot])
+
+
+@attrs.frozen(eq=False)
+class Taken:
+    """`target[o, m, i] = source[o, index[o, m, i], i]`. The rest is as for `Gathered`."""
+
+    device: Device
+    source: Place
+    index: Place
+    target: Place
+    report: Place | None
+    subject: int
+    from_end: bool
+    names: tuple[str, ...]
+
+    @property
+    def loads(self) -> list[Place]:
+        """Its source and its index."""
+        return [self.source, self.index]
+
+    @property
+    def reads(self) -> frozenset[Slot]:
+        """Their slots."""
+        return frozenset([self.source.slot, self.index.slot])
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """The slots of the target and the report."""
+        return frozenset(place.slot for place in (self.target, self.report) if place)
+
+
+@attrs.frozen(eq=False, slots=False)
+class Grouped:
+    """Reductions, gathers and elementwise work in one index space. An output's stride is 0 where it does not vary."""
+
+    device: Device
+    outputs: tuple[tuple[Place, Value], ...]
+    names: tuple[str, ...]
+    #: The steps that do the same, one after another.
+    members: tuple[Mapped | Folded | Taken, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The extents of its axes."""
+        return self.outputs[0][0].shape
+
+    @property
+    def values(self) -> list[Value]:
+        """What it stores, in the order of its outputs."""
+        return [value for _, value in self.outputs]
+
+    @cached_property
+    def loads(self) -> list[Place]:
+        """What it reads."""
+        return [leaf.place for leaf in leaves(self.values) if isinstance(leaf, Load)]
+
+    @property
+    def places(self) -> list[Place]:
+        """All that it reads and writes."""
+        return [*self.loads, *(place for place, _ in self.outputs)]
+
+    @cached_property
+    def reductions(self) -> list[Reduced]:
+        """Each after those that it is made of."""
+        return [item for item in in_order(self.values) if isinstance(item, Reduced)]
+
+    @cached_property
+    def gathers(self) -> list[Gathered]:
+        """Each after those that it is made of."""
+        return [item for item in in_order(self.values) if isinstance(item, Gathered)]
+
+    @cached_property
+    def reads(self) -> frozenset[Slot]:
+        """The slots of its loads."""
+        return frozenset(place.slot for place in self.loads)
+
+    @cached_property
+    def writes(self) -> frozenset[Slot]:
+        """The slots of its outputs and reports."""
+        reports = (each.report.slot for each in self.gathers if each.report)
+        return frozenset([*(place.slot for place, _ in self.outputs), *reports])
+
+
+@attrs.frozen(eq=False)
+class Called:
+    """An op whose work cannot be seen, such as a native implementation. Its tensors are over slots."""
+
+    device: Device
+    op: Op
+    args: Sequence[Any]
+    result: Any
+    reads: frozenset[Slot]
+    writes: frozenset[Slot]
+
+
+@attrs.frozen(eq=False)
+class Uploaded:
+    """Bytes from the host."""
+
+    device: Device
+    slot: Slot
+    data: Any
+    reads: frozenset[Slot] = frozenset()
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """Its slot."""
+        return frozenset([self.slot])
+
+
+@attrs.frozen(eq=False)
+class Verified:
+    """A look at what the launches so far have reported, which may raise."""
+
+    device: Device
+    action: Callable[[], None]
+    reads: frozenset[Slot]
+    writes: frozenset[Slot] = frozenset()
+
+
+@attrs.frozen(eq=False)
+class Boundary:
+    """The start or the end of a backward pass."""
+
+    opens: bool
+    device: Any = None
+    reads: frozenset[Slot] = frozenset()
+    writes: frozenset[Slot] = frozenset()
+
+
+Step: TypeAlias = Launched | Mapped | Folded | Taken | Grouped | Called | Uploaded | Verified | Boundary
+
+
+def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
+    """A step that has not been fused, on other slots."""
+
+    def move(place: Place) -> Place:
+        return place._replace(slot=names.get(place.slot, place.slot))
+
+    def each(slots: Any) -> Any:
+        return type(slots)(names.get(slot, slot) for slot in slots)
+
+    if not any(slot in names for slot in step.reads | step.writes):
+        return step
+    if isinstance(step, Mapped):
+        values = substituted(step.values, lambda load: Load(move(load.place)))
+        return Mapped(step.device, tuple(zip((move(place) for place, _ in step.outputs), values)), step.names)
+    if isinstance(step, Launched):
+        return attrs.evolve(step, slots=each(step.slots), writes=each(step.writes))
+    if isinstance(step, Called):
+        args, result = map_dense(
+            lambda x: DispatchTensor(x.device, names.get(x._storage, x._storage), x._layout), (step.args, step.result)
+        )
+        return attrs.evolve(step, args=args, result=result, reads=each(step.reads), writes=each(step.writes))
+    fields = attrs.asdict(step, recurse=False)
+    changes: Any = {name: move(value) for name, value in fields.items() if isinstance(value, Place)}
+    return attrs.evolve(step, **changes)
+
+
+def handle(device: Device, storage: Storage) -> DispatchTensor:
+    """An empty tensor that stands for a storage."""
+    return DispatchTensor(device, storage, Layout.of((0,), dtypes.uint8))
+
+
+def dense_tensors(tree: Any) -> Iterator[DispatchTensor]:
+    """The tensors of a tree, with its parts for each quantized one."""
+    return (part for tensor in trees.leaves(tree, DispatchTensor) for part in entries.parts(tensor))
+
+
+def map_dense(function: Any, tree: Any) -> Any:
+    """A tree with a function applied to each of its `dense_tensors`."""
+
+    def one(tensor: DispatchTensor) -> Any:
+        if not isinstance(tensor, PackedTensor):
+            return function(tensor)
+        parts = {name: function(part) for name, part in tensor.parts.items()}
+        return PackedTensor(tensor.scheme, parts, tensor.shape, tensor.dtype)
+
+    return trees.map_leaves(one, tree, DispatchTensor)
