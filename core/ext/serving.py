@@ -35,7 +35,7 @@ from ext.errors import InvalidArgument, Unsupported
 from ext.graph import traces
 from ext.graph.replay import Program
 from ext.lang import launching, programs
-from ext.lang.launching import Plan
+from ext.lang.launching import LaunchPlan
 
 __all__ = [
     "ForeignKernel",
@@ -183,7 +183,7 @@ class _Supervisor(watching.Watcher):
         self,
         proceed: Callable[[], None],
         device: Device,
-        plan: Plan,
+        plan: LaunchPlan,
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:

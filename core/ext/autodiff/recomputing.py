@@ -86,7 +86,7 @@ class _Recomputed(Node):
 
     function: Callable[..., Any]
     kept: Any
-    level: levels.Level | None
+    level: levels.TransformLevel | None
     #: The graph's times before and after the forward pass.
     period: tuple[int, int]
     captured: dict[int, tuple[weakref.ref[Storage], int]]
@@ -116,7 +116,7 @@ def _changed(what: str) -> Overwritten:
     return Overwritten(f"checkpoint: since the forward pass, {what}; pass what changes as an argument")
 
 
-def _run(function: Callable[..., Any], kept: Any, level: levels.Level | None) -> tuple[Any, _Reads]:
+def _run(function: Callable[..., Any], kept: Any, level: levels.TransformLevel | None) -> tuple[Any, _Reads]:
     args, kwargs = given = trees.map_leaves(lambda saved: saved.restore("checkpoint: an argument", True), kept, Saved)
     reads, versions = _Reads(), [(storage, storage.version) for storage in _storages(given)]
     reads.exempt(given)

@@ -10,7 +10,7 @@ from ext.compiler.ir import Block, Kernel, Node, runs_once, walk
 from ext.errors import CompileError
 
 
-class Level(IntEnum):
+class ValueScope(IntEnum):
     """How widely a value is shared among the threads that compute it."""
 
     GROUP = 0
@@ -24,14 +24,14 @@ class _Split(NamedTuple):
     subgroups: int = -1
     lanes: int = -1
 
-    def at(self, position: int, level: Level) -> _Split:
+    def at(self, position: int, level: ValueScope) -> _Split:
         return _Split(
-            position if level >= Level.SUBGROUP else self.subgroups,
-            position if level == Level.THREAD else self.lanes,
+            position if level >= ValueScope.SUBGROUP else self.subgroups,
+            position if level == ValueScope.THREAD else self.lanes,
         )
 
-    def since(self, position: int) -> Level:
-        return Level((self.subgroups > position) + (self.lanes > position))
+    def since(self, position: int) -> ValueScope:
+        return ValueScope((self.subgroups > position) + (self.lanes > position))
 
 
 class Uniformity:
@@ -42,28 +42,28 @@ class Uniformity:
 
     def __init__(self, kernel: Kernel) -> None:
         alone = kernel.group is not None and kernel.group_size(0) == 1
-        self._ceiling = Level.GROUP if alone else Level.THREAD
+        self._ceiling = ValueScope.GROUP if alone else ValueScope.THREAD
         self._position = {node: position for position, node in enumerate(walk(kernel.body))}
-        self._levels: dict[Node, Level] = {}
-        self.control: dict[Node, Level] = {}
+        self._levels: dict[Node, ValueScope] = {}
+        self.control: dict[Node, ValueScope] = {}
         self._changed = True
         while self._changed:
             self._changed = False
             self._block(kernel.body, _Split(), None)
 
-    def of(self, node: Node) -> Level:
+    def of(self, node: Node) -> ValueScope:
         """A value's level. For a loop: how much its threads disagree on when to leave it."""
-        return self._levels.get(node, Level.GROUP)
+        return self._levels.get(node, ValueScope.GROUP)
 
-    def _lift(self, node: Node, level: Level) -> None:
+    def _lift(self, node: Node, level: ValueScope) -> None:
         level = min(level, self._ceiling)
         if level > self.of(node):
             self._levels[node] = level
             self._changed = True
 
-    def _block(self, block: Block, split: _Split, loop: Node | None) -> Level:
+    def _block(self, block: Block, split: _Split, loop: Node | None) -> ValueScope:
         """Visit a block, and return the level of the breaks in it that leave `loop`."""
-        leaving = Level.GROUP
+        leaving = ValueScope.GROUP
         for node in block:
             here = self._position[node]
             self.control[node] = split.since(-1)
@@ -83,18 +83,18 @@ class Uniformity:
                 self._lift(node, self._value(node))
         return leaving
 
-    def _value(self, node: Node) -> Level:
+    def _value(self, node: Node) -> ValueScope:
         if node.op in ("thread_id", "local_index", "atomic", "fragments", *opcodes.FRAGMENT_LOADS):
-            return Level.THREAD
+            return ValueScope.THREAD
         if node.op in ("subgroup_id", "subgroup_reduce"):
-            return Level.SUBGROUP
+            return ValueScope.SUBGROUP
         if node.op == "shuffle":
-            return max(Level.SUBGROUP, self.of(node.args[1]))
+            return max(ValueScope.SUBGROUP, self.of(node.args[1]))
         if node.op in ("load", "read", "read_words"):
             memory = node.args[0].args[0] if node.op == "load" else node.args[0]
             if memory.op == "local":
-                return Level.THREAD
-        return max(map(self.of, node.args), default=Level.GROUP)
+                return ValueScope.THREAD
+        return max(map(self.of, node.args), default=ValueScope.GROUP)
 
 
 def check_convergence(kernel: Kernel) -> None:
@@ -104,13 +104,13 @@ def check_convergence(kernel: Kernel) -> None:
         return
     control = Uniformity(kernel).control
     for node in cooperative:
-        if node.op == "barrier" and control[node] > Level.GROUP:
+        if node.op == "barrier" and control[node] > ValueScope.GROUP:
             raise CompileError(
                 "a group barrier is under thread-dependent control flow, so some threads might never reach it; "
                 "move it out of the branch or loop, and do not return before it",
                 node.trace,
             )
-        if control[node] > Level.SUBGROUP:
+        if control[node] > ValueScope.SUBGROUP:
             raise CompileError(
                 "a subgroup operation is under control flow that differs between the lanes of a subgroup; "
                 "move it out of the branch or loop, or branch on kl.subgroup_id()",

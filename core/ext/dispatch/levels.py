@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 TRANSFORMED = " under a transform"
 
 #: By thread, the innermost open level. It is usually empty, which is quick to test.
-active: dict[int, Level] = {}
+active: dict[int, TransformLevel] = {}
 forget_others_at_fork(active)
 _serials = itertools.count()
 
@@ -38,9 +38,9 @@ _serials = itertools.count()
 class VirtualDevice(Device):
     """A device as one level sees it. It compares equal to the real one."""
 
-    level: Level
+    level: TransformLevel
 
-    def __init__(self, level: Level, root: Device) -> None:
+    def __init__(self, level: TransformLevel, root: Device) -> None:
         vars(self).update(vars(root))
         self.level, self.row, self._root = level, root.backend + TRANSFORMED, root
         self._plans = Memo(64)
@@ -61,7 +61,7 @@ class VirtualDevice(Device):
         return hash(self._root)
 
 
-class Level:
+class TransformLevel:
     """One call of a transform. `ext.transforms` has the two kinds."""
 
     #: "vmap" or "jvp".
@@ -69,7 +69,7 @@ class Level:
     #: The length of the batch, under vmap.
     size: int
 
-    def __init__(self, outer: Level | None) -> None:
+    def __init__(self, outer: TransformLevel | None) -> None:
         self.outer = outer
         self.serial = next(_serials)
         self.ended = False
@@ -135,13 +135,13 @@ class Level:
         )
 
 
-def current() -> Level | None:
+def current() -> TransformLevel | None:
     """This thread's innermost level."""
     return active.get(threading.get_ident()) if active else None
 
 
 @contextmanager
-def within(level: Level | None) -> Iterator[None]:
+def within(level: TransformLevel | None) -> Iterator[None]:
     """A context in which this is the thread's innermost level."""
     thread = threading.get_ident()
     before = active.get(thread)
@@ -152,14 +152,14 @@ def within(level: Level | None) -> Iterator[None]:
         _set(thread, before)
 
 
-def _set(thread: int, level: Level | None) -> None:
+def _set(thread: int, level: TransformLevel | None) -> None:
     if level is None:
         active.pop(thread, None)
     else:
         active[thread] = level
 
 
-def innermost(tensors: Iterable[DispatchTensor], start: Level | None = None) -> Level | None:
+def innermost(tensors: Iterable[DispatchTensor], start: TransformLevel | None = None) -> TransformLevel | None:
     """The level on which some tensors can meet; None if all are on real devices."""
     for tensor in tensors:
         level = tensor.device.level
@@ -168,7 +168,7 @@ def innermost(tensors: Iterable[DispatchTensor], start: Level | None = None) -> 
     return start
 
 
-def entered(op: Op, level: Level, args: Sequence[Any]) -> list[Any]:
+def entered(op: Op, level: TransformLevel, args: Sequence[Any]) -> list[Any]:
     """An op's arguments, with each tensor on a level."""
     return op.visit(args, lambda tensor, schema, path: level.enter(tensor, schema.written))
 

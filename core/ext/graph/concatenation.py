@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ext.backend.layout import Layout, are_disjoint
 from ext.graph import reindexing
 from ext.graph.expressions import Load, substituted
-from ext.graph.steps import Mapped, Place, Slot, Step
+from ext.graph.steps import Place, PointwiseStep, Slot, Step
 
 _MOST_PARTS = 8
 
@@ -29,7 +29,7 @@ def cut_at_parts(steps: Sequence[Step]) -> list[Step] | None:
             continue
         (last,) = readers[slot]
         involved = [step for position in (*positions, last) for step in found[position]]
-        works = [step for step in involved if isinstance(step, Mapped)]
+        works = [step for step in involved if isinstance(step, PointwiseStep)]
         if last <= positions[-1] or not len(works) == len(involved) == len(positions) + 1:
             continue
         parts = [place for work in works[:-1] for place, _ in work.outputs if place.slot is slot]
@@ -39,7 +39,7 @@ def cut_at_parts(steps: Sequence[Step]) -> list[Step] | None:
         if pieces := _pieces(works[-1], own):
             for position, work in zip(positions, works):
                 outputs = tuple((own.get(place, place), value) for place, value in work.outputs)
-                found[position] = [Mapped(work.device, outputs, work.names)]
+                found[position] = [PointwiseStep(work.device, outputs, work.names)]
             found[last] = [*pieces]
     cut = [step for each in found for step in each]
     return None if all(a is b for a, b in zip(cut, steps)) else cut
@@ -50,7 +50,7 @@ def _compact(part: Place) -> Place:
     return Place.of(Slot(part.slot.device, "allocated", layout), layout)
 
 
-def _pieces(reader: Mapped, own: dict[Place, Place]) -> list[Mapped] | None:
+def _pieces(reader: PointwiseStep, own: dict[Place, Place]) -> list[PointwiseStep] | None:
     """The reader in pieces along one axis, such that each of its loads lies within one part."""
     slot = next(iter(own)).slot
     for part in own:
@@ -77,7 +77,7 @@ def _slicing(axis: int, start: int, stop: int) -> reindexing.Move:
     return move
 
 
-def _within(piece: Mapped, own: dict[Place, Place]) -> Mapped | None:
+def _within(piece: PointwiseStep, own: dict[Place, Place]) -> PointwiseStep | None:
     """A piece that reads the parts' own tensors, if it can."""
     slot, renamed = next(iter(own)).slot, {}
     for view in (place for place in piece.loads if place.slot is slot):
@@ -86,4 +86,4 @@ def _within(piece: Mapped, own: dict[Place, Place]) -> Mapped | None:
             return None
         renamed[view] = found
     values = substituted(piece.values, lambda load: Load(renamed.get(load.place, load.place)))
-    return Mapped(piece.device, tuple(zip((place for place, _ in piece.outputs), values)), piece.names)
+    return PointwiseStep(piece.device, tuple(zip((place for place, _ in piece.outputs), values)), piece.names)

@@ -14,7 +14,7 @@ from ext.compiler import Node, build
 from ext.compiler.arguments import View
 from ext.dtypes import DType
 from ext.graph.expressions import Load, Number, Recipe, Value, functions, leaves, rounded
-from ext.graph.steps import Launched, Mapped, Place, Slot
+from ext.graph.steps import Launched, Place, PointwiseStep, Slot
 from ext.lang import pointwise
 from ext.lang.frontend import operators, values
 from ext.lang.frontend.context import error
@@ -49,7 +49,7 @@ def subject(names: Sequence[str]) -> str:
     return "+".join(names if len(names) <= 4 else (*names[:3], f"{len(names) - 3} more"))
 
 
-def alone(work: Mapped) -> Launched:
+def alone(work: PointwiseStep) -> Launched:
     """The launch of a kernel that does nothing else."""
     roots = work.values
     given, targets = leaves(roots), [place for place, _ in work.outputs]
@@ -88,7 +88,7 @@ def before(step: Launched, opening: Opening, value: Value, names: Sequence[str])
     return _with_argument(step, opening, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
 
 
-def after(step: Launched, opening: Opening, work: Mapped) -> Launched:
+def after(step: Launched, opening: Opening, work: PointwiseStep) -> Launched:
     """The launch, handing what it would write to some work that is in the argument's coordinates."""
     roots, own = work.values, Load(opening.place)
     given, targets = [leaf for leaf in leaves(roots) if leaf != own], [place for place, _ in work.outputs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ext.graph.steps import Called, Launched, Slot, Step, Uploaded
+from ext.graph.steps import ExternCall, Launched, Slot, Step, Uploaded
 
 
 def explained(steps: Sequence[Step], reasons: Mapping[Slot, str]) -> list[str]:
@@ -20,14 +20,16 @@ def _backward(steps: Sequence[Step], reasons: Mapping[Slot, str]) -> Iterator[st
             why = reasons.get(slot) or _by_reader(readers[slot][1]) if slot else None
             line = f"{'call' if step.is_routine else 'kernel'} on {step.device}: {', '.join(step.names)}"
             yield line + (f" (ends here: {why})" if why and not step.is_routine else "")
-        elif isinstance(step, Called | Uploaded):
-            yield f"call on {step.device}: {step.op.name}" if isinstance(step, Called) else f"upload to {step.device}"
-        if isinstance(step, Launched | Called):
+        elif isinstance(step, ExternCall | Uploaded):
+            yield (
+                f"call on {step.device}: {step.op.name}" if isinstance(step, ExternCall) else f"upload to {step.device}"
+            )
+        if isinstance(step, Launched | ExternCall):
             readers |= dict.fromkeys(step.reads, (position, step))
 
 
 def _by_reader(step: Step) -> str:
-    if isinstance(step, Called):
+    if isinstance(step, ExternCall):
         return f"a library's {step.op.name.rpartition('.')[2]} reads it"
     if isinstance(step, Launched) and step.is_routine:
         return f"a library's {step.names[0]} reads it"

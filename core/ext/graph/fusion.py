@@ -15,7 +15,7 @@ from ext.backend.layout import are_disjoint
 from ext.graph import block_source, concatenation, epilogues, groups, horizontal, padding, rehearsal, reindexing
 from ext.graph.expressions import Load, functions, substituted
 from ext.graph.schedule import Schedule
-from ext.graph.steps import Boundary, Called, Grouped, Launched, Mapped, Place, Slot, Step, Verified
+from ext.graph.steps import Boundary, ExternCall, Grouped, Launched, Place, PointwiseStep, Slot, Step, Verified
 
 _MAX_FUNCTIONS = 64
 _MAX_TENSORS = 16
@@ -30,10 +30,14 @@ def without_dead_work(steps: Sequence[Step]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         needed = {slot for slot in step.writes if slot.lasting or slot in read}
-        if not needed and not (isinstance(step, Called | Verified | Boundary) and not step.writes):  # it has effects
+        if not needed and not (
+            isinstance(step, ExternCall | Verified | Boundary) and not step.writes
+        ):  # it has effects
             continue
-        if isinstance(step, Mapped) and needed != step.writes:
-            step = Mapped(step.device, tuple(each for each in step.outputs if each[0].slot in needed), step.names)
+        if isinstance(step, PointwiseStep) and needed != step.writes:
+            step = PointwiseStep(
+                step.device, tuple(each for each in step.outputs if each[0].slot in needed), step.names
+            )
         read |= step.reads
         kept.append(step)
     return kept[::-1]
@@ -59,7 +63,7 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
     return list(horizontal.side_by_side(steps))
 
 
-def _is_repeatable(schedule: Schedule, work: Mapped, first: int, last: int) -> bool:
+def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: int) -> bool:
     """Whether the step at `last` may compute the values of the one at `first` by itself."""
     copies = all(function.copies for function in functions(work.values))
     trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
@@ -74,11 +78,11 @@ def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
     Such a join comes second, since it moves a step away from its own readers.
     """
     consumer = schedule.steps[last]
-    if not isinstance(consumer, Mapped):
+    if not isinstance(consumer, PointwiseStep):
         return None
     for view in consumer.loads:
         producer = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if not isinstance(producer, Mapped) or not (keeps or schedule.is_private(view.slot, first, last)):
+        if not isinstance(producer, PointwiseStep) or not (keeps or schedule.is_private(view.slot, first, last)):
             continue
         anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
         split = reindexing.splitting(anchor, view)
@@ -93,9 +97,9 @@ def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
         position = schedule.meeting(first, last)
         if reindexing.covers(view, anchor) and not rest & producer.writes and position is not None:
             kept = {p: value for p, value in source.outputs if not schedule.is_private(p.slot, first, last)}
-            if _is_sound(both := Mapped(consumer.device, tuple((kept | outputs).items()), names)):
+            if _is_sound(both := PointwiseStep(consumer.device, tuple((kept | outputs).items()), names)):
                 return schedule.put(position, both, first, last)
-        both = Mapped(consumer.device, tuple(outputs.items()), names)
+        both = PointwiseStep(consumer.device, tuple(outputs.items()), names)
         if _is_repeatable(schedule, producer, first, last) and _is_worth_repeating(producer, view) and _is_sound(both):
             return schedule.put(last, both, last)
     return None
@@ -104,7 +108,7 @@ def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
 def take_epilogue(schedule: Schedule, last: int) -> int | None:
     """Move an elementwise step into the kernel that made one of its inputs."""
     work = schedule.steps[last]
-    if not isinstance(work, Mapped) or not _suits_vectors(work):
+    if not isinstance(work, PointwiseStep) or not _suits_vectors(work):
         return None
     for view in work.loads:
         kernel = schedule.steps.get(first := schedule.writer(view.slot, last))
@@ -119,7 +123,7 @@ def take_epilogue(schedule: Schedule, last: int) -> int | None:
         if move and reindexing.covers(opening.place, view):
             inner = reindexing.moved(reindexing.moved(work, merge), move)
             if not schedule.is_private(view.slot, first, last):
-                inner = Mapped(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
+                inner = PointwiseStep(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
             if _has_room(both := epilogues.after(kernel, opening, inner)):
                 schedule.put(position, both, first, last)
                 break
@@ -134,13 +138,13 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
     for opening in epilogues.openings(kernel):
         view = opening.place
         work = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if opening.role.access != "in" or not isinstance(work, Mapped) or not _suits_vectors(work):
+        if opening.role.access != "in" or not isinstance(work, PointwiseStep) or not _suits_vectors(work):
             continue
         position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
         move = reindexing.onto(anchor, view)
         if move and work.loads and not work.reads & kernel.writes and _is_repeatable(schedule, work, first, last):
             value = reindexing.moved(work, move).outputs[position][1]
-            single = Mapped(work.device, ((view, value),), ())
+            single = PointwiseStep(work.device, ((view, value),), ())
             if single.loads and _has_room(both := epilogues.before(kernel, opening, value, work.names)):
                 return schedule.put(last, both, last)
     return None
@@ -149,32 +153,35 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
 def join_siblings(schedule: Schedule, last: int) -> int | None:
     """Join an elementwise step with the one before that reads the same tensor, or writes another part of one."""
     later = schedule.steps[last]
-    if not isinstance(later, Mapped):
+    if not isinstance(later, PointwiseStep):
         return None
     for own in (*later.loads, *(place for place, _ in later.outputs)):
         earlier = schedule.steps.get(first := schedule.user(own.slot, last))
-        if not isinstance(earlier, Mapped) or earlier.writes & later.reads or earlier.reads & later.writes:
+        if not isinstance(earlier, PointwiseStep) or earlier.writes & later.reads or earlier.reads & later.writes:
             continue
         other = next(p for p in (*earlier.loads, *(place for place, _ in earlier.outputs)) if p.slot is own.slot)
         splits = reindexing.splitting(own, other), reindexing.splitting(other, own)
         if splits[0](other)[1:4] != splits[1](own)[1:4] or 0 in splits[1](own).strides:
             continue
         outputs = (*reindexing.moved(earlier, splits[0]).outputs, *reindexing.moved(later, splits[1]).outputs)
-        both, position = Mapped(later.device, outputs, (*earlier.names, *later.names)), schedule.meeting(first, last)
+        both, position = (
+            PointwiseStep(later.device, outputs, (*earlier.names, *later.names)),
+            schedule.meeting(first, last),
+        )
         pairs = ((a.layout, b.layout) for (a, _), (b, _) in itertools.combinations(outputs, 2) if a.slot is b.slot)
         if position is not None and _is_small(both) and all(itertools.starmap(are_disjoint, pairs)):
             return schedule.put(position, both, first, last)
     return None
 
 
-def _is_sound(work: Mapped) -> bool:
+def _is_sound(work: PointwiseStep) -> bool:
     """Whether it is small enough, and no thread can read or write what another writes."""
     targets = {place.slot: place for place, _ in work.outputs}
     apart = len(targets) == len(work.outputs) and all(targets.get(p.slot, p) == p for p in work.loads)
     return apart and _is_small(work)
 
 
-def _is_small(work: Mapped) -> bool:
+def _is_small(work: PointwiseStep) -> bool:
     room = min(_MAX_TENSORS, work.device.properties.max_buffers)
     return len(work.loads) + len(work.outputs) <= room and len(functions(work.values)) <= _MAX_FUNCTIONS
 
@@ -183,13 +190,13 @@ def _has_room(step: Launched) -> bool:
     return len(step.slots) <= min(_MAX_TENSORS, step.device.properties.max_buffers)
 
 
-def _is_worth_repeating(work: Mapped, view: Place) -> bool:
+def _is_worth_repeating(work: PointwiseStep, view: Place) -> bool:
     size = math.prod(view.shape)
     weight = sum(function.weight for function in functions(work.values))
     return size <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS) or weight <= _LIGHT
 
 
-def _suits_vectors(work: Mapped) -> bool:
+def _suits_vectors(work: PointwiseStep) -> bool:
     """A loop might not end on the zeros beyond an edge, and a CPU would take branches lane by lane."""
     used, on_cpu = functions(work.values), work.device.properties.kind == "cpu"
     return _is_sound(work) and all(each.lanewise or not (on_cpu or each.loops) for each in used)

@@ -14,7 +14,7 @@ import attrs
 
 from ext.graph.expressions import Applied, Gathered, Load, Reduced, Value, free_axes, functions, in_order, substituted
 from ext.graph.schedule import Schedule
-from ext.graph.steps import Folded, Grouped, Mapped, Place, Step, Taken
+from ext.graph.steps import Folded, Grouped, Place, PointwiseStep, Step, Taken
 from ext.kernels import folds
 
 _MOST_FUNCTIONS, _MOST_TENSORS, _MOST_WHOLE_AXES = 96, 24, 3
@@ -74,7 +74,7 @@ def size_of(place: Place) -> int:
 def _as_group(step: Step | None) -> Grouped | None:
     if isinstance(step, Grouped):
         return step
-    if isinstance(step, Mapped):
+    if isinstance(step, PointwiseStep):
         real = not any(place.dtype.is_complex for place in (*step.loads, *(place for place, _ in step.outputs)))
         if real and all(each.suits_tiles for each in functions(step.values)):
             return Grouped(step.device, step.outputs, step.names, (step,))
@@ -225,9 +225,11 @@ def _objection(group: Grouped) -> str | None:
 def join_group(schedule: Schedule, last: int) -> int | None:
     """Take in a step that made one of this one's inputs, if either of them reduces or gathers."""
     step = schedule.steps[last]
-    for slot in (place.slot for place in step.loads) if isinstance(step, Mapped | Folded | Taken | Grouped) else ():
+    for slot in (
+        (place.slot for place in step.loads) if isinstance(step, PointwiseStep | Folded | Taken | Grouped) else ()
+    ):
         earlier = schedule.steps.get(first := schedule.writer(slot, last))
-        if isinstance(step, Mapped) and not isinstance(earlier, Folded | Taken | Grouped):
+        if isinstance(step, PointwiseStep) and not isinstance(earlier, Folded | Taken | Grouped):
             continue
         if (producer := _as_group(earlier)) and (consumer := _as_group(step)):
             if (position := schedule.meeting(first, last)) is None:

@@ -11,7 +11,7 @@ from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.graph import epilogues
 from ext.graph.expressions import Recipe, leaves
-from ext.graph.steps import Launched, Mapped, Slot, Step
+from ext.graph.steps import Launched, PointwiseStep, Slot, Step
 from ext.lang.frontend import values
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.launching import Grid, Origin
@@ -48,14 +48,14 @@ _ROLES = (
 
 
 def _is_small(step: Step) -> bool:
-    if not isinstance(step, Mapped) or step.device.properties.kind == "cpu":  # a CPU's launches cost little
+    if not isinstance(step, PointwiseStep) or step.device.properties.kind == "cpu":  # a CPU's launches cost little
         return False
     shape, found = step.outputs[0][0].shape, (*step.loads, *(place for place, _ in step.outputs))
     # A double among the arguments would change the precision of the others' weak floats.
     return len(shape) == 1 and shape[0] <= _MOST_ELEMENTS and all(dtypes.component(p.dtype).bits < 64 for p in found)
 
 
-def _together(parts: Sequence[Mapped]) -> Launched:
+def _together(parts: Sequence[PointwiseStep]) -> Launched:
     given = [leaves(part.values) for part in parts]
     inputs = epilogues.Inputs.of([leaf for own in given for leaf in own])
     targets = [place for part in parts for place, _ in part.outputs]
@@ -71,22 +71,22 @@ def _together(parts: Sequence[Mapped]) -> Launched:
 
 def side_by_side(steps: Sequence[Step]) -> Iterator[Step]:
     """The steps in fewer launches. Small ones wait until a later step depends on them, or they fill a launch."""
-    waiting: list[Mapped] = []
+    waiting: list[PointwiseStep] = []
     reads, writes, tensors, parameters = set[Slot](), set[Slot](), 0, 0
     for step in (*steps, None):
-        small = isinstance(step, Mapped) and _is_small(step)
+        small = isinstance(step, PointwiseStep) and _is_small(step)
         own = (
             (len(step.loads) + len(step.outputs), len(leaves(step.values)))
-            if isinstance(step, Mapped) and small
+            if isinstance(step, PointwiseStep) and small
             else (0, 0)
         )
         room = min(_MOST_TENSORS, waiting[0].device.properties.max_buffers) if waiting else 0
         full = tensors + own[0] > room or parameters + 2 * own[0] + own[1] > _MOST_PARAMETERS
-        plain = isinstance(step, Mapped | Launched) and (not waiting or step.device is waiting[0].device)
+        plain = isinstance(step, PointwiseStep | Launched) and (not waiting or step.device is waiting[0].device)
         if waiting and (not step or not plain or full or step.writes & (reads | writes) or step.reads & writes):
             yield waiting[0] if len(waiting) == 1 else _together(waiting)
             waiting, reads, writes, tensors, parameters = [], set(), set(), 0, 0
-        if isinstance(step, Mapped) and small:
+        if isinstance(step, PointwiseStep) and small:
             waiting.append(step)
             reads, writes = reads | step.reads, writes | step.writes
             tensors, parameters = tensors + own[0], parameters + 2 * own[0] + own[1]

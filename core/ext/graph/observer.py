@@ -16,7 +16,7 @@ from ext.graph.bytecode import names_in
 from ext.graph.origins import Origin
 from ext.graph.reach import Reach
 from ext.graph.scribe import Scribe
-from ext.graph.steps import Called
+from ext.graph.steps import ExternCall
 from ext.graph.tracer import Tracer
 
 # These call a backend's engine or a native implementation, which a replay calls again.
@@ -75,7 +75,7 @@ class Observer(Watcher):
         before, steps = self._reach.unwatchable, self._tracer.steps
         last = steps[-1:]
         result = proceed()
-        if steps[-1:] != last and isinstance(steps[-1], Called) and steps[-1].op is op:
+        if steps[-1:] != last and isinstance(steps[-1], ExternCall) and steps[-1].op is op:
             self._reach.unwatchable = before
         return result
 

@@ -13,7 +13,7 @@ from ext.backend.layout import Layout
 from ext.graph import reindexing
 from ext.graph.rehearsal import is_library_product
 from ext.graph.schedule import Schedule
-from ext.graph.steps import Folded, Launched, Mapped, Place, Slot, Step
+from ext.graph.steps import Folded, Launched, Place, PointwiseStep, Slot, Step
 from ext.kernels import folds
 from ext.lang.parameters import Group
 from ext.lang.routines import RoutinePlan
@@ -59,7 +59,7 @@ def keep_rows_apart(schedule: Schedule, last: int) -> None:
     if not isinstance(fold, Folded) or fold.fold in folds.POSITIONS:
         return
     work = schedule.steps.get(first := schedule.writer(slot := fold.source.slot, last))
-    if not isinstance(work, Mapped) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
+    if not isinstance(work, PointwiseStep) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
         return
     made = work.outputs[0][0]
     length, size = made.shape[-1], made.dtype.itemsize
@@ -98,7 +98,7 @@ class _Padded:
 
     def step(self, step: Step) -> Step:
         """A step, on the padded slot."""
-        if isinstance(step, Mapped):
+        if isinstance(step, PointwiseStep):
             own = next(each for each in (*step.loads, *(p for p, _ in step.outputs)) if each.slot is self._old)
             return reindexing.moved(reindexing.moved(step, reindexing.splitting(self._anchor, own)), self._place)
         if isinstance(step, Folded) and step.target.slot is not self._old:

@@ -16,7 +16,7 @@ from ext.backend.device import Device
 from ext.dispatch import watching
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import Storage
-from ext.lang.launching import Plan
+from ext.lang.launching import LaunchPlan
 
 
 class Row(NamedTuple):
@@ -83,7 +83,7 @@ class _Timer(watching.Watcher):
         self,
         proceed: Callable[[], None],
         device: Device,
-        plan: Plan,
+        plan: LaunchPlan,
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ext.graph import reindexing
 from ext.graph.expressions import functions
-from ext.graph.steps import Boundary, Folded, Mapped, Place, Slot, Step, renamed
+from ext.graph.steps import Boundary, Folded, Place, PointwiseStep, Slot, Step, renamed
 
 _LEAST_BYTES = 1 << 16
 _MOST_STEPS = 12  # for one value
@@ -54,7 +54,7 @@ class _Uses:
                 self.readers[slot].append(position)
             for slot in step.writes:
                 self.writers[slot].append(position)
-            self.launches.append(self.launches[-1] + (not isinstance(step, Mapped | Folded)))
+            self.launches.append(self.launches[-1] + (not isinstance(step, PointwiseStep | Folded)))
 
 
 def _between(positions: Sequence[int], start: int, stop: int) -> Sequence[int]:
@@ -69,7 +69,7 @@ class _Pass:
         self._own = [step for step in uses.steps[start:end] if not isinstance(step, Boundary)]
         self._kept = {slot for step in self._own for slot in step.reads}
         #: Those that its elementwise steps read, beside which one more value costs only its store.
-        self._streamed = {slot for step in self._own if isinstance(step, Mapped) for slot in step.reads}
+        self._streamed = {slot for step in self._own if isinstance(step, PointwiseStep) for slot in step.reads}
         #: The number of steps that make each value again.
         self._again: dict[Slot, int] = {}
         for slot in sorted(filter(self._maker, self._kept), key=uses.writers.__getitem__):
@@ -80,13 +80,17 @@ class _Pass:
                 self._kept |= recipe.kept
                 self._streamed |= recipe.kept
 
-    def _maker(self, slot: Slot) -> Mapped | None:
+    def _maker(self, slot: Slot) -> PointwiseStep | None:
         """The elementwise step that fills a temporary before the pass, from tensors that then stay as they are."""
         writers = self._uses.writers[slot]
         if slot.lasting or not slot.whole or len(writers) != 1 or writers[0] > self._start:
             return None
         work = self._uses.steps[writers[0]]
-        if not isinstance(work, Mapped) or len(work.outputs) > 1 or any(each.loops for each in functions(work.values)):
+        if (
+            not isinstance(work, PointwiseStep)
+            or len(work.outputs) > 1
+            or any(each.loops for each in functions(work.values))
+        ):
             return None
         if any(_between(self._uses.writers[each], writers[0], self._end) for each in work.reads):
             return None
@@ -114,17 +118,19 @@ class _Pass:
             return False
         makers = self._makers(slot, recipe.kept)
         # Two kernels may round one function differently, and the gradient of a maximum looks for equal values.
-        compares = any(each.compares for step in late if isinstance(step, Mapped) for each in functions(step.values))
+        compares = any(
+            each.compares for step in late if isinstance(step, PointwiseStep) for each in functions(step.values)
+        )
         if compares and any(each.multiplies for work in makers for each in functions(work.values)):
             return False
-        if not all(isinstance(step, Mapped | Folded) for step in late):
+        if not all(isinstance(step, PointwiseStep | Folded) for step in late):
             sources = {each for work in makers for each in work.reads if 2 * each.nbytes >= slot.nbytes}
             sources -= {each for work in makers for each in work.writes}
             return 2 * recipe.nbytes <= slot.nbytes and sources <= self._streamed
         last = max(_between(uses.readers[slot], 0, self._start), default=uses.writers[slot][0])
         return 2 * recipe.nbytes <= slot.nbytes or uses.launches[last + 1] == uses.launches[uses.writers[slot][0]]
 
-    def _makers(self, slot: Slot, also: frozenset[Slot] = frozenset()) -> list[Mapped]:
+    def _makers(self, slot: Slot, also: frozenset[Slot] = frozenset()) -> list[PointwiseStep]:
         """The steps that make a value from what is kept, in order."""
         work = self._maker(slot)
         assert work

@@ -10,9 +10,9 @@ from ext.backend.layout import Layout
 from ext.dispatch.tensor import Storage
 from ext.dispatch.watching import Watcher
 from ext.graph.expressions import Applied, Load, Number, Result, Value, functions
-from ext.graph.steps import Launched, Mapped, Place, Slot, Step
+from ext.graph.steps import Launched, Place, PointwiseStep, Slot, Step
 from ext.lang.frontend.guards import Guards
-from ext.lang.launching import Origin, Plan
+from ext.lang.launching import LaunchPlan, Origin
 
 
 class Recorder(Watcher):
@@ -34,12 +34,22 @@ class Recorder(Watcher):
         self.steps.append(step)
 
     def capture_launch(
-        self, device: Device, origin: Origin, plan: Plan | None, storages: Sequence[Storage], numbers: Sequence[Any]
+        self,
+        device: Device,
+        origin: Origin,
+        plan: LaunchPlan | None,
+        storages: Sequence[Storage],
+        numbers: Sequence[Any],
     ) -> None:
         self._add(self._as_step(device, origin, plan, storages, numbers))
 
     def _as_step(
-        self, device: Device, origin: Origin, plan: Plan | None, storages: Sequence[Storage], numbers: Sequence[Any]
+        self,
+        device: Device,
+        origin: Origin,
+        plan: LaunchPlan | None,
+        storages: Sequence[Storage],
+        numbers: Sequence[Any],
     ) -> Step:
         layouts = (token for token in origin.tokens if isinstance(token, Layout))
         slots = [self._slot(storage, device, layout) for storage, layout in zip(storages, layouts)]
@@ -56,8 +66,8 @@ class Recorder(Watcher):
 
 
 def _as_mapped(
-    device: Device, origin: Origin, plan: Plan | None, slots: Sequence[Slot], numbers: Sequence[Any], name: str
-) -> Mapped:
+    device: Device, origin: Origin, plan: LaunchPlan | None, slots: Sequence[Slot], numbers: Sequence[Any], name: str
+) -> PointwiseStep:
     """The launch of an elementwise function, in the form that can be fused."""
     function, tokens, layouts = origin.scalar()  # type: ignore[misc]
     tensors, given = iter(slots), iter(numbers)
@@ -70,4 +80,4 @@ def _as_mapped(
     applied = Applied(function, tuple(args))
     outputs = tuple((Place.of(next(tensors), out), Result(applied, n, out.dtype)) for n, out in enumerate(layouts))
     writes = frozenset(place.slot for place, _ in outputs)
-    return Mapped(device, outputs, (name,), Launched(device, origin, slots, numbers, writes, (name,), plan))
+    return PointwiseStep(device, outputs, (name,), Launched(device, origin, slots, numbers, writes, (name,), plan))

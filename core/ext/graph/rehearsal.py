@@ -10,7 +10,7 @@ from ext.backend.layout import Layout
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.graph.recorder import Recorder
-from ext.graph.steps import Folded, Launched, Mapped, Place, Slot, Step, Taken
+from ext.graph.steps import Folded, Launched, Place, PointwiseStep, Slot, Step, Taken
 from ext.kernels.gather import gather
 from ext.kernels.reduce import fold_into
 from ext.kernels.tile_sizes import rivals_a_library
@@ -48,7 +48,7 @@ def _tensor(place: Place) -> DispatchTensor:
 
 def with_own_products(steps: Sequence[Step]) -> list[Step]:
     """The steps, with launches for the products that are brief, or that elementwise work follows."""
-    followed = {slot for step in steps if isinstance(step, Mapped) for slot in step.reads}
+    followed = {slot for step in steps if isinstance(step, PointwiseStep) for slot in step.reads}
     found: list[Step] = []
     for step in steps:
         if isinstance(step, Launched) and is_library_product(step) and _is_better_here(step, step.slots[2] in followed):

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ext.graph.expressions import Load, substituted
-from ext.graph.steps import Mapped, Place
+from ext.graph.steps import Place, PointwiseStep
 
 Move: TypeAlias = Callable[[Place], Place]
 
 
-def moved(work: Mapped, move: Move) -> Mapped:
+def moved(work: PointwiseStep, move: Move) -> PointwiseStep:
     """The same work on other places."""
     values = substituted(work.values, lambda load: Load(move(load.place)))
-    return Mapped(work.device, tuple(zip((move(place) for place, _ in work.outputs), values)), work.names)
+    return PointwiseStep(work.device, tuple(zip((move(place) for place, _ in work.outputs), values)), work.names)
 
 
-def merging(work: Mapped, lead: Place) -> Move:
+def merging(work: PointwiseStep, lead: Place) -> Move:
     """What orders the work's axes as one of its places lies, and merges them wherever all its places allow."""
     places, axes = [*work.loads, *(place for place, _ in work.outputs)], list[tuple[int, int]]()
     for k in sorted((k for k, n in enumerate(lead.shape) if n > 1), key=lambda k: -abs(lead.strides[k])):

@@ -19,7 +19,7 @@ from ext.graph import buffers, compiling, epilogues
 from ext.graph.expressions import functions
 from ext.graph.runs import Call, Launches, Ready, Shifts, real
 from ext.graph.signatures import mapped
-from ext.graph.steps import Called, Launched, Mapped, Slot, Step, Uploaded, Verified, dense_tensors
+from ext.graph.steps import ExternCall, Launched, PointwiseStep, Slot, Step, Uploaded, Verified, dense_tensors
 
 
 class _Stage(NamedTuple):
@@ -49,7 +49,7 @@ class Program:
         `reasons` says why some kernels end where they do. A program that runs `once` records nothing. One that `keeps`
         holds its small temporaries between calls.
         """
-        self.steps = [_as_launch(step) if isinstance(step, Mapped) else step for step in steps]
+        self.steps = [_as_launch(step) if isinstance(step, PointwiseStep) else step for step in steps]
         self.reasons, self._once, self._keeps = reasons or {}, once, keeps
         self._cell = {slot: cell for cell, slot in enumerate(arguments)}
         self._arguments = len(arguments)
@@ -151,7 +151,7 @@ class Program:
             return lambda storages, _: step.device.engine.write(storages[self._cell[step.slot]].buffer, step.data)
         if isinstance(step, Verified):
             return lambda *_: step.action()
-        if isinstance(step, Called):
+        if isinstance(step, ExternCall):
             return Call(step, self._cell)
         ready = [Ready.of(each, [self._cell[slot] for slot in each.slots], self._arguments) for each in group]
         cells = {cell for each in ready for cell in each.cells if self._kept[cell] is None or cell in self._parts}
@@ -216,7 +216,7 @@ class Program:
         return [storages[cell].buffer for cell in self._made] if self._sender else []
 
 
-def _as_launch(work: Mapped) -> Launched:
+def _as_launch(work: PointwiseStep) -> Launched:
     """The launch that an eager call makes would be compiled for what its function captures now."""
     unchanged = work.launch and (work.launch.plan or all(each.guards.hold() for each in functions(work.values)))
     return work.launch if work.launch and unchanged else epilogues.alone(work)

@@ -12,9 +12,9 @@ from ext.backend.layout import Layout
 from ext.dispatch import memory, table, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
-from ext.graph.steps import Called, Launched, dense_tensors, map_dense
+from ext.graph.steps import ExternCall, Launched, dense_tensors, map_dense
 from ext.lang import launching
-from ext.lang.launching import Plan
+from ext.lang.launching import LaunchPlan
 from ext.lang.specialise import classify
 
 #: For each storage of a call, how many bytes later its tensors start than they did in the trace.
@@ -26,7 +26,7 @@ class Ready(NamedTuple):
     """A launch. `cells` number its storages, and `offsets` holds (place in `plan.sizes`, cell, bytes of a unit)."""
 
     step: Launched
-    plan: Plan
+    plan: LaunchPlan
     cells: list[int]
     buffers: list[int]
     parameters: bytes
@@ -117,7 +117,7 @@ def real(x: DispatchTensor, cells: Mapping[Any, int], storages: Sequence[Storage
 class Call:
     """An op whose work cannot be seen."""
 
-    def __init__(self, step: Called, cells: Mapping[Any, int]) -> None:
+    def __init__(self, step: ExternCall, cells: Mapping[Any, int]) -> None:
         self._step, self._cells = step, cells
         self._expected = list(dense_tensors(step.result))
 

@@ -16,7 +16,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.graph.expressions import Gathered, Load, Number, Reduced, Value, in_order, leaves, substituted
-from ext.lang.launching import Origin, Plan
+from ext.lang.launching import LaunchPlan, Origin
 from ext.lang.routines import RoutinePlan
 
 Source = Literal["argument", "captured", "allocated", "returned by a call"]
@@ -85,7 +85,7 @@ class Launched:
     numbers: Sequence[Any]
     writes: frozenset[Slot]
     names: tuple[str, ...]
-    plan: Plan | None = None
+    plan: LaunchPlan | None = None
 
     @property
     def reads(self) -> frozenset[Slot]:
@@ -104,7 +104,7 @@ class Launched:
 
 
 @attrs.frozen(eq=False, slots=False)
-class Mapped:
+class PointwiseStep:
     """Elementwise work. All its places have one shape, and each thread loads its elements before it stores any."""
 
     device: Device
@@ -193,7 +193,7 @@ class Grouped:
     outputs: tuple[tuple[Place, Value], ...]
     names: tuple[str, ...]
     #: The steps that do the same, one after another.
-    members: tuple[Mapped | Folded | Taken, ...]
+    members: tuple[PointwiseStep | Folded | Taken, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -238,7 +238,7 @@ class Grouped:
 
 
 @attrs.frozen(eq=False)
-class Called:
+class ExternCall:
     """An op whose work cannot be seen, such as a native implementation. Its tensors are over slots."""
 
     device: Device
@@ -284,7 +284,7 @@ class Boundary:
     writes: frozenset[Slot] = frozenset()
 
 
-Step: TypeAlias = Launched | Mapped | Folded | Taken | Grouped | Called | Uploaded | Verified | Boundary
+Step: TypeAlias = Launched | PointwiseStep | Folded | Taken | Grouped | ExternCall | Uploaded | Verified | Boundary
 
 
 def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
@@ -298,12 +298,12 @@ def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
 
     if not any(slot in names for slot in step.reads | step.writes):
         return step
-    if isinstance(step, Mapped):
+    if isinstance(step, PointwiseStep):
         values = substituted(step.values, lambda load: Load(move(load.place)))
-        return Mapped(step.device, tuple(zip((move(place) for place, _ in step.outputs), values)), step.names)
+        return PointwiseStep(step.device, tuple(zip((move(place) for place, _ in step.outputs), values)), step.names)
     if isinstance(step, Launched):
         return attrs.evolve(step, slots=each(step.slots), writes=each(step.writes))
-    if isinstance(step, Called):
+    if isinstance(step, ExternCall):
         args, result = map_dense(
             lambda x: DispatchTensor(x.device, names.get(x._storage, x._storage), x._layout), (step.args, step.result)
         )

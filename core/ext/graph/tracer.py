@@ -28,7 +28,7 @@ from ext.graph.rehearsal import with_kernels
 from ext.graph.replay import Program
 from ext.graph.steps import (
     Boundary,
-    Called,
+    ExternCall,
     Folded,
     Place,
     Slot,
@@ -40,7 +40,7 @@ from ext.graph.steps import (
     handle,
     map_dense,
 )
-from ext.lang.launching import Plan
+from ext.lang.launching import LaunchPlan
 from ext.lang.replaying import is_ours
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -233,7 +233,7 @@ class Tracer(Recorder):
         self,
         proceed: Callable[[], None],
         device: Device,
-        plan: Plan,
+        plan: LaunchPlan,
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:
@@ -294,7 +294,9 @@ class Tracer(Recorder):
         writes |= set(map(self._slot_of, dense_tensors(targets)))
         reads = frozenset(map(self._slot_of, dense_tensors(args)))
         if writes or not op.options.views:
-            self.steps.append(Called(device, op, self.symbolic(args), self.symbolic(result), reads, frozenset(writes)))
+            self.steps.append(
+                ExternCall(device, op, self.symbolic(args), self.symbolic(result), reads, frozenset(writes))
+            )
         return result
 
 

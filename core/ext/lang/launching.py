@@ -115,7 +115,7 @@ class _Specialised(NamedTuple):
     logging: tuple[reports.Log, Any] | None
 
 
-class Plan:
+class LaunchPlan:
     """A launch that is ready to run for any buffers and numbers of the same classes, while `guards` hold."""
 
     __slots__ = (
@@ -163,7 +163,7 @@ class Plan:
         self.written = [position for position, node in zip(self.own, self.kernel.buffers) if node.attr == "write"]
 
 
-class LatePlan(Plan):
+class LatePlan(LaunchPlan):
     """Made under a trace, which compiles its kernels together, and not at all those that fusion replaces."""
 
     __slots__ = ()
@@ -172,7 +172,7 @@ class LatePlan(Plan):
         if name != "program":
             raise AttributeError(name)
         self.program = self._unbuilt.program
-        self.__class__ = Plan  # type: ignore[assignment]
+        self.__class__ = LaunchPlan  # type: ignore[assignment]
         return self.program
 
 
@@ -229,7 +229,7 @@ def _specialised(origin: Origin, request: Request, sizes: Sequence[int], device:
     return _Specialised(variant, program_for(variant.kernel, engine, engine.compiler), logging)
 
 
-def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
+def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> LaunchPlan:
     """Plan a launch, compiling if this class of launch is new or a captured value has changed."""
     engine, name, roles, grid = device.engine, origin.subject, origin.roles, origin.grid
     if engine.compiler is None:
@@ -247,16 +247,16 @@ def plan(device: Device, origin: Origin, storages: Sequence[Hashable]) -> Plan:
     known = [each for each in engine.cache.get("kernels", key, list) or () if each.variant.guards.hold()]
     for found in known:
         if own := found.variant.grid_for(origin, sizes):
-            return Plan(origin, found, own, sizes, slots, device.properties)
+            return LaunchPlan(origin, found, own, sizes, slots, device.properties)
     found = around("compiling", partial(_specialised, origin, request, sizes, device))
     engine.cache.put("kernels", key, [found, *known[: _MAX_VARIANTS - 1]])
-    return Plan(origin, found, found.variant.grid_for(origin, sizes) or grid, sizes, slots, device.properties)
+    return LaunchPlan(origin, found, found.variant.grid_for(origin, sizes) or grid, sizes, slots, device.properties)
 
 
 _record = tuple.__new__
 
 
-def run(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
+def run(device: Device, plan: LaunchPlan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
     """Every launch passes through here, but for those of a recording that nobody watches."""
     if not plan.grid[0]:
         return
@@ -274,7 +274,9 @@ def run(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequen
         device.engine.launch(launch)
 
 
-def submit(device: Device, plan: Plan, storages: Sequence[Storage], numbers: Sequence[Any], launch: Launch) -> None:
+def submit(
+    device: Device, plan: LaunchPlan, storages: Sequence[Storage], numbers: Sequence[Any], launch: Launch
+) -> None:
     """Make a launch in sight of the watchers and the debug log."""
 
     def proceed() -> None:

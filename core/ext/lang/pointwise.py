@@ -26,7 +26,7 @@ from ext.lang.frontend.context import compiling
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.frontend.guards import Guards
 from ext.lang.frontend.values import Complex
-from ext.lang.launching import Origin, Plan
+from ext.lang.launching import LaunchPlan, Origin
 from ext.lang.parameters import ANY_INPUT, Arguments, Constant, Group, Role
 from ext.lang.specialise import Declarations, real_dtype
 
@@ -115,7 +115,7 @@ class Traced:
 
 
 class _Prepared(NamedTuple):
-    plan: Plan
+    plan: LaunchPlan
     layouts: list[Layout]
     several: bool
 

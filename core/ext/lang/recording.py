@@ -18,7 +18,7 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.lang import launching
-from ext.lang.launching import Plan
+from ext.lang.launching import LaunchPlan
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +28,7 @@ _MAX_UNROLLED = 32
 
 
 class _Launched(NamedTuple):
-    plan: Plan
+    plan: LaunchPlan
     slots: list[int]
     numbers: tuple[Any, ...]
     #: The slots that it is the first to use, and those that nothing uses afterwards.
@@ -78,7 +78,7 @@ class Recording(watching.Watcher):
         self,
         proceed: Callable[[], None],
         device: Device,
-        plan: Plan,
+        plan: LaunchPlan,
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:

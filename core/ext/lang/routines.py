@@ -10,12 +10,12 @@ from ext.backend.layout import Layout
 from ext.dispatch.tensor import DispatchTensor
 from ext.lang import launching
 from ext.lang.frontend.guards import Guards
-from ext.lang.launching import Grid, Origin, Plan
+from ext.lang.launching import Grid, LaunchPlan, Origin
 
 Call = Callable[[Sequence[Any], Sequence[int]], object]
 
 
-class RoutinePlan(Plan):
+class RoutinePlan(LaunchPlan):
     """The plan of a `Routine` on tensors of these layouts. It reads all but the last, which it fills."""
 
     __slots__ = ("prepare",)

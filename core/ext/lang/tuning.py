@@ -19,7 +19,7 @@ from ext.dispatch import entries, trees, watching
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, KindMismatch, Refusal, ResourceLimit, Unsupported
-from ext.lang.launching import Plan
+from ext.lang.launching import LaunchPlan
 from ext.lang.parameters import with_roles
 from ext.lang.specialise import classify
 
@@ -218,7 +218,7 @@ class _Backup(watching.Watcher):
         self,
         proceed: Callable[[], None],
         device: Device,
-        plan: Plan,
+        plan: LaunchPlan,
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:

@@ -10,7 +10,7 @@ from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.byte_products import LANE, LONGEST, Coding, Factor, Integers, Plane
-from ext.quant.schemes import Level, Scheme, levels_of
+from ext.quant.schemes import Scheme, StoredPart, levels_of
 from ext.tiles.packing import FIELDS
 
 _PACKINGS = ("int8", "uint8", "int4", "uint4", "int2", "uint2")
@@ -50,13 +50,13 @@ def fields_of(words: DispatchTensor, dtype: dtypes.DType) -> DispatchTensor:
     return DispatchTensor(words.device, words._storage, Layout.of(shape, dtype, strides, layout.offset * each))
 
 
-def _factors(levels: Sequence[Level]) -> tuple[Factor, ...]:
+def _factors(levels: Sequence[StoredPart]) -> tuple[Factor, ...]:
     spans = (each.span // LANE if isinstance(each.span, int) else 0 for each in levels)
     return tuple(Factor(span, each.element == "uint4", each.factor) for span, each in zip(spans, levels))
 
 
-def _elements(q: PackedTensor, levels: Sequence[Level]) -> tuple[DispatchTensor, ...]:
-    def matrix(level: Level) -> DispatchTensor:
+def _elements(q: PackedTensor, levels: Sequence[StoredPart]) -> tuple[DispatchTensor, ...]:
+    def matrix(level: StoredPart) -> DispatchTensor:
         part = q.parts[level.part]
         if isinstance(level.element, str):
             return fields_of(part, dtypes.int8 if level.element == "int8" else dtypes.uint8)

@@ -21,66 +21,68 @@ from ext.tiles.packing import FIELDS
 Block = int | str
 
 
-class Level(NamedTuple):
+class StoredPart(NamedTuple):
     """One stored part. Each of its elements, a dtype or a packing, covers `span` values of a row."""
 
     part: str
     element: DType | str
     span: Block = 1
-    scales: tuple[Level, ...] = ()
-    offsets: tuple[Level, ...] = ()
+    scales: tuple[StoredPart, ...] = ()
+    offsets: tuple[StoredPart, ...] = ()
     factor: float = 1.0
     codebook: str | None = None
     #: A part that names each column's block, if blocks are not runs of columns.
     order: str | None = None
 
-    def tree(self) -> Iterator[Level]:
+    def tree(self) -> Iterator[StoredPart]:
         """This level and all under it."""
         yield self
         for level in (*self.scales, *self.offsets):
             yield from level.tree()
 
 
-def _scaled(packing: str, scale: DType | str = float32, *coarser: Level) -> Callable[[Block, int], Level]:
-    return lambda block, bits: Level("values", packing, scales=(Level("scales", scale, block), *coarser))
+def _scaled(packing: str, scale: DType | str = float32, *coarser: StoredPart) -> Callable[[Block, int], StoredPart]:
+    return lambda block, bits: StoredPart("values", packing, scales=(StoredPart("scales", scale, block), *coarser))
 
 
-def _indices(scale: DType | str, *coarser: Level) -> Callable[[Block, int], Level]:
-    def level(block: Block, bits: int) -> Level:
-        return Level("values", f"uint{bits}", scales=(Level("scales", scale, block), *coarser), codebook="codebook")
+def _indices(scale: DType | str, *coarser: StoredPart) -> Callable[[Block, int], StoredPart]:
+    def level(block: Block, bits: int) -> StoredPart:
+        return StoredPart(
+            "values", f"uint{bits}", scales=(StoredPart("scales", scale, block), *coarser), codebook="codebook"
+        )
 
     return level
 
 
-def _affine(packing: str, order: str | None = None) -> Callable[[Block, int], Level]:
-    def level(block: Block, bits: int) -> Level:
-        scales, offsets = (Level(part, float32, block, order=order) for part in ("scales", "offsets"))
-        return Level("values", packing, scales=(scales,), offsets=(offsets,))
+def _affine(packing: str, order: str | None = None) -> Callable[[Block, int], StoredPart]:
+    def level(block: Block, bits: int) -> StoredPart:
+        scales, offsets = (StoredPart(part, float32, block, order=order) for part in ("scales", "offsets"))
+        return StoredPart("values", packing, scales=(scales,), offsets=(offsets,))
 
     return level
 
 
 def _planes(
-    high: str | None, scales: tuple[Level, ...], *offsets: Level, low: str = "uint4"
-) -> Callable[[Block, int], Level]:
+    high: str | None, scales: tuple[StoredPart, ...], *offsets: StoredPart, low: str = "uint4"
+) -> Callable[[Block, int], StoredPart]:
     """The low bits, and the higher ones as an offset under the same scales: no bit of a word goes spare."""
-    upper = (Level("high", high, scales=scales, factor=16.0),) if high else ()
-    return lambda block, bits: Level("values", low, scales=scales, offsets=(*upper, *offsets))
+    upper = (StoredPart("high", high, scales=scales, factor=16.0),) if high else ()
+    return lambda block, bits: StoredPart("values", low, scales=scales, offsets=(*upper, *offsets))
 
 
-_HALF = (Level("scales", float16, 32),)
-_MINIMA = Level("offsets", float16, 32)
-_SUPER = Level("super_scales", float16, 256)
-_K_SCALES = (Level("scales", "uint8", 32), _SUPER)
-_K_MINIMA = Level("offsets", "uint8", 32, scales=(Level("super_offsets", float16, 256),), factor=-1.0)
+_HALF = (StoredPart("scales", float16, 32),)
+_MINIMA = StoredPart("offsets", float16, 32)
+_SUPER = StoredPart("super_scales", float16, 256)
+_K_SCALES = (StoredPart("scales", "uint8", 32), _SUPER)
+_K_MINIMA = StoredPart("offsets", "uint8", 32, scales=(StoredPart("super_offsets", float16, 256),), factor=-1.0)
 _Q2_MINIMA = _K_MINIMA._replace(element="uint4", span=16)
-_SIGNED_SCALES = (Level("scales", "int8", 16), _SUPER)
+_SIGNED_SCALES = (StoredPart("scales", "int8", 16), _SUPER)
 
 
 class Format(NamedTuple):
     """A row of the table."""
 
-    levels: Callable[[Block, int], Level]
+    levels: Callable[[Block, int], StoredPart]
     block: Block
     #: The code that a block's greatest magnitude maps to, or with offsets its greatest value. If it is negative, the
     #: scale takes the sign that makes it so. None for a format that only files have.
@@ -95,7 +97,7 @@ FORMATS = {
     "fp8_e4m3": Format(_scaled("e4m3"), "channel", 448),
     "fp8_e5m2": Format(_scaled("e5m2"), "channel", 57344),
     "mxfp4": Format(_scaled("e2m1", "ue8m0"), 32, 6),
-    "nvfp4": Format(_scaled("e2m1", "e4m3", Level("tensor_scale", float32, "tensor")), 16, 6),
+    "nvfp4": Format(_scaled("e2m1", "e4m3", StoredPart("tensor_scale", float32, "tensor")), 16, 6),
     "nf4": Format(_indices(float32), 64, 1, bits=4),
     "codebook": Format(_indices(float32), 64, 1),
     **{f"uint{bits}": Format(_affine(f"uint{bits}"), 32, (1 << bits) - 1) for bits in (8, 4, 2)},
@@ -105,11 +107,11 @@ FORMATS = {
     "Q8_0": Format(_scaled("int8", float16), 32, 127),
     "Q4_0": Format(_scaled("int4", float16), 32, -8),
     "Q4_1": Format(_planes(None, _HALF, _MINIMA), 32, 15),
-    "Q5_0": Format(_planes(None, _HALF, Level("high", "uint1", scales=_HALF, factor=-16.0)), 32),
+    "Q5_0": Format(_planes(None, _HALF, StoredPart("high", "uint1", scales=_HALF, factor=-16.0)), 32),
     "Q5_1": Format(_planes("uint1", _HALF, _MINIMA), 32),
-    "Q2_K": Format(_planes(None, (Level("scales", "uint4", 16), _SUPER), _Q2_MINIMA, low="uint2"), 16),
+    "Q2_K": Format(_planes(None, (StoredPart("scales", "uint4", 16), _SUPER), _Q2_MINIMA, low="uint2"), 16),
     "Q3_K": Format(
-        _planes(None, _SIGNED_SCALES, Level("high", "uint1", scales=_SIGNED_SCALES, factor=-4.0), low="uint2"), 16
+        _planes(None, _SIGNED_SCALES, StoredPart("high", "uint1", scales=_SIGNED_SCALES, factor=-4.0), low="uint2"), 16
     ),
     "Q4_K": Format(_planes(None, _K_SCALES, _K_MINIMA), 32),
     "Q5_K": Format(_planes("uint1", _K_SCALES, _K_MINIMA), 32),
@@ -118,7 +120,10 @@ FORMATS = {
     "IQ4_XS": Format(_indices("int8", _SUPER), 32, bits=4),
     # Unlike ue8m0 its scales have no NaN, so they go through a table.
     "MXFP4": Format(
-        lambda *_: Level("values", "e2m1", scales=(Level("scales", "uint8", 32, codebook="powers"),), factor=2.0), 32
+        lambda *_: StoredPart(
+            "values", "e2m1", scales=(StoredPart("scales", "uint8", 32, codebook="powers"),), factor=2.0
+        ),
+        32,
     ),
 }
 ALIASES = {"fp8": "fp8_e4m3"}
@@ -182,7 +187,7 @@ class Scheme:
 
 
 @functools.lru_cache(maxsize=256)
-def levels_of(scheme: Scheme) -> Level:
+def levels_of(scheme: Scheme) -> StoredPart:
     """The scheme's values, with the other levels under them."""
     return FORMATS[scheme.name].levels(scheme.block, scheme.bits)
 
@@ -206,7 +211,7 @@ def _parts(scheme: Scheme, shape: tuple[int, ...]) -> Mapping[str, Like]:
     return parts
 
 
-def _operand(level: Level, parts: Mapping[str, DispatchTensor], rank: int, shape: Any = None) -> Operand:
+def _operand(level: StoredPart, parts: Mapping[str, DispatchTensor], rank: int, shape: Any = None) -> Operand:
     last = "group" if level.order else "0" if level.span == "channel" else f"k // {level.span}"
     indices = [*(f"row{axis}" for axis in range(rank - 1)), last]
     projection = "" if level.span == "tensor" else ", ".join(indices)

@@ -26,7 +26,7 @@ from ext.errors import AssertionFailed, ShapeError, show_lines
 from ext.lang.blocks import tiles
 from ext.lang.blocks.specialise import Script
 from ext.lang.blocks.tensors import wrapped
-from ext.lang.blocks.tiles import Level, Piece, Tile
+from ext.lang.blocks.tiles import Piece, Tile, TileOps
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import NeedsNumber, compiling, current
 from ext.lang.frontend.functions import Func
@@ -89,7 +89,7 @@ def _site(code: types.CodeType, instruction: int) -> tuple[str, int | None, int 
     return code.co_filename, line, column
 
 
-class _NumPy(Level):
+class _NumPy(TileOps):
     unit = 1
 
     def __init__(self, kernel: Kernel, script: Script, known: dict[Node, Array]) -> None:

@@ -90,7 +90,7 @@ class Inspector(watching.Watcher):
         self,
         proceed: Callable[[], None],
         device: Device,
-        plan: launching.Plan,
+        plan: launching.LaunchPlan,
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:

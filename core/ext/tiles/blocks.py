@@ -19,7 +19,7 @@ from ext.compiler.blocks.schedule import subgroup_width
 from ext.compiler.runs import TRUE, Run
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
-from ext.tiles.box import Box, Holding, index
+from ext.tiles.box import Box, RegisterLayout, index
 from ext.tiles.reading import finish
 from ext.tiles.sources import Window
 from ext.tiles.tile import Tile
@@ -103,7 +103,7 @@ def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype:
 
 
 def multiply(
-    box: Box, factors: Sequence[Window], over: Sequence[str], result: Holding, dtype: DType, total: DType
+    box: Box, factors: Sequence[Window], over: Sequence[str], result: RegisterLayout, dtype: DType, total: DType
 ) -> Tile | None:
     """The product, if the levels ask for stages or subgroups, and the result is a matrix cut in powers of two."""
     plan, properties, levels = box.plan, current().properties, box.plan.levels[box.depth :]

@@ -23,7 +23,7 @@ Position = Mapping[str, int]
 
 
 @attrs.frozen
-class Share:
+class AxisLayout:
     """What each thread holds of one axis: runs of `width` that start at `starts`, counted from its own corner."""
 
     starts: tuple[int, ...]
@@ -38,11 +38,11 @@ class Share:
 
 
 @attrs.frozen(slots=False)
-class Holding:
+class RegisterLayout:
     """A thread's share of each axis. Its values are vectors along the last one."""
 
     axes: tuple[str, ...]
-    shares: tuple[Share, ...]
+    shares: tuple[AxisLayout, ...]
     #: Threads that differ only in these cuts hold the same elements.
     copies: tuple[Cut, ...] = ()
 
@@ -73,10 +73,12 @@ class Holding:
         """Where each element lies, in the order of the vectors and their lanes."""
         return [dict(zip(self.axes, each)) for each in itertools.product(*(share.offsets for share in self.shares))]
 
-    def without(self, axes: Sequence[str], copies: Sequence[Cut] = ()) -> Holding:
+    def without(self, axes: Sequence[str], copies: Sequence[Cut] = ()) -> RegisterLayout:
         """The holding of the other axes, which the threads of these further cuts share."""
         kept = [(axis, share) for axis, share in zip(self.axes, self.shares) if axis not in axes]
-        return Holding(tuple(axis for axis, _ in kept), tuple(share for _, share in kept), (*self.copies, *copies))
+        return RegisterLayout(
+            tuple(axis for axis, _ in kept), tuple(share for _, share in kept), (*self.copies, *copies)
+        )
 
 
 def index(value: int) -> Node:
@@ -138,7 +140,7 @@ class Box:
             if axis in self.plan.spread or any(cut.stride and cut.count != 1 for cut in above):
                 self.partial.add(axis)
 
-    def holding(self, axes: Sequence[str], what: str) -> Holding:
+    def holding(self, axes: Sequence[str], what: str) -> RegisterLayout:
         """What each thread holds of a tile over these axes: its own part of parallel levels, and all of loops."""
         shares = []
         for axis in axes:
@@ -148,9 +150,9 @@ class Box:
                 if not cut.stride:
                     starts = [start + turn * cut.size for start in starts for turn in range(cut.count or 0)]
             width = min(leaf & -leaf, 64)
-            shares.append(Share(tuple(start + k for start in starts for k in range(0, leaf, width)), width, self))
+            shares.append(AxisLayout(tuple(start + k for start in starts for k in range(0, leaf, width)), width, self))
         copies = self.parallel([axis for axis in self.plan.axes if axis not in axes])
-        return Holding(tuple(axes), tuple(shares), tuple(copies))
+        return RegisterLayout(tuple(axes), tuple(shares), tuple(copies))
 
     def corner(self, axis: str) -> Node:
         """The first coordinate that this thread holds."""

@@ -14,7 +14,7 @@ from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.functions import Builtin
 from ext.tiles import exchange
-from ext.tiles.box import Holding, Position, digit
+from ext.tiles.box import Position, RegisterLayout, digit
 from ext.tiles.tile import Tile, common_holding
 
 _VISIBLE = opcodes.EFFECTS - {"break", "loop", "prefetch", "barrier"}
@@ -49,7 +49,7 @@ def map(function: Any, *operands: Any) -> Any:
 
 
 class _Calls:
-    def __init__(self, function: Any, operands: Sequence[Any], holding: Holding) -> None:
+    def __init__(self, function: Any, operands: Sequence[Any], holding: RegisterLayout) -> None:
         self._function, self._operands, self._holding = function, operands, holding
         #: Whether a result was computed by only the first of the threads that hold its element.
         self.only_first_knows = False
@@ -93,11 +93,11 @@ def _is_visible(node: Node) -> bool:
     return node.op in _VISIBLE and not (node.op == "store" and node.args[0].args[0].op == "local")
 
 
-def _is_first_copy(holding: Holding) -> Node:
+def _is_first_copy(holding: RegisterLayout) -> Node:
     return functools.reduce(both, (digit(cut).eq(0) for cut in holding.copies), TRUE)
 
 
-def _from_first_copy(vectors: list[Node], holding: Holding) -> list[Node]:
+def _from_first_copy(vectors: list[Node], holding: RegisterLayout) -> list[Node]:
     """The first thread's values in all that hold their elements. Only bits survive a sum with zeros unchanged."""
     if not holding.copies:
         return vectors

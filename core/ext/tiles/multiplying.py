@@ -11,7 +11,7 @@ from ext.lang.frontend.context import current, error
 from ext.lang.threads import groups
 from ext.tiles import exchange
 from ext.tiles.box import Box, counting, index
-from ext.tiles.sources import Copy, Source, Stage, Staged, Window
+from ext.tiles.sources import Copy, SharedBuffer, Source, Staged, Window
 from ext.tiles.sums import DotSums, OuterSums
 from ext.tiles.tile import Tile
 
@@ -77,7 +77,7 @@ class _Staging:
                 if axis not in over and first.size(axis, "staging") != self._top.size(axis, "staging"):
                     raise error(f"a loop with stages must come before any level that cuts {axis!r} again")
         copies = {
-            position: (stage := Stage(first, order, self._dtype), Copy(factor, stage))
+            position: (stage := SharedBuffer(first, order, self._dtype), Copy(factor, stage))
             for position, (factor, order) in enumerate(zip(factors, self._orders))
             if order and isinstance(factor, Window)
         }

@@ -23,7 +23,7 @@ from ext.tiles.levels import Cuts
 from ext.tiles.projection import names
 from ext.tiles.reading import finish
 from ext.tiles.refusals import refuse
-from ext.tiles.sources import Copy, Stage, Window, source_in
+from ext.tiles.sources import Copy, SharedBuffer, Window, source_in
 from ext.tiles.tile import Tile, common_holding
 
 
@@ -157,12 +157,12 @@ class Region(Handle):
         partial = [vector(position) for position in kept.positions()]
         return Tile._make((kept, tuple(exchange.across(op, partial, box.parallel(axes)))))
 
-    def stage(self, source: Any, dtype: DType | None = None) -> Stage:
+    def stage(self, source: Any, dtype: DType | None = None) -> SharedBuffer:
         """Copy the region's part of an operand to shared memory, decoded. `load` and `multiply` read the copy."""
         window = source_in(self._box, source, "Region.stage")
         if not isinstance(window, Window):
             raise error("this is in shared memory already")
-        stage = Stage(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
+        stage = SharedBuffer(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
         groups.barrier()  # the turn before may still be reading
         Copy(window, stage).whole(self._box)
         groups.barrier()

@@ -72,7 +72,7 @@ def _settled_keys(box: Box, view: OperandView) -> dict[str, Node]:
     return {key: box.origin[key] for key, size in sizes.items() if size and spans[key] % size == 0}
 
 
-class Stage(Handle):
+class SharedBuffer(Handle):
     """An operand's window, decoded in shared memory, with zeros beyond the edges. Regions inside its own read it."""
 
     def __init__(self, box: Box, axes: Sequence[str], dtype: DType) -> None:
@@ -87,9 +87,9 @@ class Stage(Handle):
         self._array = arrays.shared(tuple(padded) or (1,), dtype).trusted()
         self._box = box
 
-    def _over(self, box: Box) -> Stage:
+    def _over(self, box: Box) -> SharedBuffer:
         """The same memory, for another step of a loop."""
-        moved = object.__new__(Stage)
+        moved = object.__new__(SharedBuffer)
         moved.__dict__.update(self.__dict__, _box=box)
         return moved
 
@@ -106,7 +106,7 @@ class Stage(Handle):
 class Copy:
     """Moves a window to a stage, in vectors that the group's threads take in turn."""
 
-    def __init__(self, window: Window, stage: Stage) -> None:
+    def __init__(self, window: Window, stage: SharedBuffer) -> None:
         self._window, self._stage = window, stage
         self._sizes = [stage._sizes[stage.axes.index(axis)] for axis in window.axes]
         self._threads: int = groups.group_size(None)
@@ -157,7 +157,7 @@ class Copy:
 class Staged:
     """A stage, read as a `Window` is. It holds zeros already wherever the mask would put them."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: SharedBuffer) -> None:
         self.stage = stage
         self.axes, self.dtype = stage.axes, stage.dtype
 
@@ -177,7 +177,7 @@ def source_in(box: Box, given: Any, what: str) -> Source:
             if axis not in box.plan.axes:
                 raise refuse("axis_missing", what="an operand", axis=axis, axes=box.plan.axes)
         return window
-    if not isinstance(given, Stage):
+    if not isinstance(given, SharedBuffer):
         raise error(f"{what} needs named axes, and got {values.describe(given)}; pass the tensor as a tiles.Operand")
     outer: Box | None = box
     while outer and outer is not given._box:

@@ -37,7 +37,7 @@ def static(extent: int) -> Any:
     return _Static(extent)
 
 
-class Plan(Cuts):
+class PartitionKey(Cuts):
     """A partitioning's compile key."""
 
     def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> Any:
@@ -46,8 +46,8 @@ class Plan(Cuts):
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(*fields: Any) -> tuple[Plan, int]:
-    plan = Plan(*fields)
+def _plan(*fields: Any) -> tuple[PartitionKey, int]:
+    plan = PartitionKey(*fields)
     kinds = [level.kind for level in plan.levels]
     parallel = [kind for kind in kinds if kind in ("subgroups", "threads")]
     if "groups" in kinds[1:] or parallel not in ([], ["subgroups"], ["threads"], ["subgroups", "threads"]):

@@ -9,7 +9,7 @@ from ext.compiler.build import get
 from ext.compiler.runs import Dots, Run, multiply_add, spread
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
-from ext.tiles.box import Box, Holding, Position
+from ext.tiles.box import Box, Position, RegisterLayout
 from ext.tiles.sources import Source, Window
 from ext.tiles.tile import Tile
 
@@ -17,15 +17,15 @@ from ext.tiles.tile import Tile
 class _Sums:
     """A thread's running sums, for the part of the result that it holds."""
 
-    def __init__(self, top: Box, result: Holding, over: Sequence[str], dtype: DType) -> None:
+    def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         self.result, self.over, self.dtype = result, over, dtype
         self.corners = {axis: top.corner(axis) for axis in result.axes}
 
-    def holding(self, leaf: Box, axes: Sequence[str]) -> Holding:
+    def holding(self, leaf: Box, axes: Sequence[str]) -> RegisterLayout:
         """What this thread takes of a factor in one finest part of the summed axes."""
         own = leaf.holding(self.over, "a product")
         shares = dict(zip((*self.result.axes, *own.axes), (*self.result.shares, *own.shares)))
-        return Holding(tuple(axes), tuple(shares[axis] for axis in axes))
+        return RegisterLayout(tuple(axes), tuple(shares[axis] for axis in axes))
 
     def read(self, leaf: Box, factor: Source, position: Position, width: int) -> Run:
         """A vector of a factor. Only the summed axes need a mask: what else lies beyond the edges is never stored."""
@@ -37,7 +37,7 @@ class _Sums:
 class OuterSums(_Sums):
     """Vectors along the result's last axis, to which each summed coordinate adds an outer product."""
 
-    def __init__(self, top: Box, result: Holding, over: Sequence[str], dtype: DType) -> None:
+    def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         super().__init__(top, result, over, dtype)
         self._totals = [build.emit("var", dtype=dtype, width=result.width) for _ in result.numbering]
 
@@ -62,7 +62,7 @@ class OuterSums(_Sums):
 class DotSums(_Sums):
     """For factors that both lie along a summed axis: each element is a dot product, in lanes that are added last."""
 
-    def __init__(self, top: Box, result: Holding, over: Sequence[str], dtype: DType) -> None:
+    def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         super().__init__(top, result, over, dtype)
         properties = current().properties
         self._lanes = properties.vector_bytes // dtype.itemsize if properties.kind == "cpu" else 1

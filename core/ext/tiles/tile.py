@@ -11,7 +11,7 @@ from ext.dtypes import DType
 from ext.lang.frontend import values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.values import Aggregate
-from ext.tiles.box import Holding, Position, Share
+from ext.tiles.box import AxisLayout, Position, RegisterLayout
 
 
 class Tile(Aggregate):
@@ -33,14 +33,14 @@ class Tile(Aggregate):
         return tuple.__new__(cls, items)
 
     @classmethod
-    def _of(cls, holding: Holding, vector: Callable[[dict[str, int]], Any]) -> Tile:
+    def _of(cls, holding: RegisterLayout, vector: Callable[[dict[str, int]], Any]) -> Tile:
         found = [vector(position) for position in holding.positions()]
         dtype = values.common(found).dtype
         return cls._make((holding, tuple(values.convert(each, dtype, holding.width) for each in found)))
 
     @property
-    def _holding(self) -> Holding:
-        holding: Holding = self[0]
+    def _holding(self) -> RegisterLayout:
+        holding: RegisterLayout = self[0]
         return holding
 
     @property
@@ -73,23 +73,23 @@ class Tile(Aggregate):
         return Tile._of(holding, vector)
 
     @classmethod
-    def common_layout(cls, layouts: Sequence[Holding]) -> Holding:
+    def common_layout(cls, layouts: Sequence[RegisterLayout]) -> RegisterLayout:
         if len({frozenset(each.axes) for each in layouts}) > 1:
             axes = " or ".join(dict.fromkeys(str(each.axes) for each in layouts))
             raise error(f"a tile over {axes}; give it the same axes throughout")
         merged = common_holding(layouts)
         shares = dict(zip(merged.axes, merged.shares))
-        return Holding(layouts[0].axes, tuple(shares[axis] for axis in layouts[0].axes), merged.copies)
+        return RegisterLayout(layouts[0].axes, tuple(shares[axis] for axis in layouts[0].axes), merged.copies)
 
-    def arranged(self, layout: Holding) -> Tile:
+    def arranged(self, layout: RegisterLayout) -> Tile:
         if layout.axes == self.axes:
             return self._make((layout, self[1]))
         return self._of(layout, lambda position: self._at(position, layout.along, layout.width))
 
 
-def common_holding(holdings: Sequence[Holding]) -> Holding:
+def common_holding(holdings: Sequence[RegisterLayout]) -> RegisterLayout:
     """The holding of all their axes, with those of the one that has most coming last."""
-    shares: dict[str, Share] = {}
+    shares: dict[str, AxisLayout] = {}
     for holding in sorted(holdings, key=lambda each: len(each.axes)):
         for axis, share in zip(holding.axes, holding.shares):
             known = shares.pop(axis, share)
@@ -97,4 +97,4 @@ def common_holding(holdings: Sequence[Holding]) -> Holding:
                 raise error(f"these tiles differ in how much of {axis!r} they span; make them at the same level")
             shares[axis] = min(known, share, key=lambda each: each.box.depth)  # the outer one outlives any loop
     copies = tuple(cut for cut in holdings[0].copies if all(cut in each.copies for each in holdings))
-    return Holding(tuple(shares), tuple(shares.values()), copies)
+    return RegisterLayout(tuple(shares), tuple(shares.values()), copies)

@@ -15,7 +15,7 @@ from ext.backend.layout import Layout
 from ext.dispatch import entries, levels, memory, table, trees
 from ext.dispatch.callers import route
 from ext.dispatch.families import Living, family_of
-from ext.dispatch.levels import Level, VirtualDevice
+from ext.dispatch.levels import TransformLevel, VirtualDevice
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Implementation, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
@@ -126,7 +126,7 @@ def _is_layout_arithmetic(op: Op, backend: str) -> bool:
     return op.options.views and op.default is not None and plain and "batching" not in op.rules
 
 
-class Transform(Level):
+class Transform(TransformLevel):
     """The work of a level that does not depend on its kind."""
 
     def __init__(self, given: Iterable[DispatchTensor]) -> None:

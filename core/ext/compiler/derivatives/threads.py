@@ -31,7 +31,7 @@ from ext.compiler.derivatives.reverse import Derivation, Reverse, State, words_o
 from ext.compiler.ir import Block, Kernel, Node, walk
 from ext.compiler.passes.simplify import Folder, folded
 from ext.compiler.properties import Properties
-from ext.compiler.uniformity import Level, Uniformity
+from ext.compiler.uniformity import Uniformity, ValueScope
 from ext.dtypes import DType
 
 _MOST_SPREAD = 32  # elements of a tensor whose gradient each thread leaves in a place of its own
@@ -131,7 +131,7 @@ class _Threads(Reverse):
         levels = Uniformity(Kernel("", (), (), threads.extents, threads.group, threads.index, body))
         #: The loads at which neighbouring threads read one element.
         loads = (node for node in before.nodes if node.op == "load")
-        self._common = {load for load in loads if all(levels.of(each) < Level.THREAD for each in index_of(load))}
+        self._common = {load for load in loads if all(levels.of(each) < ValueScope.THREAD for each in index_of(load))}
         self._lanes: dict[int, Temp] = {}
         super().__init__(body, tensors, active, threads.index)
         self._gradients: dict[int, _Gradient] = {}

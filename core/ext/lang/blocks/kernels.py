@@ -16,7 +16,7 @@ from ext.errors import InvalidArgument, KindMismatch
 from ext.lang import launching, tuning
 from ext.lang.frontend.functions import Func
 from ext.lang.launchable import Launchable
-from ext.lang.launching import Grid, Origin, Plan
+from ext.lang.launching import Grid, LaunchPlan, Origin
 from ext.lang.parameters import Arguments
 
 _MAX_STAGES = 8
@@ -59,7 +59,7 @@ class BlockKernel(Launchable):
             plan = self._plan(device, arguments, key)
         launching.run(device, plan, storages, numbers)
 
-    def _plan(self, device: Device, arguments: Arguments, key: tuple[Any, ...]) -> Plan:
+    def _plan(self, device: Device, arguments: Arguments, key: tuple[Any, ...]) -> LaunchPlan:
         plan = launching.plan(device, self._origin(arguments), arguments.storages)
         device._plans.put(key, plan)
         if plan.reads:

@@ -8,7 +8,7 @@ from typing import Any
 from ext import dtypes
 from ext.compiler.arguments import View
 from ext.lang.blocks import tiles
-from ext.lang.blocks.tiles import Axis, Level, Piece, Tile, axes_of
+from ext.lang.blocks.tiles import Axis, Piece, Tile, TileOps, axes_of
 from ext.lang.frontend import expressions, operators, values, views
 from ext.lang.frontend.context import error
 from ext.lang.frontend.operators import operate
@@ -18,7 +18,7 @@ from ext.lang.frontend.values import Indexed
 class Tensor(Indexed):
     """One of a block kernel's tensor arguments."""
 
-    def __init__(self, level: Level, view: View, name: str) -> None:
+    def __init__(self, level: TileOps, view: View, name: str) -> None:
         if view.dtype.is_complex:
             raise error(f"{name} is {view.dtype}, and a block kernel takes real numbers; pass ext.real and ext.imag")
         self._level, self._view, self._name = level, view, name

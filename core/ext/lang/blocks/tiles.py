@@ -1,4 +1,4 @@
-"""What a tile can do, in terms of a few things that a `Level` does: emit block IR, or compute with NumPy."""
+"""What a tile can do, in terms of a few things that a `TileOps` does: emit block IR, or compute with NumPy."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Piece(Handle):
         return f"piece({self.start}, {self.stop})"
 
 
-class Level(ABC):
+class TileOps(ABC):
     """The few operations that all others are made of. Operands arrive with equal axes, and of the right dtypes."""
 
     #: The axis of length 1, which broadcasts.
@@ -109,10 +109,10 @@ class Level(ABC):
         """`kl.grid`."""
 
 
-def active() -> Level:
+def active() -> TileOps:
     """The level of the block kernel that is being compiled or run."""
     level: object = current().level
-    if not isinstance(level, Level):
+    if not isinstance(level, TileOps):
         raise error("tiles exist only in a block kernel; decorate the kernel with @kl.block")
     return level
 

@@ -20,7 +20,7 @@ from ext.compiler.ir import Node, cursor
 from ext.dtypes import DType
 from ext.errors import CompileError, ShapeError, show_lines
 from ext.lang.blocks import tiles
-from ext.lang.blocks.tiles import Level, Piece, Tile
+from ext.lang.blocks.tiles import Piece, Tile, TileOps
 from ext.lang.blocks.traced import Counted, Grid, Length, Traced, node_of, traced
 from ext.lang.frontend import flow, statements, values, views
 from ext.lang.frontend.context import NeedsNumber, current, error, needs_number
@@ -51,7 +51,7 @@ def _detached(node: Node) -> Node:
     return node if node.op in opcodes.LEAVES else Node(node.op, node.dtype, args=tuple(map(_detached, node.args)))
 
 
-class Tracer(Level):
+class Tracer(TileOps):
     """One trace. What it asks about the launch's sizes goes through `facts`."""
 
     unit = ONE

@@ -11,7 +11,7 @@ from ext.autodiff import saving
 from ext.compiler.derivatives import batches, blocks, dataflow, tangents
 from ext.compiler.derivatives.memories import Temp, Tensors
 from ext.compiler.ir import Block
-from ext.dispatch.levels import Level
+from ext.dispatch.levels import TransformLevel
 from ext.dispatch.tensor import DispatchTensor
 from ext.lang.derived.calls import Call
 from ext.lang.derived.sources import Rewritten, Source, derived
@@ -63,7 +63,7 @@ def _example(whole: Array) -> Array:
     return Array(buffer, whole.dtype, offset, whole.shape[1:], strides, whole.access)
 
 
-def launch_below(call: Call, level: Level, run: Callable[[Call], None]) -> None:
+def launch_below(call: Call, level: TransformLevel, run: Callable[[Call], None]) -> None:
     """Make a launch whose tensors are on a level, and are not tracked there. `run` makes one on the level below."""
     written = call.written()
     if any(map(level.varies, call.tensors)):

@@ -22,7 +22,7 @@ MAX_UNROLL = 4096
 MAX_CALL_DEPTH = 32
 
 
-class Level(Protocol):
+class BlockSemantics(Protocol):
     """What gives a block kernel's loops and calls their meaning."""
 
     def counting(self, count: Node, item: Callable[[Node], Any]) -> Any:
@@ -61,7 +61,7 @@ class Context:
     #: What a library keeps for the length of one kernel.
     kept: dict[object, Any] = attrs.Factory(dict)
     #: Set in a block kernel, with the file and the end of the latest call in its source.
-    level: Level | None = None
+    level: BlockSemantics | None = None
     site: tuple[str, int | None, int | None] | None = None
 
 

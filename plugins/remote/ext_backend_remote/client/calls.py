@@ -24,7 +24,7 @@ _EXACT = frozenset({int, bool, str, type(None), ext.DType})
 _ONE_TENSOR = ["tensor", 0]
 
 
-class Plan(NamedTuple):
+class CallTemplate(NamedTuple):
     """How to send an op for any buffers of the same layouts."""
 
     signature: bytes
@@ -100,7 +100,7 @@ def _here(op: Op, device: ext.Device, args: Sequence[Any]) -> Any:
     raise Unsupported(f"{op.name}: {device} has no op {op.id!r}; {remedy}{kernels}")
 
 
-def _prepare(op: Op, device: ext.Device, args: Sequence[Any]) -> tuple[Plan, list[int]] | None:
+def _prepare(op: Op, device: ext.Device, args: Sequence[Any]) -> tuple[CallTemplate, list[int]] | None:
     """The plan and the input handles of a call; None if the op must run from here."""
     if not _is_served(op, device):
         return None
@@ -124,7 +124,7 @@ def _prepare(op: Op, device: ext.Device, args: Sequence[Any]) -> tuple[Plan, lis
     return plan, [storage_of(tensor).buffer.number for tensor in tensors]
 
 
-def _keep(engine: RemoteEngine, key: Any, plan: Plan) -> Plan:
+def _keep(engine: RemoteEngine, key: Any, plan: CallTemplate) -> CallTemplate:
     if len(engine.plans) >= _MAX_PLANS:
         engine.plans.clear()
     if len(plan.signature) <= _MAX_KEPT_BYTES:
@@ -132,13 +132,15 @@ def _keep(engine: RemoteEngine, key: Any, plan: Plan) -> Plan:
     return plan
 
 
-def _plan(op: Op, device: ext.Device, args: Sequence[Any], signature: Signature, tensors: list[DispatchTensor]) -> Plan:
+def _plan(
+    op: Op, device: ext.Device, args: Sequence[Any], signature: Signature, tensors: list[DispatchTensor]
+) -> CallTemplate:
     prediction = _predict(op, device, signature.arguments, tensors)
     if prediction is None:
-        return Plan(encode(signature), None, None, [])
+        return CallTemplate(encode(signature), None, None, [])
     signature.result, outputs = prediction
     signature.outputs = [(layout.shape, layout.dtype.name) for layout in outputs]
-    return Plan(encode(signature), signature.result, outputs, _written(op, device, args))
+    return CallTemplate(encode(signature), signature.result, outputs, _written(op, device, args))
 
 
 def _written(op: Op, device: ext.Device, args: Sequence[Any]) -> list[int]:
@@ -188,7 +190,7 @@ def _only_tensors(tree: Any) -> bool:
     return False
 
 
-def _send(device: ext.Device, plan: Plan, inputs: list[int]) -> Any:
+def _send(device: ext.Device, plan: CallTemplate, inputs: list[int]) -> Any:
     signature, result, layouts, written = plan
     if layouts is None:
         return _answer(device, _ask(device, plan, inputs).result())
@@ -205,7 +207,7 @@ def _send(device: ext.Device, plan: Plan, inputs: list[int]) -> Any:
     return values.unpack(result, device, outputs)
 
 
-def _ask(device: ext.Device, plan: Plan, inputs: list[int]) -> Future[Any]:
+def _ask(device: ext.Device, plan: CallTemplate, inputs: list[int]) -> Future[Any]:
     connection = _engine(device).connection
 
     def own(reply: Result) -> tuple[Any, list[DispatchTensor]]:

@@ -19,7 +19,7 @@ _SINKS = ir.WRITES | ir.FOLDS | {"set", "dot", "sort"}
 _ITERATIONS = 32  # that a loop is taken to have
 
 
-class Plan:
+class ArrayPlan:
     """`stored` has the tiles with arrays. A `get` that is not in `copied` shares its variable's."""
 
     def __init__(self, tiling: Tiling, lanes: int) -> None:

@@ -8,7 +8,7 @@ import attrs
 
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.cpu.arrays import Array, Loops, lane_positions, lanewise
-from ext.compiler.blocks.cpu.plan import Plan
+from ext.compiler.blocks.cpu.plan import ArrayPlan
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import Lowering, slot
 from ext.compiler.build import into
@@ -22,7 +22,7 @@ class Values:
 
     def __init__(self, lowering: Lowering) -> None:
         self.lowering, self.loops = lowering, Loops(lowering)
-        self.plan = Plan(lowering.tiling, self.loops.lanes)
+        self.plan = ArrayPlan(lowering.tiling, self.loops.lanes)
         self._slots: dict[Node, Block] = {}
         self._arrays: dict[Node, dict[int, Array]] = {}
 
