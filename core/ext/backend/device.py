@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -83,6 +84,9 @@ class Device:
         chosen.clear()
         self._reports = _Reports()
         self.engine = _Ended(f"device {self} is unavailable: {reason}")  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name("ext:device"), (self.name,)
 
     def __str__(self) -> str:
         return self.name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import itertools
 import os
 import re
@@ -189,6 +188,5 @@ def devices() -> list[Device]:
     return found
 
 
-copyreg.pickle(Device, lambda found: (device, (found.name,)))
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=forks.end_drivers)
