@@ -159,6 +159,7 @@ class Adapter:
             shared_layout=self.has(*_SHARED_LAYOUT.split()),
             reconvergence=self.has("shaderSubgroupUniformControlFlow"),
             exact_division=self.software,
+            rounds_doubles=not self.software,
             accurate_exp2=floats.driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
             max_push_bytes=self.limits.maxPushConstantsSize,
             max_uniform_bytes=min(self.limits.maxUniformBufferRange, 65536),

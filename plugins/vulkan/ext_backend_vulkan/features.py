@@ -27,6 +27,8 @@ class Features:
     reconvergence: bool = False
     #: Whether float32 division and square roots are correctly rounded. Vulkan allows them a few ulp.
     exact_division: bool = False
+    #: Whether float64 `round` and `trunc` can be trusted.
+    rounds_doubles: bool = True
     #: Whether fma is fused and exp2 is within 2 ulp everywhere. Vulkan allows it 3 + 2|x| ulp.
     accurate_exp2: bool = False
     #: By position in `Properties.matrix`, where the driver keeps a lane's elements. The default is the tables' order.

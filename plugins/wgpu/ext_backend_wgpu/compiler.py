@@ -87,6 +87,7 @@ class WgslCompiler(Compiler):
 
     def source(self, kernel: Kernel) -> str:
         from ext.compiler import Lowering, lower
+        from ext.compiler.passes.roundings import round_by_floor
         from ext_backend_wgpu.cells import lower_cells
         from ext_backend_wgpu.floats import guard_floats
         from ext_backend_wgpu.ordering import keep_order
@@ -94,6 +95,7 @@ class WgslCompiler(Compiler):
 
         _check_size(kernel)
         lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
+        lowered = lowered if self.dialect.rounds_doubles else round_by_floor(lowered)
         lowered = lower_cells(guard_floats(keep_order(lowered), self.dialect), self.properties, self.dialect)
         _check_size(lowered)
         printer = WgslPrinter(lowered)

@@ -34,6 +34,8 @@ class Dialect:
     component_writes: bool = False
     #: Float32 division and square roots are correctly rounded. On a GPU they start from an approximate reciprocal.
     exact_rounding: bool = False
+    #: Float64 `round` and `trunc` can be trusted.
+    rounds_doubles: bool = True
     #: Those of "from_half", "to_half" and "exp.float32" whose short forms are accurate, which WGSL does not promise.
     accurate: tuple[str, ...] = ()
 

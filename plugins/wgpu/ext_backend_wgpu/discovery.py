@@ -110,5 +110,6 @@ def _dialect(queue: Queue) -> Dialect:
         float_atomics="float atomics" in adapter.features,
         component_writes=adapter.info.api == "vulkan",
         exact_rounding=adapter.info.software,
+        rounds_doubles=not adapter.info.software,
         accurate=trials.accurate_instructions(queue),
     )
