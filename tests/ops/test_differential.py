@@ -432,7 +432,7 @@ ELSEWHERE = {
     "backends", "backward", "device", "devices", "extension", "forward", "from_dlpack", "grad", "gradients",
     "implements", "jit", "profile", "shapes", "struct", "value_and_grad", "vjp", "__array_namespace_info__", "empty",
     "empty_like", "fft.stft", "fft.istft", "fft.register", "fft.scipy_backend", "nn.rope", "nn.paged_attention",
-    "nn.paged_write", "nn.attention",
+    "nn.paged_write", "nn.attention", "batching", "checkpoint", "jvp", "op", "tangent", "tree_map", "vmap",
     "allclose", "linalg.qr", "linalg.svd", "linalg.eigh", "linalg.eig", "linalg.eigvals", "nn.relu",
     "nn.gelu", "nn.silu", "nn.sigmoid", "nn.erf", "nn.pad", "nn.batch_norm", "nn.group_norm", "nn.dropout", "nn.adamw",
     *(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)),

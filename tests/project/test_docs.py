@@ -40,7 +40,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_the_triton_kernel_and_its_custom_op_compute_the_same_norm(tmp_path):
-    require(importlib.util.find_spec("triton"), "PyTorch brings Triton only on Linux")
+    require(importlib.util.find_spec("triton"), "Triton is installed only on Linux")
     check = """
 inputs = torch.randn(5, 100, requires_grad=True), torch.randn(100, requires_grad=True)
 results = rms_torch(*inputs), torch.nn.functional.rms_norm(inputs[0], (100,), inputs[1], 1e-5)

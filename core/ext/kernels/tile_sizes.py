@@ -138,7 +138,14 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
         table = _BYTES if dtype.bits == 8 else _DECODED if b.decoded else _HALVES
         return [each._replace(tiles=each.tiles._replace(k=step or each.tiles.k)) for each in table]
     if properties.kind == "cpu":
-        return _on_cpu(properties.vector_bytes // 4, lengths, a, b, step)
+        options = _on_cpu(properties.vector_bytes // 4, lengths, a, b, step)
+        if properties.max_shared_bytes >= 4 << 20:
+            return options
+        # An OpenCL driver may offer only a core's cache. The compiler then picks a step along k that fits.
+        fitting = (each for each in options if 24 * each.tiles.m * each.tiles.n <= properties.max_shared_bytes)
+        return [each._replace(tiles=each.tiles._replace(k=step)) for each in fitting] or [
+            _Option(Tiles(16, 16, step), 1, 1)
+        ]
     opaque = units and not has_fragments(units[0], properties)
     alike = (
         properties.subgroup_size == 32 and properties.max_shared_bytes >= 48 << 10 and properties.max_group_size >= 256

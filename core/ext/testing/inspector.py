@@ -97,7 +97,7 @@ class Inspector(watching.Watcher):
         """A user's kernel first runs in the interpreter, on copies, whichever device it is meant for."""
         origin = plan.origin
         key = (device.properties, origin.function, origin.grid, *origin.tokens)
-        users = not (origin.function.function.__module__ or "").startswith("ext.")
+        users = origin.function and not (origin.function.function.__module__ or "").startswith("ext.")
         if users and device.backend not in ("ndarray", "meta") and key not in self._interpreted:
             self._interpreted.add(key)
             properties = attrs.evolve(device.properties, intrinsics=frozenset({"report", "python"}))
