@@ -90,7 +90,8 @@ class Function:
             }}
             extern "C" int parameter_bytes() {{ return {"sizeof(Params)" if "Params" in source else 0}; }}
         """
-        _scheduler()
+        with _running:  # kernels compile in parallel, and all must link to the one scheduler
+            _scheduler()
         self._library = _build(text, STRICT, ctypes.RTLD_LOCAL)
         self.parameter_bytes = int(self._library.parameter_bytes())
 
