@@ -10,7 +10,7 @@ from ext import dtypes, ops
 from ext.dispatch.spec import Implementation, Op
 from ext.dispatch.tensor import DispatchTensor
 
-_LAYERS = "linear rms_norm layer_norm standardised cross_entropy rope flash_attention flash_gradients"
+_LAYERS = "gelu silu linear rms_norm layer_norm standardised cross_entropy rope flash_attention flash_gradients"
 #: The ops with a backward rule whose body has the same derivative.
 DIFFERENTIABLE = frozenset({"ext.index_add", "ext.binned", *(f"ext.nn.{name}" for name in _LAYERS.split())})
 
