@@ -91,7 +91,7 @@ def _fill_where(target: DispatchTensor, mask: DispatchTensor, value: Any) -> Non
 def _put_rows(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> Any:
     """A GPU clears a table of every row, so that must be no larger than the values."""
     if target.device.properties.kind == "cpu":
-        index = in_range(index, len(target), "indexing", True)  # the host raises at once
+        raise_if_outside(index := in_range(index, len(target), "indexing", True), target)
         return scatter_in_order(target[None], gathering.across(index, 1, target.shape[1]), values[None], False)
     if 4 * len(target) > 2 * values.size * values.dtype.itemsize or max(index.size, len(target) + 1) >> 31:
         return NotImplemented
