@@ -1,4 +1,4 @@
-"""Which power of two is known to divide an integer: what proves a wide access aligned, or wholly in bounds."""
+"""What is known of an offset: its constant part, and the power of two that proves a wide access aligned."""
 
 from __future__ import annotations
 
@@ -31,6 +31,17 @@ class Multiples:
             elif pending.pop() not in self._known:
                 self._known[top] = min(_derive(top, [self._known[arg] for arg in operands]), _ANY)
         return self._known[node]
+
+
+def constant_apart(offset: Node) -> tuple[Node, int]:
+    """A signed offset as a node, and the sum of the constants that are added to that."""
+    added = 0
+    while offset.op == "add" and offset.dtype.category == "int":
+        fixed = next((each for each in offset.args if each.op == "const"), None)
+        if fixed is None:
+            break
+        added, offset = added + int(fixed.attr), offset.args[offset.args[0] is fixed]
+    return offset, added
 
 
 def _derive(node: Node, known: list[int]) -> int:

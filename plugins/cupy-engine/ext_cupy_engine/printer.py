@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import ext
 from ext.compiler import ENTRY_POINT, CPrinter, Kernel, Node, c_maths, walk
+from ext.compiler.alignment import constant_apart
 
 #: Shared memory beyond this must be asked for at launch.
 STATIC_SHARED_BYTES = 48 * 1024
@@ -68,13 +69,7 @@ class GpuPrinter(CPrinter):
         memory, offset, _, *values = node.args
         if memory.op != "shared" or node.op == "atomic":
             return super().access(node)
-        added = 0
-        while (
-            offset.op == "add"
-            and offset.dtype.category == "int"
-            and (fixed := next((each for each in offset.args if each.op == "const"), None))
-        ):
-            added, offset = added + int(fixed.attr), offset.args[offset.args[0] is fixed]
+        offset, added = constant_apart(offset)
         value = values[0] if values else node
         texts = [f"({self.value(memory)} + {added})", *map(self.value, (offset, *values))]
         return self.fill(node.op, value.dtype, value, texts, space=self.spaces.get(memory.op, ""))

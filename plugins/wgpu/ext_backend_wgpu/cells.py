@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ext.compiler import Kernel, Node, Properties, opcodes, walk
+from ext.compiler.alignment import constant_apart
 from ext.compiler.build import bitcast, cast, const, emit, lane, pack, unsigned
 from ext.compiler.rewrite import DONE, Rewriter
 from ext.dtypes import DType, int32, uint32, uint64
@@ -117,9 +118,7 @@ class _Cells(Rewriter):
 
 def _with_constant_apart(offset: Node, layout: _Layout) -> tuple[Node, _Layout] | None:
     """A constant that is added to the cell's number, rather than to the word's, can join the instruction."""
-    added = 0
-    while offset.op == "add" and offset.dtype is int32 and (fixed := [arg for arg in offset.args if arg.op == "const"]):
-        added, offset = added + fixed[0].attr, offset.args[offset.args[0] is fixed[0]]
+    offset, added = constant_apart(offset) if offset.dtype is int32 else (offset, 0)
     cells, words = divmod(added, layout.cells.width)
     return (_plus(offset, words), layout._replace(further=cells)) if 0 < added < 1 << 16 else None
 
