@@ -1,6 +1,8 @@
+import html
 import importlib.util
 import json
 import re
+import runpy
 import sys
 import tomllib
 
@@ -49,6 +51,13 @@ torch.testing.assert_close(*[(y, *torch.autograd.grad(y.sin().sum(), inputs)) fo
     script = tmp_path / "page.py"
     script.write_text("\n".join([*blocks(ROOT / "docs/porting.md", "py"), check]))
     run(sys.executable, script, env={"TRITON_INTERPRET": 1})
+
+
+def test_the_charts_show_the_performance_pages_figures():
+    script = runpy.run_path(ROOT / "tests/benchmarks/chart.py")
+    for name, bars in script["charts"]().items():
+        picture = html.unescape((ROOT / f"docs/{name}.svg").read_text())
+        assert bars and f">{script['describe'](bars)}<" in picture, "run `python tests/benchmarks/chart.py`"
 
 
 def test_the_readme_lists_every_page():

@@ -20,7 +20,7 @@ class CudaBackend(Backend):
     name = "cuda"
     language = "cuda"
     priority = 90
-    verified_on = "NVIDIA H100"
+    verified_on = "NVIDIA H100 and H200"
     tested_targets = MappingProxyType({"sm_90": "on hardware", "sm_75": "as PTX on sm_90", "sm_80": "as PTX on sm_90"})
 
     def probe(self) -> Sequence[DeviceInfo]:

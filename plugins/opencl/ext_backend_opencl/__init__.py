@@ -19,7 +19,7 @@ class OpenCLBackend(Backend):
     name = "opencl"
     language = "opencl"
     priority = 50
-    verified_on = "NVIDIA H100"
+    verified_on = "NVIDIA H100 and H200"
     emulated_on = "PoCL"
     tested_targets = MappingProxyType({"nvidia": "on hardware", "generic": "under emulation"})
 

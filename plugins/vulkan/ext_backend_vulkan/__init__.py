@@ -19,7 +19,7 @@ class VulkanBackend(Backend):
     name = "vulkan"
     language = "spirv"
     priority = 70
-    verified_on = "NVIDIA H100"
+    verified_on = "NVIDIA H100 and H200"
     emulated_on = "lavapipe"
     tested_targets = MappingProxyType({"nvidia": "on hardware", "baseline": "under emulation"})
 

@@ -30,7 +30,7 @@ class WgpuBackend(Backend):
     name = "wgpu"
     language = "wgsl"
     priority = 60
-    verified_on = "NVIDIA H100"
+    verified_on = "NVIDIA H100 and H200"
     emulated_on = "lavapipe"
     tested_targets = MappingProxyType({"vulkan": "on hardware", "webgpu": "under emulation"})
 
