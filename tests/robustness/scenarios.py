@@ -155,6 +155,35 @@ def interrupt_at(*places):
     spectrum("cpu")
 
 
+def interrupt_exits():
+    """Ctrl-C at each exit of a context in turn, a lock's too, while a trace's profiling hook is running."""
+
+    def watch(frame, event, arg):
+        name = arg.__name__ if event == "c_call" else frame.f_code.co_name if event == "call" else None
+        if name == "__exit__" and sys.getprofile() is not watch and next(exits) == chosen:
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    x, held = ext.asarray(DATA, device="cpu"), []
+    sample("cpu", 0, ext.jit(chain))
+    for chosen in itertools.count():  # noqa: B007
+        exits = itertools.count()
+        sys.setprofile(watch)
+        try:
+            ext.jit(chain)(x)
+            break
+        except KeyboardInterrupt as error:
+            held.append(error)  # as a prompt keeps its last traceback
+        finally:
+            sys.setprofile(None)
+        sample("cpu", 1)
+        other = threading.Thread(target=sample, args=("cpu", 2, ext.jit(chain)), daemon=True)
+        other.start()
+        other.join(60)
+        assert not other.is_alive()
+    assert len(held) > 3 and next(exits) <= chosen
+
+
 def interrupts(device, count, seed=0):
     """Ctrl-C at random moments, tracing and compiling included. The wait grows until a turn gets through."""
     armed, jitted, chance, held = False, [], random.Random(int(seed)), []

@@ -29,6 +29,10 @@ def test_an_import_or_a_registration_that_was_interrupted_is_done_again(scenario
     )
 
 
+def test_ctrl_c_in_a_trace_leaves_no_lock_held_and_no_tracer_installed(scenario):
+    scenario("interrupt_exits")
+
+
 def test_ctrl_c_at_random_moments_leads_to_no_wrong_number(backend, scenario):
     scenario("interrupts", backend, 150 if backend == "ndarray" else 400)
 

@@ -109,7 +109,6 @@ def _laid_out_as(frame: Layout, device: Device, dtype: dtypes.DType) -> Dispatch
     )
 
 
-@backward_pass()
 def backpropagate(
     seeds: Sequence[tuple[Node, DispatchTensor]],
     order: Sequence[Node],
@@ -135,22 +134,23 @@ def backpropagate(
                 share = level.enter(share)
             (totals.get(node) or totals.setdefault(node, Total(node.layout.dtype))).add(share)
 
-    for node, seed in seeds:
-        accumulate(node, seed)
-    reached = {}
-    for node in reversed(order):
-        gradient = totals.pop(node, None)
-        if gradient is None:
-            continue
-        if gradient.__class__ is dict:
-            gradient = {position: total.value() for position, total in gradient.items()}
-        elif node.__class__ is not Write:
-            gradient = gradient.value()
-        if node in targets:
-            reached[node] = gradient
-        wanted = [parent in useful for parent in node.parents]
-        if any(wanted) and node.time >= since:
-            for parent, want, share in zip(node.parents, wanted, node.pull(gradient, wanted, tracked)):
-                if want and share is not None:
-                    accumulate(parent, share)
+    with backward_pass():
+        for node, seed in seeds:
+            accumulate(node, seed)
+        reached = {}
+        for node in reversed(order):
+            gradient = totals.pop(node, None)
+            if gradient is None:
+                continue
+            if gradient.__class__ is dict:
+                gradient = {position: total.value() for position, total in gradient.items()}
+            elif node.__class__ is not Write:
+                gradient = gradient.value()
+            if node in targets:
+                reached[node] = gradient
+            wanted = [parent in useful for parent in node.parents]
+            if any(wanted) and node.time >= since:
+                for parent, want, share in zip(node.parents, wanted, node.pull(gradient, wanted, tracked)):
+                    if want and share is not None:
+                        accumulate(parent, share)
     return reached

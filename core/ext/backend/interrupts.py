@@ -9,8 +9,12 @@ from __future__ import annotations
 import functools
 import importlib
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Generator
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
+
+from ext.scopes import scope
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -29,6 +33,49 @@ class _Holder:
             self.handler(number, frame)
 
 
+class HookGuard:
+    """Keeps Ctrl-C out of a profiling hook.
+
+    A hook runs before every call of a C function. An exception there would skip that call, even a lock's release. So
+    Ctrl-C waits, and the hook must `deliver` it when a Python function starts. A second Ctrl-C does not wait.
+    """
+
+    def __init__(self, *hooks: Callable[..., Any]) -> None:
+        self._hooks = {hook.__code__ for hook in hooks}
+        self._handler: Any = None
+        self.waiting = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        callers = traceback.walk_stack(frame) if frame else ()
+        self.waiting = not self.waiting and any(each.f_code in self._hooks for each, _ in callers)
+        if not self.waiting:
+            self._handler(number, frame)
+
+    def deliver(self) -> None:
+        """Handle the Ctrl-C that is waiting."""
+        self(_signal.SIGINT, None)
+
+    @scope
+    def guarding(self) -> Generator[None, None, None]:
+        """A context in which this handles Ctrl-C. The hook is set and removed inside it."""
+        self._handler = handler = _signal.getsignal(_signal.SIGINT)
+        if not (_is_main_thread() and callable(handler)):
+            yield
+            return
+        try:
+            _signal.signal(_signal.SIGINT, self)
+            yield
+        finally:
+            if (other := _signal.signal(_signal.SIGINT, handler)) not in (self, handler, None):
+                _signal.signal(_signal.SIGINT, other)  # the body set one of its own
+            if self.waiting:
+                self.deliver()
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
     """Defer Ctrl-C until the function returns. A second Ctrl-C is not deferred, so a hang can be interrupted.
 
@@ -43,8 +90,7 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         handler = _signal.getsignal(_signal.SIGINT)
-        in_main = threading.get_ident() == threading.main_thread().ident
-        if handler.__class__ is _Holder or not (in_main and callable(handler)):
+        if handler.__class__ is _Holder or not (_is_main_thread() and callable(handler)):
             return function(*args, **kwargs)
         holder = _Holder(handler)
         try:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 from ext import dtypes
 from ext.compiler.ir import Block, Node, Term, apply, const, cursor, emit, splat
 from ext.dtypes import DType
+from ext.scopes import scope
 
 __all__ = [
     "apply",
@@ -33,8 +34,8 @@ __all__ = [
 ]
 
 
-@contextmanager
-def into(block: Block) -> Iterator[Block]:
+@scope
+def into(block: Block) -> Generator[Block, None, None]:
     """Move the cursor to the end of `block` for the duration."""
     outer, trace = getattr(cursor, "block", []), cursor.trace
     cursor.block = block

@@ -12,14 +12,15 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ext.backend.device import Device
 from ext.cache import Memo
 from ext.dispatch.watching import forget_others_at_fork
 from ext.errors import Unsupported
+from ext.scopes import scope
 
 if TYPE_CHECKING:
     from ext.backend.layout import Layout
@@ -140,23 +141,22 @@ def current() -> TransformLevel | None:
     return active.get(threading.get_ident()) if active else None
 
 
-@contextmanager
-def within(level: TransformLevel | None) -> Iterator[None]:
+@scope
+def within(level: TransformLevel | None) -> Generator[None, None, None]:
     """A context in which this is the thread's innermost level."""
     thread = threading.get_ident()
     before = active.get(thread)
     try:
-        _set(thread, level)
+        if level is not None:
+            active[thread] = level
+        elif before is not None:
+            del active[thread]
         yield
-    finally:
-        _set(thread, before)
-
-
-def _set(thread: int, level: TransformLevel | None) -> None:
-    if level is None:
-        active.pop(thread, None)
-    else:
-        active[thread] = level
+    finally:  # it calls nothing, so Ctrl-C cannot strike here
+        if before is not None:
+            active[thread] = before
+        elif thread in active:
+            del active[thread]
 
 
 def innermost(tensors: Iterable[DispatchTensor], start: TransformLevel | None = None) -> TransformLevel | None:

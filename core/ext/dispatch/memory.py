@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,15 @@ from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import forget_others_at_fork, tell, watchers
 from ext.errors import InvalidArgument, OutOfMemory, ResourceLimit, Unsupported
+from ext.scopes import scope
 
 #: By thread, what allocates from the library that is calling an op. It gives None for another device.
 lenders: dict[int, Callable[[Device, Layout], Storage | None]] = {}
 forget_others_at_fork(lenders)
 
 
-@contextmanager
-def lending(lender: Callable[[Device, Layout], Storage | None]) -> Iterator[None]:
+@scope
+def lending(lender: Callable[[Device, Layout], Storage | None]) -> Generator[None, None, None]:
     """A context in which this is the thread's lender."""
     thread = threading.get_ident()
     outer, lenders[thread] = lenders.get(thread), lender

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from ext.scopes import scope
 
 if TYPE_CHECKING:
     from ext.backend.device import Device
@@ -128,8 +130,8 @@ def around(event: str, proceed: Callable[[], Any], *args: Any) -> Any:
     return proceed()
 
 
-@contextmanager
-def only(*chosen: Watcher) -> Iterator[None]:
+@scope
+def only(*chosen: Watcher) -> Generator[None, None, None]:
     """A context in which this thread has just these watchers. Work that fills a cache runs under none."""
     thread = threading.get_ident()
     outer = watchers.get(thread, ())
@@ -139,10 +141,6 @@ def only(*chosen: Watcher) -> Iterator[None]:
         elif outer:
             del watchers[thread]
         yield
-    except GeneratorExit:  # Ctrl-C skipped the exit, and this is being collected, perhaps during other work
-        if watchers.get(thread) is not chosen:
-            outer = watchers.get(thread, ())
-        raise
     finally:
         if outer:
             watchers[thread] = outer
@@ -155,8 +153,8 @@ def also(watcher: Watcher) -> AbstractContextManager[None]:
     return only(*current(), watcher)
 
 
-@contextmanager
-def backward_pass() -> Iterator[None]:
+@scope
+def backward_pass() -> Generator[None, None, None]:
     """A context that this thread's watchers know for a backward pass."""
     tell("differentiating", True)
     try:

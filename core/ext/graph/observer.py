@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from ext.backend.device import Device
+from ext.backend.interrupts import HookGuard
 from ext.dispatch.spec import Op
 from ext.dispatch.watching import Watcher
 from ext.graph import origins
@@ -18,6 +18,7 @@ from ext.graph.reach import Reach
 from ext.graph.scribe import Scribe
 from ext.graph.steps import ExternCall
 from ext.graph.tracer import Tracer
+from ext.scopes import scope
 
 # These call a backend's engine or a native implementation, which a replay calls again.
 _DRIVERS = (
@@ -50,25 +51,27 @@ class Observer(Watcher):
         self._hook: Any = self._event
         #: The profiling function that was set before.
         self._outer: Any = None
+        self._guard = HookGuard(Observer._event, Observer._event_for_both)
 
-    @contextmanager
-    def observing(self) -> Iterator[None]:
+    @scope
+    def observing(self) -> Generator[None, None, None]:
         """A context in which this thread's calls are observed. A profiling function that is set still sees them."""
         outer: Any = sys.getprofile()
         if callable(outer):
             self._hook, self._outer = self._event_for_both, outer
-        sys.setprofile(self._hook)
-        try:
-            yield
-        finally:
-            if intact := sys.getprofile() is self._hook:
-                sys.setprofile(self._outer)
-            if not callable(outer) and hasattr(outer, "enable"):  # cProfile, before Python 3.12
-                outer.enable()
-            self._frames.clear()
-            self._muted = self._hook = None
-        if not (intact and self._heard):
-            self._reach.give_up("its own calls, which a profiler or a debugger hides")
+        with self._guard.guarding():
+            try:
+                sys.setprofile(self._hook)
+                yield
+            finally:
+                if intact := sys.getprofile() is self._hook:
+                    sys.setprofile(self._outer)
+                if not callable(outer) and hasattr(outer, "enable"):  # cProfile, before Python 3.12
+                    outer.enable()
+                self._frames.clear()
+                self._muted = self._hook = None
+                if not (intact and self._heard):
+                    self._reach.give_up("its own calls, which a profiler or a debugger hides")
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """An op that a replay calls again may use what cannot be watched."""
@@ -101,6 +104,8 @@ class Observer(Watcher):
         self._event(frame, event, arg)
 
     def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:
+        if self._guard.waiting and event == "call" and frame.f_code.co_name != "__exit__":
+            self._guard.deliver()
         if self._scribe:
             self._scribe.event(frame, event, arg)
         if self._muted is not None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from ext import ops
@@ -21,6 +20,7 @@ from ext.dispatch.spec import Implementation, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import NoGradient, Unsupported
 from ext.ops.assignment import last_equal
+from ext.scopes import scope
 
 
 class Shadow(Storage):
@@ -143,8 +143,8 @@ class Transform(TransformLevel):
         """The tensor that stands for what `make` makes of each tensor that `like` stands for."""
         raise NotImplementedError
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    @scope
+    def running(self) -> Generator[None, None, None]:
         """The context of the transformed function. Afterwards, the tensors that it moved here are moved back."""
         try:
             with levels.within(self):

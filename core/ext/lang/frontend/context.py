@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -16,6 +15,7 @@ from ext.compiler.ir import Block, cursor
 from ext.dtypes import DType
 from ext.errors import CompileError
 from ext.lang.frontend.guards import Guards
+from ext.scopes import scope
 
 MAX_STEPS = 500_000  # statements and expressions, counted after unrolling and inlining
 MAX_UNROLL = 4096
@@ -76,8 +76,8 @@ def current() -> Context:
     return context
 
 
-@contextmanager
-def compiling(context: Context) -> Iterator[Block]:
+@scope
+def compiling(context: Context) -> Generator[Block, None, None]:
     """Compile into a new block under `context`."""
     outer = getattr(_active, "context", None)
     _active.context = context
