@@ -1,5 +1,6 @@
 """The matmul kernel in each of its forms, against NumPy in float64."""
 
+import attrs
 import numpy as np
 import pytest
 from blocks import kernels, simulated
@@ -68,6 +69,14 @@ def test_every_candidate_gives_the_same_product(target, scheme):
         out = ext.empty((20, 70), device=device)
         multiply_into(out, a, b, ext.float16, bias, tiles._replace(span=position % 3))
         np.testing.assert_array_equal(out.numpy(), x.astype("f") @ w.astype("f").T + bias.numpy(), str(tiles))
+
+
+def test_jit_keeps_cublas_for_the_shapes_that_it_ran_faster_on_an_h200():
+    hopper = attrs.evolve(simulated.device("hopper").properties, compute_units=132)
+    slower = (90, 4096, 4096), (696, 4096, 4096), (3000, 1024, 4096), (200, 18944, 3584), (1978, 768, 3072)
+    faster = (15335, 3072, 768), (8192, 2304, 768), (2048, 14336, 4096), (4096, 4096, 4096), (32, 2304, 768)
+    chosen = [shape for shape in slower + faster if tile_sizes.rivals_a_library(hopper, ext.bfloat16, 1, *shape)]
+    assert chosen == list(faster)
 
 
 QUANTIZED = [

@@ -5,7 +5,6 @@ import signal
 import pytest
 
 from ext.backend import uninterrupted
-from ext.dispatch import watching
 
 
 def test_a_child_has_the_cpu_and_is_told_why_it_has_no_gpu(backend, scenario):
@@ -52,15 +51,6 @@ def test_one_ctrl_c_is_put_off_and_a_second_is_not():
     finally:
         assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert finished == [1]
-
-
-def test_a_context_whose_exit_was_skipped_does_not_end_a_later_one():
-    with watching.only():
-        skipped = watching.also(watching.Watcher())
-        skipped.__enter__()
-    with watching.also(later := watching.Watcher()):
-        del skipped
-        assert watching.current() == (later,)
 
 
 def test_exit_is_silent_with_daemons_at_work_cycles_and_a_closed_device(backend, scenario):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -68,10 +69,12 @@ def _is_better_here(step: Launched, followed: bool) -> bool:
     (a, b, _), properties = step.layouts, step.device.properties
     if step.device.engine.compiler is None or a.dtype.is_complex:
         return False
-    *_, m, k = a.shape
+    *batch, m, k = a.shape
     # cuBLAS has no fast kernel for odd extents, even with aligned rows.
     odd = any(x.shape[-1 if x.strides[-1] == 1 else -2] % 8 for x in step.layouts) and min(m, k, b.shape[-1]) >= 64
     aligned = not any(max(x.strides[-2:]) % 8 or x.offset % 8 for x in step.layouts)
     if odd and aligned and a.dtype.bits == 16 and "wgmma" in properties.intrinsics:
         return True
-    return a.size * b.shape[-1] <= _BRIEF or (followed and rivals_a_library(properties, a.dtype, m, b.shape[-1], k))
+    if a.size * b.shape[-1] <= _BRIEF:
+        return True
+    return followed and rivals_a_library(properties, a.dtype, math.prod(batch), m, b.shape[-1], k)

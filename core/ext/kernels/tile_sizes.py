@@ -93,6 +93,8 @@ _FLOATS = _measured(
 
 #: In cycles: what a second launch adds; and in bytes a cycle, for each unit: memory, and writing and adding parts.
 _LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 9
+#: An H200's bytes a cycle for each unit; and the fraction of our estimate at which cuBLAS's time equals ours there.
+_PEAK_MEMORY, _BREAK_EVEN = 17, 0.955
 
 
 def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> Tiles | None:
@@ -251,8 +253,16 @@ def tiles_for_gradient(properties: Properties, dtype: DType, count: int, m: int,
     return min(options, key=cycles).tiles
 
 
-def rivals_a_library(properties: Properties, dtype: DType, m: int, n: int, k: int) -> bool:
-    """Whether a product is so near a vendor's speed that fusing what follows it is a gain."""
+def rivals_a_library(properties: Properties, dtype: DType, count: int, m: int, n: int, k: int) -> bool:
+    """Whether our product with a fused epilogue beats a vendor's product followed by an elementwise kernel.
+
+    The vendor's is taken to run at the peak rate on every unit. Ours loses where its last wave leaves units idle.
+    """
     if properties.kind == "cpu":
         return dtype.name == "float32" and min(m, n) >= 64 and k <= 1024
-    return "wgmma" in properties.intrinsics and dtype.bits == 16 and dtype.is_float and k <= 4096
+    if not ("wgmma" in properties.intrinsics and dtype.bits == 16 and dtype.is_float):
+        return False
+    dense, best, units = Traits(k, 2, along_k=True, decoded=False), _HALVES[0], properties.compute_units
+    arithmetic, bandwidth = m * n * k * best.alone / (best.tiles.m * best.tiles.n * units), _PEAK_MEMORY * units
+    theirs = count * (max(arithmetic, 2 * (m + n) * k / bandwidth) + 4 * m * n / bandwidth) + _LAUNCH["gpu"]
+    return _BREAK_EVEN * min(cycles for cycles, _ in candidates(properties, dtype, count, m, n, dense, dense)) <= theirs
