@@ -33,7 +33,7 @@ from ext.dispatch.structs import is_struct
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, Unsupported
 from ext.graph import traces
-from ext.graph.replay import Program
+from ext.graph.program import Program
 from ext.lang import launching, programs
 from ext.lang.launching import LaunchPlan
 

@@ -21,11 +21,11 @@ from ext.dispatch import levels, memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import Overwritten
 from ext.graph import fusion, recomputation
-from ext.graph.replay import Program
-from ext.graph.runs import Shifts
+from ext.graph.program import Program
 from ext.graph.signatures import Signature, mapped, tensors_of
 from ext.graph.steps import Boundary, Slot, Step, Uploaded, dense_tensors, handle
 from ext.graph.tracer import Tracer
+from ext.lang.commands import Shifts
 
 
 class Mark(Node):

@@ -73,31 +73,40 @@ def packed(uses: Sequence[Sequence[Slot]], slots: Collection[Slot]) -> tuple[dic
     return offsets, end
 
 
-class Arena:
+class Arena(Storage):
     """The large temporaries of one device, as parts of one allocation that lasts for a call.
 
     A pool usually gives it the same address each time, so a recording that holds addresses needs no update.
     """
 
+    __slots__ = ("device", "_layout", "_views")
+
     def __init__(self, device: Device, nbytes: int) -> None:
-        self.device, self.nbytes = device, nbytes
-        #: The allocation during a call, and the buffers that have been cut from it.
-        self.whole: Any = None
-        self.cut: dict[tuple[int, int], Any] = {}
+        super().__init__(None)
+        self.device, self._layout = device, Layout.of((nbytes,), dtypes.uint8)
+        #: The buffers that this call has made of its spans.
+        self._views: dict[tuple[int, int], Any] = {}
 
     def part(self, start: int, nbytes: int) -> Storage:
         """Some of its bytes, in whichever call is running."""
         return _Part(self, (start, nbytes))
 
-    def open(self) -> Storage:
+    def view(self, span: tuple[int, int]) -> Any:
+        """The buffer of a part, given its start and size, during this call."""
+        if (found := self._views.get(span)) is None:
+            engine = self.device.engine
+            found = self._views[span] = engine.import_memory(
+                engine.address(self.buffer) + span[0], span[1], self.buffer
+            )
+        return found
+
+    def open(self) -> None:
         """Allocate it for a call."""
-        storage = memory.allocate(self.device, Layout.of((self.nbytes,), dtypes.uint8))._storage
-        self.whole, self.cut = storage.buffer, {}
-        return storage
+        self.buffer = memory.allocate(self.device, self._layout)._storage.buffer
 
     def close(self) -> None:
-        """Let go of it."""
-        self.whole, self.cut = None, {}
+        """Free it."""
+        self.buffer, self._views = None, {}
 
 
 class _Part(Storage):
@@ -109,10 +118,4 @@ class _Part(Storage):
 
     @property
     def buffer(self) -> Any:
-        arena, (start, nbytes) = self._arena, self._span
-        if (found := arena.cut.get(self._span)) is None:
-            engine = arena.device.engine
-            found = arena.cut[self._span] = engine.import_memory(
-                engine.address(arena.whole) + start, nbytes, arena.whole
-            )
-        return found
+        return self._arena.view(self._span)

@@ -19,10 +19,10 @@ from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, KindMismatch, TracingError
 from ext.graph import checking, traces, varying
 from ext.graph.explaining import explained
-from ext.graph.runs import Shifts
 from ext.graph.scripts import Inapplicable, Script
 from ext.graph.signatures import Signature
 from ext.graph.traces import Trace
+from ext.lang.commands import Shifts
 
 P = ParamSpec("P")
 R = TypeVar("R")

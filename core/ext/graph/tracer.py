@@ -23,9 +23,9 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
 from ext.graph.deferral import Deferred
 from ext.graph.expressions import Number
+from ext.graph.program import Program
 from ext.graph.recorder import Recorder
 from ext.graph.rehearsal import with_kernels
-from ext.graph.replay import Program
 from ext.graph.steps import (
     Boundary,
     ExternCall,

@@ -19,14 +19,14 @@ from ext.graph.backward import Backward, Joint
 from ext.graph.copies import Copies
 from ext.graph.guards import StateGuards
 from ext.graph.observer import Observer
+from ext.graph.program import Program
 from ext.graph.reach import Reach
-from ext.graph.replay import Program
-from ext.graph.runs import Shifts
 from ext.graph.scribe import Scribe
 from ext.graph.scripts import Inapplicable, Script
 from ext.graph.signatures import CONSTANTS, Signature, leaves, mapped, named, tensors_of
 from ext.graph.steps import Boundary, Slot, Step, Uploaded, Verified, dense_tensors, handle
 from ext.graph.tracer import Tracer
+from ext.lang.commands import Shifts
 from ext.lang.frontend.guards import Guards
 
 _KEEPS = "it keeps a tensor that it makes"

@@ -1,4 +1,4 @@
-"""Records the allocations and launches that a function makes, to make them again without running it."""
+"""Records the allocations and launches of an eager call as a command list, which later calls replay."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ext import debug
 from ext.backend.device import Device
-from ext.backend.engine import Launch
-from ext.backend.layout import Layout
 from ext.dispatch import memory, watching
-from ext.dispatch.generate import define
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dtypes import DType
 from ext.lang import launching
+from ext.lang.commands import Allocation, Callback, Command, CommandList, LaunchCommand, TensorRef
 from ext.lang.launching import LaunchPlan
+from ext.lang.unrolling import unrolled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,52 +26,27 @@ EXACT = frozenset({int, str, type(None), DType, Device})
 _MAX_UNROLLED = 32
 
 
-class _Launched(NamedTuple):
-    plan: LaunchPlan
-    slots: list[int]
-    numbers: tuple[Any, ...]
-    #: The slots that it is the first to use, and those that nothing uses afterwards.
-    fresh: list[int]
-    done: list[int]
-
-
-class _Action(NamedTuple):
-    """One of `Watcher`'s notifications, whose first argument is work on the host."""
-
-    event: str
-    args: tuple[Any, ...]
-
-
 class Recording(watching.Watcher):
-    """Storages lie in numbered slots: the given ones, then those that the call allocates or that outlive it."""
+    """Watches a call as it runs, and makes a `CommandList` of it."""
 
     def __init__(self, device: Device, given: Sequence[Storage]) -> None:
-        self.device, self._given = device, len(given)
+        self.device, self._arguments = device, len(given)
         #: Whether nothing else has touched the device.
         self.complete = True
-        self._slots = weakref.WeakKeyDictionary({storage: given.index(storage) for storage in given})
-        #: For each later slot, the layout to allocate, or the storage itself.
-        self._later: list[Layout | Storage] = []
-        self._steps: list[_Launched | _Action] = []
-        self._used = set(range(len(given)))
-        #: What makes a result of several tensors out of them, and the slot and layout of each.
+        self._cells = weakref.WeakKeyDictionary({storage: given.index(storage) for storage in given})
+        #: What each cell after the arguments' holds.
+        self._others: list[Allocation | Storage] = []
+        self._commands: list[Command] = []
+        self._results: list[TensorRef] = []
         self._assemble: Callable[[Sequence[DispatchTensor]], Any] | None = None
-        self._results: list[tuple[int, Layout]] = []
-        #: The slots of results that no launch uses.
-        self._unused: list[int] = []
 
-    def _note(self, storage: Storage, what: Layout | Storage) -> None:
-        self._slots[storage] = self._given + len(self._later)
-        self._later.append(what)
-
-    def _first_used(self, slots: Sequence[int]) -> list[int]:
-        fresh = sorted(set(slots) - self._used)
-        self._used.update(fresh)
-        return fresh
+    def _new_cell(self, storage: Storage, contents: Allocation | Storage) -> None:
+        self._cells[storage] = self._arguments + len(self._others)
+        self._others.append(contents)
 
     def allocated(self, tensor: DispatchTensor) -> None:
         self.complete &= tensor.device is self.device
-        self._note(tensor._storage, tensor._layout)
+        self._new_cell(tensor._storage, Allocation(tensor.device, tensor._layout))
 
     def launching(
         self,
@@ -84,17 +58,16 @@ class Recording(watching.Watcher):
     ) -> None:
         proceed()
         for storage in storages:
-            if storage not in self._slots:
+            if storage not in self._cells:
                 self.complete &= isinstance(storage, memory.PerThread)
-                self._note(storage, storage)
-        slots = [self._slots[storage] for storage in storages]
-        self._steps.append(_Launched(plan, slots, tuple(numbers), self._first_used(slots), []))
+                self._new_cell(storage, storage)
+        self._commands.append(LaunchCommand(device, plan, [self._cells[each] for each in storages], tuple(numbers)))
 
     def afterwards(self, action: Callable[[], None]) -> None:
-        self._steps.append(_Action("afterwards", (action,)))
+        self._commands.append(Callback("afterwards", (action,)))
 
     def verifying(self, action: Callable[[], None], report: DispatchTensor) -> None:
-        self._steps.append(_Action("verifying", (action, report)))
+        self._commands.append(Callback("verifying", (action, report)))
 
     def unseen(self) -> None:
         self.complete = False
@@ -110,111 +83,26 @@ class Recording(watching.Watcher):
         elif result.__class__ is PackedTensor:
             form = result.scheme, tuple(result.parts), result.shape, result.dtype
             tensors, self._assemble = result.parts.values(), functools.partial(_packed, *form)
-        known = all(each.__class__ is DispatchTensor and each._storage in self._slots for each in tensors)
+        known = all(each.__class__ is DispatchTensor and each._storage in self._cells for each in tensors)
         if not (self.complete and known):
             return False
-        self._results = [(self._slots[x._storage], x._layout) for x in tensors]
-        self._slots.clear()
-        kept = [slot for slot, _ in self._results]
-        last = {slot: step for step in self._steps if isinstance(step, _Launched) for slot in step.slots}
-        for slot in last.keys() - kept:
-            last[slot].done.append(slot)
-        self._unused = self._first_used(kept)
+        self._results = [TensorRef(self.device, self._cells[x._storage], x._layout) for x in tensors]
+        self._cells.clear()
         return True
 
-    def replay(self, given: Sequence[Storage]) -> Any:
-        """Do it all again on other storages, in sight of the watchers, and give the result."""
-        device, storages = self.device, dict(enumerate(given))
-
-        def provide(slots: Sequence[int]) -> None:
-            for slot in slots:
-                what = self._later[slot - self._given]
-                storages[slot] = memory.allocate(device, what)._storage if isinstance(what, Layout) else what
-
-        for step in self._steps:
-            if isinstance(step, _Action):
-                watching.tell(step.event, *step.args)
-                step.args[0]()
-                continue
-            provide(step.fresh)
-            launching.run(device, step.plan, [storages[slot] for slot in step.slots], step.numbers)
-            for slot in step.done:
-                del storages[slot]
-        provide(self._unused)
-        results = [DispatchTensor(device, storages[slot], layout) for slot, layout in self._results]
-        return self._assemble(results) if self._assemble else results[0] if results else None
+    @functools.cached_property
+    def commands(self) -> CommandList:
+        """The finished recording. A call that is never repeated does not pay for it."""
+        return CommandList(self._arguments, self._others, self._commands, self._results, self._assemble)
 
     @functools.cached_property
     def quick(self) -> Callable[..., Any] | None:
-        """`unrolled`, unless there are so many steps that writing them out would take long."""
-        return self.unrolled() if len(self._steps) <= _MAX_UNROLLED else None
-
-    def _given_and_written(self, step: _Launched) -> list[int]:
-        return [slot for slot in map(step.slots.__getitem__, step.plan.written) if slot < self._given]
-
-    def unrolled(self) -> Callable[..., Any] | None:
-        """`replay` for a thread with no watcher, written out as a function of the device and the storages.
-
-        None unless each result has new memory of its own. A caller may start again after a `MemoryError`, so nothing
-        may be allocated once an argument has been written.
-        """
-        launches, made = [each for each in self._steps if isinstance(each, _Launched)], [s for s, _ in self._results]
-        writes = [k for k, step in enumerate(launches) if self._given_and_written(step)]
-        late = writes and (self._unused or any(step.fresh for step in launches[writes[0] + 1 :]))
-        if late or min(made, default=self._given) < self._given or len(set(made)) < len(made):
-            return None
-        constants: list[Any] = []
-
-        def constant(value: Any) -> str:
-            constants.append(value)
-            return f"c{len(constants) - 1}"
-
-        def provided(slot: int) -> str:
-            what = self._later[slot - self._given]
-            if isinstance(what, Layout):
-                return f"b{slot} = engine.allocate({constant(what.nbytes)})"
-            return f"b{slot} = {constant(what)}.buffer"
-
-        read = sorted({slot for step in launches for slot in step.slots if slot < self._given})
-        lines = ["engine = device.engine", *(f"b{slot} = s{slot}.buffer" for slot in read)]
-        for step in self._steps:
-            if isinstance(step, _Action):
-                lines.append(f"{constant(step.args[0])}()")
-                continue
-            plan, listed = step.plan, ", ".join(f"b{step.slots[position]}" for position in step.plan.own)
-            parameters = plan.pack(*step.numbers, *plan.sizes)
-            rest = ", ".join(map(constant, (parameters, plan.grid, plan.group, plan.extents)))
-            lines += map(provided, step.fresh)
-            lines += [f"s{slot}.version += 1" for slot in self._given_and_written(step)]
-            lines.append(f"engine.launch(record(Launch, ({constant(plan.program)}, [{listed}], {rest})))")
-            lines += [f"del b{slot}" for slot in sorted(step.done) if slot >= self._given]
-        lines += map(provided, self._unused)
-        for k, (slot, layout) in enumerate(self._results):
-            lines += [
-                f"storage = new(Storage); storage.buffer = b{slot}; storage.version = storage.rewritten = 0",
-                f"t{k} = new(T); t{k}.device = device; t{k}._storage = storage",
-                f"t{k}._layout = {constant(layout)}",
-                f"t{k}._node = t{k}._native = t{k}._family = storage.kept = None",
-            ]
-        listed = "".join(f"t{k}, " for k in range(len(made)))
-        lines.append(
-            f"return {constant(self._assemble)}(({listed}))" if self._assemble else "return " + "t0" * len(made)
-        )
-        found: Callable[..., Any] = _factory(len(constants), self._given, tuple(lines))(*constants)
-        return found
+        """The commands unrolled, unless there are so many that this would take long."""
+        return unrolled(self.commands) if len(self._commands) <= _MAX_UNROLLED else None
 
 
 def _packed(scheme: Any, names: Sequence[str], shape: tuple[int, ...], dtype: DType, parts: Any) -> PackedTensor:
     return PackedTensor(scheme, dict(zip(names, parts)), shape, dtype)
-
-
-@functools.lru_cache(maxsize=512)
-def _factory(constants: int, given: int, lines: tuple[str, ...]) -> Callable[..., Any]:
-    """Calls that differ only in their constants share one piece of code."""
-    head = f"def replay(device, {', '.join(f's{slot}' for slot in range(given))}):"
-    names = {"new": object.__new__, "record": tuple.__new__, "Launch": Launch, "Storage": Storage, "T": DispatchTensor}
-    body = [head, *(f"    {line}" for line in lines), "return replay"]
-    return define(f"def factory({', '.join(f'c{k}' for k in range(constants))})", body, "replay", names)
 
 
 def token(arg: Any, storages: list[Storage], trusted: bool = False) -> Any:
@@ -259,7 +147,7 @@ def replayed(function: F) -> F:
             if not (watching.watchers or memory.lenders or debug.level) and device.level is None and found.quick:
                 with contextlib.suppress(MemoryError):  # the other way makes room
                     return found.quick(device, *storages)
-            return found.replay(storages)
+            return found.commands.replay(storages)
         with watching.also(recording := Recording(device, storages)):
             result = function(*args)
         if recording.finish(result):

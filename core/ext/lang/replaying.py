@@ -21,6 +21,7 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang import launching
 from ext.lang.recording import EXACT, Recording, token
+from ext.lang.unrolling import unrolled
 
 _SIGHTINGS = 3  # before a call is recorded, so that shapes and numbers that keep changing pay for no recording
 _LENT = object()  # ends the key of a call whose memory another library allocates: an unrolled replay would not ask it
@@ -49,9 +50,9 @@ def sighted(
         return function(*args)
     with watching.only(recording := _OfOurOps(device, storages)):
         result = function(*args)
-    replay = recording.finish(result) and recording.unrolled()
+    replay = recording.finish(result) and unrolled(recording.commands)
     if replay and key[-1] is _LENT:
-        replay = lambda device, *given: recording.replay(given)  # noqa: E731
+        replay = lambda device, *given: recording.commands.replay(given)  # noqa: E731
     device._plans.put(key, replay or False)
     return result
 
