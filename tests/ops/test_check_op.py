@@ -103,6 +103,27 @@ def test_the_route_is_told_and_a_kernel_that_never_ran_is_named(capsys):
     assert "kernel declined, then default" in capsys.readouterr().out
 
 
+def test_the_padding_of_a_derived_kernel_is_not_blamed_on_the_user():
+    @kl.block
+    def kernel(x: kl.In, out: kl.Out):
+        for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(x.shape[0])):
+            acc = kl.zeros((m, n))
+            for k in kl.tiles(x.shape[1]):
+                acc += x[m, k] @ x[n, k].T
+            out[m, n] = kl.tanh(acc)
+
+    @ext.op
+    def gram(x: ext.FloatTensor) -> ext.FloatTensor: ...
+
+    @ext.implements(gram, ext.KERNELS)
+    def _(x):
+        kernel.launch(x, out := ext.empty((len(x), len(x)), x.dtype, device=x.device))
+        return out
+
+    x = np.random.default_rng(0).normal(0, 0.1, (21, 70))
+    assert check_op(gram, x, reference=lambda x: np.tanh(x @ x.T), devices=["cpu"])
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

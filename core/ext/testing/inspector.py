@@ -18,6 +18,7 @@ from ext.dispatch import table, watching
 from ext.dispatch.spec import Entry, Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.lang import launching
+from ext.lang.specialise import Emitted
 from ext.reference.interpreter import interpret
 
 _USERS = ("native", "kernel", "autodiff implementation", "forward rule")
@@ -94,10 +95,14 @@ class Inspector(watching.Watcher):
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:
-        """A user's kernel first runs in the interpreter, on copies, whichever device it is meant for."""
+        """A user's kernel first runs in the interpreter, on copies, whichever device it is meant for.
+
+        Derived kernels do not. They are the compiler's code, which may read a tile's uninitialised padding.
+        """
         origin = plan.origin
         key = (device.properties, origin.function, origin.grid, *origin.tokens)
-        users = origin.function and not (origin.function.function.__module__ or "").startswith("ext.")
+        written = origin.function and not isinstance(origin.function, Emitted)
+        users = written and not (origin.function.function.__module__ or "").startswith("ext.")
         if users and device.backend not in ("ndarray", "meta") and key not in self._interpreted:
             self._interpreted.add(key)
             properties = attrs.evolve(device.properties, intrinsics=frozenset({"report", "python"}))
