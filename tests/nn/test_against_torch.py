@@ -184,3 +184,9 @@ def test_adamw_keeps_wide_moments_and_skips_what_has_no_gradient():
 def test_bad_arguments_are_refused(call, error, words):
     with pytest.raises(error, match=words):
         call(ext.ones((2, 3, 4), device="ndarray"))
+
+
+def test_explain_names_public_ops_and_not_their_helpers():
+    step = ext.jit(lambda x: ext.clip(ext.nn.gelu(x), 0, 1))
+    forward, _, backward = step.explain(ext.ones(3, device="ndarray").track()).partition("backward:")
+    assert "gelu, clip" in forward and "gelu" in backward and " _" not in forward + backward

@@ -53,7 +53,8 @@ class Recorder(Watcher):
     ) -> Step:
         layouts = (token for token in origin.tokens if isinstance(token, Layout))
         slots = [self._slot(storage, device, layout) for storage, layout in zip(storages, layouts)]
-        name = self._calls[-1] if origin.subject.startswith("_") and self._calls else origin.subject
+        public = (each for each in (origin.subject, *self._calls[::-1]) if not each.startswith("_"))
+        name = next(public, origin.subject.lstrip("_"))
         if origin.scalar:
             mapped = _as_mapped(device, origin, plan, slots, tuple(numbers), name)
             self.guards.extend(functions(mapped.values)[0].guards)

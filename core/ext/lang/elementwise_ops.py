@@ -101,7 +101,7 @@ def _derivatives(id: str, pointwise: Pointwise, names: Sequence[str]) -> Callabl
         roles = [*pointwise.roles, *[ANY_INPUT] * weights]
         roles = [Role(f"x{k}", role.access, role.numbers, role.const, role.optional) for k, role in enumerate(roles)]
         body = Builtin(lambda *args: _pull_back(pointwise.function, args[: len(names)], args[len(names) :], wanted))
-        label = f"gradient of {pointwise.name}"
+        label = f"gradient of {pointwise.name.lstrip('_')}"
         op = lift(f"{id}.gradient[{','.join(map(str, wanted))}]/{weights}", label, body, roles, _RESULTS)
         del declare.OPS[declare.op_of(op).id]
         return op
