@@ -1,4 +1,4 @@
-"""The error for a name that `ext` lacks, which says what it has instead."""
+"""Hints for users who come from other libraries: our name for a missing function, and how to pass their arrays."""
 
 from __future__ import annotations
 
@@ -92,6 +92,14 @@ class MissingName(AttributeError):
         instead = None if name.startswith("_") else _instead(name)
         subject = "a tensor" if owner is None else f"module {owner!r}"
         return f"{subject} has no attribute {name!r}" + f"; use {instead}" * bool(instead)
+
+
+def not_a_tensor(value: object) -> str:
+    """The end of the message for an argument that should be a tensor: its type, and the remedy."""
+    library = type(value).__module__.partition(".")[0].removesuffix("lib")
+    if library in ("torch", "jax"):
+        return f"a {library} array; convert it with ext.asarray, or wrap the op with ext.interop.to_{library}"
+    return f"{type(value).__name__}; convert it with ext.asarray"
 
 
 def refusing(module: str) -> Callable[[str], NoReturn]:

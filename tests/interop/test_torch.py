@@ -200,3 +200,8 @@ def test_work_stays_in_order_on_a_side_stream_and_can_be_captured():
     x.fill_(100)
     graph.replay()
     assert captured.min().item() == 100
+
+
+def test_an_op_that_is_given_a_torch_tensor_points_to_to_torch():
+    with pytest.raises(errors.KindMismatch, match=r"got a torch array.*to_torch"):
+        ext.nn.relu(torch.ones(2))

@@ -211,7 +211,7 @@ def op_of(caller: Any) -> Op:
     """The spec behind a function that `extension` made."""
     op = getattr(caller, "__ext_op__", None)
     if not isinstance(op, Op):
-        raise SpecError(f"{caller!r} is not an op; pass a method of an @ext.extension class, or an op's id")
+        raise SpecError(f"{caller!r} is not an op; wrap it in a function that is declared with @ext.op")
     return op
 
 

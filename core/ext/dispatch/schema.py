@@ -16,6 +16,7 @@ from ext.dispatch.tensor import WRITTEN, DispatchTensor, Kinds
 from ext.dispatch.trees import Path
 from ext.dtypes import DType
 from ext.errors import KindMismatch
+from ext.suggestions import not_a_tensor
 
 ALL_KINDS = frozenset({"float", "int", "bool", "quantized"})
 _NUMBERS: dict[type, tuple[type, ...]] = {
@@ -133,7 +134,7 @@ class Schema:
             remedy = "ext.quant.dequantize" if value.kind == "quantized" else "ext.astype"
             got = f"a tensor of kind {value.kind} ({value.dtype})" + f"; convert it with {remedy}" * bool(self.kinds)
         else:
-            got = type(value).__name__ + "; convert it with ext.asarray" * (bool(self.kinds) and value is not None)
+            got = not_a_tensor(value) if self.kinds and value is not None else type(value).__name__
         return f"must be {', or '.join(options)}, got {got}"
 
     def _inner(self, value: Any) -> Iterable[Schema] | None:

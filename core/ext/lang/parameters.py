@@ -24,6 +24,7 @@ from ext.lang.frontend.guards import snapshot
 from ext.lang.frontend.records import record_type
 from ext.lang.frontend.values import Handle
 from ext.lang.frontend.views import Access
+from ext.suggestions import not_a_tensor
 
 _T = TypeVar("_T")
 
@@ -291,9 +292,11 @@ class Arguments:
                 role.items
             )
             wanted += (f"a {each.struct.__name__}" for each in role.structs)
-            got = f"a {arg.kind} tensor" if isinstance(arg, DispatchTensor) else type(arg).__name__
-            remedy = "; convert it with ext.asarray" * (isinstance(arg, np.ndarray | list) and bool(role.access))
-            raise KindMismatch(f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}{remedy}")
+            is_tensor = isinstance(arg, DispatchTensor)
+            got = f"a {arg.kind} tensor" if is_tensor else type(arg).__name__
+            if role.access and (isinstance(arg, list) or hasattr(arg, "__array__")) and not is_tensor:
+                got = not_a_tensor(arg)
+            raise KindMismatch(f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}")
 
     def _add_number(self, role: Role, arg: Any) -> bool:
         kind = _number_kind(role, arg)
