@@ -1,4 +1,4 @@
-"""`EXT_DEBUG`: 1 shows dispatches, 2 adds timings, 3 generated source, 4 the IR."""
+"""`EXT_DEBUG`: 1 shows dispatches, 2 adds timings, 3 generated source, 4 the block IR and the thread IR."""
 
 import os
 import sys

@@ -100,7 +100,7 @@ def test_a_cache_that_cannot_be_written_is_only_slower(script):
 @pytest.mark.parametrize("level", [0, 1, 2, 3, 4])
 def test_each_debug_level_shows_more(level):
     log = python("import ext; ext.ones(2) + 1", env={"EXT_DEBUG": level}).stderr
-    signs = ["add(float32[2]) on cpu:0: kernel", "add took", "llvm source of add", "IR of add"]
+    signs = ["add(float32[2]) on cpu:0: kernel", "add took", "llvm source of add", "thread IR of add"]
     assert [sign in log for sign in signs] == [level > k for k in range(4)]
 
 

@@ -6,27 +6,15 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-import attrs
-
 import ext
+from ext import debug
 from ext.backend.plugins import registry
-from ext.compiler import serial, walk
-from ext.compiler.blocks import ir, pipeline
+from ext.compiler import serial
 from ext.lang import aot
 from ext.lang.launching import Grid
 
 PAGE = Path(__file__).parents[2] / "docs/architecture.md"
 PIPELINE = re.compile(r" *(loop|tma_load|wgmma\w*|mbarrier_(wait|expect|arrive))\b")
-
-
-def block_listing(kernel, body):
-    """With each tile's axes, and without the objects that loads and stores refer to."""
-    nodes = list(walk(body))
-    lines = serial.listing(attrs.evolve(kernel, body=body, buffers=(), scalars=())).splitlines()
-    for place, node in enumerate(nodes, len(lines) - len(nodes)):
-        line = re.sub(r"\[Access\(.*\)\]", "", lines[place])
-        lines[place] = line.replace(" =", f"{list(ir.shape_of(node)) or ''} =", 1)
-    return "\n".join(line[2:] for line in lines[2:])
 
 
 def indent(line):
@@ -52,11 +40,11 @@ def with_listings(page):
     names["layer"](*(ext.ones(shape, device="cpu") for shape in ((8, 16), (8, 16), 8)))
     hopper = registry.backend("cuda").targets()["sm_90"]().properties
     matrices = [ext.empty((4096, 4096), ext.bfloat16, device="meta") for _ in range(3)]
-    with mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower:
+    with mock.patch.object(debug, "level", debug.IR), mock.patch.object(debug, "log") as log:
         kernel = aot.specialised(names["small_tiles"], matrices, Grid((1,), None), hopper)
     listings = {
         "graph": names["layer"].explain(),
-        "block": block_listing(kernel, lower.call_args.args[0].body),
+        "block": log.call_args.args[0].removeprefix("block IR of gemm:\n"),
         "thread": thread_listing(kernel),
     }
     page, count = re.subn(r"(?s)(<!-- (\w+) -->\n```text\n).*?```", lambda m: f"{m[1]}{listings[m[2]]}\n```", page)

@@ -7,8 +7,8 @@ import json
 from typing import Any
 
 from ext import dtypes
-from ext.compiler import opcodes
 from ext.compiler.ir import Block, Kernel, Node
+from ext.compiler.listing import Listing
 from ext.compiler.verify import verify
 from ext.errors import CompileError
 
@@ -106,34 +106,8 @@ def listing(kernel: Kernel) -> str:
       %0: int32 = scalar[1]
       %1: int32 = thread_id[0]
     """
-    names: dict[Node, str] = {}
-    leaves: list[str] = []
-    lines: list[str] = []
-
-    def name(node: Node) -> str:
-        if node.op == "const":
-            return repr(node.attr)
-        if node not in names:
-            names[node] = f"%{len(names)}"
-            if node.op in opcodes.LEAVES:
-                leaves.append("  " + describe(node))
-        return names[node]
-
-    def describe(node: Node) -> str:
-        text = " ".join([node.op + ("" if node.attr is None else f"[{node.attr}]"), *map(name, node.args)])
-        vector = "" if node.width == 1 else f"x{node.width}"
-        return text if node.dtype is dtypes.void else f"{name(node)}: {node.dtype}{vector} = {text}"
-
-    def show(block: Block, indent: str) -> None:
-        for node in block:
-            lines.append(indent + describe(node))
-            for position, inner in enumerate(node.blocks):
-                if position and inner:
-                    lines.append(indent + "else")
-                show(inner, indent + "  ")
-
+    printer = Listing()
     for parameter in kernel.buffers + kernel.scalars:
-        name(parameter)
-    head = f"kernel {kernel.name} over ({', '.join(map(name, kernel.extents))}) group={kernel.group}"
-    show(kernel.body, "  ")
-    return "\n".join([head, *leaves, *lines])
+        printer.name(parameter)
+    head = f"kernel {kernel.name} over ({', '.join(map(printer.name, kernel.extents))}) group={kernel.group}"
+    return printer.text(head, kernel.body)

@@ -20,7 +20,7 @@ def program_for(kernel: Kernel, engine: Engine, compiler: Compiler) -> Any:
     """The program that runs `kernel` on an engine."""
     compiler.check(kernel)
     if debug.level >= debug.IR:
-        debug.log(f"IR of {kernel.name}:\n{serial.listing(kernel)}")
+        debug.log(f"thread IR of {kernel.name}:\n{serial.listing(kernel)}")
     if debug.level >= debug.SOURCE:
         debug.log(f"{compiler.language} source of {kernel.name}:\n{compiler.source(kernel)}")
     if not compiler.cacheable:

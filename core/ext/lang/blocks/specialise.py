@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ext import dtypes
+from ext import debug, dtypes
 from ext.compiler import Kernel, Node, Properties, walk
 from ext.compiler.blocks import ir, pipeline
 from ext.compiler.blocks.host import Facts, Host
 from ext.compiler.blocks.ir import Fit, Program, Schedule
+from ext.compiler.blocks.listing import listing
 from ext.compiler.blocks.schedule import Choice, Scheduler, subgroup_width
 from ext.compiler.ir import Block
 from ext.dtypes import DType
@@ -147,6 +148,8 @@ class Blocks:
     def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
         """See `launching.Blocks`."""
         trace = self.trace(origin, request, sizes, properties)
+        if debug.level >= debug.IR:
+            debug.log(f"block IR of {origin.subject}:\n{listing(trace.program, trace.arguments)}")
         check_fits(trace.program, trace.facts.host)
         if "python" in trace.context.properties.intrinsics:
             return Variant(self._as_python(origin, trace), trace.context.guards, _sizer(trace, (), (1,)))
@@ -162,13 +165,11 @@ class Blocks:
             steps, lines = self.start(trace).steps, ["it runs as Python, one block after another, with no tensor cores"]
         else:
             kernel, (steps, threads, stages, _, persistent), _, notes = self.lower(trace)
-            shared = f"{kernel.array_bytes('shared')} bytes of shared memory"
-            lines = [
-                f"subgroups={threads // subgroup_width(properties)} ({threads} threads); stages={stages}; {shared}"
-            ]
+            subgroups, shared = threads // subgroup_width(properties), kernel.array_bytes("shared")
+            lines = [f"subgroups={subgroups} ({threads} threads); stages={stages}; {shared} bytes of shared memory"]
             lines += ["persistent groups, which start a block's copies during the last one's epilogue"] * persistent
             if properties.kind == "cpu":
-                lines = [f"one thread a block; no stages; {shared}, as arrays in its cache"]
+                lines = [f"one thread a block; no stages; {shared} bytes of scratch memory"]
             lines += (f"{os.path.basename(at[-1][0])}:{at[-1][1]}: {text}" if at else text for at, text in notes)
         dims = trace.program.dims()
         tiles = [f"{dim}={steps.get(dim) or dim.size}" for dim in dims if dim.site and (dim in steps or dim.size)]
