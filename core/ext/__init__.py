@@ -6,6 +6,7 @@ from math import e, inf, nan, pi
 
 from ext import errors, lang
 from ext import moved as _moved
+from ext import wiring as _wiring
 from ext.autodiff.recomputing import checkpoint
 from ext.autodiff.rules import backward, batching, forward, tangent
 from ext.autodiff.transforms import Gradients, grad, gradients, value_and_grad, vjp
@@ -52,6 +53,7 @@ __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
 
 _moved.install()
+_wiring.install()
 
 newaxis = None
 Tensor = DispatchTensor

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ext import dtypes, late
+from ext import dtypes
 from ext.backend import lookup
 from ext.backend.contract import DeviceInfo
 from ext.backend.device import Device
@@ -36,6 +36,7 @@ from ext.graph import traces
 from ext.graph.program import Program
 from ext.lang import launching, programs
 from ext.lang.launching import LaunchPlan
+from ext.ops.primitives import assign
 
 __all__ = [
     "ForeignKernel",
@@ -69,8 +70,8 @@ def find_op(id: str) -> Op | None:
     """The op with this id: a built-in one, a plugin's, one of an imported module, or the derived gradient of those."""
     if id not in declare.OPS and (match := _GRADIENT.fullmatch(id)) and id.count(".gradient[") <= _MAX_ORDER:
         base, wanted = find_op(match[1]), tuple(map(int, match[2].split(",")))
-        if base and "derivative" in base.provided and max(wanted) < len(base.parameters):
-            return declare.op_of(base.provided["derivative"](wanted, int(match[3])))
+        if base and base.elementwise and max(wanted) < len(base.parameters):
+            return declare.op_of(base.elementwise.derivative(wanted, int(match[3])))
     if id not in declare.OPS:
         _declare_installed()
     return declare.OPS.get(id)
@@ -177,7 +178,7 @@ class _Supervisor(watching.Watcher):
             HostEngine.to_native(engine, storage.buffer, Layout.of((layout.nbytes,), dtypes.uint8), True).fill(0)
             return
         with watching.only():  # a recording must not take this for the op's
-            late.assign(tensor, 0)
+            assign(tensor, 0)
 
     def launching(
         self,

@@ -5,7 +5,6 @@ import pytest
 from support import required_device
 
 import ext
-from ext import late
 from ext.backend import DeviceInfo, trust
 from ext.backend.plugins import registry
 from ext.compiler import walk
@@ -49,7 +48,7 @@ def test_a_verdict_lasts_until_the_driver_changes_or_the_doctor_renews_it(monkey
             raise verdicts.pop(0)
         return verdicts.pop(0)
 
-    monkeypatch.setattr(late, "trial_failure", trial)
+    monkeypatch.setattr(trust.trial, "failure", trial)
     old, new = simulated(NdarrayEngine), simulated(NdarrayEngine, "a GPU, driver 2")
     assert [trust.objection(old) for _ in range(2)] == ["wrong", "wrong; `ext doctor` tries again"]
     assert trust.run_trial(old) is trust.objection(old) is None
@@ -67,6 +66,6 @@ def test_only_nvidias_driver_is_spared_the_trial(name):
 
 
 def test_cuda_is_never_tried(monkeypatch):
-    monkeypatch.setattr(late, "trial_failure", lambda device: "wrong")
+    monkeypatch.setattr(trust.trial, "failure", lambda device: "wrong")
     registry.load()
     assert trust.objection(ext.Device("cuda", 0, DeviceInfo("NVIDIA H200"), NdarrayEngine(Listing(PROPERTIES)))) is None

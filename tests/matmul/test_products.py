@@ -7,7 +7,7 @@ from blocks import kernels, simulated
 
 import ext
 from ext import lang as kl
-from ext.kernels import tile_sizes
+from ext.compiler.blocks import tile_sizes
 from ext.kernels.factors import factor_of
 from ext.kernels.matmul import multiply_into
 from ext.ops.products import product_into

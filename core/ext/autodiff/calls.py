@@ -102,8 +102,7 @@ class Call(Node):
         def fill(slot: _Slot) -> DispatchTensor | None:
             if slot.position in shares or slot.layout is None:
                 return shares.get(slot.position)
-            zeros: DispatchTensor = late.zeros(slot.layout.shape, dtype=slot.layout.dtype, device=self.device)
-            return zeros
+            return late.zeros(slot.layout.shape, dtype=slot.layout.dtype, device=self.device)
 
         return trees.map_leaves(fill, self.form, _Slot)
 

@@ -27,7 +27,7 @@ def tracked_routes(op: Op, backend: str) -> list[Route]:
         return []
     own = [op.implementations.get((key, True)) for key in (backend, KERNELS)]
     found = [Route("autodiff implementation", partial(_on_tracked, op, each)) for each in own if each]
-    if "backward" in op.rules or "backward" in op.provided:
+    if "backward" in op.rules:
         found.append(Route("backward rule", partial(_with_rule, op)))
     elif op.default:
         found.append(Route("default", partial(_on_tracked, op, op.default)))
@@ -88,7 +88,7 @@ def _on_tracked(op: Op, implementation: Implementation, fallback: Entry) -> Entr
 
 def _with_rule(op: Op, fallback: Entry) -> Entry:
     """For an op with a backward rule: the untracked entry runs, and one node records the call."""
-    rule, forward = op.rules.get("backward") or op.provided["backward"], op.rules.get("forward")
+    rule, forward = op.rules["backward"], op.rules.get("forward")
     if forward is None and "saved" in rule.names:
         raise SpecError(f"{op.name}: its backward rule names `saved`; add the @ext.forward rule that returns it")
 

@@ -27,6 +27,8 @@ class Rule(NamedTuple):
     out_is_like: bool
     #: Called after the op has run. The rule gets what it returned as "witness".
     witness: Callable[[], Any] | None = None
+    #: As for an `Implementation`.
+    derived: bool = False
 
 
 def backward(op: Any, *, replace: bool = False) -> Callable[[F], F]:

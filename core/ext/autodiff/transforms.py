@@ -221,8 +221,7 @@ def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
         raise DeviceMismatch(f"{subject}: the result is on {result.device}, and its gradient on {grad.device}")
     if level := levels.innermost([result, grad]):
         grad = level.enter(grad)
-    seed: DispatchTensor = late.astype(grad, result.dtype, copy=False)
-    return seed
+    return late.astype(grad, result.dtype, copy=False)
 
 
 def _pair(result: Any, grad: Any) -> list[tuple[Node, DispatchTensor]]:

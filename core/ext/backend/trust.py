@@ -5,15 +5,25 @@ from __future__ import annotations
 import hashlib
 import platform
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ext import late
 from ext.backend.plugins import registry
 from ext.cache import DiskCache
 from ext.compiler.base import file_digest
 
 if TYPE_CHECKING:
     from ext.backend.device import Device
+
+
+class Trial:
+    """The trial kernels, which belong to a higher layer. `ext.wiring` sets them."""
+
+    #: Runs them, and says what gave a wrong answer.
+    failure: Callable[[Device], str | None]
+
+
+trial = Trial()
 
 
 def objection(device: Device) -> str | None:
@@ -27,7 +37,7 @@ def objection(device: Device) -> str | None:
 
 def run_trial(device: Device) -> str | None:
     """What gave a wrong answer, if anything did. The verdict is cached. An error, which may not recur, is not."""
-    failure: str | None = late.trial_failure(device)
+    failure = trial.failure(device)
     if key := _key(device):
         DiskCache.from_environment().put(key, (failure or "").encode())
     return failure

@@ -78,7 +78,7 @@ def _family(op: Op) -> str:
         return f"`{op.id.rpartition('.')[0]}`"
     if op.id.count(".") > 1:
         return f"`ext.{op.id.split('.')[1]}`"
-    return "elementwise" if "pointwise" in op.provided else "views" if op.options.views else "other array ops"
+    return "elementwise" if op.elementwise else "views" if op.options.views else "other array ops"
 
 
 def _ops(names: Sequence[str]) -> str:

@@ -232,7 +232,9 @@ def _register_waiting(id: str) -> None:
 
 
 def _put(op: Op, held: dict[Any, Any], key: Any, value: Any, what: str, replace: bool) -> None:
-    if key in held and not (replace or registry.repeating or _abandoned(held[key].function)):
+    if key in held and not (
+        replace or getattr(held[key], "derived", False) or registry.repeating or _abandoned(held[key].function)
+    ):
         code = getattr(held[key].function, "__code__", None)
         origin = f", from {code.co_filename}:{code.co_firstlineno}" if code else ""
         raise SpecError(f"{op.name} already has {what}{origin}; pass replace=True to replace it")

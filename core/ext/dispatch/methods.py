@@ -1,5 +1,8 @@
 """NumPy's methods on tensors, each over the op of the same meaning."""
 
+# mypy: disable-error-code="misc"
+# The methods name their one subclass as the type of `self`, which mypy otherwise refuses.
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -63,45 +66,49 @@ class Methods:
     max, min, argmax, argmin, any, all = map(_reduction, ("max", "min", "argmax", "argmin", "any", "all"))
     var, std = map(_spread, ("var", "std"))
 
-    def sum(self, axis: Any = None, dtype: Any = None, out: None = None, *, keepdims: bool = False) -> DispatchTensor:
+    def sum(
+        self: DispatchTensor, axis: Any = None, dtype: Any = None, out: None = None, *, keepdims: bool = False
+    ) -> DispatchTensor:
         """`ext.sum` of this tensor."""
         _without_out("sum", out)
-        return late.sum(self, axis, dtype, keepdims=keepdims)  # type: ignore[no-any-return]
+        return late.sum(self, axis, dtype, keepdims=keepdims)
 
-    def mean(self, axis: Any = None, dtype: Any = None, out: None = None, *, keepdims: bool = False) -> DispatchTensor:
+    def mean(
+        self: DispatchTensor, axis: Any = None, dtype: Any = None, out: None = None, *, keepdims: bool = False
+    ) -> DispatchTensor:
         """`ext.mean` of this tensor, after converting it to `dtype`."""
         _without_out("mean", out)
         x = self if dtype is None else late.astype(self, dtype, copy=False)
-        return late.mean(x, axis, keepdims=keepdims)  # type: ignore[no-any-return]
+        return late.mean(x, axis, keepdims=keepdims)
 
-    def reshape(self, *shape: int | Sequence[int], copy: bool | None = None) -> DispatchTensor:
+    def reshape(self: DispatchTensor, *shape: int | Sequence[int], copy: bool | None = None) -> DispatchTensor:
         """`ext.reshape`, with the extents as a tuple or one by one."""
-        return late.reshape(self, _one_tuple(shape), copy=copy)  # type: ignore[no-any-return]
+        return late.reshape(self, _one_tuple(shape), copy=copy)
 
     def flatten(self) -> DispatchTensor:
         """A copy with one axis."""
         return self.reshape(-1, copy=True)
 
-    def transpose(self, *axes: int | Sequence[int] | None) -> DispatchTensor:
+    def transpose(self: DispatchTensor, *axes: int | Sequence[int] | None) -> DispatchTensor:
         """A view with all the axes in this order, as in NumPy; by default reversed."""
-        order = _one_tuple(axes) or range(self.ndim)[::-1]  # type: ignore[attr-defined]
-        return late.permute_dims(self, order)  # type: ignore[no-any-return]
+        order = _one_tuple(axes) or range(self.ndim)[::-1]
+        return late.permute_dims(self, order)
 
-    def squeeze(self, axis: int | tuple[int, ...] | None = None) -> DispatchTensor:
+    def squeeze(self: DispatchTensor, axis: int | tuple[int, ...] | None = None) -> DispatchTensor:
         """`ext.squeeze` of this tensor."""
-        return late.squeeze(self, axis)  # type: ignore[no-any-return]
+        return late.squeeze(self, axis)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> DispatchTensor:
+    def astype(self: DispatchTensor, dtype: Any, *, copy: bool = True) -> DispatchTensor:
         """`ext.astype` of this tensor."""
-        return late.astype(self, dtype, copy=copy)  # type: ignore[no-any-return]
+        return late.astype(self, dtype, copy=copy)
 
-    def copy(self) -> DispatchTensor:
+    def copy(self: DispatchTensor) -> DispatchTensor:
         """A contiguous copy, through which gradients flow back."""
-        return late.asarray(self, copy=True)  # type: ignore[no-any-return]
+        return late.asarray(self, copy=True)
 
-    def tolist(self) -> Any:
+    def tolist(self: DispatchTensor) -> Any:
         """The elements as nested lists of Python numbers. It waits for the device."""
-        return self.numpy().tolist()  # type: ignore[attr-defined]
+        return self.numpy().tolist()
 
 
 hint_at_functions(Methods)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from ext.dispatch.schema import Schema, Visitor
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.trees import Path
 from ext.errors import SpecError, Unsupported
+
+if TYPE_CHECKING:
+    from ext.lang.elementwise_ops import Elementwise
 
 Parameter = inspect.Parameter
 
@@ -48,6 +51,8 @@ class Implementation(NamedTuple):
     wants_engine: bool = False
     contiguous: bool = False
     native: bool = True
+    #: Whether `kl.elementwise` made it, so that any registration takes its place.
+    derived: bool = False
 
 
 class Op:
@@ -68,9 +73,8 @@ class Op:
         self.is_async = inspect.iscoroutinefunction(function)
         self.implementations: dict[tuple[str, bool], Implementation] = {}
         self.rules: dict[str, Any] = {}
-        #: What `kl.elementwise` derived: the "pointwise" function and its "derivative", and a `KERNELS`
-        #: implementation and a "backward" rule, whose place a registration takes.
-        self.provided: dict[str, Any] = {}
+        #: The function of scalars behind a `kl.elementwise` op.
+        self.elementwise: Elementwise | None = None
         self.plain: dict[str, Entry] = {}
         self.tracked: dict[str, Entry] = {}
         self.revision = 0
@@ -193,6 +197,11 @@ class Op:
             return call(*(args[k] for k in order), *args[len(self.parameters) :])
 
         return adapter
+
+    @property
+    def has_written_backward(self) -> bool:
+        """Whether somebody has registered a backward rule, whose derivative may differ from the code's."""
+        return "backward" in self.rules and not self.rules["backward"].derived
 
     def refresh(self) -> None:
         """Drop the op's table entries, so that its next calls see what has been registered since."""

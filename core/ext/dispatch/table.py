@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from ext import debug, late
+from ext import debug
 from ext.backend.device import Device
 from ext.backend.plugins import registry
 from ext.dispatch import entries, levels, natives, watching
@@ -22,6 +22,18 @@ class Route(NamedTuple):
 
     label: str
     make: Callable[[Entry], Entry]
+
+
+class Services:
+    """What the table needs from higher layers. `ext.wiring` sets them."""
+
+    #: The routes of a tracked call.
+    tracked_routes: Callable[[Op, str], list[Route]]
+    #: Wraps a built-in op's entry, so that repeated calls replay its launches.
+    replaying: Callable[[Op, str, Entry], Entry]
+
+
+services = Services()
 
 
 def entry(op: Op, backend: str, autodiff: bool) -> Entry:
@@ -49,7 +61,7 @@ def resolve(op: Op, row: str, autodiff: bool) -> Entry:
     if debug.level and found:
         made = _logged(op, found[0].label + " (tracked)" * autodiff, made, declined=False)
     if found and not autodiff and op.id.startswith("ext."):
-        made = late.replaying(op, backend, made)
+        made = services.replaying(op, backend, made)
     (op.tracked if autodiff else op.plain)[row] = made
     # A plugin or another thread may have registered something meanwhile.
     return made if op.revision == revision else resolve(op, row, autodiff)
@@ -61,8 +73,7 @@ def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:
     if op.options.backends and backend not in (*op.options.backends, "meta"):
         return []
     if autodiff:
-        tracked: list[Route] = late.tracked_routes(op, backend)
-        return tracked
+        return services.tracked_routes(op, backend)
     provider = registry.backend(backend)
     found = []
     if own := op.implementations.get((backend, False)):
@@ -70,7 +81,7 @@ def routes(op: Op, backend: str, autodiff: bool) -> list[Route]:
     if catch_all := provider.catch_all(op):
         every = Implementation(catch_all, catch_all)
         found.append(Route("catch-all", partial(entries.tensor_entry, op, every, with_device=True)))
-    if provider.language and (kernel := op.implementations.get((KERNELS, False), op.provided.get(KERNELS))):
+    if provider.language and (kernel := op.implementations.get((KERNELS, False))):
         found.append(Route("kernel", partial(entries.tensor_entry, op, kernel)))
     if op.default:
         found.append(Route("default", partial(entries.tensor_entry, op, op.default)))

@@ -115,8 +115,7 @@ class DispatchTensor(Methods):
     @property
     def mT(self) -> DispatchTensor:
         """A view with the last two axes swapped."""
-        view: DispatchTensor = late.matrix_transpose(self)
-        return view
+        return late.matrix_transpose(self)
 
     if TYPE_CHECKING:  # only a quantized tensor has these
         scheme: Scheme
@@ -139,8 +138,7 @@ class DispatchTensor(Methods):
 
         Under "balanced" checkpointing, cheap results are recomputed in the backward pass instead of being kept.
         """
-        leaf: DispatchTensor = late.track(self, checkpointing)
-        return leaf
+        return late.track(self, checkpointing)
 
     def detach(self) -> DispatchTensor:
         """The same memory, untracked. It sees later writes to this tensor, and never their gradients."""
@@ -206,8 +204,7 @@ class DispatchTensor(Methods):
 
     def to(self, device: Device | str) -> DispatchTensor:
         """The tensor on a device: itself if it is there already, else a copy, through which gradients flow back."""
-        moved: DispatchTensor = late.moved(self, device)
-        return moved
+        return late.moved(self, device)
 
     def to_device(self, device: Device | str, /, *, stream: Any = None) -> DispatchTensor:
         """`to`, under its name in the Array API."""
@@ -221,8 +218,7 @@ class DispatchTensor(Methods):
         return sys.modules["ext"]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        array: NDArray[Any] = late.host_array(self, dtype, copy)
-        return array
+        return late.host_array(self, dtype, copy)
 
     def __dlpack__(
         self,
@@ -240,19 +236,16 @@ class DispatchTensor(Methods):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        found: dict[str, Any] = late.cuda_interface(self)
-        return found
+        return late.cuda_interface(self)
 
     def __copy__(self) -> DispatchTensor:
-        copy: DispatchTensor = late.duplicate(self)
-        return copy
+        return late.duplicate(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> DispatchTensor:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        found: tuple[Any, ...] = late.pickled(self)
-        return found
+        return late.pickled(self)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -287,27 +280,25 @@ class DispatchTensor(Methods):
         return bool(late.any(found) if isinstance(found, DispatchTensor) else found)
 
     def __getitem__(self, key: Any) -> DispatchTensor:
-        selected: DispatchTensor = late.getitem(self, key)
-        return selected
+        return late.getitem(self, key)
 
     def __setitem__(self, key: Any, value: DispatchTensor | complex) -> None:
         late.setitem(self, key, value)
 
     def __repr__(self) -> str:
-        text: str = late.shown(self)
-        return text
+        return late.shown(self)
 
     def __neg__(self) -> DispatchTensor:
-        return late.negative(self)  # type: ignore[no-any-return]
+        return late.negative(self)
 
     def __pos__(self) -> DispatchTensor:
-        return late.positive(self)  # type: ignore[no-any-return]
+        return late.positive(self)
 
     def __abs__(self) -> DispatchTensor:
-        return late.abs(self)  # type: ignore[no-any-return]
+        return late.abs(self)
 
     def __invert__(self) -> DispatchTensor:
-        return late.bitwise_invert(self)  # type: ignore[no-any-return]
+        return late.bitwise_invert(self)
 
     def __divmod__(self, other: DispatchTensor | float) -> tuple[DispatchTensor, DispatchTensor]:
         return self // other, self % other

@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ext import late
 from ext.backend import shortage
 from ext.dispatch import natives, watching
 from ext.dispatch.declare import implements
@@ -13,6 +12,8 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import KindMismatch, ShapeError, SpecError, Unsupported
 from ext.fft.plans import PlanCache, Plans
 from ext.fft.spec import Spec, validated
+from ext.ops.conversion import copy
+from ext.ops.creation import empty
 
 OP = "ext.fft.transform"
 
@@ -35,7 +36,7 @@ class Capability(ABC):
     def execute_view(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
         """Transform a tensor with any strides. By default it is compacted on its own device first."""
         compact = x._layout.contiguous and not x._layout.offset * x.dtype.itemsize % 16
-        return self.execute(x if compact else late.copy(x), spec, plans)
+        return self.execute(x if compact else copy(x), spec, plans)
 
     @abstractmethod
     def execute(self, x: DispatchTensor, spec: Spec, plans: Plans) -> DispatchTensor:
@@ -71,7 +72,7 @@ class Portable(Capability):
         from ext.fft import batched, portable
 
         if batched.serves(spec, x.device.properties):
-            return batched.transform(x if x._layout.contiguous else late.copy(x), spec, plans)
+            return batched.transform(x if x._layout.contiguous else copy(x), spec, plans)
         for step in spec.split():
             x = portable.transform(x, step, plans)
         return x
@@ -100,8 +101,7 @@ def register(backend: str, capability: Capability, *, replace: bool = False) -> 
         spec = validated(kind, inverse, norm, tuple(axes), tuple(lengths), x.shape, x.dtype)
         chosen, plans = Portable() if portable else capability, plans_for(x, cache)
         if not x.size:
-            empty: DispatchTensor = late.empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
-            return empty
+            return empty(spec.result_shape, dtype=spec.result_dtype, device=x.device)
         chosen.check(x, spec)
         try:
             result = chosen.execute_view(x, spec, plans)

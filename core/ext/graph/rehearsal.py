@@ -8,13 +8,13 @@ from functools import partial
 
 from ext.backend.device import Device
 from ext.backend.layout import Layout
+from ext.compiler.blocks.tile_sizes import rivals_a_library
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.graph.recorder import Recorder
 from ext.graph.steps import Folded, Launched, Place, PointwiseStep, Slot, Step, Taken
 from ext.kernels.gather import gather
 from ext.kernels.reduce import fold_into
-from ext.kernels.tile_sizes import rivals_a_library
 from ext.ops.products import product_into
 
 _BRIEF = 1 << 23  # multiplications, which take a library about as long as calling it does

@@ -9,6 +9,7 @@ from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks.products import THIN, THIN_DECODED, has_pairs
+from ext.compiler.blocks.tile_sizes import Traits
 from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
@@ -16,19 +17,6 @@ from ext.dtypes import DType
 
 _WORTH_ALIGNING = 256  # uses of each element
 _BYTES = {"int8": dtypes.int8, "e4m3": dtypes.float8_e4m3fn, "e5m2": dtypes.float8_e5m2}
-
-
-class Traits(NamedTuple):
-    """All about an operand that its tiles depend on."""
-
-    depth: int
-    #: Of one value in memory.
-    bytes: float
-    #: Whether memory is contiguous along the summed axis, and whether threads must decode it.
-    along_k: bool
-    decoded: bool
-    #: How many values of a row share a separate scale; 0 for all.
-    block: int = 0
 
 
 class Factor(NamedTuple):

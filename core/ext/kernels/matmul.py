@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
+from ext.compiler.blocks import tile_sizes
+from ext.compiler.blocks.tile_sizes import Tiles
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels import tile_sizes
 from ext.kernels.factors import Factor, aligned
-from ext.kernels.tile_sizes import Tiles
 
 
 class Form(NamedTuple):

@@ -11,11 +11,12 @@ from typing import Any
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
+from ext.compiler.blocks import tile_sizes
+from ext.compiler.blocks.tile_sizes import Traits
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels import tile_sizes
-from ext.kernels.factors import Factor, Traits
+from ext.kernels.factors import Factor
 from ext.kernels.matmul import Form, accumulate, form_of, read, scheduled
 
 _ROWS_AT_ONCE, _MOST_SHARES = 2048, 8

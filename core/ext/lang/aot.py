@@ -12,6 +12,7 @@ from ext.compiler import Properties, reports
 from ext.dispatch.declare import op_of
 from ext.lang import launching
 from ext.lang.derived import explaining, routing
+from ext.lang.elementwise_ops import elementwise_of
 from ext.lang.frontend.functions import Func
 from ext.lang.launchable import Launchable
 from ext.lang.launching import Grid
@@ -27,7 +28,7 @@ def parameters_of(subject: Any) -> tuple[Func, Sequence[Role]]:
     """The function behind a kernel or an elementwise op, and what its parameters take."""
     if isinstance(subject, Launchable):
         return subject._function, subject._roles
-    return subject.__ext_func__, op_of(subject).provided["pointwise"].roles
+    return subject.__ext_func__, elementwise_of(op_of(subject)).pointwise.roles
 
 
 def _compiled(properties: Properties) -> Properties:
@@ -50,7 +51,7 @@ def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Prope
     if isinstance(subject, Launchable):
         origin = subject._origin(arguments, grid)
     else:
-        origin = op_of(subject).provided["pointwise"].as_launch(arguments, None, properties)[0]
+        origin = elementwise_of(op_of(subject)).pointwise.as_launch(arguments, None, properties)[0]
     return _kernel_of(origin, properties)
 
 

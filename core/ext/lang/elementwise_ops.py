@@ -6,17 +6,17 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ext import late
 from ext.autodiff.rules import Rule
 from ext.compiler import Node, build
 from ext.dispatch import declare, hints
-from ext.dispatch.spec import Implementation, Options
+from ext.dispatch.spec import Implementation, Op, Options
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
 from ext.errors import Overwritten, SpecError
+from ext.lang import unfused
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import current
 from ext.lang.frontend.functions import Builtin, Func
@@ -28,6 +28,18 @@ from ext.lang.pointwise import Pointwise
 
 _OPERAND = DenseTensor | complex
 _RESULTS = DenseTensor | tuple[DenseTensor, ...]
+
+
+class Elementwise(NamedTuple):
+    """What an op keeps of the function that defines it."""
+
+    pointwise: Pointwise
+    #: Checks and converts the op's arguments before the kernel gets them.
+    prepare: Callable[..., Sequence[Any]] | None
+    #: Gives the op for the gradients of the arguments at some positions, from some number of results.
+    derivative: Callable[[tuple[int, ...], int], Callable[..., Any]]
+    #: The ops for its tangents, by the positions of the perturbed arguments.
+    tangents: dict[tuple[int, ...], Callable[..., Any]]
 
 
 def elementwise(function: Callable[..., Any] | str) -> Callable[..., Any]:
@@ -83,14 +95,21 @@ def lift(
         return pointwise(*(prepare(*args) if prepare else args))
 
     def with_primitives(*args: Any) -> Any:
-        return late.with_primitives(op, pointwise, prepare(*args) if prepare else args)
+        return unfused.with_primitives(op, pointwise, prepare(*args) if prepare else args)
 
     op.default = Implementation(with_primitives, with_primitives)
-    op.provided[KERNELS] = Implementation(with_kernel, with_kernel if prepare else pointwise)
-    op.provided["pointwise"], op.provided["prepare"] = pointwise, prepare
-    op.provided["derivative"] = derivative = _derivatives(id, pointwise, op.parameters)
-    op.provided["backward"] = _derived_rule(derivative, pointwise, op.parameters)
+    op.elementwise = Elementwise(pointwise, prepare, derivative := _derivatives(id, pointwise, op.parameters), {})
+    kernel = Implementation(with_kernel, with_kernel if prepare else pointwise, derived=True)
+    # What was registered for this id before its declaration stays.
+    op.implementations.setdefault((KERNELS, False), kernel)
+    op.rules.setdefault("backward", _derived_rule(derivative, pointwise, op.parameters))
     return caller
+
+
+def elementwise_of(op: Op) -> Elementwise:
+    """The function behind an op that is known to be elementwise."""
+    assert op.elementwise is not None
+    return op.elementwise
 
 
 def _derivatives(id: str, pointwise: Pointwise, names: Sequence[str]) -> Callable[..., Callable[..., Any]]:
@@ -121,7 +140,7 @@ def _derived_rule(derivative: Callable[..., Callable[..., Any]], pointwise: Poin
 
     kept = tuple((f"the argument {name}", position, False) for position, name in enumerate(names))
     given = ("grad", "needs", "witness", *(label for label, _, _ in kept))
-    return Rule(backward, backward, given, kept, False, lambda: pointwise.guards)
+    return Rule(backward, backward, given, kept, False, lambda: pointwise.guards, derived=True)
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from ext.backend.layout import Layout
 from ext.dispatch.declare import op_of
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import DTypeError
+from ext.lang.elementwise_ops import elementwise_of
 
 
 def require_real(subject: str, *tensors: DispatchTensor | None) -> None:
@@ -27,7 +28,7 @@ def widened(x: DispatchTensor) -> DispatchTensor:
 
 def into(function: Any, out: DispatchTensor, *args: Any) -> None:
     """Run a `kl.elementwise` function's kernel, and round its result to `out`."""
-    op_of(function).provided["pointwise"].into(out, *args)
+    elementwise_of(op_of(function)).pointwise.into(out, *args)
 
 
 def as_rows(x: DispatchTensor) -> DispatchTensor:

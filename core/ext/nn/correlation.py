@@ -11,9 +11,10 @@ import math
 from collections.abc import Sequence
 
 from ext import dtypes, ops
+from ext.compiler.blocks.tile_sizes import Traits
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels import depthwise
-from ext.kernels.factors import Factor, Traits, factor_of
+from ext.kernels.factors import Factor, factor_of
 from ext.kernels.matmul import multiply_into
 from ext.kernels.patches import Patches, Sweep
 

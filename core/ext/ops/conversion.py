@@ -128,8 +128,7 @@ def _stacked(obj: Sequence[Any], leaves: list[Any], dtype: DType | None, device:
     dtype = dtype or checks.result_type(
         *(leaf if isinstance(leaf, DispatchTensor | int | float | complex) else asarray(leaf).dtype for leaf in leaves)
     )
-    stacked: DispatchTensor = late.stack([asarray(item, dtype=dtype, device=device) for item in obj])
-    return stacked
+    return late.stack([asarray(item, dtype=dtype, device=device) for item in obj])
 
 
 def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | None) -> DispatchTensor:

@@ -48,11 +48,11 @@ def _is_plain(x: DispatchTensor, other: Any) -> bool:
 def _in_one_pass(function: Any, x: DispatchTensor, operands: tuple[Any, ...]) -> bool:
     """Run an elementwise op's own kernel with `x` as its result, if that kernel is what serves the op."""
     op = op_of(function)
-    if "pointwise" not in op.provided or (table.KERNELS, False) in op.implementations or not x.device.engine.compiler:
+    if not (op.elementwise and op.implementations[table.KERNELS, False].derived and x.device.engine.compiler):
         return False
     if table.routes(op, x.device.backend, False)[0].label != "kernel":
         return False
-    pointwise, prepare = op.provided["pointwise"], op.provided["prepare"]
+    pointwise, prepare = op.elementwise.pointwise, op.elementwise.prepare
     given = prepare(*operands) if prepare else operands
     if fills := bool(pointwise.fills(x, *given)):
         pointwise.into(x, *given)

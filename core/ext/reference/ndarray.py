@@ -75,7 +75,7 @@ class NdarrayBackend(Backend):
 
     def catch_all(self, op: Any) -> Callable[..., Any] | None:
         # The built-in elementwise ops are a ufunc or two each, which NumPy runs faster than the interpreter does.
-        if op.id.rpartition(".")[0] == "ext" and op.provided:
+        if op.id.rpartition(".")[0] == "ext" and op.elementwise:
             return lambda device, *args: op.default.call(*args)
         return None
 

@@ -195,7 +195,7 @@ def check_op(
     """
     spec, host = declare.op_of(op), ext.device("ndarray")
     chosen = sorted(ext.devices(), key=lambda each: each is not host) if devices is None else map(ext.device, devices)
-    if spec.default and not spec.provided and reference is None:
+    if spec.default and not spec.elementwise and reference is None:
         given = _moved((args, kwargs), host)
         expected: Any = (_call(spec.function, *given[0], **given[1]), given)
     elif reference:

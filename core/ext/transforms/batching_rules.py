@@ -31,7 +31,7 @@ _elementwise = broadcasting()
 
 def of(op: Op) -> Rule | None:
     """An op's rule, unless the user has given one."""
-    return _elementwise if "pointwise" in op.provided else RULES.get(op.id)
+    return _elementwise if op.elementwise else RULES.get(op.id)
 
 
 def _assign(call: Batched) -> Any:

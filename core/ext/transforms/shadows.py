@@ -118,7 +118,7 @@ def viewed(base: DispatchTensor, frame: Layout, layout: Layout, batched: bool) -
 def has_own_derivative(op: Op, backend: str) -> bool:
     """Whether an op's derivative may differ from that of the code which computes it."""
     own = any((key, True) in op.implementations for key in (backend, table.KERNELS))
-    return own or "backward" in op.rules or "tangent" in op.rules
+    return own or op.has_written_backward or "tangent" in op.rules
 
 
 def _is_layout_arithmetic(op: Op, backend: str) -> bool:

@@ -15,7 +15,7 @@ from ext.dispatch.callers import route
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
-from ext.lang.elementwise_ops import lift
+from ext.lang.elementwise_ops import elementwise_of, lift
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import current
 from ext.lang.frontend.functions import Builtin
@@ -116,7 +116,7 @@ def elementwise(call: Perturbed) -> Any:
     if all(x.kind != "float" for x in results):
         return None
     wanted = tuple(position for position, name in enumerate(op.parameters) if name in call.tangents)
-    known = op.provided.setdefault("tangents", {})
+    known = elementwise_of(op).tangents
     pushed = known.get(wanted) or known.setdefault(wanted, _tangent_op(op, wanted))
     found = iter(pushed(*call.values.values(), *call.tangents.values()))
     tangents = tuple(next(found) if x.kind == "float" else None for x in results)
@@ -124,7 +124,7 @@ def elementwise(call: Perturbed) -> Any:
 
 
 def _tangent_op(op: Op, wanted: tuple[int, ...]) -> Callable[..., Any]:
-    pointwise, count = op.provided["pointwise"], len(op.parameters)
+    pointwise, count = elementwise_of(op).pointwise, len(op.parameters)
     roles = [*pointwise.roles, *[ANY_INPUT] * len(wanted)]
     roles = [Role(f"x{k}", role.access, role.numbers, role.const, role.optional) for k, role in enumerate(roles)]
     body = Builtin(lambda *args: _push_forward(pointwise.function, args[:count], dict(zip(wanted, args[count:]))))

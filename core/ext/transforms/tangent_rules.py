@@ -13,7 +13,7 @@ from ext.transforms.tangent_families import Perturbed, Rule, elementwise, linear
 
 def of(op: Op) -> Rule | None:
     """An op's rule, unless the user has given one."""
-    if "pointwise" in op.provided and (op.id.startswith("ext.") or "backward" not in op.rules):
+    if op.elementwise and (op.id.startswith("ext.") or not op.has_written_backward):
         return elementwise
     return RULES.get(op.id)
 

@@ -147,7 +147,7 @@ class Gradient:
         if given is None:
             return _zeros(layout, device)
         if temp.result or (self.kernels.multiplies and given._layout.overlaps_itself):
-            return late.astype(given, layout.dtype, copy=True)  # type: ignore[no-any-return]
+            return late.astype(given, layout.dtype, copy=True)
         return given
 
     def _term(self, temp: Temp, value: DispatchTensor) -> Any:
@@ -177,7 +177,7 @@ def _padded(layout: Layout, device: Device) -> DispatchTensor:
 
 
 def _zeros(layout: Layout, device: Device) -> DispatchTensor:
-    return late.full(layout.shape, 0, dtype=layout.dtype, device=device)  # type: ignore[no-any-return]
+    return late.full(layout.shape, 0, dtype=layout.dtype, device=device)
 
 
 def _ends(temp: Temp, values: Values, kernels: Kernels) -> bool:

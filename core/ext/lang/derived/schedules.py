@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ext import late
 from ext.compiler import Properties, opcodes, walk
 from ext.compiler.blocks.host import Host
 from ext.compiler.blocks.ir import Program, Schedule, shape_of
+from ext.compiler.blocks.tile_sizes import tiles_for_gradient
 from ext.compiler.derivatives.partials import factor_dtype
 from ext.compiler.derivatives.pieces import bounds_of
 from ext.compiler.ir import Block
@@ -32,6 +32,6 @@ def for_matmul(body: Block, host: Host, properties: Properties) -> Schedule:
     count = math.prod(len(range(ends[dim][0], ends[dim][1], dim.size or 1)) for dim in parallel if dim not in dims)
     depth = 1024 if None in ends[dims[2]] else max(ends[dims[2]][1] - ends[dims[2]][0], 1)
     busy = any(node.op in opcodes.MATHS_UNARY and len(shape_of(node)) > 1 for node in nodes)
-    tiles = late.tiles_for_gradient(properties, dtype, count, m, n, depth, busy)
+    tiles = tiles_for_gradient(properties, dtype, count, m, n, depth, busy)
     sizes = ((name, size) for name, size in zip(names, tiles) if size)
     return Schedule(tuple(sorted(sizes)), tiles.subgroups, tiles.stages)

@@ -83,7 +83,7 @@ def _is_served(op: Op, device: ext.Device) -> bool:
 
 
 def _has_kernel(op: Op) -> bool:
-    return (ext.KERNELS, False) in op.implementations or ext.KERNELS in op.provided
+    return (ext.KERNELS, False) in op.implementations
 
 
 def _here(op: Op, device: ext.Device, args: Sequence[Any]) -> Any:
@@ -94,7 +94,7 @@ def _here(op: Op, device: ext.Device, args: Sequence[Any]) -> Any:
         raise Unsupported(f"{op.name} runs on the server, and {device} has no op {op.id!r}; {remedy}")
     if _has_kernel(op) and not no_kernels:
         return NotImplemented
-    if op.default and "pointwise" not in op.provided:
+    if op.default and not op.elementwise:
         return op.default.call(*args)
     kernels = f". Its kernel cannot be sent either: {no_kernels}" if _has_kernel(op) else ""
     raise Unsupported(f"{op.name}: {device} has no op {op.id!r}; {remedy}{kernels}")

@@ -25,7 +25,7 @@ _IDS = frozenset(f"{home}.{name}" for home, names in _TOTAL.items() for name in 
 
 def is_fusible(op: Op) -> bool:
     """Whether an op needs no supervision, for layouts with which it has run."""
-    return op.id.startswith("ext.") and not op.writes and (op.id in _IDS or "pointwise" in op.provided)
+    return op.id.startswith("ext.") and not op.writes and (op.id in _IDS or op.elementwise is not None)
 
 
 class Form(NamedTuple):

@@ -105,7 +105,8 @@ class _Prepared:
         simple = [tree for tree in self.trees if isinstance(tree, list)] == [
             ["tensor", position] for position in range(len(self.layouts))
         ]
-        if simple and "pointwise" in op.provided and not op.implementations and self.result == _ONE_TENSOR:
+        derived = op.elementwise and all(each.derived for each in op.implementations.values())
+        if simple and derived and self.result == _ONE_TENSOR:
             self.quick = ([None if place in places else arg for place, arg in enumerate(args)], places)
 
 

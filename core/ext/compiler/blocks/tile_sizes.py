@@ -15,11 +15,23 @@ from ext.compiler import Properties
 from ext.compiler.blocks.linear import power_above
 from ext.compiler.blocks.products import THIN, THIN_DECODED, has_fragments, has_pairs
 from ext.dtypes import DType
-from ext.kernels.factors import Traits
 
 #: The parts of a split sum are multiples of this, which keeps each one's start aligned.
 SPAN_UNIT = 256
 _LONGEST_SUM = 1 << 15  # in one float32 accumulator; the parts of a longer one are added like NumPy's, in pairs
+
+
+class Traits(NamedTuple):
+    """All about an operand that its tiles depend on."""
+
+    depth: int
+    #: Of one value in memory.
+    bytes: float
+    #: Whether memory is contiguous along the summed axis, and whether threads must decode it.
+    along_k: bool
+    decoded: bool
+    #: How many values of a row share a separate scale; 0 for all.
+    block: int = 0
 
 
 class Tiles(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ext import dtypes
+from ext import dtypes, late
 from ext.backend.device import Device
 from ext.compiler import Node, opcodes
 from ext.compiler.ir import Block, runs_once
@@ -16,9 +16,6 @@ from ext.dtypes import DType
 from ext.errors import Unsupported, show_lines
 from ext.lang.frontend.values import Complex
 from ext.lang.pointwise import Pointwise, broadcast_shapes
-from ext.ops.conversion import astype
-from ext.ops.creation import empty
-from ext.ops.primitives import Primitives, assign
 
 
 def with_primitives(op: Op, pointwise: Pointwise, args: Sequence[Any]) -> Any:
@@ -32,7 +29,7 @@ def with_primitives(op: Op, pointwise: Pointwise, args: Sequence[Any]) -> Any:
     for arg, nodes in zip(args, traced.inputs):
         for part, node in enumerate(nodes):
             if isinstance(arg, DispatchTensor):
-                run.values[node] = astype(
+                run.values[node] = late.astype(
                     memory.component(arg, part) if arg.dtype.is_complex else arg, node.dtype, copy=False
                 )
             else:
@@ -41,14 +38,14 @@ def with_primitives(op: Op, pointwise: Pointwise, args: Sequence[Any]) -> Any:
     outputs = []
     for result, dtype in zip(traced.results, traced.dtypes):
         if isinstance(result, Complex):
-            out = empty(shape, dtype=dtype, device=device)
+            out = late.empty(shape, dtype=dtype, device=device)
             for part, node in enumerate(result):
-                assign(memory.component(out, part), run.value(node))
+                late.assign(memory.component(out, part), run.value(node))
         else:
             out = run.value(result)
             if (out.shape, out.dtype) != (shape, dtype):
-                out, value = empty(shape, dtype=dtype, device=device), out
-                assign(out, value)
+                out, value = late.empty(shape, dtype=dtype, device=device), out
+                late.assign(out, value)
         outputs.append(out)
     return tuple(outputs) if traced.several else outputs[0]
 
@@ -62,8 +59,8 @@ class _Run:
         self.values: dict[Node, DispatchTensor] = {}
 
     def constant(self, value: Any, dtype: DType) -> DispatchTensor:
-        out = empty((), dtype=dtype, device=self.device)
-        assign(out, value)
+        out = late.empty((), dtype=dtype, device=self.device)
+        late.assign(out, value)
         return out
 
     def value(self, node: Node) -> DispatchTensor:
@@ -91,17 +88,19 @@ class _Run:
                 return self.constant(False, dtypes.bool)
             elif op == "set":
                 new = (
-                    args[1] if mask is None else Primitives.lanewise("select", [mask, args[1], args[0]], args[1].dtype)
+                    args[1]
+                    if mask is None
+                    else late.Primitives.lanewise("select", [mask, args[1], args[0]], args[1].dtype)
                 )
                 self.values[node.args[0]] = new
             elif op in ("var", "get"):
                 self.values[node] = args[0] if args else self.constant(0, node.dtype)
             elif op == "cast":
-                self.values[node] = astype(args[0], node.dtype)
+                self.values[node] = late.astype(args[0], node.dtype)
             elif op in opcodes.LANEWISE:
-                self.values[node] = Primitives.lanewise(op, args, node.dtype)
+                self.values[node] = late.Primitives.lanewise(op, args, node.dtype)
         return mask
 
 
 def _logic(op: str, *masks: Any) -> DispatchTensor:
-    return Primitives.lanewise(op, list(masks), dtypes.bool)
+    return late.Primitives.lanewise(op, list(masks), dtypes.bool)
