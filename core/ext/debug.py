@@ -16,7 +16,7 @@ def _read_level() -> int:
 
 level = _read_level()
 
-#: Set where the interpreter must refuse a subscript that is out of bounds, as it does at any level above 0.
+#: Makes the interpreter raise on a subscript that is out of bounds, as it does at any level above 0.
 strict = ContextVar("strict", default=False)
 
 

@@ -56,7 +56,7 @@ class DType:
         except (TypeError, ValueError, SyntaxError):  # NumPy parses some strings as Python
             return False
 
-    # Dtypes are in the keys of every launch, and this way hashing one runs no Python code.
+    # Every launch's key holds dtypes. This way, hashing one runs no Python code.
     __hash__ = property(attrgetter("_hash"))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,7 +90,7 @@ _ORDER = {"bool": 0, "int": 1, "uint": 1, "float": 2, "complex": 3}
 
 
 def as_dtype(value: Any) -> DType:
-    """The dtype that a name, a NumPy dtype or a Python number type stands for.
+    """The dtype for a name, a NumPy dtype or a Python number type.
 
     >>> ext.dtypes.as_dtype("float16"), ext.dtypes.as_dtype(np.int8)
     (ext.float16, ext.int8)
@@ -124,7 +124,7 @@ def fits(value: int, dtype: DType) -> builtins.bool:
 
 
 def component(dtype: DType) -> DType:
-    """The dtype of each half of a complex number; any other dtype as it is."""
+    """The dtype of a complex number's real and imaginary parts. Any other dtype is returned unchanged."""
     return BY_NAME[f"float{dtype.bits // 2}"] if dtype.is_complex else dtype
 
 

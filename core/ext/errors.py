@@ -180,7 +180,7 @@ class Unsupported(ExtError, NotImplementedError):
 
 
 class NotShareable(ExtError, BufferError):
-    """Memory cannot pass between `ext` and another library as it is.
+    """Memory cannot be shared between `ext` and another library without a copy.
 
     >>> np.from_dlpack(ext.ones(2, device="meta"))
     Traceback (most recent call last):
@@ -199,7 +199,7 @@ class NoGradient(ExtError, RuntimeError):
 
 
 class Overwritten(NoGradient):
-    """A tensor kept for the backward pass has been written to since.
+    """A tensor that was saved for the backward pass has since been modified.
 
     >>> w = ext.ones(2).track()
     >>> loss = ext.sum(w * w)
@@ -319,7 +319,7 @@ class CompileError(ExtError, TypeError):
 
 
 def attributed(error: ExtError, name: str) -> ExtError:
-    """The error, with a message that opens with the op that the user called, not with one that it is made of."""
+    """The error, with a message that names the op that the user called instead of an inner op."""
     message = re.sub(r"^\w+: ", "", str(error))
     error.args = (message if message.startswith(f"{name} ") else f"{name}: {message}",)
     return error

@@ -30,7 +30,7 @@ class _Moved(types.ModuleType):
 
 
 def install() -> None:
-    """An import that finds a module in `sys.modules` leaves its package alone, where a function may have its name."""
+    """Register the old paths in `sys.modules`. Importing one then cannot replace a function of the same name."""
     for old in _HOMES:
         module, (package, _, name) = sys.modules.setdefault(old, _Moved(old)), old.rpartition(".")
         if package in sys.modules:

@@ -36,7 +36,7 @@ def _high_product(a: Any, b: Any) -> Any:
 def _number_at(
     k0: Any, k1: Any, position: Any, first: Any, second: Any, what: kl.Const[str], bits: kl.Const[int]
 ) -> Any:
-    """`first` and `second` are the least integer and the span, or the two words of a probability."""
+    """The number at one position. `first` and `second` are the low bound and the span, or a probability's two words."""
     a, b = threefry(k0, k1, position)
     if what == "pair":
         return a, b
@@ -63,7 +63,7 @@ def _threshold(p: Any) -> Any:
 
 @kl.elementwise
 def _hit(k0: Any, k1: Any, position: Any, certain: Any, high: Any, low: Any) -> Any:
-    """Whether a uniform fraction of two words lies below a threshold. It starts with the bits of `uniform`."""
+    """Whether a uniform 64-bit fraction is below a threshold. Its leading bits are those of `uniform`."""
     a, b = threefry(k0, k1, position)
     return certain | (a ^ b < high) | ((a ^ b == high) & (a < low))
 
@@ -135,7 +135,7 @@ def _fill_drawn(
     key: DispatchTensor, extents: tuple[int, ...], dtype: DType, what: str, bits: int, first: int, second: int
 ) -> DispatchTensor:
     count, pair, properties = math.prod(extents), (2,) * (what == "pair"), key.device.properties
-    # Each round waits for the one before, so a CPU works on several registers at once.
+    # Each round depends on the previous one, so a CPU interleaves several registers.
     lanes = min(4 * vector_width(properties, uint32), 64) if properties.kind == "cpu" else min(16 // dtype.itemsize, 8)
     width = 1 if pair else lanes
     out, (high, low) = ops.empty((count, *pair), dtype=dtype, device=key.device), divmod(first % (1 << 64), 1 << 32)

@@ -1,4 +1,4 @@
-"""Private ops that only the remote clients of release 0.1.0 still call. A server declares them, over today's ops."""
+"""Private ops that only remote clients of release 0.1.0 still call. A server implements them with today's ops."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _spread(values: FloatTensor, index: IntTensor, extent: int) -> FloatTensor:
 
 
 def _singular_values(x: FloatTensor) -> FloatTensor:
-    """Of the matrices in the last two axes."""
+    """The singular values of the matrices in the last two axes."""
     return singular.singular_values(x)
 
 

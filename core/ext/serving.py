@@ -90,9 +90,9 @@ def _declare_installed() -> None:
 
 
 def entry(op: Op, device: Device) -> Entry:
-    """What runs an op untracked, given the device and a value for each parameter. `op.tensors` checks those.
+    """The untracked entry of an op. It takes the device and a value for each parameter, which `op.tensors` checks.
 
-    An op that is declared only for other backends, such as the caller's own, runs its kernel or its default body.
+    An op that is implemented only for other backends, such as the client's own, runs its kernel or its default body.
     """
     found = table.entry(op, device.backend, False)
     if op.options.backends and device.backend not in (*op.options.backends, "meta"):
@@ -118,7 +118,7 @@ def meta_with(properties: Properties) -> Device:
 def fused(
     function: Callable[[Sequence[Storage]], Sequence[DispatchTensor]], device: Device
 ) -> Callable[[Sequence[Storage]], Sequence[DispatchTensor]]:
-    """A function of storages, jitted. It reads no state that changes, and writes to none of them."""
+    """Jit a function of storages. It must read no mutable state, and write to no storage."""
     programs: dict[tuple[int, ...] | None, Program] = {}
 
     def run(storages: Sequence[Storage]) -> Sequence[DispatchTensor]:
@@ -142,17 +142,17 @@ def raise_reported(device: Device) -> None:
 
 
 def supervised(sizes: Mapping[Storage, int], admit: Callable[[DispatchTensor], None]) -> AbstractContextManager[None]:
-    """A context for running an op, in this thread, on arguments that nobody vouches for.
+    """A context for running an op on untrusted arguments, in this thread.
 
-    `admit` is shown each tensor that is allocated, and may raise; the tensor then starts as zeros. Each launch is
-    proved inside those tensors, and inside the bytes that `sizes` gives for the arguments' storages.
+    `admit` sees each tensor that is allocated, and may raise. The tensor is then zeroed. Each launch is proved to stay
+    inside those tensors, and inside the bytes that `sizes` gives for the arguments' storages.
     """
     return watching.also(_Supervisor(sizes, admit))
 
 
 _proved: Memo[tuple[Any, ...], bool] = Memo(4096)
 _views_of = functools.lru_cache(maxsize=256)(untrusted.views_of)
-_UNKNOWN = 1 << 62  # the size of what a library or a cache made
+_UNKNOWN = 1 << 62  # the size of a storage that a library or a cache allocated
 
 
 class _Sized(Storage):
@@ -177,7 +177,7 @@ class _Supervisor(watching.Watcher):
         if isinstance(engine, HostEngine):
             HostEngine.to_native(engine, storage.buffer, Layout.of((layout.nbytes,), dtypes.uint8), True).fill(0)
             return
-        with watching.only():  # a recording must not take this for the op's
+        with watching.only():  # a recording must not capture this as part of the op
             assign(tensor, 0)
 
     def launching(
@@ -198,7 +198,7 @@ class _Supervisor(watching.Watcher):
 
 
 class ForeignKernel:
-    """A kernel from `ext.compiler.serial.dumps` that nobody vouches for, compiled for a device."""
+    """An untrusted kernel from `ext.compiler.serial.dumps`, compiled for a device."""
 
     def __init__(self, device: Device, text: str, name: str = "kernel") -> None:
         compiler = device.engine.compiler
@@ -209,7 +209,7 @@ class ForeignKernel:
         self._program = programs.program_for(self.kernel, device.engine, compiler)
 
     def launch(self, storages: Sequence[Storage], sizes: Sequence[int], parameters: bytes) -> None:
-        """Run it on distinct storages, of which it may reach the first `sizes` bytes, once that is proved."""
+        """Run it on distinct storages, after proving that it stays within the first `sizes` bytes of each."""
         kernel, limits = self.kernel, self._device.properties
         extents = untrusted.check_launch(kernel, self._views, sizes, parameters)
         if len({id(storage.buffer) for storage in storages}) != len(kernel.buffers) or len(storages) != len(sizes):

@@ -193,7 +193,7 @@ GRID = "for m, n in kl.grid(kl.tiles(5), kl.tiles(6)):\n    "
         (GRID + "t = x[m].sum(3)", CompileError, "outside a tile of 3"),
         (GRID + "t = kl.zeros(ids[0])", CompileError, "known at launch"),
         (GRID + "kl.barrier()", CompileError, "no meaning in a block kernel"),
-        (GRID + "t = kl.local(4, ext.int32)", CompileError, "kernels of threads"),
+        (GRID + "t = kl.local(4, ext.int32)", CompileError, "thread kernels"),
         ("t = 0\n" + GRID + "t += 1", CompileError, "share no variables"),
         ("t = 0.0\nfor k in kl.tiles(5):\n    t = x[k, 0, 0]\nout[0, 0] = t.sum()", CompileError, "cannot outlast"),
         (GRID + "out[m, n] = 1\nout[0, 0] = 2", CompileError, "outside the kl.grid"),

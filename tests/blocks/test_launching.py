@@ -192,7 +192,7 @@ def test_our_schedule_shrinks_to_fit_and_a_users_is_refused_with_the_numbers():
         ({"m": 0}, InvalidArgument, "from 1 to"),
         ({"m": 1.5}, KindMismatch, "must be an integer"),
         ({"subgroups": 3}, InvalidArgument, "power of two"),
-        ({"rows": 8}, InvalidArgument, "'rows', which is no variable of a kl.tiles loop; it has k, m, n"),
+        ({"rows": 8}, InvalidArgument, "'rows', which is not the variable of a kl.tiles loop; it has k, m, n"),
     ],
 )
 def test_a_bad_schedule_is_refused(schedule, error, message):

@@ -81,7 +81,7 @@ def check(function, arrays, device, varying=None, modes=("vjp", "jvp", "vmap"), 
 
 
 class _FloatWriter(random_kernels._Writer):
-    """The statements of the random kernels of threads, on floats."""
+    """The statements of the random thread kernels, on floats."""
 
     def typed(self, text):
         return f"kl.cast({text}, ext.float64)"

@@ -1,4 +1,4 @@
-"""Derived gradients, tangents and batches of kernels of threads."""
+"""Derived gradients, tangents and batches of thread kernels."""
 
 import numpy as np
 import pytest

@@ -159,7 +159,7 @@ def test_an_atomic_in_a_map_counts_each_sum_once_however_it_is_split(levels, dev
         ("block.reduce(block.load(x), 'q')", "distinct names"),
         ("block.multiply(x, row, 'n')", "both factors"),
         ("block.load(x)[0]", "cannot be indexed"),
-        ("1 if block.load(x) else 0", "no condition"),
+        ("1 if block.load(x) else 0", "cannot be a condition"),
         ("t = block.full('m', 0.0)\n for step in block.steps(): t += step.load(x)", "same axes"),
         ("block.nothing", "no attribute"),
         ("whole = block.load(x)\n for step in block.steps(): whole + step.load(x)", "same level"),

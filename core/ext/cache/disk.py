@@ -25,7 +25,7 @@ _TRIMS_PER_FILL = 64
 
 
 class DiskCache:
-    """A folder of checksummed entries, least recently used first out. Any failure counts as a miss.
+    """A folder of checksummed entries, with LRU eviction. Any failure counts as a miss.
 
     >>> from pathlib import Path
     >>> cache = ext.cache.DiskCache(Path("kernels"))
@@ -79,7 +79,7 @@ class DiskCache:
         except OSError:
             _remove(partial)
             return
-        # Listing the folder costs time in proportion to its size, so it is not done for every entry.
+        # Listing the folder takes time proportional to its size, so it is not done on every write.
         DiskCache._unswept += len(entry)
         if DiskCache._unswept > self.max_bytes // _TRIMS_PER_FILL:
             DiskCache._unswept = 0

@@ -1,4 +1,4 @@
-"""Frees, in a forked child, the locks of threads that it lacks and that would never release them."""
+"""Resets locks in a forked child. The threads that held them do not exist there, and would never release them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def forkable_lock() -> threading.RLock:
-    """A lock that a child can always take. What it guards must be usable wherever its holder stops."""
+    """A lock that is reset in a forked child. What it guards must stay usable wherever its holder was interrupted."""
     lock = threading.RLock()
     _locks.add(lock)
     return lock
@@ -31,7 +31,7 @@ def _property_locks() -> list[Any]:
 
 
 def _forget_unfinished_imports() -> None:
-    """Much of `ext` is imported on first use. Such an import starts afresh, as it does after an error."""
+    """Much of `ext` is imported lazily. An import that the fork interrupted starts again, as after an error."""
     held = getattr(importlib._bootstrap, "_module_locks", {})
     for name, reference in list(held.items()):
         if getattr(reference(), "owner", None) not in (None, threading.get_ident()):

@@ -7,14 +7,14 @@ from types import ModuleType
 
 from ext.cache.forks import forkable_lock
 
-#: Threads that enter one package by different modules would each find the other's half made.
+#: Without it, two threads that import different modules of one package could each see the other's half-initialised.
 first_use = forkable_lock()
-# The holder may be waiting for a module that this thread is in the middle of importing.
+# A timeout avoids deadlock: the lock's holder may be waiting for a module that this thread is importing.
 _PATIENCE_SECONDS = 10
 
 
 def imported(name: str) -> ModuleType:
-    """A module, imported while no plugin is loading and no other first use is under way."""
+    """Import a module, while no plugin is loading and no other lazy import is running."""
     try:
         first_use.acquire(timeout=_PATIENCE_SECONDS)
         return importlib.import_module(name)

@@ -61,7 +61,7 @@ class Store:
             return value
 
     def put(self, namespace: str, key: Hashable, value: object, nbytes: int = 0) -> None:
-        """Keep `value`. One that is larger than the whole store is not kept, and evicts nothing."""
+        """Store `value`. A value larger than the whole store is not kept, and evicts nothing."""
         with self._lock:
             self._drop((namespace, key))
             if nbytes > self.max_bytes:
@@ -88,12 +88,12 @@ class Store:
 
     def _drop(self, key: tuple[str, Hashable]) -> None:
         if found := self._items.get(key):
-            del self._items[key]  # not `pop`: Ctrl-C can strike after a call, and the count would stay too high
+            del self._items[key]  # not `pop`: Ctrl-C can arrive after a call, which would leave the count too high
             self._bytes -= found[1]
 
 
 class Memo(Generic[K, V]):
-    """A bounded dict for paths that cannot afford a lock: `get` is the dict's own, and a full memo empties.
+    """A bounded dict for hot paths that cannot afford a lock. `get` is the dict's own, and a full memo is cleared.
 
     >>> memo = ext.cache.Memo(max_entries=8)
     >>> memo.put("key", 1)

@@ -79,9 +79,7 @@ def _compile(arguments: argparse.Namespace) -> None:
     args = list(map(value, roles))
     group = [int(n) if n.strip().isdecimal() else n for n in arguments.group.split(",")] if arguments.group else None
     if (tracked or arguments.explain) and not isinstance(subject, Launchable):
-        raise InvalidArgument(
-            f"--explain and --grad are for block kernels and kernels of threads, and {name} is neither"
-        )
+        raise InvalidArgument(f"--explain and --grad are for block kernels and thread kernels, and {name} is neither")
     for position, (kernel, explanation) in enumerate(_specialise(subject, args, compiler, group, arguments.target)):
         if arguments.explain:
             print(explanation)

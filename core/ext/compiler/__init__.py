@@ -1,4 +1,4 @@
-"""The IR, its lowering, and what a backend's compiler is made of."""
+"""The IR, its lowering, and the parts from which a backend builds its compiler."""
 
 from __future__ import annotations
 

@@ -1,22 +1,22 @@
-"""What is known of an offset: its constant part, and the power of two that proves a wide access aligned."""
+"""Alignment analysis: an offset's constant part, and the power of two that is known to divide it."""
 
 from __future__ import annotations
 
 from ext.compiler.ir import Node
 
-_ANY = 1 << 16  # divides zero, and is more than any access needs
+_ANY = 1 << 16  # the alignment of zero, which is more than any access needs
 _CARRY = frozenset({"add", "sub", "neg", "min", "max", "select", "cast", "mod", "mul", "and", "shl", "shr", "floordiv"})
 _CARRY |= {"or", "xor"}
 
 
 class Multiples:
-    """Call it with a scalar node. It remembers what it has worked out."""
+    """Call it with a scalar node to get a power of two that divides it. Results are memoised."""
 
     def __init__(self) -> None:
         self._known: dict[Node, int] = {}
 
     def assume(self, node: Node, multiple: int) -> Node:
-        """Take the caller's word for a multiple of `node`, and return the node."""
+        """Assume that `node` is a multiple of `multiple`, and return the node."""
         self._known[node] = max(self(node), multiple)
         return node
 
@@ -34,7 +34,7 @@ class Multiples:
 
 
 def constant_apart(offset: Node) -> tuple[Node, int]:
-    """A signed offset as a node, and the sum of the constants that are added to that."""
+    """Split a signed offset into a node and a constant that is added to it."""
     added = 0
     while offset.op == "add" and offset.dtype.category == "int":
         fixed = next((each for each in offset.args if each.op == "const"), None)

@@ -1,7 +1,7 @@
 """The kernel-argument protocol: host binding, compile key, kernel-side view.
 
-Anything that a kernel's tensor parameter takes besides a plain tensor answers `__kernel_binding__(written)` with a
-`Binding`, or raises if it cannot be written.
+A tensor parameter also accepts any object with a `__kernel_binding__(written)` method. That returns a `Binding`, or
+raises if `written` is true and the object cannot be written.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ class View(ABC):
 
     #: What the kernel sees as `x.dtype`.
     dtype: DType
-    #: One node of the kernel's index dtype for each axis; None for an axis with no end.
+    #: One node of the kernel's index dtype for each axis; None for an unbounded axis.
     shape: tuple[Any, ...]
-    #: How many values a GPU's thread should read at once, if they are computed.
+    #: How many values a GPU thread should read at once, if they are decoded or computed.
     _run_length = 8
     #: If not 0, the last axis is only known to be contiguous in memory within aligned runs of this length.
     _contiguous_run = 0
@@ -31,18 +31,18 @@ class View(ABC):
 
     @abstractmethod
     def load(self, index: Sequence[Node], width: int, default: Any, dtype: DType | None = None) -> Any:
-        """The value at `index`, or `width` of them along the last axis. Outside: `default`, or 0 if it is None."""
+        """The value at `index`, or `width` values along the last axis. Out of bounds gives `default`, or 0 if None."""
 
     @abstractmethod
     def store(self, index: Sequence[Node], value: Any, intended: bool) -> None:
-        """Write a value, or a vector along the last axis. `intended`: writing outside is no mistake."""
+        """Write a value, or a vector along the last axis. If `intended`, a write out of bounds is not a mistake."""
 
     @abstractmethod
     def atomic(self, kind: str, index: Sequence[Node], *operands: Any) -> Node:
-        """Update one element in one step, and return what it held."""
+        """Update one element atomically, and return its old value."""
 
     def _run(self, index: Sequence[Node], width: int) -> Run:
-        """As `load` with zeros outside, but a product may apply the scales after it has summed."""
+        """As a zero-filled `load`, but with the scales kept apart, so that a matmul can apply them after summing."""
         return Run(self.load(index, width, 0))
 
     def _prefetch(self, index: Sequence[Node]) -> None:

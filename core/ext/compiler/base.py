@@ -15,7 +15,7 @@ from ext.compiler.ir import Kernel, walk
 from ext.compiler.properties import Properties
 from ext.errors import ResourceLimit, Unsupported, show_lines
 
-ENTRY_POINT = "ext_kernel"  # the same for all, so that compiled code does not depend on a kernel's name
+ENTRY_POINT = "ext_kernel"  # the same for every kernel, so that compiled code does not depend on a kernel's name
 
 
 class Compiler(ABC):
@@ -45,7 +45,7 @@ class Compiler(ABC):
         self.properties = self.narrow(properties)
 
     def narrow(self, properties: Properties) -> Properties:
-        """The device's properties, less what this language cannot reach."""
+        """The device's properties, without the features that this language cannot use."""
         return properties
 
     @abstractmethod
@@ -58,14 +58,14 @@ class Compiler(ABC):
 
     @abstractmethod
     def version(self) -> str:
-        """All that decides the code besides the IR and the properties: architecture, flags, tool versions."""
+        """Everything that affects the code besides the IR and the properties: architecture, flags, tool versions."""
 
     def access(self, kernel: Kernel) -> tuple[Literal["read", "write"], ...]:
         """How the compiled code uses each buffer."""
         return tuple(buffer.attr for buffer in kernel.buffers)
 
     def transfer(self, kernel: Kernel) -> Literal["immediate", "uniform"]:
-        """Whether the parameter block travels with the launch itself, or in a buffer."""
+        """Whether the parameter block is passed with the launch itself, or in a buffer."""
         return "immediate"
 
     def check(self, kernel: Kernel) -> None:
@@ -123,7 +123,7 @@ def _source_files(compiler: type[Compiler]) -> set[str]:
 
 
 def file_digest(path: str) -> str:
-    """Of a file's content; empty if it cannot be read."""
+    """The digest of a file's content; empty if it cannot be read."""
     try:
         with open(path, "rb", buffering=0) as file:
             return hashlib.sha256(file.read()).hexdigest()

@@ -36,7 +36,7 @@ __all__ = [
 
 @scope
 def into(block: Block) -> Generator[Block, None, None]:
-    """Move the cursor to the end of `block` for the duration."""
+    """A context in which the cursor is at the end of `block`."""
     outer, trace = getattr(cursor, "block", []), cursor.trace
     cursor.block = block
     try:
@@ -70,12 +70,12 @@ def where(condition: Node, a: Term, b: Term) -> Node:
 
 
 def pack(lanes: Sequence[Node]) -> Node:
-    """A vector of scalars; one scalar as it is."""
+    """A vector of scalars. A single scalar is returned unchanged."""
     return lanes[0] if len(lanes) == 1 else emit("pack", *lanes, dtype=lanes[0].dtype, width=len(lanes))
 
 
 def lane(value: Node, position: int) -> Node:
-    """One lane of a vector. A scalar is its own every lane."""
+    """One lane of a vector. A scalar counts as the same value in every lane."""
     if value.width == 1:
         return value
     if value.op == "const":
@@ -88,7 +88,7 @@ def lane(value: Node, position: int) -> Node:
 
 
 def pick(value: Node, positions: Iterable[int]) -> Node:
-    """A vector of some of a vector's lanes, in any order. A scalar is its own every lane."""
+    """A vector of some of a vector's lanes, in any order. A scalar counts as the same value in every lane."""
     chosen = tuple(positions)
     if chosen == tuple(range(value.width)):
         return value
@@ -114,7 +114,7 @@ def var(initial: Node) -> Node:
 
 
 def get(variable: Node) -> Node:
-    """The variable's present value."""
+    """The variable's current value."""
     return emit("get", variable, dtype=variable.dtype, width=variable.width)
 
 

@@ -125,7 +125,7 @@ def const(value: Any, dtype: DType, width: int = 1) -> Node:
 
 
 def splat(value: Node, width: int) -> Node:
-    """A scalar in every lane of a vector; a value that already has this width, as it is."""
+    """Broadcast a scalar to every lane of a vector. A value that already has this width is returned unchanged."""
     if value.width == width:
         return value
     if value.op == "const":
@@ -160,7 +160,7 @@ def walk(block: Block) -> Iterator[Node]:
 
 
 def runs_once(loop: Node) -> bool:
-    """Whether a loop has no back edge, and only gives its breaks somewhere to go."""
+    """Whether a loop has no back edge, and exists only as a target for its breaks."""
     body = loop.blocks[0]
     return bool(body) and body[-1].op == "break"
 

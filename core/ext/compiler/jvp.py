@@ -91,7 +91,7 @@ def _finite(x: Node) -> Node:
 
 
 class _Deriver(Rewriter):
-    """A tangent is never narrower than float32, so that rounding a value does not round its slope."""
+    """Emits tangents. They are never narrower than float32, so rounding a value does not round its derivative."""
 
     def __init__(self, seeds: Mapping[Node, Node]) -> None:
         super().__init__()
@@ -112,10 +112,10 @@ class _Deriver(Rewriter):
         return node
 
     def _rate(self, node: Node) -> Node | None:
-        """tangent / value, for sums and products of exponentials.
+        """The logarithmic derivative, tangent / value, of sums and products of exponentials.
 
-        The tangent of 1 + exp(10 * x) overflows before its value does. Its rate, which is all that a logarithm or
-        a quotient needs, never does.
+        The tangent of 1 + exp(10 * x) overflows before its value does. This ratio never overflows, and it is all that a
+        logarithm or a quotient needs.
         """
         if node.op in ("exp", "exp2"):
             return self._tangents[node.args[0]] * (1 if node.op == "exp" else math.log(2))

@@ -3,7 +3,7 @@
 A value has a dtype and a width; width 1 is a scalar. Arithmetic takes operands of one dtype and width.
 Floats under 32 bits are only moved, cast and bit-cast, and complex numbers are pairs of floats.
 
-Leaves stand in no block, and may be used anywhere:
+Leaves belong to no block, and may be used anywhere:
 
     const                       attr: a Python number, in every lane
     scalar                      a launch parameter; attr: a power of two that divides it
@@ -44,8 +44,8 @@ Vectors:
                                 Those of b are int8. attr: those of a, one of BYTE_KINDS. Where it is quick,
                                 `Properties.intrinsics` has "dot4." and the kind
 
-Matrix units. A whole subgroup runs these with equal operands. Their views are of shared memory, with three axes of
-constant size: a block, its rows and its columns. A block that is not there stands for the last:
+Tensor cores. A whole subgroup runs these with equal operands. Their views are of shared memory, with three axes of
+constant size: a block, its rows and its columns. A block index that is out of range means the last:
 
     matrix                      attr: (rows, columns). An opaque float32 accumulator, zero each time this runs
     matrix_add(matrix, a, i, b, j)      adds the product of block i of a and block j of b
@@ -73,7 +73,7 @@ No backend of this project has the families "fragments" and "ring", and the core
                                 whether its rows are the summed axis. It may go on reading until the next one returns
 
 Block kernels are lowered to these small ones, each under the family in brackets. A place is a flat view of shared
-uint32 and an index into it. Accumulators are `var`s, updated where they stand.
+uint32 and an index into it. Accumulators are `var`s, updated in place.
 
     mma(*sums, *a, *b)          [mma] attr: a position in `Properties.matrix`. That instruction, on registers in its
                                 layouts; `a` and `b` are words that pack consecutive elements

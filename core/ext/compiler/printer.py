@@ -1,4 +1,4 @@
-"""The C-family printer. As it stands it prints C for GCC and Clang; a dialect overrides tables and small methods."""
+"""The C-family printer. By default it prints C for GCC and Clang; a dialect overrides tables and small methods."""
 
 from __future__ import annotations
 

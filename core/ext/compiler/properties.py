@@ -51,7 +51,7 @@ class Properties:
     group_size: int = 256
     #: The widest vector that one instruction moves.
     vector_bytes: int = 16
-    #: Cores or multiprocessors.
+    #: CPU cores, or a GPU's streaming multiprocessors (SMs).
     compute_units: int = 1
     max_group_size: int = 1024
     #: The hardware grid's limits. Larger launches are folded into them.

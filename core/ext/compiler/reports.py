@@ -1,4 +1,4 @@
-"""What a kernel prints and which of its asserts fail: `report` instructions, and a log buffer to carry them out."""
+"""A kernel's prints and failed asserts: `report` instructions, and the log buffer that carries them to the host."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def sites_of(kernel: Kernel) -> list[Node]:
 
 
 def without_reports(kernel: Kernel) -> Kernel:
-    """The kernel as it is compiled when nobody is debugging."""
+    """The kernel without prints and asserts, as it is compiled outside `EXT_DEBUG`."""
     quiet = rewrite(kernel, lambda old, args: DONE if old.op == "report" else None)
     return attrs.evolve(quiet, body=without_dead_code(quiet.body))
 

@@ -46,7 +46,7 @@ class Rewriter:
                 break
 
     def value(self, old: Node) -> Node:
-        """What stands for `old` now. A node from outside the rewritten blocks stands for itself."""
+        """The replacement of `old`. A node from outside the rewritten blocks maps to itself."""
         if old not in self.new:
             self.new[old] = self._rewritten(old) if old.op in opcodes.LEAVES else old
         return self.new[old]

@@ -1,7 +1,7 @@
-"""Consecutive values as a kernel reads them, with their scales still apart.
+"""A run: consecutive quantized values as a kernel reads them, with their scales not yet applied.
 
-A mask, a scale or an offset is often the same for many lanes, so each may be narrower than the run: a vector of 2 in
-a run of 32 has one lane for each 16 values.
+A mask, a scale or an offset is often the same for many lanes, so each may be narrower than the run. For example, a
+vector of 2 in a run of 32 has one lane for each 16 values.
 """
 
 from __future__ import annotations
@@ -17,22 +17,22 @@ from ext.compiler.build import apply, cast, const, lane, pack, pick, where
 from ext.dtypes import DType
 
 TRUE = const(True, dtypes.bool)
-OUTSIDE = -(1 << 16)  # an index that no buffer has, and that spoils no proof of alignment
+OUTSIDE = -(1 << 16)  # out of bounds for every buffer, and aligned so that alignment proofs still hold
 
 
 def spread(value: Node, width: int) -> Node:
-    """A narrow vector at this width."""
+    """A narrow vector, with its lanes repeated up to this width."""
     return pick(value, (k * value.width // width for k in range(width)))
 
 
 def combine(op: str, a: Node, b: Node) -> Node:
-    """Arithmetic on two vectors that stand for the same run."""
+    """Arithmetic on two vectors that describe the same run."""
     width = max(a.width, b.width)
     return apply(op, spread(a, width), spread(b, width))
 
 
 def both(a: Node, b: Node) -> Node:
-    """Where two masks hold."""
+    """The conjunction of two masks."""
     return b if a is TRUE else a if b is TRUE else combine("and", a, b)
 
 
@@ -40,26 +40,26 @@ def masked(mask: Node, value: Node, otherwise: float = 0) -> Node:
     """`value` where the mask holds."""
     if mask is TRUE:
         return value
-    if mask.width == 1 and value.op == "pick":  # the order in which it was decoded stays in sight
+    if mask.width == 1 and value.op == "pick":  # keep the decoder's lane order visible
         return pick(where(mask, value.args[0], otherwise), value.attr)
     width = max(mask.width, value.width)
     return where(mask if mask.width == 1 else spread(mask, width), spread(value, width), otherwise)
 
 
 def part_of(value: Node, start: int, count: int, width: int) -> Node:
-    """What stands for `count` values from `start` on, in a run of `width`."""
+    """The part of a vector that covers `count` values from `start`, in a run of `width`."""
     each = width // value.width
     return pick(value, range(start // each, max((start + count) // each, start // each + 1)))
 
 
 def joined(pieces: Sequence[Node]) -> Node:
-    """Vectors that stand for equally long runs, end to end."""
+    """Concatenate vectors that cover equally long runs."""
     width = max(piece.width for piece in pieces)
     return pack([lane(spread(piece, width), k) for piece in pieces for k in range(width)])
 
 
 class Run(NamedTuple):
-    """The values `codes * factor * scale`, plus each offset in turn, which are 0 wherever `inside` does not hold."""
+    """The values `codes * factor * scale`, plus each offset in order. They are 0 where `inside` is false."""
 
     codes: Node
     inside: Node = TRUE
@@ -70,9 +70,9 @@ class Run(NamedTuple):
     short: bool = False
     #: The words that hold the codes, and their packing's name, if those are "int4", "uint4" or "e2m1".
     nibbles: tuple[Node, str] | None = None
-    #: If the finest of the scales is an e4m3: that one, and the product of the others.
+    #: If the finest scale is an e4m3: that scale, and the product of the others.
     levels: tuple[Node, Node | None] | None = None
-    #: With `nibbles`, what gives the codes of as many other words.
+    #: With `nibbles`: a function that decodes the same number of other words.
     decode: Callable[[Node], Node] | None = None
 
     def value(self, dtype: DType | None = None) -> Node:
@@ -87,7 +87,7 @@ class Run(NamedTuple):
         return cast(value, dtype or real)
 
     def within(self, mask: Node) -> Run:
-        """The run with zeros from where a mask, which has a lane for each value, stops holding."""
+        """The run, zeroed where a mask is false. The mask has one lane for each value."""
 
         def cut(part: Node) -> Node:
             return where(pick(mask, range(0, mask.width, mask.width // part.width)), part, 0)
@@ -98,7 +98,7 @@ class Run(NamedTuple):
 
 
 def in_pieces(read: Callable[[int, Node], Run], mask: Node, step: int, width: int) -> Run:
-    """A run that cannot be read at once. `read` takes the start of a piece of `step` values, and its mask."""
+    """Read a run in pieces of `step` values. `read` takes a piece's start and its mask."""
     masks = [mask if mask.width == 1 else part_of(mask, start, step, width) for start in range(0, width, step)]
     pieces = [read(position * step, own) for position, own in enumerate(masks)]
     everywhere = all(piece.inside is TRUE for piece in pieces)
@@ -120,18 +120,18 @@ def multiply_add(a: Node, b: Node, total: Node | None) -> Node:
 
 
 class Dots:
-    """Dot products of runs with others like `sample`, each of which meets `uses` of them, in pieces of `lanes`."""
+    """Dot products in pieces of `lanes`. One operand is a run like `sample`, which is reused in `uses` products."""
 
     def __init__(self, sample: Run, width: int, lanes: int, dtype: DType, uses: int) -> None:
         self._width, self._lanes, self._dtype = width, lanes, dtype
         order = decoded_order(sample, width)  # any order will do
         self._pieces = [order[start : start + lanes] for start in range(0, width, lanes)]
-        # A scale that many pieces share multiplies their sum once, unless scaled values serve enough other sums.
+        # A scale that many pieces share is applied once to their sum, unless the scaled values are reused often enough.
         self._factored = sample.scale is not None and len(self._pieces) // len(self._blocks(sample.scale)) > uses
         self._values = functools.cache(self._values_of)
 
     def _take(self, vector: Node, piece: list[int]) -> Node:
-        """What stands for a piece's values. One that is too short for the sums is padded with zeros."""
+        """The part of a vector that covers a piece. A piece shorter than the accumulator is padded with zeros."""
         found = cast(pick(vector, (k * vector.width // self._width for k in piece)), self._dtype)
         if len(piece) == self._lanes:
             return found
@@ -151,7 +151,7 @@ class Dots:
         return [piece(own).value(self._dtype) for own in self._pieces]
 
     def add(self, x: Run, w: Run, total: Node) -> Node:
-        """A running sum of `lanes`, plus the products of two runs. `w` is the one like `sample`."""
+        """Add the products of two runs to an accumulator of `lanes`. `w` is the run that is like `sample`."""
         xs, ws = self._values(x), self._values(Run(w.codes) if self._factored else w)
 
         def summed(block: Iterable[int], start: Node | None) -> Any:

@@ -1,4 +1,4 @@
-"""Which values and which instructions' control flow are the same across a group or a subgroup."""
+"""Uniformity analysis: which values and which control flow are the same across a group or a subgroup."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class ValueScope(IntEnum):
 
 
 class _Split(NamedTuple):
-    """The program positions at which threads last parted ways: subgroups from each other, and lanes. -1: never."""
+    """The program positions at which subgroups, and lanes, last diverged. -1 means never."""
 
     subgroups: int = -1
     lanes: int = -1
@@ -35,9 +35,9 @@ class _Split(NamedTuple):
 
 
 class Uniformity:
-    """`of(node)` is a value's level among the threads that reach it; `control[node]` tells who reaches it.
+    """`of(node)` is a value's uniformity among the threads that reach it. `control[node]` is that of reaching it.
 
-    A variable that is declared inside a thread-dependent branch can still be uniform there.
+    A variable that is declared inside a divergent branch can still be uniform there.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -52,7 +52,7 @@ class Uniformity:
             self._block(kernel.body, _Split(), None)
 
     def of(self, node: Node) -> ValueScope:
-        """A value's level. For a loop: how much its threads disagree on when to leave it."""
+        """A value's uniformity. For a loop, that of its exit condition."""
         return self._levels.get(node, ValueScope.GROUP)
 
     def _lift(self, node: Node, level: ValueScope) -> None:
@@ -62,7 +62,7 @@ class Uniformity:
             self._changed = True
 
     def _block(self, block: Block, split: _Split, loop: Node | None) -> ValueScope:
-        """Visit a block, and return the level of the breaks in it that leave `loop`."""
+        """Visit a block, and return the uniformity of the breaks in it that leave `loop`."""
         leaving = ValueScope.GROUP
         for node in block:
             here = self._position[node]

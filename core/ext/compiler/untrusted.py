@@ -1,4 +1,4 @@
-"""Makes IR from elsewhere safe to run: it can touch no memory but its buffers', and read none that it did not write.
+"""Makes untrusted IR memory-safe: it can access only its own buffers, and cannot read uninitialised memory.
 
 Nothing here bounds how long a kernel runs.
 """
@@ -25,7 +25,7 @@ _LOWERED = frozenset({"read", "read_words", "write", "write_words", "hardware_gr
     "to_half",
     "to_bfloat",
 }
-# `verify` has checked the attributes of these. Any other's must be None or a bool, since a printer may show it.
+# `verify` has checked these opcodes' attributes. Any other attribute must be None or a bool, as it may be printed.
 _WITH_ATTR = opcodes.LEAVES - {"view"} | {"thread_id", "group_id", "atomic", "subgroup_reduce", "extract", "reduce"}
 _WITH_ATTR |= {"pick", "dot4", "matrix", "matrix_store"}
 _STATEMENTS = frozenset({"store", "set", "if", "loop", "break", "barrier", "prefetch", "matrix_add", "matrix_store"})

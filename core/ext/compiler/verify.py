@@ -138,7 +138,7 @@ def _view_access(node: Node, kernel: Kernel) -> bool:
     if node.op == "atomic" and node.attr not in opcodes.ATOMICS:
         return False
     values = [node] if node.op == "load" else rest[:count]
-    # After the narrowing pass a small element travels in a 32-bit value.
+    # After the narrowing pass, a small element is held in a 32-bit value.
     typed = all(value.dtype is view.dtype or view.dtype.bits < value.dtype.bits == 32 for value in values)
     return typed and all(_is(index, kernel.index) for index in rest[count:])
 

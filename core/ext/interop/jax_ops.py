@@ -231,7 +231,7 @@ def wrap(caller: Callable[..., Any], device: Device | str | None) -> Callable[..
     def function(*args: Any, **kwargs: Any) -> Any:
         tree, arrays, floats = taken_apart(op, args, kwargs)
         if not arrays:
-            raise KindMismatch(f"{op.name}: no argument is a JAX array, so nothing says where it runs")
+            raise KindMismatch(f"{op.name}: no argument is a JAX array, so its device is unknown")
         call, held = Call(caller, tree, floats, device), _Held(trees.leaves(tree, DispatchTensor))
         sample = call.sample(_described(arrays))
         results = iter(_primitive.bind(*_varying_alike(arrays), program=_Program(call), held=held))

@@ -45,7 +45,7 @@ class Operator(Callee):
     def visit(self, tensors: Sequence[torch.Tensor]) -> Visit:
         """The context of a call on some tensors."""
         if not tensors:
-            raise KindMismatch(f"{self.op.name}: no argument is a PyTorch tensor, so nothing says where it runs")
+            raise KindMismatch(f"{self.op.name}: no argument is a PyTorch tensor, so its device is unknown")
         return Visit(self.op.name, tensors[0].device, self.copy, self.device)
 
 

@@ -1,4 +1,4 @@
-"""Specialises a kernel for a target that is not at hand."""
+"""Ahead-of-time specialisation: a kernel's IR for a target, with no device."""
 
 from __future__ import annotations
 
@@ -25,26 +25,29 @@ def is_compilable(subject: Any) -> bool:
 
 
 def parameters_of(subject: Any) -> tuple[Func, Sequence[Role]]:
-    """The function behind a kernel or an elementwise op, and what its parameters take."""
+    """The function behind a kernel or an elementwise op, and its parameters' roles."""
     if isinstance(subject, Launchable):
         return subject._function, subject._roles
     return subject.__ext_func__, elementwise_of(op_of(subject)).pointwise.roles
 
 
 def _compiled(properties: Properties) -> Properties:
-    """The interpreter's properties would leave a block kernel as Python, which has no code to show."""
+    """Properties that make a block kernel compile.
+
+    The interpreter's own would run it as Python, with no code to show.
+    """
     return attrs.evolve(properties, intrinsics=properties.intrinsics - {"python"})
 
 
 class Compiled(NamedTuple):
-    """One kernel for a target. Only that of an elementwise op has no explanation."""
+    """One kernel for a target, with the text of `explain`. An elementwise op's has no such text."""
 
     kernel: KernelIR
     explanation: str
 
 
 def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties) -> KernelIR:
-    """The IR for arguments like these, which may be on `meta`. An elementwise op has a grid of its own."""
+    """The IR for arguments of these layouts, which may be on `meta`. An elementwise op ignores `grid`."""
     function, roles = parameters_of(subject)
     arguments, properties = Arguments(function.name), _compiled(properties)
     arguments.add(roles, args)
@@ -56,7 +59,7 @@ def specialised(subject: Any, args: Sequence[Any], grid: Grid, properties: Prope
 
 
 def with_gradient(subject: Any, args: Sequence[Any], grid: Grid, properties: Properties, target: str) -> list[Compiled]:
-    """The same, explained, and followed by the derived kernels if some tensors are tracked."""
+    """As `specialised`, with explanations. If some tensors are tracked, the backward kernels follow."""
     if not isinstance(subject, Launchable):
         return [Compiled(specialised(subject, args, grid, properties), "")]
     properties = _compiled(properties)

@@ -1,4 +1,4 @@
-"""What kernels of threads and block kernels share."""
+"""The base of thread kernels and block kernels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ext.lang.parameters import Arguments, Followed, roles_of
 
 
 class Launchable:
-    """A function, and what its parameters take."""
+    """A function, and its parameters' roles."""
 
     def __init__(self, function: Func, scope: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function.function)  # type: ignore[arg-type]
@@ -36,14 +36,14 @@ class Launchable:
         return tuple(bound.arguments.values())
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        """None if a tensor is tracked, or inside a transform."""
+        """The flattened arguments; None if a tensor is tracked, or inside a transform."""
         arguments = Arguments(self.name)
         try:
             arguments.add(self._roles, self._bound(args, kwargs) if kwargs or len(args) != len(self._roles) else args)
         except Followed:
             return None
         if arguments.device is None:
-            raise KindMismatch(f"{self.name}: no argument is a tensor, so nothing says where it runs")
+            raise KindMismatch(f"{self.name}: no argument is a tensor, so its device is unknown")
         return arguments
 
     def _launch_followed(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Grid | None = None) -> None:
@@ -52,7 +52,7 @@ class Launchable:
         routing.run(routing.call_of(self, self._bound(args, kwargs), grid))
 
     def _fusing(self, **sizes: float) -> None:
-        """Let `ext.jit` fuse elementwise work into these parameters, if no tensor of the launch has more elements.
+        """Let `ext.jit` fuse prologues and epilogues into these parameters, for launches up to the given size.
 
         The kernel may only load from an input, and must store each element of an output exactly once.
         """

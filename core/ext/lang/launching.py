@@ -1,4 +1,4 @@
-"""Plans and runs launches. A plan is all that follows from the layouts; running it adds buffers and numbers."""
+"""Plans and runs launches. A plan holds everything that depends only on layouts. A run adds buffers and numbers."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ _MAX_VARIANTS = 64  # of one class of launch
 
 
 class Grid(NamedTuple):
-    """A launch's size: `extents` count groups of the shape `group`, or threads if there is none."""
+    """A launch's size. `extents` counts groups of the shape `group`, or threads if `group` is None."""
 
     extents: tuple[int, ...]
     group: tuple[int, ...] | None
-    #: The positions of the launch's numbers that decided it, or that decided which code runs.
+    #: The positions of the launch's numbers on which the grid, or the choice of code, depends.
     reads: tuple[int, ...] = ()
 
     @classmethod
@@ -63,26 +63,26 @@ class Variant(NamedTuple):
 
     kernel: Kernel
     guards: Guards
-    #: Gives the grid for a launch of the same classes and its tensors' scalars; None if it needs another variant.
+    #: Computes a launch's grid from its tensors' scalars. It returns None if the launch needs another variant.
     grid_for: Callable[[Origin, Sequence[int]], Grid | None]
 
 
 class Blocks(Protocol):
-    """What a block kernel's launch has besides its arguments. Its grid follows from those."""
+    """The extra state of a block kernel's launch. Its grid is computed from its arguments."""
 
     @property
     def schedule(self) -> Hashable:
-        """With the request, it decides which variants may serve."""
+        """Part of the compile key, with the request."""
 
     def given(self, numbers: Sequence[Any]) -> Blocks:
-        """The same, for a launch with other numbers."""
+        """A copy for a launch with other numbers."""
 
     def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
         """Compile the variant for a launch."""
 
 
 class Origin(NamedTuple):
-    """What a launch asks for, but for its storages and numbers."""
+    """The description of a launch, without its storages and numbers."""
 
     subject: str
     function: Func
@@ -90,7 +90,7 @@ class Origin(NamedTuple):
     checked: bool
     tokens: Sequence[Any]
     grid: Grid
-    #: For an elementwise function, what gives its IR on scalars, its inputs' tokens and its outputs' layouts.
+    #: For an elementwise function: returns its scalar IR, its inputs' tokens and its outputs' layouts.
     scalar: Callable[[], Any] | None = None
     blocks: Blocks | None = None
 
@@ -158,13 +158,13 @@ class LaunchPlan:
         self.extents = grid.extents
         count = math.prod(grid.extents)
         self.grid = fold(count if grid.group else -(-count // self.group), limits, self.kernel.name)
-        #: The position among the launch's storages of each buffer, and of those that are written.
+        #: For each buffer, and for each written one, its position among the launch's storages.
         self.own = [slots.index(slot) for slot in dict.fromkeys(slots)]
         self.written = [position for position, node in zip(self.own, self.kernel.buffers) if node.attr == "write"]
 
 
 class LatePlan(LaunchPlan):
-    """Made under a trace, which compiles its kernels together, and not at all those that fusion replaces."""
+    """A plan that compiles lazily. A trace compiles its kernels together, and skips those that fusion replaces."""
 
     __slots__ = ()
 
@@ -177,7 +177,7 @@ class LatePlan(LaunchPlan):
 
 
 def fold(groups: int, limits: Properties, subject: str) -> tuple[int, int, int]:
-    """The hardware grid, as `lower_grid` reads it: each axis fills to its limit before the next one grows."""
+    """Fold groups into the 3-D hardware grid, as `lower_grid` expects. Each axis fills before the next grows."""
     x, y, z = limits.max_groups
     if groups > x * y * z:
         raise ResourceLimit.over(subject, "groups", groups, x * y * z)
@@ -191,7 +191,7 @@ def aliasing(storages: Sequence[Hashable]) -> tuple[int, ...] | None:
 
 
 def request_for(origin: Origin, slots: Sequence[int]) -> tuple[Request, list[int]]:
-    """The request that a launch makes, and the scalars that describe its tensors."""
+    """A launch's compile key, and the scalars that describe its tensors."""
     function, checked, tokens, grid = origin.function, origin.checked, origin.tokens, origin.grid
     classes, sizes, buffers = [], [], iter(slots)
     largest = math.prod(grid.extents) * math.prod(grid.group or ())
@@ -210,7 +210,7 @@ def request_for(origin: Origin, slots: Sequence[int]) -> tuple[Request, list[int
 
 
 def variant_for(origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
-    """Specialise a kernel of either kind."""
+    """Specialise a thread kernel or a block kernel."""
     if origin.blocks:
         return origin.blocks.specialise(origin, request, sizes, properties)
     return Variant(*specialise(request, origin.roles, properties, origin.subject), lambda origin, sizes: origin.grid)
@@ -257,7 +257,7 @@ _record = tuple.__new__
 
 
 def run(device: Device, plan: LaunchPlan, storages: Sequence[Storage], numbers: Sequence[Any]) -> None:
-    """Every launch passes through here, but for those of a recording that nobody watches."""
+    """Every launch passes through here, except those of a replay that has no watcher."""
     if not plan.grid[0]:
         return
     for position in plan.written:
@@ -277,7 +277,7 @@ def run(device: Device, plan: LaunchPlan, storages: Sequence[Storage], numbers: 
 def submit(
     device: Device, plan: LaunchPlan, storages: Sequence[Storage], numbers: Sequence[Any], launch: Launch
 ) -> None:
-    """Make a launch in sight of the watchers and the debug log."""
+    """Launch through the watchers and the debug log."""
 
     def proceed() -> None:
         if debug.level:
@@ -296,7 +296,7 @@ def submit(
 
 
 def _launch_logging(engine: Engine, launch: Launch, log: reports.Log, program: Any) -> None:
-    """Run the form of a kernel that prints and asserts, and wait for what it has to say."""
+    """Run the variant of a kernel that prints and asserts, and wait for its output."""
     buffer = engine.allocate(4 * log.words)
     engine.write(buffer, np.zeros(4 * log.words, np.uint8))
     engine.launch(launch._replace(program=program, buffers=[*launch.buffers, buffer]))

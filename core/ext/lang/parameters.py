@@ -1,4 +1,4 @@
-"""A kernel's parameters: what each annotation admits, and how arguments flatten into tokens, storage and numbers."""
+"""A kernel's parameters: what each annotation accepts, and how arguments flatten into tokens, storages and numbers."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ Out: TypeAlias = Annotated[Any, _Mark("out")]
 InOut: TypeAlias = Annotated[Any, _Mark("inout")]
 Const: TypeAlias = Annotated[_T, _Mark("const")]
 
-# Up to here 32-bit indices have room for a last, partly idle group or vector.
+# The largest size for 32-bit indices. It leaves room for a last, partly idle group or vector.
 NARROW_LIMIT = (1 << 31) - (1 << 24)
 
 _NUMBERS = {bool: (bool, np.bool_), int: numbers.Integral, float: numbers.Real, complex: numbers.Complex}
@@ -55,11 +55,11 @@ class Role:
     optional: bool = False
     items: Role | None = None
     structs: tuple[Fields, ...] = ()
-    #: Up to what size of launch `ext.jit` may put elementwise work in this tensor's place. See `Launchable._fusing`.
+    #: The largest launch in which `ext.jit` may fuse elementwise work into this tensor. See `Launchable._fusing`.
     fuses: float = 0
 
     def of_parts(self, group: Group) -> list[Role]:
-        """The roles of what follows a `Group` token."""
+        """The roles of the tokens that follow a `Group`."""
         if group.key is None:
             return [self.items or self] * group.count
         if isinstance(group.key, Fields):
@@ -86,7 +86,7 @@ class Fields:
 
     @classmethod
     def of(cls, struct: Any, name: str, outer: tuple[Any, ...]) -> Fields:
-        """Fields that hold neither tensors nor numbers are compile-time values. `outer` are the structs around it."""
+        """Fields that hold neither tensors nor numbers are compile-time values. `outer` lists the enclosing structs."""
         if struct in outer:
             raise SpecError(f"struct {struct.__name__} contains itself, so it cannot be a kernel's parameter")
         record_type(struct)
@@ -106,7 +106,7 @@ ANY_INPUT = Role("an operand", "in", (bool, int, float, complex, *dtypes.ALL))
 
 
 def roles_of(function: Func, scope: Mapping[str, Any], default: Role | None = None) -> tuple[Role, ...]:
-    """One role for each parameter. With a `default`, that is the role of all but `kl.Const` ones."""
+    """One role for each parameter. If `default` is given, every parameter that is not a `kl.Const` gets it."""
     roles = []
     for name, parameter in function.signature.parameters.items():
         role = Role(name, optional=parameter.default is None)
@@ -177,21 +177,21 @@ class Constant:
 
 
 class Negative:
-    """The token of a negative `int` argument. Only the others are weakly typed."""
+    """The token of a negative `int` argument. Only non-negative ones are weakly typed."""
 
 
 class Group(NamedTuple):
-    """The token before the `count` parts of a bound argument or, with no `key`, the items of a tuple."""
+    """The token that precedes the `count` parts of a bound argument. With no `key`, it precedes a tuple's items."""
 
     key: Any
     count: int  # type: ignore[assignment]
-    #: How many integers a bound argument brings, and whether one of them needs 64-bit indices.
+    #: The number of a bound argument's integers, and whether any needs 64-bit indices.
     numbers: int = 0
     wide: bool = False
 
 
 def with_roles(roles: Sequence[Role], tokens: Sequence[Any]) -> Iterator[tuple[Role, Any]]:
-    """Each of a launch's tokens, after its role."""
+    """Pairs of a role and a token, for each of a launch's tokens."""
     pending = list(reversed(roles))
     for token in tokens:
         role = pending.pop()
@@ -212,10 +212,10 @@ class Followed(NoGradient):
 
 
 class Arguments:
-    """The arguments of one launch, taken apart.
+    """The flattened arguments of one launch.
 
-    `tokens` decide the launch: a tensor's layout, a number's type, a constant, None or a `Group`. A plain int,
-    bool or str constant is the pair (its class, itself), which is quicker to hash than a `Constant`.
+    `tokens` form the plan's key. Each is a tensor's layout, a number's type, a constant, None or a `Group`. A plain
+    int, bool or str constant is the pair (its class, its value), which hashes faster than a `Constant`.
     """
 
     __slots__ = ("subject", "device", "first", "tokens", "storages", "numbers")
@@ -326,7 +326,7 @@ def _number_kind(role: Role, arg: Any) -> type | DType | None:
     if len(role.numbers) == len(ANY_INPUT.numbers):
         if cls in _NUMBERS:
             return cls  # type: ignore[no-any-return]
-        # NumPy's default types are as weak as Python's; the others say what they mean.
+        # NumPy's default scalar types are weakly typed, like Python's. The others keep their dtype.
         if isinstance(arg, np.generic) and arg.dtype.name in dtypes.BY_NAME.keys() - {
             "float64",
             "int64",

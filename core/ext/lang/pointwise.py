@@ -46,13 +46,13 @@ def broadcast_shapes(subject: str, shapes: Sequence[tuple[int, ...]]) -> tuple[i
 
 
 def broadcast_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The strides with which a layout fills a shape that it broadcasts to."""
+    """A layout's strides when it is broadcast to a shape."""
     own = (stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides))
     return (*(0,) * (len(shape) - len(layout.shape)), *own)
 
 
 def _collapsed(layouts: Sequence[Layout], shape: tuple[int, ...]) -> list[Layout]:
-    """The layouts, broadcast, with their axes in the last one's order in memory, and merged wherever all allow it."""
+    """Broadcast the layouts, sort their axes by the last layout's strides, and merge the axes that all can merge."""
     axes: list[tuple[int, tuple[int, ...]]] = []
     given = zip(shape, zip(*(broadcast_strides(layout, shape) for layout in layouts)))
     for extent, strides in sorted(given, key=lambda axis: -abs(axis[1][-1])):
@@ -77,40 +77,40 @@ class Traced:
 
     @cached_property
     def loops(self) -> bool:
-        """Whether it has a loop that may turn more than once."""
+        """Whether it has a loop that may iterate more than once."""
         return any(node.op == "loop" and not runs_once(node) for node in walk(self.body))
 
     @cached_property
     def lanewise(self) -> bool:
-        """Whether it is only arithmetic, which works on vectors as it stands."""
+        """Whether it is pure arithmetic, which works on vectors unchanged."""
         return all(node.op in opcodes.LANEWISE for node in self.body)
 
     @cached_property
     def suits_tiles(self) -> bool:
-        """Whether it is real arithmetic, with branches at most, which works on tiles."""
+        """Whether it has only real arithmetic and branches, so that it works on tiles."""
         plain = opcodes.LANEWISE | {"if", "var", "get", "set", "loop", "break"}
         real = not any(isinstance(each, Complex) for each in self.results)
         return real and not self.loops and all(node.op in plain and node.width == 1 for node in walk(self.body))
 
     @cached_property
     def copies(self) -> bool:
-        """Whether it only converts, which gives the same bits in any kernel."""
+        """Whether it only casts. A cast gives the same bits in any kernel."""
         return all(node.op == "cast" for node in self.body)
 
     @cached_property
     def multiplies(self) -> bool:
-        """Whether a result might come from a multiplication of floats, as those of most maths functions do."""
+        """Whether a result may come from a float multiplication, as most maths functions' results do."""
         return any(node.op in _COSTLY or node.op in ("mul", "div") for node in walk(self.body) if node.dtype.is_float)
 
     @cached_property
     def compares(self) -> bool:
-        """Whether it tests if two floats are equal, neither of which is a constant."""
+        """Whether it tests two non-constant floats for equality."""
         tests = (node.args for node in walk(self.body) if node.op in ("eq", "ne", "le"))
         return any(a is not b and a.dtype.is_float and "const" not in (a.op, b.op) for a, b in tests)
 
     @cached_property
     def weight(self) -> int:
-        """About how many instructions it takes."""
+        """An estimate of its instruction count."""
         return sum(20 if node.op in _COSTLY else 1 for node in walk(self.body))
 
 
@@ -127,7 +127,7 @@ class Pointwise:
         self.name = name
         self.function = function
         self.roles = roles
-        #: What the latest call captured.
+        #: The guards of the latest call.
         self.guards = Guards()
         self._traces: Memo[tuple[Any, ...], Traced] = Memo(256)
 
@@ -188,13 +188,13 @@ class Pointwise:
         return tuple(results) if several else results[0]
 
     def flatten(self, args: Sequence[Any]) -> Arguments:
-        """Check and take apart the function's arguments."""
+        """Check and flatten the function's arguments."""
         arguments = Arguments(self.name)
         arguments.add(self.roles, args)
         return arguments
 
     def trace(self, properties: Properties, tokens: Sequence[Any], real: DType | None = None) -> Traced:
-        """Compile the function on one element of each argument, which also tells the results' dtypes."""
+        """Compile the function on one element of each argument. That also gives the results' dtypes."""
         classes = tuple(token.dtype if isinstance(token, Layout) else token for token in tokens)
         real = real or real_dtype(classes)
         traced = self._traces.get((properties, classes, real))
@@ -224,7 +224,7 @@ class Pointwise:
     def as_launch(
         self, arguments: Arguments, out: Layout | None, properties: Properties
     ) -> tuple[Origin, list[Layout], bool]:
-        """The launch that computes the function into `out` or new tensors, their layouts, and if they form a tuple."""
+        """The launch that fills `out` or new tensors, the outputs' layouts, and whether they form a tuple."""
         tokens = arguments.tokens
         inputs = [token for token in tokens if isinstance(token, Layout)]
         shape = broadcast_shapes(self.name, [layout.shape for layout in [*inputs, *filter(None, [out])]])
@@ -235,7 +235,7 @@ class Pointwise:
         origin = origin_of(self.name, self.function, tokens, outputs, traced.loops, properties)
 
         def scalar() -> tuple[Traced, Sequence[Any], Sequence[Layout]]:
-            """As `specialise` has it, weak floats are double if any argument is, or if the function casts to that."""
+            """As in `specialise`, weak floats are float64 if any argument is, or if the function casts to float64."""
             double = any(node.dtype is dtypes.float64 for node in walk(traced.body))
             exact = self.trace(properties, tokens, dtypes.float64 if double else real_dtype([*tokens, *outputs]))
             return exact, origin.tokens[3 : 3 + len(tokens)], origin.tokens[-len(outputs) :]
@@ -276,7 +276,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _result_dtype(computed: DType, tokens: Sequence[Any]) -> DType:
-    """Floats under 32 bits are computed in float32, and a float32 result goes back to their dtype."""
+    """Floats under 32 bits are computed in float32, and a float32 result is cast back to their dtype."""
     found = {
         token.dtype if isinstance(token, Layout) else token for token in tokens if isinstance(token, Layout | DType)
     }
@@ -303,7 +303,7 @@ def _apply(function: Any, given: tuple[Any, ...], inputs: tuple[Any, ...], outpu
             lanes = [values.cast(each[position] if type(each) is tuple else each, out.dtype) for each in results]
             out.store(index, mathematics.vector(*lanes), intended=way.is_ragged)
 
-    if way.turned:
+    if way.transposed:
         traversal.in_tiles(way, inputs, compute)
         return
     # All loads come first, so that they are in flight together.

@@ -1,4 +1,4 @@
-"""From IR to a loaded program, through the engine's cache and the disk cache. Both are keyed by what it computes."""
+"""Compiles and loads IR, through the engine's cache and the disk cache. Both are keyed by a hash of the IR."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def threefry(k0: Any, k1: Any, low: Any) -> Any:
 
 @func
 def fraction(a: Any, b: Any, bits: int) -> Any:
-    """A multiple of 2^-bits in [0, 1), which every float of that many mantissa bits holds exactly."""
+    """A multiple of 2^-bits in [0, 1). A float with that many mantissa bits holds it exactly."""
     if bits <= 23:
         return m.cast((a ^ b) >> 32 - bits, dtypes.float32) * 2.0**-bits
     return m.cast(a, dtypes.float64) * 2.0**-32 + m.cast(b >> 12, dtypes.float64) * 2.0**-52
@@ -40,23 +40,23 @@ def fraction(a: Any, b: Any, bits: int) -> Any:
 def gaussian(k0: Any, k1: Any, position: Any, bits: int) -> Any:
     """A standard normal number, for a float of this many mantissa bits."""
     a, b = threefry(k0, k1, position)
-    # Box and Muller's transform. A double takes its angle from a second block.
+    # The Box-Muller transform. A double takes its angle from a second Threefry block.
     c, d = threefry(k0, k1, ~m.cast(position, uint32)) if bits > 23 else (b, m.cast(0, uint32))
     radius = 1 - fraction(a, b if bits > 23 else m.cast(0, uint32), bits)
-    if bits <= 23:  # 23 bits would end the tails at 5.6, so there the spare 9 of each word count too
+    if bits <= 23:  # 23 bits would cut the tails off at 5.6, so the tails also use the 9 spare bits of each word
         finer = (m.cast(~a, dtypes.float32) + m.cast((b & 511) + 1, dtypes.float32) * 2.0**-9) * 2.0**-32
         radius = m.where(~a < 1 << 17, finer, radius)
     turns, square = fraction(c, d, bits), -2 * m.log(radius)
     if (
         bits <= 23 and properties().kind == "gpu"
-    ):  # the general functions spend as much again on cases that cannot occur
+    ):  # the general functions cost twice as much, for cases that cannot occur here
         return m.where(square > 0, square * m.rsqrt(square), 0) * _sine(abs(turns - 0.5) - 0.25)
     return m.sqrt(square) * m.cos(2 * math.pi * turns)
 
 
 @func
 def _sine(turns: Any) -> Any:
-    """Of at most a quarter turn, to float32's precision."""
+    """The sine of at most a quarter turn, to float32's precision."""
     square, total = turns * turns, _SINE[-1]
     for coefficient in _SINE[-2::-1]:
         total = total * square + coefficient

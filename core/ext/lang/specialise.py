@@ -1,4 +1,4 @@
-"""From the classes of a launch's arguments to the IR of one specialisation."""
+"""Runs the front end on the classes of a launch's arguments, to give the IR of one specialisation."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class TensorClass(NamedTuple):
 
 
 def classify(layout: Layout, buffer: int) -> tuple[TensorClass, list[int]]:
-    """A layout's class, and the scalars that go with it: offset, extents, and the strides not built in."""
+    """A layout's class, and its run-time scalars: the offset, the extents, and the strides that are not compiled in."""
     dtype, shape, last = layout.dtype, layout.shape, len(layout.shape) - 1
-    # The stride of an axis with one element never matters, so it must not split a class.
+    # The stride of an axis of length 1 never matters, so it must not cause a recompile.
     strides = [stride if n > 1 else int(axis == last) for axis, (n, stride) in enumerate(zip(shape, layout.strides))]
     fixed = tuple(s if s == 1 or (s == 0 and axis == last) else None for axis, s in enumerate(strides))
     free = [stride for stride, known in zip(strides, fixed) if known is None]
@@ -51,7 +51,7 @@ def classify(layout: Layout, buffer: int) -> tuple[TensorClass, list[int]]:
 
 
 class Request(NamedTuple):
-    """All that decides a specialisation, besides the values that the kernel captures."""
+    """The compile key: everything that decides a specialisation, except the values that the kernel captures."""
 
     function: Func
     checked: bool
@@ -70,18 +70,18 @@ def real_dtype(classes: Sequence[Any]) -> DType:
 
 
 class Emitted(Func):
-    """A kernel that was derived from another's IR. It has that one's Python function, which is not compiled."""
+    """A kernel that was derived from another's IR. It keeps the source's Python function, but does not compile it."""
 
     def __init__(self, source: Func) -> None:
         self.function, self.name, self._lines = source.function, source.name, source._lines
 
     def prepare(self, declarations: Declarations) -> Callable[[], Block]:
-        """Emit the code that makes its arguments, and return what makes its body."""
+        """Emit the code that builds its arguments, and return a function that emits its body."""
         raise NotImplementedError
 
 
 class Traced(NamedTuple):
-    """A kernel of threads, and what went into it."""
+    """A thread kernel, with the front end's state."""
 
     kernel: Kernel
     context: Context
@@ -95,10 +95,10 @@ def specialise(request: Request, roles: Sequence[Role], properties: Properties, 
 
 
 def trace_threads(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> Traced:
-    """`specialise`, with all that it learns."""
+    """`specialise`, but returning the front end's state too."""
     found = _trace(request, roles, properties, name, real_dtype(request.classes))
     if found.context.real is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(found.kernel.body)):
-        return _trace(request, roles, properties, name, dtypes.float64)  # it casts to float64 itself
+        return _trace(request, roles, properties, name, dtypes.float64)  # the kernel casts to float64
     return found
 
 
@@ -116,7 +116,8 @@ def _trace(request: Request, roles: Sequence[Role], properties: Properties, name
             raise CompileError(f"{name} returns a value; a kernel writes its results to kl.Out parameters", where)
         body = block if isinstance(function, Emitted) else flow.structured(block)
     if not any(node.width > 1 for node in walk(body)):
-        for scalar in declarations.sizes:  # alignment cannot matter, so all its classes share one binary
+        # With no vector accesses alignment cannot matter, so all classes share one binary.
+        for scalar in declarations.sizes:
             scalar.attr = 1
     scalars = (*declarations.numbers, *declarations.sizes, *extents)
     kernel = Kernel(name, tuple(declarations.buffers.values()), scalars, extents, request.group, index, body)
@@ -125,7 +126,7 @@ def _trace(request: Request, roles: Sequence[Role], properties: Properties, name
 
 
 class Declarations:
-    """Turns classes, in order, into launch parameters and the kernel values that stand for them."""
+    """Turns argument classes, in order, into launch parameters and their kernel values."""
 
     def __init__(self, classes: Sequence[Any]) -> None:
         self._classes: Iterator[Any] = iter(classes)
@@ -133,7 +134,7 @@ class Declarations:
         self.numbers: list[Node] = []
         self.sizes: list[Node] = []
         self.arrays: list[Array] = []
-        #: By its id, the value of each bound argument, and the key, the parts and the numbers that made it.
+        #: Each bound argument's value, key, parts and numbers, by the id of the value.
         self.bound: dict[int, tuple[Any, ...]] = {}
 
     def next(self, role: Role) -> Any:

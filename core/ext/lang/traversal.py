@@ -1,4 +1,4 @@
-"""Which elements each thread of an elementwise kernel takes, so that its accesses are wide or coalesced."""
+"""Assigns the elements of an elementwise kernel to threads, so that accesses are vectorised or coalesced."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from ext.lang.launching import Grid
 from ext.lang.specialise import classify
 from ext.lang.threads import arrays, groups
 
-_SECTOR_BYTES = 32  # the least that a GPU moves between its caches
+_SECTOR_BYTES = 32  # the smallest transfer between a GPU's caches
 _TILE_THREADS = 256
 _CPU_TILES = 8
 _CPU_SHORT_ROW = 4
-_WORTH_TILES = 1 << 14  # elements; fewer do not repay the longer compilation
+_WORTH_TILES = 1 << 14  # elements; fewer do not repay the longer compile time
 
 
 class Traversal(NamedTuple):
-    """A thread takes `repeats` vectors of `width` elements, which lie apart along `axis`.
+    """A thread takes `repeats` vectors of `width` elements, spaced along `axis`.
 
-    With `rows`, a group takes a tile of the last two axes, of so many rows for each repeat. `run` neighbouring threads
-    then go down a column, so that a transposed input and the output are both accessed in whole sectors.
+    With `rows`, a group takes a tile of the last two axes, with that many rows for each repeat. `run` neighbouring
+    threads then go down a column, so that a transposed input and the output are both accessed in whole sectors.
 
-    With `turned`, a CPU's group is one subgroup, and takes `repeats` square tiles down the last two axes. The tensors
-    that it names are read along their own rows, and transposed in registers.
+    With `transposed`, a CPU's group is one subgroup, and takes `repeats` square tiles down the last two axes. The
+    tensors that `transposed` names are read along their own rows, and transposed in registers.
     """
 
     width: int = 1
@@ -38,12 +38,12 @@ class Traversal(NamedTuple):
     axis: int = 0
     rows: int = 0
     run: int = 0
-    turned: tuple[int, ...] = ()
+    transposed: tuple[int, ...] = ()
 
     @property
     def is_ragged(self) -> bool:
-        """Whether a thread may reach beyond the tensors."""
-        return self.width > 1 or self.repeats > 1 or self.rows > 0 or bool(self.turned)
+        """Whether a thread may go out of bounds."""
+        return self.width > 1 or self.repeats > 1 or self.rows > 0 or bool(self.transposed)
 
     def places(self) -> list[tuple[Node, ...]]:
         """In a kernel: the index of each of this thread's vectors."""
@@ -63,14 +63,14 @@ class Traversal(NamedTuple):
 
 
 def in_tiles(way: Traversal, inputs: Sequence[Any], compute: Callable[[tuple[Node, ...], list[Any]], None]) -> None:
-    """In a kernel with `turned` tensors: emit `compute(index, loaded inputs)` for each of this thread's elements."""
+    """With `transposed` tensors: emit `compute(index, loaded inputs)` for each of this thread's elements."""
     side, lane, index = groups.subgroup_size(), bare(groups.local_index()), current().index
     *outer, top, left = (bare(groups.group_id(axis)) for axis in range(current().rank))
     views, own, left = [each for each in inputs if isinstance(each, View)], build.cast(lane, index), left * side
     top *= side * way.repeats
     with _counting(top, build.apply("min", top + side * way.repeats, views[0].shape[-2]), side) as row:
         tiles = {}
-        for view in (views[position] for position in way.turned):
+        for view in (views[position] for position in way.transposed):
             values = _transposed([view.load((*outer, row + own, left + k), 1, 0) for k in range(side)], lane)
             tile = tiles[id(view)] = arrays.shared((side, side), values[0].dtype).trusted()
             for line, value in enumerate(values):
@@ -104,7 +104,7 @@ def _transposed(values: list[Node], lane: Node) -> list[Node]:
 
 
 def _transposed_axis(layouts: Sequence[Layout]) -> int | None:
-    """The axis along which some tensor is contiguous, if it jumps along the last."""
+    """The axis along which some tensor is contiguous, if that tensor is strided along the last axis."""
     for layout in layouts:
         if abs(layout.strides[-1]) > 1 and 1 in map(abs, layout.strides):
             return list(map(abs, layout.strides)).index(1)
@@ -112,7 +112,7 @@ def _transposed_axis(layouts: Sequence[Layout]) -> int | None:
 
 
 def _moved(layout: Layout, axis: int) -> Layout:
-    """With this axis second to last."""
+    """The layout with this axis moved to second last."""
     shape, strides = (
         (*each[:axis], *each[axis + 1 : -1], each[axis], each[-1]) for each in (layout.shape, layout.strides)
     )
@@ -127,17 +127,17 @@ def _swapped(layout: Layout) -> Layout:
 def chosen(
     layouts: list[Layout], outputs: int, loops: bool, properties: Properties
 ) -> tuple[list[Layout], Traversal, Grid]:
-    """For layouts of one shape, outputs last: those with their axes in the launch's order, its traversal and grid."""
-    turned = _transposed_axis(layouts)
-    if turned is not None:
-        layouts = [_moved(layout, turned) for layout in layouts]
+    """Choose the axis order, the traversal and the grid, for layouts of one shape. The outputs come last."""
+    fast_axis = _transposed_axis(layouts)
+    if fast_axis is not None:
+        layouts = [_moved(layout, fast_axis) for layout in layouts]
     shape = layouts[0].shape
     side = properties.subgroup_size
     worth = len(shape) > 1 and min(shape[-2:]) >= side > 1 and math.prod(shape) >= _WORTH_TILES
     if properties.kind == "cpu" and worth and not loops and layouts[-1].strides[-1] == 1:
         turns = [abs(x.strides[-1]) > 1 == x.strides[-2] and not x.dtype.is_complex for x in layouts[:-outputs]]
         if any(turns):
-            way = Traversal(repeats=_CPU_TILES, turned=tuple(k for k, each in enumerate(turns) if each))
+            way = Traversal(repeats=_CPU_TILES, transposed=tuple(k for k, each in enumerate(turns) if each))
             counts = (*shape[:-2], -(-shape[-2] // (side * way.repeats)), -(-shape[-1] // side))
             return layouts, way, Grid(counts, (*[1] * (len(shape) - 1), side))
     short = len(shape) > 1 and shape[-1] <= _CPU_SHORT_ROW < shape[-2] // side and math.prod(shape) >= _WORTH_TILES
@@ -147,7 +147,7 @@ def chosen(
             Traversal(1, shape[-1], len(shape) - 2),
             Grid((*shape[:-2], 1, shape[-2]), None),
         )
-    # A CPU vectorises by itself. Threads beyond a ragged end compute on zeros, on which a loop might never finish.
+    # A CPU vectorises across threads. Threads past a ragged end compute on zeros, on which a loop might never finish.
     if properties.kind == "cpu" or loops or not all(shape):
         return layouts, Traversal(), Grid(shape, None)
     itemsize = max(layout.dtype.itemsize for layout in layouts if layout.strides[-1] or layout is layouts[-1])
@@ -156,7 +156,7 @@ def chosen(
     largest = max((layout.dtype.itemsize for layout in along), default=0)
     aligned = all(classify(layout, 0)[0].aligned for layout in along if layout.dtype.itemsize == largest)
     width = widest if along and aligned and (shape[-1] >= 8 * widest or not shape[-1] % widest) else 1
-    if turned is not None and properties.max_group_size >= _TILE_THREADS:
+    if fast_axis is not None and properties.max_group_size >= _TILE_THREADS:
         rows = min(1 << (shape[-2] - 1).bit_length(), 32 if width > 1 else 8)
         if (columns := _TILE_THREADS // rows * width) <= 2 * shape[-1]:
             repeats = min(2 if width > 1 else 8, 1 << (-(-shape[-2] // rows) - 1).bit_length())

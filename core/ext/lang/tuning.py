@@ -28,7 +28,7 @@ R = TypeVar("R")
 FORMAT_VERSION = 1
 _DECLINING = (ResourceLimit, Refusal, Unsupported)
 _QUIET_SECONDS = 2.0
-_BATCH_SECONDS = 2e-3  # long enough for the cost of timing not to matter
+_BATCH_SECONDS = 2e-3  # long enough to hide the timer's overhead
 
 
 def is_on() -> bool:
@@ -40,10 +40,10 @@ def is_on() -> bool:
 
 
 def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
-    """Have a function that launches kernels called with the fastest of these keyword arguments.
+    """Decorate a function that launches kernels, so that it gets the fastest of these sets of keyword arguments.
 
-    The first call on a device, for each class of layouts and power of two of the sizes, times them all. A candidate is
-    passed over if it returns `NotImplemented`, or raises `ResourceLimit`, `Refusal` or `Unsupported`.
+    All candidates are timed at the first call for each device, class of layouts and power of two of the sizes. A
+    candidate is skipped if it returns `NotImplemented`, or raises `ResourceLimit`, `Refusal` or `Unsupported`.
 
     >>> @kl.kernel
     ... def double_kernel(x: kl.InOut):
@@ -75,7 +75,7 @@ def autotune(*candidates: Mapping[str, Any]) -> Callable[[Callable[..., R]], Cal
 
 
 def rank(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any) -> list[int]:
-    """The positions of some runs, the fastest first. `label` tells them from all others, in any process."""
+    """The candidates' positions, fastest first. `label` is their key in the disk cache."""
     return _ranked(name, label, runs, arguments)[0]
 
 
@@ -85,7 +85,7 @@ def _ranked(
     tensors: list[DispatchTensor] = []
     bucket = tuple(_bucket(arguments, tensors))
     if not tensors:
-        raise KindMismatch(f"{name}: no argument is a tensor, so nothing says where it runs")
+        raise KindMismatch(f"{name}: no argument is a tensor, so its device is unknown")
     device, order = tensors[0].device, list(range(len(runs)))
     if len(runs) > 1 and device.backend != "meta" and is_on():
         order = _ranking(name, device.root, (label, bucket), runs, tensors) or order
@@ -93,7 +93,7 @@ def _ranked(
 
 
 def fastest(name: str, label: str, runs: Sequence[Callable[[], Any]], arguments: Any) -> Any:
-    """Make the best of some runs that does not decline."""
+    """Run the fastest candidate that does not decline."""
     order, tensors = _ranked(name, label, runs, arguments)
     versions, first = [tensor._version() for tensor in tensors], None
     for position in order:
@@ -185,11 +185,11 @@ def _seconds(device: Device, run: Callable[[], Any]) -> float:
 
 
 class _Backup(watching.Watcher):
-    """Copies each tensor that a run is about to write, unless the run made it."""
+    """Backs up each tensor that a candidate is about to write, unless the candidate allocated it."""
 
     def __init__(self) -> None:
         self.copies: list[tuple[DispatchTensor, DispatchTensor]] = []
-        #: The storages whose values a run may use.
+        #: The storages whose values a candidate may read.
         self.read: set[Storage] = set()
         self._own: set[Storage] = set()
 

@@ -1,7 +1,7 @@
 """Runs a block kernel as Python on NumPy arrays, one block after another: its meaning, and its debugger.
 
 Products, reductions and sorts are NumPy's own. Arithmetic on elements, and accesses to tensors of any kind, are the
-instructions that a kernel of threads would have, run by the interpreter with a thread for each element.
+instructions that a thread kernel would have, run by the interpreter with a thread for each element.
 """
 
 from __future__ import annotations

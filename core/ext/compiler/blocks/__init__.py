@@ -1,1 +1,1 @@
-"""The block level: programs on tiles, and their way down to thread IR."""
+"""The block IR, and its lowering to thread IR."""

@@ -1,4 +1,4 @@
-"""What passes ask about a program: who uses a node, where it stands, and how an index varies across its tile."""
+"""Queries on a block program: a node's users, its enclosing loops, and how an index varies across its tile."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from ext.compiler.ir import Block, Node, runs_once, walk
 
 
 def is_view(node: Node) -> bool:
-    """Whether a node only shows its operand's elements: in another order, or widened to float32."""
+    """Whether a node only rearranges its operand's elements, or widens them to float32."""
     widens = node.op == "cast" and node.args[0].dtype.is_narrow_float and node.dtype is dtypes.float32
     return ir.is_transposition(node) or (widens and bool(shape_of(node)))
 
 
 def viewed(node: Node) -> Node:
-    """What a chain of views shows."""
+    """The source of a chain of views."""
     while is_view(node):
         node = node.args[0]
     return node
@@ -43,7 +43,7 @@ def cone_of(roots: Iterable[Node], within: Callable[[Node], bool], position: Map
 
 
 class Analysis:
-    """It holds for as long as the program is not changed."""
+    """The analysis of one program. It is valid until the program changes."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -51,7 +51,7 @@ class Analysis:
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.users: dict[Node, list[Node]] = defaultdict(list)
         self.parent: dict[Node, Node] = {}
-        #: The loop that cuts each dim, with its start and stop.
+        #: The start and the stop of each dim's loop.
         self.bounds: dict[ir.Dim, tuple[Node, Node]] = {}
         self._slopes: dict[Node, tuple[int | None, ...]] = {}
         self._ports: dict[tuple[int, bool], Port] = {}
@@ -66,7 +66,7 @@ class Analysis:
                 self._slopes[node] = self._slopes_of(node)
 
     def around(self, node: Node) -> Iterator[Node]:
-        """The instructions that a node stands in, from the innermost."""
+        """The instructions that enclose a node, innermost first."""
         while node in self.parent:
             node = self.parent[node]
             yield node
@@ -80,7 +80,7 @@ class Analysis:
         return sum(map(repeats, self.around(node)))
 
     def statement_of(self, node: Node, owner: Node) -> Node:
-        """The instruction in one of `owner`'s own blocks that is, or holds, a node."""
+        """The top-level instruction of `owner`'s blocks that is, or contains, a node."""
         return next(each for each in (node, *self.around(node)) if self.parent.get(each) is owner)
 
     def readers(self, node: Node) -> list[Node]:
@@ -89,27 +89,27 @@ class Analysis:
         return sorted(set(found), key=self.position.__getitem__)
 
     def port(self, access: Node) -> Port:
-        """What a load, a store or an atomic goes through."""
+        """The `Port` of a load, a store or an atomic."""
         key = id(access.attr.view), access.op == "load"
         if key not in self._ports:
             self._ports[key] = Port(access.attr.view, self.program.index, writes=access.op != "load")
         return self._ports[key]
 
     def is_steady(self, node: Node) -> bool:
-        """Whether a node gives the same value wherever it is computed again from the same operands."""
+        """Whether a node can be recomputed anywhere from the same operands."""
         return node.op in ir.PURE or (node.op == "load" and not self.port(node).written)
 
     def cone(self, roots: Iterable[Node], within: Callable[[Node], bool]) -> Block:
-        """The nodes that pass a test and that the roots need, as far as the test holds, in program order."""
+        """The backward slice of the roots, in program order. It stops at nodes that fail `within`."""
         return cone_of(roots, within, self.position)
 
     def ahead(self, roots: Sequence[Node], loop: Node) -> Block | None:
-        """What computes some values of a loop's body for any iteration, before it starts. None if nothing can."""
+        """The code that computes some of a loop body's values ahead of their iteration; None if that is impossible."""
         cone = self.cone(roots, lambda node: loop in self.around(node))
         return cone if all(self.is_steady(node) or node.op in ("start", "stop") for node in cone) else None
 
     def slope(self, node: Node, axis: int) -> int | None:
-        """How much a value grows with each step along an axis; None if that varies."""
+        """A value's constant stride along an axis; None if it has none."""
         return self._slopes[node][axis] if node in self._slopes else 0
 
     def is_uniform(self, node: Node) -> bool:

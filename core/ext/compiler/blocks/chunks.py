@@ -1,8 +1,8 @@
-"""Cuts the whole axes that do not fit into chunks.
+"""Splits whole axes that are too long for one tile into chunks.
 
-An axis whose elements never meet becomes one more axis of the grid. Otherwise each store, reduction or product that
-consumes it becomes a loop, which computes again, chunk by chunk, all that it needs. What cannot be computed again is
-kept in an array of tiles.
+An axis with no reduction across it becomes another axis of the grid. Otherwise each store, reduction or matmul that
+consumes it becomes a loop, which recomputes its operands chunk by chunk. What cannot be recomputed is kept in an array
+of tiles.
 """
 
 from __future__ import annotations
@@ -85,13 +85,13 @@ class _ToGrid(TileRewriter):
 
 
 class _Chunker(TileRewriter):
-    """A value with a long axis stays in the program only for loops to copy, and is then dead."""
+    """A value with a long axis stays in the program only so that loops can copy it. It is dead afterwards."""
 
     def __init__(self, analysis: Analysis, chunks: Mapping[Dim, int]) -> None:
         super().__init__()
         self._analysis, self._chunks, self.index = analysis, chunks, analysis.program.index
         self.results: dict[Node, Sequence[Node]] = {}
-        #: For an array of tiles, how far apart its chunks lie on each axis.
+        #: For an array of tiles, the stride of its chunks on each axis.
         self.strides: dict[Node, list[int]] = {}
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
@@ -188,7 +188,7 @@ class _Chunker(TileRewriter):
 
 
 class _Chunk:
-    """The body of one loop over chunks. `outer` is the block that the loop will end."""
+    """The body of one loop over chunks. The loop will be appended to the block `outer`."""
 
     def __init__(self, chunker: _Chunker, piece: Dim, outer: Block) -> None:
         self._chunker, self._piece, self._outer = chunker, piece, outer
@@ -198,7 +198,7 @@ class _Chunk:
         self.carried: list[tuple[Node, Node]] = []
 
     def of(self, node: Node, axis: int) -> Node:
-        """This chunk, along an axis, of a value or of a write."""
+        """The current chunk of a value or a write, along an axis."""
         if not shape_of(node):
             return node
         if (node, axis) not in self._known:
@@ -245,7 +245,7 @@ class _Chunk:
         totals: Sequence[Node],
         rest: Shape | None = None,
     ) -> list[Node]:
-        """Fold this chunk into some variables, and return what they held before."""
+        """Reduce this chunk into some variables, and return their previous values."""
         shape = shape_of(totals[0]) if rest is None else rest
         before = [self._chunker.make("get", (total,), total.dtype, shape) for total in totals]
         own = ir.results_of(ir.emit("reduce", *tiles, *scalars, shape=shape, attr=fold))

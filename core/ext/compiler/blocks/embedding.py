@@ -1,4 +1,4 @@
-"""A product of two views as a block program, lowered in the middle of a kernel of threads."""
+"""A matmul of two views as a block program, lowered inside a thread kernel."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from ext.errors import ResourceLimit
 
 
 class Factor(NamedTuple):
-    """`rows` lines of a view. `at` makes a subscript of a line's number and a position on the summed axis."""
+    """A matmul operand: `rows` rows of a view. `at` makes a subscript from a row and a position along k."""
 
     view: View
     rows: int
     at: Callable[[Node, Node], Sequence[Node]]
-    #: What the view yields, and what that is rounded to.
+    #: The dtype that the view yields, and the dtype that it is rounded to.
     element: DType
     rounded: DType
 
@@ -73,9 +73,9 @@ def embed_product(
     properties: Properties,
     pools: Pools,
 ) -> dict[tuple[int, int], Node] | None:
-    """Emit a product for the whole group, and return each thread's sums by their offsets. None if it does not fit.
+    """Emit a matmul for the whole group, and return each thread's accumulators by offset. None if it does not fit.
 
-    `layout` says, for each bit of a thread's index, how many rows and columns it moves those.
+    `layout` gives, for each bit of a thread's index, the rows and columns by which it moves those accumulators.
     """
     analysis = pipeline.prepare(_program(factors, bounds, total, tuple(layout)), schedule, properties)
     outer = (arg for node in analysis.nodes for arg in node.args if arg not in analysis.position)
@@ -93,7 +93,7 @@ def embed_product(
                 fence = [Node("fence_async")] * ("wgmma" in properties.intrinsics and dtypes.uint32 in pools.arrays)
                 if choice.resident > 1 and "resident" in properties.intrinsics and choice.stages == 1:
                     cursor.block.append(Node("resident", attr=choice.resident))
-                cursor.block += [*fence, Node("barrier"), *body]  # an earlier product may still be using the pools
+                cursor.block += [*fence, Node("barrier"), *body]  # an earlier matmul may still be using the pools
                 return lowering.yielded
             pools.maps = maps
             for array in pools.arrays.values():

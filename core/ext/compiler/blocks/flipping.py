@@ -1,4 +1,4 @@
-"""Turns `a @ b` into `(b.T @ a.T).T` where only b is decoded: `wgmma` takes only its left operand in registers."""
+"""Turns `a @ b` into `(b.T @ a.T).T` if only b is decoded, since `wgmma` takes only its left operand in registers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ext.compiler.properties import MatrixInstruction
 
 
 def flip_products(program: Program, sizes: Mapping[str, int]) -> Program:
-    """A variable that accumulates such a product is transposed with it."""
+    """Swap the operands of such matmuls, and transpose their accumulators with them."""
     analysis = Analysis(program)
 
     def pays(dot: Node) -> bool:
@@ -25,7 +25,7 @@ def flip_products(program: Program, sizes: Mapping[str, int]) -> Program:
         return halves and tall and decoded and a.op == "load" and bool(analysis.port(a).raw)
 
     dots = [node for node in analysis.nodes if node.op == "dot"]
-    if not dots or not all(map(pays, dots)):  # results that meet should share a layout
+    if not dots or not all(map(pays, dots)):  # results that are combined should share a layout
         return program
     updates = (user for dot in dots for user in analysis.users[dot] if user.op == "set")
     return simplify(rewritten(program, _Flipper({update.args[0] for update in updates})))

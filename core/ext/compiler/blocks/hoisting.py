@@ -1,4 +1,4 @@
-"""Moves integer divisions out of the loops that do not change them. Targets leave those, since one may trap there."""
+"""Hoists loop-invariant integer divisions. Vendors' compilers do not, since a division may trap."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def hoist_divisions(block: Block) -> Block:
 
 
 def _invariant(body: Block) -> Block:
-    """A loop's unchanging divisions, with what they need."""
+    """A loop's invariant divisions, with their operands."""
     nodes, changing = list(walk(body)), set[Node]()
     for node in nodes:
         if node.op not in opcodes.LANEWISE or not changing.isdisjoint(node.args):

@@ -1,4 +1,4 @@
-"""The scalars that the host can work out before a launch, and what compiled code assumes about them."""
+"""The scalars that the host can compute before a launch, and the guards that compiled code has on them."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Host:
         return self._known[node]
 
     def given(self, parameter: Node, value: int) -> Host:
-        """The same, with another value for one parameter."""
+        """A copy with another value for one parameter."""
         return Host({**self._parameters, parameter: value})
 
     def _computed(self, node: Node) -> Any:
@@ -48,7 +48,10 @@ class Host:
 
 
 class Facts:
-    """The questions that a compilation asked about its launch. The code serves any launch with the same answers."""
+    """Guards: the questions that a compilation asked about its launch.
+
+    Its code serves any launch that answers alike.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host

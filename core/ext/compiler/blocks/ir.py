@@ -6,7 +6,7 @@ scalars. `if`, `loop`, `break` and `report` take scalars only. These are new, or
 
     grid(*bounds)               attr: a dim for each pair of bounds. Its block runs for each piece of each, in any order
     for(start, stop)            attr: a dim. Its block runs for each piece, in order. `break` leaves it
-    start, stop                 attr: a dim. The bounds of its present piece
+    start, stop                 attr: a dim. The bounds of its current piece
     iota                        0, 1, 2... along its one axis
     arrange(x)                  attr: for each axis, the axis of x that it is, or None. Transposes and broadcasts
     load(*index)                attr: an `Access`. Each index is a scalar, or a tile of the result's shape
@@ -15,13 +15,13 @@ scalars. `if`, `loop`, `break` and `report` take scalars only. These are new, or
     reduce(*tiles, *scalars)    attr: a `Fold`, whose combiner reads the scalars. Its shape is its results'
     scan(*tiles, *scalars)      the same; inclusive
     result(fold)                attr: which of the fold's results
-    yield(x)                    hands x to the kernel of threads around the program. attr: see `embed_product`
+    yield(x)                    hands x to the thread kernel around the program. attr: see `embed_product`
     sort(x)                     attr: the axis. x is unsigned
 
 A `var` with an attr is an array of that many tiles: its `get` and `set` take a position as their last operand.
 
 An axis holds `size` elements at most, and fewer in a last piece. What lies beyond its extent is padding, which has any
-value. Lowering keeps it out of products, folds, sorts and stores.
+value. Lowering keeps it out of matmuls, reductions, sorts and stores.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from ext.compiler.ir import Block, Node, Trace, cursor, walk
 from ext.compiler.rewrite import Rewriter
 from ext.dtypes import DType
 
-#: The longest whole axis that a product takes, and whose exact length is compiled in.
+#: The longest whole axis that a matmul takes. Up to here, an axis's exact length is compiled in.
 SHORT_AXIS = 512
 MAX_PIECE = 1 << 16
 
@@ -56,11 +56,11 @@ class Dim:
     """An axis of tiles: the pieces of one loop, or a whole axis."""
 
     name: str
-    #: The most elements; None where the schedule picks.
+    #: The maximum length; None where the schedule picks it.
     size: int | None
     #: A whole axis's length, which the host knows. None for pieces.
     extent: Node | None = None
-    #: The fewest elements.
+    #: The minimum length.
     least: int = 1
     #: Where `kl.tiles` was called. None for a `range`.
     site: Hashable = None
@@ -102,7 +102,7 @@ def arrange(node: Node, axes: Sequence[int | None], shape: Sequence[Dim]) -> Nod
 
 
 def filled(node: Node, shape: Shape) -> Node:
-    """A scalar in each element of a tile; a tile as it is."""
+    """A scalar broadcast to a tile. A tile is returned unchanged."""
     return node if shape_of(node) else arrange(node, [None] * len(shape), shape)
 
 
@@ -114,7 +114,10 @@ def is_transposition(node: Node) -> bool:
 
 
 def on_tiles(block: Block, known: dict[Node, Node]) -> Callable[[Node], Node]:
-    """Emit straight scalar code on tiles of one shape, in place of some inputs. Returns what maps its values."""
+    """Emit straight-line scalar code on tiles of one shape.
+
+    `known` replaces inputs. Returns a mapping of its values.
+    """
 
     def value(node: Node) -> Node:
         return known.get(node, node)
@@ -139,16 +142,16 @@ def lanewise(function: Callable[..., Node], *operands: Node) -> Node:
 
 @attrs.frozen
 class Access:
-    """What a load, a store or an atomic goes to."""
+    """The target of a load, a store or an atomic."""
 
     view: View
-    #: What a load gives outside the view, or an atomic's kind.
+    #: A load's out-of-bounds value, or an atomic's kind.
     detail: Any = 0
 
 
 @attrs.frozen(eq=False)
 class Fold:
-    """A reduction or a scan along an axis, with an associative combiner in straight scalar code."""
+    """A reduction or a scan along an axis, with an associative combiner in straight-line scalar code."""
 
     axis: int
     #: The left values, the right values, then the scalars that the instruction passes.
@@ -176,7 +179,7 @@ def results_of(fold: Node) -> list[Node]:
 
 @attrs.frozen(cache_hash=True)
 class Schedule:
-    """What a user has chosen. Sizes go by the loop's variable."""
+    """A user's choices. Tile sizes are keyed by the name of their loop variable."""
 
     sizes: tuple[tuple[str, int], ...] = ()
     subgroups: int | None = None
@@ -184,7 +187,7 @@ class Schedule:
 
 
 class Fit(NamedTuple):
-    """A launch is refused if the range from `start` to `stop` is not empty, and lies partly outside an extent."""
+    """A launch-time check: the range from `start` to `stop` must be empty, or lie within the extent."""
 
     start: Node
     stop: Node

@@ -1,4 +1,4 @@
-"""Layouts, as linear maps over bits.
+"""Linear layouts: register and shared-memory layouts, as linear maps over bits.
 
 A tile is padded to powers of two, so an element's row-major position is a string of bits. A register layout maps the
 bits of a thread's index to those bits: the thread holds every element that agrees with it there, and a thread bit that
@@ -64,7 +64,7 @@ class Linear(tuple[int, ...]):
         return result
 
     def then(self, other: Linear) -> Linear:
-        """This map, followed by another."""
+        """The composition: this map, and then another."""
         return Linear(map(other, self))
 
     def without(self, mask: int) -> Linear:
@@ -82,7 +82,7 @@ class Linear(tuple[int, ...]):
         return sum(1 << k for k, image in enumerate(self) if not image)
 
     def emit(self, value: Node) -> Node:
-        """The image of a run-time integer. Bits that move equally far move together."""
+        """Emit the image of a run-time integer. Bits that shift equally far are moved together."""
         moves: dict[int, int] = {}
         for k, image in enumerate(self):
             for bit in bits_of(image):
@@ -92,7 +92,7 @@ class Linear(tuple[int, ...]):
 
 
 class Box:
-    """The bits of a padded tile. Along each axis, only the first `reach` elements can ever be real."""
+    """The index bits of a padded tile. Along each axis, the elements from `reach` on are always padding."""
 
     def __init__(self, sizes: Sequence[int], reach: Sequence[int]) -> None:
         self.sizes, self.reach = tuple(sizes), tuple(reach)
@@ -116,11 +116,11 @@ class Box:
         return flat >> self.shifts[axis] & self.sizes[axis] - 1
 
     def along(self, threads: Linear, axis: int) -> Linear:
-        """From a thread's index to the coordinate of its first element."""
+        """The map from a thread's index to the coordinate of its first element."""
         return Linear(self.coordinate(image, axis) for image in threads)
 
     def keys(self, threads: Linear) -> list[int]:
-        """The positions that thread 0 holds, but for those that are padding in every thread."""
+        """The positions that thread 0 holds, except those that are padding in every thread."""
         found, held = [0], threads.span
         for axis, shift in enumerate(self.shifts):
             own = [key for key in subsets(bits_of(self.mask(axis) & ~held)) if key >> shift < self.reach[axis]]
@@ -133,7 +133,7 @@ class Box:
         return taken & -taken or self.sizes[axis]
 
     def onto(self, other: Box, axes: Sequence[int | None]) -> Linear:
-        """The map to another box, given the axis there that each axis here is."""
+        """The map to another box. `axes` gives that box's axis for each axis of this one."""
         images: list[int] = []
         for size, axis in reversed(list(zip(self.sizes, axes))):
             images += [0] * log2(size) if axis is None else other.bits(axis)

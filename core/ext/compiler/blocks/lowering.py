@@ -1,4 +1,4 @@
-"""What lowering does on every device: scalars, control flow, and the bounds of each piece."""
+"""The lowering that every device shares: scalars, control flow, and the bounds of each piece."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _GROUPED_ROWS = 8
 
 
 class Span(NamedTuple):
-    """A dim's present piece. It has at least `least` elements."""
+    """A dim's current piece. It has at least `least` elements."""
 
     start: Node
     extent: Node
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """Where a group is, among the blocks that it takes."""
+    """A group's position in the sequence of blocks that it runs."""
 
     is_first: Node
     following: Node
@@ -39,7 +39,7 @@ class Turn(NamedTuple):
 
 @contextmanager
 def counting(count: Node | int, step: int = 1, start: Node | None = None) -> Iterator[Node]:
-    """A context that repeats, with a counter that goes up from `start` while it is below `count`."""
+    """A context that loops, with a counter that goes up from `start` while it is below `count`."""
     dtype = next((each.dtype for each in (count, start) if isinstance(each, Node)), dtypes.int32)
     counter = var(start or const(0, dtype))
     with loop():
@@ -60,7 +60,7 @@ def count_pieces(start: Node, stop: Node, step: int) -> Node:
 
 
 def slot() -> Block:
-    """A place at the cursor, for code that is only written later."""
+    """A placeholder at the cursor, for code that is emitted later."""
     return emit("slot", blocks=([],)).blocks[0]
 
 
@@ -74,11 +74,11 @@ def _without_slots(block: Block) -> Iterator[Node]:
 
 
 class Lowering(ABC):
-    """Walks a program once, and emits thread IR. A subclass says how tiles are held."""
+    """Walks a program once, and emits thread IR. A subclass decides the layouts of tiles."""
 
-    #: Whether blocks that read the same memory should run at the same time.
+    #: Whether to reorder the grid, so that blocks that read the same memory run at the same time.
     groups_blocks = False
-    #: Whether a few groups take all the blocks in turn, even where the host knows how many there are.
+    #: Whether a fixed number of groups loop over all the blocks, even if the host knows the number of blocks.
     persistent = False
 
     def __init__(self, tiling: Tiling, properties: Properties, facts: Facts) -> None:
@@ -86,7 +86,7 @@ class Lowering(ABC):
         self.index = self.analysis.program.index
         self.scalars: dict[Node, Node] = {}
         self.spans: dict[Dim, Span] = {}
-        #: What `explain` says, each with the line that it is about.
+        #: The notes for `explain`, each with its source line.
         self.notes: dict[tuple[Trace, str], None] = {}
         #: The launch's size. Where the host cannot know the number of blocks, each group takes several.
         self.groups = Node("scalar", self.index, attr=1)
@@ -102,10 +102,10 @@ class Lowering(ABC):
         return nullcontext()
 
     def settle(self) -> None:
-        """Finish what is under way, before control flow."""
+        """Finish asynchronous work, before control flow."""
 
     def note(self, text: str) -> None:
-        """Say something about the present line."""
+        """Add a note about the current line, for `explain`."""
         self.notes[cursor.trace, text] = None
 
     def number(self, value: int) -> Node:
@@ -113,13 +113,13 @@ class Lowering(ABC):
         return const(value, self.index)
 
     def scalar(self, node: Node) -> Node:
-        """A scalar's value. One that was left out as dead is computed here, from the launch's parameters."""
+        """A scalar's value. If it was removed as dead, it is recomputed here from the launch's parameters."""
         if node in self.scalars or node.op in opcodes.LEAVES:
             return self.scalars.get(node, node)
         return emit(node.op, *map(self.scalar, node.args), dtype=node.dtype)
 
     def corner(self, node: Node) -> Node:
-        """The first element of a tile that follows from scalars, positions and loads."""
+        """The first element of a tile that depends only on scalars, positions and loads."""
         if not shape_of(node):
             return self.scalar(node)
         args = [self.corner(arg) for arg in node.args]
@@ -145,7 +145,7 @@ class Lowering(ABC):
         self.settle()
 
     def statement(self, node: Node) -> None:
-        """Lower one."""
+        """Lower one instruction."""
         cursor.trace = node.trace
         if node.op == "for":
             self.counted(node)
@@ -191,7 +191,7 @@ class Lowering(ABC):
         return count_pieces(start, stop, self.tiling.step(dim))
 
     def enter(self, dim: Dim, position: Node, full: bool = False) -> None:
-        """Make one of a dim's pieces the present one. `full`: it is known to have all its elements."""
+        """Make one of a dim's pieces current. `full` says that it is known not to be short."""
         (start, stop), step = map(self.scalar, self.analysis.bounds[dim]), self.tiling.step(dim)
         first = start + position * step
         if full or step == 1 or self._divides(dim):
@@ -211,7 +211,7 @@ class Lowering(ABC):
             self.block(node.blocks[0])
 
     def ends_with_tensor(self, access: Node, axis: int) -> bool:
-        """Whether an access's padding along an axis lies outside its tensor, and so is neither read nor written."""
+        """Whether an access's padding along an axis is out of bounds, and so is neither read nor written."""
         dim, port, unit = shape_of(access)[axis], self.analysis.port(access), self.tiling.pattern(access).axes[axis]
         index = [each for each in access.args[access.op != "load" :] if self.analysis.slope(each, axis) != 0]
         if unit is None or len(index) != 1:
@@ -227,7 +227,7 @@ class Lowering(ABC):
             return False
         if extent is None or start.op != "scalar":
             return extent is not None and not relative and self.facts.same(stop, extent)
-        step = self.tiling.step(dim)  # a range that a parameter places, such as a slab, may have no padding at all
+        step = self.tiling.step(dim)  # a range at a parameter's offset, such as a slab, may have no padding at all
         return bool(self.facts.ask(lambda a, b, n: b - a * relative == n or (b - a) % step == 0, start, stop, extent))
 
     # The grid
@@ -249,7 +249,7 @@ class Lowering(ABC):
             self.block(node.blocks[0])
 
     def enter_block(self, flat: Node) -> None:
-        """Make the pieces of the block with this number the present ones."""
+        """Make the pieces of the block with this number current."""
         dims, counts, positions = list(self.analysis.program.grid.attr), self._counts, []
         if len(dims) > 1 and self.groups_blocks:
             flat, last = self._grouped(dims, flat, counts)
@@ -262,7 +262,7 @@ class Lowering(ABC):
             self.enter(dim, position)
 
     def _grouped(self, dims: Sequence[Dim], flat: Node, counts: Sequence[Node]) -> tuple[Node, Node]:
-        """A row of the grid and a position on its last axis. A few rows advance together, longest block first."""
+        """A row of the grid and a position on its last axis. A few rows run at once, the longest block first."""
         loops = [node for node in self.analysis.nodes if node.op == "for"]
 
         def decides(end: int) -> bool:

@@ -1,6 +1,7 @@
-"""How a tile lies in a tensor: which of its axes is contiguous, and how many elements one access can move.
+"""A tile's access pattern: which of its axes is contiguous, and how many elements one access can move.
 
-A view may be quantized, paged or a third party's, so nothing here asks what it is. It emits one access, and looks.
+A view may be quantized, paged or a third party's, so nothing here tests its type. Instead it emits one access, and
+inspects the IR.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ext.dtypes import DType
 
 
 def slope_of(node: Node, slopes: Sequence[int | None]) -> int | None:
-    """How fast a lane-wise instruction's result grows, given how fast its operands do. None: irregularly."""
+    """The stride of a lane-wise instruction's result, given those of its operands. None if it is not constant."""
     if all(slope == 0 for slope in slopes):
         return 0
     known = [slope for slope in slopes if slope is not None]
@@ -40,7 +41,7 @@ def _sole_step(moves: list[int | None]) -> int | None:
 
 
 class Port:
-    """A view, as the loads or the writes of a block kernel reach it."""
+    """A view, as a block kernel's loads and writes access it."""
 
     def __init__(self, view: View, index: DType, writes: bool) -> None:
         self.view, self._index, self._writes = view, index, writes
@@ -50,7 +51,7 @@ class Port:
         used = (node.args[0].args[0] for node in walk(block) if node.args and node.args[0].op == "view")
         #: The buffers that it touches and that the kernel may write.
         self.written = tuple(dict.fromkeys(buffer for buffer in used if buffer.attr == "write"))
-        #: The plain view whose elements are this one's values, if there is one.
+        #: The underlying plain view, if its elements are this view's values unchanged.
         self.raw = raw and raw.args[0]
         self._traced = given, block, self._coordinates(raw) if raw else ()
         self._slopes = [self._moves(axis) for axis in range(len(given))] if raw else []
@@ -60,7 +61,7 @@ class Port:
             self.raw = None
 
     def _moves(self, axis: int, run: int = 1, divides: Callable[[Node], bool] = bool) -> list[int | None]:
-        """How the raw index moves along an axis of the view, within aligned runs. `divides` asks about a divisor."""
+        """The raw index's strides along an axis of the view, within aligned runs. `divides` tests a divisor."""
         given, block, coordinates = self._traced
         slopes: dict[Node, int | None] = {given[axis]: 1}
         multiple = Multiples()
@@ -73,7 +74,7 @@ class Port:
         return [slopes.get(each, 0) for each in coordinates]
 
     def stepped(self, axis: int, run: int, facts: Facts) -> int | None:
-        """The one raw axis that an aligned run along an axis of the view steps through, as it does within a page."""
+        """The one raw axis that an aligned run along a view's axis steps through, as within a page of a KV cache."""
 
         def divides(node: Node) -> bool:
             return bool(facts.ask(lambda by: (1 << by % 64 if node.op == "shr" else by) % run == 0, node.args[1]))
@@ -96,7 +97,7 @@ class Port:
         return access.args[1 + self._writes :]
 
     def locate(self, index: Sequence[Node], unit: int) -> tuple[Node, list[Node]]:
-        """The raw view with one axis moved to the end, where vectors run, and the element's index in that."""
+        """The raw view with its vector axis moved to the end, and the element's index in that view."""
         with into([]) as block:
             access = self._access(index)
         cursor.block += block[: block.index(access)] if access else []
@@ -108,7 +109,7 @@ class Port:
         return Node("view", raw.dtype, args=(*raw.args[:2], *parts[1], *parts[2]), attr=True), parts[0]
 
     def steps(self, slopes: Sequence[int | None]) -> list[int | None]:
-        """How the raw index moves when the view's index moves by these."""
+        """The raw index's strides, given those of the view's index."""
         if self.raw is None:
             return list(slopes)
         found: list[int | None] = []
@@ -126,7 +127,7 @@ class Port:
         return stride.op == "const" and stride.attr == 1
 
     def alignment(self, multiples: Sequence[int], unit: int) -> tuple[int, int]:
-        """The longest run, up to 16 bytes, that starts aligned; and the longest that also never straddles an edge."""
+        """The longest aligned vector, up to 16 bytes, and the longest that also never crosses the tensor's edge."""
         if self.raw is None:
             return 1, math.gcd(self.view._run_length, multiples[-1])
         with into([]):
@@ -144,7 +145,7 @@ class Port:
         return cast(emit("load", view, *index, dtype=view.dtype, width=width, attr=True), dtype)
 
     def run(self, index: Sequence[Node], unit: int | None, width: int, dtype: DType) -> Run:
-        """As `load` with zeros outside, but with any scales still apart."""
+        """As a zero-filled `load`, but with any scales not yet applied."""
         return Run(self.load(index, unit, width, 0, dtype)) if self.raw else self.view._run(index, width)
 
     def store(self, index: Sequence[Node], unit: int | None, value: Node) -> None:
@@ -157,9 +158,9 @@ class Port:
 
 
 class Pattern(NamedTuple):
-    """One access of a tile."""
+    """The pattern of one access to a tile."""
 
-    #: The tile's contiguous axis, and the axis of the port along which that runs; None if it has none.
+    #: The tile's contiguous axis, and the matching axis of the port; None if it has none.
     axis: int | None
     unit: int | None
     #: See `Port.alignment`.
@@ -172,7 +173,7 @@ class Pattern(NamedTuple):
     def of(
         cls, port: Port, slopes: Sequence[Sequence[int | None]], multiples: Callable[[int], Sequence[int]]
     ) -> Pattern:
-        """`slopes` and `multiples` give, for a tile's axis, each index's slope and what divides its first value."""
+        """For a tile's axis, `slopes` gives each index's stride, and `multiples` the alignment of its first value."""
         moves = [port.steps(along) for along in slopes]
         axes = tuple(map(_sole_step, moves))
         for axis, unit in reversed(list(enumerate(axes))):

@@ -16,7 +16,7 @@ from ext.compiler.blocks.ir import Dim, Program, Schedule
 from ext.compiler.blocks.lowering import Lowering
 from ext.compiler.blocks.products import choose_products
 from ext.compiler.blocks.schedule import Choice, Scheduler
-from ext.compiler.blocks.simplify import hasten_maths, simplify
+from ext.compiler.blocks.simplify import simplify, use_fast_maths
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.blocks.variables import merge_variables
 from ext.compiler.ir import Block, Kernel, Node, Trace
@@ -39,7 +39,7 @@ def prepare(program: Program, schedule: Schedule, properties: Properties) -> Ana
     """The passes that come before the schedule."""
     program = merge_variables(simplify(program))
     if properties.kind == "gpu":
-        program = hasten_maths(program)
+        program = use_fast_maths(program)
     return Analysis(choose_products(program, dict(schedule.sizes), properties))
 
 
@@ -54,7 +54,7 @@ def lower(
 ) -> Lowered:
     """Lower with the best choice that fits the device. The kernel's last scalar is the number of groups.
 
-    `prologue` computes the scalars that views keep for their own accesses.
+    `prologue` computes the scalars that views use in their own accesses.
     """
     analysis, refusal = prepare(program, schedule, properties), None
     for choice in Scheduler(analysis, schedule, properties):

@@ -1,4 +1,4 @@
-"""Chooses each product's instruction, and lets it accumulate in place."""
+"""Chooses each matmul's instruction, and makes it accumulate in place."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
 from ext.dtypes import DType
 
-#: The most rows or columns of a thin product; and of one whose long operand is decoded for tensor cores.
+#: The most rows or columns of a thin matmul (a GEMV), and of one whose long operand is decoded for tensor cores.
 THIN, THIN_DECODED = 8, 16
-_KEPT_DEPTH = 128  # of all the operands that a loop holds as fragments
+_KEPT_DEPTH = 128  # the total k of the operands that a loop keeps in registers
 
 
 class Thin(NamedTuple):
-    """The attr of a product that is bound by reading one operand: the one on this side, which is used as it arrives."""
+    """The attr of a memory-bound matmul. The operand on this side is streamed: it is used as it is loaded."""
 
     side: int
 
 
 def streamed(operand: Node) -> tuple[Node, DType | None] | None:
-    """The load that an operand shows, and the dtype that it rounds that to; None if it does anything else."""
+    """The load behind an operand, and the dtype that it is rounded to; None if the operand does anything else."""
     base, rounding = viewed(operand), None
     if base.op == "cast":
         base, rounding = viewed(base.args[0]), base.dtype
@@ -38,12 +38,12 @@ def streamed(operand: Node) -> tuple[Node, DType | None] | None:
 
 
 def uncast(node: Node) -> Node:
-    """What a chain of casts starts from."""
+    """The source of a chain of casts."""
     return uncast(node.args[0]) if node.op == "cast" else node
 
 
 def has_pairs(dtype: DType, properties: Properties) -> bool:
-    """Whether a thin product with this dtype on its short side can use tensor cores."""
+    """Whether a thin matmul whose short operand has this dtype can use tensor cores."""
     return {"pair", "mma"} <= properties.intrinsics and dtype in (dtypes.float16, dtypes.bfloat16)
 
 
@@ -82,14 +82,14 @@ def choose_products(program: Program, sizes: Mapping[str, int], properties: Prop
 
 
 def updated_by(dot: Node, analysis: Analysis) -> Node | None:
-    """The `set` that takes a product's result at once, if that is its only use."""
+    """The `set` that directly stores a matmul's result, if that is the result's only use."""
     following = analysis.nodes[analysis.position[dot] + 1 :][:1]
     taken = analysis.users[dot] == following and following[0].op == "set" and following[0].args[0].attr is None
     return following[0] if taken and analysis.parent[following[0]] is analysis.parent[dot] else None
 
 
 def by_outer_products(dot: Node, tiling: Tiling) -> bool:
-    """Whether threads multiply so large a tile that each step along k should read a run of rows and one of columns."""
+    """Whether the tile is large enough for register tiling: each step along k is an outer product of two vectors."""
     return dot.op == "dot" and isinstance(dot.attr, str) and tiling.box(shape_of(dot)).count >= 64 * 128
 
 
@@ -110,7 +110,7 @@ class _Chooser(TileRewriter):
         for side in (1, 0) if old.op == "add" else ():
             product, analysis = old.args[side], self._analysis
             alone = analysis.users[product] == [old] and old.args[1 - side] is not product
-            # Tensor cores sum products of 8-bit floats in fewer bits than float32 has.
+            # Tensor cores accumulate fp8 products with less precision than float32.
             alone &= not (isinstance(unit := args[side].attr, MatrixInstruction) and _is_fp8(unit.input))
             if product.op == "dot" and alone and analysis.parent.get(product) is analysis.parent.get(old):
                 addend = ir.filled(args[1 - side], shape_of(old))
@@ -139,7 +139,8 @@ class _Chooser(TileRewriter):
         properties = self._properties
         if properties.kind == "cpu":
             return "this device is a CPU"
-        # What takes float32 is TF32 on some devices, and they do not say so. It still holds every narrower float.
+        # A float32 instruction is TF32 on some devices, which do not report that. TF32 still holds every narrower
+        # float.
         narrow = a.dtype is b.dtype and a.dtype.is_narrow_float
         offered = [
             each
@@ -168,20 +169,20 @@ def _is_fp8(dtype: DType) -> bool:
 
 
 def has_fragments(instruction: MatrixInstruction, properties: Properties) -> bool:
-    """Whether an instruction takes its operands in registers, in layouts that are known."""
+    """Whether an instruction takes its operands in registers, with known fragment layouts."""
     loads = not opcodes.FRAGMENT_LOADS.isdisjoint(properties.intrinsics)
     return loads and "mma" in properties.intrinsics and instruction.c_layout is not None
 
 
 def uses_fragments(dot: Node, properties: Properties) -> bool:
-    """Whether this is a product on such an instruction."""
+    """Whether this is a matmul on such an instruction."""
     return isinstance(dot.attr, MatrixInstruction) and has_fragments(dot.attr, properties)
 
 
 def _is_kept(dot: Node, tiling: Tiling, properties: Properties) -> bool:
-    """Whether a loop holds this product's left operand, which it never changes, as fragments.
+    """Whether a loop keeps this matmul's loop-invariant left operand in registers, as fragments.
 
-    That pays where shared memory is scarce, and where a chain of products gives each subgroup whole rows.
+    That pays where shared memory is scarce, and where a chain of matmuls gives each subgroup whole rows.
     """
     analysis, loop = tiling.analysis, tiling.analysis.loop_of(dot)
     dots = [node for node in analysis.nodes if node.op == "dot" and analysis.loop_of(node) is loop]
@@ -192,7 +193,7 @@ def _is_kept(dot: Node, tiling: Tiling, properties: Properties) -> bool:
 
 
 def decoded_run(dot: Node, tiling: Tiling, properties: Properties) -> int:
-    """The run of a `wgmma`'s left operand that each thread decodes, and then trades for fragments. 0 if it does not."""
+    """How many values of a `wgmma`'s left operand each thread decodes, and then shuffles into fragments. 0 if none."""
     load, unit, (rows, depth) = uncast(dot.args[0]), dot.attr, map(tiling.size, shape_of(dot.args[0]))
     halves = "wgmma" in properties.intrinsics and isinstance(unit, MatrixInstruction) and unit.input.bits == 16
     if not halves or rows < 64 or load.op != "load" or load.dtype.bits < 32 or tiling.analysis.port(load).raw:
@@ -214,5 +215,5 @@ def _is_computed(dot: Node, tiling: Tiling, properties: Properties) -> bool:
 
 
 def is_held(dot: Node, tiling: Tiling, properties: Properties) -> bool:
-    """Whether a left operand that comes from memory reaches its fragments with no shared memory."""
+    """Whether a left operand goes from global memory to its fragments without passing through shared memory."""
     return any(test(dot, tiling, properties) for test in (decoded_run, _is_kept, _is_computed))

@@ -1,7 +1,7 @@
-"""Chooses tile sizes, the group's size and the number of stages.
+"""Chooses tile sizes, the number of threads and the number of pipeline stages.
 
-The choice follows from what the kernel does with each dim, and from the device. It never follows from the length of an
-axis that is cut into pieces, so one compilation serves every length.
+The choice depends on the device, and on what the kernel does with each dim. It never depends on the length of a tiled
+axis, so one compilation serves every length.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ext.compiler.blocks import ir, needs
+from ext.compiler.blocks import ir, resources
 from ext.compiler.blocks.analysis import Analysis
 from ext.compiler.blocks.gpu.copies import is_copyable
 from ext.compiler.blocks.gpu.loops import across_blocks, is_hot
@@ -24,21 +24,21 @@ from ext.errors import InvalidArgument, ResourceLimit
 
 _REGISTER_FILE = 1 << 16  # 32-bit registers that one group can count on
 _OTHER_REGISTERS = 40  # for each thread's addresses and temporaries
-_MOST_VALUES = 512  # for each thread, spills included; beyond this a compiler takes minutes
+_MOST_VALUES = 512  # for each thread, spills included; beyond this a vendor's compiler takes minutes
 _BARRIER_BYTES = 1024
 _MOST_RESIDENT = 4
 _PLAIN = frozenset({"load", "iota", "add", "arrange", "get", "set", "dot"})
 
 
 class Choice(NamedTuple):
-    """All that lowering needs. `steps` has the size of each dim's pieces, and of the chunks of a long whole axis."""
+    """A complete schedule. `steps` has each dim's tile size, and the chunk size of each long whole axis."""
 
     steps: dict[Dim, int]
     threads: int
     stages: int
-    #: How many groups should fit on a multiprocessor.
+    #: Occupancy: how many groups should fit on an SM.
     resident: int = 1
-    #: Whether just those groups are launched, and each takes many blocks.
+    #: Whether only the resident groups are launched, and each loops over many blocks.
     persistent: bool = False
 
 
@@ -48,7 +48,7 @@ def subgroup_width(properties: Properties) -> int:
 
 
 class Scheduler:
-    """Yields choices, from the best to the smallest. What the user chose is the same in all of them."""
+    """Yields choices, from the best to the smallest. All of them keep what the user chose."""
 
     def __init__(self, analysis: Analysis, schedule: Schedule, properties: Properties) -> None:
         self._analysis, self._schedule, self._properties = analysis, schedule, properties
@@ -85,7 +85,8 @@ class Scheduler:
     def __iter__(self) -> Iterator[Choice]:
         steps = self.start().steps
         if self._warpgroups and self._chained:
-            # While one group computes between its products, another multiplies. Small groups also start and end sooner.
+            # One group's matmuls overlap another's elementwise work. Small groups also have shorter prologues and
+            # epilogues.
             small = steps | {dim: min(steps[dim], 64) for dim in self._free}
             choice, excess = self._completed(small)
             steps = small if choice.resident > 1 and not any(excess) else steps
@@ -107,7 +108,7 @@ class Scheduler:
     # Where to start
 
     def _for_products(self) -> dict[Dim, int]:
-        """Large enough that each element loaded is used many times."""
+        """Tile sizes for matmuls: large enough that each loaded element is reused many times."""
         triples = [(*shape_of(dot), shape_of(dot.args[0])[1]) for dot in self._dots]
         steps = {dim: 128 for dim in self._wholes if (dim.size or 0) > ir.SHORT_AXIS}
         for dim in self._free:
@@ -134,7 +135,7 @@ class Scheduler:
             and len(triples) == 1
             and is_held(self._dots[0], tiling := self._tiling(steps | self._given), self._properties)
         ):
-            # Threads make the left operand again for each block of columns, and decode it in long runs.
+            # Threads recompute the left operand for each block of columns, and decode it in long runs.
             (_, columns, summed), decoded = triples[0], decoded_run(self._dots[0], tiling, self._properties)
             steps |= {
                 dim: size for dim, size in ((columns, 256), (summed, 128 if decoded else 64)) if dim in self._free
@@ -142,7 +143,7 @@ class Scheduler:
         return steps
 
     def _thin_depth(self, dot: Node) -> int:
-        """On a GPU, 64 to 128 bytes under way for each thread. On a CPU, a short operand that stays in the cache."""
+        """A thin matmul's k. A GPU keeps 64 to 128 bytes in flight a thread. A CPU keeps the short operand in cache."""
         stream = Stream(self._tiling(dict.fromkeys(self._free, 1024) | self._given), dot)
         if self._cpu:
             return 16384 // power_above(self._given.get(stream.few) or stream.few.size or 1)
@@ -150,27 +151,27 @@ class Scheduler:
         return max((64 if stream.port.raw else 32) * stream.pattern.width, 256) * fewer
 
     def _grown(self, steps: dict[Dim, int]) -> dict[Dim, int]:
-        """The other dims, doubled until there is enough work: first to a long run in memory, and then evenly."""
+        """Double the other dims until there is enough work: first the contiguous one, and then all evenly."""
         free = [dim for dim in self._free if dim not in steps]
         steps = steps | dict.fromkeys(free, 1)
         tiling, accesses = self._tiling(steps), [node for node in self._analysis.nodes if node.op in ir.ACCESSES]
         patterns = ((shape_of(node), tiling.pattern(node).axis) for node in accesses)
         runs = {shape[axis] for shape, axis in patterns if axis is not None and len(shape) > 1}
-        target = max(4096 if self._cpu else 2048, needs.largest_tile(tiling))
+        target = max(4096 if self._cpu else 2048, resources.largest_tile(tiling))
         parallel, narrow = self._analysis.program.grid.attr, set[Dim]()
         if not self._cpu and runs <= set(parallel) and not set(free) <= set(parallel):
-            # A loop goes down the columns. Narrow blocks are many, and tall tiles keep each one's reads under way.
+            # A loop goes down the columns. Narrow tiles give many blocks, and tall ones keep many loads in flight.
             narrow, target = runs, max(target, 4096)
         while free:
             dim = min(reversed(free), key=lambda each: steps[each] / (64 if each in runs else 1))
             larger = steps | {dim: 2 * steps[dim]}
-            if needs.largest_tile(self._tiling(larger)) > target or larger[dim] > (64 if dim in narrow else target):
+            if resources.largest_tile(self._tiling(larger)) > target or larger[dim] > (64 if dim in narrow else target):
                 free.remove(dim)
             else:
                 steps = larger
         return steps
 
-    # What it takes
+    # Resources
 
     def _threads(self, tiling: Tiling) -> int:
         properties = self._properties
@@ -184,12 +185,12 @@ class Scheduler:
         if self._dots:
             short = self._units and all(tiling.size(shape_of(dot)[0]) <= 64 for dot in self._dots)
             short |= self._warpgroups and self._plain
-            wanted = 128 if short and needs.registers(tiling, properties) <= 128 * self._budget(128) else 256
+            wanted = 128 if short and resources.registers(tiling, properties) <= 128 * self._budget(128) else 256
         else:
-            largest = needs.largest_tile(tiling)
+            largest = resources.largest_tile(tiling)
             wanted = min(max(power_above(largest // (40 if largest <= 16384 else 32)), 128), 1024)
             if self._wholes and all(tiling.step(dim) == 1 for dim in self._free):  # more threads, rather than chunks
-                words = needs.registers(tiling, properties)
+                words = resources.registers(tiling, properties)
                 wanted = next((n for n in (128, 256, 512) if n >= wanted and words <= n * self._budget(n)), wanted)
         return min(max(wanted, properties.subgroup_size), power_above(properties.max_group_size + 1) // 2)
 
@@ -203,47 +204,53 @@ class Scheduler:
         return max(min(most, _REGISTER_FILE // threads - _OTHER_REGISTERS), 32)
 
     def _completed(self, steps: dict[Dim, int]) -> tuple[Choice, tuple[int, int]]:
-        """The choice for some sizes, and by how much it is over the registers and the shared memory."""
+        """The choice for some sizes, and by how much it exceeds the registers and the shared memory."""
         tiling, properties = self._tiling(steps), self._properties
-        threads, words = self._threads(tiling), needs.registers(tiling, properties)
+        threads, words = self._threads(tiling), resources.registers(tiling, properties)
         spilled = max(words - threads * self._budget(threads), 0)
         if self._cpu:
             return Choice(steps, 1, 1), (spilled, 0)
         room = properties.max_shared_bytes - _BARRIER_BYTES * bool(properties.intrinsics)
         outer = any(by_outer_products(dot, tiling) for dot in self._dots)
         if "async_copy" not in properties.intrinsics or not self._dots or self._thin or outer:
-            lean = self._thin or (outer and len(self._dots) == 1 and needs.largest_tile(tiling) <= 64 * threads)
-            single, double = (needs.shared_bytes(tiling, properties, stages) for stages in (1, 2))
+            lean = self._thin or (outer and len(self._dots) == 1 and resources.largest_tile(tiling) <= 64 * threads)
+            single, double = (resources.shared_bytes(tiling, properties, stages) for stages in (1, 2))
             twice = "async_copy" not in properties.intrinsics and single < double <= room and self._schedule.stages != 1
             over = max(single - room, 0)
             return Choice(steps, threads, 1 + twice, max(512 // threads, 1) if lean else 1), (spilled, over)
         options = [self._schedule.stages] if self._schedule.stages else [4, 3, 2]
-        sizes = {stages: needs.shared_bytes(tiling, properties, stages) for stages in options}
+        sizes = {stages: resources.shared_bytes(tiling, properties, stages) for stages in options}
         each = words // threads + _OTHER_REGISTERS + (8 if self._chained else 4)
         by_registers = min(_REGISTER_FILE // (threads * min(each, 256)), _MOST_RESIDENT)
 
         def resident(stages: int) -> int:
             return min((room + 2 * _BARRIER_BYTES) // (sizes[stages] + 2 * _BARRIER_BYTES), max(by_registers, 1))
 
-        # More groups hide more than more stages do, but a product that outlasts its iteration holds a stage.
+        # Occupancy hides more latency than stages do, but an asynchronous matmul holds one stage past its iteration.
         deep = [stages for stages in options if (stages > 2 or self._chained) and resident(stages)]
         stages = max(deep, key=resident, default=options[-1])
         return Choice(steps, threads, stages, max(resident(stages), 1)), (spilled, max(sizes[stages] - room, 0))
 
     def _pays_to_persist(self, choice: Choice) -> bool:
-        """A group that is alone on its multiprocessor has no other to hide the wait for its first tiles."""
+        """Whether to use persistent groups.
+
+        A group that is alone on its SM cannot hide the wait for its first tiles.
+        """
         alone = self._warpgroups and choice.resident == 1 and choice.stages > 1
         return alone and across_blocks(self._tiling(choice.steps), self._properties) is not None
 
     def _refuse_huge(self, choice: Choice) -> None:
-        each = needs.registers(self._tiling(choice.steps), self._properties) // choice.threads
+        each = resources.registers(self._tiling(choice.steps), self._properties) // choice.threads
         if not self._cpu and each > _MOST_VALUES:
             raise ResourceLimit.over(self._name, "registers for each thread", each, _MOST_VALUES)
 
     # Shrinking
 
     def _smaller(self, steps: dict[Dim, int], excess: tuple[int, int]) -> dict[Dim, int] | None:
-        """The next sizes to try: the first halving that helps, or with no excess in sight, the first of all."""
+        """The next sizes to try: the first halving that reduces the excess.
+
+        With no estimated excess, the first halving.
+        """
         for dim, size in self._halvings(steps):
             after = self._completed(smaller := steps | {dim: size})[1]
             if not any(excess) or any(new < old for new, old in zip(after, excess)):

@@ -19,7 +19,7 @@ from ext.compiler.rewrite import Rewriter
 
 
 def rewritten(program: Program, rewriter: Rewriter) -> Program:
-    """A program after a pass, less its dead code."""
+    """A program after a pass and dead-code elimination."""
     with into([]) as body:
         rewriter.block(program.body)
     kept = [body[-1], *(node for node in body[-1].blocks[0] if node.op == "yield")]
@@ -61,15 +61,18 @@ class _Simplifier(TileRewriter, Folder):
         return value if value.dtype is dtype else self._made("cast", value, dtype, shape_of(value))
 
 
-def hasten_maths(program: Program) -> Program:
-    """On a GPU, where a kernel reads floats under 32 bits, give up an ulp or two that those could never show."""
+def use_fast_maths(program: Program) -> Program:
+    """Use fast maths in a GPU kernel that reads floats under 32 bits.
+
+    Its error of an ulp or two cannot show in those.
+    """
     if not any(node.op == "load" and node.dtype.is_narrow_float for node in walk(program.body)):
         return program
-    return rewritten(program, _Hastener(_decisive(program)))
+    return rewritten(program, _FastMaths(_decisive(program)))
 
 
 def _decisive(program: Program) -> set[Node]:
-    """The values whose last bit can decide something: all that leads to a rounding to integers, or to a comparison."""
+    """The values that must stay exact: those that feed a rounding to integers, or a comparison."""
 
     def decides(node: Node) -> bool:
         if not (node.args and node.args[0].dtype.is_float):
@@ -90,11 +93,11 @@ def _decisive(program: Program) -> set[Node]:
     return found
 
 
-class _Hastener(TileRewriter):
+class _FastMaths(TileRewriter):
     def __init__(self, exact: set[Node]) -> None:
         super().__init__()
         self._exact = exact
-        #: What follows from an exponential, and so has lost its last bits already.
+        #: The values that depend on an exponential, and so are already inexact.
         self._inexact: set[Node] = set()
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
@@ -121,7 +124,7 @@ class _Hastener(TileRewriter):
 
 
 def _quotient(x: Node, divisor: Node) -> Node:
-    """Unlike a reciprocal, a root is in range for every divisor."""
+    """Divide through a square root. Unlike a reciprocal, that is in range for every divisor."""
     root = apply("rsqrt", abs(divisor))
     return x * root * apply("copysign", root, divisor)
 

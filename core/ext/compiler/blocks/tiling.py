@@ -1,4 +1,4 @@
-"""A program with the sizes of its tiles decided, and what follows from those."""
+"""A program with its tile sizes chosen, and the facts that depend on them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ANY = 1 << 16
 
 
 class Tiling:
-    """`steps` gives the most elements of each dim whose size the program leaves open, or that is to be smaller."""
+    """`steps` gives the tile size of each dim that the program leaves open, or that must shrink."""
 
     def __init__(self, analysis: Analysis, steps: Mapping[Dim, int]) -> None:
         self.analysis, self._steps = analysis, steps
@@ -34,22 +34,22 @@ class Tiling:
                 self._scalars.assume(node, math.gcd(self.step(node.attr), *ends))
 
     def step(self, dim: Dim) -> int:
-        """The most elements that a dim has at once."""
+        """A dim's tile size."""
         return self._steps.get(dim) or dim.size or 1
 
     def size(self, dim: Dim) -> int:
-        """That, padded to a power of two, and to the size of the matrix instructions that it goes through."""
+        """The tile size, padded to a power of two, and to the shape of the MMA instructions that use the dim."""
         return max(power_above(self.step(dim)), self._least.get(dim, 1))
 
     def box(self, shape: Shape) -> Box:
-        """The bits of a tile."""
+        """The index bits of a tile."""
         if shape not in self._boxes:
             reach = [self.step(dim) + -self.step(dim) % self._least.get(dim, 1) for dim in shape]
             self._boxes[shape] = Box([self.size(dim) for dim in shape], reach)
         return self._boxes[shape]
 
     def pattern(self, access: Node) -> Pattern:
-        """How a load or a write runs through memory."""
+        """The access pattern of a load or a write."""
         if access not in self._patterns:
             analysis, index = self.analysis, access.args[access.op != "load" :]
             slopes = [[analysis.slope(each, axis) for each in index] for axis in range(len(shape_of(access)))]
@@ -59,7 +59,7 @@ class Tiling:
         return self._patterns[access]
 
     def multiple(self, node: Node, axis: int | None) -> int:
-        """What divides an index wherever its coordinate on an axis is 0."""
+        """The alignment of an index, wherever its coordinate on an axis is 0."""
         if not shape_of(node):
             return self._scalars(node)
         if node.op == "iota":

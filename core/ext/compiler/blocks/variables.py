@@ -1,4 +1,4 @@
-"""Lets a variable of an inner loop share the storage of the outer loop's variable that it continues."""
+"""Coalesces an inner loop's variable with the outer loop's variable that it continues."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ext.compiler.rewrite import DONE
 
 
 def merge_variables(program: Program) -> Program:
-    """Each loop has variables of its own, so without this an accumulator would take its registers once for each."""
+    """Each loop has its own variables. Without this pass, an accumulator would take registers once for each loop."""
     while True:
         analysis = Analysis(program)
         pairs = (_continued(node, analysis) for node in analysis.nodes if node.op == "var" and shape_of(node))
@@ -23,7 +23,7 @@ def merge_variables(program: Program) -> Program:
 
 
 def _continued(inner: Node, analysis: Analysis) -> tuple[Node, Node] | None:
-    """A variable, and one whose value it starts from, and which is not used again until it is next assigned."""
+    """A variable, and the one that initialises it, if that one is not read again before its next assignment."""
     position, uses = analysis.position, analysis.users[inner]
     if not uses or uses[0].op != "set" or uses[0].args[1].op != "get":
         return None

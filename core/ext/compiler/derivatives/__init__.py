@@ -1,1 +1,1 @@
-"""Transforms of whole kernels, at both levels of the IR: reverse mode, forward mode and batching."""
+"""Transforms of whole thread kernels and block kernels: reverse mode, forward mode and batching."""

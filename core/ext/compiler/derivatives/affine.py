@@ -1,4 +1,4 @@
-"""Indices as sums of multiples, which show when two threads or blocks cannot reach the same element."""
+"""Affine index expressions, which prove that two threads or blocks cannot access the same element."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import TypeAlias
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.ir import Node
 
-#: The factor of each term. None stands for 1, ("iota", axis) for the position along an axis of the tile, (opcode, attr)
-#: for an id or a piece's start, and a node for anything else.
+#: The coefficient of each term. The key is None for the constant, ("iota", axis) for the position along a tile's axis,
+#: (opcode, attr) for an id or a piece's start, and a node for anything else.
 Affine: TypeAlias = dict[Hashable, int]
 _NAMED = frozenset({"thread_id", "group_id", "local_index", "start"})
 
 
 def affine(node: Node) -> Affine:
-    """An integer as a sum."""
+    """An integer as an affine expression."""
     op, args = node.op, node.args
     if op == "const":
         return {None: int(node.attr)} if node.attr else {}

@@ -1,4 +1,4 @@
-"""Batching: the grid gets a first axis, and the tensors that have one are indexed by it."""
+"""Batching: the grid gets a leading axis, which indexes the batched tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ext.compiler.ir import Block, Node, walk
 
 
 def within_grid(body: Block) -> Block:
-    """A block kernel in which each block computes for itself all that it needs of the code before the grid."""
+    """Move the code before the grid into it, so that each block computes what it needs."""
     *prologue, grid = body
     with into([]) as result:
         (outer := Copier()).emit(prologue)
@@ -58,7 +58,7 @@ def _indexed(block: Block, tensors: Tensors, wholes: Mapping[int, Any], position
 
 
 def batch_threads(body: Block, tensors: Tensors, wholes: Mapping[int, Any], grouped: bool) -> Block:
-    """`wholes` has the array with a first axis for each tensor that is batched. It edits the body."""
+    """Batch a thread kernel's body, in place. `wholes` maps each batched tensor to its array with the batch axis."""
     for node in walk(body):
         if node.op in ("thread_id", "group_id"):
             node.attr += 1
@@ -68,7 +68,7 @@ def batch_threads(body: Block, tensors: Tensors, wholes: Mapping[int, Any], grou
 
 
 def batch_blocks(body: Block, tensors: Tensors, wholes: Mapping[int, Any]) -> Block:
-    """The same for a block kernel."""
+    """As `batch_threads`, for a block kernel."""
     *prologue, grid = within_grid(body)
     prologue, dim = pruned(prologue, tensors, grid.args.__contains__), Dim("batch", 1)
     with into([]) as start:

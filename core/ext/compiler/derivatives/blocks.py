@@ -1,11 +1,11 @@
 """The gradient of a block kernel, from its program to the kernels that compute it.
 
-1. The stores are looked at. Where one may overwrite another, the forward pass tags each element with its last writer.
-2. Maxima that only keep exponentials in range lose their derivatives (`shifts`).
-3. The program is transposed (`tiles`). The forward pass keeps what its outermost loops leave.
-4. Each gradient that sums products over the grid gets a kernel whose blocks own its tiles (`interchange`).
-   If those kernels would pass on too much in scratch memory, they run for one slab of the grid at a time (`slabs`).
-5. In each kernel, every other sum over the grid becomes a loop within a block (`sums`).
+1. The stores are analysed. Where one may overwrite another, the forward pass tags each element with its last writer.
+2. Maxima that only keep exponentials in range lose their derivatives (`online_softmax`).
+3. The program is transposed (`tiles`). The forward pass saves the results of its outermost loops.
+4. Each gradient that sums matmuls over the grid gets a kernel whose blocks own its tiles (`interchange`).
+   If those kernels would need too much scratch memory, they run for one slab of the grid at a time (`slabs`).
+5. In each kernel, every other sum over the grid becomes a loop within a block (`grid_reductions`).
 """
 
 from __future__ import annotations
@@ -21,7 +21,16 @@ from ext.compiler.blocks.ir import Access, Program, shape_of
 from ext.compiler.blocks.simplify import simplify
 from ext.compiler.blocks.variables import merge_variables
 from ext.compiler.build import assign, cast, const, emit, get, into, where
-from ext.compiler.derivatives import control, dataflow, interchange, pieces, scratch, shifts, slabs, sums
+from ext.compiler.derivatives import (
+    control,
+    dataflow,
+    grid_reductions,
+    interchange,
+    online_softmax,
+    pieces,
+    scratch,
+    slabs,
+)
 from ext.compiler.derivatives.affine import affine
 from ext.compiler.derivatives.batches import within_grid
 from ext.compiler.derivatives.control import Copier
@@ -34,11 +43,11 @@ from ext.compiler.derivatives.tangents import plain_kind, sum_along
 from ext.compiler.derivatives.tiles import Tiles, on_temp
 from ext.compiler.ir import Block, Node, cursor, walk
 
-_GOLDEN = 0x9E3779B1  # its multiples of small numbers lie far apart, so tags do not collide
+_GOLDEN = 0x9E3779B1  # its multiples of small numbers are far apart, so tags do not collide
 
 
 def prepared(body: Block, tensors: Tensors) -> Block:
-    """A program with equal instructions merged, and no derivative hidden in bits."""
+    """A program with common subexpressions merged, and with no derivative that passes through a float's bits."""
     body = merge_variables(simplify(Program("", within_grid(body), tensors.index))).body
     _merge_loads(body, tensors, {}, {})
     structure = Structure(body)
@@ -66,7 +75,7 @@ def _uncast(node: Node) -> Node:
 
 
 def _mark_element(node: Node, structure: Structure) -> None:
-    """A tile's subscript is a sum of bits, of which all others are zero. Make it a sum of floats."""
+    """A tile's subscript is traced as a masked sum of bits. Make it a sum of floats, which has a derivative."""
     result = _uncast(node.args[0])
     if result.op != "result" or result.args[0].op != "reduce" or plain_kind(result.args[0].attr) != "add":
         return
@@ -94,7 +103,7 @@ def derive(body: Block, varying: Collection[int], setting: Setting) -> Derivatio
         (twin := Copier()).emit(body)
     writes.make_additions_plain()
     grid = body[-1]
-    spent = shifts.without_stabilisers(grid.blocks[0])
+    spent = online_softmax.without_stabilisers(grid.blocks[0])
     tags = {tag for _, tag in writes.tags.values()}
     dataflow.pruned(body, tensors, lambda node: node.op in ir.WRITES or node in tags)
     structure = Structure(body)
@@ -129,12 +138,12 @@ def derive(body: Block, varying: Collection[int], setting: Setting) -> Derivatio
         room = _scratch_of(backward[:1]) - _scratch_of([adjoint])
         if cut := slabs.in_slabs(adjoint, [temp.shape for temp in room], setting):
             backward = interchange.separated(adjoint, setting)
-        backward = [sums.placed(each, alone, setting, cut and cut.stop) for each in backward]
+        backward = [grid_reductions.placed(each, alone, setting, cut and cut.stop) for each in backward]
 
     used = {tensors.of(node): None for kernel in backward for node in walk(kernel) if node.op in ir.ACCESSES}
     kept = {value: each for value, each in kept.items() if places[value].temp in used}
     temps = dict.fromkeys((*(each for each in used if isinstance(each, Temp)), *writes.owners.values()))
-    forwards = _leaving(forward, twin, kept, writes, setting)
+    forwards = _saving(forward, twin, kept, writes, setting)
     return Derivation(forwards, backward, list(temps), frozenset(writes.passing), cut)
 
 
@@ -143,7 +152,7 @@ def _scratch_of(kernels: Sequence[Block]) -> set[Temp]:
 
 
 def _worth_keeping(body: Block, structure: Structure, twin: Copier, setting: Setting) -> dict[Node, tuple[Node, Place]]:
-    """Each `get` of what an outermost loop has left, with that loop and room for the value."""
+    """Each `get` of an outermost loop's result, with that loop and a scratch tensor for the value."""
     found, last = {}, dict[Node, Node]()
     for node in body[-1].blocks[0]:
         left = node.op == "get" and node.args[0] in last and not node.args[1:]
@@ -155,10 +164,13 @@ def _worth_keeping(body: Block, structure: Structure, twin: Copier, setting: Set
     return found
 
 
-def _leaving(
+def _saving(
     forward: Block, twin: Copier, kept: dict[Node, tuple[Node, Place]], writes: _Writes, setting: Setting
 ) -> list[Block]:
-    """The forward pass, with what it must leave. A scatter takes two kernels: the first decides which value wins."""
+    """The forward pass, with the saves for the backward pass.
+
+    A scatter takes two kernels: the first picks the winner.
+    """
     if not kept and not writes.tags:
         return []
     tensors, structure = setting.tensors, Structure(forward)
@@ -195,7 +207,7 @@ def _leaving(
 
 
 class _Writes:
-    """What a program does with the tensors that it writes. It gives each store that needs one a tag."""
+    """Analyses a program's writes, and tags each store that may be overwritten."""
 
     def __init__(self, body: Block, active: set[Any], varying: Collection[int], setting: Setting) -> None:
         self._setting, self._structure = setting, Structure(body)
@@ -204,7 +216,7 @@ class _Writes:
         self.tags: dict[Node, tuple[Temp, Node]] = {}
         self.owners: dict[int, Temp] = {}
         self.scattered: set[Temp] = set()
-        #: The stores whose elements no other block reaches.
+        #: The stores whose elements no other block accesses.
         self.exclusive: set[Node] = set()
         self.passing: set[int] = set()
         sites = defaultdict(list)
@@ -263,7 +275,7 @@ class _Writes:
         return (store, load) if chain[-1] is store and total in chain and plain and first and near else None
 
     def make_additions_plain(self) -> None:
-        """Turn each `x[i] += v` into an atomic, whose transpose needs nothing that was in memory."""
+        """Turn each `x[i] += v` into an atomic, whose transpose does not need the old value."""
         for store, load in self._additions:
             load.op, load.args, load.attr = "arrange", (const(0, load.dtype),), (None,) * len(shape_of(load))
             if not shape_of(load):
@@ -271,7 +283,7 @@ class _Writes:
             store.op, store.attr = "atomic", Access(store.attr.view, "add")
 
     def _comes_first(self, first: Node, second: Node) -> bool:
-        """Whether one access is over, for each element, before another reaches it."""
+        """Whether, for each element, one access finishes before the other starts."""
         structure = self._structure
         if self._are_apart(first, second):
             return True
@@ -281,7 +293,7 @@ class _Writes:
         return structure.position[first] < structure.position[second] and all(loop.attr in owned for loop in shared)
 
     def _are_apart(self, a: Node, b: Node) -> bool:
-        """Whether two accesses lie in ranges of some axis that do not meet."""
+        """Whether two accesses have disjoint ranges on some axis."""
 
         def span(access: Node, coordinate: Node) -> tuple[Node, Node] | None:
             low, width = const(0, coordinate.dtype), const(1, coordinate.dtype)
@@ -299,10 +311,10 @@ class _Writes:
         with into([]):
             spans = [(span(a, ours), span(b, theirs)) for ours, theirs in zip(index_of(a), index_of(b))]
         ask = self._setting.facts.ask
-        return any(ours and theirs and ask(_do_not_meet, *ours, *theirs) for ours, theirs in spans)
+        return any(ours and theirs and ask(_are_disjoint, *ours, *theirs) for ours, theirs in spans)
 
     def _tag(self, store: Node, number: int, found: pieces.Footprint) -> Node:
-        """Emit before a store an odd number that tells each of its elements from all others that go to that place."""
+        """Before a store, emit an odd tag for each element. It differs from any other write's to the same place."""
         structure, index, shape = self._structure, self._setting.index, shape_of(store)
         with into([]) as code:
             cursor.trace, digits = store.trace, []
@@ -328,5 +340,5 @@ class _Writes:
         return tag
 
 
-def _do_not_meet(start: int, stop: int, first: int, last: int) -> bool:
+def _are_disjoint(start: int, stop: int, first: int, last: int) -> bool:
     return stop <= first or last <= start

@@ -1,4 +1,4 @@
-"""Runs a loop's iterations from the last to the first, given room for a fixed number of copies of its state.
+"""Runs a loop's iterations from the last to the first, with a fixed number of checkpoints of its state.
 
 The copies are spaced as in binomial checkpointing (Griewank, 1992). With s of them, a loop of up to s iterations runs
 once more, one of up to s^2 / 2 about twice, one of up to s^3 / 6 about three times, and no length is too long.
@@ -15,14 +15,14 @@ from ext.compiler.ir import Node
 
 
 class Slots(NamedTuple):
-    """Copies of one part of a loop's state. Each function takes the number of a copy."""
+    """Checkpoints of one part of a loop's state. Each function takes a checkpoint's number."""
 
     save: Callable[[Node], object]
     restore: Callable[[Node], None]
 
 
 def in_variables(variable: Node, count: int) -> Slots:
-    """Copies of a scalar or a vector, which stay as uniform across threads as it is."""
+    """Checkpoints of a scalar or a vector. They are as uniform across threads as the variable is."""
     copies = [emit("var", dtype=variable.dtype, width=variable.width) for _ in range(count)]
 
     def move(slot: Node, pairs: Sequence[tuple[Node, Node]]) -> None:
@@ -45,7 +45,7 @@ def descending(count: Node, body: Callable[[Node], None]) -> None:
 
 
 def _stride(gap: Node, free: Node) -> Node:
-    """How far to run before the next copy, with `gap` iterations to go and `free` slots left."""
+    """How far to run before the next checkpoint, with `gap` iterations to go and `free` slots left."""
 
     def bits(value: Node) -> Node:
         return value.dtype.bits - apply("clz", value)
@@ -62,10 +62,10 @@ def revolve(
     advance: Callable[[Node], None],
     reverse: Callable[[Node], None],
 ) -> None:
-    """`advance` emits an iteration, and `reverse` its backward pass. Both find the state as that iteration did.
+    """The Revolve schedule. `advance` emits an iteration and `reverse` its backward pass, from that iteration's state.
 
-    The copies form a stack. Each round starts from the top one. If there is room for every iteration that remains
-    after it, it keeps them all and reverses them. Otherwise it runs some way, and pushes one copy.
+    The checkpoints form a stack, and each round starts from the top one. If there is room for all the remaining
+    iterations, the round saves them all and reverses them. Otherwise it runs some of them, and pushes one checkpoint.
     """
     zero = const(0, count.dtype)
     top, at, remaining = var(zero), var(zero), var(count)

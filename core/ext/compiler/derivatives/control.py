@@ -1,4 +1,4 @@
-"""Brings control flow into the form that reverse mode walks, and finds what a loop does with its variables."""
+"""Normalises control flow for reverse mode, and analyses what a loop does with its variables."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ LOOPS = ("loop", "for")
 
 
 class Copier(dict[Any, Any]):
-    """Maps old values, variables, dims and memories to new ones, and emits instructions again through that map."""
+    """Maps old values, variables, dims and memories to new ones, and copies instructions through that map."""
 
     def __missing__(self, old: Any) -> Any:
         if isinstance(old, Node) and old.op == "view" and old.args[0] in self:
@@ -38,7 +38,7 @@ class Copier(dict[Any, Any]):
         return node
 
     def head(self, old: Node) -> Node:
-        """Emit an instruction again, with empty blocks. A loop gets new dims."""
+        """Copy an instruction, with empty blocks. A loop gets new dims."""
         attr, cursor.trace = old.attr, old.trace
         if old.op in ("for", "grid"):
             self.update({dim: attrs.evolve(dim) for dim in (attr if old.op == "grid" else [attr])})
@@ -51,7 +51,7 @@ class Copier(dict[Any, Any]):
         return node
 
     def emit(self, nodes: Iterable[Node]) -> None:
-        """Emit instructions again, with their blocks."""
+        """Copy instructions, with their blocks."""
         for old in nodes:
             if old.op in ("constant", "given"):
                 self[old] = self[old.args[0]]
@@ -62,18 +62,18 @@ class Copier(dict[Any, Any]):
 
 
 def read(variable: Node, *position: Node) -> Node:
-    """Emit a `get` of a variable of either level."""
+    """Emit a `get` of a scalar or tile variable."""
     return Copier().like(variable, "get", variable, *position)
 
 
 def write(variable: Node, value: Node, *position: Node) -> None:
-    """Emit a `set` of a variable of either level."""
+    """Emit a `set` of a scalar or tile variable."""
     shape = shape_of(variable)
     ir.emit("set", variable, ir.filled(value, shape), *position, shape=shape)
 
 
 def replace(block: Block, changes: dict[Node, Node]) -> None:
-    """Have every instruction use some new values in place of old ones."""
+    """Replace all uses of some values."""
     for node in walk(block):
         node.args = tuple(changes.get(arg, arg) for arg in node.args)
 
@@ -88,7 +88,7 @@ def can_break(loop: Node) -> bool:
 
 
 def without_breaks(block: Block, left: Node | None = None) -> Block:
-    """The same code, in which a loop that runs once is gone, and any other can only break in its last instruction."""
+    """Equivalent code with no run-once loops, in which a loop can break only in its last instruction."""
     with into([]) as result:
         for position, node in enumerate(block):
             cursor.trace = node.trace
@@ -133,13 +133,13 @@ def outer_variables(loop: Node, ops: tuple[str, ...] = ("get", "set")) -> list[N
 
 
 def invariant_cone(value: Node, loop: Node, structure: Structure) -> Block | None:
-    """The part of a loop that computes a value which is the same in every iteration; None if it may not be."""
+    """The part of a loop that computes a loop-invariant value; None if the value may vary."""
     cone = structure.cone([value], lambda node: structure.within(node, loop))
     return cone if all(node.op in opcodes.PURE for node in cone) else None
 
 
 def counters_of(loop: Node, structure: Structure) -> dict[Node, tuple[str, Node, Block]]:
-    """The integers that each whole iteration changes by one amount: "add" or "sub", the amount, and its cone."""
+    """A loop's induction variables. For each: "add" or "sub", the step, and the code that computes the step."""
     found, body = {}, loop.blocks[0]
     for variable in outer_variables(loop, ("set",)):
         first, *others = (use for use in structure.users[variable] if use.op == "set" and structure.within(use, loop))
@@ -173,7 +173,7 @@ def additions_to(variable: Node, loop: Node, structure: Structure) -> list[list[
 
 
 def accumulations(loop: Node, structure: Structure) -> list[list[Node]] | None:
-    """For a `for` whose iterations hand on nothing but sums, and so may run in any order: the chains of those."""
+    """The accumulation chains of a `for` that carries nothing but sums, and so may run in any order."""
     if loop.op != "for" or can_break(loop):
         return None
     found = [additions_to(variable, loop, structure) for variable in outer_variables(loop, ("set",))]
@@ -193,7 +193,7 @@ def is_zero(node: Node) -> bool:
 
 
 def forward_variables(block: Block) -> Block:
-    """A block, edited in place, that reads no variable whose value is in sight, and adds no zeros."""
+    """In place, replace each `get` whose value is known with that value, and remove additions of zero."""
     new: dict[Node, Node] = {}
 
     def visit(nodes: Block, known: dict[Node, Node | None]) -> None:
@@ -227,7 +227,7 @@ def forward_variables(block: Block) -> Block:
 
 
 def with_zeros(block: Block) -> Block:
-    """A block, edited in place, that sets each tile variable before it reads it, as lowering requires."""
+    """In place, initialise each tile variable before its first read, as lowering requires."""
     structure = Structure(block)
     for node in structure.nodes:
         if node.op == "var" and shape_of(node) and node.attr is None and structure.users[node]:

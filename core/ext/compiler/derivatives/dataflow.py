@@ -1,4 +1,4 @@
-"""What depends on what, through variables and memory: which values carry a derivative, and which code is live."""
+"""Activity and liveness analysis, through variables and memory: which values carry a derivative, and what is live."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ext.compiler.blocks.analysis import cone_of, repeats
 from ext.compiler.derivatives.memories import Tensors, kind_of, refusal, written_value
 from ext.compiler.ir import Block, Node, walk
 
-#: `constant(x)` is x with no derivative. `given(x, y)` is x with the derivative of y, whose value is the same.
+#: `constant(x)` stops the gradient of x. `given(x, y)` is x with the derivative of y, which has the same value.
 MARKS = frozenset({"constant", "given"})
 _STEPS = opcodes.COMPARISONS | opcodes.ROUNDINGS | {"floordiv", "constant", "inside", "report", "prefetch"}
 _DECODING = frozenset({"lookup", "pair", "pair_fma"})
@@ -21,7 +21,7 @@ _KNOWN = ir.INSTRUCTIONS | MARKS | opcodes.PURE | _DECODING | {"shuffle", "subgr
 
 
 class Structure:
-    """Where each instruction stands, and who uses it. It holds for as long as the code is not changed."""
+    """Each instruction's position and users. It is valid until the code changes."""
 
     def __init__(self, block: Block) -> None:
         self.nodes = list(walk(block))
@@ -34,14 +34,14 @@ class Structure:
                 self.users[arg].append(node)
 
     def around(self, node: Node) -> list[Node]:
-        """The instructions that a node stands in, from the innermost."""
+        """The instructions that enclose a node, innermost first."""
         found = []
         while node in self.parent:
             found.append(node := self.parent[node])
         return found
 
     def within(self, node: Node, owner: Node) -> bool:
-        """Whether a node stands in another, at any depth."""
+        """Whether a node is inside another, at any depth."""
         return owner in self.around(node)
 
     def block_of(self, node: Node) -> Block:
@@ -50,7 +50,7 @@ class Structure:
         return blocks[0] if len(blocks) == 1 or node in blocks[0] else blocks[1]
 
     def cone(self, roots: Iterable[Node], within: Callable[[Node], bool] = lambda node: True) -> Block:
-        """The instructions that the roots need, as far as a test holds, in program order."""
+        """The backward slice of the roots, in program order. It stops at instructions that fail `within`."""
         return cone_of(roots, within, self.position)
 
 
@@ -78,7 +78,7 @@ def _flows(node: Node, tensors: Tensors) -> Iterator[tuple[Any, Any]]:
     elif op == "result" and not node.dtype.is_float:
         yield from ((arg, node) for arg in args[0].args if not arg.dtype.is_float)
     elif op == "cast" and args[0].dtype.is_float and not node.dtype.is_float:
-        return  # rounding ends a derivative; the bits of a float keep it, so that their use can be refused
+        return  # rounding ends a derivative. A float's bits keep theirs, so that using them can be refused
     elif op not in _STEPS and not node.blocks:
         yield from ((arg, node) for arg in args[: 1 if op in ("shuffle", "copysign") else None])
 
@@ -170,7 +170,7 @@ def is_read(memory: Any, live: set[Any]) -> bool:
 
 
 def pruned(block: Block, tensors: Tensors, is_root: Callable[[Node], bool]) -> Block:
-    """A block, edited in place, less what its roots do not need. A `slot` gives way to its contents."""
+    """Remove, in place, what the roots do not need. A `slot` is replaced by its contents."""
     live = live_in(block, tensors, is_root)
 
     def prune(nodes: Block) -> Block:

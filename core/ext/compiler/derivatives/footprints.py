@@ -1,4 +1,4 @@
-"""Which elements the accesses of a kernel of threads reach: whether two threads, or two accesses, can meet."""
+"""Dependence analysis for thread kernels: whether two threads, or two accesses, can touch the same element."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def corner(access: Node) -> tuple[int, ...] | None:
 
 
 def box(sites: Sequence[Node]) -> list[int]:
-    """The least shape that holds some accesses with constant indices."""
+    """The smallest shape that contains some accesses with constant indices."""
     ends = [[n + 1 for n in corner(site) or ()] for site in sites]
     for site, end in zip(sites, ends):
         end[-1:] = [n + _width(site) - 1 for n in end[-1:]]
@@ -32,7 +32,7 @@ def box(sites: Sequence[Node]) -> list[int]:
 
 
 def is_private(sites: Sequence[Node], group: tuple[int, ...] | None, axes: int) -> bool:
-    """Whether no two threads of a launch reach one element through some accesses."""
+    """Whether these accesses never touch one element from two threads of a launch."""
     if group is None:
         ids: list[dict[Hashable, int]] = [{("thread_id", axis): 1} for axis in range(axes)]
     elif math.prod(group) == 1 or len(group) == 1:
@@ -45,7 +45,7 @@ def is_private(sites: Sequence[Node], group: tuple[int, ...] | None, axes: int) 
 
 
 def _follows(sites: Sequence[Node], axis: int, own: dict[Hashable, int], last: bool) -> bool:
-    """Whether along an axis all these accesses lie in a run of elements that follows from an id alone."""
+    """Whether, along an axis, all these accesses stay in a range that depends only on an id."""
     sums = [affine(index_of(site)[axis]) for site in sites]
     offsets = [each.pop(None, 0) for each in sums]
     step = sums[0].get(min(own, key=own.__getitem__), 0) // min(own.values())
@@ -54,7 +54,10 @@ def _follows(sites: Sequence[Node], axis: int, own: dict[Hashable, int], last: b
 
 
 def may_follow(second: Node, first: Node, structure: Structure, alone: bool) -> bool:
-    """Whether an access may reach an element after another has. `alone`: only one thread's accesses can meet."""
+    """Whether an access may touch an element after another has.
+
+    With `alone`, only one thread's accesses can overlap.
+    """
     loops = [each for each in structure.around(first) if repeats(each) and structure.within(second, each)]
     later = structure.position[second] > structure.position[first]
     if not alone:
@@ -70,7 +73,7 @@ def may_follow(second: Node, first: Node, structure: Structure, alone: bool) -> 
 
 
 def are_apart(a: Node, b: Node, loops: Sequence[Node], structure: Structure) -> bool:
-    """Whether two accesses of one thread never meet, in any iterations of the loops that repeat both."""
+    """Whether two accesses of one thread never overlap, in any iterations of the loops that enclose both."""
     pairs = list(zip(index_of(a), index_of(b)))
     for axis, (ours, theirs) in enumerate(pairs):
         gap, widths = distance(theirs, ours), (_width(a), _width(b)) if axis == len(pairs) - 1 else (1, 1)
@@ -82,7 +85,7 @@ def are_apart(a: Node, b: Node, loops: Sequence[Node], structure: Structure) -> 
 
 
 def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: Structure, but: int | None = None) -> bool:
-    """Whether two accesses can only meet within one iteration of each of these loops."""
+    """Whether two accesses can overlap only within the same iteration of each of these loops."""
     pairs = list(zip(index_of(a), index_of(b)))
 
     def advances(loop: Node, axis: int) -> bool:
@@ -93,7 +96,7 @@ def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: Structure, but
 
 
 def _trails(first: Node, second: Node, loop: Node, structure: Structure) -> bool:
-    """Whether one access has passed, in each iteration of a loop, all that the other reaches then or later."""
+    """Whether, in each iteration, one access is already past everything that the other touches then or later."""
     pairs = list(zip(index_of(first), index_of(second)))
     for axis, (ours, theirs) in enumerate(pairs):
         pace, gap = _pace(ours, loop, structure, signed=True), distance(theirs, ours) or 0
@@ -104,7 +107,7 @@ def _trails(first: Node, second: Node, loop: Node, structure: Structure) -> bool
 
 
 def _pace(index: Node, loop: Node, structure: Structure, signed: bool = False) -> int:
-    """How far an index moves at least in each iteration, or 0 if that is unknown. If `signed`, in which direction."""
+    """A lower bound on an index's step in each iteration, or 0 if that is unknown. If `signed`, with its direction."""
     terms = affine(index)
     moving = [t for t in terms if isinstance(t, Node) and control.invariant_cone(t, loop, structure) is None]
     if len(moving) != 1:
@@ -121,7 +124,7 @@ def _pace(index: Node, loop: Node, structure: Structure, signed: bool = False) -
 
 
 def _is_step_of_range(step: Node, loop: Node, structure: Structure) -> bool:
-    """Whether a loop's first test is against a count that is 0 if this is."""
+    """Whether a loop's trip count is 0 whenever this step is 0."""
     test = next(node for node in loop.blocks[0] if node.op == "if").args[0]
     counts = (node for node in structure.cone([test]) if node.op == "select" and control.is_zero(node.args[2]))
     tests = (arg for count in counts if count.args[0].op == "and" for arg in count.args[0].args)

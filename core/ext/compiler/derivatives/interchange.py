@@ -1,4 +1,4 @@
-"""Gives a gradient that sums products over the grid a kernel of its own, with the loops in another order.
+"""Loop interchange: a gradient that sums matmuls over the grid gets its own kernel, with its loops reordered.
 
 The gradient of `b[n, k]` in a matmul is written in the loop over k, by the blocks of every m. In the new kernel n and k
 are the grid, and m is the loop. What that needs from outside the loop over k is read from scratch tensors.
@@ -30,12 +30,12 @@ _MOVABLE = _CHEAP | ir.FOLDS | {"dot", "result"}
 
 
 def is_site(node: Node) -> bool:
-    """Whether an instruction adds to a gradient."""
+    """Whether an instruction is a site: one that adds to a gradient."""
     return node.op == "atomic" and isinstance(node.attr.view, Temp) and node.attr.view.kind == "share"
 
 
 def hoist(block: Block, worth: Callable[[Node], bool]) -> None:
-    """Move the instructions that pass a test out of the counted loops that do not change them."""
+    """Hoist the loop-invariant instructions that pass a test out of counted loops."""
     for loop in list(block):
         for inner in loop.blocks:
             hoist(inner, worth)
@@ -90,7 +90,7 @@ def _owned_if_worth_moving(site: Node, structure: Structure) -> list[Dim]:
 
 
 class _Nest:
-    """The loops around some sites, which all stand in the body of `loop`."""
+    """The loop nest around some sites, which are all in the body of `loop`."""
 
     def __init__(self, body: Block, structure: Structure, loop: Node, sites: Sequence[Node], setting: Setting) -> None:
         self._body, self._structure, self._loop, self._sites, self._setting = body, structure, loop, sites, setting
@@ -120,7 +120,7 @@ class _Nest:
         return nodes, [node for node in dict.fromkeys(map(shown, given)) if not self._is_cheap(node)]
 
     def interchanged(self, places: dict[Node, Place]) -> Block | None:
-        """The new kernel, or None if there can be none. It adds what the old kernel must now store to `places`."""
+        """The new kernel, or None if there is none. What the old kernel must now store is added to `places`."""
         setting, structure, last = self._setting, self._structure, self._loop.attr
         found = self._slice()
         clipped = last in self._owned and not setting.knows(*self._dims[last])
@@ -151,7 +151,7 @@ class _Nest:
         return dataflow.pruned(kernel, setting.tensors, is_site)
 
     def _again(self, values: Sequence[Node], new: Copier) -> list[Node]:
-        """Emit some values and all that they need, apart from what `new` already has."""
+        """Recompute some values and their operands, except those already in `new`."""
         new.emit(self._structure.cone(values, lambda node: node not in new))
         return [new[value] for value in values]
 
@@ -194,7 +194,7 @@ class _Nest:
                 new.head(site).args = (value, *(new[arg] for arg in site.args[1:]))
 
     def _narrowed(self, dim: Dim, low: Node, high: Node) -> tuple[Node, Node]:
-        """The part of a loop's range in which the clipped loop meets the block's piece."""
+        """The part of a loop's range in which the clipped loop overlaps the block's piece."""
         index, last = self._setting.index, self._loop.attr
         first, final = (emit(op, dtype=index, attr=self._new[last]) for op in ("start", "stop"))
         cone = self._structure.cone(self._dims[last])
@@ -227,7 +227,7 @@ def _emit_some(block: Block, chosen: set[Node], new: Copier) -> None:
 
 
 def _masked(value: Node, dim: Dim, low: Node, high: Node) -> Node:
-    """A tile with zeros where the position along a dim is outside a range. It masks products through an operand."""
+    """A tile, zeroed where the position along a dim is outside a range. A matmul is masked through one operand."""
     op, args, shape = value.op, list(value.args), shape_of(value)
     if op in ("add", "cast", "dot") or ir.is_transposition(value):
         chosen = [int(dim in shape and shape[0] is not dim)] if op == "dot" else range(len(args))

@@ -1,4 +1,4 @@
-"""Which memory an access goes to, and the tensors that a derived kernel takes besides the launch's own."""
+"""The memory that an access targets, and the extra tensors that a derived kernel takes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def refusal(node: Node, problem: str, remedy: str) -> NoGradient:
 
 @attrs.define(eq=False)
 class Temp:
-    """A tensor that the host provides. It stands for a view until the kernel is bound to its arguments.
+    """A tensor that the host allocates. It is a placeholder for a view, until the kernel is bound to its arguments.
 
     seed        the gradient of a written tensor; a copy that may be changed, if it is also a `result`
     share       a part of a tensor's gradient, after one leading axis for each of `parts`
@@ -42,11 +42,11 @@ class Temp:
     shape: tuple[Node, ...] = ()
     parts: tuple[Node, ...] = ()
     zeroed: bool = False
-    #: Whether it ends up as a term of its tensor's gradient.
+    #: Whether it is a term of its tensor's final gradient.
     result: bool = False
 
     def view(self, dtype: DType) -> Node:
-        """What stands for it in thread IR."""
+        """Its placeholder in thread IR."""
         return Node("view", dtype, args=(Node("temp", dtype, attr=self),), attr=True)
 
 
@@ -72,7 +72,7 @@ def index_of(access: Node) -> tuple[Node, ...]:
 
 
 class Tensors:
-    """A launch's dense tensors, which are known by their positions. No two that are written overlap any other."""
+    """A launch's dense tensors, identified by position. A written tensor overlaps no other."""
 
     def __init__(self, arrays: Sequence[Any], written: Iterable[int]) -> None:
         self.arrays, self.written = arrays, frozenset(written)

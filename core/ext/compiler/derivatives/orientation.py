@@ -1,4 +1,4 @@
-"""Computes a product of transposes in place of a product's transpose, so that threads exchange no registers."""
+"""Rewrites `(a @ b).T` as `b.T @ a.T`, so that threads need not shuffle registers."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ def shown(node: Node) -> Node:
     return node
 
 
-def _is_turned(node: Node) -> bool:
+def _is_transposed(node: Node) -> bool:
     return node.op == "arrange" and node.attr == (1, 0) and len(shape_of(node.args[0])) == 2
 
 
 def orient(body: Block, everywhere: bool) -> None:
-    """Edit a program. `everywhere` goes through element-wise work, and makes a fed product the left operand."""
+    """Edit a program. With `everywhere`, it looks through elementwise work, and puts a chained matmul on the left."""
     structure = Structure(body)
     for block in [inner for node in structure.nodes for inner in node.blocks]:
         _Orienter(block, structure, everywhere).run()
@@ -33,7 +33,7 @@ class _Orienter:
         self._block, self._structure, self._everywhere = block, structure, everywhere
         self._own = set(block)
         self._flipped: dict[Node, Node] = {}
-        #: The matrices that come from a product of this block.
+        #: The matrices that come from a matmul of this block.
         self._chained: set[Node] = set()
         for node in block:
             if len(shape_of(node)) == 2 and (node.op == "dot" or not self._chained.isdisjoint(node.args)):
@@ -53,10 +53,10 @@ class _Orienter:
         self._block[:] = result
 
     def _upright(self, node: Node) -> Node:
-        return self._flip(node.args[0]) if _is_turned(node) and node in self._chained else node
+        return self._flip(node.args[0]) if _is_transposed(node) and node in self._chained else node
 
     def _is_backward(self, value: Node) -> bool:
-        """Whether a value is a product whose right operand alone comes from another."""
+        """Whether a value is a matmul of which only the right operand comes from another matmul."""
         while value.op == "add":
             value = value.args[0]
         return value.op == "dot" and [arg in self._chained for arg in value.args] == [False, True]
@@ -69,7 +69,7 @@ class _Orienter:
 
     def _transposed(self, node: Node) -> Node:
         shape = shape_of(node)[::-1]
-        if _is_turned(node):
+        if _is_transposed(node):
             return node.args[0]
         if node.op == "arrange":
             return ir.emit("arrange", *node.args, dtype=node.dtype, shape=shape, attr=node.attr[::-1])

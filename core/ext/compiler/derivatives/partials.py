@@ -31,7 +31,7 @@ def _is_given(node: Node) -> bool:
 
 
 def times(change: Node, slope: Node) -> Node:
-    """A product in which zero times infinity is zero. The guard is on the slope, so it keeps a derivative at zero."""
+    """A product in which zero times infinity is zero. The guard is on the slope, so a derivative at zero survives."""
     return change * where(change.eq(0) & ~(abs(slope) < math.inf), 0, slope)
 
 
@@ -71,7 +71,7 @@ def scaled(node: Node, args: Sequence[Node], position: int, change: Node) -> Nod
 
 
 def widen(value: Node, like: Node) -> Node:
-    """A derivative in the dtype that those of a value have, which is never narrower than float32."""
+    """A derivative, cast to the dtype of a value's derivatives. That is never narrower than float32."""
     return elementwise(lambda each: cast(each, dtypes.widened(like.dtype)), value)
 
 
@@ -82,12 +82,12 @@ def _narrowest(operand: Node) -> DType:
 
 
 def factor_dtype(dot: Node) -> DType:
-    """What the derivatives of a product multiply in: 16 bits, and so on tensor cores, if the product does."""
+    """The operand dtype of a matmul's derivatives: 16 bits, and so on tensor cores, if the matmul's operands are."""
     sources = {_narrowest(operand) for operand in dot.args[:2]}
     halves = (each for each in (dtypes.bfloat16, dtypes.float16) if all(holds(each, own) for own in sources))
     return next(halves, dot.dtype) if dot.dtype is dtypes.float32 else dot.dtype
 
 
 def rounded(tile: Node, dtype: DType) -> Node:
-    """A tile with the values of a narrower dtype."""
+    """A tile, rounded to a narrower dtype."""
     return elementwise(lambda each: cast(cast(each, dtype), each.dtype), tile)

@@ -1,4 +1,4 @@
-"""What a block kernel does with its pieces: whether their sizes show, and which elements each one reaches."""
+"""Analyses a block kernel's pieces: whether their sizes affect the result, and which elements each one accesses."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def bounds_of(loop: Node) -> dict[Dim, tuple[Node, Node]]:
 
 
 def dims_around(node: Node, structure: Structure) -> dict[Dim, tuple[Node, Node]]:
-    """The dims of the loops that a node stands in, from the outermost."""
+    """The dims of the loops that enclose a node, outermost first."""
     return {dim: ends for loop in reversed(structure.around(node)) for dim, ends in bounds_of(loop).items()}
 
 
 def is_uniform(node: Node) -> bool:
-    """Whether a scalar follows from the launch's parameters alone."""
+    """Whether a scalar depends only on the launch's parameters."""
     pending, seen = [node], set()
     while pending:
         if (each := pending.pop()) not in seen:
@@ -41,7 +41,7 @@ def is_uniform(node: Node) -> bool:
 
 
 def summed_dim(node: Node) -> Dim | None:
-    """The dim that a product or a reduction takes away."""
+    """The dim that a matmul or a reduction sums over."""
     if node.op not in ("dot", "reduce"):
         return None
     return shape_of(node.args[0])[1 if node.op == "dot" else node.attr.axis]
@@ -61,7 +61,7 @@ def _sums(term: Node, structure: Structure) -> Iterator[Node]:
 
 
 def rigid_dims(structure: Structure, ignored: Collection[Node] = ()) -> set[Dim]:
-    """The dims whose pieces decide some value. Any other may be cut differently in each kernel of a derivative."""
+    """The dims whose tile size affects some value. Any other may be tiled differently in each derived kernel."""
     found: set[Dim | None] = set()
     nodes, summed = [node for node in structure.nodes if node not in ignored], set[Node]()
     for loop in (node for node in nodes if node.op == "for"):
@@ -92,20 +92,20 @@ def _is_position(node: Node, dim: Dim) -> bool:
 
 
 class Footprint(NamedTuple):
-    """How an access's index follows from the loops around it."""
+    """How an access's index depends on the loops around it."""
 
     #: Whether the elements of one tile are all different.
     injective: bool
-    #: Whether a value that was loaded decides where it goes.
+    #: Whether its index depends on a loaded value.
     gathers: bool
-    #: The dims whose pieces never share an element, each with the tensor's axis that tells them apart.
+    #: The dims whose pieces never share an element, each with the tensor axis that separates them.
     owned: dict[Dim, int]
     #: For each axis of the tensor, the dim whose positions are its index exactly, or None.
     exact: tuple[Dim | None, ...]
 
 
 def _digits_are_apart(digits: Sequence[tuple[int, int | None]]) -> bool:
-    """Whether a sum of multiples gives them all away. Each digit is its factor, and how many values it takes."""
+    """Whether a mixed-radix sum determines its digits. Each digit is a coefficient, and how many values it takes."""
     reach: float = 0
     for factor, count in sorted(digits, key=lambda digit: digit[0]):
         if factor <= reach:
@@ -145,7 +145,10 @@ def footprint(access: Node, structure: Structure) -> Footprint:
 
 
 def runs_once(access: Node, found: Footprint, structure: Structure, apart: Collection[Dim] = ()) -> bool:
-    """Whether an access reaches each element once at most. The pieces of the dims `apart` are known not to meet."""
+    """Whether an access touches each element at most once.
+
+    The pieces of the dims in `apart` are known to be disjoint.
+    """
     dims = dims_around(access, structure).keys() - found.owned.keys() - set(apart)
     return found.injective and not dims and all(each.op != "loop" for each in structure.around(access))
 
@@ -153,7 +156,7 @@ def runs_once(access: Node, found: Footprint, structure: Structure, apart: Colle
 def covers(
     access: Node, found: Footprint, structure: Structure, extents: Sequence[Node], facts: Facts, whole: dict[Dim, Any]
 ) -> bool:
-    """Whether an access that runs once reaches every element. `whole` has the bounds of loops that were split."""
+    """Whether an access that runs once touches every element. `whole` has the bounds of loops that were split."""
     if any(each.op == "if" or control.can_break(each) for each in structure.around(access)):
         return False
     around = dims_around(access, structure) | whole

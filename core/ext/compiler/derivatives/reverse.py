@@ -1,8 +1,9 @@
-"""Reverse mode on structured IR: what kernels of threads and block kernels share.
+"""Reverse mode on structured IR, shared by thread kernels and block kernels.
 
-A sweep emits a block forward, and then the transposes of its instructions in reverse. There is no tape. A branch
-keeps only what it read from variables and from memory that changes, and computes the rest again. A loop's backward pass
-is a sweep of each iteration, in any order if the loop only accumulates, and else from the last, through checkpoints.
+A sweep emits a block forward, and then the transposes of its instructions in reverse. There is no tape. A branch saves
+only what it read from variables and from mutable memory, and recomputes the rest. A loop's backward pass sweeps each
+iteration. If the loop only accumulates, they run in any order. Otherwise they run from last to first, through
+checkpoints.
 """
 
 from __future__ import annotations
@@ -34,23 +35,22 @@ _REPEATABLE = opcodes.PURE | ir.PURE | ir.FOLDS | dataflow.MARKS | {"dot", "resu
 
 
 class Derivation(NamedTuple):
-    """The kernels that give a launch's gradient.
+    """The backward kernels of a launch. A varying tensor's gradient is the sum of its temps that are results.
 
-    That of a varying tensor is the sum of its temps that are results. If it is one of `passing`, its own seed is added
-    too: wherever its owners are 0, if it has any.
+    For a tensor in `passing`, its own seed is added too. If it has owners, that happens only where they are 0.
     """
 
-    #: What runs in the launch's place, if that must leave something for the backward pass.
+    #: Replaces the launch, if it must save values for the backward pass.
     forward: list[Block]
     backward: list[Block]
     temps: list[Temp]
     passing: frozenset[int]
-    #: The stop and the width of the slabs in which the backward kernels run, if they do.
+    #: The stop and the width of the slabs, if the backward kernels run in slabs.
     slabs: tuple[Node, Node] | None = None
 
 
 class State(NamedTuple):
-    """A part of what a loop carries: its size in 32-bit words, and what makes room for so many copies."""
+    """Part of a loop's carried state: its size in 32-bit words, and a function that allocates its checkpoints."""
 
     words: int
     slots: Callable[[int], Slots]
@@ -58,14 +58,14 @@ class State(NamedTuple):
 
 @attrs.define(eq=False)
 class Loop:
-    """What the forward pass leaves for a loop's backward pass."""
+    """What the forward pass saves for a loop's backward pass."""
 
     counters: dict[Node, tuple[str, Node, Block]]
     unordered: bool
-    #: The `get` of each variable just before the loop, and room there for copying memory.
+    #: The `get` of each variable just before the loop, and a slot there for copying memory.
     entries: dict[Node, Node] = attrs.Factory(dict)
     slot: Node | None = None
-    #: The number of iterations, if the bounds do not tell it.
+    #: The number of iterations, if the bounds do not give it.
     count: Node | None = None
 
 
@@ -79,7 +79,7 @@ class _Frame(NamedTuple):
 
 
 class Reverse(ABC):
-    """Derives one kernel, whose body it may edit. A subclass knows its level's memory and its other instructions."""
+    """Derives one kernel, and may edit its body. A subclass handles the memory and the other instructions of its IR."""
 
     def __init__(self, body: Block, tensors: Tensors, active: set[Any], index: DType) -> None:
         self.tensors, self.active, self.index = tensors, active, index
@@ -118,11 +118,11 @@ class Reverse(ABC):
                     loop.count = get(counter)
         return result
 
-    # What a level provides
+    # What a subclass provides
 
     @abstractmethod
     def is_steady(self, load: Node) -> bool:
-        """Whether a load gives the same value wherever it is made again."""
+        """Whether a load gives the same value wherever it is repeated."""
 
     @abstractmethod
     def replay(self, node: Node, new: Copier) -> None:
@@ -130,29 +130,29 @@ class Reverse(ABC):
 
     @abstractmethod
     def transpose(self, node: Node, gradient: Node | None, new: Copier) -> None:
-        """Emit the backward pass of an instruction that is not lane-wise, and no variable's."""
+        """Emit the backward pass of an instruction that is neither lane-wise nor an access to a variable."""
 
     @abstractmethod
     def state_of(self, variable: Node, loop: Node) -> State:
-        """How to keep copies of a new variable that a loop carries."""
+        """How to checkpoint a new loop-carried variable."""
 
     @abstractmethod
     def slot_count(self, words: int, loop: Node) -> int:
-        """How many copies of a loop's state to keep."""
+        """How many checkpoints of a loop's state to keep."""
 
     def places_for(self, loop: Node, position: Node, count: int) -> Slots:
-        """Room for the iteration at which each copy of a loop's state was made."""
+        """Storage for the iteration number of each checkpoint."""
         return checkpoints.in_variables(position, count)
 
     def shadow_memory(self, loop: Node, slot: Block, new: Copier) -> Callable[[set[Any]], list[State]]:
-        """Give a loop's backward pass its own view of the memory that changes.
+        """Give a loop's backward pass its own view of mutable memory.
 
-        Returns what is told what is live in that pass, and then gives the memory that the loop carries.
+        Returns a function that takes what is live in that pass, and gives the memory that the loop carries.
         """
         return lambda live: []
 
     def fitted(self, share: Node, old: Node, new: Copier) -> Node:
-        """A share of a gradient, in the form of its value."""
+        """A term of a gradient, in the form of its value."""
         return partials.widen(share, old)
 
     # Sweeps
@@ -328,5 +328,5 @@ class Reverse(ABC):
 
 
 def words_of(variable: Node) -> int:
-    """The 32-bit words of a variable. A piece whose size is still open counts as 64."""
+    """The 32-bit words of a variable. A piece whose size is not yet chosen counts as 64."""
     return math.prod(dim.size or 64 for dim in shape_of(variable)) * variable.width * max(variable.dtype.bits // 32, 1)

@@ -1,4 +1,4 @@
-"""Tensors in which one block kernel leaves tiles for another, or for itself in another order."""
+"""Scratch tensors, in which a block kernel saves tiles for another kernel, or for itself in another order."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ from ext.compiler.ir import Block, Node, walk
 from ext.compiler.properties import Properties
 from ext.dtypes import DType
 
-_OPERANDS = 5  # tiles that a backward kernel is taken to have in shared memory
+_OPERANDS = 5  # how many tiles a backward kernel is assumed to have in shared memory
 
 
 @attrs.frozen(eq=False)
 class Setting:
-    """What deriving a block kernel may ask about its launch."""
+    """What the derivation of a block kernel may ask about its launch."""
 
     tensors: Tensors
     facts: Facts
     properties: Properties
-    #: The size of the pieces of each call of `kl.tiles`, by its site, for those that must be the same in every kernel.
+    #: The tile size of each call site of `kl.tiles` that must be the same in every kernel.
     sizes: Mapping[Hashable, int]
-    #: The parameter that says where a slab starts. The host takes it to be 0.
+    #: The parameter that holds a slab's start. The host evaluates it as 0.
     offset: Node
 
     @property
@@ -52,7 +52,7 @@ class Setting:
 
 
 def emitted(scalar: Node, given: Mapping[Node, Node] | None = None) -> Node:
-    """Compute at the cursor a scalar that follows from the launch's parameters, or from values `given` for them."""
+    """Emit a scalar that depends only on the launch's parameters. `given` may replace some of those."""
     known = dict(given or {})
 
     def again(node: Node) -> Node:
@@ -65,12 +65,12 @@ def emitted(scalar: Node, given: Mapping[Node, Node] | None = None) -> Node:
 
 
 def start_of(dim: Dim, index: DType) -> Node:
-    """Emit the start of a dim's present piece."""
+    """Emit the start of a dim's current piece."""
     return emit("start", dtype=index, attr=dim)
 
 
 def length_of(dim: Dim, index: DType) -> Node:
-    """Emit the number of elements that a dim has at present."""
+    """Emit the length of a dim's current piece."""
     if dim.extent:
         return cast(emitted(dim.extent), index)
     return emit("stop", dtype=index, attr=dim) - start_of(dim, index)
@@ -85,9 +85,9 @@ def along(shape: ir.Shape, axis: int, index: DType, change: Callable[..., Node] 
 
 @attrs.frozen(eq=False)
 class Place:
-    """A scratch tensor with an axis for each piece number or step of `counted`, and then the axes of a tile.
+    """A scratch tensor. It has an axis for each loop in `counted`, and then the axes of a tile.
 
-    A tile's axis that is one of `spanned` has all the elements of its loop. Each of those dims comes with its start.
+    A tile's axis that is in `spanned` covers all the elements of its loop. Each of those dims comes with its start.
     """
 
     temp: Temp
@@ -97,7 +97,7 @@ class Place:
     index: DType
 
     def coordinates(self, new: Copier) -> list[Node]:
-        """Emit the index of the present tile, in a kernel whose dims are mapped by `new`."""
+        """Emit the index of the current tile, in a kernel whose dims are mapped by `new`."""
         shape, found = tuple(new[dim] for dim in self.shape), []
         for dim, low in self.counted.items():
             found.append(quotient(start_of(new[dim], self.index) - emitted(low), dim.size or 1))
@@ -110,19 +110,19 @@ class Place:
         return found
 
     def load(self, new: Copier, index: Sequence[Node] | None = None) -> Node:
-        """Emit the reading of the present tile."""
+        """Emit a load of the current tile."""
         assert self.temp.dtype
         shape, given = [new[dim] for dim in self.shape], self.coordinates(new) if index is None else index
         return ir.emit("load", *given, dtype=self.temp.dtype, shape=shape, attr=Access(self.temp))  # type: ignore[arg-type]
 
     def store(self, new: Copier, value: Node) -> Node:
-        """Emit the writing of the present tile."""
+        """Emit a store of the current tile."""
         attr = Access(self.temp, "intended")  # type: ignore[arg-type]
         return ir.emit("store", value, *self.coordinates(new), shape=shape_of(value), attr=attr)
 
 
 def place_for(value: Node, loops: Mapping[Dim, tuple[Node, Node]], setting: Setting) -> Place | None:
-    """Room for a value in each iteration of some loops; None if the host cannot know how much."""
+    """A scratch tensor for a value in each iteration of some loops; None if the host cannot know its size."""
     shape = shape_of(value)
     if not all(setting.knows(*ends) for ends in loops.values()):
         return None
@@ -143,7 +143,7 @@ def place_for(value: Node, loops: Mapping[Dim, tuple[Node, Node]], setting: Sett
 
 
 def place_to_keep(value: Node, body: Block, structure: Structure, setting: Setting) -> Place | None:
-    """Room for each different value that an instruction has during a launch."""
+    """A scratch tensor for each distinct value that an instruction has during a launch."""
     if any(each.op not in ("for", "grid") for each in structure.around(value)):
         return None
     live = dataflow.live_in(body, setting.tensors, lambda node: node is value)
@@ -155,7 +155,7 @@ def place_to_keep(value: Node, body: Block, structure: Structure, setting: Setti
 
 
 def piece_sizes(body: Block, steps: Mapping[Dim, int], properties: Properties) -> dict[Hashable, int]:
-    """`Setting.sizes`, given the forward kernel's. A backward kernel holds several more operands of each product."""
+    """`Setting.sizes`, given the forward kernel's. A backward kernel holds several more operands for each matmul."""
     dots = [node for node in walk(body) if node.op == "dot"]
     multiplied = {dim for dot in dots for operand in dot.args for dim in shape_of(operand)}
     widest = max((dim.size or 1 for dim in multiplied if dim.extent), default=1)

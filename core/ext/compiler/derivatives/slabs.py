@@ -1,7 +1,7 @@
-"""Bounds the scratch memory of a backward pass, by running it for one slab of its grid at a time.
+"""Bounds the scratch memory of a backward pass, by running it for one slab (a range of one grid axis) at a time.
 
-A linear layer with a cross-entropy has a gradient for every logit, which both of its matmuls read. Only those of one
-slab of the vocabulary exist at once.
+A linear layer with a cross-entropy has a gradient for every logit, which both of its matmuls read. Only the gradients
+of one slab of the vocabulary exist at once.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from ext.compiler.derivatives.interchange import is_site
 from ext.compiler.derivatives.scratch import Setting
 from ext.compiler.ir import Block, Node, walk
 
-GRAIN = 256  # divides where each slab starts
-_FREE = 1 << 22  # elements of scratch that are never worth another launch
-_TIMES = 2  # scratch may have so many times the elements of the launch's tensors
+GRAIN = 256  # each slab starts at a multiple of this
+_FREE = 1 << 22  # scratch of up to this many elements is never worth another launch
+_TIMES = 2  # scratch may be this many times the size of the launch's tensors
 
 
 class Slabs(NamedTuple):
@@ -49,7 +49,7 @@ def widen_grid(body: Block, setting: Setting) -> None:
 
 
 def _elements(shapes: Iterable[Sequence[Node]]) -> Node:
-    """A total, as a float, which cannot wrap."""
+    """The total number of elements, as a float, which cannot overflow."""
     sizes = (reduce(Node.__mul__, (cast(n, dtypes.float32) for n in each), const(1, dtypes.float32)) for each in shapes)
     return reduce(Node.__add__, sizes, const(0, dtypes.float32))
 

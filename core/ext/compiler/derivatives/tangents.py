@@ -1,4 +1,4 @@
-"""Forward mode for whole kernels of either level: each value, variable and memory that varies gets a twin."""
+"""Forward mode for thread and block kernels: each active value, variable and memory gets a tangent."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ext.compiler.ir import Block, Node, cursor
 
 
 def with_tangents(body: Block, tensors: Tensors, twins: Mapping[int, Any]) -> Block:
-    """A body that also computes the tangents of the tensors that it writes, given the arrays that hold each one's."""
+    """A body that also computes the tangents of the tensors that it writes. `twins` has the arrays for the tangents."""
     with into([]) as result:
         _Tangents(tensors, twins, dataflow.active_in(body, tensors, twins)).block(body)
     return result
@@ -39,7 +39,7 @@ def spread_along(value: Node, axis: int, shape: ir.Shape) -> Node:
 
 
 def plain_kind(fold: Fold) -> str | None:
-    """ "add", "min" or "max" for a fold that is no more than that."""
+    """ "add", "min" or "max", for a reduction that is only that."""
     (first, *_), op = fold.results, fold.results[0].op
     plain = len(fold.results) == 1 and op in ("add", "min", "max") and set(first.args) == set(fold.parameters[:2])
     return op if plain else None
@@ -54,7 +54,7 @@ def shares_of_ties(tile: Node, best: Node, axis: int) -> tuple[Node, Node]:
 def combined(
     fold: Fold, values: Sequence[Node], changes: Sequence[Node | None]
 ) -> tuple[list[Node], list[Node | None]]:
-    """Emit a combiner on values for its parameters. Returns its results, and their tangents given those."""
+    """Emit a combiner on some values. Returns its results, and their tangents given the values' tangents."""
     known = dict(zip(fold.parameters, values))
     value = ir.on_tiles(fold.body, known)
     tangents = {parameter: change for parameter, change in zip(fold.parameters, changes) if change}

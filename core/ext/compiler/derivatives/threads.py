@@ -1,7 +1,7 @@
-"""The backward kernel of a kernel of threads. Each thread runs its own code again, and then transposes it.
+"""The backward kernel of a thread kernel. Each thread reruns its own code, and then transposes it.
 
-A load becomes an addition to its memory's gradient, and a store takes that gradient and leaves zero. Both are atomic
-unless the index shows that the element belongs to one thread.
+A load becomes an addition to its memory's gradient. A store reads that gradient, and zeroes it. Both are atomic, unless
+the index shows that only one thread touches the element.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ from ext.compiler.properties import Properties
 from ext.compiler.uniformity import Uniformity, ValueScope
 from ext.dtypes import DType
 
-_MOST_SPREAD = 32  # elements of a tensor whose gradient each thread leaves in a place of its own
+_MOST_SPREAD = 32  # up to this many elements, each thread gets its own copy of a tensor's gradient
 _LANES, _MOST_IN_LANES = 32, 1 << 18  # copies of a gradient, and the most elements of each
 _MOST_SLOTS, _UNIFORM_SLOTS = 32, 4
 _AGAIN = "a loop's iteration is being run again"
 _NOWHERE = Temp("scratch", None)  # nothing reads it, so writes to it are pruned
-_LOST = Temp("scratch", None)  # stands for values that no longer exist
+_LOST = Temp("scratch", None)  # a placeholder for values that have been overwritten
 
 
 @attrs.frozen
@@ -66,7 +66,7 @@ class Threads:
 
 
 class _Merger(Folder):
-    """Merges loads of the tensors that the launch does not write, whichever buffers a derived launch writes."""
+    """Merges loads of the tensors that the source launch does not write, whichever buffers a derived launch writes."""
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ def derive(body: Block, tensors: Tensors, varying: Collection[int], threads: Thr
 
 
 class _Gradient(NamedTuple):
-    """Where the gradient of a tensor is. `private`: no two threads reach one element."""
+    """Where the gradient of a tensor is. `private` says that no two threads touch one element."""
 
     temp: Temp
     private: bool
@@ -123,7 +123,7 @@ class _Threads(Reverse):
                 self._sites[tensors.of(node)].append(node)
         #: The tensors whose loads may see the launch's own writes.
         self._copies: dict[int, Temp] = {}
-        #: The loads whose elements may change afterwards. One that reads each element once can leave its values here.
+        #: The loads whose elements may be overwritten later. One that reads each element once can save its values here.
         self._overwritten: dict[Node, Temp | None] = {}
         before = Structure(body)
         for k in sorted(tensors.written):
@@ -153,7 +153,7 @@ class _Threads(Reverse):
                 self._overwritten[load] = None if may_follow(load, load) else Temp("scratch", None, k)
 
     def run(self) -> Derivation:
-        """Derive."""
+        """Derive the backward kernel."""
         for k in range(len(self.tensors.arrays)):
             if k in self.active:
                 self._place_gradient(k)
@@ -220,7 +220,10 @@ class _Threads(Reverse):
             self.sinks.update([temp] if changes else [])
 
     def _takes_lanes(self, k: int, sites: Sequence[Node]) -> bool:
-        """On a GPU, atomics on one address take turns. Where neighbours read one element, each lane gets a copy."""
+        """On a GPU, atomics on one address serialise.
+
+        So if neighbours read one element, each lane gets its own copy.
+        """
         array = self.tensors.arrays[k]
         if self._threads.properties.kind != "gpu" or array.dtype.is_complex or self._common.isdisjoint(sites):
             return False
@@ -348,7 +351,7 @@ class _Threads(Reverse):
         return State(words_of(variable), slots)
 
     def places_for(self, loop: Node, position: Node, count: int) -> Slots:
-        if self._threads.properties.kind == "cpu":  # its lanes stay in step only on variables
+        if self._threads.properties.kind == "cpu":  # its lanes stay in lockstep only on variables
             return super().places_for(loop, position, count)
         return self.state_of(position, loop).slots(count)
 
@@ -442,5 +445,5 @@ class _Threads(Reverse):
         elif private:
             self.add(written_value(node), _load(view, *index, width=width), new)
             emit("store", view, const(0, dtype, width), *index, attr=True)
-        else:  # of the threads that stored the same value there, one gets its gradient
+        else:  # of the threads that stored the same value there, only one gets its gradient
             self.add(written_value(node), atomically("exchange", const(0, dtype, width)), new)

@@ -1,4 +1,4 @@
-"""The transposes of the block IR's instructions. A load's is an `atomic` on its tensor's gradient, placed later."""
+"""The transposes of the block IR's instructions. A load becomes an `atomic` on its tensor's gradient, for now."""
 
 from __future__ import annotations
 
@@ -41,10 +41,9 @@ def product(a: Node, b: Node) -> Node:
 
 
 class Tiles(Reverse):
-    """Derives the body of a grid.
+    """Derives the body of a grid. `kept` has the scratch tensors in which the forward pass saves values.
 
-    `kept` has the place where the forward pass leaves some values. `tags` has, for a store that may be overwritten, its
-    tensor's owners and its own tag.
+    For a store that may be overwritten, `tags` has its tensor's owners and its own tag.
     """
 
     def __init__(
@@ -152,7 +151,7 @@ class Tiles(Reverse):
             self._recurrence(node, shares, new)
 
     def _moved(self, tile: Node, axis: int, sign: int, old: Node, by: int = 0) -> Node:
-        """A tile reversed along an axis if `sign` is -1, and then moved on by some places. Only memory can do that."""
+        """A tile reversed along an axis if `sign` is -1, and then shifted. That has to go through memory."""
         place = scratch.place_for(tile, self._blocks, self._setting)
         if place is None:
             problem = "this gradient needs scratch memory, whose size the host cannot know"
@@ -224,7 +223,7 @@ def _affine_maps(axis: int, links: Sequence[tuple[int, int]], rows: Sequence[int
 
 
 def _unarranged(gradient: Node, axes: Sequence[int | None], shape: ir.Shape) -> Node:
-    """The transpose of `arrange`: a sum along each axis that repeats."""
+    """The transpose of `arrange`: a sum along each broadcast axis."""
     sources = list(axes)
     for axis in reversed(range(len(axes))):
         if axes[axis] is None and (shape_of(gradient)[axis] is not ir.ONE or not shape):

@@ -38,11 +38,11 @@ def _subtract_multiple(a: Node) -> tuple[Node, Node, Node]:
 
 
 def _payne_hanek(a: Node) -> tuple[Node, Node, Node]:
-    """The reduction of any large angle, in integer words of the float's size.
+    """Payne-Hanek reduction of any large angle, in integer words of the float's size.
 
-    With a = m 2^e for a whole m, the first e bits of 1 / 2pi add only whole turns. The next three words,
-    times m, give the fraction of a turn. Two words of that outlast the worst cancellation, which is 32 bits
-    in float32 and 64 in float64.
+    With a = m 2^e for an integer m, the first e bits of 1 / 2pi add only whole turns. The next three words, times m,
+    give the fraction of a turn. Two words of that survive the worst cancellation, which is 32 bits in float32 and 64 in
+    float64.
     """
     size, point = a.dtype.bits, fraction_bits(a)
     mantissa = unsigned(a) & (1 << point) - 1 | 1 << point

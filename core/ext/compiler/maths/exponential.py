@@ -1,4 +1,4 @@
-"""Exponentials: a power of two, made from bits, times a polynomial in what is left of the argument."""
+"""Exponentials: a power of two, made from bits, times a polynomial in the reduced argument."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def expm1(x: Node) -> Node:
 
 
 def exp_of_sum(high: Node, low: Node) -> Node:
-    """e^(high + low) for a tiny `low`, so close before the last rounding that exact powers come out exact."""
+    """e^(high + low) for a tiny `low`. It is accurate enough that exact powers round to their exact values."""
     bound = by_dtype(high, 128, 1024)
     low = where(abs(high) < bound, low, 0)
     head, tail, fields = _reduce(clamp(high, -bound, bound), low, 2 * bias(high))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def by_dtype(x: Node, float32: T, float64: T) -> T:
-    """The choice for a value of this size."""
+    """Choose between two values by the dtype of x."""
     return float32 if x.dtype.bits == 32 else float64
 
 
@@ -48,12 +48,12 @@ def flip_sign(x: Node, source: Node) -> Node:
 
 
 def at_most(x: Node, high: float) -> Node:
-    """The minimum, in the form that is one instruction on x86. A NaN passes."""
+    """The minimum, in the form that is one instruction on x86. NaN propagates."""
     return where(x > high, high, x)
 
 
 def clamp(x: Node, low: float, high: float) -> Node:
-    """x held between two bounds. A NaN passes."""
+    """x clamped between two bounds. NaN propagates."""
     return at_most(where(x < low, low, x), high)
 
 

@@ -49,7 +49,7 @@ def log1p(x: Node, doubled: Node | None = None) -> Node:
     """ln(1 + x), plus ln 2 in the lanes of `doubled`."""
     total = x + 1
     exponent, mantissa = _split(total)
-    # f = (1 + x) 2^-k - 1 is taken from x, whose low bits the sum has lost, until 1 no longer counts.
+    # f = (1 + x) 2^-k - 1 is computed from x, since 1 + x has lost its low bits. For a huge x, the 1 is negligible.
     scale = from_exponent(bias(x) - exponent)
     f = where(x < 2.0**60, fma(x, scale, scale - 1), mantissa - 1)
     k = _to_float(exponent, x)
@@ -70,7 +70,7 @@ def log_as_sum(x: Node) -> tuple[Node, Node]:
     ratio, ratio_low = high_low(Fraction(2, 3), x.dtype)
     term, low = two_product(cube, ratio)
     low = fma(fma(s, z_low, cube_low), ratio, low)
-    # s_low counts by the derivative, 2 / (1 - z).
+    # s_low contributes through the derivative, 2 / (1 - z).
     low = fma(s_low + s_low, fma(z, z + 1, 1), low)
     low = fma(cube, fma(z, horner(z, polynomials.ATANH_TAIL), ratio_low), low)
     ln2, ln2_low = high_low(LN2, x.dtype, short=True)
@@ -113,6 +113,6 @@ def _natural(k: Node, f: Node) -> Node:
 
 
 def _with_limits(x: Node, result: Node) -> Node:
-    """`result` where x is positive and finite, and elsewhere what any logarithm of x is."""
+    """`result` where x is positive and finite, and the logarithm's special values elsewhere."""
     not_positive = where(x.eq(0), -math.inf, const(math.nan, x.dtype))
     return where(x > 0, where(x < math.inf, result, x), not_positive)

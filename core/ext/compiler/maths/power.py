@@ -1,4 +1,4 @@
-"""x^y = e^(y ln |x|), with the exponent carried in two floats because e^ magnifies its error."""
+"""x^y = e^(y ln |x|). The exponent is held in two floats, because the exponential magnifies its error."""
 
 from __future__ import annotations
 

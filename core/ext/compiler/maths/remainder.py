@@ -32,7 +32,7 @@ def _decompose(a: Node) -> tuple[Node, Node]:
 def _shifted_remainder(dividend: Node, distance: Node, divisor: Node, like: Node) -> Node:
     """dividend 2^distance mod divisor, for a dividend below twice the divisor.
 
-    A turn brings down 18 bits (float32) or 47 (float64). That is few enough for a float estimate of the
+    An iteration brings down 18 bits (float32) or 47 (float64). That is few enough for a float estimate of the
     quotient to be off by less than 1, so the signed remainder fits a word although the products wrap.
     """
     stride = fraction_bits(like) - 5

@@ -11,13 +11,13 @@ from ext.compiler.maths.floats import bits, flip_sign, fma, horner
 
 def sin(x: Node) -> Node:
     """sin x."""
-    return flip_sign(_turned(*_sine_and_cosine(x)), x)
+    return flip_sign(_in_quadrant(*_sine_and_cosine(x)), x)
 
 
 def cos(x: Node) -> Node:
     """cos x = sin(|x| + pi/2)."""
     quadrant, sine, cosine = _sine_and_cosine(x)
-    return _turned(quadrant + 1, sine, cosine)
+    return _in_quadrant(quadrant + 1, sine, cosine)
 
 
 def tan(x: Node) -> Node:
@@ -36,6 +36,6 @@ def _sine_and_cosine(x: Node) -> tuple[Node, Node, Node]:
     return quadrant, sine, fma(z, horner(z, polynomials.COS), 1)
 
 
-def _turned(quadrant: Node, sine: Node, cosine: Node) -> Node:
+def _in_quadrant(quadrant: Node, sine: Node, cosine: Node) -> Node:
     """sin(n pi/2 + r)."""
     return flip_sign(where((quadrant & 1).eq(0), sine, cosine), quadrant << sine.dtype.bits - 2)

@@ -1,4 +1,4 @@
-"""Lowering: the language's semantics, spelled out once in instructions that every target has.
+"""Lowering: expands the language's semantics into instructions that every target has.
 
 What is left for a target to print:
 

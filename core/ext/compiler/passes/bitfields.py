@@ -1,4 +1,4 @@
-"""Leaves a word whole where its narrow elements are only taken apart and put together again."""
+"""Keeps a 32-bit word intact where its narrow elements are only unpacked and then packed again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _ALL = (1 << 32) - 1
 
 
 class _Field(NamedTuple):
-    """A word whose bits in `mask` are those of `source`, moved up by `shift`. Any others outside `junk` are zero."""
+    """A word whose bits in `mask` are those of `source`, shifted left by `shift`.
+
+    Other bits are zero, except `junk`.
+    """
 
     source: Node
     shift: int = 0

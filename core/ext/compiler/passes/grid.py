@@ -1,4 +1,4 @@
-"""Any launch shape as a hardware grid of one-dimensional groups, folded into the device's limits."""
+"""Maps any launch shape to a hardware grid of one-dimensional groups, folded to fit the device's limits."""
 
 from __future__ import annotations
 

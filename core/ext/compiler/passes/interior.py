@@ -1,7 +1,7 @@
-"""Splits a counted loop in two: the turns for which its bounds checks are proved beforehand, and then the rest.
+"""Bounds-check elimination: splits a counted loop into iterations that are proved in bounds, and then the rest.
 
-An index that only grows with the counter is inside for a range of turns if it is inside at both ends, and has not
-wrapped round between them.
+An index that only grows with the counter is in bounds for a range of iterations if it is in bounds at both ends, and
+has not wrapped between them.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from ext.compiler.build import assign, break_if, const, get, if_, loop, reduce, 
 from ext.compiler.ir import Kernel, Node, runs_once, walk
 from ext.compiler.rewrite import DONE, Rewriter
 
-_MAX_INSTRUCTIONS = 2000  # of a loop that is worth a second copy
+_MAX_INSTRUCTIONS = 2000  # the longest loop that is worth a second copy
 _MAX_SLOPE = 1 << 20
 _JOINS = ("and", "splat", "pick")
 
 
 def split_interiors(kernel: Kernel) -> Kernel:
-    """Put a copy with no provable checks before each innermost counted loop. It runs for as long as it may."""
+    """Put an unchecked copy before each innermost counted loop. It runs as many iterations as are proved in bounds."""
     outer, checks = Rewriter(), _bounds_checks(kernel)
 
     def rule(old: Node, args: Sequence[Node]) -> Node | None:
@@ -48,14 +48,14 @@ def _bounds_checks(kernel: Kernel) -> set[Node]:
 
 
 class _Counted:
-    """A loop whose only exit is `head`, when `turn`, which goes up by one, is no longer below `count`."""
+    """A loop whose only exit is `head`, taken when `iteration`, which goes up by one, reaches `count`."""
 
-    def __init__(self, body: list[Node], head: Node, turn: Node, count: Node, checks: set[Node]) -> None:
-        self.body, self.head, self.turn, self.count = body, head, turn, count
+    def __init__(self, body: list[Node], head: Node, iteration: Node, count: Node, checks: set[Node]) -> None:
+        self.body, self.head, self.iteration, self.count = body, head, iteration, count
         self.inside = set(nodes := list(walk(body)))
         changing = {node.args[0] for node in nodes if node.op == "set"}
-        #: For each value that only grows with the turn, at most how fast; 0 for one that stays as it is.
-        self.slopes: dict[Node, int] = {turn: 1}
+        #: For each value that only grows with the counter, a bound on its slope. It is 0 for a loop invariant.
+        self.slopes: dict[Node, int] = {iteration: 1}
         self.proved: dict[Node, None] = {}
         self.shifted: list[Node] = []
         top = set(body)
@@ -85,20 +85,20 @@ class _Counted:
             return None
         test = head.args[0]
         if test.op == "le":
-            count, turn = test.args
+            count, iteration = test.args
         elif test.op == "not" and test.args[0].op == "lt":
-            turn, count = test.args[0].args
+            iteration, count = test.args[0].args
         else:
             return None
-        if turn.op != "get" or turn not in body or not turn.dtype.is_integer:
+        if iteration.op != "get" or iteration not in body or not iteration.dtype.is_integer:
             return None
-        steps = [each for each in nodes if each.op == "set" and each.args[0] is turn.args[0]]
+        steps = [each for each in nodes if each.op == "set" and each.args[0] is iteration.args[0]]
         if len(steps) != 1 or steps[0] not in body:
             return None
         step = steps[0].args[1]
-        if step.op != "add" or step.args[0] is not turn or (step.args[1].op, step.args[1].attr) != ("const", 1):
+        if step.op != "add" or step.args[0] is not iteration or (step.args[1].op, step.args[1].attr) != ("const", 1):
             return None
-        found = cls(body, head, turn, count, checks)
+        found = cls(body, head, iteration, count, checks)
         varying = any(check.op == "lt" and found.slope(check.args[0]) for check in found.proved)
         return found if varying and found.slope(count) == 0 else None
 
@@ -122,13 +122,13 @@ class _Counted:
         return known[0] * by if op == "mul" and by > 0 else known[0] << by if op == "shl" and 0 <= by < 20 else None
 
     def emit_interior(self, outer: Callable[[Node], Node]) -> None:
-        counter = outer(self.turn.args[0])
+        counter = outer(self.iteration.args[0])
         start = get(counter)
         limit = var(start)
         count = self._at(start, outer, until=self.head)(self.count)
         with if_((start < count) & (unsigned(count - start) < (1 << 31) // max(self.slopes.values()))):
             first = self._at(start, outer)
-            # A ragged edge spoils the last turn alone.
+            # A ragged edge affects only the last iteration.
             whole, most = (self._holds(first, self._at(count - back, outer)) for back in (1, 2))
             assign(limit, where(whole, count, where(most, count - 1, start)))
         end, copier = get(limit), Rewriter()
@@ -139,15 +139,15 @@ class _Counted:
             break_if(get(counter) >= end)
             copier.block(self.body)
 
-    def _at(self, turn: Node, outer: Callable[[Node], Node], until: Node | None = None) -> Callable[[Node], Node]:
-        """What emits a value of the body as it is in one turn. Those that nothing needs are dropped later."""
-        known = {self.turn: turn}
+    def _at(self, iteration: Node, outer: Callable[[Node], Node], until: Node | None = None) -> Callable[[Node], Node]:
+        """A function that emits a value of the body, as it is in one iteration. Unused values are dropped later."""
+        known = {self.iteration: iteration}
 
         def value(node: Node) -> Node:
             return known[node] if node in self.inside else outer(node)
 
         for node in itertools.takewhile(lambda each: each is not until, walk(self.body)):
-            if node is not self.turn and (node in self.slopes or node in self.proved):
+            if node is not self.iteration and (node in self.slopes or node in self.proved):
                 known[node] = Rewriter().copy(node, [value(arg) for arg in node.args])
         return value
 

@@ -1,4 +1,4 @@
-"""A subgroup's matrix accumulators: handed to the target's matrix units where they fit, and else emulated."""
+"""Lowers a subgroup's matrix accumulators to the target's tensor cores where they fit, and else emulates them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ext.dtypes import float32, int32
 
 
 def lower_matrices(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
-    """Leave `matrix` only in its flat form, with the position in `Properties.matrix` of an instruction that serves."""
+    """Leave `matrix` only in its flat form, with the position of a suitable instruction in `Properties.matrix`."""
     uses: dict[Node, list[Node]] = defaultdict(list)
     for node in walk(kernel.body):
         if node.op in ("matrix_add", "matrix_store"):

@@ -27,7 +27,7 @@ _INFINITY = 0x7F800000
 
 
 def decode(bits: Node, dtype: DType) -> Node:
-    """The float32 that a code stands for."""
+    """The float32 value of a code."""
     if dtype is dtypes.bfloat16:
         return bitcast(bits << 16, float32)
     form = _FORMATS[dtype]
@@ -61,7 +61,7 @@ def encode(value: Node, dtype: DType) -> Node:
     form = _FORMATS[dtype]
     normal = _shift_rounding(magnitude - (127 - form.bias << 23), 23 - form.mantissa)
     steps = apply("round", bitcast(magnitude, float32) * 2.0 ** (form.bias - 1 + form.mantissa))
-    subnormal = unsigned(steps + 2.0**23) & 0xFFFF  # the sum's low mantissa bits are the whole number
+    subnormal = unsigned(steps + 2.0**23) & 0xFFFF  # the sum's low mantissa bits are the rounded integer
     code = where(magnitude < 128 - form.bias << 23, subnormal, apply("min", normal, form.overflow))
     if dtype is dtypes.float8_e5m2:
         code = where(magnitude.eq(_INFINITY), form.largest + 1, code)
@@ -69,7 +69,7 @@ def encode(value: Node, dtype: DType) -> Node:
 
 
 def round_to_odd(value: Node) -> Node:
-    """A float64 as a float32 that a second rounding takes to the same place as one direct rounding."""
+    """A float64 as a float32, rounded to odd. Rounding that again gives the same result as one direct rounding."""
     near = cast(value, float32)
     back = cast(near, dtypes.float64)
     toward_zero = unsigned(near) - cast(abs(back) > abs(value), uint32)

@@ -32,7 +32,7 @@ def _carrier(dtype: DType) -> DType:
 
 
 def wrap(value: Node, dtype: DType) -> Node:
-    """The low bits of an integer, extended to 32 as the narrow `dtype` asks."""
+    """The low bits of an integer, sign- or zero-extended to 32 according to the narrow `dtype`."""
     spare = 32 - dtype.bits
     value = cast(value, _carrier(dtype))
     return value << spare >> spare if dtype.category == "int" else value & (1 << dtype.bits) - 1

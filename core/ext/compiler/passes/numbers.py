@@ -48,7 +48,7 @@ def lower_maths(kernel: Kernel, options: Lowering) -> Kernel:
 
 
 def lower_numbers(kernel: Kernel, options: Lowering) -> Kernel:
-    """Floor division, shifts past the width, saturating casts, and min and max that pass NaN on."""
+    """Expand floor division, shifts past the width, saturating casts, and min and max that propagate NaN."""
 
     def rule(old: Node, args: Sequence[Node]) -> Node | None:
         op, dtype = old.op, old.dtype

@@ -18,7 +18,7 @@ class Lowering:
     """The instructions that a target keeps, beyond the required ones. The defaults keep nothing.
 
     `native` names an opcode ("exp") or an opcode on one dtype ("exp.float32"). It may hold the maths functions,
-    "copysign", "min" and "max" (which must pass NaN on), "from_half" and "to_half" (between float32 and the bits
+    "copysign", "min" and "max" (which must propagate NaN), "from_half" and "to_half" (between float32 and the bits
     of a float16 in a uint32, rounding to nearest even), "to_bfloat" (likewise), "subgroup_add", "subgroup_min" and
     "subgroup_max", and on floats "atomic_add". "shared_words" extends `words` to shared arrays, "pick", "lookup" and
     "prefetch" go with `vectors`, and "matrix" says that the target prints the instructions of its `Properties.matrix`.

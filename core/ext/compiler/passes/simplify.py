@@ -44,7 +44,7 @@ class Folder(Rewriter):
         return folded(old, args) or self.merged(old, args)
 
     def merged(self, old: Node, args: Sequence[Node], detail: Hashable = None) -> Node:
-        """An equal instruction that is in sight, or else a copy. `detail` must be equal too."""
+        """An equal instruction that is in scope, or else a copy. `detail` must be equal too."""
         operands = [(arg.dtype, arg.width, repr(arg.attr)) if arg.op == "const" else arg for arg in args]
         key = (old.op, old.dtype, old.width, old.attr, detail, *operands)
         if key not in self._known:
@@ -53,7 +53,7 @@ class Folder(Rewriter):
 
 
 def folded(old: Node, args: Sequence[Node]) -> Node | None:
-    """What a pure instruction comes to, if its operands decide that without it."""
+    """A pure instruction's result, if it follows from the operands with no instruction."""
     return _fold(old, args) or _identity(old, args)
 
 
@@ -105,7 +105,7 @@ def _identity(old: Node, args: Sequence[Node]) -> Node | None:
 
 
 def without_dead_code(body: Block, results: Sequence[Node] = ()) -> Block:
-    """A block, edited in place, less what neither has an effect nor feeds one of `results`."""
+    """Remove, in place, the instructions that have no side effect and feed none of `results`."""
     assignments: dict[Node, list[Node]] = defaultdict(list)
     parent: dict[Node, Node] = {}
     pending = list(results)

@@ -1,4 +1,4 @@
-"""Vectors for targets that lack them: one scalar a lane, and moves between lanes spelled out."""
+"""Scalarises vectors for targets that lack them, and expands the moves between lanes."""
 
 from __future__ import annotations
 

@@ -16,9 +16,9 @@ from ext.lang.frontend.functions import Builtin
 
 @Builtin
 def tiles(start: Any, stop: Any = None, /, *, size: int | None = None) -> Any:
-    """`range(stop)` or `range(start, stop)` in pieces, of a size that the compiler picks unless it is given.
+    """Split `range(stop)` or `range(start, stop)` into pieces. The compiler picks their size, unless it is given.
 
-    A piece has `.start`, `.stop` and `.index`, and stands in subscripts and shapes. The last may be shorter.
+    A piece has `.start`, `.stop` and `.index`, and can be used in subscripts and shapes. The last may be shorter.
 
     >>> @kl.block
     ... def fill(out: kl.Out):
@@ -38,7 +38,9 @@ def tiles(start: Any, stop: Any = None, /, *, size: int | None = None) -> Any:
 
 @Builtin
 def grid(*axes: Any) -> Any:
-    """The product of some `range`s and `kl.tiles`, whose iterations run in parallel. One axis yields no tuple.
+    """The Cartesian product of `range`s and `kl.tiles`. Each iteration is one block, and they run in parallel.
+
+    With one axis it yields that axis's items, and not tuples.
 
     >>> @kl.block
     ... def transpose(x: kl.In, out: kl.Out):
@@ -56,7 +58,7 @@ def grid(*axes: Any) -> Any:
 
 @Builtin
 def full(shape: Any, value: Any, dtype: DType | None = None) -> Any:
-    """A tile of one value. Its shape holds pieces, and lengths that are known at launch.
+    """A tile filled with one value. Each entry of its shape is a piece, or a length that is known at launch.
 
     >>> @kl.block
     ... def fill(out: kl.Out):
@@ -96,7 +98,7 @@ def zeros(shape: Any, dtype: DType = dtypes.float32) -> Any:
 
 @Builtin
 def arange(stop: Any) -> Any:
-    """The tile 0, 1, 2... of a length that is known at launch: the positions of a whole axis.
+    """The tile 0, 1, 2... up to a length that is known at launch.
 
     >>> @kl.block
     ... def fill(out: kl.Out):
@@ -135,7 +137,7 @@ def reduce(f: Any, tiles: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
 
 @Builtin
 def scan(f: Any, tiles: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
-    """As `kl.reduce`, but giving each position the result up to and including itself.
+    """An inclusive scan of a tuple of tiles along an axis. `f` is as for `kl.reduce`.
 
     >>> @kl.block
     ... def products(x: kl.In, out: kl.Out):

@@ -1,4 +1,4 @@
-"""`kl.block`: a kernel on tiles, whose grid, threads and memory the compiler arranges."""
+"""`kl.block`: a kernel on tiles. The compiler chooses its grid, threads and use of memory."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_STAGES = 8
 
 
 class BlockKernel(Launchable):
-    """A block kernel. It is compiled for each device and class of arguments when it is first launched with them.
+    """A block kernel. It is compiled at its first launch on each device, for each compile key of its arguments.
 
     >>> @kl.block
     ... def double(x: kl.InOut):
@@ -73,10 +73,10 @@ class BlockKernel(Launchable):
         return Origin(self.name, self._function, self._roles, True, arguments.tokens, Grid((1,), (1,)), blocks=blocks)
 
     def schedule(self, *, subgroups: int | None = None, stages: int | None = None, **sizes: int) -> BlockKernel:
-        """A copy with these choices, which never change the meaning.
+        """A copy with this schedule, which never changes the kernel's meaning.
 
-        Each other keyword is the variable of a `kl.tiles` loop, and gives the size of its pieces. `subgroups` is a
-        power of two, and `stages` counts a pipelined load's tiles in shared memory. A CPU ignores both.
+        `subgroups` is the number of warps in a block, a power of two. `stages` is the depth of the async-copy pipeline.
+        A CPU ignores both. Any other keyword names the variable of a `kl.tiles` loop, and gives its tile size.
         """
         given = {**sizes, "subgroups": subgroups, "stages": stages}
         limits = dict.fromkeys(sizes, MAX_PIECE) | {"subgroups": 1024, "stages": _MAX_STAGES}
@@ -96,10 +96,10 @@ class BlockKernel(Launchable):
         return twin
 
     def tune(self, /, *args: Any, **kwargs: Any) -> BlockKernel:
-        """A copy that times schedules near the default, and stores the winner by device and power of two of the sizes.
+        """A copy that autotunes: it times schedules near the default, and caches the fastest.
 
-        It searches at the first launch of each, or at once if it is given a launch's arguments, which it leaves
-        unchanged. What `schedule` has fixed stays fixed.
+        There is one search for each device and power of two of the sizes, at the first such launch. Given a launch's
+        arguments, it searches at once, and leaves them unchanged. Choices made by `schedule` stay fixed.
         """
         twin = copy.copy(self)
         twin._tuned = True
@@ -108,7 +108,7 @@ class BlockKernel(Launchable):
         return twin
 
     def _trials(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, list[Callable[[], None]], Any]:
-        """What tells this search from all others, a launch for each candidate, and the arguments."""
+        """The search's cache key, a launch for each candidate, and the arguments."""
         call = self._call(args, kwargs)
         device, origin = call.device, call.origin
         key = (self._function, self._schedule, "candidates", *origin.tokens)
@@ -131,9 +131,9 @@ class BlockKernel(Launchable):
         return routing.call_of(self, self._bound(args, kwargs))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        """How a launch with these arguments would run: its tiles, its products' instructions and its shared memory.
+        """How a launch with these arguments would run: its tile sizes, matmul instructions and shared memory.
 
-        If tensors are tracked, it goes on to the derived kernels of the gradient.
+        If tensors are tracked, it also describes the derived backward kernels.
         """
         from ext.lang.derived import explaining
 

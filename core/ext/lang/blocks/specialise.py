@@ -1,4 +1,4 @@
-"""From the classes and sizes of a block kernel's arguments to one variant, and from its sizes to its grid."""
+"""Specialises a block kernel for its arguments' classes and sizes, and computes the grid of each launch."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from ext.lang.launching import Grid, Origin, Variant
 from ext.lang.parameters import NARROW_LIMIT
 from ext.lang.specialise import Declarations, Emitted, Request, real_dtype
 
-_GROUPS_FOR_EACH_UNIT = 4  # where the host cannot know the number of blocks
+_BLOCKS_PER_SM = 4  # the grid's size for each SM, when the host cannot compute the number of blocks
 
 
 class Script(NamedTuple):
@@ -39,18 +39,18 @@ class Script(NamedTuple):
     function: Func
     arguments: Mapping[str, Any]
     real: DType
-    #: The size of the pieces of each call of `kl.tiles`, by its site.
+    #: The tile size for each call site of `kl.tiles`.
     sizes: Mapping[Hashable, int]
     by_element: frozenset[Func]
 
 
 class Trace(NamedTuple):
-    """A block kernel's program for one launch, and all that went into it."""
+    """A block kernel's IR for one launch, with the front end's state."""
 
     program: Program
     context: Context
     declarations: Declarations
-    #: The code that makes the arguments, and those by name.
+    #: The code that builds the arguments.
     prologue: Block
     arguments: dict[str, Any]
     tracer: Tracer
@@ -82,7 +82,7 @@ class Blocks:
         """Run the front end."""
         found = self._trace(origin, request, sizes, properties, real_dtype(request.classes))
         if found.context.real is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(found.program.body)):
-            found = self._trace(origin, request, sizes, properties, dtypes.float64)  # it casts to float64 itself
+            found = self._trace(origin, request, sizes, properties, dtypes.float64)  # the kernel casts to float64
         if isinstance(origin.function, Emitted):
             return found
         loops = (node.target for node in ast.walk(origin.function.tree) if isinstance(node, ast.For))
@@ -91,7 +91,7 @@ class Blocks:
         for name, _ in self.schedule.sizes:
             if name not in cut | written - {dim.name for dim in found.tracer.dims}:
                 raise InvalidArgument(
-                    f"{origin.subject}: the schedule gives a size to {name!r}, which is no variable of a kl.tiles "
+                    f"{origin.subject}: the schedule gives a size to {name!r}, which is not the variable of a kl.tiles "
                     f"loop; it has {', '.join(sorted(cut)) or 'none'}"
                 )
         return found
@@ -138,7 +138,7 @@ class Blocks:
             )
 
     def start(self, trace: Trace) -> Choice:
-        """The choice that lowering would start from."""
+        """The first schedule that lowering would try."""
         with compiling(trace.context):
             properties = trace.context.properties
             return Scheduler(
@@ -152,11 +152,13 @@ class Blocks:
             debug.log(f"block IR of {origin.subject}:\n{listing(trace.program, trace.arguments)}")
         check_fits(trace.program, trace.facts.host)
         if "python" in trace.context.properties.intrinsics:
-            return Variant(self._as_python(origin, trace), trace.context.guards, _sizer(trace, (), (1,)))
+            return Variant(self._as_python(origin, trace), trace.context.guards, _grid_function(trace, (), (1,)))
         lowered = self.lower(trace)
         choice = lowered.choice
         most = choice.resident * properties.compute_units if choice.persistent else None
-        return Variant(lowered.kernel, trace.context.guards, _sizer(trace, lowered.grid, (choice.threads,), most))
+        return Variant(
+            lowered.kernel, trace.context.guards, _grid_function(trace, lowered.grid, (choice.threads,), most)
+        )
 
     def explain(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> list[str]:
         """The lines of `BlockKernel.explain`."""
@@ -179,7 +181,7 @@ class Blocks:
     def neighbours(
         self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties
     ) -> list[dict[str, int]]:
-        """Arguments of `BlockKernel.schedule` that are worth timing, starting with none."""
+        """Candidates for autotuning, as arguments of `BlockKernel.schedule`. The first is the default."""
         if "python" in properties.intrinsics:
             return [{}]
         trace, fixed = self.trace(origin, request, sizes, properties), dict(self.schedule.sizes)
@@ -207,7 +209,7 @@ class Blocks:
 
 
 def _with_one_grid(body: Block) -> Block:
-    """A body that ends in its one `grid`, and does nothing before it that another block could see."""
+    """The body, ending in its one `grid`. Accesses before the grid that would race with a block are refused."""
     nodes = list(walk(body))
     for node in nodes:
         if (
@@ -216,7 +218,7 @@ def _with_one_grid(body: Block) -> Block:
             or (node.op in ir.ACCESSES and not isinstance(node.attr, ir.Access))
         ):
             raise CompileError(
-                "vectors, and local and shared arrays, belong to kernels of threads; use tiles here", node.trace
+                "vectors, and local and shared arrays, belong to thread kernels; use tiles here", node.trace
             )
     grids = [node for node in nodes if node.op == "grid"]
     if not grids:
@@ -225,23 +227,23 @@ def _with_one_grid(body: Block) -> Block:
         raise CompileError("a block kernel has one kl.grid; launch two kernels, so that one ends first", grids[1].trace)
     if grids[0] not in body:
         raise CompileError(
-            "a kl.grid cannot stand under a run-time condition or loop, nor be left by break or return; use continue",
+            "a kl.grid cannot be inside a run-time condition or loop, nor be left by break or return; use continue",
             grids[0].trace,
         )
     inside = set(walk(grids[0].blocks[0]))
     if outside := next((node for node in nodes if node.op in ir.WRITES and node not in inside), None):
-        raise CompileError("this write stands outside the kl.grid, where every block would make it", outside.trace)
+        raise CompileError("this write is outside the kl.grid, so every block would repeat it", outside.trace)
     written = (node for node in nodes[: nodes.index(grids[0])] if node.op == "load")
     targets = {node.attr.view for node in inside if node.op in ir.WRITES}
     if early := next((node for node in written if node.attr.view in targets), None):
         raise CompileError(
-            "this read stands before the kl.grid, whose other blocks may already have written there", early.trace
+            "this read is before the kl.grid, so it races with other blocks' writes to the same tensor", early.trace
         )
     return body[: body.index(grids[0]) + 1]
 
 
 def _unconditional(block: Block) -> Iterator[Node]:
-    """The instructions that run for every piece of the loops around them."""
+    """The instructions that run in every iteration of their enclosing loops."""
     for node in block:
         yield node
         leaves = any(each.op == "break" for inner in node.blocks for each in walk(inner))
@@ -252,7 +254,7 @@ def _unconditional(block: Block) -> Iterator[Node]:
 
 
 def check_fits(program: Program, host: Host) -> None:
-    """Refuse a launch in which a piece cannot fit its tensor."""
+    """Refuse a launch in which a piece would run past its tensor's extent."""
     ends = list(map(host, program.grid.args))
     if any(None not in pair and pair[0] >= pair[1] for pair in zip(ends[::2], ends[1::2])):
         return
@@ -266,11 +268,11 @@ def check_fits(program: Program, host: Host) -> None:
             )
 
 
-def _sizer(
+def _grid_function(
     trace: Trace, axes: Sequence[tuple[Node, Node, int]], group: tuple[int], most: int | None = None
 ) -> Callable[..., Grid | None]:
     facts, program, declarations = trace.facts, trace.program, trace.declarations
-    spare = trace.context.properties.compute_units * _GROUPS_FOR_EACH_UNIT
+    spare = trace.context.properties.compute_units * _BLOCKS_PER_SM
 
     def grid_for(origin: Origin, sizes: Sequence[int]) -> Grid | None:
         assert isinstance(origin.blocks, Blocks)

@@ -58,11 +58,11 @@ class Tensor(Indexed):
         self._level.write(self._view, index, tiles.broadcast(values.cast(value, self.dtype), axes), how)
 
     def _index(self, key: Any, intended: bool) -> tuple[list[Any], tuple[Axis, ...]]:
-        """An integer or a tile for each of the tensor's axes, and the axes of the elements that they name."""
+        """An integer or an index tile for each of the tensor's axes, and the axes of the result."""
         items = tiles.expanded(key if type(key) in (tuple, list) else (key,), self.ndim, self._name)
         fancy = [k for k, item in enumerate(items) if not (item is None or isinstance(item, slice | Piece))]
         gathered = tiles.common_axes(*map(axes_of, items)) if any(map(axes_of, items)) else ()
-        # As in NumPy, the gathered axes take the place of their indices, or come first if those lie apart.
+        # As in NumPy, the gathered axes replace their indices if those are adjacent, and otherwise come first.
         first = fancy[0] if fancy and fancy[-1] - fancy[0] < len(fancy) else 0
         axes: list[Axis] = []
         parts: list[tuple[Any, int | None]] = []
@@ -115,5 +115,5 @@ def _clipped(bound: Any, end: Any, extent: Any) -> Any:
 
 
 def wrapped(value: Any, name: str, make: Any) -> Any:
-    """An argument with `make(view, name)` in place of each view."""
+    """An argument with each view replaced by `make(view, name)`."""
     return tiles.mapped(lambda each: make(each, name) if isinstance(each, View) else each, value)

@@ -1,4 +1,4 @@
-"""What a tile can do, in terms of a few things that a `TileOps` does: emit block IR, or compute with NumPy."""
+"""A tile's methods, built on the primitives of a `TileOps`, which either emits block IR or computes with NumPy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ext.lang.frontend.context import current, error
 from ext.lang.frontend.operators import operate
 from ext.lang.frontend.values import Handle, Indexed, Lifted, Weak
 
-#: An axis of a tile: a `Dim` while tracing, and a length in Python.
+#: An axis of a tile: a `Dim` while tracing, and a length when the kernel runs as Python.
 Axis = Any
 
 
@@ -40,7 +40,7 @@ class Piece(Handle):
 
 
 class TileOps(ABC):
-    """The few operations that all others are made of. Operands arrive with equal axes, and of the right dtypes."""
+    """The primitive operations on tiles. Their operands already have equal axes and the right dtypes."""
 
     #: The axis of length 1, which broadcasts.
     unit: Axis
@@ -50,16 +50,16 @@ class TileOps(ABC):
         """The axis of a length that is known at launch."""
 
     def aligned(self, start: Any) -> Any:
-        """A slice's start, in a form that shows what divides it."""
+        """A slice's start, in a form that shows its alignment."""
         return start
 
     @abstractmethod
     def length(self, axis: Axis) -> Any:
-        """An axis's present length, which can stand in a shape."""
+        """An axis's length in this iteration, which can be used in a shape."""
 
     @abstractmethod
     def mismatch(self, what: str, *shapes: Sequence[Axis]) -> Exception:
-        """The error for shapes that do not go together."""
+        """The error for incompatible shapes."""
 
     @abstractmethod
     def positions(self, axis: Axis) -> Tile:
@@ -67,26 +67,26 @@ class TileOps(ABC):
 
     @abstractmethod
     def arrange(self, value: Any, sources: Sequence[int | None], axes: Sequence[Axis]) -> Any:
-        """A tile or a number, with each new axis the old one that `sources` names, or else repeating it."""
+        """Transpose and broadcast. `sources` gives the old axis of each new one, or None to broadcast along it."""
 
     @abstractmethod
     def lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """Apply a function of numbers to each element. Operands may be nested in tuples, and need broadcasting."""
+        """Apply a scalar function elementwise. Operands may be nested in tuples, and are not yet broadcast."""
 
     @abstractmethod
     def load(self, view: View, index: Sequence[Any], default: Any) -> Any:
-        """The elements at an index, or a literal `default` outside. With None, nothing is meant to be outside."""
+        """The elements at an index, or a literal `default` out of bounds. With None, out of bounds is a mistake."""
 
     @abstractmethod
     def write(self, view: View, index: Sequence[Any], value: Any, how: str) -> None:
         """See `Indexed._assign`."""
 
     def fit(self, piece: Piece, extent: Node, place: str) -> None:
-        """The next access is to refuse a launch in which a piece runs past an extent."""
+        """Attach a launch-time check to the next access: the piece must not run past the extent."""
 
     @abstractmethod
     def dot(self, a: Tile, b: Tile) -> Any:
-        """The product of two matrices."""
+        """A matmul."""
 
     @abstractmethod
     def reduce(self, name: str, tile: Tile, axis: int) -> Any:
@@ -110,7 +110,7 @@ class TileOps(ABC):
 
 
 def active() -> TileOps:
-    """The level of the block kernel that is being compiled or run."""
+    """The `TileOps` of the block kernel that is being compiled or run."""
     level: object = current().level
     if not isinstance(level, TileOps):
         raise error("tiles exist only in a block kernel; decorate the kernel with @kl.block")
@@ -123,7 +123,7 @@ def axes_of(value: Any) -> tuple[Axis, ...]:
 
 
 def tiles_in(operands: Any) -> Iterator[Tile]:
-    """The tiles among some operands, and in tuples there."""
+    """The tiles among some operands, including those in nested tuples."""
     for operand in operands:
         if isinstance(operand, Tile):
             yield operand
@@ -132,13 +132,13 @@ def tiles_in(operands: Any) -> Iterator[Tile]:
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Nested tuples, with a function applied to what they hold."""
+    """Map a function over the leaves of nested tuples."""
     nested = isinstance(tree, tuple | list) and not isinstance(tree, values.Table)
     return values.retuple(tree, [mapped(function, item) for item in tree]) if nested else function(tree)
 
 
 def common_axes(*shapes: Sequence[Axis]) -> tuple[Axis, ...]:
-    """What some shapes broadcast to."""
+    """The broadcast of some shapes."""
     level, found = active(), []
     for back in range(max(map(len, shapes), default=0), 0, -1):
         own = {shape[-back] for shape in shapes if back <= len(shape)} - {level.unit}
@@ -149,7 +149,7 @@ def common_axes(*shapes: Sequence[Axis]) -> tuple[Axis, ...]:
 
 
 def placed(value: Any, first: int, axes: Sequence[Axis]) -> Any:
-    """A value broadcast to some axes, where its own start at `first`."""
+    """A value broadcast to `axes`, with its own axes starting at position `first`."""
     own = axes_of(value)
     sources = [
         k - first if 0 <= k - first < len(own) and own[k - first] == axis else None for k, axis in enumerate(axes)
@@ -163,7 +163,7 @@ def broadcast(value: Any, axes: Sequence[Axis]) -> Any:
 
 
 def position_of(axis: Any, rank: int) -> int:
-    """An `axis=` argument, from 0."""
+    """An `axis=` argument as a non-negative position."""
     number = operator.index(axis) if hasattr(axis, "__index__") else values.static_int(axis, "an axis")
     if not -rank <= number < rank:
         raise error(f"axis {number} is outside a tile of {rank} axes")
@@ -171,7 +171,7 @@ def position_of(axis: Any, rank: int) -> int:
 
 
 def expanded(items: Sequence[Any], rank: int, what: str) -> list[Any]:
-    """A subscript with a `:` for each axis that `...`, or its end, leaves out."""
+    """A subscript with `...` and omitted trailing axes expanded to `:`."""
     given = sum(item is not None and item is not Ellipsis for item in items)
     dots = [k for k, item in enumerate(items) if item is Ellipsis] or [len(items)]
     if given > rank or len(dots) > 1:
@@ -185,12 +185,12 @@ def is_whole(item: Any) -> bool:
 
 
 def summed_in(dtype: DType) -> DType:
-    """The dtype of a sum."""
+    """The accumulator dtype of a sum."""
     return dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
 
 
 class Tile(Indexed, Lifted):
-    """An array that a block holds. It never changes: `+=` makes a new one."""
+    """An immutable array that one block holds. `+=` makes a new tile."""
 
     def __init__(self, axes: Sequence[Axis], dtype: DType, weak: bool) -> None:
         self._axes, self.dtype, self._weak = tuple(axes), dtype, weak
@@ -203,7 +203,7 @@ class Tile(Indexed, Lifted):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """Its lengths."""
+        """Its extents."""
         return tuple(map(active().length, self._axes))
 
     @property
@@ -238,7 +238,7 @@ class Tile(Indexed, Lifted):
         return level.arrange(tile, sources, [level.unit if k is None else axes_of(tile)[k] for k in sources])
 
     def _element(self, axis: int, position: Any) -> Any:
-        """The elements at one position of an axis, as a sum of bits of which all others are zero."""
+        """The elements at one position of an axis. It zeroes the other positions, and sums the bits."""
         if not isinstance(position, int | Node | Weak | Tile) or axes_of(position):
             raise error(f"a tile's subscript takes `:`, None and integers, got {values.describe(position)}")
         level, own = active(), self._axes[axis]
@@ -282,11 +282,11 @@ class Tile(Indexed, Lifted):
         )
 
     def max(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """The greatest element along some axes, or all; NaN if any is."""
+        """The maximum along some axes, or all. NaN propagates."""
         return values.cast(self._reduced("max", summed_in(self.dtype), axis, keepdims), self.dtype)
 
     def min(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """The least element along some axes, or all; NaN if any is."""
+        """The minimum along some axes, or all. NaN propagates."""
         return values.cast(self._reduced("min", summed_in(self.dtype), axis, keepdims), self.dtype)
 
     def any(self, axis: Any = None, keepdims: bool = False) -> Any:
@@ -303,11 +303,11 @@ class Tile(Indexed, Lifted):
         return position_of(0 if axis is None else axis, self.ndim)
 
     def argmax(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """Where in the tile the first greatest element, or NaN, lies along an axis."""
+        """The position within the tile of the first maximum, or first NaN, along an axis."""
         return self._reduced("argmax", summed_in(self.dtype), self._one_axis("argmax", axis), keepdims)
 
     def argmin(self, axis: Any = None, keepdims: bool = False) -> Any:
-        """Where in the tile the first least element, or NaN, lies along an axis."""
+        """The position within the tile of the first minimum, or first NaN, along an axis."""
         return self._reduced("argmin", summed_in(self.dtype), self._one_axis("argmin", axis), keepdims)
 
     def cumsum(self, axis: Any = None) -> Any:

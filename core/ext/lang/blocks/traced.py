@@ -1,4 +1,4 @@
-"""Tiles and loops while a block kernel is traced: each stands for block IR."""
+"""The tiles and loops of a block kernel while it is traced. Each wraps block IR."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ext.lang.frontend.values import Carrier, Form, Weak
 
 
 class Length(Weak):
-    """The length of a tile's axis, which can stand for that axis in a shape."""
+    """The length of a tile's axis. In a shape, it means that axis."""
 
     __slots__ = ("dim",)
 
@@ -32,7 +32,7 @@ class Length(Weak):
 
 
 class Traced(Tile, Carrier):
-    """A tile that an instruction yields."""
+    """A tile that is the result of an instruction."""
 
     def __init__(self, node: Node, weak: bool) -> None:
         super().__init__(shape_of(node), node.dtype, weak)
@@ -65,7 +65,7 @@ class _TileForm(Carrier):
 
 
 def _joined(options: Sequence[Any]) -> _TileForm | str:
-    """A number joins a tile by filling it."""
+    """Where a number and a tile meet in one variable, the number is broadcast to the tile's shape."""
     forms = [_TileForm(Form(o.dtype, 1, o._weak), o._axes) if isinstance(o, Traced) else o for o in options]
     shapes = list(dict.fromkeys(form.axes for form in forms if isinstance(form, _TileForm)))
     if problem := _outlasting([dim for shape in shapes for dim in shape]):
@@ -106,7 +106,7 @@ class _TileVariable:
 
 @attrs.frozen(eq=False)
 class Counted(Iteration):
-    """A range or `kl.tiles`. `item` emits what the loop's variable is, given its dim."""
+    """A range or `kl.tiles`. `item` emits the loop variable's value, given the loop's dim."""
 
     _start: Node
     _stop: Node
@@ -139,7 +139,7 @@ class Counted(Iteration):
 
 @attrs.frozen(eq=False)
 class Grid(Iteration):
-    """`kl.grid`. One inside another runs in order, within its block."""
+    """`kl.grid`. A grid nested in another runs sequentially, within its block."""
 
     _axes: Sequence[Counted]
     _parallel = True

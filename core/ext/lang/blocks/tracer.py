@@ -1,4 +1,4 @@
-"""The level that emits block IR."""
+"""The `TileOps` that emits block IR."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ from ext.lang.frontend.functions import Builtin, Closure, Func, Method
 from ext.lang.frontend.operators import operate
 from ext.lang.frontend.values import Weak
 
-# Python's functions that take a tile as they take a NumPy array.
+# Python's built-ins that accept a tile, as they accept a NumPy array.
 _ON_ARRAYS = (abs, pow, divmod, print, tuple, list, zip, enumerate, reversed)
 _LONGEST_EXACT, _WIDEST_VECTOR = 1 << 16, 16
 
 
 def _bucket(length: int) -> tuple[int, int]:
-    """The greatest and the least length that share a whole axis's code with this one."""
+    """The longest and the shortest whole axis that share their compiled code with one of this length."""
     grain = power_above(length) // 8
     if length <= ir.SHORT_AXIS or (length % grain == 0 and length <= _LONGEST_EXACT):
         return length, length
@@ -47,12 +47,12 @@ def _alignment(start: int) -> int:
 
 
 def _detached(node: Node) -> Node:
-    """A scalar that follows from the launch's parameters, as an expression that stands in no block."""
+    """A scalar that depends only on launch parameters, as an expression outside any block of code."""
     return node if node.op in opcodes.LEAVES else Node(node.op, node.dtype, args=tuple(map(_detached, node.args)))
 
 
 class Tracer(TileOps):
-    """One trace. What it asks about the launch's sizes goes through `facts`."""
+    """One trace. Its queries about the launch's sizes go through `facts`, which guards them."""
 
     unit = ONE
 
@@ -62,9 +62,9 @@ class Tracer(TileOps):
         self._long: list[Dim] = []
         self._lengths: dict[Dim, Any] = {}
         self._fits: list[Fit] = []
-        #: What each access asks of the launch.
+        #: The launch-time bounds checks of each access.
         self.fits: dict[Node, list[Fit]] = {}
-        #: Every loop's dim, and the bounds of those that the cursor is in.
+        #: Every loop's dim, and the bounds of the loops that enclose the cursor.
         self.dims: list[Dim] = []
         self.open: dict[Dim, tuple[Node, Node]] = {}
         self.in_grid = False
@@ -143,7 +143,7 @@ class Tracer(TileOps):
             context.level = self
 
     def _straight(self, function: Callable[..., Any], operands: Any) -> tuple[list[Node], Any]:
-        """A function of numbers as code with no branches, and its result."""
+        """Trace a scalar function to straight-line code, and return that with its result."""
         with self._on_numbers() as block:
             result = function(*operands)
             if all(node.op in opcodes.LANEWISE for node in block):
@@ -152,7 +152,7 @@ class Tracer(TileOps):
         with build.into([]) as straight:
             value = flow.without_branches(finished)
         if value is None:
-            raise error("a function that is applied to each element of a tile can have no run-time loop, and no effect")
+            raise error("a function that is applied to each element of a tile can have no run-time loop or side effect")
         return straight, tiles.mapped(
             lambda each: _rewrapped(each, value, lambda node, weak: Weak(node) if weak else node), result
         )
@@ -224,7 +224,7 @@ class Tracer(TileOps):
         return node
 
     def load(self, view: View, index: Sequence[Any], default: Any) -> Any:
-        with self._on_numbers():  # the view says what is wrong, and what it gives
+        with self._on_numbers():  # the view checks the access, and gives the result's dtype
             own = view.load([build.const(0, current().index)] * len(index), 1, default)
         exact = view.dtype.is_narrow_float and own.dtype is dtypes.float32
         exact = exact and (not default or build.const(default, view.dtype).attr == default)
@@ -347,7 +347,7 @@ def _rewrapped(value: Any, mapping: Callable[[Node], Node], wrap: Callable[[Node
 
 
 def _checked(result: Any, given: Sequence[Node]) -> tuple[Node, ...]:
-    """A combiner's results, in the dtypes of its operands."""
+    """A combiner's results, cast to the dtypes of its operands."""
     if not isinstance(result, tuple) or len(result) != len(given):
         raise error(
             f"the function must return a tuple of {len(given)}, as it is given, and returns {values.describe(result)}"

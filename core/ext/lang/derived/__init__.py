@@ -1,1 +1,1 @@
-"""Launches under transforms: their gradients, their tangents and their batches, as kernels derived from the IR."""
+"""Launches under `grad`, `jvp` and `vmap`, which run kernels derived from the IR."""

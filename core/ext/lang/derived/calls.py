@@ -1,4 +1,4 @@
-"""A launch taken apart, so that it can be made on other tensors."""
+"""A launch in flattened form, so that it can be repeated on other tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from ext.lang.specialise import Request
 
 
 class Tensors(Arguments):
-    """Arguments that may be tracked, or inside a transform. It keeps the tensors, and no storage."""
+    """Flattened arguments that may be tracked, or inside a transform.
+
+    It holds the tensors instead of their storages.
+    """
 
     __slots__ = ("tensors",)
 
@@ -35,7 +38,7 @@ class Tensors(Arguments):
 
 
 class Call(NamedTuple):
-    """A launch. Its tensors are known by their positions."""
+    """A launch. Its tensors are identified by position."""
 
     origin: Origin
     tensors: Sequence[DispatchTensor]
@@ -43,12 +46,12 @@ class Call(NamedTuple):
 
     @property
     def device(self) -> Device:
-        """That of its tensors."""
+        """The device of its tensors."""
         return self.tensors[0].device
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """All that decides which code runs, on what grid."""
+        """Everything that decides which code runs, and on what grid."""
         origin = self.origin
         integers = [number for number in self.numbers if number.__class__ is not float] if origin.blocks else ()
         return origin.function, origin.blocks and origin.blocks.schedule, origin.grid, *origin.tokens, *integers
@@ -73,7 +76,7 @@ class Call(NamedTuple):
         return launching.request_for(self.origin, launching.aliasing(storages) or range(len(storages)))
 
     def submit(self) -> None:
-        """Launch it, given that its tensors are untracked and on a real device."""
+        """Launch it. Its tensors must be untracked, and on a real device."""
         device, storages = self.device, [tensor._storage for tensor in self.tensors]
         key = ("call", launching.aliasing(storages), *self.key)
         plan = device._plans.get(key)

@@ -1,4 +1,4 @@
-"""What `explain` and `ext compile` show of a launch, and of the kernels that give its gradient."""
+"""The text that `explain` and `ext compile` show for a launch and its backward kernels."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _KINDS = {
 
 
 def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[str]]]:
-    """All that a launch and its gradient run on a target, each with a line for every tensor that it adds."""
+    """The forward and backward launches on a target, each with a line for every extra tensor that it uses."""
     varying = tuple(k for k, tensor in enumerate(call.tensors) if tensor.tracked)
     gradient = Gradient.of(call, varying, properties) if varying else None
     if gradient is None or not gradient.kernels.forward:

@@ -1,4 +1,4 @@
-"""The kernels that give a launch's gradient, and the host's work between them."""
+"""The backward kernels of a launch, and the host code that runs them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ext.lang.derived.calls import Call
 from ext.lang.derived.schedules import for_matmul
 from ext.lang.derived.sources import Rewritten, Source, derived
 
-#: A launch's tensors by their positions, and temps.
+#: A launch's tensors by position, and its scratch tensors.
 Values: TypeAlias = dict[int | Temp, DispatchTensor]
 Run: TypeAlias = Callable[[Call], None]
 
@@ -44,12 +44,12 @@ class Kernels:
             shape = threads.Threads(context.extents, context.group, context.index, context.properties)
             found = threads.derive(source.body, source.tensors, varying, shape, source.facts)
         self.temps, self.passing, self.slabs = found.temps, found.passing, found.slabs
-        #: What runs in the launch's place; nothing if the launch itself will do.
+        #: Replaces the launch, to save values for the backward pass. Empty if the launch can run unchanged.
         self.forward = [Rewritten.of(source, "forward", body) for body in found.forward]
         self.backward = [Rewritten.of(source, f"backward{n or ''}", body) for n, body in enumerate(found.backward)]
         self.backward = [kernel for kernel in self.backward if kernel.written]
         self.multiplies = any(node.op == "dot" for body in found.backward for node in walk(body))
-        #: The temps that the forward pass fills, and the tensors whose old values the backward pass reads.
+        #: The scratch tensors that the forward pass saves, and the tensors whose old values the backward pass reads.
         self.left = {each for kernel in self.forward for each in kernel.written if isinstance(each, Temp)}
         self.needed = {k for kernel in self.backward for k in kernel.operands if isinstance(k, int)}
         self.needed |= {temp.tensor for temp in self.temps if temp.kind == "copy" and temp.tensor is not None}
@@ -60,7 +60,7 @@ class Kernels:
 
 
 class Gradient:
-    """Those kernels, for a launch of some sizes. It holds no tensor."""
+    """The derived kernels, bound to one launch's sizes. It holds no tensor."""
 
     def __init__(self, call: Call, kernels: Kernels, host: Host) -> None:
         self.kernels, self._grid = kernels, call.origin.grid
@@ -74,7 +74,7 @@ class Gradient:
         self.temps = {temp: self._layout_of(temp, host) for temp in kernels.temps}
         stop, width = map(host, kernels.slabs) if kernels.slabs else (1, 1)
         self.offsets = range(0, stop, width)
-        #: The scratch tensors of which the last slab uses only a part, and that part.
+        #: The scratch tensors that the last slab fills only partly, and the part that it fills.
         last, self._ends = host.given(kernels.source.offset, self.offsets[-1]), dict[Temp, tuple[slice, ...]]()
         for temp, layout in self.temps.items() if kernels.slabs else ():
             if (shape := self._layout_of(temp, last).shape) != layout.shape:
@@ -93,7 +93,7 @@ class Gradient:
     def call_of(
         self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device, offset: int = 0
     ) -> Call:
-        """A kernel's launch. The temps that are missing are added to `values`."""
+        """The launch of one kernel. Missing scratch tensors are allocated, and added to `values`."""
         for temp in kernel.operands:
             if isinstance(temp, Temp) and temp not in values:
                 layout = self.temps[temp]
@@ -108,7 +108,7 @@ class Gradient:
         )
 
     def forward(self, values: Values, numbers: Sequence[Any], device: Device, run: Run) -> Values:
-        """Run the kernels that stand for the launch, and return what they leave for the backward pass."""
+        """Run the forward kernels, and return what they save for the backward pass."""
         for kernel in self.kernels.forward:
             run(self.call_of(kernel, values, numbers, device))
         return {temp: values[temp] for temp in self.kernels.left}
@@ -116,7 +116,7 @@ class Gradient:
     def backward(
         self, values: Values, seeds: Mapping[int, DispatchTensor], numbers: Sequence[Any], device: Device, run: Run
     ) -> dict[int, DispatchTensor]:
-        """The gradients, given those of the written tensors. One that is missing is zero."""
+        """The inputs' gradients, given those of the written tensors. A missing gradient is zero."""
         kernels, shares = self.kernels, dict[int, DispatchTensor]()
         for temp in kernels.temps:
             if temp.kind == "seed":
@@ -126,7 +126,7 @@ class Gradient:
         for offset, kernel in itertools.product(self.offsets, kernels.backward):
             try:
                 run(self.call_of(kernel, values, numbers, device, offset))
-            except ResourceLimit:  # it does more than a matmul has room for, so the compiler must choose
+            except ResourceLimit:  # it needs more memory than a plain matmul, so let the compiler choose the tiles
                 if self._schedules.pop(kernel, None) is None:
                     raise
                 run(self.call_of(kernel, values, numbers, device, offset))
@@ -167,7 +167,7 @@ def _empty(layout: Layout, device: Device) -> DispatchTensor:
 
 
 def _padded(layout: Layout, device: Device) -> DispatchTensor:
-    """Long rows start at multiples of 16 bytes, which wide accesses and TMA need."""
+    """Pad long rows to multiples of 16 bytes, which vectorised accesses and TMA need."""
     *rows, length = layout.shape or (0,)
     spare = -length % max(16 // layout.dtype.itemsize, 1) if rows and length > 64 else 0
     if not spare:

@@ -1,4 +1,4 @@
-"""Takes a launch through the transforms that follow its tensors, from the innermost down to a real device."""
+"""Passes a launch through each transform of its tensors, from the innermost down to a real device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 from ext.dispatch import levels
 from ext.errors import KindMismatch
-from ext.lang.derived import pushing, tracking
+from ext.lang.derived import jvp_vmap, tracking
 from ext.lang.derived.calls import Call, Tensors
 from ext.lang.launching import Grid
 
@@ -17,12 +17,12 @@ def call_of(kernel: Any, args: Sequence[Any], grid: Grid | None = None) -> Call:
     arguments = Tensors(kernel.name)
     arguments.add(kernel._roles, args)
     if not arguments.tensors:
-        raise KindMismatch(f"{kernel.name}: no argument is a tensor, so nothing says where it runs")
+        raise KindMismatch(f"{kernel.name}: no argument is a tensor, so its device is unknown")
     return Call(kernel._origin(arguments, grid), arguments.tensors, arguments.numbers)
 
 
 def run(call: Call) -> None:
-    """Make any launch."""
+    """Run a launch, whether or not its tensors are tracked or inside a transform."""
     if level := levels.innermost(call.tensors):
         if level.ended:
             run(call.on([level.escaped(x) if x.device.level is level else x for x in call.tensors]))
@@ -33,6 +33,6 @@ def run(call: Call) -> None:
     if any(x._node is not None for x in call.tensors):
         tracking.launch_tracked(call, run)
     elif level:
-        pushing.launch_below(call, level, run)
+        jvp_vmap.launch_below(call, level, run)
     else:
         call.submit()

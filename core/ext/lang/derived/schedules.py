@@ -1,4 +1,4 @@
-"""Tiles for the matmuls of a backward pass. Their shapes range as widely as the built-in matmul's, so they take its."""
+"""Tile sizes for the matmuls of a backward pass. They reuse the built-in matmul's heuristics."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ext.compiler.ir import Block
 
 
 def for_matmul(body: Block, host: Host, properties: Properties) -> Schedule:
-    """The schedule of a kernel whose blocks each own a tile of a product; the default one for any other."""
+    """A matmul's schedule if each block computes one tile of a matmul, else the default schedule."""
     nodes = list(walk(body))
     dots = [node for node in nodes if node.op == "dot"]
     ends = {dim: tuple(map(host, pair)) for node in nodes for dim, pair in bounds_of(node).items()}

@@ -1,7 +1,8 @@
-"""A launch's IR as the source of other kernels, and launches of those.
+"""The IR from which kernels are derived, and the launches of those kernels.
 
-A derived kernel takes the numbers of its source, the extents of the tensors that it does not need, a slab's offset, and
-then dense tensors. It is specialised like any other, by a copy of its IR onto those, so it can be a source itself.
+A derived kernel's arguments are, in order: its source's numbers, the extents of the tensors that it does not take, a
+chunk's offset, and dense tensors. It is specialised by copying its IR onto those arguments, so it can be a source in
+turn.
 """
 
 from __future__ import annotations
@@ -47,9 +48,9 @@ class Source:
     declarations: Declarations
     tensors: Tensors
     facts: Facts
-    #: None for a kernel of threads.
+    #: None for a thread kernel.
     trace: Trace | None
-    #: A parameter that only derived kernels have: where a slab of the backward pass starts.
+    #: A parameter of derived kernels only: the start of the current slab of the backward pass.
     offset: Node
 
     @classmethod
@@ -69,14 +70,14 @@ class Source:
         return source
 
     def host(self, call: Call, sizes: Sequence[int]) -> Host:
-        """What evaluates its scalars for a launch."""
+        """An evaluator of its scalars, for one launch."""
         scalars = (self.offset, *self.declarations.numbers, *self.declarations.sizes, *self.context.extents)
         values = zip(scalars, (0, *call.numbers, *sizes, *call.origin.grid.extents))
         return Host({scalar: value for scalar, value in values if scalar.dtype.is_integer})
 
 
 class Derivative(Protocol):
-    """Anything that is made from a source."""
+    """Anything that is derived from a source."""
 
     @property
     def source(self) -> Source: ...
@@ -88,9 +89,9 @@ D = TypeVar("D", bound=Derivative)
 def derived(
     call: Call, how: Any, make: Callable[[Source], D], properties: Properties | None = None, wide: bool = False
 ) -> tuple[D, Host]:
-    """What `make` makes of a launch's IR, which is kept under `how`, and what evaluates that IR's scalars.
+    """Apply `make` to a launch's IR, cached under `how`. Returns the result, and an evaluator of the IR's scalars.
 
-    Given `properties`, it is for that target, and is not kept. With `wide`, it has 64-bit indices.
+    Given `properties`, the result is for that target, and is not cached. With `wide`, it has 64-bit indices.
     """
     origin, device = call.origin, call.device.root
     if properties is None and device.engine.compiler is None:
@@ -126,13 +127,13 @@ class Binder(Copier):
         self._views: dict[tuple[Any, ...], Array] = {}
 
     def bind(self, old: Array | Temp, new: Array) -> None:
-        """Have one array stand for another, or for a temp."""
+        """Substitute an array for one of the source's arrays, or for a scratch tensor."""
         self[old] = self._views[(old,) if isinstance(old, Temp) else old.node.args] = new
         if isinstance(old, Array):
             self.update(pair for pair in zip(old.node.args, new.node.args) if pair[0].op != "const")
 
     def bind_operands(self, block: Block) -> None:
-        """Make again each quantized tensor and operand that a block kernel's code reaches."""
+        """Rebuild each quantized tensor and operand that a block kernel's code uses."""
         for node in walk(block):
             if node.op in ACCESSES and not isinstance(view := getattr(node.attr, "view", None), Temp | None):
                 self[view] = self._rebuilt(view)
@@ -168,9 +169,9 @@ class Binder(Copier):
 
 
 class Rewritten(Emitted):
-    """A derived kernel. Its `operands` are positions among the source's tensors, or temps.
+    """A derived kernel. Each of its `operands` is a position among the source's tensors, or a scratch tensor.
 
-    It writes those of them that are `written`. A subclass may take other arrays, and change the copy.
+    It writes the operands in `written`. A subclass may take other arrays, and edit the copied IR.
     """
 
     def __init__(
@@ -190,7 +191,7 @@ class Rewritten(Emitted):
 
     @classmethod
     def of(cls, source: Source, name: str, body: Block) -> Rewritten:
-        """The kernel that takes just what some code reads and writes."""
+        """A kernel for some code, which takes only the tensors that the code accesses."""
         tensors, written = source.tensors, set[int | Temp]()
         used: dict[int | Temp, None] = dict.fromkeys(sorted(tensors.used_by(body)))
         for node in walk(body):
@@ -210,7 +211,7 @@ class Rewritten(Emitted):
         schedule: Schedule | None = None,
         offset: int = 0,
     ) -> Call:
-        """Its launch on its operands, given the numbers and the tensors' shapes in a launch of the source."""
+        """Its launch on its operands, given the numbers and shapes of the source's launch."""
         numbers = [*numbers, *(shapes[k][axis] for k, axis in self._absent), offset]
         blocks = Blocks(schedule or Schedule(), tuple(numbers)) if self.source.trace else None
         tokens = [*self._tokens, *(tensor._layout for tensor in tensors)]
@@ -222,7 +223,7 @@ class Rewritten(Emitted):
         if context.index is not source.context.index:
             raise ResourceLimit(f"{self.subject} needs scratch memory of over {NARROW_LIMIT} elements")
         context.guards.extend(source.context.guards)
-        binder, arrays = Binder(source, declarations), self.stand_ins(declarations.arrays)
+        binder, arrays = Binder(source, declarations), self.substitutes(declarations.arrays)
         binder.update(zip(reversed(source.context.extents), reversed(context.extents)))
         for old, number in zip(self._extra, declarations.numbers[len(source.declarations.numbers) :]):
             binder[old], number.attr = number, old.attr
@@ -237,10 +238,10 @@ class Rewritten(Emitted):
 
         return emit
 
-    def stand_ins(self, arrays: Sequence[Array]) -> Mapping[int | Temp, Array]:
-        """What stands for each of the source's arrays and each temp, given this kernel's own."""
+    def substitutes(self, arrays: Sequence[Array]) -> Mapping[int | Temp, Array]:
+        """Map each of the source's arrays and scratch tensors to one of this kernel's own arrays."""
         return dict(zip(self.operands, arrays))
 
-    def finished(self, body: Block, stand_ins: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
-        """The kernel's body, given the copy."""
+    def finished(self, body: Block, substitutes: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
+        """The kernel's final body, given the copied IR."""
         return body

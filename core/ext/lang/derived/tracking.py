@@ -1,4 +1,4 @@
-"""A launch with tracked tensors: the node that records it, and the writes by which its outputs become tracked."""
+"""A launch with tracked tensors: its autograd node, and how its outputs become tracked."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from ext.lang.frontend.context import compiling
 
 
 def launch_tracked(call: Call, run: Run) -> None:
-    """Make a launch and record it. `run` makes any launch."""
+    """Run a launch and record it for autodiff. `run` makes the untracked launches."""
     tensors, subject, device = call.tensors, call.origin.subject, call.device
     varying = tuple(k for k, tensor in enumerate(tensors) if tensor._node is not None)
     key = ("gradient", varying, *call.key)
@@ -40,9 +40,9 @@ def launch_tracked(call: Call, run: Run) -> None:
     values = {k: tensor._untracked() for k, tensor in enumerate(tensors)}
     for k in _overwritten(call, gradient):
         values[k] = late.copy(values[k])
-    node = _Launched(parents, parents[0].layout, parents[0].checkpointing)
+    node = _LaunchNode(parents, parents[0].layout, parents[0].checkpointing)
     node.gradient, node.numbers, node.device, node.run = gradient, call.numbers, device, run
-    # A second derivative runs the forward kernels again, so it needs what they read.
+    # A second derivative reruns the forward kernels, so it needs their inputs.
     again = (k for kernel in kernels.forward for k in kernel.operands if isinstance(k, int))
     read = kernels.needed.union(k for k in again if k not in written or k in kernels.reloaded)
     node.kept = {k: Saved(tensors[k]) for k in read}
@@ -63,7 +63,7 @@ def launch_tracked(call: Call, run: Run) -> None:
 
 
 def _overwritten(call: Call, gradient: Gradient) -> set[int]:
-    """The inputs that share elements with an output. The derived kernels take them to be apart."""
+    """The inputs that overlap an output. The derived kernels assume that there is no overlap."""
     source, found = gradient.kernels.source, set[int]()
     if len({x._storage for x in call.tensors if x._storage.__class__ is Storage}) == len(call.tensors):
         return found
@@ -86,8 +86,8 @@ def _overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
     return not are_disjoint(a._layout, b._layout) if a._storage == b._storage else memory.may_overlap(a, b)
 
 
-class _Launched(Node):
-    """Its gradient is a dict, by the position of each written tensor."""
+class _LaunchNode(Node):
+    """A launch's autograd node. Its gradient is a dict, keyed by the position of each written tensor."""
 
     __slots__ = ("gradient", "numbers", "device", "run", "kept", "left")
     copyable = True
@@ -110,13 +110,13 @@ class _Launched(Node):
         values.update(self.restored(kernels.needed, False).items())
         shares = self.gradient.backward(values, seeds, self.numbers, self.device, self.run)
         if tracked and shares:
-            node = _Pulled(self, gradient)
+            node = _BackwardNode(self, gradient)
             if node.parents:
                 shares = {k: attach(share, Result(node, share._layout, k)) for k, share in shares.items()}
         return [shares.get(k) for k in kernels.varying]
 
     def again(self, tensors: Mapping[int, DispatchTensor], seeds: Mapping[int, DispatchTensor]) -> Any:
-        """The gradients as a function of the launch's tensors and of the seeds."""
+        """The gradients, as a differentiable function of the launch's tensors and the output gradients."""
         gradient, values = self.gradient, dict[int | Temp, DispatchTensor](tensors.items())
         own = dict(values)
         for k in gradient.kernels.source.tensors.written if gradient.kernels.forward else ():
@@ -126,12 +126,12 @@ class _Launched(Node):
         return gradient.backward(values, seeds, self.numbers, self.device, self.run)
 
 
-class _Pulled(Node):
-    """A launch's backward pass. Its own backward kernels are only derived if a second derivative is taken."""
+class _BackwardNode(Node):
+    """The autograd node of a launch's backward pass. Its kernels are derived only if a second derivative is taken."""
 
     __slots__ = ("launch", "seeds", "inputs")
 
-    def __init__(self, launch: _Launched, seeds: Mapping[int, DispatchTensor]) -> None:
+    def __init__(self, launch: _LaunchNode, seeds: Mapping[int, DispatchTensor]) -> None:
         self.launch, self.seeds = launch, {k: Saved(seed) for k, seed in seeds.items()}
         both = enumerate((launch.kept, self.seeds))
         nodes = {(side, k): saved.node for side, group in both for k, saved in group.items() if saved.node}

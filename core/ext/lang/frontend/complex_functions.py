@@ -1,6 +1,6 @@
 """The elementary functions of a complex number, with C99's values at infinities, NaN and on the branch cuts.
 
-Only values that are not finite take special paths, so a derived gradient holds on the axes too.
+Only non-finite values take special paths, so derived gradients are also right on the axes.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ INF, NAN = math.inf, math.nan
 
 @func
 def _times(size: Any, factor: Any) -> Any:
-    """A product in which a zero factor wins over infinity and NaN."""
+    """A product that is zero if `factor` is zero, even if `size` is infinite or NaN."""
     return m.where((factor == 0) & ~m.isfinite(size), factor * m.copysign(1.0, size), size * factor)
 
 
@@ -33,7 +33,7 @@ def _magnitude(x: Any) -> Any:
 
 
 @func
-def _length(x: Any, y: Any) -> Any:
+def _modulus(x: Any, y: Any) -> Any:
     """hypot(x, y), whose derivatives at 0 are 1, so that those of its logarithm are infinite."""
     return m.where((x == 0) & (y == 0), x + y, m.hypot(x, y))
 
@@ -41,7 +41,7 @@ def _length(x: Any, y: Any) -> Any:
 @func
 def exp(z: Any) -> Any:
     x, y = z.real, z.imag
-    large = x > _limit(x)  # the cosine may bring it back
+    large = x > _limit(x)  # exp(x) overflows, but its product with the cosine may not
     size = m.exp(m.where(large, x * 0.5, x))
     again = m.where(large, size, 1)
     found = complex(size * m.cos(y) * again, m.where((y == 0) & ~m.isfinite(size), y, size * m.sin(y) * again))
@@ -57,9 +57,9 @@ def expm1(z: Any) -> Any:
 
 @func
 def log(z: Any) -> Any:
-    shrink = max(abs(z.real), abs(z.imag)) > 1e38  # or the length itself might overflow
+    shrink = max(abs(z.real), abs(z.imag)) > 1e38  # the modulus itself might overflow
     scale = m.where(shrink, 0.5, 1.0)
-    size = m.log(_length(z.real * scale, z.imag * scale)) + m.where(shrink, math.log(2), 0)
+    size = m.log(_modulus(z.real * scale, z.imag * scale)) + m.where(shrink, math.log(2), 0)
     return complex(size, m.atan2(z.imag, z.real))
 
 
@@ -92,8 +92,8 @@ def sqrt(z: Any) -> Any:
 
 
 @func
-def _waves(z: Any, real: Any, imag: Any, odd: bool) -> Any:
-    """cosh(z), or if `odd` sinh(z), given the functions of its real part that go with cos y and sin y."""
+def _hyperbolic(z: Any, real: Any, imag: Any, odd: bool) -> Any:
+    """cosh(z), or sinh(z) if `odd`. `real` and `imag` are the functions of x that multiply cos y and sin y."""
     x, y = z.real, z.imag
     cos, sin = m.cos(y), m.sin(y)
     vanishing = (x == 0) & ~m.isfinite(y)
@@ -108,17 +108,17 @@ def _waves(z: Any, real: Any, imag: Any, odd: bool) -> Any:
 
 @func
 def cosh(z: Any) -> Any:
-    return _waves(z, m.cosh(z.real), m.sinh(z.real), False)
+    return _hyperbolic(z, m.cosh(z.real), m.sinh(z.real), False)
 
 
 @func
 def sinh(z: Any) -> Any:
-    return _waves(z, m.sinh(z.real), m.cosh(z.real), True)
+    return _hyperbolic(z, m.sinh(z.real), m.cosh(z.real), True)
 
 
 @func
 def tanh(z: Any) -> Any:
-    """Kahan's formula, and far from the imaginary axis its limit."""
+    """Kahan's formula. Far from the imaginary axis, it returns the limit."""
     x, y = z.real, z.imag
     t, s = m.tan(y), m.sinh(x)
     beta = 1 + t * t
@@ -130,7 +130,7 @@ def tanh(z: Any) -> Any:
 
 @func
 def _huge(z: Any) -> Any:
-    """Whether z is so far out that the inverse functions are logarithms."""
+    """Whether z is so large that the inverse functions reduce to logarithms."""
     return (abs(z.real) > 1e18) | (abs(z.imag) > 1e18)
 
 
@@ -146,7 +146,7 @@ def acos(z: Any) -> Any:
 
 @func
 def acosh(z: Any) -> Any:
-    """i acos(z), or its negative: whichever lies on the right."""
+    """i acos(z) or its negative, whichever has a non-negative real part."""
     angle, side = acos(z), m.where(m.isnan(z.imag), 1, m.copysign(1.0, z.imag))
     real = m.where(m.isinf(angle.imag), INF, -angle.imag * side)
     return complex(real, angle.real * side)
@@ -167,7 +167,7 @@ def asinh(z: Any) -> Any:
 def atanh(z: Any) -> Any:
     side = m.copysign(1.0, z.real)
     x, y = z.real * side, z.imag
-    gap = _length(1 - x, y)
+    gap = _modulus(1 - x, y)
     real = m.where(gap < 0.5, 0.5 * (m.log(m.hypot(1 + x, y)) - m.log(gap)), 0.25 * m.log1p(4 * x / (gap * gap)))
     near = complex(m.where((x == 0) & m.isnan(y), x, real) * side, 0.5 * m.atan2(2 * y, (1 - x) * (1 + x) - y * y))
     fading = m.where(m.isinf(x) | m.isinf(y), 0, x / gap / gap)
@@ -176,7 +176,7 @@ def atanh(z: Any) -> Any:
 
 
 @func
-def _turned(function: Any, z: Any) -> Any:
+def _rotated(function: Any, z: Any) -> Any:
     """-i function(i z)."""
     found = function(complex(-z.imag, z.real))
     return complex(found.imag, -found.real)
@@ -184,7 +184,7 @@ def _turned(function: Any, z: Any) -> Any:
 
 @func
 def sin(z: Any) -> Any:
-    return _turned(sinh, z)
+    return _rotated(sinh, z)
 
 
 @func
@@ -194,17 +194,17 @@ def cos(z: Any) -> Any:
 
 @func
 def tan(z: Any) -> Any:
-    return _turned(tanh, z)
+    return _rotated(tanh, z)
 
 
 @func
 def asin(z: Any) -> Any:
-    return _turned(asinh, z)
+    return _rotated(asinh, z)
 
 
 @func
 def atan(z: Any) -> Any:
-    return _turned(atanh, z)
+    return _rotated(atanh, z)
 
 
 FUNCTIONS = {

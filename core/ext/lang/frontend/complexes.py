@@ -28,7 +28,7 @@ def operate(op: str, *operands: Any) -> Any:
     if op not in _RULES:
         raise error(f"{op} is not defined on complex numbers; take .real, .imag or abs() first")
     pairs = [operand if isinstance(operand, Complex) else _promoted(operand) for operand in operands]
-    if op in ("div", "pow"):  # these work on one operand alone at first, and must do so in the result's precision
+    if op in ("div", "pow"):  # these first work on one operand alone, which needs the result's precision
         form = values.common([part for pair in pairs for part in pair])
         if form.dtype is dtypes.float64 and not form.weak:
             pairs = [values.cast(pair, dtypes.complex128) for pair in pairs]
@@ -59,7 +59,7 @@ def _divide(a: Complex, b: Complex) -> Complex:
 
 
 def _zero_with_slope(z: Complex) -> Any:
-    """+0 where z is 0. Unlike |z| it has a slope there, so that a derived gradient is not finite at a pole."""
+    """+0 where z is 0. Unlike |z| it has a slope there, so a derived gradient is infinite or NaN at a pole."""
     return do("add", do("add", z.real, z.imag), 0.0)
 
 
@@ -78,7 +78,7 @@ def _power(a: Complex, b: Complex) -> Any:
 
 
 def _whole_power(z: Complex, n: Any) -> Any:
-    """By squaring, which is exact for small whole numbers and right at 0, unless the exponent is large."""
+    """By repeated squaring, unless the exponent is large. That is exact for small integers, and right at 0."""
     size, power, square = do("abs", n), Complex(1.0, 0.0), z
     for bit in range(min(size.bit_length(), 7) if isinstance(size, int) else 7):
         power = select(do("ne", do("and", size, 1 << bit), 0), _multiply(power, square), power)

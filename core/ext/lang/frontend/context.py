@@ -23,24 +23,27 @@ MAX_CALL_DEPTH = 32
 
 
 class BlockSemantics(Protocol):
-    """What gives a block kernel's loops and calls their meaning."""
+    """Defines the meaning of loops and calls in a block kernel."""
 
     def counting(self, count: Node, item: Callable[[Node], Any]) -> Any:
         """The `Iteration` for a range with `count` items."""
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[..., Any]) -> Any:
-        """Make a call. `proceed` takes the same three, and makes it as a kernel of threads would."""
+        """Compile a call. `proceed` takes the same arguments, and compiles it as in a thread kernel."""
 
 
 class NeedsNumber(CompileError):
-    """Many numbers stand where Python takes one."""
+    """A tile was used where Python needs one number."""
 
 
 @attrs.define
 class Context:
-    """`real` is the dtype in which weakly typed floats are held. With no `rank`, there is no launch to ask about."""
+    """`real` is the dtype of weakly typed floats.
 
-    #: What values need of the layers above them: calling a function, and arithmetic on complex numbers.
+    `rank` is None where there is no launch, as in an elementwise function.
+    """
+
+    #: Callbacks into the layers above `values`: calling a function, and complex arithmetic.
     call: Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
     on_complex: Callable[..., Any]
     properties: Properties
@@ -52,13 +55,13 @@ class Context:
     checked: bool = True
     guards: Guards = attrs.Factory(Guards)
     steps: int = 0
-    #: Tells which power of two divides an integer.
+    #: Alignment analysis: the power of two that divides an integer.
     multiple: Multiples = attrs.Factory(Multiples)
-    #: The float behind each `int(x)`. Python's int has no width, so one that is converted again starts from there.
+    #: The float behind each `int(x)`. Python's int has no width, so a later cast starts from the float.
     truncated: dict[Node, Node] = attrs.Factory(dict)
-    #: Whether a float was cast to float32 by name.
+    #: Whether the kernel explicitly cast a float to float32.
     asked_for_float32: bool = False
-    #: What a library keeps for the length of one kernel.
+    #: A library's cache, for the compilation of one kernel.
     kept: dict[object, Any] = attrs.Factory(dict)
     #: Set in a block kernel, with the file and the end of the latest call in its source.
     level: BlockSemantics | None = None
@@ -69,7 +72,7 @@ _active = threading.local()
 
 
 def current() -> Context:
-    """The context in force."""
+    """The current context."""
     context: Context | None = getattr(_active, "context", None)
     if context is None:
         raise CompileError("this function only works inside a kernel; run the kernel with .launch(...)")
@@ -94,5 +97,5 @@ def error(message: str) -> CompileError:
 
 
 def needs_number(message: str) -> NeedsNumber:
-    """The same, as a `NeedsNumber`."""
+    """As `error`, but a `NeedsNumber`."""
     return NeedsNumber(message, cursor.trace)

@@ -46,13 +46,16 @@ _NAMES = {
 
 
 def unsupported(node: ast.AST) -> Exception:
-    """The error for a piece of Python that kernels do not have."""
+    """The error for Python syntax that kernels do not support."""
     name = type(node).__name__
     return error(f"{_NAMES.get(name) or f'this Python construct ({name})'} is not supported in a kernel")
 
 
 class Range:
-    """`range` on kernel values: the subject of a run-time loop, unless it is unrolled. It yields `item` of each."""
+    """`range` on kernel values.
+
+    A loop over it runs at run time unless it is unrolled, and yields `item` of each value.
+    """
 
     def __init__(
         self, start: Any, stop: Any, step: Any, backward: bool = False, item: Callable[[Any], Any] = lambda n: n
@@ -61,13 +64,13 @@ class Range:
 
 
 class Iteration(Handle):
-    """The subject of a block kernel's loop, which stays one instruction."""
+    """What a block kernel's loop iterates over. The loop stays one instruction."""
 
-    #: Whether the iterations may run in any order, and so hand nothing on.
+    #: Whether the iterations may run in any order. If so, they carry no values.
     _parallel = False
 
     def _opened(self, target: ast.expr) -> AbstractContextManager[Any]:
-        """A context that emits the loop's body, and gives its item."""
+        """A context that emits the loop's body, and gives the loop variable."""
         raise NotImplementedError
 
 
@@ -97,7 +100,7 @@ def items_of(value: Any) -> Sequence[Any]:
 
 
 class Expressions:
-    """The expression half of a function that is being inlined. `names` holds its local variables."""
+    """Evaluates the expressions of a function that is being inlined. `names` holds its local variables."""
 
     names: flow.Names
     filename: str
@@ -160,7 +163,7 @@ class Expressions:
         return Closure(node, inspect.Signature(parameters), self)
 
     def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """The value of one of two expressions. The other has no effect."""
+        """A conditional expression. Only the chosen side has side effects."""
         test = values.truth(condition)
         if isinstance(test, bool):
             return (then if test else otherwise)()
@@ -170,7 +173,7 @@ class Expressions:
             with build.into([]) as block:
                 results.append(evaluate())
             if any(before.get(name) is not value for name, value in self.names.items()):
-                raise error("`:=` cannot stand in a part of an expression that may be skipped")
+                raise error("`:=` cannot be used in a part of an expression that may be skipped")
             blocks.append(block)
         form = flow.join(results)
         if isinstance(form, flow.Fixed) and isinstance(form.value, flow.Unusable):
@@ -295,7 +298,7 @@ class Expressions:
     def _Call(self, node: ast.Call) -> Any:
         function, context = self.visit(node.func), current()
         if context.level and (function is breakpoint or (function is print and not printing.is_kept())):
-            return None  # what it is given may be any Python
+            return None  # its argument may be any Python expression
         args = self.spread(node.args)
         if any(keyword.arg is None for keyword in node.keywords):
             raise error("** arguments are not supported in a kernel")

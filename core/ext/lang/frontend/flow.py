@@ -1,7 +1,7 @@
-"""Control flow under construction: labelled scopes with exits, and their reduction to the IR's loops and breaks.
+"""Control flow in the front end: labelled scopes with exits, and their lowering to the IR's loops and breaks.
 
-Every `if`, loop, `continue` and inlined function is a scope. Where its exits meet, the names that differ between
-them become IR variables.
+Every `if`, loop, `continue` and inlined function is a scope. Where its exits merge, each name that differs between them
+becomes an IR variable, as a phi node would. A value's form is its type.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _STRAIGHT = opcodes.LANEWISE | {"load", "var", "get", "set", "if", "loop", "brea
 
 @attrs.frozen
 class Unusable:
-    """Bound to a name that has no single value here. Only reading it is an error."""
+    """The binding of a name that has no single value here. Only reading it is an error."""
 
     reason: str
 
@@ -53,7 +53,7 @@ class Items(NamedTuple):
 
 
 def join(options: Sequence[Any], changing: bool = False) -> Any:
-    """The form that holds each of these values or forms. Equal literals stay literals, unless `changing`."""
+    """The form that can hold all these values or forms. Equal literals stay literals, unless `changing`."""
     plain = [option.value if isinstance(option, Fixed) else option for option in options]
     if unusable := next((option for option in plain if isinstance(option, Unusable)), None):
         return Fixed(unusable)
@@ -84,7 +84,7 @@ def join(options: Sequence[Any], changing: bool = False) -> Any:
 
 
 def _in_one_layout(records: Sequence[Any]) -> Iterator[Items]:
-    """Only the first may be a form. The others are arranged just to learn their forms, so that code is dropped."""
+    """Only the first may be a form. The others are rearranged only to learn their forms, so that code is discarded."""
     first, *others = records
     cls: Any
     cls, (own, *rest) = (first.cls, first.forms) if isinstance(first, Items) else (type(first), first)
@@ -139,7 +139,7 @@ class Variable:
 
 
 class Scope:
-    """A stretch of code from the cursor onward, which control leaves only through `exit`."""
+    """A region of code that starts at the cursor. Control leaves it only through `exit`."""
 
     def __init__(self, names: Names) -> None:
         self._start = len(cursor.block)
@@ -148,7 +148,7 @@ class Scope:
         self._open = 0  # exits that still need a break
 
     def exit(self, names: Names) -> None:
-        """Jump from the cursor to the end of the scope. The node's block will hold its assignments."""
+        """Jump from the cursor to the end of the scope. The exit node's block later receives its assignments."""
         self._exits.append((build.emit("exit", attr=self, blocks=([],)), dict(names)))
         self._open += 1
 
@@ -157,7 +157,7 @@ class Scope:
         return len(self._exits)
 
     def rewind(self, mark: int) -> None:
-        """Forget the exits of code that has been thrown away."""
+        """Forget the exits of discarded code."""
         del self._exits[mark:]
         self._open = mark
 
@@ -187,7 +187,7 @@ class Scope:
         return after | {name: variable.get() for name, variable in variables.items()}
 
     def _drop_final_exits(self, block: Block, nesting: int) -> None:
-        """Remove the exits that lead where falling through would. `if c: return` first takes the rest as its else."""
+        """Remove the exits that only fall through. The code after `if c: return` first moves into its else branch."""
         for position, node in enumerate(block[:-1] if nesting < _MAX_GUARD_NESTING else ()):
             ends = [side[-1].attr if side and side[-1].op == "exit" else None for side in node.blocks]
             if node.op == "if" and self in ends and None in ends:
@@ -203,19 +203,19 @@ class Scope:
 
 
 def can_speculate(block: Block) -> bool:
-    """Whether a block may run when its condition does not hold."""
+    """Whether a block is safe to run when its condition is false."""
     return all(node.op in opcodes.PURE for node in block)
 
 
 def structured(block: Block) -> Block:
-    """A finished block with its scopes and exits as loops and breaks."""
+    """A finished block, with its scopes and exits lowered to loops and breaks."""
     with build.into([]) as result:
         _Structurer().block(block, None)
     return result
 
 
 class _Structurer:
-    """A break leaves one loop, so an exit through several sets a flag that is tested after each."""
+    """A break leaves one loop. An exit through several sets a flag, which is tested after each of them."""
 
     def __init__(self) -> None:
         self._flags: dict[Scope, Node] = {}
@@ -266,16 +266,16 @@ class _Structurer:
 
 
 def without_branches(block: Block) -> Callable[[Node], Node] | None:
-    """Emit a finished block as straight code that takes every branch, and return what maps its values.
+    """If-conversion: emit a finished block as straight-line code, and return a mapping of its values.
 
-    None, with nothing emitted, if it has a loop or an effect.
+    If the block has a loop or a side effect, it emits nothing and returns None.
     """
     if not all(node.op in _STRAIGHT and (node.op != "loop" or runs_once(node)) for node in walk(block)):
         return None
     known: dict[Node, Node] = {}
 
     def run(nodes: Block, active: Node | None) -> Node | None:
-        """Returns when control gets past the block. None stands for always."""
+        """Returns the condition under which control gets past the block. None means always."""
         for node in nodes:
             args = [known.get(arg, arg) for arg in node.args]
             if node.op == "if":

@@ -22,7 +22,7 @@ class Func:
     """A Python function whose body is compiled into each kernel that calls it."""
 
     def __init__(self, function: Any, depth: int = 2) -> None:
-        """`depth` counts the frames up to the user's, whose names a source string may use."""
+        """`depth` counts the frames up to the user's. A source string may use that frame's names."""
         if isinstance(function, str):
             function = source.from_text(function, sys._getframe(depth))
         if not isinstance(function, types.FunctionType):
@@ -63,7 +63,7 @@ def func(function: Callable[..., Any] | str) -> Func:
 
 
 class Builtin:
-    """A function that runs while a kernel compiles, on kernel values."""
+    """A function that runs at compile time, on kernel values."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function

@@ -1,4 +1,4 @@
-"""What a kernel read from outside itself while it compiled, so that a change there recompiles it."""
+"""Guards on the Python values that a kernel captured. If one changes, the kernel is recompiled."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from ext.dispatch import trees
 from ext.dtypes import DType
 
 MISSING = object()
-# Source text runs in a copy of its caller's names. Under this it keeps the real globals, and its own names.
+# Source text runs in a copy of its caller's namespace. This key holds the real globals, and the text's own names.
 CALLER = "__ext_caller__"
 
 
 def snapshot(value: Any) -> tuple[Any, ...]:
-    """A key that tells apart any two values that could compile differently: 1, 1.0 and True, or 0.0 and -0.0."""
+    """A key that distinguishes any two values that could compile differently: 1, 1.0 and True, or 0.0 and -0.0."""
     cls: Any = type(value)
     if isinstance(value, float | complex):
         return cls, repr(value)
@@ -33,13 +33,13 @@ def snapshot(value: Any) -> tuple[Any, ...]:
         return cls, frozenset(map(snapshot, value))
     if isinstance(value, int | str | bytes | range | types.MethodType | types.BuiltinMethodType):
         return cls, value
-    # An object's own == may call two values equal that compile differently, so records go by their fields.
+    # A record is keyed by its fields, since its own == may equate values that compile differently.
     fields = trees.field_names(cls) if cls.__eq__ is not object.__eq__ else None
     return cls, Identity(value) if fields is None else snapshot([getattr(value, name) for name in fields])
 
 
 class Identity:
-    """Makes any object a key, by identity, and keeps it alive."""
+    """Makes any object hashable by identity, and keeps it alive."""
 
     __slots__ = ("value",)
 
@@ -60,7 +60,7 @@ def _can_change(value: Any) -> bool:
 
 
 def is_lazy_import(value: Any) -> bool:
-    """Whether this stands for a `lazy import` of Python 3.15, which happens when code loads it as a global."""
+    """Whether this is an unresolved `lazy import` (Python 3.15). It resolves when code loads it as a global."""
     return type(value) is getattr(types, "LazyImportType", None)
 
 
@@ -69,7 +69,7 @@ def _is_ours(module_name: Any) -> bool:
 
 
 class Guards:
-    """Reads captured values, and later tells whether they are all still the same."""
+    """Reads captured values, and later checks that none has changed."""
 
     __slots__ = ("_names", "_others")
 
@@ -89,7 +89,7 @@ class Guards:
         return True
 
     def extend(self, other: Guards) -> None:
-        """Also depend on what `other` does."""
+        """Add the guards of `other`."""
         self._names |= other._names
         self._others |= other._others
 
@@ -128,7 +128,7 @@ class Guards:
         return self._watch((id(owner), name), lambda: getattr(owner, name, MISSING))
 
     def contents(self, value: Any) -> Any:
-        """A value that is always the same object, but may be changed inside."""
+        """Guard the contents of a mutable object."""
         return self._watch(id(value), lambda: value) if _can_change(value) else value
 
     def _watch(self, place: Hashable, read: Callable[[], Any]) -> Any:

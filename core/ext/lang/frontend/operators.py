@@ -65,7 +65,7 @@ def operate(op: str, *operands: Any) -> Any:
 
 
 def _compare_mixed_signs(op: str, a: Any, b: Any) -> Any:
-    """Compare uint64 with a signed integer, although no dtype holds both. None for any other pair."""
+    """Compare uint64 with a signed integer, which have no common dtype. None for any other pair."""
     first, second = (values.common([operand]) for operand in (a, b))
     if {first.dtype.category, second.dtype.category} != {"int", "uint"} or dtypes.uint64 not in (
         first.dtype,
@@ -90,7 +90,7 @@ def _operand_form(op: str, form: Form) -> Form:
 
 
 def _fold(op: str, operands: tuple[Any, ...]) -> Any:
-    """Python's own result; None where Python would raise, or where the kernel's rules differ."""
+    """Constant-fold with Python. None where Python would raise, or where the kernel's rules differ."""
     if op in ("pow", "shl") and isinstance(operands[0], int) and operands[0].bit_length() * operands[1] > 4096:
         return None
     if op == "mul" and all(isinstance(x, int) and x.bit_length() > 2048 for x in operands):
@@ -174,7 +174,7 @@ def bitcast(x: Any, target: DType) -> Any:
 
 
 def lane(vector: Any, position: Any) -> Any:
-    """One lane of a vector, or one item of a tuple of numbers. A run-time position outside gives 0."""
+    """One lane of a vector, or one item of a tuple of numbers. A run-time position out of range gives 0."""
     if isinstance(vector, tuple):
         items = list(vector)
     else:

@@ -25,7 +25,7 @@ def _literal(text: str) -> Text:
 
 
 def joined(parts: Sequence[Text], separator: str = "", around: Sequence[str] = ("", "")) -> Text:
-    """Several texts as one."""
+    """Concatenate texts."""
     template = _literal(separator)._template.join(part._template for part in parts)
     return Text(around[0] + template + around[1], [field for part in parts for field in part._fields])
 
@@ -62,7 +62,7 @@ def formatted(value: Any, spec: str = "") -> Text:
 
 
 def is_kept() -> bool:
-    """Whether this compilation keeps prints and asserts. A block kernel that runs as Python has its own."""
+    """Whether prints and asserts are compiled in. A block kernel that runs as Python uses Python's own."""
     context = current()
     offered = context.properties.intrinsics
     return not (context.level and "python" in offered) and (debug.level > 0 or "report" in offered)

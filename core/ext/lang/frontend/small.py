@@ -1,4 +1,4 @@
-"""Small vectors and matrices, for geometry: each element is a scalar of the thread."""
+"""Small vectors and matrices, for geometry. Each element is a scalar in one thread."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Small(Aggregate, Indexed):
 
     @classmethod
     def _of(cls, shape: Sequence[int], element: Callable[..., Any]) -> Small:
-        """The one whose element at each position is `element(*position)`."""
+        """Build one whose element at each position is `element(*position)`."""
         places = itertools.product(*map(range, shape))
         return cls._make((_Shape(tuple(shape)), tuple(element(*place) for place in places)))
 
@@ -113,7 +113,7 @@ class Small(Aggregate, Indexed):
         return small(found) if isinstance(first, slice) else found
 
     def _assign(self, key: Any, value: Any, how: str = "store") -> None:
-        raise error(f"{self._describe()} never changes; make a new one, or keep the elements in a kl.local")
+        raise error(f"{self._describe()} is immutable; make a new one, or keep the elements in a kl.local")
 
     def lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         given = [small(each) if _is_sequence(each) else each for each in operands]
@@ -282,9 +282,9 @@ def norm(a: Any) -> Any:
 
 
 def places(key: Any, rank: int, value: Any = None) -> Small | None:
-    """For a subscript of an array that names several elements, the subscript of each. Else None.
+    """Expand an array subscript that names several elements into one subscript for each. None if it names only one.
 
-    A slice has a constant length. When writing a vector or a matrix, that may be left out, and so may the last axes.
+    A slice needs a constant length. When a vector or a matrix is written, the length and the last axes may be omitted.
     """
     items, given = list(key if type(key) is tuple else (key,)), value.shape if isinstance(value, Small) else ()
     if len(items) + len(given) == rank and not any(isinstance(item, slice) for item in items):
@@ -297,7 +297,7 @@ def places(key: Any, rank: int, value: Any = None) -> Small | None:
     lengths = dict(zip(reversed(sliced), reversed(given)))
     spans = [_span(items[k], lengths.get(k)) for k in sliced]
     if len(spans) > 2:
-        raise error("a subscript of a kernel of threads has at most two slices")
+        raise error("a subscript in a thread kernel has at most two slices")
 
     def subscript(*at: int) -> Any:
         chosen = {k: span[n] for k, span, n in zip(sliced, spans, at)}
@@ -311,16 +311,16 @@ def _span(item: slice, length: int | None) -> range:
     stop = start + length * step if item.stop is None and length and values.is_static((start, step)) else item.stop
     if not all(type(each) is int for each in (start, stop, step)) or start < 0 or step < 1:
         raise error(
-            "a slice in a kernel of threads needs constant bounds, as in x[i, :3]; "
+            "a slice in a thread kernel needs constant bounds, as in x[i, :3]; "
             "read a SIMD vector with kl.load(x, index, width=)"
         )
     if not 0 < len(span := range(start, stop, step)) <= MOST_ELEMENTS:
-        raise error(f"a slice in a kernel of threads has from 1 to {MOST_ELEMENTS} elements, got {len(span)}")
+        raise error(f"a slice in a thread kernel has from 1 to {MOST_ELEMENTS} elements, got {len(span)}")
     return span
 
 
 def each_element(access: Callable[..., Any], key: Any, rank: int, *value: Any) -> Any:
-    """`access(subscript, *value)`; for each element, if the subscript names several."""
+    """Call `access(subscript, *value)` for each element that the subscript names."""
     keys = places(key, rank, *value)
     if keys is None:
         return access(key, *value)

@@ -23,7 +23,7 @@ _IMPORTED_AT = time.time()
 
 
 def lines_of(function: types.FunctionType) -> list[str]:
-    """The text that the function was compiled from; none if it is lost. Ask at definition: files get edited."""
+    """The function's source lines; empty if they are lost. Call it at definition time, since the file may be edited."""
     filename = function.__code__.co_filename
     if not filename.startswith("<"):
         earlier = linecache.getlines(filename) if filename in linecache.cache else []
@@ -71,7 +71,7 @@ def parse(function: types.FunctionType, lines: list[str]) -> Definition:
 
 
 def from_text(text: str, caller: types.FrameType) -> types.FunctionType:
-    """Run source text with the caller's names, `ext` and `kl` in view, and return the last function that it defines."""
+    """Run source text in the caller's scope, plus `ext` and `kl`. Return the last function that it defines."""
     local = {} if caller.f_locals is caller.f_globals else caller.f_locals
     scope = {"ext": sys.modules["ext"], "kl": sys.modules["ext.lang"], **caller.f_globals, **local}
     text = textwrap.dedent(text)
@@ -98,7 +98,7 @@ def from_text(text: str, caller: types.FrameType) -> types.FunctionType:
 
 
 def _typed_at_the_prompt(code: types.CodeType) -> list[str]:
-    """Since Python 3.13.3, the prompt files what was typed under each code object, and not under its file name."""
+    """Since Python 3.13.3, the REPL stores its input under each code object instead of under a file name."""
     if code.co_filename == "<string>" or not hasattr(linecache, "_getlines_from_code"):
         return []
     lines: list[str] = linecache._getlines_from_code(code)
@@ -119,7 +119,7 @@ def _register(filename: str, text: str) -> None:
 
 
 def _compiles_to(text: str, code: types.CodeType) -> bool:
-    """Whether `text` holds this very function."""
+    """Whether `text` contains exactly this function."""
     return code in _code_in(text)
 
 

@@ -80,7 +80,7 @@ def _bind(signature: inspect.Signature, name: str, args: Sequence[Any], kwargs: 
 
 
 class _Frame(Expressions):
-    """One inlined call. A statement's method returns False if control never gets past it."""
+    """One inlined call. Each statement's method returns False if control never gets past the statement."""
 
     def __init__(self, function: Func | Closure, names: flow.Names) -> None:
         self.names = names
@@ -239,8 +239,8 @@ class _Frame(Expressions):
 
         return self._tested(node, prepare, lambda: self.bind(node.target, item(done[0])))
 
-    def _turn(self, node: ast.For | ast.While, end: Scope, assigned: Mapping[str, None]) -> bool:
-        """Compile a loop's body once. False if it never goes on to another turn."""
+    def _iteration(self, node: ast.For | ast.While, end: Scope, assigned: Mapping[str, None]) -> bool:
+        """Compile one iteration of a loop. False if control never reaches another."""
         turn = Scope(self.names)
         self._loops.append((end, turn))
         if self._suite(node.body):
@@ -252,7 +252,7 @@ class _Frame(Expressions):
         end, assigned = Scope(self.names), assigned_names([node])
         for item in items:
             self.bind(node.target, item)
-            if not self._turn(node, end, assigned):
+            if not self._iteration(node, end, assigned):
                 break
         else:
             if self._suite(node.orelse):
@@ -295,9 +295,9 @@ class _Frame(Expressions):
         return self._loop(node, attempt)
 
     def _loop(self, node: ast.For | ast.While, attempt: Callable[..., Scope]) -> bool:
-        """A run-time loop. It is compiled again until the types that it carries round have stopped widening.
+        """A run-time loop. It is recompiled until the types of its loop-carried values stop widening.
 
-        `attempt` emits it, given what reads the carried names and what compiles the body. It returns where it ends.
+        `attempt` emits the loop and returns its end. It gets a reader of the carried names, and a compiler of the body.
         """
         assigned, before, start = assigned_names([node]), self.names, len(cursor.block)
         forms = {name: flow.join([before[name]], changing=True) for name in assigned if name in before}
@@ -308,7 +308,7 @@ class _Frame(Expressions):
             self.names = before | {name: variable.get() for name, variable in carried.items()}
 
         def iterate(end: Scope) -> None:
-            if self._turn(node, end, assigned):
+            if self._iteration(node, end, assigned):
                 wider.update({name: flow.join([form, self.names[name]]) for name, form in forms.items()})
                 for name, variable in carried.items() if wider == forms else ():
                     variable.set(self.names[name])
@@ -328,7 +328,7 @@ class _Frame(Expressions):
         raise error("the types of this loop's variables do not settle; cast them before the loop")
 
     def _head(self, node: ast.For | ast.While, more: bool | Node, end: Scope) -> bool:
-        """Leave the loop, through its else clause, unless `more`. False if it never runs."""
+        """Leave the loop through its else clause, unless `more` holds. False if the body never runs."""
         if more is True:
             return True
         inside = self.names
@@ -341,13 +341,13 @@ class _Frame(Expressions):
 
 
 def numbered(subject: Range) -> tuple[Node, Callable[[Node], Any]]:
-    """How many items a range has, unsigned, and what emits the item at a position."""
+    """A range's unsigned length, and a function that emits the item at a position."""
     form = values.common([subject.start, subject.stop, subject.step, values.Form(current().index, weak=True)])
     if form.dtype is dtypes.uint32:  # so that arithmetic on the loop's variable can go below zero
         form = values.Form(dtypes.int64)
     start, stop, step = (values.convert(bound, form.dtype, 1) for bound in (subject.start, subject.stop, subject.step))
     count = _trip_count(start, stop, step)
-    # Counting up from a weak start never goes below zero, so the variable is as weak as an unrolled loop's.
+    # Counting up from a weak start never goes below zero, so the variable stays weakly typed, as when unrolled.
     weak = all(values.common([bound, 0]).weak for bound in (subject.start, subject.step))
 
     def item(position: Node) -> Any:

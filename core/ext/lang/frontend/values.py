@@ -1,7 +1,7 @@
-"""The values that kernel code handles while it compiles, and how they convert and promote.
+"""The values of kernel code at compile time, and how they convert and promote.
 
-A value is a Python object known at compile time, an IR node, a `Weak` node, a `Complex` pair, a view, or a tuple
-of values. Python numbers are weakly typed: they take the dtype of what they meet.
+A value is a Python object known at compile time, an IR node, a `Weak` node, a `Complex` pair, a view, or a tuple of
+values. Python numbers are weakly typed, as in JAX: they take the dtype of the other operand.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ from ext.lang.frontend.context import MAX_UNROLL, current, error, needs_number
 
 
 class Weak:
-    """A run-time number that stands for a Python number, such as an id or a `float` argument, and so adopts a dtype.
+    """A weakly typed run-time number, such as an id or a `float` argument. It takes the other operand's dtype.
 
-    A weak integer is never negative, so it can become uint32 or uint64 with no loss. It never becomes narrower.
+    A weak integer is never negative, so it converts to uint32 or uint64 with no loss. It is never narrowed.
     """
 
     __slots__ = ("node",)
@@ -41,7 +41,7 @@ class Complex(NamedTuple):
 
 
 class Handle:
-    """A library's object that stands for something at run time. Its public methods run as the kernel compiles."""
+    """A library's compile-time handle to a run-time object. Its public methods run as the kernel compiles."""
 
     def _describe(self) -> str | None:
         return None
@@ -60,10 +60,10 @@ class Indexed(Handle):
 
 
 class Carrier:
-    """A value that variables hold in a way of its own, or the form of such values."""
+    """A value with its own representation in IR variables, or the form of such values."""
 
     def _joined(self, options: Sequence[Any]) -> Carrier | str:
-        """The form that holds all these values or forms, or else the reason why none does."""
+        """The form that can hold all these values or forms, or else the reason why none can."""
         raise NotImplementedError
 
     def _declared(self) -> Any:
@@ -72,7 +72,7 @@ class Carrier:
 
 
 class Lifted:
-    """Many numbers, on which operators and maths functions work element by element."""
+    """A container of numbers, such as a tile, on which operators and maths functions work elementwise."""
 
     def lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """Apply a function of numbers or vectors to `operands`, of which this is one."""
@@ -83,14 +83,14 @@ class Lifted:
 
 
 class Aggregate(Lifted, tuple[Any, ...]):
-    """A library's record of numbers.
-
-    Its first item is its layout, a compile-time value that says where each number is.
-    """
+    """A library's record of numbers. Its first item is a compile-time layout, which says where each number is."""
 
     @classmethod
     def common_layout(cls, layouts: Sequence[Any]) -> Any:
-        """One layout for records that meet in a variable, in the order of the first. It may raise `CompileError`."""
+        """A common layout for records that merge in one variable, in the first one's order.
+
+        It may raise `CompileError`.
+        """
         raise NotImplementedError
 
     def arranged(self, layout: Any) -> Aggregate:
@@ -98,7 +98,7 @@ class Aggregate(Lifted, tuple[Any, ...]):
         raise NotImplementedError
 
     def _rows(self) -> Sequence[Any] | None:
-        """What a loop over it yields; None if there can be none."""
+        """The items that a loop over it yields; None if it is not iterable."""
         return None
 
 
@@ -187,7 +187,7 @@ def adopt(value: Any) -> Any:
 
 
 def retuple(like: Any, items: Sequence[Any]) -> Any:
-    """A tuple of the same named type as `like`, if it has one."""
+    """A tuple of `items`, of the same named-tuple type as `like`."""
     return getattr(type(like), "_make", tuple)(items)
 
 
@@ -219,12 +219,12 @@ def _promote_weak(a: DType, b: DType) -> DType:
 
 
 def bare(value: Any) -> Any:
-    """A value with its weakness, if any, dropped."""
+    """The value, no longer weakly typed."""
     return value.node if isinstance(value, Weak) else value
 
 
 def integer_for(value: int) -> DType:
-    """The dtype of a Python int that has no other to adopt: the index dtype, or a wider one if it must."""
+    """The default dtype of a Python int: the index dtype, or a wider one if the value needs it."""
     for dtype in (current().index, dtypes.int64, dtypes.uint64):
         if dtypes.fits(value, dtype):
             return dtype
@@ -275,7 +275,7 @@ def node_of(value: Any) -> Node:
 
 
 def cast(value: Any, dtype: DType) -> Any:
-    """Convert any number, complex ones too."""
+    """Cast a real or complex number."""
     if isinstance(value, Lifted):
         return value.lift(lambda each: cast(each, dtype), [value])
     if dtype.is_complex:
@@ -296,16 +296,16 @@ def dtype_of(value: Any) -> DType:
 
 
 def truth(value: Any) -> bool | Node:
-    """A condition: a Python bool if it is known now, else a scalar node."""
+    """A condition: a Python bool if it is known at compile time, else a scalar node."""
     if isinstance(value, Node | Weak | Complex):
         node: Node = cast(value, dtypes.bool)
         if node.width != 1:
-            raise error("a vector is no condition; choose lanes with kl.where, or reduce it with any() or all()")
+            raise error("a vector cannot be a condition; choose lanes with kl.where, or reduce it with any() or all()")
         return bool(node.attr) if node.op == "const" else node
     if isinstance(value, Lifted):
-        raise needs_number(f"{describe(value)} is no condition; choose elements with kl.where")
+        raise needs_number(f"{describe(value)} cannot be a condition; choose elements with kl.where")
     if isinstance(value, View):
-        raise error("an array is no condition; index it, or write `is not None`")
+        raise error("an array cannot be a condition; index it, or write `is not None`")
     return bool(value)
 
 

@@ -53,13 +53,13 @@ class Array(View):
         build.emit("prefetch", self.node, *index)
 
     def trusted(self) -> Array:
-        """The same array with no bounds checks, for a library that has proved its indices."""
+        """The same array with no bounds checks, for a library whose indices are known to be in bounds."""
         twin = copy.copy(self)
         twin.node = Node("view", self.node.dtype, args=self.node.args, attr=False)
         return twin
 
     def inside(self, index: Sequence[Node], width: int) -> Node:
-        """Which lanes lie in the array."""
+        """The mask of the lanes that are in bounds."""
         if self.dtype.is_complex:
             return build.pack(
                 [build.emit("inside", self.node, *at, dtype=dtypes.bool) for at in self._pairs(index, width)]
@@ -100,7 +100,7 @@ class Array(View):
         intended = default is not None
         view = self._checked() if intended else self.node
         raw = build.emit("load", view, *index, dtype=view.dtype, width=width, attr=intended)
-        element = dtypes.component(self.dtype)  # another argument may have the buffer as another dtype of this size
+        element = dtypes.component(self.dtype)  # another argument may view the buffer as another dtype of this size
         return build.cast(build.bitcast(raw, element), dtypes.widened(element))
 
     def _pairs(self, index: Sequence[Node], width: int) -> list[tuple[Node, ...]]:
@@ -109,7 +109,7 @@ class Array(View):
 
 
 def is_zero(default: Any) -> bool:
-    """Whether a load's default is what a masked read gives anyway."""
+    """Whether a load's default is zero, which a masked load already gives."""
     return default is None or (type(default) is int and default == 0)
 
 
@@ -122,9 +122,9 @@ def index_of(view: View, key: Any) -> list[Node]:
 
 
 def coordinate(item: Any) -> Node:
-    """An integer in the index dtype. One that does not fit becomes one that is outside any axis."""
+    """An integer in the index dtype. If it does not fit, the result is out of bounds for every axis."""
     index, item = current().index, values.bare(item)
-    # Narrowing must not wrap an index back inside, so it stops short of the dtype's ends, beyond any extent.
+    # Clamp before narrowing, so that an index cannot wrap back in bounds. The limit is beyond any extent.
     far = (1 << index.bits - 1) - (1 << 16)
     if type(item) is int:
         return build.const(max(-far, min(item, far)), index)

@@ -1,1 +1,1 @@
-"""Kernels of threads: `kl.kernel`, and what only its threads can do."""
+"""Thread kernels: `kl.kernel`, and the built-ins that only they have."""

@@ -36,7 +36,7 @@ def _array(space: str, shape: Any, dtype: Any) -> Array:
 
 @Builtin
 def shared(shape: Any, dtype: DType) -> Any:
-    """An array that the whole group shares, with a compile-time shape. It starts with unknown contents.
+    """An array in shared memory, with a compile-time shape. It is uninitialised.
 
     >>> @kl.kernel
     ... def reverse(x: kl.In, out: kl.Out):
@@ -55,7 +55,7 @@ def shared(shape: Any, dtype: DType) -> Any:
 
 @Builtin
 def local(shape: Any, dtype: DType) -> Any:
-    """An array of this thread's own, with a compile-time shape. It starts as zeros.
+    """A per-thread array, with a compile-time shape. It starts as zeros.
 
     >>> @kl.kernel
     ... def parities(x: kl.In, out: kl.Out):
@@ -82,9 +82,10 @@ def local(shape: Any, dtype: DType) -> Any:
 
 @Builtin
 def load(array: Any, index: Any, default: Any = 0, *, width: int = 1, dtype: DType | None = None) -> Any:
-    """The element at `index`, or a vector of `width` along the last axis, with `default` wherever that is outside.
+    """A masked load: the element at `index`, or a vector of `width` along the last axis.
 
-    Given a `dtype`, plain elements are cast to it, and packed ones decoded to it.
+    Elements that are out of bounds give `default`. Given a `dtype`, plain elements are cast to it, and packed ones are
+    decoded to it.
 
     >>> @kl.kernel
     ... def shift(x: kl.In, out: kl.Out):
@@ -120,7 +121,7 @@ def _writable(name: str, array: Any) -> View:
 
 @Builtin
 def store(array: Any, index: Any, value: Any) -> None:
-    """`array[index] = value`, where a write outside is meant to be dropped: it is checked, and never reported.
+    """A masked store of `array[index] = value`. A write out of bounds is dropped, and is never reported as a mistake.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):
@@ -167,7 +168,7 @@ atomic_exchange = _atomic("exchange", "Replace an element", "[6, 6]")
 
 @Builtin
 def atomic_compare_exchange(array: Any, index: Any, expected: Any, value: Any) -> Any:
-    """Replace an element if it has the bits of `expected`, in one step, and return what it held.
+    """Atomically replace an element if it has the bits of `expected`, and return its old value.
 
     >>> @kl.kernel
     ... def replace(out: kl.InOut):

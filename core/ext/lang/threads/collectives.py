@@ -33,7 +33,7 @@ def _reduce(value: Any, in_subgroup: Any, combine: Any) -> Any:
     if first:
         partial[own, 0] = value
     barrier()
-    # Halve the partial results until each thread can afford to read them all.
+    # Halve the partial results until few enough remain for each thread to read them all.
     for _ in unroll(max((count - 1).bit_length() - 4, 0)):
         kept = (count + 1) // 2
         if first and own < count - kept:
@@ -44,7 +44,7 @@ def _reduce(value: Any, in_subgroup: Any, combine: Any) -> Any:
     total = load(partial, (0, 0), width=value.width)
     for row in unroll(1, count):
         total = combine(total, load(partial, (row, 0), width=value.width))
-    barrier()  # in a loop, the next turn writes here again
+    barrier()  # in a loop, the next iteration writes here again
     return total
 
 
@@ -71,7 +71,7 @@ def group_sum(value: Any) -> Any:
 
 @func
 def group_min(value: Any) -> Any:
-    """The least value in the group, in every thread.
+    """The minimum over the group, in every thread.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):
@@ -86,7 +86,7 @@ def group_min(value: Any) -> Any:
 
 @func
 def group_max(value: Any) -> Any:
-    """The greatest value in the group, in every thread.
+    """The maximum over the group, in every thread.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):
@@ -101,7 +101,7 @@ def group_max(value: Any) -> Any:
 
 @func
 def group_scan(value: Any, exclusive: bool = False) -> Any:
-    """The sum over the threads up to this one, in the order of `kl.local_index`; without it if `exclusive`.
+    """The prefix sum over the group, in the order of `kl.local_index`. `exclusive` leaves out this thread's value.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):

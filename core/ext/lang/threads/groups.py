@@ -16,7 +16,7 @@ from ext.lang.frontend.values import Complex, Weak, bare
 
 
 def group_shape(what: str) -> tuple[int, ...]:
-    """The launch's group shape, which `what` cannot do without."""
+    """The launch's group shape. `what` names the built-in that needs it, for the error."""
     context = current()
     if context.level:
         raise error(f"{what} has no meaning in a block kernel, whose threads the compiler assigns")
@@ -83,7 +83,7 @@ def global_size(axis: int = 0) -> Any:
 
 @Builtin
 def local_id(axis: int = 0) -> Any:
-    """This thread's position in its group.
+    """This thread's position in its group: CUDA's `threadIdx`.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):
@@ -118,7 +118,7 @@ def local_index() -> Any:
 
 @Builtin
 def group_id(axis: int = 0) -> Any:
-    """This group's position in the launch.
+    """This group's position in the launch: CUDA's `blockIdx`.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):
@@ -181,7 +181,7 @@ def properties() -> Properties:
 
 @Builtin
 def unroll(items: Any, stop: Any = None, step: Any = 1) -> Any:
-    """A compile-time loop over a range, or over the arguments of one: its variable is a Python int.
+    """A loop that is unrolled at compile time. It takes a range, or `range`'s arguments, and yields Python ints.
 
     >>> @kl.kernel
     ... def fill(out: kl.Out):
@@ -200,7 +200,7 @@ def unroll(items: Any, stop: Any = None, step: Any = 1) -> Any:
 
 @Builtin
 def barrier() -> None:
-    """Wait for the whole group, and make its earlier writes visible to it. Every thread must reach it.
+    """Wait for the whole group, and make earlier writes visible to it: `__syncthreads()`. Every thread must reach it.
 
     >>> @kl.kernel
     ... def reverse(x: kl.In, out: kl.Out):
@@ -219,7 +219,7 @@ def barrier() -> None:
 
 @Builtin
 def subgroup_size() -> int:
-    """The number of lanes in a subgroup, known at compile time. It differs between devices, and may be 1.
+    """The number of lanes in a subgroup (a warp), known at compile time. It differs between devices, and may be 1.
 
     >>> @kl.kernel
     ... def check(out: kl.Out):
@@ -302,7 +302,7 @@ def subgroup_sum(value: Any) -> Any:
 
 @Builtin
 def subgroup_min(value: Any) -> Any:
-    """The least value in the subgroup, in every lane.
+    """The minimum over the subgroup, in every lane.
 
     >>> @kl.kernel
     ... def check(out: kl.Out):
@@ -317,7 +317,7 @@ def subgroup_min(value: Any) -> Any:
 
 @Builtin
 def subgroup_max(value: Any) -> Any:
-    """The greatest value in the subgroup, in every lane.
+    """The maximum over the subgroup, in every lane.
 
     >>> @kl.kernel
     ... def check(out: kl.Out):

@@ -17,7 +17,7 @@ Sizes: TypeAlias = int | Sequence[int] | None
 
 
 class Kernel(Launchable):
-    """A kernel. It is compiled for each device and class of arguments when it is first launched with them.
+    """A thread kernel. It is compiled at its first launch on each device, for each compile key of its arguments.
 
     >>> @kl.kernel
     ... def double(x: kl.InOut):
@@ -86,10 +86,10 @@ def kernel(function: Callable[..., Any] | str, /, *, unchecked: bool = False) ->
 @overload
 def kernel(*, unchecked: bool = False) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(function: Callable[..., Any] | str | None = None, /, *, unchecked: bool = False) -> Any:
-    """Make a kernel from a function, or from its source text.
+    """Make a thread kernel from a function, or from its source text.
 
-    Annotate each parameter as `kl.In`, `kl.Out`, `kl.InOut`, a number type or `kl.Const[...]`. With
-    `unchecked=True`, subscripts are not tested against the bounds, and one outside is undefined behaviour.
+    Annotate each parameter as `kl.In`, `kl.Out`, `kl.InOut`, a number type or `kl.Const[...]`. With `unchecked=True`,
+    subscripts have no bounds checks, and one that is out of bounds is undefined behaviour.
 
     >>> @kl.kernel
     ... def square(x: kl.In, out: kl.Out):

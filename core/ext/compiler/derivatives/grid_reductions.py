@@ -1,7 +1,8 @@
-"""Turns each addition to a gradient into writes that cannot race, and that come in the same order in every run.
+"""Turns each addition to a gradient into deterministic writes that cannot race.
 
-An axis of the grid whose blocks add to the same elements becomes a loop within a block. To keep the device busy, that
-loop is split into parts, each with a copy of the gradient, which the host then sums. Only a gather keeps its atomics.
+A grid axis whose blocks add to the same elements becomes a loop within a block. To keep the device busy, that loop is
+split into parts, as in split-K. Each part has its own copy of the gradient, and the copies are summed afterwards. Only
+a gather keeps its atomics.
 """
 
 from __future__ import annotations
@@ -25,14 +26,14 @@ from ext.compiler.derivatives.tiles import on_temp
 from ext.compiler.ir import Block, Node, cursor, walk
 
 _MOST_COPIED = 1 << 24  # elements, in all the copies of one gradient
-_PARTS = 4  # blocks for each multiprocessor
-_SHORTEST_PRODUCT = 512  # along its summed axis, for a part to be worth its copy
+_PARTS = 4  # blocks for each SM
+_SHORTEST_K = 512  # the shortest k for which a part is worth its copy
 
 
 def placed(body: Block, alone: Collection[int], setting: Setting, stop: Node | None) -> Block:
-    """A backward kernel, edited in place. The gradients of the tensors `alone` have no other term.
+    """Edit a backward kernel in place. The gradients of the tensors in `alone` have no other term.
 
-    With a `stop`, it runs once for each slab up to there.
+    With a `stop`, the kernel runs once for each slab up to there.
     """
     structure, grid = Structure(body), body[-1]
     prints = {site: pieces.footprint(site, structure) for site in filter(is_site, structure.nodes)}
@@ -56,7 +57,7 @@ def placed(body: Block, alone: Collection[int], setting: Setting, stop: Node | N
     for site in sorted(lifted, key=structure.position.__getitem__):
         found, k = lifted[site], site.attr.view.tensor
         own = dict(part for dim, part in parts.items() if dim not in found.owned)
-        # Sites share a tensor if each block, or part, reaches the same region through both.
+        # Sites share a tensor if each block, or part, accesses the same region through both.
         region = {(dim, found.exact.index(dim) if dim in found.exact else site) for dim in found.owned}
         key = k, *own, frozenset(each for each in region if each[0] in bounds or each[0] in whole)
         fresh = key not in temps and pieces.runs_once(site, found, structure, [part for part, _ in parts.values()])
@@ -85,7 +86,7 @@ def _write(site: Node, temp: Temp, parts: Sequence[Node], fresh: bool, setting: 
 
 
 def _only_loop(grid: Node, prints: dict[Node, Footprint], setting: Setting) -> Node | None:
-    """The loop in which a block does all its work, if that only sums gradients, so that it can be split too."""
+    """The loop in which a block does all its work, if that only sums gradients. Such a loop can be split too."""
     loop, *others = [node for node in grid.blocks[0] if node.blocks or node.op in ("set", *ir.WRITES)] or [grid]
     if others or loop.op != "for" or not setting.knows(*loop.args):
         return None
@@ -104,7 +105,7 @@ def _gathers(site: Node, found: Footprint, structure: Structure) -> bool:
 def _split(
     body: Block, loops: Sequence[Node], prints: dict[Node, Footprint], setting: Setting
 ) -> dict[Dim, tuple[Dim, Node]]:
-    """Give the grid an axis for the parts of each loop. Returns that, and its length, by the loop's dim."""
+    """Give the grid an axis for the parts of each loop. Returns that axis and its length, by the loop's dim."""
     grid, index, properties = body[-1], setting.index, setting.properties
     nodes, cpu = list(walk(body)), setting.properties.kind == "cpu"
     multiplied = {dim for node in nodes if node.op == "dot" for arg in node.args for dim in shape_of(arg)}
@@ -123,7 +124,7 @@ def _split(
                 size = reduce(Node.__mul__, setting.tensors.arrays[site.attr.view.tensor].shape, const(1, index))
                 spare = apply("min", spare, apply("floordiv", _MOST_COPIED, apply("max", size, 1)))
         for loop in loops:
-            least = _SHORTEST_PRODUCT if loop.attr in multiplied else likely(loop.attr)
+            least = _SHORTEST_K if loop.attr in multiplied else likely(loop.attr)
             count = (
                 apply("min", spare, count_pieces(loop.args[0], loop.args[1], least))
                 if setting.knows(*loop.args)
@@ -155,7 +156,7 @@ def _is_several(count: int) -> bool:
 
 
 def _lifted(site: Node, body: Block) -> Node:
-    """Add in a variable for as long as the index stays the same. Returns the site, which may now stand after a loop."""
+    """Accumulate in a variable while the index stays the same. Returns the site, which may now be after a loop."""
     structure = Structure(body)
     cone, anchor = structure.cone(site.args[1:]), None
     for owner in structure.around(site)[:-1]:

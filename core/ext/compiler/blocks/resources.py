@@ -1,4 +1,4 @@
-"""Estimates the registers and the shared memory that some tile sizes would take, without lowering anything."""
+"""Estimates the registers and the shared memory that some tile sizes need, without lowering anything."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ def _words(node: Node, tiling: Tiling) -> int:
 
 
 def largest_tile(tiling: Tiling) -> int:
-    """The 32-bit words of the largest tile that is folded, sorted, written or kept."""
+    """The 32-bit words of the largest tile that is reduced, sorted, written or held in a variable."""
     nodes = tiling.analysis.nodes
     taken = [node.args[node.op == "set"] for node in nodes if node.op in (*ir.FOLDS, *ir.WRITES, "sort", "set")]
     return max((_words(node, tiling) for node in taken), default=1)
 
 
 def registers(tiling: Tiling, properties: Properties) -> int:
-    """The most 32-bit words that a block's tiles take at once."""
+    """The peak number of 32-bit words that a block's tiles take."""
     analysis = tiling.analysis
     variables = [node for node in analysis.nodes if node.op == "var" and shape_of(node)]
     ends = {node: max(analysis.position[user] for user in (node, *analysis.users[node])) for node in variables}
@@ -51,13 +51,13 @@ def registers(tiling: Tiling, properties: Properties) -> int:
         operands = max((_words(each, tiling) for each in computed), default=0) // 2
         operands += sum(_words(dot.args[0], tiling) // 2 for dot in dots if is_held(dot, tiling, properties))
         found.append(carried(dots[0]) + sum(_words(dot, tiling) for dot in results) + operands)
-    share = 2 if any(loops.values()) else 1  # beside products, what is folded is read a part at a time
+    share = 2 if any(loops.values()) else 1  # next to matmuls, a reduction's operand is read one part at a time
     found += (carried(node) + _words(node.args[0], tiling) // share for node in analysis.nodes if node.op in ir.FOLDS)
     return max(found)
 
 
 def shared_bytes(tiling: Tiling, properties: Properties, stages: int) -> int:
-    """The most shared memory that products' operands take at once."""
+    """The peak shared memory of the matmuls' operands."""
     analysis = tiling.analysis
     sizes: dict[Node | None, dict[Node, int]] = defaultdict(dict)
     for dot in (node for node in analysis.nodes if node.op == "dot" and not isinstance(node.attr, Thin)):

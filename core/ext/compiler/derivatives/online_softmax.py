@@ -1,9 +1,8 @@
-"""Finds maxima that only keep exponentials in range, and so need no derivative.
+"""Finds the row maxima that only stabilise a softmax, and so need no derivative.
 
-If adding the same amount to a row's maximum, wherever that is used, changes nothing that the kernel writes, it is a
-constant. If it is a running maximum, each sum that is rescaled with it equals the plain sum of its terms at the final
-maximum. The derivative is taken of that form, whose iterations are independent: an online softmax gets the backward
-pass of flash attention.
+A row's maximum is a constant if shifting it, at all its uses, changes nothing that the kernel writes. For a running
+maximum, each sum that is rescaled with it equals the plain sum of its terms at the final maximum. That form is the one
+differentiated, and its iterations are independent. So an online softmax gets the backward pass of flash attention.
 """
 
 from __future__ import annotations
@@ -91,7 +90,7 @@ def _sum(nodes: Sequence[Node], laws: Sequence[Law], sign: int = 1) -> Law:
 
 
 def _rare_outcome(test: Node, laws: Mapping[Node, Law]) -> bool | None:
-    """What a test gives for a row that has nothing in it: a maximum of -inf, or a sum of 0. None for any other test."""
+    """A test's outcome for a fully masked row, whose maximum is -inf and whose sum is 0. None for any other test."""
     while test.op == "arrange":
         test = test.args[0]
     for side in (0, 1) if test.op in opcodes.COMPARISONS else ():
@@ -139,7 +138,7 @@ def _law_of(node: Node, known: Mapping[Node, Law], rows: set[Dim]) -> Law:
 
 
 def _laws(nodes: Sequence[Node], seeds: Mapping[Node, Law], rows: set[Dim]) -> dict[Node, Law] | None:
-    """How each value changes when the seeds do; None if a write or a decision would change."""
+    """How each value changes when the seeds shift; None if a write or a condition would change."""
     known, sets = dict(seeds), [node for node in nodes if node.op == "set"]
     for _ in range(8):
         before = dict(known)
@@ -162,8 +161,8 @@ def _laws(nodes: Sequence[Node], seeds: Mapping[Node, Law], rows: set[Dim]) -> d
     return None if any(known.get(arg) for node in decisive for arg in node.args) else known
 
 
-def _rows_of(top: Node) -> set[Dim]:
-    return set(shape_of(top)) - {ir.ONE}
+def _rows_of(row_max: Node) -> set[Dim]:
+    return set(shape_of(row_max)) - {ir.ONE}
 
 
 def without_stabilisers(block: Block) -> set[Node]:
@@ -193,9 +192,9 @@ def _insert_after(node: Node, code: Block, structure: Structure) -> None:
     block[block.index(node) + 1 : block.index(node) + 1] = code
 
 
-def _unfuse(top: Node, structure: Structure) -> Iterable[Node]:
-    """If a variable is a running maximum, take the derivatives of its loop from a copy in which it stands still."""
-    block, sets = structure.block_of(top), [use for use in structure.users[top] if use.op == "set"]
+def _unfuse(row_max: Node, structure: Structure) -> Iterable[Node]:
+    """If a variable is a running maximum, differentiate a copy of its loop in which the maximum is already final."""
+    block, sets = structure.block_of(row_max), [use for use in structure.users[row_max] if use.op == "set"]
     if len(sets) != 2 or sets[1].args[1].op != "max" or sets[1] in block:
         return ()
     loop = next(each for each in structure.around(sets[1]) if each in block)
@@ -219,7 +218,7 @@ def _unfuse(top: Node, structure: Structure) -> Iterable[Node]:
         ):
             return ()
         entries[variable], gets[variable], updates[variable] = first.args[1], within[0], within[1].args[1]
-    rows, new, sums = _rows_of(top), updates[top], [each for each in carried if each is not top]
+    rows, new, sums = _rows_of(row_max), updates[row_max], [each for each in carried if each is not row_max]
     fixed: dict[Node, Law] = dict.fromkeys(carried)
     by_new = _laws(inside, fixed | {new: _SHIFT}, rows)
     if by_new is None or any(
@@ -227,25 +226,25 @@ def _unfuse(top: Node, structure: Structure) -> Iterable[Node]:
     ):
         return ()
     scales = {each: by_new.get(updates[each]) for each in sums}
-    by_old = _laws(inside, fixed | scales | {top: _SHIFT, new: None}, rows)
+    by_old = _laws(inside, fixed | scales | {row_max: _SHIFT, new: None}, rows)
     if by_old is None or any(by_old.get(updates[each]) for each in sums):
         return ()
     after = structure.nodes[structure.position[inside[-1]] + 1 :]
-    if _laws(after, scales | {top: _SHIFT}, rows) is None:
+    if _laws(after, scales | {row_max: _SHIFT}, rows) is None:
         return ()
 
     with into([]) as code:
         cursor.trace = loop.trace
         finals = {each: read(each) for each in carried}
-        still, finals = _normalised(top, finals, scales)
+        still, finals = _normalised(row_max, finals, scales)
         copy = Copier({each: Copier().like(each, "var") for each in carried})
         for each in sums:
-            start = elementwise(Node.__sub__, still, entries[top])
+            start = elementwise(Node.__sub__, still, entries[row_max])
             write(copy[each], _rescaled(entries[each], start, scales[each]))
         copy.emit([loop])
-        control.replace([copy[loop]], {copy[gets[top]]: still, copy[new]: still})
+        control.replace([copy[loop]], {copy[gets[row_max]]: still, copy[new]: still})
         _fold_rescaling(list(map(copy.__getitem__, step)), still)
-        results = {each: copy.like(each, "given", finals[each], read(copy[each])) for each in sums} | {top: still}
+        results = {each: copy.like(each, "given", finals[each], read(copy[each])) for each in sums} | {row_max: still}
     control.replace(block, {use: results[each] for each in carried for use in structure.users[each] if use in after})
     _insert_after(loop, code, structure)
     return inside
@@ -260,7 +259,7 @@ def _rate(law: _Change, like: Node) -> Node:
 
 
 def _rescaled(value: Node, shift: Node, law: Law) -> Node:
-    """A sum after its maximum has moved."""
+    """A sum, rescaled for a new maximum."""
     if law is None or control.is_zero(value):
         return value
     factor = elementwise(lambda by, rate: cast(apply("exp", by * rate), value.dtype), shift, _rate(law, shift))
@@ -272,26 +271,26 @@ def _rescaled(value: Node, shift: Node, law: Law) -> Node:
     return elementwise(Node.__mul__, value, factor)
 
 
-def _normalised(top: Node, finals: dict[Node, Node], scales: Mapping[Node, Law]) -> tuple[Node, dict[Node, Node]]:
-    """A finite maximum, and the sums at that. It is the row's logsumexp if it can be, so that weights add up to 1."""
-    base = moved = elementwise(lambda own: where(own.eq(-math.inf), 0, own), finals[top])
+def _normalised(row_max: Node, finals: dict[Node, Node], scales: Mapping[Node, Law]) -> tuple[Node, dict[Node, Node]]:
+    """A finite maximum, and the sums at that maximum. Where possible it is the logsumexp, so the weights sum to 1."""
+    base = moved = elementwise(lambda own: where(own.eq(-math.inf), 0, own), finals[row_max])
     for total, law in scales.items():
-        if law and shape_of(total) == shape_of(top) and total.dtype is top.dtype:
+        if law and shape_of(total) == shape_of(row_max) and total.dtype is row_max.dtype:
 
             def logsumexp(own: Node, size: Node, rate: Node) -> Node:
                 found = own - apply("log", size) / rate
                 return where((size > 1) & (abs(found) < math.inf), found, own)
 
-            moved = elementwise(logsumexp, base, finals[total], _rate(law, top))
+            moved = elementwise(logsumexp, base, finals[total], _rate(law, row_max))
             break
     shift = elementwise(Node.__sub__, moved, base)
-    return Copier().like(top, "constant", moved), {
+    return Copier().like(row_max, "constant", moved), {
         each: _rescaled(finals[each], shift, scales[each]) for each in scales
     }
 
 
 def _fold_rescaling(step: Block, still: Node) -> None:
-    """Drop the factors exp(still - still), and the guards against a maximum of -inf."""
+    """Drop the factors exp(final - final), and the guards against a maximum of -inf."""
     same: dict[Node, Node] = {}
     seen: dict[object, Node] = {}
     values: dict[Node, float] = {}

@@ -21,7 +21,7 @@ from ext.lang.parameters import NARROW_LIMIT
 
 
 class _Tangent(Rewritten):
-    """It takes the source's tensors, and then the tangents of those that are `varying`."""
+    """The `jvp` kernel. It takes the source's tensors, and then the tangents of the `varying` ones."""
 
     def __init__(self, source: Source, varying: Sequence[int]) -> None:
         tensors, twins = source.tensors, {k: Temp("share", None, k) for k in varying}
@@ -31,14 +31,14 @@ class _Tangent(Rewritten):
         super().__init__(source, "jvp", body, [*range(len(tensors.arrays)), *twins.values()], written)
         self._twins = twins
 
-    def finished(self, body: Block, stand_ins: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
+    def finished(self, body: Block, substitutes: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
         own = self.source.tensors
-        twins = {k: stand_ins[twin] for k, twin in self._twins.items()}
+        twins = {k: substitutes[twin] for k, twin in self._twins.items()}
         return tangents.with_tangents(body, Tensors(arrays[: len(own.arrays)], own.written), twins)
 
 
 class _Batched(Rewritten):
-    """It takes the source's tensors, of which those that are `varying` have the batch as a new first axis."""
+    """The `vmap` kernel. It takes the source's tensors, and the `varying` ones have a leading batch axis."""
 
     def __init__(self, source: Source, varying: Sequence[int]) -> None:
         tensors = source.tensors
@@ -46,11 +46,11 @@ class _Batched(Rewritten):
         self._varying = varying
         self.obstacle = batches.obstacle(source.body, tensors, varying)
 
-    def stand_ins(self, arrays: Sequence[Array]) -> Mapping[int | Temp, Array]:
+    def substitutes(self, arrays: Sequence[Array]) -> Mapping[int | Temp, Array]:
         return {k: _example(array) if k in self._varying else array for k, array in enumerate(arrays)}
 
-    def finished(self, body: Block, stand_ins: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
-        tensors = Tensors(list(stand_ins.values()), self.source.tensors.written)
+    def finished(self, body: Block, substitutes: Mapping[int | Temp, Array], arrays: Sequence[Array]) -> Block:
+        tensors = Tensors(list(substitutes.values()), self.source.tensors.written)
         wholes = {k: arrays[k] for k in self._varying}
         if self.source.trace:
             return batches.batch_blocks(body, tensors, wholes)
@@ -64,7 +64,7 @@ def _example(whole: Array) -> Array:
 
 
 def launch_below(call: Call, level: TransformLevel, run: Callable[[Call], None]) -> None:
-    """Make a launch whose tensors are on a level, and are not tracked there. `run` makes one on the level below."""
+    """Run a launch on a transform's untracked tensors. `run` makes a launch one level down."""
     written = call.written()
     if any(map(level.varies, call.tensors)):
         for k in written:
