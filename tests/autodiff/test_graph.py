@@ -158,7 +158,7 @@ def with_rule(rule, forward=None):
     ("rule", "error", "message"),
     [
         (lambda grad: {"b": grad}, NoGradient, "no gradient for a"),
-        (lambda grad: {"a": grad, "c": grad}, NoGradient, "'c', which is no parameter"),
+        (lambda grad: {"a": grad, "c": grad}, NoGradient, "'c', which is not a parameter"),
         (lambda grad: grad, NoGradient, "not a dict"),
         (lambda grad: {"a": grad[:1]}, ShapeError, "no broadcast"),
         (lambda grad: {"a": 1.0}, KindMismatch, "must be a float tensor"),

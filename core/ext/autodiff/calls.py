@@ -25,10 +25,10 @@ from ext.errors import DeviceMismatch, KindMismatch, NoGradient, Overwritten, Sh
 
 
 class Call(Node):
-    """A recorded call. `paths` says where in the arguments each parent stood.
+    """A recorded call. `paths` gives each parent's position in the arguments.
 
-    A lone tensor result stands at this node. Otherwise each float result stands at its own `Result`, and `form`
-    is the result with a `_Slot` for each tensor.
+    If the result is one tensor, this is its node. Otherwise each float result has its own `Result` node, and `form` is
+    the result's structure with a `_Slot` for each tensor.
     """
 
     __slots__ = ("op", "rule", "device", "paths", "kept", "form")
@@ -47,7 +47,7 @@ class Call(Node):
         except NoGradient as reason:
             if not tracked or isinstance(reason, Overwritten):
                 raise
-            # A rule may use what has no gradient. That only matters if its result is differentiated.
+            # A rule may use something that has no gradient. That matters only if the rule's result is differentiated.
             sources = [*self.parents, *(t._node for t in trees.leaves(gradient, DispatchTensor) if t.tracked)]
             shares = self._pull(trees.map_leaves(DispatchTensor._untracked, gradient, DispatchTensor), wanted, False)
             why = f"its backward rule is not made of ops with gradients ({reason})"
@@ -74,7 +74,7 @@ class Call(Node):
         for name in shares:
             if name not in op.parameters:
                 raise NoGradient(
-                    f"{op.name}: its backward rule returned a gradient for {name!r}, which is no parameter"
+                    f"{op.name}: its backward rule returned a gradient for {name!r}, which is not a parameter"
                 )
         return [
             self._fit(self._find(shares, path), parent.layout, path, tracked) if want else None
@@ -123,7 +123,7 @@ class Call(Node):
         return shares
 
     def _fit(self, share: Any, layout: Layout, path: Path, tracked: bool) -> DispatchTensor | None:
-        """A rule's gradient in its input's shape and dtype."""
+        """A rule's gradient, reduced to its input's shape and cast to its dtype."""
         if share is None:
             return None
         subject = f"{self.op.name}: the gradient for {trees.show(path)}"
@@ -198,7 +198,7 @@ def record(
     result: Any,
     saved: Any,
 ) -> Any:
-    """Make the node of a call, with what its rule keeps, and return the result with its floats standing behind it."""
+    """Make a call's node, with the values that its rule saves. Return the result, with its floats attached to it."""
     alone = isinstance(result, DispatchTensor)
     for tensor in (result,) if alone else trees.leaves(result, DispatchTensor):
         if tensor._node is not None:
@@ -215,7 +215,7 @@ def record(
         if schema.kinds or not schema.direct or (schema.opaque and trees.holds(value, _is_tensor)):
             value = trees.map_leaves(_like, value, DispatchTensor) if like else saving.keep(value)
         elif value.__class__ in (list, dict) and not schema.opaque:
-            value = copy.deepcopy(value)  # such as a list of axes, which its owner may go on to change
+            value = copy.deepcopy(value)  # such as a list of axes, which the caller may change later
         kept[name] = value if value.__class__ is not list or schema.direct else list(value)
     if rule.witness:
         kept["witness"] = rule.witness()
@@ -252,5 +252,5 @@ def record(
 
 def _keep_result(tensor: DispatchTensor) -> Saved:
     saved = Saved(tensor)
-    saved.node = None  # the call would otherwise hold itself, and wait for the cycle collector
+    saved.node = None  # otherwise the call would reference itself, and wait for the cycle collector
     return saved

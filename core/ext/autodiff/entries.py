@@ -20,7 +20,7 @@ from ext.errors import SpecError, TrackingMismatch
 
 
 def tracked_routes(op: Op, backend: str) -> list[Route]:
-    """The ways to serve `(op, backend, True)`, in order. None depends on which other backends the op lists."""
+    """The routes for `(op, backend, True)`, in order. None depends on which other backends the op lists."""
     if not op.writes and not op.result.may_hold_floats():
         return [Route("untracked", partial(_untracked, op))]
     if not op.options.autodiff:
@@ -37,7 +37,7 @@ def tracked_routes(op: Op, backend: str) -> list[Route]:
 
 
 def split_tracked(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], list[Any]]:
-    """Check how the arguments are tracked. Returns the tracked ones' paths and nodes, and all of them detached."""
+    """Check how the arguments are tracked. Returns the tracked ones' paths and nodes, and all arguments detached."""
     paths: list[Path] = []
     nodes: list[Node] = []
     constants: list[Path] = []
@@ -117,7 +117,7 @@ def _with_rule(op: Op, fallback: Entry) -> Entry:
     untracked = op.plain.get
 
     def quick(device: Device, *args: Any) -> Any:
-        """`steps` written out for a flat op, leaving every error to it."""
+        """A fast path of `steps`, for an op with flat arguments. It leaves every error to `steps`."""
         paths, nodes, plain = [], [], list(args)
         for position, path in places:
             arg = args[position]

@@ -18,16 +18,16 @@ _clock = itertools.count()
 
 
 def now() -> int:
-    """A time after every node's so far, and before every later one's."""
+    """A timestamp later than every existing node's, and earlier than every future one's."""
     return next(_clock)
 
 
 class Node:
-    """Where a tracked tensor came from. As it stands it passes its gradient to its parents unchanged."""
+    """The origin of a tracked tensor. The base class passes its gradient to its parents unchanged."""
 
     __slots__ = ("parents", "layout", "checkpointing", "time")
 
-    #: Whether a copy of its slots, with other tensors and nodes in their places, gives another call's first derivative.
+    #: Whether a copy with other tensors and nodes in its slots gives the first derivative of another call.
     copyable = False
 
     def __init__(self, parents: Sequence[Node], layout: Layout, checkpointing: str) -> None:
@@ -37,12 +37,12 @@ class Node:
         self.time = next(_clock)  # later than every parent's
 
     def pull(self, gradient: Any, wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
-        """Each parent's share of the gradient, or None for zero. With `tracked`, the work is itself recorded."""
+        """Each parent's gradient, or None for zero. With `tracked`, the backward pass is itself recorded."""
         return [gradient] * len(self.parents)
 
 
 class Leaf(Node):
-    """Where `track` starts."""
+    """The node that `track` makes."""
 
     __slots__ = ("device",)
     copyable = True
@@ -53,13 +53,13 @@ class Leaf(Node):
 
 
 class Input(Leaf):
-    """Where `vjp` starts, for an argument that was not tracked."""
+    """The node that `vjp` makes for an untracked argument."""
 
     __slots__ = ()
 
 
 class Argument(Node):
-    """Where `vjp` starts, for an argument that was. A node of its own keeps this derivative apart from outer ones."""
+    """The node that `vjp` makes for a tracked argument. It keeps this derivative separate from outer ones."""
 
     __slots__ = ()
 
@@ -79,7 +79,7 @@ class Move(Node):
 
 
 def attach(tensor: DispatchTensor, node: Node) -> DispatchTensor:
-    """The same data, standing at `node`."""
+    """A tensor with the same data, attached to `node`."""
     tracked = DispatchTensor(tensor.device, tensor._storage, tensor._layout)
     tracked._node = node
     tracked._plain = tensor if tensor._node is None else tensor._plain
@@ -98,7 +98,7 @@ def track(tensor: DispatchTensor, checkpointing: str, kind: type[Leaf] = Leaf) -
 
 
 def ancestry(roots: Collection[Node], since: int = 0) -> list[Node]:
-    """The roots and every node behind them, oldest first. The walk stops at nodes that are older than `since`."""
+    """The roots and all their ancestors, oldest first. The walk stops at nodes that are older than `since`."""
     found, pending = set(roots), list(roots)
     while pending:
         node = pending.pop()

@@ -24,7 +24,7 @@ R = TypeVar("R")
 
 
 class _Reads(watching.Watcher):
-    """Notes each storage that a function uses and did not make, with its version at that time."""
+    """Notes each storage that a function uses but did not allocate, with its version at that time."""
 
     yields = True
 
@@ -39,7 +39,7 @@ class _Reads(watching.Watcher):
         self._own.update((id(storage), storage) for storage in _storages(tree))
 
     def alive(self) -> dict[int, tuple[weakref.ref[Storage], int]]:
-        """Those that have outlasted the function."""
+        """The noted storages that have outlived the function."""
         return {key: found for key, found in self.versions.items() if found[0]() is not None}
 
     def _note(self, storages: Iterable[Storage]) -> None:
@@ -54,7 +54,7 @@ class _Reads(watching.Watcher):
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         self._note(_storages(args))
-        if op.writes:  # a write counts itself before this sees it
+        if op.writes:  # a write bumps the version before this sees it
             targets = _storages([tensor for _, tensor, schema in op.tensors(args) if schema.written])
             self.wrote |= any(id(storage) not in self._own for storage in targets)
         result = proceed()
@@ -127,9 +127,10 @@ def _run(function: Callable[..., Any], kept: Any, level: levels.TransformLevel |
 
 
 def checkpoint(f: Callable[P, R]) -> Callable[P, R]:
-    """A function that gives the same results and gradients, and keeps only its arguments for the backward pass.
+    """Activation checkpointing: a function with the same results and gradients, which saves only its arguments.
 
-    `f` runs a second time there. It may capture tracked tensors, and must not write to a tensor that it did not make.
+    `f` runs again in the backward pass. It may capture tracked tensors, but may write only to tensors that it
+    allocated.
 
     >>> layer = ext.checkpoint(lambda x: ext.tanh(x * 2))
     >>> ext.grad(layer)(ext.asarray(0.0)).item()

@@ -25,18 +25,18 @@ class Rule(NamedTuple):
     names: tuple[str, ...]
     inputs: tuple[tuple[str, int, bool], ...]
     out_is_like: bool
-    #: Called after the op has run. The rule gets what it returned as "witness".
+    #: Called after the op has run. The rule receives its result as "witness".
     witness: Callable[[], Any] | None = None
     #: As for an `Implementation`.
     derived: bool = False
 
 
 def backward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
-    """Register an op's gradient: a function that returns a dict from parameter names to gradients.
+    """Register an op's gradient (its VJP): a function that returns a dict from parameter names to gradients.
 
-    Its own parameter names say what is kept for it: `grad`, `out`, any input, `needs` (the names of the inputs
-    that want a gradient) and `saved` (from `ext.forward`). Annotate one as `ext.Like` to keep only its shape and
-    dtype. A gradient of None is zero, and broadcast axes are summed for you.
+    The function's parameter names say what is saved for it: `grad`, `out`, any input, `needs` (the names of the inputs
+    that want a gradient) and `saved` (from `ext.forward`). Annotate one as `ext.Like` to save only its shape and dtype.
+    A gradient of None is zero, and broadcast axes are summed for you.
 
     >>> @ext.op
     ... def cube(x: ext.FloatTensor) -> ext.FloatTensor:
@@ -51,7 +51,7 @@ def backward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
 
 
 def forward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
-    """Register what runs in an op's place when it is tracked. It returns `(result, saved)` for the backward rule.
+    """Register a function that replaces an op when it is tracked. It returns `(result, saved)` for the backward rule.
 
     >>> @ext.op
     ... def sine(x: ext.FloatTensor) -> ext.FloatTensor:
@@ -69,10 +69,11 @@ def forward(op: Any, *, replace: bool = False) -> Callable[[F], F]:
 
 
 def tangent(op: Any, *, replace: bool = False) -> Callable[[F], F]:
-    """Register an op's forward-mode derivative: a function that returns the result's tangent, in the result's form.
+    """Register an op's forward-mode derivative (its JVP): a function that returns the result's tangent.
 
-    It may name `tangents`, `out` and any input. `tangents[name]` has the form of that argument, and is zeros unless
-    `name in tangents`. A tangent of None is zero. It may return `NotImplemented` to leave a call to the derived rule.
+    Its parameters may be `tangents`, `out` and any input. `tangents[name]` has the structure of that argument, and is
+    zeros unless `name in tangents`. A tangent of None is zero. Return `NotImplemented` to leave a call to the derived
+    rule.
 
     >>> @ext.op
     ... def cube(x: ext.FloatTensor) -> ext.FloatTensor:
@@ -87,10 +88,10 @@ def tangent(op: Any, *, replace: bool = False) -> Callable[[F], F]:
 
 
 def batching(op: Any, *, replace: bool = False) -> Callable[[F], F]:
-    """Register what runs in an op's place under `ext.vmap`. Each tensor that it returns has the batch as axis 0.
+    """Register a function that replaces an op under `ext.vmap`. Each tensor that it returns has the batch as axis 0.
 
-    It may name `batched`, `size` and any input. `batched` holds the names of the inputs whose tensors have the batch
-    as axis 0, and `size` is its length. It may return `NotImplemented` to leave a call to the derived rule.
+    Its parameters may be `batched`, `size` and any input. `batched` holds the names of the inputs whose tensors have
+    the batch as axis 0, and `size` is the batch size. Return `NotImplemented` to leave a call to the derived rule.
 
     >>> @ext.op
     ... def total(x: ext.FloatTensor) -> ext.FloatTensor:
@@ -123,7 +124,7 @@ def _named(role: str, special: tuple[str, ...], op: Op, function: Callable[..., 
 
 
 def _signature(op: Op, function: Callable[..., Any], role: str, special: tuple[str, ...]) -> inspect.Signature:
-    """That of a rule which may name the op's parameters, and some special values."""
+    """The signature of a rule, which may name the op's parameters and some special values."""
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise SpecError(f"{op.name}: its {role} rule must be a plain function, also for an async op")
     signature = inspect.signature(function)

@@ -1,4 +1,4 @@
-"""What is kept for the backward pass: a tensor with its version or, under balanced checkpointing, a recipe for it."""
+"""Values saved for the backward pass: a tensor with its version or, under balanced checkpointing, a recipe for it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import Overwritten
 
-# A recipe runs at most this many ops. A longer chain keeps a tensor, which bounds the recomputation.
+# A recipe runs at most this many ops. A longer chain saves a tensor, which bounds the recomputation.
 MAX_RECIPE_OPS = 8
 _exposed: dict[Storage, weakref.ref[Exposure]] = {}
 
 
 class Recipe:
-    """How to compute a cheap op's result again. `pinned` is the bytes that this keeps alive, by storage id."""
+    """How to recompute a cheap op's result. `pinned` has the bytes that this keeps alive, by storage id."""
 
     __slots__ = ("op", "device", "args", "cost", "pinned", "version")
 
@@ -37,12 +37,12 @@ class Recipe:
             if isinstance(saved.source, Recipe):
                 self.cost += saved.source.cost
                 self.pinned |= saved.source.pinned
-            elif saved.node is None or saved.node.parents:  # a leaf's memory is its owner's
+            elif saved.node is None or saved.node.parents:  # a leaf's owner keeps its memory alive anyway
                 self.pinned[id(saved.source._storage)] = saved.source._layout.nbytes
 
 
 class Saved:
-    """One kept tensor."""
+    """One saved tensor."""
 
     __slots__ = ("source", "node", "version", "__weakref__")
 
@@ -62,11 +62,11 @@ class Saved:
             storage.kept.add(self)
 
     def move_to(self, copy: DispatchTensor) -> None:
-        """Keep a copy in the tensor's place."""
+        """Replace the saved tensor with a copy."""
         self.source, self.version = copy, copy._version()
 
     def restore(self, subject: str, tracked: bool) -> DispatchTensor:
-        """The tensor as it was; with `tracked`, at its old place in the graph."""
+        """The saved tensor. With `tracked`, it is attached to its original node."""
         source = self.source
         if isinstance(source, Recipe):
             args = trees.map_leaves(lambda saved: saved.restore(subject, False), source.args, Saved)
@@ -82,7 +82,7 @@ class Saved:
 
 
 def preserve(storage: Storage) -> None:
-    """Give whatever is kept of some memory a copy of its own, so that the memory can be written."""
+    """Copy out every saved tensor that uses this storage, so that the storage can be written."""
     copies: dict[Layout, DispatchTensor] = {}
     for saved in storage.kept.items() if storage.kept else ():
         if saved.version == storage.version:
@@ -94,7 +94,7 @@ def preserve(storage: Storage) -> None:
 
 
 class Exposure:
-    """While this lives, another library may write a storage unseen, so rules keep copies of it."""
+    """While this lives, another library may write a storage undetected, so rules save copies of it."""
 
 
 def expose(storage: Storage) -> Exposure:
@@ -113,9 +113,9 @@ def keep(value: Any) -> Any:
 
 
 def offer_recipe(op: Op, args: Sequence[Any], result: DispatchTensor) -> None:
-    """Give a cheap op's result a recipe, if keeping that would hold no more memory than keeping the result."""
+    """Give a cheap op's result a recipe, if saving the recipe holds no more memory than saving the result."""
     recipe = Recipe(op, result.device, keep(list(args)), result._version())
     if id(result._storage) in recipe.pinned:
-        return  # a view of a kept tensor is better kept itself
+        return  # a view of a saved tensor is cheaper to save directly
     if recipe.cost <= MAX_RECIPE_OPS and sum(recipe.pinned.values()) <= result._layout.nbytes * 9 // 8:
         result._recipe = recipe

@@ -1,4 +1,4 @@
-"""The backward pass, and the running sum of the gradients that reach each node."""
+"""The backward pass, and the accumulation of the gradients that reach each node."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from ext.dispatch.families import family_of
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import backward_pass
 
-_MOST_COMPARED = 16  # parts that interleave
+_MOST_COMPARED = 16  # the most interleaved parts that are tested for overlap
 
 
 class Total:
-    """The gradient of one tensor so far. Floats under 32 bits are added in float32, and rounded once.
+    """The accumulated gradient of one tensor. Floats under 32 bits are added in float32, and rounded once.
 
-    The first share is held as it is. After that `tensor` is `owned`: nothing else uses it, so it is written in place.
-    Parts that do not meet, as after a split, wait in `parts`: if no other share comes, they are only copied.
+    The first contribution is held unchanged. After the second, `tensor` is `owned`: nothing else uses it, so it is
+    updated in place. Disjoint parts, as after a split, wait in `parts`. If nothing else arrives, they are only copied.
     """
 
     __slots__ = ("dtype", "tensor", "owned", "parts", "reach")
@@ -33,11 +33,11 @@ class Total:
         self.tensor: Any = None
         self.owned = False
         self.parts: list[Patch] = []
-        #: The range of the frame's memory in which they lie.
+        #: The range of the frame's memory that `parts` span.
         self.reach = 0, 0
 
     def add(self, share: DispatchTensor | Patch | Total) -> None:
-        """Add a share. Another `Total` is used up."""
+        """Add a contribution. If that is another `Total`, it is consumed."""
         if isinstance(share, Patch) and self._may_wait(share):
             self.parts.append(share)
             return
@@ -76,7 +76,7 @@ class Total:
             write(self.part(place), late.astype(values, dtype, copy=False))
 
     def part(self, place: Place, device: Device | None = None) -> DispatchTensor:
-        """A place in the sum, as a view that may be written. `device` is needed before the first share."""
+        """A writable view of one region of the sum. `device` is needed before the first contribution."""
         if self.parts:
             self._place_parts(dtypes.widened(self.dtype))
         (frame, region), earlier = place, self.tensor
@@ -100,7 +100,7 @@ class Total:
 
 
 def _laid_out_as(frame: Layout, device: Device, dtype: dtypes.DType) -> DispatchTensor:
-    """An uninitialised tensor for sums, with the frame's strides, in which every view of the frame is a view too."""
+    """An uninitialised accumulator with the frame's strides, so that every view of the frame is a view of it too."""
     if frame.contiguous:
         return memory.allocate(device, Layout.of(frame.shape, dtype))
     room = memory.allocate(device, Layout.of((frame.end - frame.start,), dtype))
@@ -116,7 +116,7 @@ def backpropagate(
     tracked: bool,
     since: int = 0,
 ) -> dict[Node, DispatchTensor]:
-    """The gradient at each target that one reaches. `order` is the seeds' ancestry, which ends at `since`."""
+    """The gradient of each target that the seeds reach. `order` is the seeds' ancestry, back to `since`."""
     level = levels.innermost(seed for _, seed in seeds)
     useful = set(targets)
     for node in order:
@@ -130,7 +130,7 @@ def backpropagate(
             for position, part in share.items():
                 merged.setdefault(position, Total(part.dtype)).add(part)
         else:
-            if level and share.__class__ is DispatchTensor:  # so that a sum can take any later share in place
+            if level and share.__class__ is DispatchTensor:  # so that later contributions can be added in place
                 share = level.enter(share)
             (totals.get(node) or totals.setdefault(node, Total(node.layout.dtype))).add(share)
 

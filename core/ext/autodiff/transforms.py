@@ -83,9 +83,9 @@ def vjp(
 ) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
     """`f(*args)`, and the function that maps a gradient of that result to one for each argument.
 
-    Arguments and result may nest tensors in structs, lists, tuples and dicts. A number or an array that is not a
-    float tensor has the gradient None. Both results are tracked only if they depend on tensors that were tracked
-    already. `checkpointing` is the strategy for the arguments that are not.
+    Arguments and result may nest tensors in structs, lists, tuples and dicts. Anything other than a float tensor has
+    the gradient None. The result and the gradients are tracked only if they depend on tensors that were already
+    tracked. `checkpointing` is the strategy for the untracked arguments.
 
     >>> y, pull_back = ext.vjp(lambda x: x * x, ext.asarray([1.0, 2.0]))
     >>> pull_back(ext.asarray([1.0, 10.0]))[0].tolist()
@@ -107,7 +107,7 @@ def vjp(
     if not targets:
         raise KindMismatch("vjp: no argument holds a float tensor; convert one with ext.asarray")
     result = f(*inputs)
-    # The result as it stands, whatever is written to it later.
+    # A snapshot of the result's nodes, which later writes cannot change.
     frozen = trees.map_leaves(lambda x: attach(x, node_of(x)) if x.tracked else x._untracked(), result, DispatchTensor)
     outputs = trees.leaves(frozen, DispatchTensor)
     if not outputs:
@@ -225,7 +225,7 @@ def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
 
 
 def _pair(result: Any, grad: Any) -> list[tuple[Node, DispatchTensor]]:
-    """The seeds for the tracked tensors in `result`, from a gradient of the same form. None is zero."""
+    """The seeds for the tracked tensors in `result`, from a gradient of the same structure. None is zero."""
     if grad is None or not any(tensor.tracked for tensor in trees.leaves(result, DispatchTensor)):
         return []
     if isinstance(result, DispatchTensor):
@@ -244,7 +244,7 @@ def collect(
     targets: dict[Node, Any],
     tracked: bool,
 ) -> dict[Node, DispatchTensor]:
-    """Each target's gradient, in memory of its own, so that writing to one changes no other."""
+    """Each target's gradient, in its own memory, so that writing to one changes no other."""
     seeds = seeds if tracked else [(node, seed._untracked()) for node, seed in seeds]
     reached = backpropagate(seeds, order, targets, tracked)
     taken = {seed._storage for _, seed in seeds}

@@ -1,6 +1,6 @@
-"""Tracked views, and reads of a part of a tensor.
+"""Tracked views, and reads of a part of a tensor. A family is a base tensor and its views.
 
-A view's gradient goes straight to its place in its base's gradient, so it costs only as much as the view is large.
+A view's gradient goes straight to its region of its base's gradient, so its cost is proportional to the view's size.
 After a write to the base, each view gets a new node when it is next used.
 """
 
@@ -18,7 +18,7 @@ from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import NoGradient
 
-#: The ops whose backward rule does no more than undo a view, so that their results may join their argument's family.
+#: The ops whose backward rule only undoes a view, so that their results may join their argument's family.
 PURE_VIEWS: set[Op] = set()
 
 
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A gradient that is zero outside a place. With `indices`, `values` are added there as `scatter_add` does."""
+    """A gradient that is zero outside a region. With `indices`, `values` are added there as by `scatter_add`."""
 
     place: Place
     indices: DispatchTensor | None
@@ -61,7 +61,7 @@ class Read(Node):
 
 
 def node_of(tensor: DispatchTensor) -> Node:
-    """A tracked tensor's place in the graph, after the latest write to its memory that has a gradient."""
+    """A tracked tensor's node, after the latest differentiable write to its memory."""
     node: Node = tensor._node
     rewritten = tensor._storage.rewritten
     if node.time >= rewritten:
@@ -77,13 +77,13 @@ def node_of(tensor: DispatchTensor) -> Node:
 
 
 def member_node(family: Family, layout: Layout) -> Node:
-    """Where a member of a tracked family stands."""
+    """The node of a member of a tracked family."""
     node: Node = family.node
     return node if layout is family.layout else Read(node, layout, Place(family.layout, layout))
 
 
 def one_to_one(layout: Layout) -> bool:
-    """Whether each stride steps over all that the smaller ones reach, so that no two indices name one element."""
+    """Whether each stride exceeds the span of the smaller ones, so that no two indices name one element."""
     reach = 0
     for stride, extent in sorted((abs(stride), n) for stride, n in zip(layout.strides, layout.shape) if n > 1):
         if stride <= reach:
@@ -93,7 +93,7 @@ def one_to_one(layout: Layout) -> bool:
 
 
 def locate(tensor: DispatchTensor) -> tuple[Node, Place]:
-    """The node that takes the gradient of a part of a tracked tensor, and the whole tensor's place there."""
+    """The node that receives the gradient of any part of a tracked tensor, and the tensor's region in that gradient."""
     node, family = node_of(tensor), family_of(tensor)
     base = family.layout
     dense = base.contiguous or (base.end - base.start == base.size and one_to_one(base))
@@ -104,7 +104,7 @@ def locate(tensor: DispatchTensor) -> tuple[Node, Place]:
 
 
 def view_at(tensor: DispatchTensor, layout: Layout, node: Node) -> DispatchTensor:
-    """A view in a tracked tensor's family, which stands at `node`."""
+    """A view in a tracked tensor's family, attached to `node`."""
     view = attach(DispatchTensor(tensor.device, tensor._storage, layout), node)
     view._family = family_of(tensor)
     return view

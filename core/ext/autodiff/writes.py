@@ -1,7 +1,7 @@
-"""Writes in place that have a gradient: the target is tracked, or what is written is.
+"""Differentiable in-place writes, in which the target or the value is tracked.
 
-The memory is written as for any tensor, so every alias sees the new values. The target's family then stands at a
-new node, and whatever a backward rule kept of that memory has been copied out beforehand.
+The memory is written as usual, so every alias sees the new values. The target's family then gets a new node. Anything
+that a backward rule saved from that memory is copied out first.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ _REMEDY = "write to ext.asarray(x, copy=True), or compute a new tensor"
 
 
 class Write(Node):
-    """A base after a write. Its parents are the base before it and the value, each if that was tracked.
+    """The node of a base after a write. Its parents are the old base and the value, where those are tracked.
 
-    It gets its gradient as a `Total`, changes the written place alone, and hands the `Total` on.
+    It receives its gradient as a `Total`, changes only the written region, and passes the `Total` on.
     """
 
     __slots__ = ("has_base", "has_value", "place", "index", "last", "adds")
@@ -58,7 +58,7 @@ class Write(Node):
 
 
 def prepare(subject: str, target: DispatchTensor, value: Any) -> None:
-    """Refuse a write whose gradient could not be followed, and make the target's memory safe to change."""
+    """Refuse a write that cannot be differentiated, and make the target's memory safe to change."""
     nodes = [node_of(each) for each in (target, value) if getattr(each, "tracked", False)]
     if nodes[0].checkpointing != nodes[-1].checkpointing:
         raise TrackingMismatch(
@@ -84,7 +84,7 @@ def prepare(subject: str, target: DispatchTensor, value: Any) -> None:
 
 
 def holders(tensor: DispatchTensor) -> int:
-    """How many objects refer to a tensor's storage, with the tensor itself."""
+    """How many objects refer to a tensor's storage, including the tensor itself."""
     return _references(tensor) - _ALONE + 1
 
 
@@ -102,7 +102,7 @@ def write(
     last: DispatchTensor | None = None,
     adds: bool = False,
 ) -> None:
-    """`ops.gathering.put`, recorded if a tensor is tracked. A tracked value has the shape and dtype that it fills."""
+    """`ops.gathering.put`, recorded if a tensor is tracked. A tracked value has the shape and dtype of its region."""
     tensor = isinstance(value, DispatchTensor)
     source = node_of(value) if tensor and value.tracked else None
     if not source and not target.tracked:
@@ -120,7 +120,7 @@ def record(
     last: DispatchTensor | None = None,
     adds: bool = False,
 ) -> None:
-    """Note a write that has been made, of a value that stands at a node or is constant."""
+    """Record a write that has been made. The value either has a node, or is constant."""
     family = family_of(target)
     parents = [each for each in (family.node, value) if each is not None]
     node = Write(parents, family.layout, parents[0].checkpointing)
@@ -140,7 +140,7 @@ def _start_tracking(family: Family) -> None:
 
 
 def overwrite(subject: str, target: DispatchTensor, value: DispatchTensor) -> None:
-    """The end of `target += ...` and its like, where the result is tracked."""
+    """The last step of `target += ...` and similar operators, where the result is tracked."""
     if level := value.device.level:
         target = level.enter(target, True)
     prepare(subject, target, value)

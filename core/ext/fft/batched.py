@@ -1,6 +1,7 @@
-"""Plans and launches the FFT for CPUs, whose vectors hold several transforms.
+"""Plans and launches the CPU's FFT, which puts a different transform in each SIMD lane.
 
-A signal that is long, or has too few beside it, is taken as a matrix: its columns are transformed, and then its rows.
+A long signal, or one in a small batch, takes the four-step algorithm: it is viewed as a matrix, whose columns and then
+rows are transformed.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ from ext.kernels.sizing import fresh, viewed
 from ext.lang.recording import replayed
 from ext.ops.gathering import around
 
-_SPARE = 32  # points of the buffer, beyond the signal, that a ragged last vector may touch
-_ROOMY_BYTES = 1 << 18  # a larger buffer crowds the second cache, and half the lanes are then quicker
+_SPARE = 32  # points past the signal that a ragged last vector may touch in the buffer
+_ROOMY_BYTES = 1 << 18  # a larger buffer crowds the L2 cache, and using half the lanes is then faster
 _MOST_WASTED = 1 << 13  # points in lanes that hold no signal
 
 #: For one axis: the length of each pass, the kernel's `ends`, the complex dtype and the vectors' width.
@@ -42,7 +43,7 @@ def _radices(n: int) -> tuple[int, ...]:
 
 
 def _padded(table: Any, filler: Any = 0) -> Any:
-    """A length that is a multiple of every vector's, so that it never asks for another compilation."""
+    """Pad a table to a multiple of every vector width, so that its length never causes a recompile."""
     return np.concatenate([table, np.full(-len(table) % 16 + 16, filler, table.dtype)])
 
 
@@ -117,7 +118,7 @@ def serves(spec: Spec, properties: Properties) -> bool:
 
 
 def _floats(x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:
-    """A contiguous tensor in a shape, with each complex number as two floats on the last axis."""
+    """A contiguous tensor, reshaped, with each complex number as two floats on the last axis."""
     parts = 1 + x.dtype.is_complex
     layout = Layout.of((*shape[:-1], shape[-1] * parts), dtypes.component(x.dtype), None, x._layout.offset * parts)
     return DispatchTensor(x.device, x._storage, layout)
@@ -141,7 +142,10 @@ def _launch(
 
 
 def _as_matrices(tensors: tuple[DispatchTensor, ...], plan: Plan, width: int, sign: float, *scales: float) -> None:
-    """Transform rows of floats, which hold complex signals, in two passes: from one tensor, through one, to a third."""
+    """The four-step FFT of rows of complex floats, in two passes.
+
+    `tensors` are the input, the scratch and the output.
+    """
     rows, (first, second), columns = len(tensors[0]), map(math.prod, plan.passes), lanes.COMPLEX_COLUMNS
     source, middle = (viewed(each, (rows, first, 2 * second)) for each in tensors[:2])
     turns = plan.tables["coarse"], plan.tables["fine"]

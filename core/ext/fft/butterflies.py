@@ -1,4 +1,4 @@
-"""Transforms of a few points in one thread's registers, written out as the kernel compiles."""
+"""Butterflies: transforms of a few points in one thread's registers, unrolled at compile time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def times(a: Any, b: Any) -> Any:
     return _product(a, b) if isinstance(a, Complex) else Complex(_mul(a, b.real), _mul(a, b.imag))
 
 
-def _turned(x: Complex, k: int, n: int) -> Complex:
+def _twiddled(x: Complex, k: int, n: int) -> Complex:
     """x exp(-2 pi i k / n). Quarter turns are exact and free."""
     if 4 * k % n:
         w = cmath.exp(-2j * math.pi * k / n)
@@ -56,7 +56,7 @@ def _odd_prime(x: Sequence[Complex]) -> list[Complex]:
         return start
 
     for k in half:
-        even, odd = weighted(sums, math.cos, k, x[0]), _turned(weighted(differences, math.sin, k, None), 1, 4)
+        even, odd = weighted(sums, math.cos, k, x[0]), _twiddled(weighted(differences, math.sin, k, None), 1, 4)
         out[k], out[n - k] = _add(even, odd), _sub(even, odd)
     return out
 
@@ -69,7 +69,7 @@ def _dft(x: Sequence[Complex]) -> list[Complex]:
     if factor is None:
         return _odd_prime(x)
     parts = [_dft(x[start::factor]) for start in range(factor)]
-    columns = [_dft([_turned(part[k], j * k, n) for j, part in enumerate(parts)]) for k in range(n // factor)]
+    columns = [_dft([_twiddled(part[k], j * k, n) for j, part in enumerate(parts)]) for k in range(n // factor)]
     return [column[j] for j in range(factor) for column in columns]
 
 

@@ -19,7 +19,7 @@ OP = "ext.fft.transform"
 
 
 class Capability(ABC):
-    """Transforms on one backend. It computes where the tensor lives or raises `Unsupported`, and never writes to it.
+    """A backend's FFT. It computes on the tensor's own device or raises `Unsupported`, and never writes to its input.
 
     >>> class Numpy(ext.fft.Capability):
     ...     def check(self, x, spec):
@@ -87,7 +87,7 @@ def plans_for(x: DispatchTensor, cache: PlanCache | None) -> Plans:
 
 
 def register(backend: str, capability: Capability, *, replace: bool = False) -> None:
-    """Make this the backend's entry for the one FFT op.
+    """Register a backend's implementation of the one FFT op.
 
     >>> ext.fft.register("my-gpu", ext.fft.Portable(), replace=True)  # in a plugin's `ext_implement`
     """

@@ -1,4 +1,4 @@
-"""Convolution through the transform."""
+"""FFT convolution."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ class _Convolution:
 
 @implements(_Convolution.circular, KERNELS)
 def _fused(x: DispatchTensor, h: DispatchTensor, n: int, portable: bool, cache: PlanCache | None) -> Any:
-    """One kernel takes each signal to its spectrum and back, if a group can hold it. A CPU's library is quicker."""
+    """One fused kernel does the FFT, the product and the inverse, if a signal fits a group.
+
+    A CPU's library is faster.
+    """
     device, dtype = x.device, dtypes.complex_of(x.dtype)
     batch = broadcast_shapes("convolve", [x.shape[:-1], h.shape[:-1]])
     rows, fits = math.prod(batch), 0 < n <= planning.capacity(device.properties, dtype)
@@ -92,6 +95,6 @@ def convolve(
     start, count = {"full": (0, n + m - 1), "same": ((short - 1) // 2, long), "valid": (short - 1, long - short + 1)}[
         mode
     ]
-    # What wraps round may spoil only the values before `start`.
+    # Wrap-around may corrupt only the values before `start`.
     length = planning.good_length(max(n + m - 1 - start, start + count))
     return _Convolution.circular(signal, taps, length, portable, cache)[..., start : start + count]

@@ -22,7 +22,7 @@ _FUNCTIONS = {**_TRANSFORMS, "convolve": convolution.convolve, "stft": short_tim
 
 
 class Executor:
-    """Has each function of `ext.fft` that takes a `cache` as a method, with its own cache.
+    """The functions of `ext.fft` that take a `cache`, as methods that share one cache.
 
     With `portable`, they run the FFT in the kernel language even where the backend has a library.
 

@@ -17,7 +17,7 @@ from ext.ops.creation import Where
 
 @kl.elementwise
 def _frequency(k: Any, last: Any, n: Any, step: float, dtype: kl.Const[DType]) -> Any:
-    """Those after the `last` are negative."""
+    """The frequencies after position `last` are negative."""
     return kl.cast(kl.where(k <= last, k, k - n), dtype) * step
 
 

@@ -23,7 +23,7 @@ def _symmetrise(x: kl.In, out: kl.Out, n: int, scale: float) -> None:
 
 @replayed
 def hermitian(x: DispatchTensor, lengths: tuple[int, ...], scale: float) -> DispatchTensor:
-    """A scaled copy of a contiguous tensor, less what no real signal of these (up to three) last lengths has."""
+    """A scaled copy of a contiguous tensor, made Hermitian for real signals of these (up to three) last lengths."""
     shape = (math.prod(x.shape[: -len(lengths)]), *[1] * (3 - len(lengths)), *x.shape[-len(lengths) :])
     out = fresh(x, x.shape)
     _symmetrise.launch(viewed(x, shape), viewed(out, shape), lengths[-1], scale, threads=shape)

@@ -1,8 +1,8 @@
 """The portable FFT's one kernel: a pass of Stockham's algorithm, in stages through registers and shared memory.
 
-Tensors are [outer, n, inner]. A transform of N points in passes of R, of which those before have multiplied to
-`done`, reads a column's points N / R apart and writes them `done` apart. A stage does the same within a group.
-An inverse is the forward transform between two conjugations.
+Tensors are [outer, n, inner]. A radix-R pass of an N-point transform reads a column's points N / R apart, and writes
+them `done` apart, where `done` is the product of the earlier radices. A stage does the same within a group. An inverse
+is the forward transform between two conjugations.
 """
 
 from __future__ import annotations
@@ -31,12 +31,12 @@ class Shape(NamedTuple):
     #: Whether a transform has other passes, and whether the tensors have an inner axis.
     partial: bool
     inner: bool
-    #: "r2c" or "c2r" if each point is two neighbours of a real signal, which halves the work.
+    #: "r2c" or "c2r" if each point packs two adjacent samples of a real signal, which halves the work.
     paired: str = ""
 
 
 @kl.func
-def _seat(shape: Shape, across: bool, radix: int) -> Any:
+def _thread_position(shape: Shape, across: bool, radix: int) -> Any:
     """This thread's column within the group, and its butterflies in a stage."""
     own = kl.local_index()
     column, first = (own % shape.columns, own // shape.columns) if across else divmod(own, shape.threads)
@@ -45,7 +45,7 @@ def _seat(shape: Shape, across: bool, radix: int) -> Any:
 
 @kl.func
 def _padded(position: Any) -> Any:
-    """Points that are 16 apart fall in different banks."""
+    """A padded position in shared memory, so that points that are 16 apart fall in different banks."""
     return position + position // 16
 
 
@@ -61,27 +61,27 @@ def _twiddled(points: Any, table: Any, start: int, done: int, k: Any) -> Any:
 
 
 @kl.func
-def _stages(inputs: Any, board: Any, table: Any, start: int, radices: Any, shape: Shape, board_in_use: bool) -> Any:
-    """From the points of this thread's first butterflies to those of its last."""
+def _stages(inputs: Any, buffer: Any, table: Any, start: int, radices: Any, shape: Shape, buffer_in_use: bool) -> Any:
+    """Run the stages: from the inputs of this thread's first butterflies to the outputs of its last."""
     outputs, done = [dft(points) for points in inputs], 1
-    column, butterflies = _seat(shape, shape.reads_across, radices[0])
+    column, butterflies = _thread_position(shape, shape.reads_across, radices[0])
     for stage in kl.unroll(1, len(radices)):
-        if stage > 1 or board_in_use:
+        if stage > 1 or buffer_in_use:
             kl.barrier()
         before, radix = radices[stage - 1], radices[stage]
         for j, points in zip(butterflies, outputs):
             if shape.length // before % shape.threads == 0 or j < shape.length // before:
                 first = j // done * done * before + j % done
                 for r, point in enumerate(points):
-                    board[column, _padded(first + r * done)] = point
+                    buffer[column, _padded(first + r * done)] = point
         kl.barrier()
         done *= before
         across = shape.writes_across if stage == len(radices) - 1 else shape.reads_across
-        column, butterflies = _seat(shape, across, radix)
+        column, butterflies = _thread_position(shape, across, radix)
         apart = shape.length // radix
-        # A thread with no butterfly of its own reads the last one's points, and nothing that is unwritten.
+        # A thread with no butterfly of its own reads the last butterfly's points, so it reads nothing uninitialised.
         sources = [j if apart % shape.threads == 0 else min(j, apart - 1) for j in butterflies]
-        inputs = [[kl.load(board, (column, _padded(j + r * apart))) for r in range(radix)] for j in sources]
+        inputs = [[kl.load(buffer, (column, _padded(j + r * apart))) for r in range(radix)] for j in sources]
         outputs = [dft(_twiddled(points, table, start, done, j % done)) for j, points in zip(butterflies, inputs)]
         start += len(_loaded_powers(radix)) * done
     return outputs
@@ -109,7 +109,7 @@ def _read(x: Any, o: Any, position: Any, i: Any, mirror: Any, sign: Any) -> Any:
 
 @kl.func
 def _read_pair(x: Any, o: Any, position: Any, pairs: Any, mirror: Any, sign: Any) -> Any:
-    """A point of the transform of half the length: two real neighbours, or what becomes two."""
+    """A point of the half-length transform: two adjacent real samples, or the value that becomes two."""
     if mirror is None:
         return complex(kl.load(x, (o, 2 * position, 0)), kl.load(x, (o, 2 * position + 1, 0)))
     low, high = [_read(x, o, at, 0, mirror, sign) for at in (position, position + mirror // 2)]
@@ -118,18 +118,18 @@ def _read_pair(x: Any, o: Any, position: Any, pairs: Any, mirror: Any, sign: Any
 
 
 @kl.func
-def _write_untangled(out: Any, o: Any, outputs: Any, board: Any, pairs: Any, scales: Any, shape: Shape) -> None:
-    """The spectrum of a real signal, from that of its pairs. Values k and length - k need each other."""
+def _write_untangled(out: Any, o: Any, outputs: Any, buffer: Any, pairs: Any, scales: Any, shape: Shape) -> None:
+    """The spectrum of a real signal, from that of its packed pairs. Values k and length - k depend on each other."""
     length, count = shape.length, shape.length // shape.radices[-1]
-    column, butterflies = _seat(shape, False, shape.radices[-1])
+    column, butterflies = _thread_position(shape, False, shape.radices[-1])
     kl.barrier()
     for j, points in zip(butterflies, outputs):
         if count % shape.threads == 0 or j < count:
             for r, point in enumerate(points):
-                board[column, j + r * count] = point
+                buffer[column, j + r * count] = point
     kl.barrier()
     for k in range(butterflies[0], length // 2 + 1, shape.threads):
-        a, b = board[column, k] * 0.5, board[column, kl.where(k == 0, 0, length - k)].conjugate() * 0.5
+        a, b = buffer[column, k] * 0.5, buffer[column, kl.where(k == 0, 0, length - k)].conjugate() * 0.5
         turned = times(a - b, pairs[k])
         even, odd = a + b, complex(turned.imag, -turned.real)
         for at, point in ((k, even + odd), (length - k, (even - odd).conjugate())):
@@ -155,17 +155,17 @@ def run_pass(
     scale: float,
     shape: kl.Const[Shape],
 ) -> None:
-    """Points beyond x are 0, and those beyond `out` are dropped; a real `out` gets the real parts.
+    """One pass. Points beyond x are 0, and those beyond `out` are dropped. A real `out` gets the real parts.
 
-    Each input is multiplied by `before`, and each output by the conjugate of `after`. With `between`, the spectrum is
-    multiplied by that, conjugated and transformed again before it leaves the registers.
+    Each input is multiplied by `before`, and each output by the conjugate of `after`. If `between` is given, the
+    spectrum is multiplied by it, conjugated and transformed again before it leaves the registers.
     """
     length, radices = shape.length, shape.radices
     exchanges = len(radices) > 1 or shape.paired == "r2c"
-    board = kl.shared((shape.columns, _padded(length) | 1), table.dtype) if exchanges else None
+    buffer = kl.shared((shape.columns, _padded(length) | 1), table.dtype) if exchanges else None
     apart, step = (pieces, done) if shape.partial else (1, 1)
 
-    own, butterflies = _seat(shape, shape.reads_across, radices[0])
+    own, butterflies = _thread_position(shape, shape.reads_across, radices[0])
     o, piece, i = _column(shape, own, pieces, x.shape[2])
     inputs: Any = ()
     for j in butterflies:
@@ -183,12 +183,12 @@ def run_pass(
                 point = times(point, times(kl.load(coarse, power >> FINE_BITS), fine[power % (1 << FINE_BITS)]))
             points += (kl.cast(point, table.dtype),)
         inputs += (points,)
-    outputs = _stages(inputs, board, table, 0, radices, shape, False)
+    outputs = _stages(inputs, buffer, table, 0, radices, shape, False)
 
-    own, butterflies = _seat(shape, shape.writes_across, radices[-1])
+    own, butterflies = _thread_position(shape, shape.writes_across, radices[-1])
     o, piece, i = _column(shape, own, pieces, x.shape[2])
     if shape.paired == "r2c":
-        _write_untangled(out, o, outputs, board, pairs, (scale, scale * sign_out), shape)
+        _write_untangled(out, o, outputs, buffer, pairs, (scale, scale * sign_out), shape)
         return
     if between is not None:
         row, spacing = o if between.shape[0] > 1 else 0, length // radices[-1]
@@ -197,9 +197,9 @@ def run_pass(
             for j, points in zip(butterflies, outputs)
         ]
         # With the radices reversed, the points that a thread has just made are those that it needs first.
-        outputs = _stages(inputs, board, table, _stage_offsets(radices), radices[::-1], shape, True)
+        outputs = _stages(inputs, buffer, table, _stage_offsets(radices), radices[::-1], shape, True)
         radices = radices[::-1]
-        own, butterflies = _seat(shape, shape.writes_across, radices[-1])
+        own, butterflies = _thread_position(shape, shape.writes_across, radices[-1])
 
     first, count = piece // step * step * length + piece % step, length // radices[-1]
     for j, points in zip(butterflies, outputs):

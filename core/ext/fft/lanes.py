@@ -1,7 +1,7 @@
-"""The FFT kernel for CPUs. Each lane of a vector holds another transform, so the butterflies need no shuffles.
+"""The FFT kernel for CPUs. Each SIMD lane holds a different transform, so the butterflies need no shuffles.
 
-A thread reads a vector's worth of signals into a buffer in digit-reversed order, and transforms them there in place.
-Row 2k of the buffer has the real parts of point k, and row 2k + 1 the imaginary ones. Lengths and radices are run-time
+A thread reads one signal for each lane into a buffer, in digit-reversed order, and transforms them there in place. Row
+2k of the buffer has the real parts of point k, and row 2k + 1 the imaginary parts. Lengths and radices are run-time
 values, so one compilation serves them all. An inverse is the forward transform between two conjugations.
 """
 
@@ -15,9 +15,9 @@ from ext.kernels.lanes import interleaved, picked, prefetch, transposed, vector_
 
 RADICES = (8, 9, 6, 4, 5, 3, 2)
 BUFFER_BYTES = 1 << 20
-_NEAR_BYTES = 1 << 15  # of the nearest cache
+_L1_BYTES = 1 << 15  # the size of the L1 cache
 
-# What comes before and after the butterflies. A real signal of even length is taken as half as many complex points.
+# The pre- and post-processing. A real signal of even length is packed as half as many complex points.
 COMPLEX, FROM_PAIRS, TO_PAIRS, FROM_REALS, TO_REALS = range(5)
 # How signals lie in a tensor of floats: [outer, signal, float]; or [outer, point, signal], alone or in complex pairs.
 ROWS, COLUMNS, COMPLEX_COLUMNS = range(3)
@@ -41,8 +41,8 @@ def _untangled(a: Any, b: Any, twiddle: Any) -> Any:
 
 
 @kl.func
-def _look_ahead(x: Any, point: Any, form: int, width: int) -> None:
-    """A core does not foresee a walk down columns, whose every step is on another page."""
+def _prefetch_column(x: Any, point: Any, form: int, width: int) -> None:
+    """Prefetch. The hardware does not predict a walk down columns, where every step is on another page."""
     first = kl.group_id(1) * width * (1 if form == COLUMNS else 2)
     for line in kl.unroll(2):
         prefetch(x, (kl.group_id(0), point + 16, first + line * width))
@@ -58,7 +58,7 @@ def _read(x: Any, buffer: Any, places: Any, sign: Any, form: int, width: int) ->
                 buffer[places[start + k], 0] = column * sign if k % 2 else column
     else:
         for j in range(x.shape[1]):
-            _look_ahead(x, j, form, width)
+            _prefetch_column(x, j, form, width)
             if form == COLUMNS:
                 buffer[places[j], 0] = kl.load(x, (o, j, first), width=width)
             else:
@@ -77,7 +77,7 @@ def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int
                 kl.store(out, (o, first + lane, start), row)
     else:
         for k in range(out.shape[1]):
-            _look_ahead(out, k, form, width)
+            _prefetch_column(out, k, form, width)
             if form == COLUMNS:
                 scale = kl.where(k % 2 == 0, *scales)
                 kl.store(out, (o, k, first), vector_at(buffer, (k * apart, 0), width) * scale)
@@ -91,7 +91,7 @@ def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int
 
 @kl.func
 def _stage(buffer: Any, twiddles: Any, blocks: Any, done: Any, radix: int, width: int, meanwhile: Any) -> None:
-    """Join transforms of `done` points, `radix` at a time. The stages before have `done - 1` twiddles in all."""
+    """Combine transforms of `done` points, `radix` at a time. The earlier stages have `done - 1` twiddles in all."""
     for block in range(blocks[0], blocks[1], done * radix):
         for k in range(done):
             meanwhile(block + k * radix, radix)
@@ -106,13 +106,13 @@ def _stage(buffer: Any, twiddles: Any, blocks: Any, done: Any, radix: int, width
 
 @kl.func
 def _all_stages(x: Any, out: Any, buffer: Any, radices: Any, twiddles: Any, n: Any, rows: bool, width: int) -> None:
-    """The first stages join neighbouring points, so they finish each part while it is in the nearest cache."""
+    """The first stages combine adjacent points, so they finish each part while it is in the L1 cache."""
     near, done, stage, first_done, first_stage = 1, 1, 0, 1, 0
-    while near < n and near * radices[stage] * 2 * width * x.dtype.itemsize <= _NEAR_BYTES:
+    while near < n and near * radices[stage] * 2 * width * x.dtype.itemsize <= _L1_BYTES:
         near, stage = near * radices[stage], stage + 1
 
     def fetch_ahead(point: Any, count: int) -> None:
-        """While two stages compute, the result's rows and the next group's come in, each as one run of memory."""
+        """During two stages, prefetch the result's rows and the next group's input, each as one contiguous range."""
         if rows and stage < 2:
             o, first, start = kl.group_id(0), kl.group_id(1) * width, (stage * n + point) * width
             for line in range(count):

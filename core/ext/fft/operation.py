@@ -39,7 +39,7 @@ def _shape(x: Any, kind: Kind, inverse: bool, norm: Norm, axes: Any, lengths: An
 
 
 def _twice(half: DispatchTensor, axis: int, length: int, factor: float) -> DispatchTensor:
-    """Half a spectrum, with `factor` on the values that also stand for their mirror images."""
+    """Half a spectrum, with `factor` applied to the values that also represent their mirror images."""
     k = ops.arange(half.shape[axis], dtype=dtypes.int32, device=half.device)
     k = ops.reshape(k, (-1, *(1,) * (half.ndim - axis - 1)))
     return ops.where((k > 0) & (k < (length + 1) // 2), half * factor, half)

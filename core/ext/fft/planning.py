@@ -1,4 +1,4 @@
-"""The portable FFT's plans: how a length is factored, and its twiddles. They hold nothing of any device."""
+"""The portable FFT's plans: the factors of a length, and its twiddles. They are independent of any device."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ext.dtypes import DType
 PRIMES = (2, 3, 5, 7, 11, 13)  # a length with any other factor goes through Bluestein's convolution
 MAX_RADIX = 16
 FINE_BITS = 10
-_ACROSS = 8  # neighbouring transforms that a group should take at once where each one's points lie apart
+_ACROSS = 8  # adjacent transforms that a group should take at once, if each one's points are strided
 
 
 class Plan(NamedTuple):
@@ -40,7 +40,7 @@ def capacity(properties: Properties, dtype: DType) -> int:
 
 
 def factors_of(n: int) -> list[int] | None:
-    """The prime factors, greatest first; None if one is too great."""
+    """The prime factors, largest first; None if one is too large."""
     found = []
     for prime in PRIMES[::-1]:
         while n % prime == 0:
@@ -50,7 +50,7 @@ def factors_of(n: int) -> list[int] | None:
 
 
 def _grouped(factors: list[int], most: int) -> tuple[int, ...]:
-    """The factors in the fewest products of at most `most`, and those about equal."""
+    """Group the factors into the fewest products of at most `most`, of about equal size."""
     for count in range(1, len(factors) + 1):
         products = [1] * count
         for factor in factors:
@@ -61,7 +61,7 @@ def _grouped(factors: list[int], most: int) -> tuple[int, ...]:
 
 
 def good_length(least: int) -> int:
-    """A length of at least this that is quick to transform: a power of two, or three or five times one."""
+    """A fast length of at least `least`: a power of two, or three or five times one."""
     return min(odd << max(-(-least // odd) - 1, 0).bit_length() for odd in (1, 3, 5))
 
 
@@ -91,9 +91,9 @@ def stage_offsets(radices: tuple[int, ...]) -> int:
 
 
 def make_plan(n: int, dtype: DType, room: int, apart: bool, paired: bool = False) -> Plan:
-    """The plan for n points in a complex dtype, in groups with `room` for so many, whose points may lie `apart`.
+    """The plan for n points in a complex dtype. A group holds `room` points, and `apart` says that they are strided.
 
-    If they are `paired`, each is two neighbours of a real signal.
+    If `paired`, each point packs two adjacent samples of a real signal.
     """
     factors = factors_of(n)
     length = n if factors is not None else good_length(2 * n - 1)

@@ -20,14 +20,14 @@ class PlanCache(Store):
     1
     """
 
-    __ext_local__ = True  # it never travels to a server
+    __ext_local__ = True  # it is never sent to a server
 
     def __init__(self, max_entries: int = 64, max_bytes: int = 1 << 28) -> None:
         super().__init__(max_entries, max_bytes)
 
 
 class Plans(NamedTuple):
-    """The stores that a backend keeps plans in. Use a namespace of your own, and every field of a plan in its key.
+    """The stores in which a backend caches plans. Use your own namespace, and put every field of a plan in its key.
 
     >>> plans = ext.fft.Plans("caller", ext.fft.PlanCache(), ext.cache.Store())
     >>> plans.host.put("my-fft", 1024, [4, 16, 16])
@@ -36,14 +36,17 @@ class Plans(NamedTuple):
     """
 
     owner: Literal["caller", "engine"]
-    #: The owner's, for factorisations and twiddles on the host.
+    #: The caller's store or the engine's, for factorisations and twiddles on the host.
     host: Store
-    #: Always the engine's, for all that is bound to the device.
+    #: Always the engine's store, for everything that is bound to the device.
     device: Store
 
 
 def tables_on(device: Device, plans: Plans, make: Callable[..., Plan], *key: Any) -> Plan:
-    """`make(*key)`, with tensors for tables. The owner's store holds it on the host, and the engine's the copy."""
+    """`make(*key)`, with its tables as tensors.
+
+    The host store caches the plan, and the device store its device copy.
+    """
     host = plans.host.get("fft", key, Plan)
     if host is None:
         host = make(*key)

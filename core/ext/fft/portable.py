@@ -53,7 +53,7 @@ def launch_passes(
     between: Any = None,
     after: Any = None,
 ) -> None:
-    """The forward transform of [outer, n, inner], with what `run_pass` can do at its start and at its end."""
+    """The forward transform of [outer, n, inner], with the pre- and post-processing of `run_pass`."""
     (outer, _, inner), done, dtype = x.shape, 1, plan.tables["stages0"].dtype
     for number, radices in enumerate(plan.passes):
         first, last = number == 0, number == len(plan.passes) - 1

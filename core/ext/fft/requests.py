@@ -1,4 +1,4 @@
-"""From NumPy's arguments to calls of the op: the dtype, the axes, and cutting or padding to length."""
+"""Turns NumPy's arguments into calls of the op: the dtype, the axes, and cropping or padding to length."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ext.ops.manipulation import embed, window
 
 
 class Family(NamedTuple):
-    """What a function computes. One of a Hermitian signal is the opposite real one, conjugated."""
+    """What a function computes. The transform of a Hermitian signal is the opposite real transform, conjugated."""
 
     kind: Kind
     inverse: bool
@@ -37,7 +37,7 @@ FAMILIES = {
 
 
 class Choices(NamedTuple):
-    """How an `Executor` runs its transforms. It travels in a `cache` argument."""
+    """How an `Executor` runs its transforms. It is passed as the `cache` argument."""
 
     cache: PlanCache | None
     portable: bool = False
@@ -51,7 +51,7 @@ def choices_of(cache: Any) -> Choices:
 
 
 def as_tensor(subject: str, x: Any) -> DispatchTensor:
-    """A dense tensor. Host data goes to the default device, and Python's numbers are double where it has that."""
+    """A dense tensor. Host data goes to the default device. Python's numbers become float64 if that device has it."""
     try:
         tensor = x if isinstance(x, DispatchTensor) else ops.asarray(x)
     except (DTypeError, InvalidArgument) as error:
@@ -64,7 +64,7 @@ def as_tensor(subject: str, x: Any) -> DispatchTensor:
 
 
 def as_float(subject: str, x: Any) -> DispatchTensor:
-    """A tensor in single or double precision. As in NumPy integers become double, where the device has that."""
+    """A tensor in single or double precision. As in NumPy, integers become double, if the device has that."""
     tensor = as_tensor(subject, x)
     double = tensor.kind != "float" and dtypes.float64 in tensor.device.properties.dtypes
     dtype = dtypes.widened(tensor.dtype) if tensor.kind == "float" else dtypes.float64 if double else dtypes.float32
@@ -102,13 +102,13 @@ def _lengths(subject: str, x: DispatchTensor, s: Any, axes: Any, kind: Kind) -> 
     return pairs
 
 
-#: For the requests that have come down to one call of the op: its arguments, and whether the signal is Hermitian.
+#: For each request that is one call of the op: its arguments, and whether the signal is Hermitian.
 _direct: Memo[Any, tuple[tuple[Kind, bool, Any, tuple[int, ...], tuple[int, ...]], bool]] = Memo(1024)
 _PLAIN = {int, type(None)}
 
 
 def _is_plain(given: Any) -> bool:
-    """Whether lengths or axes can stand in a key, where 1.0 and True would pass for 1."""
+    """Whether lengths or axes are safe to use in a cache key, in which 1.0 and True would equal 1."""
     return given is None or (given.__class__ is tuple and _PLAIN.issuperset(map(type, given)))
 
 
@@ -130,7 +130,7 @@ def run(subject: str, x: Any, s: Any, axes: Any, norm: Any, cache: Any, out: Any
     pairs = _lengths(subject, tensor, s, axes, kind)
     if not pairs and kind != "c2c":
         raise checks.AxisError(f"{subject} needs at least one axis")
-    # An axis may be named twice. NumPy takes them from the last, but for a real inverse from the first.
+    # An axis may be named twice. NumPy takes the axes from last to first, but the reverse for a real inverse.
     calls: list[dict[int, int]] = []
     for axis, n in pairs if kind == "c2r" else pairs[::-1]:
         calls += [{}] * (not calls or axis in calls[-1])

@@ -48,7 +48,7 @@ class _Adding:
 class _Checking:
     @staticmethod
     def covered(window: FloatTensor, hop: int, count: int, start: int, end: int) -> FloatTensor:
-        """1, if a window on a device passes `_require_coverage`. As an op, it is replayed too."""
+        """Returns 1 if a window on a device passes `_require_coverage`. It is an op, so that replays repeat it."""
         watching.tell("unseen")
         if window.device.backend != "meta":
             with watching.only():
@@ -59,7 +59,7 @@ class _Checking:
 def _require_coverage(window: NDArray[Any], hop: int, count: int, start: int, end: int) -> None:
     """Refuse a window whose `count` frames give no weight to some sample in [start, end)."""
     rows = -(-window.size // hop)
-    # Past the first few frames the weights repeat, so those in the middle need no look.
+    # After the first few frames the weights repeat, so the middle frames need no check.
     skipped = max(0, min(count, end // hop) - 2 * rows - 2)
     pieces = np.pad(window.astype(np.float64) ** 2, (0, rows * hop - window.size)).reshape(rows, hop)
     frames = min(count - skipped, end // hop + 1)

@@ -20,10 +20,10 @@ OPPOSITE: dict[str, Norm] = {"backward": "forward", "ortho": "ortho", "forward":
 
 @attrs.frozen(cache_hash=True)
 class Spec:
-    """A transform of a tensor of `shape` and `dtype` that is not empty, over distinct `axes` of these `lengths`.
+    """A transform of a non-empty tensor of `shape` and `dtype`, over distinct `axes` of these `lengths`.
 
-    "r2c" is forward, and keeps length // 2 + 1 values on the last of the axes. "c2r" is inverse and takes that many;
-    after the other axes are done, it ignores the imaginary parts that a real signal could not have.
+    "r2c" is forward, and keeps length // 2 + 1 values on the last of the axes. "c2r" is its inverse. After the other
+    axes are done, it ignores the imaginary parts that a real signal could not have.
 
     >>> spec = ext.fft.Spec("r2c", False, "ortho", axes=(1,), lengths=(16,), shape=(3, 16), dtype=ext.float32)
     >>> spec.result_shape, spec.scale
@@ -40,7 +40,7 @@ class Spec:
 
     @property
     def scale(self) -> float:
-        """What the plain sums are multiplied by."""
+        """The normalisation factor."""
         count = math.prod(self.lengths)
         return count**-0.5 if self.norm == "ortho" else 1 / count if self.inverse == (self.norm == "backward") else 1.0
 
@@ -56,7 +56,7 @@ class Spec:
         return dtypes.component(self.dtype) if self.kind == "c2r" else dtypes.complex_of(self.dtype)
 
     def split(self, most: int = 1) -> tuple[Spec, ...]:
-        """Transforms of at most `most` axes each, which do this one when they follow each other."""
+        """A sequence of transforms, of at most `most` axes each, that is equivalent to this one."""
         return _split(self, most)
 
 

@@ -14,9 +14,9 @@ __all__ = ["to_jax", "to_torch"]
 def to_torch(op: Callable[..., Any], *, copy: bool = False, device: Device | str | None = None) -> Callable[..., Any]:
     """An op as a function of PyTorch tensors, for autograd, `torch.func`, `torch.compile` and `torch.export`.
 
-    On the CPU, CUDA and mps it copies nothing. With `copy=True`, other tensors go through the host and back, and so do
-    all if `device` names another. The function's `.op` is its `torch.library` operator, and `.operands(*args)` gives
-    that one's arguments.
+    On the CPU, CUDA and mps it copies nothing. Tensors on other devices need `copy=True`, and go through the host. So
+    do all tensors if `device` names another device. The function's `.op` is its `torch.library` operator, and
+    `.operands(*args)` gives that operator's arguments.
 
     >>> import torch
     >>> x = torch.zeros(2, requires_grad=True)
@@ -33,7 +33,7 @@ def to_jax(op: Callable[..., Any], *, device: Device | str | None = None) -> Cal
     """An op as a function of JAX arrays, for `jax.jit`, `jax.vmap` and derivatives in either mode.
 
     It runs where the arrays are, on the CPU or CUDA, and copies nothing through the host. In a compiled computation it
-    is an XLA FFI call. `device` names where it runs instead, on copies.
+    is an XLA FFI call. If `device` is given, it runs there instead, on copies.
 
     >>> import jax
     >>> silu = ext.interop.to_jax(ext.nn.silu)

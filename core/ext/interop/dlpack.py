@@ -1,7 +1,8 @@
-"""DLPack, both ways.
+"""DLPack import and export.
 
-NumPy makes and consumes the capsules, since their deleters must be C functions that work at any time. It only knows
-host memory and its own dtypes, so it is shown integers on the host, and the capsule's header is then put right.
+NumPy makes and consumes the capsules, because their deleters must be C functions that work at any time. NumPy knows
+only host memory and its own dtypes. So it is given the memory as host integers, and the capsule's header is corrected
+afterwards.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 def _opened(capsule: Any) -> tuple[_Header, int]:
-    """A capsule's header, which can be written, and its flags."""
+    """A capsule's writable header, and its flags."""
     name = _name_of(capsule)
     if name not in (b"dltensor", b"dltensor_versioned"):
         raise NotShareable("from_dlpack: this capsule holds no tensor, or has been used already")
@@ -69,7 +70,7 @@ def _opened(capsule: Any) -> tuple[_Header, int]:
     if name == b"dltensor":
         return _Header.from_address(start), 0
     if ctypes.c_uint32.from_address(start).value != 1:
-        raise NotShareable("from_dlpack: this capsule is of a later DLPack than version 1")
+        raise NotShareable("from_dlpack: this capsule has a DLPack version later than 1")
     return _Header.from_address(start + 32), ctypes.c_uint64.from_address(start + 24).value
 
 
@@ -95,7 +96,7 @@ def to_capsule(x: DispatchTensor, stream: int | None, max_version: Any, dl_devic
     if own is not None and stream != -1:
         engine.order(own, stream or 0)
     if lent.read_only and (max_version or (0,))[0] < 1:
-        raise NotShareable("this tensor is read-only, which DLPack before version 1 cannot say; pass copy=True")
+        raise NotShareable("this tensor is read-only, which DLPack before version 1 cannot express; pass copy=True")
     capsule = interfaces.as_numpy(lent, _stand_in(x.dtype), lent.read_only).__dlpack__(max_version=max_version)
     header, _ = _opened(capsule)
     (header.device_type, header.device_id), header.code = place, _code(x.dtype)
@@ -136,7 +137,10 @@ def _capsule_of(x: Any, device: Device, place: Any) -> Any:
 
 
 def _shared(x: Any, target: Device | None, copy: bool | None) -> DispatchTensor:
-    """A tensor over the array's own memory: on `target` if that can reach it. Failing all else, a copy on the host."""
+    """A tensor over the array's own memory, on `target` if that can access it.
+
+    The last resort is a copy on the host.
+    """
     if isinstance(x, DispatchTensor):
         if x.tracked or x.kind == "quantized":
             sharing.lend(x)
@@ -144,7 +148,7 @@ def _shared(x: Any, target: Device | None, copy: bool | None) -> DispatchTensor:
     if copy is False and sharing.is_lazy(x):
         raise NotShareable(
             "from_dlpack: this PyTorch tensor is conjugated or negated by a flag that its memory does not show, "
-            "so copy=False cannot be kept; pass x.resolve_conj().resolve_neg()"
+            "so copy=False is impossible; pass x.resolve_conj().resolve_neg()"
         )
     if getattr(x, "requires_grad", False) is True:
         raise NotShareable("from_dlpack: this tensor requires grad, and would lose its gradient; pass x.detach()")

@@ -17,7 +17,7 @@ from ext.interop.sharing import CUDA, HOST, Memory
 
 
 def as_numpy(memory: Memory, dtype: Any, read_only: bool) -> NDArray[Any]:
-    """NumPy's array at an address, in a dtype of the same size. Nothing is read, so it may be a device's address."""
+    """A NumPy array at an address, in a dtype of the same size. Nothing is read, so it may be a device address."""
     strides = memory.strides and tuple(stride * memory.dtype.itemsize for stride in memory.strides)
     return np.asarray(Foreign(memory.owner, memory.address, memory.shape, np.dtype(dtype).str, strides, read_only))
 
@@ -53,7 +53,7 @@ def cuda_interface(x: DispatchTensor) -> dict[str, Any]:
 
 
 def from_cuda_interface(obj: Any, device: Any) -> DispatchTensor:
-    """A tensor over an array that only has the interface, which does not say on which GPU it is."""
+    """A tensor over an array that has only `__cuda_array_interface__`, which does not say which GPU holds it."""
     facts = obj.__cuda_array_interface__
     dtype, strides = np.dtype(facts["typestr"]), facts.get("strides")
     if facts.get("mask") is not None or not dtype.isnative or any(step % dtype.itemsize for step in strides or ()):

@@ -1,4 +1,4 @@
-"""An op's call from JAX, taken apart into its arrays and a function of those."""
+"""An op's call from JAX, split into its arrays and a function of those."""
 
 from __future__ import annotations
 
@@ -26,22 +26,22 @@ from ext.interop.programs import Described, Tensors, placed
 
 _ARRAYS = (jax.Array, np.ndarray)
 _FLOATS = frozenset({numbers.Real, numbers.Complex})
-_ANY_NUMBER = 0.5  # what a traced number is while shapes are inferred
+_ANY_NUMBER = 0.5  # the value of a traced number during shape inference
 
 
 @attrs.frozen
 class _Operand:
-    """Where an array stood in a call."""
+    """A placeholder for an array in a call."""
 
     position: int
 
 
 class Call:
-    """An op's call without its arrays. Those at `numbers` stand for Python floats."""
+    """An op's call without its arrays. The arrays at `numbers` represent Python floats."""
 
     def __init__(self, caller: Callable[..., Any], tree: Any, floats: list[int], device: Device | str | None) -> None:
         self.caller, self.name, self.numbers = caller, declare.op_of(caller).name, floats
-        held = trees.leaves(tree, DispatchTensor)  # such as quantized weights, which say where it runs
+        held = trees.leaves(tree, DispatchTensor)  # such as quantized weights, which decide the device
         self.where = lookup.device(device) if device is not None else held[0].device if held else None
         self.tapes: Memo[Any, Any] = Memo(64)
         self._tree = trees.map_leaves(weakref.ref, tree, DispatchTensor)
@@ -117,7 +117,7 @@ def taken_apart(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[in
 
     bound, schemas = op.signature.bind(*args, **kwargs), dict(zip(op.parameters, op.schemas))
     bound.arguments.update({name: taken((name,), schemas[name], value) for name, value in bound.arguments.items()})
-    # A Python float that `jax.jit` has traced must not widen the arrays beside it.
+    # A Python float that `jax.jit` has traced must not promote the other arrays.
     real = {x.dtype for n, x in enumerate(arrays) if n not in floats + either and jnp.issubdtype(x.dtype, jnp.floating)}
     if len(real) == 1:
         arrays = placed([arrays[n].astype(*real) for n in either], either, arrays)

@@ -52,7 +52,7 @@ def on_arrays(name: str, function: Function, arrays: Sequence[Any], likes: Seque
     tensors = [from_dlpack(array) for array in arrays]
     taken, found = {x._storage for x in tensors}, []
     for x in _results(name, function, tensors, list(map(layout_of, likes)), where):
-        # JAX's arrays never change and have no gaps, so a view of an argument, which may be donated later, is copied.
+        # JAX's arrays are immutable and contiguous, and an argument may be donated later. So a view of one is copied.
         x = x if x._layout.contiguous and x._storage not in taken else ops.asarray(x, copy=True)
         taken.add(x._storage)
         found.append(jax.dlpack.from_dlpack(x, device=arrays[0].device))
@@ -66,7 +66,7 @@ class _CustomCall:
         self._name, self._function, self._where = name, function, where
         self._device_name = functools.cache(lambda index: str(sharing.device_for((kind, index))))
         self._given, self._made = list(map(layout_of, given)), list(map(layout_of, made))
-        #: The sizes that the latest call allocated, in order, each with the position of the result that it became.
+        #: The sizes that the latest call allocated, in order, each with the position of its result, if it became one.
         self._allocations: list[tuple[int, int | None]] = []
 
     def __call__(self, call: xla_ffi.Call) -> None:
@@ -75,7 +75,7 @@ class _CustomCall:
         with nullcontext() if stream is None else device.engine.use_stream(stream):
             tensors = [_over(device, ReadOnly, *each) for each in zip(call.arguments, self._given)]
             self._run(device, tensors, [_over(device, Borrowed, *each) for each in zip(call.results, self._made)])
-            if device._check:  # nothing of ours will read from the device later, so a bad index is reported now
+            if device._check:  # no later read of ours would report a bad index, so do it now
                 device._check()
 
     def _run(self, device: Device, tensors: Tensors, targets: Tensors) -> None:
@@ -104,7 +104,7 @@ class _CustomCall:
         if len(written) == len(found):
             return
         for position in lent.keys() - written:
-            if storage := lent[position]():  # it became something else, which must not stay in XLA's memory
+            if storage := lent[position]():  # it did not become that result, so it must move out of XLA's memory
                 storage.buffer = ops.asarray(targets[position], copy=True)._storage.buffer
         for position, (x, target) in enumerate(zip(found, targets)):
             if position not in written:
@@ -130,7 +130,7 @@ def _register(platform: str) -> Any:
 
 
 def lowered(name: str, function: Function, context: Any, operands: Any, where: Device | None, platform: str) -> Any:
-    """Lower a function to a custom call. XLA does not say when it is last run, so the function is kept for good."""
+    """Lower a function to a custom call. XLA does not say when it last runs, so the function is never freed."""
     _register(platform)
     number = next(_numbers)
     _calls[number] = _CustomCall(name, function, context.avals_in, context.avals_out, where, PLATFORMS[platform][1])

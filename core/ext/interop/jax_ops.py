@@ -33,7 +33,7 @@ class _Held:
 
 
 class _Saving(NamedTuple):
-    """What a forward pass hands to its backward pass: the results at `kept`, and residuals."""
+    """What a forward pass saves for its backward pass: the results at `kept`, and residuals."""
 
     site: int
     wanted: Positions
@@ -42,7 +42,7 @@ class _Saving(NamedTuple):
 
     @property
     def carriers(self) -> list[Like]:
-        """The arrays that hold the residuals. JAX may have no 64-bit dtypes, so those travel as words."""
+        """The arrays that hold the residuals. JAX may lack 64-bit dtypes, so those are stored as 32-bit words."""
         return [
             Like((*like.shape, like.dtype.itemsize // 4), "uint32") if like.dtype.itemsize > 4 else like
             for like in self.residuals
@@ -64,7 +64,7 @@ class _Program(NamedTuple):
         return _Program(self.call, (*self.steps, step), uses=uses)
 
     def own(self, operands: Sequence[Any]) -> list[Any]:
-        """The operands of which it is a function."""
+        """Its operands, without the saved ones."""
         return list(operands[: len(operands) - (len(self.uses.kept) + len(self.uses.residuals) if self.uses else 0)])
 
     def described(self, operands: Sequence[Any]) -> Sequence[Described]:
@@ -91,7 +91,7 @@ class _Program(NamedTuple):
 
 
 def _reinterpreted(tensors: Tensors, likes: Sequence[Like]) -> Tensors:
-    """The last of some tensors, which are contiguous, as others of the same bytes."""
+    """The last of some contiguous tensors, reinterpreted with the shapes and dtypes of `likes`."""
 
     def view(x: DispatchTensor, like: Like) -> DispatchTensor:
         offset = x._layout.offset * x.dtype.itemsize // like.dtype.itemsize
@@ -139,7 +139,7 @@ def _lowering(platform: str, context: Any, *operands: Any, program: _Program, he
 
 
 def _saving(program: _Program, operands: Sequence[Any], wanted: Positions) -> _Saving | None:
-    """What the backward pass of a program will need, if that can be known and carried."""
+    """What a program's backward pass will need, if that is known and JAX can carry it."""
     function = functools.partial(programs.run, program.call, program.steps)
     try:
         _, tape, residuals = tapes.record(function, on_meta(_described(operands)), wanted)

@@ -30,7 +30,7 @@ def duplicate(x: DispatchTensor) -> DispatchTensor:
 
 
 def pickled(x: DispatchTensor) -> tuple[Any, ...]:
-    """What `__reduce__` returns. Views become tensors of their own."""
+    """What `__reduce__` returns. Views become independent tensors."""
     if x.tracked and (x._node.parents or isinstance(x._node, Input)):
         raise NoGradient("pickle: a tracked result, or an argument of ext.grad, would lose its gradient; use .detach()")
     state: dict[str, Any] = {"shape": x.shape, "dtype": x.dtype.name, "device": x.device.name}

@@ -85,7 +85,7 @@ def run(function: Function, steps: Sequence[Step], tensors: Tensors) -> Tensors:
 def described(
     plain: Callable[[Sequence[Described]], Sequence[Described]], steps: Sequence[Step], given: Sequence[Described]
 ) -> Sequence[Described]:
-    """The shapes and dtypes of what `run` returns. `plain` tells those of the function itself."""
+    """The shapes and dtypes of what `run` returns. `plain` gives those of the untransformed function."""
     if not steps:
         return plain(given)
     *inner, (kind, count, inputs, outputs) = steps

@@ -1,4 +1,4 @@
-"""Memory by its address: what DLPack and the array interfaces have in common."""
+"""Sharing memory by address, for DLPack and the array interfaces."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _BACKENDS = {CUDA: "cuda", 13: "cuda", ROCM: "rocm"}
 
 
 class Memory(NamedTuple):
-    """An array of some library's. Its strides count elements."""
+    """Another library's array. Its strides count elements."""
 
     address: int
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ def device_for(place: Sequence[int]) -> Device | None:
 
 
 def reaches(device: Device, place: Sequence[int]) -> bool:
-    """Whether a device can use memory of DLPack's (type, index) as it is."""
+    """Whether a device can directly use memory of DLPack's (type, index)."""
     return device.engine.dlpack_device == ((HOST, 0) if place[0] in _ON_HOST else tuple(place))
 
 
@@ -90,9 +90,9 @@ def borrow(memory: Memory, device: Device) -> DispatchTensor:
 
 
 def lend(x: DispatchTensor) -> Memory:
-    """Where a tensor lies."""
+    """A tensor's address and layout, for another library."""
     if x.kind == "quantized":
-        raise NotShareable("a quantized tensor is several; share its .parts, or call ext.quant.dequantize")
+        raise NotShareable("a quantized tensor has several parts; share its .parts, or call ext.quant.dequantize")
     if x.tracked:
         raise NotShareable("a tracked tensor would lose its gradient in another library; share x.detach()")
     engine = x.device.engine

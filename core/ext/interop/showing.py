@@ -14,7 +14,7 @@ def _values(x: DispatchTensor) -> str:
     options = np.get_printoptions()
     edge, short = options["edgeitems"], x.size > options["threshold"]
     for axis, extent in enumerate(x.shape if short else ()):
-        if extent > 2 * edge + 1:  # one element more than is shown, for the dots to stand for
+        if extent > 2 * edge + 1:  # one more element than is shown, so that NumPy prints its ellipsis
             rows = ops.moveaxis(x, axis, 0)
             x = ops.moveaxis(ops.concat([rows[: edge + 1], rows[extent - edge :]]), 0, axis)
     array = x.numpy()

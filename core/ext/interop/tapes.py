@@ -1,4 +1,4 @@
-"""A call's backward graph without its tensors, which another library keeps between the two passes."""
+"""A call's backward graph without its saved tensors. The other library holds those between the two passes."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _ATOMS = frozenset({type(None), bool, int, float, str, Layout, Device, Op, Rule}
 
 @attrs.frozen
 class _Hole:
-    """Where a node, a `Saved` or a tensor stood. `number` counts the nodes, or the tensors."""
+    """A placeholder for a node, a `Saved` or a tensor. `number` indexes the nodes, or the tensors."""
 
     kind: type
     number: int
 
 
 class _View(NamedTuple):
-    """A kept tensor, in the memory of one of a tape's sources. `shift` counts from that one's offset."""
+    """A saved tensor in the memory of one of a tape's sources. `shift` is relative to that source's offset."""
 
     source: int
     like: Like
@@ -45,7 +45,7 @@ class _View(NamedTuple):
 
 
 class _Captured(NamedTuple):
-    """A kept tensor that has an owner of its own, such as a weight that the op's body names."""
+    """A saved tensor that something else owns, such as a weight that the op's body captures."""
 
     memory: Any
     version: int
@@ -123,7 +123,7 @@ class Tape:
         )
 
     def release(self, arguments: Tensors, results: list[DispatchTensor]) -> list[DispatchTensor]:
-        """Give up the tensors, once the graph itself is gone, and return the residuals. A result may be replaced."""
+        """Release the tensors once the graph itself is gone, and return the residuals. A result may be replaced."""
         device, anchors = self.device, dict[int, DispatchTensor]()
 
         def anchored(x: DispatchTensor) -> tuple[Any, Layout | None]:
@@ -169,7 +169,10 @@ class Tape:
         return residuals
 
     def pull(self, step: Step, sources: Tensors, grads: Tensors) -> Tensors | None:
-        """What a "vjp" step gives; None if this tape cannot tell, as when a source has come back with other strides."""
+        """The result of a "vjp" step.
+
+        None if this tape cannot compute it, as when a source has different strides now.
+        """
         pairs = zip(self._frames, sources, strict=True)
         if not set(step.inputs) <= set(self.wanted) or any(f and f != _form(x._layout) for f, x in pairs):
             return None
@@ -219,7 +222,7 @@ class Tape:
             return False
 
     def keeps_other_numbers(self, other: Tape) -> bool:
-        """Whether two calls that did the same work kept different Python numbers."""
+        """Whether two calls that did the same work saved different Python numbers."""
         ours, theirs = (trees.leaves(tape._nodes, (int, float)) for tape in (self, other))
         return self._frames == other._frames and len(ours) == len(theirs) and repr(ours) != repr(theirs)
 
@@ -230,12 +233,12 @@ def _form(layout: Layout) -> tuple[Any, ...]:
 
 
 def record(function: Function, tensors: Tensors, wanted: Positions) -> tuple[Tensors, Tape | None, Tensors]:
-    """A function's results, a tape for the gradients at `wanted` if there can be one, and that one's residuals."""
+    """A function's results, a tape for the gradients at `wanted` if one is possible, and that tape's residuals."""
     started = now()
     leaves = [x.track() for x in picked(tensors, wanted)]
     try:
         results = list(function(placed(leaves, wanted, tensors)))
-    except NoGradient:  # the backward pass will say so, if there is one
+    except NoGradient:  # the backward pass will raise it, if there is one
         return function(tensors), None, ()
     try:
         tape = Tape(wanted, leaves, results, started)
@@ -256,10 +259,11 @@ class _Shared:
 
 
 class Site(NamedTuple):
-    """A call in a compiled graph, whose forward pass hands nothing but arrays to its backward pass.
+    """A call in a compiled graph, whose forward pass can hand only arrays to its backward pass.
 
-    Which arrays is decided ahead, on `meta`. Calls with the same `key` share one tape. If they cannot, as when the op
-    takes another path on the real device, the residuals are left unwritten and the backward pass runs the op again.
+    Those arrays are chosen ahead of time, on `meta`. Calls with the same `key` share one tape. Sometimes they cannot,
+    as when the op takes another path on the real device. The residuals are then left unwritten, and the backward pass
+    reruns the op.
     """
 
     name: str

@@ -17,7 +17,7 @@ from ext.interop.torch_programs import Program
 
 
 class _Application:
-    """One call of a program. The forward pass leaves here what the backward pass will need."""
+    """One call of a program. The forward pass saves here what the backward pass will need."""
 
     def __init__(self, program: Program, wanted: Positions) -> None:
         self.program, self.wanted = program, wanted
@@ -67,7 +67,7 @@ def _jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tenso
 
 
 def _batched(program: Program, mapped: Positions, batches: Sequence[Any], tensors: Sequence[Any]) -> list[torch.Tensor]:
-    """What a forward pass kept is of no use to a batch, which runs the op again."""
+    """A batch cannot use what a forward pass saved, so it reruns the op."""
     own = placed(batches, mapped, tensors)[: len(tensors) - program.saved]
     return apply(program.then(Step("vmap", len(own), tuple(n for n in mapped if n < len(own)))), own)
 
@@ -84,7 +84,7 @@ def _derivative(program: Program, tensors: Sequence[Any]) -> list[torch.Tensor]:
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
-    """A call under plain autograd. It skips the binding of arguments that `setup_context` costs."""
+    """A call under plain autograd. It avoids `setup_context`, whose binding of arguments is slow."""
 
     backward, jvp = staticmethod(_backward), staticmethod(_jvp)
 
@@ -108,7 +108,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
 
 
 def has_tangent(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether forward mode is following one of some tensors."""
+    """Whether any of some tensors has a forward-mode tangent."""
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
@@ -118,7 +118,7 @@ def is_followed(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def apply(program: Program, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A program's results, with every derivative and batch that PyTorch is following."""
+    """A program's results, under all of PyTorch's active derivatives and batching."""
     transformed = torch._C._are_functorch_transforms_active()
     if not transformed and not is_followed(tensors):
         return program(tensors)

@@ -1,6 +1,6 @@
-"""A call as a `torch.library` operator takes it: flat lists of tensors and numbers, and a form that places them.
+"""A call as a `torch.library` operator takes it: flat lists of tensors and numbers, and their structure (a form).
 
-`torch.compile` traces `flatten` and `assembled`, so those keep to simple Python.
+`torch.compile` traces `flatten` and `assembled`, so those use only simple Python.
 """
 
 from __future__ import annotations
@@ -105,7 +105,7 @@ def assembled(plan: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 def plan_of(schema: Schema, outermost: bool = True) -> Any:
-    """How `assembled` makes a result; None if its declaration leaves that open."""
+    """How `assembled` builds a result; None if the op's declaration does not fix its structure."""
     options = [bool(each) for each in (schema.kinds, schema.items, schema.values, *schema.tuples, *schema.structs)]
     if schema.plain or schema.kinds == {"quantized"}:
         return "none" if outermost and not any(options) and schema.plain == (type(None),) else None

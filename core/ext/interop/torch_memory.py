@@ -1,4 +1,4 @@
-"""PyTorch's tensors as ours and back, for the length of one call."""
+"""Converts PyTorch's tensors to ours and back, for the duration of one call."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ext.interop import sharing
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
-_POOLED_BYTES = 1 << 20  # on the host, memory that our pool has touched before is far quicker than fresh pages
+_POOLED_BYTES = 1 << 20  # on the host, reusing our pool's memory is far faster than faulting in fresh pages
 
 
 def dtype_of(tensor: torch.Tensor) -> dtypes.DType:
@@ -33,7 +33,7 @@ def dtype_of(tensor: torch.Tensor) -> dtypes.DType:
 
 @functools.lru_cache(maxsize=64)
 def _name_for(place: torch.device) -> str | None:
-    """The device that uses a PyTorch device's memory as it is; "" for the host's, and None if there is none."""
+    """Our device that can directly use a PyTorch device's memory: "" for the host, and None if there is none."""
     if place.type in ("cpu", "cuda"):
         return "" if place.type == "cpu" else f"{'rocm' if torch.version.hip else 'cuda'}:{place.index}"
     if place.type != "mps":
@@ -62,7 +62,7 @@ class Visit:
         self.device = device or lookup.device()
         self._by_address = self.shares and place.type != "mps"
         self._storages: dict[Any, Storage] = {}
-        self._fresh: weakref.WeakSet[Storage] = weakref.WeakSet()  # a temporary must not last the whole call
+        self._fresh: weakref.WeakSet[Storage] = weakref.WeakSet()  # a temporary must not stay alive for the whole call
         self._stream: Any = None
 
     def __enter__(self) -> Visit:
@@ -76,7 +76,7 @@ class Visit:
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         try:
-            # Nothing of ours will read from the device later, so a bad index is reported now.
+            # No later read of ours would report a bad index, so do it now.
             if self.device._check and kind is None and not (self._stream and torch.cuda.is_current_stream_capturing()):
                 self.device._check()
         finally:
@@ -102,7 +102,10 @@ class Visit:
         return storage
 
     def enter(self, tensor: torch.Tensor, alone: bool = False) -> DispatchTensor:
-        """An untracked tensor of ours. Views of one storage share ours, unless they are only read and `alone`."""
+        """A PyTorch tensor as an untracked one of ours.
+
+        Aliases share a storage, unless they are only read and `alone`.
+        """
         if tensor.device != self._place:
             raise DeviceMismatch(f"{self._subject}: its tensors are on {self._place} and {tensor.device}; move one")
         dtype, device = dtype_of(tensor), self.device
@@ -129,7 +132,10 @@ class Visit:
         return DispatchTensor(device, storage, layout)
 
     def leave(self, x: DispatchTensor) -> Any:
-        """A contiguous PyTorch tensor that aliases nothing, as its operators return. A quantized one stays."""
+        """A contiguous PyTorch tensor with no aliases, as operators must return.
+
+        A quantized tensor is not converted.
+        """
         if x.kind == "quantized":
             return x
         storage, layout = x._storage, x._layout
@@ -155,6 +161,6 @@ class Visit:
         return self.leave(ops.asarray(x, copy=True))
 
     def write_back(self, tensor: torch.Tensor, x: DispatchTensor) -> None:
-        """Finish a write to what `enter` made of a tensor."""
+        """Finish a write to a tensor that `enter` converted."""
         if not self.shares or sharing.is_lazy(tensor):
             tensor.copy_(self.leave(x))

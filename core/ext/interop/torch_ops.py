@@ -68,7 +68,7 @@ def _register_writing(operator: Operator, name: str) -> Any:
 
 
 def _register(operator: Operator, name: str) -> Any:
-    """An operator that runs any program. The kernels that `custom_op` makes know neither tangents nor `torch.func`."""
+    """An operator that runs any program. The kernels of `custom_op` support neither tangents nor `torch.func`."""
 
     def compute(read: Any, *rest: Any) -> list[torch.Tensor]:
         return Program.parsed(operator, *rest).compute(read)
@@ -89,7 +89,10 @@ def _register(operator: Operator, name: str) -> Any:
 
 
 def _name_of(operator: Operator) -> str:
-    """The same in every process, so that an exported program finds it. An id that is declared again gets a number."""
+    """The operator's name. It is the same in every process, so that an exported program finds it.
+
+    An id that is declared again gets a numeric suffix.
+    """
     identity = f"{operator.op.id} {operator.copy} {operator.device}"
     name = f"ext::{re.sub('[^0-9A-Za-z]', '_', operator.op.name)}_{zlib.crc32(identity.encode()):08x}"
     _names[name] += 1
@@ -191,7 +194,7 @@ def restore(op: Callable[..., Any] | str, copy: bool, device: Device | str | Non
 
 @functools.cache
 def wrap(caller: Callable[..., Any], copy: bool, device: Device | str | None) -> Function:
-    """`torch.compile` keeps its graphs with a code object, and allows each only a few, so each op gets its own."""
+    """`torch.compile` caches a limited number of graphs for each code object, so each op gets its own."""
     operator = Operator(caller, copy, device)
     call = types.FunctionType(Function.__call__.__code__.replace(co_name=caller.__name__), globals())
     made: Function = type("Function", (Function,), {"__call__": call})(operator)

@@ -25,7 +25,7 @@ from ext.interop.torch_memory import TO_TORCH, Visit, dtype_of
 from ext.interop.torch_shapes import result_shapes
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-#: Every traced call holds this, so that no compiler's cache outlives the op's code.
+#: Part of every traced call, so that a compiler's cache cannot outlive the op's code.
 SALT = secrets.token_hex(4)
 _sites = itertools.count()
 _parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)
@@ -50,7 +50,7 @@ class Operator(Callee):
 
 
 class Saving(NamedTuple):
-    """What a traced forward pass hands on: the results at `kept`, and residuals of these (rank, dtype)."""
+    """What a traced forward pass saves: the results at `kept`, and residuals of these (rank, dtype)."""
 
     site: str
     wanted: Positions
@@ -61,8 +61,8 @@ class Saving(NamedTuple):
 class Program(NamedTuple):
     """A call without its tensors, and the transforms applied to it.
 
-    With `saves` it also returns residuals, whose extents follow its own integers. Its last `saved` tensors are what a
-    forward pass kept, for the tape in `uses` or for that of the site which `uses` names.
+    With `saves` it also returns residuals, whose extents come after its own integers. Its last `saved` tensors are what
+    a forward pass saved. `uses` is their tape, or names the site that has it.
     """
 
     operator: Operator
@@ -146,7 +146,10 @@ class Program(NamedTuple):
         return self.operator.derived(given, self.ints, self.floats, text)  # type: ignore[no-any-return]
 
     def record(self, tensors: Sequence[torch.Tensor], wanted: Positions) -> tuple[Any, Any, Positions, Any]:
-        """Run it for a backward pass. Returns the results, that pass's `uses`, the results it keeps, and residuals."""
+        """Run it, recording for a backward pass.
+
+        Returns the results, that pass's `uses`, the saved results and residuals.
+        """
         if is_concrete(tensors):
             with self.operator.visit(tensors) as visit, _without_autocast():
                 given = [visit.enter(tensor, alone=True) for tensor in tensors]
@@ -166,7 +169,7 @@ class Program(NamedTuple):
         return found[:count], saves.site, saves.kept, found[count:]
 
     def _saving(self, tensors: Sequence[torch.Tensor], wanted: Positions) -> Program | None:
-        """The program that also returns residuals, if `meta` can tell their shapes for every size."""
+        """The program that also returns residuals, if `meta` can infer their shapes for every size."""
         kept, forms = list[Any](), set[Any]()
 
         def residuals(sizes: list[list[int]]) -> list[Like]:
@@ -219,6 +222,6 @@ def _without_autocast() -> Any:
 
 
 def is_concrete(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether some tensors have memory of their own, and no tracer must see what is done with it."""
+    """Whether some tensors have real memory, and no tracer needs to see what is done with them."""
     plain = all(tensor.__class__ in PLAIN and not tensor.is_meta for tensor in tensors)
     return plain and not torch._C._len_torch_dispatch_stack()

@@ -1,7 +1,7 @@
 """Symbolic shapes for an op's results, from its shape rule or from the code that allocates them.
 
-That code runs once on `meta`, on extents that keep their formulas. It may drop one, or take another path at other
-sizes, so each formula is checked at a few of those. An extent that fails is left unknown until run time.
+That code runs once on `meta`, with extents that record their formulas. It may lose a formula, or take another path at
+other sizes, so each formula is checked at a few other sizes. An extent that fails stays unknown until run time.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from ext.dispatch import extents
 from ext.dispatch.extents import Extent, Formula, Name, evaluated, formula_of
 from ext.dispatch.tensor import Like
 
-#: From the inputs' shapes, and the integer arguments as one more, to the results.
+#: Maps the inputs' shapes to the results'. The integer arguments are passed as one more shape.
 Rule: TypeAlias = Callable[[list[list[int]]], Sequence[Like]]
 Values: TypeAlias = dict[Any, int]
 
@@ -30,12 +30,12 @@ def _at(size: Any, values: Values) -> int:
 
 
 def _others(value: int) -> list[int]:
-    """Near, far and small values. Multiples keep what divides the value, for ops that need that."""
+    """Near, far and small test values. They are multiples where possible, for ops that need divisibility."""
     return [n for n in (value + 1, 2 * value, 3 * value + 2, 5 * value, 1021 * value, 2, 3) if n != value]
 
 
 class _Sizes:
-    """The inputs' sizes. Each symbolic one has a number, and each of PyTorch's symbols an example."""
+    """The inputs' sizes. Each symbolic size has a number, and each of PyTorch's symbols has a hint."""
 
     def __init__(self, sizes: list[list[Any]], rule: Rule) -> None:
         self._sizes, self._rule = sizes, rule
@@ -44,7 +44,8 @@ class _Sizes:
         environment = self.named[0].node.shape_env if self.named else None
         self._symbols = {each: size for expr, size in self._distinct.items() for each in expr.free_symbols}
         self._known = getattr(environment, "backed_var_to_val", None) or getattr(environment, "var_to_val", {})
-        self.hints = {each: int(self._known.get(each, 8)) for each in self._symbols}  # data gives no example
+        # A data-dependent symbol has no hint.
+        self.hints = {each: int(self._known.get(each, 8)) for each in self._symbols}
         self._decisions: list[tuple[Formula, bool]] = []
 
     def at(self, values: Values) -> Sequence[Like]:
@@ -52,7 +53,7 @@ class _Sizes:
         return self._rule([[_at(size, values) for size in shape] for shape in self._sizes])
 
     def numbers(self, values: Values) -> dict[int, int]:
-        """What each `Name` then is."""
+        """The value of each `Name`, for those values."""
         return {number: _at(size, values) for number, size in self.named.items()}
 
     def formulas(self) -> Sequence[Like] | None:

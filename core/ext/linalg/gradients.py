@@ -19,7 +19,7 @@ from ext.linalg.primitives import Primitives, adjoint, any_on_host
 
 Shares = dict[str, Any]
 
-_DEPENDS = 1e-2  # a slope along a free choice that rounding cannot explain
+_DEPENDS = 1e-2  # a derivative along a free choice that is too large to be rounding error
 
 
 def _eye(x: DispatchTensor) -> DispatchTensor:
@@ -47,12 +47,12 @@ def _over(x: DispatchTensor, divisor: DispatchTensor, matters: DispatchTensor) -
 
 
 def _over_gaps(x: DispatchTensor, values: DispatchTensor, used: DispatchTensor) -> DispatchTensor:
-    """x[i, j] / (values[j] - values[i]) off the diagonal. Equal values harm only a loss that uses their vectors."""
+    """x[i, j] / (values[j] - values[i]) off the diagonal. Equal values matter only if the loss uses their vectors."""
     return _over(x, values[..., None, :] - values[..., None], (used | used.mT) & ~_eye(x))
 
 
 def _without_extra_columns(basis: DispatchTensor, grad: DispatchTensor, k: int) -> tuple[DispatchTensor, ...]:
-    """The first k columns, and a gradient for them that stands for the others too: those span their complement."""
+    """The first k columns, and a gradient for them that also accounts for the others, which span their complement."""
     if basis.shape[-1] == k:
         return basis, grad
     extra, extra_grad = basis[..., k:], grad[..., k:]

@@ -23,7 +23,7 @@ from ext.ops.statistics import floating, root, rounded_back, squared_size
 
 
 def _extreme(sizes: DispatchTensor, greatest: bool, axis: Axes, keepdims: bool = False) -> DispatchTensor:
-    """The greatest of no sizes is 0."""
+    """The maximum or the minimum of some magnitudes. The maximum of none is 0."""
     reduce = ops.min if not greatest else ops.max if sizes.size else ops.sum
     return reduce(sizes, axis=axis, keepdims=keepdims)
 
@@ -34,7 +34,7 @@ def _norm(x: DispatchTensor, order: float, axis: Axes, keepdims: bool) -> Dispat
         return _extreme(sizes, order > 0, axis, keepdims)
     if order in (0, 1):
         return ops.sum(sizes if order else ops.astype(x != 0, sizes.dtype), axis=axis, keepdims=keepdims)
-    # Dividing by the size that counts most keeps the powers from overflowing. The norm does not depend on it.
+    # Dividing by the dominant magnitude keeps the powers from overflowing. The norm does not depend on it.
     unit = _extreme(sizes.detach(), order > 0 or not sizes.size, axis, keepdims=True)
     unit = ops.where((unit > ops.finfo(unit).smallest_normal) & ops.isfinite(unit), unit, 1)
     powers = squared_size(x / unit) if order == 2 else (sizes / unit) ** float(order)

@@ -49,7 +49,7 @@ class _Primitives:
 
     @staticmethod
     def slogdet(a: FloatTensor) -> tuple[FloatTensor, FloatTensor]:
-        """The determinant's sign, and the logarithm of its size."""
+        """The determinant's sign, and the logarithm of its magnitude."""
         raise NotImplementedError
 
     @staticmethod
@@ -75,7 +75,7 @@ class _Primitives:
 
 @extension(name="ext.linalg.cores")
 class _Cores:
-    """What the kernels of some primitives call, so that a GPU's library need not handle NaN, overflow or underflow."""
+    """The inner solvers, which get scaled and finite matrices. So a GPU's library need not handle NaN or overflow."""
 
     @staticmethod
     def pivots(a: FloatTensor) -> FloatTensor:
@@ -116,7 +116,7 @@ def failure(name: str, problem: str, failed: Any) -> LinAlgError:
 
 
 def any_on_host(mask: DispatchTensor) -> bool:
-    """Wait for a mask. Under `ext.jit`, each replay then makes the whole call of the op that asks."""
+    """Read a mask back. Under `ext.jit`, each replay then repeats the whole call of the op that reads it."""
     watching.tell("unseen")
     with watching.only():
         return bool((mask if mask.size <= 1 << 16 else ops.any(mask)).numpy().any())

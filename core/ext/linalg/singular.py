@@ -1,6 +1,6 @@
 """Singular values and their first two derivatives, which stay finite where values are equal or zero.
 
-A backend with no SVD gets Jacobi's one-sided method, made of ops: pairs of rows are turned until all are orthogonal.
+A backend with no SVD gets Jacobi's one-sided method, made of ops: pairs of rows are rotated until all are orthogonal.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def _orthogonal(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, Disp
     half = (count + 1) // 2
     rows = ops.zeros((*batch, 2 * half, n + count), dtype=x.dtype, device=x.device)
     rows[..., :count, :n], rows[..., n:] = x / unit, ops.eye(2 * half, count, dtype=x.dtype, device=x.device)
-    # As at a tournament, all but the first move round, so that each meets every other and then is back in its place.
+    # Round-robin order: all rows but the first rotate, so that each meets every other and returns to its place.
     ring = [*range(1, half), *range(2 * half - 1, half - 1, -1)]
     source = dict(zip(ring, ring[-1:] + ring[:-1]))
     following = ops.asarray([source.get(place, 0) for place in range(2 * half)], dtype=dtypes.int32, device=x.device)
@@ -61,7 +61,7 @@ def _orthogonal(x: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, Disp
 class _Singular:
     @staticmethod
     def decomposed(x: FloatTensor) -> tuple[FloatTensor, FloatTensor, FloatTensor]:
-        """S, U^H and V^H of x = U S V^H, which has no more rows than columns. Only S passes a gradient on."""
+        """S, U^H and V^H of x = U S V^H, which has no more rows than columns. Only S is differentiable."""
         if not _has_svd(x):
             return _orthogonal(x)
         values, u, vh = Primitives.svd(x, True, False)
@@ -78,7 +78,7 @@ def _has_svd(x: DispatchTensor) -> bool:
 
 
 def singular_values(x: DispatchTensor) -> DispatchTensor:
-    """Of the matrices in the last two axes, descending."""
+    """The singular values of the matrices in the last two axes, descending."""
     if _has_svd(x) and not x._followed():
         return Primitives.svd(x, False, False)[0]
     return ops.sort(_Singular.decomposed(x if x.shape[-2] <= x.shape[-1] else x.mT)[0], descending=True)

@@ -40,7 +40,7 @@ def _solve(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
 
 
 def _significant(subject: str, s: DispatchTensor, a: DispatchTensor, rtol: Any) -> DispatchTensor:
-    """Which singular values count. NaN does, so that it reaches the result."""
+    """Which singular values are above the cutoff. NaN counts as above, so that it propagates to the result."""
     if rtol is None:
         rtol = max(a.shape[-2:]) * ops.finfo(a).eps
     elif isinstance(rtol, DispatchTensor):
@@ -103,7 +103,9 @@ class _Solving:
 
     @staticmethod
     def pinv(x: DenseTensor, /, *, rtol: FloatTensor | float | None = None) -> FloatTensor:
-        """The pseudo-inverse. Singular values up to `rtol` times the greatest count as 0; by default max(m, n) eps.
+        """The pseudo-inverse.
+
+        Singular values up to `rtol` times the largest count as 0. `rtol` defaults to max(m, n) eps.
 
         >>> ext.linalg.pinv(ext.asarray([[1.0, 1.0]])).tolist()
         [[0.5], [0.5]]

@@ -55,7 +55,7 @@ class _Channels:
     ) -> FloatTensor:
         """`(x - mean) / sqrt(variance + eps) * weight + bias` for each channel, with the running statistics.
 
-        With `training` it uses those of the batch, and moves the running ones towards them **in place**.
+        With `training` it uses the batch's statistics instead, and updates the running ones **in place**.
 
         >>> ext.nn.batch_norm(ext.asarray([[1.0], [3.0]]), training=True).tolist()
         [[-1.0], [1.0]]
@@ -88,7 +88,7 @@ class _Channels:
         *,
         eps: float = 1e-5,
     ) -> FloatTensor:
-        """Normalises each item's groups of neighbouring channels, then scales and shifts each channel.
+        """Normalises each sample's groups of adjacent channels, then scales and shifts each channel.
 
         >>> ext.nn.group_norm(ext.asarray([[1.0, 3.0, 10.0, 30.0]]), num_groups=2).tolist()
         [[-1.0, 1.0, -1.0, 1.0]]

@@ -18,7 +18,7 @@ from ext.kernels.sizing import fresh
 from ext.nn.common import as_rows, into, require_real, shaped, widened
 from ext.ops import bounds, checks, gathering, reduce_paths
 
-_MAX_HELD = 32768  # the longest row that a GPU's group keeps in registers
+_MAX_HELD = 32768  # the longest row that a thread block keeps in registers
 
 
 def _checked_axis(subject: str, x: DispatchTensor, axis: int) -> int:
@@ -78,7 +78,7 @@ class _Classification:
 class _Losses:
     @staticmethod
     def loss(x: FloatTensor, labels: IntTensor, reduction: str, ignored: int | None) -> tuple[FloatTensor, ...]:
-        """For a matrix: the cross-entropy, and then whatever `loss_gradient` can use."""
+        """For a matrix: the cross-entropy, and then the values that are saved for `loss_gradient`."""
         counts, index = _counted(labels, x.shape[1], ignored)
         chosen = gathering.pick(log_softmax(widened(x))[..., None], index[:, None, None])[:, 0, 0]
         losses = -chosen if counts is None else ops.where(counts, -chosen, 0)
@@ -103,9 +103,9 @@ class _Losses:
 
     @staticmethod
     def softmax_gradient(grad: FloatTensor, y: FloatTensor, axis: int, log: bool) -> FloatTensor:
-        """From the result `y` of `softmax`, or with `log` of `log_softmax`."""
+        """The input's gradient, from the result `y` of `softmax`, or of `log_softmax` if `log`."""
         total = ops.sum(widened(grad) if log else widened(grad) * y, axis=axis, keepdims=True)
-        found: DispatchTensor = _pulled_back(grad, y, total, log)
+        found: DispatchTensor = _softmax_vjp(grad, y, total, log)
         return found
 
 
@@ -128,7 +128,7 @@ def _checked_loss(
 
 
 def _counted(labels: DispatchTensor, classes: int, ignored: int | None) -> tuple[DispatchTensor | None, DispatchTensor]:
-    """Which labels count, unless all do; and the labels checked, with 0 for the others."""
+    """The mask of the labels that count (None if all do), and the checked labels, with 0 for the ignored ones."""
     counts = None if ignored is None else labels != ignored
     return counts, bounds.in_range(
         labels if counts is None else ops.where(counts, labels, 0), classes, "cross_entropy", False
@@ -140,13 +140,13 @@ def _divisor(labels: DispatchTensor, counts: DispatchTensor | None) -> Any:
 
 
 @kl.elementwise
-def _pulled_back(grad: Any, y: Any, total: Any, log: kl.Const[bool]) -> Any:
+def _softmax_vjp(grad: Any, y: Any, total: Any, log: kl.Const[bool]) -> Any:
     return grad - kl.exp(y) * total if log else y * (grad - total)
 
 
 @kl.elementwise
-def _finished(x: Any, top: Any, total: Any, log: kl.Const[bool]) -> Any:
-    return x - top - total if log else kl.exp(x - top) * total
+def _softmax_from_statistics(x: Any, row_max: Any, total: Any, log: kl.Const[bool]) -> Any:
+    return x - row_max - total if log else kl.exp(x - row_max) * total
 
 
 def _in_rows(x: DispatchTensor, axis: int) -> bool:
@@ -162,10 +162,10 @@ def _softmax(name: str, x: DispatchTensor, axis: int) -> DispatchTensor:
     if x.size and _in_rows(x, at):
         rows.softmax.launch(as_rows(x), as_rows(out), log)
     elif x.size:
-        top, total = (
+        row_max, total = (
             reduce_paths.kept(each, x.shape, (at,)) for each in fold(x, name, (at,), [dtypes.widened(x.dtype)] * 2)
         )
-        into(_finished, out, x, top, total, log)
+        into(_softmax_from_statistics, out, x, row_max, total, log)
     return out
 
 
@@ -182,30 +182,34 @@ def _softmax_gradient(grad: DispatchTensor, y: DispatchTensor, axis: int, log: b
         terms, other = (grad, None) if log else reduce_paths.alike(grad, y)
         (total,) = fold(terms, "add" if log else "dot", (at,), [dtypes.widened(y.dtype)], other=other)
         total = reduce_paths.kept(total, y.shape, (at,))
-        into(_pulled_back, out, grad, y, total, log)
+        into(_softmax_vjp, out, grad, y, total, log)
     return out
 
 
 @implements(_Losses.loss, KERNELS)
 def _loss(x: DispatchTensor, labels: DispatchTensor, reduction: str, ignored: int | None) -> Any:
-    """It keeps each row's maximum and logarithm of the sum of powers, and the count of a mean that ignores labels."""
+    """It saves each row's maximum and log of the sum of exponentials, and the count of a mean that ignores labels."""
     if not x.size:
         return NotImplemented
     wide, counting = dtypes.widened(x.dtype), reduction == "mean" and ignored is not None
-    top, log = fold(x, "log_softmax", (1,), [wide] * 2)
+    row_max, log = fold(x, "log_softmax", (1,), [wide] * 2)
     table = fresh(x, (1 + counting, labels.size), x.dtype if reduction == "none" else wide)
     with bounds.checking("cross_entropy", labels, x.shape[1], False) as check:
-        rows.losses.launch(x, labels, top, log, table, _ignored(labels, ignored), *check[:2], threads=labels.size)
+        rows.losses.launch(x, labels, row_max, log, table, _ignored(labels, ignored), *check[:2], threads=labels.size)
     if reduction == "none":
-        return table[0], top, log
+        return table[0], row_max, log
     if not counting:
-        return fold(table, "add" if reduction == "sum" else "mean", (0, 1), [x.dtype], float(labels.size))[0], top, log
+        return (
+            fold(table, "add" if reduction == "sum" else "mean", (0, 1), [x.dtype], float(labels.size))[0],
+            row_max,
+            log,
+        )
     total, count = fold(table, "add", (1,), [wide])[0]
-    return ops.astype(total / count, x.dtype, copy=False), top, log, count
+    return ops.astype(total / count, x.dtype, copy=False), row_max, log, count
 
 
 def _ignored(labels: DispatchTensor, ignored: int | None) -> int | None:
-    """None if no label can equal it."""
+    """The ignored label; None if no label can equal it."""
     return int(ignored) if ignored is not None and dtypes.fits(ignored, labels.dtype) else None
 
 
@@ -220,10 +224,12 @@ def _loss_gradient(
 ) -> Any:
     if not kept:
         return NotImplemented
-    top, log, *count = kept
+    row_max, log, *count = kept
     scale = ops.broadcast_to(grad / count[0] if count else grad, labels.shape)
     factor = 1 / labels.size if reduction == "mean" and not count else 1.0
-    rows.loss_gradient.launch(x, labels, top, log, scale, out := ops.empty_like(x), factor, _ignored(labels, ignored))
+    rows.loss_gradient.launch(
+        x, labels, row_max, log, scale, out := ops.empty_like(x), factor, _ignored(labels, ignored)
+    )
     return out
 
 

@@ -37,7 +37,7 @@ def as_rows(x: DispatchTensor) -> DispatchTensor:
 
 
 def shaped(x: DispatchTensor, shape: tuple[int, ...]) -> DispatchTensor:
-    """`x` in this shape, at no cost if it has it."""
+    """`x` reshaped. It costs nothing if `x` already has the shape."""
     return x if x.shape == shape else ops.reshape(x, shape)
 
 
@@ -48,12 +48,12 @@ def _saturated(index: Any) -> Any:
 
 
 def as_int32(index: DispatchTensor) -> DispatchTensor:
-    """Integers of any dtype. Those that do not fit become ones that lie outside any axis too."""
+    """Integers of any dtype, as int32. Those that do not fit become values that are out of bounds for every axis."""
     return index if index.dtype is dtypes.int32 else _saturated(index)
 
 
 def as_entries(index: DispatchTensor) -> DispatchTensor:
-    """Integers as an index table, in which the negative ones are too large for any axis."""
+    """Integers as an index table. Negative ones become too large for any axis."""
     if index.dtype is dtypes.uint32:
         return index
     signed = as_int32(index)

@@ -1,7 +1,7 @@
 """A convolution and its two gradients, as matmuls over an image's patches (implicit GEMM).
 
-Images are [batch, channel, *space], and weights [group, filter, channel, *taps]. The kernels want channels last in
-memory: an image that lies otherwise is copied once, and every result lies that way.
+Images are [batch, channel, *space], and weights [group, filter, channel, *taps]. The kernels need a channels-last
+layout. Any other image is copied once, and every result is channels-last.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ext.kernels.factors import Factor, factor_of
 from ext.kernels.matmul import multiply_into
 from ext.kernels.patches import Patches, Sweep
 
-_DEPTHWISE = 8  # the most channels times filters, in one group, that are too few for a matmul
+_DEPTHWISE = 8  # up to this many channels times filters in a group, a matmul is not worth using
 _POSITIONS_AT_ONCE = 2048
 
 
@@ -28,7 +28,7 @@ def _last(x: DispatchTensor, count: int) -> DispatchTensor:
 
 
 def _in_runs(x: DispatchTensor) -> DispatchTensor:
-    """`x`, or a copy, whose last axis is contiguous and padded with zeros to whole runs of 16 bytes."""
+    """`x`, or a copy, whose last axis is contiguous and zero-padded to a multiple of 16 bytes."""
     unit, length = min(16 // x.dtype.itemsize, 8), x.shape[-1]
     if x._layout.contiguous and not (length | x._layout.offset) % unit:
         return x
@@ -44,7 +44,7 @@ def _split(image: DispatchTensor, groups: int) -> DispatchTensor:
 
 
 def _as_matrix(image: DispatchTensor, sweeps: Sequence[Sweep], transposed: bool) -> Factor:
-    """The patches of an image that `_in_runs` has given."""
+    """The patches of an image from `_in_runs`, as a matrix (im2col, with no copy)."""
     if all(each == Sweep(n, 1, 1, each.step, 0) for each, n in zip(sweeps, image.shape[1:])):
         return factor_of(ops.moveaxis(ops.reshape(image, (-1, *image.shape[-2:])), 0, 1), transposed)
     patches = Patches(image, sweeps)
@@ -88,7 +88,7 @@ def forward(
 
 
 def _phases(sweep: Sweep, length: int) -> list[tuple[slice, slice, Sweep | None]]:
-    """For each class of input positions modulo the stride: those, the taps that reach them, and their sweep."""
+    """For each phase (input position modulo the stride): its positions, the taps that reach them, and their sweep."""
     found: list[tuple[slice, slice, Sweep | None]] = []
     apart = sweep.stride // math.gcd(sweep.stride, sweep.step)
     for phase in range(min(sweep.stride, length)):
@@ -103,7 +103,7 @@ def _phases(sweep: Sweep, length: int) -> list[tuple[slice, slice, Sweep | None]
 def input_gradient(
     grad: DispatchTensor, w: DispatchTensor, space: Sequence[int], sweeps: Sequence[Sweep]
 ) -> DispatchTensor:
-    """Each phase of a strided convolution is a convolution of its own, so that no product is with a zero."""
+    """Each phase of a strided convolution is a separate convolution, so no multiplication is by an inserted zero."""
     w = ops.moveaxis(w, 1, 2)
     image, shape = _prepared(grad, *w.shape[:2]), (grad.shape[0], *space, w.shape[0] * w.shape[1])
     phases = [tuple(zip(*each)) for each in itertools.product(*map(_phases, sweeps, space))]

@@ -1,4 +1,4 @@
-"""Layers whose weights may be quantized: they are read as they lie, and never copied."""
+"""Layers whose weights may be quantized. Kernels decode them on load, and never make a dense copy."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ext.ops import bounds, gathering
 from ext.quant.integers import as_integers
 from ext.quant.quantizing import dequantize
 
-_FEW_ROWS = 8  # up to here a product is bound by memory, and a vendor's library has no edge
+_FEW_ROWS = 8  # up to here a matmul is memory-bound, and a vendor's library is no faster
 
 
 def _result_dtype(x: DispatchTensor, w: DispatchTensor) -> dtypes.DType:
@@ -62,8 +62,8 @@ class _Weighted:
     ) -> FloatTensor:
         """`x @ w.T + bias`, for x [..., in] and w [out, in]. With quantized weights the result has the dtype of `x`.
 
-        If both are int8, or both one kind of fp8, their codes go to tensor cores as they are. A CPU multiplies an
-        `x` in int8 or Q8_0 by any weights with integer codes in integer arithmetic.
+        If both are int8, or both the same fp8 format, their codes go straight to tensor cores. A CPU uses integer
+        arithmetic if `x` is int8 or Q8_0, and the weights have integer codes.
 
         >>> x, w = ext.ones((1, 32)), ext.ones((2, 32))
         >>> ext.nn.linear(x, w, ext.asarray([0.0, 1.0])).tolist()
@@ -79,7 +79,7 @@ class _Weighted:
 
     @staticmethod
     def routed_linear(x: FloatTensor, w: FloatTensor | QuantizedTensor, experts: IntTensor) -> FloatTensor:
-        """`x[t] @ w[experts[t]].T` for x [t, in] and w [e, out, in]; zeros where there is no such expert.
+        """A mixture of experts: `x[t] @ w[experts[t]].T` for x [t, in] and w [e, out, in]. A bad expert gives zeros.
 
         >>> w = ext.stack([ext.ones((1, 4)), -ext.ones((1, 4))])  # two experts
         >>> ext.nn.routed_linear(ext.ones((3, 4)), w, ext.asarray([1, 0, 1])).tolist()
@@ -89,7 +89,7 @@ class _Weighted:
 
     @staticmethod
     def embedding(ids: IntTensor, w: FloatTensor | QuantizedTensor) -> FloatTensor:
-        """The rows of w [count, size] that `ids` name, as `[*ids.shape, size]`. An id outside raises `OutOfBounds`.
+        """The rows of w [count, size] at `ids`, as `[*ids.shape, size]`. An id out of range raises `OutOfBounds`.
 
         >>> ext.nn.embedding(ext.asarray([1, 1, 0]), ext.asarray([[1.0, 2.0], [3.0, 4.0]])).tolist()
         [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
@@ -107,7 +107,7 @@ embedding = _Weighted.embedding
 class _Routed:
     @staticmethod
     def routed_outer(rows: FloatTensor, x: FloatTensor, experts: IntTensor, count: int) -> FloatTensor:
-        """For each of `count` experts, `rows.T @ x` over those that chose it."""
+        """For each of `count` experts, `rows.T @ x` over the rows that are routed to it."""
         raise NotImplementedError
 
 
@@ -122,7 +122,7 @@ class _Transposed:
 
 
 def _product(x: DispatchTensor, w: DispatchTensor, transposed: bool, bias: Any, experts: Any) -> DispatchTensor:
-    """A matrix times weights whose last two axes are "n" and "k", or if `transposed` the reverse."""
+    """A matrix times weights whose last two axes are (n, k), or (k, n) if `transposed`."""
     dtype = _result_dtype(x, w)
     out = ops.empty((x.shape[0], w.shape[-2 + transposed]), dtype=dtype, device=x.device)
     if experts is not None:

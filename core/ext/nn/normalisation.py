@@ -70,7 +70,7 @@ layer_norm = _Normalisation.layer_norm
 
 
 def _is_long(x: DispatchTensor) -> bool:
-    """Whether a row is more than one block holds, as those of `group_norm` often are."""
+    """Whether a row is too long for one block, as those of `group_norm` often are."""
     return x.shape[1] > _MAX_FUSED
 
 
@@ -108,7 +108,7 @@ class _Gradients:
         for_weight: DType | None,
         for_bias: DType | None,
     ) -> tuple[FloatTensor, ...]:
-        """For matrices: the gradient of `x`, and then those of the weight and the bias, if they are given dtypes."""
+        """For matrices: the gradient of `x`, and then those of the weight and the bias, if their dtypes are given."""
         g, wide = widened(grad), widened(x)
         centred = wide - ops.mean(wide, axis=1, keepdims=True) if centre else wide
         factor = 1 / ops.sqrt(ops.mean(centred * centred, axis=1, keepdims=True) + eps)
@@ -133,7 +133,7 @@ def _norm_gradients(
         return (standardised_gradients(grad[None], x[None], None, eps)[0][0],)
     if not x.size or _is_long(x):
         return NotImplemented
-    # A block's sums cost as much as a few of its rows, so blocks are as few as keep the device busy.
+    # Writing a block's partial sums costs as much as a few rows, so use the fewest blocks that fill the device.
     blocks = properties.compute_units * (4 if properties.kind == "cpu" else 12288 // power_of_two(max(n, 1024)) or 1)
     unit = max(2048 // power_of_two(n), 1)
     span = -(-min(-(-count // blocks), _MAX_ROWS) // unit) * unit

@@ -43,7 +43,7 @@ def _inside(shape: tuple[int, ...], widths: Widths) -> tuple[slice, ...]:
 
 @kl.func
 def _source(place: Any, extent: Any, mode: str) -> Any:
-    """The element that a place on a padded axis repeats. Places count from the first element."""
+    """The source element of a position on a padded axis. Positions count from the first unpadded element."""
     if mode == "edge":
         return min(max(place, 0), extent - 1)
     if mode == "wrap":
@@ -112,7 +112,7 @@ pad = _Padding.pad
 def _pad(
     x: kl.In, out: kl.Out, before: tuple[int, ...], mode: kl.Const[str], value: kl.Const[Any], repeats: kl.Const[int]
 ) -> None:
-    """A thread takes `repeats` places along the first axis, which share the work of finding the rest."""
+    """A thread takes `repeats` positions along the first axis, which share the index arithmetic of the other axes."""
     rest = [kl.global_id(axis) for axis in range(1, x.ndim)]
     targets = [(kl.global_id(0) + k * kl.global_size(0), *rest) for k in range(repeats)]
     sources = [[i - first for i, first in zip(at, before)] for at in targets]

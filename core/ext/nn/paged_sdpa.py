@@ -15,11 +15,11 @@ from ext.kernels import decode, decode_cpu, decode_tiles
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_int32, require_real, shaped
 from ext.nn.paging import paged
-from ext.nn.sdpa import WIDEST_HEAD, checked_window, factor_of, forward_for
+from ext.nn.sdpa import WIDEST_HEAD, checked_window, forward_for, operand_dtype
 from ext.ops import checks
 from ext.tiles.operand import Operand
 
-_SHORTEST_PROMPT = 16  # queries; fewer leave most of a tile empty, and need their keys split among groups
+_SHORTEST_PROMPT = 16  # queries; fewer would leave most of a tile empty, so they take the split-KV decode kernel
 
 
 @extension(name="ext.nn")
@@ -35,11 +35,12 @@ class _Attention:
         scale: float | None = None,
         window: int | None = None,
     ) -> FloatTensor:
-        """Attend with q [b, h, d] or [b, t, h, d] to the first `lengths` [b] tokens that a table [b, pages] places.
+        """Attention of q [b, h, d] or [b, t, h, d] over a paged KV cache.
 
-        The pools are [pages, page, kv_h, d], and h / kv_h query heads share a KV head. The t queries are a
-        sequence's last tokens, and each sees those up to itself, or only the last `window` of them. `scale` defaults to
-        1 / sqrt(d). A query that sees nothing gives zeros, and one that sees a token with no page NaN.
+        The pools are [pages, page, kv_h, d], and each h / kv_h query heads share a KV head. `table` [b, pages] lists
+        each sequence's pages, and `lengths` [b] counts its tokens. The t queries are a sequence's last tokens. Each
+        sees the tokens up to itself, or only the last `window` of those. `scale` defaults to 1 / sqrt(d). A query that
+        sees nothing gives zeros. One that sees a token with no page gives NaN.
 
         >>> keys, values = ext.ones((4, 2, 1, 4)), ext.full((4, 2, 1, 4), 7.0)  # 4 pages of 2 tokens
         >>> table, lengths = ext.asarray([[3, 1]]), ext.asarray([3])
@@ -83,7 +84,7 @@ def _paged_attention(
         alike = all(
             pool.kind == "quantized" or pool.dtype is q.dtype or pool.dtype.bits == 8 for pool in (k_pool, v_pool)
         )
-        factor = factor_of(q.dtype) if alike else dtypes.widened(q.dtype)
+        factor = operand_dtype(q.dtype) if alike else dtypes.widened(q.dtype)
         variant, out = (
             prefill.Variant(factor, 1e-30 < scale < 1e30, ragged_queries=True),
             ops.empty(full, dtype=q.dtype, device=device),
@@ -106,7 +107,7 @@ def _decoded(
     lengths: DispatchTensor,
     limits: tuple[int, float, int | None],
 ) -> DispatchTensor:
-    """For a few queries. `limits` are the kernels' pages, scale and window."""
+    """The decode path, for a few queries. `limits` are the kernels' pages, scale and window."""
     (b, t, h, d), properties, table = q.shape, q.device.properties, entries.values
     sharing, on_cpu = h // k_pool.shape[2], properties.kind == "cpu"
     by_tiles = decode_tiles.serves(q, k_pool, v_pool) and table.size > 0
@@ -132,7 +133,10 @@ def _decoded(
 
 
 def _splits(properties: Properties, groups: int, tokens: int) -> int:
-    """Enough to fill the device; and on a GPU more for a long sequence, which would otherwise finish last by far."""
+    """The number of KV splits: enough to fill the device.
+
+    On a GPU a long sequence gets more, or it would finish last.
+    """
     units = properties.compute_units
     if properties.kind == "cpu":
         return max(min(2 * units // groups, tokens // 256, decode.MOST_SPLITS), 1)

@@ -1,4 +1,4 @@
-"""Writing to a pool of pages."""
+"""Writing to a paged KV cache."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ class _Paging:
     def paged_write(
         pool: Mut[FloatTensor] | Mut[QuantizedTensor], table: IntTensor, positions: IntTensor, values: FloatTensor
     ) -> None:
-        """Put values [b, heads, d] or [b, t, heads, d] in a pool [pages, page, heads, d], through a table [b, pages].
+        """Write values [b, heads, d] or [b, t, heads, d] to a pool [pages, page, heads, d], through a table [b, pages].
 
-        `positions` is [b, t], or [b] for the first of each sequence's. A position that is negative or has no page is
-        skipped. A quantized pool gets new scales for these rows; one for the whole pool stays, and values saturate.
-        Of rows that land in one slot the last wins, except that with t = 1 the sequences' slots must differ.
+        `positions` is [b, t], or [b] for each sequence's first position. A position that is negative or has no page is
+        skipped. A quantized pool gets new scales for these rows. A scale for the whole pool does not change, so values
+        saturate. If several rows land in one slot, the last wins. With t = 1, the sequences' slots must differ.
 
         >>> pool, table = ext.zeros((3, 2, 1, 1)), ext.asarray([[2, 0]])  # 3 pages of 2 tokens
         >>> ext.nn.paged_write(pool, table, ext.asarray([1]), ext.ones((1, 2, 1, 1)))  # positions 1 and 2

@@ -25,7 +25,7 @@ Sizes = int | Sequence[int]
 
 
 class _Axis(NamedTuple):
-    """How windows lie along one axis."""
+    """The pooling windows along one axis."""
 
     size: int
     stride: int
@@ -79,7 +79,10 @@ def _by_slices(x: DispatchTensor, axes: tuple[_Axis, ...], counts: tuple[int, ..
 class _Pooled:
     @staticmethod
     def pooled(x: FloatTensor, axes: tuple[_Axis, ...], counts: tuple[int, ...], kind: str) -> FloatTensor:
-        """The "max" or "mean" of `counts` windows along each last axis; or the "mean inside", without the padding."""
+        """Pool `counts` windows along each last axis.
+
+        `kind` is "max", "mean", or "mean inside", which ignores padding.
+        """
         return _by_slices(x, axes, counts, kind)
 
     @staticmethod
@@ -92,7 +95,7 @@ class _Pooled:
 
 @kl.kernel
 def _pool(x: kl.In, out: kl.Out, axes: kl.Const[tuple[_Axis, ...]], kind: kl.Const[str]) -> None:
-    """With the kind "winner", it gives the number of the tap that "max" takes."""
+    """With the kind "winner", it gives the argmax within each window."""
     plane, place = kl.global_id(0), [kl.global_id(1 + k) for k in range(3)]
     starts = [at * axis.stride - axis.padding for at, axis in zip(place, axes)]
     nothing = -math.inf if kind in ("max", "winner") else 0
@@ -116,7 +119,10 @@ _pool._fusing(out=math.inf)
 
 @kl.func
 def _covering(position: Any, back: Any, axis: Any) -> Any:
-    """The window that lies `back` before the last to start by a position; -1 if no tap of it is there. And that tap."""
+    """A window that may cover a position, and the position's tap in it. The window is -1 if it has no such tap.
+
+    It is `back` windows before the last one that starts at or before the position.
+    """
     window = (position + axis.padding) // axis.stride - back
     offset = position + axis.padding - window * axis.stride
     return kl.where((offset < axis.reach) & (offset % axis.dilation == 0), window, -1), offset // axis.dilation
@@ -126,7 +132,7 @@ def _covering(position: Any, back: Any, axis: Any) -> Any:
 def _unpool(
     grad: kl.In, winners: kl.In | None, out: kl.Out, axes: kl.Const[tuple[_Axis, ...]], kind: kl.Const[str]
 ) -> None:
-    """Each element collects from the windows that cover it, so there are no atomics."""
+    """Each element gathers from the windows that cover it, so there are no atomics."""
     plane, place = kl.global_id(0), [kl.global_id(1 + k) for k in range(3)]
     total, counts = kl.cast(0, kl.widened(grad.dtype)), [-(-axis.reach // axis.stride) for axis in axes]
     for i in range(counts[0]):
@@ -220,7 +226,7 @@ def _declare(rank: int) -> Any:
         *,
         ceil_mode: bool = False,
     ) -> FloatTensor:
-        """The greatest value in each window of the last axes. The first of several equal ones gets the gradient."""
+        """The maximum of each window of the last axes. In a tie, the first element gets the gradient."""
         return _checked_pool(x, rank, "max", kernel_size, stride, padding, dilation, ceil_mode)
 
     def avg_pool(

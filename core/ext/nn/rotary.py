@@ -18,7 +18,7 @@ from ext.lang.recording import replayed
 from ext.nn.common import require_real, shaped
 from ext.ops import checks
 
-_HEADS = 4  # that share one thread's sine and cosine
+_HEADS = 4  # heads that share one thread's sine and cosine
 
 
 @extension(autodiff=True, name="ext.nn")
@@ -37,7 +37,7 @@ class _Rotary:
         `positions` broadcasts to [...].
 
         A pair is (i, i + d/2) as in Llama and GPT-NeoX, or if `interleaved` (2i, 2i + 1) as in GPT-J and GGUF files.
-        `frequencies` [r] takes the place of the powers of `base`, and only the first 2r values are then rotated.
+        `frequencies` [r] replaces the powers of `base`, and only the first 2r values are then rotated.
 
         >>> ext.nn.rope(ext.asarray([[[1.0, 0.0]]]), ext.asarray([1])).tolist()  # cos(1), sin(1)
         [[[0.5403, 0.8415]]]
@@ -49,7 +49,7 @@ rope = _Rotary.rope
 
 
 @kl.kernel
-def _turn(x: kl.In, positions: kl.In, frequencies: kl.In, out: kl.Out, interleaved: kl.Const[bool]) -> None:
+def _rotate(x: kl.In, positions: kl.In, frequencies: kl.In, out: kl.Out, interleaved: kl.Const[bool]) -> None:
     token, start, i = kl.global_id(0), kl.global_id(1) * _HEADS, kl.global_id(2)
     pairs = frequencies.shape[0]
     real = kl.widened(x.dtype)
@@ -70,7 +70,7 @@ def _turn(x: kl.In, positions: kl.In, frequencies: kl.In, out: kl.Out, interleav
 def _powers(x: DispatchTensor, base: float) -> DispatchTensor:
     size, dtype, cache = x.shape[-1], dtypes.widened(dtypes.component(x.dtype)), x.device.engine.cache
     if size % 2:
-        raise ShapeError(f"rope: a head of {size} values cannot be cut into pairs; pass frequencies= to turn a part")
+        raise ShapeError(f"rope: a head of {size} values cannot be cut into pairs; pass frequencies= to rotate a part")
     if not 0 < checks.real("rope", "base", base) < math.inf:
         raise InvalidArgument(f"rope: base={base} must be positive")
     powers = cache.get("rope", (size, base, dtype), DispatchTensor)
@@ -85,11 +85,11 @@ def _rope(
     x: DispatchTensor, positions: DispatchTensor, base: float, interleaved: bool, frequencies: DispatchTensor | None
 ) -> DispatchTensor:
     given = _powers(x, base) if frequencies is None and x.ndim > 1 else frequencies
-    return _turned(x, positions, given, bool(interleaved))
+    return _rotated(x, positions, given, bool(interleaved))
 
 
 @replayed
-def _turned(x: DispatchTensor, positions: DispatchTensor, frequencies: Any, interleaved: bool) -> DispatchTensor:
+def _rotated(x: DispatchTensor, positions: DispatchTensor, frequencies: Any, interleaved: bool) -> DispatchTensor:
     require_real("rope", x, frequencies)
     lead = x.shape[:-2]
     fits = positions.ndim <= len(lead) and all(n in (1, m) for n, m in zip(positions.shape[::-1], lead[::-1]))
@@ -101,7 +101,7 @@ def _turned(x: DispatchTensor, positions: DispatchTensor, frequencies: Any, inte
     out = ops.empty(shape, dtype=x.dtype, device=x.device)
     each = shaped(positions if positions.shape == lead else ops.broadcast_to(positions, lead), shape[:1])
     threads = (shape[0], -(-shape[1] // _HEADS), shape[2] - frequencies.size)
-    _turn.launch(shaped(x, shape), each, frequencies, out, interleaved, threads=threads)
+    _rotate.launch(shaped(x, shape), each, frequencies, out, interleaved, threads=threads)
     return shaped(out, x.shape)
 
 

@@ -28,7 +28,7 @@ Optional = DispatchTensor | None
 
 WIDEST_HEAD = 512
 _LARGE_TILES, _MANY_KEYS = kernels.forward.schedule(m=128, n=128), 768
-# With no tensor cores, threads multiply from shared memory, and each needs a tile of its own that repays its loads.
+# With no tensor cores, threads multiply from shared memory. Each needs a register tile large enough to repay its loads.
 _FLOAT32_TILES = {
     kernels.forward: kernels.forward.schedule(m=128, n=64, subgroups=8, stages=2),
     kernels.backward_queries: kernels.backward_queries.schedule(m=128, n=32, subgroups=4, stages=2),
@@ -54,12 +54,15 @@ class _Attention:
     ) -> FloatTensor:
         """`softmax(q k^T scale) v`, for q [b, t, h, d] and k, v [b, s, kv_h, d], in memory linear in t and s.
 
-        Each h / kv_h query heads share a KV head (GQA). v's last axis may differ from d. Query i stands at position
-        i + s - t. With `causal` it sees no later key, and with `window` only keys fewer than that many positions away.
-        `mask` broadcasts to [b, h, t, s]: a key is seen where a boolean one is true, and a float one is added to the
-        scores. `lengths` [b] hides each sequence's keys from there on, which may hold anything. `score` is a `kl.func`
-        (s, b, h, i, j) -> s of one scaled score, applied before any mask. `scale` defaults to 1 / sqrt(d). A query that
-        sees nothing gives zeros.
+        Each h / kv_h query heads share a KV head (GQA). v's last axis may differ from d. `scale` defaults to 1 /
+        sqrt(d).
+
+        Query i is at position i + s - t. With `causal` it sees no later key, and with `window` only keys fewer than
+        that many positions away. A query that sees nothing gives zeros.
+
+        `mask` broadcasts to [b, h, t, s]. A boolean mask is true where a key is seen, and a float mask is added to the
+        scores. `lengths` [b] hides each sequence's keys from that position on, and those may hold anything. `score` is
+        a `kl.func` (s, b, h, i, j) -> s that modifies one scaled score, before any mask.
 
         >>> q = k = ext.ones((1, 3, 1, 4))  # equal scores, so each query averages the values that it sees
         >>> v = ext.ones((1, 3, 1, 4)) * ext.arange(3.0)[:, None, None]
@@ -100,7 +103,7 @@ class _Attention:
         settings: tuple[float, int | None, int | None],
         score: Func | None,
     ) -> tuple[FloatTensor, ...]:
-        """The gradients of the `wanted` ones of q, k, v and mask, from the result's, which is `first`."""
+        """The gradients of the `wanted` ones among q, k, v and mask. `first` is the result's gradient."""
         return _composed_gradients(first, wanted, {"q": q, "k": k, "v": v, "mask": mask}, lengths, *settings, score)
 
 
@@ -130,7 +133,7 @@ def _checked(
     lengths: Optional,
     score: Func | None,
 ) -> tuple[float, int | None, int | None]:
-    """The scale, and how many positions before and after its own a query sees."""
+    """The scale, and how many positions a query sees before and after its own."""
     require_real("attention", q, k, v, mask)
     fits = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[::3] == k.shape[::3]
     if not fits or (q.shape[2] % k.shape[2] if k.shape[2] else q.shape[2]):
@@ -186,7 +189,7 @@ def composed(
     after: int | None,
     score: Func | None,
 ) -> DispatchTensor:
-    """For a backend with no compiler, and for empty or very wide tensors. It holds all the scores."""
+    """For a backend with no compiler, and for empty or very wide tensors. It materialises all the scores."""
     sharing, shift = q.shape[2] // max(k.shape[2], 1), k.shape[1] - q.shape[1]
     b, h, i, j = (
         ops.reshape(ops.arange(n, dtype=dtypes.int32, device=q.device), (n, *[1] * rest))
@@ -215,15 +218,15 @@ def _composed_gradients(grad: Any, wanted: tuple[str, ...], given: dict[str, Any
     return pullback(grad)
 
 
-def factor_of(dtype: DType) -> DType:
-    """What tensors of a dtype are multiplied in. Weights would not survive 8 bits."""
+def operand_dtype(dtype: DType) -> DType:
+    """The matmul operand dtype for tensors of a dtype. Softmax weights need more than 8 bits."""
     return dtypes.bfloat16 if dtype.bits == 8 else dtype
 
 
 def _arguments(
     q: DispatchTensor, k: DispatchTensor, v: DispatchTensor, mask: Optional, lengths: Optional, *settings: Any
 ) -> tuple[Any, ...]:
-    """What every kernel's arguments start with."""
+    """The leading arguments of every kernel."""
     (scale, before, after, score), cells = settings, None
     if mask is not None:
         mask = _with_four_axes(mask)
@@ -232,7 +235,7 @@ def _arguments(
         kernels.find_cells.launch(mask, cells := ops.empty(shape, dtype=dtypes.int32, device=q.device))
     late = 1e-30 < scale < 1e30 and score is None and (mask is None or mask.dtype is dtypes.bool)
     counts = None if lengths is None else as_int32(lengths)
-    return q, k, v, counts, scale, before, after, mask, cells, kernels.Variant(factor_of(q.dtype), late, score)
+    return q, k, v, counts, scale, before, after, mask, cells, kernels.Variant(operand_dtype(q.dtype), late, score)
 
 
 def _with_four_axes(mask: DispatchTensor) -> DispatchTensor:
@@ -240,7 +243,7 @@ def _with_four_axes(mask: DispatchTensor) -> DispatchTensor:
 
 
 def forward_for(q: DispatchTensor, keys: int, before: int | None, after: int | None) -> kl.BlockKernel:
-    """The forward kernel. Over many keys and wide heads, Hopper's default tiles would be bound by reading its L2."""
+    """The forward kernel. With many keys and wide heads, the default tiles would be bound by Hopper's L2 bandwidth."""
     seen = min(
         keys if after is None else keys - min(q.shape[1], keys) // 2, _FAR if before is None else before + (after or 0)
     )
@@ -265,7 +268,7 @@ def _result_for(q: DispatchTensor, v: DispatchTensor) -> DispatchTensor:
 
 
 def padded_length(t: int) -> int:
-    """Rows of whole vectors, always longer than t, so that every length has the same code."""
+    """A row length of whole vectors. It is always longer than t, so that every length compiles to the same code."""
     return t + 4 - t % 4
 
 
@@ -377,7 +380,7 @@ def _(
 def _(
     wanted: Any, q: Any, k: Any, v: Any, mask: Any, lengths: Any, settings: Any, score: Any, grad: Any, first: Any
 ) -> Any:
-    """The result and the logsumexp only save work, so all that depends on them goes to q, k and v."""
+    """The result and the logsumexp only save recomputation, so all the gradient flows to q, k and v."""
     given = {"q": q, "k": k, "v": v, "mask": mask}
     pullback = vjp(
         lambda first, given: _composed_gradients(first, wanted, given, lengths, *settings, score), first, given
@@ -407,7 +410,7 @@ def flash_backward(
     kernels.row_dots.launch(out[0], own, dots := _for_each_query(q))
     given = (*_arguments(q, k, v, mask, lengths, scale, before, after, score), own, out[1], dots)
     keys_wanted = "k" in needs or "v" in needs
-    # On a CPU, sequences and heads alone give the cores enough to do, unless there are very few.
+    # On a CPU, sequences and heads alone keep the cores busy, unless there are very few.
     sequences, cores = k.shape[0] * k.shape[2], device.properties.compute_units
     together = device.properties.kind == "cpu" and -(-sequences // cores) * cores < 1.4 * sequences
     together = together and keys_wanted and "q" in needs and "mask" not in needs

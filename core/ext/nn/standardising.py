@@ -23,7 +23,7 @@ def _column(vector: Optional, default: float = 0.0) -> Any:
 
 
 def _scaled(x: DispatchTensor, eps: float) -> tuple[DispatchTensor, DispatchTensor]:
-    """x standardised, and the reciprocal of its spread."""
+    """x standardised, and the reciprocal of its standard deviation."""
     centred = widened(x) - ops.mean(widened(x), axis=_OVER, keepdims=True)
     factor = 1 / ops.sqrt(ops.mean(centred * centred, axis=_OVER, keepdims=True) + eps)
     return centred * factor, factor
@@ -40,7 +40,7 @@ class _Standardising:
     def standardised_gradients(
         grad: FloatTensor, x: FloatTensor, weight: FloatTensor | None, eps: float
     ) -> tuple[FloatTensor, FloatTensor, FloatTensor]:
-        """Those of `x`, the weight and the bias."""
+        """The gradients of `x`, the weight and the bias."""
         g, (scaled, factor), count = widened(grad), _scaled(x, eps), float(x.shape[0] * x.shape[2])
         along, total = ops.sum(g * scaled, axis=_OVER), ops.sum(g, axis=_OVER)
         return (g - (_column(total) + scaled * _column(along)) / count) * (factor * _column(weight, 1.0)), along, total
@@ -51,13 +51,13 @@ standardised_gradients = _Standardising.standardised_gradients
 
 
 @kl.elementwise
-def _finished(x: Any, first: Any, offset: Any, variance: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _standardise(x: Any, first: Any, offset: Any, variance: Any, weight: Any, bias: Any, eps: float) -> Any:
     return (x - first - offset) * (kl.rsqrt(variance + eps) * weight) + bias
 
 
 @kl.elementwise
 def _coefficients(offset: Any, variance: Any, products: Any, total: Any, weight: Any, count: float, eps: float) -> Any:
-    """The weight's gradient; and the factors of the result's gradient, of x's distance from its first, and of 1."""
+    """The weight's gradient; and the coefficients in x's gradient of `grad`, of x minus its first, and of 1."""
     factor = kl.rsqrt(variance + eps)
     along = (products - offset * total) * factor
     slope = -along * factor * factor * weight / count
@@ -65,12 +65,12 @@ def _coefficients(offset: Any, variance: Any, products: Any, total: Any, weight:
 
 
 @kl.elementwise
-def _pulled_back(grad: Any, x: Any, first: Any, scale: Any, slope: Any, shift: Any) -> Any:
+def _input_gradient(grad: Any, x: Any, first: Any, scale: Any, slope: Any, shift: Any) -> Any:
     return grad * scale + ((x - first) * slope + shift)
 
 
 def _moments(x: DispatchTensor) -> list[DispatchTensor]:
-    """Each group's mean, as a distance from its first element, and its variance."""
+    """Each group's mean, relative to its first element, and its variance."""
     return fold(x, "moments", _OVER, [dtypes.widened(x.dtype)] * 2, float(x.shape[0] * x.shape[2]))
 
 
@@ -78,7 +78,7 @@ def _moments(x: DispatchTensor) -> list[DispatchTensor]:
 def _standardised(x: DispatchTensor, weight: Optional, bias: Optional, eps: float) -> DispatchTensor:
     out = ops.empty_like(x)
     if x.size:
-        into(_finished, out, x, x[0, :, :1], *map(_column, _moments(x)), _column(weight, 1.0), _column(bias), eps)
+        into(_standardise, out, x, x[0, :, :1], *map(_column, _moments(x)), _column(weight, 1.0), _column(bias), eps)
     return out
 
 
@@ -90,7 +90,7 @@ def _gradients(grad: DispatchTensor, x: DispatchTensor, weight: Optional, eps: f
     sums = fold(x, "covariance", _OVER, [dtypes.widened(x.dtype)] * 2, other=grad)
     count = float(x.shape[0] * x.shape[2])
     along, *factors = _coefficients(*_moments(x), *sums, 1.0 if weight is None else weight, count, eps)
-    into(_pulled_back, out := ops.empty_like(x), grad, x, x[0, :, :1], *map(_column, factors))
+    into(_input_gradient, out := ops.empty_like(x), grad, x, x[0, :, :1], *map(_column, factors))
     return out, along, sums[1]
 
 

@@ -18,7 +18,7 @@ from ext.ops import checks
 
 
 @kl.elementwise
-def _thinned(x: Any, dropped: Any, scale: float) -> Any:
+def _drop(x: Any, dropped: Any, scale: float) -> Any:
     return kl.where(dropped, 0, x * scale)
 
 
@@ -37,7 +37,7 @@ class _Dropout:
             return x
         if key is None:
             raise InvalidArgument("dropout needs a key from ext.random, or training=False")
-        out: DispatchTensor = _thinned(x, random.bernoulli(key, p, x.shape), 1 / (1 - p) if p < 1 else 0.0)
+        out: DispatchTensor = _drop(x, random.bernoulli(key, p, x.shape), 1 / (1 - p) if p < 1 else 0.0)
         return out
 
 
@@ -45,7 +45,7 @@ dropout = _Dropout.dropout
 
 
 class AdamWState(NamedTuple):
-    """The number of steps taken, and the two moments in the form of the parameters."""
+    """The number of steps taken, and the two moments, in the structure of the parameters."""
 
     step: DispatchTensor
     mean: Any
@@ -54,7 +54,7 @@ class AdamWState(NamedTuple):
 
 @kl.elementwise
 def _corrections(step: Any, lr: Any, decay: float, first: float, second: float, dtype: kl.Const[Any]) -> Any:
-    """What the weight, the first moment and the root of the second are multiplied by. The betas are logarithms."""
+    """The factors for the weight, the first moment and the root of the second. The betas are given as logarithms."""
     rate, count = kl.cast(lr, dtype), kl.cast(step, dtype)
     return rate * decay, rate / -kl.expm1(count * first), kl.rsqrt(-kl.expm1(count * second))
 
@@ -72,7 +72,7 @@ def _update(
     second: float,
     eps: float,
 ) -> Any:
-    """`first` and `second` are one less the betas."""
+    """`first` and `second` are 1 - beta1 and 1 - beta2."""
     g = kl.cast(grad, mean.dtype)
     mean, square = mean + (g - mean) * first, square + (g * g - square) * second
     moved = x - (decay * x + rate * mean / (kl.sqrt(square) * unbias + eps))
@@ -116,9 +116,10 @@ def adamw(
     eps: float = 1e-8,
     weight_decay: float = 0.01,
 ) -> tuple[Any, AdamWState]:
-    """One step of AdamW over nested tensors: the new parameters, and the state for the next step. Nothing is changed.
+    """One step of AdamW over a tree of tensors. Returns the new parameters, and the state for the next step.
 
-    A gradient of None leaves its parameter as it is. The moments are kept in at least float32.
+    It changes nothing in place. A gradient of None leaves its parameter unchanged. The moments are kept in at least
+    float32.
 
     >>> params, grads = {"w": ext.ones(2)}, {"w": ext.asarray([3.0, -3.0])}
     >>> params, state = ext.nn.adamw(params, grads, lr=0.1, weight_decay=0.0)

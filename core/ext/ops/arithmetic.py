@@ -27,7 +27,7 @@ _INTEGERS = (int, np.int64)  # a kernel would take these as int32
 
 
 def _adopt_integers(name: str, a: Any, b: Any) -> Sequence[Any]:
-    """An integer that is no tensor takes the dtype of the result, which must be able to hold it."""
+    """An integer that is not a tensor takes the dtype of the result, which must be able to hold it."""
     x, number = (a, b) if a.__class__ is DispatchTensor else (b, a)
     if not isinstance(number, _INTEGERS) or number.__class__ is bool:
         return a, b
@@ -52,7 +52,10 @@ def _masks(*operands: Any) -> bool:
 
 
 def _arithmetic(opcode: str, on_masks: str | None = None) -> Callable[..., Any]:
-    """Kernels count with bools, as Python does. NumPy takes a logical op in its place, or else counts in int8."""
+    """Arithmetic on bools follows NumPy: it is a logical op, or else done in int8.
+
+    A kernel alone would follow Python.
+    """
 
     def compute(*operands: Any) -> Any:
         if not _masks(*operands):
@@ -74,7 +77,7 @@ def _binary(name: str, opcode: str, doc: str, on_masks: str | None = None, **opt
 
 def _prepare_pow(x1: Any, x2: Any) -> Sequence[Any]:
     if isinstance(x2, int | np.integer) and x2 < 0 and x1.kind != "float":
-        raise InvalidArgument(f"pow: an integer to the power {x2} is no integer; write {float(x2)}")
+        raise InvalidArgument(f"pow: an integer to the power {x2} is not an integer; write {float(x2)}")
     return _adopt_integers("pow", x1, x2)
 
 
@@ -187,7 +190,7 @@ bitwise_left_shift = _op("bitwise_left_shift", "`x1 << x2`; 0 past the width.", 
 bitwise_right_shift = _op("bitwise_right_shift", "`x1 >> x2`; 0 or -1 past the width.", _shift("shr"), "x1 x2")
 
 
-# A derived rule would keep every input; these need none of the floats.
+# A derived rule would save every input. These save no floats.
 @backward(add)
 def _add_backward(grad: DispatchTensor) -> dict[str, Any]:
     return {"x1": grad, "x2": grad}

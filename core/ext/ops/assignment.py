@@ -31,14 +31,14 @@ from ext.ops.primitives import assign
 from ext.ops.sorting import argsort, searchsorted
 
 _SUBJECT = "x[...] = value"
-_PLACES_PER_INDEX = 256  # with more, sorting the indices takes less than a table of every place
+_PLACES_PER_INDEX = 256  # with more, sorting the indices is faster than a table of every position
 
 
 @extension(name="ext")
 class _Repeats:
     @staticmethod
     def last_equal(index: IntTensor, extent: int) -> IntTensor:
-        """For each of a vector of indices below `extent`, the position of the last one that equals it."""
+        """For each entry of a vector of indices below `extent`, the position of the last equal entry."""
         order = argsort(index)
         ends = searchsorted(gathering.take_checked(index, order, 0), index, side="right")
         return astype(gathering.take_checked(order, ends - 1, 0), dtypes.int32)
@@ -58,7 +58,7 @@ def _last_by_table(index: DispatchTensor, extent: int) -> Any:
     if extent > _PLACES_PER_INDEX * index.size:
         return NotImplemented
     table = empty(extent, dtype=dtypes.int32, device=index.device)
-    # Only the places that an index names are cleared, so the others are never touched.
+    # Only the entries that an index names are cleared, since the others are never read.
     gathering.put(reshape(table, (1, -1, 1)), 0, gathering.across(index, 1, 1))
     _raise_to_last.launch(index, table, threads=index.size)
     return gathering.take_checked(table, index, 0)
@@ -100,7 +100,7 @@ def _put_rows(target: DispatchTensor, index: DispatchTensor, values: DispatchTen
 
 
 def _written_at_once(x: DispatchTensor, key: DispatchTensor, value: Any) -> bool:
-    """Make the usual untracked writes, which need none of the general work: a number at a mask, or rows at indices."""
+    """Fast paths for the usual untracked writes: a number at a mask, or rows at indices."""
     if x.tracked or key.device is not x.device or not x.size or x._layout.overlaps_itself or memory.may_overlap(key, x):
         return False
     if key.kind == "bool" and key.shape == x.shape and value.__class__ in (bool, int, float):
@@ -153,7 +153,7 @@ def setitem(x: DispatchTensor, key: Any, value: Any) -> None:
 
 
 def _blended(x: DispatchTensor, key: Any, value: Any) -> tuple[Any, DispatchTensor] | None:
-    """A write through one mask, as a basic key and all its new values, so that the mask's count is not read back.
+    """A write through one mask, as a basic key and a `where`, so that the mask's count is not read back.
 
     None unless the value is the same wherever the mask is true.
     """

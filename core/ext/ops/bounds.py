@@ -1,6 +1,6 @@
-"""Checks tensors of indices on their device. A GPU reports a bad one at the next read, so that nothing waits.
+"""Bounds checks of index tensors, on their device. A GPU reports a bad index at the next read, so nothing waits.
 
-Each thread has its own report, so the error goes to the thread that used the index.
+Each host thread has its own report, so the error goes to the thread that used the index.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from ext.ops.conversion import astype
 from ext.ops.manipulation import reshape
 from ext.ops.primitives import Primitives
 
-# The ops that check indices. A report holds a position in this, counted from 1, then the index and the extent.
+# The ops that check indices. A report holds a 1-based position in this tuple, then the index and the extent.
 _SUBJECTS = ("indexing", "take", "take_along_axis", "cross_entropy", "embedding", "index_add")
 _REPORT = struct.Struct("3i")
 
@@ -38,7 +38,7 @@ _REPORT = struct.Struct("3i")
 class _Bounds:
     @staticmethod
     def in_range(index: IntTensor, extent: int, subject: str, from_end: bool) -> IntTensor:
-        """The indices counted from 0, in the default integer dtype. With `from_end`, negative ones are allowed."""
+        """The indices, made non-negative, in the default integer dtype. With `from_end`, negative ones are allowed."""
         wide = astype(index, checks.default_integer(index.device))
         least = -extent if from_end and index.dtype.category == "int" else 0
         bad = reshape((wide < least) | (wide >= extent), (1, -1, 1))
@@ -50,7 +50,7 @@ class _Bounds:
 
     @staticmethod
     def raise_if_outside(index: IntTensor, target: Mut[DenseTensor]) -> None:
-        """Wait for the check of the indices at which a target will be written. As an op, it is replayed too."""
+        """Wait for the bounds check of a write's indices. It is an op, so that replays repeat it."""
         device = index.device
         watching.tell("unseen")
         if (

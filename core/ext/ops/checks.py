@@ -69,7 +69,7 @@ def dtype_of(subject: str, given: Any) -> DType:
 
 
 def tensor(subject: str, given: Any) -> DispatchTensor:
-    """A tensor, for a function that is no op, and so has no caller to check that."""
+    """Check that a value is a tensor. An op's caller does that itself, so this is for plain functions."""
     if isinstance(given, SEQUENCES):
         return as_tensor(subject, given, [])
     if not isinstance(given, DispatchTensor):
@@ -106,7 +106,8 @@ def result_type(*items: Any) -> DType:
         found.append(integer)
     if not found:
         raise _OnlyNumbers("result_type needs at least one tensor or dtype")
-    dtype, *rest = sorted(found, key=lambda each: each.is_integer)  # a float settles what two integers could not
+    # floats first, since two integers may have no common dtype.
+    dtype, *rest = sorted(found, key=lambda each: each.is_integer)
     for other in rest:
         dtype = dtypes.promote(dtype, other)
     for number in numbers:
@@ -131,7 +132,7 @@ def real(subject: str, name: str, given: Any) -> float:
 
 
 def flag(subject: str, name: str, given: Any) -> bool:
-    """A truth value that is not a tensor."""
+    """A bool that is not a tensor."""
     if not isinstance(given, Integral | np.bool_):
         raise KindMismatch(f"{subject}: {name} must be True or False, got {given!r}")
     return bool(given)

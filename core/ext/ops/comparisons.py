@@ -23,7 +23,7 @@ Rounding = Literal["up", "down"] | None
 
 
 def _compare(opcode: str, a: Any, b: Any) -> Any:
-    """Rounding an integer to a float keeps its order, except that it may make a tie. The integers settle a tie."""
+    """Rounding an integer to a float keeps its order, but may create a tie. The integers then break the tie."""
     rounded, first, second = operate(opcode, a, b), values.dtype_of(a), values.dtype_of(b)
     (integer, whole), (number, other) = ((a, first), (b, second))[:: 1 if first.is_integer else -1]
     if not whole.is_integer or whole.bits < 32 or dtypes.component(other) is not dtypes.float32:
@@ -37,14 +37,15 @@ def _compare(opcode: str, a: Any, b: Any) -> Any:
 
 @Builtin
 def exactly_less(a: Any, b: Any) -> Any:
-    """`a < b` in a kernel, as `ext.less` has it."""
+    """`a < b` in a kernel, with the semantics of `ext.less`."""
     return _compare("lt", a, b)
 
 
 def stand_in(number: Any, dtype: DType, rounding: Rounding) -> Any:
-    """A value of `dtype`, an infinity or NaN, which compares with every value of `dtype` as a real number does.
+    """A value of `dtype`, an infinity or NaN, which compares with every value of `dtype` exactly as `number` does.
 
-    Between two integers, `x < number` needs it rounded up, `x <= number` down, and `x == number` neither.
+    For a number between two integers, `x < number` rounds it up, `x <= number` rounds it down, and `x == number` does
+    neither.
     """
     if number.__class__ is float and dtype.is_float and not dtype.is_narrow_float:
         return number
@@ -56,7 +57,7 @@ def stand_in(number: Any, dtype: DType, rounding: Rounding) -> Any:
     if dtype.is_float or dtype.is_complex:
         if isinstance(number, np.generic) and not isinstance(number, float):
             return number
-        # A Python number is compared as the dtype holds it, so that `half(0.1) == 0.1`.
+        # A Python number is first rounded to the dtype, so that `half(0.1) == 0.1`.
         return const(float(value), dtype).attr if dtype.bits == 16 else float(value)
     if not math.isfinite(value) or (value % 1 and rounding is None):
         return math.nan if math.isfinite(value) else value

@@ -26,18 +26,18 @@ class _Term(NamedTuple):
     letters: str
 
     def by_stride(self, wanted: Any) -> list[str]:
-        """Those of its letters that are in a collection, the slowest in memory first."""
+        """Its letters that are in `wanted`, by decreasing stride."""
         strides = dict(zip(self.letters, self.tensor.strides))
         return sorted((each for each in self.letters if each in wanted), key=lambda each: -abs(strides[each]))
 
     def merging(self, letters: Sequence[str]) -> int:
-        """Where the last run of these letters starts that can be one axis with no copy."""
+        """The start of the longest suffix of these letters that can merge into one axis with no copy."""
         steps = dict(zip(self.letters, zip(self.tensor.shape, self.tensor.strides)))
         apart = (k for k in range(1, len(letters)) if steps[letters[k - 1]][1] != math.prod(steps[letters[k]]))
         return max(apart, default=0)
 
     def arranged(self, axes: Sequence[Sequence[str]]) -> DispatchTensor:
-        """With one axis for each group of letters. A letter that it lacks stands for one element."""
+        """The tensor with one axis for each group of letters. A letter that it lacks has length 1."""
         extents = dict(zip(self.letters, self.tensor.shape))
         order = tuple(self.letters.index(each) for group in axes for each in group if each in extents)
         shape = tuple(math.prod(extents.get(each, 1) for each in group) for group in axes)

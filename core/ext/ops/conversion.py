@@ -79,8 +79,8 @@ def asarray(
 ) -> DispatchTensor:
     """A tensor from a NumPy array, nested lists, a number, another library's array or another tensor.
 
-    All but a tensor are copied, unless `copy=False`. Arrays keep their dtype; Python floats become float32, and
-    Python ints int64. Another library's array stays on its own device, unless one is named. Lists that hold
+    Anything but a tensor is copied, unless `copy=False`. Arrays keep their dtype. Python floats become float32, and
+    Python ints int64. Another library's array stays on its own device, unless `device` is given. Lists that hold
     tensors are stacked: by default on the first one's device, and in the dtype that their items promote to.
 
     >>> x = ext.asarray([[1.0, 2.0]])
@@ -97,7 +97,7 @@ def asarray(
         shared = late.from_foreign(obj, device, False if copy is False else None)
         return _from_tensor(shared, dtype or shared.dtype, shared.device, copy is not False)
     if copy is False:
-        raise InvalidArgument(f"asarray: a {type(obj).__name__} has no memory to share, so copy=False cannot be kept")
+        raise InvalidArgument(f"asarray: a {type(obj).__name__} has no memory to share, so copy=False is impossible")
     if isinstance(obj, list | tuple) and (leaves := _leaves_with_tensors(obj)):
         if any(isinstance(leaf, DispatchTensor) for leaf in leaves):
             return _stacked(obj, leaves, dtype, device)
@@ -107,9 +107,9 @@ def asarray(
 
 
 def _leaves_with_tensors(obj: Sequence[Any]) -> list[Any]:
-    """The innermost items of nested lists, if any is a tensor of ours or of PyTorch's.
+    """The innermost items of nested lists, if any is an `ext` or PyTorch tensor.
 
-    It looks at types, since most lists hold many numbers.
+    It tests types and not items, since most lists hold many numbers.
     """
     levels, level, found = [], obj, False
     for _ in range(64):  # a list may hold itself
@@ -139,7 +139,7 @@ def _from_tensor(x: DispatchTensor, dtype: DType, device: Device, copy: bool | N
         raise InvalidArgument(f"asarray: {x.dtype} on {x.device} cannot become {dtype} on {device} with copy=False")
     if isinstance(x, PackedTensor):
         if not dtype.is_float:
-            raise DTypeError(f"asarray: a quantized tensor cannot stand for {dtype}; call ext.quant.dequantize first")
+            raise DTypeError(f"asarray: a quantized tensor cannot be used as {dtype}; call ext.quant.dequantize first")
         parts = {name: _from_tensor(part, part.dtype, device, copy) for name, part in x.parts.items()}
         return PackedTensor(x.scheme, parts, x.shape, dtype)
     if device is x.device:

@@ -46,7 +46,7 @@ def empty(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> 
 
 
 def fitted(subject: str, value: Any, dtype: DType) -> Any:
-    """A Python number that `dtype` can stand for."""
+    """A Python number that `dtype` can represent."""
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, int | float | complex):
         raise KindMismatch(f"{subject}: the value must be a number, got {type(value).__name__}")
@@ -68,12 +68,12 @@ def fitted(subject: str, value: Any, dtype: DType) -> Any:
 
 
 def number(value: Any) -> Any:
-    """The element of a tensor with no axes, which waits for its device. Anything else is returned as it is."""
+    """The element of a 0-d tensor, which waits for its device. Anything else is returned unchanged."""
     return value.item() if isinstance(value, DispatchTensor) and not value.ndim else value
 
 
 def double_among(*values: Any) -> DType | None:
-    """float64 if any value is a tensor of double precision, which its bare `number` would not show."""
+    """float64 if any value is a double-precision tensor. `number` loses that information."""
     found = any(isinstance(x, DispatchTensor) and dtypes.component(x.dtype) is dtypes.float64 for x in values)
     return dtypes.float64 if found else None
 
@@ -84,7 +84,7 @@ class _Filled:
     def full(
         shape: Shape, fill_value: DenseTensor | complex, dtype: DType | None = None, *, device: Where = None
     ) -> DenseTensor:
-        """A tensor that holds one value everywhere, or a broadcast tensor. Its dtype follows that, unless given.
+        """A tensor filled with one value, or with a broadcast tensor. By default, its dtype follows the value's.
 
         >>> ext.full((2, 2), 7).tolist()
         [[7, 7], [7, 7]]
@@ -188,7 +188,7 @@ def ones(shape: Shape, dtype: DType | None = None, *, device: Where = None) -> D
 
 
 def beside(x: DispatchTensor, value: complex) -> DispatchTensor:
-    """A number as a tensor with no axes, on the device of `x` and in the dtype that the two promote to."""
+    """A number as a 0-d tensor, on the device of `x` and in the dtype that the two promote to."""
     return full((), value, dtype=checks.result_type(x, value), device=x.device)
 
 

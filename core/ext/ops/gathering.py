@@ -35,7 +35,7 @@ implements(Primitives.scatter_add, KERNELS)(lambda target, index, values: scatte
 
 
 def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
-    """A shape as [outer, n, inner] about one axis."""
+    """A shape collapsed to [outer, n, inner] around one axis."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
@@ -72,7 +72,7 @@ class _Gathering:
 
     @staticmethod
     def slices(x: DenseTensor, indices: IntTensor, axis: int, subject: str) -> DenseTensor:
-        """`take`, in the name of some op."""
+        """`take`, with errors reported under another op's name."""
         found = _Gathering.pick_checking(
             reshape(x, around(x.shape, axis)), reshape(indices, (1, indices.size, 1)), subject
         )
@@ -80,7 +80,7 @@ class _Gathering:
 
     @staticmethod
     def take_along_axis(x: DenseTensor, indices: IntTensor, /, axis: int = -1) -> DenseTensor:
-        """For each index, the element of `x` at its own position, with the index in place of one coordinate.
+        """Gather along an axis: each index replaces that coordinate of its own position, as in NumPy.
 
         >>> ext.take_along_axis(ext.asarray([[1, 2], [3, 4]]), ext.asarray([[1], [0]]), axis=1).tolist()
         [[2], [3]]
@@ -121,8 +121,8 @@ def put(
 ) -> None:
     """Write or add to an untracked tensor: all of it, or at an index as `scatter` does.
 
-    `last` says which value along the middle axis is the last one for the same place. Each is replaced by that one, so
-    the order in which a device writes them does not matter.
+    For each value along the middle axis, `last` gives the last one with the same destination. Each is replaced by that
+    one, so the order of the device's writes does not matter.
     """
     if index is None:
         Primitives.assign(target, target + values if adds else values)

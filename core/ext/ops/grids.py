@@ -1,4 +1,4 @@
-"""Tensors laid out by position: even steps, diagonals, triangles and meshes."""
+"""Tensors whose values depend on position: `linspace`, diagonals, triangles and meshes."""
 
 from __future__ import annotations
 

@@ -37,7 +37,10 @@ _windows: Memo[Any, Layout] = Memo(1024)
 
 @attrs.frozen
 class Selection:
-    """A view, and row-major positions among its `count` axes from `axis` on; None if the view is all."""
+    """A view, and row-major positions within its `count` axes from `axis` on.
+
+    The positions are None for the whole view.
+    """
 
     view: DispatchTensor
     index: DispatchTensor | None = None
@@ -73,7 +76,7 @@ def _item(x: DispatchTensor, item: Any) -> Any:
 
 
 def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor, list[Any]]:
-    """Each mask as the indices at which it is true. One with no axes first gives `x` a new axis."""
+    """Replace each mask with the indices at which it is true. A 0-d mask first gives `x` a new axis."""
     masks = [isinstance(item, np.ndarray) or getattr(item, "kind", None) == "bool" for item in items]
     if not any(masks):
         return x, items
@@ -96,7 +99,7 @@ def _without_masks(x: DispatchTensor, items: list[Any]) -> tuple[DispatchTensor,
 
 
 def select(x: DispatchTensor, key: Any) -> Selection:
-    """What a key names, with its indices checked."""
+    """The `Selection` that a key names, with its indices checked."""
     items = [_item(x, item) for item in (key if isinstance(key, tuple) else (key,))]
     may_repeat = any(isinstance(item, DispatchTensor) and item.kind == "int" for item in items)
     x, items = _without_masks(x, items)
@@ -138,7 +141,7 @@ def select(x: DispatchTensor, key: Any) -> Selection:
 
 
 def _basic_key(x: DispatchTensor, key: Any) -> tuple[Layout, Any] | None:
-    """What decides the layout of `x[key]`, if the key holds no tensor and nothing follows `x`."""
+    """The cache key for the layout of `x[key]`, if `key` holds no tensor and `x` is neither tracked nor watched."""
     if x._node is not None or x.device.level is not None or watchers or debug.level:
         return None
     try:

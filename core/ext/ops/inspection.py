@@ -116,11 +116,11 @@ class NamespaceInfo:
     """What `__array_namespace_info__` returns."""
 
     def capabilities(self) -> dict[str, Any]:
-        """What of the standard's optional parts works."""
+        """Which optional parts of the standard are supported."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:
-        """The device of a tensor for which none is named."""
+        """The device of a tensor that is made with no `device=`."""
         return lookup.device()
 
     def default_dtypes(self, *, device: Where = None) -> dict[str, DType]:

@@ -43,7 +43,7 @@ class _Limits:
     def clip(
         x: DenseTensor, /, min: DenseTensor | float | None = None, max: DenseTensor | float | None = None
     ) -> DenseTensor:
-        """`x`, raised to `min` and then lowered to `max`; NaN if any is. A float keeps its dtype; others promote.
+        """`x`, clamped below by `min` and then above by `max`. NaN propagates. A float keeps its dtype; others promote.
 
         >>> ext.clip(ext.asarray([-5, 2, 9]), 0, 4).tolist()
         [0, 2, 4]

@@ -99,7 +99,7 @@ views.PURE_VIEWS.update(map(op_of, (reshape, permute_dims, matrix_transpose, bro
 
 
 def _windowed(layout: Layout, key: Window) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    """A window's shape and strides, and how many elements on it starts."""
+    """A window's shape, strides and offset in elements."""
     shape, strides, shift, own = [], [], 0, iter(layout.strides)
     for item in key:
         stride = 0 if item is None else next(own)
@@ -127,7 +127,7 @@ def _tracked_window(x: DispatchTensor, key: Window) -> DispatchTensor:
     layout = _window_of(x._layout, key)
     parent, (frame, region) = views.locate(x)
     place = views.Place(frame, layout if region is x._layout else _window_of(region, key))
-    # An index tensor makes a window of everything, whose gradient needs no copy.
+    # An index tensor selects a window of the whole tensor, whose gradient needs no copy.
     node = Node((x._node,), layout, parent.checkpointing) if layout is x._layout else views.Read(parent, layout, place)
     view = views.view_at(x, layout, node)
     if parent.checkpointing == "balanced":
@@ -144,7 +144,7 @@ def _complete(shape: tuple[int, ...], x: DispatchTensor) -> tuple[int, ...]:
 
 
 def _reshaped_strides(layout: Layout, shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Strides that give a view of this shape, if each new axis lies within one evenly spaced run of old ones."""
+    """The strides of a view of this shape, if each new axis lies within one contiguous group of old axes."""
     if layout.contiguous:
         return Layout.of(shape, layout.dtype).strides
     runs: list[tuple[int, int]] = []  # (length, stride), outermost first

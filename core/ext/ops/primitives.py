@@ -1,4 +1,4 @@
-"""The few ops that all others are made of. A backend with a library and no compiler implements just these.
+"""The few ops from which all others are built. A backend with a library and no compiler implements only these.
 
 The public ops have checked the arguments, so an implementation need not.
 """

@@ -1,4 +1,4 @@
-"""Products of matrices and tensors, which the matmul kernel serves where a backend has no library for the dtype."""
+"""Matrix and tensor products. Our matmul kernel serves them where a backend has no library for the dtype."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class _Products:
         shape = (*batch, *x1.shape[-2:-1], *x2.shape[1:][-1:])
         if not (a.size and b.size):
             return zeros(shape, dtype=dtype, device=a.device)
-        # One large product beats many small ones, but is only worth a copy if those are thin.
+        # One large matmul beats many small ones, but is worth a copy only if those have few rows.
         if b.ndim == 2 and (a._layout.contiguous or a.shape[-2] < _WORTH_BATCHING):
             return reshape(Primitives.matrix_product(reshape(a, (-1, a.shape[-1])), b), shape)
         return reshape(
@@ -136,7 +136,7 @@ outer = _Products.outer
 
 @implements(vecdot, KERNELS)
 def _vecdot(x1: DispatchTensor, x2: DispatchTensor, axis: int) -> Any:
-    """Real tensors that lie alike in memory take one pass."""
+    """Real tensors with the same strides take one pass."""
     alike = (x1.shape, x1.strides, x1.dtype) == (x2.shape, x2.strides, x2.dtype)
     if not (alike and x1.size and x1.dtype.is_float) or is_native(Primitives.reduce, x1):
         return NotImplemented
@@ -162,7 +162,7 @@ def _matmul_backward(
     if "x1" in needs:
         shares["x1"] = grad @ _adjoint(b)
     if "x2" in needs:
-        if b.ndim == 2 and a.ndim > 2:  # summing over the batch inside the product needs no copy of x2 for each item
+        if b.ndim == 2 and a.ndim > 2:  # summing over the batch inside the matmul avoids a gradient of x2 for each item
             a, grad = (reshape(each, (math.prod(each.shape[:-1]), each.shape[-1])) for each in (a, grad))
         share = _adjoint(a) @ grad
         shares["x2"] = reshape(share, share.shape[:-1]) if x2.ndim == 1 else share

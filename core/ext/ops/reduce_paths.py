@@ -17,7 +17,7 @@ from ext.ops.primitives import Primitives
 
 
 def is_native(primitive: Callable[..., Any], x: DispatchTensor) -> bool:
-    """Whether a backend has its own way with a primitive. The ops that are made of it then leave it the work."""
+    """Whether a backend implements a primitive itself. If so, the ops that are built on it use that."""
     return (x.device.backend, False) in op_of(primitive).implementations
 
 
@@ -33,7 +33,7 @@ def folded(
 
 
 def alike(x: DispatchTensor, other: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor]:
-    """Two tensors of one shape with the same strides, as a fold of both needs them."""
+    """Two tensors of one shape, given the same strides, as a joint reduction needs."""
     if x.strides == other.strides:
         return x, other
     a, b = (viewed(each, each.shape) if each._layout.contiguous else copy(each) for each in (x, other))
@@ -41,7 +41,7 @@ def alike(x: DispatchTensor, other: DispatchTensor) -> tuple[DispatchTensor, Dis
 
 
 def kept(result: DispatchTensor, shape: tuple[int, ...], axes: Sequence[int]) -> DispatchTensor:
-    """A fold's result, with its reduced axes back as ones of length 1."""
+    """A reduction's result, with its reduced axes restored with length 1."""
     return viewed(result, tuple(1 if k in axes else n for k, n in enumerate(shape)))
 
 

@@ -118,7 +118,7 @@ class _Reductions:
 
     @staticmethod
     def max(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> DenseTensor:
-        """The greatest element over some axes, or all; NaN if there is one. Ties share the gradient.
+        """The maximum over some axes, or all. NaN propagates. Ties share the gradient.
 
         >>> ext.max(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
         [9, 8]
@@ -127,7 +127,7 @@ class _Reductions:
 
     @staticmethod
     def min(x: DenseTensor, /, axis: Axes = None, *, keepdims: bool = False) -> DenseTensor:
-        """The least element over some axes, or all; NaN if there is one. Ties share the gradient.
+        """The minimum over some axes, or all. NaN propagates. Ties share the gradient.
 
         >>> ext.min(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
         [3, 2]
@@ -136,7 +136,7 @@ class _Reductions:
 
     @staticmethod
     def argmax(x: DenseTensor, /, axis: int | None = None, *, keepdims: bool = False) -> IntTensor:
-        """The position of the first greatest element, or of the first NaN; in the flattened tensor for no axis.
+        """The position of the first maximum, or of the first NaN. With no axis, it is in the flattened tensor.
 
         >>> ext.argmax(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
         [1, 0]
@@ -145,7 +145,7 @@ class _Reductions:
 
     @staticmethod
     def argmin(x: DenseTensor, /, axis: int | None = None, *, keepdims: bool = False) -> IntTensor:
-        """The position of the first least element, or of the first NaN; in the flattened tensor for no axis.
+        """The position of the first minimum, or of the first NaN. With no axis, it is in the flattened tensor.
 
         >>> ext.argmin(ext.asarray([[3, 9, 4], [8, 2, 8]]), axis=1).tolist()
         [0, 1]
@@ -250,7 +250,7 @@ def _extreme_backward(grad: DispatchTensor, out: DispatchTensor, x: DispatchTens
 
 @backward(prod)
 def _prod_backward(grad: DispatchTensor, x: DispatchTensor, axis: Axes) -> dict[str, Any]:
-    """The product of all the others, from both sides: dividing would fail at a zero."""
+    """The product of all the other elements, from prefix and suffix products. Dividing would fail at a zero."""
     axes = checks.axes_of("prod", axis, x.ndim)
     order = [*(each for each in range(x.ndim) if each not in axes), *axes]
     moved = permute_dims(astype(x, grad.dtype, copy=False), order)

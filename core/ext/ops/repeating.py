@@ -1,4 +1,4 @@
-"""Ops that shift elements round, or repeat them."""
+"""Ops that roll or repeat elements."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ repeat = _Repeating.repeat
 
 @implements(roll, KERNELS)
 def _roll(x: DispatchTensor, shift: Any, axis: Any) -> Any:
-    """Several axes take one pass on a GPU. A CPU does better with its copies of whole blocks."""
+    """On a GPU, several axes take one pass. A CPU is faster with copies of whole blocks."""
     pairs = _shifts(x, shift, axis)
     if axis is None or len(pairs) < 2 or not x.size or x.device.properties.kind == "cpu":
         return NotImplemented

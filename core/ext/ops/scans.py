@@ -28,7 +28,7 @@ def accumulated(x: DispatchTensor, dtype: DType | None) -> tuple[DispatchTensor,
 
 
 def _doubling(x: DispatchTensor, op: str, dtype: DType) -> DispatchTensor:
-    """Each step joins every run to the one before it. It divides by nothing, so its gradient is right at zeros."""
+    """A Hillis-Steele scan. It never divides, so its gradient is right at zeros."""
     runs, span = astype(x, running_dtype(dtype)), 1
     while span < x.shape[1]:
         earlier, later = runs[:, :-span], runs[:, span:]

@@ -28,7 +28,7 @@ from ext.ops.primitives import Primitives
 from ext.ops.scans import cumulative_sum
 from ext.ops.sorting import argsort, searchsorted, sort
 
-_WORTH_A_WAIT = 1 << 16  # elements that a GPU sorts in the time that reading their range takes
+_WORTH_A_WAIT = 1 << 16  # a GPU sorts this many elements in the time that it takes to read their range back
 
 
 def _placed(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor) -> DispatchTensor:
@@ -48,7 +48,7 @@ def _positions(mask: DispatchTensor) -> DispatchTensor:
 
 
 def _changes(ordered: DispatchTensor) -> DispatchTensor:
-    """Which elements of a vector differ from the one before."""
+    """Which elements of a vector differ from their predecessor."""
     return concat([full(min(ordered.size, 1), True, device=ordered.device), ordered[1:] != ordered[:-1]])
 
 
@@ -65,14 +65,14 @@ def _sorted(x: DispatchTensor) -> DispatchTensor:
 
 
 def _classes(flat: DispatchTensor) -> tuple[DispatchTensor, DispatchTensor, DispatchTensor]:
-    """A vector's stable order, which sorted elements differ from the one before, and each element's class."""
+    """A vector's stable order, which sorted elements start a new value, and the inverse indices."""
     order = _order(flat)
     new = _changes(take_checked(flat, order, 0))
     return order, new, _placed(empty(flat.size, dtype=order.dtype, device=flat.device), order, cumulative_sum(new) - 1)
 
 
 def _lengths(starts: DispatchTensor, size: int) -> DispatchTensor:
-    """Of the runs that start at these positions of a vector."""
+    """The lengths of the runs that start at these positions of a vector."""
     return concat([starts, full(1, size, device=starts.device)])[1:] - starts
 
 
@@ -113,16 +113,16 @@ class _Sets:
 
     @staticmethod
     def unique_places(x: DenseTensor) -> tuple[IntTensor, IntTensor, IntTensor]:
-        """Where each distinct value first stands in the flattened tensor, each element's class, and the counts."""
+        """Each distinct value's first position in the flattened tensor, the inverse indices, and the counts."""
         order, new, inverse = _classes(reshape(x, -1))
         (starts,) = _Sets.nonzero(new)
         return take_checked(order, starts, 0), reshape(inverse, x.shape), _lengths(starts, x.size)
 
     @staticmethod
     def unique_integers(x: IntTensor, counts: bool, places: bool) -> tuple[IntTensor, ...]:
-        """The distinct values of a vector. With `places`, each element's class comes next.
+        """The distinct values of a vector, followed by what is asked for.
 
-        With `counts`, how often each occurs comes after that; and with both, where each first stands comes last.
+        In order: the inverse indices if `places`, the counts if `counts`, and the first positions if both.
         """
         if not places:
             return _runs(x, counts)
@@ -131,7 +131,7 @@ class _Sets:
 
     @staticmethod
     def extremes(x: IntTensor) -> IntTensor:
-        """The least and the greatest element of a vector."""
+        """The minimum and the maximum of a vector."""
         return stack([reductions.min(x), reductions.max(x)])
 
     @staticmethod
@@ -145,7 +145,7 @@ class _Sets:
             return (not_equal if invert else equal)(x1, _sought(x2, x1))
         if not isinstance(x1, DispatchTensor):
             return reductions.any(equal(x2, _sought(x1, x2))) ^ bool(invert)
-        # A dtype that both promote to may round integers. So the integers stay, and what they cannot hold is absent.
+        # Promoting both may round integers. So keep the integer dtype, and treat what it cannot hold as absent.
         dtype = next((x.dtype for x in (x1, x2) if x.kind == "int"), None) or checks.result_type(x1, x2)
         a, b = (astype(real(x) if x.dtype.is_complex and dtype.is_integer else x, dtype, copy=False) for x in (x1, x2))
         if b.size and not dtype.is_complex:
@@ -201,7 +201,7 @@ def _masked(x: DispatchTensor, mask: DispatchTensor) -> Any:
 
 @replayed
 def _tabulated(x: DispatchTensor, least: DispatchTensor, length: int, firsts: bool, classes: bool) -> Any:
-    """The integers' counts and their `count_pieces`; if wanted, each element's class and where each first stands."""
+    """The integers' counts and their `count_pieces`; if wanted, the inverse indices and the first positions."""
     table = histogram.tabulated(x, least, length, "add")
     found = [table, compact.count_pieces(table)]
     if classes:
@@ -211,7 +211,7 @@ def _tabulated(x: DispatchTensor, least: DispatchTensor, length: int, firsts: bo
 
 @implements(_Sets.unique_integers, KERNELS)
 def _by_table(x: DispatchTensor, counts: bool, places: bool) -> Any:
-    """Integers that span no more values than they are many need no sort."""
+    """Integers whose range is no larger than their number are counted in a table, with no sort."""
     if x.size < (1 if x.device.properties.kind == "cpu" else _WORTH_A_WAIT):
         return NotImplemented
     low, high = (ends := extremes(x)).tolist()
@@ -225,7 +225,7 @@ def _by_table(x: DispatchTensor, counts: bool, places: bool) -> Any:
 
 
 def _sought(number: Any, among: Any) -> Any:
-    """A finite number too large for a float dtype would become an infinity, so NaN, which equals nothing, stands in."""
+    """A finite number that would overflow the float dtype is replaced by NaN, which equals nothing."""
     size = abs(number.item() if isinstance(number, np.generic) else number)
     return math.nan if among.dtype.is_float and finfo(among).max < size < math.inf else number
 

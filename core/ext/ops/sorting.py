@@ -26,7 +26,7 @@ from ext.ops.inspection import finfo
 from ext.ops.manipulation import broadcast_to, concat, moveaxis, reshape
 from ext.ops.primitives import Primitives
 
-_MAX_CHUNK = 64  # of the elements whose maximum `top_k` takes first
+_MAX_CHUNK = 64  # the longest chunk whose maximum `top_k` takes in its first pass
 
 
 @kl.func
@@ -67,7 +67,7 @@ def _real(subject: str, x: DispatchTensor) -> DispatchTensor:
 
 
 def _rows(x: DispatchTensor, axis: int) -> tuple[DispatchTensor, tuple[int, ...]]:
-    """A matrix whose rows lie along the axis and are contiguous, and the shape that it is merged from."""
+    """A matrix with contiguous rows along the axis, and the shape from which it was merged."""
     moved = moveaxis(x, axis, -1)
     shape = moved.shape
     return reshape(moved, (math.prod(shape[:-1]), shape[-1]), copy=(abs(moved.strides[-1]) > 1) or None), shape
@@ -120,9 +120,9 @@ class _Sorting:
 
     @staticmethod
     def sort_words(words: Mut[IntTensor], ignored: int) -> None:
-        """Sort each row of a dense uint32 or uint64 matrix in place. A CPU's sorts are made of it.
+        """Sort each row of a dense uint32 or uint64 matrix in place. A CPU's sorts are built on it.
 
-        Words that differ only in their `ignored` low bits are in order already.
+        Words that differ only in their `ignored` low bits are already in order.
         """
         raise NotImplementedError
 
@@ -194,7 +194,7 @@ class _Sorting:
 
 
 def _sought(keys: DispatchTensor, number: float, right: bool) -> DispatchTensor:
-    """A number as a tensor that has the same place among the keys, although their dtype may not hold the number."""
+    """A number as a tensor that sorts to the same place among the keys, even if their dtype cannot hold it."""
     if keys.dtype.is_float and isinstance(number, Real):
         largest = finfo(keys).max
         value = number.item() if isinstance(number, np.generic) else number

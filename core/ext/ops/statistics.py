@@ -1,4 +1,4 @@
-"""Spreads, counts and differences."""
+"""Variances, counts and differences."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def squared_size(x: DispatchTensor) -> DispatchTensor:
 
 
 def root(x: DispatchTensor) -> DispatchTensor:
-    """The square root, with the gradient 0 at 0, as a length needs."""
+    """The square root, with the gradient 0 at 0, as a norm needs."""
     return where(x == 0, 0, sqrt(x)) if x._followed() else sqrt(x)
 
 
@@ -114,8 +114,8 @@ count_nonzero = _Statistics.count_nonzero
 diff = _Statistics.diff
 
 
-def _freedom(name: str, x: DispatchTensor, axis: Axes, correction: float) -> float:
-    """What divides the sum of squares."""
+def _degrees_of_freedom(name: str, x: DispatchTensor, axis: Axes, correction: float) -> float:
+    """The degrees of freedom, which divide the sum of squares."""
     count = math.prod(x.shape[each] for each in checks.axes_of(name, axis, x.ndim))
     freedom = count - checks.real(name, "correction", correction)
     return freedom if freedom > 0 else math.nan
@@ -125,7 +125,7 @@ def _spread(name: str, x: DispatchTensor, axis: Axes, correction: float, keepdim
     if x.dtype.is_complex:
         return NotImplemented
     x = x if x.kind == "float" else floating(x)
-    return folded(name, x, name, axis, keepdims, x.dtype, _freedom(name, x, axis, correction))
+    return folded(name, x, name, axis, keepdims, x.dtype, _degrees_of_freedom(name, x, axis, correction))
 
 
 implements(var, KERNELS)(lambda x, axis, correction, keepdims: _spread("var", x, axis, correction, keepdims))
@@ -141,13 +141,16 @@ def _count_nonzero(x: DispatchTensor, axis: Axes, keepdims: bool) -> Any:
 def _var_backward(grad: DispatchTensor, x: DispatchTensor, axis: Axes, correction: float) -> dict[str, Any]:
     wide = floating(x)
     mean = reductions.mean(wide, axis=axis, keepdims=True)
-    return {"x": (wide - mean) * (reshape(floating(grad), mean.shape) * (2 / _freedom("var", x, axis, correction)))}
+    return {
+        "x": (wide - mean)
+        * (reshape(floating(grad), mean.shape) * (2 / _degrees_of_freedom("var", x, axis, correction)))
+    }
 
 
 @backward(std)
 def _std_backward(
     grad: DispatchTensor, out: DispatchTensor, x: DispatchTensor, axis: Axes, correction: float
 ) -> dict[str, Any]:
-    """The gradient is 0 where the spread is."""
+    """The gradient is 0 where the standard deviation is 0."""
     flat = out == 0
     return _var_backward(where(flat, 0, floating(grad) / where(flat, 1, 2 * floating(out))), x, axis, correction)

@@ -16,7 +16,7 @@ _GROUPS, _GROUP, _SIDE = 3, 32, 64
 
 
 def trial_failure(device: Device) -> str | None:
-    """What gave a wrong answer, if anything did."""
+    """A description of the trial that failed, if any did."""
     with watching.only():
         if not _basics_work(device):
             return "a trial kernel gave a wrong answer"
@@ -75,7 +75,7 @@ def _product(a: kl.In, b: kl.In, out: kl.Out) -> None:
 
 
 def _product_works(device: Device, dtype: DType) -> bool:
-    """Small whole numbers sum exactly."""
+    """A matmul of small integers, which sum exactly."""
     a, b = np.random.default_rng(0).integers(-3, 4, (2, _SIDE, _SIDE)).astype(np.float32)
     out = empty(a.shape, device=device)
     _product.launch(*(asarray(each.astype(dtype.dtype), device=device) for each in (a, b)), out)

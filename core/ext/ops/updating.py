@@ -34,7 +34,7 @@ def update(x: DispatchTensor, name: str, other: Any) -> None:
 
 
 def _is_plain(x: DispatchTensor, other: Any) -> bool:
-    """Whether nothing follows the operands, and each element of `x` is read for its own result alone."""
+    """Whether the operands are neither tracked nor watched, and each element of `x` is read only for its own result."""
     if x.__class__ is not DispatchTensor or x.tracked or x.device.level or not one_to_one(x._layout):
         return False
     if watching.watchers and watching.capturing():  # the tracer fuses the write
@@ -46,7 +46,7 @@ def _is_plain(x: DispatchTensor, other: Any) -> bool:
 
 
 def _in_one_pass(function: Any, x: DispatchTensor, operands: tuple[Any, ...]) -> bool:
-    """Run an elementwise op's own kernel with `x` as its result, if that kernel is what serves the op."""
+    """Run an elementwise op's own kernel with `x` as its output, if that kernel serves the op."""
     op = op_of(function)
     if not (op.elementwise and op.implementations[table.KERNELS, False].derived and x.device.engine.compiler):
         return False

@@ -20,7 +20,7 @@ from ext.lang.frontend.operators import operate
 class NumPyTile(Tile):
     """A NumPy array under the kernel language's rules for numbers. `np.asarray` gives the array itself.
 
-    A run-time number is one with no axes.
+    A run-time number is a tile with no axes.
     """
 
     __array_ufunc__ = None
@@ -74,7 +74,7 @@ for _op in BINARY.values():
 
 
 def counter(value: int) -> NumPyTile:
-    """A loop's variable or an extent, typed as a compiled kernel has it."""
+    """A loop variable or an extent, with the type that it has in a compiled kernel."""
     dtype = current().index if dtypes.fits(value, current().index) else dtypes.int64
     return NumPyTile(np.asarray(value, dtype.dtype), weak=value >= 0)
 

@@ -58,7 +58,7 @@ class NdarrayEngine(HostEngine):
 
 
 class NdarrayBackend(Backend):
-    """Always there, and the last choice."""
+    """Always available, and the last choice."""
 
     name = "ndarray"
     language = Listing.language

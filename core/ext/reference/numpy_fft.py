@@ -1,4 +1,4 @@
-"""The FFT of the `ndarray` backend: NumPy's pocketfft. That keeps plans of its own, so ours hold none."""
+"""The FFT of the `ndarray` backend: NumPy's pocketfft, which caches its own plans."""
 
 from __future__ import annotations
 

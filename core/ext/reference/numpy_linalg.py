@@ -13,7 +13,7 @@ Array = Any
 
 
 def _raising(name: str, problem: str, function: Callable[..., Any], a: Array, *rest: Array) -> Any:
-    """NumPy does not say which matrix failed, so an error tries each."""
+    """NumPy does not say which matrix failed, so after an error this tries each one."""
     try:
         with np.errstate(all="ignore"):
             return function(a, *rest)
@@ -32,7 +32,7 @@ def _raising(name: str, problem: str, function: Callable[..., Any], a: Array, *r
 
 
 def _where_finite(name: str, function: Callable[[Array], Any], a: Array) -> tuple[Array, ...]:
-    """LAPACK may never return from an infinity."""
+    """Call LAPACK only on the finite matrices, since an infinity can make it loop forever."""
     if np.isfinite(a).all():
         return tuple(_raising(name, "did not converge", function, a))
     bad = ~np.isfinite(a).all(axis=(-2, -1))
@@ -62,7 +62,7 @@ def _inv(a: Array) -> Array:
 
 
 def _solve_triangular(a: Array, b: Array, upper: bool) -> Array:
-    """LU swaps no rows of an upper triangle, and a lower one is an upper one backwards."""
+    """LU swaps no rows of an upper triangle, and a lower triangle is an upper one reversed."""
     if not upper:
         return _solve_triangular(a[..., ::-1, ::-1], b[..., ::-1, :], True)[..., ::-1, :].copy()
     triangle = np.triu(a)

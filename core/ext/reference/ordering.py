@@ -13,7 +13,7 @@ from ext.compiler import Node
 from ext.compiler.evaluate import Array
 from ext.errors import DataRace, show_lines
 
-_NEVER = np.iinfo(np.int32).max  # the time of an access that is still under way
+_NEVER = np.iinfo(np.int32).max  # the time of an access that is still in flight
 _MOST_BARRIERS = 256
 
 
@@ -30,14 +30,14 @@ class _Barrier:
 
 
 class Ordering:
-    """`subgroups` below is an array that names one for each of `places`, or a single one."""
+    """Below, `subgroups` is either one subgroup, or an array with one for each of `places`."""
 
     def __init__(self, name: str, subgroups: int, words: int) -> None:
         self._name, self._count = name, subgroups
         self._clocks = np.eye(subgroups, subgroups + _MOST_BARRIERS, dtype=np.int32)
         self._barriers: dict[int, _Barrier] = {}
         #: For each word: each subgroup's last read; the clock entry and the time of the last copy to it; and the
-        #: subgroup, plus one, that has written it and made no fence since.
+        #: subgroup, plus one, that has written it with no fence since.
         self._reads = np.zeros((words, subgroups), np.int32)
         self._copier, self._copied, self._unfenced = (np.zeros(words, np.int32) for _ in range(3))
         #: For each word, the subgroups whose threads have read it and made no fence since.
@@ -53,7 +53,7 @@ class Ordering:
         self._refuse(early, node, "this touches shared memory before it has waited for what writes it")
 
     def read(self, node: Node, subgroups: Array, places: Array, lasting: bool = False) -> None:
-        """A read, which with `lasting` goes on until `finished`."""
+        """A read. With `lasting` it is asynchronous, and goes on until `finished`."""
         self._after_copies(node, subgroups, places)
         self._refuse(
             lasting and self._unfenced[places].any(), node, "wgmma reads what was written with no fence_async since"
@@ -63,7 +63,7 @@ class Ordering:
         self._reads[places, subgroups] = np.maximum(self._reads[places, subgroups], now)
 
     def finished(self, subgroups: Array, places: Array) -> None:
-        """A lasting read has ended."""
+        """An asynchronous read has ended."""
         self._reads[places, subgroups] = self._clocks[subgroups, subgroups]
 
     def write(self, node: Node, subgroups: Array, places: Array) -> None:
@@ -76,7 +76,7 @@ class Ordering:
         self._unfenced[places] = subgroups + 1
 
     def copy(self, node: Node, subgroups: Array, places: Array, barrier: int | None) -> None:
-        """A copy, which ends with a phase of an mbarrier: this one, or that of the next `track`."""
+        """An asynchronous copy. It completes with a phase of this mbarrier, or else of the one in the next `track`."""
         self._after_copies(node, subgroups, places)
         unread = self._reads[places] > self._clocks[subgroups, : self._count]
         self._refuse(unread, node, "this copy overwrites shared memory that another subgroup may still be reading")
@@ -89,7 +89,7 @@ class Ordering:
             self.arrive(barrier, [], 0)
 
     def track(self, place: int) -> None:
-        """The copies so far end with the present phase of an mbarrier."""
+        """The copies so far complete with the current phase of an mbarrier."""
         barrier = self._barriers[place]
         while self._untracked:
             places = self._untracked.pop()
@@ -101,7 +101,7 @@ class Ordering:
         self._loaded[:, np.unique(subgroups)] = False
 
     def barrier(self) -> None:
-        """The whole group meets."""
+        """A barrier of the whole group."""
         self._clocks[:] = self._clocks.max(axis=0)
         self._clocks[np.diag_indices(self._count)] += 1
 
@@ -122,7 +122,7 @@ class Ordering:
             barrier.ended[barrier.entry] = barrier.phase
 
     def wait(self, node: Node, place: int, subgroups: Array, parity: int) -> None:
-        """The threads run in step, so a phase that has not ended by now never will."""
+        """The threads run in lockstep, so a phase that has not ended by now never will."""
         barrier = self._barriers[place]
         self._refuse(
             barrier.phase % 2 == parity, node, "a deadlock: this waits for a phase of an mbarrier that cannot end"

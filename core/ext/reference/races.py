@@ -40,7 +40,7 @@ class Races:
         self._lines: dict[Trace, int] = {}
 
     def start(self, first: int, groups: int) -> None:
-        """Go on to some more groups, which have shared memory of their own."""
+        """Start the next batch of groups, which have their own shared memory."""
         self._stamps = {memory: kinds for memory, kinds in self._stamps.items() if memory.op == "buffer"}
         self._first, self._epochs = first * self._size, np.zeros(groups, np.int64)
 
@@ -59,9 +59,9 @@ class Races:
         new: Array = None,
         blind: bool = False,
     ) -> None:
-        """Check and note an access to each place, by threads in ascending order. A write has not happened yet.
+        """Check and record an access to each place, by threads in ascending order. A write has not happened yet.
 
-        A `blind` read may take in what nothing wrote.
+        A `blind` read may read uninitialised memory.
         """
         if memory.op == "local" or memory.attr == "read" or not places.size:
             return
@@ -79,16 +79,16 @@ class Races:
         if kind not in kinds:
             kinds[kind] = np.zeros(data.size, np.int64), np.zeros(data.size, np.int64)
         lowest, highest = kinds[kind]
-        if kind == "write":  # so that the stamp goes with the value that stays
+        if kind == "write":  # so that the stamp is that of the value that wins
             highest[places], data[places] = own, new
             clash = (data[places].view(bits) != new.view(bits)) & self._unordered(highest[places], own)
             self._refuse(clash, memory, places, (kind, own), (kind, highest[places]))
         low, high = (np.where(self._unordered(kept, own), kept, own) for kept in (lowest[places], highest[places]))
-        # Of several assignments to one place, the last stays.
+        # Of several assignments to one place, the last wins.
         lowest[places[::-1]], highest[places] = np.minimum(low, own)[::-1], np.maximum(high, own)
 
     def replaced(self, memory: Node, data: Array, places: Array) -> None:
-        """Something with an ordering of its own has written these places, so no earlier access to them matters."""
+        """Forget earlier accesses to these places, which something with its own ordering has overwritten."""
         kinds = self._stamps.setdefault(memory, {})
         kinds.setdefault("write", (np.zeros(data.size, np.int64), np.zeros(data.size, np.int64)))
         long_ago = self._first + 1 << _THREAD_SHIFT | (self._epochs[0] - 1) % (1 << _EPOCH_BITS) << _LINE_BITS

@@ -1,7 +1,7 @@
-"""Runs a block kernel as Python on NumPy arrays, one block after another: its meaning, and its debugger.
+"""Runs a block kernel as Python on NumPy arrays, one block after another. This defines its meaning, and debugs it.
 
-Products, reductions and sorts are NumPy's own. Arithmetic on elements, and accesses to tensors of any kind, are the
-instructions that a thread kernel would have, run by the interpreter with a thread for each element.
+Matmuls, reductions and sorts are NumPy's own. Elementwise arithmetic and tensor accesses use the instructions of a
+thread kernel, which the interpreter runs with a thread for each element.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _MARK = "__ext_block__"  # in the globals of the kernel's own functions
 
 
 class _BlockRaces(Races):
-    """A block's accesses are in order, whichever elements make them: it counts as one thread."""
+    """A block's accesses are ordered, so the race detector treats a block as one thread."""
 
     def access(self, node: Node, kind: str, memory: Node, data: Array, threads: Array, *rest: Any, **more: Any) -> None:
         super().access(node, kind, memory, data, 0 * threads, *rest, **more)
@@ -104,7 +104,7 @@ class _NumPy(TileOps):
         return tiles.mapped(self.settled, wrapped(value, name, functools.partial(NumPyTensor, self)))
 
     def settled(self, value: Any, weak: bool = False) -> Any:
-        """A number that is known by now, as a tile with no axes; anything else as it is."""
+        """A number whose value is now known, as a tile with no axes. Anything else is returned unchanged."""
         if not isinstance(value, Node | Weak):
             return value
         node = values.bare(value)
@@ -176,7 +176,7 @@ class _NumPy(TileOps):
         return self.lift(lambda own, named: statements.call(function, own, dict(zip(kwargs, named))), given)
 
     def _plain(self, function: Func) -> Callable[..., Any]:
-        """The Python function, where `range` counts as a kernel's does."""
+        """The Python function, with `range` replaced by the kernel language's."""
         if function not in self._functions:
             own = function.function
             names = {"range": Counting, **own.__globals__, _MARK: True}

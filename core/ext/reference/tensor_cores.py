@@ -1,6 +1,6 @@
 """The interpreter's tensor cores and asynchronous copies, for one group at a time.
 
-A copy or a product takes effect at once, and `Ordering` refuses whatever could have told the difference.
+A copy or an MMA takes effect at once. `Ordering` refuses any program that could observe the difference.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ class TensorCores(Threads):
         self._words = self.values[self._pool] = np.full(self._pool.attr, 0xFFFFFFFF, np.uint32)
         self._subgroups = self.thread[:, 0] // self.lanes
         self._ordering = Ordering(self.kernel.name, self._subgroups[-1] + 1, self._pool.attr)
-        #: The batches of `wgmma` that are under way, the last still open: their sums, and the words that they read.
+        #: The `wgmma` batches in flight, of which the last is still open: their accumulators, and the words that they
+        #: read.
         self._batches: list[tuple[set[Node], list[tuple[Node, Array, Array]]]] = [(set(), [])]
 
     def _place(self, args: Sequence[Node]) -> Array:
@@ -58,7 +59,7 @@ class TensorCores(Threads):
     def _require_idle(self, node: Node) -> None:
         if any(node.args[0] in sums for sums, _ in self._batches):
             raise DataRace(
-                f"{self.kernel.name}: this touches a sum of a wgmma that may still run{show_lines(node.trace)}"
+                f"{self.kernel.name}: this uses the accumulator of a wgmma in flight{show_lines(node.trace)}"
             )
 
     def _get(self, node: Node, active: Array) -> Array:
@@ -94,7 +95,7 @@ class TensorCores(Threads):
         )
 
     def _shared_read(self, node: Node, threads: Array, places: Array) -> None:
-        """Show the race detector a read that may take in words that nothing wrote."""
+        """Tell the race detector of a read that may include uninitialised words."""
         self.races.access(node, "read", self._pool, self._words, threads, places, blind=True)
 
     def _ldmatrix(self, node: Node, active: Array) -> Array:
@@ -121,7 +122,7 @@ class TensorCores(Threads):
     def _described(
         self, node: Node, place: Sequence[Node], lines: Array, dtype: dtypes.DType, *descriptor: int
     ) -> Array:
-        """For each subgroup, 32 bytes along the summed axis of each of its `lines`."""
+        """For each subgroup, 32 bytes along k of each of its `lines`."""
         (swizzle, down, panel, offset), size = descriptor, dtype.itemsize
         assert size == 2 or not down, "only halves can be transposed"
         line, k = lines[:, :, None], np.arange(32 // size)

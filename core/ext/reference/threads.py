@@ -74,7 +74,7 @@ class Threads:
         return active
 
     def _barrier(self, node: Node, active: Array) -> None:
-        self.races.barrier(active)  # the threads are always in step, so only the race detector cares
+        self.races.barrier(active)  # the threads always run in lockstep, so only the race detector cares
 
     def _report(self, node: Node, active: Array) -> None:
         fields, failed = [self._each(arg) for arg in node.args], node.attr[0] == "assert"
@@ -197,7 +197,7 @@ class Threads:
             self.races.access(node, kind, memory, self.values[memory], np.nonzero(chosen)[0], place[chosen], new)
 
     def _locate(self, node: Node, active: Array, width: int, intended: bool) -> tuple[Array, Array, Array]:
-        """The memory that an access goes to, each lane's place in it, and which lanes lie inside the view."""
+        """An access's memory, each lane's position in it, and which lanes are in bounds."""
         memory, offset, *sizes = node.args[0].args
         rank = len(sizes) // 2
         shape = [int(self.value(size)[0, 0]) for size in sizes[:rank]]
@@ -252,7 +252,7 @@ class Threads:
                 running = combine.accumulate(np.append(memory[places[start]], operands[some]), dtype=memory.dtype)
                 result[some], memory[places[start]] = running[:-1], running[-1]
             return result[:, None]
-        for turn in range(lengths.max(initial=0)):  # the turn-th visitor of every element at once
+        for turn in range(lengths.max(initial=0)):  # in each round, one update of every element at once
             starts, lengths = starts[lengths > turn], lengths[lengths > turn]
             some, at = threads[starts + turn], places[starts + turn]
             result[some] = old = memory[at]

@@ -1,6 +1,6 @@
 """What a device can lack, and what each of the project's backends is allowed to lack.
 
-A capability goes by the reason that a case gives when it is skipped for want of it.
+A capability is named by the skip reason of the cases that need it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ SMALL_SHARED = "the device has less than 32 KiB of shared memory"
 SMALL_BUFFERS = "the device's buffers hold less than 4 GiB"
 FEW_BUFFERS = "the device binds fewer than 25 buffers"
 
-# Reasons for a skip that are no capabilities.
+# Skip reasons that are not capabilities.
 INTERPRETER = "this is the interpreter"
 LITTLE_MEMORY = "the device has too little memory"
 UNPINNED = "the backend's capabilities are not pinned"

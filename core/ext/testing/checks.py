@@ -180,10 +180,12 @@ def check_op(
 ) -> list[ext.Device]:
     """Check an op on every device that runs it, and return those. NumPy arrays in the arguments count as tensors.
 
-    Results, and arguments that it writes, must match `reference`, a function of NumPy arrays; else the op's default
-    body; else the op on the first device, which is `ndarray` if that runs it. That holds for tracked arguments too,
-    which a forward rule serves. Its gradient must match finite differences, and `meta` must give the same shapes and
-    dtypes. Its kernels must pass the interpreter's checks: bounds, races and asserts.
+    Its results, and the arguments that it writes, must match an oracle, for tracked arguments too. The oracle is
+    `reference`, a function of NumPy arrays; or else the op's default body; or else the op on the first device, which is
+    `ndarray` if that runs it.
+
+    Its gradient must match finite differences, and `meta` must give the same shapes and dtypes. Its kernels must pass
+    the interpreter's checks of bounds, races and asserts.
 
     It prints the route that served each device, and warns of an implementation that declined every call.
 

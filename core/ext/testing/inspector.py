@@ -25,7 +25,7 @@ _USERS = ("native", "kernel", "autodiff implementation", "forward rule")
 
 
 class Inspector(watching.Watcher):
-    """Watches the calls of one op. New memory is filled with ones bits, so an output that nothing writes shows."""
+    """Watches the calls of one op. New memory is filled with 0xFF bytes, so that an unwritten output is noticed."""
 
     def __init__(self, op: Op) -> None:
         self._op = op
@@ -36,7 +36,7 @@ class Inspector(watching.Watcher):
 
     @contextmanager
     def on(self, device: Device) -> Iterator[None]:
-        """A context in which the op's table entries for a device note which of their routes serves."""
+        """A context in which the op's table entries for a device record which route serves each call."""
         strict, forward = debug.strict.set(True), self._op.rules.get("forward")
         if forward:
             self._op.rules["forward"] = forward._replace(call=partial(self._forward, forward.call))

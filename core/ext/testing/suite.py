@@ -44,7 +44,7 @@ AREAS = {
 
 
 class Skip(Exception):
-    """A case does not apply to this device. It fails if `capabilities` does not expect that reason there."""
+    """A case does not apply to this device. That is a failure, unless `capabilities` expects this reason there."""
 
 
 class Outcome(NamedTuple):
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
 
 
 class Case(NamedTuple):
-    """One rule that every backend keeps.
+    """One rule that every backend must follow.
 
     >>> case: ext.testing.Case = next(each for each in ext.testing.cases() if each.area == "transfers")
     >>> case.run(ext.device("ndarray")).status
@@ -99,7 +99,7 @@ def case(function: Check) -> Check:
 
 
 def case_over(items: Iterable[Any]) -> Callable[[Check], Check]:
-    """Add a case for each item, whose parts the check also gets. It is skipped where a dtype among them is missing."""
+    """Add a case for each item, whose parts are passed to the check. It is skipped if it needs a missing dtype."""
 
     def add(function: Check) -> Check:
         area = function.__module__.rpartition(".")[2]

@@ -39,7 +39,7 @@ class Batch(Transform):
         self.size = size
 
     def batched(self, whole: DispatchTensor) -> DispatchTensor:
-        """One example of a tensor from below, whose first axis is the batch."""
+        """Wrap a tensor from the level below, whose first axis is the batch, as one example."""
         if isinstance(whole, PackedTensor):
             shared = whole.scheme.shared
             parts = {k: self.wrap(part, True) if k in shared else self.batched(part) for k, part in whole.parts.items()}
@@ -49,7 +49,7 @@ class Batch(Transform):
         return DispatchTensor(device, Shadow(device, frame, whole, True), frame)
 
     def whole(self, x: DispatchTensor) -> DispatchTensor:
-        """`lower`, with a batch axis even if the tensor does not vary."""
+        """`lower`, with a batch axis even if the tensor is not batched."""
         return self.lower(x) if self.varies(x) else spread(self.lower(x), self.size)
 
     def lower_packed(self, x: PackedTensor) -> DispatchTensor:
@@ -140,7 +140,7 @@ class Batch(Transform):
         return op.result.visit(result, example, (RESULT,), op.name)
 
     def _with_own_derivative(self, op: Op, args: Sequence[Any]) -> Any:
-        """Hide the call in one op, so that a derivative outside this level uses the op's rules and not its body."""
+        """Wrap the call in one op, so that an outer derivative uses the op's rules and not its body."""
         tensors = [tensor for _, tensor, _ in op.tensors(args)]
         axes, followed = [0 if self.varies(x) else None for x in tensors], [x._followed() for x in tensors]
         plan = _Plan(op, op.visit(args, lambda *_: _HOLE), axes, followed)
@@ -181,20 +181,20 @@ class Batch(Transform):
 
 
 def _users_bodies(op: Op, device: VirtualDevice, followed: bool) -> list[Implementation | None]:
-    """A kernel is the faster, and a default body the one whose gradient a plain call would use."""
+    """The bodies to try. A kernel is faster, but a plain call would take the default body's gradient."""
     kernel = op.implementations.get((KERNELS, False)) if registry.backend(device.backend).language else None
     return [op.default, kernel] if followed else [kernel, op.default]
 
 
 class _Hole:
-    """A tensor's place in a tree."""
+    """A placeholder for a tensor in a tree."""
 
 
 _HOLE = _Hole()
 
 
 class _Plan:
-    """An op as a function of its tensors, which are mapped over `axes`. `form` is the form of its result."""
+    """An op as a function of its tensors, which are mapped over `axes`. `form` is the structure of its result."""
 
     def __init__(self, op: Op, args: Sequence[Any], axes: list[int | None], followed: list[bool]) -> None:
         self.op, self.args, self.axes, self.followed = op, args, axes, followed
@@ -208,7 +208,7 @@ class _Plan:
         return trees.leaves(result, DispatchTensor)
 
     def pulled(self, tensors: Sequence[DispatchTensor], grads: Any) -> Any:
-        """For one example, the gradients of the tensors that are followed, and None for the others."""
+        """For one example, the gradients of the tracked tensors, and None for the others."""
         chosen = [x if followed else None for x, followed in zip(tensors, self.followed)]
         pullback = vjp(lambda own: self.example([x if y is None else y for x, y in zip(tensors, own)]), chosen)[1]
         return pullback(grads)[0]
@@ -234,7 +234,7 @@ def _mapped_tangent(tangents: Any, tensors: list[DispatchTensor], plan: _Plan) -
 
 
 def _with_axes(subject: str, path: trees.Path, axes: Any, value: Any, visit: Callable[..., Any]) -> Any:
-    """`value` with each tensor replaced by `visit(path, tensor, axis)`. One axis may stand for a whole subtree."""
+    """`value` with each tensor replaced by `visit(path, tensor, axis)`. One axis may apply to a whole subtree."""
     if trees.is_container(axes):
         rows = trees.matched(f"vmap: {subject}", path, axes, value)
         return trees.rebuilt(value, {k: _with_axes(subject, (*path, k), axis, x, visit) for k, axis, x in rows})

@@ -1,6 +1,6 @@
 """Batching rules that serve whole families of ops. Each calls the same op once, on tensors that hold the batch.
 
-A rule gives `NotImplemented` for a call that it does not cover, and for one that would be refused on one example.
+A rule returns `NotImplemented` for a call that it does not cover, and for one that would fail on one example.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def spread(x: DispatchTensor, size: int) -> DispatchTensor:
 
 
 def merged(x: DispatchTensor, axis: int = 0) -> DispatchTensor:
-    """A batch with its first axis moved to the outside of one of its examples' axes, and merged with that."""
+    """Merge the batch axis into one of the examples' axes, as its outer part."""
     x = ops.moveaxis(x, 0, axis) if axis else x
     return ops.reshape(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
 
@@ -99,7 +99,10 @@ def broadcasting(core: int = 0) -> Rule:
 
 
 def leading(**cores: int) -> Rule:
-    """For an op that works on the last axes of some tensors. `cores` counts those. The first has the most others."""
+    """For an op that works on the last axes of some tensors, which `cores` counts.
+
+    The first has the most leading axes.
+    """
 
     def rule(call: Batched) -> Any:
         spare = {name: len(call.shape(name)) - cores[name] for name in call.tensors(cores)}
@@ -142,5 +145,5 @@ def along_axis(*names: str) -> Rule:
 
 
 def with_first(**entries: Callable[[int], Any]) -> Rule:
-    """For an op on `x` with an entry for each axis in some arguments. `entries` make the batch's, from its size."""
+    """For an op on `x` whose arguments have an entry for each axis. `entries` give the batch axis's, from its size."""
     return lambda call: call.again(**{k: (make(call.size), *call.values[k]) for k, make in entries.items()})

@@ -73,7 +73,7 @@ def _concat(call: Batched) -> Any:
 
 
 def _matmul(call: Batched) -> Any:
-    """A batch of vectors is a matrix, so a shared operand is read by one product."""
+    """A batch of vectors is a matrix, so one matmul reads a shared operand."""
     (a, b), left, right = call.values.values(), call.shape("x1"), call.shape("x2")
     if not left or not right or left[-1] != right[-2:][0]:
         return NotImplemented

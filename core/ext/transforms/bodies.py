@@ -45,7 +45,7 @@ def _rope(
 
 
 def _flash_attention(q: DispatchTensor, k: DispatchTensor, v: DispatchTensor, mask: Any, *rest: Any) -> Any:
-    """It holds all the scores. Only kernels read the logsumexp, so it needs no derivative."""
+    """It materialises all the scores. Only kernels read the logsumexp, so that needs no derivative."""
     from ext.nn import sdpa
 
     stopped: Any = (None if x is None else x.detach() for x in (q, k, v, mask))

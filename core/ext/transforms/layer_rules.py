@@ -28,7 +28,7 @@ from ext.transforms.batching_families import (
 
 
 def _among_all(index: DispatchTensor, count: int) -> DispatchTensor:
-    """A batch of indices into each example's `count` items, as indices into all; -1 for those that name none."""
+    """Turn indices into each example's `count` items into indices into all items. An invalid one becomes -1."""
     first = padded(ops.arange(index.shape[0], device=index.device) * count, index.ndim - 1)
     return ops.where((index >= 0) & (index < count), ops.astype(index, default_integer(index.device)) + first, -1)
 
@@ -63,7 +63,7 @@ def _packed_linear(call: Batched) -> Any:
     if "quantized" not in (x.kind, w.kind):
         return NotImplemented
     if len(call.shape("w")) != 2 or not shape or (bias is not None and call.shape("bias") != call.shape("w")[:1]):
-        return call.again(**{name: call.values[name][0] for name in call.batched})  # which says what is wrong
+        return call.again(**{name: call.values[name][0] for name in call.batched})  # this call raises the right error
     x = call.whole("x")
     if "w" in call.batched:
         x, rows = route(OPS["ext.quant.dequantize"], [x, None]) if x.kind == "quantized" else x, math.prod(shape[:-1])
@@ -104,7 +104,7 @@ def _norm_gradients(call: Batched) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def _by_sequence(score: Any, sequences: int) -> Any:
-    """A score function for a batch of examples that each have so many sequences."""
+    """A score function for a batch of examples that each have this many sequences."""
 
     @kl.func
     def within_example(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What `vmap` and `jvp` share: storage that stands for tensors one level down, and moving tensors between levels."""
+"""What `vmap` and `jvp` share: storage that wraps tensors of the level below, and moving tensors between levels."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from ext.scopes import scope
 
 
 class Shadow(Storage):
-    """The storage of a tensor inside a transform. `frame` is the layout of `base`, less any batch axis.
+    """The storage of a tensor inside a transform. `frame` is the layout of `base`, without any batch axis.
 
-    A view's offset counts from the frame's, so `base` and `tangent` may each start anywhere in their own memory.
+    A view's offset is relative to the frame's, so `base` and `tangent` may each start anywhere in their own memory.
     """
 
     __slots__ = ("device", "frame", "base", "tangent", "varies", "pinned", "source", "detached", "packed", "_writes")
@@ -36,9 +36,9 @@ class Shadow(Storage):
         #: None until the memory is first needed.
         self.base = base
         self.tangent: DispatchTensor | None = None
-        #: Whether tensors outside this storage use the memory of `base`, and would miss its replacement.
+        #: Whether tensors outside this storage use the memory of `base`, and so would not see it replaced.
         self.pinned = False
-        #: The storage that `detach` made this one from, and those that it made from this one.
+        #: The storage that this one was detached from, and those that were detached from this one.
         self.source: weakref.ref[Shadow] | None = None
         self.detached: Living[Shadow] | None = None
         #: The quantized tensor whose values these are, one level down.
@@ -71,7 +71,7 @@ class Shadow(Storage):
         return self.pinned or (self.source is not None and self.source() is not None)
 
     def replace(self, base: DispatchTensor) -> None:
-        """Stand for other memory."""
+        """Wrap other memory."""
         version, self.base = self.version, base
         self.version = version
 
@@ -91,12 +91,12 @@ def laid_out(frame: Layout, device: Device, batch: int | None = None) -> Dispatc
 
 
 def viewable(x: DispatchTensor) -> DispatchTensor:
-    """`x`, or a copy if a view of it could not pass its gradient back by its place in memory."""
+    """`x`, or a copy if the gradient of a view of `x` could not be located by its position in memory."""
     return ops.asarray(x, copy=True) if x.tracked and not views.one_to_one(family_of(x).layout) else x
 
 
 def viewed(base: DispatchTensor, frame: Layout, layout: Layout, batched: bool) -> DispatchTensor:
-    """What is to `base` as `layout` is to `frame`."""
+    """The view of `base` that corresponds to the view `layout` of `frame`."""
     if layout is frame:
         return base
     own, scale = base._layout, frame.dtype.itemsize // layout.dtype.itemsize  # 2 for a part of complex numbers
@@ -127,7 +127,7 @@ def _is_layout_arithmetic(op: Op, backend: str) -> bool:
 
 
 class Transform(TransformLevel):
-    """The work of a level that does not depend on its kind."""
+    """The part of a level that `vmap` and `jvp` share."""
 
     def __init__(self, given: Iterable[DispatchTensor]) -> None:
         outer = levels.innermost(given, levels.current())
@@ -136,11 +136,11 @@ class Transform(TransformLevel):
         self._adopted: Living[DispatchTensor] = Living()
 
     def transformed(self, op: Op, device: VirtualDevice, args: Sequence[Any]) -> Any:
-        """A call in which some tensor varies."""
+        """A call in which some tensor varies: it is batched, or has a tangent."""
         raise NotImplementedError
 
     def assemble(self, like: DispatchTensor, make: Callable[[DispatchTensor], DispatchTensor]) -> DispatchTensor:
-        """The tensor that stands for what `make` makes of each tensor that `like` stands for."""
+        """A tensor on this level, which wraps `make` applied to each tensor that `like` wraps."""
         raise NotImplementedError
 
     @scope
@@ -202,7 +202,7 @@ class Transform(TransformLevel):
         return DispatchTensor(device, Shadow(self.over(device.root), layout, None), layout)
 
     def wrap(self, x: DispatchTensor, pinned: bool = False) -> DispatchTensor:
-        """A tensor from below, as one that does not vary."""
+        """Wrap a tensor from the level below, as one that does not vary."""
         if isinstance(x, PackedTensor):
             made = PackedTensor(x.scheme, {k: self.wrap(part, pinned) for k, part in x.parts.items()}, x.shape, x.dtype)
             shadow_of(made.values).packed = x
@@ -239,7 +239,7 @@ class Transform(TransformLevel):
         return self.wrap(x, pinned=True)
 
     def _adopt(self, x: DispatchTensor) -> bool:
-        """Move a tensor and its views to this level in place, if they are all that use its memory."""
+        """Move a tensor and its views to this level in place, if nothing else uses its memory."""
         if isinstance(x, PackedTensor) or x._storage.aliased or isinstance(x._storage, memory.Borrowed | memory.Twin):
             return False
         saving.preserve(x._storage)
@@ -282,7 +282,7 @@ class Transform(TransformLevel):
         return known if same and known is not None else PackedTensor(x.scheme, parts, x.shape, x.dtype)
 
     def refuse_aliased(self, storage: Shadow, others: bool = False) -> None:
-        """Raise if a storage cannot begin to vary, since other tensors would not follow."""
+        """Raise if a storage cannot start to vary, because its aliases would not see the change."""
         if storage.aliased or others:
             what = "batched values" if self.kind == "vmap" else "values that have a tangent"
             raise (Unsupported if self.kind == "vmap" else NoGradient)(
@@ -319,7 +319,7 @@ def _rebind(x: DispatchTensor, other: DispatchTensor) -> None:
 
 
 def written_below(op: Op, args: Sequence[Any]) -> Any:
-    """Call an op that writes. The primitives do so with a gradient, since an outer one may follow their tensors."""
+    """Call an op that writes. The primitives write differentiably, since an outer transform may track their tensors."""
     tensors = op.tensors(args)
     for _, tensor, schema in tensors:
         if schema.written and tensor._storage.kept:

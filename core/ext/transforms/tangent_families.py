@@ -30,7 +30,7 @@ class Tangents(Mapping[str, Any]):
 
     def __init__(self, primals: Mapping[str, Any], given: dict[str, Any]) -> None:
         self._primals = primals
-        #: Each in its argument's form, with None for a tensor that has no tangent.
+        #: Each in its argument's structure, with None for a tensor that has no tangent.
         self.given = given
 
     def __getitem__(self, name: str) -> Any:
@@ -46,7 +46,7 @@ class Tangents(Mapping[str, Any]):
         return len(self.given)
 
     def filled(self, name: str, zero: Callable[[DispatchTensor], Any]) -> Any:
-        """One argument's tangent, with what `zero` makes of each tensor that has none. A number's is 0."""
+        """One argument's tangent. `zero` supplies it for each tensor that has none. A number's tangent is 0."""
 
         def fill(primal: Any, tangent: Any) -> Any:
             if isinstance(primal, DispatchTensor):
@@ -90,9 +90,9 @@ Rule: TypeAlias = Callable[[Perturbed], Any]
 
 
 def linear(*groups: str, bias: str | None = None, **constants: Any) -> Rule:
-    """For an op that is linear in each group of parameters, such as "x1" and "x2" of a product or "x values" of a sum.
+    """For an op that is linear in each group of parameters, such as "x1" and "x2" of a product, or "x values" of a sum.
 
-    `bias` names one that is added to the result, and `constants` the values that make an affine op linear.
+    `bias` names a parameter that is added to the result. `constants` are the values that make an affine op linear.
     """
 
     def rule(call: Perturbed) -> Any:
@@ -158,7 +158,7 @@ def _push_forward(function: Any, args: Sequence[Any], directions: Mapping[int, A
         for position, slope in enumerate(tangents(body, {node: build.const(1, node.dtype)}, live)):
             form = values.common([slope, direction, values.Form(current().real, weak=True)])
             slope, along = (build.cast(values.convert(v, form.dtype), widened(form.dtype)) for v in (slope, direction))
-            # As in reverse mode, a direction of zero does not pass on an infinite slope's NaN.
+            # As in reverse mode, a zero tangent times an infinite slope is zero, and not NaN.
             term = along * build.where(along.eq(0) & ~(abs(slope) < math.inf), 0, slope)
             totals[position] = operate("add", totals[position], term) if position in totals else term
     sums, zero = iter(totals.values()), build.const(0, seeds[0][0].dtype)

@@ -31,7 +31,7 @@ class Forward(Transform):
 
     def __init__(self, given: Sequence[DispatchTensor]) -> None:
         super().__init__(given)
-        #: The ids of the caller's tangents' storages, which a write must not change.
+        #: The storages of the caller's tangents, by id. A write must not change them.
         self._lent = {id(x._storage): x._storage for x in given}
 
     def dual(self, primal: DispatchTensor, tangent: Optional) -> DispatchTensor:
@@ -153,7 +153,7 @@ def _laid_out_copy(x: DispatchTensor, like: DispatchTensor) -> DispatchTensor:
 
 
 def _by_transposing(call: Perturbed) -> tuple[Any, Any]:
-    """The result and its tangent. The backward pass is linear in its gradient, so its own gradient is the tangent."""
+    """The result and its tangent. The backward pass is linear in its input, so its own gradient is the tangent."""
     tensors = [x for _, x, _ in call.op.tensors(list(call.values.values()))]
     tangents = call.tangents.flat(call.op)
 
@@ -205,8 +205,9 @@ def _fitted(subject: str, primal: DispatchTensor, tangent: Any, broadcasts: bool
 def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], *, has_aux: bool = False) -> Any:
     """`f(*primals)`, and its derivative in the direction of `tangents`, as the pair (result, tangent).
 
-    Both may nest tensors in structs, lists, tuples and dicts. A tangent of None is zero, and is the tangent of all that
-    is not a float tensor. With `has_aux`, `f` returns `(result, aux)`, and this `(result, tangent, aux)`.
+    Both may nest tensors in structs, lists, tuples and dicts. A tangent of None is zero. Anything that is not a float
+    tensor has the tangent None. With `has_aux`, `f` returns `(result, aux)`, and `jvp` returns `(result, tangent,
+    aux)`.
 
     >>> y, tangent = ext.jvp(lambda x: x**3, (ext.asarray(2.0),), (ext.asarray(1.0),))
     >>> y.item(), tangent.item()

@@ -17,9 +17,9 @@ from ext.linalg.primitives import NOT_DEFINITE, Primitives, adjoint, refuse
 
 @kl.kernel
 def _cholesky_panel(a: kl.In, out: kl.Out, failed: kl.Out, width: kl.Const[int]) -> None:
-    """A thread has a row. Every group factors the diagonal block again, above its own share of the rows.
+    """Each thread holds a row. Every group refactors the diagonal block, and then its own share of the rows.
 
-    Each step drops the row's first element, so that a run-time loop finds all its values at constant places.
+    Each step shifts the row left by one, so that a run-time loop finds its values in fixed registers.
     """
     b, part, me, height = kl.group_id(0), kl.group_id(1), kl.local_index(), kl.group_size(1)
     i, columns = kl.where(me < width, me, me + part * (height - width)), kl.shared((2, width), a.dtype)

@@ -1,6 +1,6 @@
 """LU with partial pivoting, and triangular solves: right-looking, a panel at a time.
 
-The kernels keep rows in registers, and never swap them there: a thread only notes where its row belongs.
+The kernels keep rows in registers, and never swap them there. A thread only tracks its row's position.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ _MOST_UNROLLED = 8  # rows for each thread
 
 
 @kl.func
-def _bid(value: Any, eligible: Any) -> Any:
-    """An integer that is greatest for the best pivot. Its last bits name the thread, so one reduction finds both.
+def _pivot_key(value: Any, eligible: Any) -> Any:
+    """A key whose maximum is the best pivot. Its low bits hold the thread, so one reduction finds both.
 
-    NaN wins, so that it reaches the result.
+    NaN wins, so that it propagates to the result.
     """
     size, last = size_of(value), kl.group_size(None) - 1
     bits = kl.bitcast(kl.where(kl.isnan(value), math.inf, size), dtypes.int64 if size.dtype.bits > 32 else dtypes.int32)
@@ -42,9 +42,9 @@ def _multiplier(value: Any, pivot: Any) -> Any:
 
 @kl.kernel
 def _lu_small(a: kl.In, right: kl.In | None, out: kl.Out, failed: kl.Out | None, lanes: kl.Const[int]) -> None:
-    """For a matrix of one panel: the solution for `lanes` columns of `right`, or with none, the signed pivots.
+    """LU of a matrix of one panel: the solution for `lanes` columns of `right`, or with no `right`, the signed pivots.
 
-    A thread has a row, and each step drops its first element. Row j of `upper` starts at U's diagonal.
+    Each thread holds a row, which each step shifts left by one. Row j of `upper` starts at U's diagonal.
     """
     b, me, width, n = kl.group_id(0), kl.local_index(), kl.group_size(1), a.shape[1]
     upper = kl.shared((1 if right is None else width, width), a.dtype)
@@ -52,13 +52,13 @@ def _lu_small(a: kl.In, right: kl.In | None, out: kl.Out, failed: kl.Out | None,
     row, first, place, before = load_row(a, (b, me, 0), width), kl.group_id(1) * lanes, kl.where(me < n, n, -1), me
     sides = () if right is None else load_row(right, (b, me, first), lanes)
     for j in range(n):
-        bid, at = _bid(row[0], place == n), 0 if right is None else j
+        bid, at = _pivot_key(row[0], place == n), 0 if right is None else j
         best = kl.group_max(bid)
         if bid == best:
             place = j
             store_row(upper, (at, 0), row)
             store_row(shown, (0,), sides)
-            if right is None:  # each row that it overtakes changes the sign
+            if right is None:  # each row that the pivot moves past flips the sign
                 out[b, j] = kl.where(before & 1 == 1, -row[0], row[0])
         before -= width - 1 - kl.cast(best & width - 1, dtypes.int32) < me
         kl.barrier()
@@ -87,16 +87,16 @@ def _lu_small(a: kl.In, right: kl.In | None, out: kl.Out, failed: kl.Out | None,
 
 @kl.func
 def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, moves: Any) -> None:
-    """Eliminates `_STRIP` columns. Their pivot rows go to `block`, and what the panel then holds of those is unused."""
+    """Eliminates `_STRIP` columns. Their pivot rows go to `block`, and the panel's copies of those are then unused."""
     b, me, step, each = kl.group_id(), kl.local_index(), kl.group_size(), places.shape[0]
     rows, turns = kl.local((each, _STRIP), panel.dtype), kl.unroll(each) if each <= _MOST_UNROLLED else range(each)
     for r in turns:
         for c, value in enumerate(load_row(panel, (b, me + r * step, first), _STRIP)):
             rows[r, c] = value
     for j in range(first, min(first + _STRIP, panel.shape[2])):
-        bid, own = _bid(rows[0, 0], False), 0
+        bid, own = _pivot_key(rows[0, 0], False), 0
         for r in turns:
-            offer = _bid(rows[r, 0], places[r] >= j)
+            offer = _pivot_key(rows[r, 0], places[r] >= j)
             bid, own = max(bid, offer), kl.where(offer > bid, r, own)
         if bid == kl.group_max(bid):
             for r in turns:
@@ -108,21 +108,21 @@ def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, 
         kl.barrier()
         top = [kl.where(j + c < first + _STRIP, block[j, first + (j + c & _STRIP - 1)], 0) for c in range(_STRIP)]
         source, vacated = moves[0, j], moves[1, j]
-        for r in turns:  # the row turns by one place, and the multiplier joins its end
+        for r in turns:  # the row rotates by one place, and the multiplier goes at its end
             places[r] = kl.where(me + r * step == source, j, kl.where(places[r] == j, vacated, places[r]))
             factor = _multiplier(rows[r, 0], top[0])
             for c in kl.unroll(1, _STRIP):
                 rows[r, c - 1] = rows[r, c] - factor * top[c]
             rows[r, _STRIP - 1] = factor
-    for r in turns:  # a strip that is cut short has not turned full circle, but then all its rows are pivot rows
+    for r in turns:  # a short strip has not rotated all the way, but then all its rows are pivot rows
         store_row(panel, (b, me + r * step, first), [rows[r, c] for c in range(_STRIP)])
 
 
 @kl.kernel
 def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[int], each: kl.Const[int]) -> None:
-    """Factors a tall panel, a strip at a time. A thread has `each` rows, and reads no other row of the panel.
+    """Factors a tall panel, a strip at a time. A thread holds `each` rows, and reads no other row of the panel.
 
-    For each of the top rows, `moved` gets the row that replaces it, and where it goes if that is further down, or -1.
+    For each of the top rows, `moved` gets the row that replaces it, and its destination if that is further down, or -1.
     """
     b, me, step, (_, height, count) = kl.group_id(), kl.local_index(), kl.group_size(), panel.shape
     block, moves = kl.shared((width, width), panel.dtype), kl.shared((2, width), dtypes.int32)
@@ -161,7 +161,7 @@ def _lu_panel(panel: kl.InOut, pivots: kl.Out, moved: kl.Out, width: kl.Const[in
 
 @kl.kernel
 def _substitute(a: kl.In, x: kl.InOut, moved: kl.In | None, upper: bool) -> None:
-    """Solves with a triangular block, for the first rows of x. After the rows have `moved`, its diagonal is ones."""
+    """Solves with a triangular block, for the first rows of x. If `moved` is given, the diagonal is ones."""
     b, i, lane, column = kl.group_id(0), kl.local_id(1), kl.local_id(2), kl.global_id(2)
     count, width, lanes = a.shape[1], kl.group_size(1), kl.group_size(2)
     block, solved = kl.shared((width, width + 1), a.dtype), kl.shared((width, lanes), a.dtype)

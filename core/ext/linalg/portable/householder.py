@@ -13,12 +13,12 @@ from ext.linalg.portable.panels import conj, stacked, subtract_product, unstacke
 from ext.linalg.primitives import Cores, adjoint, identity
 
 _IN_FLIGHT = 8  # loads that a thread starts before it waits for the first
-_CHUNK = 1024  # the least rows for a group, when a tall matrix is shared out
+_CHUNK = 1024  # the fewest rows for each group, when a tall matrix is split
 
 
 @kl.kernel
 def _qr_panel(panel: kl.InOut, r: kl.Out, t: kl.Out, negligible: float, staged: kl.Const[bool]) -> None:
-    """Turns a panel into V. A thread has part of a column, and keeps V's columns unscaled until the end."""
+    """Turns a panel into V. A thread holds part of a column, and keeps V's columns unscaled until the end."""
     b, lane, c = kl.group_id(0), kl.local_id(1), kl.local_id(2)
     lanes, width, (_, height, count) = kl.group_size(1), kl.group_size(2), panel.shape
     work, own = (kl.shared((1, width, width), panel.dtype), 0) if staged else (panel, b)
@@ -74,7 +74,7 @@ def _qr_panel(panel: kl.InOut, r: kl.Out, t: kl.Out, negligible: float, staged: 
 def _factor(work: DispatchTensor, r: DispatchTensor, columns: int) -> DispatchTensor:
     """Fills the upper triangle of R, and returns the first columns of Q."""
     (count, m, n), width, blocks = work.shape, panels.panel_width(work), []
-    negligible = ops.finfo(work).eps ** 4  # squares beside a column's greatest element, well above underflow
+    negligible = ops.finfo(work).eps ** 4  # a square relative to a column's largest element, well above underflow
     for start in range(0, min(m, n), width):
         stop = min(start + width, m, n)
         v, rest = work[:, start:, start:stop], work[:, start:, stop:]

@@ -1,8 +1,8 @@
 """Hermitian eigenvalues and the SVD, by Jacobi's methods.
 
-A small matrix takes one kernel, in shared memory. A larger one is cut into bands of rows, which meet in pairs, as at a
-tournament. For `eigh`, each pair's diagonal block is diagonalised. For the SVD it is their Gram matrix, formed anew
-each round so that small singular values are not lost. Matrix products apply the rotations.
+A small matrix takes one kernel, in shared memory. A larger one is split into bands of rows, which are paired in
+round-robin order. For `eigh`, each pair's diagonal block is diagonalised. For the SVD it is the pair's Gram matrix,
+which is recomputed each round so that small singular values are not lost. Matmuls apply the rotations.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from ext.linalg.portable.panels import conj, load_row, stacked, store_row, unsta
 from ext.linalg.primitives import Cores, Primitives, adjoint, any_on_host, identity, refuse
 
 _MAX_SWEEPS = 60  # convergence is quadratic, and takes about ten
-_INNER_SWEEPS = 2  # of a block that later rounds will disturb again
+_INNER_SWEEPS = 2  # for a block that later rounds will change again
 
 
 @kl.func
 def _pair(seat: Any, turn: Any, count: Any) -> Any:
-    """Who meets at a seat in one turn of a round-robin among `count`. Further seats get the indices past those."""
+    """The pair at one seat, in one round of a round-robin among `count`. Further seats get indices past `count`."""
     last = count - 1
     p, q = turn + seat, turn - seat
     p, q = kl.where(p < last, p, p - last), kl.where(seat == 0, last, kl.where(q < 0, q + last, q))
@@ -47,7 +47,10 @@ def _rotation(first: Any, second: Any, between: Any, needed: Any) -> Any:
 
 @kl.func
 def _changes(x: Any, y: Any, sine: Any, versine: Any) -> Any:
-    """What a rotation adds to two numbers. A small one's cosine would round to 1, and lengthen the vectors."""
+    """What a rotation adds to two numbers.
+
+    Applying a small one directly would round its cosine to 1, and grow vectors.
+    """
     return -(sine * y + versine * x), conj(sine) * x - versine * y
 
 
@@ -59,7 +62,7 @@ def _rotated(x: Any, y: Any, sine: Any, versine: Any) -> Any:
 
 @kl.func
 def _exceeds(a: Any, p: Any, q: Any, tolerance: Any, unit: Any, negligible: Any) -> Any:
-    """Whether an element matters beside its two diagonal ones, or beside `unit` if they are smaller."""
+    """Whether an element is significant relative to its two diagonal ones, or to `unit` if those are smaller."""
     size, first, second = abs(a[p, q]), abs(a[p, p].real), abs(a[q, q].real)
     return size > tolerance * max(kl.sqrt(first) * kl.sqrt(second), unit) and size > negligible
 
@@ -75,10 +78,10 @@ def _diagonalise(
     unit: float,
     eps: float,
 ) -> None:
-    """Finds G - I, where G A G^H is diagonal. It marks a matrix if its block was not so to within `tolerance`.
+    """Finds G - I, where G A G^H is diagonal. It flags a matrix whose block was not already diagonal to `tolerance`.
 
-    A thread has the two rows of one pair and the two columns of another. The two lines of threads in a subgroup take
-    rows that lie in different banks.
+    A thread holds the two rows of one pair and the two columns of another. The two lines of threads in a subgroup take
+    rows in different shared-memory banks.
     """
     b, block, line, column = kl.group_id(0), kl.group_id(1), kl.local_id(2), kl.local_id(3)
     half, n, real = kl.group_size(3), blocks.shape[2], values.dtype
@@ -137,7 +140,7 @@ def _rotations(
 
 @kl.kernel
 def _reseat(x: kl.In, out: kl.Out, half: int, conjugate: bool) -> None:
-    """All bands but the first move one place round a ring, so that each meets every other and ends where it began."""
+    """Rotate all bands but the first by one place, so that each meets every other and ends where it began."""
     b, i, j = kl.global_id(0), kl.global_id(1), kl.global_id(2)
     band, last = i // half, x.shape[1] // half - 1
     source = kl.where(
@@ -151,8 +154,8 @@ def _in_pairs(x: DispatchTensor, width: int) -> DispatchTensor:
     return ops.reshape(x, (len(x), -1, min(width, x.shape[1]), x.shape[2]))
 
 
-def _turn(turns: DispatchTensor, x: DispatchTensor, out: DispatchTensor, conjugate: bool = False) -> None:
-    """Rotate the rows of each pair of bands, and seat them in `out` for the next round."""
+def _rotate_bands(turns: DispatchTensor, x: DispatchTensor, out: DispatchTensor, conjugate: bool = False) -> None:
+    """Rotate the rows of each pair of bands, and place them in `out` for the next round."""
     width = turns.shape[-1]
     changes = ops.reshape(turns @ _in_pairs(x, width), x.shape)
     if turns.shape[1] == 1:
@@ -162,14 +165,14 @@ def _turn(turns: DispatchTensor, x: DispatchTensor, out: DispatchTensor, conjuga
 
 
 def _padded(x: DispatchTensor, rows: int, columns: int) -> DispatchTensor:
-    """No rotation ever mixes a row of zeros with another."""
+    """Pad with zeros. No rotation ever mixes a row of zeros with another row."""
     out = ops.zeros((len(x), rows, columns), x.dtype, device=x.device)
     out[:, : x.shape[1], : x.shape[2]] = x
     return out
 
 
 def _converge(name: str, like: DispatchTensor, rounds: int, play: Callable[[DispatchTensor], None]) -> None:
-    """Play whole tournaments, until one finds every block nearly diagonal."""
+    """Run whole sweeps, until one finds every block nearly diagonal."""
     unsettled = ops.empty(math.prod(like.shape[:-2]), dtypes.int32, device=like.device)
     for _ in range(_MAX_SWEEPS):
         unsettled[...] = 0
@@ -181,7 +184,7 @@ def _converge(name: str, like: DispatchTensor, rounds: int, play: Callable[[Disp
 
 
 def _polished(rows: DispatchTensor) -> DispatchTensor:
-    """One Newton-Schulz step takes out the rounding errors that many rotations leave in orthonormal rows."""
+    """One Newton-Schulz step removes the rounding errors that many rotations leave in orthonormal rows."""
     return rows + (identity(rows, rows.shape[1]) - rows @ adjoint(rows)) @ rows / 2
 
 
@@ -190,9 +193,9 @@ def _eigh_round(a: DispatchTensor, rows: DispatchTensor, unsettled: DispatchTens
     count, n, _ = a.shape
     blocks = memory.view(a, (count, n // width, width, width), (n * n, width * (n + 1), n, 1))
     _, turns = _rotations(blocks, unsettled, width, 1.0, n)
-    _turn(turns, a, a.mT, conjugate=True)
-    _turn(turns, a, a)
-    _turn(turns, rows, rows)
+    _rotate_bands(turns, a, a.mT, conjugate=True)
+    _rotate_bands(turns, a, a)
+    _rotate_bands(turns, rows, rows)
 
 
 @implements(Cores.eigh, KERNELS)
@@ -225,10 +228,10 @@ def _square(x: Any) -> Any:
 def _orthogonalise(
     a: kl.In, values: kl.Out, turns: kl.Out | None, units: kl.Out | None, flags: kl.Out, tolerance: float, eps: float
 ) -> None:
-    """Hestenes' one-sided method: G A has orthogonal rows. It gives their lengths, G, and the rows over their lengths.
+    """Hestenes' one-sided method: G A has orthogonal rows. It gives their norms, G, and the normalised rows.
 
-    They come longest first. A line of threads has a pair of rows. `flags` gets whether the method did not converge,
-    and whether a row is too short to have a direction.
+    The longest row comes first. A line of threads holds a pair of rows. `flags` gets whether the method did not
+    converge, and whether a row is too short to have a direction.
     """
     b, seat, lane, half, lanes = kl.group_id(0), kl.local_id(1), kl.local_id(2), kl.group_size(1), kl.group_size(2)
     n, width, real = a.shape[1], 2 * half, values.dtype
@@ -281,7 +284,7 @@ def _orthogonalise(
 
 
 def _completed(rows: DispatchTensor) -> DispatchTensor:
-    """Orthonormal rows along these orthogonal ones, of which the last may be zero, or only noise."""
+    """Orthonormal rows along these orthogonal ones. The last of those may be zero, or only noise."""
     v, triangle = Primitives.qr(adjoint(rows), False)
     diagonal = memory.view(triangle, (*rows.shape[:2], 1), (triangle.strides[0], sum(triangle.strides[1:]), 1))
     return ops.where(ops.real(diagonal) < 0, -1.0, 1.0) * adjoint(v)
@@ -303,7 +306,7 @@ def _small_svd(a: DispatchTensor, vectors: bool, like: DispatchTensor) -> tuple[
 @replayed
 def _svd_round(x: DispatchTensor, unsettled: DispatchTensor, width: int, n: int) -> None:
     bands = _in_pairs(x, width)[..., :n]
-    _turn(_rotations(bands @ adjoint(bands), unsettled, width, ops.finfo(x).eps ** 2, n)[1], x, x)
+    _rotate_bands(_rotations(bands @ adjoint(bands), unsettled, width, ops.finfo(x).eps ** 2, n)[1], x, x)
 
 
 def _large_svd(a: DispatchTensor, vectors: bool, like: DispatchTensor) -> tuple[DispatchTensor, ...]:

@@ -50,7 +50,7 @@ def unstacked(x: DispatchTensor, like: DispatchTensor) -> DispatchTensor:
 
 
 def workspace(*parts: DispatchTensor) -> DispatchTensor:
-    """Matrices side by side in new memory. Rows that are long enough for products start at multiples of 16 bytes."""
+    """Matrices side by side in new memory. Rows that are long enough for matmuls start at multiples of 16 bytes."""
     (count, rows, _), columns, start = parts[0].shape, sum(part.shape[2] for part in parts), 0
     padded = columns + -columns % 4 * (rows > 32)
     work = ops.empty((count, rows, padded), dtype=parts[0].dtype, device=parts[0].device)
@@ -68,13 +68,13 @@ def conj(x: Any) -> Any:
 
 @kl.func
 def size_of(x: Any) -> Any:
-    """The greater size of a number's parts. Unlike `abs`, it cannot overflow."""
+    """The larger magnitude of a number's parts. Unlike `abs`, it cannot overflow."""
     return max(abs(x.real), abs(x.imag)) if x.dtype.is_complex else abs(x)
 
 
 @kl.func
 def load_row(x: Any, start: Any, count: int) -> Any:
-    """So many elements along the last axis, by the widest loads. What lies outside is 0."""
+    """`count` elements along the last axis, with the widest loads. Out of bounds is 0."""
     wide = 1 if x.dtype.is_complex or count < 4 else 16 // x.dtype.itemsize
     parts = [kl.load(x, (*start[:-1], start[-1] + k), width=wide) for k in range(0, count, wide)]
     return tuple([part[k] if wide > 1 else part for part in parts for k in range(wide)])

@@ -20,7 +20,7 @@ _FORMATS = {32: (23, 127, dtypes.int32), 64: (52, 1023, dtypes.int64)}
 
 @kl.func
 def _exponent(size: Any) -> Any:
-    """floor(log2(size)), kept where both it and its negative give normal powers of two."""
+    """floor(log2(size)), clamped so that both it and its negative give normal powers of two."""
     fraction, bias, integer = _FORMATS[size.dtype.bits]
     return min(max(kl.cast(kl.bitcast(size, integer) >> fraction & 2 * bias + 1, dtypes.int32), 1), 2 * bias - 1) - bias
 
@@ -37,45 +37,45 @@ def _sizes(x: Any) -> Any:
 
 
 def _greatest(x: DispatchTensor, axis: int | tuple[int, ...]) -> DispatchTensor:
-    """What `_shrunk` and `_restored` take: the greatest size along these axes, which are kept."""
+    """The largest magnitude along these axes, which are kept. `_scaled_down` and `_scaled_up` take it."""
     return ops.max(_sizes(x), axis=axis, keepdims=True)
 
 
 @kl.elementwise
-def _shrunk(x: Any, top: Any, otherwise: float) -> Any:
-    """`x` over the power of two below `top`; `otherwise` if that is not finite."""
-    return kl.where(kl.isfinite(top), x * _power(-_exponent(top), top.dtype), otherwise)
+def _scaled_down(x: Any, largest: Any, otherwise: float) -> Any:
+    """`x` divided by the power of two below `largest`; `otherwise` if that is not finite."""
+    return kl.where(kl.isfinite(largest), x * _power(-_exponent(largest), largest.dtype), otherwise)
 
 
 @kl.elementwise
-def _restored(x: Any, top: Any) -> Any:
-    """Undoes `_shrunk`."""
-    return x * kl.where(kl.isfinite(top), _power(_exponent(top), top.dtype), math.nan)
+def _scaled_up(x: Any, largest: Any) -> Any:
+    """Undoes `_scaled_down`."""
+    return x * kl.where(kl.isfinite(largest), _power(_exponent(largest), largest.dtype), math.nan)
 
 
 @kl.elementwise
-def _nan_unless_finite(x: Any, top: Any) -> Any:
-    return kl.where(kl.isfinite(top), x, math.nan)
+def _nan_unless_finite(x: Any, largest: Any) -> Any:
+    return kl.where(kl.isfinite(largest), x, math.nan)
 
 
 def _on_scaled(core: Callable[..., Any], a: DispatchTensor, *options: bool) -> tuple[DispatchTensor, ...]:
-    """A matrix that is not finite is replaced by zeros, so that no solver can loop on it."""
-    top = _greatest(a, (-2, -1))
-    values, *vectors = core(_shrunk(a, top, 0.0), *options)
-    return _restored(values, top[..., 0]), *(_nan_unless_finite(each, top) for each in vectors)
+    """A matrix that is not finite is replaced by zeros, so that no solver can loop forever on it."""
+    largest = _greatest(a, (-2, -1))
+    values, *vectors = core(_scaled_down(a, largest, 0.0), *options)
+    return _scaled_up(values, largest[..., 0]), *(_nan_unless_finite(each, largest) for each in vectors)
 
 
 @kl.elementwise
-def _unit(top: Any) -> Any:
-    """What `_shrunk` divides by. It is finite, so the zeros of a triangle stay."""
-    return _power(_exponent(top), top.dtype)
+def _unit(largest: Any) -> Any:
+    """What `_scaled_down` divides by. It is finite, so the zeros of a triangular matrix stay zero."""
+    return _power(_exponent(largest), largest.dtype)
 
 
 @implements(Primitives.qr, KERNELS)
 def _qr(a: DispatchTensor, complete: bool) -> tuple[DispatchTensor, DispatchTensor]:
-    top = _greatest(a, -2)
-    q, r = Cores.qr(_shrunk(a, top, math.nan), complete)
-    return q, r * _unit(top)
+    largest = _greatest(a, -2)
+    q, r = Cores.qr(_scaled_down(a, largest, math.nan), complete)
+    return q, r * _unit(largest)
 
 
 @kl.kernel

@@ -1,4 +1,4 @@
-"""Block kernels, against NumPy: products, pipelines, reductions, and padding that must never show."""
+"""Block kernels, against NumPy: matmuls, pipelines, reductions, and padding that must never reach a result."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ext.testing.suite import case, case_over
 
 
 def _small(shape: tuple[int, ...], dtype: DType, seed: int = 0) -> Any:
-    """Whole numbers whose products sum exactly."""
+    """Small integers, whose products sum exactly."""
     return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype.dtype)
 
 

@@ -34,7 +34,7 @@ def put(device: ext.Device, data: Any, dtype: ext.DType | None = None) -> ext.Di
 
 
 def blank(device: ext.Device, shape: int | tuple[int, ...], dtype: ext.DType = ext.float32) -> ext.DispatchTensor:
-    """An output that holds 7, so that an element which nothing wrote shows."""
+    """An output filled with 7, so that an element which nothing wrote is noticed."""
     return put(device, np.full(shape, 7).astype(dtype.dtype))
 
 
@@ -69,7 +69,7 @@ def words_of(codes: Any, bits: int) -> Any:
 
 
 def meanings(packing: str) -> Any:
-    """The number that each code of a packing stands for, as ml_dtypes has it for the floats."""
+    """The value of each code of a packing. For floats it comes from ml_dtypes."""
     import ml_dtypes
 
     floats = {"e2m1": "float4_e2m1fn", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "ue8m0": "float8_e8m0fnu"}

@@ -37,6 +37,6 @@ def the_clock_counts_seconds(device: Device) -> None:
         marks.append(engine.mark())
     half, whole = (engine.seconds(marks[0], mark) for mark in marks[1:])
     require(0 < half < whole, f"the clock read {half} s after some work, and {whole} s after more")
-    # The marks lie within the host's interval, however slow the machine is.
+    # The events lie within the host's interval, however slow the machine is.
     waited = time.perf_counter() - start
     require(whole < 2 * waited, f"the clock counted {whole} s while the host counted {waited} s")

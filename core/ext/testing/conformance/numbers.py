@@ -221,7 +221,7 @@ def _cancelling_formulas(a: Any, b: Any) -> tuple[Any, ...]:
 
 @case_over(_WIDE)
 def a_quotient_or_root_does_not_cancel_a_product(device: Device, dtype: ext.DType) -> None:
-    """Overflow shows it, also on a device whose division is not correctly rounded."""
+    """Overflow reveals such a rewrite, even on a device whose division is not correctly rounded."""
     a = np.full(3, np.finfo(dtype.dtype).max ** 0.75, dtype.dtype)
     found = _tabulate(device, _cancelling_formulas, a, np.array([1, -1, 1], a.dtype) * a, 5)
     same(found[[0, 1, 2, 4]], [[np.inf] * 3] * 4)

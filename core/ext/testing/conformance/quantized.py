@@ -18,14 +18,14 @@ _GRIDS = {"fp8_e4m3": "e4m3", "fp8_e5m2": "e5m2", "mxfp4": "e2m1", "nvfp4": "e2m
 
 
 def _nearest(x: Any, grid: Any) -> Any:
-    """The nearest finite entry, and of two the even one."""
+    """The nearest finite entry, with ties to even."""
     order = np.argsort(np.arange(len(grid)) % 2, kind="stable")
     entries = grid[order][np.isfinite(grid[order])]
     return entries[np.abs(x[..., None].astype(float) - entries).argmin(-1)]
 
 
 def rounded(w: Any, scheme: str, block: int) -> Any:
-    """What a matrix comes back as."""
+    """A matrix after quantizing and dequantizing."""
     grid = np.array(NF4, "f") if scheme == "nf4" else meanings(_GRIDS.get(scheme, scheme))
     largest = grid[np.isfinite(grid)].max()
     blocks = np.pad(w, ((0, 0), (0, -w.shape[1] % block))).reshape(len(w), -1, block)
