@@ -264,7 +264,7 @@ def test_an_op_with_a_block_kernel_is_checked_jitted_and_given_to_pytorch(device
             "before it has waited for what writes it",
         ),
         (lambda node: node.op == "wgmma_wait" and node.attr == 1, "may still be reading"),
-        (lambda node: node.op == "wgmma_wait" and node.attr == 0, "a wgmma that in flight"),
+        (lambda node: node.op == "wgmma_wait" and node.attr == 0, "a wgmma in flight"),
         (lambda node: node.op == "barrier", "a data race|may still be reading"),
     ],
 )
