@@ -87,7 +87,7 @@ def test_no_path_leads_out_of_the_served_folder(remote, weights):
     for path in (*paths, "by-link.json", "by-name.json", "s-00001-of-00002.gguf"):
         with pytest.raises(FileError, match="leads outside"):
             ext.quant.load(path, device=remote)
-    with pytest.raises(FileError, match="no plain file"):
+    with pytest.raises(FileError, match="not a plain file"):
         ext.quant.load("pipe", device=remote)
     loaded = ext.quant.load("model", device=remote)
     loaded._index["path"] = str(outside / "w.safetensors")

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status: 1 for a failure, 2 for bad usage."""
     parser, commands = make_parser()
     argv = sys.argv[1:] if argv is None else argv
-    if not argv or argv[0] not in commands.choices:  # ours need not wait for the plugins to load
+    if not argv or argv[0] not in commands.choices:  # the core's own commands need not wait for the plugins to load
         registry.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -51,7 +51,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    """Time our kernels on a device: beside another library, or beside the most that it can move or compute."""
+    """Time our kernels on a device, against another library or against the device's peak bandwidth and arithmetic."""
     device = ext.device(arguments.device)
     if device.engine.compiler is None or device.backend in ("meta", "ndarray"):
         raise Unsupported(f"bench: {device} runs no compiled kernels")
@@ -109,7 +109,7 @@ def _ceilings(device: ext.Device, nbytes: int, as_json: bool) -> None:
 
 
 def _rate(device: ext.Device, amount: float, run: Callable[[], Any]) -> float:
-    """Billions a second, in the median of some batches of 20 ms."""
+    """The rate in billions a second, as the median of some batches of 20 ms."""
 
     def seconds(count: int) -> float:
         first = device.engine.mark()
@@ -160,6 +160,6 @@ def _arithmetic(device: ext.Device, nbytes: int) -> Iterator[_Row]:
     for dtype in (ext.float32, ext.float16)[: 1 + any(each.input is ext.float16 for each in device.properties.matrix)]:
         a, b, c = (_random(device, n, n, dtype=dtype) for _ in range(3))
         ours = _rate(device, 2 * n**3, partial(product_into, c, a, b))
-        if dtype is ext.float16:  # no portable kernel keeps matrix units busy with nothing else
+        if dtype is ext.float16:  # no portable kernel can measure the tensor cores' peak alone
             peak = max(ours, _rate(device, 2 * n**3, partial(ext.matmul, a, b))), "the fastest product"
         yield _Row(f"tile product {n}^3, {dtype}", "GFLOP/s", ours, *peak)

@@ -59,7 +59,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _as_json(device: ext.Device, cases: Sequence[Any], missing: Sequence[str]) -> bool:
-    """Whether all is well. A line with no status names the case that was running, if the driver crashes."""
+    """Print JSON lines, and return whether all passed. If the driver crashes, the last line names the running case."""
     passed = not missing
     for case in cases:
         print(json.dumps({"name": case.name}), flush=True)

@@ -100,7 +100,7 @@ def _compile(arguments: argparse.Namespace) -> None:
 
 
 def _leaves(roles: Sequence[Role]) -> list[Role]:
-    """The roles, with a struct's fields in its place."""
+    """The roles, with each struct replaced by its fields."""
     return [leaf for role in roles for leaf in (_leaves(role.structs[0].roles) if role.structs else [role])]
 
 
@@ -121,7 +121,7 @@ def _target(text: str) -> Compiler:
 
 
 def _specialise(subject: Any, args: Sequence[Any], compiler: Compiler, group: Any, target: str) -> list[aot.Compiled]:
-    """Specialise for the simplest launch that the kernel accepts: its errors say when it needs groups or more axes."""
+    """Specialise for the simplest launch that the kernel accepts. Its errors say when it needs groups or more axes."""
     rank = 1
     while True:
         extents = (_EXTENT,) * rank
@@ -163,7 +163,7 @@ def _guess(function: Func, role: Role) -> Any:
 
 
 def _axes(function: Func, name: str) -> list[bool]:
-    """For each axis that a tensor's first subscript names, whether that takes it whole."""
+    """For each axis of a tensor's first subscript, whether it is `:`."""
     for node in ast.walk(function.tree):
         match node:
             case ast.Subscript(owner, ast.Tuple(index)) | ast.Call(_, [owner, ast.Tuple(index), *_]):

@@ -26,13 +26,13 @@ _PACKAGES = re.compile(
     r"|wgpu|vulkan|pyopencl|pyobjc-framework-metal|torch"
 )
 _SETTINGS = ("EXT_NUM_THREADS", "EXT_CPU_TARGET")
-# In quotes a path may have spaces. Elsewhere its end is not certain, so the rest of the clause goes with it.
+# A quoted path may have spaces. An unquoted one has no certain end, so the rest of its clause is removed too.
 _PATH = re.compile(r"""(?:(?<![\w)\]/])(?:~|\.\.?)?/[\w.]|\b[A-Za-z]:[\\/]|\\\\\w|\b\w+://)[^"'`\n,;)]*""")
 _PATIENCE_SECONDS = 3600
 
 
 def write(path: Path, trials: Mapping[str, str | None], chosen: Sequence[str], words: Sequence[str]) -> bool:
-    """Write the report, and tell whether all passed. `trials` has each device's problem, and `words` picks cases."""
+    """Write the report, and return whether all passed. `trials` has each device's problem, and `words` picks cases."""
     devices: dict[str, dict[str, Any]] = {}
     for name, problem in trials.items():
         devices[name] = {"trial": anonymous(problem or "passed")}
@@ -65,7 +65,7 @@ def anonymous(text: str) -> str:
 
 
 def _is_hardware(device: str) -> bool:
-    """Whether automatic choice could take it, and it is no software driver."""
+    """Whether automatic choice could pick it, and it is not a software driver."""
     backend, _, index = device.partition(":")
     return registry.backends[backend].priority is not None and not registry.probe(backend)[int(index)].software
 
@@ -104,7 +104,7 @@ def _benchmark(device: str) -> Any:
 
 
 def _in_child(command: str, device: str, *options: str) -> tuple[list[Any], str | None]:
-    """A command's lines of JSON, and how it failed. A driver that crashes or hangs takes only the child with it."""
+    """A command's lines of JSON, and how it failed. It runs in a child process, in case a driver crashes or hangs."""
     arguments = [sys.executable, "-P", "-m", "ext", command, device, *options]
     environment = {**os.environ, "EXT_DEVICE": device}
     try:

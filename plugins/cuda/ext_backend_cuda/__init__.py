@@ -15,7 +15,7 @@ EXT_CONTRACT = 1
 
 
 class CudaBackend(Backend):
-    """Finding and describing the GPUs takes only the driver; CuPy, which is slow to import, waits for `open`."""
+    """Probing needs only the driver. CuPy is slow to import, so that waits for `open`."""
 
     name = "cuda"
     language = "cuda"

@@ -23,21 +23,20 @@ def _are_constant(flip: Node, mask: Node) -> bool:
     return mask.op == "and" and mask.args[1].op == flip.args[1].op == "const"
 
 
-# In a graph, a kernel starts while the one before it still runs (programmatic dependent launch), and waits for that one
-# before it touches memory. Compilers move `const __restrict__` loads across the wait, but not above a branch that they
-# cannot decide.
+# Programmatic dependent launch: in a graph, a kernel starts while the previous one still runs, and waits for it before
+# touching memory. Compilers move `const __restrict__` loads across the wait, but not above an opaque branch.
 _AWAIT_PREVIOUS = """\
   unsigned undecided;
   asm volatile("griddepcontrol.wait; mov.u32 %0, %%dynamic_smem_size;" : "=r"(undecided) :: "memory");
   if (undecided == ~0u) return;
 """
-# A multiprocessor divides L1 from shared memory only when it is idle. So a kernel that has much shared memory lets none
-# start early, since that one would be left with little cache.
+# An SM changes its split of L1 and shared memory only when it is idle. So a kernel with much shared memory does not let
+# the next start early, since that one would be left with little L1.
 _LET_NEXT_START, _MOST_SHARED_FOR_OVERLAP = '  asm volatile("griddepcontrol.launch_dependents;");\n', 8 << 10
 
 
 def _paired(old: Node, args: Sequence[Node]) -> Node | None:
-    """One instruction rounds two floats into a word, at four times the rate of one that rounds a single float."""
+    """One instruction rounds two floats into a word, at four times the rate of rounding a single float."""
     if old.op != "or" or args[1].op != "shl" or args[1].args[1].op != "const" or args[1].args[1].attr != 16:
         return None
     masked = args[0], args[1].args[0]
@@ -129,7 +128,7 @@ __device__ inline float max_nan(float a, float b) {
         if node.op == "resident":
             return []
         if node.op == "xor" and node.dtype.name == "uint32" and _are_constant(node, node.args[0]):
-            # Decoders mask and then set an exponent. Left alone, two immediates take two instructions.
+            # Decoders mask and then set an exponent. With two immediates, that would take two instructions.
             self.names[node] = name = f"v{len(self.names)}"
             operands = (
                 f'"r"({self.value(node.args[0].args[0])}), "n"({node.args[0].args[1].attr}), "n"({node.args[1].attr})'

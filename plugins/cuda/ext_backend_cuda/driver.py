@@ -32,7 +32,7 @@ def library() -> ctypes.CDLL:
 
 
 def check(what: str, status: int) -> None:
-    """Raise the error for a status of the driver's, if it is one."""
+    """Raise if a driver status is an error."""
     if status:
         text = ctypes.c_char_p(b"unknown error")
         library().cuGetErrorString(status, ctypes.byref(text))

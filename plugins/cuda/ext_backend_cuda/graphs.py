@@ -22,9 +22,9 @@ _PROGRAMMATIC = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 
 
 class _Owned(c_void_p):
-    """A handle of the driver's, which some function makes and another destroys."""
+    """A driver handle, which one function creates and another destroys."""
 
-    #: What must live for as long as it is used.
+    #: Objects that must stay alive while the handle is in use.
     needs: object = None
 
     def until_dropped(self, destroy: str) -> _Owned:
@@ -89,7 +89,7 @@ class _LibraryNode:
 
 
 class _Capturer:
-    """Gives the graph of what a function queues. It has a stream of its own, on which nothing runs."""
+    """Captures what a function queues into a graph. It has its own stream, on which nothing runs."""
 
     def __init__(self, engine: CupyEngine) -> None:
         self._thread: Any = engine._thread
@@ -112,7 +112,7 @@ class _Capturer:
 
 
 class Graph:
-    """It holds addresses. It makes the launches one by one at first, and while that is quicker than updating them."""
+    """A graph, with its addresses built in. It launches one by one at first, and whenever that beats updating it."""
 
     def __init__(self, engine: CupyEngine, launches: Sequence[Launch], varying: Sequence[int]) -> None:
         capture, varies = _Capturer(engine), set(varying)
@@ -132,11 +132,11 @@ class Graph:
         has_edge_data = hasattr(driver.library(), "cuGraphAddDependencies_v2")  # since CUDA 12.3
         self._overlaps = has_edge_data and "dependent_launch" in engine.properties.intrinsics
         self._launching = sum(node.launch_cost for node in self._nodes)
-        #: Where it ran last.
+        #: The stream on which it last ran.
         self.stream = engine.stream()
 
     def run(self, varied: Sequence[Launch | None], stream: int, in_a_capture: bool) -> None:
-        """Changing a node leaves the launches that are already queued as they were."""
+        """Changing a node does not affect the launches that are already queued."""
         updating = 0
         for node, launch in zip(self._varying, varied):
             if launch:

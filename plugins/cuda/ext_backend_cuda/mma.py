@@ -26,7 +26,7 @@ _LANE = "(int)(threadIdx.x & 31)"
 
 
 def _instruction(dtype: ext.DType) -> MatrixInstruction:
-    """Each four lanes share a row of A and C, and a column of B, one word of A and B and two sums at a time."""
+    """Each quad of lanes shares a row of A and C, and a column of B. A lane holds a word of A and B, or two of C."""
     each = 4 // dtype.itemsize
     lanes, half, items = [divmod(lane, 4) for lane in range(32)], 4 * each, range(each)
     return MatrixInstruction(
@@ -50,14 +50,14 @@ INSTRUCTIONS = tuple(
 
 
 def instructions(capability: int) -> tuple[MatrixInstruction, ...]:
-    """Those that an architecture has. Turing has no bfloat16, and makes each of the others from smaller ones."""
+    """An architecture's instructions. Turing has no bfloat16, and builds each of the others from smaller ones."""
     if capability == TURING:
         return tuple(each for each in INSTRUCTIONS[:4] if each.input is not ext.bfloat16)
     return INSTRUCTIONS[: 6 if capability >= 89 else 4 if capability >= 80 else 0]
 
 
 class Piece(NamedTuple):
-    """One `mma.sync`: its shape, and which of a lane's 4 sums, 4 words of A and 2 words of B it takes."""
+    """One `mma.sync`: its shape, and which of a lane's 4 accumulators, 4 words of A and 2 words of B it takes."""
 
     shape: str
     sums: Sequence[int]
@@ -66,7 +66,7 @@ class Piece(NamedTuple):
 
 
 def pieces(unit: MatrixInstruction, capability: int) -> list[Piece]:
-    """What an architecture runs for an instruction. Turing's take half the depth, and for integers half the rows."""
+    """What an architecture runs for an instruction. Turing's take half the k, and for integers half the rows."""
     if capability != TURING:
         return [Piece(f"m16n8k{unit.k}", range(4), range(4), range(2))]
     if unit.input.is_float:
@@ -75,7 +75,7 @@ def pieces(unit: MatrixInstruction, capability: int) -> list[Piece]:
 
 
 def multiply_add(capability: int, which: int, sums: Sequence[str], words: Sequence[str]) -> list[str]:
-    """The statements that add the product of 4 and 2 words to 4 sums, by one of an architecture's instructions."""
+    """The statements that add the product of 4 and 2 words to 4 accumulators, with one of `instructions`."""
     unit, lines = instructions(capability)[which], []
     total, kind = TYPES[unit.accumulator.name], TYPES[unit.input.name]
     for shape, own, a, b in pieces(unit, capability):
@@ -104,9 +104,9 @@ def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
 
 
 def _load(name: str, start: str, line_stride: int, depth_stride: int, corners: list[tuple[int, int]]) -> str:
-    """Read 8x8 blocks at these (line, depth) corners into registers, in which a lane holds a pair along the depth.
+    """Read 8x8 blocks at these (line, k) corners into registers, in which a lane holds a pair along k.
 
-    Each eight lanes give the addresses of one block's runs of 16 bytes.
+    Each eight lanes give the addresses of one block's 16-byte rows.
     """
     count, transposed = len(corners), depth_stride != 1
     first, second, *rest = (line * line_stride + depth * depth_stride for line, depth in corners)

@@ -1,4 +1,4 @@
-"""Keeps the order that a pipelined loop depends on, which the assembler would give up to save registers."""
+"""Preserves the instruction order of a pipelined loop, which ptxas would give up to save registers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _MOVABLE = opcodes.LANEWISE | {"pair"}
 
 
 def early_reads(kernel: Kernel) -> set[Node]:
-    """The reads in the loops that issue `wgmma`. They are for a later iteration, and so must not sink to its start."""
+    """The prefetching reads in loops that issue `wgmma`. They must not sink to the iteration that uses them."""
     loops = (node for node in walk(kernel.body) if node.op == "loop")
     hot = (loop for loop in loops if any(node.op == "wgmma" for node in loop.blocks[0]))
     reads = (node for loop in hot for node in walk(loop.blocks[0]) if node.op in ("read", "read_words"))
@@ -16,7 +16,7 @@ def early_reads(kernel: Kernel) -> set[Node]:
 
 
 def interleave(kernel: Kernel) -> None:
-    """Compute each operand of a `wgmma` just before it, so that the one before runs meanwhile."""
+    """Compute each operand of a `wgmma` just before it, so that this overlaps the previous `wgmma`."""
     for block in [block for node in walk(kernel.body) for block in node.blocks]:
         if any(node.op == "wgmma_word" for node in block):
             block[:] = _on_demand(block)

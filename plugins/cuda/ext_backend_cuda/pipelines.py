@@ -10,7 +10,7 @@ OPS = frozenset({"fence_async", *(op for op, family in opcodes.FAMILIES.items() 
 
 
 def swizzled_memory(kernel: Kernel) -> Node | None:
-    """The shared array that TMA or `wgmma` uses. Their swizzles go by the address, so it must start at 1,024 bytes."""
+    """The shared array that TMA or `wgmma` uses. Swizzles depend on the address, so it must be 1,024-byte aligned."""
     users = (node for node in walk(kernel.body) if node.op in ("tma_load", "wgmma"))
     return next((node.args[0].args[0] for node in users), None)
 
@@ -27,7 +27,7 @@ def asm(code: str, *inputs: str, outputs: Sequence[str] = ()) -> str:
 
 
 def _once(code: str) -> str:
-    """An instruction for one lane. With `elect`, the assembler knows that its operands are the same in all."""
+    """An instruction that one lane issues. With `elect`, ptxas knows that its operands are warp-uniform."""
     return f"{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p {code} }}"
 
 

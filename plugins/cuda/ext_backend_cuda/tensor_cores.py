@@ -48,7 +48,7 @@ def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
             code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.attr}.shared.b16 {_registers(0, 4)}, [%4];"
             outputs = [f'"=r"({name}.{part})' for part in "xyzw"]
             return [f"uint4 {name};", asm(code, f'"r"({address(printer, node.args)})', outputs=outputs)]
-        case "wgmma_fence":  # naming the registers keeps the code that sets them before it
+        case "wgmma_fence":  # naming the registers keeps their assignments before the fence
             sums = _operands(printer, [arg for arg in node.args if arg.op == "var"], "+")
             words = _operands(printer, [arg for arg in node.args if arg.op not in ("var", "const")])
             return [asm("wgmma.fence.sync.aligned;", *words, outputs=sums)]
@@ -60,7 +60,7 @@ def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
 
 
 def _descriptor(printer: CPrinter, place: Sequence[Node], swizzle: int, panel: int, offset: int) -> str:
-    """The start, the bytes between panels and between groups of 8 rows, all in units of 16 bytes; and the swizzle."""
+    """The start and the strides of panels and of 8-row groups, all in 16-byte units; and the swizzle."""
     low = f"(({address(printer, place)} & 0x3FFFF) >> 4) + {(offset >> 4) + (panel >> 4 << 16)}u"
     return f'"l"({(swizzle >> 1 | _SWIZZLES[swizzle] << 30) << 32}ull | ({low}))'
 

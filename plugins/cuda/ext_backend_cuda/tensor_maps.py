@@ -10,7 +10,7 @@ from ext.cache import Memo
 from ext.compiler import Kernel, Node, walk
 from ext_backend_cuda import driver
 
-MAP_BYTES = 128  # and their alignment
+MAP_BYTES = 128  # also their alignment
 _ELEMENTS = {1: 0, 2: 1, 4: 2}  # the driver's unsigned type of each size
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_128 = 2
@@ -28,7 +28,7 @@ class TensorMap(NamedTuple):
 
 
 def tensor_maps(kernel: Kernel) -> dict[int, TensorMap]:
-    """A kernel's maps, by their places after its parameters."""
+    """A kernel's tensor maps, by their position after its parameters."""
     found = {}
     for node in walk(kernel.body):
         if node.op == "tma_load":
@@ -38,14 +38,14 @@ def tensor_maps(kernel: Kernel) -> dict[int, TensorMap]:
 
 
 class TensorMaps:
-    """Completes a kernel's parameter block. The maps follow from the block and from the buffers' addresses."""
+    """Appends the tensor maps to a parameter block. They are computed from the block and the buffers' addresses."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._maps, self._scalars, self._format = tensor_maps(kernel), kernel.scalars, kernel.parameters
         self._known: Memo[tuple[object, ...], bytes] = Memo(256)
         self._start = -(-kernel.parameters.size // MAP_BYTES) * MAP_BYTES
         self._used = [kernel.buffers.index(each.buffer) for each in self._maps.values()]
-        #: Of the completed block.
+        #: The size of the completed block.
         self.size = self._start + MAP_BYTES * (max(self._maps) + 1)
 
     def completed(self, addresses: Sequence[int], parameters: bytes) -> bytes:
@@ -67,7 +67,7 @@ def _encoded(described: TensorMap, address: int, values: dict[Node, int]) -> byt
         return values.get(node, node.attr)
 
     shape, rank, size = list(map(number, described.shape)), len(described.shape), described.buffer.dtype.itemsize
-    strides = [size * number(stride) or 16 for stride in described.strides[-2::-1]]  # an axis of one element has none
+    strides = [size * number(stride) or 16 for stride in described.strides[-2::-1]]  # an axis of length 1 has no stride
     room = ctypes.create_string_buffer(2 * MAP_BYTES)
     start = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
     long, short = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank

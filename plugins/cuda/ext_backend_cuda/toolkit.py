@@ -40,7 +40,7 @@ def check(capability: int) -> None:
 def nvrtc(capability: int) -> RuntimeCompiler:
     """An NVRTC that compiles for this compute capability, and whose code the driver can load."""
     major, problems = _newest_major(capability), []
-    # CuPy takes whichever is loaded, so one that cannot serve is not tried first.
+    # CuPy uses whichever NVRTC is loaded, so an unsuitable one must not be tried first.
     loaders: list[Callable[[], RuntimeCompiler]] = [_default, _wheel_12] if major > 12 else [_wheel_12, _default]
     remedy = _REMEDIES[max(major, 12)]
     for load in loaders:

@@ -61,7 +61,7 @@ class _Handle:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.pointer = cublas.create()
-        #: By the stream on which products run. With its own workspace, a captured product would allocate in the graph.
+        #: A workspace for each stream. If the library used its own, a captured matmul would allocate inside the graph.
         self._workspaces: dict[int, Any] = {}
         self._streams: tuple[int, int] | None = None
         if not runtime.is_hip:
@@ -69,7 +69,7 @@ class _Handle:
         weakref.finalize(self, cublas.destroy, self.pointer).atexit = False
 
     def use(self, streams: tuple[int, int]) -> None:
-        """Direct what follows to `CupyEngine.streams`."""
+        """Direct later calls to `CupyEngine.streams`."""
         if runtime.is_hip:
             cublas.setStream(self.pointer, streams[0])
         elif streams != self._streams:
@@ -124,7 +124,7 @@ def _product(engine: CupyEngine, a: Layout, b: Layout, out: Layout) -> routines.
     count, (element, accumulator) = math.prod(batch), _TYPES[a.dtype.name]
     handle = engine.cache.get("blas", None, _Handle) or engine._on_device(_Handle)
     engine.cache.put("blas", None, handle)
-    # A batch of one goes to the plain routine, which may split its sum.
+    # A batch of one goes to the unbatched routine, which may use split-K.
     single, forms = count == 1 and not runtime.is_hip, [_operand(x) or (0, 0, 0) for x in (a, b, out)]
     left, right, result = ((element, *form[1 : 2 if single else 3]) for form in forms)
     one = _ONE_AND_ZERO[accumulator].ctypes.data

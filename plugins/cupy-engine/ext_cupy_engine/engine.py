@@ -57,7 +57,7 @@ class _Program:
 
 
 class _Thread(threading.local):
-    """One thread's place for a launch's arguments, and the array of pointers into it that the driver reads."""
+    """One thread's buffer for a launch's arguments, and the array of pointers into it that the driver reads."""
 
     def __init__(self, index: int) -> None:
         self.stream = _DEFAULT
@@ -67,7 +67,7 @@ class _Thread(threading.local):
         start = ctypes.addressof(self.arguments)
         self._pointers = (ctypes.c_uint64 * len(self.arguments))(*range(start, start + _MAX_PARAMETER_BYTES, 8))
         self.both = (self.arguments, ctypes.addressof(self._pointers))
-        # A new thread has no context until the runtime is told, even of the device that it would assume.
+        # A new thread has no context until it sets a device, even the default one.
         before = runtime.getDevice()
         runtime.setDevice(index)
         runtime.setDevice(before)
@@ -144,7 +144,7 @@ class CupyEngine(Engine):
         return data
 
     def _copy(self, *args: int) -> None:
-        """Between the device and the host, in the order of this thread's stream."""
+        """Copy between the device and the host, in order on this thread's stream."""
         self._on_device(runtime.memcpyAsync, *args, self._thread.stream)
         self.synchronize()
 
@@ -195,7 +195,7 @@ class CupyEngine(Engine):
         return self._thread.stream
 
     def streams(self) -> tuple[int, int]:
-        """The stream that takes this thread's work, and the one on which that runs. They differ during a capture."""
+        """The stream that receives this thread's work, and the one that will run it. They differ during a capture."""
         thread = self._thread
         return thread.stream, thread.stream if thread.captured_for is None else thread.captured_for
 
@@ -274,7 +274,7 @@ class CupyEngine(Engine):
             self._on_device(driver.moduleUnload, module)
 
     def _on_device(self, function: Callable[..., T], *args: Any) -> T:
-        """Call a function with this GPU current, and leave the thread's own choice as it was."""
+        """Call a function with this GPU current, and then restore the thread's own device."""
         try:
             before = runtime.getDevice()
             runtime.setDevice(self.index)

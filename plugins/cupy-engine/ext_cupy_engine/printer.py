@@ -47,7 +47,7 @@ class GpuPrinter(CPrinter):
     """A dialect adds `shuffle`, `from_half` and `to_half`, and defines in `prelude` what they call."""
 
     prelude: ClassVar[str] = ""
-    #: In bytes, of the first shared array.
+    #: The alignment of the first shared array, in bytes.
     shared_alignment = 16
     templates: ClassVar[Mapping[str, str]] = {
         **CPrinter.templates,
@@ -65,7 +65,10 @@ class GpuPrinter(CPrinter):
     }
 
     def access(self, node: Node) -> str:
-        """Constants go to a shared pointer rather than to its index, which may wrap. They then join the instruction."""
+        """Add constant offsets to a shared pointer instead of its index, which may wrap.
+
+        They then become immediates.
+        """
         memory, offset, _, *values = node.args
         if memory.op != "shared" or node.op == "atomic":
             return super().access(node)
@@ -112,7 +115,7 @@ class GpuPrinter(CPrinter):
         )
 
     def launch_bounds(self, group_size: int) -> str:
-        """What the compiler is told of the launch."""
+        """The kernel's `__launch_bounds__`."""
         return str(group_size)
 
     def parameter_block(self) -> str:

@@ -25,7 +25,7 @@ _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT_MAX = 2**31 - 1
 _FEW_COLUMNS = 64
 
-#: By primitive, the least order at which the library beats the portable kernels on one matrix.
+#: For each primitive, the smallest order at which the library beats the portable kernels on one matrix.
 LEAST_ORDER = {"cholesky": 100, "lu": 400, "solve_triangular": 33, "qr": 33, "eigh": 33, "svd": 33, "eig": 0}
 
 
@@ -51,7 +51,7 @@ def _routine(name: str, a: Any) -> Any:
 
 
 def _by_columns(a: Any) -> Any:
-    """A copy in the library's order, with one batch axis."""
+    """A column-major copy, with one batch axis."""
     return a.swapaxes(-2, -1).copy("C").reshape(-1, a.shape[-1], a.shape[-2])
 
 
@@ -110,7 +110,7 @@ def cholesky(a: Any) -> Any:
 
 
 def _lu(a: Any) -> tuple[Any, Any, Any]:
-    """The factors by columns, the swaps counted from 1, and which matrices have a pivot of zero."""
+    """The column-major factors, the 1-based swaps, and which matrices have a zero pivot."""
     x, n, handle = _by_columns(a), a.shape[-1], cupy.cuda.device.get_cusolver_handle()
     swaps, info = cupy.empty((len(x), n), np.int32), cupy.empty(len(x), np.int32)
     work = cupy.empty(_routine("getrf_bufferSize", a)(handle, n, n, x.data.ptr, n), a.dtype)

@@ -14,7 +14,7 @@ _BUFFER_SLOTS = 31
 _SET_BYTES_LIMIT = 4096
 
 #: The Apple7 family and later: every Mac with Apple silicon. MSL keeps a simdgroup matrix's layout private.
-#: The specification's table gives a product one element type, but Metal's header lets the sum's differ.
+#: The specification's table gives a product one element type, but Metal's header lets the accumulator's differ.
 APPLE_SILICON = Properties(
     subgroup_size=32,
     compute_units=8,  # Metal does not tell; this is the smallest M1's count, rounded up
@@ -29,7 +29,7 @@ OTHER_MACS = attrs.evolve(APPLE_SILICON, subgroup_size=1, matrix=())
 
 
 class MetalCompiler(Compiler):
-    """Prints MSL 2.3. The code is that text: Metal compiles it on loading, through a system-wide cache."""
+    """Prints MSL 2.3. The compiled code is that text, which Metal compiles on loading, through a system-wide cache."""
 
     language = "msl"
     extension = "metal"

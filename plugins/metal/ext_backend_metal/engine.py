@@ -24,7 +24,7 @@ from ext_backend_metal import devices, pipelines
 from ext_backend_metal.compiler import MetalCompiler
 from ext_backend_metal.stream import Stream
 
-_STAGED_BYTES = 4 << 20  # a larger upload to unified memory waits for the queue, and saves a copy
+_STAGED_BYTES = 4 << 20  # a larger upload to unified memory waits for the queue instead, which saves a copy
 
 
 class Program(NamedTuple):
@@ -51,7 +51,7 @@ class MetalEngine(Engine):
         storage = Metal.MTLResourceStorageModeShared if self._unified else Metal.MTLResourceStorageModePrivate
         self._pool: Pool[Any] = Pool(
             partial(_new_buffer, device, storage),
-            lambda memory: None,  # a buffer goes with its last reference, which a command buffer may hold
+            lambda memory: None,  # a buffer is freed with its last reference, which a command buffer may hold
             max_spare_bytes=int(device.recommendedMaxWorkingSetSize()) // 8,
             max_buffer_bytes=self.properties.max_buffer_bytes,
         )

@@ -34,7 +34,7 @@ def statement(printer: CPrinter, node: Node, instructions: Sequence[MatrixInstru
 
 
 def _load(name: str, element: str, start: str, corner: tuple[int, int], strides: Sequence[int]) -> list[str]:
-    """Read the fragment at a row and a column. One that lies column by column is read transposed."""
+    """Read the fragment at a row and a column. A column-major one is read transposed."""
     offset = corner[0] * strides[0] + corner[1] * strides[1]
     transposed = "" if strides[1] == 1 else ", ulong2(0, 0), true"
     return [

@@ -98,7 +98,7 @@ class Printer(CPrinter):
             "uint3 group [[threadgroup_position_in_grid]]",
             "uint own [[thread_index_in_threadgroup]]",
         ]
-        # Told the size, Metal spills registers where it would otherwise lower the pipeline's limit.
+        # Given the group size, Metal spills registers instead of lowering the pipeline's thread limit.
         threads = -(-self.kernel.group_size(properties.group_size) // 32) * 32
         text = "\n".join(
             [

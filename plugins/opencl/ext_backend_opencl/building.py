@@ -14,7 +14,7 @@ from ext.errors import CompileError, ResourceLimit
 from ext_backend_opencl import devices, pocl
 from ext_backend_opencl.compiler import OpenCLCompiler
 
-# A processor runs a whole group on one thread's stack, and overflowing that ends the process.
+# A CPU runs a whole group on one thread's stack, and overflowing that ends the process.
 _STACK_BYTES = 2 << 20
 
 
@@ -54,7 +54,7 @@ class DeviceCompiler(OpenCLCompiler):
         return binaries[0]
 
     def entry_point(self, kernel: Kernel, code: bytes) -> cl.Kernel:
-        """The function in what `compile` made, in this process or another."""
+        """The kernel function in code that `compile` made, in this process or another."""
         if self._pocl:
             return _function(self._from_source(kernel.name, code.decode()))
         latest = self._latest
@@ -65,7 +65,7 @@ class DeviceCompiler(OpenCLCompiler):
             program._build(self._flags.encode())
             return _function(program)
         except cl.Error:
-            # A driver may refuse its own binary after an update that left its version as it was.
+            # A driver may refuse its own binary after an update that did not change its version.
             return _function(self._from_source(kernel.name, self.source(kernel)))
 
     def _from_source(self, name: str, source: str) -> _Program:
@@ -85,6 +85,6 @@ def _function(program: _Program) -> cl.Kernel:
     try:
         return cl.Kernel(program, ENTRY_POINT)
     except (OSError, sqlite3.Error):
-        # pyopencl files a caller for each count of arguments, and gives up if the home folder is read-only.
+        # pyopencl caches an invoker on disk for each argument count, and fails if the home folder is read-only.
         cl._PYOPENCL_NO_CACHE = True
         return cl.Kernel(program, ENTRY_POINT)

@@ -1,4 +1,4 @@
-"""The OpenCL C compiler as far as it needs no driver."""
+"""The part of the OpenCL C compiler that needs no driver."""
 
 from __future__ import annotations
 

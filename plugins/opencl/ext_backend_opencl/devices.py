@@ -19,7 +19,7 @@ _INTEL_SUBGROUPS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
 
 
 def usable() -> list[cl.Device]:
-    """The devices that can run kernels: discrete hardware, then integrated, then processors."""
+    """The devices that can run kernels: discrete GPUs, then integrated ones, then CPUs."""
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -50,7 +50,7 @@ def _lack(device: cl.Device) -> str | None:
 
 
 def is_processor(device: cl.Device) -> bool:
-    """Whether the device is the host's processor, or a simulator on it."""
+    """Whether the device is the host's CPU, or a simulator on it."""
     return bool(device.type & cl.device_type.CPU)
 
 

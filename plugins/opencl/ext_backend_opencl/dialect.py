@@ -10,5 +10,5 @@ class Dialect(NamedTuple):
     ptx: int = 0
     #: The room for all of a kernel's arguments. Every full-profile device has this much.
     argument_bytes: int = 1024
-    #: Whether a value that is used once is printed where it is used, for a driver that is slow over variables.
+    #: Whether to inline values that are used once, for a driver that compiles many variables slowly.
     nested: bool = False

@@ -38,7 +38,7 @@ class Program:
 
 
 class _Memory:
-    """Creates buffers that exist: drivers put that off until first use, and promise more than they have."""
+    """Allocates buffers eagerly. Drivers otherwise wait until first use, and overcommit."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
@@ -71,7 +71,7 @@ class OpenCLEngine(Engine):
     """Everything goes through one in-order queue, so pooled memory can be reused at once.
 
     Every wait is for an event. PoCL's `finish` and blocking copies wait for an empty queue, which other threads can
-    put off for ever.
+    delay forever.
     """
 
     def __init__(self, device: cl.Device) -> None:
@@ -131,7 +131,7 @@ class OpenCLEngine(Engine):
                     function.set_arg(len(buffers), block.memory)
                 elif parameters != program.parameters:
                     program.parameters = None  # Ctrl-C may strike after the call
-                    # `set_arg` finds out that bytes are no buffer by catching C++ exceptions, which is slow.
+                    # `set_arg` learns that bytes are not a buffer by catching C++ exceptions, which is slow.
                     function._set_arg_buf(len(buffers), parameters)
                     program.parameters = parameters
                 event = cl.enqueue_nd_range_kernel(self._queue, function, (x * group, y, z), (group, 1, 1))
@@ -149,7 +149,7 @@ class OpenCLEngine(Engine):
             self._batches.popleft().wait()
 
     def _launch_error(self, program: Program, group: int, error: cl.Error) -> ExtError:
-        # A kernel's own limit is asked for only now, because NVIDIA's driver states less than it runs.
+        # Query a kernel's own limit only after a failure, because NVIDIA's driver reports less than it can run.
         if error.code == cl.status_code.INVALID_WORK_GROUP_SIZE:
             device = self._queue.device
             limit = program.function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)

@@ -1,4 +1,4 @@
-"""How to build for PoCL, the usual driver for processors, so that it is right and does not take long."""
+"""How to get correct and quick builds from PoCL, the usual driver for CPUs."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def print_kernel(kernel: Kernel, properties: Properties, dialect: Dialect, immed
     if dialect.ptx >= 80:
         native |= {"min.float32", "max.float32"}
     if kernel.group_size(properties.group_size) == 1:
-        # A lone thread waits for nobody, and a processor's driver does far better without barriers.
+        # A group of one thread needs no barriers, and a CPU's driver does far better without them.
         kernel = rewrite(kernel, lambda node, _: DONE if node.op == "barrier" else None)
     lowered = lower(kernel, properties, Lowering(native=frozenset(native), words=True))
     printer = PtxPrinter if dialect.ptx else NestingPrinter if dialect.nested else Printer

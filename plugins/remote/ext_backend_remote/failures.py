@@ -12,7 +12,7 @@ _MAX_MESSAGE = 8192
 
 
 def failure_of(error: BaseException, origin: str = "") -> Failure:
-    """An exception's classes and message. Its traceback stays behind."""
+    """An exception's classes and message. Its traceback is not sent."""
     classes = [(cls.__module__, cls.__qualname__) for cls in type(error).__mro__ if issubclass(cls, Exception)]
     quoted = isinstance(error, KeyError) and len(error.args) == 1  # its str() is a repr
     message = str(error.args[0] if quoted else error)[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
@@ -23,7 +23,7 @@ def failure_of(error: BaseException, origin: str = "") -> Failure:
 
 
 def error_of(failure: Failure, place: str) -> Exception:
-    """The exception again, in its own class if this process has that, else in the nearest one that it has."""
+    """Rebuild the exception, in its own class if this process has that, else in the nearest base class."""
     error = _rebuilt(failure)
     if isinstance(error, Refusal) and failure.details:
         error.reason, error.numbers = failure.details

@@ -1,8 +1,8 @@
 """The messages of a session. A frame is a MessagePack array of requests, or one reply, and any transport carries it.
 
-Requests run in order. `Hello`, `Read`, `Ask` and `Sync` are answered, in order; the others are not, and when one of
-those fails, the handles that it would have written hold the failure. A client numbers its handles from 1 up, and the
-server numbers those that `Ask` makes from -1 down.
+Requests run in order. `Hello`, `Read`, `Ask` and `Sync` are answered, in order. The others are not: when one of them
+fails, the handles that it would have written hold the failure. A client numbers its handles from 1 up, and the server
+numbers those that `Ask` makes from -1 down.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ext.compiler import Properties
 from ext.errors import RemoteError
 from ext_backend_remote.values import dtype_named
 
-#: It changes whenever a message does. `Hello` and `Failure` keep their first fields, so any two releases can say so.
+#: It changes whenever a message does. `Hello` and `Failure` keep their first fields, so any release can report that.
 VERSION = 1
 
 SERVICE, METHOD = "ext.Remote", "Session"
@@ -41,7 +41,7 @@ Strided: TypeAlias = tuple[Shape, str, tuple[Step, ...], Size]
 
 
 def strided(layout: Layout) -> Strided:
-    """A layout as it travels."""
+    """A layout in its wire format."""
     return layout.shape, layout.dtype.name, layout.strides, layout.offset
 
 
@@ -91,7 +91,7 @@ class Free(Message):
 
 
 class Signature(msgspec.Struct, array_like=True):
-    """All of a call but its buffers. It travels encoded, so that both sides can memoise by its bytes."""
+    """A call without its buffers. It is sent already encoded, so that both sides can memoise by its bytes."""
 
     op: str
     parameters: tuple[str, ...]
@@ -145,14 +145,14 @@ class Keep(Message):
 
 
 class Repeat(Message):
-    """Stands for a sequence's requests, with these handles in place of its variables."""
+    """Replays a sequence's requests, with these handles in place of its variables."""
 
     sequence: int
     handles: list[int]
 
 
 class Sync(Message):
-    """Waits for the device. Answered by `Done` or, with `report`, by the first failure that nobody has been told of."""
+    """Waits for the device. Answered by `Done` or, with `report`, by the first unreported failure."""
 
     report: bool
 
@@ -190,7 +190,7 @@ class Done(Message):
 
 
 class Failure(Message):
-    """An exception. It stands in for any answer."""
+    """An exception. It may replace any answer."""
 
     #: (module, name) of its class, then of the classes that it derives from.
     classes: list[tuple[str, str]]
@@ -228,7 +228,7 @@ def frame_of(encoded: list[bytes]) -> bytes:
 
 
 def encode_bulk(head: Data | list[Write], data: memoryview) -> bytes:
-    """A frame whose last field, empty in `head`, is `data`. The encoder's spare room would cost fresh pages a chunk."""
+    """A frame whose last field, empty in `head`, is `data`. The encoder would fault in fresh pages for each chunk."""
     return b"".join([encode(head)[:-2], b"\xc6", len(data).to_bytes(4, "big"), data])
 
 

@@ -15,7 +15,7 @@ _LINE = "(int)(threadIdx.x & 15)"
 
 @attrs.frozen
 class Unit:
-    """A lane holds part of one row of A, and of one column of B and of C: the one that its low four bits give.
+    """A matrix unit. A lane holds part of a row of A, and of a column of B and of C. Its low four bits say which.
 
     Each 16 lanes are a team, and the teams hold different parts.
     """
@@ -23,7 +23,7 @@ class Unit:
     #: The builtin's call, on a, b and c.
     call: str
     wave: int
-    #: The consecutive depths that a lane holds. With all 16, the teams repeat each other.
+    #: How many consecutive positions along k a lane holds. With all 16, the teams hold the same values.
     depths: int
     #: The rows of C between one team and the next, and between one of a lane's elements and the next.
     team_rows: int
@@ -65,7 +65,7 @@ class Unit:
         return ["{", *printer.indent([team, *lines]), "}"]
 
     def _load(self, name: str, own: str, line: int, k: int, strides: Sequence[int]) -> str:
-        """Gather this lane's depths of a fragment. The compiler joins the reads where they are consecutive."""
+        """Gather this lane's part of a fragment. The compiler merges consecutive reads."""
         places = (line * strides[0] + (k + i) * strides[1] for i in range(self.depths))
         halves = ", ".join(f"__builtin_bit_cast(_Float16, {own}[{place}])" for place in places)
         return f"{_vector('_Float16', self.depths)} {name} = {{{halves}}};"

@@ -33,7 +33,8 @@ class TorchBackend(Backend):
     def open(self, index: int) -> Engine:
         place = self._places[index]
         registry.check_fork(place.owner)
-        self.survives_fork = False  # PyTorch's OpenMP threads do not, and a child would wait for them for ever
+        # PyTorch's OpenMP threads do not survive a fork, and a child would wait for them forever.
+        self.survives_fork = False
         if place.owner == "metal":
             from ext_backend_torch.mps import MpsEngine
 

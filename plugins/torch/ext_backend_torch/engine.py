@@ -20,7 +20,7 @@ _NO_ROOM = ("DefaultCPUAllocator", "MPS backend out of memory", "Invalid buffer 
 
 
 class Shortage:
-    """A context in which PyTorch's ways to run out of memory become ours."""
+    """A context that turns PyTorch's out-of-memory errors into ours."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -55,7 +55,7 @@ class TorchEngine(Engine):
             tensor = torch.empty(0, dtype=_THEIRS[layout.dtype], device=self.torch_device)
         except (TypeError, RuntimeError) as error:
             raise Unsupported(f"PyTorch has no {layout.dtype} tensors on {self.torch_device}: {error}") from error
-        # A sign that is left belongs to an axis that nothing steps along.
+        # A remaining negative stride belongs to an axis of length 1 or 0.
         return tensor.set_(buffer, layout.offset, layout.shape, tuple(map(abs, layout.strides)))
 
     def from_native(self, array: Any) -> tuple[torch.UntypedStorage, Layout]:

@@ -1,4 +1,4 @@
-"""The FFT, through `torch.fft`. That keeps plans of its own, so ours hold none."""
+"""The FFT, through `torch.fft`, which caches its own plans."""
 
 from __future__ import annotations
 

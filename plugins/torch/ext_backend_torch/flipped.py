@@ -19,7 +19,7 @@ def is_flipped(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def through_copies(op: Any, backend: str) -> Callable[..., Any] | None:
-    """What calls `op` again on copies of its flipped arguments; None if no implementation of it would need that."""
+    """A function that calls `op` on copies of its flipped arguments; None if no implementation would need that."""
     own = op.implementations.get((backend, False))
     if own is None or not own.native or op.options.views:  # a view of a copy would alias nothing
         return None

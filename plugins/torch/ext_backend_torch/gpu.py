@@ -19,7 +19,7 @@ _DEFAULT_STREAMS = (0, 1)  # 1 is CUDA's other name for it
 
 
 class _Foreign:
-    """What makes PyTorch see bytes at an address. The storage that it makes keeps this, and so the owner, alive."""
+    """Exposes bytes at an address to PyTorch. The resulting storage keeps this, and so the owner, alive."""
 
     def __init__(self, address: int, nbytes: int, owner: Any) -> None:
         self.owner = owner
@@ -27,7 +27,7 @@ class _Foreign:
 
 
 class GpuEngine(AddressedEngine):
-    """As with PyTorch's own tensors, whoever changes the current stream orders the old one with the new."""
+    """As with PyTorch's own tensors, whoever changes the current stream must order the old one with the new."""
 
     def __init__(self, device: torch.device, owner: Engine) -> None:
         super().__init__(device, owner)

@@ -58,7 +58,7 @@ _TYPICAL_COMPUTE_UNITS = 32  # core Vulkan does not tell
 
 
 class Adapter:
-    """A physical device. Beyond its name and rank, nothing may be asked of one that has a `problem`."""
+    """A physical device. If it has a `problem`, only its name and rank may be used."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -108,7 +108,7 @@ class Adapter:
 
     @cached_property
     def queue_family(self) -> int | None:
-        """The first family of queues that compute, which can always copy too."""
+        """The first compute queue family. Such a family always supports transfers too."""
         families = listed(lib.vkGetPhysicalDeviceQueueFamilyProperties, self.handle)
         computing = (k for k, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         return next(computing, None)

@@ -1,6 +1,6 @@
-"""Rewrites of a lowered kernel's arithmetic, where Vulkan's instructions fall short of the IR's.
+"""Rewrites of a lowered kernel's arithmetic, where Vulkan's instructions are weaker than the IR's.
 
-They bring in `number_min` and `number_max`, which pass over a NaN.
+They introduce `number_min` and `number_max`, which ignore a NaN operand.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
 def adapt_arithmetic(kernel: Kernel, features: Features) -> Kernel:
-    """Spell out min, max, exp and 64-bit counts of bits, correct divisions and roots, and fuse products."""
+    """Expand min, max, exp and 64-bit bit counts, correct divisions and roots, and fuse multiply-adds."""
     uses = Counter(arg for node in walk(kernel.body) for arg in node.args)
     extremes: dict[Node, tuple[Node, Node]] = {}
 
@@ -35,7 +35,7 @@ def adapt_arithmetic(kernel: Kernel, features: Features) -> Kernel:
         if op in ("min", "max"):
             return _extreme(op, args, extremes)
         if op in ("add", "sub") and old.dtype.is_float:
-            # The emitter forbids the driver to reassociate, and the same mark forbids it to fuse.
+            # The emitter's NoContraction stops the driver from reassociating, but also from fusing.
             for side, product in enumerate(args):
                 if old.args[side].op == "mul" and uses[old.args[side]] == 1:
                     (a, b), c = product.args, args[1 - side]
@@ -77,9 +77,9 @@ def _exp(x: Node) -> Node:
 
 
 def _extreme(op: str, args: Sequence[Node], extremes: dict[Node, tuple[Node, Node]]) -> Node:
-    """The hardware's min or max, and beside it a sum of magnitudes, which is NaN only if an operand is.
+    """NaN-propagating min or max: the hardware's, and a sum of magnitudes that is NaN only if an operand is.
 
-    In a tree of them only the root tests that sum. A GPU adds at twice the rate at which it compares and selects.
+    In a tree of them, only the root tests that sum. A GPU adds at twice the rate at which it compares and selects.
     """
     numbers, sums = zip(*(extremes.get(arg, (arg, arg)) for arg in args))
     doubtful = [each for each in sums if each.op != "const" or math.isnan(each.attr)]

@@ -1,4 +1,4 @@
-"""What a physical device says of its cooperative matrices."""
+"""Queries a physical device's cooperative matrices."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _INPUTS = {
 
 
 def instructions(handle: Any) -> list[MatrixInstruction]:
-    """The products that sum floats in float32, and whose sides are multiples of 16 bytes, the largest first."""
+    """The MMA shapes that accumulate floats in float32, with sides that are multiples of 16 bytes. Largest first."""
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     address = lib.vkGetInstanceProcAddr(instance(), name.encode())
     if address == NULL:

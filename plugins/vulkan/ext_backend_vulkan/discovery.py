@@ -59,7 +59,7 @@ def start(index: int) -> VulkanEngine:
 
 @cache
 def _loop_problem(adapter: Adapter) -> str | None:
-    """Older lavapipe leaves a kernel's loops after 65,535 turns, and reports nothing."""
+    """Older lavapipe silently leaves a kernel's loops after 65,535 iterations."""
     if not adapter.software:
         return None
     kernel, engine = _counting_kernel(), VulkanEngine(adapter)

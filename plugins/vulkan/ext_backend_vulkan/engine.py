@@ -25,7 +25,7 @@ from ext_backend_vulkan.pipelines import COMPUTE_POINT, COMPUTE_STAGE, Pipelines
 from ext_backend_vulkan.recordings import Recorded, Recording, Secondaries
 from ext_backend_vulkan.stream import STAGING_BYTES, Stream
 
-# A launch of this many threads outlasts a submission, so it does not wait for its batch to fill.
+# A launch of this many threads takes longer than a submission, so it does not wait for its batch to fill.
 _LARGE_LAUNCH = 1 << 17
 _MIN_RECORDED = 3  # launches in a row
 
@@ -243,7 +243,7 @@ class VulkanEngine(Engine):
             self._stream.when_done(partial(self._pipelines.destroy, self._pipelines.dropped.popleft()))
 
     def _settle(self) -> None:
-        """A driver that is unloaded under running work can crash the exit. A forked child must not touch it."""
+        """Wait for the device at exit, since unloading a busy driver can crash. A forked child must not touch it."""
         if os.getpid() == self._process and self._lock.acquire(timeout=1):
             try:
                 self._stream.settle()

@@ -21,9 +21,9 @@ class Features:
     atomic_add_widths: tuple[int, ...] = ()
     #: The floats that share float16's modes, if it can round to even and keep subnormals; else empty.
     half_mode_widths: tuple[int, ...] = ()
-    #: Whether shared memory can be laid out by hand, and so be seen as several types, of any width.
+    #: Whether shared memory can have an explicit layout, and so be accessed as several types of any width.
     shared_layout: bool = False
-    #: Whether the driver can be told to bring a subgroup together again after a branch.
+    #: Whether the driver can be told to reconverge a subgroup after a branch.
     reconvergence: bool = False
     #: Whether float32 division and square roots are correctly rounded. Vulkan allows them a few ulp.
     exact_division: bool = False

@@ -1,4 +1,4 @@
-"""The IR's `mma` and `mma_load`: cooperative matrices put together from registers, and taken apart again."""
+"""The IR's `mma` and `mma_load`: cooperative matrices that are built from registers, and unpacked to them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Fragments:
         self._sums: dict[str, tuple[str, str, int]] = {}  # the type, matrix and index of a variable's value
 
     def begin_block(self) -> None:
-        """Forget the matrices at hand, since control may come here another way."""
+        """Forget the cached matrices, since control may reach here by another path."""
         self._factors.clear()
         self._sums.clear()
 

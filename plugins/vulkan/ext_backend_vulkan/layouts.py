@@ -18,7 +18,7 @@ Orders: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 class Unusable(Exception):
-    """Says why an instruction keeps no layouts."""
+    """Says why an instruction's layouts cannot be used."""
 
 
 def sides(unit: MatrixInstruction, use: int) -> Place:
@@ -39,7 +39,7 @@ def spanned(lanes: Sequence[Place], elements: Sequence[Place]) -> Table:
 
 
 def with_layouts(unit: MatrixInstruction, tables: Sequence[Table]) -> tuple[MatrixInstruction, Orders]:
-    """The instruction with the driver's tables, reordered so that a word holds neighbours along the summed axis."""
+    """The instruction with the driver's tables, reordered so that a word holds adjacent elements along k."""
     steps = [_steps(table, sides(unit, use), "ABC"[use]) for use, table in enumerate(tables)]
     a, b = (spanned(steps[use][0], _paired(steps[use][1], use)) for use in (A, B))
     orders = tuple(tuple(map(tables[use][0].index, table[0])) for use, table in ((A, a), (B, b)))

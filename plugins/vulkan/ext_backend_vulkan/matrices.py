@@ -1,4 +1,4 @@
-"""The IR's matrix instructions as SPV_KHR_cooperative_matrix, with one function variable for each fragment of a sum."""
+"""The IR's matrix instructions as SPV_KHR_cooperative_matrix, with a variable for each fragment of an accumulator."""
 
 from __future__ import annotations
 

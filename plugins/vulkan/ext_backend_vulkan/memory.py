@@ -34,11 +34,11 @@ class Block:
         self.size = size
         self.heap = heap
         self.handle = int(ffi.cast("uint64_t", buffer))
-        #: The (start, end) of each free stretch, in order. No two touch.
+        #: The (start, end) of each free range, in order. No two are adjacent.
         self.gaps = [(0, size)]
 
     def take(self, size: int) -> int | None:
-        """The offset of the first free stretch of this size, which is free no longer."""
+        """Take the first free range of this size, and return its offset."""
         for position, (start, end) in enumerate(self.gaps):
             if end - start >= size:
                 self.gaps[position : position + 1] = [(start + size, end)] if end - start > size else []
@@ -46,7 +46,7 @@ class Block:
         return None
 
     def give_back(self, start: int, end: int) -> None:
-        """Free a stretch, and join it to free neighbours."""
+        """Free a range, and merge it with free neighbours."""
         first = last = bisect.bisect(self.gaps, (start, end))
         if first and self.gaps[first - 1][1] == start:
             first -= 1
@@ -101,7 +101,10 @@ class Memory:
             when_idle(lambda: self._free(block))
 
     def staging(self, size: int) -> tuple[Block, NDArray[np.uint8]]:
-        """A block that both sides reach, and the host's view of it. Uncached memory is very slow to read."""
+        """A block that the host and the device both access, and the host's view of it.
+
+        Uncached memory is slow to read.
+        """
         usage = _COPIES | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
         block = self._allocate(size, usage, _MAPPABLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, _MAPPABLE)
         address = ffi.new("void**")

@@ -45,7 +45,7 @@ class Program:
 
 
 class Pipelines:
-    """Owns a device's pipelines. A program can die in any thread, so dying only appends to `dropped`."""
+    """Owns a device's pipelines. A program can be freed in any thread, so its finalizer only appends to `dropped`."""
 
     def __init__(self, adapter: Adapter, device: Any) -> None:
         self._adapter = adapter

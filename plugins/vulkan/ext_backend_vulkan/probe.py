@@ -56,7 +56,7 @@ def read_tables(engine: VulkanEngine, unit: MatrixInstruction) -> list[Table]:
 
 
 def verify(engine: VulkanEngine, unit: MatrixInstruction, orders: Orders) -> None:
-    """Raise `Unusable` unless `mma` in these layouts multiplies small integers exactly, twice into the same sums."""
+    """Raise `Unusable` unless `mma` in these layouts multiplies small integers exactly, twice into one accumulator."""
     rng, lanes = np.random.default_rng(0), engine.properties.subgroup_size
     a, b, c = (rng.integers(-8, 9, (_SUBGROUPS, *sides(unit, use))) for use in USES)
     other = rng.integers(-8, 9, a.shape)

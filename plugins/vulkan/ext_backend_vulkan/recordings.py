@@ -22,12 +22,12 @@ class Recorded(NamedTuple):
     commands: Any
     launches: int
     work: int
-    #: Whether it outlasts a submission.
+    #: Whether it takes longer than a submission.
     large: bool
 
 
 class Recording:
-    """What a replay queues, in order. None stands for a launch that is given anew."""
+    """What a replay queues, in order. None marks a launch that is supplied again on each replay."""
 
     __slots__ = ("parts", "held", "_dropped")
 
@@ -46,7 +46,7 @@ class Recording:
 class Secondaries:
     """Owns a device's secondary command buffers. Call it under the engine's lock.
 
-    A recording can die in any thread, so dying only appends to `dropped`.
+    A recording can be freed in any thread, so its finalizer only appends to `dropped`.
     """
 
     def __init__(self, device: Any, family: int) -> None:

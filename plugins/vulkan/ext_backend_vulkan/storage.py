@@ -28,9 +28,9 @@ _ATOMICS = {
 class Storage:
     """Buffer `i` is binding `i` of set 0.
 
-    Pointers cannot be cast, so a buffer has one variable for each type that it is accessed as. So has a shared array
-    in a kernel that moves vectors or matrices there, which takes an explicit layout. Other arrays cannot have
-    several, so one whose floats are exchanged as bits holds integers.
+    Pointers cannot be cast, so a buffer has one variable for each type that it is accessed as. The same goes for a
+    shared array that holds vectors or matrices, which needs an explicit layout. Other arrays can have only one type, so
+    one whose floats are exchanged as bits holds integers.
     """
 
     def __init__(self, module: Module, kernel: Kernel, features: Features) -> None:

@@ -45,9 +45,9 @@ class _Batch:
 
 
 class Stream:
-    """Each command waits for all before it, as on a CUDA stream. Call it under the engine's lock.
+    """Each command waits for all earlier ones, as on a CUDA stream. Call it under the engine's lock.
 
-    That is what lets memory be reused as soon as it is freed, with no record of which command used it.
+    That order lets memory be reused as soon as it is freed, with no record of which command used it.
     """
 
     def __init__(self, device: Any, family: int, memory: Memory, budget: int, polls: bool) -> None:

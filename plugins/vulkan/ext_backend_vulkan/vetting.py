@@ -25,9 +25,9 @@ _ROUNDS, _LAUNCHES = 5, 8
 
 
 def worthwhile(adapter: Adapter, compiler: SpirvCompiler) -> tuple[MatrixInstruction, ...]:
-    """Those of the adapter's instructions for whose dtype `compiler` makes a matmul that is right, and faster.
+    """The adapter's instructions for whose dtype `compiler` makes a matmul that is both correct and faster.
 
-    A software driver is for tests, so it only has to be right. No matmul would use an instruction for float32.
+    A software driver is for tests, so it only has to be correct. No matmul would use an instruction for float32.
     """
     units, cache = [each for each in adapter.properties.matrix if each.input.bits == 16], DiskCache.from_environment()
     if not units:
@@ -60,7 +60,7 @@ def _passes(adapter: Adapter, compiler: SpirvCompiler, dtype: ext.DType) -> bool
                 return True
             with _device(adapter, limited(adapter, ())) as plain:
                 theirs = operands(plain)
-                # In turns, since the clock rises under load. The best round leaves compiling out.
+                # Alternate the two, since the clock rate rises under load. Taking the best round excludes compile time.
                 rounds = [(_seconds(*ours), _seconds(*theirs)) for _ in range(_ROUNDS)]
     except MemoryError:
         raise

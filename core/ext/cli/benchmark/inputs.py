@@ -75,7 +75,7 @@ class Draw:
         self.choice = self._random.choice
 
     def dtype(self, among: Sequence[DType]) -> DType:
-        """One that the device and the peers have."""
+        """A dtype that the device and the peers all have."""
         return self.choice([each for each in among if each in self._dtypes])
 
     def size(self, dtype: DType) -> int:
@@ -83,14 +83,14 @@ class Draw:
         return max(self._nbytes // max(dtype.itemsize, 2), 64)
 
     def extent(self, low: float, high: float) -> int:
-        """Log-uniform. Two in three are round, as the sizes of models are."""
+        """A log-uniform extent. Two in three are round numbers, as the sizes of models are."""
         low = min(low, high)
         extent = max(round(low * (high / low) ** self._random.random()), 1)
         unit = 1 << max(extent.bit_length() - 3, min(extent.bit_length() - 1, 3))
         return extent if self._random.random() < 1 / 3 else extent // unit * unit
 
     def shape(self, size: int, ranks: Sequence[int] = (1, 2, 2, 2, 3, 4)) -> Shape:
-        """About so many elements, on axes of at least two."""
+        """A shape of about `size` elements, with every extent at least two."""
         extents: list[int] = []
         for left in range(self.choice(ranks), 1, -1):
             rest = size / math.prod(extents)
@@ -120,7 +120,7 @@ class Draw:
         return self.like((max(self.size(dtype) // n, 2), n), dtype)
 
     def axis(self, x: Input) -> int:
-        """The last one more often than the others."""
+        """An axis of `x`, most often the last."""
         return self.choice([len(x.shape) - 1, *range(len(x.shape))])
 
     def indices(self, shape: Shape, extent: int) -> Input:

@@ -27,7 +27,10 @@ class Library:
         self.device, self.name, self.dtypes = device, device.backend, device.properties.dtypes
 
     def arguments(self, drawn: Sequence[Any], widened: bool = False) -> list[Any]:
-        """New tensors in the place of the `Input`s; with `widened`, the same values in floats of at least 32 bits."""
+        """New tensors in place of the `Input`s.
+
+        With `widened`, they hold the same values in floats of at least 32 bits.
+        """
         found = list(drawn)
         for position, each in enumerate(drawn):
             if isinstance(each, Input):
@@ -41,7 +44,7 @@ class Library:
         return x
 
     def with_gradients(self, call: Callable[..., Any], args: list[Any], floats: Sequence[int], grad: Any) -> Any:
-        """What runs a call, and pulls a gradient of its result back to some of its arguments."""
+        """A function that runs a call, and then its backward pass for some of its arguments."""
         args = [arg.track() if position in floats else arg for position, arg in enumerate(args)]
 
         def run() -> Any:
@@ -123,7 +126,7 @@ class PyTorch(Library):
 
 
 def peer(name: str, device: ext.Device) -> Library:
-    """The library that "torch", "numpy" or a device's name stands for. NumPy stands in for a missing PyTorch."""
+    """The library for "torch", "numpy" or a device's name. If PyTorch is missing, NumPy replaces it."""
     if name == "torch":
         try:
             return PyTorch(device)

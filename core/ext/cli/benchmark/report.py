@@ -1,4 +1,4 @@
-"""Sums the rows up by family."""
+"""Summarises the rows by family."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ class Summary(NamedTuple):
     speed_up: float | None
     worst: float | None
     worst_work: str | None
-    #: Over the rows of 10 MiB and more: the rate at which inputs and results move, over that of a copy.
+    #: Over the rows of 10 MiB and more: the bandwidth of inputs and results, as a share of a copy's.
     bandwidth: float | None
     #: The speed-up of the rows under 1 MiB, which measure the host's work.
     small: float | None
 
 
 def speed_up(row: Row) -> float:
-    """Of a row that was timed."""
+    """The speed-up of a row that was timed."""
     assert row.seconds and row.peer_seconds
     return row.peer_seconds / row.seconds
 
@@ -56,7 +56,7 @@ def summaries(rows: Sequence[Row], copy_rate: float) -> list[Summary]:
 
 
 def print_summaries(found: Sequence[Summary]) -> None:
-    """As a table."""
+    """Print them as a table."""
 
     def times(value: float | None) -> str:
         return "-" if value is None else f"{value:.2f}x"

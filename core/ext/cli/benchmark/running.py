@@ -52,7 +52,7 @@ class Row(NamedTuple):
 
 
 def cases(libraries: Sequence[Library], seed: int, largest: int, least: int, rows: int, text: str) -> list[Case]:
-    """At least `rows` for each family and one for each workload. A family's sizes are evenly spread in logarithm."""
+    """At least `rows` cases for each family, and one for each workload. A family's sizes are spaced logarithmically."""
     dtypes = libraries[0].dtypes & frozenset().union(*(each.dtypes for each in libraries[1:]))
     usable = [each for each in WORKLOADS if any(each.calls.get(peer.kind) for peer in libraries[1:])]
     least, found = min(max(least, _LEAST_BYTES), largest), []

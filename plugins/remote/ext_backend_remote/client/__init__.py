@@ -1,1 +1,1 @@
-"""The side that has handles: it turns ops, transfers and launches into messages."""
+"""The client. It holds handles, and turns ops, transfers and launches into messages."""

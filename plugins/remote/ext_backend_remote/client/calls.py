@@ -1,4 +1,4 @@
-"""Sends ops by id. Running one on `meta` tells its results, so the caller need not wait; that is done once a plan."""
+"""Sends ops by id. Their results are predicted on `meta`, once for each plan, so the caller need not wait."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ext_backend_remote.protocol import Ask, Call, Result, Signature, encode, st
 
 _MAX_PLANS = 4096
 _MAX_KEPT_BYTES = 4096
-# Equal values of these classes are the same value. Floats are too, but for the two zeros.
+# Equal values of these classes are interchangeable. So are floats, except for 0.0 and -0.0.
 _EXACT = frozenset({int, bool, str, type(None), ext.DType})
 _ONE_TENSOR = ["tensor", 0]
 
@@ -87,7 +87,7 @@ def _has_kernel(op: Op) -> bool:
 
 
 def _here(op: Op, device: ext.Device, args: Sequence[Any]) -> Any:
-    """Run an op that cannot travel through its kernel or its default body, whose launches and ops can."""
+    """Run an op that cannot be sent through its kernel or its default body, whose launches and ops can be sent."""
     no_kernels = _engine(device).no_kernels
     remedy = f"install its package there, or start the server with --import {op.function.__module__}"
     if op.options.backends == ("remote",) and not op.tensors(args):
@@ -144,7 +144,7 @@ def _plan(
 
 
 def _written(op: Op, device: ext.Device, args: Sequence[Any]) -> list[int]:
-    """The inputs that stand where the op says `Mut`."""
+    """The inputs that the op declares as `Mut`."""
     positions: list[int] = []
     tensors: list[DispatchTensor] = []
     targets = op.tensors(args) if op.writes else []
@@ -160,8 +160,8 @@ def _written(op: Op, device: ext.Device, args: Sequence[Any]) -> list[int]:
 def _predict(
     op: Op, device: ext.Device, trees: list[Any], tensors: list[DispatchTensor]
 ) -> tuple[Any, list[Layout]] | None:
-    """The result's tree and layouts, if they follow from the arguments' layouts and plain values."""
-    # The body of an op with no tensor is there for what it does on the server, such as reading a file.
+    """The result's tree and layouts, if they depend only on the arguments' layouts and plain values."""
+    # An op with no tensor runs for its side effects on the server, such as reading a file.
     creates = op.id.startswith("ext.") and not op.id.startswith("ext.quant.file_")
     if op.is_async or not (tensors or creates or "shapes" in op.rules):
         return None

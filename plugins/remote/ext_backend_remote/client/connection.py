@@ -18,7 +18,7 @@ from ext_backend_remote import protocol
 from ext_backend_remote.failures import error_of
 from ext_backend_remote.protocol import Failure, Free, Request, encode
 
-# A request that nobody waits for is held this long, for others to share its frame.
+# A request that nobody waits for is delayed this long, so that others can share its frame.
 _LINGER_SECONDS = 0.001
 _BATCH_BYTES = 1 << 16
 # A caller may run ahead of the transport by twice this.
@@ -58,7 +58,7 @@ class Connection:
 
     def __init__(self, link: Link, name: str) -> None:
         self.name = name
-        #: By thread, what is shown each request that the thread sends.
+        #: For each thread, a callback that sees each request that the thread sends.
         self.listeners: dict[int, Callable[[Request], None]] = {}
         self._link = link
         self._process = os.getpid()
@@ -138,7 +138,7 @@ class Connection:
         return self.opened(self.request(request, read).result())
 
     def opened(self, outcome: Any) -> Any:
-        """What a request's future holds, unless that is a failure, which is raised."""
+        """The value in a request's future. A failure is raised."""
         if isinstance(outcome, Failure):
             raise error_of(outcome, self.name)
         return outcome

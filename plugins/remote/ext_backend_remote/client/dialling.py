@@ -1,4 +1,4 @@
-"""From an address to an engine, over gRPC."""
+"""Connects to an address over gRPC, and returns an engine."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _GREETING_SECONDS = 8
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", protocol.MAX_REPLY_BYTES),
-    # gRPC's own threads answer pings, so a server that is only busy is not taken for frozen.
+    # gRPC's own threads answer pings, so a busy server is not mistaken for a frozen one.
     ("grpc.keepalive_time_ms", 1000),
     ("grpc.keepalive_timeout_ms", 4000),
     ("grpc.http2.ping_timeout_ms", 4000),
@@ -40,7 +40,7 @@ def dial(address: str, token: str | None, ca: str | None) -> RemoteEngine:
         return RemoteEngine(link, f"remote://{address}", None, None)
     match = _ADDRESS.fullmatch(address)
     if not match or not 0 < int(match[2]) < 1 << 16:
-        # It is not shown, since a token may have been written into it.
+        # The address is not shown, since it may contain a token.
         raise InvalidArgument(
             "device: write the address as 'remote://host:port' or 'remote://host:port/cuda:0', and a token as token="
         )

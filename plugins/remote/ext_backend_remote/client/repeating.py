@@ -1,4 +1,4 @@
-"""Has the server keep the requests that some work posts, so that one message does the work again."""
+"""Stores a sequence of requests on the server, so that one message can replay them."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Repeater:
     def repeat(self, memo: dict[Any, Any], buffers: Sequence[Any], run: Callable[[], Sequence[Any]]) -> Sequence[Any]:
         """As `Engine.repeat`. The memo holds the sequence, or None if there will never be one."""
         connection, thread = self._connection, threading.get_ident()
-        if thread in connection.listeners:  # the outer sequence takes this work in
+        if thread in connection.listeners:  # the outer sequence includes this work
             return run()
         if kept := memo.get(self):
             results = [Handle(connection, new_number()) for _ in range(kept.results)]

@@ -71,7 +71,7 @@ class Pool:
         setup = Setup(device, tuple(imports), allow_kernels, None if files is None else os.fspath(files), max_memory)
         wanted: dict[str, Any] = {"num_gpus": gpus, "num_cpus": cpus, "resources": dict(resources or {})}
         actors: list[Any] = [ray.remote(Worker).options(**wanted).remote() for _ in range(size)]
-        # Exchanges reach all workers in one order, so none can wait for one that waits for it.
+        # Exchanges reach all workers in the same order, so they cannot deadlock.
         self._lock = threading.Lock()
         self._actors: dict[ext.Device, Any] = {}
         try:
@@ -153,7 +153,7 @@ class Pool:
 
     @contextlib.contextmanager
     def _exchanging(self, devices: Sequence[ext.Device]) -> Iterator[None]:
-        """Calls made in here run after all that these devices have been asked so far."""
+        """Calls made in this context run after everything that these devices have been asked so far."""
         if not ray.is_initialized():
             raise RemoteError("Ray has been shut down, and the pool's tensors with it")
         with self._lock:

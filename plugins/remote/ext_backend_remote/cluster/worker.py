@@ -85,7 +85,7 @@ class Worker:
                 holdings.write(handle, offset, piece.data)
                 offset += piece.size
         except Exception as error:
-            holdings.spoil(error, "an exchange between workers", (), [handle])
+            holdings.poison(error, "an exchange between workers", (), [handle])
 
 
 def _fetch(references: list[Any], piece: int) -> list[NDArray[np.uint8]]:

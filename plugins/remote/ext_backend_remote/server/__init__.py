@@ -1,1 +1,1 @@
-"""The side that has the device. It trusts nothing that a client sends."""
+"""The server, which has the device. It trusts nothing that a client sends."""

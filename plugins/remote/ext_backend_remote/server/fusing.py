@@ -1,7 +1,7 @@
-"""Runs of ops in a kept sequence, as jitted functions.
+"""Fuses consecutive ops of a stored sequence, as jitted functions.
 
-Only ops that fill their results, report nothing and stay inside their arguments' layouts take part, and only once each
-has run under supervision with the same layouts. Whatever goes wrong, the run's requests are then obeyed one by one.
+An op is eligible if it fills its results, reports nothing and stays inside its arguments' layouts. It must also have
+run under supervision with the same layouts. If anything goes wrong, the requests are run one by one.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def is_fusible(op: Op) -> bool:
 
 
 class Form(NamedTuple):
-    """What a signature that has run stands for: a function of its tensors, and the layouts of those."""
+    """A signature that has already run, as a function of its tensors, with their layouts."""
 
     function: Callable[[Sequence[DispatchTensor]], Sequence[DispatchTensor]]
     inputs: Sequence[Any]

@@ -18,7 +18,7 @@ _WEIGHTS = (".safetensors.index.json", ".safetensors", ".gguf", "config.json")
 
 
 def confined(path: Any, root: Path | None) -> str:
-    """A client's path, taken from `root`. It and every file that loading it may open must really lie in there."""
+    """A client's path, relative to `root`. It, and every file that loading it may open, must resolve inside `root`."""
     if root is None:
         raise FileError(
             "load: a path for a remote device is read on its server, and this one serves no files; start it with "
@@ -26,19 +26,19 @@ def confined(path: Any, root: Path | None) -> str:
         )
     if not isinstance(path, str) or "\0" in path:
         raise FileError("load: the path is not a string that names a file")
-    # The last link is kept: shards lie beside an index's name, not beside its target.
+    # The last link is not resolved: shards are beside an index's name, and not beside its target.
     asked = root / path
     chosen = Path(os.path.realpath(asked.parent)) / asked.name
     for each in _reachable(chosen):
         if not Path(os.path.realpath(each)).is_relative_to(root):
             raise FileError(f"load: {path} leads outside the folder that the server's --files names")
         if each.exists() and not (each.is_file() or each.is_dir()):
-            raise FileError(f"load: {path} leads to something that is no plain file")
+            raise FileError(f"load: {path} leads to something that is not a plain file")
     return str(chosen)
 
 
 def _reachable(path: Path) -> Iterator[Path]:
-    """Each path is given before it is opened, so that the caller can stop at it."""
+    """Each path is yielded before it is opened, so that the caller can refuse it."""
     yield path
     files = [each for each in path.iterdir() if each.name.endswith(_WEIGHTS)] if path.is_dir() else [path]
     for file in files:

@@ -78,7 +78,7 @@ class Holdings:
             raise InvalidArgument("a handle is in use, or there are too many")
 
     def add(self, handle: int, held: Held) -> None:
-        """Give a new handle its meaning."""
+        """Register a new handle."""
         if handle in self._held:
             raise InvalidArgument(f"handle {handle} is in use")
         if self.used + held.size > self.max_memory:
@@ -91,7 +91,7 @@ class Holdings:
             self._kernels += 1
 
     def free(self, handle: int) -> None:
-        """Forget a handle. One that a refused request did not make is no error."""
+        """Forget a handle. It is not an error if a refused request never made it."""
         held = self._held.pop(handle, None)
         if held is not None:
             self.used -= held.size
@@ -146,7 +146,10 @@ class Holdings:
         return engine.read(storage.buffer, offset, nbytes).data
 
     def revive(self, handle: int, nbytes: int) -> None:
-        """This many bytes are about to be overwritten. If that is the whole buffer, it depends on no failure."""
+        """Note that this many bytes are about to be overwritten.
+
+        If that is the whole buffer, its failure is cleared.
+        """
         held = self._held.get(handle)
         if held is not None and held.size == nbytes > 0:
             held.fault = None
@@ -158,8 +161,8 @@ class Holdings:
         faults = [held.fault for handle in inputs if (held := self._held.get(handle)) and held.fault]
         return min([error.fault, *faults], key=lambda fault: fault.order)
 
-    def spoil(self, error: Exception, origin: str, inputs: Iterable[int], targets: Iterable[int]) -> None:
-        """A request with no answer has failed: what it would have made or written holds the fault."""
+    def poison(self, error: Exception, origin: str, inputs: Iterable[int], targets: Iterable[int]) -> None:
+        """A request with no answer has failed. Mark everything that it would have made or written with the fault."""
         fault = self.fault_of(error, origin, inputs)
         if not isinstance(error, Faulted) and len(self._unreported) < _MAX_UNREPORTED:
             self._unreported.append(fault)
@@ -171,13 +174,13 @@ class Holdings:
                 held.storage = None  # type: ignore[assignment]
 
     def report(self, fault: Fault) -> Failure:
-        """A fault's failure, which the client is now told of."""
+        """A fault's failure, which is now marked as reported."""
         if fault in self._unreported:
             self._unreported.remove(fault)
         return fault.failure
 
     def take_unreported(self) -> Failure | None:
-        """The first failure that the client has not been told of. The later ones are left to reads."""
+        """The first unreported failure. Later ones surface when their buffers are read."""
         first, self._unreported = next(iter(self._unreported), None), []
         return first.failure if first else None
 

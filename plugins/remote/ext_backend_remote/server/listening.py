@@ -64,7 +64,7 @@ class Server:
         self._max_clients = max_clients
         self._authorization = None if token is None else channels.authorization(token).encode()
         self._lock = threading.Lock()
-        #: For each session, when it last had something to do; None while it has.
+        #: For each session, the time since which it has been idle; None while it is busy.
         self._idle_since: dict[Session, float | None] = {}
         self._draining = False
 
@@ -90,7 +90,7 @@ class Server:
         self._grpc.start()
 
     def drain(self, grace: float) -> bool:
-        """Refuse new clients, and stop once the others are quiet or the time is up. Says whether they were quiet."""
+        """Refuse new clients, and stop once the others are idle or the time is up. Returns whether they were idle."""
         with self._lock:
             self._draining = True
         self._health.enter_graceful_shutdown()
@@ -105,7 +105,7 @@ class Server:
             return all(since and time.monotonic() - since > _QUIET_SECONDS for since in self._idle_since.values())
 
     def _admit(self, session: Session, context: Any) -> tuple[grpc.StatusCode, str] | None:
-        """Give a session its place, or say why it gets none."""
+        """Admit a session, or say why it is refused."""
         given = dict(context.invocation_metadata()).get("authorization", "")
         if self._authorization and not hmac.compare_digest(given.encode(), self._authorization):
             return grpc.StatusCode.UNAUTHENTICATED, "the token is wrong or missing; pass token="

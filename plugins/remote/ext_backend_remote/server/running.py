@@ -26,7 +26,7 @@ _ONE_TENSOR = ["tensor", 0]
 
 
 def is_served(op: Op | None) -> bool:
-    """Whether clients may call an op. Views are theirs to make, and ids from scripts and closures prove no identity."""
+    """Whether clients may call an op. They make views themselves, and an id from a script or a closure is ambiguous."""
     if op is None or op.options.views or op.id.startswith("__main__.") or "<locals>" in op.id:
         return False
     return not op.options.backends or "remote" in op.options.backends
@@ -149,10 +149,10 @@ class Runner:
             prepared.has_run = True
         except Exception as error:
             origin = prepared.op.name if prepared else "an op"
-            holdings.spoil(error, origin, request.inputs, [*request.outputs, *request.written])
+            holdings.poison(error, origin, request.inputs, [*request.outputs, *request.written])
 
     def form_of(self, request: Call) -> Form | None:
-        """What a call stands for, if it may be fused."""
+        """A call's `Form`, if it may be fused."""
         prepared, device = self._prepared.get(request.signature), self._device
         if not (prepared and prepared.has_run and is_fusible(prepared.op) and device.engine.compiler):
             return None
@@ -169,7 +169,7 @@ class Runner:
         return Form(function, prepared.layouts, prepared.outputs)
 
     def run_fused(self, run: Fused, names: Mapping[int, int]) -> bool:
-        """Whether it has been done. If not, its requests will each meet their own failure."""
+        """Run a fused run, and return whether that worked. If not, its requests are run one by one."""
         try:
             with self._turn:
                 run.run(self._holdings, names)

@@ -1,6 +1,6 @@
-"""The sequences of requests that one client has had kept.
+"""The sequences of requests that one client has stored.
 
-A mistake here ends the session: with no sequence to go by, there is no telling which buffers should hold the failure.
+A mistake here ends the session. Without the sequence, the server cannot tell which buffers should hold the failure.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class _Sequence:
 
 
 class Sequences:
-    """They only stand for requests, which are checked each time as if they had just arrived."""
+    """Stored sequences. Their requests are checked on every replay, as if they had just arrived."""
 
     def __init__(self) -> None:
         self._kept: dict[int, _Sequence] = {}
@@ -47,7 +47,7 @@ class Sequences:
         self._nbytes += nbytes
 
     def expand(self, request: Repeat, runner: Runner, device: ext.Device) -> Iterator[Repeatable]:
-        """The requests that a `Repeat` stands for, but for the runs that this does itself, fused."""
+        """The requests of a `Repeat`, except for the fused runs, which this runs itself."""
         sequence = self._kept.get(request.sequence)
         if sequence is None or len(sequence.variables) != len(request.handles):
             raise RemoteError(f"this client has no sequence {request.sequence} of {len(request.handles)} handles")

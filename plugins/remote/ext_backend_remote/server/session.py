@@ -143,10 +143,10 @@ class Session:
                     kernel.launch([holdings.storage(each, 0) for each in request.buffers], sizes, request.parameters)
         except Exception as error:
             if isinstance(request, Run):
-                holdings.spoil(error, "a kernel's launch", request.buffers, request.written)
+                holdings.poison(error, "a kernel's launch", request.buffers, request.written)
             else:
                 origin = f"compiling {request.name}" if isinstance(request, Load) else "making a tensor"
-                holdings.spoil(error, origin, (), [request.handle])
+                holdings.poison(error, origin, (), [request.handle])
 
     def _answer(self, request: Read | Sync) -> Iterator[bytes]:
         holdings = self.holdings

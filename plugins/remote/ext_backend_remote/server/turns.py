@@ -1,4 +1,4 @@
-"""Clients take turns on a device, an op at a time: it has one report of bad indices, which must reach the right one."""
+"""Clients take turns on a device, an op at a time, so that its one report of bad indices reaches the right client."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Turn:
         self._lock.release()
 
     def run(self, entry: Callable[..., Any], args: Sequence[Any], is_async: bool) -> Any:
-        """Call an op, inside the context. What its kernels report is raised before anything that it led to."""
+        """Call an op, inside the context. An error that its kernels report is raised ahead of any that it caused."""
         self._reported.clear()
         try:
             if not is_async:
