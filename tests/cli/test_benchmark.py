@@ -8,6 +8,7 @@ import pytest
 import ext
 from ext.cli import main
 from ext.cli.benchmark import libraries, running, workloads
+from ext.cli.benchmark.workloads import common, table
 
 MODULES = {"": ext, **{f"{name}.": getattr(ext, name) for name in ("nn", "linalg", "fft", "random", "quant")}}
 
@@ -17,7 +18,7 @@ def test_every_public_op_is_in_a_family():
     placed = {each.name.split()[0] for each in workloads.WORKLOADS} | workloads.MOVE_NO_DATA
     covered = {public[name] for name in placed if not name.startswith("x[")}
     missing = [name for name, value in public.items() if inspect.isfunction(value) and value not in covered]
-    assert not missing, "give each a line in core/ext/cli/benchmark/workloads.py"
+    assert not missing, "give each a line in core/ext/cli/benchmark/workloads"
 
 
 def test_a_seed_decides_the_rows():
@@ -40,8 +41,8 @@ def test_it_reports_each_family_and_each_row(capsys):
 
 
 def test_a_wrong_result_fails_the_run(capsys, monkeypatch):
-    monkeypatch.setattr(workloads, "WORKLOADS", own := [])
+    monkeypatch.setattr(table, "WORKLOADS", own := [])
     monkeypatch.setattr(running, "WORKLOADS", own)
-    workloads.work("made up", "sin", workloads.one(workloads.SINGLE), numpy="cos")
+    table.work("made up", "sin", common.one([ext.float32]), numpy="cos")
     assert main(["bench", "cpu", "--against", "numpy", "--mebibytes", "1", "--rows", "1"]) == 1
     assert "WRONG sin(float32" in capsys.readouterr().out

@@ -73,9 +73,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
         chosen = [name if "://" in name else ext.device(name).name for name in arguments.device or ()]
         if strangers := [name for name in chosen if name not in trials]:
-            raise InvalidArgument(
-                f"doctor: a report is about this machine's devices, and {strangers[0]} is not one"
-            )
+            raise InvalidArgument(f"doctor: a report is about this machine's devices, and {strangers[0]} is not one")
         broken |= not report.write(arguments.report, trials, chosen, arguments.words or ())
     return int(broken)
 
