@@ -73,6 +73,16 @@ def test_a_fused_gather_reports_a_bad_index(name, target):
         jitted(table, index, *rest).numpy()
 
 
+def test_a_gpu_fuses_a_plain_gather_with_the_ops_around_it():
+    table, index = np.arange(50, dtype="f"), np.arange(-20, 40, dtype="i4")
+    jitted = ext.jit(lambda w, i: w[i + 1] * 2)
+    own = [ext.asarray(each, device=simulated.device("vulkan")) for each in (table, index)]
+    assert jitted(*own).tolist() == (table[index + 1] * 2).tolist() and len(jitted.explain().splitlines()) == 1
+    own[1][7] = 49
+    with pytest.raises(OutOfBounds, match="index 50 is outside"):
+        jitted(*own).numpy()
+
+
 def peak_bytes(monkeypatch, function, *args):
     engine, seen = ext.device().engine, []
     before, allocate = engine.bytes_in_use(), engine.allocate

@@ -82,6 +82,30 @@ def test_explain_says_why_a_kernel_ends():
     assert "(ends here: its reduced axis is not contiguous)" in jitted.explain(ext.ones((300, 200)))
 
 
+@pytest.mark.parametrize("target", simulated.gpus() or ["cpu"])
+def test_a_batch_norm_stores_neither_the_centred_tensor_nor_its_square(target):
+    def batch_norm(xp, x):
+        centred = x - xp.mean(x, axis=0)
+        return centred / xp.sqrt(xp.mean(centred * centred, axis=0) + 1e-5)
+
+    x, jitted = np.random.default_rng(0).standard_normal((300, 64), "f") + 5, ext.jit(lambda x: batch_norm(ext, x))
+    found = jitted(ext.asarray(x, device=simulated.device(target)))
+    np.testing.assert_allclose(found.numpy(), batch_norm(np, x.astype("f8")), atol=1e-4)
+    assert sum(slot.nbytes == x.nbytes for step in jitted._latest.program.steps for slot in step.writes) == 1
+
+
+def test_a_value_is_stored_if_its_input_changes_before_its_last_reader():
+    def formula(xp, x):
+        shifted = x - 1
+        total = xp.sum(shifted, axis=0)
+        x[...] = total
+        return shifted * x
+
+    x = np.random.default_rng(0).integers(9, size=(300, 64), dtype="i4")
+    found = ext.jit(lambda x: formula(ext, x))(ext.asarray(x))
+    np.testing.assert_array_equal(found.numpy(), formula(np, x))
+
+
 def test_narrow_floats_round_after_each_op_and_nan_spreads():
     x = np.random.default_rng(0).standard_normal((9, 100)).astype("f2")
     x[3, 7], x[4, 1] = np.nan, np.inf

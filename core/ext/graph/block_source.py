@@ -11,9 +11,9 @@ from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks.ir import Schedule
 from ext.dtypes import DType
-from ext.graph import epilogues
 from ext.graph.expressions import Gathered, Load, Number, Recipe, Reduced, Result, Value, leaves, operands
 from ext.graph.groups import Structure, size_of
+from ext.graph.launches import kernel_name
 from ext.graph.steps import Grouped, Launched, Place
 from ext.kernels import folds
 from ext.kernels.sizing import running_dtype
@@ -264,6 +264,6 @@ def launch_of(group: Grouped) -> Launched:
     reports = list({each.report for each in group.gathers if each.report})
     tokens += (Group(None, len(reports)), *(place.layout for place in reports))
     blocks = Blocks(writer.schedule(), tuple(numbers))
-    origin = Origin(epilogues.subject(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
+    origin = Origin(kernel_name(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
     slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs), *reports)]
     return Launched(group.device, origin, slots, numbers, group.writes, group.names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,51 +12,15 @@ from ext.backend.layout import Layout
 from ext.compiler import Node, build
 from ext.compiler.arguments import View
 from ext.dtypes import DType
-from ext.graph.expressions import Load, Number, Recipe, Value, functions, leaves, rounded
+from ext.graph.expressions import Load, Recipe, Value, leaves, rounded
+from ext.graph.launches import Inputs, kernel_name
 from ext.graph.steps import Launched, Place, PointwiseStep, Slot
-from ext.lang import pointwise
 from ext.lang.frontend import operators, values
 from ext.lang.frontend.context import error
-from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.values import Complex
 from ext.lang.frontend.views import Array
 from ext.lang.launching import Origin
 from ext.lang.parameters import Group, Role, count_numbers, with_roles
-
-
-class Inputs(NamedTuple):
-    """Leaves, as a launch has them."""
-
-    tokens: list[Any]
-    slots: list[Slot]
-    numbers: list[Any]
-
-    @classmethod
-    def of(cls, given: Sequence[Load | Number]) -> Inputs:
-        tokens = [leaf.place.layout if isinstance(leaf, Load) else leaf.dtype for leaf in given]
-        slots = [leaf.place.slot for leaf in given if isinstance(leaf, Load)]
-        return cls(tokens, slots, [leaf.value for leaf in given if isinstance(leaf, Number)])
-
-
-@functools.lru_cache(maxsize=1024)
-def _as_function(recipe: Recipe) -> Builtin:
-    return Builtin(lambda *inputs: tuple(recipe.emit(inputs, 1)))
-
-
-def subject(names: Sequence[str]) -> str:
-    """A fused kernel's name."""
-    return "+".join(names if len(names) <= 4 else (*names[:3], f"{len(names) - 3} more"))
-
-
-def alone(work: PointwiseStep) -> Launched:
-    """The launch of a kernel that does nothing else."""
-    roots = work.values
-    given, targets = leaves(roots), [place for place, _ in work.outputs]
-    inputs, loops = Inputs.of(given), any(function.loops for function in functions(roots))
-    function, layouts = _as_function(Recipe.of(roots, given)), [place.layout for place in targets]
-    origin = pointwise.origin_of(subject(work.names), function, inputs.tokens, layouts, loops, work.device.properties)
-    slots = [*inputs.slots, *(place.slot for place in targets)]
-    return Launched(work.device, origin, slots, inputs.numbers, work.writes, work.names)
 
 
 class Opening(NamedTuple):
@@ -106,7 +69,7 @@ def _with_argument(step: Launched, opening: Opening, new: Inputs, writes: frozen
     slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
     numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
     origin: Origin = step.origin._replace(
-        subject=subject(names),
+        subject=kernel_name(names),
         tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :]),
         blocks=blocks and blocks.given(numbers),
     )

@@ -1,6 +1,6 @@
 """Drops dead work, and fuses elementwise work with its neighbours.
 
-Fusion computes no value in two kernels, unless it is a constant or a copy: within one op each compiler run may round
+Fusion computes a value in two kernels only if both must give the same bits: within one op each compiler run may round
 `a * b + c` in its own way, and then `x == max(x)` could hold nowhere.
 """
 
@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from ext.backend.layout import are_disjoint
 from ext.graph import block_source, concatenation, epilogues, groups, horizontal, padding, rehearsal, reindexing
-from ext.graph.expressions import Load, functions, substituted
+from ext.graph.expressions import Load, Value, functions, leaves, substituted
 from ext.graph.schedule import Schedule
 from ext.graph.steps import Boundary, ExternCall, Grouped, Launched, Place, PointwiseStep, Slot, Step, Verified
 
@@ -57,7 +58,7 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
     if grouping:
         steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_group))
     steps = rehearsal.with_kernels(Schedule(without_dead_work(steps), reasons).after(padding.keep_rows_apart))
-    for rule in (take_epilogue, take_prologue, join_siblings):
+    for rule in (take_epilogue, recompute_input, take_prologue, join_siblings):
         steps = Schedule(without_dead_work(steps), reasons).after(rule)
     steps = [block_source.launch_of(step) if isinstance(step, Grouped) else step for step in without_dead_work(steps)]
     return list(horizontal.side_by_side(steps))
@@ -72,6 +73,74 @@ def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: in
     return stable and (trivial or private)
 
 
+def _is_cheaper_to_recompute(schedule: Schedule, first: int, slot: Slot) -> bool:
+    """Whether less memory moves if each reader computes this output of an elementwise step, and nothing stores it."""
+    work, (writer, *readers) = schedule.steps[first], schedule.users(slot)
+    assert isinstance(work, PointwiseStep)
+    stored = [(place, value) for place, value in work.outputs if place.slot is slot]
+    if slot.lasting or writer != first or len(stored) > 1 or work.reads & work.writes:
+        return False
+    ((place, value),) = stored
+    used, loads = functions([value]), [leaf.place for leaf in leaves([value]) if isinstance(leaf, Load)]
+    if not all(each.is_reproducible for each in used) or sum(each.weight for each in used) > _LIGHT:
+        return False
+    if len(readers) * sum(map(_bytes_of, loads)) >= (1 + len(readers)) * _bytes_of(place):
+        return False
+
+    def can_compute(step: Step) -> bool:
+        if isinstance(step, Launched):
+            return any(each.place.slot is slot for each in epilogues.openings(step))
+        return isinstance(step, PointwiseStep)
+
+    steps = [schedule.steps[position] for position in readers]
+    stable = schedule.undisturbed(work.reads, frozenset(), first, readers[-1] + 1)
+    return stable and all(can_compute(step) and slot not in step.writes for step in steps)
+
+
+def _bytes_of(place: Place) -> int:
+    return int(groups.size_of(place) * place.dtype.itemsize)
+
+
+def recompute_input(schedule: Schedule, last: int) -> int | None:
+    """Have an elementwise step compute an input that others need too, such as the centred tensor of a batch norm."""
+    consumer = schedule.steps[last]
+    for view in consumer.loads if isinstance(consumer, PointwiseStep) else ():
+        producer = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if not isinstance(producer, PointwiseStep) or not _is_cheaper_to_recompute(schedule, first, view.slot):
+            continue
+        if (inlined := _Inlined.of(producer, consumer, view, {view.slot})) and _is_sound(inlined.consumer):
+            return schedule.put(last, inlined.consumer, last)
+    return None
+
+
+class _Inlined(NamedTuple):
+    """Two elementwise steps in the same coordinates, with the producer's values in place of the consumer's loads."""
+
+    producer: PointwiseStep
+    consumer: PointwiseStep
+    #: The slots that the consumer still loads by itself.
+    loaded: set[Slot]
+
+    @classmethod
+    def of(cls, producer: PointwiseStep, consumer: Any, view: Place, slots: Collection[Slot]) -> _Inlined | None:
+        """`view` is one of the consumer's loads. Only the outputs in `slots` are inlined."""
+        anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
+        split = reindexing.splitting(anchor, view)
+        if not (move := reindexing.onto(anchor, split(view))):
+            return None
+        source, target = reindexing.moved(producer, move), reindexing.moved(consumer, split)
+        current = {place: value for place, value in source.outputs if place.slot in slots}
+        values = substituted(target.values, lambda load: current.get(load.place, load))
+        outputs = tuple(dict(zip((place for place, _ in target.outputs), values)).items())
+        both = PointwiseStep(target.device, outputs, (*producer.names, *consumer.names))
+        return cls(source, both, {place.slot for place in target.loads if place not in current})
+
+    def storing(self, kept: dict[Place, Value]) -> PointwiseStep:
+        """One step for both, which also stores these outputs of the producer."""
+        both = self.consumer
+        return PointwiseStep(both.device, tuple((kept | dict(both.outputs)).items()), both.names)
+
+
 def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
     """Take in the elementwise step that made one of this one's inputs, and if it `keeps`, one that others need too.
 
@@ -84,24 +153,18 @@ def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
         producer = schedule.steps.get(first := schedule.writer(view.slot, last))
         if not isinstance(producer, PointwiseStep) or not (keeps or schedule.is_private(view.slot, first, last)):
             continue
-        anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
-        split = reindexing.splitting(anchor, view)
-        if not (move := reindexing.onto(anchor, split(view))):
+        current = {slot for slot in producer.writes if schedule.writer(slot, last) == first}
+        if not (inlined := _Inlined.of(producer, consumer, view, current)):
             continue
-        source, target = reindexing.moved(producer, move), reindexing.moved(consumer, split)
-        current = {p: value for p, value in source.outputs if schedule.writer(p.slot, last) == first}
-        values = substituted(target.values, lambda load: current.get(load.place, load))  # noqa: B023
-        outputs = dict(zip((place for place, _ in target.outputs), values))
-        names = (*producer.names, *consumer.names)
-        rest = {place.slot for place in target.loads if place not in current}
+        anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
         position = schedule.meeting(first, last)
-        if reindexing.covers(view, anchor) and not rest & producer.writes and position is not None:
-            kept = {p: value for p, value in source.outputs if not schedule.is_private(p.slot, first, last)}
-            if _is_sound(both := PointwiseStep(consumer.device, tuple((kept | outputs).items()), names)):
+        if reindexing.covers(view, anchor) and not inlined.loaded & producer.writes and position is not None:
+            kept = {p: value for p, value in inlined.producer.outputs if not schedule.is_private(p.slot, first, last)}
+            if _is_sound(both := inlined.storing(kept)):
                 return schedule.put(position, both, first, last)
-        both = PointwiseStep(consumer.device, tuple(outputs.items()), names)
-        if _is_repeatable(schedule, producer, first, last) and _is_worth_repeating(producer, view) and _is_sound(both):
-            return schedule.put(last, both, last)
+        repeatable = _is_repeatable(schedule, producer, first, last) and _is_worth_repeating(producer, view)
+        if repeatable and _is_sound(inlined.consumer):
+            return schedule.put(last, inlined.consumer, last)
     return None
 
 
@@ -142,7 +205,8 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
             continue
         position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
         move = reindexing.onto(anchor, view)
-        if move and work.loads and not work.reads & kernel.writes and _is_repeatable(schedule, work, first, last):
+        repeatable = _is_repeatable(schedule, work, first, last) or _is_cheaper_to_recompute(schedule, first, view.slot)
+        if move and work.loads and not work.reads & kernel.writes and repeatable:
             value = reindexing.moved(work, move).outputs[position][1]
             single = PointwiseStep(work.device, ((view, value),), ())
             if single.loads and _has_room(both := epilogues.before(kernel, opening, value, work.names)):

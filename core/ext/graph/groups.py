@@ -242,11 +242,12 @@ def join_group(schedule: Schedule, last: int) -> int | None:
 
 
 def dissolved(steps: Sequence[Step]) -> list[Step]:
-    """Without the groups that are one reduction or gather between elementwise work, which a tuned kernel takes in."""
+    """Without the groups that tuned kernels run faster: those with one plain reduction, and a CPU's plain gathers."""
 
     def is_plain(group: Grouped) -> bool:
         if group.gathers:
-            return len(group.gathers) == 1 and len(group.shape) <= 2 and not group.reductions
+            on_cpu = group.device.properties.kind == "cpu"
+            return on_cpu and len(group.gathers) == 1 and len(group.shape) <= 2 and not group.reductions
         structure, (only, *others) = Structure.of(group), group.reductions
         return not (others or structure.stepped or any(place.axes - structure.free[only] for place, _ in group.outputs))
 

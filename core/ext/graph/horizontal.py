@@ -9,8 +9,8 @@ from typing import Any
 from ext import dtypes
 from ext.compiler import build
 from ext.compiler.arguments import View
-from ext.graph import epilogues
 from ext.graph.expressions import Recipe, leaves
+from ext.graph.launches import Inputs, kernel_name
 from ext.graph.steps import Launched, PointwiseStep, Slot, Step
 from ext.lang.frontend import values
 from ext.lang.frontend.functions import Builtin, Func
@@ -57,14 +57,14 @@ def _is_small(step: Step) -> bool:
 
 def _together(parts: Sequence[PointwiseStep]) -> Launched:
     given = [leaves(part.values) for part in parts]
-    inputs = epilogues.Inputs.of([leaf for own in given for leaf in own])
+    inputs = Inputs.of([leaf for own in given for leaf in own])
     targets = [place for part in parts for place, _ in part.outputs]
     recipes = tuple((Recipe.of(part.values, own), len(own)) for part, own in zip(parts, given))
     tokens = [Constant(recipes), Group(None, len(inputs.tokens)), *inputs.tokens]
     tokens += (Group(None, len(targets)), *(place.layout for place in targets))
     names = tuple(name for part in parts for name in part.names)
     grid = Grid((sum(math.prod(part.outputs[0][0].shape) for part in parts),), None)
-    origin = Origin(epilogues.subject(names), _KERNEL, _ROLES, False, tokens, grid)
+    origin = Origin(kernel_name(names), _KERNEL, _ROLES, False, tokens, grid)
     slots = [*inputs.slots, *(place.slot for place in targets)]
     return Launched(parts[0].device, origin, slots, inputs.numbers, frozenset(p.slot for p in targets), names)
 

@@ -13,10 +13,9 @@ from ext.cache import Memo
 from ext.cache.forks import forkable_lock
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import Storage
-from ext.graph import epilogues
-from ext.graph.expressions import functions
+from ext.graph.launches import pointwise_launch
 from ext.graph.lowering import Lowering
-from ext.graph.steps import Launched, PointwiseStep, Slot, Step, dense_tensors
+from ext.graph.steps import PointwiseStep, Slot, Step, dense_tensors
 from ext.lang.commands import Shifts
 
 
@@ -35,7 +34,7 @@ class Program:
         keeps: bool = True,
     ) -> None:
         """`reasons` says why some kernels end where they do. See `Lowering` for the rest."""
-        steps = [_as_launch(step) if isinstance(step, PointwiseStep) else step for step in steps]
+        steps = [pointwise_launch(step) if isinstance(step, PointwiseStep) else step for step in steps]
         written, devices = {slot for step in steps for slot in step.writes}, {step.device for step in steps}
         #: The engine of another process's device, which can repeat a whole call there.
         self._remote = next(
@@ -113,9 +112,3 @@ class Program:
         memo = self._memos.get(key := frozenset(shifts.items())) or self._memos.put(key, {})
         for cell, buffer in zip(self._new_results, engine.repeat(memo, [each.buffer for each in given], execute)):
             storages[cell] = Storage(buffer)
-
-
-def _as_launch(work: PointwiseStep) -> Launched:
-    """The launch that an eager call makes would be compiled for what its function captures now."""
-    unchanged = work.launch and (work.launch.plan or all(each.guards.hold() for each in functions(work.values)))
-    return work.launch if work.launch and unchanged else epilogues.alone(work)

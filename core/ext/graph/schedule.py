@@ -52,6 +52,10 @@ class Schedule:
         count = bisect.bisect_left(users := self._users[slot], before)
         return users[count - 1] if count else -1
 
+    def users(self, slot: Slot) -> Sequence[int]:
+        """The positions of the steps that touch a slot, in order."""
+        return self._users[slot]
+
     def undisturbed(self, reads: frozenset[Slot], writes: frozenset[Slot], first: int, last: int) -> bool:
         """Whether accesses can move past the steps between two positions."""
         rivals = [*map(self._writers.__getitem__, reads), *map(self._users.__getitem__, writes)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from ext import dtypes
@@ -57,9 +56,6 @@ def _gather(
     found = [kl.load(x, (o, row, i), width=way[1]) for (o, _, i), row in zip(places, rows)]
     for at, value in zip(places, found):
         kl.store(out, at, value)
-
-
-_gather._fusing(index=math.inf, out=math.inf)
 
 
 @kl.func

@@ -103,6 +103,12 @@ class Traced:
         return any(node.op in _COSTLY or node.op in ("mul", "div") for node in walk(self.body) if node.dtype.is_float)
 
     @cached_property
+    def is_reproducible(self) -> bool:
+        """Whether it gives the same bits in any kernel, because it has no multiply-add for a compiler to contract."""
+        floats = [node.op for node in walk(self.body) if node.dtype.is_float]
+        return not (_COSTLY.intersection(floats) or ({"mul", "div"} & {*floats} and {"add", "sub"} & {*floats}))
+
+    @cached_property
     def compares(self) -> bool:
         """Whether it tests two non-constant floats for equality."""
         tests = (node.args for node in walk(self.body) if node.op in ("eq", "ne", "le"))
