@@ -271,7 +271,7 @@ def rivals_a_library(properties: Properties, dtype: DType, count: int, m: int, n
     The vendor's is taken to run at the peak rate on every unit. Ours loses where its last wave leaves units idle.
     """
     if properties.kind == "cpu":
-        return dtype.name == "float32" and min(m, n) >= 64 and k <= 1024
+        return dtype.name == "float32" and min(m, n) >= 64 and k <= 256
     if not ("wgmma" in properties.intrinsics and dtype.bits == 16 and dtype.is_float):
         return False
     dense, best, units = Traits(k, 2, along_k=True, decoded=False), _HALVES[0], properties.compute_units
