@@ -152,7 +152,6 @@ FAMILIES = {
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
 }
 INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_bytes", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
-RING_SPARE_BYTES = 1152  # in its shared memory, for aligning the blocks and for their barriers
 FRAGMENT_LOADS = frozenset({"ldmatrix", "mma_load"})
 SUBGROUP = _ACTIONS | FRAGMENT_LOADS | {"shuffle", "subgroup_reduce", "matrix_add", "matrix_store", "mma", "wgmma"}
 
