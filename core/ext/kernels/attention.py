@@ -1,8 +1,8 @@
 """Flash attention as block kernels, forward and backward. Tensors are [batch, position, head, element].
 
-Query i stands at position i + shift of the keys, and sees the keys from `before` positions before that to `after`
-positions after it. With `late_scale`, scores are kept in units of log 2. The backward pass computes the weights again
-from each row's logsumexp, so nothing takes memory in proportion to queries times keys.
+Query i is aligned with key i + shift. Its window reaches `before` keys back and `after` keys forward. With
+`late_scale`, the softmax uses exp2. The backward pass recomputes the probabilities from each row's logsumexp, so the
+score matrix is never stored.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from ext.dtypes import DType
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.functions import Builtin
 
-#: The side of the squares of a mask that are skipped if they hide everything.
+#: The side of a mask's square cells. A fully masked cell is skipped.
 CELL = 128
 _LOG2_E = math.log2(math.e)
-_ALIGNMENT = 16  # of where a loop starts, so that rows of a mask and of logsumexp stay aligned
+_ALIGNMENT = 16  # a loop starts at a multiple of this, so rows of the mask and logsumexp stay aligned
 
 
 class Variant(NamedTuple):
-    """What is compiled in."""
+    """The kernel's compile-time options."""
 
-    #: What the products multiply in.
+    #: The dtype of the matmuls' operands.
     factor: DType
-    #: Whether the scale can wait until the exponential: it is positive, and nothing else changes the scores.
+    #: Whether the scale is folded into the exponential. It must be positive, with no other change to the scores.
     late_scale: bool
     score: Any = None
     #: Whether the queries are the last of each sequence's `lengths`, rather than of all the keys.
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """One sequence's rules."""
+    """One sequence's lengths and window."""
 
     b: Any
     length: Any
@@ -58,7 +58,7 @@ def _job(b: Any, q: Any, k: Any, lengths: Any, rules: Any) -> _Job:
 
 @kl.func
 def _band(start: Any, stop: Any, before: Any, after: Any, length: Any) -> Any:
-    """The range of the other side's positions that some positions meet."""
+    """The range of keys that some queries attend to, or of queries that attend to some keys."""
     first = 0 if before is None else max(start - before, 0) // _ALIGNMENT * _ALIGNMENT
     return first, length if after is None else min(stop + after, length)
 
@@ -73,7 +73,7 @@ def _is_seen(job: Any, h: Any, piece: Any, cell: Any, by_rows: bool) -> Any:
 
 @kl.func
 def _over_runs(step: Any, state: Any, job: Any, h: Any, piece: Any, first: Any, last: Any, by_rows: bool) -> Any:
-    """Carry a state through `step(state, start, stop)`, for each run of a range that the mask does not hide wholly."""
+    """Update a state with `step(state, start, stop)`, skipping the ranges that are fully masked."""
     if job.mask is None:
         return step(state, first, last)
     cell = first // CELL
@@ -88,7 +88,7 @@ def _over_runs(step: Any, state: Any, job: Any, h: Any, piece: Any, first: Any, 
 
 @kl.func
 def _logits(s: Any, job: Any, h: Any, m: Any, n: Any, by_rows: bool) -> Any:
-    """Products of queries and keys, as what is left to multiply by `_unit`. The keys are columns, if `by_rows`."""
+    """The scores, before they are multiplied by `_unit`. With `by_rows`, each row is a query."""
     i, j = (m.index[:, None], n.index) if by_rows else (m.index, n.index[:, None])
     if not job.variant.late_scale:
         s *= job.scale
@@ -112,7 +112,7 @@ def _unit(job: Any) -> Any:
 
 @kl.func
 def _power(x: Any, job: Any) -> Any:
-    """The exponential of a difference of scores. A mask may add the least float, which must cancel before a product."""
+    """The exponential of a difference of scores. Subtract before scaling, since a mask may add the lowest float."""
     return kl.exp2(x if job.variant.late_scale else x * _LOG2_E)
 
 
@@ -131,7 +131,7 @@ def _scored(score: Any, slope: bool, s: Any, *positions: Any) -> Any:
 
 @kl.block
 def find_cells(mask: kl.In, cells: kl.Out) -> None:
-    """Whether each square of a mask lets anything through."""
+    """Whether each cell of a mask has any unmasked score."""
     batch, heads, rows, columns = mask.shape
     for b, h, m, n in kl.grid(range(batch), range(heads), kl.tiles(rows, size=CELL), kl.tiles(columns, size=CELL)):
         given = mask[b, h, m, n]
@@ -155,7 +155,7 @@ def forward(
     out: kl.Out,
     logsumexp: kl.Out | None,
 ) -> None:
-    """A query that sees nothing gives zeros, and an infinite logsumexp."""
+    """A fully masked query gives zeros, and an infinite logsumexp."""
     for b, h, m in kl.grid(range(q.shape[0]), range(q.shape[2]), kl.tiles(q.shape[1])):
         job, g = _job(b, q, k, lengths, (scale, before, after, mask, cells, variant)), h // (q.shape[2] // k.shape[2])
         query, unit = q[b, m, h, :].astype(variant.factor), _unit(job)
@@ -182,7 +182,7 @@ def forward(
 
 @kl.func
 def _through_score(ds: Any, products: Any, job: Any, h: Any, m: Any, n: Any, by_rows: bool) -> Any:
-    """The gradient before a user's `score`, from that after it."""
+    """Backpropagate through the user's `score` function."""
     if job.variant.score is None:
         return ds
     i, j = (m.index[:, None], n.index) if by_rows else (m.index, n.index[:, None])
@@ -191,7 +191,7 @@ def _through_score(ds: Any, products: Any, job: Any, h: Any, m: Any, n: Any, by_
 
 @kl.block
 def row_dots(out: kl.In, grad: kl.In, dots: kl.Out) -> None:
-    """Each query's result times its gradient."""
+    """The dot product of each output row with its gradient."""
     for b, h, m in kl.grid(range(out.shape[0]), range(out.shape[2]), kl.tiles(out.shape[1])):
         dots[b, h, m] = (out[b, m, h, :] * grad[b, m, h, :]).sum(axis=1)
 
@@ -283,8 +283,8 @@ def backward_keys(
 ) -> None:
     """The keys' and the values' gradients.
 
-    Given `dq`, it adds the queries' gradient to that, which saves two products of seven. A block then takes a whole
-    sequence, and writes nothing beyond its length.
+    If `dq` is given, the queries' gradient is added to it, which saves two of the seven matmuls. One block then handles
+    a whole sequence, and writes nothing beyond its length.
     """
     given, rules = (q, k, v, grad, logsumexp, dots), (scale, before, after, mask, cells, variant)
     if dq is None:
@@ -299,7 +299,7 @@ def backward_keys(
 
 @kl.block
 def spoil_unplaced(table: kl.In, lengths: kl.In, pages: int, page: int, window: int, out: kl.InOut) -> None:
-    """Make NaN of each query that sees a token with no page in a pool of `pages`, or whose table is too short."""
+    """Write NaN for each query that attends to a token whose page is missing from the pool or the page table."""
     for b, m in kl.grid(range(out.shape[0]), kl.tiles(out.shape[1], size=64)):
         length = lengths[b]
         end = min(length, table.shape[1] * page) - (out.shape[1] - 1 - m.index[:, None])

@@ -1,7 +1,7 @@
-"""Compaction: the positions at which a vector of bools or integers is true, and other vectors' elements there.
+"""Stream compaction: the indices of a mask's true elements, and other vectors' elements at those indices.
 
-Pieces count their true elements, a scan finds where each piece's results start, and the pieces write them. A GPU
-gathers a piece's results in shared memory first, so that its writes coalesce.
+Each chunk counts its true elements, a scan gives each chunk's output offset, and the chunks write their results. A GPU
+collects them in shared memory first, so that its writes coalesce.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def _write(
     piece, size = kl.group_id(), _piece(kl.properties())
     start, first = piece * size, kl.cast(kl.load(ends, piece - 1), kl.group_id().dtype)
     count, chosen = kl.cast(ends[piece], first.dtype) - first, kl.shared(size, dtypes.int32)
-    if kl.properties().kind == "cpu":  # a position stays only if the place moves on, so nothing branches on one bool
+    if kl.properties().kind == "cpu":  # branchless: write every position, and advance only past a true one
         place, at = 0, 0
         while place < count:
             if any(kl.load(mask, start + at, width=_WIDTH) != 0):
@@ -99,7 +99,7 @@ def _grid(mask: DispatchTensor) -> dict[str, Any]:
 
 @replayed
 def count_pieces(mask: DispatchTensor) -> DispatchTensor:
-    """For a vector that is not empty, how many elements are true up to the end of each piece."""
+    """The inclusive prefix sum of the chunks' counts of true elements. The vector must not be empty."""
     grid, dtype = _grid(mask), dtypes.int32 if mask.size < 1 << 31 else dtypes.int64
     counts, ends = (fresh(mask, (grid["groups"],), dtype) for _ in range(2))
     _count.launch(mask, counts, **grid)
@@ -118,7 +118,7 @@ def selected(mask: DispatchTensor, ends: DispatchTensor, count: int, x: Dispatch
 def coordinates(
     mask: DispatchTensor, ends: DispatchTensor, count: int, shape: tuple[int, ...], dtype: DType
 ) -> tuple[DispatchTensor, ...]:
-    """Where the mask is true, as indices on each axis of the shape that it was flattened from."""
+    """The indices of the true elements, on each axis of the mask's original shape."""
     outputs = tuple(fresh(mask, (count,), dtype) for _ in shape)
     _write.launch(mask, ends, (), (), outputs, shape[1:], None, **_grid(mask))
     return outputs
@@ -132,7 +132,7 @@ def entries(
     tables: Sequence[DispatchTensor],
     dtype: DType,
 ) -> list[DispatchTensor]:
-    """Where the mask is true, counted from `origin[0]`; and then each table's elements there, in `dtype`."""
+    """The indices of the true elements plus `origin[0]`, then each table's elements at those indices."""
     keys, found = fresh(origin, (count,)), [fresh(mask, (count,), dtype) for _ in tables]
     _write.launch(mask, ends, tables, found, [keys], (), origin, **_grid(mask))
     return [keys, *found]

@@ -1,7 +1,7 @@
 """Attention for decoding: few queries over a long paged KV cache, in one pass over the keys and values.
 
-A group takes one query of a few heads that share their keys, and a split of the KV cache. Within it, each team of
-threads takes its own tokens and keeps a running softmax. Splits are merged by a second kernel.
+A group handles one query, a few heads that share a KV head, and one KV split. Inside it, each team of threads takes its
+own tokens and runs an online softmax. A second kernel merges the splits.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ MOST_SPLITS = 32
 
 
 class _Shape(NamedTuple):
-    """How a group shares out its work. A team of `lanes` threads holds a head, each thread `turns` vectors of it."""
+    """A group's partitioning. A team of `lanes` threads holds one head, with `iterations` vectors per thread."""
 
     group: int
     heads: int
     lanes: int
     width: int
     turns: int
-    #: The tokens that a team has under way at once.
+    #: The number of tokens whose loads a team has in flight.
     tokens: int
 
 
 @kl.func
 def _dot(a: Any, b: Any, lanes: int) -> Any:
-    """Over a team's vectors, in each of its threads."""
+    """The dot product of a team's vectors. Every thread of the team gets it."""
     total = a[0][0] * b[0][0]
     for turn in kl.unroll(len(a)):
         for k in kl.unroll(int(turn == 0), a[0].width):
@@ -44,13 +44,13 @@ def _dot(a: Any, b: Any, lanes: int) -> Any:
 
 @kl.func
 def finite(top: Any) -> Any:
-    """What to subtract from scores whose greatest is `top`, even if there are none yet."""
+    """The row max to subtract from the scores, or 0 while every score is masked."""
     return kl.where(top == -math.inf, 0, top)
 
 
 @kl.func
 def split_of(q: Any, keys: Any, length: Any, t: Any, window: Any, split: Any, splits: Any) -> Any:
-    """The first token and the end of one part of what query `t` sees."""
+    """The token range of one KV split of query `t`."""
     end = max(min(max(length, 0), keys.shape[1]) - (q.shape[1] - 1 - t), 0)
     start = 0 if window is None else max(end - window, 0)
     each = -(-(end - start) // (16 * splits)) * 16  # with no window, splits then start where TMA can copy
@@ -59,7 +59,7 @@ def split_of(q: Any, keys: Any, length: Any, t: Any, window: Any, split: Any, sp
 
 @kl.func
 def unplaced(keys: Any, table: Any, length: Any, b: Any, pages: Any, start: Any, end: Any, threads: int) -> Any:
-    """1 if a token has no page, among this thread's share of those."""
+    """1 if any token that this thread checks has no page."""
     page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), kl.cast(length > keys.shape[1], dtypes.int32)
     for entry in range(start // page + kl.local_index(), -(-end // page) if start < end else 0, threads):
         lost |= kl.cast(table[b, entry] >= kl.cast(pages, dtypes.uint32), dtypes.int32)
@@ -68,7 +68,7 @@ def unplaced(keys: Any, table: Any, length: Any, b: Any, pages: Any, start: Any,
 
 @kl.func
 def _absorb(state: Any, query: Any, keys: Any, values: Any, seen: Any, lanes: int) -> Any:
-    """A head's greatest score, total weight and weighted values, after some more tokens."""
+    """One online softmax step: update a head's row max, row sum and accumulator with more tokens."""
     before, total, sums = state
     scores = kl.where(seen, kl.vector(*[_dot(query, key, lanes) for key in keys]), -math.inf)
     top = max(before, max(scores))
@@ -82,7 +82,7 @@ def _absorb(state: Any, query: Any, keys: Any, values: Any, seen: Any, lanes: in
 
 @kl.func
 def _across_teams(sums: Any, columns: Any, shape: Any) -> Any:
-    """The group's total of a head's weighted values, as a shared array with one row for each subgroup."""
+    """Sum a head's accumulators within each subgroup, into one row of a shared array per subgroup."""
     rows = shape.group // kl.subgroup_size()
     board = kl.shared((rows, shape.lanes * shape.width * shape.turns), sums[0].dtype)
     for column, part in zip(columns, sums):
@@ -119,14 +119,14 @@ def attend(
     zero = kl.cast(0, real)
     states: Any = ((zero - math.inf, zero, (kl.vector(zero, width=width),) * shape.turns),) * shape.heads
     for first in range(start, end, teams * shape.tokens):
-        # A token past the end is looked for outside the table, so no unused slot is ever read.
+        # A token past the end gets an out-of-range table index, so unused slots are never read.
         places = [kl.where(s < end, s, -1) for s in [first + j * teams + team for j in range(shape.tokens)]]
         k = [[kl.load(keys, (b, s, h, c), width=width, dtype=real) for c in columns] for s in places]
         v = [[kl.load(values, (b, s, h, c), width=width, dtype=real) for c in columns] for s in places]
         seen = kl.vector(*places) >= 0
         states = [_absorb(state, query, k, v, seen, shape.lanes) for state, query in zip(states, queries)]
 
-    # Checked before the main loop, this would cost an H100 a quarter of its resident groups, through registers.
+    # Checking before the main loop would use more registers, and cut an H100's occupancy by a quarter.
     lost = kl.group_max(unplaced(keys, table, lengths[b], b, pages, start, end, shape.group))
 
     for head, (own, total, sums) in zip(heads, states):
@@ -143,7 +143,7 @@ def attend(
 
 @kl.block
 def merge(parts: kl.In, sizes: kl.In, out: kl.Out) -> None:
-    """The mean of the splits' results, weighted by `sizes`, which are their logsumexps in base 2."""
+    """Average the splits' results, weighted by their base-2 logsumexps."""
     for b, t, head in kl.grid(range(out.shape[0]), range(out.shape[1]), range(out.shape[2])):
         top, total = kl.cast(-math.inf, parts.dtype), kl.cast(0, parts.dtype)
         acc = kl.zeros((out.shape[3],), parts.dtype)
@@ -157,12 +157,12 @@ def merge(parts: kl.In, sizes: kl.In, out: kl.Out) -> None:
 
 @functools.lru_cache(maxsize=256)
 def shape_for(properties: Properties, sharing: int, d: int) -> _Shape:
-    """For heads of `d` elements, of which `sharing` have the same keys."""
+    """The partitioning for heads of `d` elements, where `sharing` query heads use one KV head."""
     width, room = min(max(power_above(d), 2), 8), 64
     lanes = min(power_above(-(-d // width)), properties.subgroup_size)
     group, tokens = max(min(128, 8 * properties.subgroup_size), 16), 4 if lanes * width >= d else 1
     turns = -(-d // (lanes * width))
-    # As many heads as registers allow share each read. Over half of the room is taken only for lack of a divisor.
+    # As many heads as fit in registers share each load. Half the budget is used, unless no divisor fits in it.
     counts = [n for n in range(1, min(sharing, 8) + 1) if sharing % n == 0 and (n == 1 or n * turns * width <= room)]
     light = [n for n in counts[1:] if 2 * n * turns * width <= room]
     heads = max(light or counts)

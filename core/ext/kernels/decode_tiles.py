@@ -1,4 +1,4 @@
-"""Decode attention on tensor cores. The heads that share their keys are the rows of a tile."""
+"""Decode attention on tensor cores. The query heads that share a KV head form the rows of a tile."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _attend(
     scale: float,
     window: int | None,
 ) -> None:
-    """The heads of q and of the results are split in two axes, by the keys that they share."""
+    """The head axis of q and of the results is split into [KV head, query head]."""
     batch, count, heads, sharing, d = q.shape
     splits = out.shape[4]
     for b, t, split, h, m in kl.grid(range(batch), range(count), range(splits), range(heads), kl.tiles(sharing)):
@@ -56,5 +56,5 @@ def serves(q: DispatchTensor, *pools: DispatchTensor) -> bool:
 
 @functools.cache
 def attend_for(d: int) -> kl.BlockKernel:
-    """Groups of one subgroup need no barriers, and share out ragged lengths finely."""
+    """Each group is one subgroup, which needs no barriers and balances ragged lengths well."""
     return _attend.schedule(m=ROWS, n=64 if d <= 64 else 32 if d <= 128 else 16, subgroups=1, stages=3)

@@ -1,7 +1,7 @@
-"""Convolutions with so few channels in each group that the groups themselves must fill the vectors.
+"""Depthwise convolutions, and others with so few channels per group that they are vectorised across groups.
 
-The image is read as `Patches` whose roles are swapped: [channel, position, tap and group]. Weights are
-[filter, channel, tap, group], and results [filter, position, group].
+The image is read as `Patches` of shape [channel, position, tap and group]. Weights are [filter, channel, tap, group],
+and results [filter, position, group].
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def forward(
 
 @kl.block
 def weight_gradient(patches: kl.In, grad: kl.In, span: int, parts: kl.Out, pitch: kl.Const[int]) -> None:
-    """One part of the weights' gradient for each `span` positions."""
+    """A partial gradient of the weights for every `span` positions."""
     count, filters, channels, taps, groups = parts.shape
     for s, f, c, tap, g in kl.grid(range(count), range(filters), range(channels), range(taps), kl.tiles(groups)):
         acc = kl.zeros((g,), parts.dtype)

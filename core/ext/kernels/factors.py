@@ -1,4 +1,4 @@
-"""A matmul's operands on the host: what the kernel reads, and what choosing its tiles needs to know."""
+"""Host-side descriptions of a matmul's operands: the kernel argument, and the traits that decide the tile sizes."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ class Factor(NamedTuple):
     """A kernel argument that is read as [..., rows, k], or if `transposed` as [..., k, rows]."""
 
     source: Any
-    #: What it yields.
+    #: The dtype of its decoded values.
     dtype: DType
     traits: Traits
     transposed: bool = False
-    #: Up to how many rows of the other operand its scales are best applied to the sums.
+    #: The scales are applied to the accumulator if the other operand has at most this many rows.
     exact_rows: int = 0
-    #: For codes that tensor cores take as they are: [rows, blocks].
+    #: The [rows, blocks] scales of 8-bit codes, which tensor cores multiply undecoded.
     scales: DispatchTensor | None = None
-    #: Whether its scales can multiply its codes in pairs of bfloat16. That is quicker from three rows on.
+    #: Whether codes can be scaled with bfloat16x2 instructions, which is faster from three rows up.
     scales_pairs: bool = False
 
     @property
     def depth(self) -> int:
-        """The length of the summed axis."""
+        """The extent of k."""
         return self.traits.depth
 
     @property
@@ -46,7 +46,7 @@ class Factor(NamedTuple):
 
 
 def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
-    """A dense or a quantized tensor. An axis that is broadcast shrinks to one element, so that TMA can read it."""
+    """Describe a dense or quantized tensor. A broadcast axis shrinks to one element, so that TMA can read it."""
     if isinstance(x, PackedTensor):
         size = sum(part.size * part.dtype.itemsize for part in x.parts.values()) / max(x.size, 1)
         block, spec = x.scheme.block, x.__kernel_binding__(False).key
@@ -67,7 +67,7 @@ def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
 
 
 def as_codes(x: PackedTensor) -> Factor | None:
-    """A matrix of 8-bit codes, with its scales apart, if those change no oftener than a tensor core's step."""
+    """The 8-bit codes with separate scales, if each scale covers at least one MMA's k."""
     spec: Any = x.__kernel_binding__(False).key
     dtype, block, (rows, depth) = _BYTES.get(spec.packing.name), x.scheme.block, x.shape
     words = x.values._layout
@@ -88,7 +88,7 @@ def _copy(x: kl.In, out: kl.Out) -> None:
 
 
 def aligned(factor: Factor, uses: int) -> Factor:
-    """The operand, or a copy whose lines start at 16 bytes, if asynchronous copies then gain more than that costs."""
+    """The operand, or a copy with 16-byte-aligned rows if asynchronous loads would repay the copy."""
     x = factor.source
     if type(x) is not DispatchTensor or uses < _WORTH_ALIGNING or x.dtype.bits > 16 or math.prod(x.shape[:-2]) != 1:
         return factor

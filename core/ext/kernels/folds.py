@@ -1,4 +1,4 @@
-"""The arithmetic of reductions. A fold is named by a string, and its state is a tuple of numbers or of vectors.
+"""The arithmetic of each kind of reduction. A kind is a string, and its state is a tuple of scalars or vectors.
 
 | fold | state | results |
 |---|---|---|
@@ -24,13 +24,13 @@ from ext.dtypes import DType
 
 POSITIONS, MOMENTS, POWERS = ("argmax", "argmin"), ("var", "std", "moments"), ("softmax", "log_softmax")
 TRUTHS, PRODUCTS = ("any", "all", "count"), ("dot", "covariance")
-#: Those that `ext.jit` can write into a block kernel.
+#: The reductions that `ext.jit` can fuse into a block kernel.
 FUSABLE = ("add", "mean", "min", "max", "any", "all", "var", "std", *POSITIONS)
 _LEAST, _GREATEST = ("min", "argmin", "all", "extremes"), ("max", "argmax", "any", *POWERS)
 
 
 def neutral(fold: str, dtype: DType) -> Any:
-    """The element of a dtype that changes nothing."""
+    """The reduction's identity element in a dtype."""
     if fold in TRUTHS:
         return int(fold == "all")
     low, high = (-math.inf, math.inf) if dtype.is_float or dtype.is_complex else dtypes.int_range(dtype)
@@ -46,7 +46,7 @@ def state_dtypes(fold: str, running: DType, position: DType) -> tuple[DType, ...
 
 @kl.func
 def combine(fold: str, a: Any, b: Any) -> Any:
-    """One step of a fold whose state is its running value."""
+    """Combine two values of a reduction whose state is a single value."""
     if fold in _LEAST:
         return kl.minimum(a, b)
     return kl.maximum(a, b) if fold in _GREATEST else a * b if fold == "mul" else a + b
@@ -72,7 +72,7 @@ def _norm_scale(dtype: DType) -> float:
 
 @kl.func
 def step(fold: str, state: Any, value: Any, position: Any, inside: Any, seen: Any) -> Any:
-    """Take in an element, which is neutral unless it is `inside`. It is the thread's `seen`th, counted from 1."""
+    """Add the thread's `seen`th element, counted from 1, to a state. It is the identity unless `inside`."""
     if fold in POSITIONS:
         better = _beats(fold, value, state[0])
         return kl.where(better, value, state[0]), kl.where(better, position, state[1])
@@ -93,7 +93,7 @@ def step(fold: str, state: Any, value: Any, position: Any, inside: Any, seen: An
 
 @kl.func
 def join(fold: str, a: Any, b: Any) -> Any:
-    """The state of two sets of elements together."""
+    """Merge two states."""
     if fold in POSITIONS:
         second = _beats(fold, b[0], a[0]) | (~_beats(fold, a[0], b[0]) & (b[1] < a[1]))
         return kl.where(second, b[0], a[0]), kl.where(second, b[1], a[1])
@@ -123,7 +123,7 @@ def _of_vector(fold: str, value: Any) -> Any:
 
 @kl.func
 def of_lanes(fold: str, state: Any, nowhere: int) -> Any:
-    """The state of all the lanes of a vector together. `nowhere` is beyond every position."""
+    """Merge the states in a vector's lanes. `nowhere` is greater than every position."""
     if state[0].width == 1:
         return state
     if fold in POSITIONS:
@@ -143,7 +143,7 @@ def of_lanes(fold: str, state: Any, nowhere: int) -> Any:
 
 @kl.func
 def results(fold: str, state: Any, divisor: Any) -> Any:
-    """What a complete state stands for."""
+    """Turn a final state into the reduction's results."""
     if fold in POSITIONS:
         return (state[1],)
     if fold == "extremes":

@@ -1,4 +1,4 @@
-"""Reads at indices, along the middle axis of [outer, n, inner]."""
+"""Gather along the middle axis of [outer, n, inner]."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.sizing import is_aligned, power_of_two, vector_width, viewed
 
-#: Where a bad index is reported, the number that stands for the op, and whether indices may count from the end.
+#: The buffer for reporting a bad index, the op's number, and whether negative indices are allowed.
 Check = tuple[DispatchTensor | None, int, bool]
 UNCHECKED: Check = (None, 0, False)
 _CPU_PIECE = 4096  # elements that one thread copies
@@ -18,7 +18,7 @@ _CPU_PIECE = 4096  # elements that one thread copies
 
 @kl.func
 def checked(index: Any, extent: Any, report: Any, subject: Any, from_end: bool) -> Any:
-    """An index counted from 0. One that is outside becomes 0, and the first such is written to the report."""
+    """Normalise an index. An out-of-range one becomes 0, and the first of those is reported."""
     given = kl.cast(index, dtypes.int64 if max(index.dtype.bits, extent.dtype.bits) == 64 else dtypes.int32)
     position = kl.where(given < 0, given + extent, given) if from_end else given
     if not 0 <= position < extent:
@@ -60,7 +60,7 @@ def _gather(
 
 @kl.func
 def _are_inside(index: Any, o: Any, first: Any, stop: Any, extent: Any) -> Any:
-    """Whether a run of indices, and perhaps a few after it, all count from 0 and lie on the axis."""
+    """Whether a range of indices, and perhaps a few after it, all lie in [0, extent)."""
     word = dtypes.uint64 if max(index.dtype.bits, extent.dtype.bits) == 64 else dtypes.uint32
     top = kl.vector(kl.cast(0, word), width=8)
     for m in range(first, stop, 8):
@@ -80,7 +80,7 @@ def _gather_in_order(
     width: kl.Const[int],
     whole: kl.Const[bool],
 ) -> None:
-    """A CPU's thread takes `span` indices in turn, and copies a piece of each one's row. One vector may be `whole`."""
+    """A CPU thread handles `span` indices, and copies a chunk of each one's row. With `whole`, a row is one vector."""
     o, first, start = kl.group_id(0), kl.group_id(1) * span, kl.group_id(2) * _CPU_PIECE
     stop = first + min(span, index.shape[1] - first)
 
@@ -100,7 +100,7 @@ def _gather_in_order(
 
 
 def covering(index: DispatchTensor, moved: list[DispatchTensor], vectors: bool = True) -> tuple[Any, tuple[int, ...]]:
-    """How threads cover an index, and how many they are. Where it is the same along a row, they move vectors."""
+    """The thread mapping and the grid for an index tensor. An index that is constant along a row allows vectors."""
     properties, extents, dtype = index.device.properties, list(index.shape), moved[0].dtype
     inner, widest, width, repeats = extents[2], vector_width(properties, dtype), 1, 1
     rows = vectors and inner > 1 and not index.strides[2] and all(each.strides[2] == 1 for each in moved)

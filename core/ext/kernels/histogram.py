@@ -1,4 +1,4 @@
-"""Tables over a range of integers: how often each occurs in a vector, or where it first does."""
+"""Histograms of integers: how often each occurs in a vector, or where it first occurs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ext.kernels.reduce import fold, fold_into
 from ext.kernels.sizing import clear, fresh, group_threads, viewed
 
 _SHARED_BINS = 4096
-_LOADS = 8  # that a thread has in flight
+_LOADS = 8  # loads that a thread has in flight
 _NOWHERE = (1 << 31) - 1
 
 
@@ -29,7 +29,7 @@ def _update(table: Any, place: Any, value: Any, op: str) -> None:
 
 @kl.kernel
 def _with_atomics(x: kl.In, least: kl.In, table: kl.InOut, op: kl.Const[str], shared: kl.Const[bool]) -> None:
-    """A table that fits in shared memory is gathered there first, since few places would take all the atomics."""
+    """A small table is built in shared memory first, since global atomics on a few addresses would contend."""
     blank, own, threads = 0 if op == "add" else _NOWHERE, kl.local_id(), kl.group_size()
     target = kl.shared(_SHARED_BINS, dtypes.int32) if shared else table
     if shared:
@@ -50,7 +50,7 @@ def _with_atomics(x: kl.In, least: kl.In, table: kl.InOut, op: kl.Const[str], sh
 
 @kl.kernel(unchecked=True)
 def _in_parts(x: kl.In, least: kl.In, tables: kl.InOut, op: kl.Const[str]) -> None:
-    """Each of a CPU's threads has a table of its own."""
+    """Each CPU thread fills a private table."""
     part, size = kl.group_id(), -(-x.shape[0] // kl.group_count())
     for at in range(part * size, part * size + min(size, x.shape[0] - part * size)):
         place = part, _bin(x[at], least[0])
@@ -65,18 +65,18 @@ def extremes(x: DispatchTensor) -> DispatchTensor:
 
 
 def roomy(length: int) -> int:
-    """A table's length, rounded up so that data of about the same range repeats the same launches."""
+    """A table's length, rounded up so that data with a similar range can replay the same launches."""
     unit = 1 << max(length.bit_length() - 4, 0)
     return -(-length // unit) * unit
 
 
 def can_tabulate(x: DispatchTensor, length: int) -> bool:
-    """Whether counts and places fit 32 bits."""
+    """Whether counts and positions fit in 32 bits."""
     return x.size > 0 and max(x.size, length) < 1 << 30
 
 
 def tabulated(x: DispatchTensor, least: DispatchTensor, length: int, op: str) -> DispatchTensor:
-    """For each of `length` integers from `least[0]`, among which all of x lie: "add" counts it, and "min" finds it."""
+    """`length` entries from `least[0]` on, which must cover x. "add" gives counts, and "min" first positions."""
     properties, blank = x.device.properties, 0 if op == "add" else _NOWHERE
     if properties.kind == "cpu":
         parts = max(min(properties.compute_units, x.size // max(2 * length, 1 << 15)), 1)

@@ -1,4 +1,4 @@
-"""Sort keys: unsigned integers in the order of the values whose bits they come from, with NaN last.
+"""Sort keys: a map from each real dtype to unsigned integers that keeps the order, with NaN last.
 
 Sorts only ever move bits, so no device can round a value or flush it to zero.
 """
@@ -42,7 +42,7 @@ def _word(number: int, coding: Any) -> Any:
 
 @kl.func
 def encoded(bits: Any, coding: Any) -> Any:
-    """The key of some bits, in at least 32. Turning the range of floats round moves the negative NaNs to its top."""
+    """The key of a value's bits, at least 32 bits wide. Floats are rotated so that negative NaNs sort last too."""
     category, size, greatest = coding
     sign, ones = _word(1 << size - 1, coding), _word((1 << size) - 1, coding)
     bits = kl.cast(bits, sign.dtype)
@@ -64,7 +64,7 @@ def decoded(key: Any, coding: Any) -> Any:
 
 @kl.func
 def rank(key: Any, coding: Any, descending: bool) -> Any:
-    """What is compared: both zeros tie, and so do all NaNs."""
+    """The key to compare: both zeros are equal, and so are all NaNs."""
     category, size, greatest = coding
     ones = _word((1 << size) - 1, coding)
     if category == "float":
@@ -75,5 +75,5 @@ def rank(key: Any, coding: Any, descending: bool) -> Any:
 
 @kl.func
 def last(coding: Any, descending: bool) -> Any:
-    """The key whose rank has every bit set."""
+    """The key that sorts last."""
     return _word(0 if descending else (1 << coding[1]) - 1, coding)

@@ -1,4 +1,4 @@
-"""Moves between the lanes of vectors. A CPU does each with one shuffle for each register."""
+"""Permutations of a vector's lanes. On a CPU, each takes one shuffle per register."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def picked(vector: Node, start: int, stop: int, step: int) -> Any:
 
 @Builtin
 def moved_up(vector: Node, by: int, filler: Any) -> Any:
-    """Each lane takes the one `by` before it, and the first ones take `filler`."""
+    """Shift the lanes up by `by`, and fill the first ones with `filler`."""
     lanes = range(vector.width)
     kept = build.pack([build.const(lane >= by, dtypes.bool) for lane in lanes])
     return build.where(kept, build.pick(vector, [max(lane - by, 0) for lane in lanes]), filler)
@@ -62,11 +62,11 @@ def moved_up(vector: Node, by: int, filler: Any) -> Any:
 
 @Builtin
 def vector_at(array: Any, index: Any, width: int) -> Any:
-    """`kl.load` of a vector that is known to lie inside, so that an unchecked kernel does not test it."""
+    """`kl.load` of a vector that is known to be in bounds. An unchecked kernel omits the test."""
     return array.load(index_of(array, index), width, None)
 
 
 @Builtin
 def prefetch(array: Any, index: Any) -> None:
-    """A hint that an element, which may lie outside, will soon be used."""
+    """Prefetch an element, which may be out of bounds."""
     array._prefetch(index_of(array, index))

@@ -1,8 +1,8 @@
-"""A GPU's scan of long rows, in one pass over memory.
+"""Single-pass scan of long rows on a GPU, by decoupled look-back.
 
-Each group scans a tile, and publishes its total. Totals form a tree with a subgroup's worth of children at each node,
-and a node's last tile publishes it. What lies before a tile is the sum of the earlier siblings of the tile and of its
-ancestors, so the order of additions follows from the shape alone.
+Each group scans a tile, and publishes its total. The totals form a tree whose fan-out is the subgroup size, and a
+node's last tile publishes the node's total. A tile's prefix is the sum of the earlier siblings of the tile and of its
+ancestors. So the order of additions depends only on the shape.
 
 No group relies on another's progress, which Apple's GPUs do not promise. One that has waited too long for a total
 computes it from the input, by the same additions. This is the decoupled fallback of Smith, Levien and Owens.
@@ -20,14 +20,14 @@ from ext.dtypes import DType, uint32
 from ext.kernels.folds import combine
 from ext.kernels.sizing import clear, fresh, group_threads, is_aligned
 
-_PATIENCE = 512  # reads of a total, before it is computed instead
+_PATIENCE = 512  # polls of a total, before the fallback computes it
 _VECTORS = 8  # for each thread
-_PIECE = 22  # bits of a total in one word. A word with none of the bits above them is not published yet.
+_PIECE = 22  # payload bits in a word. The bits above them are all zero until the word is published.
 
 
 @kl.func
 def _over_lanes(op: str, value: Any) -> Any:
-    """The running total up to each lane of the subgroup, without its own value and with it."""
+    """The exclusive and the inclusive scan over the subgroup's lanes."""
     lane = kl.subgroup_lane()
     for step in kl.unroll(kl.subgroup_size().bit_length() - 1):
         earlier = kl.subgroup_shuffle(value, lane - (1 << step))
@@ -42,7 +42,7 @@ def _of_last_lane(value: Any) -> Any:
 
 @kl.func
 def _scanned(x: Any, tile: Any, part: Any, way: Any) -> Any:
-    """A subgroup's part of a tile: the places of this thread's vectors, their running totals, and the part's total."""
+    """Scan a subgroup's part of a tile. Returns this thread's positions and prefix sums, and the part's total."""
     op, dtype, width, count = way
     apart = kl.subgroup_size() * width
     first = tile * (kl.group_size(None) * width * count) + part * (apart * count) + kl.subgroup_lane() * width
@@ -69,7 +69,7 @@ def _publish(totals: Any, node: Any, value: Any) -> None:
 
 @kl.func
 def _published(totals: Any, node: Any, dtype: DType) -> Any:
-    """A node's total, and whether all of it is there. Each word speaks for itself, so no fence is needed."""
+    """A node's total, and whether it is complete. Each word has its own flag, so no fence is needed."""
     bits, there = kl.cast(0, dtypes.uint64 if dtype.bits == 64 else uint32), True
     for k, shift in enumerate(kl.unroll(0, dtype.bits, _PIECE)):
         word = kl.atomic_or(totals, (kl.group_id(0), k, node), 0)
@@ -79,7 +79,7 @@ def _published(totals: Any, node: Any, dtype: DType) -> Any:
 
 @kl.func
 def _siblings(x: Any, totals: Any, starts: Any, level: int, first: Any, count: Any, patience: Any, way: Any) -> Any:
-    """In each of the first `count` lanes, the total of one of a level's nodes."""
+    """The totals of `count` nodes of one tree level, one per lane."""
     (op, dtype, _, _), lane, size = way, kl.subgroup_lane(), kl.subgroup_size()
     value, known, tries = kl.cast(int(op == "mul"), dtype), lane >= count, 0
     while True:
@@ -140,7 +140,7 @@ def can_look_back(properties: Properties) -> bool:
 
 
 def scan_rows(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
-    """The running "add" or "mul" along the rows of a matrix, computed in a real dtype of 32 or 64 bits."""
+    """Scan a matrix's rows with "add" or "mul", accumulating in a real dtype of 32 or 64 bits."""
     (rows, n), properties = x.shape, x.device.properties
     width = min(16 // out.dtype.itemsize, 8) if is_aligned(x) and is_aligned(out) else 1
     count, threads = _VECTORS * (2 if width == 1 else 1), group_threads(properties)

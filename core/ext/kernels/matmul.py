@@ -1,7 +1,7 @@
 """The one matmul kernel, for dense, batched, strided, quantized and projected operands alike.
 
-A product with too few tiles to fill the device, or with a very long sum, is split along k. Each part goes to its own
-float32 matrix, and a second kernel adds those in order, so results repeat bit for bit.
+Split-K serves a matmul with too few tiles to fill the device, or with a very long k. Each split writes its own float32
+matrix, and a second kernel adds those in order, so results are reproducible bit for bit.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ from ext.kernels.factors import Factor, aligned
 
 
 class Form(NamedTuple):
-    """What is compiled in. Each pair has an item for either operand."""
+    """The kernel's compile-time options. A pair has one item for each operand."""
 
-    #: What an operand is cast to, if anything; and the sums' dtype.
+    #: The dtype that each operand is cast to, if any, and the accumulator's dtype.
     casts: tuple[DType | None, DType | None]
     total: DType
     transposed: tuple[bool, bool] = (False, False)
-    #: Whether b gives the rows of the instruction, and a its columns.
+    #: Whether the operands are swapped, so that b is the MMA's A operand.
     flipped: bool = False
-    #: How many values of a row share one of the separate scales; 0 for all.
+    #: The block size of each operand's separate scales; 0 for one scale per row.
     blocks: tuple[int, int] = (0, 0)
 
 
@@ -52,7 +52,7 @@ def read(x: Any, batch: Any, rows: Any, k: Any, form: Any, side: int) -> Any:
 
 @kl.func
 def accumulate(left: Any, right: Any, m: Any, n: Any, start: Any, stop: Any, form: Any, scales: Any = None) -> Any:
-    """The [m, n] sum of `left(k) @ right(k).T`. Block scales multiply each step, and the others the sum."""
+    """Accumulate `left(k) @ right(k).T`. Block scales are applied at each step, and other scales at the end."""
     first, second = (1, 0) if form.flipped else (0, 1)
     acc = kl.zeros((n, m) if form.flipped else (m, n), dtypes.float32 if any(form.blocks) else form.total)
 
@@ -80,7 +80,7 @@ def _product(
     span: int | None,
     form: kl.Const[Form],
 ) -> None:
-    """With `span`, the first axis of `out` counts parts of the sum, of that length."""
+    """With `span`, each split of k has that length, and the first axis of `out` numbers the splits."""
     depth, batch = a.shape[-2 if form.transposed[0] else -1], out.shape[:-2]
     for t, m, n in kl.grid(range(math.prod(batch)), kl.tiles(out.shape[-2]), kl.tiles(out.shape[-1])):
         at = _batch_index(t, batch)
@@ -93,7 +93,7 @@ def _product(
 
 @kl.func
 def _bias(bias: Any, batch: Any, n: Any) -> Any:
-    """A row to add, whose other axes are the last of the batch."""
+    """Load the bias. Its leading axes align with the last batch axes."""
     return bias[(*batch[len(batch) + 1 - bias.ndim :], n)]
 
 
@@ -106,23 +106,23 @@ def _add_parts(parts: kl.In, bias: kl.In | None, out: kl.Out) -> None:
         out[(*at, m, n)] = acc if bias is None else acc + _bias(bias, at, n)
 
 
-# An operand is read once for each tile of the other, so computing it there pays only in a small product.
+# An operand is read once for each tile of the other, so prologue fusion pays only in a small matmul.
 _product._fusing(a=1 << 16, b=1 << 16, out=math.inf)
 _add_parts._fusing(out=math.inf)
 
 
 @functools.lru_cache(maxsize=256)
 def scheduled(kernel: kl.BlockKernel, tiles: Tiles) -> kl.BlockKernel:
-    """A kernel whose loops are over m, n and k, with these tiles."""
+    """Apply these tile sizes to a kernel whose loops are named m, n and k."""
     sizes = {"m": tiles.m, "n": tiles.n, "k": tiles.k}
     return kernel.schedule(subgroups=tiles.subgroups, stages=tiles.stages, **{k: n for k, n in sizes.items() if n})
 
 
 def form_of(a: Factor, b: Factor, dtype: DType, tiles: Tiles) -> Form:
-    """How to multiply two operands in a dtype."""
+    """The options for multiplying two operands in a dtype."""
     total = dtypes.widened(dtype) if dtype.is_float else dtype if dtype.bits >= 32 else dtypes.int32
     few = min(tiles.m, tiles.n)
-    # A thin product applies scales to its sums, which is exact, and quicker than rounding each value.
+    # A GEMV applies scales to its accumulator, which is exact and faster than rounding each value.
     exact = (few <= (2 if each.scales_pairs and dtype is dtypes.bfloat16 else each.exact_rows) for each in (a, b))
     casts = (None if each.dtype is dtype or (tiles.thin and own) else dtype for each, own in zip((a, b), exact))
     return Form(tuple(casts), total, (a.transposed, b.transposed), tiles.flipped, (a.block, b.block))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""An image read as the matrix of its patches, which never exists in memory."""
+"""Implicit im2col: an image read as the matrix of its patches, which is never stored."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Patches:
     """An image [batch, *space, group, channel] as [group, batch and position, tap and channel]. Its padding is 0."""
 
     def __init__(self, image: DispatchTensor, sweeps: Sequence[Sweep]) -> None:
-        #: The positions of all the images, and the values in a patch.
+        #: The matrix's shape: output positions over the batch, and values per patch.
         self.rows = image.shape[0] * math.prod(each.outputs for each in sweeps)
         self.depth = image.shape[-1] * math.prod(each.taps for each in sweeps)
         numbers = (number for each in sweeps for number in (each.outputs, *each[2:]))

@@ -1,4 +1,4 @@
-"""Kernels in which an element's position decides its value: triangles, the identity, and rolls."""
+"""Kernels that compute from an element's index: `tril`, `triu`, `eye` and `roll`."""
 
 from __future__ import annotations
 
@@ -26,6 +26,6 @@ def triangle(x: DispatchTensor | None, out: DispatchTensor, k: int, upper: bool 
 
 @kl.kernel
 def rolled(x: kl.In, out: kl.Out, shifts: tuple[int, ...]) -> None:
-    """A thread for each element, with a shift from 0 to each axis's length."""
+    """One thread per element. Each shift lies between 0 and its axis's length."""
     at = [kl.global_id(axis) for axis in range(x.ndim)]
     out[at] = x[tuple([kl.where(i < shift, i - shift + n, i - shift) for i, shift, n in zip(at, shifts, x.shape)])]

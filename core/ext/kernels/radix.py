@@ -1,7 +1,7 @@
-"""A CPU's stable radix sort of unsigned words.
+"""Stable radix sort of unsigned words on a CPU.
 
-A long row is first split by its leading bits into segments that fit in the cache, with all threads at work. One thread
-then sorts each segment by just enough bits to leave few ties, a byte at a time, and finishes by insertion.
+An MSD pass, on all threads, splits a long row into segments that fit in the cache. One thread then sorts each segment
+with LSD passes of one byte, until few ties remain. Insertion sort finishes it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ext.kernels.sizing import fresh, viewed
 
 _SEGMENT = 1 << 12  # words, on average
 _LONG = 1 << 15
-_MAX_BITS = 11  # that split a row. More segments are more streams than a core can write to.
+_MAX_BITS = 11  # of the MSD digit. With more, a core would write more streams than its cache can combine.
 _SHORT = 24  # words that insertion alone sorts
 
 
@@ -35,7 +35,7 @@ def _digit(word: Any, shift: Any, mask: Any) -> Any:
 
 @kl.kernel(unchecked=True)
 def _split(x: kl.In, least: kl.In, most: kl.In, table: kl.InOut, out: kl.Out | None, bits: int, ignored: int) -> None:
-    """`table` is [rows, segments, parts]. It gets the counts; with `out`, it has their running sums already."""
+    """Count the digits into `table`, [rows, segments, parts]. With `out`, scatter by its prefix sums instead."""
     row, part, size = kl.group_id(0), kl.group_id(1), -(-x.shape[1] // kl.group_count(1))
     places, low = kl.shared(1 << _MAX_BITS, dtypes.int32), least[row] >> ignored << ignored
     shift, parts = max(bit_length(most[row] - low) - bits, ignored), table.shape[2]
@@ -72,7 +72,7 @@ def _by_byte(source: Any, target: Any, row: Any, start: Any, stop: Any, shift: A
 
 @kl.func
 def _by_insertion(words: Any, row: Any, start: Any, stop: Any, moves: Any) -> Any:
-    """Whether it finished within so many moves."""
+    """Insertion sort with a budget of moves. Returns whether it finished."""
     i = start + 1
     while i < stop and moves >= 0:
         word = words[row, i]
@@ -87,7 +87,7 @@ def _by_insertion(words: Any, row: Any, start: Any, stop: Any, moves: Any) -> An
 
 @kl.func
 def sort_range(words: Any, spare: Any, row: Any, start: Any, stop: Any, ignored: Any, from_spare: bool) -> None:
-    """In an unchecked kernel with one thread to a group: leave a part of a row of `words` sorted."""
+    """Sort a range of a row of `words` in place. The kernel must be unchecked, with one thread per group."""
     places, source, varying = kl.shared(256, dtypes.int32), spare if from_spare else words, kl.cast(0, words.dtype)
     for i in range(start, stop):
         varying |= source[row, i] ^ source[row, start]
@@ -119,7 +119,7 @@ def _sort_segments(words: kl.InOut, spare: kl.InOut, ends: kl.In | None, ignored
 
 
 def sort_words(words: DispatchTensor, ignored: int) -> None:
-    """Sort each row of a dense matrix in place. Words that differ only in the `ignored` low bits are in order."""
+    """Sort each row of a dense matrix in place. The `ignored` low bits must already be in order among ties."""
     (rows, n), units = words.shape, words.device.properties.compute_units
     spare, ends, bits = fresh(words, words.shape), None, 0
     if n > _LONG:

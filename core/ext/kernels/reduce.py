@@ -1,6 +1,6 @@
-"""Reductions over any axes, in one pass over the input. A long axis is cut into parts, whose states are joined next.
+"""Reductions over any axes, in one pass over the input. A long axis is split, and a second pass merges the splits.
 
-These are kernels of threads: each lane keeps its own state until the loop ends, and `ext.jit` fuses work into them.
+These are thread kernels: each lane keeps its own state until the loop ends. `ext.jit` can fuse work into them.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from ext.kernels import folds
 from ext.kernels.sizing import fresh, group_threads, is_aligned, power_of_two, running_dtype, vector_width, viewed
 from ext.lang.frontend.functions import Builtin
 
-_MAX_STEPS = 256  # of one running sum: rounding error grows with it
-_THREADS_PER_UNIT = 8192  # that keep a GPU busy, in several waves
+_MAX_STEPS = 256  # terms in one accumulator: rounding error grows with their number
+_THREADS_PER_UNIT = 8192  # threads that keep a GPU busy for several waves
 
 
 class _Walk(NamedTuple):
-    """How threads go through the reduced axis, which is the last if `along`, and else the one before."""
+    """How threads traverse the reduced axis. It is the last axis if `along`, and otherwise the one before."""
 
     along: bool
     #: The lanes of a vector, which lies along the last axis.
@@ -45,7 +45,7 @@ def _put(index: Any, axis: int, position: Any) -> Any:
 
 @kl.func
 def _over_threads(fold: str, state: Any, own: Any, count: int, apart: int) -> Any:
-    """Join the states of `count` threads, which lie `apart` in the group. Only the first has the result."""
+    """Merge the states of `count` threads, whose indices are `apart`. Only the first thread gets the result."""
     if count * apart > kl.subgroup_size() and count > 1:
         cells = [kl.shared((kl.group_size(None), each.width), each.dtype) for each in state]
     for level in kl.unroll(count.bit_length() - 1):
@@ -80,8 +80,8 @@ def _fold(
 ) -> None:
     """Reads elements or states from `x` and `more`, and writes states or results to `out` and `others`.
 
-    Each axis of the launch is one of `x`, and a part takes `turns` of the loop. `ends` says whether this is the first
-    pass and the last, and has the neutral element and the position that is beyond all.
+    The grid has the axes of `x`, and each split runs `iterations` iterations. `ends` says whether this is the first
+    pass and the last. It also holds the identity element, and a position greater than all others.
     """
     (along, width, loads, threads), (first, last, neutral, nowhere) = walk, ends
     axis, lanes = x.ndim - (1 if along else 2), width if along else 1
@@ -137,7 +137,7 @@ class _Axis(NamedTuple):
     extent: int
     stride: int
     reduced: bool
-    #: In a dense tensor of the axes that are kept; 0 for a reduced one.
+    #: The stride in the dense result; 0 for a reduced axis.
     result_stride: int
 
 
@@ -156,23 +156,23 @@ def _axes(x: DispatchTensor, reduced: Sequence[int]) -> list[_Axis]:
 
 
 def _on_cpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Walk, int]:
-    """A walk, and the turns of a part. Several registers hide the latency of a running value."""
+    """The traversal, and the iterations per split. Several accumulators hide the latency of an addition."""
     lanes = vector_width(x.device.properties, types[0])
     registers = 1 if abs(x.strides[-1]) > 1 or (along and x.shape[-1] < 16 * lanes) else 4 if len(types) < 3 else 2
     width = min(lanes * registers, 64, max(power_of_two(x.shape[-1]), 4))
-    # Going down columns reads as many streams as a part has rows, and a CPU prefetches only so many.
+    # A column reduction reads one stream per row of its split, and a CPU prefetches only a few streams.
     return _Walk(along, width, 1, 1), _MAX_STEPS if along or x.shape[-1] <= 4 * width or x.shape[-2] <= 32 else 16
 
 
 def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Walk, int]:
-    """A walk, and the turns of a part. Few results get more threads each, and then shorter parts."""
+    """The traversal, and the iterations per split. Few outputs get more threads each, and then more splits."""
     properties, length = x.device.properties, x.shape[-1 if along else -2]
     most, wanted = group_threads(properties), properties.compute_units * _THREADS_PER_UNIT
     width = vector_width(properties, x.dtype) if is_aligned(x) else 1
     if not along:  # the states of a group must fit in shared memory
         width = min(width, power_of_two(48 // sum(dtype.itemsize for dtype in types) + 1) // 2)
     loads, results = 4 if width > 1 else min(max(32 // x.dtype.itemsize, 4), 16), x.size // length
-    if along:  # the fewest threads that either cover a row in two turns, or fill the device
+    if along:  # the fewest threads that cover a row in two iterations, or fill the device
         enough = -(-length // (2 * width * loads))
         threads = next((n for n in (2, 8, 32, 128) if n >= enough or (n >= 32 and results * n >= wanted // 4)), most)
     else:
@@ -180,10 +180,10 @@ def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Wa
         threads = (
             1 if length <= 16 or results >= wanted // 8 else most // min(columns, 32 if results * 128 >= wanted else 8)
         )
-        while threads > 8 and 8 * threads > length and results * threads >= wanted // 2:  # joining them costs more
+        while threads > 8 and 8 * threads > length and results * threads >= wanted // 2:  # merging their states costs more
             threads //= 2
     turns = -(-length // (min(threads, most) * loads * (width if along else 1)))
-    # A second launch costs about as much as eight turns.
+    # A second launch costs about as much as eight iterations.
     if turns > _MAX_STEPS // loads or (turns > 8 and results * threads < wanted // 8):
         turns = min(max(power_of_two(4 * x.size // (width * loads * wanted)), 1), _MAX_STEPS // loads)
     return _Walk(along, width, loads, min(threads, most)), turns
@@ -197,7 +197,7 @@ def fold(
     divisor: float = 1.0,
     other: DispatchTensor | None = None,
 ) -> list[DispatchTensor]:
-    """One of `folds` over some axes of a tensor that is not empty. Positions count along one axis.
+    """Reduce some axes of a tensor that is not empty. `argmax` and `argmin` take a single axis.
 
     Each result has the shape of the other axes, and one of these dtypes. `other` has the shape and strides of `x`.
     """
@@ -241,7 +241,7 @@ def fold_into(
         span = turns * walk.loads * walk.threads * (walk.width if along else 1)
         parts = (*shape[:at], -(-main.extent // span), *shape[at + 1 :])
 
-        # The states form a matrix, one of whose axes holds all that is left to reduce.
+        # The partial states form a matrix, with everything that is left to reduce on one axis.
         left = math.prod(n for n, axis in zip(parts, order) if axis.reduced)
         matrix, reduced = ((count, left), (1,)) if along else ((left, count), (0,))
         inputs = outputs if left == 1 else [fresh(x, matrix, dtype) for dtype in types]
@@ -250,7 +250,7 @@ def fold_into(
         strides = tuple(next(within) * apart[1] if axis.reduced else axis.result_stride * apart[0] for axis in order)
         targets = [viewed(each, parts, strides) for each in inputs]
 
-        # Distances from the first element keep their precision when the mean is far larger than the spread.
+        # Subtracting the first element keeps the precision when the mean is far larger than the spread.
         shifts = tuple(0 if axis.reduced else axis.stride for axis in order)
         shift = viewed(x, shape, shifts) if first and name in (*folds.MOMENTS, "covariance") else None
         ends = (first, left == 1, neutral, dtypes.int_range(position)[1])

@@ -1,7 +1,7 @@
-"""Matmuls whose rows each choose an expert's weights. The rows are grouped by expert on the device, with no host wait.
+"""Grouped GEMM for a mixture of experts. Rows are sorted by expert on the device, with no host synchronisation.
 
-`order` lists the rows by expert, stably, and `starts` says where each expert's begin in it. Rows with no expert come
-last, as one more group.
+`order` lists the rows, stably sorted by expert, and `starts` holds each expert's offset in it. Rows with no expert form
+a last group.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _ROWS_AT_ONCE, _MOST_SHARES = 2048, 8
 
 @kl.block
 def _group(experts: kl.In, share: int, order: kl.Out, starts: kl.Out) -> None:
-    """A counting sort. Each block places one group's rows, within one share of them all."""
+    """A counting sort. Each block handles one expert within one chunk of the rows."""
     rows, count = experts.shape[0], starts.shape[0] - 2
     for e, part in kl.grid(range(count + 1), range((rows + share - 1) // share)):
         first, below = part * share, kl.cast(0, dtypes.int32)
@@ -42,7 +42,7 @@ def _group(experts: kl.In, share: int, order: kl.Out, starts: kl.Out) -> None:
 
 
 def grouped(experts: DispatchTensor, count: int) -> tuple[DispatchTensor, DispatchTensor]:
-    """`order` and `starts`, for at least one uint32 entry."""
+    """Compute `order` and `starts` from a uint32 vector that is not empty."""
     rows = experts.shape[0]
     order, starts = (memory.allocate(experts.device, Layout.of((n,), dtypes.int32)) for n in (rows, count + 2))
     shares = _MOST_SHARES if experts.device.properties.kind == "gpu" else 1
@@ -54,7 +54,7 @@ def grouped(experts: DispatchTensor, count: int) -> tuple[DispatchTensor, Dispat
 def _by_rows(
     x: kl.In, w: kl.In, order: kl.In, starts: kl.In, out: kl.Out, height: kl.Const[int], form: kl.Const[Form]
 ) -> None:
-    """Group e's tiles are numbered from `starts[e] // height + e` on, which leaves room for its last, short one."""
+    """Expert e's first tile is number `starts[e] // height + e`, which leaves room for short last tiles."""
     count = starts.shape[0] - 2
     for tile, n in kl.grid(range(x.shape[0] // height + count + 1), kl.tiles(out.shape[1])):
         each = kl.arange(count + 1)

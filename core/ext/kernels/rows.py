@@ -35,7 +35,7 @@ def softmax_gradient(grad: kl.In, y: kl.In, out: kl.Out, log: kl.Const[bool]) ->
 def losses(
     x: kl.In, labels: kl.In, top: kl.In, log: kl.In, out: kl.Out, ignored: int | None, report: kl.InOut, subject: int
 ) -> None:
-    """Each row's cross-entropy, from its maximum and the logarithm of its sum of powers.
+    """Each row's cross-entropy, from its max and its log-sum-exp.
 
     If `out` has a second row, it gets 1 for each label that counts.
     """
@@ -60,7 +60,7 @@ def loss_gradient(
 
 @kl.func
 def _standardised(rows: Any, eps: float, centre: bool) -> Any:
-    """The rows over their root mean square, and its reciprocal."""
+    """The rows divided by their root mean square, and the reciprocal of that."""
     centred = rows - rows.mean(axis=1)[:, None] if centre else rows
     factor = (1 / kl.sqrt((centred * centred).mean(axis=1) + eps))[:, None]
     return centred * factor, factor
@@ -89,7 +89,7 @@ def normalise_gradient(
     eps: float,
     centre: kl.Const[bool],
 ) -> None:
-    """Each block takes `span` rows, and leaves its share of the weight's and the bias's gradients in a row of sums."""
+    """Each block takes `span` rows, and writes one row of partial gradients for the weight and the bias."""
     count, n = x.shape
     for part in kl.grid(range(-(-count // span))):
         for_weight = for_bias = kl.zeros((n,), kl.widened(x.dtype))

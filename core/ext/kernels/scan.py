@@ -1,7 +1,7 @@
-"""Running sums and products. The order of additions follows from the shape and the device alone.
+"""Prefix sums and products. The order of additions depends only on the shape and the device.
 
-Rows or columns that fill the device take one pass, and so do a GPU's long rows, through `lookback`. Others are cut into
-parts, whose totals are reduced and scanned first.
+One pass suffices if there are enough rows or columns to fill the device, and for long rows on a GPU (`lookback`).
+Otherwise the axis is split, and the splits' totals are reduced and scanned first.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh, is_aligned, power_of_two, running_dtype, vector_width, viewed
 
 _TILE = 2048  # elements that a block holds
-_MAX_STEPS = 256  # of one running value: rounding error grows with them
+_MAX_STEPS = 256  # terms in one accumulator: rounding error grows with their number
 
 
 @kl.func
@@ -36,7 +36,7 @@ def _along(
     op: kl.Const[str],
     dtype: kl.Const[DType],
 ) -> None:
-    """Along the rows of a matrix, in parts of so many tiles. `before` has the total up to the end of each part."""
+    """Scan a matrix's rows, in splits of some tiles. `before` holds the inclusive scan of the splits' totals."""
     (rows, n), span = x.shape, tiles * size
     for m, part in kl.grid(kl.tiles(rows, size=_TILE // size), range(-(-n // span))):
         carry = kl.full((m,), int(op == "mul"), dtype)
@@ -62,7 +62,7 @@ def _in_vectors(
     dtype: kl.Const[DType],
     width: kl.Const[int],
 ) -> None:
-    """A CPU's thread goes along a part of a row. A vector is scanned in its register, in steps that double."""
+    """A CPU thread scans one split of a row. Each vector is scanned in its register, in log2(width) steps."""
     row, part, neutral, run = kl.group_id(0), kl.group_id(1), int(op == "mul"), width * _MAX_STEPS
     carry = kl.cast(neutral, dtype) if before is None else kl.load(before, (row, part - 1), neutral)
     stop = part * span + min(span, x.shape[1] - part * span)
@@ -87,7 +87,7 @@ def _down(
     dtype: kl.Const[DType],
     way: kl.Const[Any],
 ) -> None:
-    """Each thread goes down a part of some columns by itself, with several loads in flight."""
+    """Each thread scans one split of some columns, with several loads in flight."""
     (width, loads), neutral = way, int(op == "mul")
     o, part, i = kl.global_id(0), kl.global_id(1), kl.global_id(2) * width
     total = kl.vector(kl.cast(neutral, dtype), width=width)
@@ -99,7 +99,7 @@ def _down(
 
 
 def _totals_before(x: DispatchTensor, op: str, span: int, dtype: DType) -> DispatchTensor | None:
-    """The total up to the end of each part but the last."""
+    """The inclusive scan of the splits' totals, without the last."""
     (outer, n, inner), (a, b, c) = x.shape, x.strides
     if span >= n:
         return None
@@ -115,7 +115,7 @@ def _matrices(*given: DispatchTensor | None) -> list[Any]:
 def _in_rows_on_cpu(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
     (rows, n, _), properties = x.shape, x.device.properties
     width = max(min(vector_width(properties, dtype), power_of_two(n)), 4)
-    # Parts read the input twice, which pays only where they bring in several more threads.
+    # Splitting reads the input twice, which pays only if it puts several more threads to work.
     parts = properties.compute_units // rows if 2 * rows < properties.compute_units else 1
     span = min(max(-(-n // (parts * width)), _MAX_STEPS * 16), _MAX_STEPS**2) * width
     given = _matrices(x, _totals_before(x, op, span, dtype), out)
@@ -124,7 +124,7 @@ def _in_rows_on_cpu(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DTyp
 
 def _in_rows(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -> None:
     (rows, n, _), units = x.shape, x.device.properties.compute_units
-    # Where rows are plenty, short tiles waste less at their ends.
+    # With many rows, short tiles waste less on padding.
     size = next(each for each in (32, 128, 512, _TILE) if each >= min(n, 512 if rows >= 16 * units else _TILE))
     blocks, tiles = -(-rows // (_TILE // size)), -(-n // size)
     if n > 8 * _TILE and can_look_back(x.device.properties):
@@ -150,7 +150,7 @@ def _in_columns(x: DispatchTensor, op: str, out: DispatchTensor, dtype: DType) -
 
 
 def scan(x: DispatchTensor, op: str, out: DispatchTensor) -> None:
-    """Write the running "add" or "mul" along the middle axis of [outer, n, inner], which is not empty."""
+    """Scan the middle axis of [outer, n, inner] with "add" or "mul". The tensor must not be empty."""
     on_cpu = x.device.properties.kind == "cpu"
     rows = x.shape[2] == 1 and x.shape[1] > (2 if on_cpu else 8) and not x.dtype.is_complex and abs(x.strides[1]) <= 1
     (_in_columns if not rows else _in_rows_on_cpu if on_cpu else _in_rows)(x, op, out, running_dtype(out.dtype))
@@ -158,7 +158,7 @@ def scan(x: DispatchTensor, op: str, out: DispatchTensor) -> None:
 
 @kl.func
 def group_prefix(value: Any) -> Any:
-    """The sum over the group's threads before this one, and over all. A barrier must come before it runs again."""
+    """The exclusive prefix sum over the group, and the total. Call `barrier` before calling this again."""
     count, running = kl.group_size(None) // kl.subgroup_size(), value
     if count > 32 or count == 0:
         # One word for each thread, which is half of what `group_scan` and `group_sum` would take together.

@@ -1,4 +1,4 @@
-"""Writes and additions at indices, along the middle axis of [outer, n, inner]."""
+"""Scatter and scatter-add along the middle axis of [outer, n, inner]."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _in_order(
 
 
 def scatter_in_order(target: DispatchTensor, index: DispatchTensor, values: DispatchTensor, add: bool) -> None:
-    """`scatter` for a CPU, which takes the values for each place in their order."""
+    """`scatter` on a CPU, which applies the values for each element in order."""
     properties, (outer, _, inner) = target.device.properties, index.shape
     rows = inner > 1 and not index.strides[2]
     width = min(2 * vector_width(properties, target.dtype), power_of_two(inner)) if rows else 1
@@ -70,7 +70,7 @@ def _row(index: Any, extent: Any, from_end: bool) -> Any:
 
 @kl.kernel
 def _claim(index: kl.In, owners: kl.InOut, report: kl.InOut, subject: int, from_end: kl.Const[bool]) -> None:
-    """Each row's owner is the last position that names it. The element after those says whether any index is bad."""
+    """Record the last position that indexes each row. One extra element flags any bad index."""
     position, extent = kl.global_id(), owners.shape[0] - 1
     row = checked(index[position], extent, report, subject, from_end)
     if row == _row(index[position], extent, from_end):
@@ -93,7 +93,7 @@ def _if_last(
 def put_last_rows(
     target: DispatchTensor, index: DispatchTensor, values: DispatchTensor, report: Any, subject: int, from_end: bool
 ) -> None:
-    """`target[index] = values` for matrices, with no wait. It writes nothing if it reports an index."""
+    """`target[index] = values` for matrices, with no host wait. A bad index is reported, and nothing is written."""
     (extent, n), properties = target.shape, target.device.properties
     clear(owners := fresh(index, (extent + 1,), dtypes.int32))
     _claim.launch(index, owners, report, subject, from_end, threads=index.size)

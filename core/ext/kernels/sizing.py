@@ -1,4 +1,4 @@
-"""What the kernels that stream memory share: vector widths, accumulators' dtypes, and plain tensors and views."""
+"""Helpers for memory-bound kernels: vector widths, accumulator dtypes, allocation and views."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def group_threads(properties: Properties) -> int:
 
 
 def vector_width(properties: Properties, dtype: DType) -> int:
-    """Lanes for a kernel that streams along rows: a CPU fills its registers, and a GPU moves 16 bytes at once."""
+    """The vector width for streaming along rows: a full SIMD register on a CPU, and 16 bytes on a GPU."""
     itemsize = max(dtype.itemsize, 4) if properties.kind == "cpu" else dtype.itemsize
     return min(max(properties.vector_bytes // itemsize, 1), 64)
 
@@ -35,7 +35,7 @@ def is_aligned(x: DispatchTensor) -> bool:
 
 
 def running_dtype(dtype: DType) -> DType:
-    """The dtype of a running sum or product."""
+    """The accumulator dtype of a sum or product."""
     return dtypes.widened(dtype) if dtype.is_float or dtype.bits >= 32 else dtypes.int32
 
 

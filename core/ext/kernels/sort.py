@@ -1,9 +1,9 @@
 """Stable sorts of the rows of a matrix, for GPUs.
 
-Short rows are sorted by counting. A row that fits in a group's registers takes one launch of a radix sort. Longer
-rows are cut into tiles, and take a pass for each byte: tiles count their digits, a scan finds where each tile's go,
-and the tiles are sorted by the digit and written there. Ranking digits needs shared memory and barriers, so these are
-kernels of threads.
+A short row is sorted by counting the smaller elements. A row that fits in a group's registers takes one launch of a
+radix sort. A longer row takes one pass per byte: each tile builds a histogram of its digits, a scan turns those into
+offsets, and each tile is sorted by the digit and scattered. Ranking needs shared memory and barriers, so these are
+thread kernels.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def _by_counting(
 
 @kl.func
 def _places(digits: Any, counters: Any) -> Any:
-    """Where items go in the group's stable sort by the low four bits of `digits`. A thread's are consecutive."""
+    """Each item's stable rank in the group, by the low four bits of `digits`. A thread's items are consecutive."""
     own, threads = kl.local_index(), kl.group_size(None)
     for word in kl.unroll(_COUNTERS):
         counters[word * threads + own] = 0
@@ -56,7 +56,7 @@ def _places(digits: Any, counters: Any) -> Any:
     for cell, shift in zip(cells, shifts):  # no other thread touches these, but one atomic is quicker than two accesses
         kl.atomic_add(counters, cell, kl.cast(1, uint32) << shift)
     kl.barrier()
-    # The counters, in the order of digits and then of threads, become the counts of all before them.
+    # Replace the counters by their exclusive prefix sum, ordered by digit and then by thread.
     counts = [counters[own * _COUNTERS + word] for word in range(_COUNTERS)]
     before, total = group_prefix(sum(counts[1:], counts[0]))
     before += total << 16
@@ -70,14 +70,14 @@ def _places(digits: Any, counters: Any) -> Any:
 
 @Builtin
 def _resident(threads: int) -> None:
-    """Keep to the registers that let a multiprocessor hold this many threads. A compiler would take twice as many."""
+    """Limit registers so that a multiprocessor holds this many threads. The compiler would use twice as many."""
     if "resident" in kl.properties().intrinsics:
         build.emit("resident", attr=max(threads // kl.group_size(None), 1))
 
 
 @kl.func
 def _moved(items: Any, targets: Any, sources: Any, buffer: Any) -> Any:
-    """Write the group's items to some places of a buffer of words, and read those at others."""
+    """Permute the group's items through a shared buffer of words."""
     if items[0].dtype.bits == 64:
         low, high = [
             _moved([kl.cast(item >> shift, uint32) for item in items], targets, sources, buffer) for shift in (0, 32)
@@ -93,7 +93,7 @@ def _moved(items: Any, targets: Any, sources: Any, buffer: Any) -> Any:
 
 @kl.func
 def _arrangements(count: int) -> Any:
-    """A thread's places in a tile: consecutive ones, as ranking needs, and strided ones, as coalescing does."""
+    """A thread's positions in a tile: blocked for ranking, and striped for coalescing."""
     own = kl.local_index()
     return [own * count + k for k in range(count)], [own + k * kl.group_size(None) for k in range(count)]
 
@@ -121,7 +121,7 @@ def _in_one_group(
     count: kl.Const[int],
     several: kl.Const[bool],
 ) -> None:
-    """Each group sorts so many rows together: by their keys, and then if there are `several` by their numbers."""
+    """Each group sorts some rows together: by key, and then by row if there are `several`."""
     _resident(_RESIDENT)
     threads, n, first = kl.group_size(), x.shape[1], kl.group_id() * rows
     buffer, counters = kl.shared(threads * count, uint32), kl.shared(threads * _COUNTERS, uint32)
@@ -142,7 +142,7 @@ def _in_one_group(
         else:
             digits = [_digit(item, 4 * turn, 15, coding, descending) for item in items]
         places = _places(digits, counters)
-        if carried and coding[1] <= 16:  # a key carries its origin in the other half of its word
+        if carried and coding[1] <= 16:  # the other half of a key's word holds its original position
             both = _moved([item | at << 16 for item, at in zip(items, origins)], places, consecutive, buffer)
             items, origins = [each & 0xFFFF for each in both], [each >> 16 for each in both]
         else:
@@ -196,11 +196,11 @@ def _distribute(
     offsets, start = kl.shared(_BYTE, dtypes.int32), tile * (_BYTE * count)
     (consecutive, strided), size = _arrangements(count), x.shape[1] - start
     given = [kl.load(x, (row, start + at)) for at in strided]
-    # Thread d finds how far the tile's items with the digit d move, once the tile is sorted.
+    # Thread d computes the global offset of the tile's items with digit d.
     earlier = kl.load(ends, (row, own, tile - 1))
     offsets[own] = group_prefix(ends[row, own, ends.shape[2] - 1] - ends[row, own, tile] + earlier)[0] + earlier
 
-    # What is sorted is a word for each item, with its digit above its place in the tile.
+    # Each item is sorted as one word: its digit, above its position in the tile.
     digits = [_digit(keys.encoded(bits, coding), shift, 255, coding, descending) for bits in given]
     words = [kl.where(at < size, digit, 255) << 16 | kl.cast(at, uint32) for at, digit in zip(strided, digits)]
     words = _moved(words, strided, consecutive, buffer)
@@ -224,19 +224,19 @@ def _distribute(
 
 
 def _items(properties: Properties) -> int:
-    """For each thread. It is odd, so that consecutive items lie in different banks, and a tile holds 4,096."""
+    """Items per thread. An odd count avoids bank conflicts, and a tile holds 4,096 where shared memory allows."""
     if properties.max_shared_bytes >= 1 << 15:
         return _ITEMS
     return 5 if properties.subgroup_size >= 8 else 3  # with no subgroups, each prefix sum takes a word for each thread
 
 
 def can_sort(x: DispatchTensor) -> bool:
-    """Whether the device has the groups, and a position in a row fits 32 bits."""
+    """Whether the device's groups are large enough, and a position in a row fits in 32 bits."""
     return x.device.properties.max_group_size >= _BYTE and x.shape[1] < (1 << 31) - (1 << 24)
 
 
 def sort_rows(x: DispatchTensor, descending: bool, values: DispatchTensor | None, order: DispatchTensor | None) -> None:
-    """Write each row of a real matrix in order, or the positions that put it in order, to a new dense tensor."""
+    """Sort or argsort each row of a real matrix, into a new dense tensor."""
     (rows, n), properties, coding = x.shape, x.device.properties, keys.coding_of(x.dtype)
     source, target, count = keys.as_bits(x), None if values is None else keys.as_bits(values), _items(properties)
     threads = max(power_of_two(-(-n // count)), 32 if n > 16 * count else 128)

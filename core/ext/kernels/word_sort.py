@@ -1,4 +1,4 @@
-"""Stable sorts of any real dtype on a CPU: from a sort of unsigned words, which need not be stable."""
+"""Stable sorts of any real dtype on a CPU, built on a sort of unsigned words that need not be stable."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ext.kernels.sizing import fresh, viewed
 _PART = 1 << 14
 _POSITION = (1 << 32) - 1
 
-#: It sorts each row of a dense matrix in place. So many low bits hold positions, which are in order already.
+#: Sorts each row of a dense matrix in place. The integer counts the low bits, which hold sorted positions.
 Sorter = Callable[[DispatchTensor, int], None]
 
 
@@ -39,7 +39,7 @@ def _from_words(words: kl.In, out: kl.Out, coding: kl.Const[Any], descending: kl
 
 @kl.func
 def _first_place(words: Any, row: Any, word: Any) -> Any:
-    """Where a word first stands in a sorted row; -1 if nowhere."""
+    """The first position of a word in a sorted row, or -1."""
     low, high = 0, words.shape[1]
     while low < high:
         middle = low + (high - low) // 2
@@ -49,7 +49,7 @@ def _first_place(words: Any, row: Any, word: Any) -> Any:
 
 @kl.kernel
 def _restore_ties(x: kl.In, words: kl.In, out: kl.Out, coding: kl.Const[Any], descending: kl.Const[bool]) -> None:
-    """Zeros share one word, and so do NaNs. Their own bits go back in the order in which they stood."""
+    """Both zeros have one key, and so do all NaNs. This restores their original bits, in their original order."""
     row = kl.group_id()
     zero, nan = [_ranked(bits, coding, descending) for bits in (0, coding[2] + 1)]
     next_zero, next_nan = _first_place(words, row, zero), _first_place(words, row, nan)
@@ -65,7 +65,7 @@ def _restore_ties(x: kl.In, words: kl.In, out: kl.Out, coding: kl.Const[Any], de
 
 @kl.func
 def _dropped(extremes: Any, row: Any) -> Any:
-    """How many low bits of a 64-bit rank's distance from the row's least do not fit above a position."""
+    """How many low bits to drop from a 64-bit key, less the row's minimum, to make room for a position."""
     return kl.cast(max(bit_length(extremes[1][row] - extremes[0][row]) - 32, 0), uint64)
 
 
@@ -129,7 +129,7 @@ def sorted_values(x: DispatchTensor, descending: bool, sorter: Sorter) -> Dispat
 
 
 def sorted_order(x: DispatchTensor, descending: bool, sorter: Sorter, order: DispatchTensor) -> None:
-    """Write the positions that put each row in order to a dense int64 matrix."""
+    """Argsort each row, into a dense int64 matrix."""
     bits, coding, out = keys.as_bits(x), keys.coding_of(x.dtype), viewed(order, order.shape, None, uint64)
     if x.dtype.itemsize < 8:
         _pack.launch(bits, (), out, coding, descending, threads=x.shape)

@@ -1,4 +1,4 @@
-"""Operands, which any kernel reads like tensors however they are stored, and tiles, which spread work over threads."""
+"""Operands let any kernel read packed or paged data like a tensor. Tiles spread work over threads."""
 
 from ext.tiles.levels import groups, loop, subgroups, threads
 from ext.tiles.mapping import map

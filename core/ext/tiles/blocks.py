@@ -24,11 +24,11 @@ from ext.tiles.reading import finish
 from ext.tiles.sources import Window
 from ext.tiles.tile import Tile
 
-_QUAD = 128  # values of a row that tensor cores can sum under one scale at no cost
+_QUAD = 128  # the smallest scale block that can be applied to a tensor-core accumulator at no cost
 
 
 class _Depth:
-    """The summed axes as one. With several, the innermost is padded to whole runs, and the others count those."""
+    """The reduction axes, flattened into one. If there are several, the innermost is padded to whole vectors."""
 
     def __init__(self, box: Box, over: Sequence[str], inner: str) -> None:
         self._box, self.inner, self._outer = box, inner, [axis for axis in over if axis != inner]
@@ -55,7 +55,7 @@ class _Depth:
 
 
 class _Matrix(View):
-    """A window as rows and one summed axis, in the order that puts its own last axis last."""
+    """A window viewed as a matrix of rows and k, transposed if needed to keep its last axis contiguous."""
 
     def __init__(self, box: Box, window: Window, rows: Sequence[str], depth: _Depth) -> None:
         self._box, self._window, self._rows, self._depth = box, window, rows, depth
@@ -98,14 +98,14 @@ def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype:
         with build.into([]):
             run = view._run([index(0), index(0)], min(_QUAD, depth.run))
         if run.short and (others <= THIN // 2 or all(each.width == 1 for each in (run.scale, *run.offsets) if each)):
-            dtype = dtypes.promote(window.dtype, dtype)  # its scales can wait until after the sum
+            dtype = dtypes.promote(window.dtype, dtype)  # its scales can be applied to the accumulator
     return Factor(view, count, lambda row, k: (k, row) if view.by_rows else (row, k), window.dtype, dtype)
 
 
 def multiply(
     box: Box, factors: Sequence[Window], over: Sequence[str], result: RegisterLayout, dtype: DType, total: DType
 ) -> Tile | None:
-    """The product, if the levels ask for stages or subgroups, and the result is a matrix cut in powers of two."""
+    """The matmul, if the levels have stages or subgroups and the result is a matrix with power-of-two tiles."""
     plan, properties, levels = box.plan, current().properties, box.plan.levels[box.depth :]
     threads, sizes = plan.thread_count(), {axis: box.size(axis, "a product") for axis in result.axes}
     rows = [[axis for axis in each.axes if sizes.get(axis, 1) > 1] for each in factors]

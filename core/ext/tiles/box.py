@@ -1,4 +1,4 @@
-"""Where a thread stands in a partitioned space: the arithmetic behind a `Region`."""
+"""The index arithmetic behind a `Region`: which part of a partitioned space a thread has."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ Position = Mapping[str, int]
 
 @attrs.frozen
 class AxisLayout:
-    """What each thread holds of one axis: runs of `width` that start at `starts`, counted from its own corner."""
+    """A thread's elements along one axis: runs of `width` at `starts`, relative to its first coordinate."""
 
     starts: tuple[int, ...]
     width: int
-    #: Where that corner and the axis's edge are known.
+    #: The box that gives that first coordinate, and the axis's extent.
     box: Box = attrs.field(eq=False)
 
     @property
@@ -39,7 +39,7 @@ class AxisLayout:
 
 @attrs.frozen(slots=False)
 class RegisterLayout:
-    """A thread's share of each axis. Its values are vectors along the last one."""
+    """A thread's elements along each axis. Its values are vectors along the last axis."""
 
     axes: tuple[str, ...]
     shares: tuple[AxisLayout, ...]
@@ -58,7 +58,7 @@ class RegisterLayout:
 
     @functools.cached_property
     def numbering(self) -> dict[tuple[int, ...], int]:
-        """For the offsets at which each vector starts, its place among the values."""
+        """Maps each vector's starting offsets to its index among the values."""
         spans = [*(share.offsets for share in self.shares[:-1]), *(share.starts for share in self.shares[-1:])]
         corners = list(itertools.islice(itertools.product(*spans), MAX_UNROLL + 1))
         if len(corners) > MAX_UNROLL:
@@ -74,7 +74,7 @@ class RegisterLayout:
         return [dict(zip(self.axes, each)) for each in itertools.product(*(share.offsets for share in self.shares))]
 
     def without(self, axes: Sequence[str], copies: Sequence[Cut] = ()) -> RegisterLayout:
-        """The holding of the other axes, which the threads of these further cuts share."""
+        """The layout without some axes. Threads that differ only in these cuts then hold copies."""
         kept = [(axis, share) for axis, share in zip(self.axes, self.shares) if axis not in axes]
         return RegisterLayout(
             tuple(axis for axis, _ in kept), tuple(share for _, share in kept), (*self.copies, *copies)
@@ -87,7 +87,7 @@ def index(value: int) -> Node:
 
 
 def digit(cut: Cut) -> Node:
-    """Which of a parallel cut's parts this thread has."""
+    """This thread's part number in a parallel cut."""
     own: Node = values.bare(groups.local_index())
     assert cut.stride and cut.count
     return own // cut.stride % cut.count
@@ -95,7 +95,7 @@ def digit(cut: Cut) -> Node:
 
 @contextmanager
 def counting(count: Node) -> Iterator[Node]:
-    """A run-time loop, which yields its turn."""
+    """A run-time loop, which yields its counter."""
     counter = build.var(index(0))
     with build.loop():
         turn = build.get(counter)
@@ -106,14 +106,14 @@ def counting(count: Node) -> Iterator[Node]:
 
 @attrs.frozen(eq=False)
 class Box:
-    """The part of the space that is left once the levels before `depth` have each chosen one of their parts."""
+    """The subspace that remains after each level before `depth` has chosen one of its parts."""
 
     plan: Cuts
     extents: Mapping[str, Node]
     origin: Mapping[str, Node]
     depth: int
     parent: Box | None = None
-    #: The axes along which some box of this kernel has summed only its own part, while others have the rest.
+    #: The axes that some box of this kernel has reduced only partly, leaving the rest to other boxes.
     partial: set[str] = attrs.Factory(set)
 
     def size(self, axis: str, what: str) -> int:
@@ -141,7 +141,7 @@ class Box:
                 self.partial.add(axis)
 
     def holding(self, axes: Sequence[str], what: str) -> RegisterLayout:
-        """What each thread holds of a tile over these axes: its own part of parallel levels, and all of loops."""
+        """The register layout of a tile over these axes: a thread's own part of parallel levels, and all of loops."""
         shares = []
         for axis in axes:
             leaf, starts = self.size(axis, what), [0]
@@ -176,7 +176,7 @@ class Box:
         return math.prod((count for _, _, count in self._looped(axes)), start=index(1))
 
     def descend(self, axes: Sequence[str], turn: Node | None = None) -> Box:
-        """One level down on these axes: to this thread's part, or to a loop's part number `turn`."""
+        """Go one level down on these axes: to this thread's part, or to one iteration of a loop."""
         origin = dict(self.origin)
         if turn is None:
             for axis in axes:

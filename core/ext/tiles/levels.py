@@ -110,7 +110,7 @@ class Cuts:
     axes: tuple[str, ...]
     #: For each axis its static extent, or None.
     fixed: tuple[int | None, ...]
-    #: For each axis a power of two that divides its extent.
+    #: For each axis, a power of two that divides its extent.
     multiples: tuple[int, ...]
     levels: tuple[Level, ...]
     #: The axes that lie in more than one group.
@@ -144,7 +144,7 @@ class Cuts:
         return math.prod(c.count or 1 for cuts in self.cuts.values() for c in cuts if c.stride and c.level > after)
 
     def size(self, axis: str, depth: int) -> int | None:
-        """How far an axis reaches once the levels before `depth` have cut it; None if only the run time knows."""
+        """An axis's length below the levels before `depth`; None if it is known only at run time."""
         cuts = self.cuts[axis]
         if made := [cut for cut in cuts if cut.level < depth]:
             return made[-1].size

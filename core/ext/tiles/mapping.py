@@ -1,4 +1,4 @@
-"""`tiles.map`: a function of numbers on each element of some tiles. What it writes, it writes once an element."""
+"""`tiles.map` applies a scalar function to each element of some tiles. Its writes happen once per element."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class _Calls:
 
 
 def _is_visible(node: Node) -> bool:
-    """Whether it matters to another thread how often an instruction runs."""
+    """Whether an instruction has a side effect that another thread can see."""
     return node.op in _VISIBLE and not (node.op == "store" and node.args[0].args[0].op == "local")
 
 
@@ -98,7 +98,7 @@ def _is_first_copy(holding: RegisterLayout) -> Node:
 
 
 def _from_first_copy(vectors: list[Node], holding: RegisterLayout) -> list[Node]:
-    """The first thread's values in all that hold their elements. Only bits survive a sum with zeros unchanged."""
+    """Broadcast the first thread's values to those that hold copies. It sums raw bits with zeros, which is exact."""
     if not holding.copies:
         return vectors
     dtype = vectors[0].dtype

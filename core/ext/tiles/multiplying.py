@@ -1,4 +1,4 @@
-"""`Region.multiply`. What the block compiler cannot take, each thread sums for itself, level by level."""
+"""`Region.multiply`. A matmul that the block compiler cannot take is accumulated per thread, level by level."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ext.tiles.tile import Tile
 
 
 def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) -> Tile:
-    """The product of two factors within a box, summed along `over`."""
+    """Multiply two operands within a box, reducing along `over`."""
     for axis in over:
         if axis not in a.axes or axis not in b.axes:
             raise error(f"both factors need the summed axis {axis!r}; they have {a.axes} and {b.axes}")
@@ -36,9 +36,9 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
 
         if found := blocks.multiply(box, (a, b), over, result, dtype, wide):
             return found
-    # A thread's sums are vectors along the result's last axis, so a stage lies that way too.
+    # Accumulators are vectors along the result's last axis, so the shared buffer is contiguous along it too.
     orders = [tuple(sorted(factor.axes, key=lambda axis: axis == result.along)) for factor in (a, b)]
-    if current().properties.kind == "cpu":  # the cache serves a factor that already does
+    if current().properties.kind == "cpu":  # an operand with that layout is read through the cache
         orders = [() if factor.axes[-1] == result.along else order for factor, order in zip((a, b), orders)]
     dots = not staged and a.axes[-1] == b.axes[-1] and a.axes[-1] in over
     sums = (DotSums if dots else OuterSums)(box, result, over, wide)
@@ -50,7 +50,7 @@ Step: TypeAlias = Callable[[Box, Sequence[Source]], None]
 
 
 def _walk(box: Box, factors: Sequence[Source], over: Sequence[str], staging: _Staging | None, add: Step) -> None:
-    """Go down the levels on the summed axes alone, and add the product of the finest parts."""
+    """Descend the levels on the reduction axes only, and accumulate the product of the innermost parts."""
     if box.depth == len(box.plan.levels):
         return add(box, factors)
     level = box.plan.levels[box.depth]
@@ -65,7 +65,7 @@ def _walk(box: Box, factors: Sequence[Source], over: Sequence[str], staging: _St
 
 
 class _Staging:
-    """A loop whose steps read their factors from shared memory. `orders` holds each stage's axes, or none."""
+    """A loop that stages its operands in shared memory. `orders` holds each staged operand's axes."""
 
     def __init__(self, top: Box, orders: Sequence[Sequence[str]], dtype: DType) -> None:
         self._top, self._orders, self._dtype = top, orders, dtype

@@ -49,7 +49,7 @@ def in_vectors(count: int) -> bool:
 
 
 def decoding_order(field: Field, count: int, lanes: int) -> list[int]:
-    """The order in which values are cheapest to decode in registers of `lanes`: a lane stays with its word."""
+    """The cheapest order to decode values in registers of `lanes`. Each lane keeps reading the same word."""
     words = count // field.per_word
     if count <= lanes or count % field.per_word:
         return list(range(count))
@@ -64,7 +64,7 @@ def decoding_order(field: Field, count: int, lanes: int) -> list[int]:
 
 
 def _by_lane(words: Node, field: Field, count: int, finish: Callable[[Node, list[int]], Node]) -> Node:
-    """What `finish` makes of each value's word and its bit in that. A dot product need not undo the order."""
+    """Apply `finish` to each value's word and bit offset. A dot product can skip restoring the order."""
     order = decoding_order(field, count, current().properties.vector_bytes // 4 if in_vectors(count) else count)
     found = finish(pick(words, (k // field.per_word for k in order)), [k % field.per_word * field.bits for k in order])
     return pick(found, sorted(range(count), key=order.__getitem__))
@@ -80,7 +80,7 @@ def codes(words: Node, field: Field, count: int) -> Node:
 
 
 def look_up(table: Node, words: Node, field: Field, count: int) -> Node:
-    """The lanes of a vector of 2^bits floats that the first `count` values name."""
+    """Look up the first `count` codes in a vector of 2^bits floats."""
 
     def finish(own: Node, bits: list[int]) -> Node:
         return build.emit("lookup", table, own >> _constants(bits), dtype=float32, width=count)
@@ -111,7 +111,7 @@ def _bytes(field: Field, words: Node, bits: list[int]) -> Node:
 
 
 def _integers(field: Field, words: Node, bits: list[int]) -> Node:
-    """Left where it is in a float's mantissa, under the right exponent, a field counts in ones: no conversion."""
+    """Decode without a conversion: mask a field into a float's mantissa, under the exponent that makes its unit 1."""
     stays = [bit % 16 if bit % 16 + field.bits <= 23 else 0 for bit in bits]
     half = (field.kind == "int") << field.bits - 1
     moved = words >> _constants(bit - at for bit, at in zip(bits, stays))

@@ -1,4 +1,4 @@
-"""Index tables in a kernel: from the coordinates of a subscript to those at which the values lie."""
+"""Index tables in a kernel: they map a subscript's logical coordinates to physical ones."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FAR = (1 << 31) - (1 << 16)  # beyond any extent that 32-bit indices reach
 
 
 def place(placing: Placing, table: Array, page: Node | None, at: Mapping[str, Node]) -> dict[str, Node]:
-    """The coordinates on the axes that the table moves. One that has no place is -1, which is outside any buffer."""
+    """The physical coordinates on the indexed axes. An unmapped one is -1, which is outside every buffer."""
     index = [at[key] // each.divisor.factor for key, each in zip(placing.keys, placing.table.projection.dimensions)]
     if placing.kind == "coordinate":
         return {placing.axis: _entry(table, index)}

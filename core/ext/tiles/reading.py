@@ -28,7 +28,7 @@ Coordinates = Mapping[str, Node]
 
 
 class OperandView(View):
-    """Takes its own parts and numbers, then those of its scales, offsets, table and codebook."""
+    """Consumes its own buffers and numbers, then those of its scales, offsets, table and codebook."""
 
     def __init__(self, spec: Structure, parts: Iterator[Any], numbers: Iterator[Node]) -> None:
         self.spec = spec
@@ -102,12 +102,12 @@ class OperandView(View):
     # Coordinates
 
     def _placed(self, at: Coordinates, along: str | None, width: int, mask: Node) -> tuple[Coordinates, Node]:
-        """The coordinates at which the values lie, and the mask narrowed to those with a place in the shape."""
+        """The physical coordinates, and the mask restricted to the coordinates that are mapped and inside the shape."""
         placing = self.spec.placing
         if placing and self._table:
             moved = place(placing, self._table.stored, self._page, at)
             at = {**at, **moved}
-            # Where an index is the moved axis alone, the buffer's own bounds catch what has no place.
+            # If an index is just the indexed axis, the buffer's bounds check catches unmapped coordinates.
             alone = {dimension.sole_axis for dimension in self.spec.projection.dimensions}
             if self.spec.boundary == "clamp" or not alone >= moved.keys():
                 place_at, extent = moved[placing.moved[0]], self._held_extent(placing.moved[0])
@@ -271,7 +271,7 @@ class OperandView(View):
 
 
 def finish(run: Run, width: int, default: Any, dtype: DType | None) -> Any:
-    """A run as `width` values, with `default` outside."""
+    """Convert a run to `width` values, with `default` where it is masked."""
     value: Any = spread(run.value(dtype), width)
     if not is_zero(default):
         value = operators.select(spread(run.inside, width), value, default)

@@ -163,7 +163,7 @@ class Region(Handle):
         if not isinstance(window, Window):
             raise error("this is in shared memory already")
         stage = SharedBuffer(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
-        groups.barrier()  # the turn before may still be reading
+        groups.barrier()  # the previous iteration may still be reading
         Copy(window, stage).whole(self._box)
         groups.barrier()
         return stage
@@ -171,7 +171,7 @@ class Region(Handle):
     def multiply(self, a: Any, b: Any, over: str, dtype: DType | None = None) -> Tile:
         """The sum of `a * b` along some axes, through all the loops that cut them, in at least float32.
 
-        The factors are operands or stages. They may first be rounded to `dtype`, by default the one that holds both.
+        `a` and `b` are operands or stages. They may first be rounded to `dtype`, which defaults to their common dtype.
         Tensor cores do the work if they take that dtype, and the levels have `stages` or subgroups.
         """
         factors = [source_in(self._box, each, "Region.multiply") for each in (a, b)]

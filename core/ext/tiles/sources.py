@@ -1,4 +1,4 @@
-"""What a region reads: an operand with its table's keys settled, or a copy of one in shared memory."""
+"""What a region reads: an operand with its table keys fixed, or a copy of one in shared memory."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MAX_HELD = 16  # vectors of a copy that wait in a thread's registers
 
 
 class Window:
-    """An operand within a box. A key whose entry is the same all over the box is none of its axes."""
+    """An operand within a box. A table key that is constant over the box is not one of its axes."""
 
     def __init__(self, box: Box, view: OperandView) -> None:
         if view.spec.tensor_map and "tensor_map" not in current().properties.intrinsics:
@@ -104,7 +104,7 @@ class SharedBuffer(Handle):
 
 
 class Copy:
-    """Moves a window to a stage, in vectors that the group's threads take in turn."""
+    """Copies a window to shared memory, with its vectors dealt round-robin to the group's threads."""
 
     def __init__(self, window: Window, stage: SharedBuffer) -> None:
         self._window, self._stage = window, stage
@@ -155,7 +155,7 @@ class Copy:
 
 
 class Staged:
-    """A stage, read as a `Window` is. It holds zeros already wherever the mask would put them."""
+    """A shared-memory buffer with a `Window`'s interface. Its masked elements are already zero."""
 
     def __init__(self, stage: SharedBuffer) -> None:
         self.stage = stage
@@ -170,7 +170,7 @@ Source: TypeAlias = Window | Staged
 
 
 def source_in(box: Box, given: Any, what: str) -> Source:
-    """An operand or a stage, as a box reads it."""
+    """An operand or a shared-memory buffer, restricted to a box."""
     if isinstance(given, OperandView):
         window = Window(box, given)
         for axis in window.axes:

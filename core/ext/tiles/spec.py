@@ -28,13 +28,13 @@ class Spec(Structure):
 
 
 def size_class(extent: int) -> int:
-    """A power of two that divides an extent, from so few that kernels compile for few classes."""
+    """A power of two that divides an extent. There are few such classes, so few kernels are compiled."""
     return next((size for size in (128, 64, 32, 8) if extent % size == 0), 1)
 
 
 @functools.lru_cache(maxsize=4096)
 def changed(spec: Spec, **changes: Any) -> Spec:
-    """A checked spec. Equal ones are usually one object, which makes them quick to compare."""
+    """Validate and intern a spec. Equal specs are usually one object, so they compare quickly."""
     spec = attrs.evolve(spec, **changes)
     if spec.codebook:
         if not spec.packing or spec.packing.kind != "uint":

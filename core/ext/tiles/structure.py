@@ -1,4 +1,4 @@
-"""All about an operand but its buffers and sizes."""
+"""An operand's compile-time description: everything except its buffers and sizes."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Structure:
 
     @property
     def axes(self) -> tuple[str, ...]:
-        """The axes of a subscript. A table's keys stand for the axis that it picks, and before those of a run."""
+        """The axes of a subscript. A table's keys replace the axis that it indexes, or precede a ragged axis."""
         own, placing = self.projection.axes, self.placing
         if placing is None or placing.kind == "pages":
             return own
@@ -76,7 +76,7 @@ class Structure:
 
     @property
     def fusable(self) -> bool:
-        """Whether its buffer is only ever loaded from or stored to, so that `ext.jit` may put work in its place."""
+        """Whether its buffer sees only plain loads or stores, so that `ext.jit` may fuse a prologue or epilogue."""
         return not (self.encoded or self.tensor_map)
 
     @property

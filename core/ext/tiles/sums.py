@@ -1,4 +1,4 @@
-"""The innermost work of a tile product without matrix units: running sums in each thread's registers."""
+"""The inner loop of a matmul without tensor cores: accumulators in each thread's registers."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ from ext.tiles.tile import Tile
 
 
 class _Sums:
-    """A thread's running sums, for the part of the result that it holds."""
+    """A thread's accumulators, for its part of the result."""
 
     def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         self.result, self.over, self.dtype = result, over, dtype
         self.corners = {axis: top.corner(axis) for axis in result.axes}
 
     def holding(self, leaf: Box, axes: Sequence[str]) -> RegisterLayout:
-        """What this thread takes of a factor in one finest part of the summed axes."""
+        """The register layout of an operand, within one innermost part of the reduction axes."""
         own = leaf.holding(self.over, "a product")
         shares = dict(zip((*self.result.axes, *own.axes), (*self.result.shares, *own.shares)))
         return RegisterLayout(tuple(axes), tuple(shares[axis] for axis in axes))
 
     def read(self, leaf: Box, factor: Source, position: Position, width: int) -> Run:
-        """A vector of a factor. Only the summed axes need a mask: what else lies beyond the edges is never stored."""
+        """Load a vector of an operand. Only the reduction axes need a mask, since other padding is never stored."""
         at = leaf.at({**leaf.origin, **self.corners}, {axis: position[axis] for axis in factor.axes})
         along = factor.axes[-1]
         return factor.read(at, along, width, leaf.inside({axis: at[axis] for axis in self.over}, along, width))
 
 
 class OuterSums(_Sums):
-    """Vectors along the result's last axis, to which each summed coordinate adds an outer product."""
+    """Accumulates one outer product for each k, in vectors along the result's last axis."""
 
     def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         super().__init__(top, result, over, dtype)
@@ -60,7 +60,7 @@ class OuterSums(_Sums):
 
 
 class DotSums(_Sums):
-    """For factors that both lie along a summed axis: each element is a dot product, in lanes that are added last."""
+    """For operands that are both contiguous along k. Each element is a dot product, whose lanes are added last."""
 
     def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         super().__init__(top, result, over, dtype)
@@ -90,7 +90,7 @@ class DotSums(_Sums):
             build.assign(variable, total)
 
     def _prefetch(self, leaf: Box, factor: Source, position: Position) -> None:
-        """A CPU takes groups in order, and its own prefetcher does not follow several short rows into the next."""
+        """A CPU runs groups in order, but its hardware prefetcher does not follow short rows into the next group."""
         level = leaf.plan.levels[0]
         if self._lanes > 1 and isinstance(factor, Window) and level.kind == "groups" and level.sizes:
             axis, size = level.sizes[-1]

@@ -88,7 +88,7 @@ class Tile(Aggregate):
 
 
 def common_holding(holdings: Sequence[RegisterLayout]) -> RegisterLayout:
-    """The holding of all their axes, with those of the one that has most coming last."""
+    """The register layout over all their axes. The axes of the tile with the most come last."""
     shares: dict[str, AxisLayout] = {}
     for holding in sorted(holdings, key=lambda each: len(each.axes)):
         for axis, share in zip(holding.axes, holding.shares):

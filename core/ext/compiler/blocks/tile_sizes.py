@@ -1,7 +1,7 @@
-"""Chooses a matmul's tiles, and how far to split its sum, by estimating each choice's time.
+"""The cost model that chooses a matmul's tile sizes and its split-K factor.
 
-The compiler never looks at lengths, so that one kernel serves them all. A matmul's lengths range so widely that it is
-worth a few kernels. The choice follows from the shape and the device alone, and so never changes between runs.
+A block kernel is not specialised on lengths, so one kernel serves them all. A matmul's shapes vary so widely that a few
+kernels are worthwhile. The choice depends only on the shape and the device, so it never changes between runs.
 """
 
 from __future__ import annotations
@@ -16,41 +16,41 @@ from ext.compiler.blocks.linear import power_above
 from ext.compiler.blocks.products import THIN, THIN_DECODED, has_fragments, has_pairs
 from ext.dtypes import DType
 
-#: The parts of a split sum are multiples of this, which keeps each one's start aligned.
+#: The length of a k split is a multiple of this, which keeps each split's start aligned.
 SPAN_UNIT = 256
-_LONGEST_SUM = 1 << 15  # in one float32 accumulator; the parts of a longer one are added like NumPy's, in pairs
+_LONGEST_SUM = 1 << 15  # terms in one float32 accumulator; a longer k is split, and the splits are added pairwise
 
 
 class Traits(NamedTuple):
-    """All about an operand that its tiles depend on."""
+    """The properties of an operand that affect the tile sizes."""
 
     depth: int
-    #: Of one value in memory.
+    #: The size of one value in memory.
     bytes: float
-    #: Whether memory is contiguous along the summed axis, and whether threads must decode it.
+    #: Whether memory is contiguous along k, and whether threads must decode the values.
     along_k: bool
     decoded: bool
-    #: How many values of a row share a separate scale; 0 for all.
+    #: The block size of its separate scales; 0 for one scale per row.
     block: int = 0
 
 
 class Tiles(NamedTuple):
-    """A schedule. What is None, the compiler picks."""
+    """A matmul's schedule. The compiler picks each field that is None."""
 
     m: int
     n: int
     k: int | None = None
     subgroups: int | None = None
     stages: int | None = None
-    #: Whether n gives the rows of the instruction.
+    #: Whether the operands are swapped, so that n runs along the MMA's rows.
     flipped: bool = False
     thin: bool = False
-    #: The length of each part of the sum, in `SPAN_UNIT`s; 0 if it is not split.
+    #: The length of each k split, in `SPAN_UNIT`s; 0 for no split-K.
     span: int = 0
 
 
 class _Option(NamedTuple):
-    """Tiles, with a unit's cycles for each step along k: of a block that is alone on it, and of each of many."""
+    """A schedule and its cycles per element of k: for a block alone on a multiprocessor, and for each of several."""
 
     tiles: Tiles
     alone: float
@@ -103,14 +103,14 @@ _FLOATS = _measured(
     (16, 128, 32, 4, 0, 75.0, 68.0),
 )
 
-#: In cycles: what a second launch adds; and in bytes a cycle, for each unit: memory, and writing and adding parts.
+#: The cycles that a second launch adds. Then bytes per cycle per multiprocessor: for loads, and for split-K.
 _LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 9
-#: An H200's bytes a cycle for each unit; and the fraction of our estimate at which cuBLAS's time equals ours there.
+#: An H200's peak bytes per cycle per multiprocessor, and the factor on our estimate at which cuBLAS breaks even.
 _PEAK_MEMORY, _BREAK_EVEN = 17, 0.955
 
 
 def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> Tiles | None:
-    """The tiles of a thin product, if one side is short and the other lies along the summed axis."""
+    """The schedule of a GEMV, if one operand has few rows and the other is contiguous along k."""
     side = int(lengths[1] >= lengths[0])
     long, rows, few = (a, b)[side], lengths[side], lengths[1 - side]
     on_units = has_pairs(dtype, properties)
@@ -133,14 +133,14 @@ def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
 
 
 def _streaming(units: int, on_units: bool, rows: int, few: int, long: Traits) -> tuple[int, int | None, int | None]:
-    """For a thin product on a GPU: how many rows of the long operand a group takes, its step, and its subgroups."""
+    """For a GEMV on a GPU: the long operand's rows per group, the step along k, and the number of subgroups."""
     if not long.decoded:  # for one row, multiply-adds on a few long runs get the most out of memory
         return (4, None, 4) if on_units and few == 1 and long.depth >= 4096 else (16, None, None)
     if rows < (32 if on_units else 64) * units and long.depth * long.bytes >= 1024:
         return 16, None, None
     if not on_units or rows <= 64 * units:
         return 32, None, None
-    # Four small groups fit on a unit where two large ones do, which saves a second wave.
+    # A multiprocessor holds four small groups or two large ones, and four save a second wave.
     return 32, 512 if few >= THIN and long.bytes < 1 else None, 4
 
 
@@ -206,7 +206,7 @@ def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: in
 
 
 def _cycles(option: _Option, units: int, blocks: int, depth: int) -> float:
-    """The busiest unit's time."""
+    """The cycles of the busiest multiprocessor."""
     turns = -(-blocks // units)
     return depth * max(option.alone, turns * option.shared) + turns * option.tiles.m * option.tiles.n / 5
 
@@ -214,7 +214,7 @@ def _cycles(option: _Option, units: int, blocks: int, depth: int) -> float:
 def candidates(
     properties: Properties, dtype: DType, count: int, m: int, n: int, a: Traits, b: Traits
 ) -> Iterator[tuple[float, Tiles]]:
-    """Each choice for `count` products of m rows and n columns, after its estimate."""
+    """Each (estimated cycles, schedule) for a batch of `count` matmuls with m rows and n columns."""
     units, length = properties.compute_units, -(-a.depth // SPAN_UNIT)
     thin = _thin(properties, dtype, (m, n), a, b)
     fewest = -(-a.depth // _LONGEST_SUM) if a.depth > 2 * _LONGEST_SUM else 1
@@ -253,7 +253,7 @@ def for_groups(properties: Properties, dtype: DType, count: int, mean: float, n:
 
 
 def tiles_for_gradient(properties: Properties, dtype: DType, count: int, m: int, n: int, k: int, busy: bool) -> Tiles:
-    """The tiles of a derived kernel, never split or flipped. A `busy` epilogue needs a second group to hide it."""
+    """The schedule of a derived kernel: no split-K, no swap. A `busy` epilogue needs two resident groups to hide it."""
     dense = Traits(k, dtype.itemsize, along_k=False, decoded=False)
     options = [each for each in _wide(properties, dtype, (m, n), dense, dense) if not each.tiles.flipped]
     if busy and properties.kind == "gpu":
@@ -268,7 +268,7 @@ def tiles_for_gradient(properties: Properties, dtype: DType, count: int, m: int,
 def rivals_a_library(properties: Properties, dtype: DType, count: int, m: int, n: int, k: int) -> bool:
     """Whether our product with a fused epilogue beats a vendor's product followed by an elementwise kernel.
 
-    The vendor's is taken to run at the peak rate on every unit. Ours loses where its last wave leaves units idle.
+    The vendor's is assumed to run at the peak rate. Ours loses where its last wave leaves multiprocessors idle.
     """
     if properties.kind == "cpu":
         return dtype.name == "float32" and min(m, n) >= 64 and k <= 256

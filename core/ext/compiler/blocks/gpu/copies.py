@@ -1,8 +1,7 @@
-"""Tiles that go to shared memory ahead of their use: by TMA, by `cp.async`, or computed by the threads.
+"""Async-copy pipelines: tiles reach shared memory ahead of their use, by TMA, `cp.async` or the threads.
 
-Each stage has two mbarriers. A phase of `full` ends when the data has arrived, and a phase of `empty` when every
-subgroup has finished with it. So subgroups never wait for each other as such, and one can multiply while another
-computes.
+Each stage has two mbarriers. `full` completes a phase when the data has arrived, and `empty` when every subgroup has
+finished reading it. So there is no group-wide barrier, and one subgroup can run MMAs while another computes.
 """
 
 from __future__ import annotations
@@ -31,7 +30,7 @@ _FAR = 1 << 30
 
 
 def is_copyable(node: Node, tiling: Tiling, properties: Properties) -> bool:
-    """Whether this is a load of a matrix or a vector that can go to shared memory as it lies."""
+    """Whether this loads a matrix or a vector that can be copied to shared memory unchanged."""
     if node.op != "load" or len(shape_of(node)) not in (1, 2) or "async_copy" not in properties.intrinsics:
         return False
     port, pattern, box = tiling.analysis.port(node), tiling.pattern(node), tiling.box(shape_of(node))
@@ -53,7 +52,7 @@ def _readers(load: Node, analysis: Analysis) -> list[Node]:
 
 
 class _Boxes(NamedTuple):
-    """How TMA covers a tile: in boxes of `rows` along the raw axis `down`, shared among some subgroups."""
+    """A tile's TMA boxes: each has `rows` along the raw axis `down`. Several subgroups may issue them."""
 
     down: int | None
     rows: int
@@ -61,7 +60,7 @@ class _Boxes(NamedTuple):
 
 
 class Stages(ABC):
-    """The stages of one tile. They are used in turn, and uses are numbered from the start of the kernel."""
+    """One tile's pipeline stages, used round-robin. Uses are numbered from the start of the kernel."""
 
     #: Whether its writes can overtake the threads' earlier reads, unless a fence follows those.
     overtakes = False
@@ -77,12 +76,12 @@ class Stages(ABC):
         self._lowering.note(f"{node.dtype}{list(shape_of(node))} {how}" + f", in {stages} stages" * (stages > 1))
 
     def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
-        """The context for `start`: the threads that take part, if a condition holds."""
+        """A context for `start`, which selects the issuing threads if a condition holds."""
         return if_(wanted) if wanted else nullcontext()
 
     @abstractmethod
     def start(self, use: Node, reused: bool) -> None:
-        """Start on the present tile."""
+        """Start copying the current tile."""
 
     def _barrier(self, stage: Node, empty: bool) -> tuple[Node, Node]:
         return self.barriers.view, stage * 4 + 2 * empty
@@ -93,7 +92,7 @@ class Stages(ABC):
         return use - lap * self.stages, cast(lap & 1, dtypes.uint32)
 
     def _vacated(self, use: Node, reused: bool) -> tuple[Buffer, tuple[Node, Node]]:
-        """A use's buffer, once every subgroup has finished with it, and the mbarrier that says when it is full."""
+        """Wait until a use's stage is empty. Returns its buffer and its `full` mbarrier."""
         stage, parity = self._turn(use)
         if reused:
             emit("mbarrier_wait", *self._barrier(stage, True), parity ^ 1)
@@ -107,7 +106,7 @@ class Stages(ABC):
         self._tiles.define(self.node, copied=buffer)
 
     def _arrived(self, buffer: Buffer) -> None:
-        """Reads stop at a tensor's edge, but a piece may end before that, and a product sums over its padding."""
+        """Zero the padding along k. TMA clips at the tensor's edge, but a piece may end before that."""
         tiles, node, box, spans = self._tiles, self.node, self._box, self._lowering.spans
         summed = 0
         for dot in self._lowering.analysis.readers(node):
@@ -130,16 +129,16 @@ class Stages(ABC):
             emit("fence_async")
 
     def release(self, use: Node) -> None:
-        """This subgroup has finished with a use's data."""
+        """Signal that this subgroup has finished reading a use's data."""
         emit("mbarrier_arrive", *self._barrier(self._turn(use)[0], True))
 
     def claim(self) -> None:
-        """The stages are about to be written, and must be clear of all earlier accesses."""
+        """Order the coming writes to the stages after all earlier accesses to that memory."""
         touch(claims=[self.buffer.region])
 
 
 class Fill(Stages):
-    """An operand that no copy can bring, such as decoded weights. The group computes each element once."""
+    """An operand that threads must compute, such as dequantized weights. The group computes each element once."""
 
     def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
         box, layout = tiles.box(node), tiles.layouts.natural(node)
@@ -157,7 +156,7 @@ class Fill(Stages):
 
 
 class Copy(Stages):
-    """A load that the hardware copies as it lies."""
+    """A load that the hardware copies unchanged."""
 
     def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
         self._tiles, self._lowering, self.node = tiles, tiles.lowering, node

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorts. Each goes through an axis bit by bit, whether a bit lies in registers or in threads."""
+"""Reductions, scans and sorts. Each processes an axis one index bit at a time, across registers or across threads."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ext.compiler.blocks.linear import Linear, bits_of, subsets
 from ext.compiler.build import apply, const, where
 from ext.compiler.ir import Node
 
-#: For each key, one value of each of a fold's tiles.
+#: For each register key, one value from each of the reduction's tiles.
 _Values: TypeAlias = dict[int, Sequence[Node]]
 _BITS_AT_ONCE = 3  # that move from subgroups to registers in one exchange
 
@@ -32,7 +32,7 @@ def _chosen(condition: Node | None, a: Sequence[Node], b: Sequence[Node]) -> Seq
 
 
 def _through_memory(tiles: Tiles, layout: Linear, values: _Values, flipped: int) -> _Values:
-    """Each value of the thread whose elements differ in the bits `flipped`."""
+    """Exchange through shared memory with the thread whose element indices differ in the bits `flipped`."""
     helds, order = _helds(layout, values), [*filter(None, layout), *bits_of(Linear(values).span)]
     buffers = [Buffer.between(tiles.threads, held.dtype, order, [layout]) for held in helds]
     touch(writes=[buffer.region for buffer in buffers])
@@ -44,7 +44,7 @@ def _through_memory(tiles: Tiles, layout: Linear, values: _Values, flipped: int)
 
 
 def _exchanged(tiles: Tiles, layout: Linear, values: _Values, bit: int) -> _Values:
-    """The values across a bit that lies in threads."""
+    """The partner thread's values, across an index bit that is mapped to threads."""
     position = layout.index(bit)
     if position >= tiles.threads.lane_bits:
         return _through_memory(tiles, layout, values, bit)
@@ -52,12 +52,12 @@ def _exchanged(tiles: Tiles, layout: Linear, values: _Values, bit: int) -> _Valu
 
 
 def reduce(tiles: Tiles, node: Node) -> list[Held]:
-    """A reduction's results. Those with no axes are held by every thread, and visibly equal."""
+    """Lower a reduction. A scalar result is in every thread, in a form that uniformity analysis accepts."""
     return across_threads(tiles, node, within_threads(tiles, node))
 
 
 def within_threads(tiles: Tiles, node: Node) -> _Values:
-    """A reduction's operands. If its order is free, each thread has combined those that it holds."""
+    """The first step of a reduction: if its order is free, each thread combines its own elements."""
     fold: Fold = node.attr
     (operands, scalars), layout = fold.split(node.args), tiles.layouts.homes[node]
     scalars, helds = list(map(tiles.lowering.scalar, scalars)), [tiles.held(each, layout) for each in operands]
@@ -74,7 +74,7 @@ def within_threads(tiles: Tiles, node: Node) -> _Values:
 
 
 def across_threads(tiles: Tiles, node: Node, values: _Values) -> list[Held]:
-    """The rest of a reduction."""
+    """The second step of a reduction: combine across lanes and subgroups."""
     fold: Fold = node.attr
     shape, box, layout = shape_of(node.args[0]), tiles.box(node.args[0]), tiles.layouts.homes[node]
     scalars = list(map(tiles.lowering.scalar, fold.split(node.args)[1]))
@@ -113,7 +113,7 @@ def across_threads(tiles: Tiles, node: Node, values: _Values) -> list[Held]:
 
 
 def scan(tiles: Tiles, node: Node) -> list[Held]:
-    """A scan's results: totals go up a tree over the axis's bits, and what comes before each element comes down it."""
+    """Lower a scan, as an up-sweep and a down-sweep over the axis's index bits."""
     fold: Fold = node.attr
     operands, scalars = fold.split(node.args)
     scalars = [tiles.lowering.scalar(each) for each in scalars]
@@ -133,7 +133,7 @@ def scan(tiles: Tiles, node: Node) -> list[Held]:
             levels.append((bit, None, left))
         totals = {key: fold.combine(own, right[key], scalars) if key in right else own for key, own in left.items()}
 
-    # For each key, the total before it, and in which threads there is any: None for all.
+    # For each key: its exclusive prefix, and the condition under which a thread has one (None for always).
     before: dict[int, tuple[Sequence[Node], Node | None]] = {}
 
     def after(key: int, own: Sequence[Node]) -> Sequence[Node]:

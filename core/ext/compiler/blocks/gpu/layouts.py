@@ -1,8 +1,8 @@
 """Chooses register layouts.
 
-A product's result has the layout of its instruction, and what is computed from it stays there: that is a node's home.
-A node with no home is computed in whichever layout its user asks for. Where nothing decides, the layout is the one in
-which tiles of that shape move to and from memory fastest.
+A matmul's result has its MMA's accumulator layout, and values computed from it keep that layout. Such a fixed layout is
+the node's home. A node with no home is computed in the layout that its user asks for. The default is the layout that
+coalesces the loads and stores of that shape best.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
 
-_STRIP_VALUES = 4096  # of an opaque accumulator, in shared memory at once
-_COALESCED_BITS = 5  # of a thread's index, over which accesses merge on every GPU
+_STRIP_VALUES = 4096  # of a cooperative-matrix accumulator that are in shared memory at once
+_COALESCED_BITS = 5  # of a thread's index, over which accesses coalesce on every GPU
 
 
 def spread(box: Box, bits: int, axis: int, run: int, across: int = _COALESCED_BITS) -> Linear:
-    """Each thread holds `run` consecutive elements along an axis, and up to 2**across threads lie side by side.
+    """A blocked layout: `run` consecutive elements per thread along an axis, with up to 2**across threads on it.
 
     The other axes come next, so that a reduction along this one stays within a subgroup where it can.
     """
@@ -49,18 +49,18 @@ def with_runs(layout: Linear, box: Box, axis: int, run: int) -> Linear:
 
 
 def lanes_of(table: Sequence[Sequence[tuple[int, int]]], box: Box) -> list[int]:
-    """The lanes' part of a layout, from one of a `MatrixInstruction`'s tables."""
+    """The lane bits of a layout, from one of a `MatrixInstruction`'s tables."""
     return [box.flat(*table[1 << k][0]) for k in range(log2(len(table)))]
 
 
 def by_warpgroups(dot: Node, tiling: Tiling, threads: int, properties: Properties) -> bool:
-    """Whether a product uses `wgmma`, with which four subgroups multiply 64 rows together."""
+    """Whether a matmul uses `wgmma`, in which a warpgroup of four subgroups computes 64 rows."""
     units = isinstance(dot.attr, MatrixInstruction)
     return units and "wgmma" in properties.intrinsics and threads >= 128 and tiling.size(shape_of(dot)[0]) >= 64
 
 
 def opaque_blocks(box: Box, unit: MatrixInstruction, subgroups: int) -> tuple[list[int], list[int], int]:
-    """Each subgroup's block of an opaque accumulator, the grid of those, and the rows of one that are read at once."""
+    """For a cooperative-matrix accumulator: each subgroup's block, the grid of blocks, and the rows read at once."""
     block, grid = list(box.sizes), [1, 1]
     for _ in range(log2(subgroups)):
         if axes := [axis for axis, least in enumerate((unit.m, unit.n)) if block[axis] > least]:
@@ -71,7 +71,7 @@ def opaque_blocks(box: Box, unit: MatrixInstruction, subgroups: int) -> tuple[li
 
 
 class Layouts:
-    """`homes` has the nodes that are computed in one layout only. A fold's is that of its operands."""
+    """`homes` holds the nodes that have a fixed layout. For a reduction, that is the layout of its operands."""
 
     def __init__(self, tiling: Tiling, threads: int, properties: Properties) -> None:
         self._tiling, self._threads, self._properties = tiling, threads, properties
@@ -87,7 +87,7 @@ class Layouts:
                 self._settle()
 
     def _model(self, node: Node) -> Node:
-        """A node with an anchor's shape that is there to compute with: a variable's own may stand for chunks."""
+        """A computed node with an anchor's shape. A variable does not qualify, since it may hold several chunks."""
         uses = (user for user in self._tiling.analysis.users[node] if user.op in ("get", "set"))
         return next(uses, node) if node.op == "var" else node.args[0]
 
@@ -132,7 +132,7 @@ class Layouts:
         return layout.then(self._tiling.box(source).onto(self._tiling.box(shape_of(view)), axes))
 
     def _settle(self) -> None:
-        """Carry homes forward, and round loops through their variables."""
+        """Propagate homes forward, and around loops through their variables."""
         known = -1
         while known < len(self._fixed):
             known, self.homes = len(self._fixed), {}
@@ -169,7 +169,7 @@ class Layouts:
         assert unit.c_layout
         images = lanes_of(unit.c_layout, box)
         rows, columns = box.bits(0)[log2(unit.m) :], box.bits(1)[log2(max(unit.n, 16)) :]
-        # With whole rows in a subgroup, reductions need no shared memory, and one product's result feeds the next.
+        # With whole rows in one subgroup, reductions need no shared memory, and one matmul's result feeds the next.
         whole_rows = sum(node.op in ("dot", "reduce") for node in self._nodes) > 1
         whole_rows |= by_warpgroups(dot, self._tiling, self._threads, self._properties)
         while len(images) < bits:
@@ -179,7 +179,7 @@ class Layouts:
 
 
 def _register_tile(box: Box, bits: int) -> Linear:
-    """Each thread holds a part as square as can be, in runs of up to 4 each way."""
+    """A register-blocked layout: each thread's block is as square as possible, in vectors of up to 4 each way."""
     free, spare = [box.bits(0), box.bits(1)], log2(box.count) - bits
     for axis in (1, 0, 1, 0):
         if spare > 0 and free[axis]:

@@ -1,4 +1,4 @@
-"""Software pipelining through registers: a load's raw reads are made an iteration before its values are needed."""
+"""Register prefetching: a load's raw reads are issued one iteration before its values are needed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_BYTES = 160  # of one load, for each thread
 
 
 def _reads(block: Block) -> list[Node]:
-    """The reads of tensors. An unchecked one looks a code up in a table, and so is part of decoding."""
+    """The global loads. An unchecked load is a table look-up, which counts as decoding."""
     return [node for node in block if node.op == "load" and node.args[0].attr and node.args[0].args[0].attr == "read"]
 
 
@@ -30,10 +30,10 @@ def _types(reads: list[Node]) -> list[Hashable]:
 
 
 class Lookahead:
-    """Serves code that runs for each iteration in turn, from `first` on. Make it just before that code's loop.
+    """Prefetches for code that runs once per iteration, from `first` on. Create it just before the loop.
 
-    `visiting(load, position)` is a context in which a load's index is that of another iteration, and `ahead()` gives
-    the block that takes the next iteration's reads.
+    `visiting(load, position)` is a context in which a load's index is computed for another iteration. `ahead()` returns
+    the block that receives the next iteration's reads.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Lookahead:
         self._registers: dict[Hashable, list[list[Node]]] = {}
 
     def __call__(self, position: Node, load: Node, layout: Hashable, read: Callable[[], T]) -> T:
-        """What `read`, which emits a load's accesses, gives at a position."""
+        """The result of `read`, which emits a load's accesses, at a loop position."""
         with into([]) as now:
             result = read()
         present, (following, later) = _reads(now), self._emitted(load, position, 1, read)
@@ -73,14 +73,14 @@ class Lookahead:
         return result
 
     def _words(self, read: Node) -> list[Node]:
-        """A read as it arrives. Taking its words apart would wait for it."""
+        """A read's raw words. Unpacking them would stall until they arrive."""
         if not _is_packed(read):
             return [read]
         each, lanes = 4 // read.dtype.itemsize, [lane(read, k) for k in range(read.width)]
         return [self._threads.pack(lanes[k : k + each]) for k in range(0, read.width, each)]
 
     def _replace(self, read: Node, words: list[Node]) -> None:
-        """Make a read yield what is in some registers."""
+        """Replace a read with the prefetched registers."""
         if _is_packed(read):
             places = range(4 // read.dtype.itemsize)
             read.op, read.args = (

@@ -1,4 +1,4 @@
-"""Innermost loops: loads that run ahead, products that run on into the next iteration, and a body without masks."""
+"""Software pipelining of inner loops: early loads, `wgmma` across iterations, and a mask-free copy of the body."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from ext.compiler.properties import MatrixInstruction, Properties
 
 
 def is_hot(node: Node) -> bool:
-    """Whether this is a `for` that holds a product and no other loop, and that always runs to its end."""
+    """Whether this is an innermost `for` with a matmul and no early exit."""
     inside = list(walk(node.blocks[0])) if node.op == "for" else []
     return any(each.op == "dot" for each in inside) and not any(repeats(each) or each.op == "break" for each in inside)
 
 
 def alternates(dot: Node, base: Node, analysis: Analysis, properties: Properties) -> bool:
-    """Whether threads can write an operand to two buffers in turn, which saves one of an iteration's two barriers."""
+    """Whether an operand can be double-buffered, which saves one of an iteration's two barriers."""
     loop = analysis.parent[dot]
     if "async_copy" in properties.intrinsics or not is_hot(loop) or analysis.parent.get(base) is not loop:
         return False
@@ -39,7 +39,7 @@ def alternates(dot: Node, base: Node, analysis: Analysis, properties: Properties
 
 
 def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
-    """The tiles of a hot loop that can go to shared memory some iterations early: copies, then computed operands."""
+    """The tiles of a hot loop that can be pipelined through shared memory: copies, then computed operands."""
     analysis, body = tiling.analysis, node.blocks[0]
     cones = {each: analysis.ahead(each.args, node) for each in body if is_copyable(each, tiling, properties)}
     indices = {each for cone in cones.values() for each in cone or ()}
@@ -58,9 +58,10 @@ def pipelined(node: Node, tiling: Tiling, properties: Properties) -> list[Node]:
 
 
 def across_blocks(tiling: Tiling, properties: Properties) -> list[Node] | None:
-    """What a block's one hot loop needs of the code before it, to start its copies. None unless any block can do that.
+    """The code that a persistent block needs to start the next block's copies; None if it cannot.
 
-    A loop with more than one product is left out: such blocks differ in length, and hardware deals those out better.
+    A loop with several matmuls is excluded. Such blocks vary in length, and the hardware scheduler balances them
+    better.
     """
     analysis, grid = tiling.analysis, tiling.analysis.program.grid
     dot, *others = [node for node in analysis.nodes if node.op == "dot"] or [grid]
@@ -75,7 +76,7 @@ def across_blocks(tiling: Tiling, properties: Properties) -> list[Node] | None:
 
 
 class HotLoop:
-    """Lowers one. While its piece is full and its masks hide nothing, a copy of the body without them runs."""
+    """Lowers one hot loop. Full, unmasked iterations run a copy of the body that has no masks."""
 
     def __init__(self, node: Node, tiles: Tiles, variables: Variables, products: Products, stages: int) -> None:
         self._node, self._tiles, self._variables, self._products = node, tiles, variables, products
@@ -95,7 +96,7 @@ class HotLoop:
         cones = {each: self._analysis.ahead(each.args, node) for each in steady}
         self._cones = {load: cone for load, cone in cones.items() if cone is not None}
         short = [viewed(each.args[1 - each.attr.side]) for each in self._body if isinstance(each.attr, Thin)]
-        self._cones = {load: cone for load, cone in self._cones.items() if load not in short}  # the cache has those
+        self._cones = {load: cone for load, cone in self._cones.items() if load not in short}  # those hit the cache
         operands = ((dot, viewed(arg)) for dot in self._body if dot.op == "dot" for arg in dot.args[:2])
         tiles.alternating |= {
             base for dot, base in operands if stages > 1 and alternates(dot, base, self._analysis, lowering.properties)
@@ -141,14 +142,14 @@ class HotLoop:
                 assign(registers[key], get(registers[key]) + value)
 
     def _fill(self, reused: bool) -> None:
-        """Start on the tiles of the first iterations."""
+        """The pipeline's prologue: start the first iterations' copies."""
         if self.copies:
             with counting(self._lowering.number(self._stages - 1)) as early:
                 for copy in self.copies.values():
                     self._start(copy, early, reused)
 
     def _accumulates_apart(self, dot: Node) -> bool:
-        """Whether a product's own sums can last for the whole loop, since nothing else in it sees the variable."""
+        """Whether a matmul can keep its own accumulator for the whole loop, because nothing else reads the variable."""
         if not (self._products.sums_apart(dot) and self._products.continues(dot)):
             return False
         variable = dot.args[2].args[0]
@@ -171,12 +172,12 @@ class HotLoop:
         return False
 
     def _visiting(self, position: Node, nodes: Sequence[Node]) -> AbstractContextManager[None]:
-        """A context in which some of the body's values are those of another iteration."""
+        """A context in which some of the body's values are computed for another iteration."""
         return self._elsewhere(lambda: self._lowering.enter(self._node.attr, position), nodes)
 
     @contextmanager
     def _elsewhere(self, enter: Callable[[], None], nodes: Sequence[Node]) -> Iterator[None]:
-        """A context in which some values are computed again, for the pieces that `enter` makes the present ones."""
+        """A context in which some values are recomputed, for the pieces that `enter` makes current."""
         lowering, tiles = self._lowering, self._tiles
         saved = dict(lowering.scalars), dict(lowering.spans), dict(tiles.entries), tiles.assumed, cursor.trace
         early, tiles.assumed, tiles.early = tiles.early, {}, {}
@@ -211,7 +212,7 @@ class HotLoop:
             self._tiles.catch_up()
 
     def _repeat(self, counter: Node, plain: bool) -> None:
-        """A loop from the counter's value on: to the end, or for as long as the iterations are plain."""
+        """Emit a loop from the counter's value: to the end, or for as long as the iterations need no masks."""
         first, end = get(counter), self._count
         if plain:
             start, stop = map(self._lowering.scalar, self._node.args)
@@ -230,12 +231,12 @@ class HotLoop:
         self._flights.land()
 
     def _outlasted(self) -> list[Stages]:
-        """The copies that a product goes on reading after its iteration."""
+        """The copies that a `wgmma` is still reading after its iteration ends."""
         bases = [viewed(arg) for arg in self._outlasting.args[:2]] if self._outlasting else []
         return [copy for load, copy in self.copies.items() if load in bases]
 
     def _resume(self, position: Node, first: Node) -> None:
-        """Take over the product that the iteration before left running, if there was one."""
+        """Adopt the `wgmma` that the previous iteration left in flight, if any."""
         if not self._outlasting:
             return
 
@@ -249,7 +250,7 @@ class HotLoop:
         self._flights.pending = [Flight(dict.fromkeys(self._variables.registers[variable].values()), (), [release])]
 
     def _iteration(self, position: Node, plain: bool, first: Node | None) -> None:
-        """The body. With `first`, where its loop began, a product may be left running."""
+        """Emit the body. If the loop's `first` position is given, a `wgmma` may stay in flight at its end."""
         lowering, tiles, flights, use = self._lowering, self._tiles, self._flights, self._base + position
         lowering.enter(self._node.attr, position, full=plain)
         tiles.assumed = self._masks.assumed if plain else {}
@@ -285,7 +286,7 @@ class HotLoop:
         lowering.settle()
         tiles.assumed = {}
         for block in (opening, cursor.block) if "async_copy" not in lowering.properties.intrinsics else ():
-            with into(block):  # operands that took turns in the same memory would need more barriers
+            with into(block):  # operands that reused the same memory would need more barriers
                 touch(holds=tiles.staged)
 
     def _threads_read(self, load: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Lowers each instruction on tiles, by handing it to the part that knows how."""
+"""Dispatches each tile instruction to the module that lowers it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ext.compiler.properties import Properties
 
 
 class GpuLowering(Lowering):
-    """For groups of `threads` threads, with `stages` copies of what a loop loads ahead."""
+    """Lowers for groups of `threads` threads, with pipelines of `stages` stages."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Finds the `select`s of a loop that choose one side for the whole tile in most iterations, and the test for that."""
+"""Finds masks, such as a causal one, that are uniform over the tile in most iterations, and builds a test for that."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ Test: TypeAlias = Callable[[], Node]
 
 
 class Masks:
-    """`assumed` gives the condition of each such `select` wherever all of `tests` hold."""
+    """While all of `tests` hold, `assumed` gives the value of each mask."""
 
     def __init__(self, lowering: Lowering, loop: Node) -> None:
         self._lowering, self._analysis, self._loop = lowering, lowering.analysis, loop
         self.assumed: dict[Node, bool] = {}
         self.tests: list[Test] = []
-        #: What the tests need of the loop's body.
+        #: The nodes of the loop's body that the tests depend on.
         self.needs: list[Node] = []
         for node in loop.blocks[0]:
             plain = [self._analysis.is_uniform(arg) for arg in node.args[1:]]
@@ -41,7 +41,7 @@ class Masks:
         return cone is not None
 
     def _sure(self, node: Node, wanted: bool) -> Test | None:
-        """What holds only if every element of a condition has this value."""
+        """Tests that guarantee that every element of a condition has this value."""
         if not shape_of(node):
             scalar = self._lowering.scalar
             return (lambda: scalar(node) if wanted else ~scalar(node)) if self._known_ahead(node) else None
@@ -62,7 +62,7 @@ class Masks:
         def test() -> Node:
             (a_low, a_high), (b_low, b_high) = map(self._ends, node.args)
             holds = emit(node.op, *((a_high, b_low) if wanted else (a_low, b_high)), dtype=node.dtype)
-            return (holds if wanted else ~holds) & (a_low <= a_high) & (b_low <= b_high)  # neither has wrapped round
+            return (holds if wanted else ~holds) & (a_low <= a_high) & (b_low <= b_high)  # neither has overflowed
 
         return test if self._known_ahead(*node.args) else None
 

@@ -1,4 +1,4 @@
-"""Products on matrix instructions whose fragments are private to the target, and so pass through shared memory."""
+"""Matmuls on cooperative matrices. Their fragment layout is opaque, so values pass through shared memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ext.compiler.ir import Node
 
 
 class Opaque:
-    """One accumulator, zero at first. Each subgroup has a block of it; those left over repeat the others' work."""
+    """One accumulator, initially zero. Each subgroup owns a block of it, and spare subgroups duplicate the work."""
 
     def __init__(self, tiles: Tiles, dot: Node) -> None:
         self._tiles, self._dot, threads, unit = tiles, dot, tiles.threads, dot.attr
@@ -45,7 +45,7 @@ class Opaque:
         return operand.staged("matrix", lambda major, _: Matrix.padded(threads, dtype, operand.box, major))
 
     def read(self) -> dict[int, Node]:
-        """The accumulator, in the product's layout. A strip of each subgroup's block passes at a time."""
+        """Read the accumulator into the matmul's layout, one strip of each subgroup's block at a time."""
         tiles, (rows, columns), height = self._tiles, self._block, self._height
         box, layout, pitch = tiles.box(self._dot), tiles.layouts.homes[self._dot], columns + PADDING_BYTES // 4
         parts = Box((self._grid[0], rows // height, height, self._grid[1], columns), ())

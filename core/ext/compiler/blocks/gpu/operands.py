@@ -1,4 +1,4 @@
-"""A product's operands: in shared memory, and as the fragments that a matrix instruction takes."""
+"""A matmul's operands, in shared memory and as MMA fragments."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from ext.dtypes import DType, uint32
 
 
 class Operand:
-    """One side of a `dot`. Along the summed axis its padding is zero, in whatever form it is handed out."""
+    """One operand of a `dot`. In every form, its padding along k is zero."""
 
     def __init__(self, tiles: Tiles, dot: Node, side: int) -> None:
         self._tiles, self.dot, self.node, self.side = tiles, dot, dot.args[side], side
         self.box, self.summed = tiles.box(self.node), 1 - side
-        #: The layout in which each thread has the rows, or the columns, of its part of the result.
+        #: The layout that gives each thread the rows, or the columns, for its part of the result.
         axes = (0, None) if side == 0 else (None, 1)
         self.following = tiles.layouts.homes[dot].then(tiles.box(dot).onto(self.box, axes))
 
@@ -40,7 +40,7 @@ class Operand:
         return int(buffer.address(self.box.flat(0, 1)) == 1)
 
     def staged(self, kind: object, make: Callable[[int, Linear], Buffer], major: int | None = None) -> Buffer:
-        """The operand in shared memory. `make` takes the contiguous axis and the writing layout. `major` may insist."""
+        """The operand in shared memory. `make` gets the contiguous axis (`major`, if given) and the store's layout."""
         tiles, positions = self._tiles, self._tiles.positions(self.node)
         with tiles.beside(viewed(self.node)) as entry:
             if entry.copied and major in (None, self.major(entry.copied.through(positions))):
@@ -63,7 +63,7 @@ class Operand:
             return entry.staged[key]
 
     def _across_banks(self, layout: Linear, major: int) -> Linear:
-        """Eight lanes write at once. Where a padded line takes fewer, theirs should lie as far apart as eight allow."""
+        """Avoid bank conflicts among the eight lanes that store at once, when a padded row needs fewer than eight."""
         lines = self.box.bits(1 - major)[:3]
         own = [image for image in layout if image in lines]
         if layout[0] != self.box.run(layout, major) << self.box.shifts[major] or not layout[0] & self.box.mask(major):
@@ -71,12 +71,12 @@ class Operand:
         return Linear(own.pop() if image in lines else image for image in layout)
 
     def _contiguous(self, layout: Linear) -> int:
-        """The axis along which a layout has neighbouring threads, and so its vectors too."""
+        """The axis along which a layout's neighbouring threads and vectors lie."""
         lowest = next((bit for bit in layout if bit), 1)
         return int(bool(lowest & self.box.mask(1)))
 
     def plain(self, dtype: DType, across: bool) -> Buffer:
-        """In shared memory, for threads to read element by element. With `across`, the summed axis is the outer."""
+        """In shared memory, for scalar reads. With `across`, k is the outer axis."""
 
         def make(major: int, layout: Linear) -> Buffer:
             if across and dtype.bits == 32:
@@ -87,7 +87,7 @@ class Operand:
         return self.staged((dtype, across), make, self.side if across else None)
 
     def panels(self) -> Buffer:
-        """In shared memory, as `wgmma` and `ldmatrix` read it. Only they can transpose, and only 16-bit elements."""
+        """In the swizzled form that `wgmma` and `ldmatrix` read. They can transpose only 16-bit elements."""
         tiles, dtype = self._tiles, self.node.dtype
         major = None if dtype.bits == 16 else self.summed
         return self.staged("panels", lambda major, _: Buffer.panels(tiles.threads, dtype, self.box, major), major)
@@ -110,7 +110,7 @@ class Operand:
         return self.side == 0 and is_held(self.dot, self._tiles.tiling, self._tiles.lowering.properties)
 
     def fragments(self, layout: Linear) -> Held:
-        """In those registers."""
+        """As MMA fragments in registers."""
         tiles = self._tiles
         if run := self.side == 0 and decoded_run(self.dot, tiles.tiling, tiles.lowering.properties):
             read_nibbles(tiles, load := uncast(self.node), layout, run)
@@ -120,7 +120,7 @@ class Operand:
 
 
 class Fragments:
-    """Hands out the words that one instruction takes of an operand, given the position of its first element."""
+    """Supplies an operand's registers for each MMA instruction."""
 
     def __init__(self, tiles: Tiles, operand: Operand, table: Sequence[Sequence[tuple[int, int]]]) -> None:
         self._threads, self._operand, self._layout = tiles.threads, operand, operand.layout(table)
@@ -137,7 +137,7 @@ class Fragments:
             self.buffer = operand.panels() if self._fast else operand.padded()
 
     def at(self, first: int) -> list[Node]:
-        """See the class."""
+        """The words of the fragment whose first element is at this position."""
         keys = [first | key for key in self._keys]
         for start in range(0, len(keys), self._each):
             if keys[start] in self._words:
@@ -159,7 +159,7 @@ class Fragments:
         return emit("mma_load", buffer.region.view, self._corner, dtype=uint32, attr=attr)
 
     def _load_matrices(self, buffer: Buffer, key: int) -> None:
-        """Four matrices of 8 rows of 16 bytes, each of which gives every lane one word."""
+        """One `ldmatrix.x4`: four matrices of 8 rows of 16 bytes, each of which gives every lane one word."""
         operand, box, layout = self._operand, self._operand.box, self._layout
         major = operand.major(buffer)
         inner = self._keys[:: self._each][1:3]  # in the instruction's order, so that no word changes its register

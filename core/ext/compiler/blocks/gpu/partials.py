@@ -1,4 +1,4 @@
-"""A reduction that a loop only accumulates: each thread keeps its own part, and they meet once, after the loop."""
+"""Hoists a cross-thread reduction out of a loop: each thread keeps a partial result, and they are merged at the end."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ext.compiler.ir import Block, Node, walk
 
 
 def accumulations(loop: Node, analysis: Analysis) -> Iterator[tuple[Node, Block]]:
-    """Each `reduce` of a `v = v + reduce(t)` whose variable the loop leaves alone otherwise, and the rest of that."""
+    """Finds each `v = v + reduce(t)` whose variable has no other use in the loop, with its other instructions."""
     body, users, inside = loop.blocks[0], analysis.users, set(walk(loop.blocks[0]))
     for update in () if any(node.op == "break" for node in inside) else body:
         if update.op != "set" or update.args[0].attr is not None or update.args[0] in inside:
@@ -35,7 +35,7 @@ def accumulations(loop: Node, analysis: Analysis) -> Iterator[tuple[Node, Block]
 
 
 class Partial:
-    """One such reduction. Make it before the loop."""
+    """One hoisted reduction. Create it before the loop."""
 
     def __init__(self, tiles: Tiles, fold: Node) -> None:
         self._tiles, self._fold, self._layout = tiles, fold, tiles.layouts.homes[fold]
@@ -43,10 +43,10 @@ class Partial:
         self._totals = {key: var(start) for key in box.keys(self._layout) if not key & box.mask(fold.attr.axis)}
 
     def add(self) -> None:
-        """Take in the present iteration's tile."""
+        """Accumulate the current iteration's tile."""
         for key, own in folds.within_threads(self._tiles, self._fold).items():
             assign(self._totals[key], self._fold.attr.combine([get(self._totals[key])], own, ())[0])
 
     def results(self) -> list[Held]:
-        """The reduction of them all."""
+        """Merge the threads' partial results."""
         return folds.across_threads(self._tiles, self._fold, {key: [get(each)] for key, each in self._totals.items()})

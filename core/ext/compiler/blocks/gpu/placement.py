@@ -1,4 +1,4 @@
-"""Gives regions of shared memory their offsets, by liveness, and puts a barrier wherever two accesses need one."""
+"""Allocates shared memory by liveness, and inserts a barrier wherever two accesses need one."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from ext.dtypes import DType
 
 
 def placed(body: Block, lasting: Sequence[Region], fences: bool, pools: dict[DType, Node]) -> Block:
-    """The body without its `touch` nodes, in these arrays, which grow to fit.
+    """Replace the body's `touch` nodes by barriers, and place its regions in these arrays, which grow to fit.
 
-    With `fences`, hardware that runs apart from threads reads regions.
+    With `fences`, the async proxy (TMA or `wgmma`) also accesses the regions.
     """
     lifetimes: dict[Region, tuple[int, int]] = {}
     end = _measure(body, 0, lifetimes)
@@ -40,7 +40,7 @@ def _strip(block: Block) -> None:
 
 
 def _measure(block: Block, clock: int, lifetimes: dict[Region, tuple[int, int]]) -> int:
-    """Note each region's first and last touch. If a loop touches an older region, that lasts to the loop's end."""
+    """Compute each region's live range. A region that is live into a loop stays live until the loop ends."""
     for node in block:
         if node.op == "touch":
             clock += 1
@@ -77,7 +77,7 @@ class _Pending(NamedTuple):
 
     reads: frozenset[object] = frozenset()
     writes: frozenset[object] = frozenset()
-    #: A read may still be on its way after a barrier. It stays ahead of threads' writes, but not of a copy's.
+    #: A read may be unfinished after a barrier. It is ordered before threads' writes, but not before a copy's.
     unfenced: frozenset[object] = frozenset()
 
     def joined(self, *others: _Pending) -> _Pending:
@@ -95,7 +95,7 @@ class _Barriers:
 
     def _conflicts(self, touch: Node, pending: _Pending) -> bool:
         reads, writes, claims, _ = touch.attr
-        # A barrier has passed since the last reads of the half that is written now.
+        # A barrier separates this write from the last reads of the same half.
         older = pending.reads.difference(each for each in writes if isinstance(each, Region) and each.alternates)
         pairs = ((reads, pending.writes), ((*writes, *claims), older | pending.writes), (claims, pending.unfenced))
         return any(self._overlap(a, b) for new, old in pairs for a in new for b in old)

@@ -1,4 +1,4 @@
-"""The ways to multiply tiles: `wgmma`, `mma` on fragments, opaque matrices, register tiles, and thin products."""
+"""Lowers `dot` to `wgmma`, `mma`, cooperative matrices, register-blocked FMAs or a GEMV."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _UNROLLED = 1024  # of a thread's multiply-adds
 
 
 def _counted(stop: Node, step: int) -> Iterator[Node]:
-    """A run-time loop, as one item."""
+    """A run-time loop, as an iterator that yields its counter once."""
     with counting(stop, step) as position:
         yield position
 
@@ -45,39 +45,39 @@ class Products:
     def __init__(self, tiles: Tiles, variables: Variables) -> None:
         self._tiles, self._variables, self._lowering = tiles, variables, tiles.lowering
         self._flights = variables.flights
-        #: The `set`s that their products have done.
+        #: The `set`s that need no code, because a matmul has accumulated in place.
         self.done: set[Node] = set()
-        #: The sums that outlast an iteration, by product. See `sums_apart`.
+        #: The accumulators that persist across iterations, by matmul. See `has_own_accumulator`.
         self.running: dict[Node, Opaque | ThinProduct] = {}
 
     def is_asynchronous(self, node: Node) -> bool:
-        """Whether this is a product that uses `wgmma`."""
+        """Whether this is a matmul that uses `wgmma`."""
         tiles = self._tiles
         return node.op == "dot" and by_warpgroups(node, tiles.tiling, tiles.threads.count, self._lowering.properties)
 
     def sums_apart(self, node: Node) -> bool:
-        """Whether this is a product whose sums can only be reached through shared memory."""
+        """Whether this is a matmul whose accumulator can be read only through shared memory."""
         unit = node.attr if node.op == "dot" else None
         opaque = isinstance(unit, MatrixInstruction) and not has_fragments(unit, self._lowering.properties)
         return opaque or isinstance(unit, Thin)
 
     def apart(self, node: Node) -> Opaque | ThinProduct:
-        """New sums for such a product."""
+        """A new accumulator for such a matmul."""
         return thin_product(self._tiles, node) if isinstance(node.attr, Thin) else Opaque(self._tiles, node)
 
     def variable_of(self, dot: Node) -> Node | None:
-        """The variable in whose own registers a product can leave its result."""
+        """The variable whose registers can serve as a matmul's accumulator."""
         update, homes = updated_by(dot, self._lowering.analysis), self._tiles.layouts.homes
         return update.args[0] if update and homes[update.args[0]] == homes[dot] else None
 
     def continues(self, dot: Node) -> bool:
-        """Whether a product only adds to a variable: `v = a @ b + v`, with no other use of either value."""
+        """Whether a matmul only accumulates: `v = a @ b + v`, with no other use of either value."""
         addend, analysis = dot.args[-1], self._lowering.analysis
         own = len(dot.args) == 3 and addend.op == "get" and addend.args[0] is self.variable_of(dot)
         return own and analysis.users[addend] == [dot] and addend not in map(viewed, dot.args[:2])
 
     def may_outlast(self, dot: Node, loop: Node, copied: Sequence[Node]) -> bool:
-        """Whether a product may still run as the next iteration starts: nothing that it reads is written then."""
+        """Whether a matmul may stay in flight into the next iteration, because nothing overwrites its inputs."""
         analysis, a = self._lowering.analysis, Operand(self._tiles, dot, 0)
         bases = [viewed(arg) for arg in dot.args[:2]]
         bases = bases[a.in_registers(a.layout(dot.attr.a_layout)) :]
@@ -86,7 +86,7 @@ class Products:
         )
 
     def dot(self, node: Node) -> None:
-        """Lower one."""
+        """Lower one `dot`."""
         tiles, unit = self._tiles, node.attr
         for operand in node.args[:2]:
             tiles.ready(operand)
@@ -97,7 +97,7 @@ class Products:
             return
         if isinstance(unit, str):
             self._lowering.note(f"{what}: register tiles, and no tensor cores: {unit}")
-            # Summing each step apart is more accurate, but takes a second set of registers.
+            # A fresh accumulator for each step is more accurate, but doubles the registers.
             in_place = len(tiles.box(node).keys(tiles.layouts.homes[node])) > _SUMMED_APART
             self._finish(node, self._by_threads(node, a, b, self._addend(node) if in_place else {}), added=in_place)
             return
@@ -133,7 +133,7 @@ class Products:
         return registers
 
     def _will_read(self, dot: Node, buffers: Sequence[Buffer]) -> None:
-        """The operands are written. The next iteration's reads start now, so that the product hides them."""
+        """Once the operands are stored, start the next iteration's loads, so that the matmul hides their latency."""
         touch(reads=[buffer.region for buffer in buffers])
         if self._lowering.analysis.parent[dot].op == "for":
             self._tiles.catch_up()
@@ -166,7 +166,7 @@ class Products:
         return {key: get(total) for key, total in sums.items()}
 
     def _corners(self, node: Node, keys: Sequence[int], rows: int, columns: int) -> list[tuple[int, int]]:
-        """Where each instruction's part of a thread's result starts."""
+        """The first position of each MMA's part of a thread's result."""
         box = self._tiles.box(node)
         places = ((box.coordinate(key, 0), box.coordinate(key, 1)) for key in keys)
         return [(row, column) for row, column in places if not row % rows and not column % columns]
@@ -195,14 +195,14 @@ class Products:
             range(0, a.box.reach[1], unit.k),
             [each.region for each in (left, right) if isinstance(each, Buffer)],
         )
-        # An operand that threads make from memory goes in batches, so that they make one while the last is multiplied.
+        # A decoded operand goes in batches, so that threads decode one while `wgmma` multiplies the previous one.
         streams = held and is_held(node, tiles.tiling, self._lowering.properties)
         size = min(_BATCH, -(-len(depths) // 2)) if streams else len(depths)
         touch(reads=regions)
         for start in range(0, len(depths), size):
             if start == size:  # this frees a stage. With more waits than that, ptxas runs the batches one by one
                 self._flights.land(self._flights.pending[:-1].__contains__)
-            elif held and size == len(depths):  # the iteration before may still be reading its words
+            elif held and size == len(depths):  # the previous iteration's `wgmma` may still be reading these registers
                 self._flights.free(sums)
             steps = []
             for k, (row, columns) in itertools.product(depths[start : start + size], rows.items()):
@@ -230,7 +230,7 @@ class Products:
         return f"wgmma m64n{width}k{unit.k}, with its left operand in {'registers' if held else 'shared memory'}"
 
     def _accumulators(self, node: Node) -> dict[int, Node]:
-        """The registers that a `wgmma` adds to, holding its addend. They are read when the result is first used."""
+        """A `wgmma`'s accumulator registers, initialised with the addend. They are read at the result's first use."""
         tiles, variables, variable = self._tiles, self._variables, self.variable_of(node)
         if variable is None:
             sums = self._registers(node, self._addend(node))
@@ -256,7 +256,7 @@ class Products:
     def _descriptor(
         self, operand: Operand, buffer: Buffer, first: int
     ) -> tuple[list[Node], tuple[int, bool, int, int]]:
-        """An operand's place, and its part of the instruction's attr, for the element at `first`."""
+        """An operand's shared-memory offset and descriptor fields, for the element at `first`."""
         major, size = operand.major(buffer), operand.node.dtype.itemsize
         warpgroups = Linear((*[0] * 7, *operand.following[7:]))
         panel = buffer.swizzle * operand.box.sizes[1 - major]

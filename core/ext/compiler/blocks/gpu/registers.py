@@ -1,4 +1,4 @@
-"""Tiles in registers: what a thread holds, and the words in which that moves."""
+"""Tiles in registers: each thread's elements, and how they pack into 32-bit words."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Held(NamedTuple):
 
 @attrs.define
 class Pools:
-    """What all the block programs in one kernel share."""
+    """The resources that all the block programs in one kernel share."""
 
     #: The shared array of each dtype, and the number of each tensor map.
     arrays: dict[DType, Node] = attrs.Factory(dict)
@@ -38,7 +38,7 @@ class Pools:
 
 
 class Threads:
-    """A group's threads. What depends on nothing but a thread's index is computed once, in `prologue`."""
+    """A group's threads. Values that depend only on the thread index are computed once, in `prologue`."""
 
     def __init__(self, count: int, index: DType, properties: Properties, pools: Pools) -> None:
         self.count, self.index, self.properties, self.pools = count, index, properties, pools
@@ -52,14 +52,14 @@ class Threads:
         self._unpacked: dict[Node, tuple[Node, int]] = {}
 
     def of(self, linear: Linear) -> Node:
-        """A map's image of this thread's index."""
+        """Apply a linear map to this thread's index."""
         if linear not in self._images:
             with into(self.prologue):
                 self._images[linear] = linear.emit(self.id)
         return self._images[linear]
 
     def weighted(self, weights: tuple[int, ...]) -> Node:
-        """The sum of the weights of the bits that this thread's index has."""
+        """The sum of one weight for each set bit of this thread's index."""
         if weights not in self._sums:
             with into(self.prologue):
                 terms = ((self.id >> k & 1) * weight for k, weight in enumerate(weights) if weight)
@@ -71,7 +71,7 @@ class Threads:
         return (self.id & mask).ne(0)
 
     def uniform(self, value: Node) -> Node:
-        """A value that a subgroup's lanes share, in a form that shows it. It can then live in a scalar register."""
+        """Mark a value as uniform across the subgroup, so that it can live in a scalar register."""
         return emit("shuffle", value, const(0, dtypes.int32), dtype=value.dtype)
 
     @functools.cached_property

@@ -21,13 +21,13 @@ SWIZZLE_ALIGNMENT = 256  # words; swizzles that hardware applies go by the bits 
 
 
 class Region:
-    """Some shared memory. `placement` gives it its place, and the barriers that its uses need."""
+    """An allocation of shared memory. `placement` assigns its offset, and the barriers between its uses."""
 
     def __init__(self, dtype: DType, length: int, index: DType, alignment: int = 0) -> None:
         self.memory = Node("shared", dtype, attr=length)
         self.view = Node("view", dtype, args=(self.memory, *(const(n, index) for n in (0, length, 1))), attr=False)
         self.alignment = alignment or 16 // dtype.itemsize
-        #: Whether each write goes to the half that the one before did not, and is read before the next.
+        #: Whether it is double-buffered: writes alternate between halves, and each is read before the next.
         self.alternates = False
 
 
@@ -37,10 +37,9 @@ def touch(
     claims: Iterable[object] = (),
     holds: Iterable[object] = (),
 ) -> None:
-    """Say, in control flow that the whole group shares, which regions and buffers the next accesses go to.
+    """Declare the regions and buffers that the next accesses use. Control flow must be uniform here.
 
-    A claim is a write that has synchronisation of its own, but must wait for earlier accesses. A hold is no
-    access, and only keeps a region's memory from others.
+    A claim is a write that synchronises itself, but must follow earlier accesses. A hold only keeps a region live.
     """
     emit("touch", attr=(tuple(reads), tuple(writes), tuple(claims), tuple(holds)))
 
@@ -50,7 +49,7 @@ class Buffer:
 
     def __init__(self, threads: Threads, dtype: DType, address: Linear, per_word: int, copies: int = 1) -> None:
         self.threads, self.dtype, self.address, self.per_word = threads, dtype, address, per_word
-        #: The words of one copy, and where the present one starts.
+        #: The size of one stage in words, and the offset of the current stage.
         self.words = max((1 << address.span.bit_length()) // per_word, 1)
         self.start = const(0, threads.index)
         #: For the layout that TMA writes and `wgmma` reads, the bytes in a row of one panel.
@@ -59,9 +58,9 @@ class Buffer:
 
     @classmethod
     def panels(cls, threads: Threads, dtype: DType, box: Box, major: int, copies: int = 1) -> Buffer:
-        """A matrix in panels of up to 128 bytes a row, whose 16-byte chunks are swizzled by the row.
+        """A matrix in panels of up to 128 bytes per row. Its 16-byte chunks are swizzled by the row.
 
-        A vector lies as it is.
+        A vector is not swizzled.
         """
         if len(box.sizes) == 1:
             buffer = cls(threads, dtype, Linear(box.bits(0)), 4 // dtype.itemsize)
@@ -80,7 +79,7 @@ class Buffer:
 
     @classmethod
     def between(cls, threads: Threads, dtype: DType, order: Sequence[int], layouts: Sequence[Linear]) -> Buffer:
-        """Some bits of a tile, lowest address first, swizzled for the fewest bank conflicts in these layouts."""
+        """A buffer for some index bits of a tile, lowest first, swizzled against bank conflicts in these layouts."""
         runs = [next((k for k, bit in enumerate(order) if bit & layout.span), len(order)) for layout in layouts]
         packed = log2(4 // dtype.itemsize) if dtype.bits < 32 and min(runs) >= log2(4 // dtype.itemsize) else 0
         wide = dtype.bits == 64
@@ -108,13 +107,13 @@ class Buffer:
         return twin
 
     def at(self, copy_number: Node) -> Buffer:
-        """One of the copies."""
+        """One stage of the buffer."""
         twin = copy.copy(self)
         twin.start = copy_number * self.words
         return twin
 
     def alternated(self) -> Buffer:
-        """One of two copies: the other one each time that this code runs."""
+        """One of two stages, alternating each time that this code runs."""
         old, index = self.region, self.threads.index
         self.words = old.memory.attr + -old.memory.attr % old.alignment
         self.region = Region(old.memory.dtype, 2 * self.words, index, old.alignment)
@@ -125,14 +124,14 @@ class Buffer:
         return self.at(half)
 
     def offset(self, threads: Linear, key: int, moved: tuple[Linear, Node] | None = None) -> Node:
-        """The word that holds a thread's element. `moved` is a run-time number, and its map to more of the position."""
+        """The offset of the word that holds a thread's element. `moved` adds a run-time index, through a linear map."""
         own, fixed, shift = threads.then(self.address), self.address(key), log2(self.per_word)
         further = moved[0].then(self.address) if moved else Linear()
         mixed = fixed & (own.span | further.span)
         base = self.threads.of(Linear(image >> shift for image in own))
         if moved:
             base ^= Linear(image >> shift for image in further).emit(moved[1])
-        # What is only added can become part of the instruction.
+        # A constant that is added, not XORed, becomes the instruction's immediate offset.
         return (base ^ mixed >> shift) + self.start + ((fixed ^ mixed) >> shift)
 
     def _run(self, threads: Linear, keys: int) -> list[int]:
@@ -150,7 +149,7 @@ class Buffer:
         return found
 
     def write(self, held: Held, base: int = 0) -> None:
-        """Store the part of a tile that has the bits `base`, with zeros for elements that are never real."""
+        """Store the part of a tile that has the index bits `base`. Elements that are always padding become zeros."""
         free = sum(1 << k for k, image in enumerate(self.address) if image) & ~held.threads.span
         run, zero = self._run(held.threads, free), const(0, self.dtype)
         with if_(~self.threads.has(held.threads.idle)) if held.threads.idle else nullcontext():
@@ -180,7 +179,7 @@ class Buffer:
 
 
 def weights_of(box: Box, strides: Sequence[int]) -> Linear:
-    """The addresses of a `Matrix` with these strides."""
+    """The offset of each index bit, for a `Matrix` with these strides."""
     return Linear(stride << k for size, stride in zip(box.sizes[::-1], strides[::-1]) for k in range(log2(size)))
 
 
@@ -210,7 +209,7 @@ class Matrix(Buffer):
 
 
 def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
-    """A tile in another layout: by choosing among a thread's own registers, by shuffles, or through shared memory."""
+    """Convert a tile's layout: by selecting among a thread's registers, by shuffles, or through shared memory."""
     source, zero = held.threads, const(0, held.dtype)
     if needs_no_exchange(source, target):
         values = held.values
@@ -244,7 +243,7 @@ def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int])
 
 
 def swaps(threads: Threads, source: Linear, target: Linear) -> list[tuple[int, int, int]]:
-    """The bit of a lane's index, with its old and its new image, if one or two such trade places with registers."""
+    """The lane bits that trade places with register bits, each with its old and new image, if there are one or two."""
     found = [(1 << k, old, new) for k, (old, new) in enumerate(zip(source, target)) if old != new]
     simple = all(
         not bit >> threads.lane_bits

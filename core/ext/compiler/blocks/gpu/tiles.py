@@ -1,7 +1,7 @@
-"""Where each tile is, and how to get it in the layout that an instruction wants.
+"""Tracks where each tile's value is, and produces it in the layout that an instruction needs.
 
-A tile is computed only when asked for, in the layout asked for, but its code goes to a slot at its own place in the
-program. So a load stays ahead of the work that hides it, and what a loop does not change stays outside the loop.
+A tile is computed lazily, in the requested layout, but its code is inserted at its original place in the program. So a
+load stays ahead of the work that hides its latency, and loop-invariant code stays outside the loop.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _SECTOR_BYTES = 32
 
 
 def _unless_padding(real: Node, value: Node, filler: float) -> Node:
-    """Choosing before a rounding lets one instruction still round two values."""
+    """Mask before a cast, so that one instruction can still round two values."""
     if value.op == "cast" and value.dtype.is_narrow_float and value.args[0].dtype.is_float:
         return cast(where(real, value.args[0], filler), value.dtype)
     return where(real, value, filler)
@@ -47,7 +47,7 @@ class Entry:
     held: dict[Linear, Held] = attrs.Factory(dict)
     #: Where an asynchronous copy has put it.
     copied: Buffer | None = None
-    #: Where it has been written for products, by what they asked for.
+    #: Its shared-memory copies for matmuls, by the form that each asked for.
     staged: dict[object, Buffer] = attrs.Factory(dict)
 
 
@@ -62,20 +62,20 @@ class Tiles:
         self.deferred: dict[Node, Callable[[], None]] = {}
         #: The `select`s whose condition is known for the whole tile.
         self.assumed: dict[Node, bool] = {}
-        #: For the loads whose reads are made an iteration early, what does that. See `fetched`.
+        #: The prefetcher of each load that is read one iteration early. See `fetched`.
         self.early: dict[Node, Callable[..., Any]] = {}
-        #: The operands that go to two buffers in turn, and the regions that the present iteration has put operands in.
+        #: The double-buffered operands, and the regions that hold the current iteration's operands.
         self.alternating: set[Node] = set()
         self.staged: list[Region] = []
         self._postponed: Block = []
         self._postponing = False
 
     def box(self, node: Node) -> Box:
-        """The bits of a node's tile."""
+        """The index bits of a node's tile."""
         return self.tiling.box(shape_of(node))
 
     def define(self, node: Node, held: Held | None = None, copied: Buffer | None = None) -> None:
-        """Make the cursor the place of a node's code."""
+        """Reserve the cursor's position for a node's code."""
         self.entries[node] = Entry(slot(), {held.threads: held} if held else {}, copied)
 
     def ready(self, node: Node) -> None:
@@ -94,7 +94,7 @@ class Tiles:
             yield entry
 
     def positions(self, view: Node) -> Linear:
-        """From an element's position in a view to its position in what the view shows."""
+        """Maps an element's position in a view to its position in the viewed tile."""
         found = self.box(view).onto(self.box(view), range(len(shape_of(view))))
         while is_view(view):
             if view.op == "arrange":
@@ -179,7 +179,7 @@ class Tiles:
         return Held(held.threads, values)
 
     def unbounded(self, access: Node) -> list[int]:
-        """The axes along which an access's padding may lie inside its tensor."""
+        """The axes along which an access's padding may lie inside its tensor, and so needs a mask."""
         box, spans = self.box(access), self.lowering.spans
         padded = (axis for axis, dim in enumerate(shape_of(access)) if spans[dim].least < box.sizes[axis])
         return [axis for axis in padded if not self.lowering.ends_with_tensor(access, axis)]
@@ -195,12 +195,12 @@ class Tiles:
     # Global memory
 
     def fetched(self, load: Node, layout: Linear, read: Callable[[], T]) -> T:
-        """What a function gives that emits a load's accesses. It may be called for other iterations too."""
+        """Call a function that emits a load's accesses. A prefetcher may call it for other iterations too."""
         return self.early[load](load, layout, read) if load in self.early else read()
 
     @contextmanager
     def postponing(self) -> Iterator[None]:
-        """A context whose reads for the next iteration wait for `catch_up`, when their registers are free again."""
+        """A context that holds the next iteration's reads back until `catch_up`, when their registers are free."""
         outer, self._postponing = self._postponing, True
         yield
         self._postponing = outer
@@ -215,7 +215,7 @@ class Tiles:
         self._postponed.clear()
 
     def vectors(self, access: Node, layout: Linear, width: int) -> Iterator[tuple[list[int], list[Node]]]:
-        """Each of a thread's vectors of an access: its elements' keys, and the index of the first."""
+        """For each vector of a thread's access: its elements' keys, and its first element's index."""
         box, axis = self.box(access), self.tiling.pattern(access).axis or 0
         run = subsets(box.bits(axis)[: width.bit_length() - 1])
         index = [self.held(arg, layout, box).values for arg in access.args[access.op != "load" :]]
@@ -224,7 +224,7 @@ class Tiles:
                 yield [first | key for key in run], [values[first] for values in index]
 
     def real(self, access: Node, layout: Linear, key: int, axes: Sequence[int]) -> Node | None:
-        """Whether an element of an access is no padding along these axes; None if that is certain."""
+        """Whether an element of an access is valid, not padding, along these axes; None if it always is."""
         tests = [test for axis in axes if (test := self.inside(shape_of(access), layout, key, axis))]
         return functools.reduce(Node.__and__, tests) if tests else None
 

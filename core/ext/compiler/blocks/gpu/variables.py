@@ -1,4 +1,4 @@
-"""Tile variables, and the asynchronous products that may still be writing them."""
+"""Tile variables, and the `wgmma` instructions in flight that write them."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from ext.compiler.ir import Node
 
 @attrs.define(eq=False)
 class Flight:
-    """One committed batch of `wgmma` that has not been waited for."""
+    """One committed group of `wgmma` instructions that has not been waited for."""
 
     registers: Collection[Node]
     reads: Collection[Region]
-    #: What to do once it has landed.
+    #: What to do once it has completed.
     then: list[Callable[[], None]] = attrs.Factory(list)
 
 
 class Flights:
-    """Batches land in the order in which they started."""
+    """The groups in flight. They complete in the order in which they were committed."""
 
     def __init__(self) -> None:
         self.pending: list[Flight] = []
 
     def land(self, wanted: Callable[[Flight], bool] = lambda flight: True) -> None:
-        """Wait for the last batch that passes a test, and so for all before it."""
+        """Wait for the last group that passes a test, and so for all before it."""
         count = max((k + 1 for k, flight in enumerate(self.pending) if wanted(flight)), default=0)
         landed, self.pending = self.pending[:count], self.pending[count:]
         if not landed:
@@ -45,13 +45,13 @@ class Flights:
                 action()
 
     def free(self, registers: dict[int, Node]) -> None:
-        """Wait until nothing is writing these."""
+        """Wait until no `wgmma` is writing these."""
         first = next(iter(registers.values()))
         self.land(lambda flight: first in flight.registers)
 
 
 class Variables:
-    """A variable is a thread variable for each key of its home. An array of tiles is a local array."""
+    """A tile variable becomes one thread variable per register of its home. An array of tiles becomes a local array."""
 
     def __init__(self, tiles: Tiles) -> None:
         self._tiles, self.flights = tiles, Flights()
@@ -77,7 +77,7 @@ class Variables:
         return {key: (position, const(k, position.dtype)) for k, key in enumerate(self._keys(node.args[0]))}
 
     def get(self, node: Node) -> None:
-        """Lower a `get`. The reading waits for the first use, so that a product may run on until then."""
+        """Lower a `get`. The read is deferred to its first use, so that a `wgmma` can stay in flight until then."""
         variable, tiles = node.args[0], self._tiles
 
         def read() -> None:
@@ -93,12 +93,12 @@ class Variables:
         self._unread[variable].append(node)
 
     def will_change(self, variable: Node) -> None:
-        """Read the variable for every `get` so far."""
+        """Before a write, do the deferred reads of the variable."""
         for node in self._unread.pop(variable, ()):
             self._tiles.ready(node)
 
     def set(self, variable: Node, value: Node, node: Node | None = None) -> None:
-        """Give a variable a value. For an array, `node` is the `set`, which says where."""
+        """Assign to a variable. For an array, `node` is the `set`, which holds the index."""
         self.will_change(variable)
         values = self._tiles.held(value, self._tiles.layouts.homes[variable]).values
         if node and variable in self._arrays:
