@@ -18,8 +18,8 @@ from torch.nn import functional
 
 import ext
 from ext import nn, quant
-from ext.kernels.factors import factor_of
 from ext.kernels.matmul import multiply_into
+from ext.kernels.matmul_operands import operand_of
 
 DRAWS = int(os.environ.get("DRAWS", 12))
 CACHE_BYTES = 120 << 20
@@ -80,7 +80,7 @@ def replayed(ours, own_sets, theirs, sets, device="cuda", calls=4):
 def own_linear(x, w, bias=None):
     """`nn.linear` through the kernel language, which eager calls leave to a library."""
     out = ext.empty((x.shape[0], w.shape[0]), dtype=x.dtype, device=x.device)
-    multiply_into(out, factor_of(x), factor_of(w), x.dtype, bias)
+    multiply_into(out, operand_of(x), operand_of(w), x.dtype, bias)
     return out
 
 

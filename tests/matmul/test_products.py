@@ -8,8 +8,8 @@ from blocks import kernels, simulated
 import ext
 from ext import lang as kl
 from ext.compiler.blocks import tile_sizes
-from ext.kernels.factors import factor_of
 from ext.kernels.matmul import multiply_into
+from ext.kernels.matmul_operands import operand_of
 from ext.ops.products import product_into
 from ext.quant import dequantize, quantize
 
@@ -63,7 +63,7 @@ def test_every_candidate_gives_the_same_product(target, scheme):
     device, x, w = simulated.device(target), whole((20, 544), ext.float16), whole((70, 544), ext.float16, 1)
     w[:, ::32] = 7  # so that each scale is 1
     weights, bias = ext.asarray(w, device=device), ext.asarray(whole(70, ext.float32), device=device)
-    a, b = factor_of(ext.asarray(x, device=device)), factor_of(quantize(weights, scheme) if scheme else weights)
+    a, b = operand_of(ext.asarray(x, device=device)), operand_of(quantize(weights, scheme) if scheme else weights)
     offered = tile_sizes.candidates(device.properties, ext.float16, 1, 20, 70, a.traits, b.traits)
     for position, tiles in enumerate(dict.fromkeys(each._replace(span=0) for _, each in offered)):
         out = ext.empty((20, 70), device=device)

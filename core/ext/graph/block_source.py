@@ -15,7 +15,7 @@ from ext.graph.expressions import Gathered, Load, Number, Recipe, Reduced, Resul
 from ext.graph.groups import Structure, size_of
 from ext.graph.launches import kernel_name
 from ext.graph.steps import Grouped, Launched, Place
-from ext.kernels import folds
+from ext.kernels import reducers
 from ext.kernels.sizing import running_dtype
 from ext.lang.blocks import tiles
 from ext.lang.blocks.specialise import Blocks
@@ -177,7 +177,7 @@ class _Writer:
     def _reduced(self, value: Reduced, indices: Mapping[int, _Index], depth: int) -> str:
         fold, structure = value.fold, self._structure
         wider = value.source.is_float and value.dtype.is_float and value.source.bits > value.dtype.bits
-        running = running_dtype(value.source if wider or fold in folds.POSITIONS else value.dtype)
+        running = running_dtype(value.source if wider or fold in reducers.POSITIONS else value.dtype)
         if value in structure.stepped and self._group.shape[value.axes[0]] <= _MOST_UNROLLED:
             total = self._unrolled(value, indices, depth, running)
         elif value in structure.stepped or value in structure.pieced:
@@ -185,7 +185,7 @@ class _Writer:
         else:
             indices = {**indices, **dict.fromkeys(value.axes, _Index(":", 0))}
             tile, axes = self._terms(value, indices, running), self._positions(value, indices)
-            if fold in folds.MOMENTS:
+            if fold in reducers.MOMENTS:
                 # Distances from one of the elements keep their precision when the mean is far larger than the spread.
                 for centre in ("max", "mean"):
                     tile = self._define(f"{tile} - {tile}.{centre}(axis={axes}, keepdims=True)", depth)
@@ -200,7 +200,7 @@ class _Writer:
         )
 
     def _terms(self, value: Reduced, indices: Mapping[int, _Index], running: DType) -> str:
-        own = self._value(value.value, indices) + " != 0" * (value.fold in folds.TRUTHS)
+        own = self._value(value.value, indices) + " != 0" * (value.fold in reducers.TRUTHS)
         depth = max(indices[k].depth for k in self._structure.free[value.value])
         return self._define(f"kl.cast({own}, {self._constant(running)})", depth)
 
@@ -215,7 +215,7 @@ class _Writer:
         steps = ({**indices, axis: _Index(str(k), 0, False)} for k in range(self._group.shape[axis]))
         total, *others = (self._terms(value, each, running) for each in steps)
         for terms in others:
-            total = self._define(f"folds.join({value.fold!r}, ({total},), ({terms},))[0]", depth)
+            total = self._define(f"reducers.join({value.fold!r}, ({total},), ({terms},))[0]", depth)
         return total
 
     def _looped(self, value: Reduced, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
@@ -223,9 +223,9 @@ class _Writer:
         (axis,), fold, pieced = value.axes, value.fold, value in self._structure.pieced
         outer = [(k, indices[k]) for k in sorted(self._structure.free[value]) if indices[k].is_tiled]
         shape = "".join(f"{self._extent(k) if own.text == ':' else own.text}, " for k, own in outer)
-        neutral = self._constant(folds.neutral(fold, running))
+        neutral = self._constant(reducers.neutral(fold, running))
         state = [self._define(f"kl.full(({shape}), {neutral}, {self._constant(running)})", depth)]
-        if fold in folds.POSITIONS:
+        if fold in reducers.POSITIONS:
             state.append(self._define(f"kl.zeros(({shape}), {self._constant(value.dtype)})", depth))
         # The loop stands where its result can first be known, so the blocks inside that one are out of its sight.
         index, hidden = _Index(f"k{self._count}", depth + 1, pieced), self._blocks[depth + 1 :]
@@ -236,7 +236,7 @@ class _Writer:
             self._pieces.append(index.text)
             along = f"(axis={self._positions(value, inner)})"
             parts = [f"{terms}.{_METHODS.get(fold, fold.removeprefix('arg'))}{along}"]
-            if fold in folds.POSITIONS:
+            if fold in reducers.POSITIONS:
                 # Finding the extreme again takes half the instructions of carrying its position through the reduction.
                 best = self._define(f"{parts[0].removesuffix(')')}, keepdims=True)", index.depth)
                 own = self._widened(f"{index.text}.index", frozenset([axis]), self._structure.free[value.value], inner)
@@ -246,7 +246,7 @@ class _Writer:
                     f"kl.cast({found}, {self._constant(value.dtype)})",
                 ]
         listed = "".join(f"{each}, " for each in state)
-        body.append(f"{listed}= folds.join({fold!r}, ({listed}), ({', '.join(parts)},))")
+        body.append(f"{listed}= reducers.join({fold!r}, ({listed}), ({', '.join(parts)},))")
         self._blocks[depth + 1 :] = hidden
         self._blocks[depth].append(f"for {index.text} in {'kl.tiles' if pieced else 'range'}({self._extent(axis)}):")
         self._blocks[depth] += (f"    {line}" for line in body)

@@ -52,7 +52,7 @@ class Result(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Reduced:
-    """One of `ext.kernels.folds` along some axes of a group, rounded to a dtype. `source` is that of its elements."""
+    """A reduction along some axes of a group, rounded to a dtype. `source` is that of its elements."""
 
     fold: str
     value: Value

@@ -15,7 +15,7 @@ import attrs
 from ext.graph.expressions import Applied, Gathered, Load, Reduced, Value, free_axes, functions, in_order, substituted
 from ext.graph.schedule import Schedule
 from ext.graph.steps import Folded, Grouped, Place, PointwiseStep, Step, Taken
-from ext.kernels import folds
+from ext.kernels import reducers
 
 _MOST_FUNCTIONS, _MOST_TENSORS, _MOST_WHOLE_AXES = 96, 24, 3
 _SMALL = 1 << 14  # elements, which one block handles in about the time of a launch
@@ -150,7 +150,7 @@ def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int
     outputs = (*kept, *zip((place for place, _ in target.outputs), values))
     names, members = (*producer.names, *consumer.names), (*producer.members, *consumer.members)
     both = Grouped(consumer.device, outputs, names, members)
-    if any(len(each.axes) > 1 and each.fold in folds.POSITIONS for each in both.reductions):
+    if any(len(each.axes) > 1 and each.fold in reducers.POSITIONS for each in both.reductions):
         return "the positions of an extreme would run over several axes"  # merging those could change their order
     if (
         both.reads & both.writes
@@ -183,11 +183,13 @@ class Structure(NamedTuple):
         free = free_axes(group.values)
         spans = [*(free[each] for each in group.reductions), *(place.axes for place, _ in group.outputs)]
         stepped, pieced = set[Reduced](), set[Reduced]()
-        for each in (each for each in group.reductions if len(each.axes) == 1 and each.fold not in folds.MOMENTS):
+        for each in (each for each in group.reductions if len(each.axes) == 1 and each.fold not in reducers.MOMENTS):
             inside = in_order([each.value])
             if any(item in stepped | pieced and each.axes[0] in free[item] for item in inside):
                 pieced.add(each)
-            elif len(free[each]) > 1 and each.fold not in folds.POSITIONS and group.shape[each.axes[0]] <= _MOST_STEPS:
+            elif (
+                len(free[each]) > 1 and each.fold not in reducers.POSITIONS and group.shape[each.axes[0]] <= _MOST_STEPS
+            ):
                 loads = (item for item in inside if isinstance(item, Load | Reduced | Gathered))
                 if all(isinstance(item, Load) and not free[item] >= free[each] for item in loads):
                     stepped.add(each)

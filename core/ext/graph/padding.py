@@ -14,7 +14,7 @@ from ext.graph import reindexing
 from ext.graph.rehearsal import is_library_product
 from ext.graph.schedule import Schedule
 from ext.graph.steps import Folded, Launched, Place, PointwiseStep, Slot, Step
-from ext.kernels import folds
+from ext.kernels import reducers
 from ext.lang.parameters import Group
 from ext.lang.routines import RoutinePlan
 
@@ -56,7 +56,7 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
 def keep_rows_apart(schedule: Schedule, last: int) -> None:
     """Have a reduction walk a temporary by rows where its maker must, as over a stencil, so that the two can fuse."""
     fold = schedule.steps[last]
-    if not isinstance(fold, Folded) or fold.fold in folds.POSITIONS:
+    if not isinstance(fold, Folded) or fold.fold in reducers.POSITIONS:
         return
     work = schedule.steps.get(first := schedule.writer(slot := fold.source.slot, last))
     if not isinstance(work, PointwiseStep) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
@@ -105,7 +105,7 @@ class _Padded:
             split, (source, axes) = reindexing.splitting(self._anchor, step.source), (step.source, step.axes)
             marks = split(source._replace(strides=tuple(int(k in axes) for k in range(len(source.shape))))).strides
             if marks.count(0) > len(source.shape) - len(axes) or (
-                step.fold in folds.POSITIONS and len(marks) > len(source.shape)
+                step.fold in reducers.POSITIONS and len(marks) > len(source.shape)
             ):
                 raise _Unmovable
             return attrs.evolve(

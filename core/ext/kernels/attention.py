@@ -160,24 +160,24 @@ def forward(
         job, g = _job(b, q, k, lengths, (scale, before, after, mask, cells, variant)), h // (q.shape[2] // k.shape[2])
         query, unit = q[b, m, h, :].astype(variant.factor), _unit(job)
 
-        def absorb(state: Any, start: Any, stop: Any) -> Any:
-            top, total, acc = state
+        def softmax_step(state: Any, start: Any, stop: Any) -> Any:
+            row_max, total, acc = state
             for n in kl.tiles(start, stop):
                 s = _logits(query @ k[b, n, g, :].astype(variant.factor).T, job, h, m, n, True)
-                new = kl.maximum(top, s.max(axis=1) * unit)
+                new = kl.maximum(row_max, s.max(axis=1) * unit)
                 base = kl.where(new == -math.inf, 0, new)
-                p, fade = _power(kl.fma(s, unit, -base[:, None]), job), _power(top - base, job)
-                top, total = new, total * fade + p.sum(axis=1)
+                p, fade = _power(kl.fma(s, unit, -base[:, None]), job), _power(row_max - base, job)
+                row_max, total = new, total * fade + p.sum(axis=1)
                 acc = acc * fade[:, None] + p.astype(variant.factor) @ v[b, n, g, :].astype(variant.factor)
-            return top, total, acc
+            return row_max, total, acc
 
         state = kl.full((m,), -math.inf), kl.zeros((m,)), kl.zeros((m, v.shape[3]))
         first, last = _band(m.start + job.shift, m.stop + job.shift, before, after, job.length)
-        top, total, acc = _over_runs(absorb, state, job, h, m, first, last, True)
+        row_max, total, acc = _over_runs(softmax_step, state, job, h, m, first, last, True)
         out[b, m, h, :] = acc * kl.where(total == 0, 0, 1 / total)[:, None]
         if logsumexp is not None:
             log = kl.log2(total) if variant.late_scale else kl.log2(total) / _LOG2_E
-            logsumexp[b, h, m] = kl.where(total == 0, math.inf, top + log)
+            logsumexp[b, h, m] = kl.where(total == 0, math.inf, row_max + log)
 
 
 @kl.func
@@ -218,13 +218,13 @@ def backward_queries(
     for b, h, m in kl.grid(range(q.shape[0]), range(q.shape[2]), kl.tiles(q.shape[1])):
         job, g = _job(b, q, k, lengths, (scale, before, after, mask, cells, variant)), h // (q.shape[2] // k.shape[2])
         query, own = q[b, m, h, :].astype(variant.factor), grad[b, m, h, :].astype(variant.factor)
-        sizes, means = logsumexp[b, h, m][:, None], dots[b, h, m][:, None]
+        lse, means = logsumexp[b, h, m][:, None], dots[b, h, m][:, None]
 
-        def absorb(acc: Any, start: Any, stop: Any) -> Any:
+        def softmax_step(acc: Any, start: Any, stop: Any) -> Any:
             for n in kl.tiles(start, stop):
                 keys = k[b, n, g, :].astype(variant.factor)
                 s, dp = query @ keys.T, own @ v[b, n, g, :].astype(variant.factor).T
-                ds = _power(kl.fma(_logits(s, job, h, m, n, True), _unit(job), -sizes), job) * (dp - means)
+                ds = _power(kl.fma(_logits(s, job, h, m, n, True), _unit(job), -lse), job) * (dp - means)
                 if dmask is not None:
                     at = [each % extent for each, extent in zip((b, h, m.index[:, None], n.index), dmask.shape)]
                     kl.atomic_add(dmask, at, ds)
@@ -232,7 +232,7 @@ def backward_queries(
             return acc
 
         first, last = _band(m.start + job.shift, m.stop + job.shift, before, after, job.length)
-        dq[b, m, h, :] = _over_runs(absorb, kl.zeros((m, q.shape[3])), job, h, m, first, last, True) * scale
+        dq[b, m, h, :] = _over_runs(softmax_step, kl.zeros((m, q.shape[3])), job, h, m, first, last, True) * scale
 
 
 @kl.func
@@ -244,7 +244,7 @@ def _key_gradients(job: Any, g: Any, n: Any, given: Any, dq: Any, dk: Any, dv: A
     first, last = _band(n.start - job.shift, n.stop - job.shift, job.after, job.before, q.shape[1])
     for h in range(g * sharing, (g + 1) * sharing):
 
-        def absorb(state: Any, start: Any, stop: Any) -> Any:
+        def softmax_step(state: Any, start: Any, stop: Any) -> Any:
             for_keys, for_values = state
             for m in kl.tiles(start, stop):
                 query, own = q[b, m, h, :].astype(factor), grad[b, m, h, :].astype(factor)
@@ -257,7 +257,7 @@ def _key_gradients(job: Any, g: Any, n: Any, given: Any, dq: Any, dk: Any, dv: A
                     dq[b, m, h, :] += ds.T @ keys * job.scale
             return for_keys, for_values
 
-        state = _over_runs(absorb, state, job, h, n, first, last if n.start < job.length else 0, False)
+        state = _over_runs(softmax_step, state, job, h, n, first, last if n.start < job.length else 0, False)
     real = n.index[:, None] < job.length
     dk[b, n, g, :], dv[b, n, g, :] = kl.where(real, state[0] * job.scale, 0), kl.where(real, state[1], 0)
 
@@ -298,7 +298,7 @@ def backward_keys(
 
 
 @kl.block
-def spoil_unplaced(table: kl.In, lengths: kl.In, pages: int, page: int, window: int, out: kl.InOut) -> None:
+def nan_if_unmapped(table: kl.In, lengths: kl.In, pages: int, page: int, window: int, out: kl.InOut) -> None:
     """Write NaN for each query that attends to a token whose page is missing from the pool or the page table."""
     for b, m in kl.grid(range(out.shape[0]), kl.tiles(out.shape[1], size=64)):
         length = lengths[b]

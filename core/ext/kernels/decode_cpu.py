@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from ext import lang as kl
-from ext.kernels.decode import finite, split_of, unplaced
+from ext.kernels.decode import finite, split_of, unmapped
 from ext.kernels.lanes import picked, prefetch, totals_of, vector_at
 
 _TOKENS, _PREFETCHED = 32, 16  # taken at a time, and asked for ahead
@@ -89,7 +89,7 @@ def attend(
                     total = kl.fma(weights[j], vector_at(held, (j, c), width), total)
                 sums[g, c] = total
 
-    lost = unplaced(keys, table, lengths[b], b, pages, start, end, 1)
+    lost = unmapped(keys, table, lengths[b], b, pages, start, end, 1)
     for g in range(shape.heads):
         share = kl.where(lost > 0, math.nan, kl.where(totals[g] == 0, 0, 1 / totals[g]))
         if sizes is not None:

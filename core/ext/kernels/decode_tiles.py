@@ -22,7 +22,7 @@ def _attend(
     table: kl.In,
     lengths: kl.In,
     out: kl.Out,
-    sizes: kl.Out | None,
+    lse: kl.Out | None,
     pages: int,
     scale: float,
     window: int | None,
@@ -36,16 +36,16 @@ def _attend(
         page, lost = max(keys.shape[1] // max(table.shape[1], 1), 1), lengths[b] > keys.shape[1]
         for e in kl.tiles(start // page, -(-stop // page) if start < stop else 0, size=128):
             lost |= (table[b, e] >= kl.cast(pages, dtypes.uint32)).any()
-        top, total, acc = kl.full((m,), -math.inf), kl.zeros((m,)), kl.zeros((m, d))
+        row_max, total, acc = kl.full((m,), -math.inf), kl.zeros((m,)), kl.zeros((m, d))
         for n in kl.tiles(start, stop):
             s = query @ keys[b, n, h, :].T * scale
-            new = kl.maximum(top, s.max(axis=1))
-            p, fade = kl.exp2(s - finite(new)[:, None]), kl.exp2(top - finite(new))
-            top, total = new, total * fade + p.sum(axis=1)
+            new = kl.maximum(row_max, s.max(axis=1))
+            p, fade = kl.exp2(s - finite(new)[:, None]), kl.exp2(row_max - finite(new))
+            row_max, total = new, total * fade + p.sum(axis=1)
             acc = acc * fade[:, None] + p.astype(q.dtype) @ values[b, n, h, :]
         out[b, t, h, m, split, :] = acc * kl.where(lost, math.nan, kl.where(total == 0, 0, 1 / total))[:, None]
-        if sizes is not None:
-            sizes[b, t, h, m, split] = top + kl.log2(total)
+        if lse is not None:
+            lse[b, t, h, m, split] = row_max + kl.log2(total)
 
 
 def serves(q: DispatchTensor, *pools: DispatchTensor) -> bool:

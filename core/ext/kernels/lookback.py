@@ -17,7 +17,7 @@ from ext import lang as kl
 from ext.compiler import Properties
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType, uint32
-from ext.kernels.folds import combine
+from ext.kernels.reducers import combine
 from ext.kernels.sizing import clear, fresh, group_threads, is_aligned
 
 _PATIENCE = 512  # polls of a total, before the fallback computes it

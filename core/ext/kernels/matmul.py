@@ -14,14 +14,14 @@ from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks import tile_sizes
-from ext.compiler.blocks.tile_sizes import Tiles
+from ext.compiler.blocks.tile_sizes import MatmulSchedule
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels.factors import Factor, aligned
+from ext.kernels.matmul_operands import MatmulOperand, aligned
 
 
-class Form(NamedTuple):
+class MatmulOptions(NamedTuple):
     """The kernel's compile-time options. A pair has one item for each operand."""
 
     #: The dtype that each operand is cast to, if any, and the accumulator's dtype.
@@ -78,7 +78,7 @@ def _product(
     bias: kl.In | None,
     out: kl.Out,
     span: int | None,
-    form: kl.Const[Form],
+    form: kl.Const[MatmulOptions],
 ) -> None:
     """With `span`, each split of k has that length, and the first axis of `out` numbers the splits."""
     depth, batch = a.shape[-2 if form.transposed[0] else -1], out.shape[:-2]
@@ -112,24 +112,29 @@ _add_parts._fusing(out=math.inf)
 
 
 @functools.lru_cache(maxsize=256)
-def scheduled(kernel: kl.BlockKernel, tiles: Tiles) -> kl.BlockKernel:
+def scheduled(kernel: kl.BlockKernel, tiles: MatmulSchedule) -> kl.BlockKernel:
     """Apply these tile sizes to a kernel whose loops are named m, n and k."""
     sizes = {"m": tiles.m, "n": tiles.n, "k": tiles.k}
     return kernel.schedule(subgroups=tiles.subgroups, stages=tiles.stages, **{k: n for k, n in sizes.items() if n})
 
 
-def form_of(a: Factor, b: Factor, dtype: DType, tiles: Tiles) -> Form:
+def options_for(a: MatmulOperand, b: MatmulOperand, dtype: DType, tiles: MatmulSchedule) -> MatmulOptions:
     """The options for multiplying two operands in a dtype."""
     total = dtypes.widened(dtype) if dtype.is_float else dtype if dtype.bits >= 32 else dtypes.int32
     few = min(tiles.m, tiles.n)
     # A GEMV applies scales to its accumulator, which is exact and faster than rounding each value.
     exact = (few <= (2 if each.scales_pairs and dtype is dtypes.bfloat16 else each.exact_rows) for each in (a, b))
     casts = (None if each.dtype is dtype or (tiles.thin and own) else dtype for each, own in zip((a, b), exact))
-    return Form(tuple(casts), total, (a.transposed, b.transposed), tiles.flipped, (a.block, b.block))  # type: ignore[arg-type]
+    return MatmulOptions(tuple(casts), total, (a.transposed, b.transposed), tiles.flipped, (a.block, b.block))  # type: ignore[arg-type]
 
 
 def multiply_into(
-    out: DispatchTensor, a: Factor, b: Factor, dtype: DType, bias: Any = None, tiles: Tiles | None = None
+    out: DispatchTensor,
+    a: MatmulOperand,
+    b: MatmulOperand,
+    dtype: DType,
+    bias: Any = None,
+    tiles: MatmulSchedule | None = None,
 ) -> None:
     """`out = a @ b.mT + bias`, for a [..., m, k] and b [..., n, k] that may be rounded to `dtype`."""
     *batch, m, n = out.shape
@@ -138,7 +143,7 @@ def multiply_into(
     properties, count = out.device.properties, math.prod(batch)
     a, b = aligned(a, n), aligned(b, m)
     tiles = tiles or tile_sizes.choose(properties, dtype, count, m, n, a.traits, b.traits)
-    form, scales = form_of(a, b, dtype, tiles), None if a.scales is None else (a.scales, b.scales)
+    form, scales = options_for(a, b, dtype, tiles), None if a.scales is None else (a.scales, b.scales)
     kernel = scheduled(_product, tiles)
     if not tiles.span:
         kernel.launch(a.source, b.source, scales, bias, out, None, form)

@@ -15,7 +15,7 @@ from ext.backend.layout import row_major
 from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels import folds
+from ext.kernels import reducers
 from ext.kernels.sizing import fresh, group_threads, is_aligned, power_of_two, running_dtype, vector_width, viewed
 from ext.lang.frontend.functions import Builtin
 
@@ -52,7 +52,7 @@ def _over_threads(fold: str, state: Any, own: Any, count: int, apart: int) -> An
         half = count >> level + 1
         if 2 * half * apart <= kl.subgroup_size():
             other = [kl.subgroup_shuffle(each, kl.subgroup_lane() + half * apart) for each in state]
-            state = folds.join(fold, state, other)
+            state = reducers.join(fold, state, other)
         else:
             if half <= own < 2 * half:
                 for cell, each in zip(cells, state):
@@ -60,7 +60,7 @@ def _over_threads(fold: str, state: Any, own: Any, count: int, apart: int) -> An
             kl.barrier()
             if own < half:
                 there = (kl.local_index() + half * apart, 0)
-                state = folds.join(fold, state, [kl.load(cell, there, width=state[0].width) for cell in cells])
+                state = reducers.join(fold, state, [kl.load(cell, there, width=state[0].width) for cell in cells])
     return state
 
 
@@ -71,7 +71,7 @@ def _fold(
     shift: kl.In | None,
     out: kl.Out,
     others: tuple[kl.Out, ...],
-    turns: int,
+    iterations: int,
     divisor: float,
     fold: kl.Const[str],
     types: kl.Const[Any],
@@ -88,16 +88,16 @@ def _fold(
     index = [kl.global_id(each) for each in range(x.ndim)]
     index = index if along else _put(index, x.ndim - 1, index[-1] * width)
     part, own = (kl.group_id(axis), kl.local_id(axis)) if threads > 1 else (index[axis], 0)
-    span = turns * (loads * threads * lanes)
+    span = iterations * (loads * threads * lanes)
     start, length = part * span + own * lanes, x.shape[axis]
     stop = part * span + min(span, length - part * span)
 
     # Small integers cannot overflow 32 bits within one thread.
     narrow = first and fold in ("add", "count") and not x.dtype.is_float and (x.dtype.bits < 32 or fold == "count")
     held: Any = (dtypes.int32,) if narrow else types
-    blank = (neutral, nowhere if fold in folds.POSITIONS else _lowest(types[0]) if fold == "extremes" else 0, 0)
+    blank = (neutral, nowhere if fold in reducers.POSITIONS else _lowest(types[0]) if fold == "extremes" else 0, 0)
     state = tuple([kl.vector(kl.cast(each, dtype), width=width) for each, dtype in zip(blank, held)])
-    if first and fold in folds.POSITIONS:
+    if first and fold in reducers.POSITIONS:
         state = state[0], kl.vector(kl.cast(start, held[1]), width=width)
     offsets = kl.vector(*range(lanes))
     origin = 0 if shift is None else kl.load(shift, _put(index, axis, 0), width=1 if along else width)
@@ -110,23 +110,23 @@ def _fold(
         ]
         for at, loaded in zip(places, given):
             if first:
-                value = kl.cast(loaded[0] != 0 if fold in folds.TRUTHS else loaded[0], held[0])
+                value = kl.cast(loaded[0] != 0 if fold in reducers.TRUTHS else loaded[0], held[0])
                 value, seen = value if shift is None else value - origin, seen + 1
-                position = kl.cast(at, held[-1]) if fold in folds.POSITIONS else 0
-                if fold in folds.PRODUCTS:
+                position = kl.cast(at, held[-1]) if fold in reducers.POSITIONS else 0
+                if fold in reducers.PRODUCTS:
                     state = state[0] + value * loaded[1], state[1] + loaded[1]
                 else:
-                    state = folds.step(fold, state, value, position, at + offsets < length, seen)
+                    state = reducers.step(fold, state, value, position, at + offsets < length, seen)
             else:
-                state = folds.join(fold, state, loaded)
-    if first and fold in folds.POSITIONS:
+                state = reducers.join(fold, state, loaded)
+    if first and fold in reducers.POSITIONS:
         state = state[0], state[1] + kl.cast(offsets, held[1])
-    state = folds.of_lanes(fold, state, nowhere) if along else state
+    state = reducers.of_lanes(fold, state, nowhere) if along else state
     state = tuple([kl.cast(each, dtype) for each, dtype in zip(state, types)])
     if threads > 1:
         state = _over_threads(fold, state, own, threads, 1 if along else kl.group_size(x.ndim - 1))
     if own == 0:
-        for target, each in zip((out, *others), folds.results(fold, state, divisor) if last else state):
+        for target, each in zip((out, *others), reducers.results(fold, state, divisor) if last else state):
             kl.store(target, _put(index, axis, part), each)
 
 
@@ -180,13 +180,15 @@ def _on_gpu(x: DispatchTensor, along: bool, types: Sequence[DType]) -> tuple[_Wa
         threads = (
             1 if length <= 16 or results >= wanted // 8 else most // min(columns, 32 if results * 128 >= wanted else 8)
         )
-        while threads > 8 and 8 * threads > length and results * threads >= wanted // 2:  # merging their states costs more
+        while (
+            threads > 8 and 8 * threads > length and results * threads >= wanted // 2
+        ):  # merging their states costs more
             threads //= 2
-    turns = -(-length // (min(threads, most) * loads * (width if along else 1)))
+    iterations = -(-length // (min(threads, most) * loads * (width if along else 1)))
     # A second launch costs about as much as eight iterations.
-    if turns > _MAX_STEPS // loads or (turns > 8 and results * threads < wanted // 8):
-        turns = min(max(power_of_two(4 * x.size // (width * loads * wanted)), 1), _MAX_STEPS // loads)
-    return _Walk(along, width, loads, min(threads, most)), turns
+    if iterations > _MAX_STEPS // loads or (iterations > 8 and results * threads < wanted // 8):
+        iterations = min(max(power_of_two(4 * x.size // (width * loads * wanted)), 1), _MAX_STEPS // loads)
+    return _Walk(along, width, loads, min(threads, most)), iterations
 
 
 def fold(
@@ -203,7 +205,7 @@ def fold(
     """
     kept = tuple(n for k, n in enumerate(x.shape) if k not in reduced)
     outputs, graph = [fresh(x, kept, dtype) for dtype in results], watching.watchers and watching.capturing()
-    fusable = name in folds.FUSABLE and other is None and not (x.dtype.is_complex or results[0].is_complex)
+    fusable = name in reducers.FUSABLE and other is None and not (x.dtype.is_complex or results[0].is_complex)
     by = divisor if name in ("mean", "var", "std") else None
     if not (graph and fusable and graph.capture_fold(outputs[0], x, name, reduced, by)):
         fold_into(outputs, x, name, reduced, divisor, other)
@@ -221,9 +223,9 @@ def fold_into(
     """`fold`, into contiguous tensors."""
     results, count = [each.dtype for each in outputs], outputs[0].size
     position = dtypes.int32 if x.size // count < (1 << 31) - (1 << 24) else dtypes.int64
-    own = name in folds.POSITIONS or (x.dtype.is_float and results[0].is_float and x.dtype.bits > results[0].bits)
-    types = folds.state_dtypes(name, running_dtype(x.dtype if own else results[0]), position)
-    neutral, inputs, first = folds.neutral(name, x.dtype), [x] if other is None else [x, other], True
+    own = name in reducers.POSITIONS or (x.dtype.is_float and results[0].is_float and x.dtype.bits > results[0].bits)
+    types = reducers.state_dtypes(name, running_dtype(x.dtype if own else results[0]), position)
+    neutral, inputs, first = reducers.neutral(name, x.dtype), [x] if other is None else [x, other], True
     on_cpu = x.device.properties.kind == "cpu"
     while True:
         axes = _axes(inputs[0], reduced)
@@ -237,8 +239,8 @@ def fold_into(
         )
         shape, at = tuple(axis.extent for axis in order), len(order) - (1 if along else 2)
         sources = [viewed(each, shape, tuple(axis.stride for axis in order)) for each in inputs]
-        walk, turns = (_on_cpu if on_cpu else _on_gpu)(sources[0], along, types)
-        span = turns * walk.loads * walk.threads * (walk.width if along else 1)
+        walk, iterations = (_on_cpu if on_cpu else _on_gpu)(sources[0], along, types)
+        span = iterations * walk.loads * walk.threads * (walk.width if along else 1)
         parts = (*shape[:at], -(-main.extent // span), *shape[at + 1 :])
 
         # The partial states form a matrix, with everything that is left to reduce on one axis.
@@ -252,7 +254,7 @@ def fold_into(
 
         # Subtracting the first element keeps the precision when the mean is far larger than the spread.
         shifts = tuple(0 if axis.reduced else axis.stride for axis in order)
-        shift = viewed(x, shape, shifts) if first and name in (*folds.MOMENTS, "covariance") else None
+        shift = viewed(x, shape, shifts) if first and name in (*reducers.MOMENTS, "covariance") else None
         ends = (first, left == 1, neutral, dtypes.int_range(position)[1])
         arguments = (
             sources[0],
@@ -260,7 +262,7 @@ def fold_into(
             shift,
             targets[0],
             targets[1:],
-            turns,
+            iterations,
             divisor,
             name,
             types,

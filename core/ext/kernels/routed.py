@@ -16,8 +16,8 @@ from ext.compiler.blocks.tile_sizes import Traits
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels.factors import Factor
-from ext.kernels.matmul import Form, accumulate, form_of, read, scheduled
+from ext.kernels.matmul import MatmulOptions, accumulate, options_for, read, scheduled
+from ext.kernels.matmul_operands import MatmulOperand
 
 _ROWS_AT_ONCE, _MOST_SHARES = 2048, 8
 
@@ -52,7 +52,7 @@ def grouped(experts: DispatchTensor, count: int) -> tuple[DispatchTensor, Dispat
 
 @kl.block
 def _by_rows(
-    x: kl.In, w: kl.In, order: kl.In, starts: kl.In, out: kl.Out, height: kl.Const[int], form: kl.Const[Form]
+    x: kl.In, w: kl.In, order: kl.In, starts: kl.In, out: kl.Out, height: kl.Const[int], form: kl.Const[MatmulOptions]
 ) -> None:
     """Expert e's first tile is number `starts[e] // height + e`, which leaves room for short last tiles."""
     count = starts.shape[0] - 2
@@ -73,18 +73,22 @@ def _by_rows(
 
 
 def multiply_routed(
-    out: DispatchTensor, x: DispatchTensor, w: Factor, dtype: DType, groups: tuple[DispatchTensor, DispatchTensor]
+    out: DispatchTensor,
+    x: DispatchTensor,
+    w: MatmulOperand,
+    dtype: DType,
+    groups: tuple[DispatchTensor, DispatchTensor],
 ) -> None:
     """`out[t] = x[t] @ w[its expert].T`, and zeros for the rows that have none."""
     (rows, n), count = out.shape, groups[1].shape[0] - 2
-    own, busy = Factor(x, x.dtype, Traits(x.shape[1], x.dtype.itemsize, True, False)), max(min(count, rows), 1)
+    own, busy = MatmulOperand(x, x.dtype, Traits(x.shape[1], x.dtype.itemsize, True, False)), max(min(count, rows), 1)
     tiles = tile_sizes.for_groups(out.device.properties, dtype, busy, rows / busy, n, own.traits, w.traits)
     kernel = scheduled(_by_rows, tiles._replace(m=0))
-    kernel.launch(x, w.source, *groups, out, tiles.m, form_of(own, w, dtype, tiles))
+    kernel.launch(x, w.source, *groups, out, tiles.m, options_for(own, w, dtype, tiles))
 
 
 @kl.block
-def _by_experts(grad: kl.In, x: kl.In, order: kl.In, starts: kl.In, out: kl.Out, form: kl.Const[Form]) -> None:
+def _by_experts(grad: kl.In, x: kl.In, order: kl.In, starts: kl.In, out: kl.Out, form: kl.Const[MatmulOptions]) -> None:
     for e, m, n in kl.grid(range(out.shape[0]), kl.tiles(out.shape[1]), kl.tiles(out.shape[2])):
         left = lambda k: grad[order[k], m].astype(form.casts[0]).T  # noqa: E731
         right = lambda k: x[order[k], n].astype(form.casts[1]).T  # noqa: E731
@@ -95,4 +99,4 @@ def sum_by_expert(
     out: DispatchTensor, grad: DispatchTensor, x: DispatchTensor, groups: tuple[DispatchTensor, DispatchTensor]
 ) -> None:
     """`out[e] = grad[rows].T @ x[rows]`, over the rows of each expert in their order."""
-    _by_experts.launch(grad, x, *groups, out, Form((out.dtype, out.dtype), dtypes.widened(out.dtype)))
+    _by_experts.launch(grad, x, *groups, out, MatmulOptions((out.dtype, out.dtype), dtypes.widened(out.dtype)))

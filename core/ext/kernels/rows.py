@@ -33,7 +33,14 @@ def softmax_gradient(grad: kl.In, y: kl.In, out: kl.Out, log: kl.Const[bool]) ->
 
 @kl.kernel
 def losses(
-    x: kl.In, labels: kl.In, top: kl.In, log: kl.In, out: kl.Out, ignored: int | None, report: kl.InOut, subject: int
+    x: kl.In,
+    labels: kl.In,
+    row_max: kl.In,
+    log: kl.In,
+    out: kl.Out,
+    ignored: int | None,
+    report: kl.InOut,
+    subject: int,
 ) -> None:
     """Each row's cross-entropy, from its max and its log-sum-exp.
 
@@ -42,18 +49,18 @@ def losses(
     row = kl.global_id()
     counts = True if ignored is None else labels[row] != ignored
     label = checked(kl.where(counts, labels[row], 0), x.shape[1], report, subject, False)
-    out[0, row] = kl.where(counts, log[row] - (x[row, label] - top[row]), 0)
+    out[0, row] = kl.where(counts, log[row] - (x[row, label] - row_max[row]), 0)
     kl.store(out, (1, row), counts)
 
 
 @kl.block
 def loss_gradient(
-    x: kl.In, labels: kl.In, top: kl.In, log: kl.In, grad: kl.In, out: kl.Out, factor: float, ignored: int | None
+    x: kl.In, labels: kl.In, row_max: kl.In, log: kl.In, grad: kl.In, out: kl.Out, factor: float, ignored: int | None
 ) -> None:
     """The probabilities are computed again, so that none is stored."""
     for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(x.shape[1])):
         label = labels[m][:, None]
-        probabilities = kl.exp(x[m, n] - top[m][:, None] - log[m][:, None])
+        probabilities = kl.exp(x[m, n] - row_max[m][:, None] - log[m][:, None])
         share = kl.where(label == n.index, probabilities - 1, probabilities) * (grad[m] * factor)[:, None]
         out[m, n] = share if ignored is None else kl.where(label != ignored, share, 0)
 

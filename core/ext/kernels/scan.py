@@ -11,10 +11,10 @@ from typing import Any
 from ext import lang as kl
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels.folds import combine
 from ext.kernels.lanes import moved_up, picked
 from ext.kernels.lookback import can_look_back, scan_rows
 from ext.kernels.reduce import fold
+from ext.kernels.reducers import combine
 from ext.kernels.sizing import fresh, is_aligned, power_of_two, running_dtype, vector_width, viewed
 
 _TILE = 2048  # elements that a block holds

@@ -14,8 +14,8 @@ from ext import dtypes, ops
 from ext.compiler.blocks.tile_sizes import Traits
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels import depthwise
-from ext.kernels.factors import Factor, factor_of
 from ext.kernels.matmul import multiply_into
+from ext.kernels.matmul_operands import MatmulOperand, operand_of
 from ext.kernels.patches import Patches, Sweep
 
 _DEPTHWISE = 8  # up to this many channels times filters in a group, a matmul is not worth using
@@ -43,13 +43,13 @@ def _split(image: DispatchTensor, groups: int) -> DispatchTensor:
     return _last(ops.reshape(image, (image.shape[0], groups, -1, *image.shape[2:])), 2)
 
 
-def _as_matrix(image: DispatchTensor, sweeps: Sequence[Sweep], transposed: bool) -> Factor:
+def _as_matrix(image: DispatchTensor, sweeps: Sequence[Sweep], transposed: bool) -> MatmulOperand:
     """The patches of an image from `_in_runs`, as a matrix (im2col, with no copy)."""
     if all(each == Sweep(n, 1, 1, each.step, 0) for each, n in zip(sweeps, image.shape[1:])):
-        return factor_of(ops.moveaxis(ops.reshape(image, (-1, *image.shape[-2:])), 0, 1), transposed)
+        return operand_of(ops.moveaxis(ops.reshape(image, (-1, *image.shape[-2:])), 0, 1), transposed)
     patches = Patches(image, sweeps)
     traits = Traits(patches.rows if transposed else patches.depth, image.dtype.itemsize, False, False)
-    return Factor(patches, image.dtype, traits, transposed)
+    return MatmulOperand(patches, image.dtype, traits, transposed)
 
 
 def _is_depthwise(groups: int, filters: int, channels: int) -> bool:
@@ -75,7 +75,7 @@ def _correlated(
         added = None if bias is None else bias.mT
         depthwise.forward.launch(Patches(image, sweeps), weights, added, target, w.shape[3], image.shape[-1])
     else:
-        matrix = factor_of(ops.reshape(_in_runs(w.mT), (groups, filters, -1)))
+        matrix = operand_of(ops.reshape(_in_runs(w.mT), (groups, filters, -1)))
         multiply_into(ops.moveaxis(out, 0, 1), _as_matrix(image, sweeps, False), matrix, out.dtype, bias)
     return ops.reshape(out, (image.shape[0], *space, groups * filters))
 
@@ -127,6 +127,6 @@ def weight_gradient(grad: DispatchTensor, x: DispatchTensor, groups: int, sweeps
         out = ops.moveaxis(ops.astype(ops.sum(parts, axis=0), x.dtype, copy=False), -1, 0)
     else:
         out = ops.empty((groups, filters, math.prod(taps) * image.shape[-1]), dtype=x.dtype, device=x.device)
-        multiply_into(out, factor_of(ops.moveaxis(rows, 0, 2)), _as_matrix(image, sweeps, True), x.dtype)
+        multiply_into(out, operand_of(ops.moveaxis(rows, 0, 2)), _as_matrix(image, sweeps, True), x.dtype)
         out = ops.reshape(out, (groups, filters, -1, image.shape[-1]))[..., :channels].mT
     return ops.reshape(out, (groups, filters, channels, *taps))

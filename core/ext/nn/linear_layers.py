@@ -13,9 +13,9 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DispatchTensor, FloatTensor, IntTensor, QuantizedTensor
 from ext.errors import ShapeError, Unsupported
 from ext.kernels import byte_products, routed
-from ext.kernels.factors import as_codes, factor_of
 from ext.kernels.gather import gather
 from ext.kernels.matmul import multiply_into
+from ext.kernels.matmul_operands import as_codes, operand_of
 from ext.lang.recording import replayed
 from ext.nn.common import as_entries, as_rows, require_real, shaped
 from ext.ops import bounds, gathering
@@ -130,9 +130,9 @@ def _product(x: DispatchTensor, w: DispatchTensor, transposed: bool, bias: Any, 
             return ops.zeros_like(out)
         if out.size:
             groups = routed.grouped(as_entries(experts), w.shape[0])
-            routed.multiply_routed(out, x, factor_of(w, transposed), dtype, groups)
+            routed.multiply_routed(out, x, operand_of(w, transposed), dtype, groups)
         return out
-    a, b = factor_of(x), factor_of(w, transposed)
+    a, b = operand_of(x), operand_of(w, transposed)
     if isinstance(x, PackedTensor) and isinstance(w, PackedTensor):
         codes, weights = as_integers(x) if x.scheme.name in ("int8", "Q8_0") else None, as_integers(w)
         if codes and weights and codes.coding.block >= weights.coding.block:

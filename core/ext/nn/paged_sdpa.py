@@ -93,7 +93,7 @@ def _paged_attention(
         dense = k_pool.dtype is v_pool.dtype is q.dtype and k_pool.kind == v_pool.kind == "float"
         kernel = forward_for(q, table.shape[1] * k_pool.shape[1], before, 0) if dense else prefill.forward
         kernel.launch(q, *pools, lengths, scale, before, 0, None, None, variant, out, None)
-        prefill.spoil_unplaced.launch(entries.values, lengths, *k_pool.shape[:2], reach, out)
+        prefill.nan_if_unmapped.launch(entries.values, lengths, *k_pool.shape[:2], reach, out)
         return out
     limits = k_pool.shape[0], scale * math.log2(math.e), reach if reach < table.shape[1] * k_pool.shape[1] else None
     return shaped(_decoded(shaped(q, full), k_pool, v_pool, entries, lengths, limits), q.shape)

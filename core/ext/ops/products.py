@@ -42,10 +42,10 @@ def _run_product(a: DispatchTensor, b: DispatchTensor) -> DispatchTensor:
 
 def product_into(out: DispatchTensor, a: DispatchTensor, b: DispatchTensor) -> None:
     """The `matrix_product` of real tensors, through the matmul kernel."""
-    from ext.kernels.factors import factor_of
     from ext.kernels.matmul import multiply_into
+    from ext.kernels.matmul_operands import operand_of
 
-    multiply_into(out, factor_of(a), factor_of(b, transposed=True), a.dtype)
+    multiply_into(out, operand_of(a), operand_of(b, transposed=True), a.dtype)
 
 
 @extension(autodiff=True, name="ext")

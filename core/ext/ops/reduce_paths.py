@@ -24,7 +24,7 @@ def is_native(primitive: Callable[..., Any], x: DispatchTensor) -> bool:
 def folded(
     subject: str, x: DispatchTensor, name: str, axis: Any, keepdims: bool, dtype: DType, divisor: float = 1.0
 ) -> Any:
-    """A reduction by one of `ext.kernels.folds`; `NotImplemented` for an empty tensor, or to use the primitive."""
+    """A reduction by one of `ext.kernels.reducers`; `NotImplemented` for an empty tensor, or to use the primitive."""
     if not x.size or is_native(Primitives.reduce, x):
         return NotImplemented
     axes = checks.axes_of(subject, axis, x.ndim)

@@ -9,7 +9,7 @@ from typing import Any
 from ext import dtypes
 from ext.compiler import Node, build
 from ext.compiler.arguments import View
-from ext.compiler.blocks.embedding import Factor, embed_product
+from ext.compiler.blocks.embedding import EmbeddedOperand, embed_product
 from ext.compiler.blocks.gpu.registers import Pools
 from ext.compiler.blocks.ir import Schedule
 from ext.compiler.blocks.linear import log2
@@ -83,7 +83,7 @@ class _Matrix(View):
         raise NotImplementedError
 
 
-def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype: DType, others: int) -> Factor:
+def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype: DType, others: int) -> EmbeddedOperand:
     count, array = math.prod(box.size(axis, "a product") for axis in rows), window.array(window.dtype)
     if array and len(rows) == 1 and depth.run >> 16:
         array._is_tensor_map = window.view.spec.tensor_map
@@ -92,14 +92,14 @@ def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype:
             at = {**box.origin, rows[0]: row + box.origin[rows[0]], depth.inner: k}
             return [at[axis] for axis in window.axes]
 
-        return Factor(array, count, subscript, window.dtype, dtype)
+        return EmbeddedOperand(array, count, subscript, window.dtype, dtype)
     view = _Matrix(box, window, rows, depth)
     if window.view.spec.encoded and view._run_length > 1 and not view.by_rows and others <= THIN_DECODED:
         with build.into([]):
             run = view._run([index(0), index(0)], min(_QUAD, depth.run))
         if run.short and (others <= THIN // 2 or all(each.width == 1 for each in (run.scale, *run.offsets) if each)):
             dtype = dtypes.promote(window.dtype, dtype)  # its scales can be applied to the accumulator
-    return Factor(view, count, lambda row, k: (k, row) if view.by_rows else (row, k), window.dtype, dtype)
+    return EmbeddedOperand(view, count, lambda row, k: (k, row) if view.by_rows else (row, k), window.dtype, dtype)
 
 
 def multiply(

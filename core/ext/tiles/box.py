@@ -98,10 +98,10 @@ def counting(count: Node) -> Iterator[Node]:
     """A run-time loop, which yields its counter."""
     counter = build.var(index(0))
     with build.loop():
-        turn = build.get(counter)
-        build.break_if(turn >= count)
-        build.assign(counter, turn + 1)
-        yield turn
+        iteration = build.get(counter)
+        build.break_if(iteration >= count)
+        build.assign(counter, iteration + 1)
+        yield iteration
 
 
 @attrs.frozen(eq=False)
@@ -140,7 +140,7 @@ class Box:
             if axis in self.plan.spread or any(cut.stride and cut.count != 1 for cut in above):
                 self.partial.add(axis)
 
-    def holding(self, axes: Sequence[str], what: str) -> RegisterLayout:
+    def register_layout(self, axes: Sequence[str], what: str) -> RegisterLayout:
         """The register layout of a tile over these axes: a thread's own part of parallel levels, and all of loops."""
         shares = []
         for axis in axes:
@@ -148,7 +148,7 @@ class Box:
             for cut in self.cuts(axis):
                 leaf = cut.size
                 if not cut.stride:
-                    starts = [start + turn * cut.size for start in starts for turn in range(cut.count or 0)]
+                    starts = [start + iteration * cut.size for start in starts for iteration in range(cut.count or 0)]
             width = min(leaf & -leaf, 64)
             shares.append(AxisLayout(tuple(start + k for start in starts for k in range(0, leaf, width)), width, self))
         copies = self.parallel([axis for axis in self.plan.axes if axis not in axes])
@@ -171,14 +171,14 @@ class Box:
                 mask = both(mask, within(coordinate, extent, width if axis == along else 1))
         return mask
 
-    def turns(self, axes: Sequence[str]) -> Node:
+    def trip_count(self, axes: Sequence[str]) -> Node:
         """How many parts the next level, a loop, makes of these axes."""
         return math.prod((count for _, _, count in self._looped(axes)), start=index(1))
 
-    def descend(self, axes: Sequence[str], turn: Node | None = None) -> Box:
+    def descend(self, axes: Sequence[str], iteration: Node | None = None) -> Box:
         """Go one level down on these axes: to this thread's part, or to one iteration of a loop."""
         origin = dict(self.origin)
-        if turn is None:
+        if iteration is None:
             for axis in axes:
                 origin[axis] = sum(
                     (digit(c) * c.size for c in self.cuts(axis)[:1] if c.level == self.depth), origin[axis]
@@ -186,8 +186,8 @@ class Box:
         else:
             looped = self._looped(axes)
             for position, (axis, size, count) in reversed(list(enumerate(looped))):
-                origin[axis] += (turn % count if position else turn) * size
-                turn = turn // count
+                origin[axis] += (iteration % count if position else iteration) * size
+                iteration = iteration // count
         return Box(self.plan, self.extents, origin, self.depth + 1, self, self.partial)
 
     def _looped(self, axes: Sequence[str]) -> list[tuple[str, int, Node]]:

@@ -34,19 +34,19 @@ def _through_shared_memory(op: str, own: Sequence[Node], cut: Cut) -> list[Node]
     lanes = [build.lane(each, k) for each in own for k in range(each.width)]
     room = current().properties.max_shared_bytes // (4 * count * lanes[0].dtype.itemsize)
     batch = max(min(len(lanes), room), 1)
-    board = arrays.shared((batch, count), lanes[0].dtype).trusted()
+    buffer = arrays.shared((batch, count), lanes[0].dtype).trusted()
     first = thread - digit(cut) * cut.stride
     results: list[Node] = []
     for start in range(0, len(lanes), batch):
         rows = list(enumerate(lanes[start : start + batch]))
         groups.barrier()
         for row, value in rows:
-            board.store([index(row), thread], value, False)
+            buffer.store([index(row), thread], value, False)
         groups.barrier()
-        totals = [build.var(board.load([index(row), first], 1, None)) for row, _ in rows]
-        with counting(index(cut.count - 1)) as turn:
+        totals = [build.var(buffer.load([index(row), first], 1, None)) for row, _ in rows]
+        with counting(index(cut.count - 1)) as iteration:
             for row, total in enumerate(totals):
-                other = board.load([index(row), first + (turn + 1) * cut.stride], 1, None)
+                other = buffer.load([index(row), first + (iteration + 1) * cut.stride], 1, None)
                 build.assign(total, build.apply(op, build.get(total), other))
         results += map(build.get, totals)
     width = own[0].width

@@ -15,7 +15,7 @@ from ext.lang.frontend.context import error
 from ext.lang.frontend.functions import Builtin
 from ext.tiles import exchange
 from ext.tiles.box import Position, RegisterLayout, digit
-from ext.tiles.tile import Tile, common_holding
+from ext.tiles.tile import Tile, broadcast_layout
 
 _VISIBLE = opcodes.EFFECTS - {"break", "loop", "prefetch", "barrier"}
 
@@ -35,28 +35,30 @@ def map(function: Any, *operands: Any) -> Any:
     >>> out.tolist()
     [-1.0, 1.0, -1.0, 3.0]
     """
-    holdings = [each._holding for each in operands if isinstance(each, Tile)]
+    holdings = [each._register_layout for each in operands if isinstance(each, Tile)]
     if not holdings:
         raise error("tiles.map needs at least one tile")
-    holding = common_holding(holdings)
-    calls = _Calls(function, operands, holding)
-    results = {corner: calls.vector(dict(zip(holding.axes, corner))) for corner in holding.numbering}
+    register_layout = broadcast_layout(holdings)
+    calls = _Calls(function, operands, register_layout)
+    results = {corner: calls.vector(dict(zip(register_layout.axes, corner))) for corner in register_layout.numbering}
     if all(each is None for lanes in results.values() for each in lanes):
         return None
     dtype = values.common([each for lanes in results.values() for each in lanes]).dtype
     vectors = [build.pack([values.convert(each, dtype, 1) for each in lanes]) for lanes in results.values()]
-    return Tile._make((holding, tuple(_from_first_copy(vectors, holding) if calls.only_first_knows else vectors)))
+    return Tile._make(
+        (register_layout, tuple(_from_first_copy(vectors, register_layout) if calls.only_first_knows else vectors))
+    )
 
 
 class _Calls:
-    def __init__(self, function: Any, operands: Sequence[Any], holding: RegisterLayout) -> None:
-        self._function, self._operands, self._holding = function, operands, holding
+    def __init__(self, function: Any, operands: Sequence[Any], register_layout: RegisterLayout) -> None:
+        self._function, self._operands, self._register_layout = function, operands, register_layout
         #: Whether a result was computed by only the first of the threads that hold its element.
         self.only_first_knows = False
 
     def vector(self, position: Position) -> list[Any]:
         """The function's result for each lane of the vector at a position."""
-        along, width = self._holding.along, self._holding.width
+        along, width = self._register_layout.along, self._register_layout.width
         given = [x._at(position, along, width) if isinstance(x, Tile) else x for x in self._operands]
         return [
             self._element(
@@ -75,7 +77,7 @@ class _Calls:
             return result
         computed = result is not None and values.bare(result) in nodes
         variable = flow.Variable(values.common([result]) if computed else flow.Fixed(result))
-        with build.if_(both(_is_first_copy(self._holding), self._inside(position))):
+        with build.if_(both(_is_first_copy(self._register_layout), self._inside(position))):
             cursor.block += body
             variable.set(result)
         self.only_first_knows |= computed
@@ -83,7 +85,7 @@ class _Calls:
 
     def _inside(self, position: Position) -> Node:
         mask = TRUE
-        for axis, share in zip(self._holding.axes, self._holding.shares):
+        for axis, share in zip(self._register_layout.axes, self._register_layout.shares):
             mask = both(mask, share.box.inside({axis: share.box.corner(axis) + position[axis]}, None, 1))
         return mask
 
@@ -93,16 +95,18 @@ def _is_visible(node: Node) -> bool:
     return node.op in _VISIBLE and not (node.op == "store" and node.args[0].args[0].op == "local")
 
 
-def _is_first_copy(holding: RegisterLayout) -> Node:
-    return functools.reduce(both, (digit(cut).eq(0) for cut in holding.copies), TRUE)
+def _is_first_copy(register_layout: RegisterLayout) -> Node:
+    return functools.reduce(both, (digit(cut).eq(0) for cut in register_layout.copies), TRUE)
 
 
-def _from_first_copy(vectors: list[Node], holding: RegisterLayout) -> list[Node]:
+def _from_first_copy(vectors: list[Node], register_layout: RegisterLayout) -> list[Node]:
     """Broadcast the first thread's values to those that hold copies. It sums raw bits with zeros, which is exact."""
-    if not holding.copies:
+    if not register_layout.copies:
         return vectors
     dtype = vectors[0].dtype
     bits = dtype if dtype is dtypes.bool else dtypes.integer(dtype.bits, signed=False)
-    word, first = dtypes.integer(max(dtype.bits, 32), signed=False), _is_first_copy(holding)
+    word, first = dtypes.integer(max(dtype.bits, 32), signed=False), _is_first_copy(register_layout)
     own = [build.where(first, build.cast(build.bitcast(each, bits), word), 0) for each in vectors]
-    return [build.bitcast(build.cast(each, bits), dtype) for each in exchange.across("add", own, holding.copies)]
+    return [
+        build.bitcast(build.cast(each, bits), dtype) for each in exchange.across("add", own, register_layout.copies)
+    ]

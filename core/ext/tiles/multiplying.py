@@ -10,9 +10,9 @@ from ext.dtypes import DType
 from ext.lang.frontend.context import current, error
 from ext.lang.threads import groups
 from ext.tiles import exchange
+from ext.tiles.accumulators import DotProducts, OuterProducts
 from ext.tiles.box import Box, counting, index
 from ext.tiles.sources import Copy, SharedBuffer, Source, Staged, Window
-from ext.tiles.sums import DotSums, OuterSums
 from ext.tiles.tile import Tile
 
 
@@ -28,7 +28,7 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
     ):
         raise error(f"{a.dtype} and {b.dtype} cannot be multiplied as {dtype}")
     free = [axis for axis in dict.fromkeys((*a.axes, *b.axes)) if axis not in over]
-    result = box.holding(free, "a product")
+    result = box.register_layout(free, "a product")
     staged = any(level.stages > 0 for level in box.plan.levels[box.depth :])
     wide = dtypes.widened(dtype) if dtype.is_float else dtype if dtype.bits >= 32 else dtypes.int32
     if current().properties.kind == "gpu" and isinstance(a, Window) and isinstance(b, Window):
@@ -41,7 +41,7 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
     if current().properties.kind == "cpu":  # an operand with that layout is read through the cache
         orders = [() if factor.axes[-1] == result.along else order for factor, order in zip((a, b), orders)]
     dots = not staged and a.axes[-1] == b.axes[-1] and a.axes[-1] in over
-    sums = (DotSums if dots else OuterSums)(box, result, over, wide)
+    sums = (DotProducts if dots else OuterProducts)(box, result, over, wide)
     _walk(box, (a, b), over, _Staging(box, orders, wide), sums.add)
     return Tile._make((result, tuple(exchange.across("add", sums.finish(), box.parallel(over)))))
 
@@ -60,8 +60,8 @@ def _walk(box: Box, factors: Sequence[Source], over: Sequence[str], staging: _St
         return staging.loop(box, factors, over, lambda step, staged: _walk(step, staged, over, None, add))
     if not any(axis in over for axis, _ in level.sizes):
         return _walk(box.descend(over, index(0)), factors, over, staging, add)
-    with counting(box.turns(over)) as turn:
-        _walk(box.descend(over, turn), factors, over, staging, add)
+    with counting(box.trip_count(over)) as iteration:
+        _walk(box.descend(over, iteration), factors, over, staging, add)
 
 
 class _Staging:
@@ -81,8 +81,8 @@ class _Staging:
             for position, (factor, order) in enumerate(zip(factors, self._orders))
             if order and isinstance(factor, Window)
         }
-        with counting(box.turns(over)) as turn:
-            step = box.descend(over, turn)
+        with counting(box.trip_count(over)) as iteration:
+            step = box.descend(over, iteration)
             groups.barrier()
             for _, copy in copies.values():
                 copy.whole(step)

@@ -19,7 +19,7 @@ from ext.lang.frontend.context import current, error
 from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.views import Array, is_zero
 from ext.tiles import packing
-from ext.tiles.placing import place
+from ext.tiles.index_tables import place
 from ext.tiles.projection import ONE, Dimension, Number, within
 from ext.tiles.refusals import refuse
 from ext.tiles.structure import Structure

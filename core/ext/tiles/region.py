@@ -24,7 +24,7 @@ from ext.tiles.projection import names
 from ext.tiles.reading import finish
 from ext.tiles.refusals import refuse
 from ext.tiles.sources import Copy, SharedBuffer, Window, source_in
-from ext.tiles.tile import Tile, common_holding
+from ext.tiles.tile import Tile, broadcast_layout
 
 
 class Region(Handle):
@@ -68,9 +68,12 @@ class Region(Handle):
         while levels[box.depth].kind != "loop":
             box = box.descend(box.plan.axes)
         counts = [box.cuts(axis)[0].count for axis, _ in levels[box.depth].sizes]
-        count = Weak(box.turns(box.plan.axes)) if None in counts else math.prod(filter(None, counts))
+        count = Weak(box.trip_count(box.plan.axes)) if None in counts else math.prod(filter(None, counts))
         return Range(
-            0, count, 1, item=lambda turn: Region(box.descend(box.plan.axes, values.convert(turn, current().index)))
+            0,
+            count,
+            1,
+            item=lambda iteration: Region(box.descend(box.plan.axes, values.convert(iteration, current().index))),
         )
 
     def origin(self, axis: str) -> Any:
@@ -79,14 +82,14 @@ class Region(Handle):
 
     def coordinates(self, axis: str) -> Tile:
         """A tile of the coordinates along an axis."""
-        holding = self._box.holding(self._axes(axis)[:1], "a tile")
-        corner = self._box.corner(holding.axes[0])
-        lanes = build.pack([index(k) for k in range(holding.width)])
-        return Tile._of(holding, lambda position: corner + position[holding.axes[0]] + lanes)
+        register_layout = self._box.register_layout(self._axes(axis)[:1], "a tile")
+        corner = self._box.corner(register_layout.axes[0])
+        lanes = build.pack([index(k) for k in range(register_layout.width)])
+        return Tile._of(register_layout, lambda position: corner + position[register_layout.axes[0]] + lanes)
 
     def full(self, axes: str, value: Any) -> Tile:
         """A tile that holds one number."""
-        return Tile._of(self._box.holding(self._axes(axes), "a tile"), lambda _: value)
+        return Tile._of(self._box.register_layout(self._axes(axes), "a tile"), lambda _: value)
 
     def load(self, source: Any, default: Any = 0, dtype: DType | None = None) -> Tile:
         """The region's tile of an operand or a stage, with `default` beyond the edges, decoded to `dtype`."""
@@ -94,14 +97,14 @@ class Region(Handle):
         found = source_in(box, source, "Region.load")
         if not (isinstance(found, Window) or is_zero(default)):
             raise error("a stage holds zeros beyond the edges, so it takes no other default; load from the operand")
-        holding = box.holding(found.axes, "a tile")
+        register_layout = box.register_layout(found.axes, "a tile")
         corners = {axis: box.corner(axis) for axis in found.axes}
 
         def vector(position: dict[str, int]) -> Any:
-            at, along, width = box.at(corners, position), holding.along, holding.width
+            at, along, width = box.at(corners, position), register_layout.along, register_layout.width
             return finish(found.read(at, along, width, box.inside(at, along, width)), width, default, wanted)
 
-        return Tile._of(holding, vector)
+        return Tile._of(register_layout, vector)
 
     def store(self, target: Any, tile: Any) -> None:
         """Write a tile or a number to the region's part of an operand. What lies beyond the edges is dropped."""
@@ -109,7 +112,7 @@ class Region(Handle):
         window = source_in(box, target, "Region.store")
         if not isinstance(window, Window):
             raise error("a stage cannot be written; store to an operand")
-        holding = box.holding(window.axes, "a tile")
+        register_layout = box.register_layout(window.axes, "a tile")
         tile = self._own(tile if isinstance(tile, Tile) else self.full("", tile))
         for axis in tile.axes:
             if axis not in window.axes and box.size(axis, "a tile") > 1:
@@ -120,8 +123,8 @@ class Region(Handle):
         corners = {axis: box.corner(axis) for axis in window.axes}
         # Threads that differ only on other axes hold the same values, so the first of them writes.
         with build.if_(functools.reduce(both, (digit(cut).eq(0) for cut in box.parallel(others)), TRUE)):
-            for position in holding.positions():
-                at, along, width = box.at(corners, position), holding.along, holding.width
+            for position in register_layout.positions():
+                at, along, width = box.at(corners, position), register_layout.along, register_layout.width
                 value = tile._at({**dict.fromkeys(others, 0), **position}, along, width)
                 window.write(at, along, build.splat(value, width), box.inside(at, along, width))
 
@@ -132,13 +135,13 @@ class Region(Handle):
             raise error(f"Region.reduce needs a tile with the axes {axes}, and 'add', 'min' or 'max'")
         dtype = dtypes.widened(tile.dtype) if tile.dtype.is_float or tile.dtype.bits >= 32 else dtypes.int32
         low, high = (-math.inf, math.inf) if dtype.is_float else dtypes.int_range(dtype)
-        holding = self._own(tile)._holding
+        register_layout = self._own(tile)._register_layout
         box.note_sum(axes)
-        kept = holding.without(axes, box.parallel(axes))
-        gone = holding.without([axis for axis in holding.axes if axis not in axes])
+        kept = register_layout.without(axes, box.parallel(axes))
+        gone = register_layout.without([axis for axis in register_layout.axes if axis not in axes])
         corners = {axis: box.corner(axis) for axis in axes}
-        sideways = holding.along in axes
-        along, width = holding.along, holding.width
+        sideways = register_layout.along in axes
+        along, width = register_layout.along, register_layout.width
 
         def part(position: dict[str, int]) -> Node:
             pieces = []
@@ -187,5 +190,5 @@ class Region(Handle):
         return axes
 
     def _own(self, tile: Tile) -> Tile:
-        common_holding([tile._holding, self._box.holding(tile.axes, "a tile")])
+        broadcast_layout([tile._register_layout, self._box.register_layout(tile.axes, "a tile")])
         return tile

@@ -115,37 +115,39 @@ class Copy:
         fair = 1 << max(math.prod(self._sizes) // self._threads, 1).bit_length() - 1
         self._width = min(64 if properties.kind == "cpu" else wanted, last & -last, fair)
         self._count = math.prod(self._sizes) // self._width
-        self._turns: int = -(-self._count // self._threads)
+        self._trip_count: int = -(-self._count // self._threads)
 
     def whole(self, box: Box) -> None:
         """Copy a box. Where registers allow, all the reads come first, so that they overlap."""
-        if self._turns <= _MAX_HELD:
-            for turn, value in [(index(turn), self._read(box, index(turn))) for turn in range(self._turns)]:
-                self._write(box, turn, value)
+        if self._trip_count <= _MAX_HELD:
+            for iteration, value in [
+                (index(iteration), self._read(box, index(iteration))) for iteration in range(self._trip_count)
+            ]:
+                self._write(box, iteration, value)
             return
-        with counting(index(self._turns)) as turn:
-            self._write(box, turn, self._read(box, turn))
+        with counting(index(self._trip_count)) as iteration:
+            self._write(box, iteration, self._read(box, iteration))
 
-    def _number(self, turn: Node) -> Node:
+    def _number(self, iteration: Node) -> Node:
         own: Node = values.bare(groups.local_index())
-        return turn * self._threads + own
+        return iteration * self._threads + own
 
-    def _coordinates(self, box: Box, turn: Node) -> dict[str, Node]:
-        at, rest, unit = {}, self._number(turn), self._width
+    def _coordinates(self, box: Box, iteration: Node) -> dict[str, Node]:
+        at, rest, unit = {}, self._number(iteration), self._width
         for axis, size in reversed(list(zip(self._window.axes, self._sizes))):
             at[axis] = box.origin[axis] + rest % (size // unit) * unit
             rest, unit = rest // (size // unit), 1
         return at
 
-    def _read(self, box: Box, turn: Node) -> Node:
-        at, along = self._coordinates(box, turn), (self._window.axes or (None,))[-1]
+    def _read(self, box: Box, iteration: Node) -> Node:
+        at, along = self._coordinates(box, iteration), (self._window.axes or (None,))[-1]
         run = self._window.read(at, along, self._width, box.inside(at, along, self._width))
         value: Node = finish(run, self._width, 0, self._stage.dtype)
         return value
 
-    def _write(self, box: Box, turn: Node, value: Node) -> None:
-        stage, at = self._stage._over(box), self._coordinates(box, turn)
-        with build.if_(self._number(turn) < self._count if self._count % self._threads else index(0).eq(0)):
+    def _write(self, box: Box, iteration: Node, value: Node) -> None:
+        stage, at = self._stage._over(box), self._coordinates(box, iteration)
+        with build.if_(self._number(iteration) < self._count if self._count % self._threads else index(0).eq(0)):
             if stage.axes[-1:] == self._window.axes[-1:]:
                 stage._array.store(stage._place(at), value, False)
                 return

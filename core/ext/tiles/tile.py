@@ -33,20 +33,20 @@ class Tile(Aggregate):
         return tuple.__new__(cls, items)
 
     @classmethod
-    def _of(cls, holding: RegisterLayout, vector: Callable[[dict[str, int]], Any]) -> Tile:
-        found = [vector(position) for position in holding.positions()]
+    def _of(cls, register_layout: RegisterLayout, vector: Callable[[dict[str, int]], Any]) -> Tile:
+        found = [vector(position) for position in register_layout.positions()]
         dtype = values.common(found).dtype
-        return cls._make((holding, tuple(values.convert(each, dtype, holding.width) for each in found)))
+        return cls._make((register_layout, tuple(values.convert(each, dtype, register_layout.width) for each in found)))
 
     @property
-    def _holding(self) -> RegisterLayout:
-        holding: RegisterLayout = self[0]
-        return holding
+    def _register_layout(self) -> RegisterLayout:
+        register_layout: RegisterLayout = self[0]
+        return register_layout
 
     @property
     def axes(self) -> tuple[str, ...]:
         """The names of its axes."""
-        return self._holding.axes
+        return self._register_layout.axes
 
     @property
     def dtype(self) -> DType:
@@ -55,29 +55,34 @@ class Tile(Aggregate):
 
     def _at(self, position: Position, along: str | None, width: int) -> Node:
         """This thread's values from a position on. It is one value if the tile lacks the axis."""
-        holding = self._holding
-        if along in holding.axes[:-1] and width > 1:
+        register_layout = self._register_layout
+        if along in register_layout.axes[:-1] and width > 1:
             return pack([self._at({**position, along: position[along] + k}, None, 1) for k in range(width)])
-        corner = [position[axis] for axis in holding.axes]
-        first = corner[-1] % holding.width if corner else 0
-        vector = values.node_of(self[1][holding.numbering[(*corner[:-1], *(last - first for last in corner[-1:]))]])
-        return pick(vector, range(first, first + (width if along == holding.along else 1)))
+        corner = [position[axis] for axis in register_layout.axes]
+        first = corner[-1] % register_layout.width if corner else 0
+        vector = values.node_of(
+            self[1][register_layout.numbering[(*corner[:-1], *(last - first for last in corner[-1:]))]]
+        )
+        return pick(vector, range(first, first + (width if along == register_layout.along else 1)))
 
     def lift(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        holding = common_holding([each._holding for each in operands if isinstance(each, Tile)])
+        register_layout = broadcast_layout([each._register_layout for each in operands if isinstance(each, Tile)])
 
         def vector(position: Position) -> Any:
-            given = (x._at(position, holding.along, holding.width) if isinstance(x, Tile) else x for x in operands)
+            given = (
+                x._at(position, register_layout.along, register_layout.width) if isinstance(x, Tile) else x
+                for x in operands
+            )
             return function(*given)
 
-        return Tile._of(holding, vector)
+        return Tile._of(register_layout, vector)
 
     @classmethod
     def common_layout(cls, layouts: Sequence[RegisterLayout]) -> RegisterLayout:
         if len({frozenset(each.axes) for each in layouts}) > 1:
             axes = " or ".join(dict.fromkeys(str(each.axes) for each in layouts))
             raise error(f"a tile over {axes}; give it the same axes throughout")
-        merged = common_holding(layouts)
+        merged = broadcast_layout(layouts)
         shares = dict(zip(merged.axes, merged.shares))
         return RegisterLayout(layouts[0].axes, tuple(shares[axis] for axis in layouts[0].axes), merged.copies)
 
@@ -87,11 +92,11 @@ class Tile(Aggregate):
         return self._of(layout, lambda position: self._at(position, layout.along, layout.width))
 
 
-def common_holding(holdings: Sequence[RegisterLayout]) -> RegisterLayout:
+def broadcast_layout(holdings: Sequence[RegisterLayout]) -> RegisterLayout:
     """The register layout over all their axes. The axes of the tile with the most come last."""
     shares: dict[str, AxisLayout] = {}
-    for holding in sorted(holdings, key=lambda each: len(each.axes)):
-        for axis, share in zip(holding.axes, holding.shares):
+    for register_layout in sorted(holdings, key=lambda each: len(each.axes)):
+        for axis, share in zip(register_layout.axes, register_layout.shares):
             known = shares.pop(axis, share)
             if known != share:
                 raise error(f"these tiles differ in how much of {axis!r} they span; make them at the same level")

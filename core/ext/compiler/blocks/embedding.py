@@ -22,7 +22,7 @@ from ext.dtypes import DType
 from ext.errors import ResourceLimit
 
 
-class Factor(NamedTuple):
+class EmbeddedOperand(NamedTuple):
     """A matmul operand: `rows` rows of a view. `at` makes a subscript from a row and a position along k."""
 
     view: View
@@ -33,7 +33,7 @@ class Factor(NamedTuple):
     rounded: DType
 
 
-def _operand(factor: Factor, rows: Dim, depth: Dim, index: DType) -> Node:
+def _operand(factor: EmbeddedOperand, rows: Dim, depth: Dim, index: DType) -> Node:
     """A [rows, depth] tile."""
     shape, start = (rows, depth), emit("start", dtype=index, attr=depth)
     along = ir.lanewise(Node.__add__, ir.emit("iota", dtype=index, shape=(depth,)), start)
@@ -49,7 +49,7 @@ def _operand(factor: Factor, rows: Dim, depth: Dim, index: DType) -> Node:
     return ir.emit("cast", load, dtype=factor.rounded, shape=shape)
 
 
-def _program(factors: Sequence[Factor], bounds: Sequence[Node], total: DType, layout: object) -> Program:
+def _program(factors: Sequence[EmbeddedOperand], bounds: Sequence[Node], total: DType, layout: object) -> Program:
     index, depth = bounds[0].dtype, Dim("k", None, site="k")
     shape = tuple(Dim(str(each.rows), each.rows, const(each.rows, index), each.rows) for each in factors)
     with into([]) as body, into(emit("grid", attr=(), blocks=([],)).blocks[0]):
@@ -65,7 +65,7 @@ def _program(factors: Sequence[Factor], bounds: Sequence[Node], total: DType, la
 
 
 def embed_product(
-    factors: Sequence[Factor],
+    factors: Sequence[EmbeddedOperand],
     bounds: Sequence[Node],
     total: DType,
     layout: Sequence[tuple[int, int]],

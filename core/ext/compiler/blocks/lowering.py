@@ -29,7 +29,7 @@ class Span(NamedTuple):
     least: int
 
 
-class Turn(NamedTuple):
+class CurrentPiece(NamedTuple):
     """A group's position in the sequence of blocks that it runs."""
 
     is_first: Node
@@ -90,7 +90,7 @@ class Lowering(ABC):
         self.notes: dict[tuple[Trace, str], None] = {}
         #: The launch's size. Where the host cannot know the number of blocks, each group takes several.
         self.groups = Node("scalar", self.index, attr=1)
-        self.turn: Turn | None = None
+        self.turn: CurrentPiece | None = None
         self._counts: list[Node] = []
 
     @abstractmethod
@@ -244,7 +244,7 @@ class Lowering(ABC):
         with loop():
             break_if((position := get(counter)) >= blocks)
             assign(counter, following := position + self.groups)
-            self.turn = Turn(position.eq(own), following, following < blocks)
+            self.turn = CurrentPiece(position.eq(own), following, following < blocks)
             self.enter_block(position)
             self.block(node.blocks[0])
 

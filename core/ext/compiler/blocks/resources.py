@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import viewed
-from ext.compiler.blocks.gpu.loops import alternates, is_hot, pipelined
+from ext.compiler.blocks.gpu.loops import is_double_buffered, is_hot, pipelined
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.products import Thin, by_outer_products, is_held, updated_by, uses_fragments
 from ext.compiler.blocks.tiling import Tiling
@@ -66,7 +66,7 @@ def shared_bytes(tiling: Tiling, properties: Properties, stages: int) -> int:
             chained = side == 0 and any(node.op == "dot" for node in analysis.cone([base], lambda node: True))
             held = side == 0 and is_held(dot, tiling, properties)
             if not (held or (chained and uses_fragments(dot, properties))):
-                copies = stages if alternates(dot, base, analysis, properties) else 1
+                copies = stages if is_double_buffered(dot, base, analysis, properties) else 1
                 size = (dot if isinstance(dot.attr, str) else operand).dtype.itemsize
                 sizes[analysis.loop_of(base)][base] = tiling.box(shape_of(base)).count * size * copies
         if isinstance(dot.attr, MatrixInstruction) and not uses_fragments(dot, properties):

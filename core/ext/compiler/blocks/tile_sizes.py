@@ -34,7 +34,7 @@ class Traits(NamedTuple):
     block: int = 0
 
 
-class Tiles(NamedTuple):
+class MatmulSchedule(NamedTuple):
     """A matmul's schedule. The compiler picks each field that is None."""
 
     m: int
@@ -52,13 +52,13 @@ class Tiles(NamedTuple):
 class _Option(NamedTuple):
     """A schedule and its cycles per element of k: for a block alone on a multiprocessor, and for each of several."""
 
-    tiles: Tiles
+    tiles: MatmulSchedule
     alone: float
     shared: float
 
 
 def _measured(*rows: tuple[int, int, int, int, int, float, float], flipped: bool = False) -> list[_Option]:
-    return [_Option(Tiles(*row[:4], row[4] or None, flipped), *row[5:]) for row in rows]
+    return [_Option(MatmulSchedule(*row[:4], row[4] or None, flipped), *row[5:]) for row in rows]
 
 
 # Fitted to timings on Hopper: m, n, k, subgroups, stages or 0, and the two rates. First, warpgroup instructions.
@@ -109,7 +109,9 @@ _LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 9
 _PEAK_MEMORY, _BREAK_EVEN = 17, 0.955
 
 
-def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> Tiles | None:
+def _thin(
+    properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits
+) -> MatmulSchedule | None:
     """The schedule of a GEMV, if one operand has few rows and the other is contiguous along k."""
     side = int(lengths[1] >= lengths[0])
     long, rows, few = (a, b)[side], lengths[side], lengths[1 - side]
@@ -126,10 +128,10 @@ def _thin(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     few = max(few, 1) if properties.kind == "cpu" else power_above(few if on_units else min(few, 4))
     if properties.kind == "cpu":
         lines = max(min(32, power_above(rows)), few)
-        return Tiles(*((few, lines) if side else (lines, few)), thin=True)
+        return MatmulSchedule(*((few, lines) if side else (lines, few)), thin=True)
     lines, step, subgroups = _streaming(properties.compute_units, on_units, rows, few, long)
     lines = max(min(lines, power_above(rows)), few)
-    return Tiles(*((few, lines) if side else (lines, few)), step, subgroups, thin=True)
+    return MatmulSchedule(*((few, lines) if side else (lines, few)), step, subgroups, thin=True)
 
 
 def _streaming(units: int, on_units: bool, rows: int, few: int, long: Traits) -> tuple[int, int | None, int | None]:
@@ -158,7 +160,7 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
         # An OpenCL driver may offer only a core's cache. The compiler then picks a step along k that fits.
         fitting = (each for each in options if 24 * each.tiles.m * each.tiles.n <= properties.max_shared_bytes)
         return [each._replace(tiles=each.tiles._replace(k=step)) for each in fitting] or [
-            _Option(Tiles(16, 16, step), 1, 1)
+            _Option(MatmulSchedule(16, 16, step), 1, 1)
         ]
     opaque = units and not has_fragments(units[0], properties)
     alike = (
@@ -175,7 +177,7 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
 
     def option(rows: int, columns: int) -> _Option:
         cycles = rows * columns / rate + (rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded)) / 8
-        return _Option(Tiles(rows, columns, step), cycles + 55, cycles)
+        return _Option(MatmulSchedule(rows, columns, step), cycles + 55, cycles)
 
     return [option(*each) for each in sides]
 
@@ -186,21 +188,27 @@ def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: in
     if m <= 16 and not (b.along_k or b.decoded or step):
         # A few long runs of the weights at a time, which the processor prefetches.
         widths = (4096, 1024, 256) if m <= 4 else (1024, 256)
-        strips = (Tiles(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
+        strips = (MatmulSchedule(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
         return [_Option(each, *[min(each.n, n) / 2 + 100] * 2) for each in strips]
 
-    def option(tiles: Tiles, rows: float, transposed: int) -> _Option:
+    def option(tiles: MatmulSchedule, rows: float, transposed: int) -> _Option:
         columns = n / max(-(-n // tiles.n), 1)
         moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded) + 4 * transposed
         return _Option(tiles, *[rows * columns / (2 * lanes) + moved / 4] * 2)
 
     sides = (384, 256), (192, 192), (192, 128), (96, 64)
-    options = [option(Tiles(*each, step), m / max(-(-m // each[0]), 1), min(each[1], n) * b.along_k) for each in sides]
+    options = [
+        option(MatmulSchedule(*each, step), m / max(-(-m // each[0]), 1), min(each[1], n) * b.along_k) for each in sides
+    ]
     if b.along_k and n > m and not step:  # along the few rows, so that the larger operand is never transposed
         for vectors, together in (1, 1), (2, 2), (3, 3), (4, 2), (6, 3), (8, 2), (9, 3), (12, 3), (14, 2):
             if m <= vectors * lanes < max(2 * m, lanes + 1):
                 rows = m + -m % (together * lanes)
-                tiles = Tiles(vectors * lanes, 96, 1024) if vectors * lanes < 96 else Tiles(vectors * lanes, 240, 256)
+                tiles = (
+                    MatmulSchedule(vectors * lanes, 96, 1024)
+                    if vectors * lanes < 96
+                    else MatmulSchedule(vectors * lanes, 240, 256)
+                )
                 options.append(option(tiles, rows, rows))
     return options
 
@@ -213,7 +221,7 @@ def _cycles(option: _Option, units: int, blocks: int, depth: int) -> float:
 
 def candidates(
     properties: Properties, dtype: DType, count: int, m: int, n: int, a: Traits, b: Traits
-) -> Iterator[tuple[float, Tiles]]:
+) -> Iterator[tuple[float, MatmulSchedule]]:
     """Each (estimated cycles, schedule) for a batch of `count` matmuls with m rows and n columns."""
     units, length = properties.compute_units, -(-a.depth // SPAN_UNIT)
     thin = _thin(properties, dtype, (m, n), a, b)
@@ -234,13 +242,15 @@ def candidates(
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(properties: Properties, dtype: DType, count: int, m: int, n: int, a: Traits, b: Traits) -> Tiles:
+def choose(properties: Properties, dtype: DType, count: int, m: int, n: int, a: Traits, b: Traits) -> MatmulSchedule:
     """The choice with the least estimate."""
     return min(candidates(properties, dtype, count, m, n, a, b), key=lambda each: each[0])[1]
 
 
 @functools.lru_cache(maxsize=4096)
-def for_groups(properties: Properties, dtype: DType, count: int, mean: float, n: int, a: Traits, b: Traits) -> Tiles:
+def for_groups(
+    properties: Properties, dtype: DType, count: int, mean: float, n: int, a: Traits, b: Traits
+) -> MatmulSchedule:
     """The tiles for `count` groups of about `mean` rows. Their lengths vary, so each ends in a half-empty tile."""
     most = math.ceil(mean + 2 * math.sqrt(mean)) if mean > 1 else 1
 
@@ -252,7 +262,9 @@ def for_groups(properties: Properties, dtype: DType, count: int, mean: float, n:
     return thin or min(_wide(properties, dtype, (most, n), a, b), key=cycles).tiles
 
 
-def tiles_for_gradient(properties: Properties, dtype: DType, count: int, m: int, n: int, k: int, busy: bool) -> Tiles:
+def tiles_for_gradient(
+    properties: Properties, dtype: DType, count: int, m: int, n: int, k: int, busy: bool
+) -> MatmulSchedule:
     """The schedule of a derived kernel: no split-K, no swap. A `busy` epilogue needs two resident groups to hide it."""
     dense = Traits(k, dtype.itemsize, along_k=False, decoded=False)
     options = [each for each in _wide(properties, dtype, (m, n), dense, dense) if not each.tiles.flipped]

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ext import dtypes
 from ext.compiler.blocks.analysis import Analysis, viewed
 from ext.compiler.blocks.gpu.layouts import freeing, spread
-from ext.compiler.blocks.gpu.registers import Held
-from ext.compiler.blocks.gpu.shared import Buffer, Region, touch
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.registers import RegisterTile
+from ext.compiler.blocks.gpu.shared import Buffer, SharedRegion, touch
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Box, Linear, log2, subsets
 from ext.compiler.blocks.lowering import quotient
@@ -65,11 +65,11 @@ class Stages(ABC):
     #: Whether its writes can overtake the threads' earlier reads, unless a fence follows those.
     overtakes = False
 
-    def __init__(self, tiles: Tiles, node: Node, stages: int, major: int, arrivals: int, how: str) -> None:
+    def __init__(self, tiles: TileValues, node: Node, stages: int, major: int, arrivals: int, how: str) -> None:
         self._tiles, self._lowering, self.node, self.stages = tiles, tiles.lowering, node, stages
         threads, self._box, self._major = tiles.threads, tiles.box(node), major
         self.buffer = Buffer.panels(threads, node.dtype, self._box, major, stages)
-        self.barriers = Region(dtypes.uint32, 4 * stages, threads.index)
+        self.barriers = SharedRegion(dtypes.uint32, 4 * stages, threads.index)
         with into(threads.prologue), if_(threads.id < stages):
             emit("mbarrier_init", *self._barrier(threads.id, False), attr=arrivals)
             emit("mbarrier_init", *self._barrier(threads.id, True), attr=threads.count >> threads.lane_bits)
@@ -86,21 +86,21 @@ class Stages(ABC):
     def _barrier(self, stage: Node, empty: bool) -> tuple[Node, Node]:
         return self.barriers.view, stage * 4 + 2 * empty
 
-    def _turn(self, use: Node) -> tuple[Node, Node]:
+    def _stage_and_phase(self, use: Node) -> tuple[Node, Node]:
         """A use's stage, and the parity of its phase."""
         lap = quotient(use, self.stages)
         return use - lap * self.stages, cast(lap & 1, dtypes.uint32)
 
-    def _vacated(self, use: Node, reused: bool) -> tuple[Buffer, tuple[Node, Node]]:
+    def _wait_empty(self, use: Node, reused: bool) -> tuple[Buffer, tuple[Node, Node]]:
         """Wait until a use's stage is empty. Returns its buffer and its `full` mbarrier."""
-        stage, parity = self._turn(use)
+        stage, parity = self._stage_and_phase(use)
         if reused:
             emit("mbarrier_wait", *self._barrier(stage, True), parity ^ 1)
         return self.buffer.at(stage), self._barrier(stage, False)
 
     def finish(self, use: Node) -> None:
         """Wait for a use's data, and make it the tile's value."""
-        stage, parity = self._turn(use)
+        stage, parity = self._stage_and_phase(use)
         emit("mbarrier_wait", *self._barrier(stage, False), parity)
         self._arrived(buffer := self.buffer.at(stage))
         self._tiles.define(self.node, copied=buffer)
@@ -117,7 +117,7 @@ class Stages(ABC):
                 layout = spread(box, tiles.threads.bits, self._major, 16 // node.dtype.itemsize)
                 layout = freeing(layout, box, box.bits(self._major)[: log2(buffer.per_word)])
                 with if_(spans[dim].extent < box.reach[axis]):
-                    held = Held(layout, buffer.read(layout, box.keys(layout)))
+                    held = RegisterTile(layout, buffer.read(layout, box.keys(layout)))
                     if layout.idle:
                         emit("barrier")
                     buffer.write(tiles.padded(held, shape_of(node), [axis], 0))
@@ -130,17 +130,17 @@ class Stages(ABC):
 
     def release(self, use: Node) -> None:
         """Signal that this subgroup has finished reading a use's data."""
-        emit("mbarrier_arrive", *self._barrier(self._turn(use)[0], True))
+        emit("mbarrier_arrive", *self._barrier(self._stage_and_phase(use)[0], True))
 
     def claim(self) -> None:
         """Order the coming writes to the stages after all earlier accesses to that memory."""
         touch(claims=[self.buffer.region])
 
 
-class Fill(Stages):
+class ComputedStages(Stages):
     """An operand that threads must compute, such as dequantized weights. The group computes each element once."""
 
-    def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
+    def __init__(self, tiles: TileValues, node: Node, stages: int) -> None:
         box, layout = tiles.box(node), tiles.layouts.natural(node)
         major = int(bool(box.run(layout, 1) > box.run(layout, 0) or next(filter(None, layout)) & box.mask(1)))
         self._layout = freeing(layout, box, box.bits(major)[: log2(4 // node.dtype.itemsize)])
@@ -149,7 +149,7 @@ class Fill(Stages):
 
     def start(self, use: Node, reused: bool) -> None:
         held = self._tiles.held(self.node, self._layout)
-        buffer, barrier = self._vacated(use, reused)
+        buffer, barrier = self._wait_empty(use, reused)
         buffer.write(held)
         self._fence()
         emit("mbarrier_arrive", *barrier)
@@ -158,7 +158,7 @@ class Fill(Stages):
 class Copy(Stages):
     """A load that the hardware copies unchanged."""
 
-    def __init__(self, tiles: Tiles, node: Node, stages: int) -> None:
+    def __init__(self, tiles: TileValues, node: Node, stages: int) -> None:
         self._tiles, self._lowering, self.node = tiles, tiles.lowering, node
         self._pattern, self._box = tiles.tiling.pattern(node), tiles.box(node)
         self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
@@ -209,9 +209,9 @@ class Copy(Stages):
 
     def start(self, use: Node, reused: bool) -> None:
         if self._boxes:
-            self._start_boxes(self._boxes, *self._vacated(use, reused))
+            self._start_boxes(self._boxes, *self._wait_empty(use, reused))
         else:
-            self._start_rows(*self._vacated(use, reused))
+            self._start_rows(*self._wait_empty(use, reused))
 
     def _start_boxes(self, boxes: _Boxes, buffer: Buffer, barrier: tuple[Node, Node]) -> None:
         box, major, size, threads = self._box, self._major, self.node.dtype.itemsize, self._tiles.threads

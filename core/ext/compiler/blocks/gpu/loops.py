@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ext.compiler.blocks.analysis import Analysis, repeats, viewed
-from ext.compiler.blocks.gpu.copies import Copy, Fill, Stages, is_copyable
-from ext.compiler.blocks.gpu.lookahead import Lookahead
+from ext.compiler.blocks.gpu.copies import ComputedStages, Copy, Stages, is_copyable
 from ext.compiler.blocks.gpu.masks import Masks
+from ext.compiler.blocks.gpu.prefetch import Prefetcher
 from ext.compiler.blocks.gpu.products import Products
 from ext.compiler.blocks.gpu.shared import touch
-from ext.compiler.blocks.gpu.tiles import Tiles
-from ext.compiler.blocks.gpu.variables import Flight, Variables
+from ext.compiler.blocks.gpu.tiles import TileValues
+from ext.compiler.blocks.gpu.variables import Variables, WgmmaGroup
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import counting, quotient, slot
 from ext.compiler.blocks.products import Thin, is_held, uses_fragments
@@ -29,7 +29,7 @@ def is_hot(node: Node) -> bool:
     return any(each.op == "dot" for each in inside) and not any(repeats(each) or each.op == "break" for each in inside)
 
 
-def alternates(dot: Node, base: Node, analysis: Analysis, properties: Properties) -> bool:
+def is_double_buffered(dot: Node, base: Node, analysis: Analysis, properties: Properties) -> bool:
     """Whether an operand can be double-buffered, which saves one of an iteration's two barriers."""
     loop = analysis.parent[dot]
     if "async_copy" in properties.intrinsics or not is_hot(loop) or analysis.parent.get(base) is not loop:
@@ -78,15 +78,15 @@ def across_blocks(tiling: Tiling, properties: Properties) -> list[Node] | None:
 class HotLoop:
     """Lowers one hot loop. Full, unmasked iterations run a copy of the body that has no masks."""
 
-    def __init__(self, node: Node, tiles: Tiles, variables: Variables, products: Products, stages: int) -> None:
+    def __init__(self, node: Node, tiles: TileValues, variables: Variables, products: Products, stages: int) -> None:
         self._node, self._tiles, self._variables, self._products = node, tiles, variables, products
         self._lowering = lowering = tiles.lowering
-        self._analysis, self._body, self._flights = lowering.analysis, node.blocks[0], variables.flights
+        self._analysis, self._body, self._in_flight = lowering.analysis, node.blocks[0], variables.in_flight
         loads = pipelined(node, tiles.tiling, lowering.properties) if stages > 1 else []
         self.copies: dict[Node, Stages] = {}
         for load in loads:
             cursor.trace = load.trace
-            self.copies[load] = (Copy if is_copyable(load, tiles.tiling, lowering.properties) else Fill)(
+            self.copies[load] = (Copy if is_copyable(load, tiles.tiling, lowering.properties) else ComputedStages)(
                 tiles, load, stages
             )
         #: The loads whose index is known for any iteration, with what computes it.
@@ -99,12 +99,14 @@ class HotLoop:
         self._cones = {load: cone for load, cone in self._cones.items() if load not in short}  # those hit the cache
         operands = ((dot, viewed(arg)) for dot in self._body if dot.op == "dot" for arg in dot.args[:2])
         tiles.alternating |= {
-            base for dot, base in operands if stages > 1 and alternates(dot, base, self._analysis, lowering.properties)
+            base
+            for dot, base in operands
+            if stages > 1 and is_double_buffered(dot, base, self._analysis, lowering.properties)
         }
         cursor.trace = node.trace
         self._stages, self._masks = stages, Masks(lowering, node)
         last = next(filter(products.is_asynchronous, reversed(self._body)), None)
-        self._outlasting = last if last and products.may_outlast(last, node, loads) else None
+        self._outlasting = last if last and products.may_stay_in_flight(last, node, loads) else None
         self._count = lowering.count(node.attr)
         with into(tiles.threads.prologue):
             self._uses = var(lowering.number(0))
@@ -113,14 +115,14 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
-        self._for_fills = self._lookahead(get(counter))
+        self._for_fills = self._prefetcher(get(counter))
         turn = lowering.turn if lowering.persistent else None
         for copy in () if turn else self.copies.values():
             copy.claim()
         with if_(turn.is_first) if turn else nullcontext():
             self._fill(reused=False)
         lowering.settle()
-        running = {dot: self._products.apart(dot) for dot in self._body if self._accumulates_apart(dot)}
+        running = {dot: self._products.apart(dot) for dot in self._body if self._keeps_accumulator(dot)}
         self._products.running |= running
         if self._masks.tests or self._pads():
             with loop():
@@ -148,9 +150,9 @@ class HotLoop:
                 for copy in self.copies.values():
                     self._start(copy, early, reused)
 
-    def _accumulates_apart(self, dot: Node) -> bool:
+    def _keeps_accumulator(self, dot: Node) -> bool:
         """Whether a matmul can keep its own accumulator for the whole loop, because nothing else reads the variable."""
-        if not (self._products.sums_apart(dot) and self._products.continues(dot)):
+        if not (self._products.has_own_accumulator(dot) and self._products.continues(dot)):
             return False
         variable = dot.args[2].args[0]
         uses = [each for each in self._analysis.users[variable] if self._node in self._analysis.around(each)]
@@ -191,21 +193,21 @@ class HotLoop:
         lowering.scalars, lowering.spans, tiles.entries, tiles.assumed, cursor.trace = saved
         tiles.early = early
 
-    def _lookahead(self, first: Node) -> Lookahead:
-        return Lookahead(
+    def _prefetcher(self, first: Node) -> Prefetcher:
+        return Prefetcher(
             self._tiles.threads,
             first,
             lambda load, position: self._visiting(position, self._cones[load]),
             self._tiles.ahead,
         )
 
-    def _read_early(self, lookahead: Lookahead, position: Node) -> None:
+    def _read_early(self, lookahead: Prefetcher, position: Node) -> None:
         self._tiles.early = dict.fromkeys(self._cones, functools.partial(lookahead, position))
 
     def _start(self, copy: Stages, position: Node, reused: bool) -> None:
         wanted, cone = position < self._count, self._analysis.ahead([copy.node], self._node) or []
         with copy.starters(wanted), self._visiting(position, cone):
-            if isinstance(copy, Fill):
+            if isinstance(copy, ComputedStages):
                 self._read_early(self._for_fills, position)
             with self._tiles.postponing():  # its fence would wait for the next reads
                 copy.start(self._base + position, reused)
@@ -217,7 +219,7 @@ class HotLoop:
         if plain:
             start, stop = map(self._lowering.scalar, self._node.args)
             end = where(end > 0, quotient(stop - start, self._tiles.tiling.step(self._node.attr)), 0)
-        lookahead = self._lookahead(first)
+        lookahead = self._prefetcher(first)
         with loop():
             break_if((position := get(counter)) >= end)
             if plain and self._masks.tests:
@@ -228,9 +230,9 @@ class HotLoop:
             self._tiles.early = {}
             assign(counter, position + 1)
         self._resume(get(counter), first)
-        self._flights.land()
+        self._in_flight.wait_for()
 
-    def _outlasted(self) -> list[Stages]:
+    def _still_read(self) -> list[Stages]:
         """The copies that a `wgmma` is still reading after its iteration ends."""
         bases = [viewed(arg) for arg in self._outlasting.args[:2]] if self._outlasting else []
         return [copy for load, copy in self.copies.items() if load in bases]
@@ -242,21 +244,23 @@ class HotLoop:
 
         def release() -> None:
             with if_(position > first):
-                for copy in self._outlasted():
+                for copy in self._still_read():
                     copy.release(self._base + position - 1)
 
         variable = self._products.variable_of(self._outlasting)
         assert variable
-        self._flights.pending = [Flight(dict.fromkeys(self._variables.registers[variable].values()), (), [release])]
+        self._in_flight.pending = [
+            WgmmaGroup(dict.fromkeys(self._variables.registers[variable].values()), (), [release])
+        ]
 
     def _iteration(self, position: Node, plain: bool, first: Node | None) -> None:
         """Emit the body. If the loop's `first` position is given, a `wgmma` may stay in flight at its end."""
-        lowering, tiles, flights, use = self._lowering, self._tiles, self._flights, self._base + position
+        lowering, tiles, in_flight, use = self._lowering, self._tiles, self._in_flight, self._base + position
         lowering.enter(self._node.attr, position, full=plain)
         tiles.assumed = self._masks.assumed if plain else {}
         if first:
             self._resume(position, first)
-        inherited, kept = list(flights.pending), self._outlasted() if first else []
+        inherited, kept = list(in_flight.pending), self._still_read() if first else []
         spans = {copy: self._span(load) for load, copy in self.copies.items()}
         by_threads = [copy for load, copy in self.copies.items() if copy.overtakes and self._threads_read(load)]
         opening, tiles.staged = slot(), []
@@ -269,7 +273,7 @@ class HotLoop:
             for copy, (earliest, latest) in spans.items():
                 if node is (latest if self._stages > 2 else earliest):
                     if copy in kept:
-                        flights.land(inherited.__contains__)
+                        in_flight.wait_for(inherited.__contains__)
                     self._start(copy, position + (self._stages - 1), reused=True)
                 if node is latest and copy not in (*kept, *by_threads):
                     self._release(copy, use)
@@ -278,11 +282,11 @@ class HotLoop:
         for copy in (each for each in by_threads if each not in kept):
             self._release(copy, use)
         if first and self._outlasting:
-            final = flights.pending[-1:] if flights.pending and flights.pending[-1] not in inherited else []
-            flights.land(lambda flight: flight not in final)
+            final = in_flight.pending[-1:] if in_flight.pending and in_flight.pending[-1] not in inherited else []
+            in_flight.wait_for(lambda wgmma_group: wgmma_group not in final)
             for node in list(tiles.deferred):
                 tiles.ready(node)
-            flights.pending = []
+            in_flight.pending = []
         lowering.settle()
         tiles.assumed = {}
         for block in (opening, cursor.block) if "async_copy" not in lowering.properties.intrinsics else ():
@@ -303,7 +307,7 @@ class HotLoop:
         return self._analysis.statement_of(readers[0], self._node), self._analysis.statement_of(last, self._node)
 
     def _release(self, copy: Stages, use: Node) -> None:
-        reading = [flight for flight in self._flights.pending if copy.buffer.region in flight.reads]
+        reading = [wgmma_group for wgmma_group in self._in_flight.pending if copy.buffer.region in wgmma_group.reads]
         if reading:
             reading[-1].then.append(functools.partial(copy.release, use))
         else:

@@ -7,15 +7,15 @@ from contextlib import contextmanager, nullcontext
 
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import is_view, viewed
-from ext.compiler.blocks.gpu import folds
+from ext.compiler.blocks.gpu import reductions
 from ext.compiler.blocks.gpu.copies import Copy, Stages, is_copyable
 from ext.compiler.blocks.gpu.loops import HotLoop, is_hot
 from ext.compiler.blocks.gpu.partials import Partial, accumulations
-from ext.compiler.blocks.gpu.placement import placed
 from ext.compiler.blocks.gpu.products import Products
-from ext.compiler.blocks.gpu.registers import Held, Pools, Threads
+from ext.compiler.blocks.gpu.registers import Pools, RegisterTile, Threads
 from ext.compiler.blocks.gpu.shared import touch
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.shared_allocation import placed
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.gpu.variables import Variables
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.linear import Linear
@@ -43,10 +43,10 @@ class GpuLowering(Lowering):
         self.persistent = persistent
         self.groups_blocks = any(node.op == "dot" for node in self.analysis.nodes)
         self._threads, self._stages = Threads(threads, self.index, properties, pools or Pools()), stages
-        self._tiles = Tiles(self, self._threads)
+        self._tiles = TileValues(self, self._threads)
         self._variables = Variables(self._tiles)
         self._products = Products(self._tiles, self._variables)
-        self._results: dict[Node, list[Held]] = {}
+        self._results: dict[Node, list[RegisterTile]] = {}
         self._copies: list[Stages] = []
         self._partials: dict[Node, Partial] = {}
         self._after_loops: set[Node] = set()
@@ -67,7 +67,7 @@ class GpuLowering(Lowering):
     def settle(self) -> None:
         for node in list(self._tiles.deferred):
             self._tiles.ready(node)
-        self._variables.flights.land()
+        self._variables.in_flight.wait_for()
 
     @contextmanager
     def touching(self, access: Node) -> Iterator[None]:
@@ -81,16 +81,16 @@ class GpuLowering(Lowering):
             super().statement(node)
 
     def counted(self, node: Node) -> None:
-        sums = dict(accumulations(node, self.analysis))
-        self._partials |= {fold: Partial(self._tiles, fold) for fold in sums}
-        self._after_loops.update(*sums.values())
+        accumulators = dict(accumulations(node, self.analysis))
+        self._partials |= {fold: Partial(self._tiles, fold) for fold in accumulators}
+        self._after_loops.update(*accumulators.values())
         if is_hot(node):
             loop = HotLoop(node, self._tiles, self._variables, self._products, self._stages)
             self._copies += loop.copies.values()
             loop.emit()
         else:
             super().counted(node)
-        for fold, rest in sums.items():
+        for fold, rest in accumulators.items():
             cursor.trace = fold.trace
             self._results[fold] = self._partials.pop(fold).results()
             self._after_loops.difference_update(rest)
@@ -122,11 +122,11 @@ class GpuLowering(Lowering):
         elif node in self._partials:
             self._partials[node].add()
         elif op in ir.FOLDS:
-            self._results[node] = (folds.reduce if op == "reduce" else folds.scan)(tiles, node)
+            self._results[node] = (reductions.reduce if op == "reduce" else reductions.scan)(tiles, node)
         elif op == "result" and not ir.shape_of(node):
             self.scalars[node] = self._results[node.args[0]][node.attr].values[0]
         elif op in ("result", "sort"):
-            tiles.define(node, folds.sort(tiles, node) if op == "sort" else self._results[node.args[0]][node.attr])
+            tiles.define(node, reductions.sort(tiles, node) if op == "sort" else self._results[node.args[0]][node.attr])
         elif is_copyable(node, self.tiling, self.properties) and self._is_multiplied(node):
             self._copy(node)
         else:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import itertools
 
 from ext.compiler.blocks.gpu.layouts import with_runs
-from ext.compiler.blocks.gpu.registers import Held, Threads
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.registers import RegisterTile, Threads
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.linear import Linear
 from ext.compiler.build import cast, const, emit, into, lane, pack, where
 from ext.compiler.ir import Node
@@ -20,7 +20,7 @@ from ext.dtypes import int32, uint32
 _EXCHANGES = {1: (0x6240, 0x3715), 2: (0x5410, 0x3276)}
 
 
-def read_nibbles(tiles: Tiles, load: Node, layout: Linear, width: int) -> None:
+def read_nibbles(tiles: TileValues, load: Node, layout: Linear, width: int) -> None:
     """Give a load of rows its value in such a layout, from runs of `width`, if it is of four-bit values."""
     port, box, threads = tiles.lowering.analysis.port(load), tiles.box(load), tiles.threads
     wide, multiples = with_runs(layout, box, 1, width), (min(tiles.tiling.multiple(arg, 1), width) for arg in load.args)
@@ -47,7 +47,9 @@ def read_nibbles(tiles: Tiles, load: Node, layout: Linear, width: int) -> None:
                     load.dtype
                 )
                 values |= {first | owner * width + sum(place): lane(decoded, k) for k, place in enumerate(places)}
-        entry.held[layout] = Held(layout, {key: values.get(key, const(0, load.dtype)) for key in box.keys(layout)})
+        entry.held[layout] = RegisterTile(
+            layout, {key: values.get(key, const(0, load.dtype)) for key in box.keys(layout)}
+        )
 
 
 def _transposed(threads: Threads, word: Node) -> Node:

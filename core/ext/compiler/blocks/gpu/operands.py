@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from ext.compiler.blocks.analysis import viewed
 from ext.compiler.blocks.gpu.layouts import freeing, lanes_of, with_runs
 from ext.compiler.blocks.gpu.nibbles import read_nibbles
-from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import Buffer, Matrix, needs_no_exchange, touch
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, bits_of, log2, subsets
 from ext.compiler.blocks.products import decoded_run, is_held, uncast
@@ -18,17 +18,17 @@ from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
 
 
-class Operand:
+class DotOperand:
     """One operand of a `dot`. In every form, its padding along k is zero."""
 
-    def __init__(self, tiles: Tiles, dot: Node, side: int) -> None:
+    def __init__(self, tiles: TileValues, dot: Node, side: int) -> None:
         self._tiles, self.dot, self.node, self.side = tiles, dot, dot.args[side], side
         self.box, self.summed = tiles.box(self.node), 1 - side
         #: The layout that gives each thread the rows, or the columns, for its part of the result.
         axes = (0, None) if side == 0 else (None, 1)
         self.following = tiles.layouts.homes[dot].then(tiles.box(dot).onto(self.box, axes))
 
-    def held(self, layout: Linear) -> Held:
+    def held(self, layout: Linear) -> RegisterTile:
         """In registers."""
         tiles, base = self._tiles, viewed(self.node)
         held, position = tiles.held(self.node, layout), tiles.positions(self.node)(self.box.mask(self.summed))
@@ -58,7 +58,9 @@ class Operand:
                     held = self.held(layout)
                 tiles.staged.append(buffer.region)
                 touch(writes=[buffer.region])
-                buffer.write(Held(layout, {key: cast(value, buffer.dtype) for key, value in held.values.items()}))
+                buffer.write(
+                    RegisterTile(layout, {key: cast(value, buffer.dtype) for key, value in held.values.items()})
+                )
                 entry.staged[key] = buffer
             return entry.staged[key]
 
@@ -109,7 +111,7 @@ class Operand:
             return needs_no_exchange(home, layout)
         return self.side == 0 and is_held(self.dot, self._tiles.tiling, self._tiles.lowering.properties)
 
-    def fragments(self, layout: Linear) -> Held:
+    def fragments(self, layout: Linear) -> RegisterTile:
         """As MMA fragments in registers."""
         tiles = self._tiles
         if run := self.side == 0 and decoded_run(self.dot, tiles.tiling, tiles.lowering.properties):
@@ -122,7 +124,7 @@ class Operand:
 class Fragments:
     """Supplies an operand's registers for each MMA instruction."""
 
-    def __init__(self, tiles: Tiles, operand: Operand, table: Sequence[Sequence[tuple[int, int]]]) -> None:
+    def __init__(self, tiles: TileValues, operand: DotOperand, table: Sequence[Sequence[tuple[int, int]]]) -> None:
         self._threads, self._operand, self._layout = tiles.threads, operand, operand.layout(table)
         self._each = 4 // operand.node.dtype.itemsize
         self._keys = [operand.box.flat(*place) for place in table[0]]

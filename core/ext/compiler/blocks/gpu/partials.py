@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ext.compiler.blocks.analysis import Analysis
-from ext.compiler.blocks.gpu import folds
-from ext.compiler.blocks.gpu.registers import Held
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu import reductions
+from ext.compiler.blocks.gpu.registers import RegisterTile
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.build import assign, const, get, var
 from ext.compiler.ir import Block, Node, walk
 
@@ -37,16 +37,18 @@ def accumulations(loop: Node, analysis: Analysis) -> Iterator[tuple[Node, Block]
 class Partial:
     """One hoisted reduction. Create it before the loop."""
 
-    def __init__(self, tiles: Tiles, fold: Node) -> None:
+    def __init__(self, tiles: TileValues, fold: Node) -> None:
         self._tiles, self._fold, self._layout = tiles, fold, tiles.layouts.homes[fold]
         box, start = tiles.box(fold.args[0]), const(fold.attr.identity[0], fold.args[0].dtype)
         self._totals = {key: var(start) for key in box.keys(self._layout) if not key & box.mask(fold.attr.axis)}
 
     def add(self) -> None:
         """Accumulate the current iteration's tile."""
-        for key, own in folds.within_threads(self._tiles, self._fold).items():
+        for key, own in reductions.within_threads(self._tiles, self._fold).items():
             assign(self._totals[key], self._fold.attr.combine([get(self._totals[key])], own, ())[0])
 
-    def results(self) -> list[Held]:
+    def results(self) -> list[RegisterTile]:
         """Merge the threads' partial results."""
-        return folds.across_threads(self._tiles, self._fold, {key: [get(each)] for key, each in self._totals.items()})
+        return reductions.across_threads(
+            self._tiles, self._fold, {key: [get(each)] for key, each in self._totals.items()}
+        )

@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ext.compiler.blocks.analysis import viewed
+from ext.compiler.blocks.gpu.cooperative import CooperativeAccumulator
 from ext.compiler.blocks.gpu.layouts import by_warpgroups
-from ext.compiler.blocks.gpu.opaque import Opaque
-from ext.compiler.blocks.gpu.operands import Fragments, Operand
-from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.operands import DotOperand, Fragments
+from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import Buffer, touch
 from ext.compiler.blocks.gpu.thin import ThinProduct, thin_product
-from ext.compiler.blocks.gpu.tiles import Tiles
-from ext.compiler.blocks.gpu.variables import Flight, Variables
+from ext.compiler.blocks.gpu.tiles import TileValues
+from ext.compiler.blocks.gpu.variables import Variables, WgmmaGroup
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, log2, power_above
 from ext.compiler.blocks.lowering import counting
@@ -42,28 +42,32 @@ def _copied(word: Node) -> Node:
 class Products:
     """Lowers `dot`."""
 
-    def __init__(self, tiles: Tiles, variables: Variables) -> None:
+    def __init__(self, tiles: TileValues, variables: Variables) -> None:
         self._tiles, self._variables, self._lowering = tiles, variables, tiles.lowering
-        self._flights = variables.flights
+        self._in_flight = variables.in_flight
         #: The `set`s that need no code, because a matmul has accumulated in place.
         self.done: set[Node] = set()
         #: The accumulators that persist across iterations, by matmul. See `has_own_accumulator`.
-        self.running: dict[Node, Opaque | ThinProduct] = {}
+        self.running: dict[Node, CooperativeAccumulator | ThinProduct] = {}
 
     def is_asynchronous(self, node: Node) -> bool:
         """Whether this is a matmul that uses `wgmma`."""
         tiles = self._tiles
         return node.op == "dot" and by_warpgroups(node, tiles.tiling, tiles.threads.count, self._lowering.properties)
 
-    def sums_apart(self, node: Node) -> bool:
+    def has_own_accumulator(self, node: Node) -> bool:
         """Whether this is a matmul whose accumulator can be read only through shared memory."""
         unit = node.attr if node.op == "dot" else None
         opaque = isinstance(unit, MatrixInstruction) and not has_fragments(unit, self._lowering.properties)
         return opaque or isinstance(unit, Thin)
 
-    def apart(self, node: Node) -> Opaque | ThinProduct:
+    def apart(self, node: Node) -> CooperativeAccumulator | ThinProduct:
         """A new accumulator for such a matmul."""
-        return thin_product(self._tiles, node) if isinstance(node.attr, Thin) else Opaque(self._tiles, node)
+        return (
+            thin_product(self._tiles, node)
+            if isinstance(node.attr, Thin)
+            else CooperativeAccumulator(self._tiles, node)
+        )
 
     def variable_of(self, dot: Node) -> Node | None:
         """The variable whose registers can serve as a matmul's accumulator."""
@@ -76,9 +80,9 @@ class Products:
         own = len(dot.args) == 3 and addend.op == "get" and addend.args[0] is self.variable_of(dot)
         return own and analysis.users[addend] == [dot] and addend not in map(viewed, dot.args[:2])
 
-    def may_outlast(self, dot: Node, loop: Node, copied: Sequence[Node]) -> bool:
+    def may_stay_in_flight(self, dot: Node, loop: Node, copied: Sequence[Node]) -> bool:
         """Whether a matmul may stay in flight into the next iteration, because nothing overwrites its inputs."""
-        analysis, a = self._lowering.analysis, Operand(self._tiles, dot, 0)
+        analysis, a = self._lowering.analysis, DotOperand(self._tiles, dot, 0)
         bases = [viewed(arg) for arg in dot.args[:2]]
         bases = bases[a.in_registers(a.layout(dot.attr.a_layout)) :]
         return bool(self.variable_of(dot)) and all(
@@ -90,7 +94,7 @@ class Products:
         tiles, unit = self._tiles, node.attr
         for operand in node.args[:2]:
             tiles.ready(operand)
-        a, b = Operand(tiles, node, 0), Operand(tiles, node, 1)
+        a, b = DotOperand(tiles, node, 0), DotOperand(tiles, node, 1)
         what = f"{a.node.dtype}{list(shape_of(a.node))} @ {b.node.dtype}{list(shape_of(b.node))}"
         if self.is_asynchronous(node):
             self._lowering.note(f"{what}: {self._by_warpgroups(node, a, b)}")
@@ -101,7 +105,7 @@ class Products:
             in_place = len(tiles.box(node).keys(tiles.layouts.homes[node])) > _SUMMED_APART
             self._finish(node, self._by_threads(node, a, b, self._addend(node) if in_place else {}), added=in_place)
             return
-        if not self.sums_apart(node):
+        if not self.has_own_accumulator(node):
             self._lowering.note(f"{what}: mma m{unit.m}n{unit.n}k{unit.k} on fragments in registers")
             self._finish(node, self._by_subgroups(node, a, b), added=True)
             return
@@ -123,7 +127,7 @@ class Products:
     def _finish(self, node: Node, values: dict[int, Node], added: bool) -> None:
         if not added and (addend := self._addend(node)):
             values = {key: addend[key] + value for key, value in values.items()}
-        self._tiles.define(node, Held(self._tiles.layouts.homes[node], values))
+        self._tiles.define(node, RegisterTile(self._tiles.layouts.homes[node], values))
 
     def _registers(self, node: Node, start: dict[int, Node]) -> dict[int, Node]:
         keys = self._tiles.box(node).keys(self._tiles.layouts.homes[node])
@@ -138,12 +142,15 @@ class Products:
         if self._lowering.analysis.parent[dot].op == "for":
             self._tiles.catch_up()
 
-    def _by_threads(self, node: Node, a: Operand, b: Operand, start: dict[int, Node]) -> dict[int, Node]:
+    def _by_threads(self, node: Node, a: DotOperand, b: DotOperand, start: dict[int, Node]) -> dict[int, Node]:
         across = by_outer_products(node, self._tiles.tiling)
         box, buffers = self._tiles.box(node), [a.plain(node.dtype, across), b.plain(node.dtype, across)]
-        sums, length = self._registers(node, start), a.box.sizes[1]
+        accumulators, length = self._registers(node, start), a.box.sizes[1]
         depth = min(
-            power_above(_UNROLLED // len(sums) + 1) // 2 or 1 if len(sums) > _SUMMED_APART else _DEPTH_AT_ONCE, length
+            power_above(_UNROLLED // len(accumulators) + 1) // 2 or 1
+            if len(accumulators) > _SUMMED_APART
+            else _DEPTH_AT_ONCE,
+            length,
         )
         run = 1 if across else min(_DEPTH_AT_ONCE, depth)
         self._will_read(node, buffers)
@@ -157,13 +164,13 @@ class Products:
                     moved = Linear([0] * log2(depth) + bits[log2(depth) :]), first
                     found = buffer.read(operand.following, keys, moved)
                     factors.append({key: cast(value, node.dtype) for key, value in found.items()})
-                for key, total in sums.items():
+                for key, total in accumulators.items():
                     value, row, column = get(total), box.coordinate(key, 0), box.coordinate(key, 1)
                     for k in steps:
                         left, right = factors[0][a.box.flat(row, k)], factors[1][b.box.flat(k, column)]
                         value = apply("fma", left, right, value) if node.dtype.is_float else left * right + value
                     assign(total, value)
-        return {key: get(total) for key, total in sums.items()}
+        return {key: get(total) for key, total in accumulators.items()}
 
     def _corners(self, node: Node, keys: Sequence[int], rows: int, columns: int) -> list[tuple[int, int]]:
         """The first position of each MMA's part of a thread's result."""
@@ -171,25 +178,25 @@ class Products:
         places = ((box.coordinate(key, 0), box.coordinate(key, 1)) for key in keys)
         return [(row, column) for row, column in places if not row % rows and not column % columns]
 
-    def _by_subgroups(self, node: Node, a: Operand, b: Operand) -> dict[int, Node]:
+    def _by_subgroups(self, node: Node, a: DotOperand, b: DotOperand) -> dict[int, Node]:
         tiles, unit, box = self._tiles, node.attr, self._tiles.box(node)
         left, right = Fragments(tiles, a, unit.a_layout), Fragments(tiles, b, unit.b_layout)
-        sums = self._registers(node, self._addend(node))
+        accumulators = self._registers(node, self._addend(node))
         self._will_read(node, [each.buffer for each in (left, right) if each.buffer])
         which = self._lowering.properties.matrix.index(unit)
-        corners = self._corners(node, list(sums), unit.m, unit.n)
+        corners = self._corners(node, list(accumulators), unit.m, unit.n)
         for k, (row, column) in itertools.product(range(0, a.box.reach[1], unit.k), corners):
-            own = [sums[box.flat(row + i, column + j)] for i, j in unit.c_layout[0]]
+            own = [accumulators[box.flat(row + i, column + j)] for i, j in unit.c_layout[0]]
             emit("mma", *own, *left.at(a.box.flat(row, k)), *right.at(b.box.flat(k, column)), attr=which)
-        return {key: get(total) for key, total in sums.items()}
+        return {key: get(total) for key, total in accumulators.items()}
 
-    def _by_warpgroups(self, node: Node, a: Operand, b: Operand) -> str:
+    def _by_warpgroups(self, node: Node, a: DotOperand, b: DotOperand) -> str:
         tiles, unit, box = self._tiles, node.attr, self._tiles.box(node)
         held = a.in_registers(a.layout(unit.a_layout))
         left, right = Fragments(tiles, a, unit.a_layout) if held else a.panels(), b.panels()
-        sums = self._accumulators(node)
+        accumulators = self._accumulators(node)
         rows: dict[int, list[int]] = {}
-        for row, column in self._corners(node, list(sums), 16, 8):
+        for row, column in self._corners(node, list(accumulators), 16, 8):
             rows.setdefault(row, []).append(column)
         depths, regions = (
             range(0, a.box.reach[1], unit.k),
@@ -201,9 +208,9 @@ class Products:
         touch(reads=regions)
         for start in range(0, len(depths), size):
             if start == size:  # this frees a stage. With more waits than that, ptxas runs the batches one by one
-                self._flights.land(self._flights.pending[:-1].__contains__)
+                self._in_flight.wait_for(self._in_flight.pending[:-1].__contains__)
             elif held and size == len(depths):  # the previous iteration's `wgmma` may still be reading these registers
-                self._flights.free(sums)
+                self._in_flight.free(accumulators)
             steps = []
             for k, (row, columns) in itertools.product(depths[start : start + size], rows.items()):
                 if isinstance(left, Fragments):
@@ -215,17 +222,23 @@ class Products:
                 else:
                     first = self._descriptor(a, left, a.box.flat(row, k))
                 for part in (columns[each : each + _WIDEST // 8] for each in range(0, len(columns), _WIDEST // 8)):
-                    own = [sums[box.flat(row + i, column + j)] for column in part for i, j in unit.c_layout[0]]
+                    own = [accumulators[box.flat(row + i, column + j)] for column in part for i, j in unit.c_layout[0]]
                     second = self._descriptor(b, right, b.box.flat(k, part[0]))
                     attr = (unit.input.name, k == 0 and len(node.args) < 3, *first[1], *second[1])
                     steps.append(((*second[0], *first[0], *own), attr))
-            busy = any(next(iter(sums.values())) in flight.registers for flight in self._flights.pending)
+            busy = any(
+                next(iter(accumulators.values())) in wgmma_group.registers for wgmma_group in self._in_flight.pending
+            )
             words = [word for args, _ in steps for word in args[2:6]] if held else []
-            emit("wgmma_fence", *dict.fromkeys(words), *(sums.values() if len(node.args) == 3 and not busy else ()))
+            emit(
+                "wgmma_fence",
+                *dict.fromkeys(words),
+                *(accumulators.values() if len(node.args) == 3 and not busy else ()),
+            )
             for args, attr in steps:
                 emit("wgmma", *args, attr=attr)
             emit("wgmma_commit")
-            self._flights.pending.append(Flight(dict.fromkeys(sums.values()), regions))
+            self._in_flight.pending.append(WgmmaGroup(dict.fromkeys(accumulators.values()), regions))
         width = min(8 * len(next(iter(rows.values()))), _WIDEST)
         return f"wgmma m64n{width}k{unit.k}, with its left operand in {'registers' if held else 'shared memory'}"
 
@@ -233,14 +246,17 @@ class Products:
         """A `wgmma`'s accumulator registers, initialised with the addend. They are read at the result's first use."""
         tiles, variables, variable = self._tiles, self._variables, self.variable_of(node)
         if variable is None:
-            sums = self._registers(node, self._addend(node))
+            accumulators = self._registers(node, self._addend(node))
 
             def collect() -> None:
-                self._flights.free(sums)
-                tiles.define(node, Held(tiles.layouts.homes[node], {key: get(total) for key, total in sums.items()}))
+                self._in_flight.free(accumulators)
+                tiles.define(
+                    node,
+                    RegisterTile(tiles.layouts.homes[node], {key: get(total) for key, total in accumulators.items()}),
+                )
 
             tiles.deferred[node] = collect
-            return sums
+            return accumulators
         self.done |= set(self._lowering.analysis.users[node])
         if self.continues(node) and node.args[2] in tiles.deferred:
             del tiles.deferred[node.args[2]]
@@ -250,11 +266,11 @@ class Products:
             variables.set(variable, node.args[2])
         else:
             variables.will_change(variable)
-            self._flights.free(variables.registers[variable])
+            self._in_flight.free(variables.registers[variable])
         return variables.registers[variable]
 
     def _descriptor(
-        self, operand: Operand, buffer: Buffer, first: int
+        self, operand: DotOperand, buffer: Buffer, first: int
     ) -> tuple[list[Node], tuple[int, bool, int, int]]:
         """An operand's shared-memory offset and descriptor fields, for the element at `first`."""
         major, size = operand.major(buffer), operand.node.dtype.itemsize

@@ -16,7 +16,7 @@ from ext.compiler.properties import Properties
 from ext.dtypes import DType, uint32
 
 
-class Held(NamedTuple):
+class RegisterTile(NamedTuple):
     """A tile in one layout. A thread's `values[key]` is the element at `threads(its index) ^ key`."""
 
     threads: Linear

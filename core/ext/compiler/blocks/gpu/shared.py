@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 
-from ext.compiler.blocks.gpu.registers import Held, Threads
+from ext.compiler.blocks.gpu.registers import RegisterTile, Threads
 from ext.compiler.blocks.linear import Box, Linear, bits_of, log2, rank, subsets
 from ext.compiler.build import assign, const, emit, get, if_, into, lane, pack, var, where
 from ext.compiler.ir import Node
@@ -20,15 +20,15 @@ _TMA_ALIGNMENT = 32  # words
 SWIZZLE_ALIGNMENT = 256  # words; swizzles that hardware applies go by the bits of the address itself
 
 
-class Region:
-    """An allocation of shared memory. `placement` assigns its offset, and the barriers between its uses."""
+class SharedRegion:
+    """An allocation of shared memory. `shared_allocation` assigns its offset, and the barriers between its uses."""
 
     def __init__(self, dtype: DType, length: int, index: DType, alignment: int = 0) -> None:
         self.memory = Node("shared", dtype, attr=length)
         self.view = Node("view", dtype, args=(self.memory, *(const(n, index) for n in (0, length, 1))), attr=False)
         self.alignment = alignment or 16 // dtype.itemsize
         #: Whether it is double-buffered: writes alternate between halves, and each is read before the next.
-        self.alternates = False
+        self.is_double_buffered = False
 
 
 def touch(
@@ -54,7 +54,7 @@ class Buffer:
         self.start = const(0, threads.index)
         #: For the layout that TMA writes and `wgmma` reads, the bytes in a row of one panel.
         self.swizzle = 0
-        self.region = Region(dtype if dtype.bits == 64 else uint32, self.words * copies, threads.index)
+        self.region = SharedRegion(dtype if dtype.bits == 64 else uint32, self.words * copies, threads.index)
 
     @classmethod
     def panels(cls, threads: Threads, dtype: DType, box: Box, major: int, copies: int = 1) -> Buffer:
@@ -65,7 +65,7 @@ class Buffer:
         if len(box.sizes) == 1:
             buffer = cls(threads, dtype, Linear(box.bits(0)), 4 // dtype.itemsize)
             buffer.words = max(buffer.words, _TMA_ALIGNMENT)
-            buffer.region = Region(uint32, buffer.words * copies, threads.index, _TMA_ALIGNMENT)
+            buffer.region = SharedRegion(uint32, buffer.words * copies, threads.index, _TMA_ALIGNMENT)
             return buffer
         across = min(box.sizes[major], 128 // dtype.itemsize)
         order = [*box.bits(major)[: log2(across)], *box.bits(1 - major), *box.bits(major)[log2(across) :]]
@@ -74,7 +74,7 @@ class Buffer:
         address = Linear((at ^ (at >> 7 & chunks) << 4) // dtype.itemsize for _, at in sorted(offsets.items()))
         buffer = cls(threads, dtype, address, 4 // dtype.itemsize)
         buffer.swizzle, buffer.words = across * dtype.itemsize, max(buffer.words, SWIZZLE_ALIGNMENT)
-        buffer.region = Region(uint32, buffer.words * copies, threads.index, SWIZZLE_ALIGNMENT)
+        buffer.region = SharedRegion(uint32, buffer.words * copies, threads.index, SWIZZLE_ALIGNMENT)
         return buffer
 
     @classmethod
@@ -116,8 +116,8 @@ class Buffer:
         """One of two stages, alternating each time that this code runs."""
         old, index = self.region, self.threads.index
         self.words = old.memory.attr + -old.memory.attr % old.alignment
-        self.region = Region(old.memory.dtype, 2 * self.words, index, old.alignment)
-        self.region.alternates = True
+        self.region = SharedRegion(old.memory.dtype, 2 * self.words, index, old.alignment)
+        self.region.is_double_buffered = True
         with into(self.threads.prologue):
             turn = var(const(0, index))
         assign(turn, (half := get(turn)) ^ 1)
@@ -148,7 +148,7 @@ class Buffer:
             found += sources
         return found
 
-    def write(self, held: Held, base: int = 0) -> None:
+    def write(self, held: RegisterTile, base: int = 0) -> None:
         """Store the part of a tile that has the index bits `base`. Elements that are always padding become zeros."""
         free = sum(1 << k for k, image in enumerate(self.address) if image) & ~held.threads.span
         run, zero = self._run(held.threads, free), const(0, self.dtype)
@@ -190,7 +190,7 @@ class Matrix(Buffer):
         """With `words`, it lies in the array of words that other buffers share."""
         super().__init__(threads, dtype, address, 4 // dtype.itemsize if words else 1)
         held = uint32 if words else dtype
-        self.region = Region(held, sum(address) // self.per_word + 1, threads.index, 128 // held.itemsize)
+        self.region = SharedRegion(held, sum(address) // self.per_word + 1, threads.index, 128 // held.itemsize)
 
     @classmethod
     def padded(cls, threads: Threads, dtype: DType, box: Box, major: int, words: bool = False) -> Matrix:
@@ -208,7 +208,7 @@ class Matrix(Buffer):
         return (base + further if moved and moved[0].span else base) + self.distance(key)
 
 
-def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
+def converted(threads: Threads, held: RegisterTile, target: Linear, keys: Sequence[int]) -> RegisterTile:
     """Convert a tile's layout: by selecting among a thread's registers, by shuffles, or through shared memory."""
     source, zero = held.threads, const(0, held.dtype)
     if needs_no_exchange(source, target):
@@ -219,7 +219,7 @@ def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int])
                 values = {
                     key: where(upper, values.get(key | bit, zero), v) for key, v in values.items() if not key & bit
                 }
-        return Held(target, {key: values.get(key, zero) for key in keys})
+        return RegisterTile(target, {key: values.get(key, zero) for key in keys})
     if swaps(threads, source, target):
         return _shuffled(threads, held, target, keys)
     taken = source.span | target.span
@@ -239,7 +239,7 @@ def converted(threads: Threads, held: Held, target: Linear, keys: Sequence[int])
             buffer.write(held, base)
             touch(reads=[buffer.region])
             values |= buffer.read(target, wanted)
-    return Held(target, {key: values[key] for key in keys})
+    return RegisterTile(target, {key: values[key] for key in keys})
 
 
 def swaps(threads: Threads, source: Linear, target: Linear) -> list[tuple[int, int, int]]:
@@ -254,7 +254,7 @@ def swaps(threads: Threads, source: Linear, target: Linear) -> list[tuple[int, i
     return found if simple and len(found) <= 2 else []
 
 
-def _shuffled(threads: Threads, held: Held, target: Linear, keys: Sequence[int]) -> Held:
+def _shuffled(threads: Threads, held: RegisterTile, target: Linear, keys: Sequence[int]) -> RegisterTile:
     """For each swap, two lanes keep half of their words and trade the others."""
     dtype, zero = held.dtype, const(0, held.dtype)
     common = bits_of(functools.reduce(operator.or_, held.values) & ~target.span)
@@ -273,7 +273,7 @@ def _shuffled(threads: Threads, held: Held, target: Linear, keys: Sequence[int])
     found = {key: words.get(key & ~inner[-1], nothing) for key in keys}
     if dtype.bits < 32:
         found = {key: threads.unpack(word, dtype, inner.index(key & inner[-1])) for key, word in found.items()}
-    return Held(target, found)
+    return RegisterTile(target, found)
 
 
 def needs_no_exchange(source: Linear, target: Linear) -> bool:

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ext import dtypes
-from ext.compiler.blocks.gpu.operands import Operand
-from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.operands import DotOperand
+from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import converted
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.linear import Box, Linear, bits_of, log2, subsets
 from ext.compiler.blocks.products import has_pairs, holds
 from ext.compiler.blocks.thin import Stream
@@ -31,7 +31,7 @@ _LEAST = {dtypes.float16: 2.0**-24, dtypes.bfloat16: 2.0**-133}
 _CODE_STEP = {dtypes.float16: 2.0**-9, dtypes.bfloat16: 2.0**-6}  # the least value, times the greatest power of two
 
 
-def thin_product(tiles: Tiles, dot: Node) -> ThinProduct:
+def thin_product(tiles: TileValues, dot: Node) -> ThinProduct:
     """The sums of a product whose attr is `Thin`, on tensor cores if they can take it."""
     stream, properties = Stream(tiles.tiling, dot), tiles.lowering.properties
     box, half = tiles.box(stream.load), dot.args[1 - stream.side].dtype
@@ -81,7 +81,7 @@ class ThinProduct:
     how = "a thin product, by multiply-adds and no tensor cores: it is bound by memory"
     _rounded = True
 
-    def __init__(self, tiles: Tiles, dot: Node, stream: Stream, width: int) -> None:
+    def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int) -> None:
         self._tiles, self._dot, self._stream, self._width = tiles, dot, stream, width
         self._box = tiles.tiling.box((stream.summed, stream.rows, stream.few))
         along, rows, few = (self._box.bits(axis) for axis in range(3))
@@ -130,7 +130,7 @@ class ThinProduct:
         """A run that may reach beyond the end of the sum."""
         return run.within(mask)
 
-    def _values(self, operand: Operand) -> dict[int, list[Node]]:
+    def _values(self, operand: DotOperand) -> dict[int, list[Node]]:
         """The short operand, likewise."""
         positions = self._onto(operand.box, operand.summed, 2)
         values, zero = operand.held(self._short.then(positions)).values, const(0, operand.node.dtype)
@@ -138,7 +138,7 @@ class ThinProduct:
         firsts = (key for key in self._box.keys(self._short) if not key & (self._box.mask(1) | run[-1]))
         return {first: [values.get(positions(first | key), zero) for key in run] for first in firsts}
 
-    def add(self, a: Operand, b: Operand) -> None:
+    def add(self, a: DotOperand, b: DotOperand) -> None:
         """Add a product."""
         box, runs, dtype = self._box, self._runs(), self._dot.dtype
         others = {key: Run(pack(own)) for key, own in self._values((b, a)[self._stream.side]).items()}
@@ -166,7 +166,7 @@ class ThinProduct:
         above = {bit: box.count << k for k, bit in enumerate(left)}
         source = Linear(above.get(bit) or positions(bit) for bit in layout)
         parts, keys = subsets(above.values()), box.keys(home)
-        held = Held(source, {positions(key): value for key, value in values.items()})
+        held = RegisterTile(source, {positions(key): value for key, value in values.items()})
         moved = converted(threads, held, home, [key | part for key in keys for part in parts]).values
         return {key: functools.reduce(Node.__add__, (moved[key | part] for part in parts)) for key in keys}
 
@@ -181,7 +181,7 @@ class _OnTensorCores(ThinProduct):
     how = "a thin product, by mma m16n8k16 straight from memory"
     _rounded = False
 
-    def __init__(self, tiles: Tiles, dot: Node, stream: Stream, width: int, shared_scales: bool) -> None:
+    def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int, shared_scales: bool) -> None:
         self._shared, self._half = shared_scales, dot.args[1 - stream.side].dtype
         units = tiles.lowering.properties.matrix
         self._unit = next(k for k, unit in enumerate(units) if unit.input is self._half)
@@ -208,7 +208,7 @@ class _OnTensorCores(ThinProduct):
             return cut._replace(scale=run.scale and masked(real, run.scale), offsets=offsets)
         return cut._replace(levels=cut.levels and (cut.levels[0], cut.levels[1] and masked(real, cut.levels[1])))
 
-    def add(self, a: Operand, b: Operand) -> None:
+    def add(self, a: DotOperand, b: DotOperand) -> None:
         box, threads, given = self._box, self._tiles.threads, self._runs()
         runs = {key: _for_sums(run, self._stream, self._half) for key, run in given.items()}
         sample = next(iter(runs.values()))

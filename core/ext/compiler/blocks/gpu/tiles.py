@@ -17,8 +17,8 @@ from ext.compiler import opcodes
 from ext.compiler.alignment import Multiples
 from ext.compiler.blocks.analysis import is_view, viewed
 from ext.compiler.blocks.gpu.layouts import Layouts
-from ext.compiler.blocks.gpu.registers import Held, Threads
-from ext.compiler.blocks.gpu.shared import Buffer, Region, converted, needs_no_exchange, swaps, touch
+from ext.compiler.blocks.gpu.registers import RegisterTile, Threads
+from ext.compiler.blocks.gpu.shared import Buffer, SharedRegion, converted, needs_no_exchange, swaps, touch
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, subsets
 from ext.compiler.blocks.lowering import Lowering, slot
@@ -40,24 +40,24 @@ def _unless_padding(real: Node, value: Node, filler: float) -> Node:
 
 
 @attrs.define
-class Entry:
+class TileForms:
     """The forms in which one node's value exists."""
 
     slot: Block
-    held: dict[Linear, Held] = attrs.Factory(dict)
+    held: dict[Linear, RegisterTile] = attrs.Factory(dict)
     #: Where an asynchronous copy has put it.
     copied: Buffer | None = None
     #: Its shared-memory copies for matmuls, by the form that each asked for.
     staged: dict[object, Buffer] = attrs.Factory(dict)
 
 
-class Tiles:
+class TileValues:
     """The values of a program that is being lowered."""
 
     def __init__(self, lowering: Lowering, threads: Threads) -> None:
         self.lowering, self.tiling, self.threads = lowering, lowering.tiling, threads
         self.layouts = Layouts(self.tiling, threads.count, lowering.properties)
-        self.entries: dict[Node, Entry] = {}
+        self.entries: dict[Node, TileForms] = {}
         #: What must happen before a node's first use: a wait, or the reading of a variable.
         self.deferred: dict[Node, Callable[[], None]] = {}
         #: The `select`s whose condition is known for the whole tile.
@@ -66,7 +66,7 @@ class Tiles:
         self.early: dict[Node, Callable[..., Any]] = {}
         #: The double-buffered operands, and the regions that hold the current iteration's operands.
         self.alternating: set[Node] = set()
-        self.staged: list[Region] = []
+        self.staged: list[SharedRegion] = []
         self._postponed: Block = []
         self._postponing = False
 
@@ -74,9 +74,9 @@ class Tiles:
         """The index bits of a node's tile."""
         return self.tiling.box(shape_of(node))
 
-    def define(self, node: Node, held: Held | None = None, copied: Buffer | None = None) -> None:
+    def define(self, node: Node, held: RegisterTile | None = None, copied: Buffer | None = None) -> None:
         """Reserve the cursor's position for a node's code."""
-        self.entries[node] = Entry(slot(), {held.threads: held} if held else {}, copied)
+        self.entries[node] = TileForms(slot(), {held.threads: held} if held else {}, copied)
 
     def ready(self, node: Node) -> None:
         """Do what was deferred until a node's first use."""
@@ -86,7 +86,7 @@ class Tiles:
             cursor.trace = trace
 
     @contextmanager
-    def beside(self, node: Node) -> Iterator[Entry]:
+    def beside(self, node: Node) -> Iterator[TileForms]:
         """A context that emits at a node's place."""
         entry = self.entries[node]
         with into(entry.slot):
@@ -104,18 +104,20 @@ class Tiles:
 
     # Registers
 
-    def held(self, node: Node, layout: Linear, box: Box | None = None) -> Held:
+    def held(self, node: Node, layout: Linear, box: Box | None = None) -> RegisterTile:
         """A node's value in a layout. A scalar fills `box`."""
         if not shape_of(node):
             assert box
-            return Held(layout, dict.fromkeys(box.keys(layout), self.lowering.scalar(node)))
+            return RegisterTile(layout, dict.fromkeys(box.keys(layout), self.lowering.scalar(node)))
         if node.op == "arrange":
             source, own = node.args[0], self.box(node)
             positions = own.onto(self.box(source), node.attr)
             values = self.held(source, layout.then(positions), self.box(source)).values
-            return Held(layout, {key: values[positions(key)] for key in own.keys(layout)})
+            return RegisterTile(layout, {key: values[positions(key)] for key in own.keys(layout)})
         if is_view(node):
-            return Held(layout, {key: cast(v, node.dtype) for key, v in self.held(node.args[0], layout).values.items()})
+            return RegisterTile(
+                layout, {key: cast(v, node.dtype) for key, v in self.held(node.args[0], layout).values.items()}
+            )
         pending = [node]  # a chain of operands may be longer than Python's stack is deep
         while layout not in self.entries[node].held:
             top = pending[-1]
@@ -132,12 +134,12 @@ class Tiles:
     def _operands(self, node: Node) -> Sequence[Node]:
         return (node.args[2 - self.assumed[node]],) if node in self.assumed else node.args
 
-    def _computed(self, node: Node, entry: Entry, layout: Linear) -> Held:
+    def _computed(self, node: Node, entry: TileForms, layout: Linear) -> RegisterTile:
         box = self.box(node)
         keys, home = box.keys(layout), self.layouts.homes.get(node, layout)
         if entry.copied:
             touch(reads=[entry.copied.region])
-            return Held(layout, entry.copied.read(layout, keys))
+            return RegisterTile(layout, entry.copied.read(layout, keys))
         if node.op == "load" and self.layouts.segment(node, layout) < _SECTOR_BYTES // 4 and len(keys) > 8:
             better = self.layouts.coalesced(node)
             home = better if self.layouts.segment(node, better) >= _SECTOR_BYTES else home
@@ -147,14 +149,14 @@ class Tiles:
             return self.fetched(node, layout, lambda: self._loaded(node, layout))
         if node.op == "iota":
             first = self.threads.of(layout)
-            return Held(layout, {key: first + key for key in keys})
+            return RegisterTile(layout, {key: first + key for key in keys})
         operands = [self.held(arg, layout, box).values for arg in self._operands(node)]
         if node in self.assumed:
-            return Held(layout, operands[0])
+            return RegisterTile(layout, operands[0])
         made = functools.cache(lambda *args: emit(node.op, *args, dtype=node.dtype))
-        return Held(layout, {key: made(*(values[key] for values in operands)) for key in keys})
+        return RegisterTile(layout, {key: made(*(values[key] for values in operands)) for key in keys})
 
-    def moved(self, held: Held, layout: Linear, shape: Shape) -> Held:
+    def moved(self, held: RegisterTile, layout: Linear, shape: Shape) -> RegisterTile:
         """A tile in another layout."""
         if not needs_no_exchange(held.threads, layout):
             how = "by shuffles" if swaps(self.threads, held.threads, layout) else "through shared memory"
@@ -169,14 +171,14 @@ class Tiles:
         own, fixed = box.along(layout, axis), box.coordinate(key, axis)
         return None if own.span + fixed < span.least else self.threads.of(own) < span.extent - fixed
 
-    def padded(self, held: Held, shape: Shape, axes: Sequence[int], filler: float) -> Held:
+    def padded(self, held: RegisterTile, shape: Shape, axes: Sequence[int], filler: float) -> RegisterTile:
         """A tile with a known value in its padding along some axes."""
         box, values = self.tiling.box(shape), held.values
         for axis in axes:
             test = functools.cache(functools.partial(self.inside, shape, held.threads, axis=axis))
             masks = ((key, value, test(key & box.mask(axis))) for key, value in values.items())
             values = {key: _unless_padding(mask, value, filler) if mask else value for key, value, mask in masks}
-        return Held(held.threads, values)
+        return RegisterTile(held.threads, values)
 
     def unbounded(self, access: Node) -> list[int]:
         """The axes along which an access's padding may lie inside its tensor, and so needs a mask."""
@@ -236,7 +238,7 @@ class Tiles:
         extent = self.lowering.spans[shape_of(access)[pattern.axis]].extent
         return min(width, Multiples()(extent)) if pattern.axis in masked else width
 
-    def _loaded(self, node: Node, layout: Linear) -> Held:
+    def _loaded(self, node: Node, layout: Linear) -> RegisterTile:
         port, unit, values = self.lowering.analysis.port(node), self.tiling.pattern(node).unit, dict[int, Node]()
         masked = self.unbounded(node) if port.written else []  # what lies beyond belongs to other blocks
         width = self._width(node, layout, masked)
@@ -248,7 +250,7 @@ class Tiles:
                 index[-1] = where(real, index[-1], OUTSIDE)
             vector = port.load(index, unit if width > 1 else None, width, node.attr.detail, node.dtype)
             values |= {key: lane(vector, k) for k, key in enumerate(keys)}
-        return Held(layout, values)
+        return RegisterTile(layout, values)
 
     def store(self, node: Node) -> None:
         """Lower a store or an atomic. Of the threads that hold copies of an element, the first writes it."""

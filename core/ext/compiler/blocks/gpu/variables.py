@@ -7,54 +7,54 @@ from collections.abc import Callable, Collection
 
 import attrs
 
-from ext.compiler.blocks.gpu.registers import Held
-from ext.compiler.blocks.gpu.shared import Region, touch
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.registers import RegisterTile
+from ext.compiler.blocks.gpu.shared import SharedRegion, touch
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.build import assign, const, emit, get
 from ext.compiler.ir import Node
 
 
 @attrs.define(eq=False)
-class Flight:
+class WgmmaGroup:
     """One committed group of `wgmma` instructions that has not been waited for."""
 
     registers: Collection[Node]
-    reads: Collection[Region]
+    reads: Collection[SharedRegion]
     #: What to do once it has completed.
     then: list[Callable[[], None]] = attrs.Factory(list)
 
 
-class Flights:
+class WgmmaGroups:
     """The groups in flight. They complete in the order in which they were committed."""
 
     def __init__(self) -> None:
-        self.pending: list[Flight] = []
+        self.pending: list[WgmmaGroup] = []
 
-    def land(self, wanted: Callable[[Flight], bool] = lambda flight: True) -> None:
+    def wait_for(self, wanted: Callable[[WgmmaGroup], bool] = lambda wgmma_group: True) -> None:
         """Wait for the last group that passes a test, and so for all before it."""
-        count = max((k + 1 for k, flight in enumerate(self.pending) if wanted(flight)), default=0)
+        count = max((k + 1 for k, wgmma_group in enumerate(self.pending) if wanted(wgmma_group)), default=0)
         landed, self.pending = self.pending[:count], self.pending[count:]
         if not landed:
             return
-        busy = {register for flight in self.pending for register in flight.registers}
-        registers = dict.fromkeys(each for flight in landed for each in flight.registers if each not in busy)
+        busy = {register for wgmma_group in self.pending for register in wgmma_group.registers}
+        registers = dict.fromkeys(each for wgmma_group in landed for each in wgmma_group.registers if each not in busy)
         emit("wgmma_wait", *registers, attr=len(self.pending))
-        touch(reads=[region for flight in landed for region in flight.reads])
-        for flight in landed:
-            for action in flight.then:
+        touch(reads=[region for wgmma_group in landed for region in wgmma_group.reads])
+        for wgmma_group in landed:
+            for action in wgmma_group.then:
                 action()
 
     def free(self, registers: dict[int, Node]) -> None:
         """Wait until no `wgmma` is writing these."""
         first = next(iter(registers.values()))
-        self.land(lambda flight: first in flight.registers)
+        self.wait_for(lambda wgmma_group: first in wgmma_group.registers)
 
 
 class Variables:
     """A tile variable becomes one thread variable per register of its home. An array of tiles becomes a local array."""
 
-    def __init__(self, tiles: Tiles) -> None:
-        self._tiles, self.flights = tiles, Flights()
+    def __init__(self, tiles: TileValues) -> None:
+        self._tiles, self.in_flight = tiles, WgmmaGroups()
         self.registers: dict[Node, dict[int, Node]] = {}
         self._arrays: dict[Node, Node] = {}
         self._unread: dict[Node, list[Node]] = defaultdict(list)
@@ -85,9 +85,9 @@ class Variables:
                 view = self._arrays[variable]
                 values = {key: emit("load", view, *at, dtype=node.dtype) for key, at in self._places(node).items()}
             else:
-                self.flights.free(self.registers[variable])
+                self.in_flight.free(self.registers[variable])
                 values = {key: get(register) for key, register in self.registers[variable].items()}
-            tiles.define(node, Held(tiles.layouts.homes[variable], values))
+            tiles.define(node, RegisterTile(tiles.layouts.homes[variable], values))
 
         tiles.deferred[node] = read
         self._unread[variable].append(node)
@@ -105,6 +105,6 @@ class Variables:
             for key, at in self._places(node).items():
                 emit("store", self._arrays[variable], values[key], *at)
             return
-        self.flights.free(self.registers[variable])
+        self.in_flight.free(self.registers[variable])
         for key, register in self.registers[variable].items():
             assign(register, values[key])

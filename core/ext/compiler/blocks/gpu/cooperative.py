@@ -6,18 +6,18 @@ from collections.abc import Sequence
 
 from ext import dtypes
 from ext.compiler.blocks.gpu.layouts import opaque_blocks
-from ext.compiler.blocks.gpu.operands import Operand
+from ext.compiler.blocks.gpu.operands import DotOperand
 from ext.compiler.blocks.gpu.shared import PADDING_BYTES, Buffer, Matrix, touch, weights_of
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.linear import Box
 from ext.compiler.build import cast, const, emit
 from ext.compiler.ir import Node
 
 
-class Opaque:
+class CooperativeAccumulator:
     """One accumulator, initially zero. Each subgroup owns a block of it, and spare subgroups duplicate the work."""
 
-    def __init__(self, tiles: Tiles, dot: Node) -> None:
+    def __init__(self, tiles: TileValues, dot: Node) -> None:
         self._tiles, self._dot, threads, unit = tiles, dot, tiles.threads, dot.attr
         self.how = f"matrix instruction m{unit.m}n{unit.n}k{unit.k}, with its accumulator through shared memory"
         self._block, self._grid, self._height = opaque_blocks(tiles.box(dot), unit, threads.count >> threads.lane_bits)
@@ -29,7 +29,7 @@ class Opaque:
         sizes = (const(n, self._tiles.threads.index) for n in (0, *shape, *strides))
         return Node("view", buffer.dtype, args=(buffer.region.memory, *sizes), attr=False)
 
-    def add(self, a: Operand, b: Operand) -> None:
+    def add(self, a: DotOperand, b: DotOperand) -> None:
         """Add a product."""
         buffers, args = [self._staged(a), self._staged(b)], []
         for operand, buffer, block in zip((a, b), buffers, (self._own // self._grid[1], self._own % self._grid[1])):
@@ -40,7 +40,7 @@ class Opaque:
         touch(reads=[buffer.region for buffer in buffers])
         emit("matrix_add", self._matrix, *args)
 
-    def _staged(self, operand: Operand) -> Buffer:
+    def _staged(self, operand: DotOperand) -> Buffer:
         threads, dtype = self._tiles.threads, operand.node.dtype
         return operand.staged("matrix", lambda major, _: Matrix.padded(threads, dtype, operand.box, major))
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ext import dtypes
-from ext.compiler.blocks.gpu.registers import Held
+from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import Buffer, converted, touch
-from ext.compiler.blocks.gpu.tiles import Tiles
+from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.ir import Fold, shape_of
 from ext.compiler.blocks.linear import Linear, bits_of, subsets
 from ext.compiler.build import apply, const, where
@@ -19,11 +19,11 @@ _Values: TypeAlias = dict[int, Sequence[Node]]
 _BITS_AT_ONCE = 3  # that move from subgroups to registers in one exchange
 
 
-def _helds(layout: Linear, values: _Values) -> list[Held]:
-    return [Held(layout, dict(zip(values, column))) for column in zip(*values.values())]
+def _register_tiles(layout: Linear, values: _Values) -> list[RegisterTile]:
+    return [RegisterTile(layout, dict(zip(values, column))) for column in zip(*values.values())]
 
 
-def _together(helds: Sequence[Held]) -> _Values:
+def _together(helds: Sequence[RegisterTile]) -> _Values:
     return {key: [held.values[key] for held in helds] for key in helds[0].values}
 
 
@@ -31,9 +31,9 @@ def _chosen(condition: Node | None, a: Sequence[Node], b: Sequence[Node]) -> Seq
     return [where(condition, *pair) for pair in zip(a, b)] if condition else a
 
 
-def _through_memory(tiles: Tiles, layout: Linear, values: _Values, flipped: int) -> _Values:
+def _through_memory(tiles: TileValues, layout: Linear, values: _Values, flipped: int) -> _Values:
     """Exchange through shared memory with the thread whose element indices differ in the bits `flipped`."""
-    helds, order = _helds(layout, values), [*filter(None, layout), *bits_of(Linear(values).span)]
+    helds, order = _register_tiles(layout, values), [*filter(None, layout), *bits_of(Linear(values).span)]
     buffers = [Buffer.between(tiles.threads, held.dtype, order, [layout]) for held in helds]
     touch(writes=[buffer.region for buffer in buffers])
     for buffer, held in zip(buffers, helds):
@@ -43,7 +43,7 @@ def _through_memory(tiles: Tiles, layout: Linear, values: _Values, flipped: int)
     return {key: [each[key ^ flipped] for each in found] for key in values}
 
 
-def _exchanged(tiles: Tiles, layout: Linear, values: _Values, bit: int) -> _Values:
+def _exchanged(tiles: TileValues, layout: Linear, values: _Values, bit: int) -> _Values:
     """The partner thread's values, across an index bit that is mapped to threads."""
     position = layout.index(bit)
     if position >= tiles.threads.lane_bits:
@@ -51,12 +51,12 @@ def _exchanged(tiles: Tiles, layout: Linear, values: _Values, bit: int) -> _Valu
     return {key: [tiles.threads.shuffle(value, 1 << position) for value in own] for key, own in values.items()}
 
 
-def reduce(tiles: Tiles, node: Node) -> list[Held]:
+def reduce(tiles: TileValues, node: Node) -> list[RegisterTile]:
     """Lower a reduction. A scalar result is in every thread, in a form that uniformity analysis accepts."""
     return across_threads(tiles, node, within_threads(tiles, node))
 
 
-def within_threads(tiles: Tiles, node: Node) -> _Values:
+def within_threads(tiles: TileValues, node: Node) -> _Values:
     """The first step of a reduction: if its order is free, each thread combines its own elements."""
     fold: Fold = node.attr
     (operands, scalars), layout = fold.split(node.args), tiles.layouts.homes[node]
@@ -73,7 +73,7 @@ def within_threads(tiles: Tiles, node: Node) -> _Values:
     return values
 
 
-def across_threads(tiles: Tiles, node: Node, values: _Values) -> list[Held]:
+def across_threads(tiles: TileValues, node: Node, values: _Values) -> list[RegisterTile]:
     """The second step of a reduction: combine across lanes and subgroups."""
     fold: Fold = node.attr
     shape, box, layout = shape_of(node.args[0]), tiles.box(node.args[0]), tiles.layouts.homes[node]
@@ -91,7 +91,9 @@ def across_threads(tiles: Tiles, node: Node, values: _Values) -> list[Held]:
             moving = [each for each in bits[position:] if each in layout[lanes:]][:_BITS_AT_ONCE]
             keys = [key | more for key in values for more in subsets(moving)]
             target = layout.without(sum(moving))
-            values = _together([converted(tiles.threads, held, target, keys) for held in _helds(layout, values)])
+            values = _together(
+                [converted(tiles.threads, held, target, keys) for held in _register_tiles(layout, values)]
+            )
             layout, shuffled = target, False
         if bit in layout:
             other = _exchanged(tiles, layout, values, bit)
@@ -109,10 +111,10 @@ def across_threads(tiles: Tiles, node: Node, values: _Values) -> list[Held]:
     if len(shape) == 1 and (shuffled or not bits):
         values = _through_memory(tiles, layout, values, 0)
     positions = box.onto(tiles.box(node), [None if k == fold.axis else k - (k > fold.axis) for k in range(len(shape))])
-    return _helds(layout.then(positions), {positions(key): own for key, own in values.items()})
+    return _register_tiles(layout.then(positions), {positions(key): own for key, own in values.items()})
 
 
-def scan(tiles: Tiles, node: Node) -> list[Held]:
+def scan(tiles: TileValues, node: Node) -> list[RegisterTile]:
     """Lower a scan, as an up-sweep and a down-sweep over the axis's index bits."""
     fold: Fold = node.attr
     operands, scalars = fold.split(node.args)
@@ -148,10 +150,10 @@ def scan(tiles: Tiles, node: Node) -> list[Held]:
                 before[key] = _chosen(chooser, after(key, own), earlier), some and some | chooser
             else:
                 before[key] = own, chooser
-    return _helds(home, {key: after(key, own) for key, own in values.items()})
+    return _register_tiles(home, {key: after(key, own) for key, own in values.items()})
 
 
-def sort(tiles: Tiles, node: Node) -> Held:
+def sort(tiles: TileValues, node: Node) -> RegisterTile:
     """A bitonic network, with the padding as the greatest value."""
     box, layout, axis = tiles.box(node), tiles.layouts.homes[node], node.attr
     greatest, bits = dtypes.int_range(node.dtype)[1], box.bits(axis)
@@ -166,7 +168,7 @@ def sort(tiles: Tiles, node: Node) -> Held:
             if bit in layout:
                 other = {
                     key: own[0]
-                    for key, own in _exchanged(tiles, layout, _together([Held(layout, values)]), bit).items()
+                    for key, own in _exchanged(tiles, layout, _together([RegisterTile(layout, values)]), bit).items()
                 }
             else:
                 other = {key: values[key ^ bit] for key in values}
@@ -174,4 +176,4 @@ def sort(tiles: Tiles, node: Node) -> Held:
                 ops = ("min", "max")[:: -1 if (key & deciding).bit_count() % 2 else 1]
                 usual = apply(ops[0], own, other[key])
                 values[key] = where(flipped, apply(ops[1], own, other[key]), usual) if odd.span else usual
-    return Held(layout, {key: values[key] for key in box.keys(layout)})
+    return RegisterTile(layout, {key: values[key] for key in box.keys(layout)})

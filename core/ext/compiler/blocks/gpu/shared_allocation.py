@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ext.compiler.blocks.gpu.shared import Region
+from ext.compiler.blocks.gpu.shared import SharedRegion
 from ext.compiler.build import const
 from ext.compiler.ir import Block, Node, walk
 from ext.dtypes import DType
 
 
-def placed(body: Block, lasting: Sequence[Region], fences: bool, pools: dict[DType, Node]) -> Block:
+def placed(body: Block, lasting: Sequence[SharedRegion], fences: bool, pools: dict[DType, Node]) -> Block:
     """Replace the body's `touch` nodes by barriers, and place its regions in these arrays, which grow to fit.
 
     With `fences`, the async proxy (TMA or `wgmma`) also accesses the regions.
     """
-    lifetimes: dict[Region, tuple[int, int]] = {}
+    lifetimes: dict[SharedRegion, tuple[int, int]] = {}
     end = _measure(body, 0, lifetimes)
     offsets = _allocate(lifetimes | dict.fromkeys(lasting, (0, end)))
     _Barriers(offsets, fences).block(body, _Pending(), [])
@@ -39,12 +39,12 @@ def _strip(block: Block) -> None:
             _strip(inner)
 
 
-def _measure(block: Block, clock: int, lifetimes: dict[Region, tuple[int, int]]) -> int:
+def _measure(block: Block, clock: int, lifetimes: dict[SharedRegion, tuple[int, int]]) -> int:
     """Compute each region's live range. A region that is live into a loop stays live until the loop ends."""
     for node in block:
         if node.op == "touch":
             clock += 1
-            for region in (each for part in node.attr for each in part if isinstance(each, Region)):
+            for region in (each for part in node.attr for each in part if isinstance(each, SharedRegion)):
                 lifetimes[region] = lifetimes.get(region, (clock,))[0], clock
         entry = clock
         for inner in node.blocks:
@@ -54,9 +54,9 @@ def _measure(block: Block, clock: int, lifetimes: dict[Region, tuple[int, int]])
     return clock
 
 
-def _allocate(lifetimes: dict[Region, tuple[int, int]]) -> dict[Region, int]:
+def _allocate(lifetimes: dict[SharedRegion, tuple[int, int]]) -> dict[SharedRegion, int]:
     """First fit, the largest region first."""
-    offsets: dict[Region, int] = {}
+    offsets: dict[SharedRegion, int] = {}
     for region in sorted(lifetimes, key=lambda each: -each.memory.attr):
         (first, last), offset = lifetimes[region], 0
         for other in sorted(offsets, key=offsets.__getitem__):
@@ -85,18 +85,20 @@ class _Pending(NamedTuple):
 
 
 class _Barriers:
-    def __init__(self, offsets: dict[Region, int], fences: bool) -> None:
+    def __init__(self, offsets: dict[SharedRegion, int], fences: bool) -> None:
         self._offsets, self._fences = offsets, fences
 
     def _overlap(self, a: object, b: object) -> bool:
-        if not (isinstance(a, Region) and isinstance(b, Region)) or a.memory.dtype is not b.memory.dtype:
+        if not (isinstance(a, SharedRegion) and isinstance(b, SharedRegion)) or a.memory.dtype is not b.memory.dtype:
             return a is b
         return bool(-a.memory.attr < self._offsets[a] - self._offsets[b] < b.memory.attr)
 
     def _conflicts(self, touch: Node, pending: _Pending) -> bool:
         reads, writes, claims, _ = touch.attr
         # A barrier separates this write from the last reads of the same half.
-        older = pending.reads.difference(each for each in writes if isinstance(each, Region) and each.alternates)
+        older = pending.reads.difference(
+            each for each in writes if isinstance(each, SharedRegion) and each.is_double_buffered
+        )
         pairs = ((reads, pending.writes), ((*writes, *claims), older | pending.writes), (claims, pending.unfenced))
         return any(self._overlap(a, b) for new, old in pairs for a in new for b in old)
 
@@ -108,7 +110,7 @@ class _Barriers:
             if any(self._conflicts(each, pending) for each in touches):
                 result.append(Node("barrier", trace=node.trace))
             if node.op == "barrier" or (result and result[-1].op == "barrier"):
-                written = any(isinstance(each, Region) for each in pending.writes)
+                written = any(isinstance(each, SharedRegion) for each in pending.writes)
                 overtaken = any(self._overlap(a, b) for each in touches for a in each.attr[2] for b in pending.unfenced)
                 at = len(result) - (node.op != "barrier")
                 fenced = bool(at) and result[at - 1].op == "fence_async"

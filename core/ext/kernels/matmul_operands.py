@@ -19,7 +19,7 @@ _WORTH_ALIGNING = 256  # uses of each element
 _BYTES = {"int8": dtypes.int8, "e4m3": dtypes.float8_e4m3fn, "e5m2": dtypes.float8_e5m2}
 
 
-class Factor(NamedTuple):
+class MatmulOperand(NamedTuple):
     """A kernel argument that is read as [..., rows, k], or if `transposed` as [..., k, rows]."""
 
     source: Any
@@ -45,7 +45,7 @@ class Factor(NamedTuple):
         return self.traits.block
 
 
-def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
+def operand_of(x: DispatchTensor, transposed: bool = False) -> MatmulOperand:
     """Describe a dense or quantized tensor. A broadcast axis shrinks to one element, so that TMA can read it."""
     if isinstance(x, PackedTensor):
         size = sum(part.size * part.dtype.itemsize for part in x.parts.values()) / max(x.size, 1)
@@ -57,16 +57,16 @@ def factor_of(x: DispatchTensor, transposed: bool = False) -> Factor:
         pairs = (
             x.scheme.name in ("int4", "Q4_0") and not long_blocks and has_pairs(dtypes.bfloat16, x.device.properties)
         )
-        return Factor(x, dtypes.float32, traits, transposed, rows, scales_pairs=pairs)
+        return MatmulOperand(x, dtypes.float32, traits, transposed, rows, scales_pairs=pairs)
     shape, strides = list(x.shape), list(x.strides)
     shape[:-2] = (min(n, 1) if stride == 0 else n for n, stride in zip(shape[:-2], strides))
     if transposed:
         shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
     view = memory.view(x, tuple(shape), tuple(strides))
-    return Factor(view, x.dtype, Traits(shape[-1], x.dtype.itemsize, strides[-1] == 1 and shape[-1] > 1, False))
+    return MatmulOperand(view, x.dtype, Traits(shape[-1], x.dtype.itemsize, strides[-1] == 1 and shape[-1] > 1, False))
 
 
-def as_codes(x: PackedTensor) -> Factor | None:
+def as_codes(x: PackedTensor) -> MatmulOperand | None:
     """The 8-bit codes with separate scales, if each scale covers at least one MMA's k."""
     spec: Any = x.__kernel_binding__(False).key
     dtype, block, (rows, depth) = _BYTES.get(spec.packing.name), x.scheme.block, x.shape
@@ -78,7 +78,7 @@ def as_codes(x: PackedTensor) -> Factor | None:
     layout = Layout.of((rows, depth), dtype, (4 * words.strides[0], 1), 4 * words.offset)
     scales = x.scales if x.scales.ndim else memory.view(x.scales, (rows, 1), (0, 0))
     traits = Traits(depth, 1, True, False, block if isinstance(block, int) and block < depth else 0)
-    return Factor(DispatchTensor(x.device, x.values._storage, layout), dtype, traits, scales=scales)
+    return MatmulOperand(DispatchTensor(x.device, x.values._storage, layout), dtype, traits, scales=scales)
 
 
 @kl.block
@@ -87,7 +87,7 @@ def _copy(x: kl.In, out: kl.Out) -> None:
         out[t, m, n] = x[t, m, n]
 
 
-def aligned(factor: Factor, uses: int) -> Factor:
+def aligned(factor: MatmulOperand, uses: int) -> MatmulOperand:
     """The operand, or a copy with 16-byte-aligned rows if asynchronous loads would repay the copy."""
     x = factor.source
     if type(x) is not DispatchTensor or uses < _WORTH_ALIGNING or x.dtype.bits > 16 or math.prod(x.shape[:-2]) != 1:

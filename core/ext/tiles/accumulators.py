@@ -14,16 +14,16 @@ from ext.tiles.sources import Source, Window
 from ext.tiles.tile import Tile
 
 
-class _Sums:
+class _Accumulators:
     """A thread's accumulators, for its part of the result."""
 
     def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         self.result, self.over, self.dtype = result, over, dtype
         self.corners = {axis: top.corner(axis) for axis in result.axes}
 
-    def holding(self, leaf: Box, axes: Sequence[str]) -> RegisterLayout:
+    def register_layout(self, leaf: Box, axes: Sequence[str]) -> RegisterLayout:
         """The register layout of an operand, within one innermost part of the reduction axes."""
-        own = leaf.holding(self.over, "a product")
+        own = leaf.register_layout(self.over, "a product")
         shares = dict(zip((*self.result.axes, *own.axes), (*self.result.shares, *own.shares)))
         return RegisterLayout(tuple(axes), tuple(shares[axis] for axis in axes))
 
@@ -34,7 +34,7 @@ class _Sums:
         return factor.read(at, along, width, leaf.inside({axis: at[axis] for axis in self.over}, along, width))
 
 
-class OuterSums(_Sums):
+class OuterProducts(_Accumulators):
     """Accumulates one outer product for each k, in vectors along the result's last axis."""
 
     def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
@@ -43,12 +43,12 @@ class OuterSums(_Sums):
 
     def add(self, leaf: Box, factors: Sequence[Source]) -> None:
         def tile(factor: Source) -> Tile:
-            own = self.holding(leaf, factor.axes)
+            own = self.register_layout(leaf, factor.axes)
             return Tile._of(own, lambda at: spread(self.read(leaf, factor, at, own.width).value(self.dtype), own.width))
 
         a, b = map(tile, factors)
         along, width, totals = self.result.along, self.result.width, list(map(get, self._totals))
-        for inner in self.holding(leaf, self.over).elements():
+        for inner in self.register_layout(leaf, self.over).elements():
             for place, position in enumerate(self.result.positions()):
                 at = {**position, **inner}
                 totals[place] = multiply_add(a._at(at, along, width), b._at(at, along, width), totals[place])
@@ -59,7 +59,7 @@ class OuterSums(_Sums):
         return list(map(get, self._totals))
 
 
-class DotSums(_Sums):
+class DotProducts(_Accumulators):
     """For operands that are both contiguous along k. Each element is a dot product, whose lanes are added last."""
 
     def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
@@ -70,7 +70,7 @@ class DotSums(_Sums):
 
     def add(self, leaf: Box, factors: Sequence[Source]) -> None:
         along = factors[0].axes[-1]
-        summed = self.holding(leaf, sorted(self.over, key=lambda axis: axis == along))
+        summed = self.register_layout(leaf, sorted(self.over, key=lambda axis: axis == along))
         totals, width = list(map(get, self._totals)), summed.width
         for inner in summed.positions():
             runs: list[dict[tuple[int, ...], Run]] = [{}, {}]

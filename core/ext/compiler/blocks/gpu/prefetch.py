@@ -29,7 +29,7 @@ def _types(reads: list[Node]) -> list[Hashable]:
     return [(node.args[0].args[0], node.dtype, node.width) for node in reads]
 
 
-class Lookahead:
+class Prefetcher:
     """Prefetches for code that runs once per iteration, from `first` on. Create it just before the loop.
 
     `visiting(load, position)` is a context in which a load's index is computed for another iteration. `ahead()` returns
