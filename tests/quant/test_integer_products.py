@@ -1,8 +1,14 @@
 """Products of int8 activations with integer weights, which a CPU does by its dot-product instructions."""
 
+import ctypes
+import platform
+import shutil
+from pathlib import Path
+
+import attrs
 import numpy as np
 import pytest
-from support import required_device
+from support import require, required_device, run
 
 import ext
 from ext.backend import DeviceInfo
@@ -70,7 +76,64 @@ def test_processors_without_vnni_do_not_saturate(target):
         pytest.skip(f"this processor cannot run code for {target}")
     device = ext.Device("cpu", 1, DeviceInfo(target), CpuEngine(LlvmCompiler.named(target)))
     check(device, "Q8_0", None, 11)
+    check(device, "Q8_0", None, 1)
     check(device, "Q6_K", None, 1)
+
+
+@pytest.fixture(scope="module")
+def amx_model(tmp_path_factory):
+    """Executes the tile instructions on which this processor traps, and counts them."""
+    required_device("cpu")
+    from ext_backend_cpu import toolchain
+
+    if platform.system() != "Linux" or not toolchain.host().has("avx2") or toolchain.host().has("amx-tile"):
+        pytest.skip("the model needs x86-64 Linux with AVX2, and no AMX")
+    require(shutil.which("cc"), "a C compiler")
+    library = tmp_path_factory.mktemp("amx") / "model.so"
+    run("cc", "-O2", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("amx_model.c"))
+    model = ctypes.CDLL(str(library))
+    model.install()
+    yield lambda name: ctypes.c_long.in_dll(model, name)
+    model.uninstall()
+
+
+@pytest.fixture
+def xeon(amx_model):
+    """A device that gets a Xeon's IR and tile instructions, with its vectors split into this processor's."""
+    from ext_backend_cpu import amx, toolchain
+    from ext_backend_cpu.compiler import LlvmCompiler
+    from ext_backend_cpu.engine import CpuEngine
+
+    host = toolchain.host()
+    compiler = LlvmCompiler(host._replace(features=f"{host.features},+amx-tile,+amx-int8"), 2)
+    intrinsics = compiler.properties.intrinsics | {"amx", "dot4.uint8"}
+    compiler.properties = attrs.evolve(compiler.properties, vector_bytes=64, intrinsics=intrinsics)
+    for counter in ("products", "faults", "configured", "sabotage"):
+        amx_model(counter).value = 0
+    amx.enable.cache_clear()
+    yield ext.Device("cpu", 2, DeviceInfo("Xeon"), engine := CpuEngine(compiler))
+    engine.close()
+    assert (amx_model("faults").value, amx_model("configured").value) == (0, 0)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("Q8_0", 53), pytest.param("Q4_K", 17, marks=pytest.mark.slow)])
+def test_amx_gives_the_product_of_the_dequantized_values(xeon, amx_model, monkeypatch, name, rows):
+    monkeypatch.setattr("ext_backend_cpu.amx._request_permission", lambda: True)
+    check(xeon, name, None, rows)
+    assert amx_model("products").value > 100
+
+
+def test_amx_that_gets_a_known_product_wrong_is_not_used(xeon, amx_model, monkeypatch):
+    monkeypatch.setattr("ext_backend_cpu.amx._request_permission", lambda: True)
+    amx_model("sabotage").value = 1
+    with pytest.warns(RuntimeWarning, match="AMX got a test product wrong"):
+        check(xeon, "Q4_K", None, 9)
+    assert amx_model("products").value == 4
+
+
+def test_no_tile_instruction_runs_without_the_kernels_permission(xeon, amx_model):
+    assert not xeon.engine._enable("amx")
+    assert amx_model("products").value == 0
 
 
 @pytest.mark.parametrize("scheme", ["int8", "Q8_0"])

@@ -106,6 +106,10 @@ class Engine(ABC):
         """A program from what the compiler made of `kernel`. It is freed when the last reference to it goes."""
         raise Unsupported(f"{type(self).__name__} has no compiler, so it cannot run {kernel.name}")
 
+    def _enable(self, family: str) -> bool:
+        """Whether kernels may use a family of `Properties.intrinsics` that the process must first ask for."""
+        return False
+
     def launch(self, launch: Launch) -> None:
         """Queue one run of a program."""
         raise Unsupported(f"{type(self).__name__} has no compiler, so it cannot launch kernels")

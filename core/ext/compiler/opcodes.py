@@ -101,6 +101,10 @@ uint32 and an index into it. Accumulators are `var`s, updated in place.
 
 A swizzle of w bytes has rows of w bytes, and XORs the number of each 16-byte chunk with bits 7 and up of its address.
 
+    amx_dot(out, *index, a, *index, b, *index)      [amx] in a group of one thread, once `Engine._enable` allows it.
+                                Three views, each with the index of a first word. Fills 16 x 16 int32: element (i, j) is
+                                the `dot4` of the 8 words of row i of a, whose rows are attr words apart, with column j
+                                of the 8 x 16 words of b. The bytes of a are uint8. The interpreter does not run it
     resident                    [resident] attr: how many groups should fit a multiprocessor's registers at once
     python                      [python] attr: a block kernel, which the interpreter runs as Python
 
@@ -150,6 +154,7 @@ FAMILIES = {
     **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "wgmma_word", "fence_async"), "wgmma"),
     **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
+    "amx_dot": "amx",
 }
 INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_bytes", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}
 FRAGMENT_LOADS = frozenset({"ldmatrix", "mma_load"})

@@ -146,7 +146,9 @@ def _view_access(node: Node, kernel: Kernel) -> bool:
 def _flat_access(node: Node, kernel: Kernel) -> bool:
     counts = {"prefetch": 3, "read": 3, "read_words": 3, "write": 4, "write_words": 4}
     count = 4 + (node.attr == "compare_exchange") if node.op == "atomic" else counts.get(node.op)
-    return len(node.args) == count and _is(node.args[1], kernel.index) and node.args[2].dtype is dtypes.bool
+    if len(node.args) != count:
+        return False
+    return (_is(node.args[1], kernel.index) or _is(node.args[1], dtypes.int64)) and node.args[2].dtype is dtypes.bool
 
 
 def _matrix_access(node: Node, kernel: Kernel) -> bool:

@@ -9,7 +9,8 @@ from ext.backend.layout import Layout
 from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
-from ext.kernels.byte_products import LANE, LONGEST, Coding, Factor, Integers, Plane
+from ext.kernels.byte_codes import LANE, Coding, Integers, Level, Plane
+from ext.kernels.byte_products import LONGEST
 from ext.quant.schemes import Scheme, StoredPart, levels_of
 from ext.tiles.packing import FIELDS
 
@@ -39,7 +40,7 @@ def as_integers(q: PackedTensor) -> Integers | None:
         words.append(fields_of(q.parts[level.part], dtypes.integer(min(LANE * field.bits, 32), signed=False)))
         bias += flip * int(abs(level.factor))
     offsets = [level for each in values.offsets if each.span != 1 for level in each.tree()]
-    coding = Coding(tuple(planes), bias, _factors(values.scales), _factors(offsets))
+    coding = Coding(tuple(planes), bias, _levels(values.scales), _levels(offsets))
     return Integers(tuple(words), _elements(q, values.scales), _elements(q, offsets) or None, coding)
 
 
@@ -50,9 +51,9 @@ def fields_of(words: DispatchTensor, dtype: dtypes.DType) -> DispatchTensor:
     return DispatchTensor(words.device, words._storage, Layout.of(shape, dtype, strides, layout.offset * each))
 
 
-def _factors(levels: Sequence[StoredPart]) -> tuple[Factor, ...]:
+def _levels(levels: Sequence[StoredPart]) -> tuple[Level, ...]:
     spans = (each.span // LANE if isinstance(each.span, int) else 0 for each in levels)
-    return tuple(Factor(span, each.element == "uint4", each.factor) for span, each in zip(spans, levels))
+    return tuple(Level(span, each.element == "uint4", each.factor) for span, each in zip(spans, levels))
 
 
 def _elements(q: PackedTensor, levels: Sequence[StoredPart]) -> tuple[DispatchTensor, ...]:

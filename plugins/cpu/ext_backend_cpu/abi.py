@@ -34,6 +34,7 @@ class Facts(ctypes.Structure):
         ("scratch_bytes", ctypes.c_int64),
         # That one kernel thread runs; 0 if it loops, so that there is no telling.
         ("instructions", ctypes.c_int64),
+        ("uses_amx", ctypes.c_int64),
     )
 
 

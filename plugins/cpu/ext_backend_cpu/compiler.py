@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
 from ext.compiler import Compiler, Kernel, Properties
@@ -20,6 +21,7 @@ class LlvmCompiler(Compiler):
 
     def __init__(self, target: Target, threads: int) -> None:
         self.target = target
+        amx = ["amx"] * (target.has_amx and sys.platform == "linux")
         super().__init__(
             Properties(
                 kind="cpu",
@@ -30,7 +32,7 @@ class LlvmCompiler(Compiler):
                 max_groups=(1 << 62, 1, 1),
                 max_shared_bytes=4 << 20,
                 max_local_bytes=1 << 18,
-                intrinsics=frozenset(f"dot4.{kind}" for kind in target.byte_dots),
+                intrinsics=frozenset([*(f"dot4.{kind}" for kind in target.byte_dots), *amx]),
             )
         )
 

@@ -19,7 +19,7 @@ from ext.backend import HostEngine, Launch, Pool, uninterrupted
 from ext.backend.engine import Routine
 from ext.cache import Memo
 from ext.compiler import ENTRY_POINT, Kernel
-from ext.errors import BackendUnavailable, InvalidArgument, OutOfMemory
+from ext.errors import BackendUnavailable, InvalidArgument, OutOfMemory, Unsupported
 from ext_backend_cpu import abi, toolchain
 from ext_backend_cpu.compiler import LlvmCompiler
 from ext_backend_cpu.sequences import Recording
@@ -40,7 +40,7 @@ _WHOLE = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_char_p)
 class Program:
     """A loaded kernel."""
 
-    __slots__ = ("image", "entry", "whole", "scratch_bytes", "brief_groups", "brief", "__weakref__")
+    __slots__ = ("image", "entry", "whole", "scratch_bytes", "uses_amx", "brief_groups", "brief", "__weakref__")
 
     def __init__(self, code: bytes, group: int) -> None:
         self.image = toolchain.Image(code)
@@ -48,6 +48,7 @@ class Program:
         self.whole = _WHOLE(self.image.address(abi.WHOLE))
         facts = abi.Facts.from_address(self.image.address(abi.FACTS))
         self.scratch_bytes: int = facts.scratch_bytes
+        self.uses_amx = bool(facts.uses_amx)
         #: Launches of up to this many groups are brief, whatever their data.
         self.brief_groups = _BRIEF_INSTRUCTIONS // (facts.instructions * group) if facts.instructions else 0
         #: For larger ones, by their parameters: whether the clock has found them brief.
@@ -71,6 +72,7 @@ class CpuEngine(HostEngine):
     def __init__(self, compiler: LlvmCompiler) -> None:
         abi.check()
         super().__init__(compiler)
+        self._target = compiler.target
         self._threads = compiler.properties.compute_units
         self._pool = Pool(_new_block, lambda block: None)
         self._workers: Workers | None = None
@@ -97,7 +99,15 @@ class CpuEngine(HostEngine):
         return self.import_memory(pooled.memory.address, nbytes, pooled)
 
     def load(self, kernel: Kernel, code: bytes) -> Program:
-        return Program(code, kernel.group_size(self.properties.group_size))
+        program = Program(code, kernel.group_size(self.properties.group_size))
+        if program.uses_amx and not self._enable("amx"):
+            raise Unsupported(f"{kernel.name} was compiled for AMX, which this process cannot use")
+        return program
+
+    def _enable(self, family: str) -> bool:
+        from ext_backend_cpu import amx
+
+        return family == "amx" and family in self.properties.intrinsics and amx.enable(self._target)
 
     def launch(self, launch: Launch) -> None:
         program, buffers, parameters, grid, _, extents = launch

@@ -50,6 +50,11 @@ class Target(NamedTuple):
         """Whether one x86 instruction does a `dot4` of whole registers."""
         return self.has("avx512vnni") or (self.vector_bytes == 32 and self.has("avxvnni"))
 
+    @property
+    def has_amx(self) -> bool:
+        """Whether it has the tile instructions for bytes, and vectors as wide as a tile's row."""
+        return self.has("amx-tile") and self.has("amx-int8") and self.vector_bytes == 64
+
     def masks(self, bits: int) -> bool:
         """Whether it loads and stores consecutive elements of this size under a mask."""
         return self.has("avx512bw") or (self.has("avx2") and bits >= 32)

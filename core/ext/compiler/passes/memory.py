@@ -8,7 +8,7 @@ from functools import reduce
 import attrs
 
 from ext import dtypes
-from ext.compiler.alignment import Multiples
+from ext.compiler.alignment import Multiples, constant_apart
 from ext.compiler.build import (
     apply,
     assign,
@@ -30,7 +30,7 @@ from ext.compiler.ir import Kernel, Node
 from ext.compiler.passes.narrow import wrap
 from ext.compiler.passes.options import Lowering
 from ext.compiler.rewrite import DONE, Rewriter, rewrite
-from ext.dtypes import DType, uint32, uint64
+from ext.dtypes import DType, int64, uint32, uint64
 
 _TRUE = const(True, dtypes.bool)
 
@@ -83,6 +83,15 @@ class _Place:
         start = reduce(lambda total, axis: total + axis[0] * axis[1], zip(self.index, self.strides), self.view.args[1])
         return start + self.strides[-1] * step if step else start
 
+    def long_offset(self) -> Node:
+        """As an int64, which a loop can turn into a pointer that it increments. An index in use is not negative."""
+        total = cast(self.view.args[1], int64)
+        for index, stride in zip(self.index, self.strides):
+            rest, added = constant_apart(index)
+            rest, added = (rest, added) if 0 < added < 1 << 30 else (index, 0)  # then `rest` has not wrapped
+            total += (cast(rest, int64) + added) * cast(stride, int64)
+        return total
+
     def inside(self, steps: Sequence[int] = (0,)) -> Node:
         """One lane for each of `steps`. Compared as unsigned, a negative index is too large."""
         if not self.index:
@@ -104,6 +113,10 @@ class _Memory(Rewriter):
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         if old.op == "cp_async":
             return _copy(args[:2], args[2], _Place(args[3], args[4:]))
+        if old.op == "amx_dot":
+            starts = [k for k, arg in enumerate(args) if arg.op == "view"]
+            places = [_Place(args[k], args[k + 1 : end]) for k, end in zip(starts, [*starts[1:], None])]
+            return emit(old.op, *(part for each in places for part in (each.memory, self._offset(each))), attr=old.attr)
         if old.op not in ("load", "store", "inside", "atomic", "prefetch"):
             return None
         first = len(args) - (len(args[0].args) // 2 - 1)
@@ -114,15 +127,15 @@ class _Memory(Rewriter):
             return emit("atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr)
         if old.op == "prefetch":
             kept = self._options.vectors and "prefetch" in self._options.native
-            return emit("prefetch", place.memory, place.offset(), _TRUE) if kept else DONE
+            return emit("prefetch", place.memory, self._offset(place), _TRUE) if kept else DONE
         if old.op == "inside":
             return self._inside(place, known, width)
         unit = width > 1 and place.strides[-1].op == "const" and place.strides[-1].attr == 1
-        if unit and self._options.vectors:
+        if (unit or width == 1) and self._options.vectors:
             mask = place.mask((0,) if self._all_or_none(known, width) else range(width))
             if values:
-                return emit("write", place.memory, place.offset(), mask, values[0])
-            return emit("read", place.memory, place.offset(), mask, dtype=old.dtype, width=width)
+                return emit("write", place.memory, self._offset(place), mask, values[0])
+            return emit("read", place.memory, self._offset(place), mask, dtype=old.dtype, width=width)
         chunk = self._aligned_chunk(known, width) if unit else 1
         lanes: list[Node] = []
         for start in range(0, width, chunk):
@@ -135,6 +148,9 @@ class _Memory(Rewriter):
             else:
                 lanes += _by_words_or_element(place, steps, old.dtype, stored)
         return DONE if values else pack(lanes)
+
+    def _offset(self, place: _Place) -> Node:
+        return place.long_offset() if "int64_offsets" in self._options.native else place.offset()
 
     def _inside(self, place: _Place, known: _Place, width: int) -> Node:
         run = width

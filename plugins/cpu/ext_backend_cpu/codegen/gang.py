@@ -6,17 +6,18 @@ narrows a mask. Code is skipped when its mask is empty, so scalar instructions n
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ext import dtypes
 from ext.compiler import Kernel, Node, opcodes, walk
 from ext.compiler.ir import Block, runs_once
-from ext_backend_cpu.codegen import arithmetic
+from ext_backend_cpu.codegen import amx, arithmetic
 from ext_backend_cpu.codegen.access import Accesses, Mask, Place, sequence
 from ext_backend_cpu.codegen.barriers import Turns, survivors
 from ext_backend_cpu.codegen.strides import Strides
-from ext_backend_cpu.codegen.text import BOOL, TRUE, Function, Type, Value, constant, constants
+from ext_backend_cpu.codegen.text import BOOL, I32, TRUE, Function, Type, Value, constant, constants
 
 # A side of a branch this short costs less to run for nobody than to test for.
 _SHORT_SIDE = 16
@@ -73,6 +74,7 @@ class Gang:
         self._used = {arg for node in walk(kernel.body) for arg in node.args}
         self._mask = start.mask
         self._loops: list[_Loop] = []
+        self._amx_dots = itertools.count()
 
     def emit(self) -> None:
         self._block(self._kernel.body, "")
@@ -127,6 +129,10 @@ class Gang:
                     self._set(*node.args)
                 case "prefetch":
                     self._accesses.prefetch(self._place(node, 1))
+                case "amx_dot":
+                    places = zip(node.args[::2], node.args[1::2])
+                    out, a, b = (f.offset(self._values[memory], I32, self._held(at)) for memory, at in places)
+                    amx.dot(f, next(self._amx_dots), out, a, b, node.attr)
                 case "write":
                     self._write(node)
                 case op if op not in opcodes.IDENTITIES:

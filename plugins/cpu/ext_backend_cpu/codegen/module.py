@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from ext.compiler import ENTRY_POINT, Kernel, Node, Properties, walk
 from ext_backend_cpu import abi
+from ext_backend_cpu.codegen import amx
 from ext_backend_cpu.codegen.access import Accesses
 from ext_backend_cpu.codegen.barriers import FRAME, Turns
 from ext_backend_cpu.codegen.gang import Gang, Start
@@ -45,8 +46,10 @@ def generate(kernel: Kernel, properties: Properties, target: Target) -> Module:
     plan, shared = schedule(kernel, properties, target), Globals()
     steps = [_Step(plan, target, shared, number) for number in range(len(plan.versions))]
     share, entry = _Share(plan, shared, steps), Function(shared)
-    scratch_bytes = _enter(entry, plan.kernel, _array_bytes(plan, steps[0].turns))
-    facts = f"[i64 {scratch_bytes}, i64 {0 if plan.loops else plan.instructions + 1}]"
+    uses_amx = any(node.op == "amx_dot" for node in walk(plan.kernel.body))
+    with amx.configured(entry) if uses_amx else nullcontext():
+        scratch_bytes = _enter(entry, plan.kernel, _array_bytes(plan, steps[0].turns))
+    facts = f"[i64 {scratch_bytes}, i64 {0 if plan.loops else plan.instructions + 1}, i64 {int(uses_amx)}]"
     bits = 8 * target.vector_bytes
     text = (
         *(step.text for step in steps),
@@ -54,7 +57,7 @@ def generate(kernel: Kernel, properties: Properties, target: Target) -> Module:
         entry.text(ENTRY_POINT, [_BUFFERS, _PARAMETERS, _PART, _PARTS, _THREAD], "noinline"),
         f"define void @{abi.WHOLE}({_BUFFERS}, {_PARAMETERS}) #0 {{",
         f"  call void @{ENTRY_POINT}({_BUFFERS}, {_PARAMETERS}, i64 0, i64 1, i64 0)\n  ret void\n}}",
-        f"@{abi.FACTS} = constant [2 x i64] {facts}",
+        f"@{abi.FACTS} = constant [3 x i64] {facts}",
         *shared,
         # Without these, LLVM splits 512-bit vectors on the processors where they lower the clock.
         f'attributes #0 = {{nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"}}',

@@ -65,7 +65,7 @@ def schedule(kernel: Kernel, properties: Properties, target: Target) -> Schedule
     serial = threads == 1 and (bool(kernel.arrays) or _loops(nodes))
     serial |= not subgroups and any(node.width >= _WIDE for node in nodes)
     native = _NATIVE | {"from_half", "to_half"} if target.converts_halves else _NATIVE
-    native |= {"pick", "prefetch", *["lookup"] * target.has("avx2"), *properties.intrinsics}
+    native |= {"pick", "prefetch", "int64_offsets", *["lookup"] * target.has("avx2"), *properties.intrinsics}
     kernel = lower(kernel, properties, Lowering(native=native, vectors=serial, masks=True, grid=True))
     if threads == 1 and not serial:
         kernel = _as_threads(kernel)
