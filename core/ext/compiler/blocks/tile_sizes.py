@@ -19,6 +19,7 @@ from ext.dtypes import DType
 #: The length of a k split is a multiple of this, which keeps each split's start aligned.
 SPAN_UNIT = 256
 _LONGEST_SUM = 1 << 15  # terms in one float32 accumulator; a longer k is split, and the splits are added pairwise
+_L2_PANELS = 48 << 10  # elements of the operand that a CPU packs into panels
 
 
 class Traits(NamedTuple):
@@ -201,15 +202,10 @@ def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: in
         option(MatmulSchedule(*each, step), m / max(-(-m // each[0]), 1), min(each[1], n) * b.along_k) for each in sides
     ]
     if b.along_k and n > m and not step:  # along the few rows, so that the larger operand is never transposed
-        for vectors, together in (1, 1), (2, 2), (3, 3), (4, 2), (6, 3), (8, 2), (9, 3), (12, 3), (14, 2):
-            if m <= vectors * lanes < max(2 * m, lanes + 1):
-                rows = m + -m % (together * lanes)
-                tiles = (
-                    MatmulSchedule(vectors * lanes, 96, 1024)
-                    if vectors * lanes < 96
-                    else MatmulSchedule(vectors * lanes, 240, 256)
-                )
-                options.append(option(tiles, rows, rows))
+        rows = m + -m % lanes
+        for side in [each * lanes for each in (1, 2, 6, 12, 24) if m <= each * lanes <= 192][:1]:
+            depth = min(_L2_PANELS // side, 1024)
+            options += [option(MatmulSchedule(side, each, depth), rows, rows) for each in (384, 192, 96) if each > side]
     return options
 
 

@@ -65,9 +65,12 @@ class Loops:
         for other in reversed(range(len(shape))):
             if other != axis:
                 strides[other], size = size, size * self.padded(shape[other])
-        zero, length, one = map(self._lowering.number, (0, size * copies, 1))
-        view = Node("view", dtype, args=(Node("shared", dtype, attr=size * copies), zero, length, one), attr=False)
-        return Array(view, tuple(strides), axis, zero), size
+        return Array(self.flat(dtype, size * copies), tuple(strides), axis, self._lowering.number(0)), size
+
+    def flat(self, dtype: DType, size: int) -> Node:
+        """A view of so many new elements."""
+        bounds = map(self._lowering.number, (0, size, 1))
+        return Node("view", dtype, args=(Node("shared", dtype, attr=size), *bounds), attr=False)
 
     @contextmanager
     def along(self, dim: Dim, step: int = 1) -> Iterator[Node]:
@@ -98,15 +101,20 @@ class Loops:
             return target
         with self.over(shape, source.axis, side, skipped=axis) as at, self.along(shape[axis], side) as first:
             at[axis] = first
-            rows = [source.load(moved(at, axis, k), side) for k in range(side)]
-            for bit in (1 << k for k in range(side.bit_length() - 1)):
-                upper, across = pack([const(k & bit, dtypes.bool) for k in range(side)]), [k ^ bit for k in range(side)]
-                swapped = [pick(rows[k], across) for k in across]
-                pairs = enumerate(zip(rows, swapped))
-                rows = [where(upper, own, other) if k & bit else where(upper, other, own) for k, (own, other) in pairs]
-            for k, row in enumerate(rows):
-                target.store(moved(at, source.axis, k), row, side)
+            self.transpose_square(source, target, at)
         return target
+
+    def transpose_square(self, source: Array, target: Array, at: Sequence[Node]) -> None:
+        """Copy `lanes` vectors from some coordinates on, between arrays whose vector axes differ."""
+        side = self.lanes
+        rows = [source.load(moved(at, target.axis, k), side) for k in range(side)]
+        for bit in (1 << k for k in range(side.bit_length() - 1)):
+            upper, across = pack([const(k & bit, dtypes.bool) for k in range(side)]), [k ^ bit for k in range(side)]
+            swapped = [pick(rows[k], across) for k in across]
+            pairs = enumerate(zip(rows, swapped))
+            rows = [where(upper, own, other) if k & bit else where(upper, other, own) for k, (own, other) in pairs]
+        for k, row in enumerate(rows):
+            target.store(moved(at, source.axis, k), row, side)
 
 
 def moved(at: Sequence[Node], axis: int, by: Node | int) -> list[Node]:
