@@ -56,6 +56,16 @@ def test_dense_products_are_exact_on_small_integers(target, shapes):
     np.testing.assert_array_equal(out.numpy(), expected)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_packed_panels_on_a_cpu_serve_every_edge(transposed):
+    """The tiles are whole neither in panels nor in register blocks."""
+    for m, n in (41, 99), (49, 23), (7, 121), (93, 57):
+        a, b, out = whole((m, 291), ext.float32), whole((n, 291), ext.float32, 1), ext.empty((m, n), device="cpu")
+        operands = (factor_of(laid_out(x, "cpu", transposed)) for x in (a, b))
+        multiply_into(out, *operands, ext.float32, tiles=tile_sizes.Tiles(56, 104, 256))
+        np.testing.assert_array_equal(out.numpy(), a @ b.T)
+
+
 @targets("hopper", "ampere", "opaque", "webgpu")
 @pytest.mark.parametrize("scheme", [None, "int4"])
 @pytest.mark.slow

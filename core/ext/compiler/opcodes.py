@@ -41,8 +41,8 @@ Vectors:
     pick(v)                     attr: for each lane of the result, the lane of v that it takes
     lookup(table, index)        for each uint32 lane of index, that lane of the float32 table, modulo its width
     dot4(sum, a, b, ...)        in each lane, an int32 sum plus the four products of the bytes of each pair of uint32s.
-                                Those of b are int8. attr: those of a, one of BYTE_KINDS. Where it is quick,
-                                `Properties.intrinsics` has "dot4." and the kind
+                                Those of b are int8. attr: those of a, one of BYTE_KINDS, of which "uint7" may hold 128.
+                                Where it is quick, `Properties.intrinsics` has "dot4." and the kind
 
 Tensor cores. A whole subgroup runs these with equal operands. Their views are of shared memory, with three axes of
 constant size: a block, its rows and its columns. A block index that is out of range means the last:

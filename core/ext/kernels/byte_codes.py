@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ext import lang as kl
 from ext.compiler import Node, Properties, build
@@ -51,24 +51,29 @@ class Coding(NamedTuple):
     offsets: tuple[Level, ...]
     #: The kind of `dot4` that multiplies the bytes.
     kind: str = "uint8"
-    #: How 8-bit codes avoid saturating an instruction that adds pairs of products in 16 bits. "nibbles" gives each
-    #: code two bytes. "signs" multiplies |x| by the weight's complement where x < 0, which is short of x * w by |x|.
-    split: Literal["nibbles", "signs"] | None = None
+    #: Whether |x| multiplies the weight, or where x < 0 its complement, which is short of x * w by |x|. Then 8-bit
+    #: codes cannot saturate an instruction that adds pairs of products in 16 bits.
+    by_signs: bool = False
+
+    @property
+    def words_of_x(self) -> int:
+        """The activations' words for each lane. `by_signs` has two of magnitudes, and then two of sign masks."""
+        return 4 if self.by_signs else 2
 
     @property
     def block(self) -> int:
         """How many values, up to 32, have the same scales and offsets."""
         return LANE * math.gcd(4, *(each.span for each in (*self.scales, *self.offsets)))
 
-    def on(self, properties: Properties, reused: bool) -> Coding:
-        """The same values, as the bytes that a device's instruction takes. `reused`: each is unpacked for many rows."""
+    def on(self, properties: Properties) -> Coding:
+        """The same values, as the bytes that a device's instruction takes."""
         kind = f"uint{sum(plane.bits for plane in self.planes)}"
         if f"dot4.{kind}" in properties.intrinsics:
             return self._replace(kind=kind)
         signed = self._replace(planes=(Plane(8, self.planes[0].flip ^ 128),), bias=self.bias - 128)
         if "dot4.int8" in properties.intrinsics:
             return signed._replace(kind="int8")
-        return self._replace(kind="uint4", split="nibbles") if reused else signed._replace(kind="uint7", split="signs")
+        return signed._replace(kind="uint7", by_signs=True)
 
 
 class Integers(NamedTuple):
@@ -82,16 +87,9 @@ class Integers(NamedTuple):
 
 @Builtin
 def dot4(a: Sequence[Node], b: Sequence[Node], total: Any, kind: str) -> Any:
-    """`total` plus the products of some words. If `a` has twice as many, those are low and high nibbles."""
-    width = b[0].width
-
-    def summed(words: Sequence[Node], start: Node) -> Node:
-        args = (build.splat(each, width) for each in (start, *itertools.chain(*zip(words, b))))
-        return build.emit("dot4", *args, dtype=int32, width=width, attr=kind)
-
-    if len(a) == len(b):
-        return summed(a, total)
-    return summed(a[::2], total) + (summed(a[1::2], build.const(0, int32)) << 4)
+    """`total` plus the products of some words."""
+    args = (build.splat(each, b[0].width) for each in (total, *itertools.chain(*zip(a, b))))
+    return build.emit("dot4", *args, dtype=int32, width=b[0].width, attr=kind)
 
 
 @Builtin
@@ -105,10 +103,7 @@ def halves_of(words: Node, coding: Coding) -> Any:
 def _as_bytes(planes: Sequence[Node], coding: Coding) -> Any:
     """A lane's two words. For under 8 bits those have its even and its odd values."""
     if coding.planes[0].bits == 8:
-        both = halves_of.function(planes[0] ^ coding.planes[0].flip * BYTES, coding)
-        return (
-            tuple(word >> down & 15 * BYTES for word in both for down in (0, 4)) if coding.split == "nibbles" else both
-        )
+        return halves_of.function(planes[0] ^ coding.planes[0].flip * BYTES, coding)
     halves: tuple[list[Node], list[Node]] = [], []
     shift = 0
     for given, (bits, flip) in zip(planes, coding.planes):

@@ -59,19 +59,19 @@ def _pack_activations(
     ones, zero = [kl.vector(kl.cast(BYTES, uint32), width=lanes)] * 2, kl.cast(0, int32)
     for step in range(words.shape[3] // lanes):
         given = kl.load(codes, (tile * words.shape[1] + row, step * 2 * lanes), width=2 * lanes)
-        if coding.planes[0].bits < 8:
+        if coding.planes[0].bits < 8:  # the even and the odd values
             a, b = picked(given, 0, 2 * lanes, 2), picked(given, 1, 2 * lanes, 2)
             a, b = a & 0xFF00FF | b << 8 & 0xFF00FF00, a >> 8 & 0xFF00FF | b & 0xFF00FF00
             own = [each & 0xFF0000FF | each >> 8 & 0xFF00 | each << 8 & 0xFF0000 for each in (a, b)]
         else:
             own = halves_of(given, coding)
         total = dot4(ones, own, zero, "uint1")
-        together = sum([picked(total, k, lanes, merged) for k in range(merged)])
-        start = together * -coding.bias
-        if coding.split == "signs":
+        start = total * -coding.bias
+        if coding.by_signs:
             signs = [each >> 7 & BYTES for each in own]
             start -= dot4(signs, own, zero, "uint1")
             own = [(each ^ sign * 255) + sign for each, sign in zip(own, signs)] + [sign * 255 for sign in signs]
+        start, total = [sum([picked(each, k, lanes, merged) for k in range(merged)]) for each in (start, total)]
         for k, word in enumerate(own):
             kl.store(words, (tile, row, k, step * lanes), word)
         scale = picked(level_at(scales, levels, tile * words.shape[1] + row, step, False), 0, lanes, merged)
@@ -79,7 +79,7 @@ def _pack_activations(
         kl.store(starts, at, start)
         kl.store(factors, at, scale)
         if sums is not None:
-            kl.store(sums, at, kl.cast(together, float32) * scale)
+            kl.store(sums, at, kl.cast(total, float32) * scale)
 
 
 @kl.kernel(unchecked=True)
@@ -98,7 +98,7 @@ def _int8_gemv(
 
     The streams lie far apart and each is read in order, since a core draws more bandwidth from several than from one.
     """
-    tile, lanes, words = kl.group_id(1), lane_count(), 4 if coding.split == "signs" else 2
+    tile, lanes, words = kl.group_id(1), lane_count(), coding.words_of_x
     whole = planes[0].shape[1] // vector_width(coding.planes[0])
     partial = kl.shared((streams, lines, lanes, lanes), float32)
 
@@ -132,12 +132,18 @@ def _int8_gemv(
 
 
 @kl.func
+def _dot(codes: Any, words: Any, start: Any, coding: Any) -> Any:
+    """`start` plus the integer products of some lanes' words."""
+    if not coding.by_signs:
+        return dot4(codes, words, start, coding.kind)
+    sizes, signs = [[words[k // 2 * 4 + k % 2 + by] for k in range(len(codes))] for by in (0, 2)]
+    return dot4(sizes, [code ^ sign for code, sign in zip(codes, signs)], start, coding.kind)
+
+
+@kl.func
 def _accumulated(total: Any, weights: Any, words: Any, rest: Any, coding: Any) -> Any:
     codes, scale, offset = weights
-    if coding.split == "signs":
-        whole = dot4(words[:2], [code ^ sign for code, sign in zip(codes, words[2:])], rest[0], coding.kind)
-    else:
-        whole = dot4(codes, words, rest[0], coding.kind)
+    whole = _dot(codes, words, rest[0], coding)
     total = kl.fma(kl.cast(whole, float32), scale * rest[1], total)
     return total if offset is None else kl.fma(offset, rest[2], total)
 
@@ -164,13 +170,13 @@ def _scaled_into(totals: Any, whole: Any, x: Any, tile: Any, panel: Any, first: 
 def _by_vectors(x: Any, tile: Any, panel: Any, first: Any, coding: Any, vectors: int, rows: int) -> Any:
     """The product of `rows` of a panel with a tile of the activations, which is so many vectors across."""
     lanes, each, codes = lane_count(), coding.block // LANE, panel[0]
+    count = each * coding.words_of_x
     totals: Any = [[kl.vector(kl.cast(0, float32), width=lanes)] * vectors] * rows
     for block in range(x[1].shape[1] // (vectors * lanes)):
         starts = [_line(x[1], tile, block, v, vectors) for v in range(vectors)]
-        own = [[_line(x[0], tile, 2 * each * block + k, v, vectors) for k in range(2 * each)] for v in range(vectors)]
-        places = [(k % codes.shape[1], block * each + k // codes.shape[1]) for k in range(each * codes.shape[1])]
-        words = [[codes[first + i, half, lane] for half, lane in places] for i in range(rows)]
-        whole = [[dot4(row, a, start, coding.kind) for a, start in zip(own, starts)] for row in words]
+        own = [[_line(x[0], tile, block * count + k, v, vectors) for k in range(count)] for v in range(vectors)]
+        words = [[codes[first + i, k % 2, block * each + k // 2] for k in range(2 * each)] for i in range(rows)]
+        whole = [[_dot(row, a, start, coding) for a, start in zip(own, starts)] for row in words]
         totals = _scaled_into(totals, whole, x, tile, panel, first, block)
     return totals
 
@@ -217,7 +223,7 @@ def _int8_gemm(
     lanes, each, top = lane_count(), coding.block // LANE, kl.group_id(1) * _PANEL
     rows = _AMX_ROWS if amx else min(8 if vectors == 1 else 4, lanes)
     # A cache line of padding keeps the rows in different sets of the cache.
-    shape = (1, 2 * room + 16) if amx else (4 if coding.split else 2, room + 16)
+    shape = (1, 2 * room + 16) if amx else (2, room + 16)
     codes, own_scales = kl.shared((_PANEL, *shape), uint32), kl.shared((_PANEL, room // each + 16), float32)
     own_offsets = None if offsets is None else kl.shared((_PANEL, room // each + 16), float32)
     panel, square = (codes, own_scales, own_offsets), kl.shared((lanes, vectors * lanes), float32)
@@ -255,7 +261,7 @@ def multiply_into(out: DispatchTensor, x: Integers, w: Integers, depth: int, bia
     """`out = x @ w.T + bias`, for int8 `x`. Their rows have `depth` values, which are whole blocks."""
     (m, n), properties = out.shape, out.device.properties
     lanes, few = properties.vector_bytes // 4, m <= _FEW_ROWS
-    coding = w.coding.on(properties, reused=not few)
+    coding = w.coding.on(properties)
     amx = not few and coding.block == 32 and "amx" in properties.intrinsics and out.device.engine._enable("amx")
     vectors = min(-(-m // lanes), 1 if amx or lanes == 8 else 3)  # with 8 lanes there are only 16 registers
     lines, merged = (-(-m // -(-m // 4)), 1) if few else (vectors * lanes, coding.block // LANE)
@@ -269,8 +275,7 @@ def multiply_into(out: DispatchTensor, x: Integers, w: Integers, depth: int, bia
         return whole if few else memory.view(whole, (count, lines, *inner), (whole.strides[0], *whole.strides[:0:-1]))
 
     levels = (int32, float32, *[float32] * (w.offsets is not None))
-    words = part(uint32, 4 if coding.split == "signs" else 2, padded)
-    parts = [words, *(part(dtype, padded // merged) for dtype in levels)]
+    parts = [part(uint32, coding.words_of_x, padded), *(part(dtype, padded // merged) for dtype in levels)]
     given = x.planes[0], x.scales, *[*parts, None][:4]
     _pack_activations.launch(*given, x.coding.scales, coding, merged, groups=(count, lines), group=(1, 1))
     weights, panels = (w.planes, w.scales, w.offsets, bias, out), -(-n // _PANEL)
@@ -279,7 +284,7 @@ def multiply_into(out: DispatchTensor, x: Integers, w: Integers, depth: int, bia
         groups = -(-n // (streams * lanes)), count
         _int8_gemv.launch(parts, *weights, coding, lines, streams, groups=groups, group=(1, 1))
         return
-    lengths = (2 * depth // LANE, *[depth // coding.block] * len(levels))
+    lengths = (coding.words_of_x * depth // LANE, *[depth // coding.block] * len(levels))
     parts = [memory.view(each, (count, length * lines), (each.strides[0], 1)) for each, length in zip(parts, lengths)]
     shares = min(max(-(-m // _ROWS_AT_ONCE), -(-4 * (properties.compute_units - 1) // panels)), count)
     tiles = -(-count // shares)
