@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.products import holds, streamed
 from ext.compiler.blocks.tiling import Tiling
-from ext.compiler.build import cast, into
+from ext.compiler.build import cast
 from ext.compiler.ir import Node
 from ext.compiler.runs import Run
 
@@ -25,8 +25,6 @@ class Stream:
         self.axis = self.pattern.axis or 0
         self.rows, self.few = shape_of(dot)[self.side], shape_of(dot)[1 - self.side]
         self.summed = shape_of(self.load)[self.axis]
-        self.multiples = [tiling.multiple(each, self.axis) for each in self.load.args]
-        self._index = tiling.analysis.program.index
 
     @property
     def rounds(self) -> bool:
@@ -39,9 +37,3 @@ class Stream:
         if self.rounding and self.rounds and rounded:
             return Run(cast(run.value(self.load.dtype), self.rounding))
         return run
-
-    def sample(self, width: int, rounded: bool = True) -> Run:
-        """A run as any that is aligned to its width would be. Its code goes nowhere."""
-        multiples = [min(multiple, width) for multiple in self.multiples]
-        with into([]):
-            return self.run([Node("scalar", self._index, attr=multiple) for multiple in multiples], width, rounded)

@@ -10,8 +10,10 @@ from ext.compiler.blocks.analysis import Analysis
 from ext.compiler.blocks.ir import Dim, Shape, shape_of
 from ext.compiler.blocks.linear import Box, power_above
 from ext.compiler.blocks.memory import Pattern
+from ext.compiler.build import into
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction
+from ext.compiler.runs import Run
 
 _ANY = 1 << 16
 
@@ -57,6 +59,13 @@ class Tiling:
                 analysis.port(access), slopes, lambda axis: [self.multiple(each, axis) for each in index]
             )
         return self._patterns[access]
+
+    def sample(self, load: Node, axis: int, width: int) -> Run:
+        """What a load gives for any aligned run of `width` along an axis, to inspect. Its code goes nowhere."""
+        dtype, unit = self.analysis.program.index, self.pattern(load).unit if width > 1 else None
+        index = [Node("scalar", dtype, attr=min(self.multiple(arg, axis), width)) for arg in load.args]
+        with into([]):
+            return self.analysis.port(load).run(index, unit, width, load.dtype)
 
     def multiple(self, node: Node, axis: int | None) -> int:
         """The alignment of an index, wherever its coordinate on an axis is 0."""

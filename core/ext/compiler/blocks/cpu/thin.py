@@ -39,7 +39,8 @@ def multiply(values: Values, dot: Node, target: Array) -> None:
     )
     longest = stream.port.view._contiguous_run or (2 * lanes if stream.port.raw else _DECODED_RUN)
     width = math.gcd(longest, loops.padded(stream.summed))
-    order = decoded_order(stream.sample(width), width)
+    sample = lowering.tiling.sample(stream.load, stream.axis, width)
+    order = list(range(width)) if stream.rounds else decoded_order(sample, width)
     short, extent = _in_order(values, dot, stream, order), lowering.spans[stream.summed].extent
 
     def index(row: Node, k: Node) -> list[Node]:

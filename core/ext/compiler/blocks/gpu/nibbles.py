@@ -11,7 +11,7 @@ from ext.compiler.blocks.gpu.layouts import with_runs
 from ext.compiler.blocks.gpu.registers import RegisterTile, Threads
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.linear import Linear
-from ext.compiler.build import cast, const, emit, into, lane, pack, where
+from ext.compiler.build import cast, const, emit, lane, pack, where
 from ext.compiler.ir import Node
 from ext.compiler.runs import Run
 from ext.dtypes import int32, uint32
@@ -23,9 +23,7 @@ _EXCHANGES = {1: (0x6240, 0x3715), 2: (0x5410, 0x3276)}
 def read_nibbles(tiles: TileValues, load: Node, layout: Linear, width: int) -> None:
     """Give a load of rows its value in such a layout, from runs of `width`, if it is of four-bit values."""
     port, box, threads = tiles.lowering.analysis.port(load), tiles.box(load), tiles.threads
-    wide, multiples = with_runs(layout, box, 1, width), (min(tiles.tiling.multiple(arg, 1), width) for arg in load.args)
-    with into([]):
-        sample = port.run([Node("scalar", threads.index, attr=each) for each in multiples], None, width, load.dtype)
+    wide, sample = with_runs(layout, box, 1, width), tiles.tiling.sample(load, 1, width)
     levels = [level for level in (sample.scale, *sample.offsets) if level]
     plain = load.attr.detail == 0 and not port.written and layout not in tiles.entries[load].held
     if not (plain and sample.nibbles and sample.decode) or any(8 * level.width > width for level in levels):

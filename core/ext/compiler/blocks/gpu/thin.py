@@ -37,14 +37,16 @@ def thin_product(tiles: TileValues, dot: Node) -> ThinProduct:
     box, half = tiles.box(stream.load), dot.args[1 - stream.side].dtype
     width = min(stream.pattern.width, box.sizes[stream.axis] // 4)
     if has_pairs(half, properties) and dot.dtype is float32 and width >= 8 and box.sizes[1 - stream.axis] >= 16:
-        run = _sample(stream, width, half)
+        run = _sample(tiles, stream, width, half)
         if (run.short or holds(half, run.codes.dtype)) and _groups(run) * 8 <= width:
             aligned = all(
-                multiple >= 4 * width
-                for multiple, arg in zip(stream.multiples, stream.load.args)
+                tiles.tiling.multiple(arg, stream.axis) >= 4 * width
+                for arg in stream.load.args
                 if tiles.lowering.analysis.slope(arg, stream.axis)
             )
-            shared = not (run.scale or run.offsets) or (aligned and _groups(_sample(stream, 4 * width, half)) == 1)
+            shared = not (run.scale or run.offsets) or (
+                aligned and _groups(_sample(tiles, stream, 4 * width, half)) == 1
+            )
             return _OnTensorCores(tiles, dot, stream, width, shared)
     return ThinProduct(tiles, dot, stream, min(stream.pattern.width, box.sizes[stream.axis]))
 
@@ -65,9 +67,9 @@ def _for_sums(run: Run, stream: Stream, half: DType) -> Run:
     return Run(cast(run.value(stream.load.dtype), stream.rounding)) if stream.rounding and stream.rounds else run
 
 
-def _sample(stream: Stream, width: int, half: DType) -> Run:
+def _sample(tiles: Tiles, stream: Stream, width: int, half: DType) -> Run:
     with into([]):
-        return _for_sums(stream.sample(width, rounded=False), stream, half)
+        return _for_sums(tiles.tiling.sample(stream.load, stream.axis, width), stream, half)
 
 
 def _groups(run: Run) -> int:
