@@ -8,7 +8,7 @@ from functools import reduce
 import attrs
 
 from ext import dtypes
-from ext.compiler.alignment import Multiples, constant_apart
+from ext.compiler.alignment import Multiples
 from ext.compiler.build import (
     apply,
     assign,
@@ -33,6 +33,7 @@ from ext.compiler.rewrite import DONE, Rewriter, rewrite
 from ext.dtypes import DType, int64, uint32, uint64
 
 _TRUE = const(True, dtypes.bool)
+_TERM_DEPTH = 7  # of the sums and products in an index that are searched for constants
 
 
 def lower_memory(kernel: Kernel, options: Lowering) -> Kernel:
@@ -87,9 +88,10 @@ class _Place:
         """As an int64, which a loop can turn into a pointer that it increments. An index in use is not negative."""
         total = cast(self.view.args[1], int64)
         for index, stride in zip(self.index, self.strides):
-            rest, added = constant_apart(index)
-            rest, added = (rest, added) if 0 < added < 1 << 30 else (index, 0)  # then `rest` has not wrapped
-            total += (cast(rest, int64) + added) * cast(stride, int64)
+            added = _constant_term(index)
+            # With a small constant the rest has not wrapped either, and an instruction can hold that constant.
+            own = cast(_varying_term(index), int64) + added if 0 < added < 1 << 30 else cast(index, int64)
+            total += own * cast(stride, int64)
         return total
 
     def inside(self, steps: Sequence[int] = (0,)) -> Node:
@@ -102,6 +104,26 @@ class _Place:
 
     def mask(self, steps: Sequence[int] = (0,)) -> Node:
         return self.inside(steps) if self.view.attr else _TRUE
+
+
+def _constant_term(index: Node, depth: int = _TERM_DEPTH) -> int:
+    if index.op == "const":
+        return int(index.attr)
+    if depth and index.op == "add":
+        return sum(_constant_term(arg, depth - 1) for arg in index.args)
+    if depth and index.op == "mul" and index.args[1].op == "const":
+        return _constant_term(index.args[0], depth - 1) * int(index.args[1].attr)
+    return 0
+
+
+def _varying_term(index: Node, depth: int = _TERM_DEPTH) -> Node:
+    """An index less its `_constant_term`."""
+    if not _constant_term(index, depth):
+        return index
+    if index.op == "const":
+        return const(0, index.dtype)
+    a, b = index.args
+    return apply(index.op, _varying_term(a, depth - 1), _varying_term(b, depth - 1) if index.op == "add" else b)
 
 
 class _Memory(Rewriter):

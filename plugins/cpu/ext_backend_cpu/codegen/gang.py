@@ -22,7 +22,6 @@ from ext_backend_cpu.codegen.text import BOOL, I32, TRUE, Function, Type, Value,
 # A side of a branch this short costs less to run for nobody than to test for.
 _SHORT_SIDE = 16
 _HARMLESS = opcodes.PURE | {"var", "get", "set", "break"}
-_TERM_DEPTH = 7  # of the sums and products in an offset that are searched for constants
 
 
 class Start(NamedTuple):
@@ -42,16 +41,6 @@ class _Loop(NamedTuple):
     end: str
     #: The slot with the lanes that are still inside, if they leave at different times.
     live: Value | None
-
-
-def _constant_term(offset: Node, depth: int = _TERM_DEPTH) -> int:
-    if offset.op == "const":
-        return int(offset.attr)
-    if depth and offset.op == "add":
-        return sum(_constant_term(arg, depth - 1) for arg in offset.args)
-    if depth and offset.op == "mul" and offset.args[1].op == "const":
-        return _constant_term(offset.args[0], depth - 1) * int(offset.args[1].attr)
-    return 0
 
 
 class Gang:
@@ -297,9 +286,6 @@ class Gang:
         pointer, type = self._values[memory], Type.of(memory.dtype, lanes)
         stride = self._strides.of(offset) if gang > 1 else int(lanes > 1)
         if memory.op != "local":
-            # An offset that is used is not negative. So neither part wraps, and an instruction can hold the constant.
-            if gang == 1 and not self._turns.takes_turns and 0 < (fixed := _constant_term(offset)) < 1 << 30:
-                return Place(f.offset(pointer, type, fixed), type, self._varying_term(offset), stride)
             return Place(pointer, type, self._held(offset), stride)
         if self._turns.takes_turns:
             pointer = f.offset(pointer, type, f.binary("mul", self._turns.gang, memory.attr * gang))
@@ -308,16 +294,6 @@ class Gang:
         if stride is None:
             return Place(pointer, type, f.binary("add", first, constants(first.type, range(gang))), None)
         return Place(pointer, type, first, stride * gang + 1 if gang > 1 else stride)
-
-    def _varying_term(self, offset: Node, depth: int = _TERM_DEPTH) -> Value:
-        """An offset less its `_constant_term`."""
-        if not _constant_term(offset, depth):
-            return self._held(offset)
-        if offset.op == "const":
-            return constant(self._held(offset).type, 0)
-        a, b = offset.args
-        other = self._varying_term(b, depth - 1) if offset.op == "add" else self._held(b)
-        return self._f.binary(offset.op, self._varying_term(a, depth - 1), other)
 
     def _taking_part(self, node: Node, lanes: int, active: Value | None) -> Mask:
         f, own = self._f, node.args[2]
