@@ -210,13 +210,13 @@ class Llama:
         if layer.router is None:
             return layer.down(gated(layer.gate_up(x)))
         (rows, size), k = x.shape, self.architecture.experts_per_token
-        shares, experts = ext.top_k(nn.softmax(ext.astype(layer.router(x), ext.float32, copy=False)), k)
+        gates, experts = ext.top_k(nn.softmax(ext.astype(layer.router(x), ext.float32, copy=False)), k)
         if self.architecture.renormalized:
-            shares = shares / ext.sum(shares, axis=1, keepdims=True)
+            gates = gates / ext.sum(gates, axis=1, keepdims=True)
         experts = ext.reshape(experts, (-1,))
         copies = ext.reshape(ext.broadcast_to(x[:, None], (rows, k, size)), (-1, size))
         y = ext.reshape(layer.down(gated(layer.gate_up(copies, experts)), experts), (rows, k, size))
-        return ext.astype(ext.sum(y * shares[:, :, None], axis=1), x.dtype, copy=False)
+        return ext.astype(ext.sum(y * gates[:, :, None], axis=1), x.dtype, copy=False)
 
     def logits(self, tokens: Sequence[int], start: int, cache: Cache, last: int | None = None) -> DispatchTensor:
         """The scores of what follows each of these tokens, the first of which is at `start`; or only the `last` few."""

@@ -27,8 +27,8 @@ def sample(logits: DispatchTensor, how: Sampling, key: DispatchTensor) -> Dispat
     if 0 < how.top_k < count or how.top_p < 1:
         scores, tokens = ext.top_k(scores, min(how.top_k or count, count))
     if how.top_p < 1:
-        shares = ext.nn.softmax((scores - scores[:, :1]) / how.temperature)
-        scores = ext.where(ext.cumulative_sum(shares, axis=1) - shares >= how.top_p, -math.inf, scores)
+        probabilities = ext.nn.softmax((scores - scores[:, :1]) / how.temperature)
+        scores = ext.where(ext.cumulative_sum(probabilities, axis=1) - probabilities >= how.top_p, -math.inf, scores)
     keys = ext.random.split(key)
     key[:] = keys[0]
     # The greatest score, after adding Gumbel noise to each, is a draw from their softmax.

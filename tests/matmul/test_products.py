@@ -61,8 +61,8 @@ def test_packed_panels_on_a_cpu_serve_every_edge(transposed):
     """The tiles are whole neither in panels nor in register blocks."""
     for m, n in (41, 99), (49, 23), (7, 121), (93, 57):
         a, b, out = whole((m, 291), ext.float32), whole((n, 291), ext.float32, 1), ext.empty((m, n), device="cpu")
-        operands = (factor_of(laid_out(x, "cpu", transposed)) for x in (a, b))
-        multiply_into(out, *operands, ext.float32, tiles=tile_sizes.Tiles(56, 104, 256))
+        operands = (operand_of(laid_out(x, "cpu", transposed)) for x in (a, b))
+        multiply_into(out, *operands, ext.float32, tiles=tile_sizes.MatmulSchedule(56, 104, 256))
         np.testing.assert_array_equal(out.numpy(), a @ b.T)
 
 
@@ -161,7 +161,7 @@ def test_explain_names_the_pipeline_and_the_instruction():
     decoded = explained(kernels.matmul, ext.bfloat16, "int4")
     assert "left operand in registers" in decoded and "TMA" in decoded and "wgmma" in decoded
     assert "is computed into shared memory, in" in explained(kernels.matmul.schedule(n=32), ext.bfloat16, "int4")
-    assert "thin product, by mma" in explained(kernels.matmul.schedule(m=16), ext.bfloat16, "int4")
+    assert "thin matmul, by mma" in explained(kernels.matmul.schedule(m=16), ext.bfloat16, "int4")
     assert all("wgmma m64n128k32" in explained(kernels.matmul, dtype) for dtype in (ext.int8, ext.float8_e4m3fn))
 
 

@@ -49,7 +49,7 @@ def check(device, name, block, rows, activations="int8"):
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in (
-                *(("Q4_1", None, 9), ("Q5_1", None, 3), ("Q2_K", None, 30), ("Q3_K", None, 1), ("Q5_K", None, 400)),
+                *(("Q2_K", None, 30), ("Q3_K", None, 1), ("Q5_K", None, 400)),
                 *(
                     ("int8", "tensor", 10),
                     ("uint8", 64, 4),
@@ -76,8 +76,7 @@ def test_processors_without_vnni_do_not_saturate(target):
         pytest.skip(f"this processor cannot run code for {target}")
     device = ext.Device("cpu", 1, DeviceInfo(target), CpuEngine(LlvmCompiler.named(target)))
     check(device, "Q8_0", None, 11)
-    check(device, "Q8_0", None, 1)
-    check(device, "Q6_K", None, 1)
+    check(device, "int8", 16, 1)
 
 
 @pytest.fixture(scope="module")

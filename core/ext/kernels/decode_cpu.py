@@ -13,7 +13,7 @@ _TOKENS, _PREFETCHED = 32, 16  # taken at a time, and asked for ahead
 
 
 class Shape(NamedTuple):
-    """A group takes `heads` that share their keys. It reads each in `pieces` of `width` elements."""
+    """A group takes `heads` that norm their keys. It reads each in `pieces` of `width` elements."""
 
     heads: int
     width: int
@@ -44,7 +44,7 @@ def attend(
     table: kl.In,
     lengths: kl.In,
     out: kl.Out,
-    sizes: kl.Out | None,
+    logsumexp: kl.Out | None,
     pages: int,
     scale: float,
     window: int | None,
@@ -54,14 +54,14 @@ def attend(
     h, real, width = first_head // (q.shape[2] // keys.shape[2]), kl.widened(q.dtype), shape.width
     lanes, room, zero = kl.properties().vector_bytes // 4, width * shape.pieces, kl.cast(0, real)
     start, end = split_of(q, keys, lengths[b], t, window, split, kl.group_count(2))
-    queries, sums, held = [kl.shared((rows, room), real) for rows in (shape.heads, shape.heads, _TOKENS)]
+    queries, accumulators, value_rows = [kl.shared((rows, room), real) for rows in (shape.heads, shape.heads, _TOKENS)]
     partial, weights = kl.shared((shape.heads, _TOKENS, lanes), real), kl.shared((_TOKENS,), real)
-    tops, totals = kl.shared((shape.heads,), real), kl.shared((shape.heads,), real)
+    row_maxes, row_sums = kl.shared((shape.heads,), real), kl.shared((shape.heads,), real)
     for g in range(shape.heads):
-        tops[g], totals[g] = -math.inf, 0
+        row_maxes[g], row_sums[g] = -math.inf, 0
         for c in range(0, room, width):
             queries[g, c] = kl.load(q, (b, t, first_head + g, c), width=width, dtype=real) * scale
-            sums[g, c] = kl.vector(zero, width=width)
+            accumulators[g, c] = kl.vector(zero, width=width)
 
     for first in range(start, end, _TOKENS):
         count = min(end - first, _TOKENS)
@@ -73,26 +73,26 @@ def attend(
                     prefetch(values, (b, first + j + _PREFETCHED, h, c + line))
                 key = kl.load(keys, (b, first + j, h, c), width=width, dtype=real)
                 dots = [dots[g] + _dot(key, vector_at(queries, (g, c), width), lanes) for g in range(shape.heads)]
-                held[j, c] = kl.load(values, (b, first + j, h, c), width=width, dtype=real)
+                value_rows[j, c] = kl.load(values, (b, first + j, h, c), width=width, dtype=real)
             for k in kl.unroll(shape.heads):
                 partial[k, j, 0] = dots[k]
         for g in range(shape.heads):
             for j in range(0, count, lanes):
                 weights[j] = totals_of([vector_at(partial, (g, j + k, 0), lanes) for k in range(lanes)])
             scores = kl.where(kl.vector(*range(_TOKENS)) < count, vector_at(weights, 0, _TOKENS), -math.inf)
-            top = max(tops[g], max(scores))
-            own, kept = kl.exp2(scores - finite(top)), kl.exp2(tops[g] - finite(top))
-            weights[0], tops[g], totals[g] = own, top, totals[g] * kept + sum(own)
+            row_max = max(row_maxes[g], max(scores))
+            own, correction = kl.exp2(scores - finite(row_max)), kl.exp2(row_maxes[g] - finite(row_max))
+            weights[0], row_maxes[g], row_sums[g] = own, row_max, row_sums[g] * correction + sum(own)
             for c in range(0, room, width):
-                total = vector_at(sums, (g, c), width) * kept
+                total = vector_at(accumulators, (g, c), width) * correction
                 for j in range(count):
-                    total = kl.fma(weights[j], vector_at(held, (j, c), width), total)
-                sums[g, c] = total
+                    total = kl.fma(weights[j], vector_at(value_rows, (j, c), width), total)
+                accumulators[g, c] = total
 
     lost = unmapped(keys, table, lengths[b], b, pages, start, end, 1)
     for g in range(shape.heads):
-        share = kl.where(lost > 0, math.nan, kl.where(totals[g] == 0, 0, 1 / totals[g]))
-        if sizes is not None:
-            sizes[b, t, first_head + g, split] = tops[g] + kl.log2(totals[g])
+        norm = kl.where(lost > 0, math.nan, kl.where(row_sums[g] == 0, 0, 1 / row_sums[g]))
+        if logsumexp is not None:
+            logsumexp[b, t, first_head + g, split] = row_maxes[g] + kl.log2(row_sums[g])
         for c in range(0, room, width):
-            kl.store(out, (b, t, first_head + g, split, c), vector_at(sums, (g, c), width) * share)
+            kl.store(out, (b, t, first_head + g, split, c), vector_at(accumulators, (g, c), width) * norm)

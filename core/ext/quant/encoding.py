@@ -36,16 +36,16 @@ def _range(w: Any, row: Any, first: Any, stop: Any) -> tuple[Any, Any, Any]:
     for k in range(first, stop):
         x = kl.cast(w[row, k], float32)
         low, high = min(low, x), max(high, x)
-    top = kl.where(first < stop, max(abs(low), abs(high)), 0)
-    return low, high, kl.where(kl.isfinite(top), top, math.nan)
+    amax = kl.where(first < stop, max(abs(low), abs(high)), 0)
+    return low, high, kl.where(kl.isfinite(amax), amax, math.nan)
 
 
 @kl.func
-def _scale_for(top: Any, largest: Any) -> Any:
+def _scale_for(amax: Any, largest: Any) -> Any:
     """The scale that takes the greatest magnitude to the greatest code, and never to infinity and back."""
-    scale = _quotient(top, largest)
+    scale = _quotient(amax, largest)
     scale = kl.where(kl.isfinite(scale * largest), scale, scale * (1 - 2.0**-23))
-    return kl.where(top > 0, max(scale, _LEAST_SCALE), top)
+    return kl.where(amax > 0, max(scale, _LEAST_SCALE), amax)
 
 
 @kl.func
@@ -56,10 +56,10 @@ def _largest(given: Any, codebook: Any) -> Any:
 
 @kl.func
 def _greatest_of(codebook: Any) -> Any:
-    top = kl.cast(0, float32)
+    amax = kl.cast(0, float32)
     for entry in range(codebook.shape[0]):
-        top = max(top, abs(codebook[entry]))
-    return top
+        amax = max(amax, abs(codebook[entry]))
+    return amax
 
 
 @kl.func
@@ -80,16 +80,16 @@ def _float_scales(
     """`searching` is the packing of the values, if their scales are to be searched for."""
     row, b = kl.global_id(0), kl.global_id(1)
     first, stop = b * block, min(b * block + block, w.shape[1])
-    low, high, top = _range(w, row, first, stop)
+    low, high, amax = _range(w, row, first, stop)
     if offsets is not None:
-        scale = _scale_for(kl.where(top > 0, high * 0.5 - low * 0.5, top), largest * 0.5)
+        scale = _scale_for(kl.where(amax > 0, high * 0.5 - low * 0.5, amax), largest * 0.5)
     else:
-        scale = _scale_for(top, _largest(abs(largest), codebook))
-        scale = kl.where(largest < 0 and high == top, -scale, scale)
-    offset = kl.where(top > 0, low, top)
+        scale = _scale_for(amax, _largest(abs(largest), codebook))
+        scale = kl.where(largest < 0 and high == amax, -scale, scale)
+    offset = kl.where(amax > 0, low, amax)
     if searching is not None and abs(scale) > _LEAST_SCALE:
         found, shift = searched(w, row, first, stop, low, high, searching, codebook, largest, offsets is not None)
-        if found != 0 and kl.isfinite(4 * top):  # near overflow, only the plain scale is safe
+        if found != 0 and kl.isfinite(4 * amax):  # near overflow, only the plain scale is safe
             scale, offset = found, shift
     scales[row, b] = _saturated(scale, scales.dtype)
     if offsets is not None:
@@ -97,7 +97,7 @@ def _float_scales(
 
 
 @kl.func
-def _best_scale_code(w: Any, row: Any, first: Any, stop: Any, top: Any, plain: Any, tensor_scale: Any) -> Any:
+def _best_scale_code(w: Any, row: Any, first: Any, stop: Any, amax: Any, plain: Any, tensor_scale: Any) -> Any:
     """Of a packed scale and its neighbours, the one under which e2m1 values lose least."""
     below, above, greatest = (0, 1, 252) if tensor_scale is None else (2, 6, 126)
     best, least = plain, kl.cast(math.inf, float32)
@@ -110,7 +110,7 @@ def _best_scale_code(w: Any, row: Any, first: Any, stop: Any, top: Any, plain: A
         error = kl.cast(0, float32)
         for k in range(first, stop):
             x = kl.cast(w[row, k], float32)
-            lost = (nearest(x / scale, "e2m1", None)[1] * scale - x) / top
+            lost = (nearest(x / scale, "e2m1", None)[1] * scale - x) / amax
             error += lost * lost
         if error < least:
             best, least = code, error
@@ -124,15 +124,15 @@ def _packed_scales(w: kl.In, words: kl.Out, block: int, tensor_scale: kl.In | No
     for field in range(4):
         first = min((4 * j + field), (w.shape[1] + block - 1) // block) * block
         stop = min(first + block, w.shape[1])
-        top = _range(w, row, first, stop)[2]
+        amax = _range(w, row, first, stop)[2]
         if tensor_scale is None:
-            # 2^(floor(log2(top)) - 2), since the greatest power of two among e2m1's values is 4.
-            exponent = kl.bitcast(abs(top), uint32) >> 23
+            # 2^(floor(log2(amax)) - 2), since the greatest power of two among e2m1's values is 4.
+            exponent = kl.bitcast(abs(amax), uint32) >> 23
             code = kl.where(exponent == 255, exponent, max(exponent, 3) - 2)
         else:
-            code = bits_of_fp8(_quotient(top, 6 * tensor_scale[()]), dtypes.float8_e4m3fn)
-        if search and top > 0:
-            code = _best_scale_code(w, row, first, stop, top, code, tensor_scale)
+            code = bits_of_fp8(_quotient(amax, 6 * tensor_scale[()]), dtypes.float8_e4m3fn)
+        if search and amax > 0:
+            code = _best_scale_code(w, row, first, stop, amax, code, tensor_scale)
         word |= code << 8 * field
     words[row, j] = word
 
@@ -156,15 +156,15 @@ def _codes(
 def _byte_blocks(w: kl.In, scales: kl.Out, codes: kl.Out, block: kl.Const[int]) -> None:
     """What `_float_scales` and `_codes` give for int8, in one pass with a CPU's vectors: activations need the speed."""
     row, lanes = kl.group_id(0), kl.properties().vector_bytes // 4
-    tops, stored = kl.shared(lanes, int32), kl.shared(lanes, float32)
+    amaxes, stored = kl.shared(lanes, int32), kl.shared(lanes, float32)
     for first in range(0, scales.shape[1], lanes):
         count = min(scales.shape[1] - first, lanes)
         for b in range(count):  # as integers, NaN is the greatest magnitude
-            tops[b] = max(
+            amaxes[b] = max(
                 kl.bitcast(kl.load(w, (row, (first + b) * block), width=block, dtype=float32), int32) & ~(-1 << 31)
             )
-        top = kl.bitcast(kl.load(tops, 0, width=lanes), float32)
-        scale = _saturated(_scale_for(kl.where(kl.isfinite(top), top, math.nan), 127.0), scales.dtype)
+        amax = kl.bitcast(kl.load(amaxes, 0, width=lanes), float32)
+        scale = _saturated(_scale_for(kl.where(kl.isfinite(amax), amax, math.nan), 127.0), scales.dtype)
         kl.store(scales, (row, first), scale)
         stored[0] = kl.cast(kl.cast(scale, scales.dtype), float32)
         for b in range(count):
@@ -174,8 +174,8 @@ def _byte_blocks(w: kl.In, scales: kl.Out, codes: kl.Out, block: kl.Const[int]) 
 
 
 @kl.kernel
-def _tensor_scale(top: kl.In, scale: kl.Out, largest: float, codebook: kl.In | None) -> None:
-    own = kl.cast(top[()], float32)
+def _tensor_scale(amax: kl.In, scale: kl.Out, largest: float, codebook: kl.In | None) -> None:
+    own = kl.cast(amax[()], float32)
     found = _scale_for(kl.where(kl.isfinite(own), own, math.nan), _largest(largest, codebook))
     # Zeros get a scale under which other values can be written later, unless no code might be zero.
     scale[()] = 1 if own == 0 and codebook is None else found
@@ -184,8 +184,8 @@ def _tensor_scale(top: kl.In, scale: kl.Out, largest: float, codebook: kl.In | N
 def tensor_scale(w: DispatchTensor, largest: float, codebook: DispatchTensor | None) -> DispatchTensor:
     """One scale for a whole tensor."""
     scale = ops.empty((), device=w.device)
-    top = ops.maximum(ops.max(w), -ops.min(w)) if w.size else ops.zeros((), device=w.device)
-    _tensor_scale.launch(top, scale, largest, codebook, threads=1)
+    amax = ops.maximum(ops.max(w), -ops.min(w)) if w.size else ops.zeros((), device=w.device)
+    _tensor_scale.launch(amax, scale, largest, codebook, threads=1)
     return scale
 
 

@@ -29,7 +29,7 @@ def _integer_range(packing: str) -> tuple[int, int]:
 
 @kl.func
 def _nearest_e2m1(x: Any) -> tuple[Any, Any]:
-    """Its steps are 0.5 below 2, 1 below 4 and 2 above, and each stretch starts at an even code."""
+    """Its steps are 0.5 below 2, 1 below 4 and 2 above, and each range starts at an even code."""
     size = abs(x)
     code = kl.where(size < 2, kl.round(size * 2), kl.where(size < 4, kl.round(size) + 2, kl.round(size * 0.5) + 4))
     code = min(code, 7)
@@ -96,8 +96,8 @@ def searched(
     origin, unit = (low, high - low) if offset else (0, kl.where(high >= -low, high, low))
     best, scale, shift = kl.cast(-math.inf, float32), kl.cast(0, float32), kl.cast(0, float32)
     for trial in range(2 * _FIRST, 2 * _LAST + 2):
-        stretch = 1 + _STEP * kl.cast(trial >> 1, float32)
-        reach = kl.where(trial & 1 == 0 or offset, kl.cast(most, float32), kl.cast(least, float32)) * stretch
+        gain = 1 + _STEP * kl.cast(trial >> 1, float32)
+        reach = kl.where(trial & 1 == 0 or offset, kl.cast(most, float32), kl.cast(least, float32)) * gain
         start = kl.where(trial & 1 == 0, 0, most - reach) if offset else 0
         q_sum = u_sum = qq = qu = kl.cast(0, float32)
         for k in range(first, stop):

@@ -1,6 +1,6 @@
 """What the engine and the generated code agree on.
 
-    ext_kernel(buffers, parameters, part, parts, thread)    runs one of `parts` equal shares of the launch
+    ext_kernel(buffers, parameters, part, parts, thread)    runs one of `parts` equal parts of the launch
     ext_whole(buffers, parameters)                          runs all of it, as thread 0
     ext_facts                                               a `Facts`
 

@@ -25,9 +25,9 @@
   i64,  ; 9 spins before a thread sleeps
   ptr,  ; 10 yield()
   [5 x i64],
-  [0 x %Seat]  ; 12
+  [0 x %Worker]  ; 12
 }
-%Seat = type {
+%Worker = type {
   i64,  ; 0 tickets; -1 ends the thread
   i64,  ; 1 asleep
   ptr,  ; 2 lock, which is held except while a wake-up is on its way
@@ -38,19 +38,19 @@
 
 DECLARE_PAUSE
 
-define internal ptr @seat(ptr %pool, i64 %number) nounwind {
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 12, i64 %number
-  ret ptr %seat
+define internal ptr @worker(ptr %pool, i64 %number) nounwind {
+  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 12, i64 %number
+  ret ptr %worker
 }
 
 ; Whoever clears `asleep` for another thread owes it one release.
-define internal void @wake(ptr %pool, ptr %seat) nounwind {
-  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
+define internal void @wake(ptr %pool, ptr %worker) nounwind {
+  %asleep = getelementptr %Worker, ptr %worker, i64 0, i32 1
   %was = atomicrmw xchg ptr %asleep, i64 0 seq_cst
   %awake = icmp eq i64 %was, 0
   br i1 %awake, label %done, label %signal
 signal:
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
   %lock = load ptr, ptr %lock.at
   %release.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
   %release = load ptr, ptr %release.at
@@ -62,21 +62,21 @@ done:
 
 ; Spin, then sleep, until a word is zero or is not. Now and then the spinning offers the core to others,
 ; because it may be shared with the very thread that is awaited.
-define internal void @await(ptr %pool, ptr %seat, ptr %word, i1 %zero) nounwind {
+define internal void @await(ptr %pool, ptr %worker, ptr %word, i1 %zero) nounwind {
 entry:
-  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 1
+  %asleep = getelementptr %Worker, ptr %worker, i64 0, i32 1
   %spins.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
   %spins = load i64, ptr %spins.at
   br label %look
 look:
-  %turn = phi i64 [0, %entry], [%next, %spin], [%next, %offer], [0, %sleep]
+  %iteration = phi i64 [0, %entry], [%next, %spin], [%next, %offer], [0, %sleep]
   %seen = load atomic i64, ptr %word acquire, align 8
   %seen.zero = icmp eq i64 %seen, 0
   %ready = icmp eq i1 %seen.zero, %zero
   br i1 %ready, label %done, label %spin
 spin:
   PAUSE
-  %next = add i64 %turn, 1
+  %next = add i64 %iteration, 1
   %beat = and i64 %next, 1023
   %early = icmp ne i64 %beat, 0
   br i1 %early, label %look, label %offer
@@ -97,7 +97,7 @@ retract:
   %owed = icmp eq i64 %was, 0
   br i1 %owed, label %sleep, label %done
 sleep:
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
+  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
   %lock = load ptr, ptr %lock.at
   %acquire.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
   %acquire = load ptr, ptr %acquire.at
@@ -107,7 +107,7 @@ done:
   ret void
 }
 
-; Run parts until no seat has a ticket left.
+; Run parts until no worker has a ticket left.
 define internal void @work(ptr %pool, i64 %me) nounwind {
 entry:
   %pending = getelementptr %Pool, ptr %pool, i64 0, i32 1
@@ -116,13 +116,13 @@ entry:
   %parameters.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %team.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %each.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %seats = load atomic i64, ptr %team.at monotonic, align 8
+  %workers = load atomic i64, ptr %team.at monotonic, align 8
   br label %visit
 visit:
   %step = phi i64 [0, %entry], [%next, %leave]
   %ahead = add i64 %me, %step
-  %owner = urem i64 %ahead, %seats
-  %tickets = call ptr @seat(ptr %pool, i64 %owner)
+  %owner = urem i64 %ahead, %workers
+  %tickets = call ptr @worker(ptr %pool, i64 %owner)
   br label %look
 look:
   %left = load atomic i64, ptr %tickets monotonic, align 8
@@ -149,12 +149,12 @@ run:
   %final = icmp eq i64 %before, 1
   br i1 %final, label %finish, label %look
 finish:
-  %launcher = call ptr @seat(ptr %pool, i64 0)
+  %launcher = call ptr @worker(ptr %pool, i64 0)
   call void @wake(ptr %pool, ptr %launcher)
   ret void
 leave:
   %next = add i64 %step, 1
-  %more = icmp ult i64 %next, %seats
+  %more = icmp ult i64 %next, %workers
   br i1 %more, label %visit, label %done
 done:
   ret void
@@ -169,9 +169,9 @@ test:
   %more = icmp ult i64 %number, %team
   br i1 %more, label %give, label %done
 give:
-  %seat = call ptr @seat(ptr %pool, i64 %number)
-  store atomic i64 %tickets, ptr %seat seq_cst, align 8
-  call void @wake(ptr %pool, ptr %seat)
+  %worker = call ptr @worker(ptr %pool, i64 %number)
+  store atomic i64 %tickets, ptr %worker seq_cst, align 8
+  call void @wake(ptr %pool, ptr %worker)
   %next = add i64 %number, 1
   br label %test
 done:
@@ -179,16 +179,16 @@ done:
 }
 
 ; The life of a worker.
-define void @ext_serve(ptr %seat) nounwind {
+define void @ext_serve(ptr %worker) nounwind {
 entry:
-  %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %pool.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
   %pool = load ptr, ptr %pool.at
-  %me.at = getelementptr %Seat, ptr %seat, i64 0, i32 4
+  %me.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
   %me = load i64, ptr %me.at
   br label %idle
 idle:
-  call void @await(ptr %pool, ptr %seat, ptr %seat, i1 false)
-  %tickets = load atomic i64, ptr %seat acquire, align 8
+  call void @await(ptr %pool, ptr %worker, ptr %worker, i1 false)
+  %tickets = load atomic i64, ptr %worker acquire, align 8
   %ended = icmp slt i64 %tickets, 0
   br i1 %ended, label %done, label %busy
 busy:
@@ -199,7 +199,7 @@ done:
 }
 
 ; Run a launch to its end. While another launch has the pool, this thread does it all.
-define void @ext_share(ptr %pool, ptr %kernel, ptr %buffers, ptr %parameters, i64 %team, i64 %each) nounwind {
+define void @ext_parallel_for(ptr %pool, ptr %kernel, ptr %buffers, ptr %parameters, i64 %team, i64 %each) nounwind {
   %swap = cmpxchg ptr %pool, i64 0, i64 1 acquire monotonic
   %won = extractvalue {i64, i1} %swap, 1
   br i1 %won, label %together, label %alone
@@ -220,16 +220,16 @@ together:
   store ptr %parameters, ptr %parameters.at
   store atomic i64 %team, ptr %team.at monotonic, align 8
   store i64 %each, ptr %each.at
-  %seat = call ptr @seat(ptr %pool, i64 0)
-  store atomic i64 %each, ptr %seat release, align 8
+  %worker = call ptr @worker(ptr %pool, i64 0)
+  store atomic i64 %each, ptr %worker release, align 8
   call void @deal(ptr %pool, i64 %team, i64 %each)
   call void @work(ptr %pool, i64 0)
-  call void @await(ptr %pool, ptr %seat, ptr %pending, i1 true)
+  call void @await(ptr %pool, ptr %worker, ptr %pending, i1 true)
   store atomic i64 0, ptr %pool release, align 8
   ret void
 }
 
-; Run launches in turn. Each has a kernel, its buffers, its parameters and the parts that it is worth cutting into.
+; Run launches in order. Each has a kernel, its buffers, its parameters and the parts that it is worth cutting into.
 define void @ext_sequence(ptr %pool, ptr %launches, i64 %count, i64 %threads) nounwind {
 entry:
   br label %test
@@ -254,7 +254,7 @@ alone:
   br label %test
 together:
   %each = udiv i64 %parts, %team
-  call void @ext_share(ptr %pool, ptr %kernel, ptr %buffers, ptr %parameters, i64 %team, i64 %each)
+  call void @ext_parallel_for(ptr %pool, ptr %kernel, ptr %buffers, ptr %parameters, i64 %team, i64 %each)
   br label %test
 done:
   ret void

@@ -34,7 +34,7 @@ class _Pool(ctypes.Structure):
     )
 
 
-class _Seat(ctypes.Structure):
+class _Worker(ctypes.Structure):
     _fields_ = (("state", c_int64 * 2), ("lock", c_void_p), ("pool", c_void_p), ("number", c_int64))
 
 
@@ -67,7 +67,7 @@ class Workers:
     def __init__(self, threads: int) -> None:
         image = toolchain.resident(source(toolchain.host().architecture))
         signature = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, py_object, c_char_p, c_int64, c_int64)
-        self._share = signature(image.address("ext_share"))
+        self._parallel_for = signature(image.address("ext_parallel_for"))
         self._sequence = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64)(image.address("ext_sequence"))
         self._dismiss = ctypes.CFUNCTYPE(c_int, c_void_p, c_int64)(image.address("ext_dismiss"))
 
@@ -87,19 +87,19 @@ class Workers:
         start = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
         self.threads = 0
         for number in range(threads):
-            seat = _Seat.from_address(self._pool + (number + 1) * _LINE)
-            seat.lock, seat.pool, seat.number = new_lock(), self._pool, number
-            if not seat.lock:
+            worker = _Worker.from_address(self._pool + (number + 1) * _LINE)
+            worker.lock, worker.pool, worker.number = new_lock(), self._pool, number
+            if not worker.lock:
                 raise MemoryError("no memory for the cpu backend's threads")
-            acquire(seat.lock, 1)
-            if number and start(image.address("ext_serve"), ctypes.addressof(seat)) == c_ulong(-1).value:
+            acquire(worker.lock, 1)
+            if number and start(image.address("ext_serve"), ctypes.addressof(worker)) == c_ulong(-1).value:
                 break
             self.threads += 1
 
     def run(self, kernel: int, buffers: list[Any], parameters: bytes, parts: int) -> None:
         """Run a kernel in about this many parts, without the GIL, and wait for it."""
         team = min(parts, self.threads)
-        self._share(self._pool, kernel, buffers, parameters, team, -(-parts // team))
+        self._parallel_for(self._pool, kernel, buffers, parameters, team, -(-parts // team))
 
     def run_all(self, launches: Any) -> None:
         """Run an array of `Planned` launches in turn, without the GIL."""

@@ -1,4 +1,4 @@
-"""What thin products share on every device: their operands, and reading the long one a run at a time."""
+"""What thin matmuls (GEMV) share on every device: their operands, and reading the long one a run at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ext.compiler.runs import Run
 
 
 class Stream:
-    """The long operand of a thin product. It is a load whose contiguous axis is the summed one."""
+    """The long operand of a thin matmul. It is a load that is contiguous along k."""
 
     def __init__(self, tiling: Tiling, dot: Node) -> None:
         self.side: int = dot.attr.side

@@ -18,7 +18,7 @@ from ext_backend_cpu.codegen.text import I8, I32, POINTER, Function, Type, Value
 FRAME = Value(POINTER, "%frame")
 
 
-def survivors(kernel: Kernel) -> set[Node]:
+def live_across_barriers(kernel: Kernel) -> set[Node]:
     """The values and variables that are made before some barrier and may be used after it."""
     span = spans(kernel.body)
     barriers = sorted(span[node].start for node in span if node.op == "barrier")
@@ -42,13 +42,13 @@ def survivors(kernel: Kernel) -> set[Node]:
     return found
 
 
-class Turns:
+class GangLoop:
     """The loop over a group's gangs."""
 
     def __init__(self, f: Function, gangs: int, barriers: bool) -> None:
-        self.gangs = gangs
+        self.count = gangs
         #: Whether one gang starts before another has finished.
-        self.takes_turns = barriers and gangs > 1
+        self.interleaved = barriers and gangs > 1
         self.frame_bytes = 0
         #: The number of the gang whose turn it is.
         self.gang = constant(I32, 0)
@@ -60,16 +60,16 @@ class Turns:
 
     @contextmanager
     def loop(self) -> Iterator[None]:
-        """Run the context's code for each gang. It computes what every turn needs, then calls `begin`."""
+        """Run the context's code for each gang. It computes what every iteration needs, then calls `begin`."""
         f, zero = self._f, constant(I32, 0)
-        if self.gangs == 1:
+        if self.count == 1:
             yield
             return
         phase, counter = f.variable(zero), f.slot(I32)
-        round_, turn, more, finished, end = (f.label() for _ in range(5))
+        round_, iteration, more, finished, end = (f.label() for _ in range(5))
         f.enter(round_)
         f.store(zero, counter)
-        f.enter(turn)
+        f.enter(iteration)
         self.gang = f.load(I32, counter)
         yield
         self._stop(0)
@@ -79,9 +79,9 @@ class Turns:
         f.begin(self._give_way)
         following = f.binary("add nuw nsw", self.gang, 1)
         f.store(following, counter)
-        f.branch(f.binary("icmp ult", following, self.gangs), more, finished)
+        f.branch(f.binary("icmp ult", following, self.count), more, finished)
         f.begin(more)
-        f.repeat(turn)
+        f.repeat(iteration)
         f.begin(finished)
         reached = f.load(I32, self._reached)
         f.store(reached, phase)
@@ -90,22 +90,22 @@ class Turns:
 
     def begin(self) -> None:
         """Mark the start of the kernel's own code."""
-        if self.gangs > 1:
+        if self.count > 1:
             self._f.jump(self._dispatch)
             self._resume()
 
     def barrier(self) -> None:
         """Let the other gangs catch up. The lanes of one gang are always in step."""
-        if self.gangs > 1:
+        if self.count > 1:
             self._stop(len(self._resumes))
             self._resume()
 
     def home(self, node: Node, type: Type) -> Value:
-        """Where the present gang keeps one of the `survivors`."""
+        """Where the present gang keeps one of the `live_across_barriers`."""
         f, size = self._f, max(type.bits * type.lanes // 8, 1)
         if node not in self._homes:
             self._homes[node] = self.frame_bytes + -self.frame_bytes % min(size, 64)
-            self.frame_bytes = self._homes[node] + size * self.gangs
+            self.frame_bytes = self._homes[node] + size * self.count
         return f.offset(f.offset(FRAME, I8, self._homes[node]), I8, f.binary("mul nuw nsw", self.gang, size))
 
     def _stop(self, phase: int) -> None:

@@ -15,7 +15,7 @@ from ext.compiler import Kernel, Node, opcodes, walk
 from ext.compiler.ir import Block, runs_once
 from ext_backend_cpu.codegen import amx, arithmetic
 from ext_backend_cpu.codegen.access import Accesses, Mask, Place, sequence
-from ext_backend_cpu.codegen.barriers import Turns, survivors
+from ext_backend_cpu.codegen.barriers import GangLoop, live_across_barriers
 from ext_backend_cpu.codegen.strides import Strides
 from ext_backend_cpu.codegen.text import BOOL, I32, TRUE, Function, Type, Value, constant, constants
 
@@ -47,19 +47,19 @@ class Gang:
     """Emits the body once, at the function's present position."""
 
     def __init__(
-        self, f: Function, kernel: Kernel, strides: Strides, accesses: Accesses, start: Start, turns: Turns
+        self, f: Function, kernel: Kernel, strides: Strides, accesses: Accesses, start: Start, gangs: GangLoop
     ) -> None:
         self._f = f
         self._kernel = kernel
         self._strides = strides
         self._accesses = accesses
         self._start = start
-        self._turns = turns
+        self._gangs = gangs
         self._values = dict(start.leaves)
         # For a vector of booleans, a scalar that is true only if every lane is.
         self._full: dict[Node, Value] = {}
         self._declared_under: dict[Node, Value | None] = {}
-        self._survivors = survivors(kernel) if turns.gangs > 1 else set()
+        self._spilled = live_across_barriers(kernel) if gangs.count > 1 else set()
         self._used = {arg for node in walk(kernel.body) for arg in node.args}
         self._mask = start.mask
         self._loops: list[_Loop] = []
@@ -79,7 +79,7 @@ class Gang:
             return constant(Type.of(node.dtype), node.attr)
         if node.op in opcodes.IDENTITIES:
             return self._start.local_index if node.op == "local_index" else self._start.ids[node.attr]
-        if node in self._survivors:
+        if node in self._spilled:
             return self._f.load(self._type(node), self._slot(node))
         return self._values[node]
 
@@ -89,7 +89,7 @@ class Gang:
         return held if stride is None else sequence(self._f, held, stride, self._strides.lanes(node))
 
     def _slot(self, node: Node) -> Value:
-        return self._turns.home(node, self._type(node)) if node in self._survivors else self._values[node]
+        return self._gangs.home(node, self._type(node)) if node in self._spilled else self._values[node]
 
     def _all(self, node: Node) -> Value | None:
         return self._held(node) if self._strides.of(node) == 0 else self._full.get(node)
@@ -126,7 +126,7 @@ class Gang:
                     self._write(node)
                 case op if op not in opcodes.IDENTITIES:
                     self._values[node] = self._value(node)
-                    if node in self._survivors:
+                    if node in self._spilled:
                         f.store(self._values[node], self._slot(node))
 
     def _if(self, node: Node, done: str) -> None:
@@ -145,7 +145,7 @@ class Gang:
                 if side:
                     self._side(side, f.both(outer, f.binary("xor", condition, -1) if negated else condition))
             self._mask = outer
-        if node in self._strides.ragged and (live := self._loops[-1].live):
+        if node in self._strides.divergent and (live := self._loops[-1].live):
             self._mask = f.both(outer, f.load(BOOL.times(self._strides.gang), live))
             f.unless(f.any(self._mask), done)
 
@@ -170,7 +170,7 @@ class Gang:
     def _loop(self, node: Node) -> None:
         f, outer, head, end = self._f, self._mask, self._f.label(), self._f.label()
         everyone = f.splat(TRUE, self._strides.gang)
-        live = f.variable(outer or everyone) if node in self._strides.ragged else None
+        live = f.variable(outer or everyone) if node in self._strides.divergent else None
         f.enter(head)
         if live and not runs_once(node):
             self._mask = f.load(everyone.type, live)
@@ -197,7 +197,7 @@ class Gang:
             f.store(f.binary("and", f.load(mask.type, live), f.binary("xor", mask, -1)), live)
 
     def _barrier(self) -> None:
-        self._turns.barrier()
+        self._gangs.barrier()
         # Every thread reaches a barrier, so none has left a loop yet; the slots are those of another gang.
         for loop in self._loops:
             if loop.live:
@@ -246,7 +246,7 @@ class Gang:
             return arithmetic.lanewise(f, node, [self._held(arg) for arg in args])
         if node.op == "select":
             return self._select(node)
-        if node.dtype is dtypes.bool and node not in self._survivors and (full := self._every_lane(node)):
+        if node.dtype is dtypes.bool and node not in self._spilled and (full := self._every_lane(node)):
             self._full[node] = full
         return arithmetic.lanewise(f, node, [self._vector(arg) for arg in args])
 
@@ -287,8 +287,8 @@ class Gang:
         stride = self._strides.of(offset) if gang > 1 else int(lanes > 1)
         if memory.op != "local":
             return Place(pointer, type, self._held(offset), stride)
-        if self._turns.takes_turns:
-            pointer = f.offset(pointer, type, f.binary("mul", self._turns.gang, memory.attr * gang))
+        if self._gangs.interleaved:
+            pointer = f.offset(pointer, type, f.binary("mul", self._gangs.gang, memory.attr * gang))
         # The lanes' arrays are interleaved, so that the same element of each makes one vector.
         first = f.binary("mul", self._held(offset), gang)
         if stride is None:

@@ -1,4 +1,4 @@
-"""A kernel's whole module: the entry points of `abi`, and the loops over its share of the grid."""
+"""A kernel's whole module: the entry points of `abi`, and the loops over its part of the grid."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ext.compiler import ENTRY_POINT, Kernel, Node, Properties, walk
 from ext_backend_cpu import abi
 from ext_backend_cpu.codegen import amx
 from ext_backend_cpu.codegen.access import Accesses
-from ext_backend_cpu.codegen.barriers import FRAME, Turns
+from ext_backend_cpu.codegen.barriers import FRAME, GangLoop
 from ext_backend_cpu.codegen.gang import Gang, Start
 from ext_backend_cpu.codegen.schedule import Schedule, schedule
 from ext_backend_cpu.codegen.text import (
@@ -45,15 +45,15 @@ def generate(kernel: Kernel, properties: Properties, target: Target) -> Module:
     """The module for an unlowered kernel."""
     plan, shared = schedule(kernel, properties, target), Globals()
     steps = [_Step(plan, target, shared, number) for number in range(len(plan.versions))]
-    share, entry = _Share(plan, shared, steps), Function(shared)
+    partition, entry = _Partition(plan, shared, steps), Function(shared)
     uses_amx = any(node.op == "amx_dot" for node in walk(plan.kernel.body))
     with amx.configured(entry) if uses_amx else nullcontext():
-        scratch_bytes = _enter(entry, plan.kernel, _array_bytes(plan, steps[0].turns))
+        scratch_bytes = _enter(entry, plan.kernel, _array_bytes(plan, steps[0].gangs))
     facts = f"[i64 {scratch_bytes}, i64 {0 if plan.loops else plan.instructions + 1}, i64 {int(uses_amx)}]"
     bits = 8 * target.vector_bytes
     text = (
         *(step.text for step in steps),
-        share.text,
+        partition.text,
         entry.text(ENTRY_POINT, [_BUFFERS, _PARAMETERS, _PART, _PARTS, _THREAD], "noinline"),
         f"define void @{abi.WHOLE}({_BUFFERS}, {_PARAMETERS}) #0 {{",
         f"  call void @{ENTRY_POINT}({_BUFFERS}, {_PARAMETERS}, i64 0, i64 1, i64 0)\n  ret void\n}}",
@@ -81,15 +81,15 @@ def _scalars(f: Function, kernel: Kernel) -> dict[Node, Value]:
     }
 
 
-def _array_bytes(plan: Schedule, turns: Turns) -> list[int]:
+def _array_bytes(plan: Schedule, gangs: GangLoop) -> list[int]:
     """The size of each of the kernel's arrays, and of the frame."""
-    copies = {"shared": 1, "local": plan.versions[0].strides.gang * (turns.gangs if turns.takes_turns else 1)}
+    copies = {"shared": 1, "local": plan.versions[0].strides.gang * (gangs.count if gangs.interleaved else 1)}
     sizes = (array.attr * array.dtype.itemsize * copies[array.op] for array in plan.kernel.arrays)
-    return [*sizes, turns.frame_bytes]
+    return [*sizes, gangs.frame_bytes]
 
 
 def _enter(f: Function, kernel: Kernel, array_bytes: list[int]) -> int:
-    """Find all memory, and call `share`. Returns the scratch bytes that this takes."""
+    """Find all memory, and call `partition`. Returns the scratch bytes that this takes."""
     items = f.load(POINTER, f.offset(_BUFFERS, I8, abi.LIST_ITEMS))
 
     def data(position: int) -> Value:
@@ -112,7 +112,7 @@ def _enter(f: Function, kernel: Kernel, array_bytes: list[int]) -> int:
         own = f.offset(start, I8, f.binary("mul", _THREAD, scratch_bytes))
         arrays = on_stack | {position: f.offset(own, I8, offset) for position, offset in in_scratch.items()}
     pointers = [_PARAMETERS, *map(data, range(len(kernel.buffers))), *(arrays[key] for key in sorted(arrays))]
-    f.run("share", [*pointers, _PART, _PARTS])
+    f.run("partition", [*pointers, _PART, _PARTS])
     return scratch_bytes
 
 
@@ -126,26 +126,26 @@ class _Step:
         #: How far it goes along the row.
         self.length = 1 if kernel.group else gang
         barriers = any(node.op == "barrier" for node in walk(kernel.body))
-        self.turns = Turns(f, -(-kernel.group_size(1) // gang), barriers)
+        self.gangs = GangLoop(f, -(-kernel.group_size(1) // gang), barriers)
 
         index = Type.of(kernel.index)
         ids, left = [Value(index, f"%id{axis}") for axis in range(len(kernel.extents))], Value(index, "%left")
         leaves = _memories(kernel) | _scalars(f, kernel)
-        with self.turns.loop():
-            first, mask = f.binary("mul nuw nsw", self.turns.gang, gang), None
+        with self.gangs.loop():
+            first, mask = f.binary("mul nuw nsw", self.gangs.gang, gang), None
             if masked:
                 count = f.binary("sub", constant(I32, kernel.group_size(1)), first) if kernel.group else left
                 count = f.convert("trunc", f.intrinsic("umin", count, constant(count.type, gang)), I32)
                 mask = f.binary("icmp slt", constants(I32, range(gang)), f.splat(count, gang))
-            self.turns.begin()
+            self.gangs.begin()
             accesses = Accesses(f, target, compact=plan.huge)
-            Gang(f, kernel, strides, accesses, Start(leaves, ids, first, mask), self.turns).emit()
+            Gang(f, kernel, strides, accesses, Start(leaves, ids, first, mask), self.gangs).emit()
         # Inside the grid's loop, LLVM would hoist each of a huge kernel's constants, in quadratic time.
         inlining = "noinline" if plan.huge else "alwaysinline"
         self.text = f.text(self.name, [*_pointers(kernel), *ids, left], inlining, internal=True)
 
 
-class _Share:
+class _Partition:
     """The function that runs one part of a launch.
 
     The grid is rows along its last axis. A band of rows is cut into steps, each as wide as one group or one of
@@ -158,7 +158,7 @@ class _Share:
         self._scalars = _scalars(self._f, plan.kernel)
         self._steps = steps
         self._rows(plan.merged * plan.band)
-        self.text = self._f.text("share", [*_pointers(plan.kernel), _PART, _PARTS], "alwaysinline", internal=True)
+        self.text = self._f.text("partition", [*_pointers(plan.kernel), _PART, _PARTS], "alwaysinline", internal=True)
 
     def _rows(self, together: int) -> None:
         f, kernel, step = self._f, self._plan.kernel, self._steps[0].length

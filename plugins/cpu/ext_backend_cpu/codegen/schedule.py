@@ -74,7 +74,7 @@ def schedule(kernel: Kernel, properties: Properties, target: Target) -> Schedule
     plan = Schedule(kernel, [Version(plain, masked=not serial)], len(nodes), _loops(nodes))
     if serial:
         return plan
-    budget = target.registers // 2  # for running sums
+    budget = target.registers // 2  # for accumulators
     best = plain if subgroups or len(nodes) > _LARGE else _best_gang(kernel, nodes, plain, budget)
     if kernel.group:
         return plan._replace(versions=[Version(best, masked=threads % best.gang != 0)])
@@ -84,7 +84,7 @@ def schedule(kernel: Kernel, properties: Properties, target: Target) -> Schedule
 def _along_rows(plan: Schedule, nodes: list[Node], best: Strides, budget: int) -> Schedule:
     """For a launch without groups: full gangs, then masked ones, then single threads where those are quicker."""
     kernel, plain, small = plan.kernel, plan.versions[0].strides, len(nodes) <= _SMALL
-    merged = min(budget // max(_running_sums(nodes, best) * best.gang // plain.gang, 1), _MAX_MERGED)
+    merged = min(budget // max(_accumulators(nodes, best) * best.gang // plain.gang, 1), _MAX_MERGED)
     if merged > 1 and small and (own := own_to_each_row(kernel, best)):
         kernel = merge_rows(kernel, own, merged)
         best, plain = Strides(kernel, best.gang), Strides(kernel, plain.gang)
@@ -101,24 +101,24 @@ def _along_rows(plan: Schedule, nodes: list[Node], best: Strides, budget: int) -
 
 
 def _best_gang(kernel: Kernel, nodes: list[Node], plain: Strides, budget: int) -> Strides:
-    """Several registers hide the latency of a loop's running sums, and share the cost of bounds checks."""
+    """Several registers hide the latency of a loop's accumulators, and share the cost of bounds checks."""
     threads, register = kernel.group_size(0), plain.gang
     if _scattered(nodes, plain):
         # In a group with short rows, a gang of one row reads consecutive memory.
         row = kernel.group[-1] if kernel.group else 0
         narrow = Strides(kernel, row) if row in (4, 8) and row < register else plain
         return plain if _scattered(nodes, narrow) else narrow
-    if len(nodes) > _SMALL or _loops(plain.ragged) or kernel.array_bytes("local"):
+    if len(nodes) > _SMALL or _loops(plain.divergent) or kernel.array_bytes("local"):
         return plain
     for registers in (4, 2) if _loops(nodes) else (2,):
-        if threads % (registers * register) == 0 and registers * _running_sums(nodes, plain) <= budget:
+        if threads % (registers * register) == 0 and registers * _accumulators(nodes, plain) <= budget:
             wide = Strides(kernel, registers * register)
-            if not _scattered(nodes, wide) and wide.ragged == plain.ragged:
+            if not _scattered(nodes, wide) and wide.divergent == plain.divergent:
                 return wide
     return plain
 
 
-def _running_sums(nodes: list[Node], strides: Strides) -> int:
+def _accumulators(nodes: list[Node], strides: Strides) -> int:
     """The registers that loops carry round, in a gang of one register's width."""
     inside = [node for loop in nodes if _loops([loop]) for node in walk(loop.blocks[0])]
     read, written = ({node.args[0] for node in inside if node.op == op} for op in ("get", "set"))

@@ -34,7 +34,7 @@ class Strides:
     def __init__(self, kernel: Kernel, gang: int, axis: int = -1) -> None:
         self.gang = gang
         #: The loops that lanes leave at different times, and the branches in which they do.
-        self.ragged: set[Node] = set()
+        self.divergent: set[Node] = set()
         self._axis = len(kernel.extents) + axis
         self._strides: dict[Node, int | None] = {}
         # Sequences of stride 1 that start at a multiple of the gang, so lanes differ only in the low bits.
@@ -81,11 +81,11 @@ class Strides:
                 if any([self._block(side, [*path, node], inner) for side in node.blocks]):  # noqa: C419
                     some_break = True
                     parted |= {path[_innermost_loop(path)]}
-                    self._mark_ragged(node)
+                    self._mark_divergent(node)
             elif node.op == "loop":
-                inner = parted | {node} if node in self.ragged and not runs_once(node) else parted
+                inner = parted | {node} if node in self.divergent and not runs_once(node) else parted
                 if self._block(node.blocks[0], [*path, node], inner):
-                    self._mark_ragged(node)
+                    self._mark_divergent(node)
             elif node.op == "break":
                 some_break |= not parted.isdisjoint(path[_innermost_loop(path) + 1 :])
             elif node.op == "var":
@@ -102,9 +102,9 @@ class Strides:
                     self._strides[node] = None
         return some_break
 
-    def _mark_ragged(self, node: Node) -> None:
-        self._changed |= node not in self.ragged
-        self.ragged.add(node)
+    def _mark_divergent(self, node: Node) -> None:
+        self._changed |= node not in self.divergent
+        self.divergent.add(node)
 
     def _join(self, variable: Node, stride: int | None) -> None:
         if self._strides.setdefault(variable, stride) not in (stride, None):

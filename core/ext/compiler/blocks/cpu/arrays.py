@@ -79,8 +79,8 @@ class Loops:
         if step >= self._lowering.tiling.step(dim) and span.least:
             yield self._lowering.number(0)
             return
-        with counting(quotient(span.extent + (step - 1), step)) as turn:
-            yield turn * step  # visibly aligned, so that a view can decode whole words
+        with counting(quotient(span.extent + (step - 1), step)) as iteration:
+            yield iteration * step  # visibly aligned, so that a view can decode whole words
 
     @contextmanager
     def over(self, shape: Shape, axis: int | None, width: int, skipped: int | None = None) -> Iterator[list[Node]]:

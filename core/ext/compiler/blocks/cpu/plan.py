@@ -31,7 +31,7 @@ class ArrayPlan:
         for node in reversed(self._nodes):
             self._place(node)
         self.copied = {node for node in self._nodes if node.op == "get" and self._is_overwritten(node)}
-        #: Each tile's vector axis, and whether a product decided it.
+        #: Each tile's vector axis, and whether a matmul decided it.
         self._axes: dict[Node, tuple[bool, int]] = {}
         for _ in range(2):  # a variable follows what its loop gives it
             for node in self._nodes:

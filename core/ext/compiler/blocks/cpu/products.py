@@ -1,4 +1,4 @@
-"""The matmul's microkernel: a few rows of a few vectors stay in registers for the whole of the summed axis."""
+"""The matmul's microkernel: a few rows of a few vectors stay in registers for the whole of k."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ _UNPACKED_BYTES = 1 << 14  # a wide operand up to this size stays in L1 as it is
 
 
 def multiply(values: Values, dot: Node, target: Array) -> None:
-    """Write a product to an array."""
+    """Write a matmul to an array."""
     lowering, addends = values.lowering, dot.args[2:]
     inlined = lowering.analysis.cone(addends, lambda node: bool(shape_of(node)) and not values.has_array(node))
     if len(inlined) > _SHORT_ADDEND:
         values.array(addends[0], target.axis)
-    product = _Product(values, dot, target)
-    if product.panels:
-        product.by_rows(product.panels)
+    matmul = _Matmul(values, dot, target)
+    if matmul.panels:
+        matmul.by_rows(matmul.panels)
     else:
-        product.by_columns()
+        matmul.by_columns()
     (a, b), along = dot.args[:2], shape_of(dot)[target.axis]
     lowering.note(
-        f"{a.dtype}{list(shape_of(a))} @ {b.dtype}{list(shape_of(b))}: register blocks of {product.rows} by "
-        f"{product.vectors} vectors of {product.width} along {along}, and no tensor cores: {dot.attr}"
+        f"{a.dtype}{list(shape_of(a))} @ {b.dtype}{list(shape_of(b))}: register blocks of {matmul.rows} by "
+        f"{matmul.vectors} vectors of {matmul.width} along {along}, and no tensor cores: {dot.attr}"
     )
 
 
-class _Product:
+class _Matmul:
     """The wide operand gives the columns, and is read in vectors. The narrow one gives the rows, and is broadcast."""
 
     def __init__(self, values: Values, dot: Node, target: Array) -> None:
@@ -47,8 +47,9 @@ class _Product:
         self.width = min(max(loops.lanes * 32 // dot.dtype.bits, 1), self._breadth)
         count, usual = self._breadth // self.width, loops.registers // 8
         large = self._breadth * loops.padded(self._summed) * dot.dtype.itemsize > _UNPACKED_BYTES
-        wide = Operand.of(values, dot, target.axis) if large and self._height > _MOST_ROWS else None
-        self.panels = wide.panels(min(usual, count) * self.width) if wide else None
+        wide, self._narrow = (Operand.of(values, dot, side) for side in (target.axis, 1 - target.axis))
+        packs = large and self._narrow and self._height > _MOST_ROWS
+        self.panels = wide.panels(min(usual, count) * self.width) if wide and packs else None
         self.vectors = min(usual, count) if self.panels else max(n for n in range(1, usual + 2) if count % n == 0)
         self.rows = min((loops.registers - self.vectors - 1) // self.vectors, _MOST_ROWS, loops.padded(self._down))
 
@@ -65,8 +66,8 @@ class _Product:
     def by_rows(self, panels: Callable[[Node], Array]) -> None:
         """Each band of rows meets all the panels. Single vectors take the last few columns."""
         values, step, breadth = self._values, self.vectors * self.width, self._breadth
-        operand, extent = Operand.of(values, self._dot, 1 - self._axis), values.lowering.spans[self._across].extent
-        operand = operand if operand and operand.along_k else None
+        operand = self._narrow if self._narrow and self._narrow.along_k else None
+        extent = values.lowering.spans[self._across].extent
         # Where a band has enough blocks, each of them prefetches one cache line of every row of the next band.
         line = operand.per_line if operand else 0
         paced = breadth // step * line >= values.loops.padded(self._summed)

@@ -1,4 +1,4 @@
-"""Thin products, as dot products: a few rows of the long operand stream past the short one, decoded in registers."""
+"""Thin matmuls (GEMV): a few rows of the long operand stream past the short one, and are decoded in registers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _in_order(values: Values, dot: Node, stream: Stream, order: list[int]) -> Ar
 
 
 def multiply(values: Values, dot: Node, target: Array) -> None:
-    """Write a product whose attr is `Thin` to an array."""
+    """Write a matmul whose attr is `Thin` to an array."""
     loops, lowering = values.loops, values.lowering
     stream, lanes = Stream(lowering.tiling, dot), max(loops.lanes * 32 // dot.dtype.bits, 1)
     few = lowering.tiling.step(stream.few)
@@ -47,7 +47,7 @@ def multiply(values: Values, dot: Node, target: Array) -> None:
         return [Reader(values, 1)(arg, [row, k] if stream.axis else [k, row], None) for arg in stream.load.args]
 
     with loops.along(stream.rows, rows) as row, loops.along(stream.few, lines) as line:
-        sums = {(i, j): emit("var", dtype=dot.dtype, width=lanes) for i in range(rows) for j in range(lines)}
+        accumulators = {(i, j): emit("var", dtype=dot.dtype, width=lanes) for i in range(rows) for j in range(lines)}
 
         def add(k: Node, real: Node | None) -> None:
             back = sorted(range(width), key=order.__getitem__)
@@ -60,20 +60,20 @@ def multiply(values: Values, dot: Node, target: Array) -> None:
                     stream.port.view._prefetch(index(row + i + rows, k))
                 dots = Dots(run, width, lanes, dot.dtype, uses=lines)
                 for j, other in enumerate(others):
-                    assign(sums[i, j], dots.add(other, run, get(sums[i, j])))
+                    assign(accumulators[i, j], dots.add(other, run, get(accumulators[i, j])))
 
         clean = lowering.ends_with_tensor(stream.load, stream.axis)
-        with counting(count := quotient(extent + (width - 1) * clean, width)) as turn:
-            add(turn * width, None)
+        with counting(count := quotient(extent + (width - 1) * clean, width)) as iteration:
+            add(iteration * width, None)
         if not clean:
             with if_(count * width < extent):
                 add(count * width, lane_positions(count * width, width) < extent)
-        for (i, j), total in sums.items():
+        for (i, j), total in accumulators.items():
             at = [line + j, row + i] if stream.side else [row + i, line + j]
             addends = (Reader(values, 1)(each, at, None) for each in dot.args[2:])
             target.store(at, sum(addends, reduce("add", get(total))))
     a, b = dot.args[:2]
     lowering.note(
-        f"{a.dtype}{list(shape_of(a))} @ {b.dtype}{list(shape_of(b))}: a thin product, as {rows} by {lines} dot "
+        f"{a.dtype}{list(shape_of(a))} @ {b.dtype}{list(shape_of(b))}: a thin matmul, as {rows} by {lines} dot "
         f"products at once, and no tensor cores: this device is a CPU"
     )

@@ -11,7 +11,7 @@ from ext.compiler.blocks.gpu.layouts import by_warpgroups
 from ext.compiler.blocks.gpu.operands import DotOperand, Fragments
 from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import Buffer, touch
-from ext.compiler.blocks.gpu.thin import ThinProduct, thin_product
+from ext.compiler.blocks.gpu.thin import ThinMatmul, thin_matmul
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.gpu.variables import Variables, WgmmaGroup
 from ext.compiler.blocks.ir import shape_of
@@ -48,7 +48,7 @@ class Products:
         #: The `set`s that need no code, because a matmul has accumulated in place.
         self.done: set[Node] = set()
         #: The accumulators that persist across iterations, by matmul. See `has_own_accumulator`.
-        self.running: dict[Node, CooperativeAccumulator | ThinProduct] = {}
+        self.running: dict[Node, CooperativeAccumulator | ThinMatmul] = {}
 
     def is_asynchronous(self, node: Node) -> bool:
         """Whether this is a matmul that uses `wgmma`."""
@@ -61,12 +61,10 @@ class Products:
         opaque = isinstance(unit, MatrixInstruction) and not has_fragments(unit, self._lowering.properties)
         return opaque or isinstance(unit, Thin)
 
-    def apart(self, node: Node) -> CooperativeAccumulator | ThinProduct:
+    def apart(self, node: Node) -> CooperativeAccumulator | ThinMatmul:
         """A new accumulator for such a matmul."""
         return (
-            thin_product(self._tiles, node)
-            if isinstance(node.attr, Thin)
-            else CooperativeAccumulator(self._tiles, node)
+            thin_matmul(self._tiles, node) if isinstance(node.attr, Thin) else CooperativeAccumulator(self._tiles, node)
         )
 
     def variable_of(self, dot: Node) -> Node | None:

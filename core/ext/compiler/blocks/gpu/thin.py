@@ -1,6 +1,6 @@
-"""Thin products, which are bound by memory: the long operand goes from there to its sums through registers alone.
+"""Thin matmuls (GEMV), which are bound by memory: the long operand goes to the accumulators through registers alone.
 
-A sum takes its terms in any order, so each thread reads whole runs, and has partial sums of its own. Those are added
+A sum takes its terms in any order, so each thread reads whole runs, and has accumulators of its own. Those are added
 across threads once, at the end.
 """
 
@@ -31,8 +31,8 @@ _LEAST = {dtypes.float16: 2.0**-24, dtypes.bfloat16: 2.0**-133}
 _CODE_STEP = {dtypes.float16: 2.0**-9, dtypes.bfloat16: 2.0**-6}  # the least value, times the greatest power of two
 
 
-def thin_product(tiles: TileValues, dot: Node) -> ThinProduct:
-    """The sums of a product whose attr is `Thin`, on tensor cores if they can take it."""
+def thin_matmul(tiles: TileValues, dot: Node) -> ThinMatmul:
+    """The accumulators of a matmul whose attr is `Thin`, on tensor cores if they can take it."""
     stream, properties = Stream(tiles.tiling, dot), tiles.lowering.properties
     box, half = tiles.box(stream.load), dot.args[1 - stream.side].dtype
     width = min(stream.pattern.width, box.sizes[stream.axis] // 4)
@@ -48,11 +48,11 @@ def thin_product(tiles: TileValues, dot: Node) -> ThinProduct:
                 aligned and _groups(_sample(tiles, stream, 4 * width, half)) == 1
             )
             return _OnTensorCores(tiles, dot, stream, width, shared)
-    return ThinProduct(tiles, dot, stream, min(stream.pattern.width, box.sizes[stream.axis]))
+    return ThinMatmul(tiles, dot, stream, min(stream.pattern.width, box.sizes[stream.axis]))
 
 
 def _scales_pairs(run: Run, stream: Stream, half: DType) -> bool:
-    """Whether a run's finest scale multiplies its codes, two at a time, rather than their sums."""
+    """Whether a run's finest scale multiplies its codes, two at a time, rather than their accumulators."""
     if not (run.nibbles and run.scale) or run.offsets or run.scale.width > run.nibbles[0].width:
         return False
     if stream.rounds:  # float16 has too little range to hold a scale in two parts
@@ -60,16 +60,16 @@ def _scales_pairs(run: Run, stream: Stream, half: DType) -> bool:
     return run.levels is not None and run.nibbles[1] == "e2m1"
 
 
-def _for_sums(run: Run, stream: Stream, half: DType) -> Run:
-    """An unrounded run, with only the scales that are left for the sums."""
+def _for_accumulators(run: Run, stream: Stream, half: DType) -> Run:
+    """An unrounded run, with only the scales that are left for the accumulators."""
     if _scales_pairs(run, stream, half):
         return run._replace(scale=None if stream.rounds or not run.levels else run.levels[1])
     return Run(cast(run.value(stream.load.dtype), stream.rounding)) if stream.rounding and stream.rounds else run
 
 
-def _sample(tiles: Tiles, stream: Stream, width: int, half: DType) -> Run:
+def _sample(tiles: TileValues, stream: Stream, width: int, half: DType) -> Run:
     with into([]):
-        return _for_sums(tiles.tiling.sample(stream.load, stream.axis, width), stream, half)
+        return _for_accumulators(tiles.tiling.sample(stream.load, stream.axis, width), stream, half)
 
 
 def _groups(run: Run) -> int:
@@ -77,10 +77,10 @@ def _groups(run: Run) -> int:
     return max((part.width for part in (run.scale, *run.offsets) if part), default=1)
 
 
-class ThinProduct:
+class ThinMatmul:
     """With multiply-adds. Positions are those of a box of the summed axis, the long side's rows and the short's."""
 
-    how = "a thin product, by multiply-adds and no tensor cores: it is bound by memory"
+    how = "a thin matmul, by multiply-adds and no tensor cores: it is bound by memory"
     _rounded = True
 
     def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int) -> None:
@@ -91,9 +91,9 @@ class ThinProduct:
         lanes = self._lanes(along, rows, few)
         spare = [*along, *rows[::-1]] if len(rows) <= self._kept() else [*rows[self._kept() :], *along, *rows[::-1]]
         subgroups = [*dict.fromkeys(spare), *[0] * tiles.threads.bits][: tiles.threads.bits - len(lanes[0])]
-        #: The layouts of the long operand, of the short one, and of the partial sums.
-        self._long, self._short, self._sums = (Linear((*own, *subgroups)) for own in lanes)
-        keys = (key for key in self._box.keys(self._sums) if not key & self._box.mask(0))
+        #: The layouts of the long operand, of the short one, and of the accumulators.
+        self._long, self._short, self._accumulators = (Linear((*own, *subgroups)) for own in lanes)
+        keys = (key for key in self._box.keys(self._accumulators) if not key & self._box.mask(0))
         self._totals = {key: emit("var", dtype=dot.dtype) for key in keys}
 
     def _kept(self) -> int:
@@ -141,7 +141,7 @@ class ThinProduct:
         return {first: [values.get(positions(first | key), zero) for key in run] for first in firsts}
 
     def add(self, a: DotOperand, b: DotOperand) -> None:
-        """Add a product."""
+        """Add a matmul."""
         box, runs, dtype = self._box, self._runs(), self._dot.dtype
         others = {key: Run(pack(own)) for key, own in self._values((b, a)[self._stream.side]).items()}
         totals = {key: get(total) for key, total in self._totals.items()}
@@ -155,8 +155,8 @@ class ThinProduct:
             assign(self._totals[key], total)
 
     def read(self) -> dict[int, Node]:
-        """The sums, in the product's layout."""
-        tiles, threads, layout, side = self._tiles, self._tiles.threads, self._sums, self._stream.side
+        """The accumulators, reduced across threads, in the matmul's layout."""
+        tiles, threads, layout, side = self._tiles, self._tiles.threads, self._accumulators, self._stream.side
         values = {key: get(total) for key, total in self._totals.items()}
         for position, bit in enumerate(layout[: threads.lane_bits]):
             if bit & self._box.mask(0):
@@ -173,14 +173,14 @@ class ThinProduct:
         return {key: functools.reduce(Node.__add__, (moved[key | part] for part in parts)) for key in keys}
 
 
-class _OnTensorCores(ThinProduct):
-    """With `mma` m16n8k16, on codes whose scales multiply the sums. Four lanes share a row, each with its own run.
+class _OnTensorCores(ThinMatmul):
+    """With `mma` m16n8k16, on codes whose scales multiply the accumulators. Four lanes share a row, a run each.
 
     The instruction adds up all four. Where their scales differ, each lane gets two of the eight columns to itself, and
     gives zeros to the others.
     """
 
-    how = "a thin product, by mma m16n8k16 straight from memory"
+    how = "a thin matmul, by mma m16n8k16 straight from memory"
     _rounded = False
 
     def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int, shared_scales: bool) -> None:
@@ -193,7 +193,7 @@ class _OnTensorCores(ThinProduct):
         quad, lines = [along.pop(0) for _ in range(2)], [rows.pop(0) for _ in range(3)]
         self._lower = rows.pop(0)  # the rows eight further down
         columns = [*few[: 3 if self._shared else 1], 0, 0, 0][:3]
-        self._second, self._columns = columns[0], sum(columns)
+        self._second = columns[0]
         return [*quad, *lines], [*quad, *columns], [*(columns[1:] if self._shared else quad), *lines]
 
     def _kept(self) -> int:
@@ -212,7 +212,7 @@ class _OnTensorCores(ThinProduct):
 
     def add(self, a: DotOperand, b: DotOperand) -> None:
         box, threads, given = self._box, self._tiles.threads, self._runs()
-        runs = {key: _for_sums(run, self._stream, self._half) for key, run in given.items()}
+        runs = {key: _for_accumulators(run, self._stream, self._half) for key, run in given.items()}
         sample = next(iter(runs.values()))
         # Four bits come out of a word most cheaply together with those sixteen further on.
         starts = range(0, self._width, 8 if sample.nibbles else 2)
@@ -257,7 +257,7 @@ class _OnTensorCores(ThinProduct):
     def _summed(
         self, rows: Sequence[Sequence[Node]], columns: Sequence[Node], group: int, each: int, start: Iterable[Node]
     ) -> list[Node]:
-        """A thread's four sums over one group of `each` words."""
+        """A thread's four accumulators over one group of `each` words."""
         sums = [emit("var", dtype=float32) for _ in range(4)]
         for total, value in zip(sums, start):
             assign(total, value)
