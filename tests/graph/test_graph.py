@@ -6,7 +6,7 @@ from blocks import simulated
 
 import ext
 from ext.errors import OutOfBounds
-from ext.graph import padding, rehearsal
+from ext.graph import kernel_selection, padding
 from ext.testing import assert_close
 
 
@@ -121,7 +121,7 @@ def test_odd_rows_of_a_product_are_padded_for_every_user(monkeypatch, words=257)
         return ext.nn.cross_entropy(logits, labels) + ext.mean(logits[1:, 2:]) + ext.sum(ext.max(logits, axis=1))
 
     monkeypatch.setattr(padding, "_KINDS", ("cpu",))
-    monkeypatch.setattr(rehearsal, "_BRIEF", 0)
+    monkeypatch.setattr(kernel_selection, "_SMALL_MATMUL", 0)
     draw = np.random.default_rng(0)
     w, x = (ext.asarray(draw.standard_normal((n, 8), np.float32) / 4) for n in (words, 300))
     arguments, jitted = (w, x, ext.asarray(draw.integers(words, size=300))), ext.jit(ext.value_and_grad(loss, (0, 1)))

@@ -264,7 +264,7 @@ def test_the_result_of_one_trace_is_an_ordinary_tensor_in_another():
 
     def use(x):
         empty[...] = x + tripled
-        assert tripled._storage.settle is None  # or another thread that read it would run this trace's steps
+        assert tripled._storage.flush is None  # or another thread that read it would run this trace's steps
         return ext.real(ext.fft.rfft(empty))
 
     assert ext.jit(use)(x).numpy()[:, 0].tolist() == [24] * 4

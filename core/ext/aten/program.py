@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from ext import dtypes
 from ext.aten.memory import conformed, memory_for
-from ext.aten.recording import QUERIES, Declined, Recorder, flat, tensors_in
+from ext.aten.recording import QUERIES, NotLowered, Recorder, flat, tensors_in
 from ext.aten.rewrites import PAIRED
 from ext.aten.stages import Stage
 from ext.backend.device import Device
@@ -168,11 +168,11 @@ class Program:
         if first := plans is None:
             plans = self._plans[start] = Memo(_MAX_PLANS)
         key = () if self._static else tuple([_key(known[node]) for node in self._live(start)])
-        return plans.get(key) or plans.put(key, self._recorded(start, known, patient=not first))
+        return plans.get(key) or plans.put(key, self._recorded(start, known, starts_eager=not first))
 
-    def _recorded(self, start: int, known: dict[Node, Any], patient: bool) -> _Plan:
+    def _recorded(self, start: int, known: dict[Node, Any], starts_eager: bool) -> _Plan:
         recorder, fakes, end = Recorder(self._memory.device, self._memory.place), {}, start
-        refusal: Declined | None = None
+        reason: NotLowered | None = None
         with recorder.faking():
             for node in self._live(start):
                 value, like = known[node], node.meta.get("val") if self._static else None
@@ -186,12 +186,12 @@ class Program:
                         fakes[node] = node.target(*args, **kwargs)
                     else:
                         fakes[node] = recorder.node(node.target, args, dict(kwargs), PAIRED in node.meta)
-                except Declined as error:
-                    refusal = error
+                except NotLowered as error:
+                    reason = error
                     break
                 end += 1
-        if refusal and not _is_bookkeeping(node):
-            self._fall_back(node, refusal)
+        if reason and not _is_bookkeeping(node):
+            self._fall_back(node, reason)
         made = [each for each in self._live(end) if each not in known]
         outputs = {each: recorder.value_of(fakes[each]) for each in made if torch.is_tensor(fakes[each])}
         private = self._private if node.op == "output" else set()
@@ -202,18 +202,18 @@ class Program:
             {value for each, value in inputs.items() if each in self._weights},
             list(outputs.values()),
             set(outputs.values()) - {value for each, value in outputs.items() if each not in private},
-            patient,
+            starts_eager,
         )
         return _Plan(end, stage, list(inputs), list(outputs), {n: fakes[n] for n in made if n not in outputs})
 
-    def _fall_back(self, node: Node, refusal: Declined) -> None:
+    def _fall_back(self, node: Node, reason: NotLowered) -> None:
         settings, name = self._settings, str(node.target if isinstance(node.target, OperatorBase) else node.name)
-        problem = f"torch.compile: ext cannot run {name}{refusal} on {self._memory.device}"
+        problem = f"torch.compile: ext cannot run {name}{reason} on {self._memory.device}"
         if not self._memory.shares:
             advice = "move it to a function under torch.compiler.disable, to run it on the CPU"
-            raise Unsupported(f"{problem}, whose memory PyTorch cannot use; {advice}") from refusal.__cause__
+            raise Unsupported(f"{problem}, whose memory PyTorch cannot use; {advice}") from reason.__cause__
         if not settings.fallback:
-            raise Unsupported(f"{problem}, and the option 'fallback' is off") from refusal.__cause__
+            raise Unsupported(f"{problem}, and the option 'fallback' is off") from reason.__cause__
         if name not in settings.warned:
             settings.warned.add(name)
             warnings.warn(f"{problem}, so it stays in PyTorch", stacklevel=1)

@@ -37,7 +37,7 @@ QUERIES = {
 }
 
 
-class Declined(Exception):
+class NotLowered(Exception):
     """We cannot compute an op as PyTorch does. The message may say why."""
 
 
@@ -108,22 +108,22 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def value_of(self, fake: torch.Tensor) -> Value:
         """What a fake tensor holds now."""
         if not self.holds(fake):
-            raise Declined(f" on {fake.dtype} in the layout {fake.layout}")
+            raise NotLowered(f" on {fake.dtype} in the layout {fake.layout}")
         value = self._values[id(fake)][1]
         while value in self._rewritten:
             value = self._rewritten[value]
         return value
 
     def node(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], paired: bool) -> Any:
-        """Record a node of the graph and give its fake result, or record nothing and raise `Declined`."""
+        """Record a node of the graph and give its fake result, or record nothing and raise `NotLowered`."""
         start, self._writable = len(self.steps), set()
         try:
             return self._call(op, args, kwargs, paired)
         except Exception as error:  # PyTorch will run the op, and raise if the fault is the caller's
-            if paired and not isinstance(error, Declined):
+            if paired and not isinstance(error, NotLowered):
                 raise  # the other op of the pair may be ours
             del self.steps[start:]
-            raise Declined(str(error) if isinstance(error, Declined) else "") from error
+            raise NotLowered(str(error) if isinstance(error, NotLowered) else "") from error
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return self._call(op, args, kwargs or {}, False)
@@ -143,7 +143,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self._write(op, args, kwargs)
         lowering, decomposition = LOWERINGS.get(op), decomposition_of(op)
         if not (lowering or decomposition or getattr(op, "is_view", False)):
-            raise Declined
+            raise NotLowered
         names, given = _in_order(op, args, kwargs)
         sources, result = tensors_in(given), op(*args, **kwargs)
         if op in _SAME and self._depth:
@@ -153,9 +153,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         results = tuple(self._result(each, sources) if torch.is_tensor(each) else None for each in flat(result))
         values = [each for each in (*flat(operands), *results) if isinstance(each, Value)]
         if missing := {each.dtype for each in values} - set(self._device.properties.dtypes):
-            raise Declined(f" on {missing.pop()}")
+            raise NotLowered(f" on {missing.pop()}")
         if any(each.device != self._place and (each.ndim or not each.is_cpu) for each in sources):
-            raise Declined(" across devices")
+            raise NotLowered(" across devices")
         common = FROM_TORCH[torch.result_type(*given[:2])] if lowering and lowering.compares else None
         call = Call(results, self._device, names, common, paired)
         if any(results) and not any(each.size for each in results if each):
@@ -184,18 +184,18 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return None  # the fake result shows their effect
         if arg is None or isinstance(arg, int | float | complex | str):
             return arg
-        raise Declined(f" with a {type(arg).__name__}")
+        raise NotLowered(f" with a {type(arg).__name__}")
 
     def _result(self, fake: torch.Tensor, sources: Sequence[torch.Tensor]) -> Value:
         if fake.layout is not torch.strided or fake.device != self._place or fake.is_conj() or fake.is_neg():
-            raise Declined
+            raise NotLowered
         shape, dtype, memory = tuple(fake.shape), FROM_TORCH[fake.dtype], fake.untyped_storage()._cdata
         source = next((each for each in sources if each.untyped_storage()._cdata == memory), None)
         if source is None:
             return Value(shape, fake.stride(), dtype)
         viewed = self.value_of(source)
         if viewed.dtype is not dtype:
-            raise Declined
+            raise NotLowered
         offset = viewed.offset + fake.storage_offset() - source.storage_offset()
         return Value(shape, fake.stride(), dtype, viewed.root, offset)
 
@@ -205,12 +205,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             base = value.root
             inside = 0 <= value.offset <= base.size - span_of(value.shape, value.strides)
             if not (value.base and inside and base.is_dense) or (absolute and base in self._inputs):
-                raise Declined
+                raise NotLowered
             self.steps.append(Step(views.STRIDED, call._replace(results=(value,)), [base]))
 
     def _decompose(self, decomposition: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call) -> None:
         if decomposition is None or self._depth > _MAX_DEPTH:
-            raise Declined(" with these arguments")
+            raise NotLowered(" with these arguments")
         self._depth += 1
         try:
             with self:
@@ -230,7 +230,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         ):
             self.steps.append(Step(views.SAME, call, [source]))
         else:
-            raise Declined
+            raise NotLowered
 
     def _write(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A decomposition may write to a whole tensor of its own, which then stands for a new value."""
@@ -240,9 +240,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self:
                 return decomposition_table[op](*args, **kwargs)
         if not name.endswith("_") or torch.Tag.inplace_view in op.tags:
-            raise Declined
+            raise NotLowered
         if (old := self.value_of(target)) not in self._writable:
-            raise Declined
+            raise NotLowered
         functional = getattr(aten, name[:-1])
         found = self._call(getattr(functional, op._overloadname, None) or functional.default, args, kwargs, False)
         new = Value(old.shape, old.strides, old.dtype)

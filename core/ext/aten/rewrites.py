@@ -121,7 +121,7 @@ def _attention_by_products(*args: Any, **kwargs: Any) -> Any:
 
 
 def spell_out_attention_dropout(module: GraphModule) -> None:
-    """In Dynamo's graph, make attention with dropout a softmax between products, since our layer has no dropout."""
+    """In Dynamo's graph, make attention with dropout a softmax between matmuls, since our layer has no dropout."""
     for node in module.graph.nodes:
         is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
         if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):

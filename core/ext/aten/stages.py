@@ -77,10 +77,10 @@ class Stage:
         weights: Collection[Value],
         outputs: Sequence[Value],
         private: Collection[Value],
-        patient: bool,
+        starts_eager: bool,
     ) -> None:
-        """Only our backward pass reads the `private` outputs. A `patient` stage is not jitted until its second call."""
-        self._memory, self._outputs, self._patient = memory, outputs, patient
+        """Only our backward pass reads the `private` outputs. If it `starts_eager`, its first call is not jitted."""
+        self._memory, self._outputs, self._starts_eager = memory, outputs, starts_eager
         self._constants = list(recorder.constants.values())
         self._position = {value: n for n, value in enumerate((*inputs, *recorder.constants))}
         self._made = {each.root: False for each in outputs if each.root not in self._position}
@@ -122,8 +122,8 @@ class Stage:
         given = [(tensors[position], weight) for position, weight in self._read]
         if self._draws:  # from PyTorch's generator, so that `torch.manual_seed` decides the numbers
             given.append((torch.randint(1 << 31, (2,), dtype=torch.int32, device=place), False))
-        eager = self._patient or (place.type == "cuda" and torch.cuda.is_current_stream_capturing())
-        self._patient = False
+        eager = self._starts_eager or (place.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        self._starts_eager = False
         held = memory.enter(given, self._entered)
         args = [x for x, _ in held]
         results = self._plain(*args) if eager else self._replayed(args) if memory.shares else self._jitted(*args)

@@ -23,7 +23,7 @@ from ext.errors import Overwritten
 from ext.graph import fusion, recomputation
 from ext.graph.program import Program
 from ext.graph.signatures import Signature, mapped, tensors_of
-from ext.graph.steps import Boundary, Slot, Step, Uploaded, dense_tensors, handle
+from ext.graph.steps import BackwardMarker, Slot, Step, UploadStep, dense_tensors, handle
 from ext.graph.tracer import Tracer
 from ext.lang.commands import Shifts
 
@@ -43,7 +43,7 @@ def marks_for(nodes: Collection[Node]) -> dict[Node, Node]:
     return {node: Mark((node,), node.layout, node.checkpointing) if node.parents else node for node in nodes}
 
 
-class Joint(NamedTuple):
+class JointGraph(NamedTuple):
     """A backward pass that follows a function's steps. Its tensors are over slots."""
 
     #: Its first step.
@@ -57,7 +57,7 @@ class Joint(NamedTuple):
     shares: list[DispatchTensor | None]
 
 
-def traced(tracer: Tracer, result: Any, marks: Sequence[Node], seeded: Collection[int] | None) -> Joint | None:
+def traced(tracer: Tracer, result: Any, marks: Sequence[Node], seeded: Collection[int] | None) -> JointGraph | None:
     """Trace the backward pass from some tracked results, or all. None if one node cannot stand for the function."""
     outputs = tensors_of(result)
     nodes = {position: node_of(x) for position, x in enumerate(outputs) if x.tracked}
@@ -82,7 +82,7 @@ def traced(tracer: Tracer, result: Any, marks: Sequence[Node], seeded: Collectio
     if shares is None or tracer.writes_outside() or any(step.writes & earlier for step in tracer.steps[opening:]):
         return None
     del tracer.steps[start:opening]
-    return Joint(tracer.steps[start], list(nodes), seeds, leaves, shares)
+    return JointGraph(tracer.steps[start], list(nodes), seeds, leaves, shares)
 
 
 def _zeros(like: DispatchTensor) -> DispatchTensor:
@@ -91,18 +91,18 @@ def _zeros(like: DispatchTensor) -> DispatchTensor:
     return seed
 
 
-def halves(steps: Sequence[Step], joint: Joint) -> tuple[list[Step], list[Step], list[Slot]]:
+def halves(steps: Sequence[Step], joint: JointGraph) -> tuple[list[Step], list[Step], list[Slot]]:
     """The forward steps, the backward steps, and the slots that those take from these."""
     returned = [x._storage for x in dense_tensors(joint.shares)]
     for slot in (*returned, *(x._storage for x in joint.seeds.values())):
         slot.lasting = True  # type: ignore[attr-defined]
-    steps = recomputation.recomputed(fusion.without_dead_work(steps))
+    steps = recomputation.recomputed(fusion.without_dead_code(steps))
     cut = steps.index(joint.boundary)
     forward, backward = (
-        list[Step](step for step in half if not isinstance(step, Boundary)) for half in (steps[:cut], steps[cut:])
+        list[Step](step for step in half if not isinstance(step, BackwardMarker)) for half in (steps[:cut], steps[cut:])
     )
-    made = dict.fromkeys(slot for step in forward if not isinstance(step, Uploaded) for slot in step.writes)
-    constants = [step for step in forward if isinstance(step, Uploaded) and step.slot not in made]
+    made = dict.fromkeys(slot for step in forward if not isinstance(step, UploadStep) for slot in step.writes)
+    constants = [step for step in forward if isinstance(step, UploadStep) and step.slot not in made]
     used = {*returned, *(slot for step in backward for slot in step.reads)}
     return forward, [*constants, *backward], [slot for slot in made if slot in used and not slot.is_outside]
 
@@ -112,8 +112,8 @@ class Backward:
     """Its program takes the call's arguments, what the forward program saved, and the seeds."""
 
     program: Program
-    epilogue: Sequence[Callable[[], None]]
-    joint: Joint
+    callbacks: Sequence[Callable[[], None]]
+    joint: JointGraph
     #: The tensors that the function captures.
     captured: Sequence[tuple[Device, weakref.ref[Storage]]]
     #: The positions of those that the program reads, among the call's arguments and then those.
@@ -126,7 +126,7 @@ class Backward:
     def attached(self, function: Any, call: Any, signature: Signature, shifts: Shifts, found: Any) -> Any:
         """A call's result behind a new node, given the (result, saved) of its forward program."""
         (result, saved), parents = found, [*signature.nodes, *self.joint.leaves]
-        node = _Compiled(parents, parents[0].layout, parents[0].checkpointing)
+        node = _CompiledNode(parents, parents[0].layout, parents[0].checkpointing)
         given, returned = tensors_of(call), {x._storage for x in tensors_of(result)}
         node.backward, node.function, node.shifts = self, function, shifts
         node.call, node.given = mapped(lambda x: x, call), [Saved(x) for x in given]
@@ -134,9 +134,9 @@ class Backward:
         devices = {x._storage: x.device for x in given}
         outside: list[Any] = [*((devices[each], each) for each in signature.cells)]
         outside += ((device, reference()) for device, reference in self.captured)
-        node.captured = [_Watch(*each) for each in outside[len(signature.cells) :]]
-        node.needed = [_Watch(*outside[position]) for position in self.read]
-        node.needed += (_Watch(x.device, x._storage) for x in saved if x._storage in returned)
+        node.captured = [_VersionCheck(*each) for each in outside[len(signature.cells) :]]
+        node.needed = [_VersionCheck(*outside[position]) for position in self.read]
+        node.needed += (_VersionCheck(x.device, x._storage) for x in saved if x._storage in returned)
         positions = itertools.count()
 
         def standing(x: DispatchTensor) -> DispatchTensor:
@@ -145,7 +145,7 @@ class Backward:
         return mapped(standing, result)
 
 
-class _Watch:
+class _VersionCheck:
     """Tells whether a storage is as it was. Whatever would give a rule a copy of its tensor gives this an empty one."""
 
     def __init__(self, device: Device, storage: Storage) -> None:
@@ -155,7 +155,7 @@ class _Watch:
         return self._saved.source._storage is self._storage and self._saved.version == self._storage.version
 
 
-class _Compiled(Node):
+class _CompiledNode(Node):
     __slots__ = ("backward", "function", "call", "given", "shifts", "storages", "captured", "needed")
 
     backward: Backward
@@ -164,8 +164,8 @@ class _Compiled(Node):
     given: list[Saved]
     shifts: Shifts
     storages: list[Storage]
-    captured: list[_Watch]
-    needed: list[_Watch]
+    captured: list[_VersionCheck]
+    needed: list[_VersionCheck]
 
     def pull(self, gradient: Mapping[int, DispatchTensor], wanted: Sequence[bool], tracked: bool) -> Sequence[Any]:
         backward, seeds = self.backward, self.backward.joint.seeds
@@ -180,7 +180,7 @@ class _Compiled(Node):
             fits = x._layout.contiguous and not x._layout.offset and x._storage not in storages
             storages.append((x if fits else late.copy(x))._storage)
         shares: Sequence[Any] = backward.program.run(storages, self.shifts)
-        for action in backward.epilogue:
+        for action in backward.callbacks:
             action()
         return shares
 

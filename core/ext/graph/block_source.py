@@ -11,10 +11,10 @@ from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks.ir import Schedule
 from ext.dtypes import DType
-from ext.graph.expressions import Gathered, Load, Number, Recipe, Reduced, Result, Value, leaves, operands
+from ext.graph.expressions import Gather, Load, Number, Recipe, Reduction, Result, Value, leaves, operands
 from ext.graph.groups import Structure, size_of
 from ext.graph.launches import kernel_name
-from ext.graph.steps import Grouped, Launched, Place
+from ext.graph.steps import FusedGroup, LaunchStep, Place
 from ext.kernels import reducers
 from ext.kernels.sizing import running_dtype
 from ext.lang.blocks import tiles
@@ -29,7 +29,7 @@ _ROLES = (
     Role("out", items=Role("a result", "out")),
     Role("reports", items=Role("a report", "inout")),
 )
-_MOST_UNROLLED = 4  # steps, such as the coordinates of a point
+_MAX_UNROLLED = 4  # steps, such as the coordinates of a point
 _METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
 
 
@@ -73,7 +73,7 @@ def _squeezed(place: Place, rows: tuple[int, int] | None = None) -> Layout:
 class _Writer:
     """A tile has the axes along which its value varies, in the group's order."""
 
-    def __init__(self, group: Grouped) -> None:
+    def __init__(self, group: FusedGroup) -> None:
         self._group, self._structure = group, Structure.of(group)
         self.inputs, self.constants = leaves(group.values), list[Any]()
         #: The lines of the grid's body, and of each loop that is open within it.
@@ -87,7 +87,9 @@ class _Writer:
         group, parallel = self._group, self._structure.parallel
         largest = max(group.places, key=size_of)
         tiled = sorted(parallel, key=lambda k: (group.shape[k] < 8, abs(largest.strides[k]) or -group.shape[k]))
-        tiled = tiled[: 2 if (self._structure.stepped and not self._structure.pieced) or not group.reductions else 1]
+        tiled = tiled[
+            : 2 if (self._structure.sequential and not self._structure.chunked) or not group.reductions else 1
+        ]
         indices = {
             k: _Index(f"i{k}", 0, k in tiled) if k in parallel else _Index(":", 0) for k in range(len(group.shape))
         }
@@ -103,10 +105,10 @@ class _Writer:
 
     def schedule(self) -> Schedule:
         """Square tiles where a loop multiplies out rows and columns, so that a GPU uses each load many times."""
-        if self._group.device.properties.kind == "cpu" or not self._structure.stepped or len(self._pieces) != 2:
+        if self._group.device.properties.kind == "cpu" or not self._structure.sequential or len(self._pieces) != 2:
             return Schedule()
-        unrolled = all(self._group.shape[each.axes[0]] <= _MOST_UNROLLED for each in self._structure.stepped)
-        sizes = (64, 64) if not self._structure.pieced else (8, 512) if unrolled else (16, 128)
+        unrolled = all(self._group.shape[each.axes[0]] <= _MAX_UNROLLED for each in self._structure.sequential)
+        sizes = (64, 64) if not self._structure.chunked else (8, 512) if unrolled else (16, 128)
         return Schedule(tuple(zip(self._pieces, sizes)))
 
     def _constant(self, value: Any) -> str:
@@ -147,14 +149,14 @@ class _Writer:
                 recipe, args = operands(value)
                 given = ", ".join(self._spread(arg, free, indices) for arg in args)
                 text = f"{self._constant(_on_tiles(recipe))}({given})"
-            elif isinstance(value, Gathered):
+            elif isinstance(value, Gather):
                 text = self._gathered(value, indices)
             else:
                 text = self._reduced(value, indices, depth)
             self._names[key] = self._define(text, depth)
         return self._names[key]
 
-    def _gathered(self, value: Gathered, indices: Mapping[int, _Index]) -> str:
+    def _gathered(self, value: Gather, indices: Mapping[int, _Index]) -> str:
         table, own = f"x[{self.inputs.index(value.table)}]", self._structure.free[value.index]
         row, depth = self._value(value.index, indices), max((indices[k].depth for k in own), default=0)
         if value.report:
@@ -174,13 +176,13 @@ class _Writer:
         axes = [k for k in (*sorted(own), *sorted(value.table.place.axes - own)) if indices[k].is_tiled]
         return text if axes == sorted(axes) else f"{text}.transpose({tuple(map(axes.index, sorted(axes)))})"
 
-    def _reduced(self, value: Reduced, indices: Mapping[int, _Index], depth: int) -> str:
+    def _reduced(self, value: Reduction, indices: Mapping[int, _Index], depth: int) -> str:
         fold, structure = value.fold, self._structure
         wider = value.source.is_float and value.dtype.is_float and value.source.bits > value.dtype.bits
         running = running_dtype(value.source if wider or fold in reducers.POSITIONS else value.dtype)
-        if value in structure.stepped and self._group.shape[value.axes[0]] <= _MOST_UNROLLED:
+        if value in structure.sequential and self._group.shape[value.axes[0]] <= _MAX_UNROLLED:
             total = self._unrolled(value, indices, depth, running)
-        elif value in structure.stepped or value in structure.pieced:
+        elif value in structure.sequential or value in structure.chunked:
             total = self._looped(value, indices, depth, running)
         else:
             indices = {**indices, **dict.fromkeys(value.axes, _Index(":", 0))}
@@ -199,17 +201,17 @@ class _Writer:
             f"kl.cast(kl.cast({total}, {self._constant(value.dtype)}), {self._constant(dtypes.widened(value.dtype))})"
         )
 
-    def _terms(self, value: Reduced, indices: Mapping[int, _Index], running: DType) -> str:
+    def _terms(self, value: Reduction, indices: Mapping[int, _Index], running: DType) -> str:
         own = self._value(value.value, indices) + " != 0" * (value.fold in reducers.TRUTHS)
         depth = max(indices[k].depth for k in self._structure.free[value.value])
         return self._define(f"kl.cast({own}, {self._constant(running)})", depth)
 
-    def _positions(self, value: Reduced, indices: Mapping[int, _Index]) -> int | tuple[int, ...]:
+    def _positions(self, value: Reduction, indices: Mapping[int, _Index]) -> int | tuple[int, ...]:
         """Where the reduced axes lie in the tile."""
         own = [k for k in sorted(self._structure.free[value.value]) if indices[k].is_tiled]
         return own.index(value.axes[0]) if len(value.axes) == 1 else tuple(map(own.index, value.axes))
 
-    def _unrolled(self, value: Reduced, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
+    def _unrolled(self, value: Reduction, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
         """As `_looped`. What a step loads then stands outside the loops that it does not depend on."""
         (axis,) = value.axes
         steps = ({**indices, axis: _Index(str(k), 0, False)} for k in range(self._group.shape[axis]))
@@ -218,9 +220,9 @@ class _Writer:
             total = self._define(f"reducers.join({value.fold!r}, ({total},), ({terms},))[0]", depth)
         return total
 
-    def _looped(self, value: Reduced, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
+    def _looped(self, value: Reduction, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
         """Emit a loop that reduces, and return the variable with its result."""
-        (axis,), fold, pieced = value.axes, value.fold, value in self._structure.pieced
+        (axis,), fold, chunked = value.axes, value.fold, value in self._structure.chunked
         outer = [(k, indices[k]) for k in sorted(self._structure.free[value]) if indices[k].is_tiled]
         shape = "".join(f"{self._extent(k) if own.text == ':' else own.text}, " for k, own in outer)
         neutral = self._constant(reducers.neutral(fold, running))
@@ -228,11 +230,11 @@ class _Writer:
         if fold in reducers.POSITIONS:
             state.append(self._define(f"kl.zeros(({shape}), {self._constant(value.dtype)})", depth))
         # The loop stands where its result can first be known, so the blocks inside that one are out of its sight.
-        index, hidden = _Index(f"k{self._count}", depth + 1, pieced), self._blocks[depth + 1 :]
+        index, hidden = _Index(f"k{self._count}", depth + 1, chunked), self._blocks[depth + 1 :]
         self._blocks[depth + 1 :] = [body := []]
         terms = self._terms(value, inner := {**indices, axis: index}, running)
         parts = [terms]
-        if pieced:
+        if chunked:
             self._pieces.append(index.text)
             along = f"(axis={self._positions(value, inner)})"
             parts = [f"{terms}.{_METHODS.get(fold, fold.removeprefix('arg'))}{along}"]
@@ -248,12 +250,12 @@ class _Writer:
         listed = "".join(f"{each}, " for each in state)
         body.append(f"{listed}= reducers.join({fold!r}, ({listed}), ({', '.join(parts)},))")
         self._blocks[depth + 1 :] = hidden
-        self._blocks[depth].append(f"for {index.text} in {'kl.tiles' if pieced else 'range'}({self._extent(axis)}):")
+        self._blocks[depth].append(f"for {index.text} in {'kl.tiles' if chunked else 'range'}({self._extent(axis)}):")
         self._blocks[depth] += (f"    {line}" for line in body)
         return state[-1]
 
 
-def launch_of(group: Grouped) -> Launched:
+def launch_of(group: FusedGroup) -> LaunchStep:
     """The launch of a group's kernel."""
     function = _parsed((writer := _Writer(group)).text())
     loads = [leaf.place for leaf in writer.inputs if isinstance(leaf, Load)]
@@ -266,4 +268,4 @@ def launch_of(group: Grouped) -> Launched:
     blocks = Blocks(writer.schedule(), tuple(numbers))
     origin = Origin(kernel_name(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
     slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs), *reports)]
-    return Launched(group.device, origin, slots, numbers, group.writes, group.names)
+    return LaunchStep(group.device, origin, slots, numbers, group.writes, group.names)

@@ -25,7 +25,9 @@ def compared(function: Callable[..., Any], trace: Trace, replay: Callable[[], An
     name = getattr(function, "__name__", "the function")
     written = {storage: slot for slot, storage in trace.program.written() if not isinstance(storage, memory.PerThread)}
     outside = list(trace.state.tensors())
-    extents: dict[Storage, tuple[Any, int]] = {storage: (slot.device, slot.reach) for storage, slot in written.items()}
+    extents: dict[Storage, tuple[Any, int]] = {
+        storage: (slot.device, slot.used_bytes) for storage, slot in written.items()
+    }
     given = list(dense_tensors(leaves((args, kwargs))))
     for x in given:
         reach = extents.get(x._storage, (None, 0))[1]
@@ -101,7 +103,7 @@ def _difference(found: Any, expected: Any) -> str | None:
         return None if same else f" is {found!r} in the replay, and {expected!r} without jit"
     a, b = found.array, expected.array
     if found.dtype.is_float or found.dtype.is_complex:
-        # A fused product sums in another order. Its error goes with the size of the terms, and not of each sum.
+        # A fused matmul sums in another order. Its error goes with the size of the terms, and not of each sum.
         wide_a, wide_b = (each.astype(np.complex128 if found.dtype.is_complex else np.float64) for each in (a, b))
         eps = ops.finfo(found.dtype).eps
         slack = min(256 * eps, max(2 * eps, 1 / 64))

@@ -12,18 +12,18 @@ from typing import Any
 
 from ext import debug
 from ext.dispatch import watching
-from ext.graph.steps import Launched
+from ext.graph.steps import LaunchStep
 from ext.lang import launching
 
 _QUIET_SECONDS = 5.0
-_MOST_THREADS = 16
-_FEWEST = 3  # kernels that are worth starting threads for
+_MAX_THREADS = 16
+_MIN_KERNELS = 3  # kernels that are worth starting threads for
 
 
-def compile_all(launches: Sequence[tuple[Launched, Sequence[Hashable]]]) -> None:
+def compile_all(launches: Sequence[tuple[LaunchStep, Sequence[Hashable]]]) -> None:
     """Fill the engines' caches. Vendors' compilers run outside Python's lock. Errors are left to the real planning."""
     jobs: dict[Any, Callable[[], object]] = {}
-    for step, storages in launches if len(launches) >= _FEWEST else ():
+    for step, storages in launches if len(launches) >= _MIN_KERNELS else ():
         if isinstance(step.plan, launching.LatePlan):
             jobs[id(step.plan.kernel)] = partial(getattr, step.plan, "program")
         elif step.plan is None:
@@ -32,10 +32,10 @@ def compile_all(launches: Sequence[tuple[Launched, Sequence[Hashable]]]) -> None
             key = (request, origin.blocks.schedule) if origin.blocks else request
             if not device.engine.cache.get("kernels", key, list):
                 jobs[device, key] = partial(launching.plan, device, origin, storages)
-    if len(jobs) < _FEWEST or debug.level or watching.current():
+    if len(jobs) < _MIN_KERNELS or debug.level or watching.current():
         return
     start = reported = time.monotonic()
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "ext-compile")
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "ext-compile")
     try:
         for count, _ in enumerate(as_completed(map(pool.submit, jobs.values())), 1):
             if (now := time.monotonic()) - reported > _QUIET_SECONDS and count < len(jobs):

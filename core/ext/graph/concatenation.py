@@ -12,7 +12,7 @@ from ext.graph import reindexing
 from ext.graph.expressions import Load, substituted
 from ext.graph.steps import Place, PointwiseStep, Slot, Step
 
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 
 
 def cut_at_parts(steps: Sequence[Step]) -> list[Step] | None:
@@ -25,7 +25,7 @@ def cut_at_parts(steps: Sequence[Step]) -> list[Step] | None:
             readers[slot].append(position)
     found: list[list[Step]] = [[step] for step in steps]
     for slot, positions in writers.items():
-        if not 1 < len(positions) <= _MOST_PARTS or slot.lasting or not slot.whole or len(readers[slot]) != 1:
+        if not 1 < len(positions) <= _MAX_PARTS or slot.lasting or not slot.whole or len(readers[slot]) != 1:
             continue
         (last,) = readers[slot]
         involved = [step for position in (*positions, last) for step in found[position]]

@@ -15,16 +15,16 @@ from ext.dispatch.tensor import Storage
 
 
 class Deferred(Storage):
-    """Asking for its buffer calls `settle`, which runs the steps that wait, if any of them has touched it."""
+    """Asking for its buffer calls `flush`, which runs the steps that wait, if any of them has touched it."""
 
-    __slots__ = ("made", "settle", "_device", "_whole")
+    __slots__ = ("made", "flush", "_device", "_whole")
 
     def __init__(self, device: Device, whole: Layout) -> None:
         self._device, self._whole = device, whole
         self.version, self.rewritten, self.kept = 0, 0, None
         #: The storage that holds its buffer, once it has one.
         self.made: Storage | None = None
-        self.settle: Callable[[], None] | None = None
+        self.flush: Callable[[], None] | None = None
 
     def allocated(self) -> Storage:
         """`made`, with uninitialised memory if there is none yet."""
@@ -39,6 +39,6 @@ class Deferred(Storage):
 
     @property
     def buffer(self) -> Any:
-        if self.settle:
-            self.settle()
+        if self.flush:
+            self.flush()
         return self.allocated().buffer

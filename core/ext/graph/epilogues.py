@@ -1,4 +1,7 @@
-"""Prologue and epilogue fusion: a kernel's argument that does elementwise work as it is read or written."""
+"""Prologue and epilogue fusion: elementwise work as an operand of a built-in kernel, such as the GEMM.
+
+The operand is a `View`, as a quantized tensor is, so the work lands in each load or store after layouts are chosen.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from ext.compiler.arguments import View
 from ext.dtypes import DType
 from ext.graph.expressions import Load, Recipe, Value, leaves, rounded
 from ext.graph.launches import Inputs, kernel_name
-from ext.graph.steps import Launched, Place, PointwiseStep, Slot
+from ext.graph.steps import LaunchStep, Place, PointwiseStep, Slot
 from ext.lang.frontend import operators, values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.values import Complex
@@ -23,7 +26,7 @@ from ext.lang.launching import Origin
 from ext.lang.parameters import Group, Role, count_numbers, with_roles
 
 
-class Opening(NamedTuple):
+class FusibleArgument(NamedTuple):
     """A tensor argument that its kernel only loads or only stores, each element at most once."""
 
     position: int
@@ -31,7 +34,7 @@ class Opening(NamedTuple):
     place: Place
 
 
-def openings(step: Launched) -> Iterator[Opening]:
+def fusible_arguments(step: LaunchStep) -> Iterator[FusibleArgument]:
     """The arguments of a launch that work can be fused into."""
     slots = iter(step.slots)
     arguments = [] if step.is_routine else list(with_roles(step.origin.roles, step.origin.tokens))
@@ -40,32 +43,34 @@ def openings(step: Launched) -> Iterator[Opening]:
         if isinstance(token, Layout):
             slot = next(slots)
             if token.size and largest <= role.fuses and step.slots.count(slot) == 1:
-                yield Opening(position, role, Place.of(slot, token))
+                yield FusibleArgument(position, role, Place.of(slot, token))
 
 
-def before(step: Launched, opening: Opening, value: Value, names: Sequence[str]) -> Launched:
+def with_prologue(step: LaunchStep, argument: FusibleArgument, value: Value, names: Sequence[str]) -> LaunchStep:
     """The launch, computing a value in place of reading an argument. The value has at least one load."""
     given = leaves([value])
-    inputs, key = Inputs.of(given), _Prologue(Recipe.of([value], given), opening.place.dtype)
+    inputs, key = Inputs.of(given), _Prologue(Recipe.of([value], given), argument.place.dtype)
     tokens = [Group(key, len(given)), *inputs.tokens]
-    return _with_argument(step, opening, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
+    return _with_argument(step, argument, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
 
 
-def after(step: Launched, opening: Opening, work: PointwiseStep) -> Launched:
+def with_epilogue(step: LaunchStep, argument: FusibleArgument, work: PointwiseStep) -> LaunchStep:
     """The launch, handing what it would write to some work that is in the argument's coordinates."""
-    roots, own = work.values, Load(opening.place)
+    roots, own = work.values, Load(argument.place)
     given, targets = [leaf for leaf in leaves(roots) if leaf != own], [place for place, _ in work.outputs]
-    inputs, key = Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), opening.place.dtype)
+    inputs, key = Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), argument.place.dtype)
     tokens = [Group(key, 2), Group(None, len(targets)), *(place.layout for place in targets)]
     tokens += [Group(None, len(given)), *inputs.tokens]
     parts = Inputs(tokens, [*(place.slot for place in targets), *inputs.slots], inputs.numbers)
     return _with_argument(
-        step, opening, parts, step.writes - {opening.place.slot} | work.writes, (*step.names, *work.names)
+        step, argument, parts, step.writes - {argument.place.slot} | work.writes, (*step.names, *work.names)
     )
 
 
-def _with_argument(step: Launched, opening: Opening, new: Inputs, writes: frozenset[Slot], names: Any) -> Launched:
-    tokens, at = step.origin.tokens, opening.position
+def _with_argument(
+    step: LaunchStep, argument: FusibleArgument, new: Inputs, writes: frozenset[Slot], names: Any
+) -> LaunchStep:
+    tokens, at = step.origin.tokens, argument.position
     slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
     numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
     origin: Origin = step.origin._replace(
@@ -73,7 +78,7 @@ def _with_argument(step: Launched, opening: Opening, new: Inputs, writes: frozen
         tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :]),
         blocks=blocks and blocks.given(numbers),
     )
-    return Launched(
+    return LaunchStep(
         step.device, origin, [*step.slots[:slot], *new.slots, *step.slots[slot + 1 :]], numbers, writes, names
     )
 
@@ -84,16 +89,16 @@ class _Prologue:
     dtype: DType
 
     def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> View:
-        return _Computed(self.recipe, self.dtype, parts, ())
+        return _FusedView(self.recipe, self.dtype, parts, ())
 
 
 @attrs.frozen
 class _Epilogue(_Prologue):
     def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> View:
-        return _Computed(self.recipe, self.dtype, parts[1], parts[0])
+        return _FusedView(self.recipe, self.dtype, parts[1], parts[0])
 
 
-class _Computed(View):
+class _FusedView(View):
     def __init__(self, recipe: Recipe, dtype: DType, inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
         self._recipe, self._inputs, self._outputs = recipe, inputs, outputs
         self._model = next(each for each in (*outputs, *inputs) if isinstance(each, Array))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Load(NamedTuple):
-    """An element of a tensor. A table has one more axis, of the extent and stride in `rows`, which `Gathered` picks."""
+    """An element of a tensor. A table has one more axis, of the extent and stride in `rows`, which `Gather` picks."""
 
     place: Place
     rows: tuple[int, int] | None = None
@@ -51,7 +51,7 @@ class Result(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Reduced:
+class Reduction:
     """A reduction along some axes of a group, rounded to a dtype. `source` is that of its elements."""
 
     fold: str
@@ -63,7 +63,7 @@ class Reduced:
 
 
 @attrs.frozen(eq=False)
-class Gathered:
+class Gather:
     """The row of a table at an index. With a `report`, a bad index is written there under the op's number."""
 
     table: Load
@@ -73,22 +73,22 @@ class Gathered:
     from_end: bool
 
 
-Value: TypeAlias = Load | Number | Result | Reduced | Gathered
+Value: TypeAlias = Load | Number | Result | Reduction | Gather
 
 # A product passes through an exclusive or with this, so that no compiler joins it with the next op's sum. Eagerly it
 # is rounded in between, and `sqrt(x * x - y * y)` must not turn to NaN where x equals y.
 _ZERO = Number(0, dtypes.uint32)
 
 
-def _is_fenced(item: Any) -> bool:
+def _needs_fence(item: Any) -> bool:
     wide = isinstance(item, Result) and item.dtype.category in ("float", "complex") and not item.dtype.is_narrow_float
     return wide and item.applied.function.multiplies
 
 
 def _ingredients(item: Value | Applied) -> Sequence[Value | Applied]:
-    if isinstance(item, Gathered):
+    if isinstance(item, Gather):
         return [item.table, item.index]
-    if isinstance(item, Reduced):
+    if isinstance(item, Reduction):
         return [item.value, item.divisor] if item.divisor else [item.value]
     return item.args if isinstance(item, Applied) else [item.applied] if isinstance(item, Result) else ()
 
@@ -111,7 +111,7 @@ def in_order(roots: Sequence[Value]) -> list[Value | Applied]:
 def leaves(roots: Sequence[Value]) -> list[Load | Number]:
     """The loads and numbers that some values are made of."""
     items = in_order(roots)
-    return [item for item in items if isinstance(item, Load | Number)] + [_ZERO] * any(map(_is_fenced, items))
+    return [item for item in items if isinstance(item, Load | Number)] + [_ZERO] * any(map(_needs_fence, items))
 
 
 def functions(roots: Sequence[Value]) -> list[Traced]:
@@ -128,15 +128,15 @@ def free_axes(roots: Sequence[Value]) -> dict[Value | Applied, frozenset[int]]:
             if isinstance(item, Load)
             else frozenset().union(*map(found.__getitem__, _ingredients(item)))
         )
-        found[item] = own.difference(item.axes) if isinstance(item, Reduced) else own
+        found[item] = own.difference(item.axes) if isinstance(item, Reduction) else own
     return found
 
 
 def operands(result: Result) -> tuple[Recipe, list[Value]]:
     """The recipe of one function's result, and the values that it takes."""
-    given = [*result.applied.args, *[_ZERO] * _is_fenced(result)]
+    given = [*result.applied.args, *[_ZERO] * _needs_fence(result)]
     call = (result.applied.function, *range(len(result.applied.args)))
-    rounding = (len(given), result.position, result.dtype, len(given) - 1 if _is_fenced(result) else None)
+    rounding = (len(given), result.position, result.dtype, len(given) - 1 if _needs_fence(result) else None)
     return Recipe((call, rounding), (len(given) + 1,)), given
 
 
@@ -152,9 +152,9 @@ def substituted(
             new[item] = Applied(item.function, tuple(new[arg] for arg in item.args))
         elif isinstance(item, Result):
             new[item] = item._replace(applied=new[item.applied])
-        elif isinstance(item, Gathered):
+        elif isinstance(item, Gather):
             new[item] = attrs.evolve(item, table=new[item.table], index=new[item.index])
-        elif isinstance(item, Reduced):
+        elif isinstance(item, Reduction):
             new[item] = attrs.evolve(item, value=new[item.value], axes=rebind(item.axes))
         else:
             new[item] = replace(item) if isinstance(item, Load) else item
@@ -179,7 +179,7 @@ class Recipe:
                 lines.append((item.function, *(number[arg] for arg in item.args)))
             elif isinstance(item, Result):
                 lines.append(
-                    (number[item.applied], item.position, item.dtype, number[_ZERO] if _is_fenced(item) else None)
+                    (number[item.applied], item.position, item.dtype, number[_ZERO] if _needs_fence(item) else None)
                 )
             else:
                 continue

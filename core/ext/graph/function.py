@@ -17,9 +17,9 @@ from ext.cache.forks import forkable_lock
 from ext.dispatch import levels, watching
 from ext.dispatch.tensor import Storage
 from ext.errors import InvalidArgument, KindMismatch, TracingError
-from ext.graph import checking, traces, varying
-from ext.graph.explaining import explained
-from ext.graph.scripts import Inapplicable, Script
+from ext.graph import checking, dynamic_shapes, traces
+from ext.graph.explain import explained
+from ext.graph.scripts import Script, ScriptMismatch
 from ext.graph.signatures import Signature
 from ext.graph.traces import Trace
 from ext.lang.commands import Shifts
@@ -28,14 +28,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _WARN_AFTER = 3  # traces in a row that were never replayed
-_REST_AFTER = 8  # traces in a row that could not be kept
-_MAX_REST = 200  # calls
-_MOST_RETRACES = 4  # for another set of results that have gradients
+_BACK_OFF_AFTER = 8  # traces in a row that could not be kept
+_MAX_BACKOFF = 200  # calls
+_MAX_RETRACES = 4  # for another set of results that have gradients
 _lock = forkable_lock()
 
 
 class Jitted(Generic[P, R]):
-    """What `ext.jit` returns. As a method, it has separate traces for each instance, which end with that.
+    """What `ext.jit` returns. As a method, it has separate traces for each instance, which are freed with it.
 
     >>> double = ext.jit(lambda x: x + x)
     >>> type(double).__name__, double(ext.ones(2)).tolist()
@@ -47,7 +47,7 @@ class Jitted(Generic[P, R]):
     #: The reasons that it has warned of at once.
     _warned: frozenset[str] = frozenset()
     #: How many traces in a row could not be kept, and how many calls are to run untraced before the next try.
-    _failures = _rest = 0
+    _failures = _backoff = 0
     #: The results whose gradients were last asked for, and how often a change in those has caused a trace.
     _seeded: frozenset[int] | None = None
     _retraces = 0
@@ -62,8 +62,8 @@ class Jitted(Generic[P, R]):
         #: The ids of all those storages.
         self._captured: set[int] = set()
         self._latest: Trace | None = None
-        self._wasted = 0
-        self._families: Memo[tuple[Any, ...], varying.Family] = Memo(max(max_traces, 8))
+        self._unreplayed = 0
+        self._families: Memo[tuple[Any, ...], dynamic_shapes.Family] = Memo(max(max_traces, 8))
         self._instances: dict[int, Jitted[P, R]] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -104,10 +104,10 @@ class Jitted(Generic[P, R]):
         trace = found[0]
         if stale := trace.state.stale() or (None if trace.kernels.hold() else "a value that a kernel captures"):
             return self._first(signature, key, args, kwargs, stale)
-        if (pullback := trace.backward) and pullback.seeded is not None and self._retraces < _MOST_RETRACES:
+        if (pullback := trace.backward) and pullback.seeded is not None and self._retraces < _MAX_RETRACES:
             self._retraces, self._seeded = self._retraces + 1, pullback.seeded
             return self._trace(signature, args, kwargs)
-        self._wasted = 0
+        self._unreplayed = 0
         if trace is not self._latest:
             self._keep(key, *found)
         now, then, storages = signature.starts, trace.starts, list(signature.cells)
@@ -131,12 +131,12 @@ class Jitted(Generic[P, R]):
 
     def _first(self, signature: Signature, key: tuple[Any, ...], args: Any, kwargs: Any, stale: str | None = None) -> R:
         """A call that has no trace, or a stale one. Where a script holds, the function's Python does not run."""
-        shared = varying.family_key(call := (args, kwargs))
-        family = self._families.get(shared) or self._families.put(shared, varying.Family())
+        shared = dynamic_shapes.family_key(call := (args, kwargs))
+        family = self._families.get(shared) or self._families.put(shared, dynamic_shapes.Family())
         recurs = family.recurs(key) and len(self._traces) < self._max_traces
         for script in () if self._check else family.scripts():
-            with contextlib.suppress(Inapplicable):
-                if self._explains or recurs or varying.is_heavy(script, call):
+            with contextlib.suppress(ScriptMismatch):
+                if self._explains or recurs or dynamic_shapes.is_heavy(script, call):
                     return self._trace(signature, args, kwargs, script=script)
                 return script(*args, **kwargs)  # type: ignore[no-any-return]
         return self._trace(signature, args, kwargs, stale, family)
@@ -162,7 +162,7 @@ class Jitted(Generic[P, R]):
     def clear(self) -> None:
         """Forget every trace, and free what they hold."""
         self._traces, self._captured, self._latest = {}, set(), None
-        self._failures = self._rest = self._retraces = 0
+        self._failures = self._backoff = self._retraces = 0
         self._families.clear()
         for own in list(self._instances.values()):
             own.clear()
@@ -175,9 +175,9 @@ class Jitted(Generic[P, R]):
             evicted = [self._traces.pop(oldest, None) for oldest in list(self._traces)[: -self._max_traces]]
         return bool(evicted)
 
-    def _waste(self, reason: str) -> None:
-        self._wasted += 1
-        if self._wasted == _WARN_AFTER:
+    def _note_retrace(self, reason: str) -> None:
+        self._unreplayed += 1
+        if self._unreplayed == _WARN_AFTER:
             warnings.warn(
                 f"jit traces {getattr(self, '__name__', 'this function')} again on every call, because {reason}; "
                 "pass what changes as a tensor argument and return what is new, or update it in place",
@@ -190,19 +190,19 @@ class Jitted(Generic[P, R]):
         args: Any,
         kwargs: Any,
         stale: str | None = None,
-        family: varying.Family | None = None,
+        family: dynamic_shapes.Family | None = None,
         script: Script | None = None,
     ) -> R:
-        if self._rest > 0:
-            self._rest -= 1
+        if self._backoff > 0:
+            self._backoff -= 1
             return self._function(*args, **kwargs)
-        steady = family.steady((args, kwargs)) if family and not self._check else None
-        options = traces.Options(self._wasted < _WARN_AFTER, self._seeded, steady, script)
+        static = family.static((args, kwargs)) if family and not self._check else None
+        options = traces.Options(self._unreplayed < _WARN_AFTER, self._seeded, static, script)
         outcome = traces.run(self._function, signature, args, kwargs, options)
         if family and outcome.script:
             family.add(outcome.script)
         self._failures = self._failures + 1 if isinstance(outcome.trace, str) else 0
-        self._rest = min(max(self._failures - _REST_AFTER, 0) ** 2, _MAX_REST)
+        self._backoff = min(max(self._failures - _BACK_OFF_AFTER, 0) ** 2, _MAX_BACKOFF)
         if isinstance(outcome.trace, str) and outcome.unwatchable:
             if outcome.trace not in self._warned:
                 self._warned |= {outcome.trace}
@@ -212,10 +212,10 @@ class Jitted(Generic[P, R]):
                     stacklevel=_outside(),
                 )
         elif isinstance(outcome.trace, str):
-            self._waste(outcome.trace)
+            self._note_retrace(outcome.trace)
         else:
             if stale:
-                self._waste(f"{stale} keeps changing")
+                self._note_retrace(f"{stale} keeps changing")
             ended = functools.partial(_forget, weakref.ref(self))
             captured = [weakref.ref(storage, ended) for storage in outcome.captured]
             with _lock:
@@ -223,7 +223,7 @@ class Jitted(Generic[P, R]):
                 self._captured = {id(storage) for storage in (*earlier, *outcome.captured) if storage}
                 key = self._key(signature)
             if self._keep(key, outcome.trace, captured) and not (script or outcome.script):
-                self._waste(f"its shapes or plain arguments take over {self._max_traces} values in turn")
+                self._note_retrace(f"its shapes or plain arguments take over {self._max_traces} values in turn")
         return outcome.result  # type: ignore[no-any-return]
 
 
@@ -233,13 +233,13 @@ def _outside() -> int:
 
 
 def _forget(owner: weakref.ref[Jitted[Any, Any]], ended: weakref.ref[Storage]) -> None:
-    """When a captured tensor ends, the function must be reaching another, so its traces end too."""
+    """Once a captured tensor is freed, the function must be using another, so its traces are dropped."""
     jitted = owner()
     for key, (trace, captured) in list(jitted._traces.items()) if jitted else ():
         if jitted and any(each is ended for each in captured):
             jitted._traces.pop(key, None)
             jitted._latest = None if trace is jitted._latest else jitted._latest
-            jitted._waste("a tensor that it captures keeps being replaced")
+            jitted._note_retrace("a tensor that it captures keeps being replaced")
 
 
 class _Method(functools.partial[Any]):

@@ -1,4 +1,4 @@
-"""Drops dead work, and fuses elementwise work with its neighbours.
+"""Removes dead code, and fuses elementwise work with its neighbours.
 
 Fusion computes a value in two kernels only if both must give the same bits: within one op each compiler run may round
 `a * b + c` in its own way, and then `x == max(x)` could hold nowhere.
@@ -13,26 +13,36 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ext.backend.layout import are_disjoint
-from ext.graph import block_source, concatenation, epilogues, groups, horizontal, padding, rehearsal, reindexing
+from ext.graph import block_source, concatenation, epilogues, groups, horizontal, kernel_selection, padding, reindexing
 from ext.graph.expressions import Load, Value, functions, leaves, substituted
 from ext.graph.schedule import Schedule
-from ext.graph.steps import Boundary, ExternCall, Grouped, Launched, Place, PointwiseStep, Slot, Step, Verified
+from ext.graph.steps import (
+    BackwardMarker,
+    CheckStep,
+    ExternCall,
+    FusedGroup,
+    LaunchStep,
+    Place,
+    PointwiseStep,
+    Slot,
+    Step,
+)
 
 _MAX_FUNCTIONS = 64
 _MAX_TENSORS = 16
 _NESTED_CONCATENATIONS = 3
 _FEW_ELEMENTS = 1 << 12  # for which a launch costs more than any function does
-_LIGHT = 8  # instructions, which are worth repeating for each element of a broadcast
+_CHEAP = 8  # instructions, which are worth repeating for each element of a broadcast
 
 
-def without_dead_work(steps: Sequence[Step]) -> list[Step]:
+def without_dead_code(steps: Sequence[Step]) -> list[Step]:
     """The steps whose writes can be seen afterwards, or are read by one that stays."""
     read: set[Slot] = set()
     kept = []
     for step in reversed(steps):
         needed = {slot for slot in step.writes if slot.lasting or slot in read}
         if not needed and not (
-            isinstance(step, ExternCall | Verified | Boundary) and not step.writes
+            isinstance(step, ExternCall | CheckStep | BackwardMarker) and not step.writes
         ):  # it has effects
             continue
         if isinstance(step, PointwiseStep) and needed != step.writes:
@@ -50,18 +60,20 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
     `reasons` gets, for some slots, why their writer's kernel ends there.
     """
     for keeps in (False, True):
-        steps = Schedule(without_dead_work(steps), reasons).after(partial(join_chain, keeps=keeps))
+        steps = Schedule(without_dead_code(steps), reasons).after(partial(fuse_chain, keeps=keeps))
     for _ in range(_NESTED_CONCATENATIONS):
-        if (cut := concatenation.cut_at_parts(without_dead_work(steps))) is None:
+        if (cut := concatenation.cut_at_parts(without_dead_code(steps))) is None:
             break
-        steps = Schedule(cut, reasons).after(join_chain)
+        steps = Schedule(cut, reasons).after(fuse_chain)
     if grouping:
-        steps = groups.dissolved(Schedule(without_dead_work(steps), reasons).after(groups.join_group))
-    steps = rehearsal.with_kernels(Schedule(without_dead_work(steps), reasons).after(padding.keep_rows_apart))
-    for rule in (take_epilogue, recompute_input, take_prologue, join_siblings):
-        steps = Schedule(without_dead_work(steps), reasons).after(rule)
-    steps = [block_source.launch_of(step) if isinstance(step, Grouped) else step for step in without_dead_work(steps)]
-    return list(horizontal.side_by_side(steps))
+        steps = groups.without_plain_groups(Schedule(without_dead_code(steps), reasons).after(groups.fuse_group))
+    steps = kernel_selection.with_kernels(Schedule(without_dead_code(steps), reasons).after(padding.keep_rows_apart))
+    for rule in (fuse_epilogue, recompute_input, fuse_prologue, fuse_siblings):
+        steps = Schedule(without_dead_code(steps), reasons).after(rule)
+    steps = [
+        block_source.launch_of(step) if isinstance(step, FusedGroup) else step for step in without_dead_code(steps)
+    ]
+    return list(horizontal.fused_horizontally(steps))
 
 
 def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: int) -> bool:
@@ -69,7 +81,7 @@ def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: in
     copies = all(function.copies for function in functions(work.values))
     trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
     private = all(schedule.is_private(slot, first, last) for slot in work.writes)
-    stable = not work.reads & work.writes and schedule.undisturbed(work.reads, frozenset(), first, last)
+    stable = not work.reads & work.writes and schedule.can_move(work.reads, frozenset(), first, last)
     return stable and (trivial or private)
 
 
@@ -82,18 +94,18 @@ def _is_cheaper_to_recompute(schedule: Schedule, first: int, slot: Slot) -> bool
         return False
     ((place, value),) = stored
     used, loads = functions([value]), [leaf.place for leaf in leaves([value]) if isinstance(leaf, Load)]
-    if not all(each.is_reproducible for each in used) or sum(each.weight for each in used) > _LIGHT:
+    if not all(each.is_reproducible for each in used) or sum(each.weight for each in used) > _CHEAP:
         return False
     if len(readers) * sum(map(_bytes_of, loads)) >= (1 + len(readers)) * _bytes_of(place):
         return False
 
     def can_compute(step: Step) -> bool:
-        if isinstance(step, Launched):
-            return any(each.place.slot is slot for each in epilogues.openings(step))
+        if isinstance(step, LaunchStep):
+            return any(each.place.slot is slot for each in epilogues.fusible_arguments(step))
         return isinstance(step, PointwiseStep)
 
     steps = [schedule.steps[position] for position in readers]
-    stable = schedule.undisturbed(work.reads, frozenset(), first, readers[-1] + 1)
+    stable = schedule.can_move(work.reads, frozenset(), first, readers[-1] + 1)
     return stable and all(can_compute(step) and slot not in step.writes for step in steps)
 
 
@@ -141,7 +153,7 @@ class _Inlined(NamedTuple):
         return PointwiseStep(both.device, tuple((kept | dict(both.outputs)).items()), both.names)
 
 
-def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
+def fuse_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
     """Take in the elementwise step that made one of this one's inputs, and if it `keeps`, one that others need too.
 
     Such a join comes second, since it moves a step away from its own readers.
@@ -157,7 +169,7 @@ def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
         if not (inlined := _Inlined.of(producer, consumer, view, current)):
             continue
         anchor = next(place for place, _ in producer.outputs if place.slot is view.slot)
-        position = schedule.meeting(first, last)
+        position = schedule.common_position(first, last)
         if reindexing.covers(view, anchor) and not inlined.loaded & producer.writes and position is not None:
             kept = {p: value for p, value in inlined.producer.outputs if not schedule.is_private(p.slot, first, last)}
             if _is_sound(both := inlined.storing(kept)):
@@ -168,40 +180,40 @@ def join_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
     return None
 
 
-def take_epilogue(schedule: Schedule, last: int) -> int | None:
+def fuse_epilogue(schedule: Schedule, last: int) -> int | None:
     """Move an elementwise step into the kernel that made one of its inputs."""
     work = schedule.steps[last]
     if not isinstance(work, PointwiseStep) or not _suits_vectors(work):
         return None
     for view in work.loads:
         kernel = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if not isinstance(kernel, Launched) or [place.slot for place in work.loads].count(view.slot) > 1:
+        if not isinstance(kernel, LaunchStep) or [place.slot for place in work.loads].count(view.slot) > 1:
             continue
-        opening = next((each for each in epilogues.openings(kernel) if each.place.slot is view.slot), None)
-        position = schedule.meeting(first, last)
-        if not opening or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
+        argument = next((each for each in epilogues.fusible_arguments(kernel) if each.place.slot is view.slot), None)
+        position = schedule.common_position(first, last)
+        if not argument or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
             continue
         merge = reindexing.merging(work, view)
-        move = reindexing.onto(merge(view), opening.place)
-        if move and reindexing.covers(opening.place, view):
+        move = reindexing.onto(merge(view), argument.place)
+        if move and reindexing.covers(argument.place, view):
             inner = reindexing.moved(reindexing.moved(work, merge), move)
             if not schedule.is_private(view.slot, first, last):
-                inner = PointwiseStep(work.device, (*inner.outputs, (opening.place, Load(opening.place))), work.names)
-            if _has_room(both := epilogues.after(kernel, opening, inner)):
+                inner = PointwiseStep(work.device, (*inner.outputs, (argument.place, Load(argument.place))), work.names)
+            if _has_room(both := epilogues.with_epilogue(kernel, argument, inner)):
                 schedule.put(position, both, first, last)
                 break
     return None
 
 
-def take_prologue(schedule: Schedule, last: int) -> int | None:
+def fuse_prologue(schedule: Schedule, last: int) -> int | None:
     """Have a kernel compute an input that nothing else needs."""
     kernel = schedule.steps[last]
-    if not isinstance(kernel, Launched):
+    if not isinstance(kernel, LaunchStep):
         return None
-    for opening in epilogues.openings(kernel):
-        view = opening.place
+    for argument in epilogues.fusible_arguments(kernel):
+        view = argument.place
         work = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if opening.role.access != "in" or not isinstance(work, PointwiseStep) or not _suits_vectors(work):
+        if argument.role.access != "in" or not isinstance(work, PointwiseStep) or not _suits_vectors(work):
             continue
         position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
         move = reindexing.onto(anchor, view)
@@ -209,12 +221,12 @@ def take_prologue(schedule: Schedule, last: int) -> int | None:
         if move and work.loads and not work.reads & kernel.writes and repeatable:
             value = reindexing.moved(work, move).outputs[position][1]
             single = PointwiseStep(work.device, ((view, value),), ())
-            if single.loads and _has_room(both := epilogues.before(kernel, opening, value, work.names)):
+            if single.loads and _has_room(both := epilogues.with_prologue(kernel, argument, value, work.names)):
                 return schedule.put(last, both, last)
     return None
 
 
-def join_siblings(schedule: Schedule, last: int) -> int | None:
+def fuse_siblings(schedule: Schedule, last: int) -> int | None:
     """Join an elementwise step with the one before that reads the same tensor, or writes another part of one."""
     later = schedule.steps[last]
     if not isinstance(later, PointwiseStep):
@@ -230,7 +242,7 @@ def join_siblings(schedule: Schedule, last: int) -> int | None:
         outputs = (*reindexing.moved(earlier, splits[0]).outputs, *reindexing.moved(later, splits[1]).outputs)
         both, position = (
             PointwiseStep(later.device, outputs, (*earlier.names, *later.names)),
-            schedule.meeting(first, last),
+            schedule.common_position(first, last),
         )
         pairs = ((a.layout, b.layout) for (a, _), (b, _) in itertools.combinations(outputs, 2) if a.slot is b.slot)
         if position is not None and _is_small(both) and all(itertools.starmap(are_disjoint, pairs)):
@@ -250,17 +262,17 @@ def _is_small(work: PointwiseStep) -> bool:
     return len(work.loads) + len(work.outputs) <= room and len(functions(work.values)) <= _MAX_FUNCTIONS
 
 
-def _has_room(step: Launched) -> bool:
+def _has_room(step: LaunchStep) -> bool:
     return len(step.slots) <= min(_MAX_TENSORS, step.device.properties.max_buffers)
 
 
 def _is_worth_repeating(work: PointwiseStep, view: Place) -> bool:
     size = math.prod(view.shape)
     weight = sum(function.weight for function in functions(work.values))
-    return size <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS) or weight <= _LIGHT
+    return size <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS) or weight <= _CHEAP
 
 
 def _suits_vectors(work: PointwiseStep) -> bool:
-    """A loop might not end on the zeros beyond an edge, and a CPU would take branches lane by lane."""
+    """A loop might not terminate on the zeros in a masked lane, and a CPU would take branches lane by lane."""
     used, on_cpu = functions(work.values), work.device.properties.kind == "cpu"
     return _is_sound(work) and all(each.lanewise or not (on_cpu or each.loops) for each in used)

@@ -1,6 +1,6 @@
 """Fuses reductions with each other, and with the elementwise work that uses their results along the same rows.
 
-A group has one index space. A `Reduced` value does not vary along its axes, so a later op broadcasts it for free. Each
+A group has one index space. A `Reduction` does not vary along its axes, so a later op broadcasts it for free. Each
 block takes some positions of the parallel axes, and the whole of the others.
 """
 
@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import attrs
 
-from ext.graph.expressions import Applied, Gathered, Load, Reduced, Value, free_axes, functions, in_order, substituted
+from ext.graph.expressions import Applied, Gather, Load, Reduction, Value, free_axes, functions, in_order, substituted
 from ext.graph.schedule import Schedule
-from ext.graph.steps import Folded, Grouped, Place, PointwiseStep, Step, Taken
+from ext.graph.steps import FusedGroup, GatherStep, Place, PointwiseStep, ReductionStep, Step
 from ext.kernels import reducers
 
-_MOST_FUNCTIONS, _MOST_TENSORS, _MOST_WHOLE_AXES = 96, 24, 3
+_MAX_FUNCTIONS, _MAX_TENSORS, _MAX_WHOLE_AXES = 96, 24, 3
 _SMALL = 1 << 14  # elements, which one block handles in about the time of a launch
 _LONGEST_ROW, _SHORT_ROW = 1 << 18, 64
-_MOST_STEPS = 1024  # of one running sum, whose rounding error grows with them
-_LIGHT = 8  # instructions, which are worth repeating in each block
+_MAX_STEPS = 1024  # of one running sum, whose rounding error grows with them
+_CHEAP = 8  # instructions, which are worth repeating in each block
 
 
 @attrs.define(eq=False)
@@ -36,7 +36,7 @@ class _Axis:
         return place.strides[self.old] * self.scale
 
 
-def _remapped(group: Grouped, shape: Sequence[int], axes: Sequence[_Axis | None]) -> Grouped:
+def _remapped(group: FusedGroup, shape: Sequence[int], axes: Sequence[_Axis | None]) -> FusedGroup:
     """The same work in another space. None marks an axis along which nothing varies."""
 
     def move(place: Place) -> Place:
@@ -49,7 +49,7 @@ def _remapped(group: Grouped, shape: Sequence[int], axes: Sequence[_Axis | None]
     return attrs.evolve(group, outputs=tuple(zip((move(place) for place, _ in group.outputs), values)))
 
 
-def _simplified(group: Grouped) -> Grouped:
+def _simplified(group: FusedGroup) -> FusedGroup:
     """With its axes in the order in which its largest tensor lies, and merged wherever everything allows it."""
     places = sorted(group.places, key=lambda place: -size_of(place))
     bound = [each.axes for each in group.reductions]
@@ -71,31 +71,31 @@ def size_of(place: Place) -> int:
     return math.prod(n for n, stride in zip(place.shape, place.strides) if stride)
 
 
-def _as_group(step: Step | None) -> Grouped | None:
-    if isinstance(step, Grouped):
+def _as_group(step: Step | None) -> FusedGroup | None:
+    if isinstance(step, FusedGroup):
         return step
     if isinstance(step, PointwiseStep):
         real = not any(place.dtype.is_complex for place in (*step.loads, *(place for place, _ in step.outputs)))
         if real and all(each.suits_tiles for each in functions(step.values)):
-            return Grouped(step.device, step.outputs, step.names, (step,))
-    if isinstance(step, Folded) and all(step.source.shape[k] == 1 or step.source.strides[k] for k in step.axes):
+            return FusedGroup(step.device, step.outputs, step.names, (step,))
+    if isinstance(step, ReductionStep) and all(step.source.shape[k] == 1 or step.source.strides[k] for k in step.axes):
         kept = iter(step.target.strides)
         strides = tuple(0 if k in step.axes else next(kept) for k in range(len(step.source.shape)))
         target = step.target._replace(shape=step.source.shape, strides=strides)
-        value = Reduced(step.fold, Load(step.source), step.axes, target.dtype, step.source.dtype, step.divisor)
-        return _simplified(Grouped(step.device, ((target, value),), step.names, (step,)))
-    if isinstance(step, Taken) and not step.source.dtype.is_complex and step.source.shape[1] > 1:
+        value = Reduction(step.fold, Load(step.source), step.axes, target.dtype, step.source.dtype, step.divisor)
+        return _simplified(FusedGroup(step.device, ((target, value),), step.names, (step,)))
+    if isinstance(step, GatherStep) and not step.source.dtype.is_complex and step.source.shape[1] > 1:
         (_, extent, _), (outer, stride, inner) = step.source.shape, step.source.strides
         table = Load(step.source._replace(shape=step.target.shape, strides=(outer, 0, inner)), (extent, stride))
-        taken = Gathered(table, Load(step.index), step.report, step.subject, step.from_end)
-        return _simplified(Grouped(step.device, ((step.target, taken),), step.names, (step,)))
+        taken = Gather(table, Load(step.index), step.report, step.subject, step.from_end)
+        return _simplified(FusedGroup(step.device, ((step.target, taken),), step.names, (step,)))
     return None
 
 
 class _Union:
     """The space of two groups together. Any axes of equal extent may be identified; a good choice aligns accesses."""
 
-    def __init__(self, first: Grouped, second: Grouped) -> None:
+    def __init__(self, first: FusedGroup, second: FusedGroup) -> None:
         self.sides = [[_Axis(k, n) for k, n in enumerate(group.shape) if n > 1] for group in (first, second)]
         self.pairs: list[tuple[_Axis, _Axis]] = []
 
@@ -131,7 +131,7 @@ class _Union:
         return shape, [a for a, _ in pairs], [b for _, b in pairs]
 
 
-def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int, last: int) -> Grouped | str:
+def _joined(schedule: Schedule, producer: FusedGroup, consumer: FusedGroup, first: int, last: int) -> FusedGroup | str:
     """One group for both, or the reason why there is none."""
     if any(each.table.place.slot in producer.writes for each in consumer.gathers):
         return "a gather may read any of its rows"
@@ -149,7 +149,7 @@ def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int
     kept = [each for each in source.outputs if not schedule.is_private(each[0].slot, first, last)]
     outputs = (*kept, *zip((place for place, _ in target.outputs), values))
     names, members = (*producer.names, *consumer.names), (*producer.members, *consumer.members)
-    both = Grouped(consumer.device, outputs, names, members)
+    both = FusedGroup(consumer.device, outputs, names, members)
     if any(len(each.axes) > 1 and each.fold in reducers.POSITIONS for each in both.reductions):
         return "the positions of an extreme would run over several axes"  # merging those could change their order
     if (
@@ -158,13 +158,13 @@ def _joined(schedule: Schedule, producer: Grouped, consumer: Grouped, first: int
         or producer.reads & consumer.writes
     ):
         return "a reduction is not fused with a write in place"
-    room = min(_MOST_TENSORS, both.device.properties.max_buffers)
-    if len(both.places) + bool(both.gathers) > room or len(functions(both.values)) > _MOST_FUNCTIONS:
+    room = min(_MAX_TENSORS, both.device.properties.max_buffers)
+    if len(both.places) + bool(both.gathers) > room or len(functions(both.values)) > _MAX_FUNCTIONS:
         return "the kernel would be too large"
     repeated = math.prod(shape) > max(math.prod(producer.shape), _SMALL) and not producer.reductions
-    if repeated and sum(each.weight for each in functions(producer.values)) > _LIGHT:
+    if repeated and sum(each.weight for each in functions(producer.values)) > _CHEAP:
         return "it would be computed again for each row"
-    return _objection(both := _simplified(both)) or both
+    return _obstacle(both := _simplified(both)) or both
 
 
 class Structure(NamedTuple):
@@ -173,32 +173,32 @@ class Structure(NamedTuple):
     #: The axes along which each value varies.
     free: dict[Value | Applied, frozenset[int]]
     parallel: list[int]
-    #: The reductions that take one position at a time, as a matmul does, and those that go in pieces around them.
-    stepped: set[Reduced]
-    pieced: set[Reduced]
+    #: The reductions that loop over single positions, as a matmul does, and those that loop over tiles around them.
+    sequential: set[Reduction]
+    chunked: set[Reduction]
 
     @classmethod
-    def of(cls, group: Grouped) -> Structure:
+    def of(cls, group: FusedGroup) -> Structure:
         """A group's structure."""
         free = free_axes(group.values)
         spans = [*(free[each] for each in group.reductions), *(place.axes for place, _ in group.outputs)]
-        stepped, pieced = set[Reduced](), set[Reduced]()
+        sequential, chunked = set[Reduction](), set[Reduction]()
         for each in (each for each in group.reductions if len(each.axes) == 1 and each.fold not in reducers.MOMENTS):
             inside = in_order([each.value])
-            if any(item in stepped | pieced and each.axes[0] in free[item] for item in inside):
-                pieced.add(each)
+            if any(item in sequential | chunked and each.axes[0] in free[item] for item in inside):
+                chunked.add(each)
             elif (
-                len(free[each]) > 1 and each.fold not in reducers.POSITIONS and group.shape[each.axes[0]] <= _MOST_STEPS
+                len(free[each]) > 1 and each.fold not in reducers.POSITIONS and group.shape[each.axes[0]] <= _MAX_STEPS
             ):
-                loads = (item for item in inside if isinstance(item, Load | Reduced | Gathered))
+                loads = (item for item in inside if isinstance(item, Load | Reduction | Gather))
                 if all(isinstance(item, Load) and not free[item] >= free[each] for item in loads):
-                    stepped.add(each)
-        return cls(free, sorted(frozenset.intersection(*spans)), stepped, pieced)
+                    sequential.add(each)
+        return cls(free, sorted(frozenset.intersection(*spans)), sequential, chunked)
 
 
-def _objection(group: Grouped) -> str | None:
+def _obstacle(group: FusedGroup) -> str | None:
     """Why a group would be slower as one kernel, or cannot be one."""
-    (free, parallel, stepped, pieced), shape, properties = Structure.of(group), group.shape, group.device.properties
+    (free, parallel, sequential, chunked), shape, properties = Structure.of(group), group.shape, group.device.properties
     for each in group.reductions:
         if not each.axes or not free[each.value].issuperset(each.axes):
             return "it reduces a broadcast"
@@ -206,16 +206,16 @@ def _objection(group: Grouped) -> str | None:
     row = max(
         math.prod(shape[k] for k in axes if k in others) for axes in (*free.values(), *(p.axes for p in group.places))
     )
-    if len(others) > _MOST_WHOLE_AXES:
+    if len(others) > _MAX_WHOLE_AXES:
         return "it reduces over too many different axes"
     if rows * row <= _SMALL or not (group.reductions or others):
         return None
     if rows < (properties.compute_units if properties.kind == "cpu" else properties.compute_units / 2):
         return "a kernel that keeps whole rows would leave the device idle"
-    if any(shape[each.axes[0]] > _LONGEST_ROW and each.fold in ("add", "mean") for each in pieced):
+    if any(shape[each.axes[0]] > _LONGEST_ROW and each.fold in ("add", "mean") for each in chunked):
         return "its sum is too long for one accumulator"
-    if stepped:
-        held = {k for each in group.reductions if each not in stepped | pieced for k in each.axes}
+    if sequential:
+        held = {k for each in group.reductions if each not in sequential | chunked for k in each.axes}
         held |= {k for place, _ in group.outputs for k in place.axes if k in others}
         return "its rows would not fit in a block" if math.prod(shape[k] for k in held) > 1024 else None
     largest = max(group.places, key=size_of)
@@ -224,17 +224,19 @@ def _objection(group: Grouped) -> str | None:
     return "its rows are too long for one block" if row > _LONGEST_ROW else None
 
 
-def join_group(schedule: Schedule, last: int) -> int | None:
+def fuse_group(schedule: Schedule, last: int) -> int | None:
     """Take in a step that made one of this one's inputs, if either of them reduces or gathers."""
     step = schedule.steps[last]
     for slot in (
-        (place.slot for place in step.loads) if isinstance(step, PointwiseStep | Folded | Taken | Grouped) else ()
+        (place.slot for place in step.loads)
+        if isinstance(step, PointwiseStep | ReductionStep | GatherStep | FusedGroup)
+        else ()
     ):
         earlier = schedule.steps.get(first := schedule.writer(slot, last))
-        if isinstance(step, PointwiseStep) and not isinstance(earlier, Folded | Taken | Grouped):
+        if isinstance(step, PointwiseStep) and not isinstance(earlier, ReductionStep | GatherStep | FusedGroup):
             continue
         if (producer := _as_group(earlier)) and (consumer := _as_group(step)):
-            if (position := schedule.meeting(first, last)) is None:
+            if (position := schedule.common_position(first, last)) is None:
                 schedule.reasons[slot] = "another kernel needs it first"
             elif isinstance(both := _joined(schedule, producer, consumer, first, last), str):
                 schedule.reasons[slot] = both
@@ -243,16 +245,18 @@ def join_group(schedule: Schedule, last: int) -> int | None:
     return None
 
 
-def dissolved(steps: Sequence[Step]) -> list[Step]:
+def without_plain_groups(steps: Sequence[Step]) -> list[Step]:
     """Without the groups that tuned kernels run faster: those with one plain reduction, and a CPU's plain gathers."""
 
-    def is_plain(group: Grouped) -> bool:
+    def is_plain(group: FusedGroup) -> bool:
         if group.gathers:
             on_cpu = group.device.properties.kind == "cpu"
             return on_cpu and len(group.gathers) == 1 and len(group.shape) <= 2 and not group.reductions
         structure, (only, *others) = Structure.of(group), group.reductions
-        return not (others or structure.stepped or any(place.axes - structure.free[only] for place, _ in group.outputs))
+        return not (
+            others or structure.sequential or any(place.axes - structure.free[only] for place, _ in group.outputs)
+        )
 
     return [
-        each for step in steps for each in (step.members if isinstance(step, Grouped) and is_plain(step) else [step])
+        each for step in steps for each in (step.members if isinstance(step, FusedGroup) and is_plain(step) else [step])
     ]

@@ -24,7 +24,7 @@ _VALUES = (int, float, complex, str, bytes, range, np.generic, types.MethodType,
 
 
 def weakly(value: Any) -> Callable[[], Any]:
-    """What gives the value back. A tensor or a model is not kept alive, and gives None once it has ended."""
+    """What gives the value back. A tensor or a model is not kept alive, and gives None once it is freed."""
     try:
         return weakref.ref(value)
     except TypeError:
@@ -54,7 +54,7 @@ class Tests:
         return name
 
     def evaluate(self, label: str, read: Callable[[], Any]) -> str:
-        """A variable with what `read` gives, until the next such. It fails if the owner that it reads has ended."""
+        """A variable with what `read` gives, until the next such. It fails if its owner has been freed."""
         self._lines += [f"try: found = {self.name(read)}()", f"except AttributeError: return {label!r}"]
         return "found"
 

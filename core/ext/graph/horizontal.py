@@ -1,4 +1,4 @@
-"""Runs independent small elementwise steps, such as an optimiser's updates, side by side in one launch."""
+"""Horizontal fusion: independent small elementwise steps, such as an optimiser's updates, share one launch."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from ext.compiler import build
 from ext.compiler.arguments import View
 from ext.graph.expressions import Recipe, leaves
 from ext.graph.launches import Inputs, kernel_name
-from ext.graph.steps import Launched, PointwiseStep, Slot, Step
+from ext.graph.steps import LaunchStep, PointwiseStep, Slot, Step
 from ext.lang.frontend import values
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.launching import Grid, Origin
 from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
 from ext.lang.threads import groups
 
-_MOST_ELEMENTS = 1 << 16  # of one step: beyond this a launch costs less than narrow accesses do
-_MOST_PARAMETERS = 160  # tensors and numbers, which every backend's parameter block holds
-_MOST_TENSORS = 40
+_MAX_ELEMENTS = 1 << 16  # of one step: beyond this a launch costs less than narrow accesses do
+_MAX_PARAMETERS = 160  # tensors and numbers, which every backend's parameter block holds
+_MAX_TENSORS = 40
 
 
 @Builtin
@@ -52,10 +52,10 @@ def _is_small(step: Step) -> bool:
         return False
     shape, found = step.outputs[0][0].shape, (*step.loads, *(place for place, _ in step.outputs))
     # A double among the arguments would change the precision of the others' weak floats.
-    return len(shape) == 1 and shape[0] <= _MOST_ELEMENTS and all(dtypes.component(p.dtype).bits < 64 for p in found)
+    return len(shape) == 1 and shape[0] <= _MAX_ELEMENTS and all(dtypes.component(p.dtype).bits < 64 for p in found)
 
 
-def _together(parts: Sequence[PointwiseStep]) -> Launched:
+def _together(parts: Sequence[PointwiseStep]) -> LaunchStep:
     given = [leaves(part.values) for part in parts]
     inputs = Inputs.of([leaf for own in given for leaf in own])
     targets = [place for part in parts for place, _ in part.outputs]
@@ -66,10 +66,10 @@ def _together(parts: Sequence[PointwiseStep]) -> Launched:
     grid = Grid((sum(math.prod(part.outputs[0][0].shape) for part in parts),), None)
     origin = Origin(kernel_name(names), _KERNEL, _ROLES, False, tokens, grid)
     slots = [*inputs.slots, *(place.slot for place in targets)]
-    return Launched(parts[0].device, origin, slots, inputs.numbers, frozenset(p.slot for p in targets), names)
+    return LaunchStep(parts[0].device, origin, slots, inputs.numbers, frozenset(p.slot for p in targets), names)
 
 
-def side_by_side(steps: Sequence[Step]) -> Iterator[Step]:
+def fused_horizontally(steps: Sequence[Step]) -> Iterator[Step]:
     """The steps in fewer launches. Small ones wait until a later step depends on them, or they fill a launch."""
     waiting: list[PointwiseStep] = []
     reads, writes, tensors, parameters = set[Slot](), set[Slot](), 0, 0
@@ -80,9 +80,9 @@ def side_by_side(steps: Sequence[Step]) -> Iterator[Step]:
             if isinstance(step, PointwiseStep) and small
             else (0, 0)
         )
-        room = min(_MOST_TENSORS, waiting[0].device.properties.max_buffers) if waiting else 0
-        full = tensors + own[0] > room or parameters + 2 * own[0] + own[1] > _MOST_PARAMETERS
-        plain = isinstance(step, PointwiseStep | Launched) and (not waiting or step.device is waiting[0].device)
+        room = min(_MAX_TENSORS, waiting[0].device.properties.max_buffers) if waiting else 0
+        full = tensors + own[0] > room or parameters + 2 * own[0] + own[1] > _MAX_PARAMETERS
+        plain = isinstance(step, PointwiseStep | LaunchStep) and (not waiting or step.device is waiting[0].device)
         if waiting and (not step or not plain or full or step.writes & (reads | writes) or step.reads & writes):
             yield waiting[0] if len(waiting) == 1 else _together(waiting)
             waiting, reads, writes, tensors, parameters = [], set(), set(), 0, 0

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ext.graph.expressions import Load, Number, Recipe, functions, leaves
-from ext.graph.steps import Launched, PointwiseStep, Slot
+from ext.graph.steps import LaunchStep, PointwiseStep, Slot
 from ext.lang import pointwise
 from ext.lang.frontend.functions import Builtin
 
@@ -36,7 +36,7 @@ def _as_function(recipe: Recipe) -> Builtin:
     return Builtin(lambda *inputs: tuple(recipe.emit(inputs, 1)))
 
 
-def pointwise_launch(work: PointwiseStep) -> Launched:
+def pointwise_launch(work: PointwiseStep) -> LaunchStep:
     """The launch of a kernel that does nothing else."""
     roots, name = work.values, kernel_name(work.names)
     if work.launch and (work.launch.plan or all(each.guards.hold() for each in functions(roots))):
@@ -46,4 +46,4 @@ def pointwise_launch(work: PointwiseStep) -> Launched:
     function, layouts = _as_function(Recipe.of(roots, given)), [place.layout for place in targets]
     origin = pointwise.origin_of(name, function, inputs.tokens, layouts, loops, work.device.properties)
     slots = [*inputs.slots, *(place.slot for place in targets)]
-    return Launched(work.device, origin, slots, inputs.numbers, work.writes, work.names)
+    return LaunchStep(work.device, origin, slots, inputs.numbers, work.writes, work.names)

@@ -14,7 +14,7 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
 from ext.graph import buffers, compiling
 from ext.graph.signatures import mapped, tensors_of
-from ext.graph.steps import ExternCall, Launched, Slot, Step, Uploaded, Verified, dense_tensors, map_dense
+from ext.graph.steps import CheckStep, ExternCall, LaunchStep, Slot, Step, UploadStep, dense_tensors, map_dense
 from ext.lang import launching
 from ext.lang.commands import (
     Allocation,
@@ -45,7 +45,7 @@ class Lowering:
         for slot, storage in captured.items():
             if isinstance(storage, memory.PerThread):
                 self._new_cell(slot, storage, varies=True)
-            else:  # a storage of its own, because a trace must end when the owner's does
+            else:  # a storage of its own, so that freeing the owner's drops the trace
                 self._new_cell(slot, Storage(storage.buffer))
         self.cells |= {slot: self.cells[argument] for slot, argument in aliases.items()}
 
@@ -60,10 +60,10 @@ class Lowering:
 
     def without_constants(self, steps: Sequence[Step]) -> list[Step]:
         """Make each upload now if no call changes or returns it, and give the other steps."""
-        written = {slot for step in steps if not isinstance(step, Uploaded) for slot in step.writes}
+        written = {slot for step in steps if not isinstance(step, UploadStep) for slot in step.writes}
         found = []
         for step in steps:
-            if isinstance(step, Uploaded) and not (step.slot.lasting or step.slot in written):
+            if isinstance(step, UploadStep) and not (step.slot.lasting or step.slot in written):
                 self._new_cell(step.slot, storage := _allocated(step.slot))
                 step.device.engine.write(storage.buffer, step.data)
             else:
@@ -77,7 +77,7 @@ class Lowering:
         if keeps and not once:
             self._plan_arenas(uses)
         self._plan_cells(uses, [x._storage for x in tensors], keeps)
-        launches = (step for step in steps if isinstance(step, Launched))
+        launches = (step for step in steps if isinstance(step, LaunchStep))
         compiling.compile_all([(step, [self.cells[slot] for slot in step.slots]) for step in launches])
         commands, results = list(self._commands(steps, once)), [_reference(x, self.cells) for x in tensors]
         return CommandList(self._arguments, self._others, commands, results, _assembler(result))
@@ -108,16 +108,16 @@ class Lowering:
                 cells_of[buffer] = self._new_cell(slot, (_allocated if kept else _allocation)(buffer.largest))
 
     def _commands(self, steps: Sequence[Step], once: bool) -> Iterator[Command]:
-        for _, run in itertools.groupby(steps, lambda step: step.device if isinstance(step, Launched) else step):
+        for _, run in itertools.groupby(steps, lambda step: step.device if isinstance(step, LaunchStep) else step):
             group: list[Any] = list(run)
-            if not isinstance(step := group[0], Launched):
+            if not isinstance(step := group[0], LaunchStep):
                 yield HostCommand(_on_host(step, self.cells), {self.cells[slot] for slot in step.reads | step.writes})
             elif once:
                 yield from map(self._launch, group)
             else:
                 yield LaunchBatch(list(map(self._launch, group)), self._bases)
 
-    def _launch(self, step: Launched) -> LaunchCommand:
+    def _launch(self, step: LaunchStep) -> LaunchCommand:
         plan, cells = step.plan, [self.cells[slot] for slot in step.slots]
         if plan is None or (not step.is_routine and plan.own != [cells.index(cell) for cell in dict.fromkeys(cells)]):
             plan = launching.plan(step.device, step.origin, cells)
@@ -159,10 +159,12 @@ def _assembler(result: Any) -> Callable[[list[DispatchTensor]], Any] | None:
     return result.__class__ if result.__class__ in (list, tuple) and all(map(is_plain, result)) else assemble  # type: ignore[no-any-return]
 
 
-def _on_host(step: Uploaded | Verified | ExternCall, cells: Mapping[Any, int]) -> Callable[[list[Any], Shifts], object]:
-    if isinstance(step, Uploaded):
+def _on_host(
+    step: UploadStep | CheckStep | ExternCall, cells: Mapping[Any, int]
+) -> Callable[[list[Any], Shifts], object]:
+    if isinstance(step, UploadStep):
         return lambda storages, _: step.device.engine.write(storages[cells[step.slot]].buffer, step.data)
-    if isinstance(step, Verified):
+    if isinstance(step, CheckStep):
         return lambda *_: step.action()
     return partial(_call_again, step, cells, list(dense_tensors(step.result)))
 

@@ -14,8 +14,8 @@ from ext.dispatch.watching import Watcher
 from ext.graph import origins
 from ext.graph.bytecode import names_in
 from ext.graph.origins import Origin
-from ext.graph.reach import Reach
-from ext.graph.scribe import Scribe
+from ext.graph.script_recorder import ScriptRecorder
+from ext.graph.state_walker import StateWalker
 from ext.graph.steps import ExternCall
 from ext.graph.tracer import Tracer
 from ext.scopes import scope
@@ -35,12 +35,12 @@ _LOOKUPS = frozenset({"__getattr__", "__getattribute__", "__setattr__"})
 
 
 class Observer(Watcher):
-    """Tells a `Reach` of each function before its first instruction, while what it will read is still unchanged."""
+    """Tells a `StateWalker` of each function before its first instruction, while its state is still unchanged."""
 
     yields = True
 
-    def __init__(self, reach: Reach, tracer: Tracer, scribe: Scribe | None = None) -> None:
-        self._reach, self._tracer, self._scribe = reach, tracer, scribe
+    def __init__(self, walker: StateWalker, tracer: Tracer, recorder: ScriptRecorder | None = None) -> None:
+        self._walker, self._tracer, self._script_recorder = walker, tracer, recorder
         #: By the id of a module's globals, which the value keeps alive.
         self._origins: dict[int, tuple[Origin, Any]] = {}
         #: The running frames that are observed.
@@ -71,15 +71,15 @@ class Observer(Watcher):
                 self._frames.clear()
                 self._muted = self._hook = None
                 if not (intact and self._heard):
-                    self._reach.give_up("its own calls, which a profiler or a debugger hides")
+                    self._walker.give_up("its own calls, which a profiler or a debugger hides")
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """An op that a replay calls again may use what cannot be watched."""
-        before, steps = self._reach.unwatchable, self._tracer.steps
+        before, steps = self._walker.unwatchable, self._tracer.steps
         last = steps[-1:]
         result = proceed()
         if steps[-1:] != last and isinstance(steps[-1], ExternCall) and steps[-1].op is op:
-            self._reach.unwatchable = before
+            self._walker.unwatchable = before
         return result
 
     def launching(self, proceed: Callable[[], None], *launch: Any) -> None:
@@ -106,8 +106,8 @@ class Observer(Watcher):
     def _event(self, frame: types.FrameType, event: str, arg: Any) -> None:
         if self._guard.waiting and event == "call" and frame.f_code.co_name != "__exit__":
             self._guard.deliver()
-        if self._scribe:
-            self._scribe.event(frame, event, arg)
+        if self._script_recorder:
+            self._script_recorder.event(frame, event, arg)
         if self._muted is not None:
             if frame is self._muted and event == "return":
                 self._muted = None
@@ -123,21 +123,21 @@ class Observer(Watcher):
             if event == "return":
                 self._frames.remove(frame)
             elif event == "c_call":
-                self._reach.calls_builtin(arg)
+                self._walker.calls_builtin(arg)
 
     def _enter(self, frame: types.FrameType, origin: Origin) -> None:
-        reach, code, caller = self._reach, frame.f_code, frame.f_back
+        walker, code, caller = self._walker, frame.f_code, frame.f_back
         if origin is Origin.QUIET and code.co_qualname in _LOG_LEVELS:
             origin = Origin.STANDARD
         if origin is Origin.QUIET or (caller and caller not in self._frames and _is_driver(caller)):
             self._muted = frame
-        elif origin is Origin.USER or caller in self._frames or reach.leads_to(code, frame.f_globals):
+        elif origin is Origin.USER or caller in self._frames or walker.leads_to(code, frame.f_globals):
             self._frames.add(frame)
             # A general-purpose function computes the names of its arguments' attributes, and of no other object's.
             general = origin is Origin.STANDARD or code.co_name in _LOOKUPS
-            reach.enter(code, frame.f_globals, general)
+            walker.enter(code, frame.f_globals, general)
             if general and names_in(code).any_attribute:
-                reach.open(frame.f_locals.values())
+                walker.open(frame.f_locals.values())
 
 
 def _is_driver(frame: types.FrameType) -> bool:

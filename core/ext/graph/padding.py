@@ -1,4 +1,4 @@
-"""Pads the rows of temporaries, for a product that needs them aligned, or a reduction that must keep them apart."""
+"""Pads the rows of temporaries, for a matmul that needs them aligned, or a reduction that must keep them apart."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import attrs
 
 from ext.backend.layout import Layout
 from ext.graph import reindexing
-from ext.graph.rehearsal import is_library_product
+from ext.graph.kernel_selection import is_library_matmul
 from ext.graph.schedule import Schedule
-from ext.graph.steps import Folded, Launched, Place, PointwiseStep, Slot, Step
+from ext.graph.steps import LaunchStep, Place, PointwiseStep, ReductionStep, Slot, Step
 from ext.kernels import reducers
 from ext.lang.parameters import Group
 from ext.lang.routines import RoutinePlan
 
 _KINDS = ("gpu",)  # a CPU's BLAS copies its operands anyway
 _NEEDED_BYTES, _BEST_BYTES = 16, 128
-_SHORTEST_ROW, _LEAST_BYTES = 64, 1 << 18
+_SHORTEST_ROW, _MIN_BYTES = 64, 1 << 18
 
 
 class _Unmovable(Exception):
@@ -31,10 +31,10 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
     """The steps, with a padded slot in place of each such temporary that all its users take row by row."""
     rows: dict[Slot, Layout] = {}
     for step in steps:
-        if isinstance(step, Launched) and is_library_product(step) and step.device.properties.kind in _KINDS:
+        if isinstance(step, LaunchStep) and is_library_matmul(step) and step.device.properties.kind in _KINDS:
             for slot, x in zip(step.slots, step.layouts):
                 length, size = max(x.strides[-2:]), x.dtype.itemsize
-                large = slot.nbytes >= _LEAST_BYTES and length >= _SHORTEST_ROW and not slot.nbytes % (length * size)
+                large = slot.nbytes >= _MIN_BYTES and length >= _SHORTEST_ROW and not slot.nbytes % (length * size)
                 if large and length * size % _NEEDED_BYTES and not slot.lasting:
                     rows[slot] = Layout.of((slot.nbytes // size // length, length), x.dtype)
     users: dict[Slot, list[int]] = defaultdict(list)
@@ -56,7 +56,7 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
 def keep_rows_apart(schedule: Schedule, last: int) -> None:
     """Have a reduction walk a temporary by rows where its maker must, as over a stencil, so that the two can fuse."""
     fold = schedule.steps[last]
-    if not isinstance(fold, Folded) or fold.fold in reducers.POSITIONS:
+    if not isinstance(fold, ReductionStep) or fold.fold in reducers.POSITIONS:
         return
     work = schedule.steps.get(first := schedule.writer(slot := fold.source.slot, last))
     if not isinstance(work, PointwiseStep) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
@@ -70,7 +70,7 @@ def keep_rows_apart(schedule: Schedule, last: int) -> None:
         merged
         and length >= _SHORTEST_ROW
         and made.layout.contiguous
-        and made.layout.nbytes == slot.nbytes >= _LEAST_BYTES
+        and made.layout.nbytes == slot.nbytes >= _MIN_BYTES
     ):
         padded = _Padded(slot, Layout.of((slot.nbytes // size // length, length), made.dtype))
         with contextlib.suppress(_Unmovable):
@@ -101,7 +101,7 @@ class _Padded:
         if isinstance(step, PointwiseStep):
             own = next(each for each in (*step.loads, *(p for p, _ in step.outputs)) if each.slot is self._old)
             return reindexing.moved(reindexing.moved(step, reindexing.splitting(self._anchor, own)), self._place)
-        if isinstance(step, Folded) and step.target.slot is not self._old:
+        if isinstance(step, ReductionStep) and step.target.slot is not self._old:
             split, (source, axes) = reindexing.splitting(self._anchor, step.source), (step.source, step.axes)
             marks = split(source._replace(strides=tuple(int(k in axes) for k in range(len(source.shape))))).strides
             if marks.count(0) > len(source.shape) - len(axes) or (
@@ -111,7 +111,7 @@ class _Padded:
             return attrs.evolve(
                 step, source=self._place(split(source)), axes=tuple(k for k, n in enumerate(marks) if n)
             )
-        if not isinstance(step, Launched) or not _takes_any_strides(step):
+        if not isinstance(step, LaunchStep) or not _takes_any_strides(step):
             raise _Unmovable
         given = iter(step.slots)
         tokens = [
@@ -128,9 +128,9 @@ class _Padded:
         )
 
 
-def _takes_any_strides(step: Launched) -> bool:
+def _takes_any_strides(step: LaunchStep) -> bool:
     """Another's kernel, or an operand, may have been given strides as numbers."""
     if step.is_routine:
-        return is_library_product(step)
+        return is_library_matmul(step)
     plain = not any(isinstance(token, Group) and token[0] is not None for token in step.origin.tokens)
     return plain and str(getattr(step.origin.function.function, "__module__", "")).startswith("ext.kernels.")

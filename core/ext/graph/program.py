@@ -1,4 +1,4 @@
-"""A compiled trace: its command list, and what a replay owes to the tensors outside it."""
+"""A compiled trace: its command list, and the bookkeeping for the tensors outside it."""
 
 from __future__ import annotations
 
@@ -64,15 +64,19 @@ class Program:
         return [(slot, storage) for slot, reference in self._written_captures if (storage := reference())]
 
     def writes_through_aliases(self, given: Sequence[Storage], shifts: Shifts) -> bool:
-        """Memory that another library has lent may be under two storages, and only eager ops notice that."""
+        """Memory imported from another library may be under two storages, and only eager ops notice that."""
         writes = self._written_arguments or self._written_captures
         if not writes or not (self._borrows or set(map(type, given)) - {Storage}):
             return False
         storages, spans = self._commands.storages_for(given), []
         for slot, cell, written in self._outside:
-            if not isinstance(storages[cell], memory.PerThread) and slot.reach and slot.device.engine.dlpack_device:
+            if (
+                not isinstance(storages[cell], memory.PerThread)
+                and slot.used_bytes
+                and slot.device.engine.dlpack_device
+            ):
                 start = slot.device.engine.address(storages[cell].buffer)
-                spans.append((start, start + slot.reach + shifts.get(cell, 0), cell, written))
+                spans.append((start, start + slot.used_bytes + shifts.get(cell, 0), cell, written))
         pairs = itertools.product((each for each in spans if each[3]), spans)
         return any(a[2] != b[2] and a[0] < b[1] and b[0] < a[1] for a, b in pairs)
 

@@ -1,4 +1,4 @@
-"""Has a backward pass compute cheap values again, where that keeps less memory or saves a store."""
+"""Rematerialisation: a backward pass recomputes cheap values, where that keeps less memory or saves a store."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from ext.graph import reindexing
 from ext.graph.expressions import functions
-from ext.graph.steps import Boundary, Folded, Place, PointwiseStep, Slot, Step, renamed
+from ext.graph.steps import BackwardMarker, Place, PointwiseStep, ReductionStep, Slot, Step, renamed
 
-_LEAST_BYTES = 1 << 16
-_MOST_STEPS = 12  # for one value
+_MIN_BYTES = 1 << 16
+_MAX_STEPS = 12  # for one value
 _SLACK = 9 / 8  # for the statistics and biases beside a tensor of the same size
 
 
-class _Recipe(NamedTuple):
+class _Plan(NamedTuple):
     """The steps that make a value, and the tensors that must then be kept in addition."""
 
     steps: int
@@ -28,12 +28,12 @@ class _Recipe(NamedTuple):
 
 
 def recomputed(steps: Sequence[Step]) -> list[Step]:
-    """The steps, with copies of some from before each backward pass inside it. Only its first `Boundary` stays."""
-    if not any(isinstance(step, Boundary) for step in steps):
+    """The steps, with some forward steps copied into each backward pass. Only its first `BackwardMarker` stays."""
+    if not any(isinstance(step, BackwardMarker) for step in steps):
         return list(steps)
     uses, found, start, depth = _Uses(steps), list[Step](), 0, 0
     for position, step in enumerate(steps):
-        if not isinstance(step, Boundary):
+        if not isinstance(step, BackwardMarker):
             found += [] if depth else [step]
         elif step.opens:
             start, depth = start if depth else position, depth + 1
@@ -54,7 +54,7 @@ class _Uses:
                 self.readers[slot].append(position)
             for slot in step.writes:
                 self.writers[slot].append(position)
-            self.launches.append(self.launches[-1] + (not isinstance(step, PointwiseStep | Folded)))
+            self.launches.append(self.launches[-1] + (not isinstance(step, PointwiseStep | ReductionStep)))
 
 
 def _between(positions: Sequence[int], start: int, stop: int) -> Sequence[int]:
@@ -66,21 +66,21 @@ class _Pass:
 
     def __init__(self, uses: _Uses, start: int, end: int) -> None:
         self._uses, self._start, self._end = uses, start, end
-        self._own = [step for step in uses.steps[start:end] if not isinstance(step, Boundary)]
+        self._own = [step for step in uses.steps[start:end] if not isinstance(step, BackwardMarker)]
         self._kept = {slot for step in self._own for slot in step.reads}
         #: Those that its elementwise steps read, beside which one more value costs only its store.
         self._streamed = {slot for step in self._own if isinstance(step, PointwiseStep) for slot in step.reads}
         #: The number of steps that make each value again.
         self._again: dict[Slot, int] = {}
-        for slot in sorted(filter(self._maker, self._kept), key=uses.writers.__getitem__):
-            recipe = self._recipe(slot, _MOST_STEPS)
-            if slot.nbytes >= _LEAST_BYTES and recipe and self._is_worth(slot, recipe):
-                self._again[slot] = recipe.steps
+        for slot in sorted(filter(self._producer, self._kept), key=uses.writers.__getitem__):
+            plan = self._plan(slot, _MAX_STEPS)
+            if slot.nbytes >= _MIN_BYTES and plan and self._is_worth(slot, plan):
+                self._again[slot] = plan.steps
                 self._kept.remove(slot)
-                self._kept |= recipe.kept
-                self._streamed |= recipe.kept
+                self._kept |= plan.kept
+                self._streamed |= plan.kept
 
-    def _maker(self, slot: Slot) -> PointwiseStep | None:
+    def _producer(self, slot: Slot) -> PointwiseStep | None:
         """The elementwise step that fills a temporary before the pass, from tensors that then stay as they are."""
         writers = self._uses.writers[slot]
         if slot.lasting or not slot.whole or len(writers) != 1 or writers[0] > self._start:
@@ -96,8 +96,8 @@ class _Pass:
             return None
         return work if reindexing.covers(work.outputs[0][0], Place.of(slot, slot.whole)) else None
 
-    def _recipe(self, slot: Slot, room: int) -> _Recipe | None:
-        work = self._maker(slot)
+    def _plan(self, slot: Slot, room: int) -> _Plan | None:
+        work = self._producer(slot)
         if work is None or room <= 0:
             return None
         count, kept = 1, frozenset[Slot]()
@@ -105,37 +105,37 @@ class _Pass:
             if source in self._again:
                 count += self._again[source]
             elif not (source.lasting or source in self._kept):
-                inner = self._recipe(source, room - count)
+                inner = self._plan(source, room - count)
                 if inner is None or inner.nbytes > source.nbytes * _SLACK:
-                    inner = _Recipe(0, frozenset([source]))
+                    inner = _Plan(0, frozenset([source]))
                 count, kept = count + inner.steps, kept | inner.kept
-        return _Recipe(count, kept) if count <= room else None
+        return _Plan(count, kept) if count <= room else None
 
-    def _is_worth(self, slot: Slot, recipe: _Recipe) -> bool:
+    def _is_worth(self, slot: Slot, plan: _Plan) -> bool:
         uses = self._uses
         late = [uses.steps[position] for position in _between(uses.readers[slot], self._start, self._end)]
-        if uses.readers[slot][-1] > self._end or recipe.nbytes > slot.nbytes * _SLACK:
+        if uses.readers[slot][-1] > self._end or plan.nbytes > slot.nbytes * _SLACK:
             return False
-        makers = self._makers(slot, recipe.kept)
+        producers = self._producers(slot, plan.kept)
         # Two kernels may round one function differently, and the gradient of a maximum looks for equal values.
         compares = any(
             each.compares for step in late if isinstance(step, PointwiseStep) for each in functions(step.values)
         )
-        if compares and any(each.multiplies for work in makers for each in functions(work.values)):
+        if compares and any(each.multiplies for work in producers for each in functions(work.values)):
             return False
-        if not all(isinstance(step, PointwiseStep | Folded) for step in late):
-            sources = {each for work in makers for each in work.reads if 2 * each.nbytes >= slot.nbytes}
-            sources -= {each for work in makers for each in work.writes}
-            return 2 * recipe.nbytes <= slot.nbytes and sources <= self._streamed
+        if not all(isinstance(step, PointwiseStep | ReductionStep) for step in late):
+            sources = {each for work in producers for each in work.reads if 2 * each.nbytes >= slot.nbytes}
+            sources -= {each for work in producers for each in work.writes}
+            return 2 * plan.nbytes <= slot.nbytes and sources <= self._streamed
         last = max(_between(uses.readers[slot], 0, self._start), default=uses.writers[slot][0])
-        return 2 * recipe.nbytes <= slot.nbytes or uses.launches[last + 1] == uses.launches[uses.writers[slot][0]]
+        return 2 * plan.nbytes <= slot.nbytes or uses.launches[last + 1] == uses.launches[uses.writers[slot][0]]
 
-    def _makers(self, slot: Slot, also: frozenset[Slot] = frozenset()) -> list[PointwiseStep]:
+    def _producers(self, slot: Slot, also: frozenset[Slot] = frozenset()) -> list[PointwiseStep]:
         """The steps that make a value from what is kept, in order."""
-        work = self._maker(slot)
+        work = self._producer(slot)
         assert work
         sources = (p.slot for p in work.loads if not (p.slot.lasting or p.slot in self._kept or p.slot in also))
-        return list(dict.fromkeys([*(each for source in sources for each in self._makers(source, also)), work]))
+        return list(dict.fromkeys([*(each for source in sources for each in self._producers(source, also)), work]))
 
     def steps(self) -> list[Step]:
         """Its steps, each after those that make what it reads."""
@@ -143,7 +143,7 @@ class _Pass:
         twins: dict[Slot, Slot] = {}
         for step in self._own:
             for slot in sorted(step.reads & self._again.keys() - twins.keys(), key=self._uses.writers.__getitem__):
-                for work in self._makers(slot):
+                for work in self._producers(slot):
                     (made,) = work.writes
                     if made not in twins:
                         twins[made] = Slot(made.device, "allocated", made.whole)

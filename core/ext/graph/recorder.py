@@ -1,4 +1,4 @@
-"""Turns launches into steps, without making them."""
+"""Captures launches as steps, without running them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from ext.backend.layout import Layout
 from ext.dispatch.tensor import Storage
 from ext.dispatch.watching import Watcher
 from ext.graph.expressions import Applied, Load, Number, Result, Value, functions
-from ext.graph.steps import Launched, Place, PointwiseStep, Slot, Step
+from ext.graph.steps import LaunchStep, Place, PointwiseStep, Slot, Step
 from ext.lang.frontend.guards import Guards
 from ext.lang.launching import LaunchPlan, Origin
 
 
 class Recorder(Watcher):
-    """As it stands, it takes tensors over slots."""
+    """This base class takes only tensors over slots."""
 
     allows_trials, captures = False, True
 
@@ -56,17 +56,17 @@ class Recorder(Watcher):
         public = (each for each in (origin.subject, *self._calls[::-1]) if not each.startswith("_"))
         name = next(public, origin.subject.lstrip("_"))
         if origin.scalar:
-            mapped = _as_mapped(device, origin, plan, slots, tuple(numbers), name)
-            self.guards.extend(functions(mapped.values)[0].guards)
-            return mapped
+            step = _as_pointwise(device, origin, plan, slots, tuple(numbers), name)
+            self.guards.extend(functions(step.values)[0].guards)
+            return step
         assert plan
         written = {storages[position] for position in plan.written}
         writes = frozenset(slot for slot, storage in zip(slots, storages) if storage in written)
         self.guards.extend(plan.guards)
-        return Launched(device, origin, slots, tuple(numbers), writes, (name,), plan)
+        return LaunchStep(device, origin, slots, tuple(numbers), writes, (name,), plan)
 
 
-def _as_mapped(
+def _as_pointwise(
     device: Device, origin: Origin, plan: LaunchPlan | None, slots: Sequence[Slot], numbers: Sequence[Any], name: str
 ) -> PointwiseStep:
     """The launch of an elementwise function, in the form that can be fused."""
@@ -81,4 +81,4 @@ def _as_mapped(
     applied = Applied(function, tuple(args))
     outputs = tuple((Place.of(next(tensors), out), Result(applied, n, out.dtype)) for n, out in enumerate(layouts))
     writes = frozenset(place.slot for place, _ in outputs)
-    return PointwiseStep(device, outputs, (name,), Launched(device, origin, slots, numbers, writes, (name,), plan))
+    return PointwiseStep(device, outputs, (name,), LaunchStep(device, origin, slots, numbers, writes, (name,), plan))

@@ -56,15 +56,15 @@ class Schedule:
         """The positions of the steps that touch a slot, in order."""
         return self._users[slot]
 
-    def undisturbed(self, reads: frozenset[Slot], writes: frozenset[Slot], first: int, last: int) -> bool:
-        """Whether accesses can move past the steps between two positions."""
+    def can_move(self, reads: frozenset[Slot], writes: frozenset[Slot], first: int, last: int) -> bool:
+        """Whether these reads and writes can move past the steps between two positions."""
         rivals = [*map(self._writers.__getitem__, reads), *map(self._users.__getitem__, writes)]
         return all(bisect.bisect_right(each, first) == bisect.bisect_left(each, last) for each in rivals)
 
-    def meeting(self, first: int, last: int) -> int | None:
-        """Where two steps can both stand."""
+    def common_position(self, first: int, last: int) -> int | None:
+        """The position to which both steps can move; None if there is none."""
         for position, other in ((last, self.steps[first]), (first, self.steps[last])):
-            if self.undisturbed(other.reads, other.writes, first, last):
+            if self.can_move(other.reads, other.writes, first, last):
                 return position
         return None
 

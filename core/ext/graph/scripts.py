@@ -1,4 +1,4 @@
-"""A function as the calls that it makes to `ext`. It takes the place of the function's Python for other lengths."""
+"""A script: a function's calls to `ext`, with symbolic sizes. It runs in place of the function for other shapes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ext.graph.signatures import leaves
 KNOWN = Name(0)
 
 
-class Inapplicable(Exception):
+class ScriptMismatch(Exception):
     """A script does not hold for a call. It has written to nothing that the caller can see."""
 
 
@@ -58,15 +58,15 @@ class Body(NamedTuple):
 
 def _bind(known: dict[int, Any], results: Sequence[Any], values: Sequence[Any]) -> None:
     if len(values) != len(results):
-        raise Inapplicable
+        raise ScriptMismatch
     for expected, found in zip(results, values):
         if expected.__class__ is Name:
             known[expected.number] = found
         elif expected.__class__ is Same:
             if found is not known[expected.number]:
-                raise Inapplicable
+                raise ScriptMismatch
         elif type(found) is not type(expected) or found != expected:
-            raise Inapplicable
+            raise ScriptMismatch
 
 
 def nested(known: dict[int, Any], bodies: Sequence[Body]) -> Callable[..., Any]:
@@ -77,12 +77,12 @@ def nested(known: dict[int, Any], bodies: Sequence[Body]) -> Callable[..., Any]:
 def captured(reference: weakref.ref[DispatchTensor]) -> DispatchTensor:
     """A tensor that the function reached by itself."""
     if (tensor := reference()) is None:
-        raise Inapplicable
+        raise ScriptMismatch
     return tensor
 
 
 class Script(NamedTuple):
-    """Call it as the function, while its `state` holds. It may raise `Inapplicable`."""
+    """Call it as the function, while its `state` holds. It may raise `ScriptMismatch`."""
 
     body: Body
     state: StateGuards
@@ -100,4 +100,4 @@ class Script(NamedTuple):
         except Exception as error:  # the function may catch it
             if self.writes:
                 raise
-            raise Inapplicable from error
+            raise ScriptMismatch from error

@@ -15,7 +15,7 @@ from ext.dispatch import entries, trees
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
-from ext.graph.expressions import Gathered, Load, Number, Reduced, Value, in_order, leaves, substituted
+from ext.graph.expressions import Gather, Load, Number, Reduction, Value, in_order, leaves, substituted
 from ext.lang.launching import LaunchPlan, Origin
 from ext.lang.routines import RoutinePlan
 
@@ -25,7 +25,7 @@ Source = Literal["argument", "captured", "allocated", "returned by a call"]
 class Slot(Storage):
     """Stands for a storage, so a tensor over it can go through an op's checks and planning."""
 
-    __slots__ = ("device", "source", "whole", "lasting", "reach")
+    __slots__ = ("device", "source", "whole", "lasting", "used_bytes")
 
     def __init__(self, device: Device, source: Source, whole: Layout | None = None) -> None:
         super().__init__(self)
@@ -36,7 +36,7 @@ class Slot(Storage):
         #: Whether its contents can be seen after the function returns.
         self.lasting = self.is_outside
         #: The bytes of it, from its start, that the trace's tensors lie in.
-        self.reach = 0
+        self.used_bytes = 0
 
     @property
     def is_outside(self) -> bool:
@@ -50,7 +50,7 @@ class Slot(Storage):
 
 
 class Place(NamedTuple):
-    """A tensor of a trace. Equal ones are the same elements in the same order."""
+    """A tensor of a trace. Equal places name the same elements in the same order."""
 
     slot: Slot
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ class Place(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Launched:
+class LaunchStep:
     """The launch of a kernel, or of a library's routine. It has no plan yet if fusion has changed its arguments."""
 
     device: Device
@@ -111,7 +111,7 @@ class PointwiseStep:
     outputs: tuple[tuple[Place, Value], ...]
     names: tuple[str, ...]
     #: The launch that does just this, until fusion changes it.
-    launch: Launched | None = None
+    launch: LaunchStep | None = None
     loads: list[Place] = attrs.field(init=False)
     reads: frozenset[Slot] = attrs.field(init=False)
     writes: frozenset[Slot] = attrs.field(init=False)
@@ -129,7 +129,7 @@ class PointwiseStep:
 
 
 @attrs.frozen(eq=False)
-class Folded:
+class ReductionStep:
     """A reduction along some axes. The target has the others."""
 
     device: Device
@@ -157,8 +157,8 @@ class Folded:
 
 
 @attrs.frozen(eq=False)
-class Taken:
-    """`target[o, m, i] = source[o, index[o, m, i], i]`. The rest is as for `Gathered`."""
+class GatherStep:
+    """`target[o, m, i] = source[o, index[o, m, i], i]`. The rest is as for `Gather`."""
 
     device: Device
     source: Place
@@ -186,14 +186,14 @@ class Taken:
 
 
 @attrs.frozen(eq=False, slots=False)
-class Grouped:
+class FusedGroup:
     """Reductions, gathers and elementwise work in one index space. An output's stride is 0 where it does not vary."""
 
     device: Device
     outputs: tuple[tuple[Place, Value], ...]
     names: tuple[str, ...]
     #: The steps that do the same, one after another.
-    members: tuple[PointwiseStep | Folded | Taken, ...]
+    members: tuple[PointwiseStep | ReductionStep | GatherStep, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -216,14 +216,14 @@ class Grouped:
         return [*self.loads, *(place for place, _ in self.outputs)]
 
     @cached_property
-    def reductions(self) -> list[Reduced]:
+    def reductions(self) -> list[Reduction]:
         """Each after those that it is made of."""
-        return [item for item in in_order(self.values) if isinstance(item, Reduced)]
+        return [item for item in in_order(self.values) if isinstance(item, Reduction)]
 
     @cached_property
-    def gathers(self) -> list[Gathered]:
+    def gathers(self) -> list[Gather]:
         """Each after those that it is made of."""
-        return [item for item in in_order(self.values) if isinstance(item, Gathered)]
+        return [item for item in in_order(self.values) if isinstance(item, Gather)]
 
     @cached_property
     def reads(self) -> frozenset[Slot]:
@@ -250,7 +250,7 @@ class ExternCall:
 
 
 @attrs.frozen(eq=False)
-class Uploaded:
+class UploadStep:
     """Bytes from the host."""
 
     device: Device
@@ -265,8 +265,8 @@ class Uploaded:
 
 
 @attrs.frozen(eq=False)
-class Verified:
-    """A look at what the launches so far have reported, which may raise."""
+class CheckStep:
+    """A check of the errors that the launches so far have reported, which may raise."""
 
     device: Device
     action: Callable[[], None]
@@ -275,7 +275,7 @@ class Verified:
 
 
 @attrs.frozen(eq=False)
-class Boundary:
+class BackwardMarker:
     """The start or the end of a backward pass."""
 
     opens: bool
@@ -284,7 +284,17 @@ class Boundary:
     writes: frozenset[Slot] = frozenset()
 
 
-Step: TypeAlias = Launched | PointwiseStep | Folded | Taken | Grouped | ExternCall | Uploaded | Verified | Boundary
+Step: TypeAlias = (
+    LaunchStep
+    | PointwiseStep
+    | ReductionStep
+    | GatherStep
+    | FusedGroup
+    | ExternCall
+    | UploadStep
+    | CheckStep
+    | BackwardMarker
+)
 
 
 def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
@@ -301,7 +311,7 @@ def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
     if isinstance(step, PointwiseStep):
         values = substituted(step.values, lambda load: Load(move(load.place)))
         return PointwiseStep(step.device, tuple(zip((move(place) for place, _ in step.outputs), values)), step.names)
-    if isinstance(step, Launched):
+    if isinstance(step, LaunchStep):
         return attrs.evolve(step, slots=each(step.slots), writes=each(step.writes))
     if isinstance(step, ExternCall):
         args, result = map_dense(

@@ -23,19 +23,19 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
 from ext.graph.deferral import Deferred
 from ext.graph.expressions import Number
+from ext.graph.kernel_selection import with_kernels
 from ext.graph.program import Program
 from ext.graph.recorder import Recorder
-from ext.graph.rehearsal import with_kernels
 from ext.graph.steps import (
-    Boundary,
+    BackwardMarker,
+    CheckStep,
     ExternCall,
-    Folded,
+    GatherStep,
     Place,
+    ReductionStep,
     Slot,
     Step,
-    Taken,
-    Uploaded,
-    Verified,
+    UploadStep,
     dense_tensors,
     handle,
     map_dense,
@@ -58,19 +58,19 @@ def refusal(problem: str) -> TracingError:
 class Tracer(Recorder):
     """It keeps no storage alive. A storage that it has not seen made is captured from outside the function.
 
-    Steps wait until `settle` runs them.
+    Steps are deferred until `flush` runs them.
     """
 
     allows_trials = True
 
     def __init__(self) -> None:
         super().__init__([])
-        self.epilogue: list[Callable[[], None]] = []
+        self.callbacks: list[Callable[[], None]] = []
         self.started = graph.now()
         #: The storage behind each slot.
         self.storages: dict[Slot, weakref.ref[Storage]] = {}
-        #: Whether a library has had some memory, and no op's call has accounted for that.
-        self.blind = False
+        #: Whether a library has been given a tensor's memory outside any op that has returned.
+        self.saw_extern_work = False
         #: Whether some steps have run already.
         self.has_run = False
         #: Runs a function out of the observer's sight.
@@ -83,24 +83,24 @@ class Tracer(Recorder):
         #: The memory of the slots that those touch, where they had any. It may outlast their storages.
         self._held: dict[Slot, Storage] = {}
 
-    def lend(self, device: Device, layout: Layout) -> Storage | None:
+    def new_storage(self, device: Device, layout: Layout) -> Storage | None:
         """A new tensor's storage; see `memory.lending`."""
         if self._defers and watching.capturing() is self and _runs_here(device):
             return Deferred(device, layout)
         return self._lender(device, layout) if self._lender else None
 
     def exposed(self, lent_only: bool = False) -> None:
-        """The function may use memory by ways that tell no watcher: any, or only what other libraries have lent us.
+        """The function may access memory without a watcher knowing: any memory, or only what has been imported.
 
         From now on, the steps on that memory run at once.
         """
         self._defers &= lent_only
         self._sees_lent = True
         if self._waits_on_lent or not lent_only:
-            self.settle()
+            self.flush()
 
     def trying(self) -> None:
-        self.settle()
+        self.flush()
 
     def borrowed(self) -> None:
         self.exposed(lent_only=True)
@@ -110,7 +110,7 @@ class Tracer(Recorder):
         for slot in step.reads | step.writes:
             storage = self.storages[slot]()
             if isinstance(storage, Deferred) and slot.source != "captured":  # other threads may use a captured one
-                storage.settle = self.settle
+                storage.flush = self.flush
                 storage = storage.made
             if storage is not None and slot not in self._held:
                 own = isinstance(storage, memory.PerThread)
@@ -121,9 +121,9 @@ class Tracer(Recorder):
         self.steps.append(step)
         self._waiting.append(step)  # last, so that Ctrl-C leaves no step without its memory
         if shared or not (self._defers and _runs_here(step.device)):
-            self.settle()
+            self.flush()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Run the steps that wait, one by one."""
         if self._waiting:
             self.has_run = True
@@ -162,10 +162,10 @@ class Tracer(Recorder):
         alive = {
             slot: storage
             for slot, storage in touched.items()
-            if isinstance(storage, Deferred) and storage.settle == self.settle
+            if isinstance(storage, Deferred) and storage.flush == self.flush
         }
         for storage in alive.values():
-            storage.settle = None
+            storage.flush = None
         return steps, held, alive
 
     def _run_waiting(self) -> None:
@@ -180,7 +180,7 @@ class Tracer(Recorder):
             program = Program(with_kernels(steps), given, {}, aliases, results, once=True)
             for slot, made in zip(called, program.run([held[slot] for slot in given], {})):
                 alive[slot].made = made._storage
-            for action in self.epilogue:
+            for action in self.callbacks:
                 action()
 
     def bind(self, storage: Storage, slot: Slot) -> Slot:
@@ -194,7 +194,7 @@ class Tracer(Recorder):
 
     def _slot(self, storage: Storage, device: Device, layout: Layout) -> Slot:
         slot = self._known(storage) or self.bind(storage, Slot(device, "captured"))
-        slot.reach = max(slot.reach, layout.end * layout.dtype.itemsize)
+        slot.used_bytes = max(slot.used_bytes, layout.end * layout.dtype.itemsize)
         return slot
 
     def _slot_of(self, x: DispatchTensor) -> Slot:
@@ -209,17 +209,17 @@ class Tracer(Recorder):
             self.bind(tensor._storage, Slot(tensor.device, "allocated", tensor._layout))
 
     def uploaded(self, tensor: DispatchTensor, data: Any) -> None:
-        self.steps.append(Uploaded(tensor.device, self._slot_of(tensor), data.copy()))
+        self.steps.append(UploadStep(tensor.device, self._slot_of(tensor), data.copy()))
 
     def unseen(self) -> None:
-        self.blind = True
-        self.settle()
+        self.saw_extern_work = True
+        self.flush()
 
     def afterwards(self, action: Callable[[], None]) -> None:
-        self.epilogue.append(action)
+        self.callbacks.append(action)
 
     def verifying(self, action: Callable[[], None], report: DispatchTensor) -> None:
-        step = Verified(report.device, action, frozenset([self._slot_of(report)]))
+        step = CheckStep(report.device, action, frozenset([self._slot_of(report)]))
         self._add(step) if self._waiting else self.steps.append(step)
 
     def reading(self, tensor: DispatchTensor) -> None:
@@ -237,7 +237,7 @@ class Tracer(Recorder):
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:
-        self.settle()
+        self.flush()
         proceed()
         self.has_run = True
         self.steps.append(self._as_step(device, plan.origin, plan, storages, numbers))
@@ -247,7 +247,9 @@ class Tracer(Recorder):
     ) -> bool:
         source, target = (Place.of(self._slot_of(each), each._layout) for each in (x, out))
         by = None if divisor is None else Number(divisor, dtypes.widened(out.dtype))
-        self._add(Folded(x.device, source, target, name, tuple(sorted(axes)), by, tuple(self._calls[-1:]) or (name,)))
+        self._add(
+            ReductionStep(x.device, source, target, name, tuple(sorted(axes)), by, tuple(self._calls[-1:]) or (name,))
+        )
         return True
 
     def capture_gather(
@@ -257,33 +259,33 @@ class Tracer(Recorder):
         if out.size:
             out._storage.version += 1
             (source, at, target, report), names = places, tuple(self._calls[-1:]) or ("gather",)
-            self._add(Taken(x.device, source, at, target, report, *check[1:], names))
+            self._add(GatherStep(x.device, source, at, target, report, *check[1:], names))
         return True
 
     def differentiating(self, starts: bool) -> None:
-        self.steps.append(Boundary(starts))
+        self.steps.append(BackwardMarker(starts))
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         """The innermost op that does something unseen becomes one step."""
         if op.is_async:
             raise refusal(f"jit: {op.name} is async, so it cannot be traced")
         if _sees_memory(op, device):
-            self.settle()
-        start, outer, self.blind = len(self.steps), self.blind, False
+            self.flush()
+        start, outer, self.saw_extern_work = len(self.steps), self.saw_extern_work, False
         self._calls.append(op.name.rpartition(".")[2])
         try:
             result = proceed()
         finally:
-            blind, self.blind = self.blind, outer
+            saw_extern_work, self.saw_extern_work = self.saw_extern_work, outer
             self._calls.pop()
         given = {id(x._storage) for x in dense_tensors(args)}
         made = [x for x in dense_tensors(result) if id(x._storage) not in given]
         silent = op.writes and len(self.steps) == start
-        if not (blind or silent or any(self._known(x._storage) is None for x in made)):
+        if not (saw_extern_work or silent or any(self._known(x._storage) is None for x in made)):
             return result
         if trees.holds(result, lambda x: not (x is None or isinstance(x, DispatchTensor) or trees.children(x)), True):
             raise refusal(f"jit: {op.name} returns a value that is no tensor, which a replay could not follow")
-        self.settle()
+        self.flush()
         del self.steps[start:]
         self.has_run = True
         writes = {

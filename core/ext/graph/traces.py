@@ -1,4 +1,4 @@
-"""Runs a function once under a tracer, and makes of that what later calls replay."""
+"""Runs a function once under a tracer, and compiles the trace that later calls replay."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from ext.backend.device import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import CompileError, ResourceLimit, TracingError
-from ext.graph import backward, fusion, padding, recomputation, rehearsal
-from ext.graph.backward import Backward, Joint
-from ext.graph.copies import Copies
+from ext.graph import backward, fusion, kernel_selection, padding, recomputation
+from ext.graph.backward import Backward, JointGraph
 from ext.graph.guards import StateGuards
 from ext.graph.observer import Observer
 from ext.graph.program import Program
-from ext.graph.reach import Reach
-from ext.graph.scribe import Scribe
-from ext.graph.scripts import Inapplicable, Script
+from ext.graph.record_arguments import RecordArguments
+from ext.graph.script_recorder import ScriptRecorder
+from ext.graph.scripts import Script, ScriptMismatch
 from ext.graph.signatures import CONSTANTS, Signature, leaves, mapped, named, tensors_of
-from ext.graph.steps import Boundary, Slot, Step, Uploaded, Verified, dense_tensors, handle
+from ext.graph.state_walker import StateWalker
+from ext.graph.steps import BackwardMarker, CheckStep, Slot, Step, UploadStep, dense_tensors, handle
 from ext.graph.tracer import Tracer
 from ext.lang.commands import Shifts
 from ext.lang.frontend.guards import Guards
 
-_KEEPS = "it keeps a tensor that it makes"
+_KEEPS_A_TENSOR = "it keeps a tensor that it makes"
 
 
 class Trace(NamedTuple):
@@ -42,14 +42,14 @@ class Trace(NamedTuple):
     kernels: Guards
     #: What its Python could read.
     state: StateGuards
-    epilogue: Sequence[Callable[[], None]]
+    callbacks: Sequence[Callable[[], None]]
     #: If the result is tracked. The program then gives the result, and what this needs.
     backward: Backward | None = None
 
     def replay(self, storages: Sequence[Storage], shifts: Shifts) -> Any:
         """Run the program on a call's storages."""
         result = self.program.run(storages, shifts)  # type: ignore[union-attr]
-        for action in self.epilogue:
+        for action in self.callbacks:
             action()
         return result
 
@@ -73,12 +73,12 @@ class Options(NamedTuple):
     #: The positions of the results whose gradients a backward pass starts from; None for all.
     seeded: Collection[int] | None = None
     #: To record a script, the extents that do not vary.
-    steady: Collection[int] | None = None
+    static: Collection[int] | None = None
     #: What runs in the function's place.
     script: Script | None = None
 
 
-class _Undone(Exception):
+class _Retry(Exception):
     """The function raised what an ordinary call might not, and has changed nothing."""
 
 
@@ -87,13 +87,13 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
     call = _Call(function, signature, (args, kwargs), options)
     try:
         return call.outcome()
-    except _Undone:
+    except _Retry:
         pass
     finally:
         call.tracer.unobserved = operator.call  # the observer holds the function's objects, and refers to the tracer
-        call.tracer.settle()
-    if options.steady is not None:
-        return run(function, signature, args, kwargs, options._replace(steady=None))
+        call.tracer.flush()
+    if options.static is not None:
+        return run(function, signature, args, kwargs, options._replace(static=None))
     return Outcome(function(*args, **kwargs), Trace(None, {}, Guards(), StateGuards((), ()), ()))
 
 
@@ -101,7 +101,7 @@ def of_storages(function: Callable[[Sequence[Storage]], Any], device: Device, st
     """The program of a function that needs no guards and writes to no argument. It holds no memory between calls."""
     tracer, twins = Tracer(), {storage: memory.Twin(storage) for storage in storages}
     arguments = [tracer.bind(twin, Slot(device, "argument")) for twin in twins.values()]
-    with watching.only(tracer), memory.lending(tracer.lend):
+    with watching.only(tracer), memory.lending(tracer.new_storage):
         traced = function([twins[storage] for storage in storages])
     symbolic = mapped(lambda x: _as_result(tracer, x, False), traced)
     tracer.take_results(())
@@ -117,36 +117,42 @@ class _Call:
         twins = {storage: memory.Twin(storage) for storage in signature.cells}
         self._arguments = {each: tracer.bind(twin, Slot(devices[each], "argument")) for each, twin in twins.items()}
         self._given = mapped(lambda x: _over(x, twins[x._storage], self._marks.get(x._node)), call)
-        self._reach = Reach(tracer.exposed)
-        self._scribe = None if options.steady is None else Scribe(tracer, options.steady, self._given)
+        self._walker = StateWalker(tracer.exposed)
+        self._script_recorder = None if options.static is None else ScriptRecorder(tracer, options.static, self._given)
         #: What the function returned, the record that it changed, and its backward pass.
         self._traced: Any = None
         self._edited: str | None = None
-        self._joint: Joint | None = None
+        self._joint: JointGraph | None = None
 
     def _record(self) -> None:
-        function, tracer, reach, scribe, given = self._function, self.tracer, self._reach, self._scribe, self._given
-        before, copies = _contents(given), Copies(self._call, given)
+        function, tracer, walker, recorder, given = (
+            self._function,
+            self.tracer,
+            self._walker,
+            self._script_recorder,
+            self._given,
+        )
+        before, copies = _contents(given), RecordArguments(self._call, given)
         if not self._options.script:
-            reach.add(function, getattr(function, "__name__", type(function).__name__))
+            walker.add(function, getattr(function, "__name__", type(function).__name__))
             for label, value in named(function, *self._call):
-                reach.add_argument(value, label)
-        observer = Observer(reach, tracer, scribe)
+                walker.add_argument(value, label)
+        observer = Observer(walker, tracer, recorder)
         tracer.unobserved = observer.compiling
-        watchers = (*watching.current(), tracer, observer, *filter(None, [scribe]))
+        watchers = (*watching.current(), tracer, observer, *filter(None, [recorder]))
         try:
-            with watching.only(*watchers), memory.lending(tracer.lend), observer.observing():
+            with watching.only(*watchers), memory.lending(tracer.new_storage), observer.observing():
                 traced = (self._options.script or function)(*given[0], **given[1])
-                self._traced = scribe.finish(traced) if scribe else traced
-                if self._has_history() and not self._has_crossed() and not reach.unwatchable:
+                self._traced = recorder.finish(traced) if recorder else traced
+                if self._has_history() and not self._has_crossed() and not walker.unwatchable:
                     self._joint = backward.traced(tracer, self._traced, [*self._marks.values()], self._options.seeded)
         except Exception as error:
-            unusual = (scribe and scribe.has_lent) or any(node.parents for node in self._marks)
-            if isinstance(error, Inapplicable):
+            unusual = (recorder and recorder.has_symbols) or any(node.parents for node in self._marks)
+            if isinstance(error, ScriptMismatch):
                 tracer.take_results(())
             elif unusual and self._can_undo(copies):
                 tracer.take_results(())
-                raise _Undone from None
+                raise _Retry from None
             raise
         finally:
             self._edited = copies.write_back(_untwinned)
@@ -155,9 +161,9 @@ class _Call:
                 "jit: the function changed a list, a dict or a record that it was given; return the new one"
             )
 
-    def _can_undo(self, copies: Copies) -> bool:
+    def _can_undo(self, copies: RecordArguments) -> bool:
         wrote = self.tracer.has_run and self.tracer.writes_outside()
-        return not (wrote or copies.write_back(_untwinned) or self._reach.guards().change)
+        return not (wrote or copies.write_back(_untwinned) or self._walker.guards().change)
 
     def _has_history(self) -> bool:
         """Whether a result is tracked, other than as a new leaf."""
@@ -170,30 +176,32 @@ class _Call:
 
     def outcome(self) -> Outcome:
         self._record()
-        tracer, reach = self.tracer, self._reach
+        tracer, walker = self.tracer, self._walker
         with watching.only():
-            state = reach.guards()
+            state = walker.guards()
             state.base = self._options.script and self._options.script.state
-            if reach.unwatchable:
-                return Outcome(self._result(), f"it cannot watch {reach.unwatchable}", unwatchable=True)
-            if reason := self._objection(state):
+            if walker.unwatchable:
+                return Outcome(self._result(), f"it cannot watch {walker.unwatchable}", unwatchable=True)
+            if reason := self._obstacle(state):
                 return Outcome(self._result(), reason)
             if self._has_crossed() or (self._has_history() and not self._joint):
                 return Outcome(self._result(), Trace(None, {}, tracer.guards, state, ()))
-            if tracer.blind:
+            if tracer.saw_extern_work:
                 return Outcome(self._result(), "it gives a tensor to a library outside any op")
             symbolic = mapped(lambda x: _as_result(tracer, x, not self._joint), self._traced)
             if None in (captured := _captured(tracer, tracer.steps, symbolic)).values():
                 return Outcome(self._result(), "it uses another library's memory, or a tensor that it then drops")
             found = self._differentiated(symbolic, state, self._joint) if self._joint else self._plain(symbolic, state)
             del captured
-            kept = self._scribe and not isinstance(found.trace, str)
-            return found._replace(script=self._scribe.script(state)) if kept and self._scribe else found
+            kept = self._script_recorder and not isinstance(found.trace, str)
+            return (
+                found._replace(script=self._script_recorder.script(state)) if kept and self._script_recorder else found
+            )
 
     def _result(self) -> Any:
         return mapped(_untwinned, self._traced)
 
-    def _objection(self, state: StateGuards) -> str | None:
+    def _obstacle(self, state: StateGuards) -> str | None:
         if others := [each for each in leaves(self._traced) if not isinstance(each, (DispatchTensor, *CONSTANTS))]:
             return f"it returns a {type(others[0]).__name__}, which a replay cannot make again"
         if self._edited:
@@ -205,31 +213,31 @@ class _Call:
     def _plain(self, symbolic: Any, state: StateGuards) -> Outcome:
         tracer, signature, result = self.tracer, self._signature, self._result()
         if (steps := _without_cached_uploads(tracer, self._options.thorough)) is None:
-            return Outcome(result, _KEEPS)
+            return Outcome(result, _KEEPS_A_TENSOR)
         captured = _captured(tracer, steps, symbolic)
-        # Only steps that run one by one are safe if another library has lent one piece of memory twice.
+        # Only steps that run one by one are safe if one piece of memory has been imported twice.
         lent = any(isinstance(each, memory.Borrowed) for each in (*signature.cells, *captured.values()))
         if tracer.has_run or (lent and any(slot.is_outside for step in steps for slot in step.writes)):
-            tracer.settle()
+            tracer.flush()
         tracer.take_results(())  # the program takes the place of the steps that still wait
-        program, epilogue = self._compiled(steps, captured, symbolic)
-        trace = Trace(program, signature.starts, tracer.guards, state, epilogue)
+        program, callbacks = self._compiled(steps, captured, symbolic)
+        trace = Trace(program, signature.starts, tracer.guards, state, callbacks)
         if not tracer.has_run:
             made: Any = zip(dense_tensors(symbolic), dense_tensors(trace.replay(list(signature.cells), {})))
             tracer.take_results([(x._storage, y._storage) for x, y in made if not x._storage.is_outside])
         return Outcome(result, trace, list(captured.values()))
 
-    def _differentiated(self, symbolic: Any, state: StateGuards, joint: Joint) -> Outcome:
+    def _differentiated(self, symbolic: Any, state: StateGuards, joint: JointGraph) -> Outcome:
         """The function writes to nothing that was there before, so the programs give even this call's result."""
         tracer, signature, self._traced = self.tracer, self._signature, None  # its graph holds tensors
         steps = _without_cached_uploads(tracer, self._options.thorough)
         returned = any(tracer.storages[x._storage]() for x in dense_tensors(symbolic) if not x._storage.is_outside)  # type: ignore[attr-defined, index]
-        tracer.settle() if steps is None or returned else tracer.take_results(())
+        tracer.flush() if steps is None or returned else tracer.take_results(())
         captured = _captured(tracer, steps or tracer.steps, symbolic)
         before, after, saved = backward.halves(steps or tracer.steps, joint)
         for slot in saved:
             slot.lasting = True
-        program, epilogue = self._compiled(before, captured, (symbolic, [handle(slot.device, slot) for slot in saved]))
+        program, callbacks = self._compiled(before, captured, (symbolic, [handle(slot.device, slot) for slot in saved]))
         more: list[Any] = [*saved, *(x._storage for x in joint.seeds.values())]
         for slot in more:
             slot.source = "argument"
@@ -242,10 +250,10 @@ class _Call:
             [position for position, slot in enumerate((*self._arguments.values(), *watched)) if slot in read],
             state.stale,
         )
-        trace = Trace(program, signature.starts, tracer.guards, state, epilogue, pullback)
+        trace = Trace(program, signature.starts, tracer.guards, state, callbacks, pullback)
         found = trace.replay(list(signature.cells), {})
         result = pullback.attached(self._function, self._call, signature, {}, found)
-        return Outcome(result, _KEEPS) if steps is None else Outcome(result, trace, list(captured.values()))
+        return Outcome(result, _KEEPS_A_TENSOR) if steps is None else Outcome(result, trace, list(captured.values()))
 
     def _compiled(
         self, steps: Sequence[Step], captured: dict[Slot, Storage], result: Any, more: Sequence[Slot] = ()
@@ -254,11 +262,11 @@ class _Call:
         steps, checks = _with_late_checks(steps)
         aliases = {slot: self._arguments[storage] for slot, storage in captured.items() if storage in self._arguments}
         rest = ([*self._arguments.values(), *more], captured, aliases, result)
-        return _program(steps, aliases, rest), [*self.tracer.epilogue, *checks]
+        return _program(steps, aliases, rest), [*self.tracer.callbacks, *checks]
 
 
 def _captured(tracer: Tracer, steps: Sequence[Step], result: Any) -> dict[Slot, Any]:
-    """The captured storages that are used; None for one that has ended."""
+    """The captured storages that are used; None for one that has been freed."""
     used = {
         *(slot for step in steps for slot in step.reads | step.writes),
         *(x._storage for x in dense_tensors(result)),
@@ -272,15 +280,15 @@ def _with_late_checks(steps: Sequence[Step]) -> tuple[list[Step], list[Callable[
     The check then counts as reading all such tensors, so fusion moves no write across it.
     """
     seen = frozenset(slot for step in steps for slot in step.writes if slot.is_outside)
-    reports = {slot for step in steps if isinstance(step, Verified) for slot in step.reads}
+    reports = {slot for step in steps if isinstance(step, CheckStep) for slot in step.reads}
     placed: list[Step] = []
-    waiting: dict[Any, Verified] = {}
+    waiting: dict[Any, CheckStep] = {}
     for step in steps:
-        if isinstance(step, Verified):
+        if isinstance(step, CheckStep):
             waiting[step.reads] = step
             continue
         if waiting and step.writes & seen - reports:
-            placed += [Verified(check.device, check.action, seen) for check in waiting.values()]
+            placed += [CheckStep(check.device, check.action, seen) for check in waiting.values()]
             waiting.clear()
         placed.append(step)
     return placed, [check.action for check in waiting.values()]
@@ -291,16 +299,18 @@ def _program(
 ) -> Program:
     # Fusion would take an argument that is also captured for two tensors.
     apart = all(step.writes.isdisjoint([*aliases, *aliases.values()]) for step in steps)
-    steps = fusion.without_dead_work(steps)
-    steps = [each for each in (recomputation.recomputed(steps) if apart else steps) if not isinstance(each, Boundary)]
+    steps = fusion.without_dead_code(steps)
+    steps = [
+        each for each in (recomputation.recomputed(steps) if apart else steps) if not isinstance(each, BackwardMarker)
+    ]
     if apart:
-        own = rehearsal.with_own_products(padding.with_aligned_rows(steps))
+        own = kernel_selection.with_own_matmuls(padding.with_aligned_rows(steps))
         for grouping in (True, False):
             with contextlib.suppress(ResourceLimit, CompileError):
                 reasons: dict[Slot, str] = {}
                 return Program(fusion.fused(own, reasons, grouping), *rest, reasons=reasons, keeps=keeps)
         steps = own
-    return Program(rehearsal.with_kernels(steps), *rest, keeps=keeps)
+    return Program(kernel_selection.with_kernels(steps), *rest, keeps=keeps)
 
 
 def _over(x: DispatchTensor, storage: Storage, node: Node | None) -> DispatchTensor:
@@ -333,7 +343,7 @@ def _without_cached_uploads(tracer: Tracer, thorough: bool) -> list[Step] | None
         if kept():
             gc.collect(generation)
     leaked = kept()
-    if any(step.writes & leaked for step in tracer.steps if not isinstance(step, Uploaded)):
+    if any(step.writes & leaked for step in tracer.steps if not isinstance(step, UploadStep)):
         return None
     for slot in leaked:
         slot.source, slot.lasting = "captured", True

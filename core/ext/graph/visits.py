@@ -24,7 +24,7 @@ from ext.graph.origins import Origin
 from ext.lang.frontend.guards import MISSING
 
 if TYPE_CHECKING:
-    from ext.graph.reach import Reach
+    from ext.graph.state_walker import StateWalker
 
 MAX_VALUES = 1 << 18
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, object, type(...)})
@@ -33,194 +33,194 @@ _LAYOUT = frozenset({"shape", "ndim", "size", "dtype"})
 _CACHED = type(functools.cache(id))
 
 
-def visit(reach: Reach, value: Any, label: str, uses: set[Use]) -> bool:
+def visit(walker: StateWalker, value: Any, label: str, uses: set[Use]) -> bool:
     """Watch as much of a value as these uses can see. True if that is all of it."""
     cls = type(value)
     if issubclass(cls, DispatchTensor):
-        reach.tensors += [(label, part, part._storage.rewritten) for part in entries.parts(value)]
+        walker.tensors += [(label, part, part._storage.rewritten) for part in entries.parts(value)]
     elif issubclass(cls, types.ModuleType):
-        return _visit_module(reach, value, uses)
+        return _visit_module(walker, value, uses)
     elif cls is dict:
-        return _visit_dict(reach, value, label, uses)
+        return _visit_dict(walker, value, label, uses)
     elif cls in builtin_state.COLLECTIONS:
-        contents = _contents(reach, value, label)
+        contents = _contents(walker, value, label)
         if uses <= _ADDING:
             return False
-        _read(reach, contents)
+        _read(walker, contents)
     elif cls is np.ndarray and uses <= _LAYOUT:
-        reach.guard(("layout", id(value)), Reading, label, lambda: (value.shape, value.dtype))
+        walker.guard(("layout", id(value)), Reading, label, lambda: (value.shape, value.dtype))
         return False
     elif cls is types.SimpleNamespace:
-        _visit_object(reach, value, label)
-        reach.passed += [value] * (None in uses)
+        _visit_object(walker, value, label)
+        walker.passed += [value] * (None in uses)
         return None in uses
     elif cls is tuple:
-        _push_items(reach, value, label)
+        _push_items(walker, value, label)
     elif cls is types.FunctionType:
-        _visit_function(reach, value, label)
+        _visit_function(walker, value, label)
     elif issubclass(cls, type):
-        _visit_class(reach, value)
+        _visit_class(walker, value)
     elif cls in weakref.ProxyTypes:
-        reach.push(_behind(value), label)
+        walker.push(_behind(value), label)
     else:
-        _visit_object(reach, value, label)
+        _visit_object(walker, value, label)
     return True
 
 
-def _visit_module(reach: Reach, module: types.ModuleType, uses: set[Use]) -> bool:
+def _visit_module(walker: StateWalker, module: types.ModuleType, uses: set[Use]) -> bool:
     origin, named = origins.of_globals(vars(module)), {use for use in uses if isinstance(use, str)}
-    space = reach.globals_guard(vars(module))
+    space = walker.globals_guard(vars(module))
     if origin is Origin.OURS:  # it loads its members on first use, which is no change
         space.before |= {name: getattr(module, name) for name in named - space.wanted if hasattr(module, name)}
-        reach.watch(space, named)
+        walker.watch(space, named)
         return False
-    reach.watch(space, named | (space.before.keys() & {"__getattr__"}))
+    walker.watch(space, named | (space.before.keys() & {"__getattr__"}))
     if whole := bool(uses - named) or "__dict__" in uses:
-        reach.as_object(space, origin is Origin.USER)
+        walker.as_object(space, origin is Origin.USER)
     return whole
 
 
-def _visit_dict(reach: Reach, value: dict[Any, Any], label: str, uses: set[Use]) -> bool:
-    contents = _contents(reach, value, label)
+def _visit_dict(walker: StateWalker, value: dict[Any, Any], label: str, uses: set[Use]) -> bool:
+    contents = _contents(walker, value, label)
     if all(isinstance(use, tuple) for use in uses):
-        space = reach.guard(("items", id(value)), Namespace, label, lambda: value, "{}[{!r}]", contents.as_dict())
-        reach.watch(space, [key for (key,) in uses], subscripts=True)  # type: ignore[misc, str-unpack]
+        space = walker.guard(("items", id(value)), Namespace, label, lambda: value, "{}[{!r}]", contents.as_dict())
+        walker.watch(space, [key for (key,) in uses], subscripts=True)  # type: ignore[misc, str-unpack]
         return False
     if value is sys.modules:
         for name, module in list(value.items()):
             if origins.of_module(name) is Origin.USER:
-                reach.push(module, name)
+                walker.push(module, name)
     else:
-        _read(reach, contents)
+        _read(walker, contents)
     return True
 
 
-def _visit_function(reach: Reach, function: types.FunctionType, label: str) -> None:
+def _visit_function(walker: StateWalker, function: types.FunctionType, label: str) -> None:
     code = function.__code__
     origin = origins.of_globals(function.__globals__, code.co_filename)
     if origin is Origin.OURS:  # it may wrap a function of the user's, as `ext.grad` and an op do
         cells = [_in_closure(lambda: function, position) for position in range(len(code.co_freevars))]
         for each in filter(callable, [getattr(function, "__wrapped__", None), *cells]):
-            reach.push(each, label)
+            walker.push(each, label)
         return
     if origin is Origin.INSTALLED:
-        reach.packages.add(origins.package_of(function.__globals__))
-    reach.functions[id(code)].append(function)
+        walker.packages.add(origins.package_of(function.__globals__))
+    walker.functions[id(code)].append(function)
     names, owner = vars(function), weakly(function)
     read = (lambda: owner().__dict__) if names else weakly(names)  # an empty dict keeps nothing alive
-    space = reach.guard(("attributes", id(function)), Namespace, label, read)
+    space = walker.guard(("attributes", id(function)), Namespace, label, read)
     space.is_fixed = not names
-    reach.as_object(space, origin is Origin.USER)
-    if id(code) in reach.running:
-        visit_closure(reach, function)
+    walker.as_object(space, origin is Origin.USER)
+    if id(code) in walker.running:
+        visit_closure(walker, function)
 
 
-def visit_closure(reach: Reach, function: types.FunctionType) -> None:
+def visit_closure(walker: StateWalker, function: types.FunctionType) -> None:
     owner, code = weakly(function), function.__code__
     for position, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
         read = functools.partial(_in_closure, owner, position)
-        reach.push(reach.variable(("cell", id(cell)), name, read), name, name)
+        walker.push(walker.variable(("cell", id(cell)), name, read), name, name)
     fields = ["__code__"] + ["__defaults__"] * bool(function.__defaults__)
     for field in fields + ["__kwdefaults__"] * bool(code.co_kwonlyargcount):
         label = f"{function.__name__}.{field}"
-        value = reach.variable((field, id(function)), label, lambda field=field: getattr(owner(), field, None))  # type: ignore[misc]
-        reach.push(None if value is code else value, label)
+        value = walker.variable((field, id(function)), label, lambda field=field: getattr(owner(), field, None))  # type: ignore[misc]
+        walker.push(None if value is code else value, label)
 
 
-def _visit_class(reach: Reach, cls: type) -> None:
+def _visit_class(walker: StateWalker, cls: type) -> None:
     origin = origins.of_module(cls.__module__)
     if builtin_state.is_fixed(cls) or origin is Origin.OURS:
         return
     owner = weakly(cls)
-    space = reach.guard(("attributes", id(cls)), Namespace, cls.__name__, lambda: owner().__dict__)
+    space = walker.guard(("attributes", id(cls)), Namespace, cls.__name__, lambda: owner().__dict__)
     space.special = {name for name, member in space.before.items() if _is_special_method(name, member)}
     space.is_class = True
-    reach.as_object(space, origin in (Origin.USER, Origin.INSTALLED))
+    walker.as_object(space, origin in (Origin.USER, Origin.INSTALLED))
     for name in space.special:
-        reach.push(space.before[name], f"{cls.__name__}.{name}")
+        walker.push(space.before[name], f"{cls.__name__}.{name}")
     for other in (*cls.__bases__, type(cls)):
-        reach.push(other, other.__name__)
+        walker.push(other, other.__name__)
 
 
-def _visit_object(reach: Reach, value: Any, label: str) -> None:
+def _visit_object(walker: StateWalker, value: Any, label: str) -> None:
     cls = type(value)
     origin = origins.of_module(cls.__module__)
     if origin is Origin.OURS and not issubclass(cls, (functools.partial, tuple)):
-        reach.push(getattr(value, "__dict__", {}).get("__wrapped__"), label)
+        walker.push(getattr(value, "__dict__", {}).get("__wrapped__"), label)
         return
     if cls in (staticmethod, classmethod):
-        return reach.push(value.__func__, label)
-    reach.push(cls, cls.__name__)
-    _attributes_of(reach, value, label, origin is not Origin.QUIET)
+        return walker.push(value.__func__, label)
+    walker.push(cls, cls.__name__)
+    _attributes_of(walker, value, label, origin is not Origin.QUIET)
     if base := builtin_state.compiled_base(cls):
-        _visit_compiled(reach, value, base, label)
+        _visit_compiled(walker, value, base, label)
 
 
-def _visit_compiled(reach: Reach, value: Any, base: type, label: str) -> None:
+def _visit_compiled(walker: StateWalker, value: Any, base: type, label: str) -> None:
     if issubclass(base, (dict, *builtin_state.COLLECTIONS)):
-        _read(reach, _contents(reach, value, label))
-        reach.push(getattr(value, "default_factory", None) if "default_factory" in vars(base) else None, label)
+        _read(walker, _contents(walker, value, label))
+        walker.push(getattr(value, "default_factory", None) if "default_factory" in vars(base) else None, label)
     elif issubclass(base, tuple | frozenset):
-        _push_items(reach, base.__iter__(value), label)
+        _push_items(walker, base.__iter__(value), label)
     elif issubclass(base, builtin_state.WRAPPERS):
-        _visit_wrapper(reach, value, label)
+        _visit_wrapper(walker, value, label)
     elif base in (operator.attrgetter, operator.methodcaller):
-        reach.use_any_attribute()
+        walker.use_any_attribute()
     elif issubclass(base, weakref.ref):
-        reach.push(reach.variable(("target", id(value)), label, value), label)
+        walker.push(walker.variable(("target", id(value)), label, value), label)
     elif base is contextvars.ContextVar:
-        reach.push(reach.variable(("context", id(value)), label, functools.partial(_in_context, value)), label)
+        walker.push(walker.variable(("context", id(value)), label, functools.partial(_in_context, value)), label)
     elif base is _CACHED:
-        reach.guard(("state", id(value)), Reading, f"the cache of {label}", lambda: value.cache_info().currsize)
-        _visit_cache(reach, value, label)
+        walker.guard(("state", id(value)), Reading, f"the cache of {label}", lambda: value.cache_info().currsize)
+        _visit_cache(walker, value, label)
     elif not builtin_state.is_inert(value, base):
         if builtin_state.is_memory(value):
-            reach.exposed(lent_only=builtin_state.owns_its_memory(value))
+            walker.exposed(lent_only=builtin_state.owns_its_memory(value))
         if read := builtin_state.reader(value, base):
-            reach.guard(("state", id(value)), Reading, label, read)
+            walker.guard(("state", id(value)), Reading, label, read)
             if isinstance(value, np.ndarray) and value.dtype == object:
-                _push_items(reach, value.flat, label)
+                _push_items(walker, value.flat, label)
         elif isinstance(value, np.ndarray):
-            reach.give_up(f"{label}, a writeable array of over {builtin_state.MAX_ARRAY_BYTES >> 20} MiB")
+            walker.give_up(f"{label}, a writeable array of over {builtin_state.MAX_ARRAY_BYTES >> 20} MiB")
         else:
-            reach.opaque.append((f"{label}, of type {type(value).__name__}", builtin_state.entry_points(type(value))))
+            walker.opaque.append((f"{label}, of type {type(value).__name__}", builtin_state.entry_points(type(value))))
 
 
-def _visit_cache(reach: Reach, cached: Any, label: str) -> None:
+def _visit_cache(walker: StateWalker, cached: Any, label: str) -> None:
     """A hit runs no code, so the function counts as running, and the stored results as reached."""
     function = cached.__wrapped__
-    reach.push(function, label)
+    walker.push(function, label)
     if isinstance(function, types.FunctionType) and origins.of_globals(function.__globals__) is Origin.USER:
-        reach.activate(function.__code__, function.__globals__, False)
+        walker.activate(function.__code__, function.__globals__, False)
     results = [each for each in gc.get_referents(cached) if each is not vars(cached)]
     stored = [item for each in results for item in (each.values() if type(each) is dict else [each])]
-    _push_items(reach, [each for each in stored if type(each).__name__ != "_lru_list_elem"], f"{label}()")
+    _push_items(walker, [each for each in stored if type(each).__name__ != "_lru_list_elem"], f"{label}()")
 
 
-def _visit_wrapper(reach: Reach, value: Any, label: str) -> None:
+def _visit_wrapper(walker: StateWalker, value: Any, label: str) -> None:
     if isinstance(value, functools.partial) and isinstance(value.func, types.BuiltinFunctionType):
-        reach.calls_builtin(value.func)  # no event tells of a call that compiled code makes
+        walker.calls_builtin(value.func)  # no event tells of a call that compiled code makes
     if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
         if not isinstance(value.__self__, types.ModuleType):
-            reach.use_attributes([value.__name__])
-            reach.push(value.__self__, f"{label}.__self__")
+            walker.use_attributes([value.__name__])
+            walker.push(value.__self__, f"{label}.__self__")
     elif isinstance(value, types.MethodType):
-        reach.push(value.__func__, label)
-        reach.push(value.__self__, type(value.__self__).__name__)
+        walker.push(value.__func__, label)
+        walker.push(value.__self__, type(value.__self__).__name__)
     else:
         for each in gc.get_referents(value):
-            reach.push(each, label)
+            walker.push(each, label)
 
 
-def _attributes_of(reach: Reach, value: Any, label: str, opens: bool) -> None:
+def _attributes_of(walker: StateWalker, value: Any, label: str, opens: bool) -> None:
     cls, owner = type(value), weakly(value)
     if cls.__dictoffset__ or issubclass(cls, threading.local):
-        space = reach.guard(("attributes", id(value)), Namespace, label, lambda: owner().__dict__)
-        reach.as_object(space, opens)
+        space = walker.guard(("attributes", id(value)), Namespace, label, lambda: owner().__dict__)
+        walker.as_object(space, opens)
     if builtin_state.is_fixed(cls):
         return
     if origins.of_module(cls.__module__) is Origin.USER:
-        reach.variable(("class", id(value)), f"{label}.__class__", lambda: type(owner()))
+        walker.variable(("class", id(value)), f"{label}.__class__", lambda: type(owner()))
     slots = {
         name: member
         for base in reversed(cls.__mro__)
@@ -229,28 +229,28 @@ def _attributes_of(reach: Reach, value: Any, label: str, opens: bool) -> None:
         if type(member) is types.MemberDescriptorType
     }
     if slots:
-        reach.as_object(reach.guard(("slots", id(value)), Namespace, label, lambda: _slots(owner(), slots)), opens)
+        walker.as_object(walker.guard(("slots", id(value)), Namespace, label, lambda: _slots(owner(), slots)), opens)
 
 
-def _contents(reach: Reach, container: Any, label: str) -> Contents:
-    contents: Contents = reach.guard(("contents", id(container)), Contents, label, container)
+def _contents(walker: StateWalker, container: Any, label: str) -> Contents:
+    contents: Contents = walker.guard(("contents", id(container)), Contents, label, container)
     return contents
 
 
-def _read(reach: Reach, contents: Contents) -> None:
+def _read(walker: StateWalker, contents: Contents) -> None:
     contents.is_read = True
     if len(contents.before) > MAX_VALUES:
-        return reach.give_up(f"{contents.label}, which holds over {MAX_VALUES} values")
+        return walker.give_up(f"{contents.label}, which holds over {MAX_VALUES} values")
     if not isinstance(contents.container, dict):
-        return _push_items(reach, contents.before, contents.label)
+        return _push_items(walker, contents.before, contents.label)
     for key, item in contents.as_dict().items():
-        reach.push(key, f"a key of {contents.label}")
+        walker.push(key, f"a key of {contents.label}")
         if type(item) not in ATOMS:
-            reach.push(item, f"{contents.label}[{repr(key) if type(key) in ATOMS else '...'}]")
+            walker.push(item, f"{contents.label}[{repr(key) if type(key) in ATOMS else '...'}]")
 
 
-def _push_items(reach: Reach, items: Iterable[Any], label: str) -> None:
-    reach.pending += [(item, f"{label}[{n}]", None) for n, item in enumerate(items) if type(item) not in ATOMS]
+def _push_items(walker: StateWalker, items: Iterable[Any], label: str) -> None:
+    walker.pending += [(item, f"{label}[{n}]", None) for n, item in enumerate(items) if type(item) not in ATOMS]
 
 
 def _is_special_method(name: Any, member: Any) -> bool:
@@ -261,7 +261,7 @@ def _is_special_method(name: Any, member: Any) -> bool:
 def _in_closure(function: Callable[[], Any], position: int) -> Any:
     try:
         return function().__closure__[position].cell_contents
-    except (ValueError, AttributeError):  # it is unset, or the function has ended
+    except (ValueError, AttributeError):  # it is unset, or the function has been freed
         return MISSING
 
 
@@ -284,6 +284,6 @@ def _slots(owner: Any, members: Mapping[str, Any]) -> dict[str, Any]:
     for name, member in members.items():
         try:
             found[name] = member.__get__(owner)
-        except (AttributeError, TypeError):  # it is unset, or the owner has ended
+        except (AttributeError, TypeError):  # it is unset, or the owner has been freed
             continue
     return found

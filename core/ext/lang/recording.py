@@ -96,7 +96,7 @@ class Recording(watching.Watcher):
         return CommandList(self._arguments, self._others, self._commands, self._results, self._assemble)
 
     @functools.cached_property
-    def quick(self) -> Callable[..., Any] | None:
+    def fast_replay(self) -> Callable[..., Any] | None:
         """The commands unrolled, unless there are so many that this would take long."""
         return unrolled(self.commands) if len(self._commands) <= _MAX_UNROLLED else None
 
@@ -144,9 +144,9 @@ def replayed(function: F) -> F:
         except TypeError:  # the function will say what is wrong with it
             return function(*args)
         if found is not None:
-            if not (watching.watchers or memory.lenders or debug.level) and device.level is None and found.quick:
+            if not (watching.watchers or memory.lenders or debug.level) and device.level is None and found.fast_replay:
                 with contextlib.suppress(MemoryError):  # the other way makes room
-                    return found.quick(device, *storages)
+                    return found.fast_replay(device, *storages)
             return found.commands.replay(storages)
         with watching.also(recording := Recording(device, storages)):
             result = function(*args)

@@ -1,7 +1,7 @@
-"""Eager calls of built-in ops that repeat their launches, without the Python that chose them.
+"""Table entries that replay the launches of a built-in op, without the Python that chose them.
 
 What such an op allocates and launches follows from its tensors' layouts and its plain arguments. When those have been
-seen a few times, one call is recorded and written out as a function with no loops.
+seen a few times, one call is recorded as a command list, and unrolled.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ from ext.lang import launching
 from ext.lang.recording import EXACT, Recording, token
 from ext.lang.unrolling import unrolled
 
-_SIGHTINGS = 3  # before a call is recorded, so that shapes and numbers that keep changing pay for no recording
-_LENT = object()  # ends the key of a call whose memory another library allocates: an unrolled replay would not ask it
+_WARMUP_CALLS = 3  # before a call is recorded, so that shapes and numbers that keep changing pay for no recording
+_HOOKED = object()  # ends the key of a call under an allocator hook, which an unrolled replay would bypass
 _OURS = ("ext.", "ext_backend_cpu.", "ext_backend_cuda.", "ext_cupy_engine.")
 
 
@@ -36,22 +36,22 @@ def is_ours(op: Op, backend: str) -> bool:
     return ours and not registry.backend(backend).catch_all(op)
 
 
-class _OfOurOps(Recording):
+class _BuiltinRecording(Recording):
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
         self.complete &= device is self.device and is_ours(op, device.backend)
         return proceed()
 
 
-def sighted(
-    sightings: Memo[int, int], key: Any, device: Device, storages: list[Storage], function: Any, *args: Any
+def call_or_record(
+    call_counts: Memo[int, int], key: Any, device: Device, storages: list[Storage], function: Any, *args: Any
 ) -> Any:
     """Make a call that has no replay yet. If its key has been seen often enough, keep one under that, or False."""
-    if sightings.put(hash(key), (sightings.get(hash(key)) or 0) + 1) < _SIGHTINGS:
+    if call_counts.put(hash(key), (call_counts.get(hash(key)) or 0) + 1) < _WARMUP_CALLS:
         return function(*args)
-    with watching.only(recording := _OfOurOps(device, storages)):
+    with watching.only(recording := _BuiltinRecording(device, storages)):
         result = function(*args)
     replay = recording.finish(result) and unrolled(recording.commands)
-    if replay and key[-1] is _LENT:
+    if replay and key[-1] is _HOOKED:
         replay = lambda device, *given: recording.commands.replay(given)  # noqa: E731
     device._plans.put(key, replay or False)
     return result
@@ -98,16 +98,16 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
         f"if key is None: return inner(device, {listed})",
         "count = len(storages)",
         "if count > 1 and (count > 2 or storages[0] is storages[1]): key += (aliasing(storages),)",
-        "if lenders: key += (lent,)",
+        "if lenders: key += (hooked,)",
         "replay = device._plans.get(key)",
-        f"if replay is None: return sighted(sightings, key, device, storages, inner, device, {listed})",
+        f"if replay is None: return call_or_record(call_counts, key, device, storages, inner, device, {listed})",
         "if replay:",
         "    try: return replay(device, *storages)",
         "    except MemoryError: pass  # the usual way makes room, or says what is short",
         f"return inner(device, {listed})",
     ]
     names = {"watchers": watching.watchers, "lenders": memory.lenders, "debug": debug, "aliasing": launching.aliasing}
-    names |= {"op": op, "Op": Op, "T": DispatchTensor, "inner": inner, "sighted": sighted, "token": token}
-    names |= {"exact": EXACT, "lent": _LENT, "sightings": Memo(256)}
+    names |= {"op": op, "Op": Op, "T": DispatchTensor, "inner": inner, "call_or_record": call_or_record, "token": token}
+    names |= {"exact": EXACT, "hooked": _HOOKED, "call_counts": Memo(256)}
     entry = define(f"def entry(device, {listed})", lines, f"replaying entry of {op.id}", names)
     return _viewing(entry) if op.options.views and op.flat else entry

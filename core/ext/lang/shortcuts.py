@@ -15,7 +15,7 @@ from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import watchers
 from ext.lang.launching import aliasing
 from ext.lang.recording import EXACT
-from ext.lang.replaying import sighted
+from ext.lang.replaying import call_or_record
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,7 +48,7 @@ def shortcut(function: F) -> F:
 
     It calls only ops and kernels. It gives new tensors, or else writes to its arguments and gives None.
     """
-    sightings: Memo[int, int] = Memo(256)
+    call_counts: Memo[int, int] = Memo(256)
 
     @functools.wraps(function)
     def call(x: DispatchTensor, how: Any, other: Any) -> Any:
@@ -67,7 +67,7 @@ def shortcut(function: F) -> F:
         if (count := len(storages)) > 1 and (count > 2 or storages[0] is storages[1]):
             key += (aliasing(storages),)
         if (replay := device._plans.get(key)) is None:
-            return sighted(sightings, key, device, storages, function, x, how, other)
+            return call_or_record(call_counts, key, device, storages, function, x, how, other)
         if replay:
             try:
                 return replay(device, *storages)

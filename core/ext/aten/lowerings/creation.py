@@ -101,7 +101,7 @@ def _randperm(call: Call, n: int, *_: Any) -> Tensor:
 
 
 @kl.elementwise
-def _thinned(x: Any, kept: Any, scale: float) -> Any:
+def _dropped_out(x: Any, kept: Any, scale: float) -> Any:
     return x * kl.cast(kept, dtypes.float32) * scale
 
 
@@ -109,9 +109,9 @@ def _thinned(x: Any, kept: Any, scale: float) -> Any:
 def _dropout(call: Call, x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
     p = 0.0 if training is False else p
     kept = random.bernoulli(call.key, 1.0 - p, x.shape)
-    return _thinned(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept
+    return _dropped_out(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept
 
 
 @lowers("native_dropout_backward", kinds="float")
 def _dropout_backward(call: Call, grad: Tensor, kept: Tensor, scale: float) -> Any:
-    return _thinned(grad, kept, float(scale))
+    return _dropped_out(grad, kept, float(scale))

@@ -1,4 +1,4 @@
-"""Products, softmax, layer norm and cross-entropy.
+"""Matmuls, softmax, layer norm and cross-entropy.
 
 A backward op is our layer's own gradient. `ext.jit` drops the forward pass that `vjp` makes, where nothing reads it.
 """

@@ -173,7 +173,7 @@ def _ignoring_nan(a: Any, b: Any, greater: kl.Const[bool]) -> Any:
 
 
 @kl.elementwise
-def _passed_above(grad: Any, x: Any, threshold: Any) -> Any:
+def _threshold_gradient(grad: Any, x: Any, threshold: Any) -> Any:
     return kl.where(x <= threshold, 0, grad)
 
 
@@ -246,7 +246,7 @@ _elementwise("relu", nn.relu)
 _elementwise("sigmoid", nn.sigmoid)
 _elementwise("silu", nn.silu)
 _elementwise("gelu", nn.gelu)
-_elementwise("threshold_backward", _passed_above, 3)
+_elementwise("threshold_backward", _threshold_gradient, 3)
 _on_own_dtype("abs prims::abs", ops.abs, "number")
 _on_own_dtype("logical_not", ops.logical_not)
 _on_own_dtype("isnan", ops.isnan)

@@ -11,7 +11,7 @@ from ext.graph.signatures import CONSTANTS, children, mapped
 from ext.lang.frontend.guards import snapshot
 
 
-class Copies:
+class RecordArguments:
     """Make it before the function runs, from the arguments and the trees that the function gets instead."""
 
     def __init__(self, originals: Any, copies: Any) -> None:

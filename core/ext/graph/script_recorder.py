@@ -1,6 +1,6 @@
 """Records a script beside a trace, from the calls that the interpreter's profiling hook reports.
 
-Each call into `ext` is one line. The function gets a `Length` for each extent that may vary. Arithmetic on those
+Each call into `ext` is one line. The function gets a `SymbolicSize` for each extent that may vary. Arithmetic on those
 becomes lines too, and any decision a guard.
 """
 
@@ -25,10 +25,10 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import Watcher
 from ext.graph import origins, scripts
 from ext.graph.guards import StateGuards
-from ext.graph.lengths import Ledger, Length, plain
 from ext.graph.origins import Origin
 from ext.graph.scripts import KNOWN, Body, Line, Same, Script
 from ext.graph.signatures import CONSTANTS, leaves
+from ext.graph.symbolic_sizes import SizeTracker, SymbolicSize, plain
 from ext.graph.tracer import Tracer
 from ext.lang.frontend.functions import Func
 from ext.lang.launchable import Launchable
@@ -49,16 +49,16 @@ class _Open(NamedTuple):
     formula: Formula
 
 
-class Scribe(Watcher, Ledger):
-    """An extent that is among the `steady` ones is taken to stay as it is."""
+class ScriptRecorder(Watcher, SizeTracker):
+    """An extent that is among the `static` ones is taken to stay as it is."""
 
     yields = True
 
-    def __init__(self, tracer: Tracer, steady: Collection[int], given: Any) -> None:
+    def __init__(self, tracer: Tracer, static: Collection[int], given: Any) -> None:
         """`given` is the function's (args, kwargs)."""
-        self._tracer, self._steady = tracer, {0, 1, *steady}
-        #: Whether the script is still being recorded, and whether the function has been given a `Length`.
-        self._active, self.has_lent = True, False
+        self._tracer, self._static = tracer, {0, 1, *static}
+        #: Whether the script is still being recorded, and whether the function has been given a `SymbolicSize`.
+        self._active, self.has_symbols = True, False
         self._call: _Open | None = None
         #: The lines of the body that is open, those of all bodies in order, and those that need only the arguments.
         self._lines, self._order, self._prelude = list[Line](), list[Line](), list[Line]()
@@ -89,7 +89,7 @@ class Scribe(Watcher, Ledger):
                 last[number].done.append(number)
             self._body = Body(self._inputs, [*self._prelude, *self._lines], found)
         self._stop()
-        return plain(result) if self.has_lent else result
+        return plain(result) if self.has_symbols else result
 
     def script(self, state: StateGuards) -> Script | None:
         """None if the function did something that a script cannot hold."""
@@ -107,23 +107,23 @@ class Scribe(Watcher, Ledger):
             return shape
         if name not in self._shapes:
             whole = Formula(getattr, (name, "shape"))
-            self.decided(Formula(len, (whole,)), len(shape))
+            self.guard(Formula(len, (whole,)), len(shape))
             extents = [Formula(operator.getitem, (whole, axis)) for axis in range(len(shape))]
             for formula, n in zip(extents, shape):
-                if n in self._steady:
-                    self.decided(formula, n)
-            self._shapes[name] = tuple(n if n in self._steady else self.derived(f, n) for f, n in zip(extents, shape))
+                if n in self._static:
+                    self.guard(formula, n)
+            self._shapes[name] = tuple(n if n in self._static else self.computed(f, n) for f, n in zip(extents, shape))
         return self._shapes[name]
 
-    def derived(self, formula: Formula, value: Any) -> Any:
+    def computed(self, formula: Formula, value: Any) -> Any:
         if not self._active:
             return value
-        self.has_lent, name = True, self._new_name()
+        self.has_symbols, name = True, self._new_name()
         if self._add(Line(formula, [name], [])):
             self._early.add(name.number)
-        return Length(self, name, value)
+        return SymbolicSize(self, name, value)
 
-    def decided(self, formula: Formula | Name, value: Any) -> None:
+    def guard(self, formula: Formula | Name, value: Any) -> None:
         # A guard that failed after a write would leave the call half made.
         if self._active and not self._add(Line(formula, [value], [])) and self._wrote:
             self._stop()
@@ -145,7 +145,7 @@ class Scribe(Watcher, Ledger):
         elif event == "call" and self._active:
             code, module = frame.f_code, str(frame.f_globals.get("__name__"))
             if (origin := origins.of_globals(frame.f_globals, code.co_filename)) is not Origin.OURS:
-                # It could tell a `Length` from a number.
+                # It could tell a `SymbolicSize` from a number.
                 if "type" in code.co_names and origin in (Origin.USER, Origin.INSTALLED):
                     self._stop()
                     _with_plain_arguments(frame, {})
@@ -239,8 +239,8 @@ class Scribe(Watcher, Ledger):
 
     def _template(self, value: Any) -> Any:
         """The formula that makes an argument again."""
-        if type(value) is Length:
-            return value.formula if value.ledger is self else value.fixed()
+        if type(value) is SymbolicSize:
+            return value.formula if value.tracker is self else value.specialised()
         if name := self._name_of(value):
             return name
         if isinstance(value, DispatchTensor):
@@ -271,7 +271,7 @@ def _is_ours(value: Any) -> bool:
     if not isinstance(value, types.FunctionType):
         return False
     held = (cell.cell_contents for cell in value.__closure__ or ())
-    plainly = all(type(each) is not Length and isinstance(each, _UNCHANGING) for each in held)
+    plainly = all(type(each) is not SymbolicSize and isinstance(each, _UNCHANGING) for each in held)
     return plainly and origins.of_globals(value.__globals__, value.__code__.co_filename) is Origin.OURS
 
 

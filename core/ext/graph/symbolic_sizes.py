@@ -1,4 +1,4 @@
-"""A tensor's extent as a number that remembers how it was computed, and notes each decision that is made on it."""
+"""Symbolic sizes: an extent that records the arithmetic on it, and adds a guard for each decision made on it."""
 
 from __future__ import annotations
 
@@ -13,28 +13,28 @@ from ext.dispatch import trees
 from ext.dispatch.extents import Formula, Name
 
 
-class Ledger:
-    """Takes what is done with `Length`s. As it stands it has ended, and they are ordinary numbers."""
+class SizeTracker:
+    """Records what is done with `SymbolicSize`s. This base class records nothing, so they act as plain numbers."""
 
-    def derived(self, formula: Formula, value: Any) -> Any:
+    def computed(self, formula: Formula, value: Any) -> Any:
         """The result of arithmetic."""
         return value
 
-    def decided(self, formula: Formula | Name, value: Any) -> None:
-        """What follows holds only where the formula has this value."""
+    def guard(self, formula: Formula | Name, value: Any) -> None:
+        """The rest of the script holds only where the formula has this value."""
 
 
-class Length:
+class SymbolicSize:
     """It passes for an int or a float, and is neither, so that nothing can read its value unnoticed."""
 
-    __slots__ = ("ledger", "formula", "value")
+    __slots__ = ("tracker", "formula", "value")
 
-    def __init__(self, ledger: Ledger, formula: Name, value: int | float) -> None:
-        self.ledger, self.formula, self.value = ledger, formula, value
+    def __init__(self, tracker: SizeTracker, formula: Name, value: int | float) -> None:
+        self.tracker, self.formula, self.value = tracker, formula, value
 
-    def fixed(self) -> Any:
-        """Its value, on which all that follows then depends."""
-        self.ledger.decided(self.formula, self.value)
+    def specialised(self) -> Any:
+        """Its concrete value, which gets a guard."""
+        self.tracker.guard(self.formula, self.value)
         return self.value
 
     @property  # type: ignore[misc]
@@ -43,22 +43,22 @@ class Length:
 
     def __getattr__(self, name: str) -> Any:
         getattr(self.value, name)  # a test for a missing attribute depends on no value
-        return getattr(self.fixed(), name)
+        return getattr(self.specialised(), name)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.asarray(self.fixed(), dtype)
+        return np.asarray(self.specialised(), dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return type(self.value), (self.fixed(),)
+        return type(self.value), (self.specialised(),)
 
     def __bool__(self) -> bool:
         return bool(_applied(operator.truth, self))
 
     def __format__(self, spec: str) -> str:
-        return format(self.fixed(), spec)
+        return format(self.specialised(), spec)
 
     def __round__(self, *digits: Any) -> Any:
-        return round(self.fixed(), *digits)
+        return round(self.specialised(), *digits)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -68,8 +68,8 @@ class Length:
 
 
 def plain(value: Any) -> Any:
-    """A tree with a number for each `Length`."""
-    if type(value) is Length:
+    """A tree with a number for each `SymbolicSize`."""
+    if type(value) is SymbolicSize:
         return value.value
     if type(value) is slice:
         return slice(*map(plain, (value.start, value.stop, value.step)))
@@ -78,22 +78,26 @@ def plain(value: Any) -> Any:
 
 
 def _applied(function: Callable[..., Any], *args: Any) -> Any:
-    ledger = next(arg.ledger for arg in args if type(arg) is Length)
+    tracker = next(arg.tracker for arg in args if type(arg) is SymbolicSize)
     # A length that another recording left behind is a constant here.
-    args = tuple(arg.fixed() if type(arg) is Length and arg.ledger is not ledger else arg for arg in args)
-    if not all(type(arg) in (Length, int, float, bool) for arg in args):
+    args = tuple(arg.specialised() if type(arg) is SymbolicSize and arg.tracker is not tracker else arg for arg in args)
+    if not all(type(arg) in (SymbolicSize, int, float, bool) for arg in args):
         if any(hasattr(arg, "_storage") for arg in args):
             return NotImplemented  # the tensor's own operator takes it as it is
         plain = all(isinstance(arg, numbers.Number | np.ndarray) for arg in args)
-        return function(*(arg.fixed() if type(arg) is Length else arg for arg in args)) if plain else NotImplemented
-    formula = Formula(function, tuple(arg.formula if type(arg) is Length else arg for arg in args))
+        return (
+            function(*(arg.specialised() if type(arg) is SymbolicSize else arg for arg in args))
+            if plain
+            else NotImplemented
+        )
+    formula = Formula(function, tuple(arg.formula if type(arg) is SymbolicSize else arg for arg in args))
     try:
-        value = function(*(arg.value if type(arg) is Length else arg for arg in args))
+        value = function(*(arg.value if type(arg) is SymbolicSize else arg for arg in args))
     except ArithmeticError:  # the function may catch this
-        value = function(*(arg.fixed() if type(arg) is Length else arg for arg in args))
+        value = function(*(arg.specialised() if type(arg) is SymbolicSize else arg for arg in args))
     if type(value) in (int, float):
-        return ledger.derived(formula, value)
-    ledger.decided(formula, value)
+        return tracker.computed(formula, value)
+    tracker.guard(formula, value)
     return value
 
 
@@ -102,15 +106,15 @@ def _operators() -> None:
         return lambda *args: _applied(function, *args[::order])
 
     def reading(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda self: function(self.fixed())
+        return lambda self: function(self.specialised())
 
     arithmetic = "add sub mul truediv floordiv mod pow lshift rshift and or xor".split()  # noqa: SIM905
     for name in (*arithmetic, "neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
-        setattr(Length, f"__{name}__", method(getattr(operator, f"__{name}__"), 1))
+        setattr(SymbolicSize, f"__{name}__", method(getattr(operator, f"__{name}__"), 1))
     for name in arithmetic:
-        setattr(Length, f"__r{name}__", method(getattr(operator, f"__{name}__"), -1))
+        setattr(SymbolicSize, f"__r{name}__", method(getattr(operator, f"__{name}__"), -1))
     for name in ("index", "int", "float", "hash", "repr", "trunc", "floor", "ceil"):
-        setattr(Length, f"__{name}__", reading(operator.methodcaller(f"__{name}__")))
+        setattr(SymbolicSize, f"__{name}__", reading(operator.methodcaller(f"__{name}__")))
 
 
 _operators()

@@ -1,4 +1,4 @@
-"""Notices a length that keeps changing, and decides how a script serves each new one."""
+"""Dynamic shapes: detects a length that keeps changing, and decides whether a script runs eagerly or is fused."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ext.graph.scripts import Script
 from ext.graph.signatures import Signature, tensors_of
 
 _TRACED_SHAPES = 2  # before a script is recorded
-_MOST_SCRIPTS = 4  # that are recorded while the function's state stays the same
+_MAX_SCRIPTS = 4  # that are recorded while the function's state stays the same
 # Ops that write so many bytes each take about as long as fusing them does.
 _HEAVY_BYTES = {"cpu": 8 << 20}
 _HEAVY_ELSEWHERE = 256 << 20
@@ -19,10 +19,10 @@ _HEAVY_ELSEWHERE = 256 << 20
 
 def family_key(call: Any) -> tuple[Any, ...]:
     """What calls that differ only in their lengths have in common. Broadcasting sets 0 and 1 apart."""
-    return tuple(_Loose(call).key)
+    return tuple(_ShapelessSignature(call).key)
 
 
-class _Loose(Signature):
+class _ShapelessSignature(Signature):
     __slots__ = ()
 
     def _add(self, values: Any) -> None:
@@ -55,13 +55,13 @@ class Family:
                 self._scripts = [each for each in self._scripts if each is not script]
                 self._attempts -= 1
 
-    def steady(self, call: Any) -> set[int] | None:
+    def static(self, call: Any) -> set[int] | None:
         """Note a call that is about to be traced. If it is to record a script, give the extents that do not vary."""
         extents = _extents(call)
         earlier = [each for each in self._traced if each != extents]
         if len(earlier) < _TRACED_SHAPES:
             self._traced = [*earlier, extents]
-        if len(earlier) < _TRACED_SHAPES or self._attempts >= _MOST_SCRIPTS:
+        if len(earlier) < _TRACED_SHAPES or self._attempts >= _MAX_SCRIPTS:
             return None
         self._attempts += 1
         return set(extents) - {n for each in earlier for n, then in zip(extents, each) if n != then}

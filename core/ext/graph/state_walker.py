@@ -29,7 +29,7 @@ _STANDARD_BUILTINS = frozenset(name for name, value in vars(builtins).items() if
 _NOT_HOLDERS = (type, types.ModuleType, types.FunctionType, types.FrameType, DispatchTensor, Device)
 
 
-class Reach:
+class StateWalker:
     """Make it before the function runs, tell it of each function that starts, and then take its `guards`."""
 
     def __init__(self, exposed: Callable[..., None] = lambda lent_only=False: None) -> None:
