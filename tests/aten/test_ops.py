@@ -93,6 +93,8 @@ CASES = {
     ),
     "patches": (lambda x: (F.fold(F.unfold(x, 2), (7, 6), 2), F.pixel_shuffle(x, 2), x.unfold(2, 3, 2) * 2), IMAGE),
     "routing": (lambda x: (x.topk(2).values, x.sort(0).values, F.one_hot(x.argmax(1), 4), x.cumsum(1).tril()), (3, 4)),
+    "scans": (lambda x: (x.round().cummax(1), x.log().cummin(0), x.logcumsumexp(1), x.log().nanmedian(1)[0]), (3, 70)),
+    "triangles": (lambda a, b: (b.cholesky_solve(a + 4 * torch.eye(3)), torch.linalg.pinv(b)), (3, 3), (2, 3, 2)),
     "spectra": (lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j, 8) + torch.fft.fft(x).abs(), (3, 8)),
 }
 QUICK = ("batch norm in inference", "dtypes", "masked attention", "optimiser")
@@ -125,6 +127,21 @@ def test_a_layer_trains_under_autocast_at_any_length():
     run = compiled(function, dynamic=True, device="ndarray")
     for length in (5, 7):
         check(function, randn(2, length, 16), run=run, calls=1, tolerance=5e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_special_functions_are_accurate_in_their_tails(dtype):
+    def functions(x, unit):
+        own = [getattr(torch.special, name)(x) for name in ("erfc", "erfcx", "gammaln", "digamma", "i0", "i1e")]
+        return *own, torch.polygamma(3, x), unit.erfinv(), torch.special.ndtri(unit)
+
+    edges, small = torch.tensor([0.0, -0.0, 1, 2, -3, torch.nan]), torch.logspace(-30, -1, 30)
+    x, unit = torch.cat([torch.linspace(-8.3, 25, 90), edges]), torch.cat([small, 1 - small, -small, edges])
+    found = compiled(functions, device="ndarray")(x.to(dtype), unit.to(dtype))
+    expected = [each.to(dtype) for each in functions(x.double(), unit.double())]
+    finfo = torch.finfo(dtype)
+    torch.testing.assert_close(found, expected, rtol=300 * finfo.eps, atol=finfo.tiny, equal_nan=True)
 
 
 def test_attention_with_dropout_drops_weights():

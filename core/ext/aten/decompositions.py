@@ -89,12 +89,54 @@ def _distances(a: Any, b: Any, p: float, _: Any) -> Any:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
+def _distances_backward(grad: Any, a: Any, b: Any, p: float, distances: Any) -> Any:
+    if p not in (1, 2):
+        raise NotImplementedError
+    gaps = a.unsqueeze(-2) - b.unsqueeze(-3)
+    weights = grad if p == 1 else torch.where(distances == 0, 0, grad / distances)
+    return (weights.unsqueeze(-1) * (gaps.sign() if p == 1 else gaps)).sum(-2)
+
+
+def _index_reduce(x: Any, axis: int, index: Any, source: Any, how: str, *, include_self: bool = True) -> Any:
+    index = index.long().reshape([-1 if at == axis % x.ndim else 1 for at in range(x.ndim)]).expand(source.shape)
+    return x.scatter_reduce(axis, index, source, how, include_self=include_self)
+
+
+def _trilinear(a: Any, b: Any, c: Any, *axes: Any) -> Any:
+    """`F.bilinear` and its gradients, as an einsum. `axes` has those that each operand lacks, then those to sum."""
+    every = range(a.ndim + len(axes[0]))
+    *inputs, output = ("".join(chr(97 + k) for k in every if k not in own) for own in axes[:4])
+    return torch.einsum(f"{','.join(inputs)}->{output}", a, b, c)
+
+
+def _shrink_backward(grad: Any, x: Any, threshold: float) -> Any:
+    return torch.where(x.abs() <= threshold, 0, grad)
+
+
+def _angle(x: Any) -> Any:
+    if x.is_complex():
+        return torch.atan2(*torch.view_as_real(x).unbind(-1)[::-1])
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x < 0, torch.pi, torch.where(x.isnan(), x, 0))
+
+
+def _cholesky_inverse(factor: Any, upper: bool = False) -> Any:
+    return torch.cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device), factor, upper)
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten._native_multi_head_attention.default: _multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
     aten.histc.default: _histogram,
     aten._cdist_forward.default: _distances,
+    aten._cdist_backward.default: _distances_backward,
+    aten.index_reduce.default: _index_reduce,
+    aten._trilinear.default: _trilinear,
+    aten.softshrink_backward.default: _shrink_backward,
+    aten.hardshrink_backward.default: _shrink_backward,
+    aten.angle.default: _angle,
+    aten.cholesky_inverse.default: _cholesky_inverse,
 }
 
 

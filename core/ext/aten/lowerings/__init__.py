@@ -1,6 +1,18 @@
 """ATen ops as functions of `ext` ops. All others reach these through PyTorch's decompositions."""
 
-from ext.aten.lowerings import attention, creation, indexing, layers, pointwise, reductions, views, windows
+from ext.aten.lowerings import (  # noqa: F401 - each registers its lowerings
+    attention,
+    creation,
+    indexing,
+    layers,
+    linalg,
+    pointwise,
+    reductions,
+    scans,
+    special,
+    views,
+    windows,
+)
 from ext.aten.lowerings.table import LOWERINGS
 
-__all__ = ["LOWERINGS", "attention", "creation", "indexing", "layers", "pointwise", "reductions", "views", "windows"]
+__all__ = ["LOWERINGS", "views"]

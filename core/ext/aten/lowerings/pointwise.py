@@ -76,7 +76,8 @@ def _is_tensor(x: Any) -> bool:
     return isinstance(x, Tensor)
 
 
-def _map(call: Call, function: Callable[..., Any], *operands: Any) -> Tensor:
+def promoted_call(call: Call, function: Callable[..., Any], *operands: Any) -> Tensor:
+    """An elementwise function of operands that are promoted as PyTorch would promote them."""
     return _in_memory_order(function, call.shape, _promoted(call, operands))
 
 
@@ -84,14 +85,14 @@ def _numbers_fit(call: Call, *args: Any) -> bool:
     return all(fits(each, call.common or call.dtype) for each in args)
 
 
-def _elementwise(
+def elementwise(
     names: str, function: Callable[..., Any], count: int = 1, kinds: Kinds = "real", compares: bool = False
 ) -> None:
-    """The first `count` arguments are operands, and the function gets the others as they are."""
+    """Register an elementwise function. The first `count` arguments are operands, and it gets the others unchanged."""
 
     @lowers(names, when=_numbers_fit, kinds=kinds, compares=compares)
-    def elementwise(call: Call, *args: Any) -> Tensor:
-        return _map(call, lambda *operands: function(*operands, *args[count:]), *args[:count])
+    def lowering(call: Call, *args: Any) -> Tensor:
+        return promoted_call(call, lambda *operands: function(*operands, *args[count:]), *args[:count])
 
 
 def _on_own_dtype(names: str, function: Callable[..., Any], kinds: Kinds = "real") -> None:
@@ -105,14 +106,14 @@ def _scaled_sum(a: Any, b: Any, alpha: Any) -> Any:
 
 @lowers("add.Tensor add.Scalar prims::add", when=_numbers_fit, kinds="number")
 def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
-    return _map(call, ops.add, a, b) if alpha == 1 else _map(call, _scaled_sum, a, b, alpha)
+    return promoted_call(call, ops.add, a, b) if alpha == 1 else promoted_call(call, _scaled_sum, a, b, alpha)
 
 
 @lowers("sub.Tensor sub.Scalar prims::sub", when=_numbers_fit, kinds="number")
 def _subtract(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
     if alpha == 1:
-        return _map(call, ops.subtract, a, b)
-    return _map(call, lambda x, y, factor: _scaled_sum(x, y, -factor), a, b, alpha)
+        return promoted_call(call, ops.subtract, a, b)
+    return promoted_call(call, lambda x, y, factor: _scaled_sum(x, y, -factor), a, b, alpha)
 
 
 @lowers("rsub.Tensor rsub.Scalar", when=_numbers_fit, kinds="number")
@@ -148,8 +149,8 @@ def _power(x: Any, exponent: kl.Const[float]) -> Any:
 @lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar prims::pow", when=_numbers_fit)
 def _pow(call: Call, x: Any, y: Any) -> Tensor:
     if call.dtype.is_float and not _is_tensor(y) and y in (1, 2, 3, 0.5, -0.5, -1, -2):
-        return _map(call, lambda each: _power(each, float(y)), x)
-    return _map(call, ops.pow, x, y)
+        return promoted_call(call, lambda each: _power(each, float(y)), x)
+    return promoted_call(call, ops.pow, x, y)
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
@@ -206,47 +207,47 @@ def _whole_or(function: Callable[..., Any], x: Tensor) -> Any:
 
 
 for _name in "sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh".split():  # noqa: SIM905
-    _elementwise(f"{_name} prims::{_name}", getattr(ops, _name))
+    elementwise(f"{_name} prims::{_name}", getattr(ops, _name))
 for _name in ("floor", "ceil", "trunc", "round"):
-    _elementwise(f"{_name} prims::{_name}", functools.partial(_whole_or, getattr(ops, _name)))
+    elementwise(f"{_name} prims::{_name}", functools.partial(_whole_or, getattr(ops, _name)))
 for _name in ("maximum", "minimum", "atan2", "hypot", "nextafter"):
-    _elementwise(f"{_name} prims::{_name}", getattr(ops, _name), 2)
+    elementwise(f"{_name} prims::{_name}", getattr(ops, _name), 2)
 for _name in ("and", "or", "xor"):
     _names = f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor prims::bitwise_{_name}"
-    _elementwise(_names, getattr(ops, f"bitwise_{_name}"), 2)
+    elementwise(_names, getattr(ops, f"bitwise_{_name}"), 2)
     _on_own_dtype(f"logical_{_name}", getattr(ops, f"logical_{_name}"))
 for _name, _function in zip(
     ("eq", "ne", "lt", "le", "gt", "ge"),
     (ops.equal, ops.not_equal, ops.less, ops.less_equal, ops.greater, ops.greater_equal),
 ):
-    _elementwise(f"{_name}.Tensor {_name}.Scalar prims::{_name}", _function, 2, "number", compares=True)
+    elementwise(f"{_name}.Tensor {_name}.Scalar prims::{_name}", _function, 2, "number", compares=True)
 
-_elementwise("mul.Tensor mul.Scalar prims::mul", ops.multiply, 2, "number")
-_elementwise("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims::div", _divide, 2, "number")
-_elementwise("floor_divide floor_divide.Scalar", ops.floor_divide, 2)
-_elementwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor prims::remainder", ops.remainder, 2)
-_elementwise("fmod.Tensor fmod.Scalar prims::fmod", _fmod, 2)
-_elementwise("copysign.Tensor copysign.Scalar", ops.copysign, 2)
-_elementwise("fmax prims::fmax", lambda a, b: _ignoring_nan(a, b, True), 2)
-_elementwise("fmin prims::fmin", lambda a, b: _ignoring_nan(a, b, False), 2)
-_elementwise("__lshift__.Tensor __lshift__.Scalar prims::shift_left", ops.bitwise_left_shift, 2)
-_elementwise("__rshift__.Tensor __rshift__.Scalar prims::shift_right_arithmetic", ops.bitwise_right_shift, 2)
-_elementwise("clamp clamp.Tensor", _clamp, 3)
-_elementwise("clamp_min clamp_min.Tensor", ops.maximum, 2)
-_elementwise("clamp_max clamp_max.Tensor", ops.minimum, 2)
-_elementwise("neg prims::neg", ops.negative, 1, "number")
-_elementwise("reciprocal prims::reciprocal", ops.reciprocal)
-_elementwise("rsqrt prims::rsqrt", lambda x: _power(x, -0.5))
-_elementwise("exp2 prims::exp2", _exp2)
-_elementwise("sign sgn prims::sign", _sign)
-_elementwise("bitwise_not prims::bitwise_not", ops.bitwise_invert)
-_elementwise("conj_physical _conj_physical prims::conj_physical", ops.conj, 1, "number")
-_elementwise("erf prims::erf", nn.erf)
-_elementwise("relu", nn.relu)
-_elementwise("sigmoid", nn.sigmoid)
-_elementwise("silu", nn.silu)
-_elementwise("gelu", nn.gelu)
-_elementwise("threshold_backward", _threshold_gradient, 3)
+elementwise("mul.Tensor mul.Scalar prims::mul", ops.multiply, 2, "number")
+elementwise("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims::div", _divide, 2, "number")
+elementwise("floor_divide floor_divide.Scalar", ops.floor_divide, 2)
+elementwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor prims::remainder", ops.remainder, 2)
+elementwise("fmod.Tensor fmod.Scalar prims::fmod", _fmod, 2)
+elementwise("copysign.Tensor copysign.Scalar", ops.copysign, 2)
+elementwise("fmax prims::fmax", lambda a, b: _ignoring_nan(a, b, True), 2)
+elementwise("fmin prims::fmin", lambda a, b: _ignoring_nan(a, b, False), 2)
+elementwise("__lshift__.Tensor __lshift__.Scalar prims::shift_left", ops.bitwise_left_shift, 2)
+elementwise("__rshift__.Tensor __rshift__.Scalar prims::shift_right_arithmetic", ops.bitwise_right_shift, 2)
+elementwise("clamp clamp.Tensor", _clamp, 3)
+elementwise("clamp_min clamp_min.Tensor", ops.maximum, 2)
+elementwise("clamp_max clamp_max.Tensor", ops.minimum, 2)
+elementwise("neg prims::neg", ops.negative, 1, "number")
+elementwise("reciprocal prims::reciprocal", ops.reciprocal)
+elementwise("rsqrt prims::rsqrt", lambda x: _power(x, -0.5))
+elementwise("exp2 prims::exp2", _exp2)
+elementwise("sign sgn prims::sign", _sign)
+elementwise("bitwise_not prims::bitwise_not", ops.bitwise_invert)
+elementwise("conj_physical _conj_physical prims::conj_physical", ops.conj, 1, "number")
+elementwise("erf prims::erf", nn.erf)
+elementwise("relu", nn.relu)
+elementwise("sigmoid", nn.sigmoid)
+elementwise("silu", nn.silu)
+elementwise("gelu", nn.gelu)
+elementwise("threshold_backward", _threshold_gradient, 3)
 _on_own_dtype("abs prims::abs", ops.abs, "number")
 _on_own_dtype("logical_not", ops.logical_not)
 _on_own_dtype("isnan", ops.isnan)

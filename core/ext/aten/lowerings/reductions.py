@@ -1,4 +1,4 @@
-"""Reductions, scans, sorts and Fourier transforms. PyTorch gives a tensor with no axes the axis 0, and we do not."""
+"""Reductions, sorts and Fourier transforms. PyTorch gives a tensor with no axes the axis 0, and we do not."""
 
 from __future__ import annotations
 
@@ -70,16 +70,6 @@ _extreme("max", ops.max, ops.argmax)
 _extreme("min", ops.min, ops.argmin)
 
 
-def _scan(name: str, function: Callable[..., Tensor]) -> None:
-    @lowers(name, when=lambda call, *_: call.dtype is not dtypes.bool)
-    def scan(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
-        return ops.reshape(function(with_an_axis(converted(x, call.dtype)), axis), call.shape)
-
-
-_scan("cumsum", ops.cumulative_sum)
-_scan("cumprod", ops.cumulative_prod)
-
-
 @lowers("sort sort.stable")
 def _sort(call: Call, x: Tensor, *args: Any) -> list[Tensor]:
     (axis, descending), x = args[-2:], with_an_axis(x)
@@ -109,6 +99,15 @@ def _median(call: Call, x: Tensor, axis: int | None = None, _: bool = False) -> 
     at = ops.moveaxis(ops.moveaxis(ops.argsort(x, axis), axis, 0)[(x.shape[axis] - 1) // 2, None], 0, axis)
     if x.kind == "float":
         at = ops.where(ops.any(ops.isnan(x), axis, keepdims=True), ops.argmax(x, axis, keepdims=True), at)
+    return [ops.reshape(each, call.shape) for each in (ops.take_along_axis(x, at, axis), at)]
+
+
+@lowers("nanmedian nanmedian.dim", when=lambda call, x, *_: x.ndim and x.size)
+def _median_of_numbers(call: Call, x: Tensor, axis: int | None = None, _: bool = False) -> list[Tensor]:
+    """NaNs sort last."""
+    x, axis = (ops.reshape(x, -1), 0) if axis is None else (x, axis)
+    middle = ops.maximum(ops.count_nonzero(x == x, axis=axis, keepdims=True) - 1, 0) // 2
+    at = ops.take_along_axis(ops.argsort(x, axis), middle, axis)
     return [ops.reshape(each, call.shape) for each in (ops.take_along_axis(x, at, axis), at)]
 
 
