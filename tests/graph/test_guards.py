@@ -30,6 +30,7 @@ import weakref
 import attrs
 import numpy as np
 import pytest
+from support import ROOT, run
 
 import ext
 
@@ -585,9 +586,14 @@ def test_a_setting_is_followed_and_replayed_while_it_stays(name, tidy):
         assert (scale(x).item(), (x * read()).item(), len(runs)) == (k, k, before)
 
 
-@pytest.mark.filterwarnings("error:jit")
 @pytest.mark.slow
 def test_a_frozen_closure_is_followed_and_stays_frozen():
+    """It searches the whole heap, so it runs in a process that has not loaded PyTorch or JAX."""
+    code = "from graph.test_guards import follow_a_frozen_closure as f; f()"
+    run(sys.executable, "-W", "error:jit", "-c", code, env={"PYTHONPATH": ROOT / "tests"})
+
+
+def follow_a_frozen_closure():
     read, change = backward_rule()
     (scale, runs), x = scaling(read), ext.ones(1)
     gc.freeze()

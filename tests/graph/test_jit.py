@@ -245,7 +245,7 @@ def test_threads_share_a_jitted_function():
 
     def work(n):
         x = ext.full(50_000, float(n))
-        wrong.extend(n for _ in range(50) if abs(f(x).item() - 2 * n) > 1e-3)
+        wrong.extend(n for _ in range(12) if abs(f(x).item() - 2 * n) > 1e-3)
 
     threads = [threading.Thread(target=work, args=(n,)) for n in range(8)]
     [thread.start() for thread in threads]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from graph.test_jit import counted
+from support import required_device
 
 import ext
 from ext import errors, nn
@@ -113,6 +114,16 @@ def test_lengths_that_do_not_fit_raise_as_they_do_eagerly():
         add(rows(n), rows(n))
     with pytest.raises(errors.ShapeError):
         add(rows(5), rows(6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vulkan", "wgpu", "opencl"])
+def test_both_passes_follow_the_length_on_other_devices(name):
+    jitted, runs = counted(lambda x: ext.sum(x * x) / x.shape[0])
+    for n in (5, 7, 9, 11, 11, 11):
+        x = rows(n, required_device(name))
+        assert_close(ext.grad(jitted)(x), 2 * x.numpy() / n)
+    assert len(runs) == 3 and "backward:" in jitted.explain()
 
 
 def test_a_gradient_outside_follows_the_length():

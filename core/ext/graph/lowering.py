@@ -132,7 +132,7 @@ class Lowering:
 
 
 def _allocation(slot: Slot) -> Allocation | None:
-    return slot.whole and Allocation(slot.device, slot.whole)
+    return Allocation(slot.device, slot.whole) if slot.whole else None
 
 
 def _allocated(slot: Slot) -> Storage:
@@ -156,7 +156,7 @@ def _assembler(result: Any) -> Callable[[list[DispatchTensor]], Any] | None:
 
     if is_plain(result):
         return None
-    return result.__class__ if result.__class__ in (list, tuple) and all(map(is_plain, result)) else assemble  # type: ignore[no-any-return]
+    return result.__class__ if result.__class__ in (list, tuple) and all(map(is_plain, result)) else assemble
 
 
 def _on_host(
