@@ -111,7 +111,7 @@ def test_a_size_that_depends_on_data_is_found_by_pytorch():
 
 
 def lacking(x):
-    return torch.special.zeta(torch.special.zeta(x.T * 2, 2.0) + 1, 3.0) * x.T
+    return torch.special.bessel_j0(torch.special.bessel_j0(x.detach().T * 2) + 1) * x.T
 
 
 def test_an_op_that_we_lack_stays_in_pytorch_with_one_warning():
@@ -120,13 +120,13 @@ def test_an_op_that_we_lack_stays_in_pytorch_with_one_warning():
         warnings.simplefilter("always")
         for _ in range(2):
             torch.testing.assert_close(run(x), lacking(x), check_stride=True)
-    assert ["aten.special_zeta" in str(each.message) for each in caught if "ext" in str(each.message)] == [True]
+    assert ["aten.special_bessel_j0" in str(each.message) for each in caught if "ext" in str(each.message)] == [True]
 
 
 def test_an_op_that_we_lack_is_an_error_without_the_fallback_or_shared_memory(remote_memory):
-    with pytest.raises(Unsupported, match=r"aten\.special_zeta.*'fallback' is off"):
+    with pytest.raises(Unsupported, match=r"aten\.special_bessel_j0.*'fallback' is off"):
         compiled(lacking)(torch.ones(3, 4))
-    with pytest.raises(Unsupported, match=r"aten\.special_zeta.*vulkan"):
+    with pytest.raises(Unsupported, match=r"aten\.special_bessel_j0.*vulkan"):
         compiled(lacking, fallback=True, **remote_memory)(torch.ones(3, 4))
 
 

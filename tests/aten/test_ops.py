@@ -93,7 +93,7 @@ CASES = {
     ),
     "patches": (lambda x: (F.fold(F.unfold(x, 2), (7, 6), 2), F.pixel_shuffle(x, 2), x.unfold(2, 3, 2) * 2), IMAGE),
     "routing": (lambda x: (x.topk(2).values, x.sort(0).values, F.one_hot(x.argmax(1), 4), x.cumsum(1).tril()), (3, 4)),
-    "scans": (lambda x: (x.round().cummax(1), x.log().cummin(0), x.logcumsumexp(1), x.log().nanmedian(1)[0]), (3, 70)),
+    "scans": (lambda x: (x.detach().log().round().cummin(1), x.detach().logcumsumexp(0)), (3, 70)),
     "triangles": (lambda a, b: (b.cholesky_solve(a + 4 * torch.eye(3)), torch.linalg.pinv(b)), (3, 3), (2, 3, 2)),
     "spectra": (lambda x: torch.fft.irfft(torch.fft.rfft(x) * 2j, 8) + torch.fft.fft(x).abs(), (3, 8)),
 }

@@ -22,7 +22,8 @@ def _solve_triangular(call: Call, a: Tensor, b: Tensor, upper: bool, left: bool,
     if unit:
         a = ops.where(ops.eye(a.shape[-1], dtype=a.dtype, device=a.device) == 1, 1.0, a)
     batch = broadcast_shapes("solve_triangular", [a.shape[:-2], b.shape[:-2]])
-    return Primitives.solve_triangular(*(ops.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b)), upper)
+    a, b = (ops.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    return Primitives.solve_triangular(a, b, upper)
 
 
 @lowers("cholesky_solve", kinds="float", when=_is_wide)

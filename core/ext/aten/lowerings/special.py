@@ -29,7 +29,7 @@ def _erfcx_series(terms: int) -> tuple[float, tuple[float, ...]]:
 
 
 def _zeta_beyond_1(s: int, end: int = 1000) -> float:
-    tail = end ** (1.0 - s) / (s - 1) + end**-s / 2 + s * end ** (-1.0 - s) / 12
+    tail: float = end ** (1.0 - s) / (s - 1) + end**-s / 2 + s * end ** (-1.0 - s) / 12
     return math.fsum(n**-s for n in range(2, end)) + tail
 
 
