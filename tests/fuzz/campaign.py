@@ -9,6 +9,7 @@ import multiprocessing
 import random
 import sys
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -67,12 +68,15 @@ def check_chain(seed, devices):
         # Only the last result and the inputs outlive the replay, which leaves the rest to be fused.
         replayed = ext.jit(lambda arrays: eager(arrays)[-1])
         for turn in range(4):
-            expected = chain.run(np, chain.arrays(turn))
+            with np.errstate(all="ignore"):
+                expected = chain.run(np, chain.arrays(turn))
             ours, again = ([ext.asarray(each, device=device) for each in chain.arrays(turn)] for _ in range(2))
             steps = "\n".join(chain.names)
             for position, (found, wanted) in enumerate(zip(eager(ours), expected)):
                 same(found.numpy(), wanted, f"on {device}, array {position} of\n{steps}\n")
-            for found, wanted in zip((replayed(again), *again), (expected[-1], *expected)):
+            with warnings.catch_warnings(action="error", category=UserWarning):  # jit warns where it does not replay
+                last = replayed(again)
+            for found, wanted in zip((last, *again), (expected[-1], *expected)):
                 same(found.numpy(), wanted, f"on {device}, the replay of\n{steps}\n")
 
 

@@ -78,9 +78,8 @@ class Chain:
 
     def run(self, xp, arrays):
         pool = list(arrays)
-        with np.errstate(all="ignore"):
-            for step, i, j in self.steps:
-                pool.append(step(xp, pool[i], pool[j]))
+        for step, i, j in self.steps:
+            pool.append(step(xp, pool[i], pool[j]))
         return tuple(pool)
 
     def view(self, a, b):
