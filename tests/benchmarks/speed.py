@@ -1,4 +1,4 @@
-"""Traced execution and the tile product beside their peers: `python tests/benchmarks/speed.py [ROW...]`.
+"""Small jitted programs, and an int4 layer, beside their peers: `python tests/benchmarks/speed.py [ROW...]`.
 
 The rows that start with `cpu` run anywhere, and the others on an NVIDIA GPU.
 """
@@ -22,37 +22,6 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 rng = np.random.default_rng(0)
 
 
-def fused_product(device, n, dtype, sets):
-    """A checked contender for `matmul_add_relu`, all of which is one kernel of ours; and its data."""
-    data = [rng.standard_normal(shape, np.float32).astype(dtype) for shape in ((n, n), (n, n), n)]
-    given = list(zip(*(copies(ext.asarray(each, device=device), sets) for each in data)))
-    function = ext.jit(lambda a, b, bias: ext.maximum(a @ b + bias, 0))
-    a, b, bias = (each.astype(np.float32) for each in data)
-    for _ in range(2):
-        close(function(*given[0]).numpy()[::97], np.maximum(a[::97] @ b + bias, 0), 2e-3)
-    assert function.explain().startswith("kernel") and "call" not in function.explain(), function.explain()
-    return rotating(function, given), data
-
-
-def torch_product(data, function):
-    return rotating(function, [[torch.from_numpy(each).cuda() for each in data] for _ in range(3)])
-
-
-def gpu_matmul():
-    ours, data = fused_product("cuda", 4096, np.float16, 3)
-    peer = torch_product(data, lambda a, b, bias: torch._addmm_activation(bias, a, b))
-    mine, theirs = on_gpu("cuda", ours, peer, calls=30)
-    report("cuda: `matmul_add_relu` 4096^3 f16", mine, "`torch._addmm_activation`", theirs, 0.85)
-
-
-def gpu_portable_matmul():
-    for backend, dtype, target in (("vulkan", np.float16, 0.3), ("wgpu", np.float32, 0.5)):
-        ours, data = fused_product(backend, 4096, dtype, 3)
-        (mine,) = on_gpu(backend, ours, calls=20)
-        (theirs,) = on_gpu(backend, torch_product(data, lambda a, b, _: a @ b), calls=20)
-        report(f"{backend}: `matmul_add_relu` 4096^3 {dtype.__name__}", mine, "cuBLAS", theirs, target)
-
-
 def gpu_int4():
     dense = torch.randn(28672, 8192, device="cuda", dtype=torch.bfloat16)
     q = ext.quant.quantize(ext.from_dlpack(dense), "int4", block=128)
@@ -64,18 +33,6 @@ def gpu_int4():
     times = on_gpu("cuda", linear_of(q, x[:1]), theirs, linear_of(q, x), lambda: y @ dense.T)
     report("cuda: int4 linear 28672x8192, 1 row", times[0], "`_weight_int4pack_mm`", times[1], 1.25)
     report("cuda: int4 linear 28672x8192, 16 rows", times[2], "dense bf16", times[3], 2)
-
-
-def cpu_matmul():
-    """OpenBLAS's threads spin for a while after a call, so each side is timed in a stretch of its own."""
-    ours, (a, b, _) = fused_product("cpu", 1024, np.float32, 1)
-    times = [[], []]
-    for _ in range(7):
-        for contender, found in zip((ours, partial(np.matmul, a, b)), times):
-            time.sleep(0.3)
-            found += medians(contender, calls=3, repeats=5)
-    mine, theirs = np.median(times, axis=1)
-    report("cpu: `matmul_add_relu` 1024^3 f32", mine, "NumPy's `matmul` alone", theirs, 0.9)
 
 
 def ten_ops(x):
@@ -192,5 +149,5 @@ def cpu_second_process():
 
 
 if __name__ == "__main__":
-    host = [cpu_matmul, cpu_chain, cpu_training, cpu_generation, cpu_second_process]
-    main([*host, gpu_matmul, gpu_portable_matmul, gpu_int4, gpu_chain, gpu_training, gpu_generation])
+    host = [cpu_chain, cpu_training, cpu_generation, cpu_second_process]
+    main([*host, gpu_int4, gpu_chain, gpu_training, gpu_generation])
