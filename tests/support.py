@@ -23,10 +23,16 @@ def require(present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
 
 
-def conformance_areas(*quick):
-    """A parameter for each area of the conformance suite. Those that are not named are slow."""
-    assert set(quick) <= AREAS.keys()
-    return [pytest.param(area, marks=() if area in quick else pytest.mark.slow) for area in AREAS]
+#: The conformance areas that test the built-in ops. The others test the language and the engine.
+LIBRARY_AREAS = {"ops", "arrays", "gradients", "quantized", "layers", "fft", "linalg"}
+
+
+def conformance_areas(*quick, without=()):
+    """A parameter for each area of the conformance suite. Those that are not named as quick are slow."""
+    assert {*quick, *without} <= AREAS.keys()
+    return [
+        pytest.param(area, marks=() if area in quick else pytest.mark.slow) for area in AREAS if area not in without
+    ]
 
 
 def required_device(name):

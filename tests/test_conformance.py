@@ -1,9 +1,12 @@
 """The conformance suite, on every backend that can run here."""
 
+import functools
+import os
 import re
+import subprocess
 
 import pytest
-from support import required_device
+from support import recent_spirv_tools, required_device
 
 import ext
 from ext import testing
@@ -20,6 +23,18 @@ def marks(backend, case):
     return pytest.mark.slow if backend == "opencl" and SLOW_ON_OPENCL.search(case.name) else ()
 
 
+def loaded_by(engine, monkeypatch):
+    """A list that collects the code that an engine loads."""
+    found, load = [], engine.load
+    monkeypatch.setattr(engine, "load", lambda kernel, code: found.append(code) or load(kernel, code))
+    return found
+
+
+@functools.cache
+def validator():
+    return recent_spirv_tools() / "spirv-val"
+
+
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
@@ -33,7 +48,11 @@ def test_the_backend_conforms(backend, case, monkeypatch):
     if backend == "opencl" and case.name != OPTIMISED_WHOLE:
         # PoCL's optimiser doubles the suite's time, nearly all of it on a few long kernels.
         monkeypatch.setattr("ext_backend_opencl.pocl._LONGEST_OPTIMISED", 20_000)
+    modules = loaded_by(device.engine, monkeypatch) if backend == "vulkan" and os.environ.get("CI") else []
     status, detail = case.run(device)
+    for code in modules:  # lavapipe runs ill-typed SPIR-V
+        done = subprocess.run([validator(), "--target-env", "vulkan1.2", "-"], input=code, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
     if status == "skipped":
         pytest.skip(detail)
     assert status == "passed", detail

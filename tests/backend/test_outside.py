@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from support import ROOT, cli, conformance_areas, install_plugin, python, require, run
+from support import LIBRARY_AREAS, ROOT, cli, conformance_areas, install_plugin, python, require, run
 
 from ext.testing.capabilities import NO_ASYNC_COPIES, NO_COMPILER, NO_FFT, NO_FRAGMENTS, NO_MEMORY_COUNT, UNPINNED
 
@@ -39,10 +39,11 @@ def assert_conforms(backend, area, env, *may_lack):
     assert passed and not failed and skips(output) <= {UNPINNED, NO_ASYNC_COPIES, NO_FRAGMENTS, *may_lack}
 
 
-each_area = pytest.mark.parametrize("area", conformance_areas("device", "transfers", "groups", "replay"))
+QUICK = "device", "transfers", "groups", "replay"
 
 
-@each_area
+# It runs the interpreter, on which `tests/test_conformance.py` runs the built-in ops.
+@pytest.mark.parametrize("area", conformance_areas(*QUICK, without=LIBRARY_AREAS))
 def test_a_new_backend_passes_the_suite_as_it_is(scaffolds, area):
     assert_conforms("my-gpu", area, scaffolds, NO_MEMORY_COUNT)
 
@@ -86,7 +87,7 @@ def c_example(tmp_path_factory):
     return install(folder / "site", shutil.copytree(EXAMPLE, folder / "example"))
 
 
-@each_area
+@pytest.mark.parametrize("area", conformance_areas(*QUICK, without=LIBRARY_AREAS - {"ops", "quantized"}))
 def test_the_c_example_installs_and_passes_the_suite(c_example, area):
     assert_conforms("c", area, c_example, NO_MEMORY_COUNT)
 

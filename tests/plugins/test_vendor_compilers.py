@@ -1,4 +1,4 @@
-"""Every area of the conformance suite compiles for cuda and rocm, with each architecture's own properties.
+"""Every area of the conformance suite compiles for cuda and rocm, with an architecture's own properties.
 
 No GPU is needed, and no result is checked: the cases run on a device that only notes their kernels.
 """
@@ -8,7 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import conformance_areas, required_compiler, target
+from support import LIBRARY_AREAS, conformance_areas, required_compiler, target
 
 import ext
 from ext import testing
@@ -17,6 +17,7 @@ from ext.compiler import ENTRY_POINT, opcodes, serial, walk
 from ext.errors import CompileError
 from ext.reference.ndarray import Listing, NdarrayEngine
 from ext.testing import capabilities
+from ext.testing.suite import AREAS
 
 # Each target, and a GPU that has it. A vendor's first target compiles every kernel.
 GPUS = {
@@ -26,6 +27,13 @@ GPUS = {
     "rocm:gfx942": "AMD Instinct MI300X (gfx942)",
     "rocm:gfx90a": "AMD Instinct MI250X (gfx90a)",
     "rocm:gfx1100": "AMD Radeon RX 7900 XTX (gfx1100)",
+}
+# The others compile only some areas. sm_75 differs in its tensor cores, and in how it takes a minimum or a maximum.
+AREAS_OF = {
+    "cuda:sm_80": AREAS.keys() - LIBRARY_AREAS | {"quantized", "layers"},
+    "cuda:sm_75": {"numbers", "groups", "tiles", "blocks"},
+    "rocm:gfx90a": AREAS.keys() - LIBRARY_AREAS,
+    "rocm:gfx1100": AREAS.keys() - LIBRARY_AREAS | {"quantized", "layers"},
 }
 OF_THE_ENGINE = {capabilities.NO_EVENTS, capabilities.NO_RECORDINGS, capabilities.NO_MEMORY_COUNT}
 
@@ -110,8 +118,7 @@ def targets():
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_an_areas_kernels_compile(vendor, area, targets):
     names = [name for name in GPUS if name.startswith(vendor)]
-    # sm_75 differs in its tensor cores, and in how it takes a minimum or a maximum.
-    for name in (name for name in names if name != "cuda:sm_75" or area in ("numbers", "groups", "tiles", "blocks")):
+    for name in (name for name in names if area in AREAS_OF.get(name, AREAS)):
         compiler, (device, compiled) = required_compiler(name), targets[name]
         kernels = kernels_of(area, device, may_lack(name))
         assert kernels

@@ -22,7 +22,6 @@ import ext
 from ext import lang as kl
 from ext import testing
 from ext.testing import capabilities
-from ext.testing.suite import AREAS
 from ext_backend_vulkan import cooperative, emitter, layouts, stream
 from ext_backend_vulkan.adapter import Adapter
 from ext_backend_vulkan.driver import ffi, lib, listed
@@ -71,9 +70,11 @@ QUICK = {"transfers", "language", "numbers", "memory", "groups", "tiles", "repla
 
 
 @pytest.mark.parametrize(
-    "areas", [pytest.param(QUICK, id="some"), pytest.param(AREAS.keys() - QUICK, id="the rest", marks=pytest.mark.slow)]
+    "areas",
+    [pytest.param(QUICK, id="some"), pytest.param({"device", "corners", "limits"}, id="more", marks=pytest.mark.slow)],
 )
 def test_the_suite_draws_no_message_from_the_layer_or_from_spirv_val(tmp_path: Path, areas: set[str]) -> None:
+    """`tests/test_conformance.py` gives spirv-val the modules of every area."""
     assert validated(tmp_path, "as it is", *(f"{area}." for area in areas)) == ""
     assert objections(tmp_path) == []
 

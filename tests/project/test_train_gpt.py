@@ -88,7 +88,7 @@ def test_it_learns_a_line_from_a_windows_file_and_writes_it_again(tmp_path):
     losses = [float(each) for each in re.findall(r"held out (\d\S+)", progress)]
     assert losses[0] > 2 and losses[-1] < 0.1
     assert LINE in sample and len(sample) == 61
-    assert not done.stderr
+    assert not re.sub(r"ext.jit: compiled .*\n", "", done.stderr)  # a slow machine prints progress
 
 
 def test_sampling_traces_once(example, monkeypatch):
