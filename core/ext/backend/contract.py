@@ -64,7 +64,7 @@ class Backend(ABC):
     verified_on: str | None = None
     #: The emulators and software drivers that it has run on.
     emulated_on: str | None = None
-    #: Those of `targets` whose code has run, for the support matrix: how, such as "on hardware" or "under emulation".
+    #: For the support matrix: how each tested target has run, such as "on hardware" or "under emulation".
     tested_targets: Mapping[str, str] = MappingProxyType({})
     #: Whether a forked child may use a device that its parent had opened.
     survives_fork: bool = False
@@ -90,7 +90,7 @@ class Backend(ABC):
         return {}
 
     def catch_all(self, op: Any) -> Callable[..., Any] | None:
-        """What serves an op that has no implementation for this backend, before its kernel does.
+        """A fallback for an op with no implementation for this backend. It is tried before the op's kernel.
 
         It is called with the device and the op's arguments, as ext tensors, and may return `NotImplemented`.
         """

@@ -15,7 +15,7 @@ from ext.errors import BackendUnavailable
 
 
 class _Reports(threading.local):
-    """What one thread's kernels report on one device."""
+    """The errors that one thread's kernels report on one device."""
 
     #: Raises what they have reported; set while there may be something to report.
     check: Callable[[], None] | None = None
@@ -46,7 +46,7 @@ class Device:
         self._software = info.software
         self.engine = engine
         self.properties = engine.properties
-        # Launches that are ready to run, by everything that decided them.
+        # Prepared launches, keyed by everything that they depend on.
         self._plans: Memo[tuple[Any, ...], Any] = Memo(4096)
         self._reports = _Reports()
 

@@ -49,7 +49,7 @@ class Launch(NamedTuple):
 
 
 class Native(NamedTuple):
-    """What implementations get and return on a backend that has no array type of its own.
+    """The native array type of a backend that has none of its own.
 
     >>> buffer, layout = ext.backend.Native(bytearray(24), ext.backend.Layout.of((2, 3), ext.float32))
     >>> len(buffer) == layout.nbytes
@@ -118,7 +118,7 @@ class Engine(ABC):
         """Wait until all queued work is done."""
 
     def record(self, launches: Sequence[Launch], varying: Sequence[int]) -> Any:
-        """Something from which `replay` can make these launches cheaply, in order. It does not run them.
+        """Record these launches for cheap replay, as a CUDA graph does. It does not run them.
 
         Those at the positions in `varying` are given anew each time, so it must not keep their buffers.
         """
@@ -143,7 +143,7 @@ class Engine(ABC):
         return run()
 
     def mark(self) -> Any:
-        """The moment at which the work queued so far ends. With no timing events, this waits for it."""
+        """A timing event after the work queued so far. A device without events synchronises instead."""
         self.synchronize()
         return time.perf_counter()
 
@@ -168,7 +168,7 @@ class Engine(ABC):
         return array
 
     def context(self) -> AbstractContextManager[object] | None:
-        """What makes this device, its stream and its allocator current for a native implementation, if anything."""
+        """A context that makes this device, stream and allocator current for a native implementation, if needed."""
         return None
 
     def address(self, buffer: Any) -> int:
@@ -191,7 +191,7 @@ class Engine(ABC):
         """Make one native stream wait for what is queued on another."""
 
     def siblings(self) -> Sequence[str]:
-        """The full names of a server's devices, if this engine's address named the server and no one of them."""
+        """The full names of a server's devices, if this engine's address named only the server."""
         return ()
 
     def bytes_in_use(self) -> int | None:

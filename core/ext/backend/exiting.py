@@ -1,4 +1,4 @@
-"""Gets daemon threads out of drivers and compilers, which crash if the process ends while they are at work."""
+"""Stops daemon threads at exit. A driver or compiler may crash if the process ends during one of its calls."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from ext.backend.plugins import FORKED, registry
 
 
 def _skip_native_exit_handlers() -> None:
-    """A driver's would wait for threads that a child lacks. Handlers run last first, once Python has finished."""
+    """A driver's exit handler would wait for threads that a child lacks. The last one registered runs first."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):
         libc.on_exit(libc._exit, None)

@@ -16,7 +16,7 @@ _layouts: Memo[tuple[object, ...], Layout] = Memo(4096)
 
 
 class Foreign:
-    """What makes NumPy see an array at an address, and keep its owner alive."""
+    """Exposes memory at an address to NumPy, and keeps its owner alive."""
 
     __slots__ = ("owner", "__array_interface__")
 

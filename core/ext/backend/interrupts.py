@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while state that a driver shares is half changed.
+"""Defers Ctrl-C during critical sections, such as updates to state that a driver shares.
 
 Python raises `KeyboardInterrupt` only as a function starts, after a call, or as a loop repeats. So code that cannot
 afford two system calls keeps its state whole instead by changing it in statements that call nothing.

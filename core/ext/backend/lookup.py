@@ -95,7 +95,7 @@ def _connected(spec: str, narrowed: tuple[str | None, ...], token: Any, ca: Any)
 
 
 def _sole_connection(name: str) -> Device | None:
-    """What a backend's bare name means if its devices are at addresses: `EXT_DEVICE`, or the one that is open."""
+    """Resolve the bare name of a remote backend: to `EXT_DEVICE`, or else to its only open connection."""
     if (default := os.environ.get("EXT_DEVICE", "")).startswith(f"{name}://"):
         return device(default)
     found = [each for each in running() if each.name.startswith(f"{name}://")]

@@ -33,7 +33,7 @@ class Registry:
         self._manager.add_hookspecs(Hooks)
         self._probes: dict[str, Sequence[DeviceInfo] | BackendUnavailable] = {}
         self._implemented: set[tuple[str, str]] = set()
-        #: Whether a plugin is registering its implementations again, having been cut short by Ctrl-C or a fork.
+        #: Whether a plugin is repeating a registration that Ctrl-C or a fork interrupted.
         self.repeating = False
         self._begun: set[tuple[str, str]] = set()
         self._loading: list[Any] = []
@@ -139,7 +139,7 @@ class Registry:
             raise _about(name, BackendUnavailable(FORKED))
 
     def inherit(self, opened: Iterable[str]) -> bool:
-        """In a forked child, bar what the parent had probed or `opened`. True if that is anything."""
+        """In a forked child, bar the backends that the parent probed or opened. Returns whether there are any."""
         self._inherited |= {name for name in (*self._started, *opened) if not self.backends[name].survives_fork}
         return bool(self._inherited)
 
@@ -175,7 +175,7 @@ class Registry:
         self._manager.hook.ext_commands(commands=commands)
 
     def _after_fork(self) -> None:
-        """What another thread was in the middle of is done again when it is next needed."""
+        """Work that another thread had not finished is redone when it is next needed."""
         for entry in self._loading:
             if entry not in self._pending:
                 self._pending.insert(0, entry)

@@ -1,4 +1,4 @@
-"""What follows a `MemoryError`: spare memory is given back, and the error becomes `OutOfMemory`."""
+"""Out-of-memory handling: release cached memory, retry, and otherwise raise `OutOfMemory`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def make_room(device: Device) -> None:
 
 
 def recover(device: Device, subject: str, error: MemoryError, again: Callable[..., Any] | None, *args: Any) -> Any:
-    """Make room, and return `again(*args)`. It is None for work that cannot safely be repeated."""
+    """Release cached memory, and return `again(*args)`. Pass None for work that cannot safely be repeated."""
     if isinstance(error, OutOfMemory):  # whoever raised that has done all this
         raise error
     traceback.clear_frames(error.__traceback__)  # they hold the first attempt's temporaries

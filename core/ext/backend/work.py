@@ -55,7 +55,7 @@ def _looped(block: Block) -> int:
 
 
 class Pace:
-    """Spaces out the submissions that only start the GPU early. Each costs the host as much as many launches.
+    """Rate-limits submissions that only start the GPU early. Each costs the host as much as many launches.
 
     The first after a wait is made at once, and each pause is twice as long as the one before.
     """
@@ -79,7 +79,7 @@ class Pace:
 
 
 def poll(is_done: Callable[[], object]) -> None:
-    """Ask for a while, before a wait that sleeps. Waking from that can take longer than the work."""
+    """Spin for a while before a blocking wait, since waking up can take longer than the work."""
     end = perf_counter() + _POLLING
     while not is_done() and perf_counter() < end:
         pass

@@ -113,7 +113,7 @@ def _too_many(op: Op, extra: tuple[Any, ...]) -> NoReturn:
 
 
 def route(op: Op, args: list[Any]) -> Any:
-    """The general caller: it walks nested arguments, and says what is wrong with bad ones."""
+    """The slow path: it walks nested arguments, and raises a precise error for bad ones."""
     try:
         tensors = op.tensors(args)
     except KindMismatch:

@@ -190,7 +190,7 @@ def shapes(op: Any, *, replace: bool = False) -> Callable[[F], F]:
 
 
 def rule_decorator(op: Any, role: str, make: Callable[[Op, Any], Any], replace: bool) -> Callable[[F], F]:
-    """The decorator that keeps what `make` makes of a function as the op's rule of this role."""
+    """A decorator that stores `make(op, function)` as the op's rule for this role."""
 
     def decorate(function: F) -> F:
         when_declared(
@@ -243,7 +243,7 @@ def _put(op: Op, held: dict[Any, Any], key: Any, value: Any, what: str, replace:
 
 
 def _abandoned(function: Any) -> bool:
-    """Whether one of our modules defined it in an import that was cut short, and is being imported again."""
+    """Whether it was defined by an interrupted import of one of our modules, which is now being repeated."""
     scope = getattr(inspect.unwrap(function), "__globals__", {})
     name = scope.get("__name__", "")
     return name.startswith(("ext.", "ext_")) and getattr(sys.modules.get(name), "__dict__", None) is not scope

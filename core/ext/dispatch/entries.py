@@ -1,4 +1,4 @@
-"""Table entries around functions that take ext tensors, and the checks that every result goes through."""
+"""Table entries for functions that take ext tensors, and the checks on every result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ext.errors import DeviceMismatch, DTypeError, ExtError, InvalidArgument, Ki
 
 _BAD_ARGUMENTS = (DTypeError, InvalidArgument, KindMismatch)
 
-# An entry written once for plain and async ops: it yields what may need awaiting, and is sent the value.
+# One generator serves both plain and async ops. It yields each result, and is sent its awaited value.
 Steps: TypeAlias = Generator[Any, Any, Any]
 
 
@@ -97,7 +97,7 @@ def tensor_entry(op: Op, implementation: Implementation, fallback: Entry, with_d
 
 
 def _attribute(error: ExtError, op: Op) -> None:
-    """Of the ops that an error passes through, the outermost public built-in one gives it its name."""
+    """Name an error after the outermost public built-in op that it passes through."""
     home, _, name = op.id.rpartition(".")
     modules = (sys.modules.get(each) for each in (home, "ext.linalg"))  # which exports `ext.outer`
     if home.partition(".")[0] == "ext" and any(name in getattr(module, "__all__", ()) for module in modules):
@@ -125,7 +125,7 @@ def parts(tensor: DispatchTensor) -> tuple[DispatchTensor, ...]:
 
 
 def checked(op: Op, device: Device, args: Sequence[Any], result: Any) -> Any:
-    """A result of the declared form, on the call's device. Unless the op makes views, it aliases nothing."""
+    """Check that a result has the declared structure and the call's device. Only a view op's may alias its inputs."""
     taken = {part._storage.identity for _, tensor, _ in op.tensors(args) for part in parts(tensor)}
 
     def own(tensor: DispatchTensor, schema: Schema, path: trees.Path) -> DispatchTensor:

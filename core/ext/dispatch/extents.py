@@ -1,4 +1,4 @@
-"""Extents that remember how they were computed, so that an op's shape rule, run once, gives a formula."""
+"""Symbolic extents. Running an op's shape rule once on them gives a formula for its result's shape."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Formula(NamedTuple):
 
 
 class Name(NamedTuple):
-    """A value that is given later."""
+    """A symbol, whose value is bound later."""
 
     number: int
 
@@ -43,13 +43,13 @@ decisions: contextvars.ContextVar[list[tuple[Formula, bool]]] = contextvars.Cont
 
 
 class Extent(int):
-    """What takes it as a bare int drops the formula. It hashes apart from that int, so that no cache confuses them."""
+    """An int with a formula, which code that needs a plain int drops. Its hash differs, so caches keep them apart."""
 
     formula: Formula | Name
 
     @classmethod
     def of(cls, value: int, formula: Formula | Name) -> Extent:
-        """An extent with this value for now."""
+        """A symbolic extent with this example value."""
         made = cls(value)
         made.formula = formula
         return made
@@ -81,12 +81,12 @@ class _Ratio(float):
 
 
 def formula_of(value: int) -> Formula | Name | int:
-    """An int stands for itself."""
+    """An extent's formula. A plain int is its own."""
     return value.formula if isinstance(value, Extent) else value
 
 
 def _is_ours(frame: Any) -> bool:
-    """`torch.export` puts functions of its own in the place of `min` and `max`, so their caller decides."""
+    """Whether the caller is ext's code. `torch.export` replaces `min` and `max`, so those frames are skipped."""
     module = str(frame.f_globals.get("__name__"))
     return _is_ours(frame.f_back) if module.startswith("torch.") else module.startswith("ext.")
 

@@ -1,4 +1,4 @@
-"""Which tensors are views of one another. A write that has a gradient must reach them all."""
+"""Tracks which tensors are views of one another. A differentiable in-place write must update them all."""
 
 from __future__ import annotations
 

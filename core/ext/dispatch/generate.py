@@ -1,4 +1,4 @@
-"""Compiles the small functions that are written out for each op."""
+"""Compiles the small functions that are generated for each op."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The open calls of `ext.vmap` and `ext.jvp`, and the virtual devices that their tensors are on.
+"""The active `ext.vmap` and `ext.jvp` calls, and the virtual devices that their tensors are on.
 
 A tensor inside a transform is an ordinary one with the layout of one example. Its storage stands for tensors one level
 down: a batch, or a primal and its tangent. Views, writes and autodiff therefore work on it unchanged. Its device has
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ext.dispatch.spec import Op
     from ext.dispatch.tensor import DispatchTensor
 
-#: What follows a backend's name in the row of its virtual devices.
+#: The suffix of a backend's name in the table's row for its virtual devices.
 TRANSFORMED = " under a transform"
 
 #: By thread, the innermost open level. It is usually empty, which is quick to test.
@@ -89,11 +89,11 @@ class TransformLevel:
         raise NotImplementedError
 
     def allocate(self, device: Device, layout: Layout) -> DispatchTensor:
-        """An uninitialised tensor. It gets its memory when it is known whether it varies."""
+        """An uninitialised tensor. It is allocated once it is known whether it is batched or has a tangent."""
         raise NotImplementedError
 
     def enter(self, x: DispatchTensor, written: bool = False) -> DispatchTensor:
-        """A tensor on this level. One that will be `written` is moved here in place, with its views, if it can be."""
+        """Lift a tensor to this level. One that will be `written` is lifted in place, with its views, if possible."""
         raise NotImplementedError
 
     def varies(self, x: DispatchTensor) -> bool:
@@ -160,7 +160,7 @@ def within(level: TransformLevel | None) -> Generator[None, None, None]:
 
 
 def innermost(tensors: Iterable[DispatchTensor], start: TransformLevel | None = None) -> TransformLevel | None:
-    """The level on which some tensors can meet; None if all are on real devices."""
+    """The innermost level of some tensors; None if all are on real devices."""
     for tensor in tensors:
         level = tensor.device.level
         if level and (start is None or (not level.ended, level.serial) > (not start.ended, start.serial)):
@@ -174,7 +174,7 @@ def entered(op: Op, level: TransformLevel, args: Sequence[Any]) -> list[Any]:
 
 
 def settled(x: DispatchTensor) -> DispatchTensor:
-    """A tensor on the lowest level that can hold it."""
+    """Lower a tensor to the lowest level that can represent it."""
     while (level := x.device.level) and x._node is None and not level.varies(x):
         x = level.lower(x)
     return x

@@ -1,4 +1,4 @@
-"""Making tensors from nothing, from host data, and as views."""
+"""Allocation, uploads from the host, and untracked views."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ class Borrowed(Storage):
 
 
 class ReadOnly(Borrowed):
-    """Every write counts itself before it starts, so that is where one is refused."""
+    """Read-only memory. Every write first increments the version, so that is where it is refused."""
 
     __slots__ = ()
 
@@ -140,7 +140,7 @@ class ReadOnly(Borrowed):
 
 
 class Twin(Storage):
-    """Equal to another storage in all but identity, by which a trace tells an argument from a captured tensor."""
+    """An alias of another storage with its own identity, so a trace can tell an argument from a captured tensor."""
 
     __slots__ = ("original",)
 
@@ -171,7 +171,7 @@ class Twin(Storage):
 
 
 class PerThread(Storage):
-    """A different buffer in each thread, so it must be asked for at every launch."""
+    """Storage with one buffer per thread, which must be looked up at every launch."""
 
     __slots__ = ("_own",)
 

@@ -1,4 +1,4 @@
-"""Table entries around functions that take and return a backend's own arrays."""
+"""Table entries for functions that take and return a backend's own arrays."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def unwrap(tensor: DispatchTensor, writable: bool = False) -> Any:
 
 
 def _finish(op: Op, device: Device, args: tuple[Any, ...], result: Any) -> Any:
-    # A view of an argument must share its Storage, or a write through one would not count against the other.
+    # A view of an argument must share its Storage, so that both have one version counter.
     known = {id(p._storage.buffer): p._storage for _, tensor, _ in op.tensors(args) for p in entries.parts(tensor)}
 
     def dense(array: Any, path: trees.Path) -> DispatchTensor:
@@ -87,7 +87,7 @@ def native_entry(op: Op, implementation: Implementation, fallback: Entry) -> Ent
 
 
 def _generated(op: Op, implementation: Implementation, fallback: Entry, general: Entry) -> Entry:
-    """`steps` written out for an op of dense tensors and plain values that returns one tensor."""
+    """Generated code for the common case: an op of dense tensors and plain values that returns one tensor."""
     args = [f"a{position}" for position in range(len(op.schemas))]
     listed = "".join(f"{arg}, " for arg in args)
     lines, arrays, fresh = ["engine = device.engine"], [], ["layout.kind in kinds"]

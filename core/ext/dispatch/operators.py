@@ -62,7 +62,7 @@ def _operand(name: str, x: DispatchTensor, other: Any) -> Any:
 
 
 def _compare_with_foreign(name: str, x: DispatchTensor, other: Any) -> Any:
-    """Another library's array may answer `==`. If it does not, Python would compare identities and give one bool."""
+    """Let another library's array handle `==`, or raise. Python's fallback would compare identities."""
     answer = other.__eq__(x) if name == "equal" else other.__ne__(x)
     if answer is NotImplemented:
         raise KindMismatch(f"{name}: cannot compare with a {type(other).__name__}; convert it with ext.asarray")

@@ -17,7 +17,7 @@ _Step: TypeAlias = tuple[str, Any]
 
 
 def is_placeholder(function: Callable[..., Any]) -> bool:
-    """Whether the first thing that it does is to return None or `...`, or to raise `NotImplementedError`."""
+    """Whether its first statement returns None or `...`, or raises `NotImplementedError`."""
     prologue, samples = _samples()
     body = [step for step in _steps(inspect.unwrap(function)) if step[0] not in prologue]
     return any(body[: len(sample)] == sample for sample in samples)

@@ -39,13 +39,13 @@ class Scheme(Protocol):
         """The tensor as a kernel's argument."""
 
 
-#: The quantized tensors that exist, for another library's graphs, which can hold a string but no object.
+#: The live quantized tensors by key. Another library's graph can hold a string, but not an object.
 LIVE: weakref.WeakValueDictionary[str, PackedTensor] = weakref.WeakValueDictionary()
 _PROCESS, _serials = os.urandom(4).hex(), itertools.count()
 
 
 class PackedTensor(DispatchTensor):
-    """A `DispatchTensor` of kind "quantized". Its layout has the shape and dtype that it stands for."""
+    """A `DispatchTensor` of kind "quantized". Its layout has the dequantized shape and dtype."""
 
     __slots__ = ("scheme", "parts", "values", "scales", "structure", "storages", "handle", "_binding")
 
@@ -59,7 +59,7 @@ class PackedTensor(DispatchTensor):
         self.values, self.scales = parts["values"], parts["scales"]
         self._binding: Binding | None = None
         super().__init__(self.values.device, self.values._storage, Layout.of(shape, dtype))
-        #: All that tells it from another but its storages.
+        #: Everything that identifies it, except its storages.
         self.structure = (scheme, self._layout, *(part._layout for part in self.parts.values()))
         #: Its key in `LIVE`.
         self.handle = f"{_PROCESS}{next(_serials)}"
@@ -71,13 +71,13 @@ class PackedTensor(DispatchTensor):
         return "quantized"
 
     def rows(self, select: Callable[[DispatchTensor], DispatchTensor]) -> PackedTensor:
-        """The tensor whose parts are what `select`, which leaves their last axis alone, makes of these."""
+        """Apply `select` to each per-row part. It must leave the last axis unchanged."""
         return self.joined([], lambda parts: select(parts[0]))
 
     def joined(
         self, others: Sequence[DispatchTensor], join: Callable[[list[DispatchTensor]], DispatchTensor]
     ) -> PackedTensor:
-        """Like `rows`, for several tensors. They must agree in all that is not stored by row."""
+        """Like `rows`, for several tensors. Their schemes and shared parts must be equal."""
         remedy = "call ext.quant.dequantize first"
         for other in others:
             if not isinstance(other, PackedTensor) or (other.scheme, other.dtype) != (self.scheme, self.dtype):

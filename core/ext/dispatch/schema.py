@@ -1,4 +1,4 @@
-"""What an annotation says about where tensors may stand in a value, and of which kinds."""
+"""Parses an annotation into where a value may hold tensors, and of which kinds."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def hides_tracked(value: Any) -> bool:
 
 
 class Schema:
-    """The alternatives that one position of a value may take."""
+    """The types that are allowed at one position of a value."""
 
     def __init__(self) -> None:
         self.kinds: frozenset[str] = frozenset()
@@ -88,11 +88,11 @@ class Schema:
         return list(found)
 
     def all_kinds(self) -> frozenset[str]:
-        """The kinds of tensor that may stand anywhere in the value."""
+        """The kinds of tensor that may appear anywhere in the value."""
         return frozenset().union(*(schema.kinds for schema in self.reachable()))
 
     def may_hold_floats(self) -> bool:
-        """Whether a float tensor may stand anywhere in the value, declared or not."""
+        """Whether a float tensor may appear anywhere in the value, declared or not."""
         return any("float" in schema.kinds or schema.opaque for schema in self.reachable())
 
     def visit(self, value: Any, visitor: Visitor, path: Path, subject: str, native: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""Lists, tuples and ranges in a tensor's place, which the built-in ops and operators take as NumPy's do."""
+"""Converts lists, tuples and ranges to tensors, where NumPy's functions and operators would."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SEQUENCES = (list, tuple, range)
 def as_tensor(
     subject: str, items: Sequence[Any], beside: Sequence[DispatchTensor], device: Any = None
 ) -> DispatchTensor:
-    """A tensor on the device of some others, or else this one. Floats are as precise as the others are."""
+    """Convert a sequence, with the device and float precision of the other tensors. `device` is the default."""
     items, device = items if isinstance(items, list | tuple) else list(items), beside[0].device if beside else device
     try:
         tensor: DispatchTensor = late.asarray(items, device=device)
@@ -32,7 +32,7 @@ def as_tensor(
 
 
 def with_tensors(op: Op, args: Sequence[Any], cls: type) -> list[Any]:
-    """An op's arguments, with a tensor of class `cls` for each sequence that stands where only a tensor may."""
+    """Convert each sequence that is passed for a tensor parameter, to a tensor of class `cls`."""
     beside, device = trees.leaves(list(args), cls), dict(zip(op.parameters, args)).get("device")
 
     def convert(value: Any, schema: Schema) -> Any:

@@ -129,7 +129,7 @@ class Op:
 
     @cached_property
     def flat(self) -> bool:
-        """Whether tensors only ever stand directly as arguments, unwritten."""
+        """Whether no tensor argument is nested or written."""
         return not self.writes and all(schema.direct for schema in self.schemas)
 
     @cached_property
@@ -184,7 +184,7 @@ class Op:
         )
 
     def _as_released(self, call: Callable[..., Any], names: Sequence[str], role: str) -> Callable[..., Any]:
-        """A function of a release's parameters, which passes on a call that uses a newer one."""
+        """Adapt a function written for a released signature. It declines a call that uses a newer parameter."""
         newer = [(k, p) for k, p in enumerate(self.signature.parameters.values()) if p.name not in names]
         order = [self.parameters.index(name) for name in names]
 

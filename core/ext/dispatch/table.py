@@ -42,7 +42,7 @@ def entry(op: Op, backend: str, autodiff: bool) -> Entry:
 
 
 def call(op: Op, device: Device, autodiff: bool, args: Sequence[Any]) -> Any:
-    """Run the entry for some checked arguments, in sight of this thread's watchers."""
+    """Run the entry on checked arguments, through this thread's watchers."""
     found = entry(op, device.row, autodiff)
     if watching.watchers and device.level is None:
         return watching.around("calling", partial(found, device, *args), op, device, args)
@@ -50,7 +50,7 @@ def call(op: Op, device: Device, autodiff: bool, args: Sequence[Any]) -> Any:
 
 
 def resolve(op: Op, row: str, autodiff: bool) -> Entry:
-    """Fill in a missing entry: its routes in order, ending in the error that says why none served."""
+    """Build a missing entry: its routes in order, then the error that says why none applied."""
     backend = row.removesuffix(levels.TRANSFORMED)
     if backend != row and not autodiff:
         return op.plain.setdefault(row, lambda device, *args: device.level.call(op, device, *args))

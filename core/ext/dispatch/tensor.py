@@ -30,7 +30,7 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 class Storage:
-    """A buffer and a count of the writes to it, shared by all its views."""
+    """A buffer and its version counter, shared by all its views."""
 
     __slots__ = ("buffer", "version", "rewritten", "kept", "__weakref__")
 
@@ -40,7 +40,7 @@ class Storage:
     def __init__(self, buffer: Any) -> None:
         self.buffer = buffer
         self.version = 0
-        #: The graph's time of the latest write that has a gradient.
+        #: The autograd timestamp of the latest differentiable write.
         self.rewritten = 0
         #: What backward rules keep of this memory, if anything.
         self.kept: Any = None
@@ -147,7 +147,7 @@ class DispatchTensor(Methods):
         return self._unrecorded() if self.device.level is None else self.device.level.detach(self)
 
     def _unrecorded(self) -> DispatchTensor:
-        """`detach`, for the innermost gradient alone: a transform around it still follows the result."""
+        """`detach` for the innermost gradient only. An enclosing transform still tracks the result."""
         if self.kind != "float":
             return self
         alias = DispatchTensor(self.device, self._storage, self._layout)
@@ -157,7 +157,7 @@ class DispatchTensor(Methods):
         return alias
 
     def _untracked(self) -> DispatchTensor:
-        """`detach` for use within `ext`: it makes no object, and may be this one."""
+        """A cheap `detach` for internal use. It creates no object, and may return this tensor."""
         return self if self._node is None else self._plain
 
     def _followed(self) -> bool:

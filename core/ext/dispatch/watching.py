@@ -1,4 +1,4 @@
-"""Watchers see what one thread does to devices. Tracing, profiling and a server's supervision attach here."""
+"""Per-thread hooks on op calls, allocations and launches, for tracing, profiling and a server's supervision."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """As it stands it lets everything happen, and notes nothing."""
+    """The base class. Each hook does nothing, or just proceeds."""
 
-    #: Whether a tuner may run its trials out of this watcher's sight.
+    #: Whether the autotuner may run trials that this watcher does not see.
     allows_trials = True
-    #: Whether a jitted function may replay, with launches whose plans are those of the trace's arguments.
+    #: Whether a jitted function may replay. Its launches then carry the plans of the traced arguments.
     allows_replays = False
-    #: Whether it takes launches and reductions over, to run them later; and whether it lets an outer watcher do so.
+    #: Whether it captures launches and reductions to run later, and whether it lets an outer watcher capture them.
     captures = yields = False
 
     def calling(self, proceed: Callable[[], Any], op: Op, device: Device, args: Sequence[Any]) -> Any:
-        """An op's call, which `proceed` makes."""
+        """Wraps an op's call."""
         return proceed()
 
     def launching(
@@ -39,24 +39,24 @@ class Watcher:
         storages: Sequence[Storage],
         numbers: Sequence[Any],
     ) -> None:
-        """A kernel's launch, which `proceed` makes."""
+        """Wraps a kernel's launch."""
         proceed()
 
     def capture_launch(
         self, device: Device, origin: Any, plan: Any, storages: Sequence[Storage], numbers: Sequence[Any]
     ) -> None:
-        """Take a launch over. That of an elementwise function has no plan, and so has not been compiled."""
+        """Capture a launch. An elementwise function has no plan, because it has not been compiled."""
 
     def capture_fold(
         self, out: DispatchTensor, x: DispatchTensor, name: str, axes: Sequence[int], divisor: float | None
     ) -> bool:
-        """Take over a reduction into a new tensor, or return False."""
+        """Capture a reduction into a new tensor, or return False."""
         return False
 
     def capture_gather(
         self, x: DispatchTensor, index: DispatchTensor, out: DispatchTensor, check: tuple[Any, int, bool]
     ) -> bool:
-        """Take over `kernels.gather.gather`, or return False."""
+        """Capture `kernels.gather.gather`, or return False."""
         return False
 
     def differentiating(self, starts: bool) -> None:
@@ -74,10 +74,10 @@ class Watcher:
         self.unseen()
 
     def trying(self) -> None:
-        """A tuner is about to run trials out of sight, on the tensors as they are."""
+        """The autotuner is about to run hidden trials, which need the tensors' current values."""
 
     def borrowed(self) -> None:
-        """Another library has lent some memory to a new tensor."""
+        """A new tensor has borrowed another library's memory."""
 
     def unseen(self) -> None:
         """A library has been given a tensor's memory."""
@@ -86,13 +86,13 @@ class Watcher:
         """A tensor's values are about to leave `ext`."""
 
     def afterwards(self, action: Callable[[], None]) -> None:
-        """Work on the host that belongs with the launches so far, and must be done whenever they are repeated."""
+        """Register host work that follows the launches so far, and must be repeated whenever they are."""
 
     def verifying(self, action: Callable[[], None], report: DispatchTensor) -> None:
         """As `afterwards`, for an action that reads a report and may raise. It must come before any later write."""
 
     def compiling(self, proceed: Callable[[], Any]) -> Any:
-        """A kernel's compilation, which `proceed` does."""
+        """Wraps a kernel's compilation."""
         return proceed()
 
 
@@ -106,7 +106,7 @@ def current() -> tuple[Watcher, ...]:
 
 
 def capturing() -> Watcher | None:
-    """The watcher that takes this thread's work over, unless one inside it must see that happen."""
+    """The watcher that captures this thread's work, unless an inner watcher needs that work to run."""
     return next((each if each.captures else None for each in reversed(current()) if not each.yields), None)
 
 
@@ -117,14 +117,14 @@ def tell(event: str, *args: Any) -> None:
 
 
 def measured(x: DispatchTensor, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A tensor's shape, as this thread's watchers give it."""
+    """A tensor's shape, after this thread's watchers have made it symbolic if they need to."""
     for watcher in current():
         shape = watcher.measuring(x, shape)
     return shape
 
 
 def around(event: str, proceed: Callable[[], Any], *args: Any) -> Any:
-    """Do something within the `calling`, `launching` or `compiling` of each of this thread's watchers."""
+    """Run `proceed` inside the `calling`, `launching` or `compiling` hook of each of this thread's watchers."""
     for watcher in current():
         proceed = partial(getattr(watcher, event), proceed, *args)
     return proceed()
@@ -155,7 +155,7 @@ def also(watcher: Watcher) -> AbstractContextManager[None]:
 
 @scope
 def backward_pass() -> Generator[None, None, None]:
-    """A context that this thread's watchers know for a backward pass."""
+    """A context that tells this thread's watchers that a backward pass is running."""
     tell("differentiating", True)
     try:
         yield
@@ -164,7 +164,7 @@ def backward_pass() -> Generator[None, None, None]:
 
 
 def forget_others_at_fork(by_thread: dict[int, Any]) -> None:
-    """A child's new threads get the numbers of those that it lacks, and must not inherit their entries."""
+    """A forked child reuses the ids of the parent's other threads, so it must drop their entries."""
 
     def forget() -> None:
         for thread in by_thread.keys() - {threading.get_ident()}:
