@@ -16,7 +16,7 @@ from ext.cli.common import add_command, print_table
 from ext.errors import InvalidArgument, Unsupported
 from ext.ops.products import product_into
 
-_CHAINS, _TURNS = 16, 1024
+_CHAINS, _ITERATIONS = 16, 1024
 
 
 class _Row(NamedTuple):
@@ -142,9 +142,9 @@ def _bandwidths(device: ext.Device, nbytes: int) -> Iterator[_Row]:
 
 
 @kl.kernel
-def _multiply_adds(out: kl.InOut, factor: float, turns: int, width: kl.Const[int]) -> None:
+def _multiply_adds(out: kl.InOut, factor: float, iterations: int, width: kl.Const[int]) -> None:
     sums: Any = tuple([kl.load(out, kl.global_id(), width=width) + k for k in range(_CHAINS)])
-    for _ in range(turns // 8):
+    for _ in range(iterations // 8):
         for _ in kl.unroll(8):
             sums = tuple([kl.fma(each, factor, factor) for each in sums])
     out[kl.global_id()] = sum(sum(sums[1:], sums[0]))
@@ -155,11 +155,11 @@ def _arithmetic(device: ext.Device, nbytes: int) -> Iterator[_Row]:
     properties, n = device.properties, math.isqrt(nbytes >> (4 if on_gpu else 6))
     width, group = (properties.vector_bytes // 4, 1) if properties.kind == "cpu" else (1, properties.group_size)
     out = ext.zeros(nbytes >> (8 if on_gpu else 10) >> width.bit_length() - 1, device=device)
-    busy = partial(_multiply_adds.launch, out, 0.5, _TURNS, width, groups=out.size // group, group=group)
-    peak = _rate(device, 2 * _CHAINS * _TURNS * width * out.size, busy), "multiply-adds alone"
+    busy = partial(_multiply_adds.launch, out, 0.5, _ITERATIONS, width, groups=out.size // group, group=group)
+    peak = _rate(device, 2 * _CHAINS * _ITERATIONS * width * out.size, busy), "multiply-adds alone"
     for dtype in (ext.float32, ext.float16)[: 1 + any(each.input is ext.float16 for each in device.properties.matrix)]:
         a, b, c = (_random(device, n, n, dtype=dtype) for _ in range(3))
         ours = _rate(device, 2 * n**3, partial(product_into, c, a, b))
         if dtype is ext.float16:  # no portable kernel can measure the tensor cores' peak alone
             peak = max(ours, _rate(device, 2 * n**3, partial(ext.matmul, a, b))), "the fastest product"
-        yield _Row(f"tile product {n}^3, {dtype}", "GFLOP/s", ours, *peak)
+        yield _Row(f"matmul {n}^3, {dtype}", "GFLOP/s", ours, *peak)

@@ -77,7 +77,7 @@ def loads(text: str, name: str = "kernel") -> Kernel:
         nodes: dict[int, Node] = {}
         placed = [n for row in data["nodes"] for block in row[5] for n in block] + data["body"]
         if len(set(placed)) < len(placed):
-            raise ValueError("an instruction stands in two places")
+            raise ValueError("an instruction appears in two places")
         for op, dtype_name, width, args, attr, blocks in data["nodes"]:
             dtype = dtypes.void if dtype_name == "void" else dtypes.BY_NAME[dtype_name]
             value = float.fromhex(attr) if op == "const" and dtype.is_float else attr

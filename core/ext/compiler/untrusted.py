@@ -89,7 +89,7 @@ def _problems(kernel: Kernel) -> Iterator[str]:
     leaves = {leaf for node in nodes for arg in node.args if arg.op in opcodes.LEAVES for leaf in (arg, *arg.args)}
     for node in (*nodes, *leaves, *parameters):
         if not _is_sound(node, kernel):
-            yield f"{node!r} cannot stand in a kernel before lowering"
+            yield f"{node!r} cannot appear in a kernel before lowering"
 
 
 def _is_sound(node: Node, kernel: Kernel) -> bool:

@@ -132,12 +132,17 @@ def _form(x: DispatchTensor, axis: int) -> tuple[DispatchTensor, int]:
 
 
 def _launch(
-    ends: tuple[tuple[DispatchTensor, int], ...], plan: Plan, number: int, width: int, *numbers: Any, turns: Any = None
+    ends: tuple[tuple[DispatchTensor, int], ...],
+    plan: Plan,
+    number: int,
+    width: int,
+    *numbers: Any,
+    cross_twiddles: Any = None,
 ) -> None:
     (x, form), (out, out_form) = ends
     signals = x.shape[1] if form == lanes.ROWS else x.shape[2] // (1 + (form == lanes.COMPLEX_COLUMNS))
     tables = (plan.tables[f"{name}{number}"] for name in ("places", "radices", "twiddles"))
-    arguments = (x, out, *tables, turns, math.prod(plan.passes[number]), *numbers, (form, out_form), width)
+    arguments = (x, out, *tables, cross_twiddles, math.prod(plan.passes[number]), *numbers, (form, out_form), width)
     lanes.transform_lanes.launch(*arguments, groups=(x.shape[0], -(-signals // width)), group=1)
 
 
@@ -148,8 +153,18 @@ def _as_matrices(tensors: tuple[DispatchTensor, ...], plan: Plan, width: int, si
     """
     rows, (first, second), columns = len(tensors[0]), map(math.prod, plan.passes), lanes.COMPLEX_COLUMNS
     source, middle = (viewed(each, (rows, first, 2 * second)) for each in tensors[:2])
-    turns = plan.tables["coarse"], plan.tables["fine"]
-    _launch(((source, columns), (middle, columns)), plan, 0, width, lanes.COMPLEX, sign, 1.0, 1.0, turns=turns)
+    cross_twiddles = plan.tables["coarse"], plan.tables["fine"]
+    _launch(
+        ((source, columns), (middle, columns)),
+        plan,
+        0,
+        width,
+        lanes.COMPLEX,
+        sign,
+        1.0,
+        1.0,
+        cross_twiddles=cross_twiddles,
+    )
     target = viewed(tensors[2], (rows, second, 2 * first))
     _launch(((middle, lanes.ROWS), (target, columns)), plan, 1, width, lanes.COMPLEX, 1.0, *scales)
 

@@ -68,7 +68,7 @@ def _read(x: Any, buffer: Any, places: Any, sign: Any, form: int, width: int) ->
 
 
 @kl.func
-def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int, width: int) -> None:
+def _write(out: Any, buffer: Any, apart: Any, scales: Any, cross_twiddles: Any, form: int, width: int) -> None:
     o, first = kl.group_id(0), kl.group_id(1) * width
     if form == ROWS:
         for start in range(0, out.shape[2], width):
@@ -83,8 +83,8 @@ def _write(out: Any, buffer: Any, apart: Any, scales: Any, turns: Any, form: int
                 kl.store(out, (o, k, first), vector_at(buffer, (k * apart, 0), width) * scale)
             else:
                 point = _get(buffer, 2 * k, width)
-                if turns is not None:
-                    coarse, fine = turns
+                if cross_twiddles is not None:
+                    coarse, fine = cross_twiddles
                     point = times(point, times(_get(fine, 2 * k, width), coarse[kl.group_id(1), k]))
                 kl.store(out, (o, k, 2 * first), interleaved(point.real * scales[0], point.imag * scales[1]))
 
@@ -138,7 +138,7 @@ def transform_lanes(
     places: kl.In,
     radices: kl.In,
     twiddles: kl.In,
-    turns: tuple[kl.In, ...] | None,
+    cross_twiddles: tuple[kl.In, ...] | None,
     n: int,
     ends: kl.Const[int],
     sign: float,
@@ -150,7 +150,8 @@ def transform_lanes(
     """Transforms of n complex points. `places` has the buffer's row for each float of a signal.
 
     The input's odd floats are multiplied by `sign`, and the result's floats by `even` and `odd`. After the stages'
-    twiddles come those for `_untangled`. With `turns`, point k of signal j is multiplied by exp(-2 pi i j k / length).
+    twiddles come those for `_untangled`. With `cross_twiddles`, point k of signal j is multiplied by
+    exp(-2 pi i j k / length).
     """
     buffer = kl.shared((BUFFER_BYTES // (width * x.dtype.itemsize), width), x.dtype)
     nothing = kl.vector(kl.cast(0, x.dtype), width=width)
@@ -177,7 +178,7 @@ def transform_lanes(
             a, b = _untangled(_get(buffer, 2 * k, width), _get(buffer, 2 * (n - k), width), twiddles[n - 1 + k])
             _put(buffer, 2 * (n - k), b)
             _put(buffer, 2 * k, a)
-    _write(out, buffer, 2 if ends == TO_REALS else 1, (even, odd), turns, forms[1], width)
+    _write(out, buffer, 2 if ends == TO_REALS else 1, (even, odd), cross_twiddles, forms[1], width)
 
 
 @kl.kernel
@@ -195,8 +196,8 @@ def untangle_rows(x: kl.In, out: kl.Out, twiddles: kl.In, sign: float, scale: fl
         a, b = [complex(each.real, kl.where(at_zero, 0, each.imag)) for each in (a, b)]
     else:
         b = kl.where(at_zero, a, b)
-    turns = kl.load(twiddles, 2 * first, width=2 * width)
-    a, b = _untangled(a, b, complex(picked(turns, 0, 2 * width, 2), picked(turns, 1, 2 * width, 2)))
+    pairs = kl.load(twiddles, 2 * first, width=2 * width)
+    a, b = _untangled(a, b, complex(picked(pairs, 0, 2 * width, 2), picked(pairs, 1, 2 * width, 2)))
     # The last vectors of the two halves overlap, and one thread writes both.
     backwards = [picked(part, width - 1, -1, -1) for part in (b.real, b.imag)]
     kl.store(out, (row, 2 * first), interleaved(a.real, a.imag) * scale)

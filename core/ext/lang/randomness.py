@@ -21,9 +21,9 @@ def threefry(k0: Any, k1: Any, low: Any) -> Any:
     keys = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
     a, b = k0, m.cast(low, uint32) + k1
     for group in unroll(5):
-        for turn in _ROTATIONS[group % 2]:
+        for rotation in _ROTATIONS[group % 2]:
             a += b
-            b = (b << turn | b >> 32 - turn) ^ a
+            b = (b << rotation | b >> 32 - rotation) ^ a
         a, b = a + keys[(group + 1) % 3], b + keys[(group + 2) % 3] + (group + 1)
     return a, b
 

@@ -135,9 +135,9 @@ def chosen(
     side = properties.subgroup_size
     worth = len(shape) > 1 and min(shape[-2:]) >= side > 1 and math.prod(shape) >= _WORTH_TILES
     if properties.kind == "cpu" and worth and not loops and layouts[-1].strides[-1] == 1:
-        turns = [abs(x.strides[-1]) > 1 == x.strides[-2] and not x.dtype.is_complex for x in layouts[:-outputs]]
-        if any(turns):
-            way = Traversal(repeats=_CPU_TILES, transposed=tuple(k for k, each in enumerate(turns) if each))
+        strided = [abs(x.strides[-1]) > 1 == x.strides[-2] and not x.dtype.is_complex for x in layouts[:-outputs]]
+        if any(strided):
+            way = Traversal(repeats=_CPU_TILES, transposed=tuple(k for k, each in enumerate(strided) if each))
             counts = (*shape[:-2], -(-shape[-2] // (side * way.repeats)), -(-shape[-1] // side))
             return layouts, way, Grid(counts, (*[1] * (len(shape) - 1), side))
     short = len(shape) > 1 and shape[-1] <= _CPU_SHORT_ROW < shape[-2] // side and math.prod(shape) >= _WORTH_TILES

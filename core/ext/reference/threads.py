@@ -252,9 +252,9 @@ class Threads:
                 running = combine.accumulate(np.append(memory[places[start]], operands[some]), dtype=memory.dtype)
                 result[some], memory[places[start]] = running[:-1], running[-1]
             return result[:, None]
-        for turn in range(lengths.max(initial=0)):  # in each round, one update of every element at once
-            starts, lengths = starts[lengths > turn], lengths[lengths > turn]
-            some, at = threads[starts + turn], places[starts + turn]
+        for visit in range(lengths.max(initial=0)):  # in each round, one update of every element at once
+            starts, lengths = starts[lengths > visit], lengths[lengths > visit]
+            some, at = threads[starts + visit], places[starts + visit]
             result[some] = old = memory[at]
             new = combine(old, operands[some]) if combine else operands[some]
             if node.attr == "compare_exchange":

@@ -17,7 +17,7 @@ from ext_backend_vulkan.engine import VulkanEngine
 from ext_backend_vulkan.probe import learned
 from ext_backend_vulkan.vetting import limited, worthwhile
 
-_TURNS = 70_000
+_ITERATIONS = 70_000
 
 
 @cache
@@ -65,25 +65,26 @@ def _loop_problem(adapter: Adapter) -> str | None:
     kernel, engine = _counting_kernel(), VulkanEngine(adapter)
     try:
         program, out = engine.load(kernel, engine.compiler.compile(kernel)), engine.allocate(4)
-        engine.launch(Launch(program, [out], kernel.parameters.pack(_TURNS, 1), (1, 1, 1), 1, (1,)))
-        turns = int(engine.read(out, 0, 4).view(np.int32)[0])
+        engine.launch(Launch(program, [out], kernel.parameters.pack(_ITERATIONS, 1), (1, 1, 1), 1, (1,)))
+        iterations = int(engine.read(out, 0, 4).view(np.int32)[0])
     finally:
         engine.close()
-    if turns == _TURNS:
+    if iterations == _ITERATIONS:
         return None
     return (
-        f"{adapter.description} ended a loop of {_TURNS} turns after {turns}, so it would give wrong results; "
+        f"{adapter.description} ended a loop of {_ITERATIONS} iterations after {iterations}, "
+        "so it would give wrong results; "
         "install a newer Mesa (26.2 is right) and name its manifest in VK_DRIVER_FILES, or use the cpu backend"
     )
 
 
 def _counting_kernel() -> Kernel:
     out = Node("buffer", int32, attr="write")
-    turns, groups = (Node("scalar", int32, attr=1) for _ in range(2))
+    iterations, groups = (Node("scalar", int32, attr=1) for _ in range(2))
     with into([]) as body:
         count = var(const(0, int32))
         with loop():
-            break_if(get(count) >= turns)
+            break_if(get(count) >= iterations)
             assign(count, get(count) + 1)
         emit("store", Node("view", int32, args=(out, const(0, int32)), attr=False), get(count))
-    return Kernel("count_turns", (out,), (turns, groups), (groups,), (1,), int32, body)
+    return Kernel("count_turns", (out,), (iterations, groups), (groups,), (1,), int32, body)

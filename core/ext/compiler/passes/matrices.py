@@ -28,7 +28,7 @@ def lower_matrices(kernel: Kernel, properties: Properties, options: Lowering) ->
     def elements(matrix: Node) -> list[tuple[Node, Node, Node]]:
         """Each of this lane's variables, with its row and column."""
         lane = cast(emit("local_index", dtype=int32) & size - 1, kernel.index)
-        places = (lane + turn * size for turn in range(len(held[matrix])))
+        places = (lane + step * size for step in range(len(held[matrix])))
         return [(each, at // matrix.attr[1], at % matrix.attr[1]) for each, at in zip(held[matrix], places)]
 
     def rule(old: Node, args: Sequence[Node]) -> Node | None:

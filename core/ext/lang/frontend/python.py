@@ -28,7 +28,7 @@ _RUNAWAY = (math.factorial, math.comb, math.perm)
 
 
 def translate(function: Any, args: Sequence[Any]) -> Builtin:
-    """The built-in that stands for a Python callable."""
+    """The built-in that implements a Python callable."""
     if isinstance(function, DType) or (isinstance(function, type) and issubclass(function, np.number)):
         return Builtin(lambda value: values.cast(value, dtypes.as_dtype(function)))
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):

@@ -241,12 +241,12 @@ class _Frame(Expressions):
 
     def _iteration(self, node: ast.For | ast.While, end: Scope, assigned: Mapping[str, None]) -> bool:
         """Compile one iteration of a loop. False if control never reaches another."""
-        turn = Scope(self.names)
-        self._loops.append((end, turn))
+        iteration = Scope(self.names)
+        self._loops.append((end, iteration))
         if self._suite(node.body):
-            turn.exit(self.names)
+            iteration.exit(self.names)
         self._loops.pop()
-        return self._close(turn, assigned)
+        return self._close(iteration, assigned)
 
     def _unrolled(self, node: ast.For, items: Sequence[Any]) -> bool:
         end, assigned = Scope(self.names), assigned_names([node])

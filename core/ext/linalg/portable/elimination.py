@@ -89,17 +89,17 @@ def _lu_small(a: kl.In, right: kl.In | None, out: kl.Out, failed: kl.Out | None,
 def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, moves: Any) -> None:
     """Eliminates `_STRIP` columns. Their pivot rows go to `block`, and the panel's copies of those are then unused."""
     b, me, step, each = kl.group_id(), kl.local_index(), kl.group_size(), places.shape[0]
-    rows, turns = kl.local((each, _STRIP), panel.dtype), kl.unroll(each) if each <= _MOST_UNROLLED else range(each)
-    for r in turns:
+    rows, own_rows = kl.local((each, _STRIP), panel.dtype), kl.unroll(each) if each <= _MOST_UNROLLED else range(each)
+    for r in own_rows:
         for c, value in enumerate(load_row(panel, (b, me + r * step, first), _STRIP)):
             rows[r, c] = value
     for j in range(first, min(first + _STRIP, panel.shape[2])):
         bid, own = _pivot_key(rows[0, 0], False), 0
-        for r in turns:
+        for r in own_rows:
             offer = _pivot_key(rows[r, 0], places[r] >= j)
             bid, own = max(bid, offer), kl.where(offer > bid, r, own)
         if bid == kl.group_max(bid):
-            for r in turns:
+            for r in own_rows:
                 if r == own:
                     for c in kl.unroll(_STRIP):
                         block[j, first + (j + c & _STRIP - 1)] = rows[r, c]
@@ -108,13 +108,13 @@ def _factor_strip(panel: Any, pivots: Any, first: Any, places: Any, block: Any, 
         kl.barrier()
         top = [kl.where(j + c < first + _STRIP, block[j, first + (j + c & _STRIP - 1)], 0) for c in range(_STRIP)]
         source, vacated = moves[0, j], moves[1, j]
-        for r in turns:  # the row rotates by one place, and the multiplier goes at its end
+        for r in own_rows:  # the row rotates by one place, and the multiplier goes at its end
             places[r] = kl.where(me + r * step == source, j, kl.where(places[r] == j, vacated, places[r]))
             factor = _multiplier(rows[r, 0], top[0])
             for c in kl.unroll(1, _STRIP):
                 rows[r, c - 1] = rows[r, c] - factor * top[c]
             rows[r, _STRIP - 1] = factor
-    for r in turns:  # a short strip has not rotated all the way, but then all its rows are pivot rows
+    for r in own_rows:  # a short strip has not rotated all the way, but then all its rows are pivot rows
         store_row(panel, (b, me + r * step, first), [rows[r, c] for c in range(_STRIP)])
 
 

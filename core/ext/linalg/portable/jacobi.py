@@ -27,10 +27,10 @@ _INNER_SWEEPS = 2  # for a block that later rounds will change again
 
 
 @kl.func
-def _pair(seat: Any, turn: Any, count: Any) -> Any:
+def _pair(seat: Any, round_number: Any, count: Any) -> Any:
     """The pair at one seat, in one round of a round-robin among `count`. Further seats get indices past `count`."""
     last = count - 1
-    p, q = turn + seat, turn - seat
+    p, q = round_number + seat, round_number - seat
     p, q = kl.where(p < last, p, p - last), kl.where(seat == 0, last, kl.where(q < 0, q + last, q))
     return kl.where(2 * seat < count, p, 2 * seat), kl.where(2 * seat < count, q, 2 * seat + 1)
 
@@ -71,7 +71,7 @@ def _exceeds(a: Any, p: Any, q: Any, tolerance: Any, unit: Any, negligible: Any)
 def _diagonalise(
     blocks: kl.In,
     values: kl.Out,
-    turns: kl.Out | None,
+    rotations: kl.Out | None,
     unsettled: kl.InOut,
     sweeps: int,
     tolerance: float,
@@ -99,8 +99,8 @@ def _diagonalise(
         busy = any(i > j and _exceeds(a, i, j, eps, 0.0, negligible) for i, j in places)
         if kl.group_max(kl.cast(busy, dtypes.int32)) == 0:
             break
-        for turn in range(count - 1):
-            (p, q), (u, v) = _pair(row, turn, count), _pair(column, turn, count)
+        for round_number in range(count - 1):
+            (p, q), (u, v) = _pair(row, round_number, count), _pair(column, round_number, count)
             if line == 0:
                 needed = _exceeds(a, u, v, eps / 2, 0.0, negligible / 2)
                 sines[column], versines[column], shifts[column] = _rotation(a[u, u].real, a[v, v].real, a[u, v], needed)
@@ -112,15 +112,15 @@ def _diagonalise(
             else:
                 a[p, p], a[q, q] = a[p, p].real - shifts[row], a[q, q].real + shifts[row]
                 a[p, q] = a[q, p] = 0
-            if turns is not None:
+            if rotations is not None:
                 for j in (column, column + half):
                     x, y = g[p, j], g[q, j]
                     dx, dy = _changes(x + (p == j), y + (q == j), *left)
                     g[p, j], g[q, j] = x + dx, y + dy
             kl.barrier()
     for i, j in places:
-        if turns is not None:
-            kl.store(turns, (b, block, i, j), g[i, j])
+        if rotations is not None:
+            kl.store(rotations, (b, block, i, j), g[i, j])
         if i == j:
             kl.store(values, (b, block, i), a[i, i].real)
 
@@ -131,11 +131,11 @@ def _rotations(
     """The eigenvalues of [batch, pairs, w, w], and G - I. They come from matrices of order n."""
     count, pairs = blocks.shape[:2]
     values = ops.empty(blocks.shape[:3], dtypes.component(blocks.dtype), device=blocks.device)
-    turns, eps = ops.empty_like(blocks) if vectors else None, ops.finfo(blocks).eps
+    rotations, eps = ops.empty_like(blocks) if vectors else None, ops.finfo(blocks).eps
     sweeps, tolerance = _INNER_SWEEPS if pairs > 1 else _MAX_SWEEPS, 4 * math.sqrt(max(n, 16)) * eps
     sizes: Any = {"groups": (count, pairs, 1, 1), "group": (1, 1, width // 2, width // 2)}
-    _diagonalise.launch(blocks, values, turns, unsettled, sweeps, tolerance, unit, eps, **sizes)
-    return values, turns
+    _diagonalise.launch(blocks, values, rotations, unsettled, sweeps, tolerance, unit, eps, **sizes)
+    return values, rotations
 
 
 @kl.kernel
@@ -154,11 +154,11 @@ def _in_pairs(x: DispatchTensor, width: int) -> DispatchTensor:
     return ops.reshape(x, (len(x), -1, min(width, x.shape[1]), x.shape[2]))
 
 
-def _rotate_bands(turns: DispatchTensor, x: DispatchTensor, out: DispatchTensor, conjugate: bool = False) -> None:
+def _rotate_bands(rotations: DispatchTensor, x: DispatchTensor, out: DispatchTensor, conjugate: bool = False) -> None:
     """Rotate the rows of each pair of bands, and place them in `out` for the next round."""
-    width = turns.shape[-1]
-    changes = ops.reshape(turns @ _in_pairs(x, width), x.shape)
-    if turns.shape[1] == 1:
+    width = rotations.shape[-1]
+    changes = ops.reshape(rotations @ _in_pairs(x, width), x.shape)
+    if rotations.shape[1] == 1:
         x += changes
     else:
         _reseat.launch(x + changes, out, width // 2, conjugate, threads=x.shape)
@@ -192,10 +192,10 @@ def _polished(rows: DispatchTensor) -> DispatchTensor:
 def _eigh_round(a: DispatchTensor, rows: DispatchTensor, unsettled: DispatchTensor, width: int) -> None:
     count, n, _ = a.shape
     blocks = memory.view(a, (count, n // width, width, width), (n * n, width * (n + 1), n, 1))
-    _, turns = _rotations(blocks, unsettled, width, 1.0, n)
-    _rotate_bands(turns, a, a.mT, conjugate=True)
-    _rotate_bands(turns, a, a)
-    _rotate_bands(turns, rows, rows)
+    _, rotations = _rotations(blocks, unsettled, width, 1.0, n)
+    _rotate_bands(rotations, a, a.mT, conjugate=True)
+    _rotate_bands(rotations, a, a)
+    _rotate_bands(rotations, rows, rows)
 
 
 @implements(Cores.eigh, KERNELS)
@@ -226,7 +226,13 @@ def _square(x: Any) -> Any:
 
 @kl.kernel(unchecked=True)
 def _orthogonalise(
-    a: kl.In, values: kl.Out, turns: kl.Out | None, units: kl.Out | None, flags: kl.Out, tolerance: float, eps: float
+    a: kl.In,
+    values: kl.Out,
+    rotations: kl.Out | None,
+    units: kl.Out | None,
+    flags: kl.Out,
+    tolerance: float,
+    eps: float,
 ) -> None:
     """Hestenes' one-sided method: G A has orthogonal rows. It gives their norms, G, and the normalised rows.
 
@@ -244,8 +250,8 @@ def _orthogonalise(
     kl.barrier()
     for _ in range(_MAX_SWEEPS):
         turned = False
-        for turn in range(count - 1):
-            p, q = _pair(seat, turn, count)
+        for round_number in range(count - 1):
+            p, q = _pair(seat, round_number, count)
             pairs = tuple(zip(load_row(x, (p, start), each), load_row(x, (q, start), each)))
             for k, part in enumerate(zip(*[(_square(u), _square(v), u * conj(v)) for u, v in pairs])):
                 sums[seat, k, lane] = sum(part)
@@ -254,7 +260,7 @@ def _orthogonalise(
             bound = tolerance * kl.sqrt(first.real) * kl.sqrt(second.real)
             if abs(between) > bound and min(first.real, second.real) > negligible:
                 (sine, versine, _), turned = _rotation(first.real, second.real, between, True), True
-                for at in (start,) if turns is None else (start, width + start):
+                for at in (start,) if rotations is None else (start, width + start):
                     pairs = tuple(zip(load_row(x, (p, at), each), load_row(x, (q, at), each)))
                     for i, new in zip((p, q), zip(*[_rotated(u, v, sine, versine) for u, v in pairs])):
                         store_row(x, (i, at), new)
@@ -277,10 +283,10 @@ def _orthogonalise(
             values[b, rank] = kl.sqrt(own)
             if rank == n - 1:
                 flags[0, b], flags[1, b] = busy, kl.cast(own <= negligible, flags.dtype)
-        if turns is not None and units is not None and i < n:
+        if rotations is not None and units is not None and i < n:
             scale = kl.where(own > 0, 1 / kl.sqrt(own), 0)
             store_row(units, (b, rank, start), [u * scale for u in load_row(x, (i, start), each)])
-            store_row(turns, (b, rank, start), load_row(x, (i, width + start), each))
+            store_row(rotations, (b, rank, start), load_row(x, (i, width + start), each))
 
 
 def _completed(rows: DispatchTensor) -> DispatchTensor:
@@ -294,13 +300,17 @@ def _small_svd(a: DispatchTensor, vectors: bool, like: DispatchTensor) -> tuple[
     """S, and G and V^H if asked for, of square matrices of one panel."""
     width, eps = panels.panel_width(a), ops.finfo(a).eps
     values = ops.empty(a.shape[:2], dtypes.component(a.dtype), device=a.device)
-    turns, units = (ops.empty_like(a), ops.empty_like(a)) if vectors else (None, None)
+    rotations, units = (ops.empty_like(a), ops.empty_like(a)) if vectors else (None, None)
     flags = ops.empty((2, len(a)), dtypes.int32, device=a.device)
     sizes: Any = {"groups": (len(a), 1, 1), "group": (1, width // 2, width // 4)}
-    _orthogonalise.launch(a, values, turns, units, flags, math.sqrt(width) * eps, eps, **sizes)
+    _orthogonalise.launch(a, values, rotations, units, flags, math.sqrt(width) * eps, eps, **sizes)
     if flagged := a.device.backend != "meta" and any_on_host(flags):
         refuse("svd", "did not converge", flags[0], like)
-    return (values,) if turns is None or units is None else (values, turns, _completed(units) if flagged else units)
+    return (
+        (values,)
+        if rotations is None or units is None
+        else (values, rotations, _completed(units) if flagged else units)
+    )
 
 
 @replayed

@@ -35,14 +35,14 @@ def ids_place_each_thread_in_its_group(device: Device, *group: int) -> None:
 
 
 @kl.kernel
-def _rotate(x: kl.In, out: kl.Out, turns: int) -> None:
+def _rotate(x: kl.In, out: kl.Out, iterations: int) -> None:
     own, size = kl.local_id(), kl.group_size()
     ring, value = kl.shared(size, x.dtype), x[kl.global_id()]
-    for turn in range(turns + kl.group_id()):
+    for iteration in range(iterations + kl.group_id()):
         ring[own] = value
         kl.barrier()
         value = ring[(own + 37) % size]
-        if turn == 4:
+        if iteration == 4:
             break
         kl.barrier()
     out[kl.global_id()] = value

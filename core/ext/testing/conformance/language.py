@@ -222,10 +222,10 @@ def _long_loop(out: kl.Out, n: int) -> None:
 
 @case
 def a_long_loop_runs_to_its_end(device: Device) -> None:
-    turns = 3000 if device.backend == "ndarray" else 100_000
+    iterations = 3000 if device.backend == "ndarray" else 100_000
     out, expected = blank(device, 2, ext.uint32), [0, 1]
-    _long_loop.launch(out, turns, threads=2)
-    for k in range(turns):
+    _long_loop.launch(out, iterations, threads=2)
+    for k in range(iterations):
         expected = [(total * 31 + k) % (1 << 32) for total in expected]
     same(out, expected)
 
