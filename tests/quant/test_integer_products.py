@@ -32,7 +32,8 @@ def drawn(name, block, shape, device):
 
 
 def check(device, name, block, rows, activations="int8"):
-    depth, rng = 512 if name.endswith("_K") else 416, np.random.default_rng(1)
+    """The rows fill a panel, and end within a vector if the format allows."""
+    depth, rng = 2048 if name.endswith("_K") else 2016, np.random.default_rng(1)
     x, w = drawn(activations, None, (rows, depth), device), drawn(name, block, (71, depth), device)[1:]
     if as_integers(w) is None:
         pytest.skip("this processor has no dot-product instructions")

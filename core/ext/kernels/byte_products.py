@@ -229,7 +229,7 @@ def _int8_gemm(
     panel, square = (codes, own_scales, own_offsets), kl.shared((lanes, vectors * lanes), float32)
     sums = kl.shared((_AMX_BLOCKS, _AMX_ROWS, lanes), int32) if amx else None
     for row in range(_PANEL):
-        for step in range(-(-x[0].shape[1] // (2 * vectors * lanes * lanes))):
+        for step in range(-(-x[0].shape[1] // (coding.words_of_x * vectors * lanes * lanes))):
             words, scale, offset = unpacked(planes, scales, offsets, coding, top + row, step)
             for half, word in enumerate([interleaved(*words)] if amx else words):
                 codes[row, half, step * word.width] = word
