@@ -267,9 +267,13 @@ def _has_room(step: LaunchStep) -> bool:
 
 
 def _is_worth_repeating(work: PointwiseStep, view: Place) -> bool:
-    size = math.prod(view.shape)
-    weight = sum(function.weight for function in functions(work.values))
-    return size <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS) or weight <= _CHEAP
+    """Whether to compute a value for each element of a broadcast. On a CPU, one more launch costs less."""
+    used = functions(work.values)
+    if math.prod(view.shape) <= max(math.prod(work.outputs[0][0].shape), _FEW_ELEMENTS):
+        return True
+    if work.device.properties.kind == "cpu" and not all(function.copies for function in used):
+        return False
+    return sum(function.weight for function in used) <= _CHEAP
 
 
 def _suits_vectors(work: PointwiseStep) -> bool:
