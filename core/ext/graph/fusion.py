@@ -30,6 +30,7 @@ from ext.graph.steps import (
 
 _MAX_FUNCTIONS = 64
 _MAX_TENSORS = 16
+_MAX_RECOMPUTATIONS = 8  # of one value
 _NESTED_CONCATENATIONS = 3
 _FEW_ELEMENTS = 1 << 12  # for which a launch costs more than any function does
 _CHEAP = 8  # instructions, which are worth repeating for each element of a broadcast
@@ -41,9 +42,8 @@ def without_dead_code(steps: Sequence[Step]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         needed = {slot for slot in step.writes if slot.lasting or slot in read}
-        if not needed and not (
-            isinstance(step, ExternCall | CheckStep | BackwardMarker) and not step.writes
-        ):  # it has effects
+        has_effects = isinstance(step, ExternCall | CheckStep | BackwardMarker) and not step.writes
+        if not (needed or has_effects):
             continue
         if isinstance(step, PointwiseStep) and needed != step.writes:
             step = PointwiseStep(
@@ -87,6 +87,8 @@ def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: in
 
 def _is_cheaper_to_recompute(schedule: Schedule, first: int, slot: Slot) -> bool:
     """Whether less memory moves if each reader computes this output of an elementwise step, and nothing stores it."""
+    if len(schedule.users(slot)) > 1 + _MAX_RECOMPUTATIONS:
+        return False
     work, (writer, *readers) = schedule.steps[first], schedule.users(slot)
     assert isinstance(work, PointwiseStep)
     stored = [(place, value) for place, value in work.outputs if place.slot is slot]
@@ -120,7 +122,8 @@ def recompute_input(schedule: Schedule, last: int) -> int | None:
         producer = schedule.steps.get(first := schedule.writer(view.slot, last))
         if not isinstance(producer, PointwiseStep) or not _is_cheaper_to_recompute(schedule, first, view.slot):
             continue
-        if (inlined := _Inlined.of(producer, consumer, view, {view.slot})) and _is_sound(inlined.consumer):
+        inlined = _Inlined.of(producer, consumer, view, {view.slot})
+        if inlined and _is_worth_repeating(producer, view) and _is_sound(inlined.consumer):
             return schedule.put(last, inlined.consumer, last)
     return None
 

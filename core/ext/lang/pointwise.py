@@ -104,9 +104,9 @@ class Traced:
 
     @cached_property
     def is_reproducible(self) -> bool:
-        """Whether it gives the same bits in any kernel, because it has no multiply-add for a compiler to contract."""
-        floats = [node.op for node in walk(self.body) if node.dtype.is_float]
-        return not (_COSTLY.intersection(floats) or ({"mul", "div"} & {*floats} and {"add", "sub"} & {*floats}))
+        """Whether it gives the same bits in any kernel, with nothing that a compiler may contract or approximate."""
+        floats = {node.op for node in walk(self.body) if node.dtype.is_float}
+        return not (floats & {*_COSTLY, "div"} or ("mul" in floats and floats & {"add", "sub"}))
 
     @cached_property
     def compares(self) -> bool:
