@@ -194,8 +194,9 @@ def _on_cpu(draw, low, schemes):
         scheme, (x, w) = draw.choice(schemes), (normal(each, k, dtype=torch.float32, device="cpu") for each in (m, n))
         own = ext.from_dlpack(x), quant.quantize(ext.from_dlpack(w), scheme) if scheme else ext.from_dlpack(w)
         w = quant.dequantize(own[1]).numpy() if scheme else w.numpy()
-        agree(own_linear(*own), torch.from_numpy(x.numpy() @ w.T), 1e-5)
-        times = medians(partial(own_linear, *own), partial(np.matmul, x.numpy(), w.T), repeats=5, pause=0.15)
+        ours = partial(nn.linear if scheme else own_linear, *own)
+        agree(ours(), torch.from_numpy(x.numpy() @ w.T), 1e-5)
+        times = medians(ours, partial(np.matmul, x.numpy(), w.T), repeats=5, pause=0.15)
         yield f"{scheme or 'float32'} {m}x{n}x{k}", times[0], "NumPy's BLAS", times[1]
 
 
