@@ -37,7 +37,7 @@ SUMMARY = [
     ("cpu: convolution", "PyTorch", "Matmul and", "cpu: conv2d", "geometric"),
     ("cpu: FFT, 16 cores", "scipy.fft", "FFT", "i?r?fft", "geometric"),
     ("cpu: fused formulas", "torch.compile", "Formulas", "cpu", "geometric"),
-    ("cpu: PyTorch models", "eager PyTorch", "PyTorch models", "(?!geometric)", "cpu, 4 threads"),
+    ("cpu: PyTorch models", "eager PyTorch", "PyTorch models", "(?!geometric)", "cpu, EPYC"),
     ("cpu: LLM decode", "llama.cpp", "Language models", "Q", "decode speed-up"),
 ]
 
