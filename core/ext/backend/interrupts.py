@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator
@@ -62,6 +63,7 @@ class HookGuard:
         if not (_is_main_thread() and callable(handler)):
             yield
             return
+        self._hooks.add(sys._getframe().f_code)  # `signal` runs pending handlers first, and must not fail below
         try:
             _signal.signal(_signal.SIGINT, self)
             yield
