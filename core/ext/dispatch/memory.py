@@ -21,22 +21,22 @@ from ext.errors import InvalidArgument, OutOfMemory, ResourceLimit, Unsupported
 from ext.scopes import scope
 
 #: By thread, what allocates from the library that is calling an op. It gives None for another device.
-lenders: dict[int, Callable[[Device, Layout], Storage | None]] = {}
-forget_others_at_fork(lenders)
+allocator_hooks: dict[int, Callable[[Device, Layout], Storage | None]] = {}
+forget_others_at_fork(allocator_hooks)
 
 
 @scope
-def lending(lender: Callable[[Device, Layout], Storage | None]) -> Generator[None, None, None]:
-    """A context in which this is the thread's lender."""
+def allocating_with(hook: Callable[[Device, Layout], Storage | None]) -> Generator[None, None, None]:
+    """A context in which this is the thread's allocator hook."""
     thread = threading.get_ident()
-    outer, lenders[thread] = lenders.get(thread), lender
+    outer, allocator_hooks[thread] = allocator_hooks.get(thread), hook
     try:
         yield
     finally:
         if outer:
-            lenders[thread] = outer
+            allocator_hooks[thread] = outer
         else:
-            del lenders[thread]
+            del allocator_hooks[thread]
 
 
 def allocate(device: Device, layout: Layout) -> DispatchTensor:
@@ -49,9 +49,9 @@ def allocate(device: Device, layout: Layout) -> DispatchTensor:
         raise ResourceLimit.over(subject, "bytes in one buffer", nbytes, properties.max_buffer_bytes)
     if device.level is not None:
         return device.level.allocate(device, layout)  # type: ignore[no-any-return]
-    lender = lenders.get(threading.get_ident()) if lenders else None
+    hook = allocator_hooks.get(threading.get_ident()) if allocator_hooks else None
     try:
-        storage = (lender and lender(device, layout)) or Storage(device.engine.allocate(nbytes))
+        storage = (hook and hook(device, layout)) or Storage(device.engine.allocate(nbytes))
     except MemoryError:
         shortage.make_room(device)
         try:

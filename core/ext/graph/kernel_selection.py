@@ -24,7 +24,7 @@ def _launches_of(run: Callable[[], object], name: str) -> list[Step]:
     def new_slot(device: Device, layout: Layout) -> Slot:
         return Slot(device, "allocated", layout)
 
-    with watching.only(recorder := Recorder([name])), memory.lending(new_slot):
+    with watching.only(recorder := Recorder([name])), memory.allocating_with(new_slot):
         run()
     return recorder.steps
 

@@ -76,7 +76,7 @@ class Tracer(Recorder):
         #: Runs a function out of the observer's sight.
         self.unobserved: Callable[[Callable[[], None]], None] = operator.call
         self._slots: dict[int, Slot] = {}
-        self._outer, self._lender = watching.current(), memory.lenders.get(threading.get_ident())
+        self._outer, self._allocator_hook = watching.current(), memory.allocator_hooks.get(threading.get_ident())
         self._defers = not (self._outer or debug.level)
         self._sees_lent = self._waits_on_lent = False
         self._waiting: list[Step] = []
@@ -84,10 +84,10 @@ class Tracer(Recorder):
         self._held: dict[Slot, Storage] = {}
 
     def new_storage(self, device: Device, layout: Layout) -> Storage | None:
-        """A new tensor's storage; see `memory.lending`."""
+        """A new tensor's storage; see `memory.allocating_with`."""
         if self._defers and watching.capturing() is self and _runs_here(device):
             return Deferred(device, layout)
-        return self._lender(device, layout) if self._lender else None
+        return self._allocator_hook(device, layout) if self._allocator_hook else None
 
     def exposed(self, lent_only: bool = False) -> None:
         """The function may access memory without a watcher knowing: any memory, or only what has been imported.

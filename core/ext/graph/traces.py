@@ -101,7 +101,7 @@ def of_storages(function: Callable[[Sequence[Storage]], Any], device: Device, st
     """The program of a function that needs no guards and writes to no argument. It holds no memory between calls."""
     tracer, twins = Tracer(), {storage: memory.Twin(storage) for storage in storages}
     arguments = [tracer.bind(twin, Slot(device, "argument")) for twin in twins.values()]
-    with watching.only(tracer), memory.lending(tracer.new_storage):
+    with watching.only(tracer), memory.allocating_with(tracer.new_storage):
         traced = function([twins[storage] for storage in storages])
     symbolic = mapped(lambda x: _as_result(tracer, x, False), traced)
     tracer.take_results(())
@@ -141,7 +141,7 @@ class _Call:
         tracer.unobserved = observer.compiling
         watchers = (*watching.current(), tracer, observer, *filter(None, [recorder]))
         try:
-            with watching.only(*watchers), memory.lending(tracer.new_storage), observer.observing():
+            with watching.only(*watchers), memory.allocating_with(tracer.new_storage), observer.observing():
                 traced = (self._options.script or function)(*given[0], **given[1])
                 self._traced = recorder.finish(traced) if recorder else traced
                 if self._has_history() and not self._has_crossed() and not walker.unwatchable:

@@ -97,7 +97,7 @@ class _CustomCall:
             sizes.append(layout.nbytes)
             return storage
 
-        with memory.lending(allocate):
+        with memory.allocating_with(allocate):
             found = _results(self._name, self._function, tensors, self._made, self._where)
         whole = {n: x._storage for n, x in enumerate(found) if x._layout.contiguous and not x._layout.offset}
         written = {n for n, storage in whole.items() if n in lent and lent[n]() is storage}

@@ -67,8 +67,8 @@ class Visit:
 
     def __enter__(self) -> Visit:
         if self._by_address:
-            self._lending = memory.lending(self._allocate)
-            self._lending.__enter__()
+            self._allocating_with = memory.allocating_with(self._allocate)
+            self._allocating_with.__enter__()
             if self._place.type == "cuda" and (stream := torch._C._cuda_getCurrentRawStream(self._place.index)):
                 self._stream = self.device.engine.use_stream(stream)
                 self._stream.__enter__()
@@ -81,7 +81,7 @@ class Visit:
                 self.device._check()
         finally:
             if self._by_address:
-                self._lending.__exit__(None, None, None)
+                self._allocating_with.__exit__(None, None, None)
             if self._stream:
                 self._stream.__exit__(None, None, None)
 

@@ -144,7 +144,11 @@ def replayed(function: F) -> F:
         except TypeError:  # the function will say what is wrong with it
             return function(*args)
         if found is not None:
-            if not (watching.watchers or memory.lenders or debug.level) and device.level is None and found.fast_replay:
+            if (
+                not (watching.watchers or memory.allocator_hooks or debug.level)
+                and device.level is None
+                and found.fast_replay
+            ):
                 with contextlib.suppress(MemoryError):  # the other way makes room
                     return found.fast_replay(device, *storages)
             return found.commands.replay(storages)

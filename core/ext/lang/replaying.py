@@ -98,7 +98,7 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
         f"if key is None: return inner(device, {listed})",
         "count = len(storages)",
         "if count > 1 and (count > 2 or storages[0] is storages[1]): key += (aliasing(storages),)",
-        "if lenders: key += (hooked,)",
+        "if allocator_hooks: key += (hooked,)",
         "replay = device._plans.get(key)",
         f"if replay is None: return call_or_record(call_counts, key, device, storages, inner, device, {listed})",
         "if replay:",
@@ -106,7 +106,12 @@ def replaying(op: Op, backend: str, inner: Entry) -> Entry:
         "    except MemoryError: pass  # the usual way makes room, or says what is short",
         f"return inner(device, {listed})",
     ]
-    names = {"watchers": watching.watchers, "lenders": memory.lenders, "debug": debug, "aliasing": launching.aliasing}
+    names = {
+        "watchers": watching.watchers,
+        "allocator_hooks": memory.allocator_hooks,
+        "debug": debug,
+        "aliasing": launching.aliasing,
+    }
     names |= {"op": op, "Op": Op, "T": DispatchTensor, "inner": inner, "call_or_record": call_or_record, "token": token}
     names |= {"exact": EXACT, "hooked": _HOOKED, "call_counts": Memo(256)}
     entry = define(f"def entry(device, {listed})", lines, f"replaying entry of {op.id}", names)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ext import debug
 from ext.backend.device import Device
 from ext.cache import Memo
-from ext.dispatch.memory import lenders
+from ext.dispatch.memory import allocator_hooks
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import watchers
@@ -53,7 +53,7 @@ def shortcut(function: F) -> F:
     @functools.wraps(function)
     def call(x: DispatchTensor, how: Any, other: Any) -> Any:
         plain = x.__class__ is DispatchTensor and x._node is None and x._storage.__class__ is Storage
-        if not plain or watchers or lenders or debug.level or x.device.level is not None:
+        if not plain or watchers or allocator_hooks or debug.level or x.device.level is not None:
             return function(x, how, other)
         device, storages = x.device, [x._storage]
         try:
