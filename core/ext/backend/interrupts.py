@@ -68,10 +68,15 @@ class HookGuard:
             _signal.signal(_signal.SIGINT, self)
             yield
         finally:
-            if (other := _signal.signal(_signal.SIGINT, handler)) not in (self, handler, None):
-                _signal.signal(_signal.SIGINT, other)  # the body set one of its own
+            _restore(handler, self)
             if self.waiting:
                 self.deliver()
+
+
+def _restore(handler: Any, ours: Any) -> None:
+    """Put a handler back in place of ours, unless the guarded code has set one of its own."""
+    if (other := _signal.signal(_signal.SIGINT, handler)) not in (ours, handler, None):
+        _signal.signal(_signal.SIGINT, other)
 
 
 def _is_main_thread() -> bool:
@@ -99,8 +104,7 @@ def uninterrupted(function: Callable[P, R]) -> Callable[P, R]:
             _signal.signal(_signal.SIGINT, holder)
             return function(*args, **kwargs)
         finally:
-            if (other := _signal.signal(_signal.SIGINT, handler)) not in (holder, handler, None):
-                _signal.signal(_signal.SIGINT, other)  # the function set one of its own
+            _restore(handler, holder)
             if holder.waiting:
                 handler(_signal.SIGINT, None)
 

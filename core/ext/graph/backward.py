@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ext import late
 from ext.autodiff.calls import Result
 from ext.autodiff.graph import Leaf, Node, ancestry, attach, now
 from ext.autodiff.saving import Saved
@@ -26,6 +25,8 @@ from ext.graph.signatures import Signature, mapped, tensors_of
 from ext.graph.steps import BackwardMarker, Slot, Step, UploadStep, dense_tensors, handle
 from ext.graph.tracer import Tracer
 from ext.lang.commands import Shifts
+from ext.ops.conversion import copy
+from ext.ops.primitives import assign
 
 
 class Mark(Node):
@@ -87,7 +88,7 @@ def traced(tracer: Tracer, result: Any, marks: Sequence[Node], seeded: Collectio
 
 def _zeros(like: DispatchTensor) -> DispatchTensor:
     """A seed has values, because some steps cannot wait."""
-    late.assign(seed := memory.allocate(like.device, Layout.of(like.shape, like.dtype)), 0)
+    assign(seed := memory.allocate(like.device, Layout.of(like.shape, like.dtype)), 0)
     return seed
 
 
@@ -178,7 +179,7 @@ class _CompiledNode(Node):
         storages = self.storages.copy()
         for x in map(gradient.__getitem__, seeds):
             fits = x._layout.contiguous and not x._layout.offset and x._storage not in storages
-            storages.append((x if fits else late.copy(x))._storage)
+            storages.append((x if fits else copy(x))._storage)
         shares: Sequence[Any] = backward.program.run(storages, self.shifts)
         for action in backward.callbacks:
             action()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ext import dtypes, late
+from ext import dtypes
 from ext.backend.layout import Layout
 from ext.dispatch import memory, table
 from ext.dispatch.tensor import DispatchTensor, Storage
@@ -27,6 +27,7 @@ from ext.lang.commands import (
     TensorRef,
 )
 from ext.lang.specialise import classify
+from ext.ops.primitives import assign
 
 
 class Lowering:
@@ -182,6 +183,6 @@ def _call_again(
             continue
         if (x.strides, x._layout.offset) != (traced.strides, traced._layout.offset) and x.size:
             room = memory.allocate(x.device, Layout.of((traced._layout.end,), x.dtype))
-            late.assign(same := DispatchTensor(x.device, room._storage, traced._layout), x)
+            assign(same := DispatchTensor(x.device, room._storage, traced._layout), x)
             x = same
         storages[cells[traced._storage]] = x._storage

@@ -6,26 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ext import dtypes
-from ext.compiler import Node, build
+from ext.compiler import Node, build, shuffles
 from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.views import index_of
 
-
-def _with_bit(bit: int, width: int) -> Node:
-    return build.pack([build.const(bool(lane & bit), dtypes.bool) for lane in range(width)])
-
-
-@Builtin
-def transposed(rows: Sequence[Node]) -> Any:
-    """The columns of a square matrix of vectors. Each step swaps one bit of the row with that bit of the lane."""
-    found, width = list(rows), len(rows)
-    for bit in (1 << level for level in range(width.bit_length() - 1)):
-        upper, swapped = _with_bit(bit, width), [lane ^ bit for lane in range(width)]
-        for low in (row for row in range(width) if not row & bit):
-            a, b = found[low], found[low + bit]
-            found[low] = build.where(upper, build.pick(b, swapped), a)
-            found[low + bit] = build.where(upper, b, build.pick(a, swapped))
-    return tuple(found)
+transposed = Builtin(shuffles.transposed)
 
 
 @Builtin
@@ -33,7 +18,7 @@ def totals_of(rows: Sequence[Node]) -> Any:
     """The sum of each row of a square matrix of vectors. Each step adds the halves of two rows into one."""
     found, width = list(rows), len(rows)
     for bit in (1 << level for level in range(width.bit_length() - 1)):
-        upper, swapped = _with_bit(bit, width), [lane ^ bit for lane in range(width)]
+        upper, swapped = shuffles.with_bit(bit, width), [lane ^ bit for lane in range(width)]
         pairs = zip(found[::2], found[1::2])
         found = [build.where(upper, b, a) + build.pick(build.where(upper, a, b), swapped) for a, b in pairs]
     return found[0]
@@ -43,7 +28,7 @@ def totals_of(rows: Sequence[Node]) -> Any:
 def interleaved(even: Node, odd: Node) -> Any:
     """A vector of twice the width, whose lanes come from the two in turn."""
     halves = [lane // 2 for lane in range(2 * even.width)]
-    return build.where(_with_bit(1, len(halves)), build.pick(odd, halves), build.pick(even, halves))
+    return build.where(shuffles.with_bit(1, len(halves)), build.pick(odd, halves), build.pick(even, halves))
 
 
 @Builtin

@@ -16,7 +16,6 @@ from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
 from ext.errors import Overwritten, SpecError
-from ext.lang import unfused
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import current
 from ext.lang.frontend.functions import Builtin, Func
@@ -95,6 +94,8 @@ def lift(
         return pointwise(*(prepare(*args) if prepare else args))
 
     def with_primitives(*args: Any) -> Any:
+        from ext.lang import unfused  # few backends need it, so `import ext` does not load it
+
         return unfused.with_primitives(op, pointwise, prepare(*args) if prepare else args)
 
     op.default = Implementation(with_primitives, with_primitives)

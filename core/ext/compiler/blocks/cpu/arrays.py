@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 
 import attrs
 
-from ext import dtypes
+from ext.compiler import shuffles
 from ext.compiler.blocks.ir import Dim, Shape
 from ext.compiler.blocks.linear import power_above
 from ext.compiler.blocks.lowering import Lowering, counting, quotient
-from ext.compiler.build import const, emit, pack, pick, splat, where
+from ext.compiler.build import const, emit, pack, splat
 from ext.compiler.ir import Node
 from ext.dtypes import DType
 
@@ -108,12 +108,7 @@ class Loops:
         """Copy `lanes` vectors from some coordinates on, between arrays whose vector axes differ."""
         side = self.lanes
         rows = [source.load(moved(at, target.axis, k), side) for k in range(side)]
-        for bit in (1 << k for k in range(side.bit_length() - 1)):
-            upper, across = pack([const(k & bit, dtypes.bool) for k in range(side)]), [k ^ bit for k in range(side)]
-            swapped = [pick(rows[k], across) for k in across]
-            pairs = enumerate(zip(rows, swapped))
-            rows = [where(upper, own, other) if k & bit else where(upper, other, own) for k, (own, other) in pairs]
-        for k, row in enumerate(rows):
+        for k, row in enumerate(shuffles.transposed(rows)):
             target.store(moved(at, source.axis, k), row, side)
 
 
