@@ -9,26 +9,30 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from ext import dtypes
 from ext.compiler.blocks.gpu.operands import DotOperand
+from ext.compiler.blocks.gpu.pairs import (
+    CODE_STEP,
+    E2M1_LACKS,
+    NO_ADDEND,
+    doubled,
+    from_nibbles,
+    half_bits,
+    pair_fma,
+    scaled_pairs,
+)
 from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import converted
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.linear import Box, Linear, bits_of, log2, subsets
 from ext.compiler.blocks.products import has_pairs, holds
 from ext.compiler.blocks.thin import Stream
-from ext.compiler.build import apply, assign, bitcast, cast, const, emit, get, into, lane, pack, where
+from ext.compiler.build import apply, assign, cast, const, emit, get, into, lane, pack, where
 from ext.compiler.ir import Node
 from ext.compiler.runs import TRUE, Dots, Run, masked, spread
 from ext.dtypes import DType, float32, uint32
 
 _ROWS_EACH = 4  # for each thread, so that it reads the short operand a quarter as much as the long one
-_NO_ADDEND = 0x8000  # minus zero
-_E2M1_LACKS = {dtypes.float16: 2.0**14, dtypes.bfloat16: 2.0**126}
-_LEAST = {dtypes.float16: 2.0**-24, dtypes.bfloat16: 2.0**-133}
-_CODE_STEP = {dtypes.float16: 2.0**-9, dtypes.bfloat16: 2.0**-6}  # the least value, times the greatest power of two
 
 
 def thin_matmul(tiles: TileValues, dot: Node) -> ThinMatmul:
@@ -225,7 +229,7 @@ class _OnTensorCores(ThinMatmul):
             words = [threads.pack([values[k] for k in pair]) for pair in order]
             others[first] = words if self._shared else [word & own for word in words]
         totals = {key: get(total) for key, total in self._totals.items()}
-        count, ones = _groups(sample), [const(_bits(1, self._half) * 0x10001, uint32)] * len(order)
+        count, ones = _groups(sample), [const(half_bits(1, self._half) * 0x10001, uint32)] * len(order)
         each = len(order) // count
         plain_sums = functools.cache(lambda key, group: self._summed([ones, ones], others[key], group, each, ()))
         for first in (key for key in runs if not key & self._lower):
@@ -269,21 +273,21 @@ class _OnTensorCores(ThinMatmul):
         """A run's codes as pairs of halves, and the factor that those still lack. `given` has all its scales."""
         if run.nibbles:
             (words, packing), half = run.nibbles, self._half
-            found = [pair for k in range(words.width) for pair in _from_nibbles(lane(words, k), packing, half)]
-            lacking = _E2M1_LACKS[half] if packing == "e2m1" else 1.0
+            found = [pair for k in range(words.width) for pair in from_nibbles(lane(words, k), packing, half)]
+            lacking = E2M1_LACKS[half] if packing == "e2m1" else 1.0
             factor, scaled = (
-                run.factor / (2.0**14 if packing == "e2m1" else _CODE_STEP[half]),
+                run.factor / (2.0**14 if packing == "e2m1" else CODE_STEP[half]),
                 _scales_pairs(given, self._stream, half),
             )
             if scaled and given.levels and not self._stream.rounds:
                 # The products are exact. The greatest e4m3 is under 2^9, and must stay finite.
-                scales = _doubled(given.levels[0] * (lacking / 2**8), half, len(found))
-                return [_fused(pair, scale, _NO_ADDEND, half) for pair, scale in zip(found, scales)], factor * 2**8
+                scales = doubled(given.levels[0] * (lacking / 2**8), half, len(found))
+                return [pair_fma(pair, scale, NO_ADDEND, half) for pair, scale in zip(found, scales)], factor * 2**8
             if lacking != 1:
-                power = _doubled(const(lacking, float32), half, 1)[0]
-                found = [_fused(pair, power, _NO_ADDEND, half) for pair in found]
+                power = doubled(const(lacking, float32), half, 1)[0]
+                found = [pair_fma(pair, power, NO_ADDEND, half) for pair in found]
             if scaled and given.scale:
-                return _times(found, given.scale * factor, half), 1.0
+                return scaled_pairs(found, given.scale * factor, half), 1.0
             return found, factor
         codes = spread(run.codes, self._width)
         if codes.op == "cast" and codes.dtype is self._half:  # so that two are rounded at once
@@ -294,48 +298,3 @@ class _OnTensorCores(ThinMatmul):
 
 def _part(level: Node, group: int, count: int) -> Node:
     return cast(lane(level, group * level.width // count), float32)
-
-
-def _bits(value: float, half: DType) -> int:
-    return int(np.array(value, half.dtype).view(np.uint16))
-
-
-def _fused(pair: Node, times: Node | int, plus: Node | int, half: DType) -> Node:
-    """A multiply-add of pairs. A number is the bits of both halves."""
-    terms = (each if isinstance(each, Node) else const(each * 0x10001, uint32) for each in (times, plus))
-    return emit("pair_fma", pair, *terms, dtype=uint32, attr=half.name)
-
-
-def _doubled(scale: Node, half: DType, count: int) -> list[Node]:
-    """For each of a run's `count` pairs, its scale in both halves of a word."""
-    words = [emit("pair", lane(scale, k), lane(scale, k), dtype=uint32, attr=half.name) for k in range(scale.width)]
-    return [words[k * scale.width // count] for k in range(count)]
-
-
-def _times(pairs: Sequence[Node], scale: Node, half: DType) -> list[Node]:
-    """Codes times a float32 scale, in bfloat16. The scale goes in as its first 8 bits, and its next 8."""
-    high = bitcast(bitcast(scale, uint32) & 0xFFFF0000, float32)
-    parts = zip(pairs, _doubled(high, half, len(pairs)), _doubled(scale - high, half, len(pairs)))
-    return [_fused(pair, first, _fused(pair, rest, _NO_ADDEND, half), half) for pair, first, rest in parts]
-
-
-def _from_nibbles(word: Node, packing: str, half: DType) -> list[Node]:
-    """A word's values k and k + 4, for each k. They come out too small by a power of two."""
-    if packing != "e2m1":
-        # Any eight low bits are a subnormal half, or in bfloat16 just above those. So one shift serves four pairs.
-        bias, pairs = 8 * (packing == "int4"), []
-        for k, bits in enumerate((word, word, word >> 8, word >> 8)):
-            up, step = 4 * (k % 2), _CODE_STEP[half]
-            field = bits & 0x000F000F << up ^ bias * 0x10001 << up
-            pairs.append(_fused(field, _bits(step / _LEAST[half] / 2**up, half), _bits(-bias * step, half), half))
-        return pairs
-
-    def merged(magnitudes: Node, signs: Node, mask: int) -> Node:
-        return signs ^ (magnitudes ^ signs) & mask * 0x10001
-
-    # Two values at a time get their signs as far from their magnitudes as a half has them.
-    if half is dtypes.float16:
-        even, odd = merged(word << 1, word << 4, 0x0E0E), merged(word >> 3, word, 0x0E0E)
-        return [each & 0x8E008E00 for each in (even << 8, odd << 8, even, odd)]
-    low, high = merged(word << 2, word << 8, 0x01DC), merged(word >> 6, word, 0x01DC)
-    return [each & 0x81C081C0 for each in (low << 4, low, high << 4, high)]
