@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 
 from ext import dtypes
 from ext.compiler.ir import Block, Node, Term, apply, const, cursor, emit, splat
@@ -17,6 +17,7 @@ __all__ = [
     "break_if",
     "cast",
     "const",
+    "counting",
     "emit",
     "get",
     "if_",
@@ -144,3 +145,15 @@ def break_if(condition: Node) -> None:
     """Leave the innermost loop where the scalar `condition` holds."""
     with if_(condition):
         emit("break")
+
+
+@contextmanager
+def counting(stop: Node | int, step: int = 1, start: Node | None = None) -> Generator[Node, None, None]:
+    """A context that loops, with a counter that goes up from `start` while it is below `stop`."""
+    dtype = next((each.dtype for each in (stop, start) if isinstance(each, Node)), dtypes.int32)
+    counter = var(start or const(0, dtype))
+    with loop():
+        position = get(counter)
+        break_if(position >= stop)
+        yield position
+        assign(counter, position + step)

@@ -18,6 +18,7 @@ from ext.dtypes import DType
 from ext.kernels import reducers
 from ext.kernels.sizing import fresh, group_threads, is_aligned, power_of_two, running_dtype, vector_width, viewed
 from ext.lang.frontend.functions import Builtin
+from ext.lang.threads.all_reduce import all_reduce
 
 _MAX_STEPS = 256  # terms in one accumulator: rounding error grows with their number
 _THREADS_PER_UNIT = 8192  # threads that keep a GPU busy for several waves
@@ -41,27 +42,6 @@ _lowest = Builtin(lambda dtype: dtypes.int_range(dtype)[0])
 @kl.func
 def _put(index: Any, axis: int, position: Any) -> Any:
     return (*index[:axis], position, *index[axis + 1 :])
-
-
-@kl.func
-def _over_threads(fold: str, state: Any, own: Any, count: int, apart: int) -> Any:
-    """Merge the states of `count` threads, whose indices are `apart`. Only the first thread gets the result."""
-    if count * apart > kl.subgroup_size() and count > 1:
-        cells = [kl.shared((kl.group_size(None), each.width), each.dtype) for each in state]
-    for level in kl.unroll(count.bit_length() - 1):
-        half = count >> level + 1
-        if 2 * half * apart <= kl.subgroup_size():
-            other = [kl.subgroup_shuffle(each, kl.subgroup_lane() + half * apart) for each in state]
-            state = reducers.join(fold, state, other)
-        else:
-            if half <= own < 2 * half:
-                for cell, each in zip(cells, state):
-                    cell[kl.local_index(), 0] = each
-            kl.barrier()
-            if own < half:
-                there = (kl.local_index() + half * apart, 0)
-                state = reducers.join(fold, state, [kl.load(cell, there, width=state[0].width) for cell in cells])
-    return state
 
 
 @kl.kernel
@@ -124,7 +104,8 @@ def _fold(
     state = reducers.of_lanes(fold, state, nowhere) if along else state
     state = tuple([kl.cast(each, dtype) for each, dtype in zip(state, types)])
     if threads > 1:
-        state = _over_threads(fold, state, own, threads, 1 if along else kl.group_size(x.ndim - 1))
+        apart = 1 if along else kl.group_size(x.ndim - 1)
+        (state,) = all_reduce([state], lambda a, b: reducers.join(fold, a, b), threads, apart)
     if own == 0:
         for target, each in zip((out, *others), reducers.results(fold, state, divisor) if last else state):
             kl.store(target, _put(index, axis, part), each)

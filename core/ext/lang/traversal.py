@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ext.backend.layout import Layout
@@ -68,26 +67,17 @@ def in_tiles(way: Traversal, inputs: Sequence[Any], compute: Callable[[tuple[Nod
     *outer, top, left = (bare(groups.group_id(axis)) for axis in range(current().rank))
     views, own, left = [each for each in inputs if isinstance(each, View)], build.cast(lane, index), left * side
     top *= side * way.repeats
-    with _counting(top, build.apply("min", top + side * way.repeats, views[0].shape[-2]), side) as row:
+    with build.counting(build.apply("min", top + side * way.repeats, views[0].shape[-2]), side, top) as row:
         tiles = {}
         for view in (views[position] for position in way.transposed):
             values = _transposed([view.load((*outer, row + own, left + k), 1, 0) for k in range(side)], lane)
             tile = tiles[id(view)] = arrays.shared((side, side), values[0].dtype).trusted()
             for line, value in enumerate(values):
                 tile.store((build.const(line, index), own), value, intended=False)
-        with _counting(build.const(0, index), build.apply("min", views[0].shape[-2] - row, side), 1) as k:
+        with build.counting(build.apply("min", views[0].shape[-2] - row, side)) as k:
             at = (*outer, row + k, left + own)
             places = [(tiles[id(each)], (k, own), None) if id(each) in tiles else (each, at, 0) for each in inputs]
             compute(at, [x.load(place, 1, default) if isinstance(x, View) else x for x, place, default in places])
-
-
-@contextmanager
-def _counting(start: Node, stop: Node, step: int) -> Iterator[Node]:
-    counter = build.var(start)
-    with build.loop():
-        build.break_if((position := build.get(counter)) >= stop)
-        yield position
-        build.assign(counter, position + step)
 
 
 def _transposed(values: list[Node], lane: Node) -> list[Node]:

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import attrs
 
@@ -14,7 +13,9 @@ from ext.compiler import Node, build
 from ext.compiler.runs import TRUE, both
 from ext.lang.frontend import values
 from ext.lang.frontend.context import MAX_UNROLL, current, error
+from ext.lang.frontend.functions import Builtin
 from ext.lang.threads import groups
+from ext.lang.threads.all_reduce import all_reduce
 from ext.tiles.levels import Cut, Cuts
 from ext.tiles.projection import within
 from ext.tiles.refusals import refuse
@@ -93,15 +94,12 @@ def digit(cut: Cut) -> Node:
     return own // cut.stride % cut.count
 
 
-@contextmanager
-def counting(count: Node) -> Iterator[Node]:
-    """A run-time loop, which yields its counter."""
-    counter = build.var(index(0))
-    with build.loop():
-        iteration = build.get(counter)
-        build.break_if(iteration >= count)
-        build.assign(counter, iteration + 1)
-        yield iteration
+def across(op: str, own: Sequence[Node], cuts: Sequence[Cut]) -> list[Node]:
+    """Each vector combined over the threads that differ only in these cuts, in all of them."""
+    states, width = [(build.lane(each, k),) for each in own for k in range(each.width)], own[0].width
+    for cut in cuts:
+        states = all_reduce(states, Builtin(lambda a, b: (build.apply(op, *a, *b),)), cut.count, cut.stride)
+    return [build.pack([lane for (lane,) in states[start : start + width]]) for start in range(0, len(states), width)]
 
 
 @attrs.frozen(eq=False)

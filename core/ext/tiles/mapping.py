@@ -13,8 +13,7 @@ from ext.compiler.runs import TRUE, both
 from ext.lang.frontend import flow, statements, values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.functions import Builtin
-from ext.tiles import exchange
-from ext.tiles.box import Position, RegisterLayout, digit
+from ext.tiles.box import Position, RegisterLayout, across, digit
 from ext.tiles.tile import Tile, broadcast_layout
 
 _VISIBLE = opcodes.EFFECTS - {"break", "loop", "prefetch", "barrier"}
@@ -107,6 +106,4 @@ def _from_first_copy(vectors: list[Node], register_layout: RegisterLayout) -> li
     bits = dtype if dtype is dtypes.bool else dtypes.integer(dtype.bits, signed=False)
     word, first = dtypes.integer(max(dtype.bits, 32), signed=False), _is_first_copy(register_layout)
     own = [build.where(first, build.cast(build.bitcast(each, bits), word), 0) for each in vectors]
-    return [
-        build.bitcast(build.cast(each, bits), dtype) for each in exchange.across("add", own, register_layout.copies)
-    ]
+    return [build.bitcast(build.cast(each, bits), dtype) for each in across("add", own, register_layout.copies)]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ext import dtypes
+from ext.compiler.build import counting
 from ext.dtypes import DType
 from ext.lang.frontend.context import current, error
 from ext.lang.threads import groups
-from ext.tiles import exchange
 from ext.tiles.accumulators import DotProducts, OuterProducts
-from ext.tiles.box import Box, counting, index
+from ext.tiles.box import Box, across, index
 from ext.tiles.sources import Copy, SharedBuffer, Source, Staged, Window
 from ext.tiles.tile import Tile
 
@@ -43,7 +43,7 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
     dots = not staged and a.axes[-1] == b.axes[-1] and a.axes[-1] in over
     sums = (DotProducts if dots else OuterProducts)(box, result, over, wide)
     _walk(box, (a, b), over, _Staging(box, orders, wide), sums.add)
-    return Tile._make((result, tuple(exchange.across("add", sums.finish(), box.parallel(over)))))
+    return Tile._make((result, tuple(across("add", sums.finish(), box.parallel(over)))))
 
 
 Step: TypeAlias = Callable[[Box, Sequence[Source]], None]

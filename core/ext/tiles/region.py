@@ -17,8 +17,8 @@ from ext.lang.frontend.expressions import Range
 from ext.lang.frontend.values import Handle, Weak
 from ext.lang.frontend.views import is_zero
 from ext.lang.threads import groups
-from ext.tiles import exchange, multiplying
-from ext.tiles.box import Box, digit, index
+from ext.tiles import multiplying
+from ext.tiles.box import Box, across, digit, index
 from ext.tiles.levels import Cuts
 from ext.tiles.projection import names
 from ext.tiles.reading import finish
@@ -158,7 +158,7 @@ class Region(Handle):
             return build.pack([part({**position, kept.along: position[kept.along] + k}) for k in range(kept.width)])
 
         partial = [vector(position) for position in kept.positions()]
-        return Tile._make((kept, tuple(exchange.across(op, partial, box.parallel(axes)))))
+        return Tile._make((kept, tuple(across(op, partial, box.parallel(axes)))))
 
     def stage(self, source: Any, dtype: DType | None = None) -> SharedBuffer:
         """Copy the region's part of an operand to shared memory, decoded. `load` and `multiply` read the copy."""

@@ -16,7 +16,7 @@ from ext.lang.frontend.context import current, error
 from ext.lang.frontend.values import Handle
 from ext.lang.frontend.views import Array
 from ext.lang.threads import arrays, groups
-from ext.tiles.box import Box, counting, index
+from ext.tiles.box import Box, index
 from ext.tiles.reading import OperandView, finish
 from ext.tiles.refusals import refuse
 
@@ -125,7 +125,7 @@ class Copy:
             ]:
                 self._write(box, iteration, value)
             return
-        with counting(index(self._trip_count)) as iteration:
+        with build.counting(index(self._trip_count)) as iteration:
             self._write(box, iteration, self._read(box, iteration))
 
     def _number(self, iteration: Node) -> Node:

@@ -5,16 +5,29 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from ext import dtypes
 from ext.compiler import opcodes
 from ext.compiler.blocks.hoisting import hoist_divisions
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import ACCESSES, FOLDS, Dim, shape_of
 from ext.compiler.blocks.tiling import Tiling
-from ext.compiler.build import apply, assign, break_if, cast, const, emit, get, into, loop, unsigned, var, where
+from ext.compiler.build import (
+    apply,
+    assign,
+    break_if,
+    cast,
+    const,
+    counting,
+    emit,
+    get,
+    into,
+    loop,
+    unsigned,
+    var,
+    where,
+)
 from ext.compiler.ir import Block, Node, Trace, cursor
 from ext.compiler.properties import Properties
 
@@ -35,18 +48,6 @@ class CurrentPiece(NamedTuple):
     is_first: Node
     following: Node
     has_following: Node
-
-
-@contextmanager
-def counting(count: Node | int, step: int = 1, start: Node | None = None) -> Iterator[Node]:
-    """A context that loops, with a counter that goes up from `start` while it is below `count`."""
-    dtype = next((each.dtype for each in (count, start) if isinstance(each, Node)), dtypes.int32)
-    counter = var(start or const(0, dtype))
-    with loop():
-        position = get(counter)
-        break_if(position >= count)
-        yield position
-        assign(counter, position + step)
 
 
 def quotient(a: Node, b: Node | int) -> Node:

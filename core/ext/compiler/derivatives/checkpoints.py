@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ext.compiler.blocks.lowering import counting
-from ext.compiler.build import apply, assign, break_if, cast, const, emit, get, if_, loop, var, where
+from ext.compiler.build import apply, assign, break_if, cast, const, counting, emit, get, if_, loop, var, where
 from ext.compiler.ir import Node
 
 

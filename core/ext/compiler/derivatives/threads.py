@@ -20,8 +20,22 @@ from ext import dtypes
 from ext.compiler import opcodes
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import ACCESSES, WRITES
-from ext.compiler.blocks.lowering import counting
-from ext.compiler.build import assign, cast, const, emit, get, if_, into, lane, pack, reduce, splat, var, where
+from ext.compiler.build import (
+    assign,
+    cast,
+    const,
+    counting,
+    emit,
+    get,
+    if_,
+    into,
+    lane,
+    pack,
+    reduce,
+    splat,
+    var,
+    where,
+)
 from ext.compiler.derivatives import checkpoints, dataflow, footprints
 from ext.compiler.derivatives.checkpoints import Slots
 from ext.compiler.derivatives.control import Copier

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ext.compiler.build import apply, assign, break_if, cast, const, emit, get, if_, loop, unsigned, var
+from ext.compiler.build import apply, assign, cast, const, counting, emit, get, if_, unsigned
 from ext.compiler.ir import Kernel, Node, walk
 from ext.compiler.passes.options import Lowering
 from ext.compiler.properties import MatrixInstruction, Properties
@@ -98,12 +98,8 @@ def _emulate_product(
     elements: Sequence[tuple[Node, Node, Node]], windows: Sequence[tuple[Node, Node]], kernel: Kernel
 ) -> None:
     (a, i), (b, j) = windows
-    counter = var(const(0, kernel.index))
-    with loop():
-        k = get(counter)
-        break_if(k >= _shape(a)[1])
+    with counting(const(_shape(a)[1], kernel.index)) as k:
         for variable, row, column in elements:
             left = emit("load", a, i, apply("min", row, _shape(a)[0] - 1), k, dtype=a.dtype, attr=True)
             right = emit("load", b, j, k, column, dtype=b.dtype, attr=True)
             assign(variable, apply("fma", cast(left, float32), cast(right, float32), get(variable)))
-        assign(counter, k + 1)

@@ -71,12 +71,8 @@ def local(shape: Any, dtype: DType) -> Any:
     array = _array("local", shape, dtype)
     memory, index = array.node.args[0], current().index
     flat = Node("view", memory.dtype, args=(memory, *(build.const(n, index) for n in (0, memory.attr, 1))), attr=False)
-    counter = build.var(build.const(0, index))
-    with build.loop():
-        position = build.get(counter)
-        build.break_if(position >= memory.attr)
+    with build.counting(build.const(memory.attr, index)) as position:
         build.emit("store", flat, build.const(0, memory.dtype), position)
-        build.assign(counter, position + 1)
     return array
 
 

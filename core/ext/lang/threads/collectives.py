@@ -7,6 +7,7 @@ from typing import Any
 from ext.dtypes import float32, int32
 from ext.lang.frontend.functions import func
 from ext.lang.frontend.mathematics import cast, maximum, minimum, where
+from ext.lang.threads.all_reduce import all_reduce
 from ext.lang.threads.arrays import load, shared
 from ext.lang.threads.groups import (
     barrier,
@@ -24,28 +25,7 @@ from ext.lang.threads.groups import (
 
 @func
 def _reduce(value: Any, in_subgroup: Any, combine: Any) -> Any:
-    if group_size(None) == 1:
-        return value
-    value = in_subgroup(value)
-    count = -(-group_size(None) // subgroup_size())
-    partial = shared((count, value.width), value.dtype)
-    own, first = subgroup_id(), subgroup_lane() == 0
-    if first:
-        partial[own, 0] = value
-    barrier()
-    # Halve the partial results until few enough remain for each thread to read them all.
-    for _ in unroll(max((count - 1).bit_length() - 4, 0)):
-        kept = (count + 1) // 2
-        if first and own < count - kept:
-            pair = [load(partial, (row, 0), width=value.width) for row in (own, own + kept)]
-            partial[own, 0] = combine(*pair)
-        barrier()
-        count = kept
-    total = load(partial, (0, 0), width=value.width)
-    for row in unroll(1, count):
-        total = combine(total, load(partial, (row, 0), width=value.width))
-    barrier()  # in a loop, the next iteration writes here again
-    return total
+    return all_reduce([[value]], lambda a, b: [combine(a[0], b[0])], group_size(None), 1, in_subgroup)[0][0]
 
 
 @func

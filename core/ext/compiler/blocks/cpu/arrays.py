@@ -11,8 +11,8 @@ import attrs
 from ext.compiler import shuffles
 from ext.compiler.blocks.ir import Dim, Shape
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.lowering import Lowering, counting, quotient
-from ext.compiler.build import const, emit, pack, splat
+from ext.compiler.blocks.lowering import Lowering, quotient
+from ext.compiler.build import const, counting, emit, pack, splat
 from ext.compiler.ir import Node
 from ext.dtypes import DType
 

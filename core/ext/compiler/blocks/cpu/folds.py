@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from ext.compiler.blocks.cpu.arrays import Array, lane_positions, lanewise, moved
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import Fold, shape_of
-from ext.compiler.blocks.lowering import counting
-from ext.compiler.build import assign, break_if, const, get, loop, pick, splat, var, where
+from ext.compiler.build import assign, break_if, const, counting, get, loop, pick, splat, var, where
 from ext.compiler.ir import Node
 
 

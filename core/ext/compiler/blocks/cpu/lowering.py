@@ -10,10 +10,10 @@ from ext.compiler.blocks.cpu.arrays import Array, moved
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import Lowering, counting
+from ext.compiler.blocks.lowering import Lowering
 from ext.compiler.blocks.products import Thin, updated_by
 from ext.compiler.blocks.tiling import Tiling
-from ext.compiler.build import if_else, splat
+from ext.compiler.build import counting, if_else, splat
 from ext.compiler.ir import Node
 from ext.compiler.properties import Properties
 

@@ -11,9 +11,8 @@ from ext.compiler.blocks import ir
 from ext.compiler.blocks.cpu.arrays import Array
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import counting
 from ext.compiler.blocks.products import uncast
-from ext.compiler.build import apply
+from ext.compiler.build import apply, counting
 from ext.compiler.ir import Node
 
 _CACHE_LINE = 64  # bytes

@@ -8,8 +8,8 @@ from ext.compiler.blocks.cpu.arrays import Array, moved
 from ext.compiler.blocks.cpu.packing import Operand
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import counting, quotient
-from ext.compiler.build import apply, assign, emit, get, if_
+from ext.compiler.blocks.lowering import quotient
+from ext.compiler.build import apply, assign, counting, emit, get, if_
 from ext.compiler.ir import Node
 from ext.compiler.runs import multiply_add
 

@@ -7,9 +7,9 @@ import math
 from ext.compiler.blocks.cpu.arrays import Array, lane_positions
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import counting, quotient
+from ext.compiler.blocks.lowering import quotient
 from ext.compiler.blocks.thin import Stream
-from ext.compiler.build import assign, cast, emit, get, if_, pick, reduce, splat, where
+from ext.compiler.build import assign, cast, counting, emit, get, if_, pick, reduce, splat, where
 from ext.compiler.ir import Node
 from ext.compiler.runs import Dots, Run, decoded_order
 

@@ -15,10 +15,10 @@ from ext.compiler.blocks.gpu.shared import touch
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.gpu.variables import Variables, WgmmaGroup
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import counting, quotient, slot
+from ext.compiler.blocks.lowering import quotient, slot
 from ext.compiler.blocks.products import Thin, is_held, uses_fragments
 from ext.compiler.blocks.tiling import Tiling
-from ext.compiler.build import assign, break_if, emit, get, if_, into, loop, var, where
+from ext.compiler.build import assign, break_if, counting, emit, get, if_, into, loop, var, where
 from ext.compiler.ir import Node, cursor, walk
 from ext.compiler.properties import MatrixInstruction, Properties
 

@@ -16,9 +16,8 @@ from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.gpu.variables import Variables, WgmmaGroup
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, log2, power_above
-from ext.compiler.blocks.lowering import counting
 from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments, is_held, updated_by
-from ext.compiler.build import apply, assign, cast, emit, get
+from ext.compiler.build import apply, assign, cast, counting, emit, get
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction
 
