@@ -33,7 +33,7 @@ from ext.dispatch.structs import is_struct
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import InvalidArgument, Unsupported
 from ext.graph import traces
-from ext.graph.program import Program
+from ext.graph.executable import Executable
 from ext.lang import launching, programs
 from ext.lang.launching import LaunchPlan
 from ext.ops.primitives import assign
@@ -119,7 +119,7 @@ def fused(
     function: Callable[[Sequence[Storage]], Sequence[DispatchTensor]], device: Device
 ) -> Callable[[Sequence[Storage]], Sequence[DispatchTensor]]:
     """Jit a function of storages. It must read no mutable state, and write to no storage."""
-    programs: dict[tuple[int, ...] | None, Program] = {}
+    programs: dict[tuple[int, ...] | None, Executable] = {}
 
     def run(storages: Sequence[Storage]) -> Sequence[DispatchTensor]:
         if (key := launching.aliasing(storages)) not in programs:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ext
 from ext.aten.memory import memory_for
-from ext.aten.recording import Recorder
+from ext.aten.recording import StageRecorder
 from ext.aten.stages import Stage
 
 attend = F.scaled_dot_product_attention
@@ -167,7 +167,7 @@ def test_cudas_attention_ops_are_lowered(name):
     """They are recorded on fake CUDA tensors, and the steps then run on the CPU."""
     op, backward = (getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention{end}") for end in ("", "_backward"))
     real = [randn(1, 2, 5, 16, requires_grad=True) for _ in range(4)]
-    recorder = Recorder(ext.device("cpu"), torch.device("cuda", 0))
+    recorder = StageRecorder(ext.device("cpu"), torch.device("cuda", 0))
     with recorder.faking():
         *qkv, grad = fakes = [recorder.stand_in(torch.empty(1, 2, 5, 16, device="cuda:0")) for _ in real]
         extra = () if name == "flash" else (None, True)

@@ -10,7 +10,7 @@ from support import required_device
 import ext
 from ext import testing
 from ext.backend import DeviceInfo, Engine
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 from ext.testing import capabilities
 
 
@@ -20,7 +20,7 @@ def outcome(words, device):
 
 def outsider(**changes):
     properties = attrs.evolve(ext.device("ndarray").properties, **changes)
-    return ext.Device("outside", 0, DeviceInfo("another project's"), NdarrayEngine(Listing(properties)))
+    return ext.Device("outside", 0, DeviceInfo("another project's"), NdarrayEngine(ListingCompiler(properties)))
 
 
 @pytest.mark.parametrize("backend", ["ndarray", "cpu", "wgpu", "vulkan", "opencl"])

@@ -10,7 +10,7 @@ from ext.backend.plugins import registry
 from ext.compiler import walk
 from ext.ops.trial import trial_failure
 from ext.reference import ndarray
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 
 PROPERTIES = attrs.evolve(ndarray.PROPERTIES, intrinsics=frozenset())
 
@@ -18,7 +18,7 @@ PROPERTIES = attrs.evolve(ndarray.PROPERTIES, intrinsics=frozenset())
 class NarrowerThanItSays(NdarrayEngine):
     def launch(self, launch):
         lanes = 16 if launch.program.name == "_subgroups" else 32
-        NdarrayEngine(Listing(attrs.evolve(PROPERTIES, subgroup_size=lanes))).launch(launch)
+        NdarrayEngine(ListingCompiler(attrs.evolve(PROPERTIES, subgroup_size=lanes))).launch(launch)
 
 
 class SkipsMatrices(NdarrayEngine):
@@ -30,7 +30,7 @@ class SkipsMatrices(NdarrayEngine):
 
 
 def simulated(engine, description="a GPU, driver 1"):
-    return ext.Device("rocm", 0, DeviceInfo(description), engine(Listing(PROPERTIES)))
+    return ext.Device("rocm", 0, DeviceInfo(description), engine(ListingCompiler(PROPERTIES)))
 
 
 @pytest.mark.parametrize(("engine", "part"), [(NarrowerThanItSays, "subgroups"), (SkipsMatrices, "matrix")])
@@ -68,4 +68,7 @@ def test_only_nvidias_driver_is_spared_the_trial(name):
 def test_cuda_is_never_tried(monkeypatch):
     monkeypatch.setattr(trust.trial, "failure", lambda device: "wrong")
     registry.load()
-    assert trust.objection(ext.Device("cuda", 0, DeviceInfo("NVIDIA H200"), NdarrayEngine(Listing(PROPERTIES)))) is None
+    assert (
+        trust.objection(ext.Device("cuda", 0, DeviceInfo("NVIDIA H200"), NdarrayEngine(ListingCompiler(PROPERTIES))))
+        is None
+    )

@@ -7,7 +7,7 @@ import attrs
 import ext
 from ext.backend import DeviceInfo
 from ext.compiler import MatrixInstruction, Properties
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 
 
 def _cuda(capability):
@@ -52,5 +52,5 @@ def device(name):
 @functools.cache
 def _simulated(name):
     return ext.Device(
-        "ndarray", 1 + list(TARGETS).index(name), DeviceInfo(name), NdarrayEngine(Listing(TARGETS[name]()))
+        "ndarray", 1 + list(TARGETS).index(name), DeviceInfo(name), NdarrayEngine(ListingCompiler(TARGETS[name]()))
     )

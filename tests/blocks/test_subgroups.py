@@ -9,7 +9,7 @@ import ext
 from ext import testing
 from ext.backend import DeviceInfo
 from ext.compiler import MatrixInstruction, Properties
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 
 SIDES = {8: (8, 8, 16), 16: (8, 16, 16), 32: (16, 16, 16), 64: (16, 16, 16)}  # of their matrix instructions
 CASES = [case for case in testing.cases() if case.area == "blocks"]
@@ -18,7 +18,7 @@ CASES = [case for case in testing.cases() if case.area == "blocks"]
 @functools.cache
 def device(lanes):
     unit = MatrixInstruction(**dict(zip("mnk", SIDES[lanes])), input=ext.float16, accumulator=ext.float32)
-    engine = NdarrayEngine(Listing(Properties(subgroup_size=lanes, matrix=(unit,))))
+    engine = NdarrayEngine(ListingCompiler(Properties(subgroup_size=lanes, matrix=(unit,))))
     # Named as a backend with no implementations of its own, so that every op comes down to its kernel.
     return ext.Device("opencl", lanes, DeviceInfo(f"{lanes} lanes"), engine)
 

@@ -13,7 +13,7 @@ import ext
 from ext import testing
 from ext.backend import DeviceInfo
 from ext.compiler import MatrixInstruction
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 
 
 class _Launched(BaseException):
@@ -29,7 +29,9 @@ def product_for(compiler: Any, variant: str) -> Any:
     """The suite's product, of 512 elements a subgroup over a depth of 32, in a plain loop and a masked one."""
     case = next(case for case in testing.cases() if f"a_product_on_matrix_units[{variant}" in case.name)
     with pytest.raises(_Launched) as launched:
-        case.run(ext.Device("opencl", 0, DeviceInfo("an interrupter"), _Interrupter(Listing(compiler.properties))))
+        case.run(
+            ext.Device("opencl", 0, DeviceInfo("an interrupter"), _Interrupter(ListingCompiler(compiler.properties)))
+        )
     return launched.value.args[0]
 
 

@@ -9,7 +9,7 @@ from ext.backend import DeviceInfo
 from ext.backend.plugins import registry
 from ext.compiler import Properties
 from ext.reference.meta import MetaEngine
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 
 registry.load()
 GPUS = ("cuda", "rocm", "vulkan", "wgpu", "opencl", "metal")
@@ -88,7 +88,7 @@ def test_a_large_op_fits(name, work):
 
 @pytest.mark.parametrize("kib", [16, 32])
 def test_a_long_sort_fits_a_device_with_no_subgroups(kib):
-    engine = NdarrayEngine(Listing(Properties(max_group_size=256, max_shared_bytes=kib << 10)))
+    engine = NdarrayEngine(ListingCompiler(Properties(max_group_size=256, max_shared_bytes=kib << 10)))
     data = np.random.default_rng(0).integers(0, 256, 5000).astype(np.uint8)
     found = ext.argsort(ext.asarray(data, device=ext.Device("opencl", 0, DeviceInfo("no subgroups"), engine)))
     np.testing.assert_array_equal(found.numpy(), np.argsort(data, stable=True))

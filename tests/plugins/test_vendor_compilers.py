@@ -15,7 +15,7 @@ from ext import testing
 from ext.backend import DeviceInfo
 from ext.compiler import ENTRY_POINT, opcodes, serial, walk
 from ext.errors import CompileError
-from ext.reference.ndarray import Listing, NdarrayEngine
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 from ext.testing import capabilities
 from ext.testing.suite import AREAS
 
@@ -42,7 +42,7 @@ class Recorder(NdarrayEngine):
     """Notes kernels. Its memory stays at zero, unless it is told to interpret them."""
 
     def __init__(self, properties):
-        super().__init__(Listing(properties))
+        super().__init__(ListingCompiler(properties))
         self.kernels, self.interprets = {}, False
 
     def allocate(self, nbytes):

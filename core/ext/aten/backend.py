@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from ext.aten import rewrites
-from ext.aten.program import Program, Settings, is_static
+from ext.aten.compiled_graph import CompiledGraph, Settings, is_static
 from ext.backend import lookup
 from ext.errors import InvalidArgument
 
@@ -43,18 +43,18 @@ def compile_graph(
             private = len(halves[0].graph.output_node().args[0]) - num_fwd_outputs
         return halves
 
-    def forward(graph: Any, _: Any) -> Program:
+    def forward(graph: Any, _: Any) -> CompiledGraph:
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
-        return Program(graph, settings, weights, private)
+        return CompiledGraph(graph, settings, weights, private)
 
-    def inference(graph: Any, examples: Any) -> Program:
+    def inference(graph: Any, examples: Any) -> CompiledGraph:
         rewrites.find_layers(graph)
         return forward(graph, examples)
 
     rewrites.spell_out_attention_dropout(module)
     compiled: Callable[..., Any] = aot_autograd(
         fw_compiler=forward,
-        bw_compiler=lambda graph, _: Program(graph, settings, (), 0),
+        bw_compiler=lambda graph, _: CompiledGraph(graph, settings, (), 0),
         inference_compiler=inference,
         partition_fn=partition,
     )(module, inputs)

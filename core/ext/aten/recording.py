@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ext import dtypes
 from ext.aten.decompositions import decomposition_of
 from ext.aten.lowerings import LOWERINGS, views
-from ext.aten.lowerings.table import Call, Lowering
+from ext.aten.lowerings.table import CallInfo, OpLowering
 from ext.aten.values import Value, span_of
 from ext.backend.device import Device
 from ext.interop.torch_memory import FROM_TORCH
@@ -41,11 +41,11 @@ class NotLowered(Exception):
     """We cannot compute an op as PyTorch does. The message may say why."""
 
 
-class Step(NamedTuple):
+class LoweredOp(NamedTuple):
     """A lowering, and its arguments with a `Value` for each tensor."""
 
-    lowering: Lowering
-    call: Call
+    lowering: OpLowering
+    call: CallInfo
     args: Sequence[Any]
 
 
@@ -68,13 +68,13 @@ def _in_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tup
     return tuple(each.name for each in declared), [*args, *rest]
 
 
-class Recorder(TorchDispatchMode):  # type: ignore[misc]
+class StageRecorder(TorchDispatchMode):  # type: ignore[misc]
     """Records one stage, for tensors that PyTorch has on `place` and that we compute on `device`."""
 
     def __init__(self, device: Device, place: torch.device) -> None:
         super().__init__()
         self._device, self._place = device, place
-        self.steps: list[Step] = []
+        self.steps: list[LoweredOp] = []
         #: The real tensors that decompositions made.
         self.constants: dict[Value, torch.Tensor] = {}
         #: By the id of a fake tensor, which is kept alive.
@@ -157,11 +157,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if any(each.device != self._place and (each.ndim or not each.is_cpu) for each in sources):
             raise NotLowered(" across devices")
         common = FROM_TORCH[torch.result_type(*given[:2])] if lowering and lowering.compares else None
-        call = Call(results, self._device, names, common, paired)
+        call = CallInfo(results, self._device, names, common, paired)
         if any(results) and not any(each.size for each in results if each):
-            self.steps.append(Step(views.NOTHING, call, ()))
+            self.steps.append(LoweredOp(views.NOTHING, call, ()))
         elif lowering and lowering.takes(call, operands, values):
-            self.steps.append(Step(lowering, call, operands))
+            self.steps.append(LoweredOp(lowering, call, operands))
         elif any(each and each.base for each in results) and getattr(op, "is_view", False):
             self._view(call, op is aten.as_strided.default and given[3] is not None)
         else:
@@ -199,16 +199,16 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         offset = viewed.offset + fake.storage_offset() - source.storage_offset()
         return Value(shape, fake.stride(), dtype, viewed.root, offset)
 
-    def _view(self, call: Call, absolute: bool) -> None:
+    def _view(self, call: CallInfo, absolute: bool) -> None:
         """Any view, by its strides. Where an input starts in its storage is not known, nor what lies around it."""
         for value in filter(None, call.results):
             base = value.root
             inside = 0 <= value.offset <= base.size - span_of(value.shape, value.strides)
             if not (value.base and inside and base.is_dense) or (absolute and base in self._inputs):
                 raise NotLowered
-            self.steps.append(Step(views.STRIDED, call._replace(results=(value,)), [base]))
+            self.steps.append(LoweredOp(views.STRIDED, call._replace(results=(value,)), [base]))
 
-    def _decompose(self, decomposition: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call) -> None:
+    def _decompose(self, decomposition: Any, args: Sequence[Any], kwargs: dict[str, Any], call: CallInfo) -> None:
         if decomposition is None or self._depth > _MAX_DEPTH:
             raise NotLowered(" with these arguments")
         self._depth += 1
@@ -221,14 +221,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if value is not None:
                 self._become(value, fake, call)
 
-    def _become(self, value: Value, fake: torch.Tensor, call: Call) -> None:
+    def _become(self, value: Value, fake: torch.Tensor, call: CallInfo) -> None:
         call = call._replace(results=(value,))
         if not value.size:
-            self.steps.append(Step(views.NOTHING, call, ()))
+            self.steps.append(LoweredOp(views.NOTHING, call, ()))
         elif (source := self.value_of(fake)).shape == value.shape and (
             dtypes.widened(source.dtype) is dtypes.widened(value.dtype)
         ):
-            self.steps.append(Step(views.SAME, call, [source]))
+            self.steps.append(LoweredOp(views.SAME, call, [source]))
         else:
             raise NotLowered
 
@@ -246,7 +246,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         functional = getattr(aten, name[:-1])
         found = self._call(getattr(functional, op._overloadname, None) or functional.default, args, kwargs, False)
         new = Value(old.shape, old.strides, old.dtype)
-        self.steps.append(Step(views.SAME, Call((new,), self._device), [self.value_of(found)]))
+        self.steps.append(LoweredOp(views.SAME, CallInfo((new,), self._device), [self.value_of(found)]))
         self._rewritten[old] = new
         self._writable.add(new)
         return target

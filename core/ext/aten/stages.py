@@ -9,7 +9,7 @@ import torch
 
 from ext import dtypes, ops, random
 from ext.aten.memory import Copied, Shared, conformed
-from ext.aten.recording import Recorder, Step, flat
+from ext.aten.recording import LoweredOp, StageRecorder, flat
 from ext.aten.values import Value, laid_out
 from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
@@ -18,7 +18,9 @@ from ext.graph.function import jit
 from ext.graph.traces import Trace
 
 
-def _needed(steps: Sequence[Step], results: Collection[Value]) -> tuple[list[tuple[Step, list[Value]]], set[Value]]:
+def _needed(
+    steps: Sequence[LoweredOp], results: Collection[Value]
+) -> tuple[list[tuple[LoweredOp, list[Value]]], set[Value]]:
     """The steps that lead to the results, each with the values that it reads last; and all the values read."""
     live, kept = set(results), []
     for step in reversed(steps):
@@ -36,7 +38,7 @@ def _filled(arg: Any, known: dict[Value, DispatchTensor]) -> Any:
 
 
 def _function(
-    steps: Sequence[tuple[Step, list[Value]]], inputs: Sequence[Value], results: dict[Value, bool]
+    steps: Sequence[tuple[LoweredOp, list[Value]]], inputs: Sequence[Value], results: dict[Value, bool]
 ) -> Callable[..., list[DispatchTensor]]:
     """Each result has memory of its own, and PyTorch's order of axes if it maps to True. A last argument is a seed."""
     draws = sum(step.lowering.draws for step, _ in steps)
@@ -71,7 +73,7 @@ class Stage:
 
     def __init__(
         self,
-        recorder: Recorder,
+        recorder: StageRecorder,
         memory: Shared | Copied,
         inputs: Sequence[Value],
         weights: Collection[Value],

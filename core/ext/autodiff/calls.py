@@ -10,7 +10,7 @@ import attrs
 
 from ext import late
 from ext.autodiff import saving
-from ext.autodiff.graph import Node, attach
+from ext.autodiff.graph import AutogradNode, attach
 from ext.autodiff.rules import Rule
 from ext.autodiff.saving import Saved
 from ext.autodiff.views import PURE_VIEWS
@@ -24,10 +24,10 @@ from ext.dispatch.trees import Path
 from ext.errors import DeviceMismatch, KindMismatch, NoGradient, Overwritten, ShapeError
 
 
-class Call(Node):
+class CallNode(AutogradNode):
     """A recorded call. `paths` gives each parent's position in the arguments.
 
-    If the result is one tensor, this is its node. Otherwise each float result has its own `Result` node, and `form` is
+    If the result is one tensor, this is its node. Otherwise each float result has a `ResultNode`, and `form` is
     the result's structure with a `_Slot` for each tensor.
     """
 
@@ -94,7 +94,7 @@ class Call(Node):
                 return tensor
             if name == "saved":
                 return attach(tensor, _Opaque(self, self.parents, tensor._layout, _USES_SAVED))
-            return attach(tensor, self if self.form is None else Result(self, tensor._layout, count - 1))
+            return attach(tensor, self if self.form is None else ResultNode(self, tensor._layout, count - 1))
 
         return trees.map_leaves(restore, kept, Saved)
 
@@ -150,13 +150,13 @@ class _Slot:
     layout: Layout | None
 
 
-class Result(Node):
+class ResultNode(AutogradNode):
     """One of several results of a call."""
 
     __slots__ = ("position",)
     copyable = True
 
-    def __init__(self, call: Node, layout: Layout, position: int) -> None:
+    def __init__(self, call: AutogradNode, layout: Layout, position: int) -> None:
         super().__init__((call,), layout, call.checkpointing)
         self.position = position
 
@@ -167,12 +167,12 @@ class Result(Node):
 _USES_SAVED = "its backward rule uses `saved`, whose own gradient is unknown; compute that from the inputs or `out`"
 
 
-class _Opaque(Node):
+class _Opaque(AutogradNode):
     """A tensor that depends on its parents in a way that nothing recorded."""
 
     __slots__ = ("message",)
 
-    def __init__(self, call: Call, parents: Sequence[Node], layout: Layout, why: str) -> None:
+    def __init__(self, call: CallNode, parents: Sequence[AutogradNode], layout: Layout, why: str) -> None:
         super().__init__(parents, layout, call.checkpointing)
         self.message = f"{call.op.name} has no second derivative: {why}"
 
@@ -193,7 +193,7 @@ def record(
     rule: Rule,
     device: Device,
     paths: Sequence[Path],
-    parents: Sequence[Node],
+    parents: Sequence[AutogradNode],
     args: Sequence[Any],
     result: Any,
     saved: Any,
@@ -203,7 +203,7 @@ def record(
     for tensor in (result,) if alone else trees.leaves(result, DispatchTensor):
         if tensor._node is not None:
             raise NoGradient(f"{op.name}: its result depends on a tracked tensor that is not an argument; pass it")
-    call = Call(parents, (result._layout if alone else parents[0].layout), parents[0].checkpointing)
+    call = CallNode(parents, (result._layout if alone else parents[0].layout), parents[0].checkpointing)
     call.op = op
     call.rule = rule
     call.device = device
@@ -236,7 +236,7 @@ def record(
 
         def stand(tensor: DispatchTensor) -> DispatchTensor:
             place = next(places)
-            return tensor if place.layout is None else attach(tensor, Result(call, place.layout, place.position))
+            return tensor if place.layout is None else attach(tensor, ResultNode(call, place.layout, place.position))
 
         call.form = trees.map_leaves(slot, result, DispatchTensor)
         places = iter(slots)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ext.autodiff.calls import record
-from ext.autodiff.graph import Node
+from ext.autodiff.graph import AutogradNode
 from ext.autodiff.views import node_of
 from ext.backend.device import Device
 from ext.backend.plugins import registry
@@ -36,10 +36,10 @@ def tracked_routes(op: Op, backend: str) -> list[Route]:
     return found
 
 
-def split_tracked(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[Node], list[Any]]:
+def split_tracked(op: Op, args: Sequence[Any]) -> tuple[list[Path], list[AutogradNode], list[Any]]:
     """Check how the arguments are tracked. Returns the tracked ones' paths and nodes, and all arguments detached."""
     paths: list[Path] = []
-    nodes: list[Node] = []
+    nodes: list[AutogradNode] = []
     constants: list[Path] = []
 
     def detach(tensor: DispatchTensor, schema: Any, path: Path) -> DispatchTensor:

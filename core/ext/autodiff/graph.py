@@ -22,7 +22,7 @@ def now() -> int:
     return next(_clock)
 
 
-class Node:
+class AutogradNode:
     """The origin of a tracked tensor. The base class passes its gradient to its parents unchanged."""
 
     __slots__ = ("parents", "layout", "checkpointing", "time")
@@ -30,7 +30,7 @@ class Node:
     #: Whether a copy with other tensors and nodes in its slots gives the first derivative of another call.
     copyable = False
 
-    def __init__(self, parents: Sequence[Node], layout: Layout, checkpointing: str) -> None:
+    def __init__(self, parents: Sequence[AutogradNode], layout: Layout, checkpointing: str) -> None:
         self.parents = parents
         self.layout = layout
         self.checkpointing = checkpointing
@@ -41,7 +41,7 @@ class Node:
         return [gradient] * len(self.parents)
 
 
-class Leaf(Node):
+class Leaf(AutogradNode):
     """The node that `track` makes."""
 
     __slots__ = ("device",)
@@ -52,25 +52,25 @@ class Leaf(Node):
         self.device = tensor.device
 
 
-class Input(Leaf):
+class InputNode(Leaf):
     """The node that `vjp` makes for an untracked argument."""
 
     __slots__ = ()
 
 
-class Argument(Node):
+class Argument(AutogradNode):
     """The node that `vjp` makes for a tracked argument. It keeps this derivative separate from outer ones."""
 
     __slots__ = ()
 
 
-class Move(Node):
+class Move(AutogradNode):
     """A copy to another device, whose gradient is copied back."""
 
     __slots__ = ("source",)
     copyable = True
 
-    def __init__(self, parent: Node, source: Device) -> None:
+    def __init__(self, parent: AutogradNode, source: Device) -> None:
         super().__init__((parent,), parent.layout, parent.checkpointing)
         self.source = source
 
@@ -78,7 +78,7 @@ class Move(Node):
         return [gradient.to(self.source)]
 
 
-def attach(tensor: DispatchTensor, node: Node) -> DispatchTensor:
+def attach(tensor: DispatchTensor, node: AutogradNode) -> DispatchTensor:
     """A tensor with the same data, attached to `node`."""
     tracked = DispatchTensor(tensor.device, tensor._storage, tensor._layout)
     tracked._node = node
@@ -97,7 +97,7 @@ def track(tensor: DispatchTensor, checkpointing: str, kind: type[Leaf] = Leaf) -
     return attach(tensor, kind(tensor, checkpointing))
 
 
-def ancestry(roots: Collection[Node], since: int = 0) -> list[Node]:
+def ancestry(roots: Collection[AutogradNode], since: int = 0) -> list[AutogradNode]:
     """The roots and all their ancestors, oldest first. The walk stops at nodes that are older than `since`."""
     found, pending = set(roots), list(roots)
     while pending:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from ext.autodiff import saving
-from ext.autodiff.calls import Result
-from ext.autodiff.graph import Leaf, Node, ancestry, attach, now
+from ext.autodiff.calls import ResultNode
+from ext.autodiff.graph import AutogradNode, Leaf, ancestry, attach, now
 from ext.autodiff.saving import Saved
 from ext.autodiff.totals import backpropagate
 from ext.autodiff.views import node_of
@@ -79,7 +79,7 @@ def _storages(tree: Any) -> list[Storage]:
     return found
 
 
-class _Recomputed(Node):
+class _Recomputed(AutogradNode):
     """A call whose parents are the tracked tensors that it was given or captured."""
 
     __slots__ = ("function", "kept", "level", "period", "captured", "layouts")
@@ -163,7 +163,7 @@ def checkpoint(f: Callable[P, R]) -> Callable[P, R]:
         call.function, call.kept, call.level, call.period = f, kept, level, (started, call.time)
         call.captured, call.layouts = reads.alive(), [(x.shape, x.dtype) for x in outputs]
         standing = (
-            attach(x, Result(call, x._layout, position)) if position in nodes else x
+            attach(x, ResultNode(call, x._layout, position)) if position in nodes else x
             for position, x in enumerate(outputs)
         )
         return trees.map_leaves(lambda _: next(standing), result, DispatchTensor)  # type: ignore[no-any-return]

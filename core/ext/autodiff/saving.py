@@ -21,7 +21,7 @@ MAX_RECIPE_OPS = 8
 _exposed: dict[Storage, weakref.ref[Exposure]] = {}
 
 
-class Recipe:
+class SavedRecipe:
     """How to recompute a cheap op's result. `pinned` has the bytes that this keeps alive, by storage id."""
 
     __slots__ = ("op", "device", "args", "cost", "pinned", "version")
@@ -34,7 +34,7 @@ class Recipe:
         self.cost = 1
         self.pinned: dict[int, int] = {}
         for saved in trees.leaves(args, Saved):
-            if isinstance(saved.source, Recipe):
+            if isinstance(saved.source, SavedRecipe):
                 self.cost += saved.source.cost
                 self.pinned |= saved.source.pinned
             elif saved.node is None or saved.node.parents:  # a leaf's owner keeps its memory alive anyway
@@ -68,7 +68,7 @@ class Saved:
     def restore(self, subject: str, tracked: bool) -> DispatchTensor:
         """The saved tensor. With `tracked`, it is attached to its original node."""
         source = self.source
-        if isinstance(source, Recipe):
+        if isinstance(source, SavedRecipe):
             args = trees.map_leaves(lambda saved: saved.restore(subject, False), source.args, Saved)
             tensor: DispatchTensor = table.call(source.op, source.device, False, args)
         elif source._version() == self.version:
@@ -114,7 +114,7 @@ def keep(value: Any) -> Any:
 
 def offer_recipe(op: Op, args: Sequence[Any], result: DispatchTensor) -> None:
     """Give a cheap op's result a recipe, if saving the recipe holds no more memory than saving the result."""
-    recipe = Recipe(op, result.device, keep(list(args)), result._version())
+    recipe = SavedRecipe(op, result.device, keep(list(args)), result._version())
     if id(result._storage) in recipe.pinned:
         return  # a view of a saved tensor is cheaper to save directly
     if recipe.cost <= MAX_RECIPE_OPS and sum(recipe.pinned.values()) <= result._layout.nbytes * 9 // 8:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ext import dtypes, late
-from ext.autodiff.graph import Node
-from ext.autodiff.views import Patch, Place, member_node, node_of, one_to_one, view_at
+from ext.autodiff.graph import AutogradNode
+from ext.autodiff.views import Patch, Subregion, member_node, node_of, one_to_one, view_at
 from ext.autodiff.writes import Write, write
 from ext.backend.device import Device
 from ext.backend.layout import Layout, are_disjoint
@@ -75,7 +75,7 @@ class Total:
         for place, _, values in parts:
             write(self.part(place), late.astype(values, dtype, copy=False))
 
-    def part(self, place: Place, device: Device | None = None) -> DispatchTensor:
+    def part(self, place: Subregion, device: Device | None = None) -> DispatchTensor:
         """A writable view of one region of the sum. `device` is needed before the first contribution."""
         if self.parts:
             self._place_parts(dtypes.widened(self.dtype))
@@ -110,21 +110,21 @@ def _laid_out_as(frame: Layout, device: Device, dtype: dtypes.DType) -> Dispatch
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Node, DispatchTensor]],
-    order: Sequence[Node],
-    targets: Collection[Node],
+    seeds: Sequence[tuple[AutogradNode, DispatchTensor]],
+    order: Sequence[AutogradNode],
+    targets: Collection[AutogradNode],
     tracked: bool,
     since: int = 0,
-) -> dict[Node, DispatchTensor]:
+) -> dict[AutogradNode, DispatchTensor]:
     """The gradient of each target that the seeds reach. `order` is the seeds' ancestry, back to `since`."""
     level = levels.innermost(seed for _, seed in seeds)
     useful = set(targets)
     for node in order:
         if not useful.isdisjoint(node.parents):
             useful.add(node)
-    totals: dict[Node, Any] = {}
+    totals: dict[AutogradNode, Any] = {}
 
-    def accumulate(node: Node, share: Any) -> None:
+    def accumulate(node: AutogradNode, share: Any) -> None:
         if share.__class__ is dict:  # by result, for a call with several
             merged = totals.setdefault(node, {})
             for position, part in share.items():

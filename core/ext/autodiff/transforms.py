@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ext import late
-from ext.autodiff.graph import Argument, Input, Leaf, Node, ancestry, attach, now, track
+from ext.autodiff.graph import Argument, AutogradNode, InputNode, Leaf, ancestry, attach, now, track
 from ext.autodiff.totals import backpropagate
 from ext.autodiff.views import node_of
 from ext.dispatch import levels, trees
@@ -33,7 +33,7 @@ class Gradients:
     (True, [2.0, 4.0])
     """
 
-    def __init__(self, by_leaf: dict[Node, DispatchTensor]) -> None:
+    def __init__(self, by_leaf: dict[AutogradNode, DispatchTensor]) -> None:
         self._by_leaf = by_leaf
 
     def __getitem__(self, tensor: DispatchTensor) -> DispatchTensor:
@@ -74,7 +74,7 @@ def gradients(result: DispatchTensor, grad: DispatchTensor | None = None, *, tra
     seed = _seed("gradients", result, grad)
     root = node_of(result)
     order = ancestry([root])
-    leaves: dict[Node, Any] = {node: node.device for node in order if isinstance(node, Leaf)}
+    leaves: dict[AutogradNode, Any] = {node: node.device for node in order if isinstance(node, Leaf)}
     return Gradients(collect([(root, seed)], order, leaves, tracked))
 
 
@@ -99,7 +99,7 @@ def vjp(
     def mark(tensor: DispatchTensor) -> DispatchTensor:
         if tensor.tracked:
             return attach(tensor, Argument((node_of(tensor),), tensor._layout, tensor._node.checkpointing))
-        return track(tensor, strategy, Input) if tensor.kind == "float" else tensor
+        return track(tensor, strategy, InputNode) if tensor.kind == "float" else tensor
 
     started = now()
     inputs = trees.map_leaves(mark, args, DispatchTensor)
@@ -113,7 +113,7 @@ def vjp(
     if not outputs:
         raise KindMismatch(f"vjp: the function must return tensors, got {type(result).__name__}")
     order = ancestry([tensor._node for tensor in outputs if tensor.tracked], started)
-    nested = any(node.time < started or not (node.parents or isinstance(node, Input)) for node in order)
+    nested = any(node.time < started or not (node.parents or isinstance(node, InputNode)) for node in order)
 
     def pullback(grad: Any) -> tuple[Any, ...]:
         seeds = _pair(frozen, grad)
@@ -224,7 +224,7 @@ def _seed(subject: str, result: DispatchTensor, grad: Any) -> DispatchTensor:
     return late.astype(grad, result.dtype, copy=False)
 
 
-def _pair(result: Any, grad: Any) -> list[tuple[Node, DispatchTensor]]:
+def _pair(result: Any, grad: Any) -> list[tuple[AutogradNode, DispatchTensor]]:
     """The seeds for the tracked tensors in `result`, from a gradient of the same structure. None is zero."""
     if grad is None or not any(tensor.tracked for tensor in trees.leaves(result, DispatchTensor)):
         return []
@@ -239,11 +239,11 @@ def _pair(result: Any, grad: Any) -> list[tuple[Node, DispatchTensor]]:
 
 
 def collect(
-    seeds: Sequence[tuple[Node, DispatchTensor]],
-    order: Sequence[Node],
-    targets: dict[Node, Any],
+    seeds: Sequence[tuple[AutogradNode, DispatchTensor]],
+    order: Sequence[AutogradNode],
+    targets: dict[AutogradNode, Any],
     tracked: bool,
-) -> dict[Node, DispatchTensor]:
+) -> dict[AutogradNode, DispatchTensor]:
     """Each target's gradient, in its own memory, so that writing to one changes no other."""
     seeds = seeds if tracked else [(node, seed._untracked()) for node, seed in seeds]
     reached = backpropagate(seeds, order, targets, tracked)

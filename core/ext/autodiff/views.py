@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ext import late
-from ext.autodiff.graph import Node, attach
+from ext.autodiff.graph import AutogradNode, attach
 from ext.autodiff.saving import Saved
 from ext.backend.layout import Layout
 from ext.dispatch.families import Family, family_of
@@ -22,7 +22,7 @@ from ext.errors import NoGradient
 PURE_VIEWS: set[Op] = set()
 
 
-class Place(NamedTuple):
+class Subregion(NamedTuple):
     """The elements of `region`, in a tensor that is laid out as `frame`. Both are layouts over one storage."""
 
     frame: Layout
@@ -32,18 +32,20 @@ class Place(NamedTuple):
 class Patch(NamedTuple):
     """A gradient that is zero outside a region. With `indices`, `values` are added there as by `scatter_add`."""
 
-    place: Place
+    place: Subregion
     indices: DispatchTensor | None
     values: DispatchTensor
 
 
-class Read(Node):
+class Read(AutogradNode):
     """A view of its parent or, with an index, what `gather` takes from that view."""
 
     __slots__ = ("place", "index")
     copyable = True
 
-    def __init__(self, parent: Node, layout: Layout, place: Place, index: DispatchTensor | None = None) -> None:
+    def __init__(
+        self, parent: AutogradNode, layout: Layout, place: Subregion, index: DispatchTensor | None = None
+    ) -> None:
         super().__init__((parent,), layout, parent.checkpointing)
         self.place = place
         self.index = None if index is None else Saved(index)
@@ -57,12 +59,12 @@ class Read(Node):
                 late.sum_to(gradient, shape),
             )
         index = None if self.index is None else self.index.restore("indexing: an index", False)
-        return [Patch(Place(frame, region), index, gradient)]
+        return [Patch(Subregion(frame, region), index, gradient)]
 
 
-def node_of(tensor: DispatchTensor) -> Node:
+def node_of(tensor: DispatchTensor) -> AutogradNode:
     """A tracked tensor's node, after the latest differentiable write to its memory."""
-    node: Node = tensor._node
+    node: AutogradNode = tensor._node
     rewritten = tensor._storage.rewritten
     if node.time >= rewritten:
         return node
@@ -76,10 +78,10 @@ def node_of(tensor: DispatchTensor) -> Node:
     return node
 
 
-def member_node(family: Family, layout: Layout) -> Node:
+def member_node(family: Family, layout: Layout) -> AutogradNode:
     """The node of a member of a tracked family."""
-    node: Node = family.node
-    return node if layout is family.layout else Read(node, layout, Place(family.layout, layout))
+    node: AutogradNode = family.node
+    return node if layout is family.layout else Read(node, layout, Subregion(family.layout, layout))
 
 
 def one_to_one(layout: Layout) -> bool:
@@ -92,18 +94,18 @@ def one_to_one(layout: Layout) -> bool:
     return True
 
 
-def locate(tensor: DispatchTensor) -> tuple[Node, Place]:
+def locate(tensor: DispatchTensor) -> tuple[AutogradNode, Subregion]:
     """The node that receives the gradient of any part of a tracked tensor, and the tensor's region in that gradient."""
     node, family = node_of(tensor), family_of(tensor)
     base = family.layout
     dense = base.contiguous or (base.end - base.start == base.size and one_to_one(base))
     if dense and not tensor._layout.overlaps_itself:
-        return family.node, Place(base, tensor._layout)
+        return family.node, Subregion(base, tensor._layout)
     compact = Layout.of(tensor.shape, tensor.dtype)
-    return node, Place(compact, compact)
+    return node, Subregion(compact, compact)
 
 
-def view_at(tensor: DispatchTensor, layout: Layout, node: Node) -> DispatchTensor:
+def view_at(tensor: DispatchTensor, layout: Layout, node: AutogradNode) -> DispatchTensor:
     """A view in a tracked tensor's family, attached to `node`."""
     view = attach(DispatchTensor(tensor.device, tensor._storage, layout), node)
     view._family = family_of(tensor)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ext import late
 from ext.autodiff import saving
-from ext.autodiff.graph import Argument, Leaf, Node
-from ext.autodiff.views import Place, member_node, node_of, one_to_one
+from ext.autodiff.graph import Argument, AutogradNode, Leaf
+from ext.autodiff.views import Subregion, member_node, node_of, one_to_one
 from ext.dispatch import memory
 from ext.dispatch.families import Family, family_of
 from ext.dispatch.tensor import DispatchTensor, Storage
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _REMEDY = "write to ext.asarray(x, copy=True), or compute a new tensor"
 
 
-class Write(Node):
+class Write(AutogradNode):
     """The node of a base after a write. Its parents are the old base and the value, where those are tracked.
 
     It receives its gradient as a `Total`, changes only the written region, and passes the `Total` on.
@@ -36,7 +36,7 @@ class Write(Node):
 
     has_base: bool
     has_value: bool
-    place: Place
+    place: Subregion
     index: DispatchTensor | None
     last: DispatchTensor | None
     adds: bool
@@ -115,7 +115,7 @@ def write(
 
 def record(
     target: DispatchTensor,
-    value: Node | None,
+    value: AutogradNode | None,
     index: DispatchTensor | None = None,
     last: DispatchTensor | None = None,
     adds: bool = False,
@@ -125,7 +125,7 @@ def record(
     parents = [each for each in (family.node, value) if each is not None]
     node = Write(parents, family.layout, parents[0].checkpointing)
     node.has_base, node.has_value = family.node is not None, value is not None
-    node.place, node.index, node.last, node.adds = Place(family.layout, target._layout), index, last, adds
+    node.place, node.index, node.last, node.adds = Subregion(family.layout, target._layout), index, last, adds
     family.node, target._storage.rewritten = node, node.time
     if not node.has_base:
         _start_tracking(family)

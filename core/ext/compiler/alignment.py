@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from ext.compiler.ir import Node
+from ext.compiler.ir import Node, apply
 
 _ANY = 1 << 16  # the alignment of zero, which is more than any access needs
 _CARRY = frozenset({"add", "sub", "neg", "min", "max", "select", "cast", "mod", "mul", "and", "shl", "shr", "floordiv"})
 _CARRY |= {"or", "xor"}
+_TERM_DEPTH = 7  # of the sums and products in an offset that are searched for constants
 
 
 class Multiples:
@@ -33,15 +34,22 @@ class Multiples:
         return self._known[node]
 
 
-def constant_apart(offset: Node) -> tuple[Node, int]:
-    """Split a signed offset into a node and a constant that is added to it."""
-    added = 0
-    while offset.op == "add" and offset.dtype.category == "int":
-        fixed = next((each for each in offset.args if each.op == "const"), None)
-        if fixed is None:
-            break
-        added, offset = added + int(fixed.attr), offset.args[offset.args[0] is fixed]
-    return offset, added
+def constant_apart(offset: Node, emits: bool = False, depth: int = _TERM_DEPTH) -> tuple[Node, int]:
+    """Split a signed offset into a node and a constant that is added to it.
+
+    If it `emits` new instructions for the node, it also finds the constants in `(i + 1) * 4 + j`. A printer cannot.
+    """
+    if not depth or offset.op not in ("add", "mul") or offset.dtype.category != "int":
+        return offset, 0
+    a, b = offset.args[::-1] if offset.args[0].op == "const" else offset.args
+    if offset.op == "add" and b.op == "const":
+        rest, added = constant_apart(a, emits, depth - 1)
+        return rest, added + int(b.attr)
+    if not emits or (offset.op == "mul" and b.op != "const"):
+        return offset, 0
+    (a, first), (b, second) = (constant_apart(each, emits, depth - 1) for each in (a, b))
+    added = first + second if offset.op == "add" else first * int(b.attr)
+    return (apply(offset.op, a, b), added) if added else (offset, 0)
 
 
 def _derive(node: Node, known: list[int]) -> int:

@@ -112,7 +112,7 @@ for _name in _ARITHMETIC:
     setattr(Extent, f"__r{_name}__", _method(getattr(operator, _name), -1))
 
 
-class Span(NamedTuple):
+class SymbolicRange(NamedTuple):
     """Stands for a range whose length is an `Extent`."""
 
     start: int
@@ -120,7 +120,7 @@ class Span(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, extent: int, part: slice) -> Span:
+    def of(cls, extent: int, part: slice) -> SymbolicRange:
         """`range(extent)[part]`."""
         span = range(extent)[part]
 

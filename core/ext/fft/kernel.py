@@ -18,7 +18,7 @@ _loaded_powers = Builtin(lambda radix: tuple(loaded_powers(radix)))
 _stage_offsets = Builtin(stage_offsets)
 
 
-class Shape(NamedTuple):
+class GroupShape(NamedTuple):
     """A group takes `columns` transforms of `length` points, each with `threads` threads."""
 
     length: int
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
 
 @kl.func
-def _thread_position(shape: Shape, across: bool, radix: int) -> Any:
+def _thread_position(shape: GroupShape, across: bool, radix: int) -> Any:
     """This thread's column within the group, and its butterflies in a stage."""
     own = kl.local_index()
     column, first = (own % shape.columns, own // shape.columns) if across else divmod(own, shape.threads)
@@ -61,7 +61,9 @@ def _twiddled(points: Any, table: Any, start: int, done: int, k: Any) -> Any:
 
 
 @kl.func
-def _stages(inputs: Any, buffer: Any, table: Any, start: int, radices: Any, shape: Shape, buffer_in_use: bool) -> Any:
+def _stages(
+    inputs: Any, buffer: Any, table: Any, start: int, radices: Any, shape: GroupShape, buffer_in_use: bool
+) -> Any:
     """Run the stages: from the inputs of this thread's first butterflies to the outputs of its last."""
     outputs, done = [dft(points) for points in inputs], 1
     column, butterflies = _thread_position(shape, shape.reads_across, radices[0])
@@ -88,7 +90,7 @@ def _stages(inputs: Any, buffer: Any, table: Any, start: int, radices: Any, shap
 
 
 @kl.func
-def _column(shape: Shape, own: Any, pieces: Any, inner: Any) -> Any:
+def _column(shape: GroupShape, own: Any, pieces: Any, inner: Any) -> Any:
     """A column's outer index, its number within its transform, and its inner index."""
     rest, i = divmod(kl.group_id() * shape.columns + own, inner if shape.inner else 1)
     o, piece = divmod(rest, pieces if shape.partial else 1)
@@ -118,7 +120,7 @@ def _read_pair(x: Any, o: Any, position: Any, pairs: Any, mirror: Any, sign: Any
 
 
 @kl.func
-def _write_untangled(out: Any, o: Any, outputs: Any, buffer: Any, pairs: Any, scales: Any, shape: Shape) -> None:
+def _write_untangled(out: Any, o: Any, outputs: Any, buffer: Any, pairs: Any, scales: Any, shape: GroupShape) -> None:
     """The spectrum of a real signal, from that of its packed pairs. Values k and length - k depend on each other."""
     length, count = shape.length, shape.length // shape.radices[-1]
     column, butterflies = _thread_position(shape, False, shape.radices[-1])
@@ -153,7 +155,7 @@ def run_pass(
     sign_in: float,
     sign_out: float,
     scale: float,
-    shape: kl.Const[Shape],
+    shape: kl.Const[GroupShape],
 ) -> None:
     """One pass. Points beyond x are 0, and those beyond `out` are dropped. A real `out` gets the real parts.
 

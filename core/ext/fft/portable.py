@@ -14,7 +14,7 @@ from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.fft import planning
-from ext.fft.kernel import Shape, run_pass
+from ext.fft.kernel import GroupShape, run_pass
 from ext.fft.planning import Plan
 from ext.fft.plans import Plans, tables_on
 from ext.fft.spec import Spec
@@ -31,14 +31,14 @@ def plan_on(device: Device, n: int, dtype: DType, apart: bool, plans: Plans, pai
 @functools.lru_cache(maxsize=1024)
 def _shape(
     properties: Properties, dtype: DType, radices: tuple[int, ...], partial: bool, first: bool, inner: bool
-) -> Shape:
+) -> GroupShape:
     length, most = math.prod(radices), min(properties.max_group_size, 512)
     threads = min(length // radices[0], most)
     reads, writes = inner or partial, inner or (partial and not first)
     wanted = max(128 // threads, 16 if reads else 1)
     columns = max(min(wanted, most // threads, planning.capacity(properties, dtype) // (length + 1)), 1)
     columns = 1 << columns.bit_length() - 1
-    return Shape(length, radices, threads, columns, reads, writes if len(radices) > 1 else reads, partial, inner)
+    return GroupShape(length, radices, threads, columns, reads, writes if len(radices) > 1 else reads, partial, inner)
 
 
 def launch_passes(

@@ -18,7 +18,7 @@ from ext.ops import checks
 from ext.ops.manipulation import embed, window
 
 
-class Family(NamedTuple):
+class TransformFamily(NamedTuple):
     """What a function computes. The transform of a Hermitian signal is the opposite real transform, conjugated."""
 
     kind: Kind
@@ -27,12 +27,12 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "fft": Family("c2c", False),
-    "ifft": Family("c2c", True),
-    "rfft": Family("r2c", False),
-    "irfft": Family("c2r", True),
-    "hfft": Family("c2r", True, hermitian=True),
-    "ihfft": Family("r2c", False, hermitian=True),
+    "fft": TransformFamily("c2c", False),
+    "ifft": TransformFamily("c2c", True),
+    "rfft": TransformFamily("r2c", False),
+    "irfft": TransformFamily("c2r", True),
+    "hfft": TransformFamily("c2r", True, hermitian=True),
+    "ihfft": TransformFamily("r2c", False, hermitian=True),
 }
 
 

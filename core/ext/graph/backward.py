@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ext.autodiff.calls import Result
-from ext.autodiff.graph import Leaf, Node, ancestry, attach, now
+from ext.autodiff.calls import ResultNode
+from ext.autodiff.graph import AutogradNode, Leaf, ancestry, attach, now
 from ext.autodiff.saving import Saved
 from ext.autodiff.totals import backpropagate
 from ext.autodiff.views import node_of
@@ -20,7 +20,7 @@ from ext.dispatch import levels, memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import Overwritten
 from ext.graph import fusion, recomputation
-from ext.graph.program import Program
+from ext.graph.executable import Executable
 from ext.graph.signatures import Signature, mapped, tensors_of
 from ext.graph.steps import BackwardMarker, Slot, Step, UploadStep, dense_tensors, handle
 from ext.graph.tracer import Tracer
@@ -29,7 +29,7 @@ from ext.ops.conversion import copy
 from ext.ops.primitives import assign
 
 
-class Mark(Node):
+class Mark(AutogradNode):
     """Stands inside the function for an argument that has a history. It notes whether a gradient has gone through."""
 
     crossed = False
@@ -39,7 +39,7 @@ class Mark(Node):
         return [gradient]
 
 
-def marks_for(nodes: Collection[Node]) -> dict[Node, Node]:
+def marks_for(nodes: Collection[AutogradNode]) -> dict[AutogradNode, AutogradNode]:
     """What stands for each of the arguments' nodes inside the function, so that none lies behind another."""
     return {node: Mark((node,), node.layout, node.checkpointing) if node.parents else node for node in nodes}
 
@@ -53,12 +53,14 @@ class JointGraph(NamedTuple):
     tracked: list[int]
     seeds: dict[int, DispatchTensor]
     #: The leaves that the function captures.
-    leaves: list[Node]
+    leaves: list[AutogradNode]
     #: The gradients of the arguments' nodes, and then of those leaves.
     shares: list[DispatchTensor | None]
 
 
-def traced(tracer: Tracer, result: Any, marks: Sequence[Node], seeded: Collection[int] | None) -> JointGraph | None:
+def traced(
+    tracer: Tracer, result: Any, marks: Sequence[AutogradNode], seeded: Collection[int] | None
+) -> JointGraph | None:
     """Trace the backward pass from some tracked results, or all. None if one node cannot stand for the function."""
     outputs = tensors_of(result)
     nodes = {position: node_of(x) for position, x in enumerate(outputs) if x.tracked}
@@ -112,7 +114,7 @@ def halves(steps: Sequence[Step], joint: JointGraph) -> tuple[list[Step], list[S
 class Backward:
     """Its program takes the call's arguments, what the forward program saved, and the seeds."""
 
-    program: Program
+    program: Executable
     callbacks: Sequence[Callable[[], None]]
     joint: JointGraph
     #: The tensors that the function captures.
@@ -141,7 +143,7 @@ class Backward:
         positions = itertools.count()
 
         def standing(x: DispatchTensor) -> DispatchTensor:
-            return attach(x, Result(node, x._layout, at)) if (at := next(positions)) in self.joint.tracked else x
+            return attach(x, ResultNode(node, x._layout, at)) if (at := next(positions)) in self.joint.tracked else x
 
         return mapped(standing, result)
 
@@ -156,7 +158,7 @@ class _VersionCheck:
         return self._saved.source._storage is self._storage and self._saved.version == self._storage.version
 
 
-class _CompiledNode(Node):
+class _CompiledNode(AutogradNode):
     __slots__ = ("backward", "function", "call", "given", "shifts", "storages", "captured", "needed")
 
     backward: Backward

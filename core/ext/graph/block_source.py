@@ -12,7 +12,7 @@ from ext.backend.layout import Layout
 from ext.compiler.blocks.ir import Schedule
 from ext.dtypes import DType
 from ext.graph.expressions import Gather, Load, Number, Recipe, Reduction, Result, Value, leaves, operands
-from ext.graph.groups import Structure, size_of
+from ext.graph.groups import GroupStructure, size_of
 from ext.graph.launches import kernel_name
 from ext.graph.steps import FusedGroup, LaunchStep, Place
 from ext.kernels import reducers
@@ -74,7 +74,7 @@ class _Writer:
     """A tile has the axes along which its value varies, in the group's order."""
 
     def __init__(self, group: FusedGroup) -> None:
-        self._group, self._structure = group, Structure.of(group)
+        self._group, self._structure = group, GroupStructure.of(group)
         self.inputs, self.constants = leaves(group.values), list[Any]()
         #: The lines of the grid's body, and of each loop that is open within it.
         self._blocks: list[list[str]] = [[]]

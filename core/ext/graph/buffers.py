@@ -22,7 +22,7 @@ _ALIGNMENT = 512
 
 
 @attrs.define(eq=False)
-class Shared:
+class ReusedBuffer:
     """One buffer, which is as large as the largest slot that it serves."""
 
     largest: Slot
@@ -33,17 +33,17 @@ class Shared:
         return self.largest.nbytes
 
 
-def planned(uses: Sequence[Sequence[Slot]], is_temporary: Callable[[Slot], bool]) -> dict[Slot, Shared]:
+def planned(uses: Sequence[Sequence[Slot]], is_temporary: Callable[[Slot], bool]) -> dict[Slot, ReusedBuffer]:
     """A buffer for each temporary, given the slots of each step. It is the best free fit, or the largest, grown."""
     last = {slot: position for position, slots in enumerate(uses) for slot in slots}
-    free: dict[Any, list[Shared]] = defaultdict(list)
-    found: dict[Slot, Shared] = {}
+    free: dict[Any, list[ReusedBuffer]] = defaultdict(list)
+    found: dict[Slot, ReusedBuffer] = {}
     for position, slots in enumerate(uses):
         pools = {slot: free[slot.device, slot.nbytes > MAX_KEPT_BYTES] for slot in slots if is_temporary(slot)}
         for slot, pool in pools.items():
             if slot not in found:
                 at = min(bisect.bisect_left(pool, slot.nbytes, key=lambda each: each.nbytes), len(pool) - 1)
-                found[slot] = buffer = pool.pop(at) if pool else Shared(slot)
+                found[slot] = buffer = pool.pop(at) if pool else ReusedBuffer(slot)
                 buffer.largest = max(buffer.largest, slot, key=lambda each: each.nbytes)
         for slot, pool in pools.items():
             if last[slot] == position:

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from ext.graph import origins
-from ext.graph.origins import Origin
+from ext.graph.origins import ObjectOrigin
 
 #: Comparing a larger array on every call would take longer than most replays.
 MAX_ARRAY_BYTES = 1 << 24
@@ -70,7 +70,7 @@ def is_inert(value: Any, base: type) -> bool:
         return True
     if isinstance(value, io.IOBase):
         return value is sys.stdout or value is sys.stderr or value.closed or not value.readable()
-    return callable(value) and origins.of_module(getattr(value, "__module__", base.__module__)) is Origin.STANDARD
+    return callable(value) and origins.of_module(getattr(value, "__module__", base.__module__)) is ObjectOrigin.STANDARD
 
 
 def _is_immutable(value: Any) -> bool:
@@ -96,7 +96,7 @@ def reader(value: Any, base: type) -> Callable[[], Any] | None:
         return lambda: (value.shape, value.dtype, np.ndarray.tobytes(value))
     if isinstance(value, memoryview | np.void):
         return value.tobytes
-    if isinstance(value, Iterator) or origins.of_module(base.__module__) is not Origin.STANDARD:
+    if isinstance(value, Iterator) or origins.of_module(base.__module__) is not ObjectOrigin.STANDARD:
         return None
     getstate = getattr(base, "getstate", None)  # a subclass of `random.Random` need not be picklable
     read = functools.partial(getstate or pickle.dumps, value)
@@ -144,5 +144,5 @@ def impure_name(function: Any) -> str | None:
     module, name = getattr(function, "__module__", None), function.__name__
     if name in _IMPURE_NAMES or (module in _IMPURE_MODULES and name not in _HARMLESS_NAMES):
         return f"{module}.{name}" if module else str(function.__qualname__)
-    foreign = module is not None and origins.of_module(module) in (Origin.INSTALLED, Origin.USER)
+    foreign = module is not None and origins.of_module(module) in (ObjectOrigin.INSTALLED, ObjectOrigin.USER)
     return f"{module}.{name}" if foreign else None

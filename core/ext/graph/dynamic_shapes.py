@@ -37,7 +37,7 @@ def _extents(call: Any) -> list[int]:
     return [n for x in tensors_of(call) for n in x.shape]
 
 
-class Family:
+class ShapeFamily:
     """The calls of one `family_key`."""
 
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
 """Prologue and epilogue fusion: elementwise work as an operand of a built-in kernel, such as the GEMM.
 
-The operand is a `View`, as a quantized tensor is, so the work lands in each load or store after layouts are chosen.
+The kernel is compiled from its unchanged source, with a `View` in place of one tensor, as it is for a quantized tensor.
+So the work lands in each load or store, and a kernel keeps its tuned schedule and its split of a long axis.
 """
 
 from __future__ import annotations
@@ -17,12 +18,11 @@ from ext.compiler.arguments import View
 from ext.dtypes import DType
 from ext.graph.expressions import Load, Recipe, Value, leaves, rounded
 from ext.graph.launches import Inputs, kernel_name
-from ext.graph.steps import LaunchStep, Place, PointwiseStep, Slot
+from ext.graph.steps import LaunchStep, Place, PointwiseStep
 from ext.lang.frontend import operators, values
 from ext.lang.frontend.context import error
 from ext.lang.frontend.values import Complex
 from ext.lang.frontend.views import Array
-from ext.lang.launching import Origin
 from ext.lang.parameters import Group, Role, count_numbers, with_roles
 
 
@@ -48,58 +48,50 @@ def fusible_arguments(step: LaunchStep) -> Iterator[FusibleArgument]:
 
 def with_prologue(step: LaunchStep, argument: FusibleArgument, value: Value, names: Sequence[str]) -> LaunchStep:
     """The launch, computing a value in place of reading an argument. The value has at least one load."""
-    given = leaves([value])
-    inputs, key = Inputs.of(given), _Prologue(Recipe.of([value], given), argument.place.dtype)
-    tokens = [Group(key, len(given)), *inputs.tokens]
-    return _with_argument(step, argument, inputs._replace(tokens=tokens), step.writes, (*names, *step.names))
+    return _with_operand(step, argument, [value], [], (*names, *step.names))
 
 
 def with_epilogue(step: LaunchStep, argument: FusibleArgument, work: PointwiseStep) -> LaunchStep:
     """The launch, handing what it would write to some work that is in the argument's coordinates."""
-    roots, own = work.values, Load(argument.place)
-    given, targets = [leaf for leaf in leaves(roots) if leaf != own], [place for place, _ in work.outputs]
-    inputs, key = Inputs.of(given), _Epilogue(Recipe.of(roots, [own, *given]), argument.place.dtype)
-    tokens = [Group(key, 2), Group(None, len(targets)), *(place.layout for place in targets)]
-    tokens += [Group(None, len(given)), *inputs.tokens]
-    parts = Inputs(tokens, [*(place.slot for place in targets), *inputs.slots], inputs.numbers)
-    return _with_argument(
-        step, argument, parts, step.writes - {argument.place.slot} | work.writes, (*step.names, *work.names)
-    )
+    return _with_operand(step, argument, work.values, [place for place, _ in work.outputs], (*step.names, *work.names))
 
 
-def _with_argument(
-    step: LaunchStep, argument: FusibleArgument, new: Inputs, writes: frozenset[Slot], names: Any
+def _with_operand(
+    step: LaunchStep,
+    argument: FusibleArgument,
+    roots: Sequence[Value],
+    targets: Sequence[Place],
+    names: tuple[str, ...],
 ) -> LaunchStep:
-    tokens, at = step.origin.tokens, argument.position
-    slot, number = sum(isinstance(token, Layout) for token in tokens[:at]), sum(map(count_numbers, tokens[:at]))
-    numbers, blocks = [*step.numbers[:number], *new.numbers, *step.numbers[number:]], step.origin.blocks
-    origin: Origin = step.origin._replace(
-        subject=kernel_name(names),
-        tokens=(*tokens[:at], *new.tokens, *tokens[at + 1 :]),
-        blocks=blocks and blocks.given(numbers),
-    )
-    return LaunchStep(
-        step.device, origin, [*step.slots[:slot], *new.slots, *step.slots[slot + 1 :]], numbers, writes, names
-    )
+    """The launch with an operand that computes `roots`. With `targets`, it stores them whenever it is written."""
+    own = [Load(argument.place)] if targets else []
+    given = [leaf for leaf in leaves(roots) if leaf not in own]
+    inputs, key = Inputs.of(given), _FusedOperand(Recipe.of(roots, [*own, *given]), argument.place.dtype)
+    stored = Group(None, len(targets)), *(place.layout for place in targets)
+    operand = Group(key, 2), *stored, Group(None, len(given)), *inputs.tokens
+    before, after = step.origin.tokens[: argument.position], step.origin.tokens[argument.position + 1 :]
+    slot, number = step.slots.index(argument.place.slot), sum(map(count_numbers, before))
+    slots = [*step.slots[:slot], *(place.slot for place in targets), *inputs.slots, *step.slots[slot + 1 :]]
+    numbers = [*step.numbers[:number], *inputs.numbers, *step.numbers[number:]]
+    blocks = step.origin.blocks and step.origin.blocks.given(numbers)
+    origin = step.origin._replace(subject=kernel_name(names), tokens=(*before, *operand, *after), blocks=blocks)
+    writes = step.writes - {argument.place.slot} | {place.slot for place in targets}
+    return LaunchStep(step.device, origin, slots, numbers, writes, names)
 
 
 @attrs.frozen
-class _Prologue:
+class _FusedOperand:
+    """The compile key. Its two parts are the tensors that it stores to, and its inputs."""
+
     recipe: Recipe
     dtype: DType
 
     def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> View:
-        return _FusedView(self.recipe, self.dtype, parts, ())
-
-
-@attrs.frozen
-class _Epilogue(_Prologue):
-    def view(self, parts: Sequence[Any], numbers: Sequence[Node]) -> View:
-        return _FusedView(self.recipe, self.dtype, parts[1], parts[0])
+        return _FusedView(self.recipe, self.dtype, *parts)
 
 
 class _FusedView(View):
-    def __init__(self, recipe: Recipe, dtype: DType, inputs: Sequence[Any], outputs: Sequence[Array]) -> None:
+    def __init__(self, recipe: Recipe, dtype: DType, outputs: Sequence[Array], inputs: Sequence[Any]) -> None:
         self._recipe, self._inputs, self._outputs = recipe, inputs, outputs
         self._model = next(each for each in (*outputs, *inputs) if isinstance(each, Array))
         self.dtype, self.shape = dtype, self._model.shape

@@ -13,7 +13,7 @@ from ext.compiler.rewrite import Rewriter
 from ext.dtypes import DType
 from ext.lang.frontend import mathematics, values
 from ext.lang.frontend.values import Complex
-from ext.lang.pointwise import Traced, lane_of
+from ext.lang.pointwise import TracedFunction, lane_of
 
 if TYPE_CHECKING:
     from ext.graph.steps import Place
@@ -38,7 +38,7 @@ class Number:
 class Applied:
     """A function's results. It has a value for each of the function's inputs, or for each part of a complex number."""
 
-    function: Traced
+    function: TracedFunction
     args: tuple[Value, ...]
 
 
@@ -114,7 +114,7 @@ def leaves(roots: Sequence[Value]) -> list[Load | Number]:
     return [item for item in items if isinstance(item, Load | Number)] + [_ZERO] * any(map(_needs_fence, items))
 
 
-def functions(roots: Sequence[Value]) -> list[Traced]:
+def functions(roots: Sequence[Value]) -> list[TracedFunction]:
     """The function of each application in some values."""
     return [item.function for item in in_order(roots) if isinstance(item, Applied)]
 
@@ -190,7 +190,7 @@ class Recipe:
         """The results for these kernel values, which are scalars or vectors of this width."""
         known = list(inputs)
         for first, *rest in self.lines:
-            if isinstance(first, Traced):
+            if isinstance(first, TracedFunction):
                 known.append(_inlined(first, [known[each] for each in rest], width))
             else:
                 value = rounded(known[first][rest[0]], rest[1])
@@ -223,7 +223,7 @@ class _Widening(Rewriter):
         return build.emit(old.op, *args, dtype=old.dtype, width=self._width, attr=old.attr)
 
 
-def _inlined(function: Traced, args: Sequence[Any], width: int) -> list[Any]:
+def _inlined(function: TracedFunction, args: Sequence[Any], width: int) -> list[Any]:
     if width > 1 and not function.lanewise:
         lanes = [_inlined(function, [lane_of(arg, k) for arg in args], 1) for k in range(width)]
         return [mathematics.vector(*each) for each in zip(*lanes)]

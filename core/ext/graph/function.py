@@ -63,7 +63,7 @@ class Jitted(Generic[P, R]):
         self._captured: set[int] = set()
         self._latest: Trace | None = None
         self._unreplayed = 0
-        self._families: Memo[tuple[Any, ...], dynamic_shapes.Family] = Memo(max(max_traces, 8))
+        self._families: Memo[tuple[Any, ...], dynamic_shapes.ShapeFamily] = Memo(max(max_traces, 8))
         self._instances: dict[int, Jitted[P, R]] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -132,7 +132,7 @@ class Jitted(Generic[P, R]):
     def _first(self, signature: Signature, key: tuple[Any, ...], args: Any, kwargs: Any, stale: str | None = None) -> R:
         """A call that has no trace, or a stale one. Where a script holds, the function's Python does not run."""
         shared = dynamic_shapes.family_key(call := (args, kwargs))
-        family = self._families.get(shared) or self._families.put(shared, dynamic_shapes.Family())
+        family = self._families.get(shared) or self._families.put(shared, dynamic_shapes.ShapeFamily())
         recurs = family.recurs(key) and len(self._traces) < self._max_traces
         for script in () if self._check else family.scripts():
             with contextlib.suppress(ScriptMismatch):
@@ -190,14 +190,14 @@ class Jitted(Generic[P, R]):
         args: Any,
         kwargs: Any,
         stale: str | None = None,
-        family: dynamic_shapes.Family | None = None,
+        family: dynamic_shapes.ShapeFamily | None = None,
         script: Script | None = None,
     ) -> R:
         if self._backoff > 0:
             self._backoff -= 1
             return self._function(*args, **kwargs)
         static = family.static((args, kwargs)) if family and not self._check else None
-        options = traces.Options(self._unreplayed < _WARN_AFTER, self._seeded, static, script)
+        options = traces.TraceOptions(self._unreplayed < _WARN_AFTER, self._seeded, static, script)
         outcome = traces.run(self._function, signature, args, kwargs, options)
         if family and outcome.script:
             family.add(outcome.script)

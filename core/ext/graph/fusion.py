@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ext.backend.layout import are_disjoint
 from ext.graph import block_source, concatenation, epilogues, groups, horizontal, kernel_selection, padding, reindexing
 from ext.graph.expressions import Load, Value, functions, leaves, substituted
-from ext.graph.schedule import Schedule
+from ext.graph.schedule import StepSchedule
 from ext.graph.steps import (
     BackwardMarker,
     CheckStep,
@@ -60,23 +60,25 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
     `reasons` gets, for some slots, why their writer's kernel ends there.
     """
     for keeps in (False, True):
-        steps = Schedule(without_dead_code(steps), reasons).after(partial(fuse_chain, keeps=keeps))
+        steps = StepSchedule(without_dead_code(steps), reasons).after(partial(fuse_chain, keeps=keeps))
     for _ in range(_NESTED_CONCATENATIONS):
         if (cut := concatenation.cut_at_parts(without_dead_code(steps))) is None:
             break
-        steps = Schedule(cut, reasons).after(fuse_chain)
+        steps = StepSchedule(cut, reasons).after(fuse_chain)
     if grouping:
-        steps = groups.without_plain_groups(Schedule(without_dead_code(steps), reasons).after(groups.fuse_group))
-    steps = kernel_selection.with_kernels(Schedule(without_dead_code(steps), reasons).after(padding.keep_rows_apart))
+        steps = groups.without_plain_groups(StepSchedule(without_dead_code(steps), reasons).after(groups.fuse_group))
+    steps = kernel_selection.with_kernels(
+        StepSchedule(without_dead_code(steps), reasons).after(padding.keep_rows_apart)
+    )
     for rule in (fuse_epilogue, recompute_input, fuse_prologue, fuse_siblings):
-        steps = Schedule(without_dead_code(steps), reasons).after(rule)
+        steps = StepSchedule(without_dead_code(steps), reasons).after(rule)
     steps = [
         block_source.launch_of(step) if isinstance(step, FusedGroup) else step for step in without_dead_code(steps)
     ]
     return list(horizontal.fused_horizontally(steps))
 
 
-def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: int) -> bool:
+def _is_repeatable(schedule: StepSchedule, work: PointwiseStep, first: int, last: int) -> bool:
     """Whether the step at `last` may compute the values of the one at `first` by itself."""
     copies = all(function.copies for function in functions(work.values))
     trivial = copies and (not work.loads or math.prod(work.loads[0].shape) <= _FEW_ELEMENTS)
@@ -85,7 +87,7 @@ def _is_repeatable(schedule: Schedule, work: PointwiseStep, first: int, last: in
     return stable and (trivial or private)
 
 
-def _is_cheaper_to_recompute(schedule: Schedule, first: int, slot: Slot) -> bool:
+def _is_cheaper_to_recompute(schedule: StepSchedule, first: int, slot: Slot) -> bool:
     """Whether less memory moves if each reader computes this output of an elementwise step, and nothing stores it."""
     if len(schedule.users(slot)) > 1 + _MAX_RECOMPUTATIONS:
         return False
@@ -115,7 +117,7 @@ def _bytes_of(place: Place) -> int:
     return int(groups.size_of(place) * place.dtype.itemsize)
 
 
-def recompute_input(schedule: Schedule, last: int) -> int | None:
+def recompute_input(schedule: StepSchedule, last: int) -> int | None:
     """Have an elementwise step compute an input that others need too, such as the centred tensor of a batch norm."""
     consumer = schedule.steps[last]
     for view in consumer.loads if isinstance(consumer, PointwiseStep) else ():
@@ -156,7 +158,7 @@ class _Inlined(NamedTuple):
         return PointwiseStep(both.device, tuple((kept | dict(both.outputs)).items()), both.names)
 
 
-def fuse_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
+def fuse_chain(schedule: StepSchedule, last: int, keeps: bool = True) -> int | None:
     """Take in the elementwise step that made one of this one's inputs, and if it `keeps`, one that others need too.
 
     Such a join comes second, since it moves a step away from its own readers.
@@ -183,7 +185,7 @@ def fuse_chain(schedule: Schedule, last: int, keeps: bool = True) -> int | None:
     return None
 
 
-def fuse_epilogue(schedule: Schedule, last: int) -> int | None:
+def fuse_epilogue(schedule: StepSchedule, last: int) -> int | None:
     """Move an elementwise step into the kernel that made one of its inputs."""
     work = schedule.steps[last]
     if not isinstance(work, PointwiseStep) or not _suits_vectors(work):
@@ -208,7 +210,7 @@ def fuse_epilogue(schedule: Schedule, last: int) -> int | None:
     return None
 
 
-def fuse_prologue(schedule: Schedule, last: int) -> int | None:
+def fuse_prologue(schedule: StepSchedule, last: int) -> int | None:
     """Have a kernel compute an input that nothing else needs."""
     kernel = schedule.steps[last]
     if not isinstance(kernel, LaunchStep):
@@ -229,7 +231,7 @@ def fuse_prologue(schedule: Schedule, last: int) -> int | None:
     return None
 
 
-def fuse_siblings(schedule: Schedule, last: int) -> int | None:
+def fuse_siblings(schedule: StepSchedule, last: int) -> int | None:
     """Join an elementwise step with the one before that reads the same tensor, or writes another part of one."""
     later = schedule.steps[last]
     if not isinstance(later, PointwiseStep):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import attrs
 
 from ext.graph.expressions import Applied, Gather, Load, Reduction, Value, free_axes, functions, in_order, substituted
-from ext.graph.schedule import Schedule
+from ext.graph.schedule import StepSchedule
 from ext.graph.steps import FusedGroup, GatherStep, Place, PointwiseStep, ReductionStep, Step
 from ext.kernels import reducers
 
@@ -131,7 +131,9 @@ class _Union:
         return shape, [a for a, _ in pairs], [b for _, b in pairs]
 
 
-def _joined(schedule: Schedule, producer: FusedGroup, consumer: FusedGroup, first: int, last: int) -> FusedGroup | str:
+def _joined(
+    schedule: StepSchedule, producer: FusedGroup, consumer: FusedGroup, first: int, last: int
+) -> FusedGroup | str:
     """One group for both, or the reason why there is none."""
     if any(each.table.place.slot in producer.writes for each in consumer.gathers):
         return "a gather may read any of its rows"
@@ -167,7 +169,7 @@ def _joined(schedule: Schedule, producer: FusedGroup, consumer: FusedGroup, firs
     return _obstacle(both := _simplified(both)) or both
 
 
-class Structure(NamedTuple):
+class GroupStructure(NamedTuple):
     """How a group's block kernel goes through its axes."""
 
     #: The axes along which each value varies.
@@ -178,7 +180,7 @@ class Structure(NamedTuple):
     chunked: set[Reduction]
 
     @classmethod
-    def of(cls, group: FusedGroup) -> Structure:
+    def of(cls, group: FusedGroup) -> GroupStructure:
         """A group's structure."""
         free = free_axes(group.values)
         spans = [*(free[each] for each in group.reductions), *(place.axes for place, _ in group.outputs)]
@@ -198,7 +200,11 @@ class Structure(NamedTuple):
 
 def _obstacle(group: FusedGroup) -> str | None:
     """Why a group would be slower as one kernel, or cannot be one."""
-    (free, parallel, sequential, chunked), shape, properties = Structure.of(group), group.shape, group.device.properties
+    (free, parallel, sequential, chunked), shape, properties = (
+        GroupStructure.of(group),
+        group.shape,
+        group.device.properties,
+    )
     for each in group.reductions:
         if not each.axes or not free[each.value].issuperset(each.axes):
             return "it reduces a broadcast"
@@ -224,7 +230,7 @@ def _obstacle(group: FusedGroup) -> str | None:
     return "its rows are too long for one block" if row > _LONGEST_ROW else None
 
 
-def fuse_group(schedule: Schedule, last: int) -> int | None:
+def fuse_group(schedule: StepSchedule, last: int) -> int | None:
     """Take in a step that made one of this one's inputs, if either of them reduces or gathers."""
     step = schedule.steps[last]
     for slot in (
@@ -252,7 +258,7 @@ def without_plain_groups(steps: Sequence[Step]) -> list[Step]:
         if group.gathers:
             on_cpu = group.device.properties.kind == "cpu"
             return on_cpu and len(group.gathers) == 1 and len(group.shape) <= 2 and not group.reductions
-        structure, (only, *others) = Structure.of(group), group.reductions
+        structure, (only, *others) = GroupStructure.of(group), group.reductions
         return not (
             others or structure.sequential or any(place.axes - structure.free[only] for place, _ in group.outputs)
         )

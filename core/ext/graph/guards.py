@@ -85,7 +85,7 @@ class Guard(Protocol):
         """Add what must pass before a replay."""
 
 
-class Variable:
+class GuardedVariable:
     """One place that holds an object."""
 
     def __init__(self, label: str, read: Callable[[], Any]) -> None:
@@ -99,7 +99,7 @@ class Variable:
         tests.expect(self.label, f"{tests.name(self._read)}()", self.before)
 
 
-class Reading(Variable):
+class Reading(GuardedVariable):
     """The state inside a compiled object, such as an array's bytes."""
 
     def changes(self) -> Iterator[tuple[str, Any]]:

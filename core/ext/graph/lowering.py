@@ -30,7 +30,7 @@ from ext.lang.specialise import classify
 from ext.ops.primitives import assign
 
 
-class Lowering:
+class CommandBuilder:
     """`cells` has each slot's cell, and `arenas` must be open while the commands run."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Lowering:
                 self._bases |= {self._new_cell(s, arena.part(start, s.nbytes)): base for s, start in offsets.items()}
 
     def _plan_cells(self, uses: Sequence[Sequence[Slot]], returned: Sequence[Any], keeps: bool) -> None:
-        shared, cells_of = buffers.planned(uses, self._is_temporary), dict[buffers.Shared, int]()
+        shared, cells_of = buffers.planned(uses, self._is_temporary), dict[buffers.ReusedBuffer, int]()
         for slot in (slot for slots in (*uses, returned) for slot in slots if slot not in self.cells):
             if (buffer := shared.get(slot)) is None:
                 self._new_cell(slot, _allocation(slot))

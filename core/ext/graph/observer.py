@@ -13,7 +13,7 @@ from ext.dispatch.spec import Op
 from ext.dispatch.watching import Watcher
 from ext.graph import origins
 from ext.graph.bytecode import names_in
-from ext.graph.origins import Origin
+from ext.graph.origins import ObjectOrigin
 from ext.graph.script_recorder import ScriptRecorder
 from ext.graph.state_walker import StateWalker
 from ext.graph.steps import ExternCall
@@ -42,7 +42,7 @@ class Observer(Watcher):
     def __init__(self, walker: StateWalker, tracer: Tracer, recorder: ScriptRecorder | None = None) -> None:
         self._walker, self._tracer, self._script_recorder = walker, tracer, recorder
         #: By the id of a module's globals, which the value keeps alive.
-        self._origins: dict[int, tuple[Origin, Any]] = {}
+        self._origins: dict[int, tuple[ObjectOrigin, Any]] = {}
         #: The running frames that are observed.
         self._frames: set[types.FrameType] = set()
         #: A running frame under which nothing is.
@@ -117,7 +117,7 @@ class Observer(Watcher):
             if found is None:
                 origin = origins.of_globals(frame.f_globals, frame.f_code.co_filename)
                 found = self._origins[id(frame.f_globals)] = origin, frame.f_globals
-            if found[0] is not Origin.OURS:
+            if found[0] is not ObjectOrigin.OURS:
                 self._enter(frame, found[0])
         elif frame in self._frames:
             if event == "return":
@@ -125,16 +125,16 @@ class Observer(Watcher):
             elif event == "c_call":
                 self._walker.calls_builtin(arg)
 
-    def _enter(self, frame: types.FrameType, origin: Origin) -> None:
+    def _enter(self, frame: types.FrameType, origin: ObjectOrigin) -> None:
         walker, code, caller = self._walker, frame.f_code, frame.f_back
-        if origin is Origin.QUIET and code.co_qualname in _LOG_LEVELS:
-            origin = Origin.STANDARD
-        if origin is Origin.QUIET or (caller and caller not in self._frames and _is_driver(caller)):
+        if origin is ObjectOrigin.QUIET and code.co_qualname in _LOG_LEVELS:
+            origin = ObjectOrigin.STANDARD
+        if origin is ObjectOrigin.QUIET or (caller and caller not in self._frames and _is_driver(caller)):
             self._muted = frame
-        elif origin is Origin.USER or caller in self._frames or walker.leads_to(code, frame.f_globals):
+        elif origin is ObjectOrigin.USER or caller in self._frames or walker.leads_to(code, frame.f_globals):
             self._frames.add(frame)
             # A general-purpose function computes the names of its arguments' attributes, and of no other object's.
-            general = origin is Origin.STANDARD or code.co_name in _LOOKUPS
+            general = origin is ObjectOrigin.STANDARD or code.co_name in _LOOKUPS
             walker.enter(code, frame.f_globals, general)
             if general and names_in(code).any_attribute:
                 walker.open(frame.f_locals.values())

@@ -17,7 +17,7 @@ _QUIET = frozenset(
 )
 
 
-class Origin(enum.Enum):
+class ObjectOrigin(enum.Enum):
     """From the least watched to the most."""
 
     #: A backend, or a standard module that only reports or caches. Nor is anything that it calls watched.
@@ -36,21 +36,23 @@ def package_of(names: Mapping[str, Any]) -> str:
     return str(names.get("__name__")).partition(".")[0]
 
 
-def of_globals(names: Mapping[str, Any], code_file: str = "") -> Origin:
+def of_globals(names: Mapping[str, Any], code_file: str = "") -> ObjectOrigin:
     """The origin of the module that has these globals. Generated code may have only its `code_file` to go by."""
     package, file = package_of(names), str(names.get("__file__") or code_file)
     installed = "site-packages" in file or "dist-packages" in file
     if package == "ext" or file.startswith((_PACKAGE, "<ext ")):
-        return Origin.USER if str(names.get("__name__")).startswith("ext.testing.conformance") else Origin.OURS
+        return (
+            ObjectOrigin.USER if str(names.get("__name__")).startswith("ext.testing.conformance") else ObjectOrigin.OURS
+        )
     if package.startswith(("ext_backend_", "ext_cupy_engine", "_pydev", "pydevd")) or "<frozen importlib" in code_file:
-        return Origin.QUIET
+        return ObjectOrigin.QUIET
     if package in sys.stdlib_module_names and not installed and (not file or file.startswith(_STANDARD)):
-        return Origin.QUIET if package in _QUIET else Origin.STANDARD
+        return ObjectOrigin.QUIET if package in _QUIET else ObjectOrigin.STANDARD
     if package in ("numpy", "ml_dtypes") or package.startswith("namedtuple_"):
-        return Origin.STANDARD
-    return Origin.INSTALLED if installed else Origin.USER
+        return ObjectOrigin.STANDARD
+    return ObjectOrigin.INSTALLED if installed else ObjectOrigin.USER
 
 
-def of_module(name: Any) -> Origin:
+def of_module(name: Any) -> ObjectOrigin:
     """The origin of the module of this name, such as a class's `__module__`."""
     return of_globals(getattr(sys.modules.get(name) if isinstance(name, str) else None, "__dict__", {"__name__": name}))

@@ -12,7 +12,7 @@ import attrs
 from ext.backend.layout import Layout
 from ext.graph import reindexing
 from ext.graph.kernel_selection import is_library_matmul
-from ext.graph.schedule import Schedule
+from ext.graph.schedule import StepSchedule
 from ext.graph.steps import LaunchStep, Place, PointwiseStep, ReductionStep, Slot, Step
 from ext.kernels import reducers
 from ext.lang.parameters import Group
@@ -53,7 +53,7 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
     return found
 
 
-def keep_rows_apart(schedule: Schedule, last: int) -> None:
+def keep_rows_apart(schedule: StepSchedule, last: int) -> None:
     """Have a reduction walk a temporary by rows where its maker must, as over a stencil, so that the two can fuse."""
     fold = schedule.steps[last]
     if not isinstance(fold, ReductionStep) or fold.fold in reducers.POSITIONS:

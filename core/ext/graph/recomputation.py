@@ -16,7 +16,7 @@ _MAX_STEPS = 12  # for one value
 _SLACK = 9 / 8  # for the statistics and biases beside a tensor of the same size
 
 
-class _Plan(NamedTuple):
+class _Rematerialisation(NamedTuple):
     """The steps that make a value, and the tensors that must then be kept in addition."""
 
     steps: int
@@ -96,7 +96,7 @@ class _Pass:
             return None
         return work if reindexing.covers(work.outputs[0][0], Place.of(slot, slot.whole)) else None
 
-    def _plan(self, slot: Slot, room: int) -> _Plan | None:
+    def _plan(self, slot: Slot, room: int) -> _Rematerialisation | None:
         work = self._producer(slot)
         if work is None or room <= 0:
             return None
@@ -107,11 +107,11 @@ class _Pass:
             elif not (source.lasting or source in self._kept):
                 inner = self._plan(source, room - count)
                 if inner is None or inner.nbytes > source.nbytes * _SLACK:
-                    inner = _Plan(0, frozenset([source]))
+                    inner = _Rematerialisation(0, frozenset([source]))
                 count, kept = count + inner.steps, kept | inner.kept
-        return _Plan(count, kept) if count <= room else None
+        return _Rematerialisation(count, kept) if count <= room else None
 
-    def _is_worth(self, slot: Slot, plan: _Plan) -> bool:
+    def _is_worth(self, slot: Slot, plan: _Rematerialisation) -> bool:
         uses = self._uses
         late = [uses.steps[position] for position in _between(uses.readers[slot], self._start, self._end)]
         if uses.readers[slot][-1] > self._end or plan.nbytes > slot.nbytes * _SLACK:

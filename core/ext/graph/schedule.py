@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from ext.graph.steps import Slot, Step
 
 
-class Schedule:
+class StepSchedule:
     """`reasons` collects, for a slot, why its writer was not fused with a reader."""
 
     def __init__(self, steps: Sequence[Step], reasons: dict[Slot, str]) -> None:
@@ -21,7 +21,7 @@ class Schedule:
         for position, step in enumerate(steps):
             self.put(position, step)
 
-    def after(self, rule: Callable[[Schedule, int], int | None]) -> list[Step]:
+    def after(self, rule: Callable[[StepSchedule, int], int | None]) -> list[Step]:
         """The steps once a rule has run for each. It tries one fusion, and returns the step's new position, or None."""
         for position in range(len(self.steps)):
             at: int | None = position

@@ -25,7 +25,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import Watcher
 from ext.graph import origins, scripts
 from ext.graph.guards import StateGuards
-from ext.graph.origins import Origin
+from ext.graph.origins import ObjectOrigin
 from ext.graph.scripts import KNOWN, Body, Line, Same, Script
 from ext.graph.signatures import CONSTANTS, leaves
 from ext.graph.symbolic_sizes import SizeTracker, SymbolicSize, plain
@@ -144,9 +144,9 @@ class ScriptRecorder(Watcher, SizeTracker):
                 self._leave(frame, arg)
         elif event == "call" and self._active:
             code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-            if (origin := origins.of_globals(frame.f_globals, code.co_filename)) is not Origin.OURS:
+            if (origin := origins.of_globals(frame.f_globals, code.co_filename)) is not ObjectOrigin.OURS:
                 # It could tell a `SymbolicSize` from a number.
-                if "type" in code.co_names and origin in (Origin.USER, Origin.INSTALLED):
+                if "type" in code.co_names and origin in (ObjectOrigin.USER, ObjectOrigin.INSTALLED):
                     self._stop()
                     _with_plain_arguments(frame, {})
             elif not (module.startswith(_OPEN_MODULES) or code.co_qualname.partition(".<")[0] in _OPEN_FUNCTIONS):
@@ -272,7 +272,7 @@ def _is_ours(value: Any) -> bool:
         return False
     held = (cell.cell_contents for cell in value.__closure__ or ())
     plainly = all(type(each) is not SymbolicSize and isinstance(each, _UNCHANGING) for each in held)
-    return plainly and origins.of_globals(value.__globals__, value.__code__.co_filename) is Origin.OURS
+    return plainly and origins.of_globals(value.__globals__, value.__code__.co_filename) is ObjectOrigin.OURS
 
 
 def _parameters(code: types.CodeType) -> tuple[Sequence[str], Sequence[str], str | None, str | None]:

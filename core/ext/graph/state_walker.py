@@ -22,7 +22,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.graph import builtin_state, origins, signatures, visits
 from ext.graph.bytecode import Name, Use, names_in
 from ext.graph.closures import Closures
-from ext.graph.guards import Guard, Namespace, StateGuards, Variable
+from ext.graph.guards import Guard, GuardedVariable, Namespace, StateGuards
 from ext.graph.visits import ATOMS, MAX_VALUES
 
 _STANDARD_BUILTINS = frozenset(name for name, value in vars(builtins).items() if callable(value))
@@ -242,7 +242,7 @@ class StateWalker:
 
     def variable(self, key: Any, label: str, read: Callable[[], Any]) -> Any:
         """Watch one place, and give the value that it had when it was first reached."""
-        return self.guard(key, Variable, label, read).before
+        return self.guard(key, GuardedVariable, label, read).before
 
     def guard(self, key: Any, kind: Callable[..., Guard], *args: Any) -> Any:
         """The guard under a key, which is made the first time."""

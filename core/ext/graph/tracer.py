@@ -22,9 +22,9 @@ from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import TracingError
 from ext.graph.deferral import Deferred
+from ext.graph.executable import Executable
 from ext.graph.expressions import Number
 from ext.graph.kernel_selection import with_kernels
-from ext.graph.program import Program
 from ext.graph.recorder import Recorder
 from ext.graph.steps import (
     BackwardMarker,
@@ -177,7 +177,7 @@ class Tracer(Recorder):
             called = [slot for slot in alive if slot not in held]
             results = [handle(slot.device, slot) for slot in called]
             given = list(first.values())
-            program = Program(with_kernels(steps), given, {}, aliases, results, once=True)
+            program = Executable(with_kernels(steps), given, {}, aliases, results, once=True)
             for slot, made in zip(called, program.run([held[slot] for slot in given], {})):
                 alive[slot].made = made._storage
             for action in self.callbacks:

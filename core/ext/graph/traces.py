@@ -9,16 +9,16 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from ext.autodiff.graph import Node, attach, track
+from ext.autodiff.graph import AutogradNode, attach, track
 from ext.backend.device import Device
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import CompileError, ResourceLimit, TracingError
 from ext.graph import backward, fusion, kernel_selection, padding, recomputation
 from ext.graph.backward import Backward, JointGraph
+from ext.graph.executable import Executable
 from ext.graph.guards import StateGuards
 from ext.graph.observer import Observer
-from ext.graph.program import Program
 from ext.graph.record_arguments import RecordArguments
 from ext.graph.script_recorder import ScriptRecorder
 from ext.graph.scripts import Script, ScriptMismatch
@@ -36,7 +36,7 @@ class Trace(NamedTuple):
     """What one kind of call replays."""
 
     #: None if the function must run to build its result's graph.
-    program: Program | None
+    program: Executable | None
     starts: dict[int, int]
     #: What its kernels captured.
     kernels: Guards
@@ -54,7 +54,7 @@ class Trace(NamedTuple):
         return result
 
 
-class Outcome(NamedTuple):
+class TraceOutcome(NamedTuple):
     """The result of a traced call, and its trace or the reason why it cannot be replayed."""
 
     result: Any
@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
     script: Script | None = None
 
 
-class Options(NamedTuple):
+class TraceOptions(NamedTuple):
     """How to trace a call."""
 
     #: Whether there may be a full garbage collection, before tensors are taken to have been kept.
@@ -82,9 +82,11 @@ class _Retry(Exception):
     """The function raised what an ordinary call might not, and has changed nothing."""
 
 
-def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: Any, options: Options) -> Outcome:
+def run(
+    function: Callable[..., Any], signature: Signature, args: Any, kwargs: Any, options: TraceOptions
+) -> TraceOutcome:
     """Make a call."""
-    call = _Call(function, signature, (args, kwargs), options)
+    call = _TracedCall(function, signature, (args, kwargs), options)
     try:
         return call.outcome()
     except _Retry:
@@ -94,10 +96,12 @@ def run(function: Callable[..., Any], signature: Signature, args: Any, kwargs: A
         call.tracer.flush()
     if options.static is not None:
         return run(function, signature, args, kwargs, options._replace(static=None))
-    return Outcome(function(*args, **kwargs), Trace(None, {}, Guards(), StateGuards((), ()), ()))
+    return TraceOutcome(function(*args, **kwargs), Trace(None, {}, Guards(), StateGuards((), ()), ()))
 
 
-def of_storages(function: Callable[[Sequence[Storage]], Any], device: Device, storages: Sequence[Storage]) -> Program:
+def of_storages(
+    function: Callable[[Sequence[Storage]], Any], device: Device, storages: Sequence[Storage]
+) -> Executable:
     """The program of a function that needs no guards and writes to no argument. It holds no memory between calls."""
     tracer, twins = Tracer(), {storage: memory.Twin(storage) for storage in storages}
     arguments = [tracer.bind(twin, Slot(device, "argument")) for twin in twins.values()]
@@ -108,8 +112,8 @@ def of_storages(function: Callable[[Sequence[Storage]], Any], device: Device, st
     return _program(tracer.steps, {}, (arguments, _captured(tracer, tracer.steps, symbolic), {}, symbolic), False)
 
 
-class _Call:
-    def __init__(self, function: Callable[..., Any], signature: Signature, call: Any, options: Options) -> None:
+class _TracedCall:
+    def __init__(self, function: Callable[..., Any], signature: Signature, call: Any, options: TraceOptions) -> None:
         self._function, self._signature, self._call, self._options = function, signature, call, options
         self._marks = backward.marks_for(signature.nodes)
         self.tracer = tracer = Tracer()
@@ -174,23 +178,23 @@ class _Call:
         """Whether the function has taken a gradient through the history of an argument."""
         return any(isinstance(mark, backward.Mark) and mark.crossed for mark in self._marks.values())
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> TraceOutcome:
         self._record()
         tracer, walker = self.tracer, self._walker
         with watching.only():
             state = walker.guards()
             state.base = self._options.script and self._options.script.state
             if walker.unwatchable:
-                return Outcome(self._result(), f"it cannot watch {walker.unwatchable}", unwatchable=True)
+                return TraceOutcome(self._result(), f"it cannot watch {walker.unwatchable}", unwatchable=True)
             if reason := self._obstacle(state):
-                return Outcome(self._result(), reason)
+                return TraceOutcome(self._result(), reason)
             if self._has_crossed() or (self._has_history() and not self._joint):
-                return Outcome(self._result(), Trace(None, {}, tracer.guards, state, ()))
+                return TraceOutcome(self._result(), Trace(None, {}, tracer.guards, state, ()))
             if tracer.saw_extern_work:
-                return Outcome(self._result(), "it gives a tensor to a library outside any op")
+                return TraceOutcome(self._result(), "it gives a tensor to a library outside any op")
             symbolic = mapped(lambda x: _as_result(tracer, x, not self._joint), self._traced)
             if None in (captured := _captured(tracer, tracer.steps, symbolic)).values():
-                return Outcome(self._result(), "it uses another library's memory, or a tensor that it then drops")
+                return TraceOutcome(self._result(), "it uses another library's memory, or a tensor that it then drops")
             found = self._differentiated(symbolic, state, self._joint) if self._joint else self._plain(symbolic, state)
             del captured
             kept = self._script_recorder and not isinstance(found.trace, str)
@@ -210,10 +214,10 @@ class _Call:
             return f"it {'keeps a tensor in' if change.holds_tensor else 'changes'} {change.label}"
         return None
 
-    def _plain(self, symbolic: Any, state: StateGuards) -> Outcome:
+    def _plain(self, symbolic: Any, state: StateGuards) -> TraceOutcome:
         tracer, signature, result = self.tracer, self._signature, self._result()
         if (steps := _without_cached_uploads(tracer, self._options.thorough)) is None:
-            return Outcome(result, _KEEPS_A_TENSOR)
+            return TraceOutcome(result, _KEEPS_A_TENSOR)
         captured = _captured(tracer, steps, symbolic)
         # Only steps that run one by one are safe if one piece of memory has been imported twice.
         lent = any(isinstance(each, memory.Borrowed) for each in (*signature.cells, *captured.values()))
@@ -225,9 +229,9 @@ class _Call:
         if not tracer.has_run:
             made: Any = zip(dense_tensors(symbolic), dense_tensors(trace.replay(list(signature.cells), {})))
             tracer.take_results([(x._storage, y._storage) for x, y in made if not x._storage.is_outside])
-        return Outcome(result, trace, list(captured.values()))
+        return TraceOutcome(result, trace, list(captured.values()))
 
-    def _differentiated(self, symbolic: Any, state: StateGuards, joint: JointGraph) -> Outcome:
+    def _differentiated(self, symbolic: Any, state: StateGuards, joint: JointGraph) -> TraceOutcome:
         """The function writes to nothing that was there before, so the programs give even this call's result."""
         tracer, signature, self._traced = self.tracer, self._signature, None  # its graph holds tensors
         steps = _without_cached_uploads(tracer, self._options.thorough)
@@ -253,11 +257,15 @@ class _Call:
         trace = Trace(program, signature.starts, tracer.guards, state, callbacks, pullback)
         found = trace.replay(list(signature.cells), {})
         result = pullback.attached(self._function, self._call, signature, {}, found)
-        return Outcome(result, _KEEPS_A_TENSOR) if steps is None else Outcome(result, trace, list(captured.values()))
+        return (
+            TraceOutcome(result, _KEEPS_A_TENSOR)
+            if steps is None
+            else TraceOutcome(result, trace, list(captured.values()))
+        )
 
     def _compiled(
         self, steps: Sequence[Step], captured: dict[Slot, Storage], result: Any, more: Sequence[Slot] = ()
-    ) -> tuple[Program, list[Callable[[], None]]]:
+    ) -> tuple[Executable, list[Callable[[], None]]]:
         """A program, and what follows each of its runs. It takes the call's arguments and some `more`."""
         steps, checks = _with_late_checks(steps)
         aliases = {slot: self._arguments[storage] for slot, storage in captured.items() if storage in self._arguments}
@@ -296,7 +304,7 @@ def _with_late_checks(steps: Sequence[Step]) -> tuple[list[Step], list[Callable[
 
 def _program(
     steps: list[Step], aliases: dict[Slot, Slot], rest: tuple[Any, Any, Any, Any], keeps: bool = True
-) -> Program:
+) -> Executable:
     # Fusion would take an argument that is also captured for two tensors.
     apart = all(step.writes.isdisjoint([*aliases, *aliases.values()]) for step in steps)
     steps = fusion.without_dead_code(steps)
@@ -308,12 +316,12 @@ def _program(
         for grouping in (True, False):
             with contextlib.suppress(ResourceLimit, CompileError):
                 reasons: dict[Slot, str] = {}
-                return Program(fusion.fused(own, reasons, grouping), *rest, reasons=reasons, keeps=keeps)
+                return Executable(fusion.fused(own, reasons, grouping), *rest, reasons=reasons, keeps=keeps)
         steps = own
-    return Program(kernel_selection.with_kernels(steps), *rest, keeps=keeps)
+    return Executable(kernel_selection.with_kernels(steps), *rest, keeps=keeps)
 
 
-def _over(x: DispatchTensor, storage: Storage, node: Node | None) -> DispatchTensor:
+def _over(x: DispatchTensor, storage: Storage, node: AutogradNode | None) -> DispatchTensor:
     plain = DispatchTensor(x.device, storage, x._layout)
     return plain if node is None else attach(plain, node)
 

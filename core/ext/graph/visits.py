@@ -20,7 +20,7 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.graph import builtin_state, origins
 from ext.graph.bytecode import Use
 from ext.graph.guards import Contents, Namespace, Reading, weakly
-from ext.graph.origins import Origin
+from ext.graph.origins import ObjectOrigin
 from ext.lang.frontend.guards import MISSING
 
 if TYPE_CHECKING:
@@ -70,13 +70,13 @@ def visit(walker: StateWalker, value: Any, label: str, uses: set[Use]) -> bool:
 def _visit_module(walker: StateWalker, module: types.ModuleType, uses: set[Use]) -> bool:
     origin, named = origins.of_globals(vars(module)), {use for use in uses if isinstance(use, str)}
     space = walker.globals_guard(vars(module))
-    if origin is Origin.OURS:  # it loads its members on first use, which is no change
+    if origin is ObjectOrigin.OURS:  # it loads its members on first use, which is no change
         space.before |= {name: getattr(module, name) for name in named - space.wanted if hasattr(module, name)}
         walker.watch(space, named)
         return False
     walker.watch(space, named | (space.before.keys() & {"__getattr__"}))
     if whole := bool(uses - named) or "__dict__" in uses:
-        walker.as_object(space, origin is Origin.USER)
+        walker.as_object(space, origin is ObjectOrigin.USER)
     return whole
 
 
@@ -88,7 +88,7 @@ def _visit_dict(walker: StateWalker, value: dict[Any, Any], label: str, uses: se
         return False
     if value is sys.modules:
         for name, module in list(value.items()):
-            if origins.of_module(name) is Origin.USER:
+            if origins.of_module(name) is ObjectOrigin.USER:
                 walker.push(module, name)
     else:
         _read(walker, contents)
@@ -98,19 +98,19 @@ def _visit_dict(walker: StateWalker, value: dict[Any, Any], label: str, uses: se
 def _visit_function(walker: StateWalker, function: types.FunctionType, label: str) -> None:
     code = function.__code__
     origin = origins.of_globals(function.__globals__, code.co_filename)
-    if origin is Origin.OURS:  # it may wrap a function of the user's, as `ext.grad` and an op do
+    if origin is ObjectOrigin.OURS:  # it may wrap a function of the user's, as `ext.grad` and an op do
         cells = [_in_closure(lambda: function, position) for position in range(len(code.co_freevars))]
         for each in filter(callable, [getattr(function, "__wrapped__", None), *cells]):
             walker.push(each, label)
         return
-    if origin is Origin.INSTALLED:
+    if origin is ObjectOrigin.INSTALLED:
         walker.packages.add(origins.package_of(function.__globals__))
     walker.functions[id(code)].append(function)
     names, owner = vars(function), weakly(function)
     read = (lambda: owner().__dict__) if names else weakly(names)  # an empty dict keeps nothing alive
     space = walker.guard(("attributes", id(function)), Namespace, label, read)
     space.is_fixed = not names
-    walker.as_object(space, origin is Origin.USER)
+    walker.as_object(space, origin is ObjectOrigin.USER)
     if id(code) in walker.running:
         visit_closure(walker, function)
 
@@ -129,13 +129,13 @@ def visit_closure(walker: StateWalker, function: types.FunctionType) -> None:
 
 def _visit_class(walker: StateWalker, cls: type) -> None:
     origin = origins.of_module(cls.__module__)
-    if builtin_state.is_fixed(cls) or origin is Origin.OURS:
+    if builtin_state.is_fixed(cls) or origin is ObjectOrigin.OURS:
         return
     owner = weakly(cls)
     space = walker.guard(("attributes", id(cls)), Namespace, cls.__name__, lambda: owner().__dict__)
     space.special = {name for name, member in space.before.items() if _is_special_method(name, member)}
     space.is_class = True
-    walker.as_object(space, origin in (Origin.USER, Origin.INSTALLED))
+    walker.as_object(space, origin in (ObjectOrigin.USER, ObjectOrigin.INSTALLED))
     for name in space.special:
         walker.push(space.before[name], f"{cls.__name__}.{name}")
     for other in (*cls.__bases__, type(cls)):
@@ -145,13 +145,13 @@ def _visit_class(walker: StateWalker, cls: type) -> None:
 def _visit_object(walker: StateWalker, value: Any, label: str) -> None:
     cls = type(value)
     origin = origins.of_module(cls.__module__)
-    if origin is Origin.OURS and not issubclass(cls, (functools.partial, tuple)):
+    if origin is ObjectOrigin.OURS and not issubclass(cls, (functools.partial, tuple)):
         walker.push(getattr(value, "__dict__", {}).get("__wrapped__"), label)
         return
     if cls in (staticmethod, classmethod):
         return walker.push(value.__func__, label)
     walker.push(cls, cls.__name__)
-    _attributes_of(walker, value, label, origin is not Origin.QUIET)
+    _attributes_of(walker, value, label, origin is not ObjectOrigin.QUIET)
     if base := builtin_state.compiled_base(cls):
         _visit_compiled(walker, value, base, label)
 
@@ -190,7 +190,7 @@ def _visit_cache(walker: StateWalker, cached: Any, label: str) -> None:
     """A hit runs no code, so the function counts as running, and the stored results as reached."""
     function = cached.__wrapped__
     walker.push(function, label)
-    if isinstance(function, types.FunctionType) and origins.of_globals(function.__globals__) is Origin.USER:
+    if isinstance(function, types.FunctionType) and origins.of_globals(function.__globals__) is ObjectOrigin.USER:
         walker.activate(function.__code__, function.__globals__, False)
     results = [each for each in gc.get_referents(cached) if each is not vars(cached)]
     stored = [item for each in results for item in (each.values() if type(each) is dict else [each])]
@@ -219,7 +219,7 @@ def _attributes_of(walker: StateWalker, value: Any, label: str, opens: bool) -> 
         walker.as_object(space, opens)
     if builtin_state.is_fixed(cls):
         return
-    if origins.of_module(cls.__module__) is Origin.USER:
+    if origins.of_module(cls.__module__) is ObjectOrigin.USER:
         walker.variable(("class", id(value)), f"{label}.__class__", lambda: type(owner()))
     slots = {
         name: member

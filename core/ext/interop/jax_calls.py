@@ -36,7 +36,7 @@ class _Operand:
     position: int
 
 
-class Call:
+class JaxCall:
     """An op's call without its arrays. The arrays at `numbers` represent Python floats."""
 
     def __init__(self, caller: Callable[..., Any], tree: Any, floats: list[int], device: Device | str | None) -> None:

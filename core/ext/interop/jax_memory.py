@@ -69,7 +69,7 @@ class _CustomCall:
         #: The sizes that the latest call allocated, in order, each with the position of its result, if it became one.
         self._allocations: list[tuple[int, int | None]] = []
 
-    def __call__(self, call: xla_ffi.Call) -> None:
+    def __call__(self, call: xla_ffi.CallFrame) -> None:
         index, stream = call.gpu or (0, None)
         device = lookup.device(self._device_name(index))
         with nullcontext() if stream is None else device.engine.use_stream(stream):

@@ -18,8 +18,8 @@ from ext.dispatch import declare, trees
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.errors import ExtError, KindMismatch, NoGradient, Unsupported
 from ext.interop import jax_memory, programs, tapes
-from ext.interop.jax_calls import Call, on_meta, taken_apart
-from ext.interop.programs import Described, Positions, Step, Tensors, picked, placed
+from ext.interop.jax_calls import JaxCall, on_meta, taken_apart
+from ext.interop.programs import CallTransform, Described, Positions, Tensors, picked, placed
 
 
 class _Held:
@@ -49,19 +49,19 @@ class _Saving(NamedTuple):
         ]
 
 
-class _Program(NamedTuple):
+class _TransformedCall(NamedTuple):
     """With `saves` it also returns residuals. With `uses`, its last operands are what a forward pass has saved."""
 
-    call: Call
-    steps: tuple[Step, ...] = ()
+    call: JaxCall
+    steps: tuple[CallTransform, ...] = ()
     saves: _Saving | None = None
     uses: _Saving | None = None
 
     def __repr__(self) -> str:
         return "".join(f"{step.kind} of " for step in reversed(self.steps)) + self.call.name
 
-    def then(self, step: Step, uses: _Saving | None = None) -> _Program:
-        return _Program(self.call, (*self.steps, step), uses=uses)
+    def then(self, step: CallTransform, uses: _Saving | None = None) -> _TransformedCall:
+        return _TransformedCall(self.call, (*self.steps, step), uses=uses)
 
     def own(self, operands: Sequence[Any]) -> list[Any]:
         """Its operands, without the saved ones."""
@@ -115,7 +115,7 @@ _sites = itertools.count()
 
 
 @_primitive.def_abstract_eval  # type: ignore[untyped-decorator]
-def _abstract(*operands: Any, program: _Program, held: _Held) -> list[Any]:
+def _abstract(*operands: Any, program: _TransformedCall, held: _Held) -> list[Any]:
     residuals = program.saves.carriers if program.saves else ()
     found = [*program.described(operands), *((like.shape, like.dtype.dtype) for like in residuals)]
     whole = operands[0].sharding.update(spec=jax.sharding.PartitionSpec())  # XLA gathers what a custom call reads
@@ -125,7 +125,7 @@ def _abstract(*operands: Any, program: _Program, held: _Held) -> list[Any]:
 
 
 @_primitive.def_impl  # type: ignore[untyped-decorator]
-def _concrete(*operands: Any, program: _Program, held: _Held) -> Any:
+def _concrete(*operands: Any, program: _TransformedCall, held: _Held) -> Any:
     arrays = list(map(jnp.asarray, operands))
     if any(len(array.devices()) > 1 for array in arrays):
         return jax.jit(functools.partial(_primitive.bind, program=program, held=held))(*arrays)
@@ -133,12 +133,12 @@ def _concrete(*operands: Any, program: _Program, held: _Held) -> Any:
     return jax_memory.on_arrays(program.call.name, program.run, arrays, likes, program.call.where)
 
 
-def _lowering(platform: str, context: Any, *operands: Any, program: _Program, held: _Held) -> Any:
+def _lowering(platform: str, context: Any, *operands: Any, program: _TransformedCall, held: _Held) -> Any:
     context.module_context.add_keepalive(held)
     return jax_memory.lowered(program.call.name, program.run, context, operands, program.call.where, platform)
 
 
-def _saving(program: _Program, operands: Sequence[Any], wanted: Positions) -> _Saving | None:
+def _saving(program: _TransformedCall, operands: Sequence[Any], wanted: Positions) -> _Saving | None:
     """What a program's backward pass will need, if that is known and JAX can carry it."""
     function = functools.partial(programs.run, program.call, program.steps)
     try:
@@ -150,7 +150,7 @@ def _saving(program: _Program, operands: Sequence[Any], wanted: Positions) -> _S
     return _Saving(next(_sites), wanted, tape.kept, tuple(Like(x.shape, x.dtype) for x in residuals))
 
 
-def _jvp(primals: Any, tangents: Any, *, program: _Program, held: _Held) -> Any:
+def _jvp(primals: Any, tangents: Any, *, program: _TransformedCall, held: _Held) -> Any:
     own, call = program.own(primals), program.call
     wanted = tuple(n for n, x in enumerate(own) if not isinstance(tangents[n], ad.Zero) and _is_float(x.dtype))
     if set(wanted) & set(call.numbers):
@@ -167,12 +167,12 @@ def _jvp(primals: Any, tangents: Any, *, program: _Program, held: _Held) -> Any:
     if saving:
         results, saved = results[: len(likes)], [*picked(results, saving.kept), *results[len(likes) :]]
     if floats:
-        linear = program.then(Step("jvp", len(own), wanted, floats), saving)
+        linear = program.then(CallTransform("jvp", len(own), wanted, floats), saving)
         pushed = _primitive.bind(*own, *picked(tangents, wanted), *saved, program=linear, held=held)
     return results, placed(pushed, floats, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results])
 
 
-def _transpose(cotangents: Any, *operands: Any, program: _Program, held: _Held) -> Any:
+def _transpose(cotangents: Any, *operands: Any, program: _TransformedCall, held: _Held) -> Any:
     own, saved = program.own(operands), operands[len(program.own(operands)) :]
     linear = tuple(n for n, x in enumerate(own) if ad.is_undefined_primal(x))
     given = tuple(n for n, c in enumerate(cotangents) if not isinstance(c, ad.Zero))
@@ -181,25 +181,25 @@ def _transpose(cotangents: Any, *operands: Any, program: _Program, held: _Held) 
     last = program.steps[-1] if program.steps else None
     if last and last.kind == "jvp" and linear[0] >= last.count:
         inputs, outputs = picked(last.inputs, [n - last.count for n in linear]), picked(last.outputs, given)
-        own, step = own[: last.count], Step("vjp", last.count, tuple(inputs), tuple(outputs))
-        back = _Program(program.call, program.steps[:-1]).then(step, program.uses)
+        own, step = own[: last.count], CallTransform("vjp", last.count, tuple(inputs), tuple(outputs))
+        back = _TransformedCall(program.call, program.steps[:-1]).then(step, program.uses)
     else:  # the transpose of a linear function is its vjp at any point
         own, saved = [jnp.zeros(x.aval.shape, x.aval.dtype) if n in linear else x for n, x in enumerate(own)], ()
-        back = program.then(Step("vjp", len(own), linear, given))
+        back = program.then(CallTransform("vjp", len(own), linear, given))
     # JAX's cotangent of a complex number is the conjugate of our gradient.
     found = _primitive.bind(*own, *map(jnp.conj, picked(cotangents, given)), *saved, program=back, held=held)
     return placed(list(map(jnp.conj, found)), linear, [None] * len(operands))
 
 
-def _batching(operands: Any, axes: Any, *, program: _Program, held: _Held) -> Any:
+def _batching(operands: Any, axes: Any, *, program: _TransformedCall, held: _Held) -> Any:
     own = program.own(operands)
     mapped = tuple(n for n in range(len(own)) if axes[n] is not None)
     batches = [jnp.moveaxis(own[n], axes[n], 0) for n in mapped]
     if set(mapped) & set(program.call.numbers):  # a call takes one number
-        plain = functools.partial(_primitive.bind, program=_Program(program.call, program.steps), held=held)
+        plain = functools.partial(_primitive.bind, program=_TransformedCall(program.call, program.steps), held=held)
         results = jax.lax.map(lambda example: plain(*placed(example, mapped, own)), batches)
     else:
-        batched = program.then(Step("vmap", len(own), mapped))
+        batched = program.then(CallTransform("vmap", len(own), mapped))
         results = _primitive.bind(*placed(batches, mapped, own), program=batched, held=held)
     # The backward pass has the same batched operands, so it will not use these.
     unused = [jnp.zeros(like.shape, like.dtype.dtype) for like in program.saves.carriers] if program.saves else []
@@ -232,9 +232,9 @@ def wrap(caller: Callable[..., Any], device: Device | str | None) -> Callable[..
         tree, arrays, floats = taken_apart(op, args, kwargs)
         if not arrays:
             raise KindMismatch(f"{op.name}: no argument is a JAX array, so its device is unknown")
-        call, held = Call(caller, tree, floats, device), _Held(trees.leaves(tree, DispatchTensor))
+        call, held = JaxCall(caller, tree, floats, device), _Held(trees.leaves(tree, DispatchTensor))
         sample = call.sample(_described(arrays))
-        results = iter(_primitive.bind(*_varying_alike(arrays), program=_Program(call), held=held))
+        results = iter(_primitive.bind(*_varying_alike(arrays), program=_TransformedCall(call), held=held))
         return trees.map_leaves(lambda _: next(results), sample, DispatchTensor)
 
     return functools.wraps(caller, updated=())(function)

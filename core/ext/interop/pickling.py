@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ext import dtypes, ops
-from ext.autodiff.graph import Argument, Input
+from ext.autodiff.graph import Argument, InputNode
 from ext.backend import lookup
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 def duplicate(x: DispatchTensor) -> DispatchTensor:
     """What `copy.copy` and `copy.deepcopy` return. The copy of a leaf from `track` is a leaf of its own."""
-    if not x.tracked or isinstance(x._node, Input | Argument):
+    if not x.tracked or isinstance(x._node, InputNode | Argument):
         return ops.asarray(x, copy=True)
     if x._node.parents:
         raise NoGradient("copy: a tracked result would lose its history; use ext.asarray(x, copy=True)")
@@ -31,7 +31,7 @@ def duplicate(x: DispatchTensor) -> DispatchTensor:
 
 def pickled(x: DispatchTensor) -> tuple[Any, ...]:
     """What `__reduce__` returns. Views become independent tensors."""
-    if x.tracked and (x._node.parents or isinstance(x._node, Input)):
+    if x.tracked and (x._node.parents or isinstance(x._node, InputNode)):
         raise NoGradient("pickle: a tracked result, or an argument of ext.grad, would lose its gradient; use .detach()")
     state: dict[str, Any] = {"shape": x.shape, "dtype": x.dtype.name, "device": x.device.name}
     state["checkpointing"] = x.checkpointing

@@ -24,7 +24,7 @@ Positions: TypeAlias = tuple[int, ...]
 Described: TypeAlias = tuple[Sequence[Any], Any]
 
 
-class Step(NamedTuple):
+class CallTransform(NamedTuple):
     """One transform of a function of `count` tensors. It holds only literals, so that a graph can store it.
 
     - "vjp" also takes a gradient for each result at `outputs`, and gives one for each argument at `inputs`.
@@ -49,12 +49,12 @@ def placed(items: Sequence[T], positions: Sequence[int], others: Sequence[T]) ->
     return [found.get(position, other) for position, other in enumerate(others)]
 
 
-def is_derivative(steps: Sequence[Step]) -> bool:
+def is_derivative(steps: Sequence[CallTransform]) -> bool:
     """Whether one of some transforms differentiates."""
     return any(step.kind != "vmap" for step in steps)
 
 
-def run(function: Function, steps: Sequence[Step], tensors: Tensors) -> Tensors:
+def run(function: Function, steps: Sequence[CallTransform], tensors: Tensors) -> Tensors:
     """The results of a function after some transforms, the first of which is the innermost."""
     if not steps:
         return function(tensors)
@@ -83,7 +83,9 @@ def run(function: Function, steps: Sequence[Step], tensors: Tensors) -> Tensors:
 
 
 def described(
-    plain: Callable[[Sequence[Described]], Sequence[Described]], steps: Sequence[Step], given: Sequence[Described]
+    plain: Callable[[Sequence[Described]], Sequence[Described]],
+    steps: Sequence[CallTransform],
+    given: Sequence[Described],
 ) -> Sequence[Described]:
     """The shapes and dtypes of what `run` returns. `plain` gives those of the untransformed function."""
     if not steps:

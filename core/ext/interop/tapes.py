@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from ext import ops
-from ext.autodiff.graph import Leaf, Node, ancestry, now
+from ext.autodiff.graph import AutogradNode, Leaf, ancestry, now
 from ext.autodiff.rules import Rule
 from ext.autodiff.saving import Saved
 from ext.autodiff.transforms import collect
@@ -22,7 +22,7 @@ from ext.dispatch import trees
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Like, Storage
 from ext.errors import NoGradient, Overwritten, Unsupported
-from ext.interop.programs import Function, Positions, Step, Tensors, picked, placed
+from ext.interop.programs import CallTransform, Function, Positions, Tensors, picked, placed
 
 _ATOMS = frozenset({type(None), bool, int, float, str, Layout, Device, Op, Rule})
 
@@ -52,7 +52,7 @@ class _Captured(NamedTuple):
     layout: Layout | None
 
 
-_REPLACED = (Node, Saved, DispatchTensor, _Hole)
+_REPLACED = (AutogradNode, Saved, DispatchTensor, _Hole)
 
 
 def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
@@ -104,8 +104,8 @@ class Tape:
         self._frames: list[Any] = []
 
         def hole(value: Any) -> Any:
-            if isinstance(value, Node):
-                return _Hole(Node, numbers[value]) if value in numbers else value
+            if isinstance(value, AutogradNode):
+                return _Hole(AutogradNode, numbers[value]) if value in numbers else value
             kept = isinstance(value, Saved)
             self._views.append(value.restore("a tensor", False) if kept else value._untracked())
             return _Hole(Saved if kept else DispatchTensor, len(self._views) - 1)
@@ -168,7 +168,7 @@ class Tape:
         self._frames = [_form(known[n][1]) if n in used else None for n in sources]
         return residuals
 
-    def pull(self, step: Step, sources: Tensors, grads: Tensors) -> Tensors | None:
+    def pull(self, step: CallTransform, sources: Tensors, grads: Tensors) -> Tensors | None:
         """The result of a "vjp" step.
 
         None if this tape cannot compute it, as when a source has different strides now.
@@ -182,7 +182,7 @@ class Tape:
         def filled(hole: Any) -> Any:
             if not isinstance(hole, _Hole):
                 return hole
-            if hole.kind is Node:
+            if hole.kind is AutogradNode:
                 return nodes[hole.number]
             return Saved(tensors[hole.number]) if hole.kind is Saved else tensors[hole.number]
 

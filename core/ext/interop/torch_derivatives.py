@@ -12,14 +12,14 @@ from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.autograd import forward_ad
 
 from ext.errors import Unsupported
-from ext.interop.programs import Positions, Step, is_derivative, picked, placed
-from ext.interop.torch_programs import Program
+from ext.interop.programs import CallTransform, Positions, is_derivative, picked, placed
+from ext.interop.torch_programs import TransformedCall
 
 
 class _Application:
     """One call of a program. The forward pass saves here what the backward pass will need."""
 
-    def __init__(self, program: Program, wanted: Positions) -> None:
+    def __init__(self, program: TransformedCall, wanted: Positions) -> None:
         self.program, self.wanted = program, wanted
         self.uses: Any = None
         self.kept: Positions = ()
@@ -53,7 +53,7 @@ def _backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | Non
     given, found = tuple(n for n in ctx.floats if grads[n] is not None), [None] * len(needs)
     if wanted and given:
         own, kept = saved[: ctx.count], saved[ctx.count :]
-        program = ctx.program.then(Step("vjp", ctx.count, wanted, given), ctx.uses, len(kept))
+        program = ctx.program.then(CallTransform("vjp", ctx.count, wanted, given), ctx.uses, len(kept))
         found = placed(_derivative(program, [*own, *picked(grads, given), *kept]), wanted, found)
     return None, *found
 
@@ -61,18 +61,20 @@ def _backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | Non
 def _jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
     own = list(ctx.saved_tensors[: ctx.count])
     wanted = tuple(n for n in range(ctx.count) if tangents[n] is not None)
-    program = ctx.program.then(Step("jvp", ctx.count, wanted, ctx.floats))
+    program = ctx.program.then(CallTransform("jvp", ctx.count, wanted, ctx.floats))
     pushed = _derivative(program, [*own, *picked(tangents, wanted)]) if ctx.floats else []
     return tuple(placed(pushed, ctx.floats, [None] * ctx.results))
 
 
-def _batched(program: Program, mapped: Positions, batches: Sequence[Any], tensors: Sequence[Any]) -> list[torch.Tensor]:
+def _batched(
+    program: TransformedCall, mapped: Positions, batches: Sequence[Any], tensors: Sequence[Any]
+) -> list[torch.Tensor]:
     """A batch cannot use what a forward pass saved, so it reruns the op."""
     own = placed(batches, mapped, tensors)[: len(tensors) - program.saved]
-    return apply(program.then(Step("vmap", len(own), tuple(n for n in mapped if n < len(own)))), own)
+    return apply(program.then(CallTransform("vmap", len(own), tuple(n for n in mapped if n < len(own)))), own)
 
 
-def _derivative(program: Program, tensors: Sequence[Any]) -> list[torch.Tensor]:
+def _derivative(program: TransformedCall, tensors: Sequence[Any]) -> list[torch.Tensor]:
     """`apply`, also under the older vmap of `is_grads_batched=True` and `vectorize=True`, which has no rules."""
     mapped = tuple(n for n, x in enumerate(tensors) if _functorch.is_legacy_batchedtensor(x))
     if not mapped:
@@ -117,7 +119,7 @@ def is_followed(tensors: Sequence[torch.Tensor]) -> bool:
     return (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)) or has_tangent(tensors)
 
 
-def apply(program: Program, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def apply(program: TransformedCall, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """A program's results, under all of PyTorch's active derivatives and batching."""
     transformed = torch._C._are_functorch_transforms_active()
     if not transformed and not is_followed(tensors):

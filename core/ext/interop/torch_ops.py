@@ -25,7 +25,7 @@ from ext.dtypes import DType
 from ext.errors import NoGradient, Unsupported
 from ext.interop import torch_derivatives as derivatives
 from ext.interop.torch_forms import Form, assembled, flatten, plan_of
-from ext.interop.torch_programs import PLAIN, SALT, Operator, Program, is_concrete
+from ext.interop.torch_programs import PLAIN, SALT, Operator, TransformedCall, is_concrete
 
 _NUMBERS = "SymInt[] ints, float[] floats, str form"
 _DEVICES = ("CPU", "CUDA", "MPS", "XPU", "XLA", "PrivateUse1", "Meta")
@@ -34,7 +34,7 @@ _library = torch.library.Library("ext", "FRAGMENT")
 _names: collections.Counter[str] = collections.Counter()
 
 
-def _write(program: Program, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> Any:
+def _write(program: TransformedCall, read: Sequence[torch.Tensor], written: Sequence[torch.Tensor]) -> Any:
     with program.operator.visit([*read, *written]) as visit:
         targets = [visit.enter(tensor) for tensor in written]
         result = program.result([visit.enter(tensor) for tensor in read], targets)
@@ -53,7 +53,7 @@ def _refuse_derivative(name: str, tensors: Sequence[torch.Tensor]) -> None:
 
 def _register_writing(operator: Operator, name: str) -> Any:
     def write(read: Any, written: Any, ints: Any, floats: Any, form: str) -> None:
-        _write(Program.parsed(operator, ints, floats, form), read, written)
+        _write(TransformedCall.parsed(operator, ints, floats, form), read, written)
 
     def guarded(keys: Any, read: Any, written: Any, *rest: Any) -> Any:
         _refuse_derivative(operator.op.name, [*read, *written])
@@ -71,16 +71,16 @@ def _register(operator: Operator, name: str) -> Any:
     """An operator that runs any program. The kernels of `custom_op` support neither tangents nor `torch.func`."""
 
     def compute(read: Any, *rest: Any) -> list[torch.Tensor]:
-        return Program.parsed(operator, *rest).compute(read)
+        return TransformedCall.parsed(operator, *rest).compute(read)
 
     def applied(read: Any, *rest: Any) -> list[torch.Tensor]:
-        return derivatives.apply(Program.parsed(operator, *rest), read)
+        return derivatives.apply(TransformedCall.parsed(operator, *rest), read)
 
     def autograd(keys: Any, read: Any, *rest: Any) -> Any:
         return applied(read, *rest) if derivatives.is_followed(read) else kernel.call_boxed(keys, read, *rest)
 
     made = torch.library.custom_op(name, compute, mutates_args=(), schema=f"(Tensor[] read, {_NUMBERS}) -> Tensor[]")
-    made.register_fake(lambda read, *rest: Program.parsed(operator, *rest).fake(read))
+    made.register_fake(lambda read, *rest: TransformedCall.parsed(operator, *rest).fake(read))
     kernel = torch.library.get_kernel(name, "AutogradCPU")
     for device in _DEVICES:
         _library.impl(name, autograd, f"Autograd{device}", with_keyset=True)
@@ -167,7 +167,7 @@ class Function:
         hidden = not is_concrete([*read, *written]) or torch._C._get_tracing_state() or (self._writes and transformed)
         if hidden or (intercepted and self._is_traceable(lists)):
             return self._traced(args, kwargs)
-        program = Program(
+        program = TransformedCall(
             operator, form, lists["int"], lists["float"], lists["other"], outcome=(outcome := list[Any]())
         )
         if self._writes:

@@ -19,7 +19,7 @@ from ext.dispatch import trees
 from ext.dispatch.tensor import DispatchTensor, Like
 from ext.errors import KindMismatch
 from ext.interop import programs, tapes
-from ext.interop.programs import Described, Positions, Step, Tensors
+from ext.interop.programs import CallTransform, Described, Positions, Tensors
 from ext.interop.torch_forms import Callee, Form
 from ext.interop.torch_memory import TO_TORCH, Visit, dtype_of
 from ext.interop.torch_shapes import result_shapes
@@ -58,7 +58,7 @@ class Saving(NamedTuple):
     residuals: tuple[tuple[int, str], ...]
 
 
-class Program(NamedTuple):
+class TransformedCall(NamedTuple):
     """A call without its tensors, and the transforms applied to it.
 
     With `saves` it also returns residuals, whose extents come after its own integers. Its last `saved` tensors are what
@@ -70,7 +70,7 @@ class Program(NamedTuple):
     ints: Sequence[Any]
     floats: Sequence[Any]
     others: Sequence[Any] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[CallTransform, ...] = ()
     saves: Saving | None = None
     uses: tapes.Tape | str | None = None
     saved: int = 0
@@ -78,18 +78,20 @@ class Program(NamedTuple):
     outcome: list[Any] | None = None
 
     @staticmethod
-    def parsed(operator: Operator, ints: Sequence[Any], floats: Sequence[Any], text: str) -> Program:
+    def parsed(operator: Operator, ints: Sequence[Any], floats: Sequence[Any], text: str) -> TransformedCall:
         """The program of an operator's arguments."""
         _, form, *rest = _parsed(text)
         steps, saves, uses, saved = rest or ((), None, None, 0)
-        steps = tuple(Step(*step) for step in steps)
-        return Program(operator, form, ints, floats, (), steps, saves and Saving(*saves), uses, saved)
+        steps = tuple(CallTransform(*step) for step in steps)
+        return TransformedCall(operator, form, ints, floats, (), steps, saves and Saving(*saves), uses, saved)
 
-    def then(self, step: Step, uses: tapes.Tape | str | None = None, saved: int = 0) -> Program:
+    def then(self, step: CallTransform, uses: tapes.Tape | str | None = None, saved: int = 0) -> TransformedCall:
         """The program after one more transform."""
         outcome = self.outcome if step.kind == "vmap" else None
         ints, steps = self.ints[: len(self.ints) - self._extents], (*self.steps, step)
-        return Program(self.operator, self.form, ints, self.floats, self.others, steps, None, uses, saved, outcome)
+        return TransformedCall(
+            self.operator, self.form, ints, self.floats, self.others, steps, None, uses, saved, outcome
+        )
 
     @property
     def _extents(self) -> int:
@@ -168,7 +170,7 @@ class Program(NamedTuple):
         count = len(found) - len(saves.residuals)
         return found[:count], saves.site, saves.kept, found[count:]
 
-    def _saving(self, tensors: Sequence[torch.Tensor], wanted: Positions) -> Program | None:
+    def _saving(self, tensors: Sequence[torch.Tensor], wanted: Positions) -> TransformedCall | None:
         """The program that also returns residuals, if `meta` can infer their shapes for every size."""
         kept, forms = list[Any](), set[Any]()
 
@@ -193,7 +195,7 @@ class Program(NamedTuple):
 
         def plain(given: Sequence[Described]) -> Sequence[Described]:
             def results(sizes: list[list[int]]) -> list[Like]:
-                function = Program(self.operator, self.form, sizes[-1], self.floats)._function(held=_to_meta)
+                function = TransformedCall(self.operator, self.form, sizes[-1], self.floats)._function(held=_to_meta)
                 return [Like(x.shape, x.dtype) for x in function(_blank(sizes, (dtype for _, dtype in given)))]
 
             ints = self.ints[: len(self.ints) - self._extents]

@@ -43,7 +43,7 @@ _Frame = _struct(
 )
 
 
-class Call(NamedTuple):
+class CallFrame(NamedTuple):
     """One execution of a custom call, whose only attribute is an int64."""
 
     attribute: int
@@ -54,7 +54,7 @@ class Call(NamedTuple):
     gpu: tuple[int, int] | None
 
 
-def handler(execute: Callable[[Call], None], on_gpu: bool) -> Any:
+def handler(execute: Callable[[CallFrame], None], on_gpu: bool) -> Any:
     """An `XLA_FFI_Handler`, which must be kept alive. What `execute` raises becomes the computation's error."""
 
     def handle(address: int) -> Any:
@@ -75,7 +75,7 @@ def handler(execute: Callable[[Call], None], on_gpu: bool) -> Any:
             given, made = (
                 [b[0].data or 0 for b in each.items[: each.size]] for each in (frame.arguments, frame.results)
             )
-            execute(Call(frame.attributes.items[0][0].value[0], given, made, gpu))
+            execute(CallFrame(frame.attributes.items[0][0].value[0], given, made, gpu))
         except BaseException as error:  # ctypes would print it, and report success
             message = f"{type(error).__name__}: {error}".encode(errors="replace")
             return functions[_CREATE_ERROR](ctypes.byref(_filled(_ErrorArguments, message, _UNKNOWN_ERROR)))

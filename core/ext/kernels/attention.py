@@ -24,7 +24,7 @@ _LOG2_E = math.log2(math.e)
 _ALIGNMENT = 16  # a loop starts at a multiple of this, so rows of the mask and logsumexp stay aligned
 
 
-class Variant(NamedTuple):
+class AttentionVariant(NamedTuple):
     """The kernel's compile-time options."""
 
     #: The dtype of the matmuls' operands.
@@ -47,7 +47,7 @@ class _Job(NamedTuple):
     after: Any
     mask: Any
     cells: Any
-    variant: Variant
+    variant: AttentionVariant
 
 
 @kl.func
@@ -151,7 +151,7 @@ def forward(
     after: int | None,
     mask: kl.In | None,
     cells: kl.In | None,
-    variant: kl.Const[Variant],
+    variant: kl.Const[AttentionVariant],
     out: kl.Out,
     logsumexp: kl.Out | None,
 ) -> None:
@@ -207,7 +207,7 @@ def backward_queries(
     after: int | None,
     mask: kl.In | None,
     cells: kl.In | None,
-    variant: kl.Const[Variant],
+    variant: kl.Const[AttentionVariant],
     grad: kl.In,
     logsumexp: kl.In,
     dots: kl.In,
@@ -273,7 +273,7 @@ def backward_keys(
     after: int | None,
     mask: kl.In | None,
     cells: kl.In | None,
-    variant: kl.Const[Variant],
+    variant: kl.Const[AttentionVariant],
     grad: kl.In,
     logsumexp: kl.In,
     dots: kl.In,

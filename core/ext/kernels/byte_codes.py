@@ -33,7 +33,7 @@ class Plane(NamedTuple):
     flip: int
 
 
-class Level(NamedTuple):
+class ScaleFactor(NamedTuple):
     """One factor of a scale or an offset. An element serves `span` lanes, a power of two, or with 0 a whole row."""
 
     span: int
@@ -47,8 +47,8 @@ class Coding(NamedTuple):
 
     planes: tuple[Plane, ...]
     bias: int
-    scales: tuple[Level, ...]
-    offsets: tuple[Level, ...]
+    scales: tuple[ScaleFactor, ...]
+    offsets: tuple[ScaleFactor, ...]
     #: The kind of `dot4` that multiplies the bytes.
     kind: str = "uint8"
     #: Whether |x| multiplies the weight, or where x < 0 its complement, which is short of x * w by |x|. Then 8-bit
@@ -120,7 +120,7 @@ def _as_bytes(planes: Sequence[Node], coding: Coding) -> Any:
 
 
 @Builtin
-def level_at(parts: Sequence[Array], levels: Sequence[Level], row: Any, step: Any, inside: bool) -> Any:
+def level_at(parts: Sequence[Array], levels: Sequence[ScaleFactor], row: Any, step: Any, inside: bool) -> Any:
     """The scale or the offset of each lane of a row's vector. Unless that is known to be `inside`, zeros lie beyond."""
     lanes, found = current().properties.vector_bytes // 4, []
     for part, (span, nibbles, times) in zip(parts[::-1], levels[::-1]):  # the coarsest have the fewest products

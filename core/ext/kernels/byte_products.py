@@ -24,7 +24,7 @@ from ext.kernels.byte_codes import (
     LANE,
     Coding,
     Integers,
-    Level,
+    ScaleFactor,
     dot4,
     halves_of,
     lane_count,
@@ -50,7 +50,7 @@ def _pack_activations(
     starts: kl.Out,
     factors: kl.Out,
     sums: kl.Out | None,
-    levels: kl.Const[tuple[Level, ...]],
+    levels: kl.Const[tuple[ScaleFactor, ...]],
     coding: kl.Const[Coding],
     merged: kl.Const[int],
 ) -> None:

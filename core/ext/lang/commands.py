@@ -158,7 +158,7 @@ class TensorRef(NamedTuple):
         return DispatchTensor(device, storages[cell], layout)
 
 
-class Stage(NamedTuple):
+class ScheduledCommand(NamedTuple):
     """A command, the cells to allocate before it, and those to free after it."""
 
     allocations: list[tuple[int, Allocation]]
@@ -190,7 +190,7 @@ class CommandList:
         for position, cells in enumerate(uses):
             for cell in temporaries.keys() & cells:
                 spans.setdefault(cell, [position, position])[1] = position
-        self.stages = [Stage([], command, []) for command in (*commands, None)]
+        self.stages = [ScheduledCommand([], command, []) for command in (*commands, None)]
         for cell, (first, last) in sorted(spans.items()):
             if allocation := temporaries[cell]:
                 self.stages[first].allocations.append((cell, allocation))

@@ -65,7 +65,7 @@ def _collapsed(layouts: Sequence[Layout], shape: tuple[int, ...]) -> list[Layout
 
 
 @attrs.frozen(eq=False, slots=False)
-class Traced:
+class TracedFunction:
     """A function's IR on scalars. `inputs` holds each argument's nodes, and `results` a number for each result."""
 
     inputs: list[list[Node]]
@@ -135,7 +135,7 @@ class Pointwise:
         self.roles = roles
         #: The guards of the latest call.
         self.guards = Guards()
-        self._traces: Memo[tuple[Any, ...], Traced] = Memo(256)
+        self._traces: Memo[tuple[Any, ...], TracedFunction] = Memo(256)
 
     def __call__(self, *args: Any) -> Any:
         """The results, in new tensors of the broadcast shape."""
@@ -199,7 +199,7 @@ class Pointwise:
         arguments.add(self.roles, args)
         return arguments
 
-    def trace(self, properties: Properties, tokens: Sequence[Any], real: DType | None = None) -> Traced:
+    def trace(self, properties: Properties, tokens: Sequence[Any], real: DType | None = None) -> TracedFunction:
         """Compile the function on one element of each argument. That also gives the results' dtypes."""
         classes = tuple(token.dtype if isinstance(token, Layout) else token for token in tokens)
         real = real or real_dtype(classes)
@@ -224,7 +224,7 @@ class Pointwise:
             found = [values.dtype_of(each) for each in results]
             found = found if context.asked_for_float32 else [_result_dtype(dtype, tokens) for dtype in found]
             results = [values.cast(each, dtypes.widened(dtype)) for each, dtype in zip(results, found)]
-            traced = Traced(inputs, flow.structured(block), results, several, found, context.guards)
+            traced = TracedFunction(inputs, flow.structured(block), results, several, found, context.guards)
         return self._traces.put((properties, classes, real), traced)
 
     def as_launch(
@@ -240,7 +240,7 @@ class Pointwise:
         outputs = [out] if out is not None else [Layout.of(shape, dtype) for dtype in traced.dtypes]
         origin = origin_of(self.name, self.function, tokens, outputs, traced.loops, properties)
 
-        def scalar() -> tuple[Traced, Sequence[Any], Sequence[Layout]]:
+        def scalar() -> tuple[TracedFunction, Sequence[Any], Sequence[Layout]]:
             """As in `specialise`, weak floats are float64 if any argument is, or if the function casts to float64."""
             double = any(node.dtype is dtypes.float64 for node in walk(traced.body))
             exact = self.trace(properties, tokens, dtypes.float64 if double else real_dtype([*tokens, *outputs]))

@@ -80,7 +80,7 @@ class Emitted(Func):
         raise NotImplementedError
 
 
-class Traced(NamedTuple):
+class TracedKernel(NamedTuple):
     """A thread kernel, with the front end's state."""
 
     kernel: Kernel
@@ -94,7 +94,7 @@ def specialise(request: Request, roles: Sequence[Role], properties: Properties, 
     return found.kernel, found.context.guards
 
 
-def trace_threads(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> Traced:
+def trace_threads(request: Request, roles: Sequence[Role], properties: Properties, name: str) -> TracedKernel:
     """`specialise`, but returning the front end's state too."""
     found = _trace(request, roles, properties, name, real_dtype(request.classes))
     if found.context.real is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(found.kernel.body)):
@@ -102,7 +102,7 @@ def trace_threads(request: Request, roles: Sequence[Role], properties: Propertie
     return found
 
 
-def _trace(request: Request, roles: Sequence[Role], properties: Properties, name: str, real: DType) -> Traced:
+def _trace(request: Request, roles: Sequence[Role], properties: Properties, name: str, real: DType) -> TracedKernel:
     function, index = request.function, request.index_dtype
     extents = tuple(Node("scalar", index, attr=1) for _ in range(request.rank))
     context = statements.new_context(properties, index, real, request.rank, request.group, extents, request.checked)
@@ -122,7 +122,7 @@ def _trace(request: Request, roles: Sequence[Role], properties: Properties, name
     scalars = (*declarations.numbers, *declarations.sizes, *extents)
     kernel = Kernel(name, tuple(declarations.buffers.values()), scalars, extents, request.group, index, body)
     check_convergence(kernel)
-    return Traced(kernel, context, declarations)
+    return TracedKernel(kernel, context, declarations)
 
 
 class Declarations:

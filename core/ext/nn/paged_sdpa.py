@@ -86,7 +86,7 @@ def _paged_attention(
         )
         factor = operand_dtype(q.dtype) if alike else dtypes.widened(q.dtype)
         variant, out = (
-            prefill.Variant(factor, 1e-30 < scale < 1e30, ragged_queries=True),
+            prefill.AttentionVariant(factor, 1e-30 < scale < 1e30, ragged_queries=True),
             ops.empty(full, dtype=q.dtype, device=device),
         )
         before = None if window is None else reach - 1

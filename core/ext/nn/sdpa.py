@@ -235,7 +235,18 @@ def _arguments(
         kernels.find_cells.launch(mask, cells := ops.empty(shape, dtype=dtypes.int32, device=q.device))
     late = 1e-30 < scale < 1e30 and score is None and (mask is None or mask.dtype is dtypes.bool)
     counts = None if lengths is None else as_int32(lengths)
-    return q, k, v, counts, scale, before, after, mask, cells, kernels.Variant(operand_dtype(q.dtype), late, score)
+    return (
+        q,
+        k,
+        v,
+        counts,
+        scale,
+        before,
+        after,
+        mask,
+        cells,
+        kernels.AttentionVariant(operand_dtype(q.dtype), late, score),
+    )
 
 
 def _with_four_axes(mask: DispatchTensor) -> DispatchTensor:

@@ -13,7 +13,7 @@ from ext import debug
 from ext.backend.layout import Layout
 from ext.cache import Memo
 from ext.dispatch import memory
-from ext.dispatch.extents import Extent, Span
+from ext.dispatch.extents import Extent, SymbolicRange
 from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import watchers
@@ -112,7 +112,7 @@ def select(x: DispatchTensor, key: Any) -> Selection:
     adjacent = not places or places[-1] - places[0] == len(places) - 1
     at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [slice(None)] * spare
-    basic: list[int | range | Span | None] = []
+    basic: list[int | range | SymbolicRange | None] = []
     tensors: dict[int, DispatchTensor] = {}
     extents = iter(x.shape)
     for item in items:
@@ -122,7 +122,7 @@ def select(x: DispatchTensor, key: Any) -> Selection:
             item = slice(None)
         symbolic = isinstance(item, slice) and Extent in (type(extent), type(item.start), type(item.stop))
         try:
-            basic.append(None if item is None else Span.of(extent, item) if symbolic else range(extent)[item])
+            basic.append(None if item is None else SymbolicRange.of(extent, item) if symbolic else range(extent)[item])
         except IndexError:
             raise OutOfBounds(f"indexing: index {item} is outside an axis of length {extent}") from None
         except (TypeError, ValueError) as error:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ext.autodiff import saving, views
-from ext.autodiff.graph import Node
+from ext.autodiff.graph import AutogradNode
 from ext.autodiff.rules import backward
 from ext.backend.layout import Layout
 from ext.dispatch import memory
 from ext.dispatch.declare import extension, implements, op_of
-from ext.dispatch.extents import Span
+from ext.dispatch.extents import SymbolicRange
 from ext.dispatch.quantized import PackedTensor, cuts_rows
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor, Like, QuantizedTensor
@@ -24,7 +24,7 @@ from ext.ops.creation import Shape, empty, zeros
 from ext.ops.primitives import assign
 
 # One item for each axis: an index that drops it, or a range that keeps it. None adds an axis.
-Window = tuple[int | range | Span | None, ...]
+Window = tuple[int | range | SymbolicRange | None, ...]
 
 
 @extension(autodiff=True, name="ext", cheap=True, views=True)
@@ -105,7 +105,7 @@ def _windowed(layout: Layout, key: Window) -> tuple[tuple[int, ...], tuple[int, 
         stride = 0 if item is None else next(own)
         if isinstance(item, int):
             shift += item * stride
-        elif isinstance(item, Span):
+        elif isinstance(item, SymbolicRange):
             shift += item.start * stride if item.length else 0
             shape.append(item.length)
             strides.append(item.step * stride)
@@ -126,9 +126,13 @@ def _window_of(layout: Layout, key: Window) -> Layout:
 def _tracked_window(x: DispatchTensor, key: Window) -> DispatchTensor:
     layout = _window_of(x._layout, key)
     parent, (frame, region) = views.locate(x)
-    place = views.Place(frame, layout if region is x._layout else _window_of(region, key))
+    place = views.Subregion(frame, layout if region is x._layout else _window_of(region, key))
     # An index tensor selects a window of the whole tensor, whose gradient needs no copy.
-    node = Node((x._node,), layout, parent.checkpointing) if layout is x._layout else views.Read(parent, layout, place)
+    node = (
+        AutogradNode((x._node,), layout, parent.checkpointing)
+        if layout is x._layout
+        else views.Read(parent, layout, place)
+    )
     view = views.view_at(x, layout, node)
     if parent.checkpointing == "balanced":
         saving.offer_recipe(op_of(window), (x, key), view)

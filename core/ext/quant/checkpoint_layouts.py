@@ -184,7 +184,7 @@ def _mxfp4_blocks(tensors: Tensors, encoding: Encoding) -> Packed:
     return _float4("mxfp4", "uint8", {"weight_packed": codes, "weight_scale": tensors["scales"]}, encoding)
 
 
-class Layout(NamedTuple):
+class CheckpointLayout(NamedTuple):
     """A matrix is the tensors whose names are a prefix, the separator and one of these keys."""
 
     convert: Callable[[Tensors, Encoding], Packed]
@@ -197,15 +197,15 @@ _Q = ("qweight", "qzeros", "scales")
 _PACKED, _PLAIN = ("weight_packed", "weight_scale"), ("weight", "weight_scale")
 _ZEROS, _GROUPS = "weight_zero_point", "weight_g_idx"
 LAYOUTS = {
-    "gptq": Layout(partial(_gptq, 1), _Q, ("g_idx",)),
-    "gptq_v2": Layout(partial(_gptq, 0), _Q, ("g_idx",)),
-    "awq": Layout(_awq, _Q),
-    "packed": Layout(_packed, (*_PACKED, "weight_shape"), (_ZEROS, _GROUPS)),
-    "packed with zeros": Layout(_packed, (*_PACKED, "weight_shape", _ZEROS), (_GROUPS,)),
-    "int8": Layout(_int8, _PLAIN, (_ZEROS, _GROUPS)),
-    "int8 with zeros": Layout(_int8, (*_PLAIN, _ZEROS), (_GROUPS,)),
-    "float8": Layout(_float8, ("weight",), ("weight_scale", "weight_scale_inv")),
-    "nvfp4": Layout(partial(_float4, "nvfp4", "float8_e4m3fn"), (*_PACKED, "weight_global_scale")),
-    "mxfp4": Layout(partial(_float4, "mxfp4", "uint8"), _PACKED),
-    "mxfp4 blocks": Layout(_mxfp4_blocks, ("blocks", "scales"), separator="_"),
+    "gptq": CheckpointLayout(partial(_gptq, 1), _Q, ("g_idx",)),
+    "gptq_v2": CheckpointLayout(partial(_gptq, 0), _Q, ("g_idx",)),
+    "awq": CheckpointLayout(_awq, _Q),
+    "packed": CheckpointLayout(_packed, (*_PACKED, "weight_shape"), (_ZEROS, _GROUPS)),
+    "packed with zeros": CheckpointLayout(_packed, (*_PACKED, "weight_shape", _ZEROS), (_GROUPS,)),
+    "int8": CheckpointLayout(_int8, _PLAIN, (_ZEROS, _GROUPS)),
+    "int8 with zeros": CheckpointLayout(_int8, (*_PLAIN, _ZEROS), (_GROUPS,)),
+    "float8": CheckpointLayout(_float8, ("weight",), ("weight_scale", "weight_scale_inv")),
+    "nvfp4": CheckpointLayout(partial(_float4, "nvfp4", "float8_e4m3fn"), (*_PACKED, "weight_global_scale")),
+    "mxfp4": CheckpointLayout(partial(_float4, "mxfp4", "uint8"), _PACKED),
+    "mxfp4 blocks": CheckpointLayout(_mxfp4_blocks, ("blocks", "scales"), separator="_"),
 }

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ext.errors import FileError, KindMismatch, Unsupported
 from ext.quant.checkpoint_config import Encoding, encodings_of
 from ext.quant.checkpoint_layouts import LAYOUTS, Mismatch
-from ext.quant.reading import Packed, Reader
+from ext.quant.reading import FileReader, Packed
 
 
 def _grouped(encodings: Sequence[Encoding], stored: Iterable[str]) -> dict[str, dict[str, str]]:
@@ -58,7 +58,7 @@ def weight_names(config: Mapping[str, Any], stored: Iterable[str] = ()) -> list[
 
 
 class _Checkpoint:
-    def __init__(self, stored: Reader, config: Path, encodings: list[Encoding]) -> None:
+    def __init__(self, stored: FileReader, config: Path, encodings: list[Encoding]) -> None:
         self._stored, self._config, self._encodings = stored, config, encodings
         self._members = _grouped(encodings, stored.names)
         self.paths, self.names, self.metadata = [*stored.paths, config], list(self._members), stored.metadata
@@ -97,7 +97,7 @@ def _meaning(tensor: Packed) -> tuple[Any, ...]:
     )
 
 
-def as_configured(stored: Reader, folder: Path) -> Reader:
+def as_configured(stored: FileReader, folder: Path) -> FileReader:
     """The tensors as the folder's config.json describes them, if it has one."""
     path = folder / "config.json"
     if not os.path.lexists(path):

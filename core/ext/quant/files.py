@@ -25,11 +25,11 @@ from ext.dispatch.watching import watchers
 from ext.errors import FileError, InvalidArgument, KindMismatch, ShapeError
 from ext.quant.checkpoints import as_configured
 from ext.quant.gguf_files import GgufReader
-from ext.quant.reading import Packed, Reader, ambiguous, listed
+from ext.quant.reading import FileReader, Packed, ambiguous, listed
 from ext.quant.safetensors_files import SafetensorsReader, write
 from ext.quant.schemes import Scheme
 
-_readers: Memo[tuple[Any, ...], Reader] = Memo(4)
+_readers: Memo[tuple[Any, ...], FileReader] = Memo(4)
 _OTHER_FORMATS = (".npy", ".npz", ".pt", ".pth", ".pkl", ".onnx", ".h5", ".hdf5", ".ggml")
 
 
@@ -48,7 +48,7 @@ def _located(path: Path) -> Path:
     raise FileError(f"load: {path} holds no .safetensors or .gguf file")
 
 
-def _stamp(reader: Reader) -> list[int]:
+def _stamp(reader: FileReader) -> list[int]:
     """What tells one version of a reader's files from another."""
     try:
         return [n for each in map(os.stat, reader.paths) for n in (each.st_ino, each.st_size, each.st_mtime_ns)]
@@ -56,7 +56,7 @@ def _stamp(reader: Reader) -> list[int]:
         return []
 
 
-def _open(path: Path) -> Reader:
+def _open(path: Path) -> FileReader:
     if os.path.isdir(path):
         return as_configured(SafetensorsReader.of_folder(path), path)
     try:

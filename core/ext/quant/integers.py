@@ -9,7 +9,7 @@ from ext.backend.layout import Layout
 from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
-from ext.kernels.byte_codes import LANE, Coding, Integers, Level, Plane
+from ext.kernels.byte_codes import LANE, Coding, Integers, Plane, ScaleFactor
 from ext.kernels.byte_products import LONGEST
 from ext.quant.schemes import Scheme, StoredPart, levels_of
 from ext.tiles.packing import FIELDS
@@ -51,9 +51,9 @@ def fields_of(words: DispatchTensor, dtype: dtypes.DType) -> DispatchTensor:
     return DispatchTensor(words.device, words._storage, Layout.of(shape, dtype, strides, layout.offset * each))
 
 
-def _levels(levels: Sequence[StoredPart]) -> tuple[Level, ...]:
+def _levels(levels: Sequence[StoredPart]) -> tuple[ScaleFactor, ...]:
     spans = (each.span // LANE if isinstance(each.span, int) else 0 for each in levels)
-    return tuple(Level(span, each.element == "uint4", each.factor) for span, each in zip(spans, levels))
+    return tuple(ScaleFactor(span, each.element == "uint4", each.factor) for span, each in zip(spans, levels))
 
 
 def _elements(q: PackedTensor, levels: Sequence[StoredPart]) -> tuple[DispatchTensor, ...]:

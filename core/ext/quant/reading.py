@@ -28,7 +28,7 @@ class Packed(NamedTuple):
     fill: Callable[[Mapping[str, NDArray[Any]]], None] | None = None
 
 
-class Reader(Protocol):
+class FileReader(Protocol):
     """One file, or the shards of one. It keeps none open or mapped: Windows could not replace or remove that."""
 
     paths: list[Path]

@@ -10,7 +10,7 @@ import numpy as np
 from ext.compiler import Kernel, Properties, opcodes, reports, walk
 from ext.compiler.evaluate import Array
 from ext.reference.races import Races
-from ext.reference.threads import Threads
+from ext.reference.threads import InterpretedThreads
 
 _BATCH_THREADS = 1 << 16
 _BATCH_BYTES = 1 << 26
@@ -39,7 +39,7 @@ def interpret(kernel: Kernel, properties: Properties, buffers: Sequence[Array], 
     for node, buffer in zip(kernel.buffers, buffers):
         data = buffer.reshape(-1, order="A").view(np.uint8)
         fixed[node] = data[: data.size - data.size % node.dtype.itemsize].view(node.dtype.dtype)
-    kind: type[Threads] = Threads
+    kind: type[InterpretedThreads] = InterpretedThreads
     special = {node.op for node in walk(kernel.body)} & opcodes.FAMILIES.keys()
     if "python" in special:
         from ext.reference.scripts import run_script

@@ -13,7 +13,7 @@ from ext.backend import Backend, DeviceInfo, Engine, Launch, hookimpl
 from ext.compiler import Kernel
 from ext.dispatch.schema import RESULT
 from ext.errors import SpecError, Unsupported
-from ext.reference.ndarray import PROPERTIES, Listing
+from ext.reference.ndarray import PROPERTIES, ListingCompiler
 
 EXT_CONTRACT = 1
 
@@ -41,7 +41,7 @@ class MetaBackend(Backend):
     """Serves every op: by its shape rule if it has one, else by running it without data."""
 
     name = "meta"
-    language = Listing.language
+    language = ListingCompiler.language
     priority = None
     verified_on = "needs no hardware"
     survives_fork = True
@@ -50,7 +50,7 @@ class MetaBackend(Backend):
         return [DeviceInfo("shapes and dtypes only", software=True)]
 
     def open(self, index: int) -> MetaEngine:
-        return MetaEngine(Listing(PROPERTIES))
+        return MetaEngine(ListingCompiler(PROPERTIES))
 
     def catch_all(self, op: Any) -> Callable[..., Any] | None:
         rule = op.rules.get("shapes")

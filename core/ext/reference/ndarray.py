@@ -28,7 +28,7 @@ PROPERTIES = Properties(
 )
 
 
-class Listing(Compiler):
+class ListingCompiler(Compiler):
     """Leaves the IR as it is."""
 
     language = "ir"
@@ -61,7 +61,7 @@ class NdarrayBackend(Backend):
     """Always available, and the last choice."""
 
     name = "ndarray"
-    language = Listing.language
+    language = ListingCompiler.language
     priority = 0
     verified_on = "x86-64"
     tested_targets = MappingProxyType({"ir": "on hardware"})
@@ -71,7 +71,7 @@ class NdarrayBackend(Backend):
         return [DeviceInfo(f"NumPy {np.__version__} and the IR interpreter", software=True)]
 
     def open(self, index: int) -> NdarrayEngine:
-        return NdarrayEngine(Listing(PROPERTIES))
+        return NdarrayEngine(ListingCompiler(PROPERTIES))
 
     def catch_all(self, op: Any) -> Callable[..., Any] | None:
         # The built-in elementwise ops are a ufunc or two each, which NumPy runs faster than the interpreter does.
@@ -80,7 +80,7 @@ class NdarrayBackend(Backend):
         return None
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
-        return {"ir": lambda: Listing(PROPERTIES)}
+        return {"ir": lambda: ListingCompiler(PROPERTIES)}
 
 
 @hookimpl

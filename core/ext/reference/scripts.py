@@ -24,7 +24,7 @@ from ext.compiler.evaluate import Array, evaluate
 from ext.compiler.ir import cursor
 from ext.errors import AssertionFailed, ShapeError, show_lines
 from ext.lang.blocks import tiles
-from ext.lang.blocks.specialise import Script
+from ext.lang.blocks.specialise import PythonBody
 from ext.lang.blocks.tensors import wrapped
 from ext.lang.blocks.tiles import Piece, Tile, TileOps
 from ext.lang.frontend import flow, statements, values
@@ -33,7 +33,7 @@ from ext.lang.frontend.functions import Func
 from ext.lang.frontend.values import Weak
 from ext.reference.arrays import Counting, NumPyTensor, NumPyTile, counter
 from ext.reference.races import Races
-from ext.reference.threads import Threads
+from ext.reference.threads import InterpretedThreads
 
 _MARK = "__ext_block__"  # in the globals of the kernel's own functions
 
@@ -50,7 +50,7 @@ class _BlockRaces(Races):
 
 def run_script(kernel: Kernel, properties: Properties, known: dict[Node, Array]) -> None:
     """Run a kernel that ends in a `python` instruction, given its scalars and buffers."""
-    script: Script = kernel.body[-1].attr
+    script: PythonBody = kernel.body[-1].attr
     context = statements.new_context(properties, kernel.index, script.real)
     with compiling(context), np.errstate(all="ignore"):
         context.level = level = _NumPy(kernel, script, known)
@@ -92,7 +92,7 @@ def _site(code: types.CodeType, instruction: int) -> tuple[str, int | None, int 
 class _NumPy(TileOps):
     unit = 1
 
-    def __init__(self, kernel: Kernel, script: Script, known: dict[Node, Array]) -> None:
+    def __init__(self, kernel: Kernel, script: PythonBody, known: dict[Node, Array]) -> None:
         self._kernel, self._script, self._known = kernel, script, known
         self._functions: dict[Func, Callable[..., Any]] = {}
         self._races, self._in_grid = _BlockRaces(kernel, [1 << 30]), False
@@ -113,7 +113,7 @@ class _NumPy(TileOps):
 
     def _interpreted(self, block: list[Node], inputs: dict[Node, Array], count: int) -> dict[Node, Array]:
         ids = [np.zeros(count, np.int64)]
-        threads = Threads(self._kernel, current().properties, self._known | inputs, ids, 1, self._races)
+        threads = InterpretedThreads(self._kernel, current().properties, self._known | inputs, ids, 1, self._races)
         threads.block(block, np.ones((count, 1), bool))
         return threads.values
 

@@ -15,14 +15,14 @@ from ext.compiler import Node
 from ext.compiler.evaluate import Array
 from ext.errors import DataRace, show_lines
 from ext.reference.ordering import Ordering
-from ext.reference.threads import Threads
+from ext.reference.threads import InterpretedThreads
 
 
 def _swizzled(addresses: Array, swizzle: int) -> Array:
     return addresses ^ (addresses >> 7 & max(swizzle // 16 - 1, 0)) << 4
 
 
-class TensorCores(Threads):
+class TensorCores(InterpretedThreads):
     """Shared memory starts as NaN, since `ldmatrix` and `wgmma` may read padding that nothing wrote."""
 
     def __init__(self, *args: Any) -> None:

@@ -18,7 +18,7 @@ from ext.errors import OutOfBounds, show_lines
 from ext.reference.races import Races
 
 
-class Threads:
+class InterpretedThreads:
     """Some groups of a launch. Each instruction is the method of its name."""
 
     def __init__(

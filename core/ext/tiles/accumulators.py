@@ -9,7 +9,7 @@ from ext.compiler.build import get
 from ext.compiler.runs import Dots, Run, multiply_add, spread
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
-from ext.tiles.box import Box, Position, RegisterLayout
+from ext.tiles.box import Position, RegionBox, RegisterLayout
 from ext.tiles.sources import Source, Window
 from ext.tiles.tile import Tile
 
@@ -17,17 +17,17 @@ from ext.tiles.tile import Tile
 class _Accumulators:
     """A thread's accumulators, for its part of the result."""
 
-    def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
+    def __init__(self, top: RegionBox, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         self.result, self.over, self.dtype = result, over, dtype
         self.corners = {axis: top.corner(axis) for axis in result.axes}
 
-    def register_layout(self, leaf: Box, axes: Sequence[str]) -> RegisterLayout:
+    def register_layout(self, leaf: RegionBox, axes: Sequence[str]) -> RegisterLayout:
         """The register layout of an operand, within one innermost part of the reduction axes."""
         own = leaf.register_layout(self.over, "a product")
         shares = dict(zip((*self.result.axes, *own.axes), (*self.result.shares, *own.shares)))
         return RegisterLayout(tuple(axes), tuple(shares[axis] for axis in axes))
 
-    def read(self, leaf: Box, factor: Source, position: Position, width: int) -> Run:
+    def read(self, leaf: RegionBox, factor: Source, position: Position, width: int) -> Run:
         """Load a vector of an operand. Only the reduction axes need a mask, since other padding is never stored."""
         at = leaf.at({**leaf.origin, **self.corners}, {axis: position[axis] for axis in factor.axes})
         along = factor.axes[-1]
@@ -37,11 +37,11 @@ class _Accumulators:
 class OuterProducts(_Accumulators):
     """Accumulates one outer product for each k, in vectors along the result's last axis."""
 
-    def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
+    def __init__(self, top: RegionBox, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         super().__init__(top, result, over, dtype)
         self._totals = [build.emit("var", dtype=dtype, width=result.width) for _ in result.numbering]
 
-    def add(self, leaf: Box, factors: Sequence[Source]) -> None:
+    def add(self, leaf: RegionBox, factors: Sequence[Source]) -> None:
         def tile(factor: Source) -> Tile:
             own = self.register_layout(leaf, factor.axes)
             return Tile._of(own, lambda at: spread(self.read(leaf, factor, at, own.width).value(self.dtype), own.width))
@@ -62,13 +62,13 @@ class OuterProducts(_Accumulators):
 class DotProducts(_Accumulators):
     """For operands that are both contiguous along k. Each element is a dot product, whose lanes are added last."""
 
-    def __init__(self, top: Box, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
+    def __init__(self, top: RegionBox, result: RegisterLayout, over: Sequence[str], dtype: DType) -> None:
         super().__init__(top, result, over, dtype)
         properties = current().properties
         self._lanes = properties.vector_bytes // dtype.itemsize if properties.kind == "cpu" else 1
         self._totals = [build.emit("var", dtype=dtype, width=self._lanes) for _ in result.elements()]
 
-    def add(self, leaf: Box, factors: Sequence[Source]) -> None:
+    def add(self, leaf: RegionBox, factors: Sequence[Source]) -> None:
         along = factors[0].axes[-1]
         summed = self.register_layout(leaf, sorted(self.over, key=lambda axis: axis == along))
         totals, width = list(map(get, self._totals)), summed.width
@@ -89,7 +89,7 @@ class DotProducts(_Accumulators):
         for variable, total in zip(self._totals, totals):
             build.assign(variable, total)
 
-    def _prefetch(self, leaf: Box, factor: Source, position: Position) -> None:
+    def _prefetch(self, leaf: RegionBox, factor: Source, position: Position) -> None:
         """A CPU runs groups in order, but its hardware prefetcher does not follow short rows into the next group."""
         level = leaf.plan.levels[0]
         if self._lanes > 1 and isinstance(factor, Window) and level.kind == "groups" and level.sizes:

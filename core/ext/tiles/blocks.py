@@ -19,7 +19,7 @@ from ext.compiler.blocks.schedule import subgroup_width
 from ext.compiler.runs import TRUE, Run
 from ext.dtypes import DType
 from ext.lang.frontend.context import current
-from ext.tiles.box import Box, RegisterLayout, index
+from ext.tiles.box import RegionBox, RegisterLayout, index
 from ext.tiles.reading import finish
 from ext.tiles.sources import Window
 from ext.tiles.tile import Tile
@@ -30,7 +30,7 @@ _QUAD = 128  # the smallest scale block that can be applied to a tensor-core acc
 class _Depth:
     """The reduction axes, flattened into one. If there are several, the innermost is padded to whole vectors."""
 
-    def __init__(self, box: Box, over: Sequence[str], inner: str) -> None:
+    def __init__(self, box: RegionBox, over: Sequence[str], inner: str) -> None:
         self._box, self.inner, self._outer = box, inner, [axis for axis in over if axis != inner]
         self._lengths = {axis: self._length(axis) for axis in over}
         step = next((cut.size for cut in box.cuts(inner)), 1)
@@ -57,7 +57,7 @@ class _Depth:
 class _Matrix(View):
     """A window viewed as a matrix of rows and k, transposed if needed to keep its last axis contiguous."""
 
-    def __init__(self, box: Box, window: Window, rows: Sequence[str], depth: _Depth) -> None:
+    def __init__(self, box: RegionBox, window: Window, rows: Sequence[str], depth: _Depth) -> None:
         self._box, self._window, self._rows, self._depth = box, window, rows, depth
         self.dtype, self.shape, self._along = window.dtype, (None, None), window.axes[-1]
         self.by_rows = self._along in rows
@@ -83,7 +83,9 @@ class _Matrix(View):
         raise NotImplementedError
 
 
-def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype: DType, others: int) -> EmbeddedOperand:
+def _factor(
+    box: RegionBox, window: Window, rows: Sequence[str], depth: _Depth, dtype: DType, others: int
+) -> EmbeddedOperand:
     count, array = math.prod(box.size(axis, "a product") for axis in rows), window.array(window.dtype)
     if array and len(rows) == 1 and depth.run >> 16:
         array._is_tensor_map = window.view.spec.tensor_map
@@ -103,7 +105,7 @@ def _factor(box: Box, window: Window, rows: Sequence[str], depth: _Depth, dtype:
 
 
 def multiply(
-    box: Box, factors: Sequence[Window], over: Sequence[str], result: RegisterLayout, dtype: DType, total: DType
+    box: RegionBox, factors: Sequence[Window], over: Sequence[str], result: RegisterLayout, dtype: DType, total: DType
 ) -> Tile | None:
     """The matmul, if the levels have stages or subgroups and the result is a matrix with power-of-two tiles."""
     plan, properties, levels = box.plan, current().properties, box.plan.levels[box.depth :]

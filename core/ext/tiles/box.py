@@ -30,7 +30,7 @@ class AxisLayout:
     starts: tuple[int, ...]
     width: int
     #: The box that gives that first coordinate, and the axis's extent.
-    box: Box = attrs.field(eq=False)
+    box: RegionBox = attrs.field(eq=False)
 
     @property
     def offsets(self) -> list[int]:
@@ -103,14 +103,14 @@ def across(op: str, own: Sequence[Node], cuts: Sequence[Cut]) -> list[Node]:
 
 
 @attrs.frozen(eq=False)
-class Box:
+class RegionBox:
     """The subspace that remains after each level before `depth` has chosen one of its parts."""
 
     plan: Cuts
     extents: Mapping[str, Node]
     origin: Mapping[str, Node]
     depth: int
-    parent: Box | None = None
+    parent: RegionBox | None = None
     #: The axes that some box of this kernel has reduced only partly, leaving the rest to other boxes.
     partial: set[str] = attrs.Factory(set)
 
@@ -173,7 +173,7 @@ class Box:
         """How many parts the next level, a loop, makes of these axes."""
         return math.prod((count for _, _, count in self._looped(axes)), start=index(1))
 
-    def descend(self, axes: Sequence[str], iteration: Node | None = None) -> Box:
+    def descend(self, axes: Sequence[str], iteration: Node | None = None) -> RegionBox:
         """Go one level down on these axes: to this thread's part, or to one iteration of a loop."""
         origin = dict(self.origin)
         if iteration is None:
@@ -186,7 +186,7 @@ class Box:
             for position, (axis, size, count) in reversed(list(enumerate(looped))):
                 origin[axis] += (iteration % count if position else iteration) * size
                 iteration = iteration // count
-        return Box(self.plan, self.extents, origin, self.depth + 1, self, self.partial)
+        return RegionBox(self.plan, self.extents, origin, self.depth + 1, self, self.partial)
 
     def _looped(self, axes: Sequence[str]) -> list[tuple[str, int, Node]]:
         found = []

@@ -11,12 +11,12 @@ from ext.dtypes import DType
 from ext.lang.frontend.context import current, error
 from ext.lang.threads import groups
 from ext.tiles.accumulators import DotProducts, OuterProducts
-from ext.tiles.box import Box, across, index
-from ext.tiles.sources import Copy, SharedBuffer, Source, Staged, Window
+from ext.tiles.box import RegionBox, across, index
+from ext.tiles.sources import SharedBuffer, Source, Staged, Window, WindowCopy
 from ext.tiles.tile import Tile
 
 
-def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) -> Tile:
+def multiply(box: RegionBox, a: Source, b: Source, over: Sequence[str], dtype: DType) -> Tile:
     """Multiply two operands within a box, reducing along `over`."""
     for axis in over:
         if axis not in a.axes or axis not in b.axes:
@@ -46,10 +46,10 @@ def multiply(box: Box, a: Source, b: Source, over: Sequence[str], dtype: DType) 
     return Tile._make((result, tuple(across("add", sums.finish(), box.parallel(over)))))
 
 
-Step: TypeAlias = Callable[[Box, Sequence[Source]], None]
+Step: TypeAlias = Callable[[RegionBox, Sequence[Source]], None]
 
 
-def _walk(box: Box, factors: Sequence[Source], over: Sequence[str], staging: _Staging | None, add: Step) -> None:
+def _walk(box: RegionBox, factors: Sequence[Source], over: Sequence[str], staging: _Staging | None, add: Step) -> None:
     """Descend the levels on the reduction axes only, and accumulate the product of the innermost parts."""
     if box.depth == len(box.plan.levels):
         return add(box, factors)
@@ -67,17 +67,17 @@ def _walk(box: Box, factors: Sequence[Source], over: Sequence[str], staging: _St
 class _Staging:
     """A loop that stages its operands in shared memory. `orders` holds each staged operand's axes."""
 
-    def __init__(self, top: Box, orders: Sequence[Sequence[str]], dtype: DType) -> None:
+    def __init__(self, top: RegionBox, orders: Sequence[Sequence[str]], dtype: DType) -> None:
         self._top, self._orders, self._dtype = top, orders, dtype
 
-    def loop(self, box: Box, factors: Sequence[Source], over: Sequence[str], body: Step) -> None:
+    def loop(self, box: RegionBox, factors: Sequence[Source], over: Sequence[str], body: Step) -> None:
         first = box.descend(over, index(0))
         for order in self._orders:
             for axis in order:
                 if axis not in over and first.size(axis, "staging") != self._top.size(axis, "staging"):
                     raise error(f"a loop with stages must come before any level that cuts {axis!r} again")
         copies = {
-            position: (stage := SharedBuffer(first, order, self._dtype), Copy(factor, stage))
+            position: (stage := SharedBuffer(first, order, self._dtype), WindowCopy(factor, stage))
             for position, (factor, order) in enumerate(zip(factors, self._orders))
             if order and isinstance(factor, Window)
         }

@@ -14,9 +14,9 @@ from ext.errors import DTypeError, InvalidArgument, KindMismatch
 from ext.tiles import packing as packings
 from ext.tiles.projection import Projection, parse
 from ext.tiles.refusals import refuse
-from ext.tiles.spec import Placing, Spec, changed, size_class
+from ext.tiles.spec import OperandSpec, Placing, changed, size_class
 
-_BLANK = Spec(projection=Projection((), ()), element=uint32)
+_BLANK = OperandSpec(projection=Projection((), ()), element=uint32)
 
 
 class Operand:
@@ -207,7 +207,7 @@ class Operand:
             raise refuse("placed_twice", kind=self.spec.placing.kind)
         return self._with(changed(self.spec, placing=placing), _table=table)
 
-    def _with(self, spec: Spec, **changes: Any) -> Operand:
+    def _with(self, spec: OperandSpec, **changes: Any) -> Operand:
         copy = object.__new__(Operand)
         for name in self.__slots__:
             setattr(copy, name, changes[name] if name in changes else getattr(self, name))

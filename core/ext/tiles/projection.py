@@ -18,7 +18,7 @@ from ext.tiles.refusals import refuse
 _SLOT = "_given"
 
 
-class Number(NamedTuple):
+class Coefficient(NamedTuple):
     """`factor`, times the run-time number at `slot` if there is one."""
 
     factor: int
@@ -29,15 +29,15 @@ class Number(NamedTuple):
         return build.const(self.factor, current().index) if self.slot is None else given[self.slot] * self.factor
 
 
-ONE = Number(1)
+ONE = Coefficient(1)
 
 
 @attrs.frozen
 class Dimension:
     """One index of the buffer. A term with no axis is an offset."""
 
-    terms: tuple[tuple[str | None, Number], ...]
-    divisor: Number = ONE
+    terms: tuple[tuple[str | None, Coefficient], ...]
+    divisor: Coefficient = ONE
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -99,14 +99,14 @@ def _dimension(node: ast.expr) -> Dimension:
     return Dimension(_terms(node.left), divisor)
 
 
-def _terms(node: ast.expr, sign: int = 1) -> tuple[tuple[str | None, Number], ...]:
+def _terms(node: ast.expr, sign: int = 1) -> tuple[tuple[str | None, Coefficient], ...]:
     match node:
         case ast.Constant(value=int(value)) if abs(value) < 1 << 31:
-            return ((None, Number(sign * value)),)
+            return ((None, Coefficient(sign * value)),)
         case ast.Name(id=name) if name.startswith(_SLOT) and name[len(_SLOT) :].isdigit():
-            return ((None, Number(sign, int(name[len(_SLOT) :]))),)
+            return ((None, Coefficient(sign, int(name[len(_SLOT) :]))),)
         case ast.Name(id=name):
-            return ((name, Number(sign)),)
+            return ((name, Coefficient(sign)),)
         case ast.UnaryOp(op=ast.USub()):
             return _terms(node.operand, -sign)
         case ast.BinOp(op=ast.Add() | ast.Sub()):
@@ -116,7 +116,7 @@ def _terms(node: ast.expr, sign: int = 1) -> tuple[tuple[str | None, Number], ..
             for (a, x), (b, y) in itertools.product(_terms(node.left, sign), _terms(node.right)):
                 if (a and b) or None not in (x.slot, y.slot) or abs(x.factor * y.factor) >> 31:
                     raise ValueError("a product has at most one axis and one ?, and fits in 32 bits")
-                products.append((a or b, Number(x.factor * y.factor, y.slot if x.slot is None else x.slot)))
+                products.append((a or b, Coefficient(x.factor * y.factor, y.slot if x.slot is None else x.slot)))
             return tuple(products)
     raise ValueError("an index is a sum of multiples of axes and 32-bit integers, with at most one // around it all")
 

@@ -20,7 +20,7 @@ from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.views import Array, is_zero
 from ext.tiles import packing
 from ext.tiles.index_tables import place
-from ext.tiles.projection import ONE, Dimension, Number, within
+from ext.tiles.projection import ONE, Coefficient, Dimension, within
 from ext.tiles.refusals import refuse
 from ext.tiles.structure import Structure
 
@@ -132,7 +132,7 @@ class OperandView(View):
             return width, 1
         last = dimensions[-1]
 
-        def stays(each: Dimension, number: Number) -> bool:
+        def stays(each: Dimension, number: Coefficient) -> bool:
             """Whether an outer index is the same for the whole run."""
             whole = number == ONE and each.divisor.slot is None and each.divisor.factor % width == 0
             return each is not last and whole and current().multiple(each.numerator(at, self._given)) % width == 0

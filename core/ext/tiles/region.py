@@ -18,12 +18,12 @@ from ext.lang.frontend.values import Handle, Weak
 from ext.lang.frontend.views import is_zero
 from ext.lang.threads import groups
 from ext.tiles import multiplying
-from ext.tiles.box import Box, across, digit, index
+from ext.tiles.box import RegionBox, across, digit, index
 from ext.tiles.levels import Cuts
 from ext.tiles.projection import names
 from ext.tiles.reading import finish
 from ext.tiles.refusals import refuse
-from ext.tiles.sources import Copy, SharedBuffer, Window, source_in
+from ext.tiles.sources import SharedBuffer, Window, WindowCopy, source_in
 from ext.tiles.tile import Tile, broadcast_layout
 
 
@@ -42,7 +42,7 @@ class Region(Handle):
     [0.0, 0.0, 2.0, 2.0]
     """
 
-    def __init__(self, box: Box) -> None:
+    def __init__(self, box: RegionBox) -> None:
         self._box = box
 
     @classmethod
@@ -58,7 +58,7 @@ class Region(Handle):
         }
         origin = {axis: index(0) for axis in plan.axes}
         origin |= {axis: values.bare(groups.group_id(k)) * size for k, (axis, size) in enumerate(cut)}
-        return cls(Box(plan, extents, origin, int(grouped)))
+        return cls(RegionBox(plan, extents, origin, int(grouped)))
 
     def steps(self) -> Any:
         """The regions of the next loop level, for a `for` statement. With no loop left, this region once."""
@@ -167,7 +167,7 @@ class Region(Handle):
             raise error("this is in shared memory already")
         stage = SharedBuffer(self._box, window.axes, window.dtype if dtype is None else dtypes.as_dtype(dtype))
         groups.barrier()  # the previous iteration may still be reading
-        Copy(window, stage).whole(self._box)
+        WindowCopy(window, stage).whole(self._box)
         groups.barrier()
         return stage
 

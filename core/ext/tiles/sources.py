@@ -16,7 +16,7 @@ from ext.lang.frontend.context import current, error
 from ext.lang.frontend.values import Handle
 from ext.lang.frontend.views import Array
 from ext.lang.threads import arrays, groups
-from ext.tiles.box import Box, index
+from ext.tiles.box import RegionBox, index
 from ext.tiles.reading import OperandView, finish
 from ext.tiles.refusals import refuse
 
@@ -26,7 +26,7 @@ _MAX_HELD = 16  # vectors of a copy that wait in a thread's registers
 class Window:
     """An operand within a box. A table key that is constant over the box is not one of its axes."""
 
-    def __init__(self, box: Box, view: OperandView) -> None:
+    def __init__(self, box: RegionBox, view: OperandView) -> None:
         if view.spec.tensor_map and "tensor_map" not in current().properties.intrinsics:
             raise refuse("tensor_map_unsupported")
         self.view = view
@@ -54,7 +54,7 @@ class Window:
         self.view.write({**at, **self._settled}, along, build.cast(value, self.view.spec.element), mask)
 
 
-def _settled_keys(box: Box, view: OperandView) -> dict[str, Node]:
+def _settled_keys(box: RegionBox, view: OperandView) -> dict[str, Node]:
     placing, plan = view.spec.placing, box.plan
     if placing is None or placing.kind == "pages":
         return {}
@@ -75,7 +75,7 @@ def _settled_keys(box: Box, view: OperandView) -> dict[str, Node]:
 class SharedBuffer(Handle):
     """An operand's window, decoded in shared memory, with zeros beyond the edges. Regions inside its own read it."""
 
-    def __init__(self, box: Box, axes: Sequence[str], dtype: DType) -> None:
+    def __init__(self, box: RegionBox, axes: Sequence[str], dtype: DType) -> None:
         if any(cut.stride and cut.level < box.depth for cuts in box.plan.cuts.values() for cut in cuts):
             raise error("staging takes a whole group, and this region already belongs to some of its threads")
         self.axes = tuple(axes)
@@ -87,7 +87,7 @@ class SharedBuffer(Handle):
         self._array = arrays.shared(tuple(padded) or (1,), dtype).trusted()
         self._box = box
 
-    def _over(self, box: Box) -> SharedBuffer:
+    def _over(self, box: RegionBox) -> SharedBuffer:
         """The same memory, for another step of a loop."""
         moved = object.__new__(SharedBuffer)
         moved.__dict__.update(self.__dict__, _box=box)
@@ -103,7 +103,7 @@ class SharedBuffer(Handle):
         return value
 
 
-class Copy:
+class WindowCopy:
     """Copies a window to shared memory, with its vectors dealt round-robin to the group's threads."""
 
     def __init__(self, window: Window, stage: SharedBuffer) -> None:
@@ -117,7 +117,7 @@ class Copy:
         self._count = math.prod(self._sizes) // self._width
         self._trip_count: int = -(-self._count // self._threads)
 
-    def whole(self, box: Box) -> None:
+    def whole(self, box: RegionBox) -> None:
         """Copy a box. Where registers allow, all the reads come first, so that they overlap."""
         if self._trip_count <= _MAX_HELD:
             for iteration, value in [
@@ -132,20 +132,20 @@ class Copy:
         own: Node = values.bare(groups.local_index())
         return iteration * self._threads + own
 
-    def _coordinates(self, box: Box, iteration: Node) -> dict[str, Node]:
+    def _coordinates(self, box: RegionBox, iteration: Node) -> dict[str, Node]:
         at, rest, unit = {}, self._number(iteration), self._width
         for axis, size in reversed(list(zip(self._window.axes, self._sizes))):
             at[axis] = box.origin[axis] + rest % (size // unit) * unit
             rest, unit = rest // (size // unit), 1
         return at
 
-    def _read(self, box: Box, iteration: Node) -> Node:
+    def _read(self, box: RegionBox, iteration: Node) -> Node:
         at, along = self._coordinates(box, iteration), (self._window.axes or (None,))[-1]
         run = self._window.read(at, along, self._width, box.inside(at, along, self._width))
         value: Node = finish(run, self._width, 0, self._stage.dtype)
         return value
 
-    def _write(self, box: Box, iteration: Node, value: Node) -> None:
+    def _write(self, box: RegionBox, iteration: Node, value: Node) -> None:
         stage, at = self._stage._over(box), self._coordinates(box, iteration)
         with build.if_(self._number(iteration) < self._count if self._count % self._threads else index(0).eq(0)):
             if stage.axes[-1:] == self._window.axes[-1:]:
@@ -171,7 +171,7 @@ class Staged:
 Source: TypeAlias = Window | Staged
 
 
-def source_in(box: Box, given: Any, what: str) -> Source:
+def source_in(box: RegionBox, given: Any, what: str) -> Source:
     """An operand or a shared-memory buffer, restricted to a box."""
     if isinstance(given, OperandView):
         window = Window(box, given)
@@ -181,7 +181,7 @@ def source_in(box: Box, given: Any, what: str) -> Source:
         return window
     if not isinstance(given, SharedBuffer):
         raise error(f"{what} needs named axes, and got {values.describe(given)}; pass the tensor as a tiles.Operand")
-    outer: Box | None = box
+    outer: RegionBox | None = box
     while outer and outer is not given._box:
         outer = outer.parent
     if outer is None:

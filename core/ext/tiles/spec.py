@@ -17,7 +17,7 @@ from ext.tiles.structure import Placing as Placing
 from ext.tiles.structure import Structure
 
 
-class Spec(Structure):
+class OperandSpec(Structure):
     """A structure as a kernel's argument."""
 
     __slots__ = ()
@@ -33,7 +33,7 @@ def size_class(extent: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def changed(spec: Spec, **changes: Any) -> Spec:
+def changed(spec: OperandSpec, **changes: Any) -> OperandSpec:
     """Validate and intern a spec. Equal specs are usually one object, so they compare quickly."""
     spec = attrs.evolve(spec, **changes)
     if spec.codebook:

@@ -143,7 +143,7 @@ class Batch(Transform):
         """Wrap the call in one op, so that an outer derivative uses the op's rules and not its body."""
         tensors = [tensor for _, tensor, _ in op.tensors(args)]
         axes, followed = [0 if self.varies(x) else None for x in tensors], [x._followed() for x in tensors]
-        plan = _Plan(op, op.visit(args, lambda *_: _HOLE), axes, followed)
+        plan = _MappedOp(op, op.visit(args, lambda *_: _HOLE), axes, followed)
         with self.outside():
             results = iter(_Mapped.mapped([self.lower(x) for x in tensors], plan))
             return trees.map_leaves(lambda _: self.batched(next(results)), plan.form, _Hole)
@@ -193,7 +193,7 @@ class _Hole:
 _HOLE = _Hole()
 
 
-class _Plan:
+class _MappedOp:
     """An op as a function of its tensors, which are mapped over `axes`. `form` is the structure of its result."""
 
     def __init__(self, op: Op, args: Sequence[Any], axes: list[int | None], followed: list[bool]) -> None:
@@ -223,12 +223,12 @@ class _Mapped:
 
 
 @backward(_Mapped.mapped)
-def _mapped_backward(grad: Any, tensors: list[DispatchTensor], plan: _Plan) -> dict[str, Any]:
+def _mapped_backward(grad: Any, tensors: list[DispatchTensor], plan: _MappedOp) -> dict[str, Any]:
     return {"tensors": vmap(plan.pulled, (plan.axes, 0))(tensors, grad)}
 
 
 @tangent(_Mapped.mapped)
-def _mapped_tangent(tangents: Any, tensors: list[DispatchTensor], plan: _Plan) -> Any:
+def _mapped_tangent(tangents: Any, tensors: list[DispatchTensor], plan: _MappedOp) -> Any:
     pushed = vmap(lambda xs, ts: jvp(plan.example, (xs,), (ts,))[1], (plan.axes, plan.axes))
     return pushed(tensors, [t if wanted else None for t, wanted in zip(tangents["tensors"], plan.followed)])
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ext import nn, ops
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.aten.rewrites import ATTENTIONS
 from ext.dispatch.tensor import DispatchTensor as Tensor
 from ext.nn import sdpa
 
 
-def _serves(call: Call, *args: Any) -> bool:
+def _serves(call: CallInfo, *args: Any) -> bool:
     """It gives one answer for a forward op and its backward op, since only ours can read our logsumexp."""
     named = dict(zip(call.names, args))
     q, k, v = named["query"], named["key"], named["value"]
@@ -46,7 +46,7 @@ def _resized(rows: Tensor, count: int, width: int) -> Tensor:
 
 
 @lowers(" ".join(ATTENTIONS), kinds="float", when=_serves)
-def _attention(call: Call, *args: Any) -> Sequence[Tensor | None]:
+def _attention(call: CallInfo, *args: Any) -> Sequence[Tensor | None]:
     q, k, v, mask, _, scale, _, after, _ = given = _arguments(dict(zip(call.names, args)))
     # The other results are the state of a generator, and the like.
     rest = [ops.zeros(each.shape, each.dtype, device=call.device) if each else None for each in call.results[2:]]
@@ -57,7 +57,7 @@ def _attention(call: Call, *args: Any) -> Sequence[Tensor | None]:
 
 
 @lowers(" ".join(f"{name}_backward" for name in ATTENTIONS), kinds="float", when=_serves)
-def _attention_backward(call: Call, grad: Tensor, *args: Any) -> Sequence[Tensor | None]:
+def _attention_backward(call: CallInfo, grad: Tensor, *args: Any) -> Sequence[Tensor | None]:
     named = dict(zip(call.names[1:], args))
     needs = frozenset(name for name, wanted in zip(("q", "k", "v", "mask"), call.wanted) if wanted)
     given, (b, h, t, _) = _arguments(named, "mask" in needs), grad.shape

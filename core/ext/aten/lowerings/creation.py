@@ -7,11 +7,11 @@ from typing import Any
 from ext import dtypes, ops, random
 from ext import lang as kl
 from ext.aten.lowerings.pointwise import converted, fits
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.dispatch.tensor import DispatchTensor as Tensor
 
 
-def _full(call: Call, value: Any) -> Tensor:
+def _full(call: CallInfo, value: Any) -> Tensor:
     single = converted(value, call.dtype) if isinstance(value, Tensor) else None
     return ops.broadcast_to(
         ops.full((), value, call.dtype, device=call.device) if single is None else single, call.shape
@@ -32,71 +32,71 @@ lowers("ones ones_like new_ones", kinds="any")(lambda call, *_: _full(call, 1))
 
 @lowers("zeros zeros_like new_zeros zero empty.memory_format empty_like empty_strided empty_permuted", kinds="any")
 @lowers("_efficientzerotensor new_empty new_empty_strided prims::empty_strided prims::empty_permuted", kinds="any")
-def _zeros(call: Call, *_: Any) -> Tensor:
+def _zeros(call: CallInfo, *_: Any) -> Tensor:
     return _full(call, 0)
 
 
 @lowers("prims::iota")
-def _iota(call: Call, length: int, start: int, step: int, *_: Any) -> Tensor:
+def _iota(call: CallInfo, length: int, start: int, step: int, *_: Any) -> Tensor:
     return ops.arange(start, start + length * step, step, call.dtype, device=call.device)
 
 
-def _counts_in_integers(call: Call, *args: Any) -> bool:
+def _counts_in_integers(call: CallInfo, *args: Any) -> bool:
     return call.dtype.is_integer and not any(isinstance(each, float) for each in args[:3])
 
 
 @lowers("arange arange.start arange.start_step", when=_counts_in_integers)
-def _arange(call: Call, *args: Any) -> Tensor:
+def _arange(call: CallInfo, *args: Any) -> Tensor:
     named = dict(zip(call.names, args))
     return _iota(call, call.shape[0], named.get("start", 0), named.get("step", 1))
 
 
-def _is_real(call: Call, *_: Any) -> bool:
+def _is_real(call: CallInfo, *_: Any) -> bool:
     return call.dtype.is_float
 
 
 @lowers("rand rand_like", when=_is_real, draws=True)
-def _rand(call: Call, *_: Any) -> Tensor:
+def _rand(call: CallInfo, *_: Any) -> Tensor:
     return random.uniform(call.key, call.shape, dtype=call.dtype)
 
 
 @lowers("randn randn_like", when=_is_real, draws=True)
-def _randn(call: Call, *_: Any) -> Tensor:
+def _randn(call: CallInfo, *_: Any) -> Tensor:
     return random.normal(call.key, call.shape, dtype=call.dtype)
 
 
 @lowers("uniform", kinds="float", draws=True)
-def _uniform(call: Call, _: Tensor, low: float, high: float, generator: None) -> Tensor:
+def _uniform(call: CallInfo, _: Tensor, low: float, high: float, generator: None) -> Tensor:
     return _rand(call) * float(high - low) + float(low)
 
 
 @lowers("normal_functional", kinds="float", draws=True)
-def _normal(call: Call, _: Tensor, mean: float, deviation: float, generator: None) -> Tensor:
+def _normal(call: CallInfo, _: Tensor, mean: float, deviation: float, generator: None) -> Tensor:
     return _randn(call) * float(deviation) + float(mean)
 
 
 @lowers("bernoulli bernoulli.p bernoulli.Tensor", draws=True)
-def _bernoulli(call: Call, *args: Any) -> Tensor:
+def _bernoulli(call: CallInfo, *args: Any) -> Tensor:
     return random.bernoulli(call.key, args[-2], call.shape)
 
 
-def _bounds(call: Call, args: Any) -> tuple[int, int]:
+def _bounds(call: CallInfo, args: Any) -> tuple[int, int]:
     named = dict(zip(call.names, args))
     return named.get("low", 0), named["high"]
 
 
-def _is_narrow(call: Call, *args: Any) -> bool:
+def _is_narrow(call: CallInfo, *args: Any) -> bool:
     low, high = _bounds(call, args)
     return call.dtype.is_integer and 0 < high - low < 1 << 32
 
 
 @lowers("randint randint.low randint_like randint_like.low_dtype", when=_is_narrow, draws=True)
-def _randint(call: Call, *args: Any) -> Tensor:
+def _randint(call: CallInfo, *args: Any) -> Tensor:
     return random.integers(call.key, *_bounds(call, args), call.shape, dtype=call.dtype)
 
 
 @lowers("randperm", draws=True)
-def _randperm(call: Call, n: int, *_: Any) -> Tensor:
+def _randperm(call: CallInfo, n: int, *_: Any) -> Tensor:
     return random.permutation(call.key, n)
 
 
@@ -106,12 +106,12 @@ def _dropped_out(x: Any, kept: Any, scale: float) -> Any:
 
 
 @lowers("native_dropout", kinds="float", draws=True)
-def _dropout(call: Call, x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
+def _dropout(call: CallInfo, x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
     p = 0.0 if training is False else p
     kept = random.bernoulli(call.key, 1.0 - p, x.shape)
     return _dropped_out(x, kept, 1 / (1 - p) if p < 1 else 0.0), kept
 
 
 @lowers("native_dropout_backward", kinds="float")
-def _dropout_backward(call: Call, grad: Tensor, kept: Tensor, scale: float) -> Any:
+def _dropout_backward(call: CallInfo, grad: Tensor, kept: Tensor, scale: float) -> Any:
     return _dropped_out(grad, kept, float(scale))

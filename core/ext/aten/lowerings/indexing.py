@@ -9,7 +9,7 @@ from ext import dtypes, nn, ops
 from ext import lang as kl
 from ext.aten.lowerings.pointwise import converted, fits
 from ext.aten.lowerings.reductions import with_an_axis
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.backend.layout import row_major
 from ext.dispatch.tensor import DispatchTensor as Tensor
 from ext.ops import bounds, indexing
@@ -29,25 +29,25 @@ def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 
 @lowers("index.Tensor _unsafe_index.Tensor", kinds="any", when=lambda call, x, key: not any(map(_is_mask, key)))
-def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(call: CallInfo, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return x[_key(indices)]
 
 
 @lowers("index_select", kinds="any")
-def _index_select(call: Call, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _index_select(call: CallInfo, x: Tensor, axis: int, index: Tensor) -> Tensor:
     x = with_an_axis(x)
     return ops.reshape(ops.take(x, _checked(index, x.shape[axis]), axis), call.shape)
 
 
 @lowers("gather", kinds="any")
-def _gather(call: Call, x: Tensor, axis: int, index: Tensor, _: bool) -> Tensor:
+def _gather(call: CallInfo, x: Tensor, axis: int, index: Tensor, _: bool) -> Tensor:
     x, index = with_an_axis(x), with_an_axis(index)
     x = x[tuple(slice(None if at == axis % x.ndim else n) for at, n in enumerate(index.shape))]
     return ops.reshape(ops.take_along_axis(x, _checked(index, x.shape[axis]), axis), call.shape)
 
 
 @lowers("embedding", when=lambda call, table, *_: table.dtype.is_float and table.size)
-def _embedding(call: Call, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
+def _embedding(call: CallInfo, table: Tensor, ids: Tensor, *_: Any) -> Tensor:
     return nn.embedding(ids, table)
 
 
@@ -57,12 +57,12 @@ def _unless(grad: Any, ids: Any, ignored: int) -> Any:
 
 
 @lowers("embedding_dense_backward", kinds="float", when=lambda call, *args: not args[-1])
-def _embedding_backward(call: Call, grad: Tensor, ids: Tensor, count: int, padding: int, _: bool) -> Tensor:
+def _embedding_backward(call: CallInfo, grad: Tensor, ids: Tensor, count: int, padding: int, _: bool) -> Tensor:
     grad = grad if padding < 0 else _unless(grad, ids[..., None], padding)
     return ops.index_add(ops.broadcast_to(ops.zeros((), call.dtype, device=call.device), call.shape), ids, grad)
 
 
-def _puts(call: Call, x: Any, indices: Sequence[Any], values: Any, adds: bool) -> bool:
+def _puts(call: CallInfo, x: Any, indices: Sequence[Any], values: Any, adds: bool) -> bool:
     """A mask's count would have to be read back, unless it is the only index and one value goes everywhere."""
     given = [each for each in indices if each is not None]
     if any(map(_is_mask, given)):
@@ -71,7 +71,7 @@ def _puts(call: Call, x: Any, indices: Sequence[Any], values: Any, adds: bool) -
 
 
 @lowers("index_put _unsafe_index_put", kinds="number", when=_puts)
-def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool) -> Tensor:
+def _index_put(call: CallInfo, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, adds: bool) -> Tensor:
     out, values = x.copy(), converted(ops.reshape(values, ()) if values.size == 1 else values, x.dtype)
     if not adds:
         out[_key(indices)] = values
@@ -85,18 +85,18 @@ def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: 
 
 
 @lowers("index_add", kinds="number", when=lambda call, x, *args: x.ndim and x.dtype is not dtypes.bool)
-def _index_add(call: Call, x: Tensor, axis: int, index: Tensor, values: Tensor, alpha: Any) -> Tensor:
+def _index_add(call: CallInfo, x: Tensor, axis: int, index: Tensor, values: Tensor, alpha: Any) -> Tensor:
     values = values if alpha == 1 else values * ops.full((), alpha, x.dtype, device=x.device)
     return ops.index_add(x, _checked(with_an_axis(index), x.shape[axis]), values, axis)
 
 
 @lowers("take", kinds="any")
-def _take(call: Call, x: Tensor, index: Tensor) -> Tensor:
+def _take(call: CallInfo, x: Tensor, index: Tensor) -> Tensor:
     return ops.reshape(x, -1)[index]
 
 
 @lowers("put", kinds="number", when=lambda call, x, index, values, adds: index.size and x.dtype is not dtypes.bool)
-def _put(call: Call, x: Tensor, index: Tensor, values: Tensor, adds: bool) -> Tensor:
+def _put(call: CallInfo, x: Tensor, index: Tensor, values: Tensor, adds: bool) -> Tensor:
     flat, index, values = (ops.reshape(each, -1) for each in (x, index, values))
     return ops.reshape(_index_put(call, flat, [index], values, adds), x.shape)
 
@@ -108,13 +108,13 @@ def _ranks(mask: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
 
 @lowers("masked_scatter", kinds="number", when=lambda call, x, mask, source: source.size)
-def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter(call: CallInfo, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     flat, ranks = _ranks(mask, call.shape)
     return ops.where(mask, ops.reshape(ops.reshape(source, -1)[ops.where(flat, ranks, 0)], call.shape), x)
 
 
 @lowers("masked_scatter_backward", kinds="number")
-def _masked_scatter_backward(call: Call, grad: Tensor, mask: Tensor, _: Any) -> Tensor:
+def _masked_scatter_backward(call: CallInfo, grad: Tensor, mask: Tensor, _: Any) -> Tensor:
     """What the mask leaves out goes to a spare element."""
     (flat, ranks), size = _ranks(mask, grad.shape), call.result(0).size
     out = ops.zeros(size + 1, grad.dtype, device=grad.device)
@@ -147,16 +147,16 @@ def _scattered(x: Tensor, axis: int, index: Tensor, source: Any, adds: bool) -> 
 
 
 @lowers("scatter.src scatter.value", kinds="number", when=lambda call, x, axis, index, value: fits(value, x.dtype))
-def _scatter(call: Call, x: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
+def _scatter(call: CallInfo, x: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
     return _scattered(x, axis, index, source, False)
 
 
 @lowers("scatter_add", kinds="number", when=lambda call, *_: call.dtype is not dtypes.bool)
-def _scatter_add(call: Call, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+def _scatter_add(call: CallInfo, x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
     return _scattered(x, axis, index, source, True)
 
 
-def _reduces(call: Call, x: Any, axis: int, index: Any, source: Any, how: str, with_own: bool) -> bool:
+def _reduces(call: CallInfo, x: Any, axis: int, index: Any, source: Any, how: str, with_own: bool) -> bool:
     return x.dtype is not dtypes.bool and (how == "sum" or (how != "prod" and x.dtype.is_float))
 
 
@@ -169,7 +169,7 @@ def _greatest(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
 
 
 @lowers("scatter_reduce.two", when=_reduces)
-def _scatter_reduce(call: Call, x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, own: bool) -> Tensor:
+def _scatter_reduce(call: CallInfo, x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, own: bool) -> Tensor:
     """Without `own`, an element that anything is scattered to takes no part."""
     if not index.size:
         return x

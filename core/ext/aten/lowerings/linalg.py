@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from ext import linalg, ops
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.dispatch.tensor import DispatchTensor as Tensor
 from ext.lang.pointwise import broadcast_shapes
 from ext.linalg.primitives import Primitives
 
 
-def _is_wide(call: Call, *_: Any) -> bool:
+def _is_wide(call: CallInfo, *_: Any) -> bool:
     return not call.dtype.is_narrow_float
 
 
 @lowers("linalg_solve_triangular", kinds="float", when=_is_wide)
-def _solve_triangular(call: Call, a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool) -> Tensor:
+def _solve_triangular(call: CallInfo, a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool) -> Tensor:
     if not left:
         return _solve_triangular(call, a.mT, b.mT, not upper, True, unit).mT
     if unit:
@@ -27,13 +27,13 @@ def _solve_triangular(call: Call, a: Tensor, b: Tensor, upper: bool, left: bool,
 
 
 @lowers("cholesky_solve", kinds="float", when=_is_wide)
-def _cholesky_solve(call: Call, b: Tensor, factor: Tensor, upper: bool) -> Tensor:
+def _cholesky_solve(call: CallInfo, b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
     return _solve_triangular(call, lower.mT, _solve_triangular(call, lower, b, False, True, False), True, True, False)
 
 
 @lowers("linalg_pinv.atol_rtol_tensor", kinds="float", when=lambda call, *args: _is_wide(call) and not args[-1])
-def _pseudo_inverse(call: Call, x: Tensor, atol: Tensor | None, rtol: Tensor | None, _: Any) -> Tensor:
+def _pseudo_inverse(call: CallInfo, x: Tensor, atol: Tensor | None, rtol: Tensor | None, _: Any) -> Tensor:
     """Without `rtol`, a positive `atol` replaces the default relative tolerance."""
     u, s, vh = linalg.svd(x, full_matrices=False)
     floor = ops.zeros((), x.dtype, device=x.device) if atol is None else ops.astype(atol, x.dtype)

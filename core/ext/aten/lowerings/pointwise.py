@@ -11,7 +11,7 @@ import numpy as np
 
 from ext import dtypes, nn, ops
 from ext import lang as kl
-from ext.aten.lowerings.table import Call, Kinds, lowers
+from ext.aten.lowerings.table import CallInfo, Kinds, lowers
 from ext.aten.values import memory_order, unpermuted
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor as Tensor
@@ -53,11 +53,11 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
 
 
 @lowers("_to_copy prims::convert_element_type", kinds="number")
-def _convert(call: Call, x: Tensor, *_: Any) -> Tensor:
+def _convert(call: CallInfo, x: Tensor, *_: Any) -> Tensor:
     return converted(x, call.dtype)
 
 
-def _promoted(call: Call, operands: Sequence[Any]) -> list[Any]:
+def _promoted(call: CallInfo, operands: Sequence[Any]) -> list[Any]:
     """In a comparison a number is rounded to the tensor's dtype. In arithmetic on small floats it stays float32."""
     dtype, found = call.common or call.dtype, []
     for x in operands:
@@ -76,12 +76,12 @@ def _is_tensor(x: Any) -> bool:
     return isinstance(x, Tensor)
 
 
-def promoted_call(call: Call, function: Callable[..., Any], *operands: Any) -> Tensor:
+def promoted_call(call: CallInfo, function: Callable[..., Any], *operands: Any) -> Tensor:
     """An elementwise function of operands that are promoted as PyTorch would promote them."""
     return _in_memory_order(function, call.shape, _promoted(call, operands))
 
 
-def _numbers_fit(call: Call, *args: Any) -> bool:
+def _numbers_fit(call: CallInfo, *args: Any) -> bool:
     return all(fits(each, call.common or call.dtype) for each in args)
 
 
@@ -91,7 +91,7 @@ def elementwise(
     """Register an elementwise function. The first `count` arguments are operands, and it gets the others unchanged."""
 
     @lowers(names, when=_numbers_fit, kinds=kinds, compares=compares)
-    def lowering(call: Call, *args: Any) -> Tensor:
+    def lowering(call: CallInfo, *args: Any) -> Tensor:
         return promoted_call(call, lambda *operands: function(*operands, *args[count:]), *args[:count])
 
 
@@ -105,19 +105,19 @@ def _scaled_sum(a: Any, b: Any, alpha: Any) -> Any:
 
 
 @lowers("add.Tensor add.Scalar prims::add", when=_numbers_fit, kinds="number")
-def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+def _add(call: CallInfo, a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return promoted_call(call, ops.add, a, b) if alpha == 1 else promoted_call(call, _scaled_sum, a, b, alpha)
 
 
 @lowers("sub.Tensor sub.Scalar prims::sub", when=_numbers_fit, kinds="number")
-def _subtract(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+def _subtract(call: CallInfo, a: Any, b: Any, alpha: Any = 1) -> Tensor:
     if alpha == 1:
         return promoted_call(call, ops.subtract, a, b)
     return promoted_call(call, lambda x, y, factor: _scaled_sum(x, y, -factor), a, b, alpha)
 
 
 @lowers("rsub.Tensor rsub.Scalar", when=_numbers_fit, kinds="number")
-def _subtract_from(call: Call, a: Any, b: Any, alpha: Any) -> Tensor:
+def _subtract_from(call: CallInfo, a: Any, b: Any, alpha: Any) -> Tensor:
     return _subtract(call, b, a, alpha)
 
 
@@ -147,7 +147,7 @@ def _power(x: Any, exponent: kl.Const[float]) -> Any:
 
 
 @lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar prims::pow", when=_numbers_fit)
-def _pow(call: Call, x: Any, y: Any) -> Tensor:
+def _pow(call: CallInfo, x: Any, y: Any) -> Tensor:
     if call.dtype.is_float and not _is_tensor(y) and y in (1, 2, 3, 0.5, -0.5, -1, -2):
         return promoted_call(call, lambda each: _power(each, float(y)), x)
     return promoted_call(call, ops.pow, x, y)
@@ -179,18 +179,18 @@ def _threshold_gradient(grad: Any, x: Any, threshold: Any) -> Any:
 
 
 @lowers("where.self prims::where", kinds="number")
-def _where(call: Call, condition: Tensor, a: Any, b: Any) -> Tensor:
+def _where(call: CallInfo, condition: Tensor, a: Any, b: Any) -> Tensor:
     operands = [*_promoted(call, [a, b]), converted(condition, dtypes.bool)]
     return _in_memory_order(lambda x, y, chosen: ops.where(chosen, x, y), call.shape, operands)
 
 
 @lowers("masked_fill.Scalar masked_fill.Tensor", when=_numbers_fit, kinds="number")
-def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+def _masked_fill(call: CallInfo, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return _where(call, mask, value, x)
 
 
 @lowers("complex", kinds="number")
-def _complex(call: Call, real: Tensor, imaginary: Tensor) -> Tensor:
+def _complex(call: CallInfo, real: Tensor, imaginary: Tensor) -> Tensor:
     out = ops.empty(call.shape, call.dtype, device=call.device)
     for part, source in enumerate((real, imaginary)):
         memory.component(out, part)[...] = source
@@ -198,7 +198,7 @@ def _complex(call: Call, real: Tensor, imaginary: Tensor) -> Tensor:
 
 
 @lowers("polar", kinds="number")
-def _polar(call: Call, size: Tensor, angle: Tensor) -> Tensor:
+def _polar(call: CallInfo, size: Tensor, angle: Tensor) -> Tensor:
     return _complex(call, size * ops.cos(angle), size * ops.sin(angle))
 
 

@@ -10,13 +10,13 @@ from ext import dtypes, ops
 from ext import lang as kl
 from ext.aten.lowerings.pointwise import converted
 from ext.aten.lowerings.reductions import with_an_axis
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.dispatch.tensor import DispatchTensor as Tensor
 
 
 def _scan(name: str, function: Callable[..., Tensor]) -> None:
     @lowers(name, when=lambda call, *_: call.dtype is not dtypes.bool)
-    def scan(call: Call, x: Tensor, axis: int, _: Any) -> Tensor:
+    def scan(call: CallInfo, x: Tensor, axis: int, _: Any) -> Tensor:
         return ops.reshape(function(with_an_axis(converted(x, call.dtype)), axis), call.shape)
 
 
@@ -53,11 +53,11 @@ def _cumulative(x: kl.In, out: kl.Out, positions: kl.Out | None, kind: kl.Const[
 
 
 def _scanning(name: str, kind: str) -> None:
-    def serves(call: Call, x: Any, _: int) -> bool:
+    def serves(call: CallInfo, x: Any, _: int) -> bool:
         return x.size < 1 << 31 and x.dtype is not dtypes.bool and call.device.engine.compiler is not None
 
     @lowers(name, when=serves)
-    def scan(call: Call, x: Tensor, axis: int) -> list[Tensor]:
+    def scan(call: CallInfo, x: Tensor, axis: int) -> list[Tensor]:
         moved = ops.moveaxis(with_an_axis(x), axis, -1)
         rows = ops.reshape(moved, (-1, moved.shape[-1]))
         found = [ops.empty(rows.shape, each, device=x.device) for each in (x.dtype, dtypes.int32)[: len(call.results)]]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ext import lang as kl
 from ext.aten.lowerings.pointwise import elementwise, promoted_call
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.dispatch.tensor import DispatchTensor as Tensor
 
 _ROOT_PI = math.sqrt(math.pi)
@@ -161,7 +161,7 @@ def _scaled_zeta(x: Any, s: float, factor: float) -> Any:
 
 
 @lowers("polygamma", when=lambda call, order, x: 0 <= order < 34)  # a larger factorial overflows float32
-def _polygamma(call: Call, order: int, x: Tensor) -> Tensor:
+def _polygamma(call: CallInfo, order: int, x: Tensor) -> Tensor:
     factor = (-1.0) ** (order + 1) * math.factorial(order)
     return promoted_call(call, (lambda each: _scaled_zeta(each, order + 1.0, factor)) if order else _digamma, x)
 

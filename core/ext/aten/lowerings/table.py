@@ -1,6 +1,6 @@
 """The table of lowerings.
 
-A lowering takes a `Call`, then all the op's arguments in the order of its schema, with our tensors and dtypes. It
+A lowering takes a `CallInfo`, then all the op's arguments in the order of its schema, with our tensors and dtypes. It
 returns tensors of the right shapes in any layout, which may share memory, and which are then cast to the right dtypes.
 It writes to no argument, and is not called if every result is empty.
 """
@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Kinds = Literal["float", "real", "number", "any"]
 
 
-class Call(NamedTuple):
+class CallInfo(NamedTuple):
     """What PyTorch has worked out about one call."""
 
     #: None for a result that is no tensor.
@@ -53,7 +53,7 @@ class Call(NamedTuple):
         return self.result(0).dtype
 
 
-class Lowering(NamedTuple):
+class OpLowering(NamedTuple):
     """`when` gets the same arguments, with a `Value` for each tensor, and says if the function is right for them.
 
     `kinds` limits their dtypes. "real" leaves out complex numbers and 8-bit floats, and "number" only the latter.
@@ -66,7 +66,7 @@ class Lowering(NamedTuple):
     compares: bool = False
     draws: bool = False
 
-    def takes(self, call: Call, args: Sequence[Any], values: Sequence[Value]) -> bool:
+    def takes(self, call: CallInfo, args: Sequence[Any], values: Sequence[Value]) -> bool:
         """Whether it serves a call, whose tensors are `values`."""
         if self.kinds != "any" and any(each.dtype.is_float and each.dtype.bits == 8 for each in values):
             return False
@@ -77,7 +77,7 @@ class Lowering(NamedTuple):
         return self.when is None or bool(self.when(call, *args))
 
 
-LOWERINGS: dict[Any, Lowering] = {}
+LOWERINGS: dict[Any, OpLowering] = {}
 
 
 def _overload(name: str) -> Any:
@@ -91,7 +91,7 @@ def lowers(targets: str | Callable[..., Any], **options: Any) -> Callable[[F], F
 
     def register(function: F) -> F:
         for target in map(_overload, targets.split()) if isinstance(targets, str) else [targets]:
-            LOWERINGS[target] = Lowering(function, **options)
+            LOWERINGS[target] = OpLowering(function, **options)
         return function
 
     return register

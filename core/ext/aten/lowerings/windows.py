@@ -11,7 +11,7 @@ from typing import Any
 from ext import dtypes, nn, ops
 from ext import lang as kl
 from ext.aten.lowerings.indexing import places
-from ext.aten.lowerings.table import Call, lowers
+from ext.aten.lowerings.table import CallInfo, lowers
 from ext.autodiff.transforms import vjp
 from ext.dispatch.tensor import DispatchTensor as Tensor
 from ext.nn.common import widened
@@ -30,7 +30,7 @@ def _convolver(w: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes, groups
     return functools.partial(layer, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
 
-def _convolves(call: Call, x: Any, w: Any, *args: Any) -> bool:
+def _convolves(call: CallInfo, x: Any, w: Any, *args: Any) -> bool:
     """A transposed convolution is a gradient only if its added output is shorter than a stride."""
     named = dict(zip(call.names[2:], args))
     stride, added = named["stride"], named["output_padding"]
@@ -39,7 +39,7 @@ def _convolves(call: Call, x: Any, w: Any, *args: Any) -> bool:
 
 
 @lowers("convolution", kinds="float", when=_convolves)
-def _convolution(call: Call, x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+def _convolution(call: CallInfo, x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     stride, padding, dilation, transposed, _, groups = settings
     convolve = _convolver(w, stride, padding, dilation, groups)
     if not transposed:
@@ -49,7 +49,7 @@ def _convolution(call: Call, x: Tensor, w: Tensor, bias: Tensor | None, *setting
 
 
 @lowers("convolution_backward", kinds="float", when=_convolves)
-def _convolution_backward(call: Call, grad: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -> list[Any]:
+def _convolution_backward(call: CallInfo, grad: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -> list[Any]:
     stride, padding, dilation, transposed, _, groups, _ = settings
     convolve = _convolver(w, stride, padding, dilation, groups)
     image, result = (grad, x) if transposed else (x, grad)
@@ -92,7 +92,7 @@ def _adaptive_windows(n: int, count: int, like: Tensor) -> tuple[Tensor, Tensor]
 
 
 @lowers("adaptive_max_pool2d adaptive_max_pool3d", kinds="float")
-def _adaptive_maxima(call: Call, x: Tensor, counts: Sizes) -> Sequence[Tensor]:
+def _adaptive_maxima(call: CallInfo, x: Tensor, counts: Sizes) -> Sequence[Tensor]:
     """One axis at a time, from the last. A short window repeats its last element."""
     space = x.shape[-len(counts) :]
     found = x, ops.broadcast_to(ops.reshape(ops.arange(math.prod(space), device=x.device), space), x.shape)
@@ -110,32 +110,32 @@ def _adaptive_maxima(call: Call, x: Tensor, counts: Sizes) -> Sequence[Tensor]:
 def _pooling(rank: int) -> None:
     max_pool, avg_pool = getattr(nn, f"max_pool{rank}d"), getattr(nn, f"avg_pool{rank}d")
 
-    def is_narrowly_padded(call: Call, x: Any, size: Sizes, stride: Sizes, padding: Sizes, *_: Any) -> bool:
+    def is_narrowly_padded(call: CallInfo, x: Any, size: Sizes, stride: Sizes, padding: Sizes, *_: Any) -> bool:
         return all(2 * margin <= n for margin, n in zip([*padding] * rank, [*size] * rank))
 
     @lowers(f"max_pool{rank}d_with_indices", kinds="float", when=is_narrowly_padded)
-    def maxima(call: Call, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, step: Sizes, ceil: bool) -> Any:
+    def maxima(call: CallInfo, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, step: Sizes, ceil: bool) -> Any:
         settings = size, stride or size, padding, step
         indices = _positions(x, call.shape[-rank:], *settings) if call.wanted[1] else None
         return max_pool(x, *settings, ceil_mode=ceil), indices
 
     @lowers(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward", kinds="float")
-    def maxima_backward(call: Call, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
+    def maxima_backward(call: CallInfo, grad: Tensor, x: Tensor, *args: Any) -> Tensor:
         planes = math.prod(x.shape[:-rank])
         where = places((planes, x.size // planes), 1, ops.reshape(args[-1], (planes, -1)))
         zeros = ops.broadcast_to(ops.zeros((), x.dtype, device=x.device), (x.size,))
         return ops.reshape(ops.index_add(zeros, where, ops.reshape(grad, where.shape)), x.shape)
 
     @lowers(f"avg_pool{rank}d", kinds="float", when=lambda call, *args: args[-1] is None)
-    def means(call: Call, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, *flags: Any) -> Any:
+    def means(call: CallInfo, x: Tensor, size: Sizes, stride: Sizes, padding: Sizes, *flags: Any) -> Any:
         return avg_pool(x, size, stride or size, padding, ceil_mode=flags[0], count_include_pad=flags[1])
 
     @lowers(f"avg_pool{rank}d_backward", kinds="float", when=lambda call, *args: args[-1] is None)
-    def means_backward(call: Call, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    def means_backward(call: CallInfo, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
         return _transposed(lambda each: means(call, each, *settings), x.shape, grad)
 
     @lowers(f"_adaptive_avg_pool{rank}d_backward", kinds="float")
-    def adaptive_backward(call: Call, grad: Tensor, x: Tensor) -> Tensor:
+    def adaptive_backward(call: CallInfo, grad: Tensor, x: Tensor) -> Tensor:
         """Along each axis, a product with the matrix of each window's weights."""
         out = widened(grad)
         for axis in range(-rank, 0):
@@ -146,7 +146,7 @@ def _pooling(rank: int) -> None:
         return out
 
     @lowers(f"_adaptive_avg_pool{rank}d", kinds="float", when=lambda call, x, counts: _divides(counts, x.shape))
-    def adaptive(call: Call, x: Tensor, counts: Sizes) -> Any:
+    def adaptive(call: CallInfo, x: Tensor, counts: Sizes) -> Any:
         return avg_pool(x, [n // count for n, count in zip(x.shape[-rank:], counts)])
 
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ext.cli.benchmark.running import Row
+from ext.cli.benchmark.running import Measurement
 from ext.cli.common import print_table
 
 LARGE_BYTES, STREAMING_BYTES = 1 << 20, 10 << 20
@@ -26,7 +26,7 @@ class Summary(NamedTuple):
     small: float | None
 
 
-def speed_up(row: Row) -> float:
+def speed_up(row: Measurement) -> float:
     """The speed-up of a row that was timed."""
     assert row.seconds and row.peer_seconds
     return row.peer_seconds / row.seconds
@@ -36,7 +36,7 @@ def _mean(values: Sequence[float]) -> float | None:
     return statistics.geometric_mean(values) if values else None
 
 
-def _summary(family: str, rows: Sequence[Row], copy_rate: float) -> Summary:
+def _summary(family: str, rows: Sequence[Measurement], copy_rate: float) -> Summary:
     large = [row for row in rows if row.nbytes >= LARGE_BYTES]
     worst = min(large, key=speed_up, default=None)
     shares = [row.moved / row.seconds / copy_rate for row in rows if row.nbytes >= STREAMING_BYTES and row.seconds]
@@ -47,7 +47,7 @@ def _summary(family: str, rows: Sequence[Row], copy_rate: float) -> Summary:
     )
 
 
-def summaries(rows: Sequence[Row], copy_rate: float) -> list[Summary]:
+def summaries(rows: Sequence[Measurement], copy_rate: float) -> list[Summary]:
     """One for each family, and one for "all"."""
     timed = [row for row in rows if row.seconds]
     families = dict.fromkeys(row.family for row in timed)

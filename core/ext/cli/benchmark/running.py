@@ -24,7 +24,7 @@ _CACHE_BYTES, _MAX_SETS = 1 << 27, 4  # inputs rotate, so that large ones do not
 _BATCH_SECONDS, _BATCHES, _SLOW_SECONDS, _MAX_CALLS = 0.01, 5, 0.02, 500
 
 
-class Case(NamedTuple):
+class DrawnCase(NamedTuple):
     """A workload, with its arguments drawn."""
 
     workload: Workload
@@ -37,7 +37,7 @@ class Case(NamedTuple):
         return f"{'grad ' * self.workload.gradient}{self.workload.name}({', '.join(map(str, self.drawn))})"
 
 
-class Row(NamedTuple):
+class Measurement(NamedTuple):
     """One measurement. `nbytes` is the size of the largest input or result, and `moved` counts each of them once."""
 
     family: str
@@ -51,7 +51,7 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def cases(libraries: Sequence[Library], seed: int, largest: int, least: int, rows: int, text: str) -> list[Case]:
+def cases(libraries: Sequence[Library], seed: int, largest: int, least: int, rows: int, text: str) -> list[DrawnCase]:
     """At least `rows` cases for each family, and one for each workload. A family's sizes are spaced logarithmically."""
     dtypes = libraries[0].dtypes & frozenset().union(*(each.dtypes for each in libraries[1:]))
     usable = [each for each in WORKLOADS if any(each.calls.get(peer.kind) for peer in libraries[1:])]
@@ -62,12 +62,14 @@ def cases(libraries: Sequence[Library], seed: int, largest: int, least: int, row
         shuffler.shuffle(own)
         for step, workload in zip(shuffler.sample(range(count), count), itertools.cycle(own)):
             nbytes = round(least * (largest / least) ** ((step + shuffler.random()) / count))
-            case = Case(workload, tuple(workload.arguments(Draw(f"{seed} {family} {step}", nbytes, dtypes))), nbytes)
+            case = DrawnCase(
+                workload, tuple(workload.arguments(Draw(f"{seed} {family} {step}", nbytes, dtypes))), nbytes
+            )
             found += [case] * any(word in f"{family} {case.label}" for word in text.split("|"))
     return found
 
 
-def _runner(library: Library, case: Case, widened: bool = False) -> Callable[[], Any]:
+def _runner(library: Library, case: DrawnCase, widened: bool = False) -> Callable[[], Any]:
     function = case.workload.calls[library.kind]
     assert function
     call, args = partial(function, library.module), library.arguments(case.drawn, widened)
@@ -85,7 +87,7 @@ def _results(result: Any) -> list[Any]:
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _disagreement(case: Case, ours: Library, result: Any, peer: Library) -> str | None:
+def _disagreement(case: DrawnCase, ours: Library, result: Any, peer: Library) -> str | None:
     """How a result differs from the peer's, which computes in at least float32."""
     narrow = any(isinstance(each, Input) and each.dtype.is_narrow_float for each in case.drawn)
     for found, expected in zip(_results(result), _results(_runner(peer, case, widened=True)()), strict=True):
@@ -127,11 +129,11 @@ def seconds(library: Library, runs: Sequence[Callable[[], Any]]) -> float:
     return statistics.median(_batch(library, cycle, count) for _ in range(_BATCHES))
 
 
-def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
+def measure(case: DrawnCase, ours: Library, peers: Sequence[Library]) -> Measurement:
     """Check a case against the first peer that has it, and time it beside the fastest."""
     inputs = [each for each in case.drawn if isinstance(each, Input)]
     able = [p for p in peers if case.workload.calls.get(p.kind) and all(each.dtype in p.dtypes for each in inputs)]
-    row = Row(case.workload.family, case.label, case.nbytes)
+    row = Measurement(case.workload.family, case.label, case.nbytes)
     read = [math.prod(x.shape) * x.dtype.itemsize for x in inputs]
     if not able:
         return row
@@ -153,7 +155,7 @@ def measure(case: Case, ours: Library, peers: Sequence[Library]) -> Row:
     shape_only = case.workload.family == "random" or case.workload.name.removesuffix("_like") in _MADE
     sizes = written + ([] if shape_only else read[case.workload.name in _IN_PLACE :])
     moved = sum(written if case.workload.name in _SPARSE else sizes)
-    return Row(*row[:2], max(sizes), moved, own, able[others.index(min(others))].name, min(others), problem)
+    return Measurement(*row[:2], max(sizes), moved, own, able[others.index(min(others))].name, min(others), problem)
 
 
 _SPARSE = ("linalg.diagonal", "linalg.trace")  # these touch little of their input

@@ -74,7 +74,7 @@ def _without_slots(block: Block) -> Iterator[Node]:
             yield node
 
 
-class Lowering(ABC):
+class BlockLowering(ABC):
     """Walks a program once, and emits thread IR. A subclass decides the layouts of tiles."""
 
     #: Whether to reorder the grid, so that blocks that read the same memory run at the same time.

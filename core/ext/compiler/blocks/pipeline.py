@@ -13,7 +13,7 @@ from ext.compiler.blocks.cpu.lowering import CpuLowering
 from ext.compiler.blocks.gpu.lowering import GpuLowering
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import Dim, Program, Schedule
-from ext.compiler.blocks.lowering import Lowering
+from ext.compiler.blocks.lowering import BlockLowering
 from ext.compiler.blocks.products import choose_products
 from ext.compiler.blocks.schedule import Choice, Scheduler
 from ext.compiler.blocks.simplify import simplify, use_fast_maths
@@ -64,7 +64,7 @@ def lower(
         if persistent and chunks:
             continue
         if properties.kind == "cpu":
-            lowering: Lowering = CpuLowering(tiling, properties, facts)
+            lowering: BlockLowering = CpuLowering(tiling, properties, facts)
         else:
             lowering = GpuLowering(tiling, properties, facts, choice.threads, choice.stages, None, persistent)
         body, groups = [*prologue, *lowering.run()], lowering.groups

@@ -34,11 +34,11 @@ from ext.compiler.derivatives import (
 from ext.compiler.derivatives.affine import affine
 from ext.compiler.derivatives.batches import within_grid
 from ext.compiler.derivatives.control import Copier
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import Temp, Tensors, index_of, refusal
 from ext.compiler.derivatives.partials import elementwise, widen
 from ext.compiler.derivatives.reverse import Derivation
-from ext.compiler.derivatives.scratch import Place, Setting
+from ext.compiler.derivatives.scratch import ScratchTensor, Setting
 from ext.compiler.derivatives.tangents import plain_kind, sum_along
 from ext.compiler.derivatives.tiles import Tiles, on_temp
 from ext.compiler.ir import Block, Node, cursor, walk
@@ -50,7 +50,7 @@ def prepared(body: Block, tensors: Tensors) -> Block:
     """A program with common subexpressions merged, and with no derivative that passes through a float's bits."""
     body = merge_variables(simplify(Program("", within_grid(body), tensors.index))).body
     _merge_loads(body, tensors, {}, {})
-    structure = Structure(body)
+    structure = CodeStructure(body)
     for node in structure.nodes:
         if node.op == "bitcast" and node.dtype.is_float:
             _mark_element(node, structure)
@@ -74,7 +74,7 @@ def _uncast(node: Node) -> Node:
     return node
 
 
-def _mark_element(node: Node, structure: Structure) -> None:
+def _mark_element(node: Node, structure: CodeStructure) -> None:
     """A tile's subscript is traced as a masked sum of bits. Make it a sum of floats, which has a derivative."""
     result = _uncast(node.args[0])
     if result.op != "result" or result.args[0].op != "reduce" or plain_kind(result.args[0].attr) != "add":
@@ -106,7 +106,7 @@ def derive(body: Block, varying: Collection[int], setting: Setting) -> Derivatio
     spent = online_softmax.without_stabilisers(grid.blocks[0])
     tags = {tag for _, tag in writes.tags.values()}
     dataflow.pruned(body, tensors, lambda node: node.op in ir.WRITES or node in tags)
-    structure = Structure(body)
+    structure = CodeStructure(body)
     pinned = {dim.site for dim in pieces.rigid_dims(structure, spent)}
     for dim in (dim for node in (*structure.nodes, *walk(forward)) for dim in pieces.bounds_of(node)):
         if dim.site in pinned:
@@ -151,7 +151,9 @@ def _scratch_of(kernels: Sequence[Block]) -> set[Temp]:
     return {node.attr.view for kernel in kernels for node in walk(kernel) if node.op == "store"}
 
 
-def _worth_keeping(body: Block, structure: Structure, twin: Copier, setting: Setting) -> dict[Node, tuple[Node, Place]]:
+def _worth_keeping(
+    body: Block, structure: CodeStructure, twin: Copier, setting: Setting
+) -> dict[Node, tuple[Node, ScratchTensor]]:
     """Each `get` of an outermost loop's result, with that loop and a scratch tensor for the value."""
     found, last = {}, dict[Node, Node]()
     for node in body[-1].blocks[0]:
@@ -165,7 +167,7 @@ def _worth_keeping(body: Block, structure: Structure, twin: Copier, setting: Set
 
 
 def _saving(
-    forward: Block, twin: Copier, kept: dict[Node, tuple[Node, Place]], writes: _Writes, setting: Setting
+    forward: Block, twin: Copier, kept: dict[Node, tuple[Node, ScratchTensor]], writes: _Writes, setting: Setting
 ) -> list[Block]:
     """The forward pass, with the saves for the backward pass.
 
@@ -173,7 +175,7 @@ def _saving(
     """
     if not kept and not writes.tags:
         return []
-    tensors, structure = setting.tensors, Structure(forward)
+    tensors, structure = setting.tensors, CodeStructure(forward)
     block = forward[-1].blocks[0]
     for value, (loop, place) in kept.items():
         for dim in (*place.counted, *place.shape):
@@ -210,7 +212,7 @@ class _Writes:
     """Analyses a program's writes, and tags each store that may be overwritten."""
 
     def __init__(self, body: Block, active: set[Any], varying: Collection[int], setting: Setting) -> None:
-        self._setting, self._structure = setting, Structure(body)
+        self._setting, self._structure = setting, CodeStructure(body)
         self._top = body[-1].blocks[0]
         self._additions: list[tuple[Node, Node]] = []
         self.tags: dict[Node, tuple[Temp, Node]] = {}

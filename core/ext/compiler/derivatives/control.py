@@ -13,7 +13,7 @@ from ext.compiler import opcodes
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.ir import Access, Dim, shape_of
 from ext.compiler.build import assign, break_if, const, emit, get, into
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.ir import Block, Node, cursor, runs_once, walk
 
 LOOPS = ("loop", "for")
@@ -132,13 +132,13 @@ def outer_variables(loop: Node, ops: tuple[str, ...] = ("get", "set")) -> list[N
     return list(dict.fromkeys(node.args[0] for node in nodes if node.op in ops and node.args[0] not in own))
 
 
-def invariant_cone(value: Node, loop: Node, structure: Structure) -> Block | None:
+def invariant_cone(value: Node, loop: Node, structure: CodeStructure) -> Block | None:
     """The part of a loop that computes a loop-invariant value; None if the value may vary."""
     cone = structure.cone([value], lambda node: structure.within(node, loop))
     return cone if all(node.op in opcodes.PURE for node in cone) else None
 
 
-def counters_of(loop: Node, structure: Structure) -> dict[Node, tuple[str, Node, Block]]:
+def counters_of(loop: Node, structure: CodeStructure) -> dict[Node, tuple[str, Node, Block]]:
     """A loop's induction variables. For each: "add" or "sub", the step, and the code that computes the step."""
     found, body = {}, loop.blocks[0]
     for variable in outer_variables(loop, ("set",)):
@@ -153,7 +153,7 @@ def counters_of(loop: Node, structure: Structure) -> dict[Node, tuple[str, Node,
     return {variable: how for variable, how in found.items() if variable.width == 1 and not shape_of(variable)}
 
 
-def additions_to(variable: Node, loop: Node, structure: Structure) -> list[list[Node]] | None:
+def additions_to(variable: Node, loop: Node, structure: CodeStructure) -> list[list[Node]] | None:
     """Each chain from a `get` through additions to a `set`, if a loop does nothing else with a variable."""
     uses = [use for use in structure.users[variable] if structure.within(use, loop)]
     chains = []
@@ -172,7 +172,7 @@ def additions_to(variable: Node, loop: Node, structure: Structure) -> list[list[
     return None if len(uses) % 2 or variable.attr is not None else chains
 
 
-def accumulations(loop: Node, structure: Structure) -> list[list[Node]] | None:
+def accumulations(loop: Node, structure: CodeStructure) -> list[list[Node]] | None:
     """The accumulation chains of a `for` that carries nothing but sums, and so may run in any order."""
     if loop.op != "for" or can_break(loop):
         return None
@@ -228,7 +228,7 @@ def forward_variables(block: Block) -> Block:
 
 def with_zeros(block: Block) -> Block:
     """In place, initialise each tile variable before its first read, as lowering requires."""
-    structure = Structure(block)
+    structure = CodeStructure(block)
     for node in structure.nodes:
         if node.op == "var" and shape_of(node) and node.attr is None and structure.users[node]:
             first, own = structure.users[node][0], structure.block_of(node)

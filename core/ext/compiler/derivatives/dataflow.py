@@ -20,7 +20,7 @@ _DECODING = frozenset({"lookup", "pair", "pair_fma"})
 _KNOWN = ir.INSTRUCTIONS | MARKS | opcodes.PURE | _DECODING | {"shuffle", "subgroup_reduce", "barrier", "prefetch"}
 
 
-class Structure:
+class CodeStructure:
     """Each instruction's position and users. It is valid until the code changes."""
 
     def __init__(self, block: Block) -> None:
@@ -188,7 +188,7 @@ def pruned(block: Block, tensors: Tensors, is_root: Callable[[Node], bool]) -> B
 
 def reads_before_writing(block: Block, tensors: Tensors, read: int, written: int) -> bool:
     """Whether each thread or block has made all its loads from one tensor before it writes another."""
-    structure, sites = Structure(block), defaultdict(list)
+    structure, sites = CodeStructure(block), defaultdict(list)
     for node in structure.nodes:
         for k in tensors.used_by([node]) if not node.blocks else ():
             sites[k].append(node)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from ext.compiler.blocks.analysis import repeats
 from ext.compiler.derivatives import control
 from ext.compiler.derivatives.affine import affine, distance
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import index_of, written_value
 from ext.compiler.ir import Node
 
@@ -53,7 +53,7 @@ def _follows(sites: Sequence[Node], axis: int, own: dict[Hashable, int], last: b
     return reach <= abs(step) and all(each == {term: n * step for term, n in own.items()} for each in sums)
 
 
-def may_follow(second: Node, first: Node, structure: Structure, alone: bool) -> bool:
+def may_follow(second: Node, first: Node, structure: CodeStructure, alone: bool) -> bool:
     """Whether an access may touch an element after another has.
 
     With `alone`, only one thread's accesses can overlap.
@@ -72,7 +72,7 @@ def may_follow(second: Node, first: Node, structure: Structure, alone: bool) -> 
     return later
 
 
-def are_apart(a: Node, b: Node, loops: Sequence[Node], structure: Structure) -> bool:
+def are_apart(a: Node, b: Node, loops: Sequence[Node], structure: CodeStructure) -> bool:
     """Whether two accesses of one thread never overlap, in any iterations of the loops that enclose both."""
     pairs = list(zip(index_of(a), index_of(b)))
     for axis, (ours, theirs) in enumerate(pairs):
@@ -84,7 +84,7 @@ def are_apart(a: Node, b: Node, loops: Sequence[Node], structure: Structure) -> 
     return False
 
 
-def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: Structure, but: int | None = None) -> bool:
+def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: CodeStructure, but: int | None = None) -> bool:
     """Whether two accesses can overlap only within the same iteration of each of these loops."""
     pairs = list(zip(index_of(a), index_of(b)))
 
@@ -95,7 +95,7 @@ def _moves_on(a: Node, b: Node, loops: Sequence[Node], structure: Structure, but
     return all(any(advances(loop, axis) for axis in range(len(pairs))) for loop in loops)
 
 
-def _trails(first: Node, second: Node, loop: Node, structure: Structure) -> bool:
+def _trails(first: Node, second: Node, loop: Node, structure: CodeStructure) -> bool:
     """Whether, in each iteration, one access is already past everything that the other touches then or later."""
     pairs = list(zip(index_of(first), index_of(second)))
     for axis, (ours, theirs) in enumerate(pairs):
@@ -106,7 +106,7 @@ def _trails(first: Node, second: Node, loop: Node, structure: Structure) -> bool
     return False
 
 
-def _pace(index: Node, loop: Node, structure: Structure, signed: bool = False) -> int:
+def _pace(index: Node, loop: Node, structure: CodeStructure, signed: bool = False) -> int:
     """A lower bound on an index's step in each iteration, or 0 if that is unknown. If `signed`, with its direction."""
     terms = affine(index)
     moving = [t for t in terms if isinstance(t, Node) and control.invariant_cone(t, loop, structure) is None]
@@ -123,7 +123,7 @@ def _pace(index: Node, loop: Node, structure: Structure, signed: bool = False) -
     return factor * int(step.attr) * (1 if op == "add" else -1) if step.op == "const" else 0
 
 
-def _is_step_of_range(step: Node, loop: Node, structure: Structure) -> bool:
+def _is_step_of_range(step: Node, loop: Node, structure: CodeStructure) -> bool:
     """Whether a loop's trip count is 0 whenever this step is 0."""
     test = next(node for node in loop.blocks[0] if node.op == "if").args[0]
     counts = (node for node in structure.cone([test]) if node.op == "select" and control.is_zero(node.args[2]))

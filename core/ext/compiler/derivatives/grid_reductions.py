@@ -16,7 +16,7 @@ from ext.compiler.blocks.lowering import count_pieces
 from ext.compiler.build import apply, cast, const, into
 from ext.compiler.derivatives import pieces, scratch
 from ext.compiler.derivatives.control import Copier, read, write
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.interchange import is_site
 from ext.compiler.derivatives.memories import Temp
 from ext.compiler.derivatives.partials import elementwise, plus
@@ -35,7 +35,7 @@ def placed(body: Block, alone: Collection[int], setting: Setting, stop: Node | N
 
     With a `stop`, the kernel runs once for each slab up to there.
     """
-    structure, grid = Structure(body), body[-1]
+    structure, grid = CodeStructure(body), body[-1]
     prints = {site: pieces.footprint(site, structure) for site in filter(is_site, structure.nodes)}
     prints = {site: found for site, found in prints.items() if not _gathers(site, found, structure)}
     bounds = pieces.bounds_of(grid)
@@ -53,7 +53,7 @@ def placed(body: Block, alone: Collection[int], setting: Setting, stop: Node | N
     whole = {loop.attr: (loop.args[0], loop.args[1]) for loop in loops} | slab
     parts = _split(body, loops, prints, setting)
     lifted = {_lifted(site, body): found for site, found in prints.items()}
-    structure, temps = Structure(body), dict[Hashable, Temp]()
+    structure, temps = CodeStructure(body), dict[Hashable, Temp]()
     for site in sorted(lifted, key=structure.position.__getitem__):
         found, k = lifted[site], site.attr.view.tensor
         own = dict(part for dim, part in parts.items() if dim not in found.owned)
@@ -96,7 +96,7 @@ def _only_loop(grid: Node, prints: dict[Node, Footprint], setting: Setting) -> N
     return None if hands_on or writes_else else loop
 
 
-def _gathers(site: Node, found: Footprint, structure: Structure) -> bool:
+def _gathers(site: Node, found: Footprint, structure: CodeStructure) -> bool:
     starts = (low for dim, (low, _) in pieces.dims_around(site, structure).items() if dim in found.owned)
     loaded = any(node.op == "load" for node in structure.cone(starts))
     return found.gathers or not found.injective or (loaded and not pieces.runs_once(site, found, structure))
@@ -157,7 +157,7 @@ def _is_several(count: int) -> bool:
 
 def _lifted(site: Node, body: Block) -> Node:
     """Accumulate in a variable while the index stays the same. Returns the site, which may now be after a loop."""
-    structure = Structure(body)
+    structure = CodeStructure(body)
     cone, anchor = structure.cone(site.args[1:]), None
     for owner in structure.around(site)[:-1]:
         own = [node for node in cone if structure.within(node, owner)]

@@ -18,11 +18,11 @@ from ext.compiler.blocks.simplify import simplify
 from ext.compiler.build import apply, assign, const, emit, get, into, var, where
 from ext.compiler.derivatives import control, dataflow, pieces, scratch
 from ext.compiler.derivatives.control import Copier
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import Temp
 from ext.compiler.derivatives.orientation import orient, shown
 from ext.compiler.derivatives.partials import elementwise
-from ext.compiler.derivatives.scratch import Place, Setting
+from ext.compiler.derivatives.scratch import ScratchTensor, Setting
 from ext.compiler.ir import Block, Node, cursor, walk
 
 _CHEAP = ir.PURE | {"start", "stop", "load"}
@@ -53,11 +53,11 @@ def hoist(block: Block, worth: Callable[[Node], bool]) -> None:
 def separated(body: Block, setting: Setting) -> list[Block]:
     """The kernels that together do what a backward program does, in order."""
     hoist(body, lambda node: node.op == "cast" and node.dtype.is_narrow_float)
-    structure, groups = Structure(body), defaultdict(list)
+    structure, groups = CodeStructure(body), defaultdict(list)
     for site in filter(is_site, structure.nodes):
         if owned := _owned_if_worth_moving(site, structure):
             groups[structure.parent[site], frozenset(owned)].append(site)
-    places: dict[Node, Place] = {}
+    places: dict[Node, ScratchTensor] = {}
     kernels, moved = [], set()
     for (loop, _), sites in groups.items():
         if kernel := _Nest(body, structure, loop, sites, setting).interchanged(places):
@@ -77,7 +77,7 @@ def separated(body: Block, setting: Setting) -> list[Block]:
     return [body, *kernels] if body else kernels
 
 
-def _owned_if_worth_moving(site: Node, structure: Structure) -> list[Dim]:
+def _owned_if_worth_moving(site: Node, structure: CodeStructure) -> list[Dim]:
     around, found = structure.around(site), pieces.footprint(site, structure)
     if any(loop.op not in ("for", "grid") for loop in around) or found.gathers or not found.injective:
         return []
@@ -92,7 +92,9 @@ def _owned_if_worth_moving(site: Node, structure: Structure) -> list[Dim]:
 class _Nest:
     """The loop nest around some sites, which are all in the body of `loop`."""
 
-    def __init__(self, body: Block, structure: Structure, loop: Node, sites: Sequence[Node], setting: Setting) -> None:
+    def __init__(
+        self, body: Block, structure: CodeStructure, loop: Node, sites: Sequence[Node], setting: Setting
+    ) -> None:
         self._body, self._structure, self._loop, self._sites, self._setting = body, structure, loop, sites, setting
         self._dims = pieces.dims_around(sites[0], structure)
         self._prints = [pieces.footprint(site, structure) for site in sites]
@@ -119,7 +121,7 @@ class _Nest:
             return None
         return nodes, [node for node in dict.fromkeys(map(shown, given)) if not self._is_cheap(node)]
 
-    def interchanged(self, places: dict[Node, Place]) -> Block | None:
+    def interchanged(self, places: dict[Node, ScratchTensor]) -> Block | None:
         """The new kernel, or None if there is none. What the old kernel must now store is added to `places`."""
         setting, structure, last = self._setting, self._structure, self._loop.attr
         found = self._slice()
@@ -142,7 +144,7 @@ class _Nest:
             cursor.trace = self._loop.trace
             self._emit(found[0], needed, clipped)  # type: ignore[arg-type]
         dataflow.pruned(kernel, setting.tensors, is_site)
-        if clipped and self._new[last] in pieces.rigid_dims(Structure(kernel), self._narrowing):
+        if clipped and self._new[last] in pieces.rigid_dims(CodeStructure(kernel), self._narrowing):
             return None
         places.update(needed)  # type: ignore[arg-type]
         orient(kernel, everywhere=True)
@@ -155,7 +157,7 @@ class _Nest:
         new.emit(self._structure.cone(values, lambda node: node not in new))
         return [new[value] for value in values]
 
-    def _emit(self, nodes: Block, places: dict[Node, Place], clipped: bool) -> None:
+    def _emit(self, nodes: Block, places: dict[Node, ScratchTensor], clipped: bool) -> None:
         index, last, shape = self._setting.index, self._loop.attr, shape_of(self._sites[0])
         dims = self._new
         dims.update({dim: attrs.evolve(dim) for dim in self._dims})

@@ -18,7 +18,7 @@ from ext.compiler.blocks.ir import Dim, shape_of
 from ext.compiler.build import apply, cast, const, into, where
 from ext.compiler.derivatives import control, pieces
 from ext.compiler.derivatives.control import Copier, read, write
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.partials import elementwise
 from ext.compiler.derivatives.scratch import emitted
 from ext.compiler.derivatives.tangents import plain_kind
@@ -176,7 +176,7 @@ def without_stabilisers(block: Block) -> set[Node]:
             or len(_rows_of(node)) < len(shape_of(node)) - shape_of(node).count(ir.ONE)
         ):
             continue
-        structure = Structure(block)
+        structure = CodeStructure(block)
         if node.op == "var":
             spent.update(_unfuse(node, structure))
         elif node not in spent and _laws(structure.nodes, {node: _SHIFT}, _rows_of(node)) is not None:
@@ -187,12 +187,12 @@ def without_stabilisers(block: Block) -> set[Node]:
     return spent
 
 
-def _insert_after(node: Node, code: Block, structure: Structure) -> None:
+def _insert_after(node: Node, code: Block, structure: CodeStructure) -> None:
     block = structure.block_of(node)
     block[block.index(node) + 1 : block.index(node) + 1] = code
 
 
-def _unfuse(row_max: Node, structure: Structure) -> Iterable[Node]:
+def _unfuse(row_max: Node, structure: CodeStructure) -> Iterable[Node]:
     """If a variable is a running maximum, differentiate a copy of its loop in which the maximum is already final."""
     block, sets = structure.block_of(row_max), [use for use in structure.users[row_max] if use.op == "set"]
     if len(sets) != 2 or sets[1].args[1].op != "max" or sets[1] in block:

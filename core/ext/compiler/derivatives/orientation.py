@@ -5,7 +5,7 @@ from __future__ import annotations
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.build import into
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.tiles import product, transposed
 from ext.compiler.ir import Block, Node, cursor
 
@@ -23,13 +23,13 @@ def _is_transposed(node: Node) -> bool:
 
 def orient(body: Block, everywhere: bool) -> None:
     """Edit a program. With `everywhere`, it looks through elementwise work, and puts a chained matmul on the left."""
-    structure = Structure(body)
+    structure = CodeStructure(body)
     for block in [inner for node in structure.nodes for inner in node.blocks]:
         _Orienter(block, structure, everywhere).run()
 
 
 class _Orienter:
-    def __init__(self, block: Block, structure: Structure, everywhere: bool) -> None:
+    def __init__(self, block: Block, structure: CodeStructure, everywhere: bool) -> None:
         self._block, self._structure, self._everywhere = block, structure, everywhere
         self._own = set(block)
         self._flipped: dict[Node, Node] = {}

@@ -11,7 +11,7 @@ from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import Dim, shape_of
 from ext.compiler.derivatives import control
 from ext.compiler.derivatives.affine import affine
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import index_of
 from ext.compiler.derivatives.tangents import plain_kind
 from ext.compiler.ir import Node
@@ -23,7 +23,7 @@ def bounds_of(loop: Node) -> dict[Dim, tuple[Node, Node]]:
     return dict(zip(dims, zip(loop.args[::2], loop.args[1::2])))
 
 
-def dims_around(node: Node, structure: Structure) -> dict[Dim, tuple[Node, Node]]:
+def dims_around(node: Node, structure: CodeStructure) -> dict[Dim, tuple[Node, Node]]:
     """The dims of the loops that enclose a node, outermost first."""
     return {dim: ends for loop in reversed(structure.around(node)) for dim, ends in bounds_of(loop).items()}
 
@@ -47,7 +47,7 @@ def summed_dim(node: Node) -> Dim | None:
     return shape_of(node.args[0])[1 if node.op == "dot" else node.attr.axis]
 
 
-def _sums(term: Node, structure: Structure) -> Iterator[Node]:
+def _sums(term: Node, structure: CodeStructure) -> Iterator[Node]:
     """What a term adds up, through additions and constant factors."""
     alone = len(structure.users[term]) == 1
     if alone and (term.op in ("add", "sub", "neg", "result") or ir.is_transposition(term)):
@@ -60,7 +60,7 @@ def _sums(term: Node, structure: Structure) -> Iterator[Node]:
         yield term if alone and plain else Node("other")
 
 
-def rigid_dims(structure: Structure, ignored: Collection[Node] = ()) -> set[Dim]:
+def rigid_dims(structure: CodeStructure, ignored: Collection[Node] = ()) -> set[Dim]:
     """The dims whose tile size affects some value. Any other may be tiled differently in each derived kernel."""
     found: set[Dim | None] = set()
     nodes, summed = [node for node in structure.nodes if node not in ignored], set[Node]()
@@ -114,7 +114,7 @@ def _digits_are_apart(digits: Sequence[tuple[int, int | None]]) -> bool:
     return True
 
 
-def footprint(access: Node, structure: Structure) -> Footprint:
+def footprint(access: Node, structure: CodeStructure) -> Footprint:
     """Analyse a load or a write."""
     shape, around = shape_of(access), dims_around(access, structure)
     told, gathers, owned, exact = set[int](), False, dict[Dim, int](), []
@@ -144,7 +144,7 @@ def footprint(access: Node, structure: Structure) -> Footprint:
     return Footprint(injective, gathers, owned, tuple(exact))
 
 
-def runs_once(access: Node, found: Footprint, structure: Structure, apart: Collection[Dim] = ()) -> bool:
+def runs_once(access: Node, found: Footprint, structure: CodeStructure, apart: Collection[Dim] = ()) -> bool:
     """Whether an access touches each element at most once.
 
     The pieces of the dims in `apart` are known to be disjoint.
@@ -154,7 +154,12 @@ def runs_once(access: Node, found: Footprint, structure: Structure, apart: Colle
 
 
 def covers(
-    access: Node, found: Footprint, structure: Structure, extents: Sequence[Node], facts: Facts, whole: dict[Dim, Any]
+    access: Node,
+    found: Footprint,
+    structure: CodeStructure,
+    extents: Sequence[Node],
+    facts: Facts,
+    whole: dict[Dim, Any],
 ) -> bool:
     """Whether an access that runs once touches every element. `whole` has the bounds of loops that were split."""
     if any(each.op == "if" or control.can_break(each) for each in structure.around(access)):

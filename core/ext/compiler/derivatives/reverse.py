@@ -26,7 +26,7 @@ from ext.compiler.build import apply, assign, cast, const, emit, get, into, wher
 from ext.compiler.derivatives import checkpoints, control, dataflow, partials
 from ext.compiler.derivatives.checkpoints import Slots
 from ext.compiler.derivatives.control import LOOPS, Copier, read, write
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import Temp, Tensors, refusal
 from ext.compiler.ir import Block, Node, cursor, walk
 from ext.dtypes import DType
@@ -89,7 +89,7 @@ class Reverse(ABC):
         self._adjoints: dict[Node, Node] = {}
         self._loops: dict[Node, Loop] = {}
         self._sums: set[Node] = set()
-        before = Structure(body)
+        before = CodeStructure(body)
         for node in before.nodes:
             if node.op == "loop" and not control.can_break(node):
                 raise refusal(node, "this loop never ends", "give it a break")
@@ -98,7 +98,7 @@ class Reverse(ABC):
                 self._loops[node] = Loop(control.counters_of(node, before), chains is not None)
                 self._sums.update(end for chain in chains or () for end in (chain[0], chain[-1]))
         self.body = self._with_entries(control.without_breaks(body))
-        self.structure = Structure(self.body)
+        self.structure = CodeStructure(self.body)
 
     def _with_entries(self, block: Block) -> Block:
         with into([]) as result:

@@ -14,7 +14,7 @@ from ext.compiler.blocks.lowering import count_pieces, quotient
 from ext.compiler.build import apply, cast, const, emit, into
 from ext.compiler.derivatives import dataflow, pieces
 from ext.compiler.derivatives.control import Copier
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import Temp, Tensors
 from ext.compiler.derivatives.partials import elementwise, factor_dtype
 from ext.compiler.ir import Block, Node, walk
@@ -84,7 +84,7 @@ def along(shape: ir.Shape, axis: int, index: DType, change: Callable[..., Node] 
 
 
 @attrs.frozen(eq=False)
-class Place:
+class ScratchTensor:
     """A scratch tensor. It has an axis for each loop in `counted`, and then the axes of a tile.
 
     A tile's axis that is in `spanned` covers all the elements of its loop. Each of those dims comes with its start.
@@ -121,7 +121,7 @@ class Place:
         return ir.emit("store", value, *self.coordinates(new), shape=shape_of(value), attr=attr)
 
 
-def place_for(value: Node, loops: Mapping[Dim, tuple[Node, Node]], setting: Setting) -> Place | None:
+def place_for(value: Node, loops: Mapping[Dim, tuple[Node, Node]], setting: Setting) -> ScratchTensor | None:
     """A scratch tensor for a value in each iteration of some loops; None if the host cannot know its size."""
     shape = shape_of(value)
     if not all(setting.knows(*ends) for ends in loops.values()):
@@ -139,10 +139,10 @@ def place_for(value: Node, loops: Mapping[Dim, tuple[Node, Node]], setting: Sett
                 extents.append(apply("max", loops[dim][1] - loops[dim][0], 0))
             else:
                 extents.append(dim.extent or const(setting.pin(dim), setting.index))
-    return Place(Temp("scratch", value.dtype, shape=tuple(extents)), shape, counted, spanned, setting.index)
+    return ScratchTensor(Temp("scratch", value.dtype, shape=tuple(extents)), shape, counted, spanned, setting.index)
 
 
-def place_to_keep(value: Node, body: Block, structure: Structure, setting: Setting) -> Place | None:
+def place_to_keep(value: Node, body: Block, structure: CodeStructure, setting: Setting) -> ScratchTensor | None:
     """A scratch tensor for each distinct value that an instruction has during a launch."""
     if any(each.op not in ("for", "grid") for each in structure.around(value)):
         return None

@@ -16,7 +16,7 @@ from ext.compiler.blocks import ir
 from ext.compiler.blocks.ir import Dim
 from ext.compiler.build import apply, cast, const, into
 from ext.compiler.derivatives import control, pieces, scratch
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.interchange import is_site
 from ext.compiler.derivatives.scratch import Setting
 from ext.compiler.ir import Block, Node, walk
@@ -56,7 +56,7 @@ def _elements(shapes: Iterable[Sequence[Node]]) -> Node:
 
 def in_slabs(body: Block, room: Sequence[Sequence[Node]], setting: Setting) -> Slabs | None:
     """Edit a backward program to do one slab, if the scratch tensors of these shapes are too large for it."""
-    grid, structure, arrays = body[-1], Structure(body), setting.tensors.arrays
+    grid, structure, arrays = body[-1], CodeStructure(body), setting.tensors.arrays
     bounds, sites = pieces.bounds_of(grid), list(filter(is_site, structure.nodes))
     dims = [dim for dim, (low, high) in bounds.items() if control.is_zero(low) and setting.knows(high) and dim.site]
     with into([]):

@@ -39,7 +39,7 @@ from ext.compiler.build import (
 from ext.compiler.derivatives import checkpoints, dataflow, footprints
 from ext.compiler.derivatives.checkpoints import Slots
 from ext.compiler.derivatives.control import Copier
-from ext.compiler.derivatives.dataflow import Structure
+from ext.compiler.derivatives.dataflow import CodeStructure
 from ext.compiler.derivatives.memories import Temp, Tensors, index_of, refusal, written_value
 from ext.compiler.derivatives.reverse import Derivation, Reverse, State, words_of
 from ext.compiler.ir import Block, Kernel, Node, walk
@@ -57,7 +57,7 @@ _LOST = Temp("scratch", None)  # a placeholder for values that have been overwri
 
 
 @attrs.frozen
-class Threads:
+class LaunchShape:
     """A launch's shape, as `Kernel` has it."""
 
     extents: tuple[Node, ...]
@@ -101,7 +101,7 @@ def simplified(body: Block, tensors: Tensors) -> Block:
     return result
 
 
-def derive(body: Block, tensors: Tensors, varying: Collection[int], threads: Threads, facts: Facts) -> Derivation:
+def derive(body: Block, tensors: Tensors, varying: Collection[int], threads: LaunchShape, facts: Facts) -> Derivation:
     """The gradient of a launch for some of its tensors."""
     body = simplified(body, tensors)
     return _Threads(body, tensors, dataflow.active_in(body, tensors, varying), threads, varying, facts).run()
@@ -128,7 +128,13 @@ def _load(view: Node, *index: Node, width: int = 1) -> Node:
 
 class _Threads(Reverse):
     def __init__(
-        self, body: Block, tensors: Tensors, active: set[Any], threads: Threads, varying: Collection[int], facts: Facts
+        self,
+        body: Block,
+        tensors: Tensors,
+        active: set[Any],
+        threads: LaunchShape,
+        varying: Collection[int],
+        facts: Facts,
     ) -> None:
         self._threads, self._varying, self._facts = threads, varying, facts
         self._sites: dict[Any, list[Node]] = defaultdict(list)
@@ -139,7 +145,7 @@ class _Threads(Reverse):
         self._copies: dict[int, Temp] = {}
         #: The loads whose elements may be overwritten later. One that reads each element once can save its values here.
         self._overwritten: dict[Node, Temp | None] = {}
-        before = Structure(body)
+        before = CodeStructure(body)
         for k in sorted(tensors.written):
             self._follow_writes(k, before)
         levels = Uniformity(Kernel("", (), (), threads.extents, threads.group, threads.index, body))
@@ -154,7 +160,7 @@ class _Threads(Reverse):
         self._start: Block = []
         self._cleared: set[Node] = set()
 
-    def _follow_writes(self, k: int, structure: Structure) -> None:
+    def _follow_writes(self, k: int, structure: CodeStructure) -> None:
         sites, threads = self._sites[k], self._threads
         talks = any(node.op == "barrier" for node in structure.nodes)
         alone = not (sites and talks) or footprints.is_private(sites, threads.group, len(threads.extents))

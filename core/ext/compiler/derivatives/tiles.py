@@ -18,7 +18,7 @@ from ext.compiler.derivatives.control import Copier, read, write
 from ext.compiler.derivatives.memories import Temp, index_of, refusal, written_value
 from ext.compiler.derivatives.partials import elementwise, plus
 from ext.compiler.derivatives.reverse import Reverse, State, words_of
-from ext.compiler.derivatives.scratch import Place, Setting
+from ext.compiler.derivatives.scratch import ScratchTensor, Setting
 from ext.compiler.derivatives.tangents import combined, plain_kind, shares_of_ties, spread_along, sum_along
 from ext.compiler.ir import Node, cursor
 
@@ -51,7 +51,7 @@ class Tiles(Reverse):
         grid: Node,
         active: set[Any],
         setting: Setting,
-        kept: Mapping[Node, Place],
+        kept: Mapping[Node, ScratchTensor],
         tags: Mapping[Node, tuple[Temp, Node]],
     ) -> None:
         super().__init__(grid.blocks[0], setting.tensors, active, setting.index)

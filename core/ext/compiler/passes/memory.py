@@ -8,7 +8,7 @@ from functools import reduce
 import attrs
 
 from ext import dtypes
-from ext.compiler.alignment import Multiples
+from ext.compiler.alignment import Multiples, constant_apart
 from ext.compiler.build import (
     apply,
     assign,
@@ -33,7 +33,6 @@ from ext.compiler.rewrite import DONE, Rewriter, rewrite
 from ext.dtypes import DType, int64, uint32, uint64
 
 _TRUE = const(True, dtypes.bool)
-_TERM_DEPTH = 7  # of the sums and products in an index that are searched for constants
 
 
 def lower_memory(kernel: Kernel, options: Lowering) -> Kernel:
@@ -62,7 +61,7 @@ def remove_masks(kernel: Kernel) -> Kernel:
 
 
 @attrs.frozen
-class _Place:
+class _Element:
     """An index into a view. Lane `k` of a vector lies `k` further along the last axis."""
 
     view: Node
@@ -88,9 +87,9 @@ class _Place:
         """As an int64, which a loop can turn into a pointer that it increments. An index in use is not negative."""
         total = cast(self.view.args[1], int64)
         for index, stride in zip(self.index, self.strides):
-            added = _constant_term(index)
+            rest, added = constant_apart(index, emits=True)
             # With a small constant the rest has not wrapped either, and an instruction can hold that constant.
-            own = cast(_varying_term(index), int64) + added if 0 < added < 1 << 30 else cast(index, int64)
+            own = cast(rest, int64) + added if 0 < added < 1 << 30 else cast(index, int64)
             total += own * cast(stride, int64)
         return total
 
@@ -106,26 +105,6 @@ class _Place:
         return self.inside(steps) if self.view.attr else _TRUE
 
 
-def _constant_term(index: Node, depth: int = _TERM_DEPTH) -> int:
-    if index.op == "const":
-        return int(index.attr)
-    if depth and index.op == "add":
-        return sum(_constant_term(arg, depth - 1) for arg in index.args)
-    if depth and index.op == "mul" and index.args[1].op == "const":
-        return _constant_term(index.args[0], depth - 1) * int(index.args[1].attr)
-    return 0
-
-
-def _varying_term(index: Node, depth: int = _TERM_DEPTH) -> Node:
-    """An index less its `_constant_term`."""
-    if not _constant_term(index, depth):
-        return index
-    if index.op == "const":
-        return const(0, index.dtype)
-    a, b = index.args
-    return apply(index.op, _varying_term(a, depth - 1), _varying_term(b, depth - 1) if index.op == "add" else b)
-
-
 class _Memory(Rewriter):
     def __init__(self, options: Lowering) -> None:
         super().__init__()
@@ -134,16 +113,16 @@ class _Memory(Rewriter):
 
     def rule(self, old: Node, args: Sequence[Node]) -> Node | None:
         if old.op == "cp_async":
-            return _copy(args[:2], args[2], _Place(args[3], args[4:]))
+            return _copy(args[:2], args[2], _Element(args[3], args[4:]))
         if old.op == "amx_dot":
             starts = [k for k, arg in enumerate(args) if arg.op == "view"]
-            places = [_Place(args[k], args[k + 1 : end]) for k, end in zip(starts, [*starts[1:], None])]
+            places = [_Element(args[k], args[k + 1 : end]) for k, end in zip(starts, [*starts[1:], None])]
             return emit(old.op, *(part for each in places for part in (each.memory, self._offset(each))), attr=old.attr)
         if old.op not in ("load", "store", "inside", "atomic", "prefetch"):
             return None
         first = len(args) - (len(args[0].args) // 2 - 1)
         values = args[1:first]
-        place, known = _Place(args[0], args[first:]), _Place(old.args[0], old.args[first:])
+        place, known = _Element(args[0], args[first:]), _Element(old.args[0], old.args[first:])
         width = values[0].width if values else old.width
         if old.op == "atomic":
             return emit("atomic", place.memory, place.offset(), place.mask(), *values, dtype=old.dtype, attr=old.attr)
@@ -171,10 +150,10 @@ class _Memory(Rewriter):
                 lanes += _by_words_or_element(place, steps, old.dtype, stored)
         return DONE if values else pack(lanes)
 
-    def _offset(self, place: _Place) -> Node:
+    def _offset(self, place: _Element) -> Node:
         return place.long_offset() if "int64_offsets" in self._options.native else place.offset()
 
-    def _inside(self, place: _Place, known: _Place, width: int) -> Node:
+    def _inside(self, place: _Element, known: _Element, width: int) -> Node:
         run = width
         while not self._all_or_none(known, run):
             run //= 2
@@ -182,11 +161,11 @@ class _Memory(Rewriter):
             return splat(place.inside(), width)
         return place.inside([step - step % run for step in range(width)])
 
-    def _all_or_none(self, place: _Place, lanes: int) -> bool:
+    def _all_or_none(self, place: _Element, lanes: int) -> bool:
         """Whether no run of this many lanes can straddle the view's edge."""
         return lanes == 1 or min(self._multiple(place.index[-1]), self._multiple(place.shape[-1])) >= lanes
 
-    def _aligned_chunk(self, place: _Place, width: int) -> int:
+    def _aligned_chunk(self, place: _Element, width: int) -> int:
         """How many lanes one aligned access of 4 to 16 bytes can move; 1 if there is none."""
         spaces = ("buffer", "shared") if self._options.has("shared_words", place.memory.dtype) else ("buffer",)
         if not self._options.words or place.memory.op not in spaces:
@@ -197,14 +176,14 @@ class _Memory(Rewriter):
         return chunk if chunk * itemsize >= 4 else 1
 
 
-def _copy(target: Sequence[Node], count: Node, source: _Place) -> Node:
+def _copy(target: Sequence[Node], count: Node, source: _Element) -> Node:
     """A `cp_async` as (place, memory, offset, bytes). One that copies nothing still names a valid address."""
     inside, count = source.inside(), apply("min", count, source.shape[-1] - source.index[-1])
     size = where(inside, count * source.memory.dtype.itemsize, 0)
     return emit("cp_async", *target, source.memory, where(inside, source.offset(), 0), size)
 
 
-def _by_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:
+def _by_element(place: _Element, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:
     results = []
     for position, step in enumerate(steps):
         where = (place.memory, place.offset(step), place.mask((step,)))
@@ -212,7 +191,7 @@ def _by_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | 
     return results
 
 
-def _by_words(place: _Place, steps: range, mask: Node, stored: list[Node] | None) -> list[Node]:
+def _by_words(place: _Element, steps: range, mask: Node, stored: list[Node] | None) -> list[Node]:
     element = place.memory.dtype
     where = (place.memory, place.offset(steps[0]), mask)
     if stored:
@@ -223,7 +202,7 @@ def _by_words(place: _Place, steps: range, mask: Node, stored: list[Node] | None
     return _from_words([lane(words, k) for k in range(count)], element)
 
 
-def _by_words_or_element(place: _Place, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:
+def _by_words_or_element(place: _Element, steps: range, dtype: DType, stored: list[Node] | None) -> list[Node]:
     result = None if stored else var(const(0, dtype, len(steps)))
     whole, edge = if_else(place.inside(steps[:1]) & place.inside(steps[-1:]))
     with whole:

@@ -22,7 +22,7 @@ from ext.compiler.ir import Block
 from ext.dtypes import DType
 from ext.errors import CompileError, InvalidArgument, ResourceLimit, ShapeError, show_lines
 from ext.lang.blocks.tensors import Tensor, wrapped
-from ext.lang.blocks.tracer import Tracer
+from ext.lang.blocks.tracer import BlockTracer
 from ext.lang.frontend import flow, statements
 from ext.lang.frontend.context import Context, compiling
 from ext.lang.frontend.functions import Func
@@ -33,7 +33,7 @@ from ext.lang.specialise import Declarations, Emitted, Request, real_dtype
 _BLOCKS_PER_SM = 4  # the grid's size for each SM, when the host cannot compute the number of blocks
 
 
-class Script(NamedTuple):
+class PythonBody(NamedTuple):
     """The attr of a `python` instruction: what the interpreter needs to run a block kernel as Python."""
 
     function: Func
@@ -44,7 +44,7 @@ class Script(NamedTuple):
     by_element: frozenset[Func]
 
 
-class Trace(NamedTuple):
+class TracedBlock(NamedTuple):
     """A block kernel's IR for one launch, with the front end's state."""
 
     program: Program
@@ -53,7 +53,7 @@ class Trace(NamedTuple):
     #: The code that builds the arguments.
     prologue: Block
     arguments: dict[str, Any]
-    tracer: Tracer
+    tracer: BlockTracer
     facts: Facts
 
     @property
@@ -78,7 +78,7 @@ class Blocks:
         """See `launching.Blocks`."""
         return Blocks(self.schedule, tuple(numbers))
 
-    def trace(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Trace:
+    def trace(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> TracedBlock:
         """Run the front end."""
         found = self._trace(origin, request, sizes, properties, real_dtype(request.classes))
         if found.context.real is dtypes.float32 and any(n.dtype is dtypes.float64 for n in walk(found.program.body)):
@@ -98,7 +98,7 @@ class Blocks:
 
     def _trace(
         self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties, real: DType
-    ) -> Trace:
+    ) -> TracedBlock:
         function, declarations = origin.function, Declarations(request.classes)
         if isinstance(function, Emitted):  # it has no Python to run
             properties = attrs.evolve(properties, intrinsics=properties.intrinsics - {"python"})
@@ -110,8 +110,8 @@ class Blocks:
             prologue, facts = list(block), Facts(_host(declarations, self.numbers, sizes))
             if emit:
                 program = Program(origin.subject, [*prologue, *emit()], context.index)
-                return Trace(program, context, declarations, prologue, arguments, Tracer(facts), facts)
-            context.level = tracer = Tracer(facts)
+                return TracedBlock(program, context, declarations, prologue, arguments, BlockTracer(facts), facts)
+            context.level = tracer = BlockTracer(facts)
             given = [wrapped(value, name, partial(Tensor, tracer)) for name, value in arguments.items()]
             if statements.inline_in_order(function, given) is not None:
                 raise CompileError(
@@ -121,9 +121,9 @@ class Blocks:
         context.level = None
         fits = dict.fromkeys(fit for access in _unconditional(body) for fit in tracer.fits.get(access, ()))
         program = Program(origin.subject, body, context.index, tuple(fits))
-        return Trace(program, context, declarations, prologue, arguments, tracer, facts)
+        return TracedBlock(program, context, declarations, prologue, arguments, tracer, facts)
 
-    def lower(self, trace: Trace) -> pipeline.Lowered:
+    def lower(self, trace: TracedBlock) -> pipeline.Lowered:
         """Run the passes. Views emit their own accesses, so these need the front end's context."""
         with compiling(trace.context):
             buffers = tuple(trace.declarations.buffers.values())
@@ -137,7 +137,7 @@ class Blocks:
                 trace.prologue,
             )
 
-    def start(self, trace: Trace) -> Choice:
+    def start(self, trace: TracedBlock) -> Choice:
         """The first schedule that lowering would try."""
         with compiling(trace.context):
             properties = trace.context.properties
@@ -199,10 +199,12 @@ class Blocks:
             *(dict(each) for each in dict.fromkeys(tuple(each.items()) for each in found) if dict(each) != knobs),
         ]
 
-    def _as_python(self, origin: Origin, trace: Trace) -> Kernel:
+    def _as_python(self, origin: Origin, trace: TracedBlock) -> Kernel:
         steps, given = self.start(trace).steps, dict(self.schedule.sizes)
         sizes = {dim.site: dim.size or given.get(dim.name) or steps.get(dim, 64) for dim in trace.tracer.dims}
-        script = Script(origin.function, trace.arguments, trace.context.real, sizes, frozenset(trace.tracer.by_element))
+        script = PythonBody(
+            origin.function, trace.arguments, trace.context.real, sizes, frozenset(trace.tracer.by_element)
+        )
         groups, buffers = Node("scalar", trace.context.index, attr=1), tuple(trace.declarations.buffers.values())
         body = [*trace.prologue, Node("python", attr=script)]
         return Kernel(origin.subject, buffers, (*trace.scalars, groups), (groups,), (1,), groups.dtype, body)
@@ -269,7 +271,7 @@ def check_fits(program: Program, host: Host) -> None:
 
 
 def _grid_function(
-    trace: Trace, axes: Sequence[tuple[Node, Node, int]], group: tuple[int], most: int | None = None
+    trace: TracedBlock, axes: Sequence[tuple[Node, Node, int]], group: tuple[int], most: int | None = None
 ) -> Callable[..., Grid | None]:
     facts, program, declarations = trace.facts, trace.program, trace.declarations
     spare = trace.context.properties.compute_units * _BLOCKS_PER_SM

@@ -31,7 +31,7 @@ class Length(Weak):
         self.dim = dim
 
 
-class Traced(Tile, Carrier):
+class TracedTile(Tile, Carrier):
     """A tile that is the result of an instruction."""
 
     def __init__(self, node: Node, weak: bool) -> None:
@@ -44,12 +44,12 @@ class Traced(Tile, Carrier):
 
 def traced(node: Node, weak: bool = False) -> Any:
     """The kernel value for a node: a tile, or a number."""
-    return Traced(node, weak) if shape_of(node) else Weak(node) if weak else node
+    return TracedTile(node, weak) if shape_of(node) else Weak(node) if weak else node
 
 
 def node_of(value: Any) -> Node:
     """The node of a tile or a number."""
-    return value._node if isinstance(value, Traced) else values.node_of(value)
+    return value._node if isinstance(value, TracedTile) else values.node_of(value)
 
 
 @attrs.frozen
@@ -66,7 +66,7 @@ class _TileForm(Carrier):
 
 def _joined(options: Sequence[Any]) -> _TileForm | str:
     """Where a number and a tile meet in one variable, the number is broadcast to the tile's shape."""
-    forms = [_TileForm(Form(o.dtype, 1, o._weak), o._axes) if isinstance(o, Traced) else o for o in options]
+    forms = [_TileForm(Form(o.dtype, 1, o._weak), o._axes) if isinstance(o, TracedTile) else o for o in options]
     shapes = list(dict.fromkeys(form.axes for form in forms if isinstance(form, _TileForm)))
     if problem := _outlasting([dim for shape in shapes for dim in shape]):
         return problem
@@ -138,7 +138,7 @@ class Counted(Iteration):
 
 
 @attrs.frozen(eq=False)
-class Grid(Iteration):
+class GridLoop(Iteration):
     """`kl.grid`. A grid nested in another runs sequentially, within its block."""
 
     _axes: Sequence[Counted]

@@ -21,7 +21,7 @@ from ext.dtypes import DType
 from ext.errors import CompileError, ShapeError, show_lines
 from ext.lang.blocks import tiles
 from ext.lang.blocks.tiles import Piece, Tile, TileOps
-from ext.lang.blocks.traced import Counted, Grid, Length, Traced, node_of, traced
+from ext.lang.blocks.traced import Counted, GridLoop, Length, TracedTile, node_of, traced
 from ext.lang.frontend import flow, statements, values, views
 from ext.lang.frontend.context import NeedsNumber, current, error, needs_number
 from ext.lang.frontend.expressions import Range
@@ -51,7 +51,7 @@ def _detached(node: Node) -> Node:
     return node if node.op in opcodes.LEAVES else Node(node.op, node.dtype, args=tuple(map(_detached, node.args)))
 
 
-class Tracer(TileOps):
+class BlockTracer(TileOps):
     """One trace. Its queries about the launch's sizes go through `facts`, which guards them."""
 
     unit = ONE
@@ -118,7 +118,7 @@ class Tracer(TileOps):
         return error(f"{message}; a piece only matches itself, since the compiler picks each one's size")
 
     def positions(self, axis: Dim) -> Tile:
-        return Traced(ir.emit("iota", dtype=current().index, shape=(axis,)), weak=True)
+        return TracedTile(ir.emit("iota", dtype=current().index, shape=(axis,)), weak=True)
 
     def arrange(self, value: Any, sources: Sequence[int | None], axes: Sequence[Dim]) -> Any:
         weak = value._weak if isinstance(value, Tile) else values.common([value]).weak
@@ -335,11 +335,13 @@ class Tracer(TileOps):
 
         return Counted(views.coordinate(start), views.coordinate(stop), size, current().site, piece)
 
-    def grid(self, axes: Sequence[Any]) -> Grid:
+    def grid(self, axes: Sequence[Any]) -> GridLoop:
         for axis in axes:
             if not isinstance(axis, Range | Counted):
                 raise error(f"kl.grid takes ranges and kl.tiles, got {values.describe(axis)}")
-        return Grid([self.counting(*statements.numbered(axis)) if isinstance(axis, Range) else axis for axis in axes])
+        return GridLoop(
+            [self.counting(*statements.numbered(axis)) if isinstance(axis, Range) else axis for axis in axes]
+        )
 
 
 def _rewrapped(value: Any, mapping: Callable[[Node], Node], wrap: Callable[[Node, bool], Any]) -> Any:

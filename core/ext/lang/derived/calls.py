@@ -14,7 +14,7 @@ from ext.lang.parameters import Arguments, Role, with_roles
 from ext.lang.specialise import Request
 
 
-class Tensors(Arguments):
+class TrackedArguments(Arguments):
     """Flattened arguments that may be tracked, or inside a transform.
 
     It holds the tensors instead of their storages.
@@ -37,7 +37,7 @@ class Tensors(Arguments):
             self.tensors.append(arg)
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A launch. Its tensors are identified by position."""
 
     origin: Origin
@@ -64,11 +64,11 @@ class Call(NamedTuple):
         """The tensors that it may write."""
         return [k for k, role in enumerate(self.roles()) if role.access != "in"]
 
-    def on(self, tensors: Sequence[DispatchTensor]) -> Call:
+    def on(self, tensors: Sequence[DispatchTensor]) -> KernelCall:
         """The same launch on other tensors."""
         given = iter(tensors)
         tokens = [next(given)._layout if token.__class__ is Layout else token for token in self.origin.tokens]
-        return Call(self.origin._replace(tokens=tokens), tensors, self.numbers)
+        return KernelCall(self.origin._replace(tokens=tokens), tensors, self.numbers)
 
     def request(self) -> tuple[Request, list[int]]:
         """See `launching.request_for`."""

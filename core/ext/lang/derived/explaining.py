@@ -9,7 +9,7 @@ from typing import Any
 from ext.backend import lookup
 from ext.compiler import Properties
 from ext.compiler.derivatives.memories import Temp
-from ext.lang.derived.calls import Call
+from ext.lang.derived.calls import KernelCall
 from ext.lang.derived.gradients import Gradient, Values
 
 _KINDS = {
@@ -22,7 +22,7 @@ _KINDS = {
 }
 
 
-def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[str]]]:
+def launches(call: KernelCall, properties: Properties) -> Iterator[tuple[KernelCall, list[str]]]:
     """The forward and backward launches on a target, each with a line for every extra tensor that it uses."""
     varying = tuple(k for k, tensor in enumerate(call.tensors) if tensor.tracked)
     gradient = Gradient.of(call, varying, properties) if varying else None
@@ -45,7 +45,7 @@ def launches(call: Call, properties: Properties) -> Iterator[tuple[Call, list[st
         yield launch, lines
 
 
-def describe(call: Call, notes: list[str], properties: Properties, target: str) -> str:
+def describe(call: KernelCall, notes: list[str], properties: Properties, target: str) -> str:
     """One kernel's part of `explain`."""
     origin: Any = call.origin
     if origin.blocks:
@@ -56,6 +56,6 @@ def describe(call: Call, notes: list[str], properties: Properties, target: str) 
     return "\n  ".join([f"{origin.subject} on {target}", *lines, *notes])
 
 
-def explain(call: Call, properties: Properties, target: str) -> str:
+def explain(call: KernelCall, properties: Properties, target: str) -> str:
     """The text of `explain`."""
     return "\n".join(describe(*each, properties, target) for each in launches(call, properties))

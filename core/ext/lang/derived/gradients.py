@@ -18,13 +18,13 @@ from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.errors import ResourceLimit
 from ext.lang.blocks.specialise import Blocks
-from ext.lang.derived.calls import Call
+from ext.lang.derived.calls import KernelCall
 from ext.lang.derived.schedules import for_matmul
 from ext.lang.derived.sources import Rewritten, Source, derived
 
 #: A launch's tensors by position, and its scratch tensors.
 Values: TypeAlias = dict[int | Temp, DispatchTensor]
-Run: TypeAlias = Callable[[Call], None]
+Run: TypeAlias = Callable[[KernelCall], None]
 
 
 class Kernels:
@@ -41,7 +41,7 @@ class Kernels:
                 source.body, varying, Setting(source.tensors, source.facts, context.properties, sizes, source.offset)
             )
         else:
-            shape = threads.Threads(context.extents, context.group, context.index, context.properties)
+            shape = threads.LaunchShape(context.extents, context.group, context.index, context.properties)
             found = threads.derive(source.body, source.tensors, varying, shape, source.facts)
         self.temps, self.passing, self.slabs = found.temps, found.passing, found.slabs
         #: Replaces the launch, to save values for the backward pass. Empty if the launch can run unchanged.
@@ -62,7 +62,7 @@ class Kernels:
 class Gradient:
     """The derived kernels, bound to one launch's sizes. It holds no tensor."""
 
-    def __init__(self, call: Call, kernels: Kernels, host: Host) -> None:
+    def __init__(self, call: KernelCall, kernels: Kernels, host: Host) -> None:
         self.kernels, self._grid = kernels, call.origin.grid
         self.layouts = [tensor._layout for tensor in call.tensors]
         self._shapes = [layout.shape for layout in self.layouts]
@@ -81,7 +81,7 @@ class Gradient:
                 self._ends[temp] = tuple(map(slice, shape))
 
     @classmethod
-    def of(cls, call: Call, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
+    def of(cls, call: KernelCall, varying: tuple[int, ...], properties: Properties | None = None) -> Gradient:
         """The gradient for some of a launch's tensors, on its device or on a target with these properties."""
         return cls(call, *derived(call, ("gradient", varying), lambda source: Kernels(source, varying), properties))
 
@@ -92,7 +92,7 @@ class Gradient:
 
     def call_of(
         self, kernel: Rewritten, values: Values, numbers: Sequence[Any], device: Device, offset: int = 0
-    ) -> Call:
+    ) -> KernelCall:
         """The launch of one kernel. Missing scratch tensors are allocated, and added to `values`."""
         for temp in kernel.operands:
             if isinstance(temp, Temp) and temp not in values:

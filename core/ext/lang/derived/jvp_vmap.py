@@ -13,7 +13,7 @@ from ext.compiler.derivatives.memories import Temp, Tensors
 from ext.compiler.ir import Block
 from ext.dispatch.levels import TransformLevel
 from ext.dispatch.tensor import DispatchTensor
-from ext.lang.derived.calls import Call
+from ext.lang.derived.calls import KernelCall
 from ext.lang.derived.sources import Rewritten, Source, derived
 from ext.lang.frontend.views import Array
 from ext.lang.launching import Grid
@@ -63,7 +63,7 @@ def _example(whole: Array) -> Array:
     return Array(buffer, whole.dtype, offset, whole.shape[1:], strides, whole.access)
 
 
-def launch_below(call: Call, level: TransformLevel, run: Callable[[Call], None]) -> None:
+def launch_below(call: KernelCall, level: TransformLevel, run: Callable[[KernelCall], None]) -> None:
     """Run a launch on a transform's untracked tensors. `run` makes a launch one level down."""
     written = call.written()
     if any(map(level.varies, call.tensors)):
@@ -87,11 +87,11 @@ def launch_below(call: Call, level: TransformLevel, run: Callable[[Call], None])
             run(each)
 
 
-def _schedule(call: Call) -> Any:
+def _schedule(call: KernelCall) -> Any:
     return call.origin.blocks and call.origin.blocks.schedule
 
 
-def _kept(call: Call, kind: type[Any], varying: tuple[int, ...], wide: bool = False) -> Any:
+def _kept(call: KernelCall, kind: type[Any], varying: tuple[int, ...], wide: bool = False) -> Any:
     plans, key = call.device.root._plans, (kind, varying, wide, *call.key)
     kernel = plans.get(key)
     if kernel is None or not kernel.source.context.guards.hold():
@@ -99,7 +99,9 @@ def _kept(call: Call, kind: type[Any], varying: tuple[int, ...], wide: bool = Fa
     return kernel
 
 
-def _batched(call: Call, lowered: Sequence[DispatchTensor], varying: tuple[int, ...], size: int) -> list[Call]:
+def _batched(
+    call: KernelCall, lowered: Sequence[DispatchTensor], varying: tuple[int, ...], size: int
+) -> list[KernelCall]:
     grid = call.origin.grid
     if not call.origin.blocks:
         grid = Grid((size, *grid.extents), grid.group and (1, *grid.group))

@@ -8,20 +8,20 @@ from typing import Any
 from ext.dispatch import levels
 from ext.errors import KindMismatch
 from ext.lang.derived import jvp_vmap, tracking
-from ext.lang.derived.calls import Call, Tensors
+from ext.lang.derived.calls import KernelCall, TrackedArguments
 from ext.lang.launching import Grid
 
 
-def call_of(kernel: Any, args: Sequence[Any], grid: Grid | None = None) -> Call:
+def call_of(kernel: Any, args: Sequence[Any], grid: Grid | None = None) -> KernelCall:
     """A kernel's launch on some arguments, one for each parameter."""
-    arguments = Tensors(kernel.name)
+    arguments = TrackedArguments(kernel.name)
     arguments.add(kernel._roles, args)
     if not arguments.tensors:
         raise KindMismatch(f"{kernel.name}: no argument is a tensor, so its device is unknown")
-    return Call(kernel._origin(arguments, grid), arguments.tensors, arguments.numbers)
+    return KernelCall(kernel._origin(arguments, grid), arguments.tensors, arguments.numbers)
 
 
-def run(call: Call) -> None:
+def run(call: KernelCall) -> None:
     """Run a launch, whether or not its tensors are tracked or inside a transform."""
     if level := levels.innermost(call.tensors):
         if level.ended:

@@ -25,8 +25,8 @@ from ext.dispatch.tensor import DispatchTensor
 from ext.dispatch.watching import around
 from ext.errors import ResourceLimit, Unsupported
 from ext.lang import launching
-from ext.lang.blocks.specialise import Blocks, Trace, check_fits
-from ext.lang.derived.calls import Call
+from ext.lang.blocks.specialise import Blocks, TracedBlock, check_fits
+from ext.lang.derived.calls import KernelCall
 from ext.lang.frontend.context import Context, compiling, current
 from ext.lang.frontend.values import Weak, retuple
 from ext.lang.frontend.views import Array
@@ -49,12 +49,12 @@ class Source:
     tensors: Tensors
     facts: Facts
     #: None for a thread kernel.
-    trace: Trace | None
+    trace: TracedBlock | None
     #: A parameter of derived kernels only: the start of the current slab of the backward pass.
     offset: Node
 
     @classmethod
-    def of(cls, call: Call, request: Request, sizes: Sequence[int], properties: Properties) -> Source:
+    def of(cls, call: KernelCall, request: Request, sizes: Sequence[int], properties: Properties) -> Source:
         """Run the front end."""
         origin, trace, facts = call.origin, None, Facts(Host({}))
         if isinstance(origin.blocks, Blocks):
@@ -69,7 +69,7 @@ class Source:
         facts.host = source.host(call, sizes)
         return source
 
-    def host(self, call: Call, sizes: Sequence[int]) -> Host:
+    def host(self, call: KernelCall, sizes: Sequence[int]) -> Host:
         """An evaluator of its scalars, for one launch."""
         scalars = (self.offset, *self.declarations.numbers, *self.declarations.sizes, *self.context.extents)
         values = zip(scalars, (0, *call.numbers, *sizes, *call.origin.grid.extents))
@@ -87,7 +87,7 @@ D = TypeVar("D", bound=Derivative)
 
 
 def derived(
-    call: Call, how: Any, make: Callable[[Source], D], properties: Properties | None = None, wide: bool = False
+    call: KernelCall, how: Any, make: Callable[[Source], D], properties: Properties | None = None, wide: bool = False
 ) -> tuple[D, Host]:
     """Apply `make` to a launch's IR, cached under `how`. Returns the result, and an evaluator of the IR's scalars.
 
@@ -210,13 +210,13 @@ class Rewritten(Emitted):
         grid: Grid,
         schedule: Schedule | None = None,
         offset: int = 0,
-    ) -> Call:
+    ) -> KernelCall:
         """Its launch on its operands, given the numbers and shapes of the source's launch."""
         numbers = [*numbers, *(shapes[k][axis] for k, axis in self._absent), offset]
         blocks = Blocks(schedule or Schedule(), tuple(numbers)) if self.source.trace else None
         tokens = [*self._tokens, *(tensor._layout for tensor in tensors)]
         origin = Origin(self.subject, self, self._roles, True, tokens, grid, blocks=blocks)
-        return Call(origin, tensors, numbers)
+        return KernelCall(origin, tensors, numbers)
 
     def prepare(self, declarations: Declarations) -> Callable[[], Block]:
         source, context = self.source, current()

@@ -8,8 +8,8 @@ from typing import Any
 
 from ext import late
 from ext.autodiff import saving, writes
-from ext.autodiff.calls import Result
-from ext.autodiff.graph import Node, attach
+from ext.autodiff.calls import ResultNode
+from ext.autodiff.graph import AutogradNode, attach
 from ext.autodiff.saving import Saved
 from ext.autodiff.transforms import vjp
 from ext.autodiff.views import node_of
@@ -20,12 +20,12 @@ from ext.compiler.derivatives.memories import RULE, Temp
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.errors import NoGradient, TrackingMismatch
-from ext.lang.derived.calls import Call
+from ext.lang.derived.calls import KernelCall
 from ext.lang.derived.gradients import Gradient, Run, Values
 from ext.lang.frontend.context import compiling
 
 
-def launch_tracked(call: Call, run: Run) -> None:
+def launch_tracked(call: KernelCall, run: Run) -> None:
     """Run a launch and record it for autodiff. `run` makes the untracked launches."""
     tensors, subject, device = call.tensors, call.origin.subject, call.device
     varying = tuple(k for k, tensor in enumerate(tensors) if tensor._node is not None)
@@ -59,10 +59,10 @@ def launch_tracked(call: Call, run: Run) -> None:
         run(call.on(list(values.values())))
     for k in written:
         if tensors[k].kind == "float":
-            writes.record(tensors[k], Result(node, tensors[k]._layout, k))
+            writes.record(tensors[k], ResultNode(node, tensors[k]._layout, k))
 
 
-def _overwritten(call: Call, gradient: Gradient) -> set[int]:
+def _overwritten(call: KernelCall, gradient: Gradient) -> set[int]:
     """The inputs that overlap an output. The derived kernels assume that there is no overlap."""
     source, found = gradient.kernels.source, set[int]()
     if len({x._storage for x in call.tensors if x._storage.__class__ is Storage}) == len(call.tensors):
@@ -86,7 +86,7 @@ def _overlap(a: DispatchTensor, b: DispatchTensor) -> bool:
     return not are_disjoint(a._layout, b._layout) if a._storage == b._storage else memory.may_overlap(a, b)
 
 
-class _LaunchNode(Node):
+class _LaunchNode(AutogradNode):
     """A launch's autograd node. Its gradient is a dict, keyed by the position of each written tensor."""
 
     __slots__ = ("gradient", "numbers", "device", "run", "kept", "left")
@@ -112,7 +112,7 @@ class _LaunchNode(Node):
         if tracked and shares:
             node = _BackwardNode(self, gradient)
             if node.parents:
-                shares = {k: attach(share, Result(node, share._layout, k)) for k, share in shares.items()}
+                shares = {k: attach(share, ResultNode(node, share._layout, k)) for k, share in shares.items()}
         return [shares.get(k) for k in kernels.varying]
 
     def again(self, tensors: Mapping[int, DispatchTensor], seeds: Mapping[int, DispatchTensor]) -> Any:
@@ -126,7 +126,7 @@ class _LaunchNode(Node):
         return gradient.backward(values, seeds, self.numbers, self.device, self.run)
 
 
-class _BackwardNode(Node):
+class _BackwardNode(AutogradNode):
     """The autograd node of a launch's backward pass. Its kernels are derived only if a second derivative is taken."""
 
     __slots__ = ("launch", "seeds", "inputs")

@@ -11,7 +11,7 @@ import attrs
 from ext.compiler import shuffles
 from ext.compiler.blocks.ir import Dim, Shape
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.lowering import Lowering, quotient
+from ext.compiler.blocks.lowering import BlockLowering, quotient
 from ext.compiler.build import const, counting, emit, pack, splat
 from ext.compiler.ir import Node
 from ext.dtypes import DType
@@ -20,7 +20,7 @@ _CROWDED_ROW_BYTES = 512  # rows that are a multiple of this apart fall in few o
 
 
 @attrs.frozen
-class Array:
+class LocalArray:
     """A tile whose elements are consecutive along `axis`."""
 
     view: Node
@@ -43,7 +43,7 @@ class Array:
 class Loops:
     """Sizes and loops for one processor."""
 
-    def __init__(self, lowering: Lowering) -> None:
+    def __init__(self, lowering: BlockLowering) -> None:
         self._lowering = lowering
         self.lanes = max(lowering.properties.vector_bytes // 4, 1)
         self.registers = 32 if self.lanes >= 16 else 16
@@ -57,7 +57,7 @@ class Loops:
         """The vector width of a loop along a dim: a few registers, which hide each other's latency."""
         return math.gcd(self.padded(dim), self.lanes * self.registers // 8, 64)
 
-    def array(self, dtype: DType, shape: Shape, axis: int, copies: int = 1) -> tuple[Array, int]:
+    def array(self, dtype: DType, shape: Shape, axis: int, copies: int = 1) -> tuple[LocalArray, int]:
         """A new array, and the elements of one of its copies."""
         strides, size = [1] * len(shape), self.padded(shape[axis])
         if len(shape) > 1 and size * dtype.itemsize % _CROWDED_ROW_BYTES == 0:
@@ -65,7 +65,7 @@ class Loops:
         for other in reversed(range(len(shape))):
             if other != axis:
                 strides[other], size = size, size * self.padded(shape[other])
-        return Array(self.flat(dtype, size * copies), tuple(strides), axis, self._lowering.number(0)), size
+        return LocalArray(self.flat(dtype, size * copies), tuple(strides), axis, self._lowering.number(0)), size
 
     def flat(self, dtype: DType, size: int) -> Node:
         """A view of so many new elements."""
@@ -92,7 +92,7 @@ class Loops:
                     at[each] = loops.enter_context(self.along(shape[each], width if each == axis else 1))
             yield at
 
-    def transposed(self, source: Array, shape: Shape, axis: int) -> Array:
+    def transposed(self, source: LocalArray, shape: Shape, axis: int) -> LocalArray:
         """A copy with another vector axis."""
         target, side = self.array(source.view.dtype, shape, axis)[0], self.lanes
         if self.padded(shape[axis]) % side or self.padded(shape[source.axis]) % side:
@@ -104,7 +104,7 @@ class Loops:
             self.transpose_square(source, target, at)
         return target
 
-    def transpose_square(self, source: Array, target: Array, at: Sequence[Node]) -> None:
+    def transpose_square(self, source: LocalArray, target: LocalArray, at: Sequence[Node]) -> None:
         """Copy `lanes` vectors from some coordinates on, between arrays whose vector axes differ."""
         side = self.lanes
         rows = [source.load(moved(at, target.axis, k), side) for k in range(side)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ext.compiler.blocks.cpu.arrays import Array, lane_positions, lanewise, moved
+from ext.compiler.blocks.cpu.arrays import LocalArray, lane_positions, lanewise, moved
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import Fold, shape_of
 from ext.compiler.build import assign, break_if, const, counting, get, loop, pick, splat, var, where
@@ -18,7 +18,7 @@ def _combined(fold: Fold, left: Sequence[Node], right: Sequence[Node], scalars: 
     return [splat(known.get(result, result), left[0].width) for result in fold.results]
 
 
-def fold(values: Values, node: Node) -> list[Array] | list[Node]:
+def fold(values: Values, node: Node) -> list[LocalArray] | list[Node]:
     """A reduction's or a scan's results: arrays, or scalars if they have no axes."""
     own: Fold = node.attr
     (tiles, scalars), loops, lowering = own.split(node.args), values.loops, values.lowering
@@ -54,7 +54,7 @@ def fold(values: Values, node: Node) -> list[Array] | list[Node]:
     return arrays or results
 
 
-def sort(values: Values, node: Node) -> Array:
+def sort(values: Values, node: Node) -> LocalArray:
     """Shell's sort, on each line of a copy."""
     shape, axis, lowering = shape_of(node), node.attr, values.lowering
     array, length = values.loops.array(node.dtype, shape, axis)[0], lowering.spans[shape[axis]].extent

@@ -6,11 +6,11 @@ import attrs
 
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.cpu import folds, products, thin
-from ext.compiler.blocks.cpu.arrays import Array, moved
+from ext.compiler.blocks.cpu.arrays import LocalArray, moved
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import Lowering
+from ext.compiler.blocks.lowering import BlockLowering
 from ext.compiler.blocks.products import Thin, updated_by
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import counting, if_else, splat
@@ -18,15 +18,15 @@ from ext.compiler.ir import Node
 from ext.compiler.properties import Properties
 
 
-class CpuLowering(Lowering):
+class CpuLowering(BlockLowering):
     """For groups of one thread."""
 
     def __init__(self, tiling: Tiling, properties: Properties, facts: Facts) -> None:
         super().__init__(tiling, properties, facts)
         self._values = Values(self)
         #: Each variable's array, and the elements of one tile in it.
-        self._variables: dict[Node, tuple[Array, int]] = {}
-        self._results: dict[Node, list[Array] | list[Node]] = {}
+        self._variables: dict[Node, tuple[LocalArray, int]] = {}
+        self._results: dict[Node, list[LocalArray] | list[Node]] = {}
         self._done: set[Node] = set()
 
     def tile(self, node: Node) -> None:
@@ -53,7 +53,7 @@ class CpuLowering(Lowering):
         else:
             values.define(node, folds.sort(values, node) if op == "sort" else None)
 
-    def _variable(self, use: Node) -> Array:
+    def _variable(self, use: Node) -> LocalArray:
         array, size = self._variables[use.args[0]]
         return array if use.args[0].attr is None else attrs.evolve(array, start=self.scalar(use.args[-1]) * size)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.cpu.arrays import Array
+from ext.compiler.blocks.cpu.arrays import LocalArray
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.products import uncast
@@ -18,7 +18,7 @@ from ext.compiler.ir import Node
 _CACHE_LINE = 64  # bytes
 
 
-class Operand(NamedTuple):
+class PackedOperand(NamedTuple):
     """A load that one `dot` alone uses, so that it can be read in the order which that wants."""
 
     values: Values
@@ -29,7 +29,7 @@ class Operand(NamedTuple):
     transposed: bool
 
     @classmethod
-    def of(cls, values: Values, dot: Node, side: int) -> Operand | None:
+    def of(cls, values: Values, dot: Node, side: int) -> PackedOperand | None:
         """None for an operand that is computed in another way, is used again, or is loaded in an outer loop."""
         analysis, tile, transposed = values.lowering.analysis, dot.args[side], False
         while ir.is_transposition(tile) and tile.attr in ((0, 1), (1, 0)):
@@ -48,7 +48,7 @@ class Operand(NamedTuple):
         """Whether its vectors run along the summed axis."""
         return self.values.axis_of(self.tile) != self.outer
 
-    def _oriented(self, array: Array) -> Array:
+    def _oriented(self, array: LocalArray) -> LocalArray:
         """An array of the tile as one of the operand, or the reverse."""
         return attrs.evolve(array, strides=array.strides[::-1], axis=1 - array.axis) if self.transposed else array
 
@@ -68,14 +68,14 @@ class Operand(NamedTuple):
         raw = self.values.lowering.analysis.port(uncast(self.tile)).raw
         return _CACHE_LINE // raw.dtype.itemsize if raw else 0
 
-    def bands(self, rows: int, prefetches: bool = True) -> Callable[[Node], Array]:
+    def bands(self, rows: int, prefetches: bool = True) -> Callable[[Node], LocalArray]:
         """What reads so many rows from one on, along k, into the same small array each time."""
         values, load, shape = self.values, uncast(self.tile), shape_of(self.tile)
         lowering, axis = values.lowering, 1 - self.outer
         small = tuple(ir.Dim("band", rows) if each == self.outer else dim for each, dim in enumerate(shape))
         array, width = values.loops.array(self.tile.dtype, small, axis)[0], values.width_for(load, axis)
 
-        def read(first: Node) -> Array:
+        def read(first: Node) -> LocalArray:
             band = attrs.evolve(array, start=first * -array.strides[self.outer])
             stop = apply("min", first + rows, lowering.spans[shape[self.outer]].extent)
             with counting(stop, start=first) as row, values.loops.along(shape[axis], width) as k:
@@ -86,7 +86,7 @@ class Operand(NamedTuple):
 
         return read
 
-    def panels(self, columns: int) -> Callable[[Node], Array] | None:
+    def panels(self, columns: int) -> Callable[[Node], LocalArray] | None:
         """Reads it whole. The result gives the panel from a multiple of `columns` on, which is contiguous for all k."""
         values, loops, shape = self.values, self.values.loops, shape_of(self.tile)
         across, summed, lanes = shape[self.outer], shape[1 - self.outer], loops.lanes
@@ -95,9 +95,9 @@ class Operand(NamedTuple):
             return None
         whole = loops.flat(self.tile.dtype, depth * (loops.padded(across) + -loops.padded(across) % columns))
 
-        def panel(column: Node) -> Array:
+        def panel(column: Node) -> LocalArray:
             strides = (columns, 1) if self.outer else (1, columns)
-            return Array(whole, strides, self.outer, column * (depth - 1))
+            return LocalArray(whole, strides, self.outer, column * (depth - 1))
 
         if self.along_k:
             bands = self.bands(lanes)

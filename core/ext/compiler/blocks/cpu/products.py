@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from ext.compiler.blocks.cpu.arrays import Array, moved
-from ext.compiler.blocks.cpu.packing import Operand
+from ext.compiler.blocks.cpu.arrays import LocalArray, moved
+from ext.compiler.blocks.cpu.packing import PackedOperand
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import quotient
@@ -18,7 +18,7 @@ _SHORT_ADDEND = 6  # instructions; a longer one is not repeated for each registe
 _UNPACKED_BYTES = 1 << 14  # a wide operand up to this size stays in L1 as it is
 
 
-def multiply(values: Values, dot: Node, target: Array) -> None:
+def multiply(values: Values, dot: Node, target: LocalArray) -> None:
     """Write a matmul to an array."""
     lowering, addends = values.lowering, dot.args[2:]
     inlined = lowering.analysis.cone(addends, lambda node: bool(shape_of(node)) and not values.has_array(node))
@@ -39,7 +39,7 @@ def multiply(values: Values, dot: Node, target: Array) -> None:
 class _Matmul:
     """The wide operand gives the columns, and is read in vectors. The narrow one gives the rows, and is broadcast."""
 
-    def __init__(self, values: Values, dot: Node, target: Array) -> None:
+    def __init__(self, values: Values, dot: Node, target: LocalArray) -> None:
         self._values, self._dot, self._target, self._axis = values, dot, target, target.axis
         self._down, self._across = shape_of(dot)[1 - target.axis], shape_of(dot)[target.axis]
         self._summed, loops = shape_of(dot.args[0])[1], values.loops
@@ -47,7 +47,7 @@ class _Matmul:
         self.width = min(max(loops.lanes * 32 // dot.dtype.bits, 1), self._breadth)
         count, usual = self._breadth // self.width, loops.registers // 8
         large = self._breadth * loops.padded(self._summed) * dot.dtype.itemsize > _UNPACKED_BYTES
-        wide, self._narrow = (Operand.of(values, dot, side) for side in (target.axis, 1 - target.axis))
+        wide, self._narrow = (PackedOperand.of(values, dot, side) for side in (target.axis, 1 - target.axis))
         packs = large and self._narrow and self._height > _MOST_ROWS
         self.panels = wide.panels(min(usual, count) * self.width) if wide and packs else None
         self.vectors = min(usual, count) if self.panels else max(n for n in range(1, usual + 2) if count % n == 0)
@@ -63,7 +63,7 @@ class _Matmul:
             for row, count in self._row_blocks():
                 self._block(narrow, wide, row, column, count, self.vectors)
 
-    def by_rows(self, panels: Callable[[Node], Array]) -> None:
+    def by_rows(self, panels: Callable[[Node], LocalArray]) -> None:
         """Each band of rows meets all the panels. Single vectors take the last few columns."""
         values, step, breadth = self._values, self.vectors * self.width, self._breadth
         operand = self._narrow if self._narrow and self._narrow.along_k else None
@@ -94,7 +94,9 @@ class _Matmul:
             with if_(extent > even):
                 yield lowering.number(even), padded - even
 
-    def _block(self, narrow: Array, wide: Array | None, row: Node, column: Node, rows: int, vectors: int) -> None:
+    def _block(
+        self, narrow: LocalArray, wide: LocalArray | None, row: Node, column: Node, rows: int, vectors: int
+    ) -> None:
         values, dot, axis, width = self._values, self._dot, self._axis, self.width
         corner = [row, column] if axis else [column, row]
         places = [[moved(moved(corner, 1 - axis, i), axis, j * width) for j in range(vectors)] for i in range(rows)]

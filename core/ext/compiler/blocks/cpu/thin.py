@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ext.compiler.blocks.cpu.arrays import Array, lane_positions
+from ext.compiler.blocks.cpu.arrays import LocalArray, lane_positions
 from ext.compiler.blocks.cpu.values import Reader, Values
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.lowering import quotient
@@ -17,7 +17,7 @@ _DECODED_RUN = 64
 _MOST_LINES = 4  # of either operand, in one block of registers
 
 
-def _in_order(values: Values, dot: Node, stream: Stream, order: list[int]) -> Array:
+def _in_order(values: Values, dot: Node, stream: Stream, order: list[int]) -> LocalArray:
     """The short operand with zeros after its end, and each run shuffled once as the long one's come out of words."""
     loops, operand, width = values.loops, dot.args[1 - stream.side], len(order)
     array = loops.array(dot.dtype, (stream.few, stream.summed), 1)[0]
@@ -28,7 +28,7 @@ def _in_order(values: Values, dot: Node, stream: Stream, order: list[int]) -> Ar
     return array
 
 
-def multiply(values: Values, dot: Node, target: Array) -> None:
+def multiply(values: Values, dot: Node, target: LocalArray) -> None:
     """Write a matmul whose attr is `Thin` to an array."""
     loops, lowering = values.loops, values.lowering
     stream, lanes = Stream(lowering.tiling, dot), max(loops.lanes * 32 // dot.dtype.bits, 1)

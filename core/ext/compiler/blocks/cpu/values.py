@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import attrs
 
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.cpu.arrays import Array, Loops, lane_positions, lanewise
+from ext.compiler.blocks.cpu.arrays import LocalArray, Loops, lane_positions, lanewise
 from ext.compiler.blocks.cpu.plan import ArrayPlan
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import Lowering, slot
+from ext.compiler.blocks.lowering import BlockLowering, slot
 from ext.compiler.build import into
 from ext.compiler.ir import Block, Node, cursor
 
@@ -20,13 +20,13 @@ _DECODED_WIDTH = 32  # the most values that are read at once through a view that
 class Values:
     """An array is filled only when asked for, but at its node's own place in the program."""
 
-    def __init__(self, lowering: Lowering) -> None:
+    def __init__(self, lowering: BlockLowering) -> None:
         self.lowering, self.loops = lowering, Loops(lowering)
         self.plan = ArrayPlan(lowering.tiling, self.loops.lanes)
         self._slots: dict[Node, Block] = {}
-        self._arrays: dict[Node, dict[int, Array]] = {}
+        self._arrays: dict[Node, dict[int, LocalArray]] = {}
 
-    def define(self, node: Node, array: Array | None = None) -> None:
+    def define(self, node: Node, array: LocalArray | None = None) -> None:
         """Make the cursor the place of a node's code."""
         self._slots[node], self._arrays[node] = slot(), {array.axis: array} if array else {}
 
@@ -37,7 +37,7 @@ class Values:
             axis = max(reversed(range(len(sizes))), key=lambda k: min(sizes[k], self.loops.lanes))
         return axis
 
-    def array(self, node: Node, axis: int | None) -> Array:
+    def array(self, node: Node, axis: int | None) -> LocalArray:
         """An array of a tile, with this vector axis; with any, for None."""
         if ir.is_transposition(node) and (axis is None or node.attr[axis] is not None):
             inner = self.array(node.args[0], None if axis is None else node.attr[axis])
@@ -57,7 +57,7 @@ class Values:
                 known[axis] = self.loops.transposed(next(iter(known.values())), shape, axis)
         return next(iter(known.values())) if axis is None else known[axis]
 
-    def fill(self, array: Array, node: Node, computed: bool = False) -> None:
+    def fill(self, array: LocalArray, node: Node, computed: bool = False) -> None:
         """Write a tile to an array. `computed`: this is the tile's own array, so nothing holds it yet."""
         shape = shape_of(node)
         width = (

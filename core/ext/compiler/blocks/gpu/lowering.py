@@ -19,14 +19,14 @@ from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.gpu.variables import Variables
 from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.linear import Linear
-from ext.compiler.blocks.lowering import Lowering
+from ext.compiler.blocks.lowering import BlockLowering
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import assign, get, if_, into, var
 from ext.compiler.ir import Block, Node, cursor
 from ext.compiler.properties import Properties
 
 
-class GpuLowering(Lowering):
+class GpuLowering(BlockLowering):
     """Lowers for groups of `threads` threads, with pipelines of `stages` stages."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ext.compiler import opcodes
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import Lowering
+from ext.compiler.blocks.lowering import BlockLowering
 from ext.compiler.build import emit
 from ext.compiler.ir import Node
 
@@ -18,7 +18,7 @@ Test: TypeAlias = Callable[[], Node]
 class Masks:
     """While all of `tests` hold, `assumed` gives the value of each mask."""
 
-    def __init__(self, lowering: Lowering, loop: Node) -> None:
+    def __init__(self, lowering: BlockLowering, loop: Node) -> None:
         self._lowering, self._analysis, self._loop = lowering, lowering.analysis, loop
         self.assumed: dict[Node, bool] = {}
         self.tests: list[Test] = []

@@ -21,7 +21,7 @@ from ext.compiler.blocks.gpu.registers import RegisterTile, Threads
 from ext.compiler.blocks.gpu.shared import Buffer, SharedRegion, converted, needs_no_exchange, swaps, touch
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, subsets
-from ext.compiler.blocks.lowering import Lowering, slot
+from ext.compiler.blocks.lowering import BlockLowering, slot
 from ext.compiler.blocks.products import uncast
 from ext.compiler.build import cast, const, emit, if_, into, lane, pack, where
 from ext.compiler.ir import Block, Node, cursor
@@ -54,7 +54,7 @@ class TileForms:
 class TileValues:
     """The values of a program that is being lowered."""
 
-    def __init__(self, lowering: Lowering, threads: Threads) -> None:
+    def __init__(self, lowering: BlockLowering, threads: Threads) -> None:
         self.lowering, self.tiling, self.threads = lowering, lowering.tiling, threads
         self.layouts = Layouts(self.tiling, threads.count, lowering.properties)
         self.entries: dict[Node, TileForms] = {}

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 
 from ext import dtypes
 from ext.aten.memory import conformed, memory_for
-from ext.aten.recording import QUERIES, NotLowered, Recorder, flat, tensors_in
+from ext.aten.recording import QUERIES, NotLowered, StageRecorder, flat, tensors_in
 from ext.aten.rewrites import PAIRED
 from ext.aten.stages import Stage
 from ext.backend.device import Device
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     warned: set[str]
 
 
-class _Plan(NamedTuple):
+class _Segment(NamedTuple):
     """What the nodes from some position up to `end` do, at one set of sizes."""
 
     end: int
@@ -76,7 +76,7 @@ def _key(value: Any) -> Any:
     return repr(value) if isinstance(value, int | float | complex) else None
 
 
-class Program:
+class CompiledGraph:
     """The function that AOTAutograd calls. The last `private` results are only saved for the backward pass."""
 
     def __init__(self, module: GraphModule, settings: Settings, weights: Collection[int], private: int) -> None:
@@ -94,7 +94,7 @@ class Program:
         self._outside = {node for node in graph.nodes if node.op == "call_function" and self._is_outside(node)}
         self._nodes = self._ordered(graph)
         self._last_use = {each: n for n, node in enumerate(self._nodes) for each in node.all_input_nodes}
-        self._plans: dict[int, Memo[Any, _Plan]] = {}
+        self._plans: dict[int, Memo[Any, _Segment]] = {}
         self._live = functools.cache(self._live_at)
 
     def _is_outside(self, node: Node) -> bool:
@@ -163,15 +163,15 @@ class Program:
         saved = self._static and node.op == "placeholder" and like is not None and like.layout is torch.strided
         return conformed(value, like.stride()) if saved else value
 
-    def _plan(self, start: int, known: dict[Node, Any]) -> _Plan:
+    def _plan(self, start: int, known: dict[Node, Any]) -> _Segment:
         plans = self._plans.get(start)
         if first := plans is None:
             plans = self._plans[start] = Memo(_MAX_PLANS)
         key = () if self._static else tuple([_key(known[node]) for node in self._live(start)])
         return plans.get(key) or plans.put(key, self._recorded(start, known, starts_eager=not first))
 
-    def _recorded(self, start: int, known: dict[Node, Any], starts_eager: bool) -> _Plan:
-        recorder, fakes, end = Recorder(self._memory.device, self._memory.place), {}, start
+    def _recorded(self, start: int, known: dict[Node, Any], starts_eager: bool) -> _Segment:
+        recorder, fakes, end = StageRecorder(self._memory.device, self._memory.place), {}, start
         reason: NotLowered | None = None
         with recorder.faking():
             for node in self._live(start):
@@ -204,7 +204,7 @@ class Program:
             set(outputs.values()) - {value for each, value in outputs.items() if each not in private},
             starts_eager,
         )
-        return _Plan(end, stage, list(inputs), list(outputs), {n: fakes[n] for n in made if n not in outputs})
+        return _Segment(end, stage, list(inputs), list(outputs), {n: fakes[n] for n in made if n not in outputs})
 
     def _fall_back(self, node: Node, reason: NotLowered) -> None:
         settings, name = self._settings, str(node.target if isinstance(node.target, OperatorBase) else node.name)

@@ -14,12 +14,12 @@ from ext.cache.forks import forkable_lock
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import Storage
 from ext.graph.launches import pointwise_launch
-from ext.graph.lowering import Lowering
+from ext.graph.lowering import CommandBuilder
 from ext.graph.steps import PointwiseStep, Slot, Step, dense_tensors
 from ext.lang.commands import Shifts
 
 
-class Program:
+class Executable:
     """It serves one call at a time, since calls share its small temporaries and its engines' recordings."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Program:
         once: bool = False,
         keeps: bool = True,
     ) -> None:
-        """`reasons` says why some kernels end where they do. See `Lowering` for the rest."""
+        """`reasons` says why some kernels end where they do. See `CommandBuilder` for the rest."""
         steps = [pointwise_launch(step) if isinstance(step, PointwiseStep) else step for step in steps]
         written, devices = {slot for step in steps for slot in step.writes}, {step.device for step in steps}
         #: The engine of another process's device, which can repeat a whole call there.
@@ -46,7 +46,7 @@ class Program:
             None,
         )
         self._memos: Memo[frozenset[Any], dict[Any, Any]] = Memo(256)
-        lowering = Lowering(arguments, captured, aliases)
+        lowering = CommandBuilder(arguments, captured, aliases)
         self.steps, self.reasons = lowering.without_constants(steps), reasons or {}
         # On a server a failed op marks what it writes, and a kept buffer would carry that on.
         self._commands = lowering.lowered(self.steps, result, once, keeps and not self._remote)
