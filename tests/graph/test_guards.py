@@ -586,6 +586,18 @@ def test_a_setting_is_followed_and_replayed_while_it_stays(name, tidy):
         assert (scale(x).item(), (x * read()).item(), len(runs)) == (k, k, before)
 
 
+def test_numpys_error_settings_are_compared_by_value():
+    def read():
+        with np.errstate(over="ignore"):
+            return getattr(Box(k=2), "K".lower()) + (np.geterr()["divide"] == "raise")
+
+    (scale, runs), x, found = scaling(read), ext.ones(1), []
+    for setting in ("warn", "warn", "raise", "raise"):
+        with np.errstate(divide=setting):
+            found.append(scale(x).item())
+    assert (found, len(runs)) == ([2, 2, 3, 3], 2)
+
+
 @pytest.mark.slow
 def test_a_frozen_closure_is_followed_and_stays_frozen():
     """It searches the whole heap, so it runs in a process that has not loaded PyTorch or JAX."""

@@ -168,6 +168,9 @@ def _visit_compiled(walker: StateWalker, value: Any, base: type, label: str) -> 
         walker.use_any_attribute()
     elif issubclass(base, weakref.ref):
         walker.push(walker.variable(("target", id(value)), label, value), label)
+    elif base is contextvars.ContextVar and value.name == "numpy.ufunc.extobj":
+        # Each `np.errstate` sets it to a new opaque object, so compare the settings.
+        walker.guard(("state", id(value)), Reading, "np.geterr()", np.geterr)
     elif base is contextvars.ContextVar:
         walker.push(walker.variable(("context", id(value)), label, functools.partial(_in_context, value)), label)
     elif base is _CACHED:
