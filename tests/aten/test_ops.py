@@ -49,6 +49,7 @@ def scatters(x, source):
 
 def adam_step(x, grad):
     moments = torch._foreach_lerp([x.detach()], [grad.detach()], 0.1)
+    moments[0].addcmul_(grad.detach(), x.detach(), value=0.5)
     return torch._foreach_addcdiv([x.detach()], moments, torch._foreach_add(torch._foreach_abs(moments), 1.0), -0.1)
 
 
@@ -149,6 +150,11 @@ def test_attention_with_dropout_drops_weights():
     out = compiled(lambda q: attend(q, q, v, dropout_p=0.5), device="ndarray")(q)
     out.sum().backward()
     assert out.unique().tolist() == pytest.approx([0, 2 / 40]) and not q.grad.any()
+
+
+def test_checkpointed_attention_is_ours_in_both_passes():
+    function = partial(checkpoint, lambda x: attend(x, x.sin(), x.cos()).tanh(), use_reentrant=False)
+    check(lambda x: function(x), randn(1, 2, 5, 8), calls=1, options={"device": "ndarray"})
 
 
 def test_large_ops_reach_our_layers():

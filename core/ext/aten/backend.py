@@ -38,7 +38,10 @@ def compile_graph(
         nonlocal private
         rewrites.find_layers(joint)
         rewrites.keep_what_is_compared(joint)
+        rewrites.hide_checkpointed_attention(joint)
         halves = min_cut_rematerialization_partition(joint, joint_inputs, num_fwd_outputs=num_fwd_outputs, **more)
+        for half in halves:
+            rewrites.reveal_attention(half)
         if is_static(joint.graph):  # else the backward pass could not tell which strides PyTorch expects
             private = len(halves[0].graph.output_node().args[0]) - num_fwd_outputs
         return halves

@@ -9,6 +9,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._functorch.partitioners import must_recompute
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy
@@ -115,6 +116,36 @@ def keep_what_is_compared(module: GraphModule) -> None:
                 _source(each).meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
+class _Unseeded:
+    """An attention op without the tag that says that it draws random numbers."""
+
+    def __init__(self, op: Any) -> None:
+        self.op, self.__name__ = op, op.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.op(*args, **kwargs)
+
+
+def hide_checkpointed_attention(module: GraphModule) -> None:
+    """Keep the partitioner from wrapping attention that it recomputes, and that has no dropout, as a random op.
+
+    PyTorch would run the wrapper, and our backward op cannot read PyTorch's logsumexp.
+    """
+    for node in module.graph.nodes:
+        if node.target in _FORWARD and must_recompute(node):
+            named = dict(zip((each.name for each in node.target._schema.arguments), node.args), **node.kwargs)
+            if not named.get("dropout_p"):
+                node.target = _Unseeded(node.target)
+
+
+def reveal_attention(module: GraphModule) -> None:
+    """Undo `hide_checkpointed_attention`, in a graph that the partitioner has made."""
+    for node in module.graph.nodes:
+        if isinstance(node.target, _Unseeded):
+            node.target = node.target.op
+    module.recompile()
+
+
 def _attention_by_products(*args: Any, **kwargs: Any) -> Any:
     with sdpa_kernel(SDPBackend.MATH):
         return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
@@ -122,8 +153,9 @@ def _attention_by_products(*args: Any, **kwargs: Any) -> Any:
 
 def spell_out_attention_dropout(module: GraphModule) -> None:
     """In Dynamo's graph, make attention with dropout a softmax between matmuls, since our layer has no dropout."""
-    for node in module.graph.nodes:
-        is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
-        if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):
-            node.target = _attention_by_products
-    module.recompile()
+    for part in (each for each in module.modules() if isinstance(each, GraphModule)):  # a checkpoint has a subgraph
+        for node in part.graph.nodes:
+            is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
+            if is_attention and (node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")):
+                node.target = _attention_by_products
+        part.recompile()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch._inductor.inductor_prims  # noqa: F401 - it defines prims::fma
 
 from ext import dtypes, nn, ops
 from ext import lang as kl
@@ -224,6 +225,7 @@ for _name, _function in zip(
 
 elementwise("mul.Tensor mul.Scalar prims::mul", ops.multiply, 2, "number")
 elementwise("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims::div", _divide, 2, "number")
+elementwise("prims::fma", lambda a, b, c: _scaled_sum(c, a, b), 3)  # Dynamo writes the steps of optimisers with it
 elementwise("floor_divide floor_divide.Scalar", ops.floor_divide, 2)
 elementwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor prims::remainder", ops.remainder, 2)
 elementwise("fmod.Tensor fmod.Scalar prims::fmod", _fmod, 2)
