@@ -240,6 +240,8 @@ def fuse_siblings(schedule: StepSchedule, last: int) -> int | None:
         earlier = schedule.steps.get(first := schedule.user(own.slot, last))
         if not isinstance(earlier, PointwiseStep) or earlier.writes & later.reads or earlier.reads & later.writes:
             continue
+        if len(earlier.outputs) + len(later.outputs) + max(len(earlier.loads), len(later.loads)) > _MAX_TENSORS:
+            continue  # before the costly reindexing, which a loop of writes would repeat for every step
         other = next(p for p in (*earlier.loads, *(place for place, _ in earlier.outputs)) if p.slot is own.slot)
         splits = reindexing.splitting(own, other), reindexing.splitting(other, own)
         if splits[0](other)[1:4] != splits[1](own)[1:4] or 0 in splits[1](own).strides:
