@@ -31,7 +31,7 @@ _LARGE_TILES, _MANY_KEYS = kernels.forward.schedule(m=128, n=128), 768
 # With no tensor cores, threads multiply from shared memory. Each needs a register tile large enough to repay its loads.
 _FLOAT32_TILES = {
     kernels.forward: kernels.forward.schedule(m=128, n=64, subgroups=8, stages=2),
-    kernels.backward_queries: kernels.backward_queries.schedule(m=128, n=32, subgroups=4, stages=2),
+    kernels.backward_queries: kernels.backward_queries.schedule(m=64, n=64, subgroups=4, stages=2),
     kernels.backward_keys: kernels.backward_keys.schedule(m=64, n=64, subgroups=4, stages=2),
 }
 _FAR = 1 << 30  # a window that hides nothing

@@ -87,6 +87,16 @@ _BYTES = _measured(
     (64, 128, 128, 4, 4, 5.3, 3.3),
     (64, 64, 256, 4, 3, 4.2, 2.9),
 ) + _measured((16, 64, 512, 4, 3, 4.8, 2.7), flipped=True)
+# Register tiles of float32, with asynchronous copies.
+_COPIED_FLOATS = _measured(
+    (64, 128, 16, 4, 0, 110.0, 87.0),
+    (64, 64, 32, 4, 0, 60.0, 45.0),
+    (32, 64, 32, 4, 0, 40.0, 30.0),
+    (64, 32, 32, 4, 0, 40.0, 30.0),
+    (16, 64, 32, 4, 0, 32.0, 24.0),
+    (64, 16, 32, 4, 0, 32.0, 24.0),
+    (16, 16, 32, 2, 0, 25.0, 10.0),
+)
 # With no asynchronous copies and 48 KiB of shared memory: fragments through Vulkan, and float32 through wgpu.
 _FRAGMENTS = _measured(
     (128, 256, 32, 8, 0, 66.0, 64.0),
@@ -167,11 +177,12 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     alike = (
         properties.subgroup_size == 32 and properties.max_shared_bytes >= 48 << 10 and properties.max_group_size >= 256
     )
-    if alike and "async_copy" not in properties.intrinsics and not (step or opaque or a.decoded or b.decoded):
-        if units and dtype.bits == 16:
+    if alike and not (step or opaque or a.decoded or b.decoded):
+        copies = "async_copy" in properties.intrinsics
+        if units and dtype.bits == 16 and not copies:
             return _FRAGMENTS
         if dtype.name == "float32":
-            return _FLOATS
+            return _COPIED_FLOATS if copies else _FLOATS
     roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
     roomy &= dtype.bits <= 32 and not step
     sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80

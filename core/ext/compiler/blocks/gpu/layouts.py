@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from ext.compiler import opcodes
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.analysis import is_view
+from ext.compiler.blocks.analysis import is_view, viewed
 from ext.compiler.blocks.ir import Shape, shape_of
 from ext.compiler.blocks.linear import Box, Linear, log2
-from ext.compiler.blocks.products import Thin, has_fragments
+from ext.compiler.blocks.products import Thin, by_outer_products, has_fragments
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
@@ -162,7 +162,7 @@ class Layouts:
         if isinstance(unit, Thin):
             return spread(box, bits, unit.side, 1)
         if not isinstance(unit, MatrixInstruction):
-            return _register_tile(box, bits)
+            return _register_tile(box, bits, self._axes_with_runs(dot))
         if not has_fragments(unit, self._properties):
             (tall, _), _, height = opaque_blocks(box, unit, max(self._threads // self._properties.subgroup_size, 1))
             return freeing(spread(box, bits, 1, 4, across=4), box, box.bits(0)[log2(height) : log2(tall)])
@@ -177,12 +177,28 @@ class Layouts:
             images.append(rows.pop(0) if down else columns.pop() if columns else 0)
         return Linear(images)
 
+    def _axes_with_runs(self, dot: Node) -> list[int]:
+        """The axes of a register tile along which a thread's elements may be consecutive.
 
-def _register_tile(box: Box, bits: int) -> Linear:
-    """A register-blocked layout: each thread's block is as square as possible, in vectors of up to 4 each way."""
+        An operand that is copied with k contiguous is swizzled by the low bits of its row. Neighbouring lanes must
+        then read neighbouring rows, or their banks conflict. All of a kernel's matmuls follow, so that layouts agree.
+        """
+        tiling, rows = self._tiling, set[ir.Dim]()
+        if "async_copy" not in self._properties.intrinsics or by_outer_products(dot, tiling):
+            return [0, 1]
+        for each in (node for node in self._nodes if node.op == "dot"):
+            for dim, load in zip(shape_of(each), map(viewed, each.args[:2])):
+                axis = tiling.pattern(load).axis if load.op == "load" else None
+                if axis is not None and shape_of(load)[axis] is shape_of(each.args[0])[1]:
+                    rows.add(dim)
+        return [axis for axis, dim in enumerate(shape_of(dot)) if dim not in rows]
+
+
+def _register_tile(box: Box, bits: int, vectorised: Sequence[int]) -> Linear:
+    """A register-blocked layout: each thread's block is as square as possible, in vectors of up to 4 on some axes."""
     free, spare = [box.bits(0), box.bits(1)], log2(box.count) - bits
     for axis in (1, 0, 1, 0):
-        if spare > 0 and free[axis]:
+        if spare > 0 and free[axis] and axis in vectorised:
             del free[axis][0]
             spare -= 1
     images: list[int] = []
