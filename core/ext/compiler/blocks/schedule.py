@@ -185,6 +185,9 @@ class Scheduler:
         if self._dots:
             short = self._units and all(tiling.size(shape_of(dot)[0]) <= 64 for dot in self._dots)
             short |= self._warpgroups and self._plain
+            if "async_copy" in properties.intrinsics and not (self._units or self._thin):
+                # With no tensor cores, a larger register tile makes fewer reads of shared memory for each multiply-add.
+                short = not any(by_outer_products(dot, tiling) for dot in self._dots)
             wanted = 128 if short and resources.registers(tiling, properties) <= 128 * self._budget(128) else 256
         else:
             largest = resources.largest_tile(tiling)

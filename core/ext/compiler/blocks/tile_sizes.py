@@ -89,13 +89,12 @@ _BYTES = _measured(
 ) + _measured((16, 64, 512, 4, 3, 4.8, 2.7), flipped=True)
 # Register tiles of float32, with asynchronous copies.
 _COPIED_FLOATS = _measured(
-    (64, 128, 16, 4, 0, 110.0, 87.0),
-    (64, 64, 32, 4, 0, 60.0, 45.0),
-    (32, 64, 32, 4, 0, 40.0, 30.0),
-    (64, 32, 32, 4, 0, 40.0, 30.0),
-    (16, 64, 32, 4, 0, 32.0, 24.0),
-    (64, 16, 32, 4, 0, 32.0, 24.0),
-    (16, 16, 32, 2, 0, 25.0, 10.0),
+    (64, 64, 32, 4, 0, 62.0, 48.0),
+    (32, 64, 32, 2, 0, 58.0, 27.0),
+    (32, 32, 32, 2, 0, 54.0, 18.0),
+    (16, 64, 32, 4, 0, 38.0, 22.0),
+    (64, 16, 32, 4, 0, 38.0, 21.0),
+    (16, 16, 32, 2, 0, 30.0, 8.0),
 )
 # With no asynchronous copies and 48 KiB of shared memory: fragments through Vulkan, and float32 through wgpu.
 _FRAGMENTS = _measured(
