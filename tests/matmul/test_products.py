@@ -113,6 +113,21 @@ def test_quantized_weights_serve_any_number_of_rows(target, rows, scheme, block,
     close(found, x.astype("f8") @ dequantize(w).numpy().T, 1e-3 if dtype is ext.float16 else 8e-3)
 
 
+@targets("hopper")
+@pytest.mark.parametrize(("scheme", "block"), [("int4", 32), ("nvfp4", None), ("uint4", 128)])
+def test_weights_that_are_decoded_for_wgmma_are_within_a_rounding(target, scheme, block):
+    """The identity reads the weights back. The tile's rows are no power of two."""
+    device, values = simulated.device(target), np.random.default_rng(0).standard_normal((70, 160), "f")
+    w = quantize(
+        ext.asarray(values * 2.0 ** np.arange(-35, 35, dtype="f")[:, None], device=device), scheme, block=block
+    )
+    x, out = ext.eye(160, dtype=ext.bfloat16, device=device), ext.empty((160, 70), device=device)
+    multiply_into(
+        out, operand_of(x), operand_of(w), x.dtype, tiles=tile_sizes.MatmulSchedule(96, 64, 128, flipped=True)
+    )
+    np.testing.assert_allclose(out.numpy(), dequantize(w).numpy().T, rtol=2.0**-8 * 1.02)
+
+
 @kl.block
 def _part_of_a_product(x: kl.In, w: kl.In, stop: int, out: kl.Out, rounded: kl.Const[bool]):
     for m, n in kl.grid(kl.tiles(x.shape[0], size=8), kl.tiles(w.shape[0], size=16)):

@@ -55,7 +55,8 @@ Intrinsics. Lowering keeps them, so a library emits them only where `Properties.
 another way for other targets. A dtype in an attr is the name of a 16-bit float, and a uint32 holds a pair of those.
 
     pair(low, high), pair_fma(a, b, c)      [pair] attr: the dtype. Two float32, rounded; a * b + c on each half
-    pair_bytes(a, b, choice)    [pair] the bytes of a and then b that the four low nibbles of choice name, from 0 to 7
+    pair_bytes(a, b, choice)    [pair] the bytes of a and then b that the four low nibbles of choice name, from 0 to 7.
+                                With 8 added, the byte is eight copies of that one's top bit
 
 No backend of this project has the families "fragments" and "ring", and the core emits none of these:
 

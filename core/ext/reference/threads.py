@@ -149,7 +149,9 @@ class InterpretedThreads:
 
     def _pair_bytes(self, node: Node, active: Array) -> Array:
         both = np.concatenate([self._each(arg) for arg in node.args[:2]], axis=1).view(np.uint8)
-        return np.take_along_axis(both, self._each(node.args[2]) >> np.arange(0, 16, 4) & 7, axis=1).view(np.uint32)
+        choices = self._each(node.args[2]) >> np.arange(0, 16, 4)
+        chosen = np.take_along_axis(both, choices & 7, axis=1)
+        return np.where(choices & 8, (chosen >> 7) * np.uint8(255), chosen).view(np.uint32)
 
     def _shuffle(self, node: Node, active: Array) -> Array:
         lane, own = self._each(node.args[1]), self.local % self.lanes

@@ -12,6 +12,12 @@ OPS = frozenset({"mma", "ldmatrix", "pair", "pair_fma", "pair_bytes"}) | {
     f"wgmma{suffix}" for suffix in ("", "_fence", "_commit", "_wait", "_word")
 }
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
+_PERMUTE = "prmt.b32 %0, %1, %2, %3;"
+#: ptxas folds these forms into the operand of a packed instruction.
+_REPEATED_HALVES = {
+    choice: f"{{.reg .b16 l, h; mov.b32 {{l, h}}, %1; mov.b32 %0, {{{half}, {half}}};}}"
+    for choice, half in ((0x1010, "l"), (0x3232, "h"))
+}
 
 
 def _registers(first: int, count: int) -> str:
@@ -36,7 +42,8 @@ def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
         case "pair_bytes":
             printer.names[node] = name = f"v{len(printer.names)}"
             inputs = ", ".join(_operands(printer, node.args))
-            return [f'unsigned {name}; asm("prmt.b32 %0, %1, %2, %3;" : "=r"({name}) : {inputs});']
+            code = _REPEATED_HALVES.get(node.args[2].attr if node.args[2].op == "const" else 0, _PERMUTE)
+            return [f'unsigned {name}; asm("{code}" : "=r"({name}) : {inputs});']
         case "wgmma_word":
             printer.names[node] = name = f"v{len(printer.names)}"
             return [

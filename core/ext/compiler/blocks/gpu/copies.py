@@ -17,7 +17,7 @@ from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import Buffer, SharedRegion, touch
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.linear import Box, Linear, log2, subsets
+from ext.compiler.blocks.linear import Box, Linear, log2, power_above, subsets
 from ext.compiler.blocks.lowering import quotient
 from ext.compiler.blocks.products import Thin, by_outer_products
 from ext.compiler.blocks.tiling import Tiling
@@ -181,6 +181,11 @@ class Copy(Stages):
         offered = "tma" in self._lowering.properties.intrinsics and rank <= 5 and not view._contiguous_run
         return offered and bool(view._is_tensor_map or self._lowering.facts.ask(suits, *raw.args[2:]))
 
+    def _needed(self, axis: int, unit: int) -> int:
+        """How much of an axis to copy, in whole units. A whole axis needs its padding too, which TMA zeroes."""
+        reach, is_piece = self._box.reach[axis], shape_of(self.node)[axis].extent is None
+        return reach + -reach % unit if is_piece else self._box.sizes[axis]
+
     def _as_boxes(self) -> _Boxes | None:
         """Rows that are evenly spaced make one box. Those of a paged tensor make a box for each page."""
         if len(self._box.sizes) == 1:
@@ -188,7 +193,7 @@ class Copy(Stages):
         axis, analysis, threads = 1 - self._major, self._lowering.analysis, self._tiles.threads
         down, height = self._pattern.axes[axis], self._box.sizes[axis]
         if down is not None:
-            return None if down == self._pattern.unit else _Boxes(down, min(height, _TALLEST))
+            return None if down == self._pattern.unit else _Boxes(down, min(self._needed(axis, 8), _TALLEST))
         slopes = [analysis.slope(arg, axis) for arg in self.node.args]
         if 1 not in slopes or slopes.count(0) < len(slopes) - 1:
             return None
@@ -217,10 +222,11 @@ class Copy(Stages):
         box, major, size, threads = self._box, self._major, self.node.dtype.itemsize, self._tiles.threads
         unit, lowering, maps = self._pattern.unit or 0, self._lowering, self._tiles.threads.pools.maps
         across = buffer.swizzle // size or min(box.sizes[major], _TALLEST)
-        rows = box.bits(1 - major)[log2(boxes.rows) :] if len(box.sizes) > 1 else []
+        rows = box.bits(1 - major)[log2(power_above(boxes.rows)) :] if len(box.sizes) > 1 else []
         shared = Linear([0] * threads.lane_bits + rows[: log2(boxes.subgroups)])
         own = Linear(image // buffer.per_word for image in shared.then(buffer.address)).emit(threads.leader)
-        emit("mbarrier_expect", *barrier, attr=box.count * size // boxes.subgroups)
+        width = self._needed(major, across)
+        emit("mbarrier_expect", *barrier, attr=(width * size * boxes.rows << len(rows)) // boxes.subgroups)
         for row in subsets(rows[log2(boxes.subgroups) :]):
             index = [lowering.corner(arg) for arg in self.node.args]
             if rows:
@@ -237,7 +243,7 @@ class Copy(Stages):
                 across,
             ]
             attr = maps.setdefault((view.args, *extents), len(maps)), buffer.swizzle, *extents
-            for column in range(0, box.sizes[major], across):
+            for column in range(0, width, across):
                 target = buffer.start + own + buffer.address(row | column << box.shifts[major]) // buffer.per_word
                 emit(
                     "tma_load", buffer.region.view, target, *barrier, view, *corner[:-1], corner[-1] + column, attr=attr

@@ -112,7 +112,10 @@ class Layouts:
         """The layout that suits one access."""
         pattern, shape = self._tiling.pattern(access), shape_of(access)
         axis = len(shape) - 1 if pattern.axis is None else pattern.axis
-        return spread(self._tiling.box(shape), log2(self._threads), axis, pattern.width)
+        box, across = self._tiling.box(shape), _COALESCED_BITS
+        if len(shape) > 1 and box.reach[axis] < box.sizes[axis]:  # so that no lane holds only padding
+            across = max(log2(max((box.reach[axis] & -box.reach[axis]) // pattern.width, 1)), 2)
+        return spread(box, log2(self._threads), axis, pattern.width, min(across, _COALESCED_BITS))
 
     def segment(self, access: Node, layout: Linear) -> int:
         """How many consecutive bytes neighbouring threads move in one instruction of an access."""

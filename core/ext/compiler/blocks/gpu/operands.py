@@ -12,7 +12,7 @@ from ext.compiler.blocks.gpu.shared import Buffer, Matrix, needs_no_exchange, to
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Linear, bits_of, log2, subsets
-from ext.compiler.blocks.products import decoded_run, is_held, uncast
+from ext.compiler.blocks.products import decoded_run, is_held
 from ext.compiler.build import cast, emit, lane
 from ext.compiler.ir import Node
 from ext.dtypes import DType, uint32
@@ -114,10 +114,9 @@ class DotOperand:
     def fragments(self, layout: Linear) -> RegisterTile:
         """As MMA fragments in registers."""
         tiles = self._tiles
-        if run := self.side == 0 and decoded_run(self.dot, tiles.tiling, tiles.lowering.properties):
-            read_nibbles(tiles, load := uncast(self.node), layout, run)
-            if layout not in tiles.entries[load].held:
-                return tiles.moved(self.held(with_runs(layout, self.box, 1, run)), layout, shape_of(self.node))
+        run = self.side == 0 and decoded_run(self.dot, tiles.tiling, tiles.lowering.properties)
+        if run and not read_nibbles(tiles, self.node, layout, run):
+            return tiles.moved(self.held(with_runs(layout, self.box, 1, run)), layout, shape_of(self.node))
         return self.held(layout)
 
 

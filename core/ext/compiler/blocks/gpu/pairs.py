@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ext import dtypes
-from ext.compiler.build import bitcast, const, emit, lane
+from ext.compiler.blocks.gpu.registers import Threads
+from ext.compiler.build import bitcast, const, emit, lane, pack
 from ext.compiler.ir import Node
 from ext.dtypes import DType, float32, uint32
 
@@ -63,3 +64,39 @@ def from_nibbles(word: Node, packing: str, half: DType) -> list[Node]:
         return [each & 0x8E008E00 for each in (even << 8, odd << 8, even, odd)]
     low, high = merged(word << 2, word << 8, 0x01DC), merged(word >> 6, word, 0x01DC)
     return [each & 0x81C081C0 for each in (low << 4, low, high << 4, high)]
+
+
+def from_bytes(threads: Threads, word: Node, packing: str, half: DType) -> list[Node]:
+    """The two values of each of a word's bytes, times `code_unit`."""
+    if packing == "e2m1":
+        apart = word & 0xF0F00F0F | word >> 12 & 0x0000F0F0 | word << 12 & 0x0F0F0000
+        found, power = from_nibbles(apart, packing, half), half_bits(E2M1_LACKS[half], half)
+        return [pair_fma(found[k], power, NO_ADDEND, half) for k in (0, 2, 1, 3)]
+    bias, step = 8 * (packing == "int4"), CODE_STEP[half]
+    low, high = (word & 0x0F0F0F0F << up ^ bias * 0x01010101 << up for up in (0, 4))
+    times = threads.pinned(sum(half_bits(step / _LEAST[half] / 16**k, half) << 16 * k for k in (0, 1)))
+    # A choice of 8 repeats the sign of `low`'s first byte, which gives a zero byte.
+    fields = (emit("pair_bytes", low, high, const(0x8480 + 0x101 * k, uint32), dtype=uint32) for k in range(4))
+    return [pair_fma(field, times, half_bits(-bias * step, half), half) for field in fields]
+
+
+def code_unit(packing: str, half: DType) -> float:
+    """The ratio of the values from `from_bytes` to a run's codes."""
+    return 2.0**14 if packing == "e2m1" else CODE_STEP[half]
+
+
+def split_scales(scale: Node, half: DType) -> Node:
+    """Each float32 scale as a pair: its first 8 bits, and its next 8."""
+    high = bitcast(bitcast(scale, uint32) & 0xFFFF0000, float32)
+    parts = ((lane(high, k), lane(scale - high, k)) for k in range(scale.width))
+    return pack([emit("pair", *each, dtype=uint32, attr=half.name) for each in parts])
+
+
+def times_split(pairs: Sequence[Node], scales: Node, half: DType) -> list[Node]:
+    """Codes times the `split_scales` of their run."""
+    found = []
+    for k, pair in enumerate(pairs):
+        word = lane(scales, k * scales.width // len(pairs))
+        high, low = (emit("pair_bytes", word, word, const(each, uint32), dtype=uint32) for each in (0x1010, 0x3232))
+        found.append(pair_fma(pair, high, pair_fma(pair, low, NO_ADDEND, half), half))
+    return found

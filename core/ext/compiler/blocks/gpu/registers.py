@@ -74,6 +74,11 @@ class Threads:
         """Mark a value as uniform across the subgroup, so that it can live in a scalar register."""
         return emit("shuffle", value, const(0, dtypes.int32), dtype=value.dtype)
 
+    def pinned(self, word: int) -> Node:
+        """A constant that stays in a register. Where an instruction takes two, ptxas would reload one for each use."""
+        with into(self.prologue):
+            return self.shuffle(cast(self._own, uint32), 1) >> 16 | word  # a zero that it cannot see through
+
     @functools.cached_property
     def leader(self) -> Node:
         """The index of the first thread of this one's subgroup."""
