@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ext.compiler import Kernel, Node, opcodes, walk
 
-_MOVABLE = opcodes.LANEWISE | {"pair"}
+_MOVABLE = opcodes.LANEWISE | {"pair", "pair_fma", "pair_bytes"}
 
 
 def early_reads(kernel: Kernel) -> set[Node]:
@@ -16,7 +16,12 @@ def early_reads(kernel: Kernel) -> set[Node]:
 
 
 def interleave(kernel: Kernel) -> None:
-    """Compute each operand of a `wgmma` just before it, so that this overlaps the previous `wgmma`."""
+    """Compute each operand of a `wgmma` just before it, so that this overlaps the previous `wgmma`.
+
+    If an operand is computed before the wait for the previous iteration's `wgmma`, ptxas reuses the register that this
+    one is still reading. A plain `mov` does not prevent that. So a `wgmma_word` keeps its attr None, and becomes a
+    `mov`, only where an arithmetic instruction makes its value right there.
+    """
     for block in [block for node in walk(kernel.body) for block in node.blocks]:
         if any(node.op == "wgmma_word" for node in block):
             block[:] = _on_demand(block)
@@ -32,5 +37,7 @@ def _on_demand(block: list[Node]) -> list[Node]:
                 waiting.remove(top)
                 needed.append(top)
                 pending += top.args
+        if node.op == "wgmma_word" and not (node.args[0] in needed and node.args[0].op in ("pair", "pair_fma")):
+            node.attr = "opaque"
         ordered += (*sorted(needed, key=position.__getitem__), node)
     return ordered

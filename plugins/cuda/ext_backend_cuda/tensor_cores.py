@@ -13,6 +13,8 @@ OPS = frozenset({"mma", "ldmatrix", "pair", "pair_fma", "pair_bytes"}) | {
 }
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 _PERMUTE = "prmt.b32 %0, %1, %2, %3;"
+#: A copy that ptxas cannot remove. It adds a zero that is known only at launch.
+_OPAQUE_MOVE = "{.reg .b32 z; mov.u32 z, %%dynamic_smem_size; shr.u32 z, z, 31; add.u32 %0, %1, z;}"
 #: ptxas folds these forms into the operand of a packed instruction.
 _REPEATED_HALVES = {
     choice: f"{{.reg .b16 l, h; mov.b32 {{l, h}}, %1; mov.b32 %0, {{{half}, {half}}};}}"
@@ -46,10 +48,8 @@ def statement(printer: CPrinter, node: Node, capability: int) -> list[str]:
             return [f'unsigned {name}; asm("{code}" : "=r"({name}) : {inputs});']
         case "wgmma_word":
             printer.names[node] = name = f"v{len(printer.names)}"
-            return [
-                f"unsigned {name};",
-                asm("mov.b32 %0, %1;", *_operands(printer, node.args), outputs=[f'"=r"({name})']),
-            ]
+            code = _OPAQUE_MOVE if node.attr else "mov.b32 %0, %1;"
+            return [f"unsigned {name};", asm(code, *_operands(printer, node.args), outputs=[f'"=r"({name})'])]
         case "ldmatrix":
             printer.names[node] = name = f"v{len(printer.names)}"
             code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.attr}.shared.b16 {_registers(0, 4)}, [%4];"
