@@ -163,7 +163,9 @@ class Emitter:
         header, body, again, merge = map(self._module.fresh, ("loop", "do", "again", "endloop"))
         self._branch(header)
         self._label(header)
-        self._module.do("LoopMerge", merge, again, "None")
+        # In an unrolled loop, NVIDIA's driver moves each prefetch down to the iteration that uses it.
+        pipelined = any(each.op == "mma" for each in node.blocks[0])
+        self._module.do("LoopMerge", merge, again, "DontUnroll" if pipelined else "None")
         self._branch(body)
         self._label(body)
         self._exits.append(merge)

@@ -51,7 +51,7 @@ _CAPABILITIES = _table("""
     CooperativeMatrixKHR=6022 BFloat16TypeKHR=5116 BFloat16CooperativeMatrixKHR=5118
 """)
 _ENUMERANTS = _table("""
-    None=0 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0
+    None=0 DontUnroll=2 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0
     MakePointerAvailable|NonPrivatePointer=40 MakePointerVisible|NonPrivatePointer=48
     Volatile=1 Volatile|MakePointerVisible|NonPrivatePointer=49
     LocalSize=17 SubgroupUniformControlFlowKHR=4421
