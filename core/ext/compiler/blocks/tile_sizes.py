@@ -72,14 +72,22 @@ _HALVES = _measured(
     (64, 128, 64, 4, 4, 9.1, 6.5),
     (64, 128, 128, 4, 4, 6.2, 6.8),
     (64, 64, 128, 4, 4, 5.0, 5.6),
-) + _measured((32, 64, 128, 4, 4, 4.2, 3.5), flipped=True)
+) + _measured((32, 64, 128, 4, 4, 4.6, 3.1), flipped=True)
+# Sizes between the powers of two, which fill the last wave of blocks. Only `wgmma`'s columns can have such a size.
+_BETWEEN = _measured((128, 192, 64, 8, 4, 13.2, 13.7), (256, 160, 64, 8, 3, 22.0, 23.3)) + _measured(
+    (224, 128, 64, 8, 4, 15.3, 15.8), (192, 128, 64, 8, 4, 13.5, 14.0), (96, 128, 64, 8, 6, 8.2, 8.5), flipped=True
+)
 _DECODED = _measured(
-    (256, 128, 128, 8, 0, 18.5, 18.5),  # three stages, or two if the weights must go through shared memory
-    (128, 128, 128, 8, 3, 12.0, 12.9),
-    (128, 64, 128, 4, 3, 11.5, 7.1),
-    (64, 64, 128, 4, 4, 8.1, 5.4),
-    (64, 64, 256, 4, 3, 7.0, 5.5),
-    (32, 64, 256, 4, 3, 6.3, 4.4),
+    (256, 128, 128, 8, 0, 17.1, 17.1),  # three stages, or two if the weights must go through shared memory
+    (224, 128, 128, 8, 0, 16.0, 16.0),
+    (192, 128, 128, 8, 0, 15.4, 15.4),
+    (160, 128, 128, 8, 0, 13.3, 13.3),
+    (128, 128, 128, 8, 3, 11.5, 11.9),
+    (128, 64, 128, 4, 3, 11.0, 6.9),
+    (96, 64, 128, 4, 3, 9.3, 6.3),
+    (64, 64, 256, 4, 3, 6.2, 4.9),
+    (48, 64, 256, 4, 3, 5.7, 4.7),
+    (32, 64, 256, 4, 3, 5.4, 4.0),
     flipped=True,
 )
 _BYTES = _measured(
@@ -161,7 +169,7 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     step = math.gcd(a.block, b.block, 128) if a.block or b.block else None
     units = [each for each in properties.matrix if each.input is dtype and dtype.bits < 32]
     if units and "wgmma" in properties.intrinsics:
-        table = _BYTES if dtype.bits == 8 else _DECODED if b.decoded else _HALVES
+        table = _BYTES if dtype.bits == 8 else _DECODED if b.decoded else _HALVES + _BETWEEN * a.along_k
         return [each._replace(tiles=each.tiles._replace(k=step or each.tiles.k)) for each in table]
     if properties.kind == "cpu":
         options = _on_cpu(properties.vector_bytes // 4, lengths, a, b, step)
