@@ -109,6 +109,8 @@ class WgslCompiler(Compiler):
 
     def _native(self, kernel: Kernel) -> frozenset[str]:
         native = _NATIVE | set(self.dialect.accurate)
+        if "exp.float32" in native:  # its trial has tested `exp2`
+            native |= {"exp2.float32"}
         # atomic<f32> has no compare-exchange and cannot be shared, and an array has only one type.
         if self.dialect.float_atomics and all(
             node.attr == "add" and node.args[0].args[0].op == "buffer"

@@ -25,7 +25,7 @@ from ext.compiler.rewrite import DONE, Rewriter
 from ext_backend_wgpu.floats import opaque
 
 _ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt"})
-_SENSITIVE = _ROUNDING | opcodes.COMPARISONS | {"exp"}
+_SENSITIVE = _ROUNDING | opcodes.COMPARISONS | {"exp", "exp2"}
 # A driver sees through these to their operands.
 _TRANSPARENT = frozenset({"neg", "abs", "select", "min", "max", "bitcast"})
 _READS = frozenset({"read", "read_words"})

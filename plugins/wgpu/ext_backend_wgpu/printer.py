@@ -62,7 +62,7 @@ class WgslPrinter(CPrinter):
     }
     templates: ClassVar[Mapping[str, str]] = {
         **{op: CPrinter.templates[op] for op in _OPERATORS.split()},
-        **{op: f"{op}({{0}})" for op in ("abs", "sqrt", "floor", "ceil", "trunc", "round")},
+        **{op: f"{op}({{0}})" for op in ("abs", "sqrt", "exp2", "floor", "ceil", "trunc", "round")},
         **{op: f"{op}({{0}}, {{1}})" for op in ("min", "max")},
         "exp": "hardware_exp({0}, zero)",
         "fma": "fma({0}, {1}, {2})",
