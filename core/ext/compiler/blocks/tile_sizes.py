@@ -106,12 +106,19 @@ _COPIED_FLOATS = _measured(
 )
 # With no asynchronous copies and 48 KiB of shared memory: fragments through Vulkan, and float32 through wgpu.
 _FRAGMENTS = _measured(
-    (128, 256, 32, 8, 0, 66.0, 64.0),
-    (128, 128, 64, 8, 0, 39.0, 39.0),
-    (64, 128, 64, 4, 0, 35.0, 30.0),
-    (64, 64, 64, 4, 0, 26.0, 22.0),
-    (32, 64, 128, 4, 0, 20.0, 15.0),
-    (16, 64, 128, 4, 0, 17.0, 13.0),
+    (128, 256, 32, 8, 0, 60.0, 58.0),
+    (128, 128, 64, 8, 0, 32.5, 32.5),
+    (64, 128, 64, 4, 0, 30.0, 29.0),
+    (64, 64, 64, 4, 0, 22.0, 19.0),
+    (32, 64, 128, 4, 0, 18.0, 15.0),
+    (16, 64, 128, 4, 0, 14.0, 11.0),
+)
+_DECODED_FRAGMENTS = _measured(
+    (256, 128, 32, 8, 0, 60.0, 58.0),
+    (128, 128, 64, 8, 0, 35.0, 33.0),
+    (64, 128, 64, 4, 0, 26.0, 25.0),
+    (64, 64, 64, 4, 0, 17.0, 17.0),
+    (16, 64, 128, 4, 0, 12.0, 12.0),
 )
 _FLOATS = _measured(
     (128, 128, 16, 8, 0, 250.0, 240.0),
@@ -184,11 +191,11 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     alike = (
         properties.subgroup_size == 32 and properties.max_shared_bytes >= 48 << 10 and properties.max_group_size >= 256
     )
-    if alike and not (step or opaque or a.decoded or b.decoded):
+    if alike and not (step or opaque or a.decoded):
         copies = "async_copy" in properties.intrinsics
         if units and dtype.bits == 16 and not copies:
-            return _FRAGMENTS
-        if dtype.name == "float32":
+            return _DECODED_FRAGMENTS if b.decoded else _FRAGMENTS
+        if dtype.name == "float32" and not b.decoded:
             return _COPIED_FLOATS if copies else _FLOATS
     roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
     roomy &= dtype.bits <= 32 and not step
