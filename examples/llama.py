@@ -1,4 +1,7 @@
-"""A decoder of the Llama family with a paged KV cache, made of `ext.nn` ops. Its weights have Hugging Face's names."""
+"""A decoder of the Llama family with a paged KV cache, made of `ext.nn` ops and two small kernels.
+
+Its weights have Hugging Face's names.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,34 @@ def gated(both: DispatchTensor) -> DispatchTensor:
     half = both.shape[1] // 2
     product: DispatchTensor = swiglu(both[:, :half], both[:, half:])
     return product
+
+
+@kl.block
+def rotate_and_cache(
+    qk: kl.In,
+    v: kl.In,
+    positions: kl.In,
+    frequencies: kl.In,
+    table: kl.In,
+    q: kl.Out,
+    keys: kl.InOut,
+    values: kl.InOut,
+    interleaved: kl.Const[bool],
+) -> None:
+    """`nn.rope` and both `nn.paged_write`s in one launch, for one token of each sequence."""
+    heads, pairs = q.shape[2], frequencies.shape[0]
+    for b, h, i in kl.grid(range(qk.shape[0]), range(qk.shape[2]), kl.tiles(pairs, size=64)):
+        position = positions[b, 0]
+        first, second = (2 * i.index, 2 * i.index + 1) if interleaved else (i.index, i.index + pairs)
+        angle, x, y = position * frequencies[i], qk[b, 0, h, first], qk[b, 0, h, second]
+        turned = x * kl.cos(angle) - y * kl.sin(angle), y * kl.cos(angle) + x * kl.sin(angle)
+        if h < heads:
+            q[b, 0, h, first], q[b, 0, h, second] = turned
+        else:
+            page, slot, kv = table[b, position // PAGE], position % PAGE, h - heads
+            plain = v[b, 0, kv, first], v[b, 0, kv, second]
+            keys[page, slot, kv, first], keys[page, slot, kv, second] = turned
+            values[page, slot, kv, first], values[page, slot, kv, second] = plain
 
 
 class Matrix(NamedTuple):
@@ -190,7 +221,7 @@ class Llama:
     def hidden(self, tokens: DispatchTensor, positions: DispatchTensor, cache: Cache) -> DispatchTensor:
         """The last layer's normalised output [b * t, size], for the next t tokens of b sequences at `positions`."""
         of, lengths = self.architecture, positions[:, -1] + 1
-        heads, rotated = of.heads, of.heads + of.kv_heads
+        rotated = of.heads + of.kv_heads
         x = ext.astype(nn.embedding(ext.reshape(tokens, (-1,)), self.embedding), self.dtype, copy=False)
         for layer, (keys, values) in zip(self.layers, cache.pools):
             qkv = layer.qkv(nn.rms_norm(x, layer.attention_norm, eps=of.eps))
@@ -198,13 +229,31 @@ class Llama:
             qk = qkv[:, :, :rotated]
             if layer.head_norms is not None:
                 qk = nn.rms_norm(qk, eps=of.eps) * layer.head_norms
-            qk = nn.rope(qk, positions, frequencies=self.frequencies, interleaved=of.interleaved)
-            nn.paged_write(keys, cache.table, positions, qk[:, :, heads:])
-            nn.paged_write(values, cache.table, positions, qkv[:, :, rotated:])
-            attended = nn.paged_attention(qk[:, :, :heads], keys, values, cache.table, lengths, window=layer.window)
+            q = self.queries(qk, qkv[:, :, rotated:], positions, cache.table, keys, values)
+            attended = nn.paged_attention(q, keys, values, cache.table, lengths, window=layer.window)
             x = x + layer.output(ext.reshape(attended, (x.shape[0], -1)))
             x = x + self.mlp(layer, nn.rms_norm(x, layer.mlp_norm, eps=of.eps))
         return nn.rms_norm(x, self.norm, eps=of.eps)
+
+    def queries(
+        self,
+        qk: DispatchTensor,
+        v: DispatchTensor,
+        positions: DispatchTensor,
+        table: DispatchTensor,
+        keys: DispatchTensor,
+        values: DispatchTensor,
+    ) -> DispatchTensor:
+        """The rotated queries. The rotated keys go to the cache, with the values."""
+        heads, interleaved = self.architecture.heads, self.architecture.interleaved
+        if positions.shape[1] == 1 and keys.kind != "quantized":  # a launch then costs more than its work
+            q = ext.empty((*positions.shape, heads, qk.shape[3]), dtype=qk.dtype, device=qk.device)
+            rotate_and_cache.launch(qk, v, positions, self.frequencies, table, q, keys, values, interleaved)
+            return q
+        qk = nn.rope(qk, positions, frequencies=self.frequencies, interleaved=interleaved)
+        nn.paged_write(keys, table, positions, qk[:, :, heads:])
+        nn.paged_write(values, table, positions, v)
+        return qk[:, :, :heads]
 
     def mlp(self, layer: Layer, x: DispatchTensor) -> DispatchTensor:
         if layer.router is None:
