@@ -14,6 +14,7 @@ from ext import dtypes
 from ext import lang as kl
 from ext.compiler import Properties
 from ext.compiler.blocks.linear import power_above
+from ext.dispatch.tensor import DispatchTensor
 
 MOST_SPLITS = 32
 
@@ -142,21 +143,22 @@ def attend(
 
 
 @kl.block
-def merge(parts: kl.In, lse: kl.In, out: kl.Out) -> None:
-    """Average the splits' results, weighted by their base-2 logsumexps."""
-    for b, t, head in kl.grid(range(out.shape[0]), range(out.shape[1]), range(out.shape[2])):
-        row_max, total = kl.cast(-math.inf, parts.dtype), kl.cast(0, parts.dtype)
-        acc = kl.zeros((out.shape[3],), parts.dtype)
-        for s in kl.tiles(lse.shape[3], size=MOST_SPLITS):
-            own, values = lse[b, t, head, s], parts[b, t, head, s, :]
-            new = max(row_max, own.max())
-            weights, fade = kl.exp2(own - finite(new)), kl.exp2(row_max - finite(new))
-            row_max, total, acc = (
-                new,
-                total * fade + weights.sum(),
-                acc * fade + (weights[:, None] * values).sum(axis=0),
-            )
-        out[b, t, head, :] = acc / kl.where(total == 0, 1, total)
+def _merge(parts: kl.In, lse: kl.In, out: kl.Out, most: kl.Const[int]) -> None:
+    for b, t, head, c in kl.grid(range(out.shape[0]), range(out.shape[1]), range(out.shape[2]), kl.tiles(out.shape[3])):
+        s = kl.arange(most)
+        own, values = kl.load(lse, (b, t, head, s), -math.inf), kl.load(parts, (b, t, head, s, c))
+        weights = kl.exp2(own - finite(own.max()))
+        total = weights.sum()
+        out[b, t, head, c] = (weights[:, None] * values).sum(axis=0) / kl.where(total == 0, 1, total)
+
+
+_MERGES = {most: _merge.schedule(c=min(1024 // most, 128), subgroups=1) for most in (4, 8, MOST_SPLITS)}
+
+
+def merge(parts: DispatchTensor, lse: DispatchTensor, out: DispatchTensor) -> None:
+    """Average the splits' results, weighted by their base-2 logsumexps. A subgroup loads all of its splits at once."""
+    most = min(each for each in _MERGES if each >= lse.shape[3])
+    _MERGES[most].launch(parts, lse, out, most)
 
 
 @functools.lru_cache(maxsize=256)

@@ -55,6 +55,6 @@ def serves(q: DispatchTensor, *pools: DispatchTensor) -> bool:
 
 
 @functools.cache
-def attend_for(d: int) -> kl.BlockKernel:
+def attend_for(d: int, stages: int) -> kl.BlockKernel:
     """Each group is one subgroup, which needs no barriers and balances ragged lengths well."""
-    return _attend.schedule(m=ROWS, n=64 if d <= 64 else 32 if d <= 128 else 16, subgroups=1, stages=3)
+    return _attend.schedule(m=ROWS, n=64 if d <= 64 else 32 if d <= 128 else 16, subgroups=1, stages=stages)

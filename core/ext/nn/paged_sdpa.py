@@ -20,6 +20,7 @@ from ext.ops import checks
 from ext.tiles.operand import Operand
 
 _SHORTEST_PROMPT = 16  # queries; fewer would leave most of a tile empty, so they take the split-KV decode kernel
+_LONGEST_WHOLE = 4096  # tokens; in a batch of uneven lengths, a longer sequence would finish last if it were not split
 
 
 @extension(name="ext.nn")
@@ -113,7 +114,10 @@ def _decoded(
     by_tiles = decode_tiles.serves(q, k_pool, v_pool) and table.size > 0
     shape = decode_cpu.shape_for(sharing, d) if on_cpu else decode.shape_for(properties, sharing, d)
     groups = b * t * (k_pool.shape[2] * -(-sharing // decode_tiles.ROWS) if by_tiles else h // shape.heads)
-    splits = _splits(properties, groups, limits[2] or table.shape[1] * k_pool.shape[1])
+    tokens = limits[2] or table.shape[1] * k_pool.shape[1]
+    # A multiprocessor holds four groups with three stages, or six with two, which may save a second wave.
+    crowded = by_tiles and 4 < groups / properties.compute_units <= 6 and tokens <= _LONGEST_WHOLE
+    splits = 1 if crowded else _splits(properties, groups, tokens)
     real = dtypes.widened(q.dtype)
     parts = ops.empty((b, t, h, splits, d), dtype=q.dtype if splits == 1 else real, device=q.device)
     sizes = None if splits == 1 else ops.empty((b, t, h, splits), dtype=real, device=q.device)
@@ -122,13 +126,13 @@ def _decoded(
         own, *results = (
             x if x is None else shaped(x, (b, t, h // sharing, sharing, *x.shape[3:])) for x in (q, parts, sizes)
         )
-        decode_tiles.attend_for(d).launch(own, *cache, *results, *limits)
+        decode_tiles.attend_for(d, 2 if crowded else 3).launch(own, *cache, *results, *limits)
     else:
         grid = {"groups": (b, t, splits, h // shape.heads), "group": (1, 1, 1, shape.group)}
         (decode_cpu if on_cpu else decode).attend.launch(q, *cache, parts, sizes, *limits, shape, **grid)
     if sizes is None:
         return parts
-    decode.merge.launch(parts, sizes, merged := ops.empty(q.shape, dtype=q.dtype, device=q.device))
+    decode.merge(parts, sizes, merged := ops.empty(q.shape, dtype=q.dtype, device=q.device))
     return merged
 
 
