@@ -111,6 +111,7 @@ def few_rows(draw):
     for m, n, k in shapes(draw, 1, 16, lambda n, k: n * k > 4e7):
         scheme = draw.choice(["int4", "nvfp4"])
         *_, size, own = _quantized(m, n, k, scheme)
+        own *= -(-32 // len(own))  # as in a model, the recording is long enough to hide its own launch
         seconds = on_gpu("cuda", recorded(ext.device("cuda"), nn.linear, own), calls=3)[0] / len(own)
         yield f"{scheme} {m}x{n}x{k}", seconds, "its bytes at copy bandwidth", size * per_byte
 

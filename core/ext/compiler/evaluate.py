@@ -132,6 +132,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "le": np.less_equal,
     "select": np.where,
     "from_half": lambda bits: np.asarray(bits).astype(np.uint16).view(np.float16),
+    "from_e4m3": lambda bits: np.asarray(bits).astype(np.uint8).view(dtypes.float8_e4m3fn.dtype),
     "to_half": lambda x: np.asarray(x).astype(np.float16).view(np.uint16),
     "to_bfloat": lambda x: np.asarray(x).astype(dtypes.bfloat16.dtype).view(np.uint16),
 }

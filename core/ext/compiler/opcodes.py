@@ -99,6 +99,9 @@ uint32 and an index into it. Accumulators are `var`s, updated in place.
     mbarrier_expect(place)      [tma] the subgroup arrives, once, and the phase also waits for attr bytes
     tma_load(place, mbarrier's place, view, *index)      the subgroup starts copying a box, with zeros outside the
                                 view. attr: the tensor map's number, the swizzle's bytes, and the box's shape
+    streams_started             [dependent_launch] a hint that the `tma_load`s before it stream tensors such as weights:
+                                those are read once, and the previous launch is unlikely to write them
+    let_next_start              [dependent_launch] a hint that the next launch may take its place on the device now
 
 A swizzle of w bytes has rows of w bytes, and XORs the number of each 16-byte chunk with bits 7 and up of its address.
 
@@ -144,7 +147,7 @@ ARITHMETIC: dict[str, tuple[int, frozenset[str]]] = {
     "not": (1, _BITS),
     "fma": (3, _FLOAT),
 }
-LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "to_half", "to_bfloat"}
+LANEWISE = frozenset(ARITHMETIC) | {"select", "cast", "bitcast", "from_half", "to_half", "to_bfloat", "from_e4m3"}
 
 ATOMICS = frozenset({"add", "min", "max", "and", "or", "xor", "exchange", "compare_exchange"})
 REDUCTIONS = frozenset({"add", "min", "max", "and", "or"})
@@ -155,6 +158,7 @@ FAMILIES = {
     **dict.fromkeys(("wgmma", "wgmma_fence", "wgmma_commit", "wgmma_wait", "wgmma_word", "fence_async"), "wgmma"),
     **dict.fromkeys(("mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "mbarrier_track", "cp_async"), "async_copy"),
     **dict.fromkeys(("mbarrier_expect", "tma_load"), "tma"),
+    **dict.fromkeys(("streams_started", "let_next_start"), "dependent_launch"),
     "amx_dot": "amx",
 }
 INTRINSICS = _ACTIONS | {"pair", "pair_fma", "pair_bytes", "pair_add", "fragments", "fragments_get", "ring", *FAMILIES}

@@ -24,6 +24,7 @@ _LOWERED = frozenset({"read", "read_words", "write", "write_words", "hardware_gr
     "from_half",
     "to_half",
     "to_bfloat",
+    "from_e4m3",
 }
 # `verify` has checked these opcodes' attributes. Any other attribute must be None or a bool, as it may be printed.
 _WITH_ATTR = opcodes.LEAVES - {"view"} | {"thread_id", "group_id", "atomic", "subgroup_reduce", "extract", "reduce"}

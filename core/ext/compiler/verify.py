@@ -93,7 +93,7 @@ def _well_typed(node: Node, kernel: Kernel) -> bool:
             return value.width == node.width
         case "bitcast", (value,):
             return (value.width, value.dtype.bits) == (node.width, node.dtype.bits)
-        case "from_half", (value,):
+        case "from_half" | "from_e4m3", (value,):
             return _is(value, dtypes.uint32, node.width) and node.dtype is dtypes.float32
         case "to_half" | "to_bfloat", (value,):
             return _is(value, dtypes.float32, node.width) and node.dtype is dtypes.uint32

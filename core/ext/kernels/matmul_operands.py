@@ -9,7 +9,7 @@ from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks.products import THIN, THIN_DECODED, has_pairs
-from ext.compiler.blocks.tile_sizes import Traits
+from ext.compiler.blocks.tile_sizes import Traits, streams_by_tma
 from ext.dispatch import memory
 from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.tensor import DispatchTensor
@@ -51,12 +51,13 @@ def operand_of(x: DispatchTensor, transposed: bool = False) -> MatmulOperand:
         size = sum(part.size * part.dtype.itemsize for part in x.parts.values()) / max(x.size, 1)
         block, spec = x.scheme.block, x.__kernel_binding__(False).key
         by_value = spec.codebook or any(each.packing and each.scales and each.factor % 16 == 0 for each in spec.offsets)  # type: ignore[attr-defined]
-        long_blocks = math.gcd(x.shape[-1], 0 if isinstance(block, str) else block) % 128 == 0
+        properties, depth = x.device.properties, x.shape[-1]
+        # The values that a tensor core sums at once must share their scale. Through shared memory, they can be fewer.
+        together = 32 if streams_by_tma(properties, depth) else 128
+        long_blocks = math.gcd(depth, 0 if isinstance(block, str) else block) % together == 0
         rows = 2 if by_value else THIN_DECODED if long_blocks or x.scheme.name == "nvfp4" else THIN // 2
         traits = Traits(x.shape[-1 - transposed], size, not transposed, True)
-        pairs = (
-            x.scheme.name in ("int4", "Q4_0") and not long_blocks and has_pairs(dtypes.bfloat16, x.device.properties)
-        )
+        pairs = x.scheme.name in ("int4", "Q4_0") and not long_blocks and has_pairs(dtypes.bfloat16, properties)
         return MatmulOperand(x, dtypes.float32, traits, transposed, rows, scales_pairs=pairs)
     shape, strides = list(x.shape), list(x.strides)
     shape[:-2] = (min(n, 1) if stride == 0 else n for n, stride in zip(shape[:-2], strides))

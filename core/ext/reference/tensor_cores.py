@@ -155,7 +155,7 @@ class TensorCores(InterpretedThreads):
     def _wgmma_fence(self, node: Node, active: Array) -> None:
         pass
 
-    _resident = _wgmma_fence
+    _resident = _streams_started = _let_next_start = _wgmma_fence
 
     def _wgmma_word(self, node: Node, active: Array) -> Array:
         return self._each(node.args[0])

@@ -8,31 +8,28 @@ from typing import ClassVar
 from ext.compiler import Compiler, Kernel, Lowering, Node, Properties, lower, walk
 from ext.compiler.build import emit
 from ext.compiler.rewrite import rewrite
-from ext_backend_cuda import mma, ordering, pipelines, tensor_cores
+from ext_backend_cuda import dependent_launches, mma, ordering, pipelines, tensor_cores
 from ext_backend_cuda.tensor_maps import tensor_maps
 from ext_backend_cuda.toolkit import nvrtc
 from ext_cupy_engine.printer import NATIVE, GpuPrinter
 
 #: The most shared memory that one group can ask for, by compute capability; the default target first.
 SHARED_KIB = {90: 227, 75: 64, 80: 163, 86: 99, 89: 99, 100: 227, 120: 99}
-DEPENDENT_LAUNCHES = 90  # the first capability that has them
 
 
-def _are_constant(flip: Node, mask: Node) -> bool:
-    """Whether these are `x & a` and that `^ b`, for constants a and b."""
-    return mask.op == "and" and mask.args[1].op == flip.args[1].op == "const"
+def _as_lop3(flip: Node) -> tuple[Node, Node, Node, int] | None:
+    """The operands and the truth table of a decoder's `x & a ^ b` or `y ^ (x ^ y) & a`, for constants a and b.
 
-
-# Programmatic dependent launch: in a graph, a kernel starts while the previous one still runs, and waits for it before
-# touching memory. Compilers move `const __restrict__` loads across the wait, but not above an opaque branch.
-_AWAIT_PREVIOUS = """\
-  unsigned undecided;
-  asm volatile("griddepcontrol.wait; mov.u32 %0, %%dynamic_smem_size;" : "=r"(undecided) :: "memory");
-  if (undecided == ~0u) return;
-"""
-# An SM changes its split of L1 and shared memory only when it is idle. So a kernel with much shared memory does not let
-# the next start early, since that one would be left with little L1.
-_LET_NEXT_START, _MOST_SHARED_FOR_OVERLAP = '  asm volatile("griddepcontrol.launch_dependents;");\n', 8 << 10
+    Left to itself, the compiler gives each two immediates, and so two instructions.
+    """
+    for masked, other in (flip.args, flip.args[::-1]):
+        if masked.op == "and" and masked.args[1].op == "const":
+            value, mask = masked.args
+            if other.op == "const":
+                return value, mask, other, 0x6A
+            if value.op == "xor" and value.args[1] is other:
+                return value.args[0], mask, other, 0xE2
+    return None
 
 
 def _paired(old: Node, args: Sequence[Node]) -> Node | None:
@@ -78,11 +75,17 @@ __device__ inline float min_nan(float a, float b) {
 __device__ inline float max_nan(float a, float b) {
   float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r;
 }
+#endif
+#if __CUDA_ARCH__ >= 890
+__device__ inline float from_e4m3(unsigned code) {
+  unsigned pair; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)code)); return from_half(pair);
+}
 #endif"""
     templates: ClassVar[Mapping[str, str]] = {
         **GpuPrinter.templates,
         "shuffle": "__shfl_sync(0xffffffffu, {0}, {1})",
         "from_half": "from_half({0})",
+        "from_e4m3": "from_e4m3({0})",
         "to_half": "to_half({0})",
         "to_bfloat": "to_bfloat({0})",
         "exp2.float32": "exp2_flushing({0})",
@@ -97,13 +100,16 @@ __device__ inline float max_nan(float a, float b) {
         self._swizzled = pipelines.swizzled_memory(kernel)
         self.shared_alignment = 1024 if self._swizzled else 16
         self._pinned = ordering.early_reads(kernel)  # unlike `ld.global.nc`, a plain load stays before a barrier
+        self._waits = dependent_launches.waits(kernel.body) if capability >= dependent_launches.FIRST_CAPABILITY else []
+        self._streamed = dependent_launches.streamed_buffers(kernel)
         self._streams = capability >= 80 and any(node.op in ("mma", "wgmma") for node in walk(kernel.body))
 
-    def body(self) -> str:
-        if self._capability < DEPENDENT_LAUNCHES:
-            return super().body()
-        overlaps = self.kernel.array_bytes("shared") <= _MOST_SHARED_FOR_OVERLAP
-        return _AWAIT_PREVIOUS + _LET_NEXT_START * overlaps + super().body()
+    def block(self, block: list[Node]) -> list[str]:
+        first = next((at for own, at in self._waits if own is block), None)
+        if first is None:
+            return super().block(block)
+        waiting = self.indent(dependent_launches.wait_lines(self.kernel))
+        return [*super().block(block[:first]), *waiting, *super().block(block[first:])]
 
     def access(self, node: Node) -> str:
         memory, offset = node.args[:2]
@@ -125,19 +131,18 @@ __device__ inline float max_nan(float a, float b) {
         return sorted(super().shared_arrays(), key=lambda array: array is not self._swizzled)
 
     def statement(self, node: Node) -> list[str]:
-        if node.op == "resident":
+        if node.op in ("resident", "streams_started"):
             return []
-        if node.op == "xor" and node.dtype.name == "uint32" and _are_constant(node, node.args[0]):
-            # Decoders mask and then set an exponent. With two immediates, that would take two instructions.
+        if node.op == "let_next_start":
+            return [dependent_launches.LET_NEXT_START]
+        if node.op == "xor" and node.dtype.name == "uint32" and (found := _as_lop3(node)):
             self.names[node] = name = f"v{len(self.names)}"
-            operands = (
-                f'"r"({self.value(node.args[0].args[0])}), "n"({node.args[0].args[1].attr}), "n"({node.args[1].attr})'
-            )
-            return [f'unsigned {name}; asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"({name}) : {operands});']
+            operands = ", ".join(f'"r"({self.value(each)})' for each in found[:3])
+            return [f'unsigned {name}; asm("lop3.b32 %0, %1, %2, %3, {found[3]};" : "=r"({name}) : {operands});']
         if node.op in tensor_cores.OPS:
             return tensor_cores.statement(self, node, self._capability)
         if node.op in pipelines.OPS:
-            return pipelines.statement(self, node, self._capability == 90)
+            return pipelines.statement(self, node, self._capability == 90, self._streamed)
         return mma.statement(self, node, self._capability) if node.op.startswith("matrix") else super().statement(node)
 
     def parameter_struct(self) -> str:
@@ -165,7 +170,7 @@ class CudaCompiler(Compiler):
         )  # later chips have no wgmma
         intrinsics = ["mma", "ldmatrix"] * turing + ["pair", "async_copy", "resident"] * ampere
         intrinsics += ["tensor_map", "tma", "wgmma"] * hopper
-        intrinsics += ["dependent_launch"] * (capability >= DEPENDENT_LAUNCHES)
+        intrinsics += ["dependent_launch"] * (capability >= dependent_launches.FIRST_CAPABILITY)
         super().__init__(
             Properties(
                 subgroup_size=32,
@@ -179,6 +184,7 @@ class CudaCompiler(Compiler):
         self._capability = capability
         self._options = (f"--gpu-architecture=sm_{capability}{'a' * hopper}", "--std=c++17", "-w")
         recent = {"min.float32", "max.float32", "to_bfloat"} if ampere else set()
+        recent |= {"from_e4m3"} if capability >= 89 else set()
         self._lowering = Lowering(native=NATIVE | recent | {"matrix"}, words=True)
 
     def source(self, kernel: Kernel) -> str:

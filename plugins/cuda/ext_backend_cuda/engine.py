@@ -9,6 +9,7 @@ from cupy_backends.cuda.api import runtime
 
 from ext.backend import Launch
 from ext.compiler import Kernel
+from ext_backend_cuda.dependent_launches import BufferUses
 from ext_backend_cuda.graphs import Graph
 from ext_backend_cuda.tensor_maps import TensorMaps, tensor_maps
 from ext_cupy_engine.engine import FAILURES, CupyEngine
@@ -21,6 +22,7 @@ class CudaEngine(CupyEngine):
 
     def load(self, kernel: Kernel, code: bytes) -> Any:
         program = super().load(kernel, code)
+        program.uses = BufferUses.of(kernel)
         if tensor_maps(kernel):
             maps = TensorMaps(kernel)
             program.lay_out(len(kernel.buffers), maps.size, maps.completed)

@@ -14,6 +14,7 @@ from ext.backend import Launch
 from ext.backend.engine import Routine
 from ext.cache import Memo
 from ext_backend_cuda import driver
+from ext_backend_cuda.dependent_launches import are_disjoint, spans
 from ext_cupy_engine.engine import CupyEngine
 
 _NON_BLOCKING, _RELAXED = 1, 2
@@ -59,6 +60,7 @@ class _KernelNode:
 
     def take(self, launch: Launch) -> None:
         self._program.pack_into(self._arguments, 0, *[buffer.ptr for buffer in launch.buffers], launch.parameters)
+        self.early, self.written = (spans(launch.buffers, each) for each in self._program.uses)
 
     def described(self, stream: int) -> Any:
         return self._described
@@ -131,6 +133,10 @@ class Graph:
         self._has_run = False
         has_edge_data = hasattr(driver.library(), "cuGraphAddDependencies_v2")  # since CUDA 12.3
         self._overlaps = has_edge_data and "dependent_launch" in engine.properties.intrinsics
+        #: The node before each node, and the node after it.
+        self._before, self._after = dict(zip(self._nodes[1:], self._nodes)), dict(zip(self._nodes, self._nodes[1:]))
+        #: The nodes that start before the previous one has ended.
+        self._overlapping: set[Any] = set()
         self._launching = sum(node.launch_cost for node in self._nodes)
         #: The stream on which it last ran.
         self.stream = engine.stream()
@@ -153,19 +159,35 @@ class Graph:
             return
         library = driver.library()
         # A library may choose other kernels for other addresses, and then the driver refuses the update.
-        if self._runnable is None or any(
-            getattr(library, node.update)(self._runnable, node.handle, node.described(stream)) for node in self._stale
+        if (
+            self._runnable is None
+            or self._has_unsafe_overlap()
+            or any(
+                getattr(library, node.update)(self._runnable, node.handle, node.described(stream))
+                for node in self._stale
+            )
         ):
             self._build(stream)
         self._stale.clear()
         driver.call("cuGraphLaunch", self._runnable, c_void_p(stream))
 
+    def _may_overlap(self, node: Any) -> bool:
+        before = self._before.get(node)
+        kernels = isinstance(before, _KernelNode) and isinstance(node, _KernelNode)
+        return self._overlaps and kernels and are_disjoint(self._before[node].written, node.early)
+
+    def _has_unsafe_overlap(self) -> bool:
+        """Whether new addresses make a kernel read early what the previous one writes."""
+        changed = (each for node in self._stale for each in (node, self._after.get(node, node)))
+        return any(each in self._overlapping and each.early and not self._may_overlap(each) for each in changed)
+
     def _build(self, stream: int) -> None:
         self._runnable = None
         driver.call("cuGraphCreate", byref(graph := _Owned()), 0)
         self._graph = graph.until_dropped("cuGraphDestroy")
-        for before, node in zip([None, *self._nodes], self._nodes):
-            early = self._overlaps and isinstance(before, _KernelNode) and isinstance(node, _KernelNode)
+        self._overlapping = set(filter(self._may_overlap, self._nodes))
+        for node in self._nodes:
+            before, early = self._before.get(node), node in self._overlapping
             after = (byref(before.handle), c_size_t(1)) if before and not early else (None, c_size_t(0))
             driver.call(node.add, byref(node.handle), graph, *after, node.described(stream))
             if before and early:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ext.compiler import CPrinter, Kernel, Node, opcodes, walk
 
 OPS = frozenset({"fence_async", *(op for op, family in opcodes.FAMILIES.items() if family in ("async_copy", "tma"))})
+_EVICT_FIRST = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
 
 
 def swizzled_memory(kernel: Kernel) -> Node | None:
@@ -31,8 +32,8 @@ def _once(code: str) -> str:
     return f"{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p {code} }}"
 
 
-def statement(printer: CPrinter, node: Node, hopper: bool) -> list[str]:
-    """The lines of one of `OPS`."""
+def statement(printer: CPrinter, node: Node, hopper: bool, streamed: Container[Node]) -> list[str]:
+    """The lines of one of `OPS`. The L2 cache evicts the `streamed` buffers first."""
     if node.op == "fence_async":
         return [asm("fence.proxy.async.shared::cta;")]
     place, rest = f'"r"({address(printer, node.args)})', node.args[2:]
@@ -61,5 +62,9 @@ def statement(printer: CPrinter, node: Node, hopper: bool) -> list[str]:
             ]
     corner = [f'"r"((int){printer.value(each)})' for each in rest[:2:-1]]
     code = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    code += f" [%0], [%1, {{{', '.join(f'%{3 + k}' for k in range(len(corner)))}}}], [%2];"
-    return [asm(_once(code), place, f'"l"(&p.maps[{node.attr[0]}])', f'"r"({address(printer, rest)})', *corner)]
+    operands = f"[%0], [%1, {{{', '.join(f'%{3 + k}' for k in range(len(corner)))}}}], [%2]"
+    if rest[2].args[0] in streamed:
+        code = f"{{ {_EVICT_FIRST} {_once(f'{code}.L2::cache_hint {operands}, policy;')} }}"
+    else:
+        code = _once(f"{code} {operands};")
+    return [asm(code, place, f'"l"(&p.maps[{node.attr[0]}])', f'"r"({address(printer, rest)})', *corner)]

@@ -13,9 +13,10 @@ from ext.compiler.blocks import ir, resources
 from ext.compiler.blocks.analysis import Analysis
 from ext.compiler.blocks.gpu.copies import is_copyable
 from ext.compiler.blocks.gpu.loops import across_blocks, is_hot
+from ext.compiler.blocks.gpu.planes import stage_bytes
 from ext.compiler.blocks.ir import Dim, Schedule, shape_of
 from ext.compiler.blocks.linear import power_above
-from ext.compiler.blocks.products import Thin, by_outer_products, decoded_run, is_held
+from ext.compiler.blocks.products import THIN, Thin, by_outer_products, decoded_run, is_held
 from ext.compiler.blocks.thin import Stream
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node, walk
@@ -27,6 +28,7 @@ _OTHER_REGISTERS = 40  # for each thread's addresses and temporaries
 _MOST_VALUES = 512  # for each thread, spills included; beyond this a vendor's compiler takes minutes
 _BARRIER_BYTES = 1024
 _MOST_RESIDENT = 4
+_MOST_STAGES = 6
 _PLAIN = frozenset({"load", "iota", "add", "arrange", "get", "set", "dot"})
 
 
@@ -148,7 +150,8 @@ class Scheduler:
         if self._cpu:
             return 16384 // power_above(self._given.get(stream.few) or stream.few.size or 1)
         fewer = min(max(32 // power_above(self._given.get(stream.rows) or stream.rows.size or 32), 1), 8)
-        return max((64 if stream.port.raw else 32) * stream.pattern.width, 256) * fewer
+        many = "tma" in self._properties.intrinsics and (self._given.get(stream.few) or stream.few.size or 1) > THIN
+        return max((64 if stream.port.raw else 16 if many else 32) * stream.pattern.width, 256) * fewer
 
     def _grown(self, steps: dict[Dim, int]) -> dict[Dim, int]:
         """Double the other dims until there is enough work: first the contiguous one, and then all evenly."""
@@ -214,6 +217,8 @@ class Scheduler:
         if self._cpu:
             return Choice(steps, 1, 1), (spilled, 0)
         room = properties.max_shared_bytes - _BARRIER_BYTES * bool(properties.intrinsics)
+        if self._thin and (streaming := self._streaming(tiling, threads, room)):
+            return Choice(steps, threads, *streaming), (spilled, 0)
         outer = any(by_outer_products(dot, tiling) for dot in self._dots)
         if "async_copy" not in properties.intrinsics or not self._dots or self._thin or outer:
             lean = self._thin or (outer and len(self._dots) == 1 and resources.largest_tile(tiling) <= 64 * threads)
@@ -233,6 +238,21 @@ class Scheduler:
         deep = [stages for stages in options if (stages > 2 or self._chained) and resident(stages)]
         stages = max(deep, key=resident, default=options[-1])
         return Choice(steps, threads, stages, max(resident(stages), 1)), (spilled, max(sizes[stages] - room, 0))
+
+    def _streaming(self, tiling: Tiling, threads: int, room: int) -> tuple[int, int] | None:
+        """The stages and resident groups of thin matmuls whose long operands can go through shared memory.
+
+        Two groups should fit an SM with room to spare, so that the next kernel's can start their copies early.
+        """
+        loops = filter(is_hot, self._analysis.nodes)
+        size = max((stage_bytes(loop, tiling, self._properties) for loop in loops), default=0)
+        if not size:
+            return None
+        half, roomy = (room // 2 - _BARRIER_BYTES) // size, room * 45 // 100 // size
+        stages = self._schedule.stages or min(max(roomy, 3) if half >= 3 else min(room // size, 4), _MOST_STAGES)
+        if stages < 2 or stages * size > room:
+            return None
+        return stages, max(min(room // (stages * size + _BARRIER_BYTES), 512 // threads), 1)
 
     def _pays_to_persist(self, choice: Choice) -> bool:
         """Whether to use persistent groups.

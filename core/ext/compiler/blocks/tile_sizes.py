@@ -19,6 +19,7 @@ from ext.dtypes import DType
 #: The length of a k split is a multiple of this, which keeps each split's start aligned.
 SPAN_UNIT = 256
 _LONGEST_SUM = 1 << 15  # terms in one float32 accumulator; a longer k is split, and the splits are added pairwise
+_STAGE_BYTES = 27 << 10  # the most of a GEMV's long operand in one pipeline stage
 _L2_PANELS = 48 << 10  # elements of the operand that a CPU packs into panels
 
 
@@ -135,7 +136,7 @@ _PEAK_MEMORY, _BREAK_EVEN = 17, 0.955
 
 
 def _thin(
-    properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits
+    properties: Properties, dtype: DType, count: int, lengths: tuple[int, int], a: Traits, b: Traits
 ) -> MatmulSchedule | None:
     """The schedule of a GEMV, if one operand has few rows and the other is contiguous along k."""
     side = int(lengths[1] >= lengths[0])
@@ -154,13 +155,37 @@ def _thin(
     if properties.kind == "cpu":
         lines = max(min(32, power_above(rows)), few)
         return MatmulSchedule(*((few, lines) if side else (lines, few)), thin=True)
-    lines, step, subgroups = _streaming(properties.compute_units, on_units, rows, few, long)
+    staged = on_units and streams_by_tma(properties, long.depth) and (long.decoded or few > 1)
+    if staged:
+        lines, step, subgroups = _staged(properties.compute_units, count * rows, few, long)
+    else:
+        lines, step, subgroups = _streaming(properties.compute_units, on_units, rows, few, long)
     lines = max(min(lines, power_above(rows)), few)
-    return MatmulSchedule(*((few, lines) if side else (lines, few)), step, subgroups, thin=True)
+    stages = 1 if "tma" in properties.intrinsics and not staged else None
+    return MatmulSchedule(*((few, lines) if side else (lines, few)), step, subgroups, stages, thin=True)
+
+
+def streams_by_tma(properties: Properties, depth: int) -> bool:
+    """Whether a GEMV's long operand can go through shared memory, in any format. Its rows must be aligned."""
+    return "tma" in properties.intrinsics and depth % 64 == 0
+
+
+def _staged(units: int, rows: int, few: int, long: Traits) -> tuple[int, int | None, int | None]:
+    """As `_streaming`, where TMA streams the long operand.
+
+    Tall tiles share the short operand best. The grid is one wave, of up to two groups for each multiprocessor. One
+    group for each is placed unevenly after a small kernel, so that is only worth it for a short operand of some size.
+    """
+    lines = max(-(-rows // (32 * units)) * 16, 32 if few > 2 and rows > 16 * units else 16)
+    lines = lines if lines <= 128 else 64
+    step = min(power_above(int(_STAGE_BYTES / long.bytes)) // 2 // power_above(lines), 8192 // few)
+    while step > 256 and -long.depth % step > long.depth // 8:
+        step //= 2
+    return lines, max(step, 128), 8 if step >= 512 and (few <= THIN or rows <= lines * units) else 4
 
 
 def _streaming(units: int, on_units: bool, rows: int, few: int, long: Traits) -> tuple[int, int | None, int | None]:
-    """For a GEMV on a GPU: the long operand's rows per group, the step along k, and the number of subgroups."""
+    """For a GEMV that reads into registers: its long operand's rows per group, its step along k and its subgroups."""
     if not long.decoded:  # for one row, multiply-adds on a few long runs get the most out of memory
         return (4, None, 4) if on_units and few == 1 and long.depth >= 4096 else (16, None, None)
     if rows < (32 if on_units else 64) * units and long.depth * long.bytes >= 1024:
@@ -245,7 +270,7 @@ def candidates(
 ) -> Iterator[tuple[float, MatmulSchedule]]:
     """Each (estimated cycles, schedule) for a batch of `count` matmuls with m rows and n columns."""
     units, length = properties.compute_units, -(-a.depth // SPAN_UNIT)
-    thin = _thin(properties, dtype, (m, n), a, b)
+    thin = _thin(properties, dtype, count, (m, n), a, b)
     fewest = -(-a.depth // _LONGEST_SUM) if a.depth > 2 * _LONGEST_SUM else 1
     memory = count * a.depth * (m * a.bytes + n * b.bytes) / (_MEMORY * units)
     rate = (thin.m * a.bytes + thin.n * b.bytes) / _MEMORY if thin else 0
@@ -279,7 +304,7 @@ def for_groups(
         each = 1 if most <= option.tiles.m else max(mean / option.tiles.m + 0.5, 1)
         return _cycles(option, properties.compute_units, math.ceil(count * each * -(-n // option.tiles.n)), a.depth)
 
-    thin = _thin(properties, dtype, (most, max(n, most)), a, b)
+    thin = _thin(properties, dtype, count, (most, max(n, most)), a, b)
     return thin or min(_wide(properties, dtype, (most, n), a, b), key=cycles).tiles
 
 

@@ -42,7 +42,9 @@ def lower_narrow(kernel: Kernel, options: Lowering) -> Kernel:
     """Leave narrow dtypes only as the element types of memory, and there only as integers."""
 
     def convert(value: Node, source: DType, target: DType) -> Node:
-        if source.is_narrow_float and source is not dtypes.bfloat16 and options.has("from_half", float32):
+        if source is dtypes.float8_e4m3fn and options.has("from_e4m3", float32):
+            value = emit("from_e4m3", value, dtype=float32, width=value.width)
+        elif source.is_narrow_float and source is not dtypes.bfloat16 and options.has("from_half", float32):
             value = minifloat.decode_through_half(value, source)
         elif source.is_narrow_float:
             value = minifloat.decode(value, source)

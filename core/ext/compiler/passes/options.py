@@ -19,8 +19,9 @@ class Lowering:
 
     `native` names an opcode ("exp") or an opcode on one dtype ("exp.float32"). It may hold the maths functions,
     "copysign", "min" and "max" (which must propagate NaN), "from_half" and "to_half" (between float32 and the bits
-    of a float16 in a uint32, rounding to nearest even), "to_bfloat" (likewise), "subgroup_add", "subgroup_min" and
-    "subgroup_max", and on floats "atomic_add". "shared_words" extends `words` to shared arrays, "pick", "lookup",
+    of a float16 in a uint32, rounding to nearest even), "to_bfloat" and "from_e4m3" (likewise), "subgroup_add",
+    "subgroup_min" and "subgroup_max", and on floats "atomic_add".
+    "shared_words" extends `words` to shared arrays, "pick", "lookup",
     "prefetch" and "int64_offsets" (a read or write may have one, whatever the kernel's index dtype) go with `vectors`,
     and "matrix" says that the target prints the instructions of its `Properties.matrix`.
 

@@ -56,6 +56,20 @@ def a_product_of_few_rows_streams_its_weights(device: Device) -> None:
 
 
 @case
+def a_product_streams_weights_that_the_last_kernel_wrote(device: Device) -> None:
+    """A replay may start to read a product's weights early, which is wrong if they are not ready."""
+
+    def layer(a: ext.DispatchTensor, w: ext.DispatchTensor) -> ext.DispatchTensor:
+        return ext.nn.linear(a, ext.quant.quantize(w, "int4"))
+
+    a, replayed = _small((2, 1024), ext.float16), ext.jit(layer)
+    for seed in range(4):
+        w = _small((48, 1024), ext.float16, seed)
+        w[:, ::32] = 7  # so that each scale is 1
+        same(replayed(put(device, a), put(device, w)), (a.astype("f") @ w.astype("f").T).astype("f2"))
+
+
+@case
 def a_product_reads_pages_and_transposed_tensors(device: Device) -> None:
     pool, a, order = _small((9, 4, 48), ext.float16), _small((48, 40), ext.float16, 1), [5, 0, 8, 2, 7]
     keys = tiles.Operand(put(device, pool), "b, s, d").paged(tiles.Operand(put(device, [order], ext.uint32), "b, s"))

@@ -7,6 +7,7 @@ finished reading it. So there is no group-wide barrier, and one subgroup can run
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ext.compiler.blocks.gpu.layouts import freeing, spread
 from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import Buffer, SharedRegion, touch
 from ext.compiler.blocks.gpu.tiles import TileValues
+from ext.compiler.blocks.host import Facts
 from ext.compiler.blocks.ir import shape_of
 from ext.compiler.blocks.linear import Box, Linear, log2, power_above, subsets
 from ext.compiler.blocks.lowering import quotient
@@ -29,26 +31,49 @@ _TALLEST = 256  # rows of one TMA box
 _FAR = 1 << 30
 
 
-def is_copyable(node: Node, tiling: Tiling, properties: Properties) -> bool:
+def has_aligned_rows(node: Node, tiling: Tiling, properties: Properties) -> bool:
     """Whether this loads a matrix or a vector that can be copied to shared memory unchanged."""
     if node.op != "load" or len(shape_of(node)) not in (1, 2) or "async_copy" not in properties.intrinsics:
         return False
     port, pattern, box = tiling.analysis.port(node), tiling.pattern(node), tiling.box(shape_of(node))
     if not port.raw or port.written or node.attr.detail != 0 or pattern.axis is None or node.dtype.bits > 32:
         return False
-    if port.raw.args[0].op != "buffer" or any(isinstance(each.attr, Thin) for each in _readers(node, tiling.analysis)):
+    wide = box.sizes[pattern.axis] * node.dtype.itemsize >= 32
+    return port.raw.args[0].op == "buffer" and pattern.aligned * node.dtype.itemsize == 16 and wide
+
+
+def is_copyable(node: Node, tiling: Tiling, properties: Properties) -> bool:
+    """Whether such a copy also suits the load's readers."""
+    if not has_aligned_rows(node, tiling, properties):
+        return False
+    axis, box = tiling.pattern(node).axis or 0, tiling.box(shape_of(node))
+    if any(isinstance(each.attr, Thin) for each in _readers(node, tiling.analysis)):
         return False
     outer = (each for each in _readers(node, tiling.analysis) if by_outer_products(each, tiling))
-    if any(shape_of(each.args[0])[1] is shape_of(node)[pattern.axis] for each in outer):  # threads must transpose it
+    if any(shape_of(each.args[0])[1] is shape_of(node)[axis] for each in outer):  # threads must transpose it
         return False
-    across, size = box.sizes[pattern.axis], node.dtype.itemsize
-    return pattern.aligned * size == 16 and across * size >= 32 and (len(box.sizes) == 1 or box.count >= 8 * across)
+    return len(box.sizes) == 1 or box.sizes[1 - axis] >= 8
 
 
 def _readers(load: Node, analysis: Analysis) -> list[Node]:
     """A load's readers, and those of its casts."""
     found = analysis.readers(load)
     return found + [reader for each in found if each.op == "cast" for reader in analysis.readers(each)]
+
+
+def fits_a_tensor_map(view: Sequence[Node], facts: Facts) -> bool:
+    """Whether TMA can take the extents and strides among a view's arguments. An axis of one element has no stride."""
+    rank = len(view) // 2 - 1
+
+    def suits(*numbers: int) -> bool:
+        return all(0 < n < _FAR and (stride > 0 or n == 1) for n, stride in zip(numbers[:rank], numbers[rank:]))
+
+    return bool(facts.ask(suits, *view[2:]))
+
+
+def within_reach(corner: Sequence[Node]) -> list[Node]:
+    """A box's corner, clamped to TMA's 32 bits."""
+    return [apply("max", apply("min", each, _FAR), -_FAR) if each.dtype.bits > 32 else each for each in corner]
 
 
 class _Boxes(NamedTuple):
@@ -64,16 +89,26 @@ class Stages(ABC):
 
     #: Whether its writes can overtake the threads' earlier reads, unless a fence follows those.
     overtakes = False
+    #: Whether the subgroups take turns to start it, which evens out their work. Only one subgroup's copies can.
+    in_turns = False
 
-    def __init__(self, tiles: TileValues, node: Node, stages: int, major: int, arrivals: int, how: str) -> None:
+    def __init__(
+        self, tiles: TileValues, node: Node, buffers: Sequence[Buffer], stages: int, arrivals: int, how: str
+    ) -> None:
         self._tiles, self._lowering, self.node, self.stages = tiles, tiles.lowering, node, stages
-        threads, self._box, self._major = tiles.threads, tiles.box(node), major
-        self.buffer = Buffer.panels(threads, node.dtype, self._box, major, stages)
+        threads, self.regions = tiles.threads, [buffer.region for buffer in buffers]
         self.barriers = SharedRegion(dtypes.uint32, 4 * stages, threads.index)
         with into(threads.prologue), if_(threads.id < stages):
             emit("mbarrier_init", *self._barrier(threads.id, False), attr=arrivals)
             emit("mbarrier_init", *self._barrier(threads.id, True), attr=threads.count >> threads.lane_bits)
         self._lowering.note(f"{node.dtype}{list(shape_of(node))} {how}" + f", in {stages} stages" * (stages > 1))
+
+    def starters_of(self, position: Node, wanted: Node) -> AbstractContextManager[object]:
+        """`starters`, for one iteration of a loop."""
+        threads = self._tiles.threads
+        if self.in_turns:
+            return if_(wanted & threads.leader.eq(position << threads.lane_bits & threads.count - 1))
+        return self.starters(wanted)
 
     def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
         """A context for `start`, which selects the issuing threads if a condition holds."""
@@ -91,21 +126,44 @@ class Stages(ABC):
         lap = quotient(use, self.stages)
         return use - lap * self.stages, cast(lap & 1, dtypes.uint32)
 
-    def _wait_empty(self, use: Node, reused: bool) -> tuple[Buffer, tuple[Node, Node]]:
-        """Wait until a use's stage is empty. Returns its buffer and its `full` mbarrier."""
+    def _wait_empty(self, use: Node, reused: bool) -> tuple[Node, tuple[Node, Node]]:
+        """Wait until a use's stage is empty. Returns that stage and its `full` mbarrier."""
         stage, parity = self._stage_and_phase(use)
         if reused:
             emit("mbarrier_wait", *self._barrier(stage, True), parity ^ 1)
-        return self.buffer.at(stage), self._barrier(stage, False)
+        return stage, self._barrier(stage, False)
 
     def finish(self, use: Node) -> None:
         """Wait for a use's data, and make it the tile's value."""
         stage, parity = self._stage_and_phase(use)
         emit("mbarrier_wait", *self._barrier(stage, False), parity)
-        self._arrived(buffer := self.buffer.at(stage))
+        self._arrived(stage)
+
+    @abstractmethod
+    def _arrived(self, stage: Node) -> None: ...
+
+    def release(self, use: Node) -> None:
+        """Signal that this subgroup has finished reading a use's data."""
+        emit("mbarrier_arrive", *self._barrier(self._stage_and_phase(use)[0], True))
+
+    def claim(self) -> None:
+        """Order the coming writes to the stages after all earlier accesses to that memory."""
+        touch(claims=self.regions)
+
+
+class _TileStages(Stages):
+    """Stages that hold the tile's own values."""
+
+    def __init__(self, tiles: TileValues, node: Node, stages: int, major: int, arrivals: int, how: str) -> None:
+        self._box, self._major = tiles.box(node), major
+        self._buffer = Buffer.panels(tiles.threads, node.dtype, self._box, major, stages)
+        super().__init__(tiles, node, [self._buffer], stages, arrivals, how)
+
+    def _arrived(self, stage: Node) -> None:
+        self._clean(buffer := self._buffer.at(stage))
         self._tiles.define(self.node, copied=buffer)
 
-    def _arrived(self, buffer: Buffer) -> None:
+    def _clean(self, buffer: Buffer) -> None:
         """Zero the padding along k. TMA clips at the tensor's edge, but a piece may end before that."""
         tiles, node, box, spans = self._tiles, self.node, self._box, self._lowering.spans
         summed = 0
@@ -128,16 +186,8 @@ class Stages(ABC):
         if "wgmma" in self._lowering.properties.intrinsics:
             emit("fence_async")
 
-    def release(self, use: Node) -> None:
-        """Signal that this subgroup has finished reading a use's data."""
-        emit("mbarrier_arrive", *self._barrier(self._stage_and_phase(use)[0], True))
 
-    def claim(self) -> None:
-        """Order the coming writes to the stages after all earlier accesses to that memory."""
-        touch(claims=[self.buffer.region])
-
-
-class ComputedStages(Stages):
+class ComputedStages(_TileStages):
     """An operand that threads must compute, such as dequantized weights. The group computes each element once."""
 
     def __init__(self, tiles: TileValues, node: Node, stages: int) -> None:
@@ -149,22 +199,23 @@ class ComputedStages(Stages):
 
     def start(self, use: Node, reused: bool) -> None:
         held = self._tiles.held(self.node, self._layout)
-        buffer, barrier = self._wait_empty(use, reused)
-        buffer.write(held)
+        stage, barrier = self._wait_empty(use, reused)
+        self._buffer.at(stage).write(held)
         self._fence()
         emit("mbarrier_arrive", *barrier)
 
 
-class Copy(Stages):
+class Copy(_TileStages):
     """A load that the hardware copies unchanged."""
 
-    def __init__(self, tiles: TileValues, node: Node, stages: int) -> None:
+    def __init__(self, tiles: TileValues, node: Node, stages: int, in_turns: bool = False) -> None:
         self._tiles, self._lowering, self.node = tiles, tiles.lowering, node
         self._pattern, self._box = tiles.tiling.pattern(node), tiles.box(node)
         self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
         self._boxes = self._as_boxes() if self._has_tensor_map() else None
         self.overtakes = self._boxes is not None
         arrivals = self._boxes.subgroups if self._boxes else tiles.threads.count
+        self.in_turns = in_turns and self._boxes is not None and self._boxes.subgroups == 1
         super().__init__(
             tiles, node, stages, self._major, arrivals, f"arrives by {'TMA' if self._boxes else 'cp.async'}"
         )
@@ -173,13 +224,8 @@ class Copy(Stages):
         raw, view = self._port.raw, self._port.view
         assert raw
         rank = len(raw.args) // 2 - 1
-
-        def suits(*numbers: int) -> bool:
-            """An axis of one element has the stride 0."""
-            return all(0 < n < _FAR and (stride > 0 or n == 1) for n, stride in zip(numbers[:rank], numbers[rank:]))
-
         offered = "tma" in self._lowering.properties.intrinsics and rank <= 5 and not view._contiguous_run
-        return offered and bool(view._is_tensor_map or self._lowering.facts.ask(suits, *raw.args[2:]))
+        return offered and (view._is_tensor_map or fits_a_tensor_map(raw.args, self._lowering.facts))
 
     def _needed(self, axis: int, unit: int) -> int:
         """How much of an axis to copy, in whole units. A whole axis needs its padding too, which TMA zeroes."""
@@ -193,7 +239,7 @@ class Copy(Stages):
         axis, analysis, threads = 1 - self._major, self._lowering.analysis, self._tiles.threads
         down, height = self._pattern.axes[axis], self._box.sizes[axis]
         if down is not None:
-            return None if down == self._pattern.unit else _Boxes(down, min(self._needed(axis, 8), _TALLEST))
+            return None if down == self._pattern.unit else _Boxes(down, min(self._needed(axis, 8), height, _TALLEST))
         slopes = [analysis.slope(arg, axis) for arg in self.node.args]
         if 1 not in slopes or slopes.count(0) < len(slopes) - 1:
             return None
@@ -213,10 +259,11 @@ class Copy(Stages):
         return super().starters(wanted)
 
     def start(self, use: Node, reused: bool) -> None:
+        stage, barrier = self._wait_empty(use, reused)
         if self._boxes:
-            self._start_boxes(self._boxes, *self._wait_empty(use, reused))
+            self._start_boxes(self._boxes, self._buffer.at(stage), barrier)
         else:
-            self._start_rows(*self._wait_empty(use, reused))
+            self._start_rows(self._buffer.at(stage), barrier)
 
     def _start_boxes(self, boxes: _Boxes, buffer: Buffer, barrier: tuple[Node, Node]) -> None:
         box, major, size, threads = self._box, self._major, self.node.dtype.itemsize, self._tiles.threads
@@ -236,8 +283,7 @@ class Copy(Stages):
                     for at, arg in zip(index, self.node.args)
                 ]
             view, corner = self._port.locate(index, unit)
-            if view.args[1].dtype.bits > 32:
-                corner = [apply("max", apply("min", each, _FAR), -_FAR) for each in corner]
+            corner = within_reach(corner)
             extents = [
                 *(boxes.rows if axis == boxes.down else 1 for axis in range(len(corner)) if axis != unit),
                 across,
@@ -269,8 +315,8 @@ class Copy(Stages):
                 emit("cp_async", buffer.region.view, buffer.offset(layout, key), count, view, *index)
         emit("mbarrier_track", *barrier)
 
-    def _arrived(self, buffer: Buffer) -> None:
+    def _clean(self, buffer: Buffer) -> None:
         if self._boxes:
-            super()._arrived(buffer)
+            super()._clean(buffer)
         else:  # `cp.async` has written zeros in the padding
             self._fence()

@@ -9,13 +9,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ext.compiler.blocks.analysis import Analysis, repeats, viewed
 from ext.compiler.blocks.gpu.copies import ComputedStages, Copy, Stages, is_copyable
 from ext.compiler.blocks.gpu.masks import Masks
+from ext.compiler.blocks.gpu.packed_stages import PackedStages
+from ext.compiler.blocks.gpu.planes import short_operands, streamed_planes
 from ext.compiler.blocks.gpu.prefetch import Prefetcher
 from ext.compiler.blocks.gpu.products import Products
 from ext.compiler.blocks.gpu.shared import touch
 from ext.compiler.blocks.gpu.tiles import TileValues
 from ext.compiler.blocks.gpu.variables import Variables, WgmmaGroup
 from ext.compiler.blocks.ir import shape_of
-from ext.compiler.blocks.lowering import quotient, slot
+from ext.compiler.blocks.lowering import is_own_position, quotient, slot
 from ext.compiler.blocks.products import Thin, is_held, uses_fragments
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import assign, break_if, counting, emit, get, if_, into, loop, var, where
@@ -89,6 +91,13 @@ class HotLoop:
             self.copies[load] = (Copy if is_copyable(load, tiles.tiling, lowering.properties) else ComputedStages)(
                 tiles, load, stages
             )
+        streamed = streamed_planes(node, tiles.tiling, lowering.properties) if stages > 1 else {}
+        self._packed = [
+            PackedStages(tiles, each, stages) for each in streamed.values() if PackedStages.serves(tiles, each)
+        ]
+        self.copies |= {each.node: each for each in self._packed}
+        for load in short_operands(node, tiles.tiling, lowering.properties) if self._packed else ():
+            self.copies[load] = Copy(tiles, load, stages, in_turns=True)
         #: The loads whose index is known for any iteration, with what computes it.
         steady = (
             each for each in self._body if each.op == "load" and shape_of(each) and self._analysis.is_steady(each)
@@ -96,7 +105,8 @@ class HotLoop:
         cones = {each: self._analysis.ahead(each.args, node) for each in steady}
         self._cones = {load: cone for load, cone in cones.items() if cone is not None}
         short = [viewed(each.args[1 - each.attr.side]) for each in self._body if isinstance(each.attr, Thin)]
-        self._cones = {load: cone for load, cone in self._cones.items() if load not in short}  # those hit the cache
+        if not self._packed:  # the long operand needs the registers more
+            self._cones = {load: cone for load, cone in self._cones.items() if load not in short}
         operands = ((dot, viewed(arg)) for dot in self._body if dot.op == "dot" for arg in dot.args[:2])
         tiles.alternating |= {
             base
@@ -105,6 +115,10 @@ class HotLoop:
         }
         cursor.trace = node.trace
         self._stages, self._masks = stages, Masks(lowering, node)
+        #: How many iterations ahead the copies are. A stream refills a stage as soon as it is free.
+        self._lead = stages if self._packed else stages - 1
+        #: The packed operands that are in bounds throughout if they are in the first and the last iteration.
+        self._bounded = [each for each in self._packed if self._moves_evenly(each.node)]
         last = next(filter(products.is_asynchronous, reversed(self._body)), None)
         self._outlasting = last if last and products.may_stay_in_flight(last, node, loads) else None
         self._count = lowering.count(node.attr)
@@ -124,7 +138,7 @@ class HotLoop:
         lowering.settle()
         running = {dot: self._products.apart(dot) for dot in self._body if self._keeps_accumulator(dot)}
         self._products.running |= running
-        if self._masks.tests or self._pads():
+        if self._masks.tests or self._bounded or self._pads():
             with loop():
                 self._repeat(counter, plain=True)
                 break_if((position := get(counter)) >= self._count)
@@ -145,10 +159,26 @@ class HotLoop:
 
     def _fill(self, reused: bool) -> None:
         """The pipeline's prologue: start the first iterations' copies."""
-        if self.copies:
-            with counting(self._lowering.number(self._stages - 1)) as early:
-                for copy in self.copies.values():
+        others = [each for each in self.copies.values() if each not in self._packed]
+        for copies in filter(None, list[Sequence[Stages]]((self._packed, others))):
+            with counting(self._lowering.number(self._lead)) as early:
+                for copy in copies:
                     self._start(copy, early, reused)
+            if copies is self._packed:
+                emit("streams_started")
+
+    def _moves_evenly(self, load: Node) -> bool:
+        """Whether each item of a load's index is the loop's own position, or does not change in the loop."""
+        dim = self._node.attr
+        cones = ((arg, self._analysis.ahead([arg], self._node) or ()) for arg in load.args)
+        moving = (arg for arg, cone in cones if any(each.op in ("start", "stop") for each in cone if each.attr is dim))
+        return all(is_own_position(arg, dim) for arg in moving)
+
+    def _are_inside(self, position: Node) -> Iterator[Node]:
+        for each in self._bounded:
+            with self._visiting(position, self._cones[each.node]):
+                test = each.is_inside()
+            yield test
 
     def _keeps_accumulator(self, dot: Node) -> bool:
         """Whether a matmul can keep its own accumulator for the whole loop, because nothing else reads the variable."""
@@ -206,7 +236,7 @@ class HotLoop:
 
     def _start(self, copy: Stages, position: Node, reused: bool) -> None:
         wanted, cone = position < self._count, self._analysis.ahead([copy.node], self._node) or []
-        with copy.starters(wanted), self._visiting(position, cone):
+        with copy.starters_of(position, wanted), self._visiting(position, cone):
             if isinstance(copy, ComputedStages):
                 self._read_early(self._for_fills, position)
             with self._tiles.postponing():  # its fence would wait for the next reads
@@ -219,6 +249,8 @@ class HotLoop:
         if plain:
             start, stop = map(self._lowering.scalar, self._node.args)
             end = where(end > 0, quotient(stop - start, self._tiles.tiling.step(self._node.attr)), 0)
+        if plain and self._bounded:
+            end = where(functools.reduce(Node.__and__, (*self._are_inside(first), *self._are_inside(end - 1))), end, 0)
         lookahead = self._prefetcher(first)
         with loop():
             break_if((position := get(counter)) >= end)
@@ -257,13 +289,16 @@ class HotLoop:
         """Emit the body. If the loop's `first` position is given, a `wgmma` may stay in flight at its end."""
         lowering, tiles, in_flight, use = self._lowering, self._tiles, self._in_flight, self._base + position
         lowering.enter(self._node.attr, position, full=plain)
-        tiles.assumed = self._masks.assumed if plain else {}
+        tiles.assumed = self._masks.assumed | {each.node: True for each in self._bounded} if plain else {}
         if first:
             self._resume(position, first)
         inherited, kept = list(in_flight.pending), self._still_read() if first else []
         spans = {copy: self._span(load) for load, copy in self.copies.items()}
         by_threads = [copy for load, copy in self.copies.items() if copy.overtakes and self._threads_read(load)]
         opening, tiles.staged = slot(), []
+        if self._packed:  # the next kernel's first copies then follow our last
+            with if_(position + self._lead + 1 >= self._count):
+                emit("let_next_start")
         for node in self._body:
             if node in self.copies:
                 tiles.deferred[node] = functools.partial(self.copies[node].finish, use)
@@ -271,7 +306,7 @@ class HotLoop:
                 lowering.statement(node)
                 tiles.catch_up()
             for copy, (earliest, latest) in spans.items():
-                if node is (latest if self._stages > 2 else earliest):
+                if self._lead < self._stages and node is (latest if self._stages > 2 else earliest):
                     if copy in kept:
                         in_flight.wait_for(inherited.__contains__)
                     self._start(copy, position + (self._stages - 1), reused=True)
@@ -281,6 +316,8 @@ class HotLoop:
             emit("fence_async")
         for copy in (each for each in by_threads if each not in kept):
             self._release(copy, use)
+        for copy in self.copies.values() if self._lead == self._stages else ():
+            self._start(copy, position + self._lead, reused=True)
         if first and self._outlasting:
             final = in_flight.pending[-1:] if in_flight.pending and in_flight.pending[-1] not in inherited else []
             in_flight.wait_for(lambda wgmma_group: wgmma_group not in final)
@@ -307,7 +344,7 @@ class HotLoop:
         return self._analysis.statement_of(readers[0], self._node), self._analysis.statement_of(last, self._node)
 
     def _release(self, copy: Stages, use: Node) -> None:
-        reading = [wgmma_group for wgmma_group in self._in_flight.pending if copy.buffer.region in wgmma_group.reads]
+        reading = [wgmma_group for wgmma_group in self._in_flight.pending if copy.regions[0] in wgmma_group.reads]
         if reading:
             reading[-1].then.append(functools.partial(copy.release, use))
         else:

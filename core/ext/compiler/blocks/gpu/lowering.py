@@ -60,7 +60,7 @@ class GpuLowering(BlockLowering):
         if self._copies:
             start += [*[Node("fence_async")] * fences, Node("barrier")]
         lasting = [copy.barriers for copy in self._copies] + [
-            copy.buffer.region for copy in self._copies if self.persistent
+            region for copy in self._copies if self.persistent for region in copy.regions
         ]
         return placed(start + body, lasting, fences, self._threads.pools.arrays)
 

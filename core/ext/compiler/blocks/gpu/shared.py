@@ -17,6 +17,7 @@ from ext.dtypes import DType, uint32
 PADDING_BYTES = 16  # after each row of a `Matrix`, against bank conflicts
 _BANK_BITS = 5
 _TMA_ALIGNMENT = 32  # words
+_WIDEST_BOX = 256  # elements
 SWIZZLE_ALIGNMENT = 256  # words; swizzles that hardware applies go by the bits of the address itself
 
 
@@ -60,20 +61,21 @@ class Buffer:
     def panels(cls, threads: Threads, dtype: DType, box: Box, major: int, copies: int = 1) -> Buffer:
         """A matrix in panels of up to 128 bytes per row. Its 16-byte chunks are swizzled by the row.
 
-        A vector is not swizzled.
+        A vector is not swizzled. Nor is a matrix of under 8 rows, whose panels are as wide as TMA's boxes can be.
         """
         if len(box.sizes) == 1:
             buffer = cls(threads, dtype, Linear(box.bits(0)), 4 // dtype.itemsize)
             buffer.words = max(buffer.words, _TMA_ALIGNMENT)
             buffer.region = SharedRegion(uint32, buffer.words * copies, threads.index, _TMA_ALIGNMENT)
             return buffer
-        across = min(box.sizes[major], 128 // dtype.itemsize)
+        low = box.sizes[1 - major] < 8
+        across = min(box.sizes[major], _WIDEST_BOX if low else 128 // dtype.itemsize)
         order = [*box.bits(major)[: log2(across)], *box.bits(1 - major), *box.bits(major)[log2(across) :]]
-        chunks = across * dtype.itemsize // 16 - 1
+        chunks = 0 if low else across * dtype.itemsize // 16 - 1
         offsets = {bit: dtype.itemsize << k for k, bit in enumerate(order)}
         address = Linear((at ^ (at >> 7 & chunks) << 4) // dtype.itemsize for _, at in sorted(offsets.items()))
         buffer = cls(threads, dtype, address, 4 // dtype.itemsize)
-        buffer.swizzle, buffer.words = across * dtype.itemsize, max(buffer.words, SWIZZLE_ALIGNMENT)
+        buffer.swizzle, buffer.words = 0 if low else across * dtype.itemsize, max(buffer.words, SWIZZLE_ALIGNMENT)
         buffer.region = SharedRegion(uint32, buffer.words * copies, threads.index, SWIZZLE_ALIGNMENT)
         return buffer
 

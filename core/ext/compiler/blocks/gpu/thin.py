@@ -1,7 +1,7 @@
-"""Thin matmuls (GEMV), which are bound by memory: the long operand goes to the accumulators through registers alone.
+"""Thin matmuls (GEMV), which are bound by memory: threads decode the long operand as they read it, a run at a time.
 
 A sum takes its terms in any order, so each thread reads whole runs, and has accumulators of its own. Those are added
-across threads once, at the end.
+across threads once, at the end. The runs come from global memory, or from `packed_stages`.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ext import dtypes
+from ext.compiler import opcodes
 from ext.compiler.blocks.gpu.operands import DotOperand
 from ext.compiler.blocks.gpu.pairs import (
     CODE_STEP,
@@ -33,6 +34,8 @@ from ext.compiler.runs import TRUE, Dots, Run, masked, spread
 from ext.dtypes import DType, float32, uint32
 
 _ROWS_EACH = 4  # for each thread, so that it reads the short operand a quarter as much as the long one
+_KEPT_FROM_STAGES = 3  # bits of the row that stay in a thread, when the long operand is in shared memory
+_HALVES = 0x5410, 0x7632  # the choices of `pair_bytes` for two words' low halves, and for their high ones
 
 
 def thin_matmul(tiles: TileValues, dot: Node) -> ThinMatmul:
@@ -43,16 +46,29 @@ def thin_matmul(tiles: TileValues, dot: Node) -> ThinMatmul:
     if has_pairs(half, properties) and dot.dtype is float32 and width >= 8 and box.sizes[1 - stream.axis] >= 16:
         run = _sample(tiles, stream, width, half)
         if (run.short or holds(half, run.codes.dtype)) and _groups(run) * 8 <= width:
-            aligned = all(
-                tiles.tiling.multiple(arg, stream.axis) >= 4 * width
-                for arg in stream.load.args
-                if tiles.lowering.analysis.slope(arg, stream.axis)
-            )
-            shared = not (run.scale or run.offsets) or (
-                aligned and _groups(_sample(tiles, stream, 4 * width, half)) == 1
-            )
-            return _OnTensorCores(tiles, dot, stream, width, shared)
+            widths = _widths(tiles, stream, run, width) if stream.load in tiles.packed else [width]
+            shared = next((each for each in widths if _share_scales(tiles, stream, each, half)), None)
+            return _OnTensorCores(tiles, dot, stream, shared or widths[0], shared is not None)
     return ThinMatmul(tiles, dot, stream, min(stream.pattern.width, box.sizes[stream.axis]))
+
+
+def _widths(tiles: TileValues, stream: Stream, run: Run, widest: int) -> list[int]:
+    """The lengths of run to choose from in shared memory, where short reads cost no more than long ones.
+
+    Short runs let four lanes share a block's scale. But then each decodes it, which one or two rows do not repay if the
+    block has an offset too.
+    """
+    each = tiles.tiling.size(stream.summed) * 8 // tiles.threads.count  # so that the subgroups split k
+    widths = [width for width in (32, 16, 8) if width <= max(min(16 if run.levels else widest, widest, each), 8)]
+    return widths[:1] if run.offsets and tiles.tiling.size(stream.few) <= 2 else widths
+
+
+def _share_scales(tiles: TileValues, stream: Stream, width: int, half: DType) -> bool:
+    """Whether four consecutive runs have the same scales and offsets for their accumulators."""
+    run = _sample(tiles, stream, width, half)
+    moving = (arg for arg in stream.load.args if tiles.lowering.analysis.slope(arg, stream.axis))
+    aligned = all(tiles.tiling.multiple(arg, stream.axis) >= 4 * width for arg in moving)
+    return not (run.scale or run.offsets) or (aligned and _groups(_sample(tiles, stream, 4 * width, half)) == 1)
 
 
 def _scales_pairs(run: Run, stream: Stream, half: DType) -> bool:
@@ -76,6 +92,13 @@ def _sample(tiles: TileValues, stream: Stream, width: int, half: DType) -> Run:
         return _for_accumulators(tiles.tiling.sample(stream.load, stream.axis, width), stream, half)
 
 
+def _is_overall(scale: Node) -> bool:
+    """Whether a scale is the same for the whole operand, because it is read with no index."""
+    if scale.op == "load":
+        return len(scale.args) == 1
+    return scale.op == "const" or (scale.op in opcodes.LANEWISE and all(map(_is_overall, scale.args)))
+
+
 def _groups(run: Run) -> int:
     """How many parts of a run have scales or offsets of their own."""
     return max((part.width for part in (run.scale, *run.offsets) if part), default=1)
@@ -86,6 +109,9 @@ class ThinMatmul:
 
     how = "a thin matmul, by multiply-adds and no tensor cores: it is bound by memory"
     _rounded = True
+    #: What the accumulators are multiplied by at the end: a constant, and a variable with the whole operand's scale.
+    _lacking = 1.0
+    _overall: Node | None = None
 
     def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int) -> None:
         self._tiles, self._dot, self._stream, self._width = tiles, dot, stream, width
@@ -94,6 +120,8 @@ class ThinMatmul:
         along = along[log2(width) :]
         lanes = self._lanes(along, rows, few)
         spare = [*along, *rows[::-1]] if len(rows) <= self._kept() else [*rows[self._kept() :], *along, *rows[::-1]]
+        if stream.load in tiles.packed:  # subgroups that split k read different parts of the short operand
+            spare = [*rows[_KEPT_FROM_STAGES:], *along[::-1], *rows[::-1]]
         subgroups = [*dict.fromkeys(spare), *[0] * tiles.threads.bits][: tiles.threads.bits - len(lanes[0])]
         #: The layouts of the long operand, of the short one, and of the accumulators.
         self._long, self._short, self._accumulators = (Linear((*own, *subgroups)) for own in lanes)
@@ -119,6 +147,8 @@ class ThinMatmul:
         layout = self._long.then(positions)
 
         def read() -> dict[int, Run]:
+            if load in tiles.packed:
+                return tiles.packed[load](layout, width, self._rounded)
             vectors = tiles.vectors(load, layout, width)
             return {keys[0]: stream.run(index, width, self._rounded) for keys, index in vectors}
 
@@ -161,7 +191,8 @@ class ThinMatmul:
     def read(self) -> dict[int, Node]:
         """The accumulators, reduced across threads, in the matmul's layout."""
         tiles, threads, layout, side = self._tiles, self._tiles.threads, self._accumulators, self._stream.side
-        values = {key: get(total) for key, total in self._totals.items()}
+        factor = get(self._overall) * self._lacking if self._overall else const(self._lacking, self._dot.dtype)
+        values = {key: get(total) * factor for key, total in self._totals.items()}
         for position, bit in enumerate(layout[: threads.lane_bits]):
             if bit & self._box.mask(0):
                 values = {key: value + threads.shuffle(value, 1 << position) for key, value in values.items()}
@@ -184,7 +215,7 @@ class _OnTensorCores(ThinMatmul):
     gives zeros to the others.
     """
 
-    how = "a thin matmul, by mma m16n8k16 straight from memory"
+    how = "a thin matmul, by mma m16n8k16 on its codes"
     _rounded = False
 
     def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int, shared_scales: bool) -> None:
@@ -192,11 +223,18 @@ class _OnTensorCores(ThinMatmul):
         units = tiles.lowering.properties.matrix
         self._unit = next(k for k, unit in enumerate(units) if unit.input is self._half)
         super().__init__(tiles, dot, stream, width)
+        run = _sample(tiles, stream, width, self._half)
+        if run.levels and run.scale and not run.offsets and _is_overall(run.scale):
+            self._overall = emit("var", dtype=float32)
 
     def _lanes(self, along: list[int], rows: list[int], few: list[int]) -> tuple[list[int], list[int], list[int]]:
         quad, lines = [along.pop(0) for _ in range(2)], [rows.pop(0) for _ in range(3)]
+        if self._stream.load in self._tiles.packed:  # the lanes that read at once then meet different banks
+            lines.reverse()
         self._lower = rows.pop(0)  # the rows eight further down
         columns = [*few[: 3 if self._shared else 1], 0, 0, 0][:3]
+        if self._stream.load in self._tiles.packed and self._width == 8 and all(columns):
+            columns.reverse()  # likewise
         self._second = columns[0]
         return [*quad, *lines], [*quad, *columns], [*(columns[1:] if self._shared else quad), *lines]
 
@@ -212,11 +250,16 @@ class _OnTensorCores(ThinMatmul):
         if not _scales_pairs(run, self._stream, self._half):
             offsets = tuple(masked(real, each) for each in run.offsets)
             return cut._replace(scale=run.scale and masked(real, run.scale), offsets=offsets)
-        return cut._replace(levels=cut.levels and (cut.levels[0], cut.levels[1] and masked(real, cut.levels[1])))
+        if self._overall or not cut.levels:
+            return cut
+        return cut._replace(levels=(cut.levels[0], cut.levels[1] and masked(real, cut.levels[1])))
 
     def add(self, a: DotOperand, b: DotOperand) -> None:
         box, threads, given = self._box, self._tiles.threads, self._runs()
         runs = {key: _for_accumulators(run, self._stream, self._half) for key, run in given.items()}
+        if self._overall and (overall := next(iter(runs.values())).scale):
+            assign(self._overall, _part(overall, 0, 1))
+            runs = {key: run._replace(scale=None) for key, run in runs.items()}
         sample = next(iter(runs.values()))
         # Four bits come out of a word most cheaply together with those sixteen further on.
         starts = range(0, self._width, 8 if sample.nibbles else 2)
@@ -226,21 +269,29 @@ class _OnTensorCores(ThinMatmul):
         own = where(((threads.id >> 3 ^ threads.id) & 3).eq(0), const(-1 % (1 << 32), uint32), 0)
         others: dict[int, list[Node]] = {}
         for first, values in self._values((b, a)[self._stream.side]).items():
-            words = [threads.pack([values[k] for k in pair]) for pair in order]
+            words = [threads.pack(values[k : k + 2]) for k in range(0, self._width, 2)]
+            if sample.nibbles:
+                words = [
+                    emit("pair_bytes", words[a // 2], words[b // 2], const(_HALVES[a % 2], uint32), dtype=uint32)
+                    for a, b in order
+                ]
             others[first] = words if self._shared else [word & own for word in words]
         totals = {key: get(total) for key, total in self._totals.items()}
-        count, ones = _groups(sample), [const(half_bits(1, self._half) * 0x10001, uint32)] * len(order)
+        unscaled = not (sample.scale or sample.offsets)
+        unit = CODE_STEP[self._half] if sample.nibbles and sample.nibbles[1] != "e2m1" else 1.0  # that of the codes
+        count, ones = _groups(sample), [const(half_bits(unit, self._half) * 0x10001, uint32)] * len(order)
         each = len(order) // count
         plain_sums = functools.cache(lambda key, group: self._summed([ones, ones], others[key], group, each, ()))
         for first in (key for key in runs if not key & self._lower):
             rows = first, first | self._lower if first | self._lower in runs else first
             both = [runs[key] for key in rows]
             pairs, factors = zip(*(self._pairs(given[key], runs[key], order) for key in rows))
+            self._lacking = factors[0] if unscaled else 1 / unit
             for line in dict.fromkeys(key & box.mask(2) for key in others):
                 other, corner = first & box.mask(0) | line, first & box.mask(1) | line
                 keys = [corner | down | across for down in (0, self._lower) for across in (0, self._second)]
                 real = [(k, key) for k, key in enumerate(keys) if key in totals and key not in keys[:k]]
-                if not (sample.scale or sample.offsets) and factors[0] == 1:
+                if unscaled:
                     start = [totals.get(key, const(0, float32)) for key in keys]
                     sums = self._summed(pairs, others[other], 0, len(order), start)
                     totals |= {key: sums[k] for k, key in real}
@@ -250,7 +301,7 @@ class _OnTensorCores(ThinMatmul):
                     for k, key in real:
                         run = both[k // 2]
                         scale = _part(run.scale, group, count) if run.scale else const(1, float32)
-                        totals[key] = apply("fma", sums[k], scale * factors[k // 2], totals[key])
+                        totals[key] = apply("fma", sums[k], scale * (factors[k // 2] * unit), totals[key])
                         for offset in run.offsets:
                             totals[key] = apply(
                                 "fma", plain_sums(other, group)[k], _part(offset, group, count), totals[key]

@@ -25,7 +25,7 @@ from ext.compiler.blocks.lowering import BlockLowering, slot
 from ext.compiler.blocks.products import uncast
 from ext.compiler.build import cast, const, emit, if_, into, lane, pack, where
 from ext.compiler.ir import Block, Node, cursor
-from ext.compiler.runs import OUTSIDE
+from ext.compiler.runs import OUTSIDE, Run
 
 T = TypeVar("T")
 
@@ -60,10 +60,12 @@ class TileValues:
         self.entries: dict[Node, TileForms] = {}
         #: What must happen before a node's first use: a wait, or the reading of a variable.
         self.deferred: dict[Node, Callable[[], None]] = {}
-        #: The `select`s whose condition is known for the whole tile.
+        #: The `select`s whose condition is known for the whole tile, and the loads that are known to be in bounds.
         self.assumed: dict[Node, bool] = {}
         #: The prefetcher of each load that is read one iteration early. See `fetched`.
         self.early: dict[Node, Callable[..., Any]] = {}
+        #: What reads the runs of each load that is staged packed. See `PackedStages.runs`.
+        self.packed: dict[Node, Callable[[Linear, int, bool], dict[int, Run]]] = {}
         #: The double-buffered operands, and the regions that hold the current iteration's operands.
         self.alternating: set[Node] = set()
         self.staged: list[SharedRegion] = []
