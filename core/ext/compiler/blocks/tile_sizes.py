@@ -142,10 +142,13 @@ def _thin(
     side = int(lengths[1] >= lengths[0])
     long, rows, few = (a, b)[side], lengths[side], lengths[1 - side]
     on_units = has_pairs(dtype, properties)
+    # Without pairs, a GEMV decodes for multiply-adds, which lose to a tile on tensor cores from five rows up.
+    tiled = any(each.input is dtype and has_fragments(each, properties) for each in properties.matrix)
+    most = THIN if not long.decoded else THIN_DECODED if on_units else THIN // 2 if tiled else THIN
     if (
         not long.along_k
         or long.depth < 32
-        or few > (THIN_DECODED if on_units and long.decoded else THIN)
+        or few > most
         or (dtype.bits == 8 and any(each.input is dtype for each in properties.matrix))
         or a.block
         or b.block
