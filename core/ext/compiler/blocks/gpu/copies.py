@@ -26,6 +26,7 @@ from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import apply, cast, emit, if_, into, where
 from ext.compiler.ir import Node
 from ext.compiler.properties import Properties
+from ext.compiler.runs import TRUE, both
 
 _TALLEST = 256  # rows of one TMA box
 _FAR = 1 << 30
@@ -89,8 +90,8 @@ class Stages(ABC):
 
     #: Whether its writes can overtake the threads' earlier reads, unless a fence follows those.
     overtakes = False
-    #: Whether the subgroups take turns to start it, which evens out their work. Only one subgroup's copies can.
-    in_turns = False
+    #: How many subgroups start it; 0 for all of them.
+    _issuers = 0
 
     def __init__(
         self, tiles: TileValues, node: Node, buffers: Sequence[Buffer], stages: int, arrivals: int, how: str
@@ -103,16 +104,14 @@ class Stages(ABC):
             emit("mbarrier_init", *self._barrier(threads.id, True), attr=threads.count >> threads.lane_bits)
         self._lowering.note(f"{node.dtype}{list(shape_of(node))} {how}" + f", in {stages} stages" * (stages > 1))
 
-    def starters_of(self, position: Node, wanted: Node) -> AbstractContextManager[object]:
-        """`starters`, for one iteration of a loop."""
+    def starters(self, wanted: Node = TRUE, subgroup: Node | int = 0) -> AbstractContextManager[object]:
+        """A context for `start`, which selects the issuing threads if a condition holds. One alone is `subgroup`."""
         threads = self._tiles.threads
-        if self.in_turns:
-            return if_(wanted & threads.leader.eq(position << threads.lane_bits & threads.count - 1))
-        return self.starters(wanted)
-
-    def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
-        """A context for `start`, which selects the issuing threads if a condition holds."""
-        return if_(wanted) if wanted else nullcontext()
+        if self._issuers == 1:
+            wanted = both(wanted, threads.leader.eq(subgroup << threads.lane_bits & threads.count - 1))
+        elif 0 < self._issuers << threads.lane_bits < threads.count:
+            wanted = both(wanted, threads.leader < self._issuers << threads.lane_bits)
+        return nullcontext() if wanted is TRUE else if_(wanted)
 
     @abstractmethod
     def start(self, use: Node, reused: bool) -> None:
@@ -208,14 +207,14 @@ class ComputedStages(_TileStages):
 class Copy(_TileStages):
     """A load that the hardware copies unchanged."""
 
-    def __init__(self, tiles: TileValues, node: Node, stages: int, in_turns: bool = False) -> None:
+    def __init__(self, tiles: TileValues, node: Node, stages: int) -> None:
         self._tiles, self._lowering, self.node = tiles, tiles.lowering, node
         self._pattern, self._box = tiles.tiling.pattern(node), tiles.box(node)
         self._port, self._major = self._lowering.analysis.port(node), self._pattern.axis or 0
         self._boxes = self._as_boxes() if self._has_tensor_map() else None
         self.overtakes = self._boxes is not None
-        arrivals = self._boxes.subgroups if self._boxes else tiles.threads.count
-        self.in_turns = in_turns and self._boxes is not None and self._boxes.subgroups == 1
+        self._issuers = self._boxes.subgroups if self._boxes else 0
+        arrivals = self._issuers or tiles.threads.count
         super().__init__(
             tiles, node, stages, self._major, arrivals, f"arrives by {'TMA' if self._boxes else 'cp.async'}"
         )
@@ -250,13 +249,6 @@ class Copy(_TileStages):
                 return _Boxes(down, run, min(height // run, threads.count >> threads.lane_bits))
             run //= 2
         return None
-
-    def starters(self, wanted: Node | None = None) -> AbstractContextManager[object]:
-        threads = self._tiles.threads
-        if self._boxes and self._boxes.subgroups << threads.lane_bits < threads.count:
-            own = threads.leader < self._boxes.subgroups << threads.lane_bits
-            return if_(wanted & own if wanted else own)
-        return super().starters(wanted)
 
     def start(self, use: Node, reused: bool) -> None:
         stage, barrier = self._wait_empty(use, reused)

@@ -97,7 +97,7 @@ class HotLoop:
         ]
         self.copies |= {each.node: each for each in self._packed}
         for load in short_operands(node, tiles.tiling, lowering.properties) if self._packed else ():
-            self.copies[load] = Copy(tiles, load, stages, in_turns=True)
+            self.copies[load] = Copy(tiles, load, stages)
         #: The loads whose index is known for any iteration, with what computes it.
         steady = (
             each for each in self._body if each.op == "load" and shape_of(each) and self._analysis.is_steady(each)
@@ -236,7 +236,9 @@ class HotLoop:
 
     def _start(self, copy: Stages, position: Node, reused: bool) -> None:
         wanted, cone = position < self._count, self._analysis.ahead([copy.node], self._node) or []
-        with copy.starters_of(position, wanted), self._visiting(position, cone):
+        # Issuing delays a subgroup. So each copy has its own, in alternate warpgroups, and a GEMV's take turns.
+        subgroup = position if self._packed else 5 * list(self.copies.values()).index(copy)
+        with copy.starters(wanted, subgroup), self._visiting(position, cone):
             if isinstance(copy, ComputedStages):
                 self._read_early(self._for_fills, position)
             with self._tiles.postponing():  # its fence would wait for the next reads

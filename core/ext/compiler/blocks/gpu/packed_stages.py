@@ -50,7 +50,7 @@ def _replace(node: Node, parts: Sequence[Node]) -> None:
 class PackedStages(Stages):
     """A stage holds a box of each plane, and one mbarrier covers them all."""
 
-    overtakes = in_turns = True
+    overtakes, _issuers = True, 1
 
     def __init__(self, tiles: TileValues, planes: Planes, stages: int) -> None:
         self._planes, self._stream = planes, planes.stream
