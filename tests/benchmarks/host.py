@@ -129,6 +129,8 @@ def small_ops():
         "softmax": (lambda: ext.nn.softmax(x), lambda: torch.softmax(y, -1)),
         "x[indices]": (lambda: x[i], lambda: y[j]),
         "zeros_like": (lambda: ext.zeros_like(x), lambda: torch.zeros_like(y)),
+        "x @ v": (lambda v=x[0]: x @ v, lambda v=y[0]: y @ v),
+        "rfft": (lambda: ext.fft.rfft(x), lambda: torch.fft.rfft(y)),
     }
     for name, pair in pairs.items():
         mine, peer = medians(*pair, calls=200, sync=x.device.synchronize)

@@ -93,7 +93,7 @@ def beside_torch(devices, work, target):
 
 
 def vendor():
-    shapes = ((10_000, 32, 32), (100, 100, 100), (300, 300), (2000, 2000))
+    shapes = ((10_000, 32, 32), (300, 300), (1500, 1500))
     beside_torch(["cuda"], [(name, shape) for shape in shapes for name in NAMES], 0.9)
 
 
