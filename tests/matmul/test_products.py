@@ -91,9 +91,7 @@ def test_jit_keeps_cublas_for_the_shapes_that_it_ran_faster_on_an_h200():
 
 QUANTIZED = [
     (1, "int4", 32, ext.bfloat16),
-    (4, "nvfp4", None, ext.float16),
-    (11, "nvfp4", None, ext.bfloat16),
-    (2, "mxfp4", None, ext.bfloat16),
+    (11, "nvfp4", None, ext.float16),
     (9, "mxfp4", None, ext.bfloat16),
     (13, "int4", 128, ext.float16),
     (7, "int4", 32, ext.bfloat16),

@@ -78,6 +78,21 @@ def test_two_streams_share_a_loop_that_runs_again(target):
     launch_and_compare(kernel, (x, w), values @ (weights[:16] - weights[16:]).T)
 
 
+@targets
+def test_one_tile_may_be_both_operands(target):
+    @kl.block
+    def gram(x: kl.In, out: kl.Out):
+        for m in kl.grid(kl.tiles(x.shape[0], size=8)):
+            acc = kl.zeros((m, m))
+            for k in kl.tiles(x.shape[1], size=256):
+                acc += x[m, k] @ x[m, k].T
+            out[m, m] = acc
+
+    x, values = normal(simulated.device(target), 8, 512)
+    gram.launch(x, out := ext.empty((8, 8), device=x.device))
+    np.testing.assert_allclose(out.numpy(), values @ values.T, atol=1e-3)
+
+
 def test_only_the_weights_are_read_before_the_previous_kernel_ends():
     compiler, device = required_compiler("cuda:sm_90"), simulated.device("hopper")
     from ext_backend_cuda.dependent_launches import BufferUses

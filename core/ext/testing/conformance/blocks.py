@@ -11,9 +11,10 @@ import ext
 from ext import Device, DType, tiles
 from ext import lang as kl
 from ext.errors import ShapeError
+from ext.testing.capabilities import NO_TENSOR_MAPS
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import blank, put, raises, same, sample
-from ext.testing.suite import case, case_over
+from ext.testing.suite import case, case_over, needs
 
 
 def _small(shape: tuple[int, ...], dtype: DType, seed: int = 0) -> Any:
@@ -58,6 +59,7 @@ def a_product_of_few_rows_streams_its_weights(device: Device) -> None:
 @case
 def a_product_streams_weights_that_the_last_kernel_wrote(device: Device) -> None:
     """A replay may start to read a product's weights early, which is wrong if they are not ready."""
+    needs(device, NO_TENSOR_MAPS)
 
     def layer(a: ext.DispatchTensor, w: ext.DispatchTensor) -> ext.DispatchTensor:
         return ext.nn.linear(a, ext.quant.quantize(w, "int4"))

@@ -17,7 +17,7 @@ from ext.compiler.blocks.products import Thin, has_pairs
 from ext.compiler.blocks.thin import Stream
 from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.build import const, into
-from ext.compiler.ir import Block, Node
+from ext.compiler.ir import Block, Node, walk
 from ext.compiler.properties import Properties
 
 
@@ -138,19 +138,16 @@ def _has_several_rows(stream: Stream, tiling: Tiling, properties: Properties) ->
 def streamed_planes(loop: Node, tiling: Tiling, properties: Properties) -> dict[Node, Planes]:
     """The long operands of a loop of thin matmuls that TMA can stream through shared memory, still packed."""
     analysis, body = tiling.analysis, loop.blocks[0]
-    dots = [node for node in body if node.op == "dot"]
-    if not {"tma", "dependent_launch"} <= properties.intrinsics or not all(isinstance(dot.attr, Thin) for dot in dots):
+    dots, offered = [node for node in walk(body) if node.op == "dot"], {"tma", "dependent_launch"}
+    if not offered <= properties.intrinsics or not all(isinstance(dot.attr, Thin) for dot in dots):
         return {}
-    found = {}
-    for stream in (Stream(tiling, dot) for dot in dots):
-        load, whole = stream.load, tiling.step(stream.summed) == tiling.size(stream.summed)
-        own = load in body and stream.rows in shape_of(load) and analysis.ahead(load.args, loop) is not None
-        if (
-            own
-            and whole
-            and (not stream.port.raw or _has_several_rows(stream, tiling, properties))
-            and 8 <= tiling.size(stream.rows) <= 256
-        ):
+    found, short = {}, {viewed(dot.args[1 - dot.attr.side]) for dot in dots}
+    for stream in (Stream(tiling, dot) for dot in dots if dot in body):
+        load = stream.load
+        own = load in body and load not in short and stream.rows in shape_of(load)
+        fits = tiling.step(stream.summed) == tiling.size(stream.summed) and 8 <= tiling.size(stream.rows) <= 256
+        pays = not stream.port.raw or _has_several_rows(stream, tiling, properties)
+        if own and fits and pays and analysis.ahead(load.args, loop) is not None:
             found[load] = Planes(tiling, stream)
     return {load: planes for load, planes in found.items() if planes.copyable}
 
