@@ -10,7 +10,6 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ext import dtypes
-from ext.compiler import opcodes
 from ext.compiler.blocks.gpu.operands import DotOperand
 from ext.compiler.blocks.gpu.pairs import (
     CODE_STEP,
@@ -92,13 +91,6 @@ def _sample(tiles: TileValues, stream: Stream, width: int, half: DType) -> Run:
         return _for_accumulators(tiles.tiling.sample(stream.load, stream.axis, width), stream, half)
 
 
-def _is_overall(scale: Node) -> bool:
-    """Whether a scale is the same for the whole operand, because it is read with no index."""
-    if scale.op == "load":
-        return len(scale.args) == 1
-    return scale.op == "const" or (scale.op in opcodes.LANEWISE and all(map(_is_overall, scale.args)))
-
-
 def _groups(run: Run) -> int:
     """How many parts of a run have scales or offsets of their own."""
     return max((part.width for part in (run.scale, *run.offsets) if part), default=1)
@@ -109,9 +101,8 @@ class ThinMatmul:
 
     how = "a thin matmul, by multiply-adds and no tensor cores: it is bound by memory"
     _rounded = True
-    #: What the accumulators are multiplied by at the end: a constant, and a variable with the whole operand's scale.
+    #: What the accumulators are multiplied by at the end, rather than each code.
     _lacking = 1.0
-    _overall: Node | None = None
 
     def __init__(self, tiles: TileValues, dot: Node, stream: Stream, width: int) -> None:
         self._tiles, self._dot, self._stream, self._width = tiles, dot, stream, width
@@ -191,8 +182,7 @@ class ThinMatmul:
     def read(self) -> dict[int, Node]:
         """The accumulators, reduced across threads, in the matmul's layout."""
         tiles, threads, layout, side = self._tiles, self._tiles.threads, self._accumulators, self._stream.side
-        factor = get(self._overall) * self._lacking if self._overall else const(self._lacking, self._dot.dtype)
-        values = {key: get(total) * factor for key, total in self._totals.items()}
+        values = {key: get(total) * self._lacking for key, total in self._totals.items()}
         for position, bit in enumerate(layout[: threads.lane_bits]):
             if bit & self._box.mask(0):
                 values = {key: value + threads.shuffle(value, 1 << position) for key, value in values.items()}
@@ -223,9 +213,6 @@ class _OnTensorCores(ThinMatmul):
         units = tiles.lowering.properties.matrix
         self._unit = next(k for k, unit in enumerate(units) if unit.input is self._half)
         super().__init__(tiles, dot, stream, width)
-        run = _sample(tiles, stream, width, self._half)
-        if run.levels and run.scale and not run.offsets and _is_overall(run.scale):
-            self._overall = emit("var", dtype=float32)
 
     def _lanes(self, along: list[int], rows: list[int], few: list[int]) -> tuple[list[int], list[int], list[int]]:
         quad, lines = [along.pop(0) for _ in range(2)], [rows.pop(0) for _ in range(3)]
@@ -250,16 +237,11 @@ class _OnTensorCores(ThinMatmul):
         if not _scales_pairs(run, self._stream, self._half):
             offsets = tuple(masked(real, each) for each in run.offsets)
             return cut._replace(scale=run.scale and masked(real, run.scale), offsets=offsets)
-        if self._overall or not cut.levels:
-            return cut
-        return cut._replace(levels=(cut.levels[0], cut.levels[1] and masked(real, cut.levels[1])))
+        return cut._replace(levels=cut.levels and (cut.levels[0], cut.levels[1] and masked(real, cut.levels[1])))
 
     def add(self, a: DotOperand, b: DotOperand) -> None:
         box, threads, given = self._box, self._tiles.threads, self._runs()
         runs = {key: _for_accumulators(run, self._stream, self._half) for key, run in given.items()}
-        if self._overall and (overall := next(iter(runs.values())).scale):
-            assign(self._overall, _part(overall, 0, 1))
-            runs = {key: run._replace(scale=None) for key, run in runs.items()}
         sample = next(iter(runs.values()))
         # Four bits come out of a word most cheaply together with those sixteen further on.
         starts = range(0, self._width, 8 if sample.nibbles else 2)
