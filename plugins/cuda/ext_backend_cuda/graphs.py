@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_uint, c_ulonglong, c_void_p
@@ -18,6 +19,8 @@ from ext_backend_cuda.dependent_launches import are_disjoint, spans
 from ext_cupy_engine.engine import CupyEngine
 
 _NON_BLOCKING, _RELAXED = 1, 2
+_SHARED_PERCENT = 14  # CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+_SMALL_KERNEL = 1 << 15  # threads; so few have no use for a large L1
 #: A CUgraphEdgeData that lets a kernel start once all the groups of the one before have allowed it.
 _PROGRAMMATIC = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 
@@ -64,6 +67,15 @@ class _KernelNode:
 
     def described(self, stream: int) -> Any:
         return self._described
+
+    def leave_room(self) -> None:
+        """Keep all of an SM's shared memory available while a small kernel runs.
+
+        Otherwise the next kernel's groups avoid its SMs, and double up on others. Older drivers refuse this hint.
+        """
+        grid, group, _ = self._sizes
+        if math.prod(grid) * group[0] <= _SMALL_KERNEL:
+            driver.library().cuGraphKernelNodeSetAttribute(self.handle, _SHARED_PERCENT, byref((c_uint * 16)(100)))
 
     def launch(self, stream: int) -> None:
         grid, group, shared = self._sizes
@@ -190,6 +202,8 @@ class Graph:
             before, early = self._before.get(node), node in self._overlapping
             after = (byref(before.handle), c_size_t(1)) if before and not early else (None, c_size_t(0))
             driver.call(node.add, byref(node.handle), graph, *after, node.described(stream))
+            if node in self._after and self._after[node] in self._overlapping and self._after[node].early:
+                node.leave_room()
             if before and early:
                 edge = byref(before.handle), byref(node.handle), _PROGRAMMATIC
                 driver.call("cuGraphAddDependencies_v2", graph, *edge, c_size_t(1))

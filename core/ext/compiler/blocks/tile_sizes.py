@@ -176,11 +176,10 @@ def streams_by_tma(properties: Properties, depth: int) -> bool:
 def _staged(units: int, rows: int, few: int, long: Traits) -> tuple[int, int | None, int | None]:
     """As `_streaming`, where TMA streams the long operand.
 
-    Tall tiles share the short operand best. The grid is one wave, of up to two groups for each multiprocessor. One
-    group for each is placed unevenly after a small kernel, so that is only worth it for a short operand of some size.
+    Tall tiles share the short operand best. The grid is one wave, of one or two groups for each multiprocessor.
     """
-    lines = max(-(-rows // (32 * units)) * 16, 32 if few > 2 and rows > 16 * units else 16)
-    lines = lines if lines <= 128 else 64
+    alone, paired = (max(-(-rows // (16 * each * units)), 1) * 16 for each in (1, 2))
+    lines = alone if alone <= 48 else paired if paired <= 128 else 64
     step = min(power_above(int(_STAGE_BYTES / long.bytes)) // 2 // power_above(lines), 8192 // few)
     while step > 256 and -long.depth % step > long.depth // 8:
         step //= 2
