@@ -228,3 +228,35 @@ def test_a_quotient_that_is_rounded_is_exact(target):
     device, x = simulated.device(target), np.arange(2048, dtype="f2")
     thirds.launch(ext.asarray(x, device=device), 41.0, out := ext.empty(2048, device=device))
     np.testing.assert_array_equal(out.numpy(), x.astype("f") // 41)
+
+
+@kl.block
+def _two_products(x: kl.In, y: kl.In, w: kl.In, out: kl.Out):
+    for m, n in kl.grid(kl.tiles(x.shape[0], size=2), kl.tiles(w.shape[0], size=16)):
+        first, second = kl.zeros((m, n)), kl.zeros((m, n))
+        for k in kl.tiles(x.shape[1], size=64):
+            weights = w[n, k].T
+            first += x[m, k] @ weights
+            second += y[m, k] @ weights
+        out[0, m, n], out[1, m, n] = first, second
+
+
+@kl.block
+def _both_scaled(x: kl.In, y: kl.In, scales: kl.In, out: kl.Out):
+    for m, n in kl.grid(kl.tiles(x.shape[0], size=32), kl.tiles(y.shape[0], size=32)):
+        acc = kl.zeros((m, n))
+        for k in kl.tiles(x.shape[1], size=64):
+            own = scales[k]
+            acc += (x[m, k] * own).astype(x.dtype) @ (y[n, k] * own).astype(x.dtype).T
+        out[m, n] = acc
+
+
+@targets("hopper", "ampere", "webgpu")
+def test_a_prefetched_load_may_have_two_uses(target):
+    device = simulated.device(target)
+    x, y, w = values = [whole((rows, 256), ext.float16, seed) for seed, rows in enumerate((2, 2, 16))]
+    own, out = [ext.asarray(each, device=device) for each in values], ext.empty((2, 2, 16), device=device)
+    _two_products.launch(*own, out)
+    np.testing.assert_array_equal(out.numpy(), np.stack([x, y]).astype("f") @ w.T)
+    _both_scaled.launch(own[0], own[2], own[1][0], out[0])
+    np.testing.assert_array_equal(out[0].numpy(), (x * y[0]).astype("f") @ (w * y[0]).T)

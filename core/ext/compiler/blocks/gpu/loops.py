@@ -129,7 +129,7 @@ class HotLoop:
     def emit(self) -> None:
         """Emit the loop."""
         lowering, counter = self._lowering, var(self._lowering.number(0))
-        self._for_fills = self._prefetcher(get(counter))
+        self._for_fills = {copy: self._prefetcher(get(counter)) for copy in self.copies.values()}
         turn = lowering.turn if lowering.persistent else None
         for copy in () if turn else self.copies.values():
             copy.claim()
@@ -240,7 +240,7 @@ class HotLoop:
         subgroup = position if self._packed else 5 * list(self.copies.values()).index(copy)
         with copy.starters(wanted, subgroup), self._visiting(position, cone):
             if isinstance(copy, ComputedStages):
-                self._read_early(self._for_fills, position)
+                self._read_early(self._for_fills[copy], position)
             with self._tiles.postponing():  # its fence would wait for the next reads
                 copy.start(self._base + position, reused)
             self._tiles.catch_up()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -46,21 +47,25 @@ class Prefetcher:
         self._threads, self._first, self._visiting, self._ahead = threads, first, visiting, ahead
         self._start = slot()
         self._registers: dict[Hashable, list[list[Node]]] = {}
+        self._calls: Counter[Hashable] = Counter()
 
     def __call__(self, position: Node, load: Node, layout: Hashable, read: Callable[[], T]) -> T:
         """The result of `read`, which emits a load's accesses, at a loop position."""
+        # A call refills its registers at once, so a second use of the load in one iteration needs others.
+        self._calls[position, load, layout] += 1
+        key = load, layout, self._calls[position, load, layout]
         with into([]) as now:
             result = read()
         present, (following, later) = _reads(now), self._emitted(load, position, 1, read)
-        if (load, layout) not in self._registers:
+        if key not in self._registers:
             start, earliest = self._emitted(load, self._first, 0, read)
             small = sum(max(node.width * node.dtype.itemsize, 4) for node in present) <= _MOST_BYTES
-            self._registers[load, layout] = []
+            self._registers[key] = []
             if small and _types(earliest) == _types(present) == _types(later):
                 self._start += start
                 with into(self._start):
-                    self._registers[load, layout] = [list(map(var, self._words(each))) for each in earliest]
-        if registers := self._registers[load, layout]:
+                    self._registers[key] = [list(map(var, self._words(each))) for each in earliest]
+        if registers := self._registers[key]:
             assert _types(present) == _types(later) and len(later) == len(registers)
             for node, own in zip(present, registers):
                 self._replace(node, list(map(get, own)))
