@@ -31,7 +31,7 @@ class Drawn:
             self.lengths["e"] = draw.choice([600, 1024, 3001])
         #: With sizes that the oracle shares, a kernel's meaning may depend on them.
         self.fixed = draw.random() < 0.5
-        sizes = [1, 5, 16, 16, 32, 32, 48, 64, 64, 64, 128, 128]
+        sizes = [1, 5, 4, 16, 16, 32, 32, 48, 64, 64, 64, 96, 128, 128]
         self.schedule = {name: draw.choice(sizes[2 * (name in "mn") :]) for name in "mnkj" if self.fixed}
         self.schedule |= {
             name: draw.choice(own)
@@ -39,7 +39,7 @@ class Drawn:
             if draw.random() < 0.4
         }
         self.arrays, self.roles, self.lines, self.known, self.depth, self.count = {}, {}, [], [], 1, 0
-        self.dims = ["d", "e"]
+        self.dims, self.inputs = ["d", "e"], {}
         grid = draw.choice(["m", "m", "mn"])
         self.say(
             f"for {', '.join(grid)} in kl.grid({', '.join(f'kl.tiles({self.lengths[name]} + zero)' for name in grid)}):"
@@ -87,7 +87,10 @@ class Drawn:
 
     def load(self, shape, dtype=None):
         draw = self.draw
-        name = self.tensor(shape, "In", dtype or draw.choice([self.factor, self.factor, "float32", "int32"]))
+        key = shape, dtype or draw.choice([self.factor, self.factor, "float32", "int32"])
+        if key not in self.inputs or draw.random() < 0.4:  # otherwise one load has several uses
+            self.inputs[key] = self.tensor(shape, "In", key[1])
+        name = self.inputs[key]
         if draw.random() < 0.12:
             first = f"({self.positions(shape[0])} * 7 + 3) % {self.lengths[shape[0]]}"
             return f"{name}[{', '.join([first, *([self.subscript(shape[1:])] if shape[1:] else [])])}]"
