@@ -104,9 +104,11 @@ class _Writer:
         )
 
     def schedule(self) -> Schedule:
-        """Square tiles where a loop multiplies out rows and columns, so that a GPU uses each load many times."""
-        if self._group.device.properties.kind == "cpu" or not self._structure.sequential or len(self._pieces) != 2:
+        """Square tiles where a loop multiplies out rows and columns, so that each load is used many times."""
+        if not self._structure.sequential or len(self._pieces) != 2:
             return Schedule()
+        if self._group.device.properties.kind == "cpu":
+            return Schedule() if self._structure.chunked else Schedule(tuple(zip(self._pieces, (64, 128))))
         unrolled = all(self._group.shape[each.axes[0]] <= _MAX_UNROLLED for each in self._structure.sequential)
         sizes = (64, 64) if not self._structure.chunked else (8, 512) if unrolled else (16, 128)
         return Schedule(tuple(zip(self._pieces, sizes)))
