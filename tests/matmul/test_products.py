@@ -56,6 +56,13 @@ def test_dense_products_are_exact_on_small_integers(target, shapes):
     np.testing.assert_array_equal(out.numpy(), expected)
 
 
+def test_int8_fragments_are_aligned_when_rows_lie_across_k():
+    device, a, b = simulated.device("fragments"), whole((20, 40), ext.int8), whole((40, 24), ext.int8, 1)
+    out = ext.empty((20, 24), dtype=ext.int32, device=device)
+    product_into(out, laid_out(a, device, True), laid_out(b, device, False))
+    np.testing.assert_array_equal(out.numpy(), a.astype("i") @ b)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_packed_panels_on_a_cpu_serve_every_edge(transposed):
     """The tiles are whole neither in panels nor in register blocks."""

@@ -95,9 +95,10 @@ class DotOperand:
         return self.staged("panels", lambda major, _: Buffer.panels(tiles.threads, dtype, self.box, major), major)
 
     def padded(self) -> Buffer:
-        """In shared memory, as `mma_load` reads it."""
+        """In shared memory, as `mma_load` reads it. Bytes lie along k, so that each fragment starts aligned."""
         threads, dtype = self._tiles.threads, self.node.dtype
-        return self.staged("padded", lambda major, _: Matrix.padded(threads, dtype, self.box, major, words=True))
+        major = self.summed if dtype.bits == 8 else None
+        return self.staged("padded", lambda major, _: Matrix.padded(threads, dtype, self.box, major, words=True), major)
 
     def layout(self, table: Sequence[Sequence[tuple[int, int]]]) -> Linear:
         """The layout of its fragments."""
