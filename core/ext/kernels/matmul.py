@@ -14,7 +14,7 @@ from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks import tile_sizes
-from ext.compiler.blocks.tile_sizes import MatmulSchedule
+from ext.compiler.blocks.tile_tables import MatmulSchedule
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType

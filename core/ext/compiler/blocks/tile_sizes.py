@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ext.compiler import Properties
+from ext.compiler.blocks import tile_tables
 from ext.compiler.blocks.linear import power_above
 from ext.compiler.blocks.products import THIN, THIN_DECODED, has_fragments, has_pairs
+from ext.compiler.blocks.tile_tables import MatmulSchedule, TileOption
 from ext.dtypes import DType
 
 #: The length of a k split is a multiple of this, which keeps each split's start aligned.
@@ -35,99 +37,6 @@ class Traits(NamedTuple):
     #: The block size of its separate scales; 0 for one scale per row.
     block: int = 0
 
-
-class MatmulSchedule(NamedTuple):
-    """A matmul's schedule. The compiler picks each field that is None."""
-
-    m: int
-    n: int
-    k: int | None = None
-    subgroups: int | None = None
-    stages: int | None = None
-    #: Whether the operands are swapped, so that n runs along the MMA's rows.
-    flipped: bool = False
-    thin: bool = False
-    #: The length of each k split, in `SPAN_UNIT`s; 0 for no split-K.
-    span: int = 0
-
-
-class _Option(NamedTuple):
-    """A schedule and its cycles per element of k: for a block alone on a multiprocessor, and for each of several."""
-
-    tiles: MatmulSchedule
-    alone: float
-    shared: float
-
-
-def _measured(*rows: tuple[int, int, int, int, int, float, float], flipped: bool = False) -> list[_Option]:
-    return [_Option(MatmulSchedule(*row[:4], row[4] or None, flipped), *row[5:]) for row in rows]
-
-
-# Fitted to timings on Hopper: m, n, k, subgroups, stages or 0, and the two rates. First, warpgroup instructions.
-_HALVES = _measured(
-    (128, 256, 64, 8, 4, 17.0, 17.3),
-    (256, 128, 64, 8, 4, 17.2, 17.5),
-    (128, 128, 64, 8, 3, 14.0, 9.6),
-    (128, 128, 64, 8, 6, 9.3, 9.9),
-    (128, 64, 64, 4, 4, 10.3, 7.2),
-    (64, 128, 64, 4, 4, 9.1, 6.5),
-    (64, 128, 128, 4, 4, 6.2, 6.8),
-    (64, 64, 128, 4, 4, 5.0, 5.6),
-) + _measured((32, 64, 128, 4, 4, 4.6, 3.1), flipped=True)
-# Sizes between the powers of two, which fill the last wave of blocks. Only `wgmma`'s columns can have such a size.
-_BETWEEN = _measured((128, 192, 64, 8, 4, 13.2, 13.7), (256, 160, 64, 8, 3, 22.0, 23.3)) + _measured(
-    (224, 128, 64, 8, 4, 15.3, 15.8), (192, 128, 64, 8, 4, 13.5, 14.0), (96, 128, 64, 8, 6, 8.2, 8.5), flipped=True
-)
-_DECODED = _measured(
-    (256, 128, 128, 8, 0, 17.1, 17.1),  # three stages, or two if the weights must go through shared memory
-    (224, 128, 128, 8, 0, 16.0, 16.0),
-    (192, 128, 128, 8, 0, 15.4, 15.4),
-    (160, 128, 128, 8, 0, 13.3, 13.3),
-    (128, 128, 128, 8, 3, 11.5, 11.9),
-    (128, 64, 128, 4, 3, 11.0, 6.9),
-    (96, 64, 128, 4, 3, 9.3, 6.3),
-    (64, 64, 256, 4, 3, 6.2, 4.9),
-    (48, 64, 256, 4, 3, 5.7, 4.7),
-    (32, 64, 256, 4, 3, 5.4, 4.0),
-    flipped=True,
-)
-_BYTES = _measured(
-    (128, 128, 256, 8, 3, 5.5, 5.8),
-    (64, 128, 128, 4, 4, 5.3, 3.3),
-    (64, 64, 256, 4, 3, 4.2, 2.9),
-) + _measured((16, 64, 512, 4, 3, 4.8, 2.7), flipped=True)
-# Register tiles of float32, with asynchronous copies.
-_COPIED_FLOATS = _measured(
-    (64, 64, 32, 4, 0, 62.0, 48.0),
-    (32, 64, 32, 2, 0, 58.0, 27.0),
-    (32, 32, 32, 2, 0, 54.0, 18.0),
-    (16, 64, 32, 4, 0, 38.0, 22.0),
-    (64, 16, 32, 4, 0, 38.0, 21.0),
-    (16, 16, 32, 2, 0, 30.0, 8.0),
-)
-# With no asynchronous copies and 48 KiB of shared memory: fragments through Vulkan, and float32 through wgpu.
-_FRAGMENTS = _measured(
-    (128, 256, 32, 8, 0, 60.0, 58.0),
-    (128, 128, 64, 8, 0, 32.5, 32.5),
-    (64, 128, 64, 4, 0, 30.0, 29.0),
-    (64, 64, 64, 4, 0, 22.0, 19.0),
-    (32, 64, 128, 4, 0, 18.0, 15.0),
-    (16, 64, 128, 4, 0, 14.0, 11.0),
-)
-_DECODED_FRAGMENTS = _measured(
-    (256, 128, 32, 8, 0, 60.0, 58.0),
-    (128, 128, 64, 8, 0, 35.0, 33.0),
-    (64, 128, 64, 4, 0, 26.0, 25.0),
-    (64, 64, 64, 4, 0, 17.0, 17.0),
-    (16, 64, 128, 4, 0, 12.0, 12.0),
-)
-_FLOATS = _measured(
-    (128, 128, 16, 8, 0, 250.0, 240.0),
-    (64, 64, 16, 4, 0, 95.0, 68.0),
-    (32, 128, 16, 4, 0, 100.0, 74.0),
-    (32, 64, 32, 4, 0, 60.0, 50.0),
-    (16, 128, 32, 4, 0, 75.0, 68.0),
-)
 
 #: The cycles that a second launch adds. Then bytes per cycle per multiprocessor: for loads, and for split-K.
 _LAUNCH, _MEMORY, _PARTS = {"gpu": 2600, "cpu": 30_000}, 11, 9
@@ -198,12 +107,13 @@ def _streaming(units: int, on_units: bool, rows: int, few: int, long: Traits) ->
     return 32, 512 if few >= THIN and long.bytes < 1 else None, 4
 
 
-def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> list[_Option]:
+def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Traits, b: Traits) -> list[TileOption]:
     """The options that are worth estimating."""
     step = math.gcd(a.block, b.block, 128) if a.block or b.block else None
     units = [each for each in properties.matrix if each.input is dtype and dtype.bits < 32]
     if units and "wgmma" in properties.intrinsics:
-        table = _BYTES if dtype.bits == 8 else _DECODED if b.decoded else _HALVES + _BETWEEN * a.along_k
+        dense = tile_tables.HALVES + tile_tables.BETWEEN * a.along_k
+        table = tile_tables.BYTES if dtype.bits == 8 else tile_tables.DECODED if b.decoded else dense
         return [each._replace(tiles=each.tiles._replace(k=step or each.tiles.k)) for each in table]
     if properties.kind == "cpu":
         options = _on_cpu(properties.vector_bytes // 4, lengths, a, b, step)
@@ -212,7 +122,7 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
         # An OpenCL driver may offer only a core's cache. The compiler then picks a step along k that fits.
         fitting = (each for each in options if 24 * each.tiles.m * each.tiles.n <= properties.max_shared_bytes)
         return [each._replace(tiles=each.tiles._replace(k=step)) for each in fitting] or [
-            _Option(MatmulSchedule(16, 16, step), 1, 1)
+            TileOption(MatmulSchedule(16, 16, step), 1, 1)
         ]
     opaque = units and not has_fragments(units[0], properties)
     alike = (
@@ -221,33 +131,33 @@ def _wide(properties: Properties, dtype: DType, lengths: tuple[int, int], a: Tra
     if alike and not (step or opaque or a.decoded):
         copies = "async_copy" in properties.intrinsics
         if units and dtype.bits == 16 and not copies:
-            return _DECODED_FRAGMENTS if b.decoded else _FRAGMENTS
+            return tile_tables.DECODED_FRAGMENTS if b.decoded else tile_tables.FRAGMENTS
         if dtype.name == "float32" and not b.decoded:
-            return _COPIED_FLOATS if copies else _FLOATS
+            return tile_tables.COPIED_FLOATS if copies else tile_tables.FLOATS
     roomy = properties.max_group_size >= 256 and properties.max_shared_bytes >= (64 if opaque else 32) << 10
     roomy &= dtype.bits <= 32 and not step
     sides, rate = [(128, 128)] * roomy + [(64, 64), (16, 64), (64, 16), (16, 16)], 900 if units else 80
 
-    def option(rows: int, columns: int) -> _Option:
+    def option(rows: int, columns: int) -> TileOption:
         cycles = rows * columns / rate + (rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded)) / 8
-        return _Option(MatmulSchedule(rows, columns, step), cycles + 55, cycles)
+        return TileOption(MatmulSchedule(rows, columns, step), cycles + 55, cycles)
 
     return [option(*each) for each in sides]
 
 
-def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: int | None) -> list[_Option]:
+def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: int | None) -> list[TileOption]:
     """Vectors run along a tile's shorter side, where both operands lie along k. Loops stop at the edge."""
     m, n = lengths
     if m <= 16 and not (b.along_k or b.decoded or step):
         # A few long runs of the weights at a time, which the processor prefetches.
         widths = (4096, 1024, 256) if m <= 4 else (1024, 256)
         strips = (MatmulSchedule(max(m, 1) if m <= 4 else 16, each, 8 if m <= 4 else 16) for each in widths)
-        return [_Option(each, *[min(each.n, n) / 2 + 100] * 2) for each in strips]
+        return [TileOption(each, *[min(each.n, n) / 2 + 100] * 2) for each in strips]
 
-    def option(tiles: MatmulSchedule, rows: float, transposed: int) -> _Option:
+    def option(tiles: MatmulSchedule, rows: float, transposed: int) -> TileOption:
         columns = n / max(-(-n // tiles.n), 1)
         moved = rows * (1 + 2 * a.decoded) + columns * (1 + 2 * b.decoded) + 4 * transposed
-        return _Option(tiles, *[rows * columns / (2 * lanes) + moved / 4] * 2)
+        return TileOption(tiles, *[rows * columns / (2 * lanes) + moved / 4] * 2)
 
     sides = (384, 256), (192, 192), (192, 128), (96, 64)
     options = [
@@ -261,7 +171,7 @@ def _on_cpu(lanes: int, lengths: tuple[int, int], a: Traits, b: Traits, step: in
     return options
 
 
-def _cycles(option: _Option, units: int, blocks: int, depth: int) -> float:
+def _cycles(option: TileOption, units: int, blocks: int, depth: int) -> float:
     """The cycles of the busiest multiprocessor."""
     turns = -(-blocks // units)
     return depth * max(option.alone, turns * option.shared) + turns * option.tiles.m * option.tiles.n / 5
@@ -276,7 +186,7 @@ def candidates(
     fewest = -(-a.depth // _LONGEST_SUM) if a.depth > 2 * _LONGEST_SUM else 1
     memory = count * a.depth * (m * a.bytes + n * b.bytes) / (_MEMORY * units)
     rate = (thin.m * a.bytes + thin.n * b.bytes) / _MEMORY if thin else 0
-    for option in [_Option(thin, rate, rate)] if thin else _wide(properties, dtype, (m, n), a, b):
+    for option in [TileOption(thin, rate, rate)] if thin else _wide(properties, dtype, (m, n), a, b):
         blocks = count * -(-m // option.tiles.m) * -(-n // option.tiles.n)
         sparse = blocks < (units / 2 if thin else 1.5 * units if "wgmma" in properties.intrinsics else 3 * units)
         wanted = (1, 2, 3, 4, 6, 8, *(waves * units // blocks for waves in (1, 2, 4))) if sparse else (1,)
@@ -302,7 +212,7 @@ def for_groups(
     """The tiles for `count` groups of about `mean` rows. Their lengths vary, so each ends in a half-empty tile."""
     most = math.ceil(mean + 2 * math.sqrt(mean)) if mean > 1 else 1
 
-    def cycles(option: _Option) -> float:
+    def cycles(option: TileOption) -> float:
         each = 1 if most <= option.tiles.m else max(mean / option.tiles.m + 0.5, 1)
         return _cycles(option, properties.compute_units, math.ceil(count * each * -(-n // option.tiles.n)), a.depth)
 
@@ -319,7 +229,7 @@ def tiles_for_gradient(
     if busy and properties.kind == "gpu":
         options = [each for each in options if each.tiles.m * each.tiles.n <= 128 * 128]
 
-    def cycles(option: _Option) -> float:
+    def cycles(option: TileOption) -> float:
         return _cycles(option, properties.compute_units, count * -(-m // option.tiles.m) * -(-n // option.tiles.n), k)
 
     return min(options, key=cycles).tiles
@@ -334,7 +244,7 @@ def rivals_a_library(properties: Properties, dtype: DType, count: int, m: int, n
         return dtype.name == "float32" and min(m, n) >= 64 and k <= 256
     if not ("wgmma" in properties.intrinsics and dtype.bits == 16 and dtype.is_float):
         return False
-    dense, best, units = Traits(k, 2, along_k=True, decoded=False), _HALVES[0], properties.compute_units
+    dense, best, units = Traits(k, 2, along_k=True, decoded=False), tile_tables.HALVES[0], properties.compute_units
     arithmetic, bandwidth = m * n * k * best.alone / (best.tiles.m * best.tiles.n * units), _PEAK_MEMORY * units
     theirs = count * (max(arithmetic, 2 * (m + n) * k / bandwidth) + 4 * m * n / bandwidth) + _LAUNCH["gpu"]
     return _BREAK_EVEN * min(cycles for cycles, _ in candidates(properties, dtype, count, m, n, dense, dense)) <= theirs

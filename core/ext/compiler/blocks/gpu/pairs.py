@@ -35,13 +35,6 @@ def doubled(scale: Node, half: DType, count: int) -> list[Node]:
     return [words[k * scale.width // count] for k in range(count)]
 
 
-def scaled_pairs(pairs: Sequence[Node], scale: Node, half: DType) -> list[Node]:
-    """Codes times a float32 scale, in bfloat16. The scale goes in as its first 8 bits, and its next 8."""
-    high = bitcast(bitcast(scale, uint32) & 0xFFFF0000, float32)
-    parts = zip(pairs, doubled(high, half, len(pairs)), doubled(scale - high, half, len(pairs)))
-    return [pair_fma(pair, first, pair_fma(pair, rest, NO_ADDEND, half), half) for pair, first, rest in parts]
-
-
 def from_nibbles(word: Node, packing: str, half: DType) -> list[Node]:
     """A word's values k and k + 4, for each k. They come out too small by a power of two."""
     if packing != "e2m1":

@@ -19,7 +19,8 @@ from ext.compiler.blocks.gpu.pairs import (
     from_nibbles,
     half_bits,
     pair_fma,
-    scaled_pairs,
+    split_scales,
+    times_split,
 )
 from ext.compiler.blocks.gpu.registers import RegisterTile
 from ext.compiler.blocks.gpu.shared import converted
@@ -320,7 +321,7 @@ class _OnTensorCores(ThinMatmul):
                 power = doubled(const(lacking, float32), half, 1)[0]
                 found = [pair_fma(pair, power, NO_ADDEND, half) for pair in found]
             if scaled and given.scale:
-                return scaled_pairs(found, given.scale * factor, half), 1.0
+                return times_split(found, split_scales(given.scale * factor, half), half), 1.0
             return found, factor
         codes = spread(run.codes, self._width)
         if codes.op == "cast" and codes.dtype is self._half:  # so that two are rounded at once
