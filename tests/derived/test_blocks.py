@@ -171,6 +171,21 @@ def test_scans_carried_state_gathers_and_scatters_have_derivatives(kernel, array
     check(as_function(kernel, [2]), arrays, "ndarray")
 
 
+@kl.block
+def _recurrence(gates: kl.In, x: kl.In, out: kl.Out):
+    for m in kl.grid(kl.tiles(x.shape[1], size=32)):
+        state = kl.zeros((m, x.shape[2]), ext.float64)
+        for step in range(x.shape[0]):
+            state = kl.sin(state) * gates[step, m][:, None] + x[step, m, :]
+        out[m, :] = state
+
+
+def test_the_saved_states_of_a_loop_stay_apart_when_a_long_axis_is_split():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape) for shape in ((4, 3), (4, 3, 300), (3, 300))]
+    check(as_function(_recurrence, [2]), arrays, simulated.device("webgpu"), [0, 1], modes=("vjp",))
+
+
 def test_quantized_weights_are_constants():
     x, w, bias = (ext.asarray(normal(*shape).astype("f"), device="ndarray") for shape in ((9, 64), (16, 64), (16,)))
     packed = ext.quant.quantize(w, "int8")

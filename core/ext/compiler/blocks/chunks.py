@@ -139,6 +139,7 @@ class _Chunker(TileRewriter):
         if op == "var" and axis is not None:
             counts = [-(-(dim.size or 1) // self._chunks[dim]) if dim in self._chunks else 1 for dim in shape]
             own = [Dim(dim.name, self._chunks[dim]) if dim in self._chunks else dim for dim in shape]
+            counts.append(attr or 1)  # it may be an array of tiles already, whose own index keeps the stride 1
             variable = ir.emit(op, dtype=dtype, shape=own, attr=math.prod(counts))
             self.strides[variable] = [math.prod(counts[k + 1 :]) for k in range(len(shape))]
             return variable

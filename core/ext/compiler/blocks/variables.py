@@ -29,6 +29,8 @@ def _continued(inner: Node, analysis: Analysis) -> tuple[Node, Node] | None:
         return None
     first, source, owner = uses[0], uses[0].args[1], analysis.parent.get(inner)
     outer = source.args[0]
+    if inner.attr or outer.attr:  # an array of tiles
+        return None
     later = [use for use in analysis.users[outer] if position[use] > position[source]]
     if not later or later[0].op != "set" or position[later[0]] < position[uses[-1]]:
         return None
