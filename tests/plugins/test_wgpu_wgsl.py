@@ -187,6 +187,13 @@ def extremes(x: kl.In, out: kl.Out) -> None:
     out[1, i], out[2, i], out[3, i] = kl.where(a < b, b, a), max(a, b, c), min(max(a, b), c, 2.0)
 
 
+@pytest.mark.parametrize("formula", [lambda x: -x + x, lambda x: x + -x, lambda x: -x - -x, lambda x: -x / x])
+def test_a_value_does_not_cancel_its_own_negation(device: ext.Device, formula) -> None:
+    data = np.array([np.inf, -np.inf, np.nan, 2], np.float32)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(ext.jit(formula)(ext.asarray(data, device=device)).numpy(), formula(data))
+
+
 def test_choices_and_chains_of_extremes_keep_nan(device: ext.Device) -> None:
     data = np.array(list(itertools.product([-np.inf, -3e38, 0.5, 3e38, np.inf, np.nan], repeat=3)), np.float32)
     out, (a, b, c) = ext.empty((4, len(data)), device=device), data.T

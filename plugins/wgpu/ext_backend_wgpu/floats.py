@@ -65,10 +65,11 @@ class _Guard(Rewriter):
         if op in ("mul", "fma") and any(map(_is_zero, args)):
             # x * 0 would become 0, and fma(a, b, 0) a product that a later sum absorbs unrounded.
             return apply(op, *(opaque(arg) if _is_zero(arg) else arg for arg in args))
-        if op in ("sub", "div"):
-            # x - x and x / x would become 0 and 1, also for an infinity.
-            b = opaque(b) if a is b else b
-            if op == "sub" or _is_power_of_two(b):
+        if op in ("add", "sub", "div"):
+            # x - x, -x + x and x / x would become 0, 0 and 1, also for an infinity.
+            cancels = without_sign(a) is without_sign(b) and not (op == "add" and a is b)
+            b = opaque(b) if cancels else b
+            if op != "div" or _is_power_of_two(b):
                 return apply(op, a, b)
             # x / 3 would become a product with the rounded 1/3.
             return _quotient(a, b) if self._refines and a.dtype is float32 else a / opaque(b)
@@ -94,6 +95,13 @@ class _Guard(Rewriter):
 def opaque(value: Node) -> Node:
     """The same value, of which the shader compiler knows nothing."""
     return emit("opaque", value, dtype=value.dtype)
+
+
+def without_sign(node: Node) -> Node:
+    """The value before any negations."""
+    while node.op == "neg":
+        node = node.args[0]
+    return node
 
 
 def _is_zero(node: Node) -> bool:

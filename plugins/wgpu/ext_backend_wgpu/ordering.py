@@ -22,7 +22,7 @@ from ext.compiler import Kernel, Node, opcodes, walk
 from ext.compiler.build import apply
 from ext.compiler.ir import Block, runs_once
 from ext.compiler.rewrite import DONE, Rewriter
-from ext_backend_wgpu.floats import opaque
+from ext_backend_wgpu.floats import opaque, without_sign
 
 _ROUNDING = frozenset({"add", "sub", "mul", "div", "fma", "sqrt"})
 _SENSITIVE = _ROUNDING | opcodes.COMPARISONS | {"exp", "exp2"}
@@ -156,7 +156,7 @@ class _Order(Rewriter):
         return [factor(a, b), factor(b, a)]
 
     def _multiply_add(self, old: Node, link: _MultiplyAdd) -> Node:
-        previous = _unsigned(link.addend)
+        previous = without_sign(link.addend)
         chain = self._chains.get(previous.args[0] if previous.op == "get" else previous)
         factors, depth = {_identity(link.a), _identity(link.b)}, self._inputs.depth[old]
         # Unrolling a loop repeats a factor that does not change in it.
@@ -171,15 +171,9 @@ class _Order(Rewriter):
         return apply("fma", -a if link.negate_product else a, b, -addend if link.negate_addend else addend)
 
 
-def _unsigned(node: Node) -> Node:
-    while node.op == "neg":
-        node = node.args[0]
-    return node
-
-
 def _identity(factor: Node) -> Hashable:
     """Equal for factors that a driver knows to be equal but for their signs."""
-    factor = _unsigned(factor)
+    factor = without_sign(factor)
     if factor.op == "const":
         magnitude: float = abs(factor.attr)
         return magnitude
