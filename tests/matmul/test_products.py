@@ -258,6 +258,22 @@ def _both_scaled(x: kl.In, y: kl.In, scales: kl.In, out: kl.Out):
         out[m, n] = acc
 
 
+@kl.block
+def _outer_and_inner(x: kl.In, rows: int, outer: kl.Out, inner: kl.Out):
+    for m, k in kl.grid(kl.tiles(rows, size=16), kl.tiles(1, size=1)):
+        column = x[m, k]
+        outer[m, :] = column @ kl.full((k, 2), 1.0)
+        inner[k, :] = column.T @ kl.full((m, 2), 1.0)
+
+
+@targets("webgpu")
+def test_a_column_is_padded_for_the_product_that_sums_it(target):
+    device = simulated.device(target)
+    x, (outer, inner) = ext.asarray([[1.0], [2.0], [np.nan]], device=device), ext.zeros((2, 2, 2), device=device)
+    _outer_and_inner.launch(x, 2, outer, inner)
+    assert outer.tolist() == [[1, 1], [2, 2]] and inner[0].tolist() == [3, 3]
+
+
 @targets("hopper", "ampere", "webgpu")
 def test_a_prefetched_load_may_have_two_uses(target):
     device = simulated.device(target)

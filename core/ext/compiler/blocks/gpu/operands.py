@@ -45,7 +45,7 @@ class DotOperand:
         with tiles.beside(viewed(self.node)) as entry:
             if entry.copied and major in (None, self.major(entry.copied.through(positions))):
                 return entry.copied.through(positions)
-            if (key := (kind, positions, self.summed, major)) not in entry.staged:
+            if (key := (kind, positions, self.box.sizes, self.summed, major)) not in entry.staged:
                 layout = tiles.layouts.natural(self.node)
                 if major is None:
                     major = self._contiguous(layout)
