@@ -35,7 +35,7 @@ SUMMARY = [
     ("cpu: float32 matmul", "NumPy's BLAS", "Matmul and", "cpu: float32", "geometric"),
     ("cpu: int4 and int8 matmul", "float32 BLAS", "Matmul and", "cpu: int4", "geometric"),
     ("cpu: convolution", "PyTorch", "Matmul and", "cpu: conv2d", "geometric"),
-    ("cpu: FFT, 16 cores", "scipy.fft", "FFT", "i?r?fft", "geometric"),
+    ("cpu: FFT", "scipy.fft", "FFT", "i?r?fft", "geometric"),
     ("cpu: fused formulas", "torch.compile", "Formulas", "cpu", "geometric"),
     ("cpu: PyTorch models", "eager PyTorch", "PyTorch models", "(?!geometric)", "cpu, EPYC"),
     ("cpu: LLM decode", "llama.cpp", "Language models", "Q", "decode speed-up"),
