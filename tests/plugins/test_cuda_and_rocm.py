@@ -32,7 +32,8 @@ on_a_gpu = pytest.mark.skipif(not STATUS["cuda"].available, reason="there is no 
     [
         ("sm_90", False, ["cp.async.bulk.tensor", "wgmma.mma_async"]),
         ("sm_80", False, ["cp.async.cg", "ldmatrix", "mma.sync"]),
-        ("sm_90", True, ["read_long(b", "mma.sync"]),
+        ("sm_90", True, ["cp.async.bulk.tensor", "mma.sync"]),
+        ("sm_80", True, ["read_long(b", "mma.sync"]),
     ],
 )
 def test_a_large_product_compiles_to_the_targets_own_instructions(target, quantized, instructions):
