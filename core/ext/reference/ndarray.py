@@ -45,6 +45,9 @@ class ListingCompiler(Compiler):
         return str(serial.FORMAT_VERSION)
 
 
+Listing = ListingCompiler  # plugins written for release 0.1.0 import this name
+
+
 class NdarrayEngine(HostEngine):
     """Its programs are the IR itself."""
 
