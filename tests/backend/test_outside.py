@@ -7,7 +7,15 @@ import sys
 import pytest
 from support import LIBRARY_AREAS, ROOT, cli, conformance_areas, install_plugin, python, require, run
 
-from ext.testing.capabilities import NO_ASYNC_COPIES, NO_COMPILER, NO_FFT, NO_FRAGMENTS, NO_MEMORY_COUNT, UNPINNED
+from ext.testing.capabilities import (
+    NO_ASYNC_COPIES,
+    NO_COMPILER,
+    NO_FFT,
+    NO_FRAGMENTS,
+    NO_MEMORY_COUNT,
+    NO_TENSOR_MAPS,
+    UNPINNED,
+)
 
 EXAMPLE = ROOT / "examples/c_backend"
 
@@ -36,7 +44,9 @@ def skips(output):
 def assert_conforms(backend, area, env, *may_lack):
     output = cli("check", backend, "-k", f"{area}.", env=env).stdout
     passed, failed, _ = counts(output)
-    assert passed and not failed and skips(output) <= {UNPINNED, NO_ASYNC_COPIES, NO_FRAGMENTS, *may_lack}
+    assert (
+        passed and not failed and skips(output) <= {UNPINNED, NO_ASYNC_COPIES, NO_FRAGMENTS, NO_TENSOR_MAPS, *may_lack}
+    )
 
 
 QUICK = "device", "transfers", "groups", "replay"
