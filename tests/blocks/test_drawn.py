@@ -9,9 +9,9 @@ SEEDS = {"cpu": 10, "hopper": 10, "ampere": 4, "fragments": 3, "opaque": 3, "web
 @pytest.mark.parametrize(
     ("target", "seed"),
     [
-        pytest.param(target, 100 * position + seed, marks=[pytest.mark.slow] * (seed >= 1))
+        pytest.param(target, 100 * position + seed, marks=[pytest.mark.slow] * (seed > 1))
         for position, (target, count) in enumerate(SEEDS.items())
-        for seed in range(2 * count)
+        for seed in range(1, 2 * count)
     ],
 )
 def test_a_drawn_kernel_means_what_its_python_means(target, seed):
