@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from ext import dtypes, ops
 from ext import lang as kl
+from ext.compiler.blocks.ir import Schedule
 from ext.dispatch.declare import extension, implements
+from ext.dispatch.structs import struct
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTensor, IntTensor
 from ext.dtypes import DType, uint32
 from ext.errors import DTypeError, InvalidArgument, ResourceLimit
-from ext.kernels.sizing import running_dtype, vector_width
+from ext.kernels.sizing import running_dtype
+from ext.kernels.tile_sources import TileSource, store
 from ext.lang.randomness import fraction, gaussian, threefry
 from ext.ops import checks
 from ext.ops.creation import Shape, Where
@@ -102,44 +105,35 @@ def _numbers(dtype: DType, what: str, first: int, second: int) -> tuple[Any, Any
     return (running_dtype(dtype) if what == "integer" else uint32).dtype.type(first), uint32.dtype.type(second)
 
 
-@kl.kernel
-def _fill(
-    key: kl.In,
-    out: kl.Out,
-    low: uint32,  # type: ignore[valid-type]
-    high: uint32,  # type: ignore[valid-type]
-    second: uint32,  # type: ignore[valid-type]
-    what: kl.Const[str],
-    bits: kl.Const[int],
-    width: kl.Const[int],
-) -> None:
-    """`low` and `high` are the words of `first`."""
-    start = kl.global_id() * width
-    first = (
-        kl.cast(high, dtypes.uint64) << 32 | kl.cast(low, dtypes.uint64)
-        if what == "integer" and out.dtype.bits == 64
-        else low
-    )
-    found = _number_at(key[0], key[1], kl.vector(*range(width)) + start, first, second, what, bits)
-    if what == "pair":
-        out[start, 0], out[start, 1] = found
-    else:
-        kl.store(out, start, found)
+@struct
+class _Numbers(TileSource):
+    """One row of numbers, or one row for each pair. `first` has one word, or a low and a high one."""
 
+    key: kl.In
+    first: tuple[uint32, ...]  # type: ignore[valid-type]
+    second: uint32  # type: ignore[valid-type]
+    what: kl.Const[str]
+    bits: kl.Const[int]
 
-_fill._fusing(out=math.inf)
+    @kl.func
+    def tile(self, index: Any) -> Any:
+        (m, n), key, first = index, self.key, self.first[0]
+        if len(self.first) == 2:
+            first = kl.cast(self.first[1], dtypes.uint64) << 32 | kl.cast(first, dtypes.uint64)
+        if self.what != "pair":
+            return _number_at(key[0], key[1], n.index, first, self.second, self.what, self.bits)
+        a, b = threefry(key[0], key[1], m.index[:, None])
+        return kl.where(n.index == 0, a, b)
 
 
 @implements(_Drawing.drawn, KERNELS)
 def _fill_drawn(
     key: DispatchTensor, extents: tuple[int, ...], dtype: DType, what: str, bits: int, first: int, second: int
 ) -> DispatchTensor:
-    count, pair, properties = math.prod(extents), (2,) * (what == "pair"), key.device.properties
-    # Each round depends on the previous one, so a CPU interleaves several registers.
-    lanes = min(4 * vector_width(properties, uint32), 64) if properties.kind == "cpu" else min(16 // dtype.itemsize, 8)
-    width = 1 if pair else lanes
-    out, (high, low) = ops.empty((count, *pair), dtype=dtype, device=key.device), divmod(first % (1 << 64), 1 << 32)
-    _fill.launch(key, out, low, high, second, what, bits, width, threads=-(-count // width))
+    count, pair, (high, low) = math.prod(extents), (2,) * (what == "pair"), divmod(first % (1 << 64), 1 << 32)
+    out = ops.empty((count, 2) if pair else (1, count), dtype=dtype, device=key.device)
+    source = _Numbers(key, (low, high) if what == "integer" and dtype.bits == 64 else (low,), second, what, bits)
+    store(out, source, Schedule((("m", 256), ("n", 2)) if pair else (("m", 1), ("n", 1024))))
     return ops.reshape(out, (*extents, *pair))
 
 

@@ -59,6 +59,9 @@ class Watcher:
         """Capture `kernels.gather.gather`, or return False."""
         return False
 
+    def capture_tiles(self, out: DispatchTensor, source: Any, kernel: Any) -> None:
+        """Capture `kernels.tile_sources.store`."""
+
     def differentiating(self, starts: bool) -> None:
         """A backward pass starts, or has ended."""
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ext import dtypes
 from ext import lang as kl
-from ext.backend.layout import Layout
 from ext.compiler.blocks.ir import Schedule
 from ext.dtypes import DType
 from ext.graph.expressions import Gather, Load, Number, Recipe, Reduction, Result, Value, leaves, operands
@@ -21,19 +20,20 @@ from ext.lang.blocks import tiles
 from ext.lang.blocks.specialise import Blocks
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.launching import Grid, Origin
-from ext.lang.parameters import ANY_INPUT, Constant, Group, Role
+from ext.lang.parameters import ANY_INPUT, Arguments, Role
 
 _ROLES = (
     Role("c", const=(object,)),
     Role("x", items=ANY_INPUT),
     Role("out", items=Role("a result", "out")),
     Role("reports", items=Role("a report", "inout")),
+    Role("integers", items=Role("an integer", numbers=(int,))),
 )
 _MAX_UNROLLED = 4  # steps, such as the coordinates of a point
 _METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
 
 
-class _Index(NamedTuple):
+class Index(NamedTuple):
     """What stands for an axis in subscripts, the block of lines that defines it, and whether tiles have that axis."""
 
     text: str
@@ -44,6 +44,9 @@ class _Index(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _on_tiles(recipe: Recipe) -> Builtin:
     return Builtin(lambda *args: tiles.active().lift(lambda *own: recipe.emit(own, 1)[0], args))
+
+
+extreme = Builtin(lambda name, tile, axis: tiles.active().extreme(name, tile, axis))
 
 
 @kl.func
@@ -63,27 +66,42 @@ def _parsed(text: str) -> Func:
     return kl.func(text)
 
 
-def _squeezed(place: Place, rows: tuple[int, int] | None = None) -> Layout:
-    """With only the axes along which it varies, after that of a table's rows."""
-    axes = [*[rows] * bool(rows), *((place.shape[k], place.strides[k]) for k in sorted(place.axes))]
-    shape, strides = zip(*axes) if axes else ((), ())
-    return Layout.of(shape, place.dtype, strides, place.offset)
+def running_dtype_of(value: Reduction) -> DType:
+    """The dtype in which a reduction accumulates."""
+    wider = value.source.is_float and value.dtype.is_float and value.source.bits > value.dtype.bits
+    return running_dtype(value.source if wider or value.fold in reducers.POSITIONS else value.dtype)
 
 
-class _Writer:
-    """A tile has the axes along which its value varies, in the group's order."""
+class Writer:
+    """Each block keeps whole rows. A tile has the axes along which its value varies, in the group's order."""
 
     def __init__(self, group: FusedGroup) -> None:
         self._group, self._structure = group, GroupStructure.of(group)
         self.inputs, self.constants = leaves(group.values), list[Any]()
+        self.integers: list[int] = []
         #: The lines of the grid's body, and of each loop that is open within it.
         self._blocks: list[list[str]] = [[]]
         self._names: dict[Any, str] = {}
         self._count = 0
         #: The variables of its `kl.tiles` loops.
         self._pieces: list[str] = []
+        #: The variables that hold the final state of each reduction whose loop has been written.
+        self._states: dict[Reduction, list[str]] = {}
+
+    def launch(self) -> LaunchStep:
+        """The launch of the group's kernel."""
+        group, function = self._group, _parsed(self.text())
+        given = [leaf.place.squeezed(leaf.rows).tensor if isinstance(leaf, Load) else leaf for leaf in self.inputs]
+        outputs = [place.squeezed().tensor for place, _ in group.outputs]
+        reports = [place.tensor for place in {each.report for each in group.gathers} if place]
+        arguments: Any = Arguments(name := kernel_name(group.names))
+        arguments.add(_ROLES, (tuple(self.constants), given, outputs, reports, self.integers))
+        blocks = Blocks(self.schedule(), tuple(arguments.numbers))
+        origin = Origin(name, function, _ROLES, True, arguments.tokens, Grid((1,), (1,)), blocks=blocks)
+        return LaunchStep(group.device, origin, arguments.storages, arguments.numbers, group.writes, group.names)
 
     def text(self) -> str:
+        """The kernel's source."""
         group, parallel = self._group, self._structure.parallel
         largest = max(group.places, key=size_of)
         tiled = sorted(parallel, key=lambda k: (group.shape[k] < 8, abs(largest.strides[k]) or -group.shape[k]))
@@ -91,17 +109,25 @@ class _Writer:
             : 2 if (self._structure.sequential and not self._structure.chunked) or not group.reductions else 1
         ]
         indices = {
-            k: _Index(f"i{k}", 0, k in tiled) if k in parallel else _Index(":", 0) for k in range(len(group.shape))
+            k: Index(f"i{k}", 0, k in tiled) if k in parallel else Index(":", 0) for k in range(len(group.shape))
         }
         self._pieces += (f"i{k}" for k in tiled)
-        for position, (place, value) in enumerate(group.outputs):
-            stored = self._spread(value, place.axes, indices)
-            self._blocks[0].append(f"out[{position}][{self._subscript(place, indices)}] = {stored}")
-        loops = [f"{'kl.tiles' if k in tiled else 'range'}({self._extent(k)})" for k in parallel] or ["range(1)"]
-        head = f"for {', '.join(f'i{k}' for k in parallel) or '_'} in kl.grid({', '.join(loops)}):"
-        return (
-            "\n    ".join(["def fused(c, x, out, reports):", head, *(f"    {line}" for line in self._blocks[0])]) + "\n"
+        for position in range(len(group.outputs)):
+            self._store(position, indices, 0)
+        return self._function(
+            {f"i{k}": f"{'kl.tiles' if k in tiled else 'range'}({self._extent(k)})" for k in parallel}
         )
+
+    def _function(self, loops: Mapping[str, str]) -> str:
+        """The source, given the grid's variables and what they run over."""
+        head = f"for {', '.join(loops) or '_'} in kl.grid({', '.join(loops.values()) or 'range(1)'}):"
+        body = (f"    {line}" for line in self._blocks[0])
+        return "\n    ".join(["def fused(c, x, out, reports, integers):", head, *body]) + "\n"
+
+    def _store(self, position: int, indices: Mapping[int, Index], depth: int) -> None:
+        place, value = self._group.outputs[position]
+        stored = self._spread(value, place.axes, indices)
+        self._blocks[depth].append(f"out[{position}][{self._subscript(place, indices)}] = {stored}")
 
     def schedule(self) -> Schedule:
         """Square tiles where a loop multiplies out rows and columns, so that each load is used many times."""
@@ -123,7 +149,7 @@ class _Writer:
         name, (place, rows) = next(each for each in tensors if axis in each[1].place.axes)
         return f"{name}.shape[{sorted(place.axes).index(axis) + bool(rows)}]"
 
-    def _subscript(self, place: Place, indices: Mapping[int, _Index]) -> str:
+    def _subscript(self, place: Place, indices: Mapping[int, Index]) -> str:
         return ", ".join(indices[k].text for k in sorted(place.axes)) or "()"
 
     def _define(self, text: str, depth: int) -> str:
@@ -131,15 +157,15 @@ class _Writer:
         self._blocks[depth].append(f"v{self._count} = {text}")
         return f"v{self._count}"
 
-    def _spread(self, value: Value, axes: frozenset[int], indices: Mapping[int, _Index]) -> str:
+    def _spread(self, value: Value, axes: frozenset[int], indices: Mapping[int, Index]) -> str:
         """A value, ready to broadcast to some axes."""
         return self._widened(self._value(value, indices), self._structure.free[value], axes, indices)
 
-    def _widened(self, name: str, own: frozenset[int], axes: frozenset[int], indices: Mapping[int, _Index]) -> str:
+    def _widened(self, name: str, own: frozenset[int], axes: frozenset[int], indices: Mapping[int, Index]) -> str:
         items = [":" if k in own else "None" for k in sorted(axes) if indices[k].is_tiled]
         return f"{name}[{', '.join(items)}]" if ":" in items and "None" in items else name
 
-    def _value(self, value: Value, indices: Mapping[int, _Index]) -> str:
+    def _value(self, value: Value, indices: Mapping[int, Index]) -> str:
         if isinstance(value, Number):
             return f"x[{self.inputs.index(value)}]"
         free = self._structure.free[value]
@@ -158,7 +184,7 @@ class _Writer:
             self._names[key] = self._define(text, depth)
         return self._names[key]
 
-    def _gathered(self, value: Gather, indices: Mapping[int, _Index]) -> str:
+    def _gathered(self, value: Gather, indices: Mapping[int, Index]) -> str:
         table, own = f"x[{self.inputs.index(value.table)}]", self._structure.free[value.index]
         row, depth = self._value(value.index, indices), max((indices[k].depth for k in own), default=0)
         if value.report:
@@ -178,17 +204,18 @@ class _Writer:
         axes = [k for k in (*sorted(own), *sorted(value.table.place.axes - own)) if indices[k].is_tiled]
         return text if axes == sorted(axes) else f"{text}.transpose({tuple(map(axes.index, sorted(axes)))})"
 
-    def _reduced(self, value: Reduction, indices: Mapping[int, _Index], depth: int) -> str:
+    def _reduced(self, value: Reduction, indices: Mapping[int, Index], depth: int) -> str:
         fold, structure = value.fold, self._structure
-        wider = value.source.is_float and value.dtype.is_float and value.source.bits > value.dtype.bits
-        running = running_dtype(value.source if wider or fold in reducers.POSITIONS else value.dtype)
-        if value in structure.sequential and self._group.shape[value.axes[0]] <= _MAX_UNROLLED:
-            total = self._unrolled(value, indices, depth, running)
+        if value in self._states:
+            total = f"kl.cast({self._states[value][-1]}, {self._constant(running_dtype_of(value))})"
+            total = self._states[value][-1] if fold in reducers.POSITIONS else total
+        elif self._may_unroll(value) and self._group.shape[value.axes[0]] <= _MAX_UNROLLED:
+            total = self._unrolled(value, indices, depth)
         elif value in structure.sequential or value in structure.chunked:
-            total = self._looped(value, indices, depth, running)
+            total = self._looped(value, indices, depth)
         else:
-            indices = {**indices, **dict.fromkeys(value.axes, _Index(":", 0))}
-            tile, axes = self._terms(value, indices, running), self._positions(value, indices)
+            indices = {**indices, **dict.fromkeys(value.axes, Index(":", 0))}
+            tile, axes = self._terms(value, indices), self._positions(value, value.axes, indices)
             if fold in reducers.MOMENTS:
                 # Distances from one of the elements keep their precision when the mean is far larger than the spread.
                 for centre in ("max", "mean"):
@@ -203,71 +230,79 @@ class _Writer:
             f"kl.cast(kl.cast({total}, {self._constant(value.dtype)}), {self._constant(dtypes.widened(value.dtype))})"
         )
 
-    def _terms(self, value: Reduction, indices: Mapping[int, _Index], running: DType) -> str:
+    def _terms(self, value: Reduction, indices: Mapping[int, Index], dtype: DType | None = None) -> str:
         own = self._value(value.value, indices) + " != 0" * (value.fold in reducers.TRUTHS)
         depth = max(indices[k].depth for k in self._structure.free[value.value])
-        return self._define(f"kl.cast({own}, {self._constant(running)})", depth)
+        return self._define(f"kl.cast({own}, {self._constant(dtype or running_dtype_of(value))})", depth)
 
-    def _positions(self, value: Reduction, indices: Mapping[int, _Index]) -> int | tuple[int, ...]:
-        """Where the reduced axes lie in the tile."""
+    def _positions(self, value: Reduction, axes: Sequence[int], indices: Mapping[int, Index]) -> int | tuple[int, ...]:
+        """Where some axes lie in the tile of a reduction's terms."""
         own = [k for k in sorted(self._structure.free[value.value]) if indices[k].is_tiled]
-        return own.index(value.axes[0]) if len(value.axes) == 1 else tuple(map(own.index, value.axes))
+        return own.index(axes[0]) if len(axes) == 1 else tuple(map(own.index, axes))
 
-    def _unrolled(self, value: Reduction, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
+    def _may_unroll(self, value: Reduction) -> bool:
+        return value in self._structure.sequential
+
+    def _unrolled(self, value: Reduction, indices: Mapping[int, Index], depth: int) -> str:
         """As `_looped`. What a step loads then stands outside the loops that it does not depend on."""
         (axis,) = value.axes
-        steps = ({**indices, axis: _Index(str(k), 0, False)} for k in range(self._group.shape[axis]))
-        total, *others = (self._terms(value, each, running) for each in steps)
+        steps = ({**indices, axis: Index(str(k), 0, False)} for k in range(self._group.shape[axis]))
+        total, *others = (self._terms(value, each) for each in steps)
         for terms in others:
             total = self._define(f"reducers.join({value.fold!r}, ({total},), ({terms},))[0]", depth)
         return total
 
-    def _looped(self, value: Reduction, indices: Mapping[int, _Index], depth: int, running: DType) -> str:
+    def _looped(self, value: Reduction, indices: Mapping[int, Index], depth: int) -> str:
         """Emit a loop that reduces, and return the variable with its result."""
-        (axis,), fold, chunked = value.axes, value.fold, value in self._structure.chunked
-        outer = [(k, indices[k]) for k in sorted(self._structure.free[value]) if indices[k].is_tiled]
-        shape = "".join(f"{self._extent(k) if own.text == ':' else own.text}, " for k, own in outer)
-        neutral = self._constant(reducers.neutral(fold, running))
-        state = [self._define(f"kl.full(({shape}), {neutral}, {self._constant(running)})", depth)]
-        if fold in reducers.POSITIONS:
-            state.append(self._define(f"kl.zeros(({shape}), {self._constant(value.dtype)})", depth))
+        (axis,), chunked = value.axes, value in self._structure.chunked
+        state = self._new_state(value, axis, indices, depth)
         # The loop stands where its result can first be known, so the blocks inside that one are out of its sight.
-        index, hidden = _Index(f"k{self._count}", depth + 1, chunked), self._blocks[depth + 1 :]
+        index, hidden = Index(f"k{self._count}", depth + 1, chunked), self._blocks[depth + 1 :]
         self._blocks[depth + 1 :] = [body := []]
-        terms = self._terms(value, inner := {**indices, axis: index}, running)
-        parts = [terms]
-        if chunked:
-            self._pieces.append(index.text)
-            along = f"(axis={self._positions(value, inner)})"
-            parts = [f"{terms}.{_METHODS.get(fold, fold.removeprefix('arg'))}{along}"]
-            if fold in reducers.POSITIONS:
-                # Finding the extreme again takes half the instructions of carrying its position through the reduction.
-                best = self._define(f"{parts[0].removesuffix(')')}, keepdims=True)", index.depth)
-                own = self._widened(f"{index.text}.index", frozenset([axis]), self._structure.free[value.value], inner)
-                found = f"kl.where(({terms} == {best}) | ({terms} != {terms}), {own}, {index.text}.stop).min{along}"
-                parts = [
-                    f"{best}.{fold.removeprefix('arg')}{along}",
-                    f"kl.cast({found}, {self._constant(value.dtype)})",
-                ]
-        listed = "".join(f"{each}, " for each in state)
-        body.append(f"{listed}= reducers.join({fold!r}, ({listed}), ({', '.join(parts)},))")
+        self._accumulate(value, axis, {**indices, axis: index}, state)
+        self._pieces += [index.text] * chunked
         self._blocks[depth + 1 :] = hidden
         self._blocks[depth].append(f"for {index.text} in {'kl.tiles' if chunked else 'range'}({self._extent(axis)}):")
         self._blocks[depth] += (f"    {line}" for line in body)
         return state[-1]
 
+    def _held_dtype(self, value: Reduction) -> DType:
+        """The dtype of a loop's running value."""
+        return running_dtype_of(value)
 
-def launch_of(group: FusedGroup) -> LaunchStep:
-    """The launch of a group's kernel."""
-    function = _parsed((writer := _Writer(group)).text())
-    loads = [leaf.place for leaf in writer.inputs if isinstance(leaf, Load)]
-    numbers: Sequence[Any] = [leaf.value for leaf in writer.inputs if isinstance(leaf, Number)]
-    tokens: list[Any] = [Constant(tuple(writer.constants)), Group(None, len(writer.inputs))]
-    tokens += (_squeezed(*leaf) if isinstance(leaf, Load) else leaf.dtype for leaf in writer.inputs)
-    tokens += (Group(None, len(group.outputs)), *(_squeezed(place) for place, _ in group.outputs))
-    reports = list({each.report for each in group.gathers if each.report})
-    tokens += (Group(None, len(reports)), *(place.layout for place in reports))
-    blocks = Blocks(writer.schedule(), tuple(numbers))
-    origin = Origin(kernel_name(group.names), function, _ROLES, True, tokens, Grid((1,), (1,)), blocks=blocks)
-    slots = [place.slot for place in (*loads, *(place for place, _ in group.outputs), *reports)]
-    return LaunchStep(group.device, origin, slots, numbers, group.writes, group.names)
+    def _new_state(self, value: Reduction, axis: int, indices: Mapping[int, Index], depth: int) -> list[str]:
+        """Define the variables of a loop that reduces along an axis. See `reducers`."""
+        own = (k for k in sorted(self._structure.free[value.value] - {axis}) if indices[k].is_tiled)
+        shape = "".join(f"{self._extent(k) if indices[k].text == ':' else indices[k].text}, " for k in own)
+        types = reducers.state_dtypes(value.fold, self._held_dtype(value), value.dtype)
+        starts = map(self._constant, (reducers.neutral(value.fold, types[0]), 0, 0))
+        return [self._define(f"kl.full(({shape}), {n}, {self._constant(t)})", depth) for t, n in zip(types, starts)]
+
+    def _accumulate(self, value: Reduction, axis: int, indices: Mapping[int, Index], state: Sequence[str]) -> None:
+        """Emit one iteration of that loop."""
+        parts = self._tile_state(value, axis, indices) if indices[axis].is_tiled else [self._terms(value, indices)]
+        listed = "".join(f"{each}, " for each in state)
+        joined = f"reducers.join({value.fold!r}, ({listed}), ({', '.join(parts)},))"
+        self._blocks[indices[axis].depth].append(f"{listed}= {joined}")
+
+    def _tile_state(self, value: Reduction, axis: int, indices: Mapping[int, Index]) -> list[str]:
+        """The state of a reduction over one piece of an axis."""
+        fold, (piece, depth, _), free = value.fold, indices[axis], self._structure.free[value.value]
+        along = f"axis={self._positions(value, [axis], indices)}"
+        if value.states:
+            given = ", ".join(self._value(each, indices) for each in value.states)
+            merged = self._define(f"kl.reduce(lambda a, b: reducers.join({fold!r}, a, b), ({given}), {along})", depth)
+            return [f"{merged}[{k}]" for k in range(len(value.states))]
+        terms = self._terms(value, indices, self._held_dtype(value))
+        if fold in reducers.MOMENTS:
+            # Distances from the first element keep their precision when the mean is far larger than the spread.
+            first = self._terms(value, {**indices, **dict.fromkeys(value.axes, Index("0", 0, False))})
+            terms = self._define(f"{terms} - {self._widened(first, free.difference(value.axes), free, indices)}", depth)
+            count = f"kl.cast({piece}.stop - {piece}.start, {terms}.dtype)"
+            mean = self._define(f"{terms}.sum({along}) / {count}", depth)
+            distances = self._define(f"{terms} - {self._widened(mean, free - {axis}, free, indices)}", depth)
+            return [count, mean, f"({distances} * {distances}).sum({along})"]
+        if fold not in reducers.POSITIONS:
+            return [f"{terms}.{_METHODS.get(fold, fold)}({along})"]
+        found = self._define(f"extreme({fold.removeprefix('arg')!r}, {terms}, {along})", depth)
+        return [f"{found}[0]", f"kl.cast({found}[1] + {piece}.start, {self._constant(value.dtype)})"]

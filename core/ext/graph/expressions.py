@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import attrs
@@ -13,6 +13,7 @@ from ext.compiler.rewrite import Rewriter
 from ext.dtypes import DType
 from ext.lang.frontend import mathematics, values
 from ext.lang.frontend.values import Complex
+from ext.lang.parameters import Number as Number
 from ext.lang.pointwise import TracedFunction, lane_of
 
 if TYPE_CHECKING:
@@ -24,14 +25,6 @@ class Load(NamedTuple):
 
     place: Place
     rows: tuple[int, int] | None = None
-
-
-@attrs.frozen(eq=False)
-class Number:
-    """A launch's parameter."""
-
-    value: Any
-    dtype: DType
 
 
 @attrs.frozen(eq=False)
@@ -60,6 +53,8 @@ class Reduction:
     dtype: DType
     source: DType
     divisor: Number | None
+    #: If it merges the states that a first pass left, all their parts. `value` is then the first.
+    states: tuple[Value, ...] = ()
 
 
 @attrs.frozen(eq=False)
@@ -89,7 +84,7 @@ def _ingredients(item: Value | Applied) -> Sequence[Value | Applied]:
     if isinstance(item, Gather):
         return [item.table, item.index]
     if isinstance(item, Reduction):
-        return [item.value, item.divisor] if item.divisor else [item.value]
+        return [item.value, *item.states, *([item.divisor] if item.divisor else [])]
     return item.args if isinstance(item, Applied) else [item.applied] if isinstance(item, Result) else ()
 
 
@@ -144,18 +139,22 @@ def substituted(
     roots: Sequence[Value],
     replace: Callable[[Load], Value],
     rebind: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple,
+    known: Mapping[Any, Value] | None = None,
 ) -> list[Value]:
-    """The values with each load replaced, and each reduction's axes."""
+    """The values with each load replaced, and each reduction's axes. Those in `known` are replaced whole."""
     new: dict[Any, Any] = {}
     for item in in_order(roots):
-        if isinstance(item, Applied):
+        if known and item in known:
+            new[item] = known[item]
+        elif isinstance(item, Applied):
             new[item] = Applied(item.function, tuple(new[arg] for arg in item.args))
         elif isinstance(item, Result):
             new[item] = item._replace(applied=new[item.applied])
         elif isinstance(item, Gather):
             new[item] = attrs.evolve(item, table=new[item.table], index=new[item.index])
         elif isinstance(item, Reduction):
-            new[item] = attrs.evolve(item, value=new[item.value], axes=rebind(item.axes))
+            states = tuple(new[each] for each in item.states)
+            new[item] = attrs.evolve(item, value=new[item.value], axes=rebind(item.axes), states=states)
         else:
             new[item] = replace(item) if isinstance(item, Load) else item
     return [new[root] for root in roots]

@@ -12,8 +12,19 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import attrs
+
 from ext.backend.layout import are_disjoint
-from ext.graph import block_source, concatenation, epilogues, groups, horizontal, kernel_selection, padding, reindexing
+from ext.graph import (
+    block_source,
+    composition,
+    concatenation,
+    groups,
+    horizontal,
+    kernel_selection,
+    reindexing,
+    streams,
+)
 from ext.graph.expressions import Load, Value, functions, leaves, substituted
 from ext.graph.schedule import StepSchedule
 from ext.graph.steps import (
@@ -21,11 +32,12 @@ from ext.graph.steps import (
     CheckStep,
     ExternCall,
     FusedGroup,
-    LaunchStep,
     Place,
     PointwiseStep,
+    ReductionStep,
     Slot,
     Step,
+    TileStep,
 )
 
 _MAX_FUNCTIONS = 64
@@ -66,16 +78,19 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
             break
         steps = StepSchedule(cut, reasons).after(fuse_chain)
     if grouping:
-        steps = groups.without_plain_groups(StepSchedule(without_dead_code(steps), reasons).after(groups.fuse_group))
-    steps = kernel_selection.with_kernels(
-        StepSchedule(without_dead_code(steps), reasons).after(padding.keep_rows_apart)
-    )
-    for rule in (fuse_epilogue, recompute_input, fuse_prologue, fuse_siblings):
+        steps = groups.without_plain_groups(StepSchedule(without_dead_code(steps), reasons).after(groups.fuse_rows))
+    for rule in (fuse_epilogue, recompute_input, *[fuse_stream] * grouping, fuse_prologue, fuse_siblings):
         steps = StepSchedule(without_dead_code(steps), reasons).after(rule)
     steps = [
-        block_source.launch_of(step) if isinstance(step, FusedGroup) else step for step in without_dead_code(steps)
+        each
+        for step in kernel_selection.with_kernels(without_dead_code(steps))
+        for each in (_launches_of(step) if isinstance(step, FusedGroup) else [step])
     ]
     return list(horizontal.fused_horizontally(steps))
+
+
+def _launches_of(group: FusedGroup) -> Sequence[Step]:
+    return [block_source.Writer(group).launch()] if groups.stream_obstacle(group) else streams.launches_of(group)
 
 
 def _is_repeatable(schedule: StepSchedule, work: PointwiseStep, first: int, last: int) -> bool:
@@ -104,9 +119,11 @@ def _is_cheaper_to_recompute(schedule: StepSchedule, first: int, slot: Slot) -> 
         return False
 
     def can_compute(step: Step) -> bool:
-        if isinstance(step, LaunchStep):
-            return any(each.place.slot is slot for each in epilogues.fusible_arguments(step))
-        return isinstance(step, PointwiseStep)
+        if isinstance(step, TileStep):
+            return any(each.slot is slot for each in composition.fusible_inputs(step).values())
+        return isinstance(step, PointwiseStep | ReductionStep) or (
+            isinstance(step, FusedGroup) and not groups.stream_obstacle(step)
+        )
 
     steps = [schedule.steps[position] for position in readers]
     stable = schedule.can_move(work.reads, frozenset(), first, readers[-1] + 1)
@@ -186,49 +203,59 @@ def fuse_chain(schedule: StepSchedule, last: int, keeps: bool = True) -> int | N
 
 
 def fuse_epilogue(schedule: StepSchedule, last: int) -> int | None:
-    """Move an elementwise step into the kernel that made one of its inputs."""
+    """Move an elementwise step into the tile source that made one of its inputs."""
     work = schedule.steps[last]
-    if not isinstance(work, PointwiseStep) or not _suits_vectors(work):
+    if not isinstance(work, PointwiseStep) or not (_is_sound(work) and groups.suits_tiles(work)):
         return None
     for view in work.loads:
-        kernel = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if not isinstance(kernel, LaunchStep) or [place.slot for place in work.loads].count(view.slot) > 1:
+        step = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if not isinstance(step, TileStep) or step.epilogue or [p.slot for p in work.loads].count(view.slot) > 1:
             continue
-        argument = next((each for each in epilogues.fusible_arguments(kernel) if each.place.slot is view.slot), None)
-        position = schedule.common_position(first, last)
-        if not argument or position is None or work.writes & kernel.reads or len(work.reads & kernel.writes) > 1:
+        position, merge = schedule.common_position(first, last), reindexing.merging(work, view)
+        move = reindexing.onto(merge(view), step.target)
+        if position is None or work.writes & step.reads or not (move and reindexing.covers(step.target, view)):
             continue
-        merge = reindexing.merging(work, view)
-        move = reindexing.onto(merge(view), argument.place)
-        if move and reindexing.covers(argument.place, view):
-            inner = reindexing.moved(reindexing.moved(work, merge), move)
-            if not schedule.is_private(view.slot, first, last):
-                inner = PointwiseStep(work.device, (*inner.outputs, (argument.place, Load(argument.place))), work.names)
-            if _has_room(both := epilogues.with_epilogue(kernel, argument, inner)):
-                schedule.put(position, both, first, last)
-                break
+        inner = reindexing.moved(reindexing.moved(work, merge), move)
+        if not (schedule.is_private(view.slot, first, last) or view.slot in work.writes):
+            inner = PointwiseStep(work.device, (*inner.outputs, (step.target, Load(step.target))), work.names)
+        if _has_room(both := attrs.evolve(step, epilogue=inner, names=(*step.names, *work.names))):
+            schedule.put(position, both, first, last)
+            break
     return None
 
 
 def fuse_prologue(schedule: StepSchedule, last: int) -> int | None:
-    """Have a kernel compute an input that nothing else needs."""
-    kernel = schedule.steps[last]
-    if not isinstance(kernel, LaunchStep):
+    """Have a tile source compute an input that nothing else needs."""
+    step = schedule.steps[last]
+    if not isinstance(step, TileStep):
         return None
-    for argument in epilogues.fusible_arguments(kernel):
-        view = argument.place
+    for field, view in composition.fusible_inputs(step).items():
         work = schedule.steps.get(first := schedule.writer(view.slot, last))
-        if argument.role.access != "in" or not isinstance(work, PointwiseStep) or not _suits_vectors(work):
+        if not isinstance(work, PointwiseStep) or not (_is_sound(work) and groups.suits_tiles(work)):
             continue
         position, anchor = next((n, p) for n, (p, _) in enumerate(work.outputs) if p.slot is view.slot)
         move = reindexing.onto(anchor, view)
         repeatable = _is_repeatable(schedule, work, first, last) or _is_cheaper_to_recompute(schedule, first, view.slot)
-        if move and work.loads and not work.reads & kernel.writes and repeatable:
+        if move and work.loads and not work.reads & step.writes and repeatable:
             value = reindexing.moved(work, move).outputs[position][1]
-            single = PointwiseStep(work.device, ((view, value),), ())
-            if single.loads and _has_room(both := epilogues.with_prologue(kernel, argument, value, work.names)):
+            both = composition.with_prologue(step, field, value, work.names)
+            if view.slot not in both.reads and _has_room(both):
                 return schedule.put(last, both, last)
     return None
+
+
+def fuse_stream(schedule: StepSchedule, last: int) -> int | None:
+    """`groups.fuse_stream`, after a reduction has taken in the inputs that are cheaper to recompute than to store."""
+    step = schedule.steps[last]
+    for view in step.loads if isinstance(step, ReductionStep | FusedGroup) else ():
+        work = schedule.steps.get(first := schedule.writer(view.slot, last))
+        if isinstance(work, PointwiseStep) and _is_cheaper_to_recompute(schedule, first, view.slot):
+            own = PointwiseStep(
+                work.device, tuple(each for each in work.outputs if each[0].slot is view.slot), work.names
+            )
+            if both := groups.recomputing(own, step):
+                return schedule.put(last, both, last)
+    return groups.fuse_stream(schedule, last)
 
 
 def fuse_siblings(schedule: StepSchedule, last: int) -> int | None:
@@ -269,8 +296,8 @@ def _is_small(work: PointwiseStep) -> bool:
     return len(work.loads) + len(work.outputs) <= room and len(functions(work.values)) <= _MAX_FUNCTIONS
 
 
-def _has_room(step: LaunchStep) -> bool:
-    return len(step.slots) <= min(_MAX_TENSORS, step.device.properties.max_buffers)
+def _has_room(step: TileStep) -> bool:
+    return len(step.reads) + len(step.writes) <= min(_MAX_TENSORS, step.device.properties.max_buffers)
 
 
 def _is_worth_repeating(work: PointwiseStep, view: Place) -> bool:
@@ -281,9 +308,3 @@ def _is_worth_repeating(work: PointwiseStep, view: Place) -> bool:
     if work.device.properties.kind == "cpu" and not all(function.copies for function in used):
         return False
     return sum(function.weight for function in used) <= _CHEAP
-
-
-def _suits_vectors(work: PointwiseStep) -> bool:
-    """A loop might not terminate on the zeros in a masked lane, and a CPU would take branches lane by lane."""
-    used, on_cpu = functions(work.values), work.device.properties.kind == "cpu"
-    return _is_sound(work) and all(each.lanewise or not (on_cpu or each.loops) for each in used)

@@ -7,14 +7,14 @@ block takes some positions of the parallel axes, and the whole of the others.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import NamedTuple, TypeAlias
 
 import attrs
 
 from ext.graph.expressions import Applied, Gather, Load, Reduction, Value, free_axes, functions, in_order, substituted
 from ext.graph.schedule import StepSchedule
-from ext.graph.steps import FusedGroup, GatherStep, Place, PointwiseStep, ReductionStep, Step
+from ext.graph.steps import FusedGroup, GatherStep, Place, PointwiseStep, ReductionStep, Slot, Step
 from ext.kernels import reducers
 
 _MAX_FUNCTIONS, _MAX_TENSORS, _MAX_WHOLE_AXES = 96, 24, 3
@@ -22,6 +22,8 @@ _SMALL = 1 << 14  # elements, which one block handles in about the time of a lau
 _LONGEST_ROW, _SHORT_ROW = 1 << 18, 64
 _MAX_STEPS = 1024  # of one running sum, whose rounding error grows with them
 _CHEAP = 8  # instructions, which are worth repeating in each block
+
+_Reducing: TypeAlias = ReductionStep | GatherStep | FusedGroup
 
 
 @attrs.define(eq=False)
@@ -49,7 +51,7 @@ def _remapped(group: FusedGroup, shape: Sequence[int], axes: Sequence[_Axis | No
     return attrs.evolve(group, outputs=tuple(zip((move(place) for place, _ in group.outputs), values)))
 
 
-def _simplified(group: FusedGroup) -> FusedGroup:
+def simplified(group: FusedGroup) -> FusedGroup:
     """With its axes in the order in which its largest tensor lies, and merged wherever everything allows it."""
     places = sorted(group.places, key=lambda place: -size_of(place))
     bound = [each.axes for each in group.reductions]
@@ -71,24 +73,28 @@ def size_of(place: Place) -> int:
     return math.prod(n for n, stride in zip(place.shape, place.strides) if stride)
 
 
+def suits_tiles(work: PointwiseStep) -> bool:
+    """Whether a block kernel can do some elementwise work: it has no complex numbers and no loops."""
+    real = not any(place.dtype.is_complex for place in (*work.loads, *(place for place, _ in work.outputs)))
+    return real and all(each.suits_tiles for each in functions(work.values))
+
+
 def _as_group(step: Step | None) -> FusedGroup | None:
     if isinstance(step, FusedGroup):
         return step
-    if isinstance(step, PointwiseStep):
-        real = not any(place.dtype.is_complex for place in (*step.loads, *(place for place, _ in step.outputs)))
-        if real and all(each.suits_tiles for each in functions(step.values)):
-            return FusedGroup(step.device, step.outputs, step.names, (step,))
+    if isinstance(step, PointwiseStep) and suits_tiles(step):
+        return FusedGroup(step.device, step.outputs, step.names, (step,))
     if isinstance(step, ReductionStep) and all(step.source.shape[k] == 1 or step.source.strides[k] for k in step.axes):
         kept = iter(step.target.strides)
         strides = tuple(0 if k in step.axes else next(kept) for k in range(len(step.source.shape)))
         target = step.target._replace(shape=step.source.shape, strides=strides)
         value = Reduction(step.fold, Load(step.source), step.axes, target.dtype, step.source.dtype, step.divisor)
-        return _simplified(FusedGroup(step.device, ((target, value),), step.names, (step,)))
+        return simplified(FusedGroup(step.device, ((target, value),), step.names, (step,)))
     if isinstance(step, GatherStep) and not step.source.dtype.is_complex and step.source.shape[1] > 1:
         (_, extent, _), (outer, stride, inner) = step.source.shape, step.source.strides
         table = Load(step.source._replace(shape=step.target.shape, strides=(outer, 0, inner)), (extent, stride))
         taken = Gather(table, Load(step.index), step.report, step.subject, step.from_end)
-        return _simplified(FusedGroup(step.device, ((step.target, taken),), step.names, (step,)))
+        return simplified(FusedGroup(step.device, ((step.target, taken),), step.names, (step,)))
     return None
 
 
@@ -131,10 +137,11 @@ class _Union:
         return shape, [a for a, _ in pairs], [b for _, b in pairs]
 
 
-def _joined(
-    schedule: StepSchedule, producer: FusedGroup, consumer: FusedGroup, first: int, last: int
-) -> FusedGroup | str:
-    """One group for both, or the reason why there is none."""
+def _joined(producer: FusedGroup, consumer: FusedGroup, current: Set[Slot], private: Set[Slot]) -> FusedGroup | str:
+    """One group for both, or the reason why there is none.
+
+    Of the producer's slots, `current` still hold its values at the consumer, and `private` need not be stored.
+    """
     if any(each.table.place.slot in producer.writes for each in consumer.gathers):
         return "a gather may read any of its rows"
     union = _Union(producer, consumer)
@@ -144,11 +151,11 @@ def _joined(
             union.align(*pair)
     shape, *axes = union.finished()
     source, target = (_remapped(group, shape, own) for group, own in zip((producer, consumer), axes))
-    current = {place: value for place, value in source.outputs if schedule.writer(place.slot, last) == first}
-    if any(place.slot in producer.writes and place not in current for place in target.loads):
+    known = {place: value for place, value in source.outputs if place.slot in current}
+    if any(place.slot in producer.writes and place not in known for place in target.loads):
         return "the next op reads it in another order, or in part"
-    values = substituted(target.values, lambda load: current.get(load.place, load))
-    kept = [each for each in source.outputs if not schedule.is_private(each[0].slot, first, last)]
+    values = substituted(target.values, lambda load: known.get(load.place, load))
+    kept = [each for each in source.outputs if each[0].slot not in private]
     outputs = (*kept, *zip((place for place, _ in target.outputs), values))
     names, members = (*producer.names, *consumer.names), (*producer.members, *consumer.members)
     both = FusedGroup(consumer.device, outputs, names, members)
@@ -166,7 +173,7 @@ def _joined(
     repeated = math.prod(shape) > max(math.prod(producer.shape), _SMALL) and not producer.reductions
     if repeated and sum(each.weight for each in functions(producer.values)) > _CHEAP:
         return "it would be computed again for each row"
-    return _obstacle(both := _simplified(both)) or both
+    return simplified(both)
 
 
 class GroupStructure(NamedTuple):
@@ -198,8 +205,8 @@ class GroupStructure(NamedTuple):
         return cls(free, sorted(frozenset.intersection(*spans)), sequential, chunked)
 
 
-def _obstacle(group: FusedGroup) -> str | None:
-    """Why a group would be slower as one kernel, or cannot be one."""
+def _row_obstacle(group: FusedGroup) -> str | None:
+    """Why a group would be slower as one kernel that keeps whole rows, or cannot be one."""
     (free, parallel, sequential, chunked), shape, properties = (
         GroupStructure.of(group),
         group.shape,
@@ -230,29 +237,75 @@ def _obstacle(group: FusedGroup) -> str | None:
     return "its rows are too long for one block" if row > _LONGEST_ROW else None
 
 
-def fuse_group(schedule: StepSchedule, last: int) -> int | None:
-    """Take in a step that made one of this one's inputs, if either of them reduces or gathers."""
+def stream_obstacle(group: FusedGroup) -> str | None:
+    """Why a group cannot go through its reduced axes once, tile by tile, and split them across blocks."""
+    if group.gathers or not group.reductions or len({each.axes for each in group.reductions}) > 1:
+        return "it does not reduce along one set of axes"
+    structure, reduced = GroupStructure.of(group), frozenset(group.reductions[0].axes)
+    everything = frozenset(range(len(group.shape)))
+    if structure.sequential or not reduced or any(structure.free[r.value] != everything for r in group.reductions):
+        return "it reduces a broadcast"
+    terms = [each.value for each in group.reductions]
+    terms += (value for place, value in group.outputs if place.axes != everything - reduced)
+    if any(isinstance(item, Reduction) for item in in_order(terms)):
+        return "it needs a reduction's result at each element"
+    if any(place.axes not in (everything, everything - reduced) for place, _ in group.outputs):
+        return "it would be computed again for each row"
+    states = sum(len(reducers.state_dtypes(each.fold, each.dtype, each.dtype)) for each in group.reductions)
+    return "the kernel would be too large" if len(group.places) + states > group.device.properties.max_buffers else None
+
+
+def _join(schedule: StepSchedule, first: int, last: int, obstacle: Callable[[FusedGroup], str | None]) -> int | str:
+    """Put one group in place of two steps, and return its position, or the reason why there is none."""
+    producer, consumer = _as_group(schedule.steps[first]), _as_group(schedule.steps[last])
+    if not (producer and consumer):
+        return ""
+    if (position := schedule.common_position(first, last)) is None:
+        return "another kernel needs it first"
+    current = {slot for slot in producer.writes if schedule.writer(slot, last) == first}
+    both = _joined(producer, consumer, current, {s for s in producer.writes if schedule.is_private(s, first, last)})
+    return both if isinstance(both, str) else obstacle(both) or schedule.put(position, both, first, last)
+
+
+def _producers(schedule: StepSchedule, last: int) -> Iterator[tuple[Slot, int]]:
+    """A step's inputs and their writers' positions, where either of the two steps reduces or gathers."""
     step = schedule.steps[last]
-    for slot in (
-        (place.slot for place in step.loads)
-        if isinstance(step, PointwiseStep | ReductionStep | GatherStep | FusedGroup)
-        else ()
-    ):
-        earlier = schedule.steps.get(first := schedule.writer(slot, last))
-        if isinstance(step, PointwiseStep) and not isinstance(earlier, ReductionStep | GatherStep | FusedGroup):
-            continue
-        if (producer := _as_group(earlier)) and (consumer := _as_group(step)):
-            if (position := schedule.common_position(first, last)) is None:
-                schedule.reasons[slot] = "another kernel needs it first"
-            elif isinstance(both := _joined(schedule, producer, consumer, first, last), str):
-                schedule.reasons[slot] = both
-            else:
-                return schedule.put(position, both, first, last)
+    for place in step.loads if isinstance(step, _Reducing | PointwiseStep) else ():
+        earlier = schedule.steps.get(first := schedule.writer(place.slot, last))
+        if earlier and (isinstance(step, _Reducing) or isinstance(earlier, _Reducing)):
+            yield place.slot, first
+
+
+def fuse_rows(schedule: StepSchedule, last: int) -> int | None:
+    """Take in a step that made one of this one's inputs, if one kernel can keep their rows whole."""
+    for slot, first in _producers(schedule, last):
+        if isinstance(found := _join(schedule, first, last, _row_obstacle), int):
+            return found
+        schedule.reasons[slot] = found
     return None
 
 
+def fuse_stream(schedule: StepSchedule, last: int) -> int | None:
+    """Join a reduction with the work before it, with the work on its results, or with another of the same tensor."""
+    step = schedule.steps[last]
+    others = [first for _, first in _producers(schedule, last)]
+    if isinstance(step, _Reducing) and step.loads:
+        most = max(map(size_of, step.loads))
+        readers = (schedule.user(place.slot, last) for place in step.loads if size_of(place) == most)
+        others += (first for first in readers if isinstance(schedule.steps.get(first), _Reducing))
+    positions = (_join(schedule, first, last, stream_obstacle) for first in dict.fromkeys(others))
+    return next((found for found in positions if isinstance(found, int)), None)
+
+
+def recomputing(work: PointwiseStep, step: Step) -> FusedGroup | None:
+    """A reduction that computes some work's outputs itself instead of loading them, if it can."""
+    producer, consumer = _as_group(work), _as_group(step)
+    both = _joined(producer, consumer, work.writes, work.writes) if producer and consumer else ""
+    return None if isinstance(both, str) or stream_obstacle(both) else both
+
+
 def without_plain_groups(steps: Sequence[Step]) -> list[Step]:
-    """Without the groups that tuned kernels run faster: those with one plain reduction, and a CPU's plain gathers."""
+    """Without the groups that need no whole rows: those with one plain reduction, and a CPU's plain gathers."""
 
     def is_plain(group: FusedGroup) -> bool:
         if group.gathers:

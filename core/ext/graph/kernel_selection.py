@@ -11,8 +11,9 @@ from ext.backend.layout import Layout
 from ext.compiler.blocks.tile_sizes import rivals_a_library
 from ext.dispatch import memory, watching
 from ext.dispatch.tensor import DispatchTensor
+from ext.graph import composition
 from ext.graph.recorder import Recorder
-from ext.graph.steps import GatherStep, LaunchStep, Place, PointwiseStep, ReductionStep, Slot, Step
+from ext.graph.steps import GatherStep, LaunchStep, PointwiseStep, ReductionStep, Slot, Step, TileStep
 from ext.kernels.gather import gather
 from ext.kernels.reduce import fold_into
 from ext.ops.products import product_into
@@ -30,23 +31,19 @@ def _launches_of(run: Callable[[], object], name: str) -> list[Step]:
 
 
 def with_kernels(steps: Sequence[Step]) -> list[Step]:
-    """The steps, with launches for each reduction and gather that is in no group."""
+    """The steps, with launches for each tile source, and for each reduction and gather that is in no group."""
 
-    def launches(step: ReductionStep | GatherStep) -> list[Step]:
-        x, out = _tensor(step.source), _tensor(step.target)
+    def launches(step: Step) -> list[Step]:
         if isinstance(step, GatherStep):
-            check = step.report and _tensor(step.report), step.subject, step.from_end
-            return _launches_of(lambda: gather(x, _tensor(step.index), out, check), step.names[0])
-        divisor = step.divisor.value if step.divisor else 1.0
-        return _launches_of(lambda: fold_into([out], x, step.fold, step.axes, divisor), step.names[0])
+            check = step.report and step.report.tensor, step.subject, step.from_end
+            given = step.source.tensor, step.index.tensor, step.target.tensor
+            return _launches_of(partial(gather, *given, check), step.names[0])
+        if isinstance(step, ReductionStep):
+            x, out, divisor = step.source.tensor, step.target.tensor, step.divisor.value if step.divisor else 1.0
+            return _launches_of(partial(fold_into, [out], x, step.fold, step.axes, divisor), step.names[0])
+        return [composition.launch_of(step) if isinstance(step, TileStep) else step]
 
-    return [
-        each for step in steps for each in (launches(step) if isinstance(step, ReductionStep | GatherStep) else [step])
-    ]
-
-
-def _tensor(place: Place) -> DispatchTensor:
-    return DispatchTensor(place.slot.device, place.slot, place.layout)
+    return [each for step in steps for each in launches(step)]
 
 
 def with_own_matmuls(steps: Sequence[Step]) -> list[Step]:

@@ -1,8 +1,7 @@
-"""Pads the rows of temporaries, for a matmul that needs them aligned, or a reduction that must keep them apart."""
+"""Pads the rows of temporaries, for a library's matmul that needs them aligned."""
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +9,10 @@ from typing import Any
 import attrs
 
 from ext.backend.layout import Layout
+from ext.dispatch.tensor import DispatchTensor
 from ext.graph import reindexing
 from ext.graph.kernel_selection import is_library_matmul
-from ext.graph.schedule import StepSchedule
-from ext.graph.steps import LaunchStep, Place, PointwiseStep, ReductionStep, Slot, Step
+from ext.graph.steps import LaunchStep, Place, PointwiseStep, ReductionStep, Slot, Step, TileStep, map_dense
 from ext.kernels import reducers
 from ext.lang.parameters import Group
 from ext.lang.routines import RoutinePlan
@@ -53,31 +52,6 @@ def with_aligned_rows(steps: Sequence[Step]) -> list[Step]:
     return found
 
 
-def keep_rows_apart(schedule: StepSchedule, last: int) -> None:
-    """Have a reduction walk a temporary by rows where its maker must, as over a stencil, so that the two can fuse."""
-    fold = schedule.steps[last]
-    if not isinstance(fold, ReductionStep) or fold.fold in reducers.POSITIONS:
-        return
-    work = schedule.steps.get(first := schedule.writer(slot := fold.source.slot, last))
-    if not isinstance(work, PointwiseStep) or len(work.outputs) > 1 or not schedule.is_private(slot, first, last):
-        return
-    made = work.outputs[0][0]
-    length, size = made.shape[-1], made.dtype.itemsize
-    merged = any(fold.source.strides[k] == length for k in fold.axes) or any(
-        fold.source.strides[k] == 1 and fold.source.shape[k] > length for k in fold.axes
-    )
-    if (
-        merged
-        and length >= _SHORTEST_ROW
-        and made.layout.contiguous
-        and made.layout.nbytes == slot.nbytes >= _MIN_BYTES
-    ):
-        padded = _Padded(slot, Layout.of((slot.nbytes // size // length, length), made.dtype))
-        with contextlib.suppress(_Unmovable):
-            for position, step in [(first, padded.step(work)), (last, padded.step(fold))]:
-                schedule.put(position, step, position)
-
-
 class _Padded:
     def __init__(self, slot: Slot, matrix: Layout) -> None:
         (count, self._length), unit = matrix.shape, _BEST_BYTES // matrix.dtype.itemsize
@@ -96,6 +70,9 @@ class _Padded:
         strides = tuple(new if n > 1 else old for n, new, old in zip(x.shape, moved.strides, x.strides))
         return Layout.of(x.shape, x.dtype, strides, moved.offset)
 
+    def _tensor(self, x: DispatchTensor) -> DispatchTensor:
+        return DispatchTensor(x.device, self._new, self._layout(x._layout)) if x._storage is self._old else x
+
     def step(self, step: Step) -> Step:
         """A step, on the padded slot."""
         if isinstance(step, PointwiseStep):
@@ -111,6 +88,8 @@ class _Padded:
             return attrs.evolve(
                 step, source=self._place(split(source)), axes=tuple(k for k, n in enumerate(marks) if n)
             )
+        if isinstance(step, TileStep):
+            return attrs.evolve(step, source=map_dense(self._tensor, step.source), target=self._place(step.target))
         if not isinstance(step, LaunchStep) or not _takes_any_strides(step):
             raise _Unmovable
         given = iter(step.slots)

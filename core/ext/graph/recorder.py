@@ -7,10 +7,10 @@ from typing import Any
 
 from ext.backend.device import Device
 from ext.backend.layout import Layout
-from ext.dispatch.tensor import Storage
+from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.dispatch.watching import Watcher
 from ext.graph.expressions import Applied, Load, Number, Result, Value, functions
-from ext.graph.steps import LaunchStep, Place, PointwiseStep, Slot, Step
+from ext.graph.steps import LaunchStep, Place, PointwiseStep, Slot, Step, TileStep, map_dense
 from ext.lang.frontend.guards import Guards
 from ext.lang.launching import LaunchPlan, Origin
 
@@ -30,8 +30,23 @@ class Recorder(Watcher):
         assert isinstance(storage, Slot)
         return storage
 
+    def _slot_of(self, x: DispatchTensor) -> Slot:
+        return self._slot(x._storage, x.device, x._layout)
+
+    def symbolic(self, tree: Any) -> Any:
+        """A tree with its tensors over slots, and untracked."""
+        return map_dense(lambda x: DispatchTensor(x.device, self._slot_of(x), x._layout), tree)
+
     def _add(self, step: Step) -> None:
         self.steps.append(step)
+
+    def _public_name(self, subject: str) -> str:
+        """A kernel's name, or if that is private, the name of the op that launches it."""
+        return next((each for each in (subject, *self._calls[::-1]) if not each.startswith("_")), subject.lstrip("_"))
+
+    def capture_tiles(self, out: DispatchTensor, source: Any, kernel: Any) -> None:
+        target = Place.of(self._slot_of(out), out._layout)
+        self._add(TileStep(out.device, self.symbolic(source), kernel, target, (self._public_name(kernel.name),)))
 
     def capture_launch(
         self,
@@ -53,8 +68,7 @@ class Recorder(Watcher):
     ) -> Step:
         layouts = (token for token in origin.tokens if isinstance(token, Layout))
         slots = [self._slot(storage, device, layout) for storage, layout in zip(storages, layouts)]
-        public = (each for each in (origin.subject, *self._calls[::-1]) if not each.startswith("_"))
-        name = next(public, origin.subject.lstrip("_"))
+        name = self._public_name(origin.subject)
         if origin.scalar:
             step = _as_pointwise(device, origin, plan, slots, tuple(numbers), name)
             self.guards.extend(functions(step.values)[0].guards)

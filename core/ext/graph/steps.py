@@ -16,6 +16,8 @@ from ext.dispatch.quantized import PackedTensor
 from ext.dispatch.spec import Op
 from ext.dispatch.tensor import DispatchTensor, Storage
 from ext.graph.expressions import Gather, Load, Number, Reduction, Value, in_order, leaves, substituted
+from ext.kernels.tile_sources import TileSource
+from ext.lang import BlockKernel
 from ext.lang.launching import LaunchPlan, Origin
 from ext.lang.routines import RoutinePlan
 
@@ -68,6 +70,17 @@ class Place(NamedTuple):
     def layout(self) -> Layout:
         """Its layout."""
         return Layout.of(*self[1:])
+
+    @property
+    def tensor(self) -> DispatchTensor:
+        """A tensor over its slot, for a kernel's host code."""
+        return DispatchTensor(self.slot.device, self.slot, self.layout)
+
+    def squeezed(self, rows: tuple[int, int] | None = None) -> Place:
+        """With only the axes along which it varies. `rows` is the extent and the stride of one more, put first."""
+        axes = [*[rows] * bool(rows), *((self.shape[k], self.strides[k]) for k in sorted(self.axes))]
+        shape, strides = zip(*axes) if axes else ((), ())
+        return self._replace(shape=shape, strides=strides)
 
     @property
     def axes(self) -> frozenset[int]:
@@ -197,8 +210,8 @@ class FusedGroup:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The extents of its axes."""
-        return self.outputs[0][0].shape
+        """The extents of its axes. A reduction's partial states have fewer positions along the split one."""
+        return (self.loads or self.places)[0].shape
 
     @property
     def values(self) -> list[Value]:
@@ -235,6 +248,31 @@ class FusedGroup:
         """The slots of its outputs and reports."""
         reports = (each.report.slot for each in self.gathers if each.report)
         return frozenset([*(place.slot for place, _ in self.outputs), *reports])
+
+
+@attrs.frozen(eq=False, slots=False)
+class TileStep:
+    """A tile source, such as a matmul, and its epilogue. The source's tensors are over slots."""
+
+    device: Device
+    source: TileSource
+    #: The kernel that stores it, with its schedule.
+    kernel: BlockKernel
+    target: Place
+    names: tuple[str, ...]
+    #: The work that takes the target's values instead, in the target's coordinates.
+    epilogue: PointwiseStep | None = None
+
+    @cached_property
+    def reads(self) -> frozenset[Slot]:
+        """The slots of the source's tensors and of the epilogue's other inputs."""
+        own: Any = frozenset(x._storage for x in dense_tensors(self.source))
+        return own | self.epilogue.reads - {self.target.slot} if self.epilogue else own  # type: ignore[no-any-return]
+
+    @property
+    def writes(self) -> frozenset[Slot]:
+        """The epilogue's slots, or the target's."""
+        return self.epilogue.writes if self.epilogue else frozenset([self.target.slot])
 
 
 @attrs.frozen(eq=False)
@@ -290,6 +328,7 @@ Step: TypeAlias = (
     | ReductionStep
     | GatherStep
     | FusedGroup
+    | TileStep
     | ExternCall
     | UploadStep
     | CheckStep
@@ -303,6 +342,9 @@ def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
     def move(place: Place) -> Place:
         return place._replace(slot=names.get(place.slot, place.slot))
 
+    def moved(x: Any) -> DispatchTensor:
+        return DispatchTensor(x.device, names.get(x._storage, x._storage), x._layout)
+
     def each(slots: Any) -> Any:
         return type(slots)(names.get(slot, slot) for slot in slots)
 
@@ -314,10 +356,10 @@ def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
     if isinstance(step, LaunchStep):
         return attrs.evolve(step, slots=each(step.slots), writes=each(step.writes))
     if isinstance(step, ExternCall):
-        args, result = map_dense(
-            lambda x: DispatchTensor(x.device, names.get(x._storage, x._storage), x._layout), (step.args, step.result)
-        )
+        args, result = map_dense(moved, (step.args, step.result))
         return attrs.evolve(step, args=args, result=result, reads=each(step.reads), writes=each(step.writes))
+    if isinstance(step, TileStep):
+        return attrs.evolve(step, source=map_dense(moved, step.source), target=move(step.target))
     fields = attrs.asdict(step, recurse=False)
     changes: Any = {name: move(value) for name, value in fields.items() if isinstance(value, Place)}
     return attrs.evolve(step, **changes)

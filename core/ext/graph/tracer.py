@@ -38,7 +38,6 @@ from ext.graph.steps import (
     UploadStep,
     dense_tensors,
     handle,
-    map_dense,
 )
 from ext.lang.launching import LaunchPlan
 from ext.lang.replaying import is_ours
@@ -196,13 +195,6 @@ class Tracer(Recorder):
         slot = self._known(storage) or self.bind(storage, Slot(device, "captured"))
         slot.used_bytes = max(slot.used_bytes, layout.end * layout.dtype.itemsize)
         return slot
-
-    def _slot_of(self, x: DispatchTensor) -> Slot:
-        return self._slot(x._storage, x.device, x._layout)
-
-    def symbolic(self, tree: Any) -> Any:
-        """A tree with its tensors over slots, and untracked."""
-        return map_dense(lambda x: DispatchTensor(x.device, self._slot_of(x), x._layout), tree)
 
     def allocated(self, tensor: DispatchTensor) -> None:
         if not isinstance(tensor._storage, Slot):

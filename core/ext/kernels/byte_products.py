@@ -8,7 +8,6 @@ vectors run across the activations' rows, and a panel of the weights is unpacked
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from ext import dtypes
@@ -251,10 +250,6 @@ def _int8_gemm(
                 for j in kl.unroll(lanes):
                     added = found[j] if bias is None else found[j] + kl.load(bias, top + first, width=lanes)
                     kl.store(out, ((tile * vectors + part) * lanes + j, top + first), added)
-
-
-_int8_gemv._fusing(out=math.inf)
-_int8_gemm._fusing(out=math.inf)
 
 
 def multiply_into(out: DispatchTensor, x: Integers, w: Integers, depth: int, bias: DispatchTensor | None) -> None:

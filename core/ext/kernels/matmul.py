@@ -8,17 +8,23 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ext import dtypes
 from ext import lang as kl
 from ext.backend.layout import Layout
 from ext.compiler.blocks import tile_sizes
+from ext.compiler.blocks.ir import Schedule
 from ext.compiler.blocks.tile_tables import MatmulSchedule
 from ext.dispatch import memory
+from ext.dispatch.structs import struct
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.kernels.matmul_operands import MatmulOperand, aligned
+from ext.kernels.tile_sources import TileSource, store, tile_of
+
+_SMALL_OPERAND = 1 << 16  # elements
 
 
 class MatmulOptions(NamedTuple):
@@ -35,18 +41,10 @@ class MatmulOptions(NamedTuple):
 
 
 @kl.func
-def _batch_index(t: Any, extents: Any) -> Any:
-    index: tuple[Any, ...] = ()
-    for extent in extents[:0:-1]:
-        t, index = t // extent, (t % extent, *index)
-    return (t, *index) if len(extents) else ()
-
-
-@kl.func
 def read(x: Any, batch: Any, rows: Any, k: Any, form: Any, side: int) -> Any:
     """An operand's [rows, k] tile. Its batch axes broadcast."""
-    at = tuple([each % extent for each, extent in zip(batch[len(batch) + 2 - x.ndim :], x.shape)])
-    tile = x[(*at, k, rows)].T if form.transposed[side] else x[(*at, rows, k)]
+    at = tuple([each % extent for each, extent in zip(batch[len(batch) + 2 - len(x.shape) :], x.shape)])
+    tile = tile_of(x, (*at, k, rows)).T if form.transposed[side] else tile_of(x, (*at, rows, k))
     return tile if form.casts[side] is None else tile.astype(form.casts[side])
 
 
@@ -70,52 +68,55 @@ def accumulate(left: Any, right: Any, m: Any, n: Any, start: Any, stop: Any, for
     return acc.T if form.flipped else acc
 
 
-@kl.block
-def _product(
-    a: kl.In,
-    b: kl.In,
-    scales: tuple[kl.In, ...] | None,
-    bias: kl.In | None,
-    out: kl.Out,
-    span: int | None,
-    form: kl.Const[MatmulOptions],
-) -> None:
-    """With `span`, each split of k has that length, and the first axis of `out` numbers the splits."""
-    depth, batch = a.shape[-2 if form.transposed[0] else -1], out.shape[:-2]
-    for t, m, n in kl.grid(range(math.prod(batch)), kl.tiles(out.shape[-2]), kl.tiles(out.shape[-1])):
-        at = _batch_index(t, batch)
+@kl.func
+def _with_bias(tile: Any, bias: Any, index: Any) -> Any:
+    """The bias's leading axes align with the last batch axes."""
+    return tile if bias is None else tile + bias[(*index[len(index) - 1 - bias.ndim : -2], index[-1])]
+
+
+@struct
+class _Product(TileSource):
+    a: kl.In
+    b: kl.In
+    scales: tuple[kl.In, ...] | None
+    bias: kl.In | None
+    #: The length of each split of k, if any. The result's first axis then numbers the splits.
+    span: int | None
+    form: kl.Const[MatmulOptions]
+
+    @kl.func
+    def tile(self, index: Any) -> Any:
+        a, b, span, form, at, (m, n) = self.a, self.b, self.span, self.form, index[:-2], index[-2:]
+        depth = a.shape[-2 if form.transposed[0] else -1]
         start = 0 if span is None else at[0] * span * tile_sizes.SPAN_UNIT
         stop = depth if span is None else min(start + span * tile_sizes.SPAN_UNIT, depth)
         left, right = (lambda k: read(a, at, m, k, form, 0)), (lambda k: read(b, at, n, k, form, 1))
-        acc = accumulate(left, right, m, n, start, stop, form, scales)
-        out[(*at, m, n)] = acc if bias is None else acc + _bias(bias, at, n)
+        return _with_bias(accumulate(left, right, m, n, start, stop, form, self.scales), self.bias, index)
+
+    def fusible_inputs(self) -> Sequence[str]:
+        """An operand is read once for each tile of the other, so a prologue pays only in a small matmul."""
+        small = all(math.prod(getattr(x, "shape", [math.inf])) <= _SMALL_OPERAND for x in (self.a, self.b))
+        return ("a", "b") if small else ()
 
 
-@kl.func
-def _bias(bias: Any, batch: Any, n: Any) -> Any:
-    """Load the bias. Its leading axes align with the last batch axes."""
-    return bias[(*batch[len(batch) + 1 - bias.ndim :], n)]
+@struct
+class _SplitSum(TileSource):
+    parts: kl.In
+    bias: kl.In | None
 
-
-@kl.block
-def _add_parts(parts: kl.In, bias: kl.In | None, out: kl.Out) -> None:
-    for t, m, n in kl.grid(range(math.prod(out.shape[:-2])), kl.tiles(out.shape[-2]), kl.tiles(out.shape[-1])):
-        at, acc = _batch_index(t, out.shape[:-2]), kl.zeros((m, n), parts.dtype)
-        for s in kl.tiles(parts.shape[0], size=4):
-            acc += parts[s, t * out.shape[-2] + m.index, n].sum(axis=0)
-        out[(*at, m, n)] = acc if bias is None else acc + _bias(bias, at, n)
-
-
-# An operand is read once for each tile of the other, so prologue fusion pays only in a small matmul.
-_product._fusing(a=1 << 16, b=1 << 16, out=math.inf)
-_add_parts._fusing(out=math.inf)
+    @kl.func
+    def tile(self, index: Any) -> Any:
+        acc = kl.zeros(index[-2:], self.parts.dtype)
+        for s in kl.tiles(self.parts.shape[0], size=4):
+            acc += self.parts[(s, *index)].sum(axis=0)
+        return _with_bias(acc, self.bias, index)
 
 
 @functools.lru_cache(maxsize=256)
-def scheduled(kernel: kl.BlockKernel, tiles: MatmulSchedule) -> kl.BlockKernel:
-    """Apply these tile sizes to a kernel whose loops are named m, n and k."""
-    sizes = {"m": tiles.m, "n": tiles.n, "k": tiles.k}
-    return kernel.schedule(subgroups=tiles.subgroups, stages=tiles.stages, **{k: n for k, n in sizes.items() if n})
+def schedule_of(tiles: MatmulSchedule) -> Schedule:
+    """These tile sizes, for a kernel whose loops are named m, n and k."""
+    sizes = (("k", tiles.k), ("m", tiles.m), ("n", tiles.n))
+    return Schedule(tuple(each for each in sizes if each[1]), tiles.subgroups, tiles.stages)
 
 
 def options_for(a: MatmulOperand, b: MatmulOperand, dtype: DType, tiles: MatmulSchedule) -> MatmulOptions:
@@ -144,11 +145,10 @@ def multiply_into(
     a, b = aligned(a, n), aligned(b, m)
     tiles = tiles or tile_sizes.choose(properties, dtype, count, m, n, a.traits, b.traits)
     form, scales = options_for(a, b, dtype, tiles), None if a.scales is None else (a.scales, b.scales)
-    kernel = scheduled(_product, tiles)
     if not tiles.span:
-        kernel.launch(a.source, b.source, scales, bias, out, None, form)
+        store(out, _Product(a.source, b.source, scales, bias, None, form), schedule_of(tiles))
         return
     shape = (-(-a.depth // (tiles.span * tile_sizes.SPAN_UNIT)), *out.shape)
     parts = memory.allocate(out.device, Layout.of(shape, dtypes.float32 if scales else form.total))
-    kernel.launch(a.source, b.source, scales, None, parts, tiles.span, form)
-    _add_parts.launch(memory.view(parts, (shape[0], count * m, n), None), bias, out)
+    store(parts, _Product(a.source, b.source, scales, None, tiles.span, form), schedule_of(tiles))
+    store(out, _SplitSum(parts, bias), Schedule())

@@ -12,6 +12,7 @@ from ext.compiler import Node, build
 from ext.compiler.arguments import Binding, View
 from ext.compiler.blocks.lowering import quotient
 from ext.compiler.runs import OUTSIDE
+from ext.dispatch.structs import struct
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
 from ext.lang.frontend.context import error
@@ -27,19 +28,27 @@ class Sweep(NamedTuple):
     origin: int
 
 
+@struct
 class Patches:
     """An image [batch, *space, group, channel] as [group, batch and position, tap and channel]. Its padding is 0."""
 
-    def __init__(self, image: DispatchTensor, sweeps: Sequence[Sweep]) -> None:
-        #: The matrix's shape: output positions over the batch, and values per patch.
-        self.rows = image.shape[0] * math.prod(each.outputs for each in sweeps)
-        self.depth = image.shape[-1] * math.prod(each.taps for each in sweeps)
-        numbers = (number for each in sweeps for number in (each.outputs, *each[2:]))
-        key = _Key(tuple(each.taps for each in sweeps), image.shape[-1])
-        self._binding = Binding(key, (image,), (self.rows, *numbers))
+    image: DispatchTensor
+    sweeps: Sequence[Sweep]
+
+    @property
+    def rows(self) -> int:
+        """The output positions, over the batch."""
+        return self.image.shape[0] * math.prod(each.outputs for each in self.sweeps)
+
+    @property
+    def depth(self) -> int:
+        """The values in a patch."""
+        return self.image.shape[-1] * math.prod(each.taps for each in self.sweeps)
 
     def __kernel_binding__(self, written: bool) -> Binding:
-        return self._binding
+        numbers = (number for each in self.sweeps for number in (each.outputs, *each[2:]))
+        key = _Key(tuple(each.taps for each in self.sweeps), self.image.shape[-1])
+        return Binding(key, (self.image,), (self.rows, *numbers))
 
 
 @attrs.frozen

@@ -111,9 +111,6 @@ def _fold(
             kl.store(target, _put(index, axis, part), each)
 
 
-_fold._fusing(x=math.inf, out=math.inf)
-
-
 class _Axis(NamedTuple):
     extent: int
     stride: int

@@ -16,8 +16,9 @@ from ext.compiler.blocks.tile_sizes import Traits
 from ext.dispatch import memory
 from ext.dispatch.tensor import DispatchTensor
 from ext.dtypes import DType
-from ext.kernels.matmul import MatmulOptions, accumulate, options_for, read, scheduled
+from ext.kernels.matmul import MatmulOptions, accumulate, options_for, read, schedule_of
 from ext.kernels.matmul_operands import MatmulOperand
+from ext.kernels.tile_sources import scheduled
 
 _ROWS_AT_ONCE, _MOST_SHARES = 2048, 8
 
@@ -83,7 +84,7 @@ def multiply_routed(
     (rows, n), count = out.shape, groups[1].shape[0] - 2
     own, busy = MatmulOperand(x, x.dtype, Traits(x.shape[1], x.dtype.itemsize, True, False)), max(min(count, rows), 1)
     tiles = tile_sizes.for_groups(out.device.properties, dtype, busy, rows / busy, n, own.traits, w.traits)
-    kernel = scheduled(_by_rows, tiles._replace(m=0))
+    kernel = scheduled(_by_rows, schedule_of(tiles._replace(m=0)))
     kernel.launch(x, w.source, *groups, out, tiles.m, options_for(own, w, dtype, tiles))
 
 

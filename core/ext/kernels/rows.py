@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from ext import lang as kl
@@ -113,6 +112,3 @@ def normalise_gradient(
             weight_sums[part, :] = for_weight
         if bias_sums is not None:
             bias_sums[part, :] = for_bias
-
-
-normalise_gradient._fusing(out=math.inf)

@@ -17,6 +17,14 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
+def tile_size(extent: int, most: int, least: int) -> int:
+    """The largest power of two in a range that leaves little padding in an axis's last tile."""
+    size = min(power_of_two(extent), most)
+    while size > least and -extent % size * 8 > extent:
+        size //= 2
+    return size
+
+
 def group_threads(properties: Properties) -> int:
     """The size of a GPU's group: a power of two, and at most 256."""
     return min(power_of_two(properties.max_group_size + 1) // 2, 256)

@@ -51,13 +51,5 @@ class Launchable:
 
         routing.run(routing.call_of(self, self._bound(args, kwargs), grid))
 
-    def _fusing(self, **sizes: float) -> None:
-        """Let `ext.jit` fuse prologues and epilogues into these parameters, for launches up to the given size.
-
-        The kernel may only load from an input, and must store each element of an output exactly once.
-        """
-        for role in self._roles:
-            role.fuses = sizes.get(role.name, 0)
-
     def _origin(self, arguments: Arguments, grid: Grid) -> launching.Origin:
         raise NotImplementedError

@@ -74,9 +74,6 @@ class Blocks(Protocol):
     def schedule(self) -> Hashable:
         """Part of the compile key, with the request."""
 
-    def given(self, numbers: Sequence[Any]) -> Blocks:
-        """A copy for a launch with other numbers."""
-
     def specialise(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> Variant:
         """Compile the variant for a launch."""
 

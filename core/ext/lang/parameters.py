@@ -55,8 +55,6 @@ class Role:
     optional: bool = False
     items: Role | None = None
     structs: tuple[Fields, ...] = ()
-    #: The largest launch in which `ext.jit` may fuse elementwise work into this tensor. See `Launchable._fusing`.
-    fuses: float = 0
 
     def of_parts(self, group: Group) -> list[Role]:
         """The roles of the tokens that follow a `Group`."""
@@ -65,16 +63,11 @@ class Role:
         if isinstance(group.key, Fields):
             return list(group.key.roles)
         first, other = self._parts
-        first = first if getattr(group.key, "fusable", False) else self._unfused
         return [first, *[other] * (group.count - 1)][: group.count]
 
     @cached_property
     def _parts(self) -> tuple[Role, Role]:
-        return Role(self.name, self.access, fuses=self.fuses), Role(self.name, "in")
-
-    @cached_property
-    def _unfused(self) -> Role:
-        return Role(self.name, self.access)
+        return Role(self.name, self.access), Role(self.name, "in")
 
 
 @attrs.frozen(eq=False)
@@ -176,6 +169,14 @@ class Constant:
         return other.__class__ is Constant and other._key == self._key
 
 
+@attrs.frozen(eq=False)
+class Number:
+    """A number with an exact dtype, for a parameter that takes any."""
+
+    value: Any
+    dtype: DType
+
+
 class Negative:
     """The token of a negative `int` argument. Only non-negative ones are weakly typed."""
 
@@ -198,13 +199,6 @@ def with_roles(roles: Sequence[Role], tokens: Sequence[Any]) -> Iterator[tuple[R
         if isinstance(token, Group):
             pending += reversed(role.of_parts(token))
         yield role, token
-
-
-def count_numbers(token: Any) -> int:
-    """How many of a launch's numbers belong to a token."""
-    if isinstance(token, Group):
-        return token.numbers
-    return isinstance(token, type | DType) + (token is complex or (isinstance(token, DType) and token.is_complex))
 
 
 class Followed(NoGradient):
@@ -299,7 +293,7 @@ class Arguments:
             raise KindMismatch(f"{self.subject}: {role.name} must be {' or '.join(wanted)}, got {got}")
 
     def _add_number(self, role: Role, arg: Any) -> bool:
-        kind = _number_kind(role, arg)
+        kind, arg = (arg.dtype, arg.value) if isinstance(arg, Number) else (_number_kind(role, arg), arg)
         if kind is None:
             return False
         category = kind.category if isinstance(kind, DType) else kind.__name__

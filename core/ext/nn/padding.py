@@ -12,16 +12,17 @@ from ext import lang as kl
 from ext import ops
 from ext.autodiff.rules import backward
 from ext.dispatch.declare import extension, implements
+from ext.dispatch.structs import struct
 from ext.dispatch.table import KERNELS
 from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.errors import InvalidArgument, ShapeError
 from ext.kernels.sizing import viewed
+from ext.kernels.tile_sources import TileSource, box_schedule, positions_of, store
 from ext.ops.conversion import copy
 from ext.ops.creation import fitted
 
 Widths = tuple[tuple[int, int], ...]
 Mode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
-_REPEATS = 8
 
 
 def _widths(given: Any, ndim: int) -> Widths:
@@ -108,37 +109,34 @@ bordered = _Padding.bordered
 pad = _Padding.pad
 
 
-@kl.kernel
-def _pad(
-    x: kl.In, out: kl.Out, before: tuple[int, ...], mode: kl.Const[str], value: kl.Const[Any], repeats: kl.Const[int]
-) -> None:
-    """A thread takes `repeats` positions along the first axis, which share the index arithmetic of the other axes."""
-    rest = [kl.global_id(axis) for axis in range(1, x.ndim)]
-    targets = [(kl.global_id(0) + k * kl.global_size(0), *rest) for k in range(repeats)]
-    sources = [[i - first for i, first in zip(at, before)] for at in targets]
-    if mode == "constant":
-        found = [kl.load(x, at, value) for at in sources]
-    else:
-        found = [x[tuple([_source(place, extent, mode) for place, extent in zip(at, x.shape)])] for at in sources]
-    for at, each in zip(targets, found):
-        kl.store(out, at, each)
+@struct
+class _Pad(TileSource):
+    x: kl.In
+    before: tuple[int, ...]
+    #: Which axes have a border.
+    padded: kl.Const[tuple[bool, ...]]
+    mode: kl.Const[str]
+    value: kl.Const[Any]
 
-
-_pad._fusing(x=math.inf, out=math.inf)
+    @kl.func
+    def tile(self, index: Any) -> Any:
+        along = zip(positions_of(index), self.before, self.x.shape, self.padded)
+        if self.mode == "constant":
+            return kl.load(self.x, tuple([at - first if own else at for at, first, _, own in along]), self.value)
+        return self.x[tuple([_source(at - first, n, self.mode) if own else at for at, first, n, own in along])]
 
 
 def _run(x: DispatchTensor, widths: Widths, mode: str, value: Any) -> Any:
-    if not (x.ndim and x.size):
+    if not (x.ndim and x.size) or x.dtype.is_complex:
         return NotImplemented
     out = ops.empty([n + sum(pair) for n, pair in zip(x.shape, widths)], x.dtype, device=x.device)
     plain = next((axis for axis, pair in enumerate(widths) if any(pair)), x.ndim) if x._layout.contiguous else 0
-    merged = max(plain - 1, 0)
     source, target = (
-        viewed(each, (math.prod(each.shape[:plain]), *each.shape[plain:])) if merged else each for each in (x, out)
+        viewed(each, (math.prod(each.shape[:plain]), *each.shape[plain:])) if plain else each for each in (x, out)
     )
-    repeats = _REPEATS if x.device.properties.kind == "gpu" and len(target) >= 4 * _REPEATS else 1
-    threads = (-(-len(target) // repeats), *target.shape[1:])
-    _pad.launch(source, target, tuple(before for before, _ in widths[merged:]), mode, value, repeats, threads=threads)
+    source, target = (each[(None,) * max(3 - each.ndim, 0)] for each in (source, target))
+    own = ((0, 0),) * (source.ndim - len(widths) + plain) + widths[plain:]
+    store(target, _Pad(source, tuple(a for a, _ in own), tuple(map(any, own)), mode, value), box_schedule(target))
     return out
 
 

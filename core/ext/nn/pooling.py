@@ -114,9 +114,6 @@ def _pool(x: kl.In, out: kl.Out, axes: kl.Const[tuple[_Axis, ...]], kind: kl.Con
     out[(plane, *place)] = winner if kind == "winner" else total
 
 
-_pool._fusing(out=math.inf)
-
-
 @kl.func
 def _covering(position: Any, back: Any, axis: Any) -> Any:
     """A window that may cover a position, and the position's tap in it. The window is -1 if it has no such tap.

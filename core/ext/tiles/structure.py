@@ -75,11 +75,6 @@ class Structure:
         return bool(self.packing and self.packing.name == "e4m3" and not changed)
 
     @property
-    def fusable(self) -> bool:
-        """Whether its buffer sees only plain loads or stores, so that `ext.jit` may fuse a prologue or epilogue."""
-        return not (self.encoded or self.tensor_map)
-
-    @property
     def plain(self) -> bool:
         """Whether it is nothing but single values under a projection."""
         bounded = any(self.bounds) or self.boundary != "zero"

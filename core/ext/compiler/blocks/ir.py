@@ -160,6 +160,8 @@ class Fold:
     results: tuple[Node, ...]
     #: Given only if the combiner commutes too.
     identity: tuple[Any, ...] | None = None
+    #: A cheaper combiner, for a right operand that lies after the left one.
+    ordered: Fold | None = None
 
     def combine(self, left: Sequence[Node], right: Sequence[Node], scalars: Sequence[Node]) -> list[Node]:
         """Emit the combiner on scalars, or on tiles."""

@@ -74,10 +74,6 @@ class Blocks:
     schedule: Schedule
     numbers: tuple[Any, ...]
 
-    def given(self, numbers: Sequence[Any]) -> Blocks:
-        """See `launching.Blocks`."""
-        return Blocks(self.schedule, tuple(numbers))
-
     def trace(self, origin: Origin, request: Request, sizes: Sequence[int], properties: Properties) -> TracedBlock:
         """Run the front end."""
         found = self._trace(origin, request, sizes, properties, real_dtype(request.classes))

@@ -92,6 +92,10 @@ class TileOps(ABC):
     def reduce(self, name: str, tile: Tile, axis: int) -> Any:
         """NumPy's "sum", "max", "min", "argmax", "argmin" or "cumsum"."""
 
+    def extreme(self, name: str, tile: Tile, axis: int) -> tuple[Any, Any]:
+        """The "max" or the "min" along an axis, and its first position."""
+        return self.reduce(name, tile, axis), self.reduce(f"arg{name}", tile, axis)
+
     @abstractmethod
     def fold(self, name: str, function: Any, tiles: Sequence[Tile], axis: int) -> tuple[Any, ...]:
         """`kl.reduce` or `kl.scan`."""

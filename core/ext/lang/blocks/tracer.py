@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ext import dtypes
@@ -253,11 +254,11 @@ class BlockTracer(TileOps):
                 )
         return traced(ir.emit("dot", node_of(a), node_of(b), dtype=a.dtype, shape=(a._axes[0], b._axes[1])))
 
-    def _folded(
+    def _combiner(
         self, op: str, function: Any, operands: Sequence[Any], axis: int, identity: Any = None
-    ) -> tuple[Any, ...]:
-        nodes, shape = list(map(node_of, operands)), operands[0]._axes
-        left, right = (tuple(Node("parameter", node.dtype) for node in nodes) for _ in range(2))
+    ) -> tuple[Fold, list[Node]]:
+        """Trace the function of a reduction or a scan. Returns it with the scalars that it reads."""
+        left, right = (tuple(Node("parameter", node_of(each).dtype) for each in operands) for _ in range(2))
         body, results = self._straight(lambda: _checked(function(left, right), left), ())
         inputs = dict.fromkeys((*(arg for node in body for arg in node.args), *results))
         scalars = [node for node in inputs if node.op != "const" and node not in {*body, *left, *right}]
@@ -266,30 +267,46 @@ class BlockTracer(TileOps):
         own = {node: Node("parameter", node.dtype) for node in scalars}
         for node in body:
             node.args = tuple(own.get(arg, arg) for arg in node.args)
-        fold = Fold(
-            axis, (*left, *right, *own.values()), body, tuple(own.get(each, each) for each in results), identity
-        )
+        parameters = (*left, *right, *own.values())
+        return Fold(axis, parameters, body, tuple(own.get(each, each) for each in results), identity), scalars
+
+    def _folded(
+        self, op: str, function: Any, operands: Sequence[Any], axis: int, identity: Any = None, ordered: Any = None
+    ) -> tuple[Any, ...]:
+        (fold, scalars), shape = self._combiner(op, function, operands, axis, identity), operands[0]._axes
+        if ordered:
+            fold = attrs.evolve(fold, ordered=self._combiner(op, ordered, operands, axis)[0])
         kept = shape if op == "scan" else (*shape[:axis], *shape[axis + 1 :])
-        return tuple(map(traced, ir.results_of(ir.emit(op, *nodes, *scalars, shape=kept, attr=fold))))
+        return tuple(map(traced, ir.results_of(ir.emit(op, *map(node_of, operands), *scalars, shape=kept, attr=fold))))
 
     def reduce(self, name: str, tile: Tile, axis: int) -> Any:
-        low, high = (-math.inf, math.inf) if tile.dtype.is_float else dtypes.int_range(tile.dtype)
-        op, identity = ("add", 0) if "sum" in name else ("max", low) if "max" in name else ("min", high)
-        if not name.startswith("arg"):
-            kind = "scan" if name == "cumsum" else "reduce"
-            return self._folded(kind, lambda a, b: (build.apply(op, *a, *b),), [tile], axis, (identity,))[0]
+        if name.startswith("arg"):
+            return self.extreme(name.removeprefix("arg"), tile, axis)[1]
+        op, kind = "add" if "sum" in name else name, "scan" if name == "cumsum" else "reduce"
+        return self._folded(kind, lambda a, b: (build.apply(op, *a, *b),), [tile], axis, (_identity(op, tile),))[0]
 
-        def first_best(a: Sequence[Node], b: Sequence[Node]) -> tuple[Node, ...]:
-            better, tied = b[0] > a[0] if op == "max" else b[0] < a[0], b[0].eq(a[0])
-            if tile.dtype.is_float:
-                better, tied = better | b[0].ne(b[0]) & a[0].eq(a[0]), tied | b[0].ne(b[0]) & a[0].ne(a[0])
-            taken = better | tied & (b[1] < a[1])
+    def extreme(self, name: str, tile: Tile, axis: int) -> tuple[Any, Any]:
+        def beats(new: Node, best: Node) -> Node:
+            """NaN is the most extreme of all."""
+            if not tile.dtype.is_float:
+                return new > best if name == "max" else new < best
+            return ~(new <= best if name == "max" else new >= best) & best.eq(best)
+
+        def chosen(taken: Node, a: Sequence[Node], b: Sequence[Node]) -> tuple[Node, ...]:
             return build.where(taken, b[0], a[0]), build.where(taken, b[1], a[1])
 
         places = tiles.placed(self.positions(tile._axes[axis]), axis, tile._axes)
-        return self._folded(
-            "reduce", first_best, [tile, places], axis, (identity, dtypes.int_range(current().index)[1])
-        )[1]
+        nowhere = dtypes.int_range(current().index)[1]
+        best, position = self._folded(
+            "reduce",
+            lambda a, b: chosen(beats(b[0], a[0]) | ~beats(a[0], b[0]) & (b[1] < a[1]), a, b),
+            [tile, places],
+            axis,
+            (_identity(name, tile), nowhere),
+            lambda a, b: chosen(beats(b[0], a[0]), a, b),
+        )
+        # Where nothing beat the identity, all the elements equal it.
+        return best, self.lift(lambda at: build.where(at.eq(nowhere), 0, at), [position])
 
     def fold(self, name: str, function: Any, tiles: Sequence[Tile], axis: int) -> tuple[Any, ...]:
         return self._folded(name, lambda left, right: statements.call(function, (left, right), {}), tiles, axis)
@@ -342,6 +359,11 @@ class BlockTracer(TileOps):
         return GridLoop(
             [self.counting(*statements.numbered(axis)) if isinstance(axis, Range) else axis for axis in axes]
         )
+
+
+def _identity(op: str, tile: Tile) -> float:
+    low, high = (-math.inf, math.inf) if tile.dtype.is_float else dtypes.int_range(tile.dtype)
+    return 0 if op == "add" else low if op == "max" else high
 
 
 def _rewrapped(value: Any, mapping: Callable[[Node], Node], wrap: Callable[[Node, bool], Any]) -> Any:

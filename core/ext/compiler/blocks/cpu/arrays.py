@@ -17,6 +17,7 @@ from ext.compiler.ir import Node
 from ext.dtypes import DType
 
 _CROWDED_ROW_BYTES = 512  # rows that are a multiple of this apart fall in few of a cache's sets
+_LONG = 32  # vectors
 
 
 @attrs.frozen
@@ -56,6 +57,14 @@ class Loops:
     def width(self, dim: Dim) -> int:
         """The vector width of a loop along a dim: a few registers, which hide each other's latency."""
         return math.gcd(self.padded(dim), self.lanes * self.registers // 8, 64)
+
+    def streaming_width(self, dim: Dim) -> int:
+        """As `width`, but four registers along a long dim, for a loop that keeps few values."""
+        return (
+            math.gcd(self.padded(dim), 4 * self.lanes, 64)
+            if self.padded(dim) >= _LONG * self.lanes
+            else self.width(dim)
+        )
 
     def array(self, dtype: DType, shape: Shape, axis: int, copies: int = 1) -> tuple[LocalArray, int]:
         """A new array, and the elements of one of its copies."""

@@ -77,7 +77,7 @@ class CpuLowering(BlockLowering):
 
     def _store(self, node: Node) -> None:
         values, shape, axis = self._values, shape_of(node), self.tiling.pattern(node).axis
-        width = 1 if axis is None else values.width_for(node, axis)
+        width = 1 if axis is None else values.width_for(node, axis, values.loops.streaming_width(shape[axis]))
         with values.loops.over(shape, axis, width) as at:
             reader = Reader(values, width)
             value = splat(reader(node.args[0], at, axis), width)

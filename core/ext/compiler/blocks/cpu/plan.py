@@ -48,7 +48,10 @@ class ArrayPlan:
             further = {user: True} if user in self.stored or user.op in _SINKS else self._sites.get(user, {})
             for site, aligned in further.items():
                 sites[site] = sites.get(site, True) and aligned and direct
-            spread |= user.op == "arrange" and not ir.is_transposition(user)
+            added = (
+                (dim for dim, axis in zip(shape_of(user), user.attr) if axis is None) if user.op == "arrange" else ()
+            )
+            spread |= any(self._tiling.step(dim) > 1 for dim in added)
         self._sites[node] = sites
         repeated = spread or len(sites) > 1 or any(analysis.depth(site) > analysis.depth(node) for site in sites)
         changing = node.op == "load" and not analysis.is_steady(node)

@@ -69,9 +69,9 @@ class Values:
                 at, (reader.computed if computed else reader)(node, at, array.axis if width > 1 else None), width
             )
 
-    def width_for(self, access: Node, axis: int) -> int:
-        """How many elements along an axis one access to a tensor can move."""
-        width, lowering = self.loops.width(shape_of(access)[axis]), self.lowering
+    def width_for(self, access: Node, axis: int, wanted: int | None = None) -> int:
+        """How many elements along an axis one access to a tensor can move. By default, up to a loop's usual width."""
+        width, lowering = wanted or self.loops.width(shape_of(access)[axis]), self.lowering
         pattern, port = lowering.tiling.pattern(access), lowering.analysis.port(access)
         special = access.op == "load" and access.attr.detail != 0 and pattern.unit != len(access.args) - 1
         if pattern.axis != axis or access.op == "atomic" or special:
@@ -98,7 +98,7 @@ class Reader:
             axis = None
         if (key := (node, axis, *at)) not in self._known:
             values = self._values
-            unfit = node.op == "load" and axis is not None and values.width_for(node, axis) < self._width
+            unfit = node.op == "load" and axis is not None and values.width_for(node, axis, self._width) < self._width
             if node.op != "arrange" and (unfit or values.has_array(node)):
                 self._known[key] = values.array(node, axis).load(at, 1 if axis is None else self._width)
             else:

@@ -7,6 +7,7 @@ coalesces the loads and stores of that shape best.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ from ext.compiler.blocks.tiling import Tiling
 from ext.compiler.ir import Node
 from ext.compiler.properties import MatrixInstruction, Properties
 
+SECTOR_BYTES = 32
 _STRIP_VALUES = 4096  # of a cooperative-matrix accumulator that are in shared memory at once
 _COALESCED_BITS = 5  # of a thread's index, over which accesses coalesce on every GPU
 
@@ -79,6 +81,12 @@ class Layouts:
         self._defaults: dict[Shape, Linear] = {}
         self._fixed = {node: self._accumulator(node) for node in self._nodes if node.op == "dot"}
         self.homes: dict[Node, Linear] = {}
+        #: The lane-wise nodes after a kernel's last matmul whose values are only stored.
+        self.epilogue: set[Node] = set()
+        for node in itertools.takewhile(lambda each: each.op != "dot", reversed(self._nodes if self._fixed else [])):
+            users = tiling.analysis.users[node]
+            if node.op in opcodes.LANEWISE and all(each.op == "store" or each in self.epilogue for each in users):
+                self.epilogue.add(node)
         self._settle()
         anchors = [node for node in self._nodes if node.op in ("var", "reduce", "scan", "sort")]
         for node in sorted(anchors, key=lambda node: -tiling.box(shape_of((*node.args, node)[0])).count):
@@ -157,8 +165,23 @@ class Layouts:
             axis, source = fold.attr.axis, shape_of(fold.args[0])
             axes = [None if k == axis else k - (k > axis) for k in range(len(source))]
             return given[0].then(self._tiling.box(source).onto(self._tiling.box(shape_of(node)), axes))
+        if node in self.epilogue:
+            return self._for_epilogue(node, given)
         followers = ("get", "set", "result", "reduce", "scan", "sort")
         return given[0] if node.op in opcodes.LANEWISE or node.op in followers else None
+
+    def is_poor(self, access: Node, layout: Linear) -> bool:
+        """Whether an access in a layout would move only parts of sectors, where another layout would move more."""
+        return self.segment(access, layout) < min(SECTOR_BYTES, self.segment(access, self.coalesced(access)))
+
+    def _for_epilogue(self, node: Node, given: Sequence[Linear]) -> Linear:
+        """An epilogue leaves a poor layout once, where it first meets memory, rather than once for each tensor."""
+        analysis = self._tiling.analysis
+        layout = next((each for each in given if each not in self._fixed.values()), given[0])
+        loads = analysis.cone([arg for arg in node.args if arg not in self.homes], lambda each: each.op != "arrange")
+        stores = (user for arg in node.args for user in analysis.users[viewed(arg)] if user.op == "store")
+        accesses = (each for each in (*loads, *stores) if each.op in ir.ACCESSES and shape_of(each) == shape_of(node))
+        return next((self.coalesced(each) for each in accesses if self.is_poor(each, layout)), layout)
 
     def _accumulator(self, dot: Node) -> Linear:
         box, bits, unit = self._tiling.box(shape_of(dot)), log2(self._threads), dot.attr

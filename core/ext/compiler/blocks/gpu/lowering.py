@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 from ext.compiler.blocks import ir
 from ext.compiler.blocks.analysis import is_view, viewed
-from ext.compiler.blocks.gpu import reductions
+from ext.compiler.blocks.gpu import epilogues, reductions
 from ext.compiler.blocks.gpu.copies import Copy, Stages, is_copyable
 from ext.compiler.blocks.gpu.loops import HotLoop, is_hot
 from ext.compiler.blocks.gpu.partials import Partial, accumulations
@@ -50,11 +50,13 @@ class GpuLowering(BlockLowering):
         self._copies: list[Stages] = []
         self._partials: dict[Node, Partial] = {}
         self._after_loops: set[Node] = set()
+        self._joint = epilogues.joint_stores(self.analysis, self._tiles.layouts.epilogue)
         #: A thread's values of a `yield`, by their offsets from its first.
         self.yielded: dict[tuple[int, int], Node] = {}
 
     def run(self) -> Block:
         body, start = super().run(), self._threads.prologue
+        body = epilogues.sunk(body) if self._joint else body
         apart = bool(self._copies) or any(map(self._products.is_asynchronous, self.analysis.nodes))
         fences = apart and "wgmma" in self.properties.intrinsics
         if self._copies:
@@ -117,6 +119,9 @@ class GpuLowering(BlockLowering):
             self._variables.get(node)
         elif op == "set":
             self._variables.set(node.args[0], node.args[1], node)
+        elif node in self._joint:
+            if node is self._joint[-1]:
+                tiles.store_jointly(self._joint)
         elif op in ir.WRITES:
             tiles.store(node)
         elif node in self._partials:

@@ -65,11 +65,10 @@ def within_threads(tiles: TileValues, node: Node) -> _Values:
         return _together(helds)
     shape = shape_of(operands[0])
     values = _together([tiles.padded(held, shape, [fold.axis], filler) for held, filler in zip(helds, fold.identity)])
+    combine = (fold.ordered or fold).combine
     for bit in (bit for bit in tiles.box(operands[0]).bits(fold.axis) if bit not in layout):
         lower = ((key, own) for key, own in values.items() if not key & bit)
-        values = {
-            key: fold.combine(own, values[key | bit], scalars) if key | bit in values else own for key, own in lower
-        }
+        values = {key: combine(own, values[key | bit], scalars) if key | bit in values else own for key, own in lower}
     return values
 
 

@@ -7,6 +7,7 @@ load stays ahead of the work that hides its latency, and loop-invariant code sta
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ import attrs
 from ext.compiler import opcodes
 from ext.compiler.alignment import Multiples
 from ext.compiler.blocks.analysis import is_view, viewed
-from ext.compiler.blocks.gpu.layouts import Layouts
+from ext.compiler.blocks.gpu.layouts import SECTOR_BYTES, Layouts
 from ext.compiler.blocks.gpu.registers import RegisterTile, Threads
 from ext.compiler.blocks.gpu.shared import Buffer, SharedRegion, converted, needs_no_exchange, swaps, touch
 from ext.compiler.blocks.ir import Shape, shape_of
@@ -28,8 +29,6 @@ from ext.compiler.ir import Block, Node, cursor
 from ext.compiler.runs import OUTSIDE, Run
 
 T = TypeVar("T")
-
-_SECTOR_BYTES = 32
 
 
 def _unless_padding(real: Node, value: Node, filler: float) -> Node:
@@ -142,9 +141,9 @@ class TileValues:
         if entry.copied:
             touch(reads=[entry.copied.region])
             return RegisterTile(layout, entry.copied.read(layout, keys))
-        if node.op == "load" and self.layouts.segment(node, layout) < _SECTOR_BYTES // 4 and len(keys) > 8:
+        if node.op == "load" and self.layouts.segment(node, layout) < SECTOR_BYTES // 4 and len(keys) > 8:
             better = self.layouts.coalesced(node)
-            home = better if self.layouts.segment(node, better) >= _SECTOR_BYTES else home
+            home = better if self.layouts.segment(node, better) >= SECTOR_BYTES else home
         if home != layout:
             return self.moved(self.held(node, home), layout, shape_of(node))
         if node.op == "load":
@@ -254,18 +253,38 @@ class TileValues:
             values |= {key: lane(vector, k) for k, key in enumerate(keys)}
         return RegisterTile(layout, values)
 
-    def store(self, node: Node) -> None:
-        """Lower a store or an atomic. Of the threads that hold copies of an element, the first writes it."""
-        layouts, box = self.layouts, self.box(node)
-        layout, better = layouts.natural(node.args[0]), layouts.coalesced(node)
-        poor = layouts.segment(node, layout) < min(_SECTOR_BYTES, layouts.segment(node, better))
-        layout = better if poor and len(box.keys(layout)) > 4 else layout
-        values, masked = self.held(node.args[0], layout, box).values, self.unbounded(node)
+    def _store_layout(self, node: Node) -> Linear:
+        layout = self.layouts.natural(node.args[0])
+        poor = self.layouts.is_poor(node, layout) and len(self.box(node).keys(layout)) > 4
+        return self.layouts.coalesced(node) if poor else layout
+
+    def _writes(self, node: Node, layout: Linear) -> dict[int, Block]:
+        """The code that writes each of a thread's vectors, by its first key."""
+        values, masked = self.held(node.args[0], layout, self.box(node)).values, self.unbounded(node)
         vectors = list(self.vectors(node, layout, self._width(node, layout, masked)))
         touch(writes=self.lowering.analysis.port(node).written)
-        zero = const(0, node.args[0].dtype)
-        with if_(~self.threads.has(layout.idle)) if layout.idle else nullcontext():
-            for keys, index in vectors:
+        zero, found = const(0, node.args[0].dtype), dict[int, Block]()
+        for keys, index in vectors:
+            with into(found.setdefault(keys[0], [])):
                 real = self.real(node, layout, keys[0], masked)
                 with if_(real) if real else nullcontext():
                     self.lowering.write(node, index, pack([values.get(key, zero) for key in keys]))
+        return found
+
+    def store(self, node: Node) -> None:
+        """Lower a store or an atomic. Of the threads that hold copies of an element, the first writes it."""
+        writes = self._writes(node, layout := self._store_layout(node))
+        with if_(~self.threads.has(layout.idle)) if layout.idle else nullcontext():
+            cursor.block += itertools.chain(*writes.values())
+
+    def store_jointly(self, nodes: Sequence[Node]) -> None:
+        """Lower an epilogue's stores in one layout, taking turns at each vector. See `epilogues.sunk`."""
+        layout = self._store_layout(next((node for node in nodes if node.args[0] in self.layouts.homes), nodes[0]))
+        if layout.idle:
+            for node in nodes:
+                self.store(node)
+            return
+        writes = sorted(
+            (each for node in nodes for each in self._writes(node, layout).items()), key=lambda each: each[0]
+        )
+        emit("epilogue", blocks=([statement for _, code in writes for statement in code],))
