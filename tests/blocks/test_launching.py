@@ -308,3 +308,25 @@ def test_the_command_explains_and_compiles_with_no_gpu():
     assert text.count("wgmma m64") == 2 and "asm" not in text
     source = cli("compile", path, "--target", "ir").stdout
     assert source.startswith("; attention on ir") and "no tensor cores" in source and "barrier" in source
+
+
+@ext.struct
+class Affine:
+    scale: kl.In
+    shift: float
+
+    @kl.func
+    def at(self, x, m):
+        return x[m] * self.scale[m] + self.shift
+
+
+@pytest.mark.parametrize("target", ["ndarray", "cpu"])
+def test_a_block_kernel_calls_a_structs_method(target):
+    @kl.block
+    def apply(line: Affine, x: kl.InOut):
+        for m in kl.grid(kl.tiles(x.shape[0])):
+            x[m] = line.at(x, m)
+
+    x = ext.arange(3.0, device=target)
+    apply.launch(Affine(x + 1, 0.5), x)
+    assert x.tolist() == [0.5, 2.5, 6.5]

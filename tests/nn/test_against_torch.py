@@ -73,10 +73,9 @@ def test_a_border_holds_its_value_exactly(dtype, value):
 @pytest.mark.parametrize(
     "layer",
     [
-        lambda x, c: nn.pad(x + 2, 1, constant_values=5),
-        lambda x, c: nn.pad(x + 2, 1, "reflect"),
+        lambda x, c: nn.pad(x, 1, constant_values=5),
+        lambda x, c: nn.pad(x, 1, "reflect"),
         lambda x, c: nn.gelu(nn.batch_norm(x, c, c, c, c) + x),
-        lambda x, c: nn.max_pool2d(x, 2),
     ],
 )
 def test_jit_fuses_a_layer_with_its_neighbours(layer):

@@ -66,10 +66,10 @@ def without_dead_code(steps: Sequence[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True) -> list[Step]:
+def fused(steps: Sequence[Step], reasons: dict[Slot, str], blocks: bool = True) -> list[Step]:
     """The same results from fewer launches. Chains are joined first, so that a whole one moves into a kernel.
 
-    `reasons` gets, for some slots, why their writer's kernel ends there.
+    `reasons` gets, for some slots, why their writer's kernel ends there. Without `blocks`, it makes no new block kernel.
     """
     for keeps in (False, True):
         steps = StepSchedule(without_dead_code(steps), reasons).after(partial(fuse_chain, keeps=keeps))
@@ -77,9 +77,10 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], grouping: bool = True
         if (cut := concatenation.cut_at_parts(without_dead_code(steps))) is None:
             break
         steps = StepSchedule(cut, reasons).after(fuse_chain)
-    if grouping:
+    if blocks:
         steps = groups.without_plain_groups(StepSchedule(without_dead_code(steps), reasons).after(groups.fuse_rows))
-    for rule in (fuse_epilogue, recompute_input, *[fuse_stream] * grouping, fuse_prologue, fuse_siblings):
+    rules = (fuse_epilogue, recompute_input, fuse_stream, fuse_prologue) if blocks else ()
+    for rule in (*rules, fuse_siblings):
         steps = StepSchedule(without_dead_code(steps), reasons).after(rule)
     steps = [
         each

@@ -1,7 +1,8 @@
-"""Fuses reductions with each other, and with the elementwise work that uses their results along the same rows.
+"""Fuses reductions with each other, and with the elementwise work before and after them.
 
-A group has one index space. A `Reduction` does not vary along its axes, so a later op broadcasts it for free. Each
-block takes some positions of the parallel axes, and the whole of the others.
+A group has one index space. A `Reduction` does not vary along its axes, so a later op broadcasts it for free. Such a
+group keeps whole rows: each block takes some positions of the parallel axes, and the whole of the others. A group that
+broadcasts no result is a stream, which needs each element only once.
 """
 
 from __future__ import annotations

@@ -313,10 +313,10 @@ def _program(
     ]
     if apart:
         own = kernel_selection.with_own_matmuls(padding.with_aligned_rows(steps))
-        for grouping in (True, False):
+        for blocks in (True, False):
             with contextlib.suppress(ResourceLimit, CompileError):
                 reasons: dict[Slot, str] = {}
-                return Executable(fusion.fused(own, reasons, grouping), *rest, reasons=reasons, keeps=keeps)
+                return Executable(fusion.fused(own, reasons, blocks), *rest, reasons=reasons, keeps=keeps)
         steps = own
     return Executable(kernel_selection.with_kernels(steps), *rest, keeps=keeps)
 

@@ -1,6 +1,6 @@
 """Reductions over any axes, in one pass over the input. A long axis is split, and a second pass merges the splits.
 
-These are thread kernels: each lane keeps its own state until the loop ends. `ext.jit` can fuse work into them.
+These are thread kernels: each lane keeps its own state until the loop ends.
 """
 
 from __future__ import annotations

@@ -44,6 +44,7 @@ class SpirvCompiler(Compiler):
     def _module(self, kernel: Kernel) -> Module:
         # A process that finds all its kernels in the cache never needs these.
         from ext.compiler import Lowering, lower
+        from ext.compiler.passes.long_bits import hide_long_bits
         from ext.compiler.passes.roundings import round_by_floor
         from ext_backend_vulkan.arithmetic import adapt_arithmetic
         from ext_backend_vulkan.emitter import Emitter
@@ -51,7 +52,7 @@ class SpirvCompiler(Compiler):
 
         lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
         lowered = lowered if self.features.rounds_doubles else round_by_floor(lowered)
-        lowered = adapt_halves(adapt_arithmetic(lowered, self.features))
+        lowered = adapt_halves(adapt_arithmetic(hide_long_bits(lowered), self.features))
         group_size = kernel.group_size(self.properties.group_size)
         pushed = self.transfer(kernel) == "immediate"
         return Emitter(lowered, self.features, self.properties.matrix, group_size, pushed).module()

@@ -87,6 +87,7 @@ class WgslCompiler(Compiler):
 
     def source(self, kernel: Kernel) -> str:
         from ext.compiler import Lowering, lower
+        from ext.compiler.passes.long_bits import hide_long_bits
         from ext.compiler.passes.roundings import round_by_floor
         from ext_backend_wgpu.cells import lower_cells
         from ext_backend_wgpu.floats import guard_floats
@@ -96,7 +97,8 @@ class WgslCompiler(Compiler):
         _check_size(kernel)
         lowered = lower(kernel, self.properties, Lowering(native=self._native(kernel), words=True))
         lowered = lowered if self.dialect.rounds_doubles else round_by_floor(lowered)
-        lowered = lower_cells(guard_floats(keep_order(lowered), self.dialect), self.properties, self.dialect)
+        lowered = guard_floats(keep_order(hide_long_bits(lowered)), self.dialect)
+        lowered = lower_cells(lowered, self.properties, self.dialect)
         _check_size(lowered)
         printer = WgslPrinter(lowered)
         return printer.module(kernel.group_size(self.properties.group_size), self.transfer(kernel))

@@ -42,6 +42,10 @@ class Func:
         """The function's own signature."""
         return inspect.signature(self.function, follow_wrapped=False)
 
+    def __get__(self, record: object, owner: type | None = None) -> Any:
+        """Bind a struct's method, in a block kernel that runs as Python."""
+        return functools.partial(self, record) if isinstance(record, tuple) else self
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             context = current()

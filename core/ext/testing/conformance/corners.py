@@ -2,19 +2,54 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 import ext
 from ext import Device, fft
+from ext import lang as kl
 from ext.testing.checks import assert_close
 from ext.testing.conformance.common import meanings, put, raises, require, same, sample
 from ext.testing.conformance.fft import needs_fft
-from ext.testing.suite import case, needs_compiler
+from ext.testing.suite import case, needs, needs_compiler
 
 
 @case
 def tanh_of_a_large_number_is_exactly_one(device: Device) -> None:
     same(ext.tanh(put(device, [44.0, 89.0, 1000.0, -1000.0])), [1, 1, 1, -1])
+
+
+@kl.func
+def _times(bit: Any, factor: Any, as_float: bool) -> Any:
+    return kl.cast(kl.cast(bit, ext.float32) * factor, ext.int64) if as_float else bit * factor
+
+
+@kl.kernel
+def _recurrence(x: kl.In, out: kl.Out, as_float: kl.Const[bool]) -> None:
+    i = kl.global_id()
+    held, q, r = kl.local(4, ext.int64), x[i], kl.cast(i, ext.int64)
+    for _ in range(i % 8):
+        held[i % 4] = r
+        r, q = _times(q & 1, x[i] + 1, as_float), r // 7
+    out[i] = held[i % 4] + 1000 * _times(x[i] % 2, 3, as_float)
+
+
+@case
+def one_bit_of_a_long_integer_is_used_exactly(device: Device) -> None:
+    needs_compiler(device)
+    needs(device, ext.int64)
+    x = np.arange(256) % 11
+    expected = 3000 * (x % 2)
+    for i in range(len(x)):
+        held, q, r = 0, x[i], i
+        for _ in range(i % 8):
+            held, r, q = r, (q & 1) * (x[i] + 1), r // 7
+        expected[i] += held
+    for as_float in (False, True):
+        out = ext.empty(x.shape, ext.int64, device=device)
+        _recurrence.launch(put(device, x, ext.int64), out, as_float, threads=len(x))
+        same(out, expected)
 
 
 @case

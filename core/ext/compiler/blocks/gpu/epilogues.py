@@ -9,12 +9,12 @@ from collections.abc import Collection
 
 from ext.compiler import opcodes
 from ext.compiler.blocks import ir
-from ext.compiler.blocks.analysis import Analysis
+from ext.compiler.blocks.analysis import Analysis, is_view, viewed
 from ext.compiler.ir import Block, Node, walk
 
 
 def joint_stores(analysis: Analysis, epilogue: Collection[Node]) -> list[Node]:
-    """The stores that end a kernel with one matmul, if several tensors meet there and their order is free."""
+    """The stores that end a kernel with one matmul, if they have an epilogue and their order is free."""
     body = analysis.program.grid.blocks[0]
     stores = [node for node in analysis.nodes if node.op in ir.WRITES]
     if sum(node.op == "dot" for node in analysis.nodes) != 1 or not stores or any(node not in body for node in stores):
@@ -23,16 +23,13 @@ def joint_stores(analysis: Analysis, epilogue: Collection[Node]) -> list[Node]:
     alike = all(node.op == "store" and ir.shape_of(node) == shape for node in stores)
     between = body[body.index(stores[0]) : body.index(stores[-1])]
     free = len(set(buffers)) == len(buffers) and all(node.op in ir.PURE or node in stores for node in between)
-    loads = (
-        node
-        for node in (arg for each in epilogue for arg in each.args)
-        if node.op == "load" and ir.shape_of(node) == shape
-    )
-    return stores if shape and alike and free and (len(stores) > 1 or any(loads)) else []
+    operands = {viewed(arg) for node in epilogue if not is_view(node) for arg in node.args if ir.shape_of(arg) == shape}
+    computes = len(stores) > 1 or any(node.op == "load" or node.dtype.is_narrow_float for node in operands)
+    return stores if shape and alike and free and computes else []
 
 
 def sunk(body: Block) -> Block:
-    """The body, edited in place. What only an `epilogue` instruction's stores need moves to just before its first use."""
+    """The body, edited in place. What only the stores in an `epilogue` need moves down to its first use."""
     for block in (body, *(inner for node in walk(body) for inner in node.blocks)):
         if marker := next((node for node in block if node.op == "epilogue"), None):
             at = block.index(marker)

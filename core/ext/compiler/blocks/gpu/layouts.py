@@ -165,7 +165,7 @@ class Layouts:
             axis, source = fold.attr.axis, shape_of(fold.args[0])
             axes = [None if k == axis else k - (k > axis) for k in range(len(source))]
             return given[0].then(self._tiling.box(source).onto(self._tiling.box(shape_of(node)), axes))
-        if node in self.epilogue:
+        if node in self.epilogue and not is_view(node):
             return self._for_epilogue(node, given)
         followers = ("get", "set", "result", "reduce", "scan", "sort")
         return given[0] if node.op in opcodes.LANEWISE or node.op in followers else None
@@ -175,12 +175,15 @@ class Layouts:
         return self.segment(access, layout) < min(SECTOR_BYTES, self.segment(access, self.coalesced(access)))
 
     def _for_epilogue(self, node: Node, given: Sequence[Linear]) -> Linear:
-        """An epilogue leaves a poor layout once, where it first meets memory, rather than once for each tensor."""
+        """An epilogue leaves a poor layout once: after a rounding to 16 bits, or else where it first meets memory."""
         analysis = self._tiling.analysis
         layout = next((each for each in given if each not in self._fixed.values()), given[0])
-        loads = analysis.cone([arg for arg in node.args if arg not in self.homes], lambda each: each.op != "arrange")
-        stores = (user for arg in node.args for user in analysis.users[viewed(arg)] if user.op == "store")
-        accesses = (each for each in (*loads, *stores) if each.op in ir.ACCESSES and shape_of(each) == shape_of(node))
+        homed = [viewed(arg) for arg in node.args if arg in self.homes]
+        near = analysis.cone([arg for arg in node.args if arg not in self.homes], lambda each: each.op != "arrange")
+        near += (user for each in homed for user in analysis.users[each])
+        if any(each.dtype.is_narrow_float for each in homed):
+            near += (user for each in self._nodes if each in self.epilogue for user in analysis.users[each])
+        accesses = (each for each in near if each.op in ir.ACCESSES and shape_of(each) == shape_of(node))
         return next((self.coalesced(each) for each in accesses if self.is_poor(each, layout)), layout)
 
     def _accumulator(self, dot: Node) -> Linear:
