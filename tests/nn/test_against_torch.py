@@ -70,6 +70,11 @@ def test_a_border_holds_its_value_exactly(dtype, value):
     np.testing.assert_array_equal(found.numpy(), np.array([value, 0, 0, value], dtype), strict=True)
 
 
+def test_a_border_of_negative_zero_keeps_its_sign():
+    found = nn.pad(ext.ones(2, device="cpu"), 1, constant_values=-0.0)
+    assert np.signbit(found.numpy()).tolist() == [True, False, False, True]
+
+
 @pytest.mark.parametrize(
     "layer",
     [

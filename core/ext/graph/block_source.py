@@ -258,7 +258,7 @@ class Writer:
         state = self._new_state(value, axis, indices, depth)
         # The loop stands where its result can first be known, so the blocks inside that one are out of its sight.
         index, hidden = Index(f"k{self._count}", depth + 1, chunked), self._blocks[depth + 1 :]
-        self._blocks[depth + 1 :] = [body := []]
+        self._blocks[depth + 1 :] = [body := list[str]()]
         self._accumulate(value, axis, {**indices, axis: index}, state)
         self._pieces += [index.text] * chunked
         self._blocks[depth + 1 :] = hidden

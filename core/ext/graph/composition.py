@@ -73,7 +73,7 @@ def _applied(roots: Sequence[Value], shape: tuple[int, ...], step: TileStep | No
     function = _on_tiles(Recipe.of(roots, [*own, *given]), step.target.dtype if step else None)
     inputs = tuple(leaf.place.squeezed().tensor if isinstance(leaf, Load) else leaf for leaf in given)
     axes = tuple(tuple(sorted(leaf.place.axes)) if isinstance(leaf, Load) else None for leaf in given)
-    return _Elementwise(step and step.source, inputs, axes, function, shape)
+    return _Elementwise(step.source if step else None, inputs, axes, function, shape)
 
 
 def fusible_inputs(step: TileStep) -> dict[str, Place]:

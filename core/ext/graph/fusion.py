@@ -69,7 +69,7 @@ def without_dead_code(steps: Sequence[Step]) -> list[Step]:
 def fused(steps: Sequence[Step], reasons: dict[Slot, str], blocks: bool = True) -> list[Step]:
     """The same results from fewer launches. Chains are joined first, so that a whole one moves into a kernel.
 
-    `reasons` gets, for some slots, why their writer's kernel ends there. Without `blocks`, it makes no new block kernel.
+    `reasons` gets, for some slots, why their writer's kernel ends there. Without `blocks`, only chains are fused.
     """
     for keeps in (False, True):
         steps = StepSchedule(without_dead_code(steps), reasons).after(partial(fuse_chain, keeps=keeps))

@@ -7,7 +7,6 @@ second group merges those in order and runs the epilogue. So results are reprodu
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
 import attrs
@@ -56,12 +55,12 @@ def _on_cpu(length: int, across: int, along: bool, simple: bool, streams: int) -
     return min(power_of_two(length), max(_CPU_TILE // 4 // width, rows), 256), width
 
 
-def _on_gpu(length: int, across: int, along: bool, simple: bool, room: int, rows: int) -> tuple[int, int]:
-    """The depth and the width of a tile of `room` elements. It is best with so many `rows`, or elements of a row."""
+def _on_gpu(length: int, across: int, along: bool, simple: bool, room: int, wanted: int) -> tuple[int, int]:
+    """The depth and the width of a tile of `room` elements. `wanted` is the best width."""
     if along:
-        depth = tile_size(length, room // min(rows, 4), 128) if simple else min(power_of_two(length), room)
-        return depth, min(room // depth, max(rows, 512 // depth), power_of_two(across))
-    width = tile_size(across, max(rows, room // power_of_two(length)), 32)
+        depth = tile_size(length, room // min(wanted, 4), 128) if simple else min(power_of_two(length), room)
+        return depth, min(room // depth, max(wanted, 512 // depth), power_of_two(across))
+    width = tile_size(across, max(wanted, room // power_of_two(length)), 32)
     return min(power_of_two(length), room // width), width
 
 
@@ -81,8 +80,8 @@ def _tiling(group: FusedGroup) -> _Tiling:
         most = _LEAST_GPU_TILE if any(r.states for r in group.reductions) else _GPU_TILE * (1 if simple else 2)
         room = min(max(power_of_two(count * length // wanted), _LEAST_GPU_TILE), most)
         run = _RUN_BYTES // largest.dtype.itemsize if room > _LEAST_GPU_TILE else 8
-        rows = power_of_two(min(-(-count // wanted), across)) if along else run
-        depth, width = _on_gpu(length, across, along, simple, room, rows)
+        best = power_of_two(min(-(-count // wanted), across)) if along else run
+        depth, width = _on_gpu(length, across, along, simple, room, best)
     steps, blocks = -(-length // depth), count // across * -(-across // width)
     parts = 1 if steps <= _FEW_STEPS or 2 * blocks > wanted else -(-wanted // blocks)
     return _Tiling(main, depth, side, width, min(-(-steps // parts), _MAX_STEPS))
@@ -94,6 +93,9 @@ class _StreamWriter(Writer):
     def __init__(self, group: FusedGroup, tiling: _Tiling, is_partial: bool) -> None:
         super().__init__(group)
         self._tiling, self._is_partial = tiling, is_partial
+        varying = ((k, value) for k, (place, value) in enumerate(group.outputs) if tiling.main in place.axes)
+        #: The outputs that are stored at each element.
+        self._kept = [position for position, value in varying if not isinstance(value, Reduction)]
         merges = any(each.states for each in group.reductions)
         self._loops = is_partial or merges or group.shape[tiling.main] > _SHORT_AXIS
 
@@ -102,7 +104,8 @@ class _StreamWriter(Writer):
         return Schedule((*[(f"i{side}", width)] * (side is not None), *[("k", depth)] * self._loops))
 
     def _may_unroll(self, value: Reduction) -> bool:
-        return _is_simple(value)
+        """Not beside a stored term, which would be computed a second time and might round another way."""
+        return _is_simple(value) and not self._kept
 
     def _held_dtype(self, value: Reduction) -> DType:
         """The sum of a block's small integers fits in 32 bits."""
@@ -110,42 +113,44 @@ class _StreamWriter(Writer):
         return dtypes.int32 if small and value.source.bits <= 8 else running_dtype_of(value)
 
     def text(self) -> str:
-        group, (main, depth, side, _, span) = self._group, self._tiling
-        axes = [k for k in range(len(group.shape)) if k != main]
-        outer = {k: Index(f"i{k}", 0, k == side) for k in axes} | {main: Index("part", 0, False)}
-        inner, length = outer | {main: Index("k", 1)}, self._extent(main)
+        main, _, side, *_ = self._tiling
+        axes = [k for k in range(len(self._group.shape)) if k != main]
+        indices = {k: Index(f"i{k}", 0, k == side) for k in axes}
         loops = {f"i{k}": f"{'kl.tiles' if k == side else 'range'}({self._extent(k)})" for k in axes}
-        if not self._loops:
-            for position in range(len(group.outputs)):
-                self._store(position, outer | {main: Index(":", 0)}, 0)
-            return self._function(loops)
-        bounds = length
-        if self._is_partial:
-            self.integers.append(span)
-            size = f"(integers[0] * {depth})"
-            loops["part"] = f"range(({length} - 1) // {size} + 1)"
-            bounds = f"part * {size}, part * {size} + min({size}, {length} - part * {size})"
+        if self._loops:
+            loops |= self._loop(indices | {main: Index("part", 0, False)})
+        else:
+            for position in range(len(self._group.outputs)):
+                self._store(position, indices | {main: Index(":", 0)}, 0)
+        last = f"i{side}" if side is not None and side > main else "part"  # so that neighbouring blocks read together
+        return self._function(dict(sorted(loops.items(), key=lambda each: each[0] == last)))
 
+    def _loop(self, outer: dict[int, Index]) -> dict[str, str]:
+        """Emit the loop over tiles and the stores after it. Returns the grid's axis of splits, if there is one."""
+        group, (main, depth, *_, span) = self._group, self._tiling
+        inner, length, size = outer | {main: Index("k", 1)}, self._extent(main), f"(integers[0] * {depth})"
         states = {each: self._new_state(each, main, outer, 0) for each in group.reductions}
-        self._blocks.append(body := [])
+        self._blocks.append(body := list[str]())
         for each, state in states.items():
             self._accumulate(each, main, inner, state)
-        kept = [k for k, (place, v) in enumerate(group.outputs) if main in place.axes and not isinstance(v, Reduction)]
-        for position in kept:
+        for position in self._kept:
             self._store(position, inner, 1)
+        bounds = f"part * {size}, part * {size} + min({size}, {length} - part * {size})" if self._is_partial else length
         self._blocks[0] += (f"for k in kl.tiles({bounds}):", *(f"    {line}" for line in body))
 
-        parts, self._states = defaultdict(int), states
-        for position, (place, value) in enumerate(group.outputs):
-            if self._is_partial and isinstance(value, Reduction):
-                self._blocks[0].append(
-                    f"out[{position}][{self._subscript(place, outer)}] = {states[value][parts[value]]}"
-                )
-                parts[value] += 1
-            elif position not in kept:
+        others = [position for position in range(len(group.outputs)) if position not in self._kept]
+        if not self._is_partial:
+            self._states = states
+            for position in others:
                 self._store(position, outer, 0)
-        last = f"i{side}" if side is not None and side > main else "part"
-        return self._function(dict(sorted(loops.items(), key=lambda each: each[0] == last)))
+            return {}
+        parts = {each: iter(state) for each, state in states.items()}
+        for position in others:
+            place, value = group.outputs[position]
+            assert isinstance(value, Reduction)
+            self._blocks[0].append(f"out[{position}][{self._subscript(place, outer)}] = {next(parts[value])}")
+        self.integers.append(span)
+        return {"part": f"range(({length} - 1) // {size} + 1)"}
 
 
 def launches_of(group: FusedGroup) -> list[LaunchStep]:

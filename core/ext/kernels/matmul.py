@@ -116,7 +116,7 @@ class _SplitSum(TileSource):
 def schedule_of(tiles: MatmulSchedule) -> Schedule:
     """These tile sizes, for a kernel whose loops are named m, n and k."""
     sizes = (("k", tiles.k), ("m", tiles.m), ("n", tiles.n))
-    return Schedule(tuple(each for each in sizes if each[1]), tiles.subgroups, tiles.stages)
+    return Schedule(tuple((name, size) for name, size in sizes if size), tiles.subgroups, tiles.stages)
 
 
 def options_for(a: MatmulOperand, b: MatmulOperand, dtype: DType, tiles: MatmulSchedule) -> MatmulOptions:

@@ -9,7 +9,7 @@ import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ext import lang as kl
 from ext.compiler.arguments import Binding
@@ -18,7 +18,7 @@ from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.sizing import power_of_two, tile_size
 from ext.lang.blocks.tiles import Piece
-from ext.lang.frontend.functions import Builtin
+from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.parameters import Fields
 
 
@@ -28,7 +28,8 @@ class TileSource:
     `tile(index)` takes an integer for each leading axis of the result, and a piece for each axis that `store` cuts.
     """
 
-    __ext_fields__: tuple[str, ...]
+    __ext_fields__: ClassVar[tuple[str, ...]]
+    tile: ClassVar[Func]
 
     def fusible_inputs(self) -> Sequence[str]:
         """The fields that may hold another source in place of a tensor. `tile` reads them with `tile_of`."""
@@ -40,7 +41,7 @@ class TileSource:
         return Fields.of(cls, cls.__name__.lstrip("_"), ())
 
     def __kernel_binding__(self, written: bool) -> Binding:
-        return Binding(self._fields(), [getattr(self, name) for name in self.__ext_fields__], ())
+        return Binding(self._fields(), tuple(getattr(self, name) for name in self.__ext_fields__), ())
 
 
 _is_tuple = Builtin(lambda value: isinstance(value, tuple))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from ext import dtypes
@@ -39,7 +40,8 @@ class Tensor(Indexed):
 
     def _subscript(self, key: Any, default: Any = None) -> Any:
         index, _ = self._index(key, intended=default is not None)
-        if default is None or values.is_literal(default):
+        # The passes take a default that equals 0 for the hardware's zero fill, which has no sign.
+        if default is None or (values.is_literal(default) and (default != 0 or math.copysign(1, default) > 0)):
             return self._level.load(self._view, index, default)
         ends = [(each, extent) for each, extent in zip(index, self.shape) if extent is not None]
         tests = (operate("and", operate("le", 0, each), operate("lt", each, extent)) for each, extent in ends)
