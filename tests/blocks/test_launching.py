@@ -310,6 +310,11 @@ def test_the_command_explains_and_compiles_with_no_gpu():
     assert source.startswith("; attention on ir") and "no tensor cores" in source and "barrier" in source
 
 
+@kl.elementwise
+def scaled(x, factor):
+    return x * factor
+
+
 @ext.struct
 class Affine:
     scale: kl.In
@@ -317,16 +322,20 @@ class Affine:
 
     @kl.func
     def at(self, x, m):
-        return x[m] * self.scale[m] + self.shift
+        return scaled(x[m], self.scale[m]) + self.shift
 
 
 @pytest.mark.parametrize("target", ["ndarray", "cpu"])
-def test_a_block_kernel_calls_a_structs_method(target):
+def test_a_block_kernel_calls_a_structs_method_and_elementwise_ops(target):
+    @kl.elementwise
+    def capped(x):
+        return x if x < 3 else 3
+
     @kl.block
     def apply(line: Affine, x: kl.InOut):
         for m in kl.grid(kl.tiles(x.shape[0])):
-            x[m] = line.at(x, m)
+            x[m] = capped(line.at(x, m))
 
     x = ext.arange(3.0, device=target)
     apply.launch(Affine(x + 1, 0.5), x)
-    assert x.tolist() == [0.5, 2.5, 6.5]
+    assert x.tolist() == [0.5, 2.5, 3]
