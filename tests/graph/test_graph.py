@@ -6,7 +6,7 @@ from blocks import simulated
 
 import ext
 from ext.errors import OutOfBounds
-from ext.graph import kernel_selection, padding
+from ext.graph import in_place, kernel_selection, padding
 from ext.testing import assert_close
 
 
@@ -90,6 +90,26 @@ def peak_bytes(monkeypatch, function, *args):
         patch.setattr(engine, "allocate", lambda n: (allocate(n), seen.append(engine.bytes_in_use()))[0])
         result = function(*args)
     return result, max(seen) - before
+
+
+def test_large_results_overwrite_the_inputs_that_they_outlive(monkeypatch):
+    def loss(w, x, labels):
+        return ext.nn.cross_entropy(x @ w.T, labels)
+
+    def twice(x):
+        first = ext.cumulative_sum(x, axis=0)
+        second = ext.cumulative_sum(first * 2, axis=0)
+        return ext.cumulative_sum(second + second[::-1], axis=1)[:, -1] + first[:, 0]
+
+    monkeypatch.setattr(in_place, "_MIN_BYTES", 1 << 20)
+    draw = np.random.default_rng(0)
+    w, x = (ext.asarray(draw.standard_normal((n, 8), np.float32)) for n in (2048, 512))
+    arguments = w, x, ext.asarray(draw.integers(2048, size=512))
+    found, peak = peak_bytes(monkeypatch, ext.jit(ext.grad(loss)), *arguments)
+    assert_close(found, ext.grad(loss)(*arguments), atol=1e-6)
+    assert peak < 1.5 * 512 * 2048 * 4
+    square = ext.asarray(draw.integers(3, size=(600, 600), dtype="i4"))  # both of its inputs must survive
+    assert ext.jit(twice)(square).tolist() == twice(square).tolist()
 
 
 def test_a_norm_by_channels_is_the_epilogue_of_a_convolution():

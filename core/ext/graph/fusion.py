@@ -21,6 +21,7 @@ from ext.graph import (
     concatenation,
     groups,
     horizontal,
+    in_place,
     kernel_selection,
     reindexing,
     streams,
@@ -38,6 +39,7 @@ from ext.graph.steps import (
     Slot,
     Step,
     TileStep,
+    renamed,
 )
 
 _MAX_FUNCTIONS = 64
@@ -82,9 +84,10 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], blocks: bool = True) 
     rules = (fuse_epilogue, recompute_input, fuse_stream, fuse_prologue) if blocks else ()
     for rule in (*rules, fuse_siblings):
         steps = StepSchedule(without_dead_code(steps), reasons).after(rule)
+    reused = in_place.reused_slots(steps := without_dead_code(steps))
     steps = [
-        each
-        for step in kernel_selection.with_kernels(without_dead_code(steps))
+        renamed(each, reused)
+        for step in kernel_selection.with_kernels(steps)
         for each in (_launches_of(step) if isinstance(step, FusedGroup) else [step])
     ]
     return list(horizontal.fused_horizontally(steps))

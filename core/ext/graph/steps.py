@@ -337,7 +337,7 @@ Step: TypeAlias = (
 
 
 def renamed(step: Step, names: Mapping[Slot, Slot]) -> Step:
-    """A step that has not been fused, on other slots."""
+    """A step on other slots. It is no `FusedGroup`, and has no epilogue."""
 
     def move(place: Place) -> Place:
         return place._replace(slot=names.get(place.slot, place.slot))

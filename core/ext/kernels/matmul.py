@@ -151,4 +151,4 @@ def multiply_into(
     shape = (-(-a.depth // (tiles.span * tile_sizes.SPAN_UNIT)), *out.shape)
     parts = memory.allocate(out.device, Layout.of(shape, dtypes.float32 if scales else form.total))
     store(parts, _Product(a.source, b.source, scales, None, tiles.span, form), schedule_of(tiles))
-    store(out, _SplitSum(parts, bias), Schedule())
+    store(out, _SplitSum(parts, bias))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from ext import lang as kl
+from ext.dispatch.structs import struct
+from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.gather import checked
+from ext.kernels.tile_sources import TileSource
 
 
 @kl.block
@@ -52,16 +56,27 @@ def losses(
     kl.store(out, (1, row), counts)
 
 
-@kl.block
-def loss_gradient(
-    x: kl.In, labels: kl.In, row_max: kl.In, log: kl.In, grad: kl.In, out: kl.Out, factor: float, ignored: int | None
-) -> None:
-    """The probabilities are computed again, so that none is stored."""
-    for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(x.shape[1])):
-        label = labels[m][:, None]
-        probabilities = kl.exp(x[m, n] - row_max[m][:, None] - log[m][:, None])
-        share = kl.where(label == n.index, probabilities - 1, probabilities) * (grad[m] * factor)[:, None]
-        out[m, n] = share if ignored is None else kl.where(label != ignored, share, 0)
+@struct
+class LossGradient(TileSource):
+    """The logits' gradient. The probabilities are computed again, so that none is stored."""
+
+    x: kl.In
+    labels: kl.In
+    row_max: kl.In
+    log: kl.In
+    grad: kl.In
+    factor: float
+    ignored: int | None
+
+    @kl.func
+    def tile(self, index: Any) -> Any:
+        (m, n), label = index, self.labels[index[0]][:, None]
+        probabilities = kl.exp(self.x[m, n] - self.row_max[m][:, None] - self.log[m][:, None])
+        share = kl.where(label == n.index, probabilities - 1, probabilities) * (self.grad[m] * self.factor)[:, None]
+        return share if self.ignored is None else kl.where(label != self.ignored, share, 0)
+
+    def elementwise_inputs(self) -> Sequence[DispatchTensor]:
+        return (self.x,)
 
 
 @kl.func

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -21,6 +22,8 @@ from ext.lang.blocks.tiles import Piece
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.parameters import Fields
 
+_DEFAULT = Schedule()
+
 
 class TileSource:
     """The base of an `ext.struct` whose fields are annotated as a kernel's parameters, with a `kl.func` method `tile`.
@@ -33,6 +36,10 @@ class TileSource:
 
     def fusible_inputs(self) -> Sequence[str]:
         """The fields that may hold another source in place of a tensor. `tile` reads them with `tile_of`."""
+        return ()
+
+    def elementwise_inputs(self) -> Sequence[DispatchTensor]:
+        """The tensors that `tile` reads only at its own index, so that the result may overwrite them."""
         return ()
 
     @classmethod
@@ -116,7 +123,13 @@ def scheduled(kernel: kl.BlockKernel, schedule: Schedule, name: str | None = Non
     return twin
 
 
-def store(out: DispatchTensor, source: TileSource, schedule: Schedule) -> None:
+@functools.cache
+def _name_of(kind: type) -> str:
+    """A source's kernel is private, so that a trace names it after the op that launches it."""
+    return re.sub("_?([A-Z])", r"_\1", kind.__name__).lower()
+
+
+def store(out: DispatchTensor, source: TileSource, schedule: Schedule = _DEFAULT) -> None:
     """Fill a tensor that the source does not read.
 
     Its last two axes are cut into tiles, and the schedule calls them m and n. A size for p cuts the axis before too.
@@ -124,7 +137,7 @@ def store(out: DispatchTensor, source: TileSource, schedule: Schedule) -> None:
     if not out.size:
         return
     kernel = _store_boxes if "p" in dict(schedule.sizes) else _store_matrices
-    kernel = scheduled(kernel, schedule, type(source).__name__.lower())
+    kernel = scheduled(kernel, schedule, _name_of(type(source)))
     if watching.watchers and (graph := watching.capturing()):
         out._storage.version += 1
         graph.capture_tiles(out, source, kernel)

@@ -15,6 +15,7 @@ from ext.errors import InvalidArgument, ShapeError
 from ext.kernels import rows
 from ext.kernels.reduce import fold
 from ext.kernels.sizing import fresh
+from ext.kernels.tile_sources import store
 from ext.nn.common import as_rows, into, require_real, shaped, widened
 from ext.ops import bounds, checks, gathering, reduce_paths
 
@@ -227,9 +228,8 @@ def _loss_gradient(
     row_max, log, *count = kept
     scale = ops.broadcast_to(grad / count[0] if count else grad, labels.shape)
     factor = 1 / labels.size if reduction == "mean" and not count else 1.0
-    rows.loss_gradient.launch(
-        x, labels, row_max, log, scale, out := ops.empty_like(x), factor, _ignored(labels, ignored)
-    )
+    source = rows.LossGradient(x, labels, row_max, log, scale, factor, _ignored(labels, ignored))
+    store(out := ops.empty_like(x), source)
     return out
 
 

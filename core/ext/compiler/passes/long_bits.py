@@ -15,18 +15,31 @@ from ext.compiler.rewrite import rewrite
 def hide_long_bits(kernel: Kernel) -> Kernel:
     """For a lowered kernel. The driver cannot know that an extent's sign is zero, so an xor with it hides a value."""
 
+    def hidden(value: Node) -> Node:
+        return value ^ cast(kernel.extents[0] >> kernel.index.bits - 1, value.dtype)
+
     def rule(old: Node, args: Sequence[Node]) -> Node | None:
+        if _narrows(old):
+            return hidden(cast(args[0], old.dtype))
         if not (exposed := _exposed(old)):
             return None
-        sign = cast(kernel.extents[0] >> kernel.index.bits - 1, args[0].dtype)
-        return emit(old.op, *(arg ^ sign if k in exposed else arg for k, arg in enumerate(args)), dtype=old.dtype)
+        return emit(old.op, *(hidden(arg) if k in exposed else arg for k, arg in enumerate(args)), dtype=old.dtype)
 
-    return rewrite(kernel, rule) if any(map(_exposed, walk(kernel.body))) else kernel
+    return rewrite(kernel, rule) if any(_narrows(node) or _exposed(node) for node in walk(kernel.body)) else kernel
+
+
+def _is_long(node: Node) -> bool:
+    return node.dtype.is_integer and node.dtype.bits == 64
+
+
+def _narrows(node: Node) -> bool:
+    """A bit of a 32-bit value that was cut from a long one is a bit of that one too."""
+    return node.op == "cast" and _is_long(node.args[0]) and node.dtype.is_integer and not _is_long(node)
 
 
 def _exposed(node: Node) -> list[int]:
     """The operands to hide: the usual masks of one bit, and what is multiplied or converted, however it was made."""
-    if not (node.args and node.args[0].dtype.is_integer and node.args[0].dtype.bits == 64):
+    if not (node.args and _is_long(node.args[0])):
         return []
     if node.op in ("and", "urem"):
         return [

@@ -21,18 +21,20 @@ def tanh_of_a_large_number_is_exactly_one(device: Device) -> None:
 
 
 @kl.func
-def _times(bit: Any, factor: Any, as_float: bool) -> Any:
-    return kl.cast(kl.cast(bit, ext.float32) * factor, ext.int64) if as_float else bit * factor
+def _times(x: Any, factor: Any, dtype: Any) -> Any:
+    """The product, in a dtype, of a factor and the lowest bit of x."""
+    bit = kl.cast(x & 1, dtype) if dtype.is_float else kl.cast(x, dtype) & 1
+    return kl.cast(bit * kl.cast(factor, dtype), ext.int64)
 
 
 @kl.kernel
-def _recurrence(x: kl.In, out: kl.Out, as_float: kl.Const[bool]) -> None:
+def _recurrence(x: kl.In, out: kl.Out, dtype: kl.Const[Any]) -> None:
     i = kl.global_id()
     held, q, r = kl.local(4, ext.int64), x[i], kl.cast(i, ext.int64)
     for _ in range(i % 8):
         held[i % 4] = r
-        r, q = _times(q & 1, x[i] + 1, as_float), r // 7
-    out[i] = held[i % 4] + 1000 * _times(x[i] % 2, 3, as_float)
+        r, q = _times(q, x[i] + 1, dtype), r // 7
+    out[i] = held[i % 4] + 1000 * _times(x[i], 3, dtype)
 
 
 @case
@@ -46,9 +48,9 @@ def one_bit_of_a_long_integer_is_used_exactly(device: Device) -> None:
         for _ in range(i % 8):
             held, r, q = r, (q & 1) * (x[i] + 1), r // 7
         expected[i] += held
-    for as_float in (False, True):
+    for dtype in (ext.int64, ext.int32, ext.float32):
         out = ext.empty(x.shape, ext.int64, device=device)
-        _recurrence.launch(put(device, x, ext.int64), out, as_float, threads=len(x))
+        _recurrence.launch(put(device, x, ext.int64), out, dtype, threads=len(x))
         same(out, expected)
 
 
