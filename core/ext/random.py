@@ -19,7 +19,7 @@ from ext.dispatch.tensor import BoolTensor, DenseTensor, DispatchTensor, FloatTe
 from ext.dtypes import DType, uint32
 from ext.errors import DTypeError, InvalidArgument, ResourceLimit
 from ext.kernels.sizing import running_dtype
-from ext.kernels.tile_sources import TileSource, store
+from ext.kernels.tile_sources import TileSource, store, tile_elements
 from ext.lang.randomness import fraction, gaussian, threefry
 from ext.ops import checks
 from ext.ops.creation import Shape, Where
@@ -133,7 +133,8 @@ def _fill_drawn(
     count, pair, (high, low) = math.prod(extents), (2,) * (what == "pair"), divmod(first % (1 << 64), 1 << 32)
     out = ops.empty((count, 2) if pair else (1, count), dtype=dtype, device=key.device)
     source = _Numbers(key, (low, high) if what == "integer" and dtype.bits == 64 else (low,), second, what, bits)
-    store(out, source, Schedule((("m", 256), ("n", 2)) if pair else (("m", 1), ("n", 1024))))
+    size = tile_elements(key.device.properties)
+    store(out, source, Schedule((("m", size // 4), ("n", 2)) if pair else (("m", 1), ("n", size))))
     return ops.reshape(out, (*extents, *pair))
 
 

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ext import lang as kl
+from ext.compiler import Properties
 from ext.compiler.arguments import Binding
-from ext.compiler.blocks.ir import Schedule
+from ext.compiler.blocks.ir import MAX_PIECE, Schedule
 from ext.dispatch import watching
 from ext.dispatch.tensor import DispatchTensor
 from ext.kernels.sizing import power_of_two, tile_size
@@ -104,11 +105,15 @@ def _store_boxes(source: kl.In, outs: tuple[kl.Out, ...]) -> None:
         _store_tile(source, outs, flat, (p, m, n))
 
 
+def tile_elements(properties: Properties) -> int:
+    """The size of a tile of elementwise work. The interpreter pays a Python call for each op on each tile."""
+    return MAX_PIECE if "python" in properties.intrinsics else 4096 if properties.kind == "cpu" else 1024
+
+
 def box_schedule(out: DispatchTensor) -> Schedule:
     """Tile sizes for the last three axes of memory-bound work, so that small images fill a block too."""
     properties, sizes = out.device.properties, {}
-    most = 4096 if properties.kind == "cpu" else 1024
-    room = min(max(power_of_two(out.size // (8 * properties.compute_units)), 128), most)
+    room = min(max(power_of_two(out.size // (8 * properties.compute_units)), 128), tile_elements(properties))
     for name, extent in zip("nmp", out.shape[::-1]):
         sizes[name] = tile_size(extent, room, room if properties.kind == "cpu" else 32 if name == "n" else 2)
         room //= sizes[name]
