@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ext.graph.expressions import Load
 from ext.graph.steps import Place, PointwiseStep, Slot, Step, TileStep, UploadStep, dense_tensors
 
 _MIN_BYTES = 1 << 26  # below this, the memory is not worth compiling a kernel whose tensors alias
@@ -39,12 +40,13 @@ def _is_large_temporary(slot: Slot) -> bool:
 def _aligned_places(step: Step) -> tuple[list[Place], list[Place]]:
     """The inputs that a step reads only at the index that it is writing, and its outputs."""
     if isinstance(step, PointwiseStep):
-        inputs, every, outputs = step.loads, [x.slot for x in step.loads], [place for place, _ in step.outputs]
+        inputs, read, work = step.loads, step.loads, step
     elif isinstance(step, TileStep):
-        loads = [x for x in step.epilogue.loads if x != step.target] if step.epilogue else []
+        work = step.epilogue or PointwiseStep(step.device, ((step.target, Load(step.target)),), ())
+        loads = [x for x in work.loads if x != step.target]
         inputs = [*loads, *(Place.of(x._storage, x._layout) for x in step.source.elementwise_inputs())]
-        every = [*(x.slot for x in loads), *(x._storage for x in dense_tensors(step.source))]  # type: ignore[misc]
-        outputs = [place for place, _ in step.epilogue.outputs] if step.epilogue else [step.target]
+        read = [*loads, *(Place.of(x._storage, x._layout) for x in dense_tensors(step.source))]
     else:
         return [], []
-    return [x for x in inputs if every.count(x.slot) == 1], outputs
+    slots = [x.slot for x in read]
+    return [x for x in inputs if slots.count(x.slot) == 1], [place for place, _ in work.outputs]

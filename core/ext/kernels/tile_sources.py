@@ -48,6 +48,12 @@ class TileSource:
     def _fields(cls) -> Fields:
         return Fields.of(cls, cls.__name__.lstrip("_"), ())
 
+    @classmethod
+    @functools.cache
+    def _kernel_name(cls) -> str:
+        """It is private, so that a trace names the kernel after the op that launches it."""
+        return re.sub("_?([A-Z])", r"_\1", cls.__name__).lower()
+
     def __kernel_binding__(self, written: bool) -> Binding:
         return Binding(self._fields(), tuple(getattr(self, name) for name in self.__ext_fields__), ())
 
@@ -128,12 +134,6 @@ def scheduled(kernel: kl.BlockKernel, schedule: Schedule, name: str | None = Non
     return twin
 
 
-@functools.cache
-def _name_of(kind: type) -> str:
-    """A source's kernel is private, so that a trace names it after the op that launches it."""
-    return re.sub("_?([A-Z])", r"_\1", kind.__name__).lower()
-
-
 def store(out: DispatchTensor, source: TileSource, schedule: Schedule = _DEFAULT) -> None:
     """Fill a tensor that the source does not read.
 
@@ -142,7 +142,7 @@ def store(out: DispatchTensor, source: TileSource, schedule: Schedule = _DEFAULT
     if not out.size:
         return
     kernel = _store_boxes if "p" in dict(schedule.sizes) else _store_matrices
-    kernel = scheduled(kernel, schedule, _name_of(type(source)))
+    kernel = scheduled(kernel, schedule, source._kernel_name())
     if watching.watchers and (graph := watching.capturing()):
         out._storage.version += 1
         graph.capture_tiles(out, source, kernel)
