@@ -77,7 +77,7 @@ def compare(name, kernel, by_hand, peer, inputs, *rest, targets=(0.8, 1.0)):
     passes += (their_passes(peer, inputs, grad),)
     for got, want in zip((each for each in passes[0][0]() if each is not None), passes[2][0]()):
         error = ((torch.from_dlpack(got).float() - want.float()).norm() / want.float().norm()).item()
-        assert error < (6e-2 if GPU else 1e-3), error
+        assert error < (6e-2 if GPU else 4e-3), error  # a ReLU whose input rounds to the other sign gives about 1e-3
     derived, hand, eager, *both = timed(*(each[k] for k in (0, 1) for each in passes))
     if targets[1] and eager < hand:
         report(f"{name}, backward", derived, "eager PyTorch, the best", eager, max(targets))
