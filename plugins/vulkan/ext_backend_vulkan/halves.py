@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ext.compiler import Kernel, Node, opcodes, walk
-from ext.compiler.build import cast, emit, unsigned
+from ext.compiler.build import emit
+from ext.compiler.passes.long_bits import opaque_zero
 from ext.compiler.rewrite import rewrite
 from ext.dtypes import float32, uint32
 
@@ -30,8 +31,7 @@ def adapt_halves(kernel: Kernel) -> Kernel:
             word = word.args[0] if high else word
             if "to_half" in ops and not _is_input(old.args[0], assigned):
                 # NVIDIA's compiler drops a rounding to float16 that is widened again, whatever it is told.
-                # It cannot know that the top bit of an extent is zero.
-                word |= cast(unsigned(kernel.extents[0]) >> kernel.index.bits - 1, uint32)
+                word |= opaque_zero(kernel, uint32)
             return emit("from_half", word, dtype=float32, attr=int(high))
         if old.op == "or" and _has_constant(args[1], "shl", 16):
             pair = _unmasked(args[0]), _unmasked(args[1].args[0])

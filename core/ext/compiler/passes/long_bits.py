@@ -10,13 +10,19 @@ from collections.abc import Sequence
 from ext.compiler.build import cast, emit
 from ext.compiler.ir import Kernel, Node, walk
 from ext.compiler.rewrite import rewrite
+from ext.dtypes import DType
+
+
+def opaque_zero(kernel: Kernel, dtype: DType) -> Node:
+    """A zero that a driver cannot fold. It is the sign of a grid's extent, which only we know to be positive."""
+    return cast(kernel.extents[0] >> kernel.index.bits - 1, dtype)
 
 
 def hide_long_bits(kernel: Kernel) -> Kernel:
-    """For a lowered kernel. The driver cannot know that an extent's sign is zero, so an xor with it hides a value."""
+    """For a lowered kernel. An xor with an opaque zero hides what is known about a value's bits."""
 
     def hidden(value: Node) -> Node:
-        return value ^ cast(kernel.extents[0] >> kernel.index.bits - 1, value.dtype)
+        return value ^ opaque_zero(kernel, value.dtype)
 
     def rule(old: Node, args: Sequence[Node]) -> Node | None:
         if _narrows(old):
@@ -38,12 +44,12 @@ def _narrows(node: Node) -> bool:
 
 
 def _exposed(node: Node) -> list[int]:
-    """The operands to hide: the usual masks of one bit, and what is multiplied or converted, however it was made."""
+    """The operands to hide: those of whatever the driver could fold to `x & 1`, and what is multiplied or converted."""
     if not (node.args and _is_long(node.args[0])):
         return []
-    if node.op in ("and", "urem"):
-        return [
-            k for k, arg in enumerate(node.args) if arg.op == "const" and arg.attr == (1 if node.op == "and" else 2)
-        ]
+    if node.op in ("and", "or", "shl"):
+        return [0, 1]
+    if node.op == "urem":  # hiding any other constant would cost a full division
+        return [1] if node.args[1].op != "const" or node.args[1].attr == 2 else []
     consumes = node.op == "mul" or (node.op == "cast" and node.dtype.is_float)
     return [k for k, arg in enumerate(node.args) if consumes and arg.op not in ("const", "scalar")]

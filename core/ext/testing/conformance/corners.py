@@ -37,6 +37,14 @@ def _recurrence(x: kl.In, out: kl.Out, dtype: kl.Const[Any]) -> None:
     out[i] = held[i % 4] + 1000 * _times(x[i], 3, dtype)
 
 
+@kl.kernel
+def _spread_bit(x: kl.In, out: kl.Out) -> None:
+    """A driver can fold the two masks into `& 1`, and the shift and the subtraction into a product."""
+    i = kl.global_id()
+    bit = x[i] & 3 & 5
+    out[i] = (bit << 35) - bit + (x[i] % 13 + 1)
+
+
 @case
 def one_bit_of_a_long_integer_is_used_exactly(device: Device) -> None:
     needs_compiler(device)
@@ -52,6 +60,8 @@ def one_bit_of_a_long_integer_is_used_exactly(device: Device) -> None:
         out = ext.empty(x.shape, ext.int64, device=device)
         _recurrence.launch(put(device, x, ext.int64), out, dtype, threads=len(x))
         same(out, expected)
+    _spread_bit.launch(put(device, x, ext.int64), out, threads=len(x))
+    same(out, x % 2 * (2**35 - 1) + x + 1)
 
 
 @case
