@@ -1,6 +1,7 @@
 """Schedules, `explain`, `tune`, the caches, and block kernels inside the rest of the product."""
 
 import re
+import types
 
 import numpy as np
 import pytest
@@ -331,11 +332,32 @@ def test_a_block_kernel_calls_a_structs_method_and_elementwise_ops(target):
     def capped(x):
         return x if x < 3 else 3
 
+    @kl.elementwise
+    def shifted(x, *, by):
+        return x + by
+
+    library = types.SimpleNamespace(shifted=shifted)
+
     @kl.block
     def apply(line: Affine, x: kl.InOut):
         for m in kl.grid(kl.tiles(x.shape[0])):
-            x[m] = capped(line.at(x, m))
+            x[m] = ext.negative(library.shifted(capped(line.at(x, m)), by=1))
 
     x = ext.arange(3.0, device=target)
     apply.launch(Affine(x + 1, 0.5), x)
-    assert x.tolist() == [0.5, 2.5, 3]
+    assert x.tolist() == [-1.5, -3.5, -4]
+
+
+@pytest.mark.parametrize("target", ["ndarray", "cpu"])
+@pytest.mark.parametrize("name", ["maximum", "hypot", "logaddexp", "remainder", "greater"])
+def test_a_block_kernel_calls_a_built_in_op_on_tiles(target, name):
+    op = getattr(ext, name)
+
+    @kl.block
+    def outer(x: kl.In, out: kl.Out):
+        for m, n in kl.grid(kl.tiles(x.shape[0]), kl.tiles(x.shape[0])):
+            out[m, n] = op(x[m][:, None], x[n][None, :])
+
+    x, out = np.float32([0.3, -0.75, 2.5]), ext.empty((3, 3), device=target)
+    outer.launch(ext.asarray(x, device=target), out)
+    np.testing.assert_allclose(out.numpy(), getattr(np, name).outer(x, x), rtol=1e-6)

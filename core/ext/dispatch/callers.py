@@ -114,6 +114,8 @@ def _too_many(op: Op, extra: tuple[Any, ...]) -> NoReturn:
 
 def route(op: Op, args: list[Any]) -> Any:
     """The slow path: it walks nested arguments, and raises a precise error for bad ones."""
+    if op.elementwise and (tile := op.elementwise.on_tiles(args)) is not NotImplemented:
+        return tile
     try:
         tensors = op.tensors(args)
     except KindMismatch:

@@ -17,7 +17,7 @@ from ext.dispatch.tensor import DenseTensor, DispatchTensor
 from ext.dtypes import widened
 from ext.errors import Overwritten, SpecError
 from ext.lang.frontend import flow, statements, values
-from ext.lang.frontend.context import current
+from ext.lang.frontend.context import current, in_block_kernel
 from ext.lang.frontend.functions import Builtin, Func
 from ext.lang.frontend.guards import Guards
 from ext.lang.frontend.operators import operate
@@ -39,6 +39,8 @@ class Elementwise(NamedTuple):
     derivative: Callable[[tuple[int, ...], int], Callable[..., Any]]
     #: The ops for its tangents, by the positions of the perturbed arguments.
     tangents: dict[tuple[int, ...], Callable[..., Any]]
+    #: Applies the function to tiles, if a block kernel that runs as Python calls the op. Otherwise `NotImplemented`.
+    on_tiles: Callable[[Sequence[Any]], Any]
 
 
 def elementwise(function: Callable[..., Any] | str) -> Callable[..., Any]:
@@ -98,8 +100,15 @@ def lift(
 
         return unfused.with_primitives(op, pointwise, prepare(*args) if prepare else args)
 
+    def on_tiles(args: Sequence[Any]) -> Any:
+        if not in_block_kernel() or any(isinstance(each, DispatchTensor) for each in args):
+            return NotImplemented
+        named = {p.name: each for p, each in zip(given, args) if p.kind is p.KEYWORD_ONLY}
+        return body(*args[: len(args) - len(named)], **named)
+
+    derivative = _derivatives(id, pointwise, op.parameters)
     op.default = Implementation(with_primitives, with_primitives)
-    op.elementwise = Elementwise(pointwise, prepare, derivative := _derivatives(id, pointwise, op.parameters), {})
+    op.elementwise = Elementwise(pointwise, prepare, derivative, {}, on_tiles)
     kernel = Implementation(with_kernel, with_kernel if prepare else pointwise, derived=True)
     # What was registered for this id before its declaration stays.
     op.implementations.setdefault((KERNELS, False), kernel)

@@ -6,7 +6,6 @@ thread kernel, which the interpreter runs with a thread for each element.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -47,13 +46,6 @@ class _BlockRaces(Races):
 
     def _thread(self, stamp: int) -> str:
         return super()._thread(stamp).replace("thread 0 of group", "block")
-
-
-def _with_helper(cell: types.CellType) -> types.CellType:
-    with contextlib.suppress(ValueError):  # an empty cell
-        if (helper := statements.as_helper(cell.cell_contents)) is not cell.cell_contents:
-            return types.CellType(helper)
-    return cell
 
 
 def run_script(kernel: Kernel, properties: Properties, known: dict[Node, Array]) -> None:
@@ -184,13 +176,13 @@ class _NumPy(TileOps):
         return self.lift(lambda own, named: statements.call(function, own, dict(zip(kwargs, named))), given)
 
     def _plain(self, function: Func) -> Callable[..., Any]:
-        """The Python function, with the kernel language's `range`, and with elementwise ops as plain helpers."""
+        """The Python function, with `range` replaced by the kernel language's."""
         if function not in self._functions:
             own = function.function
-            names = {name: statements.as_helper(value) for name, value in own.__globals__.items()}
-            names = {"range": Counting, **names, _MARK: True}
-            cells = tuple(map(_with_helper, own.__closure__ or ()))
-            self._functions[function] = twin = types.FunctionType(own.__code__, names, None, own.__defaults__, cells)
+            names = {"range": Counting, **own.__globals__, _MARK: True}
+            self._functions[function] = twin = types.FunctionType(
+                own.__code__, names, None, own.__defaults__, own.__closure__
+            )
             twin.__kwdefaults__ = own.__kwdefaults__
         return self._functions[function]
 

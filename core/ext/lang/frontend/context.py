@@ -79,6 +79,11 @@ def current() -> Context:
     return context
 
 
+def in_block_kernel() -> bool:
+    """Whether this thread is tracing a block kernel, or running one as Python."""
+    return bool((context := getattr(_active, "context", None)) and context.level)
+
+
 @scope
 def compiling(context: Context) -> Generator[Block, None, None]:
     """Compile into a new block under `context`."""

@@ -55,14 +55,10 @@ def inline_in_order(function: Func, args: Sequence[Any]) -> Any:
     return inline(function, args[: len(args) - len(named)], named)
 
 
-def as_helper(value: Any) -> Any:
-    """An elementwise op as the function that defines it. Any other value is unchanged."""
-    return getattr(value, "__ext_func__", value) if inspect.isfunction(value) else value
-
-
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call any kernel value."""
-    function, level = as_helper(function), current().level
+    function = getattr(function, "__ext_func__", function) if inspect.isfunction(function) else function
+    level = current().level
     return level.call(function, args, kwargs, _call) if level else _call(function, args, kwargs)
 
 
