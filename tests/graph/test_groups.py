@@ -9,6 +9,7 @@ from blocks import simulated
 
 import ext
 from ext import lang as kl
+from ext.graph import block_source
 
 
 def softmax(xp, x, axis=-1):
@@ -80,6 +81,17 @@ def test_a_formula_fuses_and_gives_numpys_result(name, target):
 def test_explain_says_why_a_kernel_ends():
     jitted = ext.jit(lambda x: softmax(ext, x, 0))
     assert "(ends here: its reduced axis is not contiguous)" in jitted.explain(ext.ones((300, 200)))
+
+
+def test_a_fused_kernel_over_a_limit_gives_a_warning_and_the_same_result(monkeypatch):
+    def refuse(self):
+        raise ext.errors.ResourceLimit("too much shared memory")
+
+    monkeypatch.setattr(block_source.Writer, "launch", refuse)
+    x = np.random.default_rng(0).standard_normal((30, 200), "f")
+    with pytest.warns(UserWarning, match="only elementwise chains .*: too much shared memory"):
+        found = ext.jit(lambda x: softmax(ext, x))(ext.asarray(x))
+    np.testing.assert_allclose(found.numpy(), softmax(np, x), rtol=1e-5)
 
 
 @pytest.mark.parametrize("target", simulated.gpus() or ["cpu"])

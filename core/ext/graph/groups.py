@@ -257,7 +257,10 @@ def stream_obstacle(group: FusedGroup) -> str | None:
 
 
 def _join(schedule: StepSchedule, first: int, last: int, obstacle: Callable[[FusedGroup], str | None]) -> int | str:
-    """Put one group in place of two steps, and return its position, or the reason why there is none."""
+    """Put one group in place of two steps, and return its position, or the reason why there is none.
+
+    The reason is empty if a step can never be in a group.
+    """
     producer, consumer = _as_group(schedule.steps[first]), _as_group(schedule.steps[last])
     if not (producer and consumer):
         return ""
@@ -282,20 +285,26 @@ def fuse_rows(schedule: StepSchedule, last: int) -> int | None:
     for slot, first in _producers(schedule, last):
         if isinstance(found := _join(schedule, first, last, _row_obstacle), int):
             return found
-        schedule.reasons[slot] = found
+        if found:
+            schedule.reasons[slot] = found
     return None
 
 
 def fuse_stream(schedule: StepSchedule, last: int) -> int | None:
     """Join a reduction with the work before it, with the work on its results, or with another of the same tensor."""
     step = schedule.steps[last]
-    others = [first for _, first in _producers(schedule, last)]
+    others: dict[int, Slot | None] = {first: slot for slot, first in _producers(schedule, last)}
     if isinstance(step, _Reducing) and step.loads:
         most = max(map(size_of, step.loads))
-        readers = (schedule.user(place.slot, last) for place in step.loads if size_of(place) == most)
-        others += (first for first in readers if isinstance(schedule.steps.get(first), _Reducing))
-    positions = (_join(schedule, first, last, stream_obstacle) for first in dict.fromkeys(others))
-    return next((found for found in positions if isinstance(found, int)), None)
+        for first in (schedule.user(place.slot, last) for place in step.loads if size_of(place) == most):
+            if isinstance(schedule.steps.get(first), _Reducing):
+                others.setdefault(first)
+    for first, slot in others.items():
+        if isinstance(found := _join(schedule, first, last, stream_obstacle), int):
+            return found
+        if found and slot:
+            schedule.reasons.setdefault(slot, found)
+    return None
 
 
 def recomputing(work: PointwiseStep, step: Step) -> FusedGroup | None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -311,14 +311,26 @@ def _program(
     steps = [
         each for each in (recomputation.recomputed(steps) if apart else steps) if not isinstance(each, BackwardMarker)
     ]
+    refusal = None
     if apart:
-        own = kernel_selection.with_own_matmuls(padding.with_aligned_rows(steps))
+        steps = kernel_selection.with_own_matmuls(padding.with_aligned_rows(steps))
         for blocks in (True, False):
-            with contextlib.suppress(ResourceLimit, CompileError):
+            try:
                 reasons: dict[Slot, str] = {}
-                return Executable(fusion.fused(own, reasons, blocks), *rest, reasons=reasons, keeps=keeps)
-        steps = own
-    return Executable(kernel_selection.with_kernels(steps), *rest, keeps=keeps)
+                fused = Executable(fusion.fused(steps, reasons, blocks), *rest, reasons=reasons, keeps=keeps)
+            except (ResourceLimit, CompileError) as error:
+                refusal = str(error)
+            else:
+                return _with_warning(fused, "only elementwise chains", refusal)
+    program = Executable(kernel_selection.with_kernels(steps), *rest, keeps=keeps)
+    return _with_warning(program, "nothing", refusal)
+
+
+def _with_warning(program: Executable, fused: str, refusal: str | None) -> Executable:
+    if refusal:
+        message = f"jit fuses {fused} in this trace, because a fused kernel failed to compile: {refusal}"
+        warnings.warn(message, stacklevel=2)
+    return program
 
 
 def _over(x: DispatchTensor, storage: Storage, node: AutogradNode | None) -> DispatchTensor:
