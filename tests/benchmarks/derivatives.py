@@ -77,7 +77,7 @@ def compare(name, kernel, by_hand, peer, inputs, *rest, targets=(0.8, 1.0)):
     passes += (their_passes(peer, inputs, grad),)
     for got, want in zip((each for each in passes[0][0]() if each is not None), passes[2][0]()):
         error = ((torch.from_dlpack(got).float() - want.float()).norm() / want.float().norm()).item()
-        assert error < (6e-2 if GPU else 4e-3), error  # a ReLU whose input rounds to the other sign gives about 1e-3
+        assert error < (6e-2 if GPU else 1e-3), error
     derived, hand, eager, *both = timed(*(each[k] for k in (0, 1) for each in passes))
     if targets[1] and eager < hand:
         report(f"{name}, backward", derived, "eager PyTorch, the best", eager, max(targets))
@@ -116,6 +116,9 @@ def mlp():
 def epilogue():
     for m, n, k in drawn(2, *PRODUCTS):
         inputs = normal(m, k), normal(n, k, scale=k**-0.5), normal(n)
+        if not GPU:  # the sums are then exact and never zero, so that both sides' ReLUs agree on each sign
+            x, w, bias = (torch.round(each * 256) / 256 for each in inputs)
+            inputs = x, w, bias + 2**-17
         by_hand, peer = (lambda *args, nn=nn: nn.relu(nn.linear(*args)) for nn in (ext.nn, functional))
         compare(f"matmul, bias and ReLU {m}x{n}x{k}", kernels.matmul, by_hand, peer, inputs)
 
