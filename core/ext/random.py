@@ -120,10 +120,9 @@ class _Numbers(TileSource):
         (m, n), key, first = index, self.key, self.first[0]
         if len(self.first) == 2:
             first = kl.cast(self.first[1], dtypes.uint64) << 32 | kl.cast(first, dtypes.uint64)
-        if self.what != "pair":
-            return _number_at(key[0], key[1], n.index, first, self.second, self.what, self.bits)
-        a, b = threefry(key[0], key[1], m.index[:, None])
-        return kl.where(n.index == 0, a, b)
+        position = m.index[:, None] if self.what == "pair" else n.index
+        found = _number_at(key[0], key[1], position, first, self.second, self.what, self.bits)
+        return kl.where(n.index == 0, *found) if self.what == "pair" else found
 
 
 @implements(_Drawing.drawn, KERNELS)

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import re
@@ -126,12 +125,8 @@ def box_schedule(out: DispatchTensor) -> Schedule:
     return Schedule(tuple(sorted(sizes.items())))
 
 
-@functools.lru_cache(maxsize=512)
-def scheduled(kernel: kl.BlockKernel, schedule: Schedule, name: str | None = None) -> kl.BlockKernel:
-    """A copy of a kernel with another schedule, and perhaps another name."""
-    twin = copy.copy(kernel)
-    twin.name, twin._schedule = name or kernel.name, schedule
-    return twin
+#: A copy of a kernel with another schedule, and perhaps another name.
+scheduled = functools.lru_cache(maxsize=512)(kl.BlockKernel._with_schedule)
 
 
 def store(out: DispatchTensor, source: TileSource, schedule: Schedule = _DEFAULT) -> None:

@@ -145,7 +145,7 @@ class Access:
     """The target of a load, a store or an atomic."""
 
     view: View
-    #: A load's out-of-bounds value, or an atomic's kind.
+    #: A load's out-of-bounds value, or an atomic's kind. It is never -0.0, so `== 0` means the hardware's zero fill.
     detail: Any = 0
 
 

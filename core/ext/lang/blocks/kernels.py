@@ -89,10 +89,14 @@ class BlockKernel(Launchable):
                 raise InvalidArgument(f"{self.name}.schedule: {name}={value} must be from 1 to {limits[name]}")
         if subgroups and int(subgroups).bit_count() != 1:
             raise InvalidArgument(f"{self.name}.schedule: subgroups={subgroups} must be a power of two")
-        old, twin = self._schedule, copy.copy(self)
+        old = self._schedule
         merged = dict(old.sizes) | {name: int(size) for name, size in sizes.items()}
         chosen = (int(new) if new else kept for new, kept in ((subgroups, old.subgroups), (stages, old.stages)))
-        twin._schedule = Schedule(tuple(sorted(merged.items())), *chosen)
+        return self._with_schedule(Schedule(tuple(sorted(merged.items())), *chosen))
+
+    def _with_schedule(self, schedule: Schedule, name: str | None = None) -> BlockKernel:
+        twin = copy.copy(self)
+        twin.name, twin._schedule = name or self.name, schedule
         return twin
 
     def tune(self, /, *args: Any, **kwargs: Any) -> BlockKernel:

@@ -34,7 +34,8 @@ def sunk(body: Block) -> Block:
         if marker := next((node for node in block if node.op == "epilogue"), None):
             at = block.index(marker)
             movable = _movable(body, block[:at], marker)
-            block[: at + 1] = [*(node for node in block[:at] if node not in movable), *_in_order(marker, set(movable))]
+            staying = [node for node in block[:at] if node not in movable]
+            block[: at + 1] = [*staying, *_in_order(marker, movable)]
     return body
 
 

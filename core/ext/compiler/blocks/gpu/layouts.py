@@ -87,6 +87,8 @@ class Layouts:
             users = tiling.analysis.users[node]
             if node.op in opcodes.LANEWISE and all(each.op == "store" or each in self.epilogue for each in users):
                 self.epilogue.add(node)
+        users_of = tiling.analysis.users
+        self._after_epilogue = [user for node in self._nodes if node in self.epilogue for user in users_of[node]]
         self._settle()
         anchors = [node for node in self._nodes if node.op in ("var", "reduce", "scan", "sort")]
         for node in sorted(anchors, key=lambda node: -tiling.box(shape_of((*node.args, node)[0])).count):
@@ -182,7 +184,7 @@ class Layouts:
         near = analysis.cone([arg for arg in node.args if arg not in self.homes], lambda each: each.op != "arrange")
         near += (user for each in homed for user in analysis.users[each])
         if any(each.dtype.is_narrow_float for each in homed):
-            near += (user for each in self._nodes if each in self.epilogue for user in analysis.users[each])
+            near += self._after_epilogue
         accesses = (each for each in near if each.op in ir.ACCESSES and shape_of(each) == shape_of(node))
         return next((self.coalesced(each) for each in accesses if self.is_poor(each, layout)), layout)
 
