@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import pickle
 import threading
 import types
@@ -534,3 +535,14 @@ def test_a_check_reports_the_first_difference(use, message):
     setting.k = 2
     with pytest.raises(errors.TracingError, match=message):
         checked(tensor(1, 1))
+
+
+def test_a_trace_puts_off_full_collections_and_restores_them_after_an_error():
+    usual = gc.get_threshold()
+
+    def failing(x):
+        raise KeyError(gc.get_threshold())
+
+    with pytest.raises(KeyError) as caught:
+        ext.jit(failing)(ext.ones(3))
+    assert caught.value.args[0] != usual == gc.get_threshold()

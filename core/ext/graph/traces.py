@@ -30,6 +30,7 @@ from ext.lang.commands import Shifts
 from ext.lang.frontend.guards import Guards
 
 _KEEPS_A_TENSOR = "it keeps a tensor that it makes"
+_NEVER = 1 << 30  # as the garbage collector's threshold
 
 
 class Trace(NamedTuple):
@@ -88,7 +89,7 @@ def run(
     """Make a call."""
     call = _TracedCall(function, signature, (args, kwargs), options)
     try:
-        return call.outcome()
+        return _without_full_collections(call.outcome)
     except _Retry:
         pass
     finally:
@@ -97,6 +98,19 @@ def run(
     if options.static is not None:
         return run(function, signature, args, kwargs, options._replace(static=None))
     return TraceOutcome(function(*args, **kwargs), Trace(None, {}, Guards(), StateGuards((), ()), ()))
+
+
+def _without_full_collections(work: Callable[[], TraceOutcome]) -> TraceOutcome:
+    """A trace makes enough lasting objects to start several, and each takes 0.3 s once PyTorch is imported."""
+    usual = gc.get_threshold()
+    if usual[2] == _NEVER:  # another trace is running
+        return work()
+    try:
+        gc.set_threshold(usual[0], usual[1], _NEVER)
+        return work()
+    finally:
+        if gc.get_threshold()[2] == _NEVER:  # else the program has chosen its own
+            gc.set_threshold(*usual)
 
 
 def of_storages(

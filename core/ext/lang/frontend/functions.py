@@ -101,6 +101,12 @@ class Method:
     receiver: Any
 
 
+@functools.lru_cache(maxsize=1024)
+def local_names(tree: source.Definition) -> frozenset[str]:
+    """The names that a function's body binds."""
+    return frozenset(() if isinstance(tree, ast.Lambda) else assigned_names(tree.body))
+
+
 def assigned_names(statements: list[Any]) -> dict[str, None]:
     """The names that these statements bind, in source order."""
     found: dict[str, None] = {}

@@ -15,7 +15,7 @@ from ext.lang.frontend import expressions, flow, printing, python, small, values
 from ext.lang.frontend.context import MAX_CALL_DEPTH, Context, current, error
 from ext.lang.frontend.expressions import Expressions, Iteration, Range, items_of
 from ext.lang.frontend.flow import Scope, Variable
-from ext.lang.frontend.functions import Builtin, Closure, Func, Method, assigned_names
+from ext.lang.frontend.functions import Builtin, Closure, Func, Method, assigned_names, local_names
 from ext.lang.frontend.guards import MISSING
 from ext.lang.frontend.operators import operate
 from ext.lang.frontend.values import Weak
@@ -89,7 +89,7 @@ class _Frame(Expressions):
             function.frame.filename if isinstance(function, Closure) else function.function.__code__.co_filename
         )
         self._function = function
-        self._locals = {} if isinstance(function.tree, ast.Lambda) else assigned_names(function.tree.body)
+        self._locals = local_names(function.tree)
         self._loops: list[tuple[Scope, Scope]] = []  # where break and continue go
         self._return = Scope({})
 
