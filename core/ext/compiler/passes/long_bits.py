@@ -47,9 +47,11 @@ def _exposed(node: Node) -> list[int]:
     """The operands to hide: those of whatever the driver could fold to `x & 1`, and what is multiplied or converted."""
     if not (node.args and _is_long(node.args[0])):
         return []
-    if node.op in ("and", "or", "shl"):
+    if node.op in ("and", "or"):
         return [0, 1]
-    if node.op == "urem":  # hiding any other constant would cost a full division
+    if node.op in ("shl", "shr"):
+        return [1]
+    if node.op in ("udiv", "urem"):  # hiding any other constant would cost a full division
         return [1] if node.args[1].op != "const" or node.args[1].attr == 2 else []
     consumes = node.op == "mul" or (node.op == "cast" and node.dtype.is_float)
     return [k for k, arg in enumerate(node.args) if consumes and arg.op not in ("const", "scalar")]
