@@ -95,6 +95,11 @@ def doubled(x):
     return x + x
 
 
+@kl.elementwise
+def narrowed(a, b, c):
+    return kl.cast(a * b + c, ext.int8)
+
+
 def check_epilogue(device, dtype, m, n, k, tiles=None):
     """Two outputs of different widths, every kind of broadcast, and a prologue. Returns the kernels' count."""
 
@@ -125,6 +130,23 @@ def check_epilogue(device, dtype, m, n, k, tiles=None):
 )
 def test_a_matmul_takes_its_prologue_and_an_epilogue_with_two_results(target, tiles, kernels):
     assert check_epilogue(simulated.device(target), ext.float16, 70, 72, 40, tiles) <= kernels
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_prologue_with_wide_inputs_fits_in_shared_memory():
+    def layer(x, a, b, c):
+        out, w = ext.empty((8, 40), ext.int32, device=x.device), narrowed(a, b, c)
+        multiply_into(
+            out, operand_of(x), operand_of(w), ext.int8, None, MatmulSchedule(16, 64, 512, 4, 3, flipped=True)
+        )
+        return out
+
+    draw = np.random.default_rng(0)
+    x, a, b, c = (draw.integers(-3, 4, (rows, 64), "i4") for rows in (8, 40, 40, 40))
+    device, jitted = simulated.device("hopper"), ext.jit(layer)
+    found = jitted(ext.asarray(x, ext.int8, device=device), *(ext.asarray(each, device=device) for each in (a, b, c)))
+    np.testing.assert_array_equal(found.numpy(), x @ (a * b + c).T)
+    assert len(jitted.explain().splitlines()) == 1
 
 
 def test_an_epilogue_follows_the_sum_of_a_split_matmul():

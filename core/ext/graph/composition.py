@@ -15,7 +15,7 @@ from ext.dtypes import DType
 from ext.graph.expressions import Load, Number, Recipe, Value, leaves, rounded
 from ext.graph.launches import kernel_name
 from ext.graph.steps import LaunchStep, Place, TileStep
-from ext.kernels.tile_sources import TileSource, pieces_of
+from ext.kernels.tile_sources import TileSource, pieces_of, scheduled
 from ext.lang.blocks import tiles
 from ext.lang.frontend.functions import Builtin
 from ext.lang.parameters import ANY_INPUT, Arguments, Fields, Role
@@ -85,7 +85,9 @@ def fusible_inputs(step: TileStep) -> dict[str, Place]:
 def with_prologue(step: TileStep, field: str, value: Value, names: Sequence[str]) -> TileStep:
     """The step, computing a value in place of one of its `fusible_inputs`."""
     source = attrs.evolve(step.source, **{field: _applied([value], getattr(step.source, field).shape)})  # type: ignore[misc]
-    return attrs.evolve(step, source=source, names=(*names, *step.names))
+    # Its loads may need more shared memory than the operand's did, so the scheduler chooses the pipeline's depth.
+    kernel = scheduled(step.kernel, attrs.evolve(step.kernel._schedule, stages=None))
+    return attrs.evolve(step, source=source, kernel=kernel, names=(*names, *step.names))
 
 
 def launch_of(step: TileStep) -> LaunchStep:
