@@ -31,6 +31,9 @@ TARGETS = {
     "opaque": _opaque,
     "webgpu": lambda: Properties(max_group_size=256, max_shared_bytes=16384, max_local_bytes=8192),
     "turing": lambda: _cuda(75),
+    "lavapipe": lambda: Properties(
+        subgroup_size=8, matrix=(MatrixInstruction(m=8, n=8, k=8, input=ext.float16, accumulator=ext.float32),)
+    ),
 }
 
 

@@ -8,6 +8,7 @@ from blocks import kernels, simulated
 import ext
 from ext import lang as kl
 from ext.compiler.blocks import tile_sizes
+from ext.compiler.blocks.tile_tables import MatmulSchedule
 from ext.kernels.matmul import multiply_into
 from ext.kernels.matmul_operands import operand_of
 from ext.ops.products import product_into
@@ -54,6 +55,14 @@ def test_dense_products_are_exact_on_small_integers(target, shapes):
     out = ext.empty(expected.shape, dtype=dtype, device=device)
     product_into(out, *(ext.broadcast_to(x, (*expected.shape[:-2], *x.shape[-2:])) for x in given))
     np.testing.assert_array_equal(out.numpy(), expected)
+
+
+def test_an_unaligned_product_fits_in_32_kib_with_small_cooperative_matrices():
+    device = simulated.device("lavapipe")
+    a, b = whole((64, 40), ext.float16), whole((100, 40), ext.float16, 1)
+    out, given = ext.empty((64, 100), ext.float16, device=device), (ext.asarray(x, device=device) for x in (a, b))
+    multiply_into(out, *map(operand_of, given), ext.float16, None, MatmulSchedule(64, 64))
+    np.testing.assert_array_equal(out.numpy(), a.astype("f") @ b.astype("f").T)
 
 
 def test_int8_fragments_are_aligned_when_rows_lie_across_k():

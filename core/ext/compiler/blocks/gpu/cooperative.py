@@ -20,7 +20,8 @@ class CooperativeAccumulator:
     def __init__(self, tiles: TileValues, dot: Node) -> None:
         self._tiles, self._dot, threads, unit = tiles, dot, tiles.threads, dot.attr
         self.how = f"matrix instruction m{unit.m}n{unit.n}k{unit.k}, with its accumulator through shared memory"
-        self._block, self._grid, self._height = opaque_blocks(tiles.box(dot), unit, threads.count >> threads.lane_bits)
+        subgroups, room = threads.count >> threads.lane_bits, threads.properties.max_shared_bytes
+        self._block, self._grid, self._height = opaque_blocks(tiles.box(dot), unit, subgroups, room)
         own = cast(emit("subgroup_id", dtype=dtypes.int32), threads.index)
         self._own = own % (self._grid[0] * self._grid[1])
         self._matrix = emit("matrix", dtype=dtypes.float32, attr=tuple(self._block))

@@ -61,15 +61,18 @@ def by_warpgroups(dot: Node, tiling: Tiling, threads: int, properties: Propertie
     return units and "wgmma" in properties.intrinsics and threads >= 128 and tiling.size(shape_of(dot)[0]) >= 64
 
 
-def opaque_blocks(box: Box, unit: MatrixInstruction, subgroups: int) -> tuple[list[int], list[int], int]:
-    """For a cooperative-matrix accumulator: each subgroup's block, the grid of blocks, and the rows read at once."""
-    block, grid = list(box.sizes), [1, 1]
+def opaque_blocks(box: Box, unit: MatrixInstruction, subgroups: int, room: int) -> tuple[list[int], list[int], int]:
+    """For a cooperative-matrix accumulator: each subgroup's block, the grid of blocks, and the rows read at once.
+
+    Those rows take about a third of the `room` in shared memory at most. The operands and the epilogue need the rest.
+    """
+    block, grid, values = list(box.sizes), [1, 1], _STRIP_VALUES // (2 if room < 12 * _STRIP_VALUES else 1)
     for _ in range(log2(subgroups)):
         if axes := [axis for axis, least in enumerate((unit.m, unit.n)) if block[axis] > least]:
             axis = max(axes, key=block.__getitem__)
             block[axis] //= 2
             grid[axis] *= 2
-    return block, grid, max(min(block[0], _STRIP_VALUES // (box.count // block[0])), unit.m)
+    return block, grid, max(min(block[0], values // (box.count // block[0])), unit.m)
 
 
 class Layouts:
@@ -195,7 +198,8 @@ class Layouts:
         if not isinstance(unit, MatrixInstruction):
             return _register_tile(box, bits, self._axes_with_runs(dot))
         if not has_fragments(unit, self._properties):
-            (tall, _), _, height = opaque_blocks(box, unit, max(self._threads // self._properties.subgroup_size, 1))
+            subgroups = max(self._threads // self._properties.subgroup_size, 1)
+            (tall, _), _, height = opaque_blocks(box, unit, subgroups, self._properties.max_shared_bytes)
             return freeing(spread(box, bits, 1, 4, across=4), box, box.bits(0)[log2(height) : log2(tall)])
         assert unit.c_layout
         images = lanes_of(unit.c_layout, box)
