@@ -27,6 +27,7 @@ _LEAST_GPU_TILE, _GPU_TILE, _CPU_TILE = 1024, 2048, 8192  # elements
 _RUN_BYTES = 256  # of a row, in a GPU's tile that goes down columns
 _BLOCKS_PER_UNIT = 16
 _SHORT_AXIS = 16  # elements, up to which a length is compiled in
+_LONG_ROW = 256  # elements, from which a CPU sums along each row faster than down the columns
 _FEW_STEPS = 16  # tiles, which cost about as much as a second launch
 
 
@@ -66,8 +67,10 @@ def _on_gpu(length: int, across: int, along: bool, simple: bool, room: int, want
 
 def _tiling(group: FusedGroup) -> _Tiling:
     shape, properties, largest = group.shape, group.device.properties, max(group.places, key=size_of)
-    main = max(group.reductions[0].axes, key=shape.__getitem__)
     order = sorted(range(len(shape)), key=lambda k: abs(largest.strides[k]) or math.inf)
+    reduced = group.reductions[0].axes
+    by_rows = properties.kind == "cpu" and order[0] in reduced and shape[order[0]] >= _LONG_ROW
+    main = order[0] if by_rows else max(reduced, key=shape.__getitem__)
     along, side, length = order[0] == main, next((k for k in order if k != main), None), shape[main]
     across = 1 if side is None else shape[side]
     # A state with several parts is merged across threads at each tile, so it needs larger tiles and fewer blocks.
