@@ -25,6 +25,9 @@ def build(name, tiny=True, batch=2, length=12, **more):
         config = hf.LlamaConfig(vocab_size=words, intermediate_size=3 * width, num_key_value_heads=heads // 2, **sizes)
         model = hf.LlamaForCausalLM(config)
         inputs = {"input_ids": ids, "attention_mask": mask, "labels": ids, "use_cache": False}
+    elif name == "mixtral":
+        config = hf.MixtralConfig(vocab_size=words, intermediate_size=width, num_key_value_heads=heads // 2, **sizes)
+        model, inputs = hf.MixtralForCausalLM(config), {"input_ids": ids, "labels": ids, "use_cache": False}
     elif name == "vit":
         config = hf.ViTConfig(image_size=side, intermediate_size=4 * width, **sizes)
         model, inputs = hf.ViTForImageClassification(config), images

@@ -67,6 +67,17 @@ def counts(x):
     return x.histc(4, -1, 1), x.median(1), x.kthvalue(2, 0), torch.cdist(x, x, 1)
 
 
+def searches(keys, values):
+    keys, values = (keys.detach() * 2).round(), (values.detach() * 2).round().masked_fill(values > 1.2, torch.nan)
+    rows, order = keys.sort()
+    batched = torch.searchsorted(rows, values), torch.searchsorted(keys, values, right=True, sorter=order)
+    return (
+        *batched,
+        torch.searchsorted(rows[0].long(), values + 0.5, out_int32=True),
+        torch.bucketize(values[0, 0], rows[1]),
+    )
+
+
 IMAGE, QKV = (2, 4, 7, 6), [(1, 4, 5, 16), (1, 2, 7, 16), (1, 2, 7, 16)]
 CASES = {
     "causal attention with shared heads": (partial(attend, is_causal=True, enable_gqa=True), *QKV),
@@ -75,6 +86,7 @@ CASES = {
     "scatters": (scatters, (3, 3), (2, 3)),
     "fast paths": (fast_paths, (2, 5, 16)),
     "batch norm in inference": (nn.BatchNorm2d(4).eval(), IMAGE),
+    "searches": (searches, (3, 11), (3, 9)),
     "counts": (counts, (3, 6)),
     "weight norm": (lambda v, g: torch._weight_norm(v, g, 2), (3, 2, 4), (1, 1, 4)),
     "masked writes": (lambda x, y: (x.masked_scatter(x > 0, y), x.take(torch.tensor([5, -1, 5]))), (3, 4), (12,)),
@@ -84,6 +96,10 @@ CASES = {
     "pooling": (lambda x: (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.avg_pool2d(x, 2)), IMAGE),
     "adaptive pooling": (lambda x: (F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, (3, 4))), IMAGE),
     "resizing": (lambda x: [F.interpolate(x, (9, 8), mode=mode) for mode in ("nearest", "bilinear", "bicubic")], IMAGE),
+    "antialiasing": (
+        lambda x: [F.interpolate(x, (3, 8), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")],
+        IMAGE,
+    ),
     "padding": (lambda x: [F.pad(x, (1, 2, 0, 1), mode) for mode in ("reflect", "replicate", "circular")], IMAGE),
     "norms": (nn.Sequential(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.RMSNorm(6), nn.LayerNorm((7, 6))), IMAGE),
     "activations": (nn.Sequential(nn.PReLU(), nn.Mish(), nn.Hardswish(), nn.ELU(), nn.Softplus(), nn.GLU()), (3, 4)),
@@ -115,6 +131,21 @@ def test_common_ops_agree_with_pytorch(name):
 def test_a_model_and_its_gradients_agree_with_pytorch(name):
     model, inputs = models.build(name)
     check(model.train(name == "resnet"), tolerance=1e-3, **inputs)
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_stays_in_ext():
+    model, inputs = models.build("mixtral")
+    check(model, calls=1, tolerance=1e-3, options={"device": "ndarray"}, **inputs)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(24, 16), (4, 16, 8)], [(16, 24), (24, 8)], [(4, 8, 16), (16, 24)], [(4, 8, 16), (4, 16, 8)]], ids=str
+)
+def test_grouped_matmuls_agree_with_pytorch(shapes):
+    ends = torch.tensor([8, 8, 16, 24], dtype=torch.int32) if min(map(len, shapes)) == 2 else None
+    a, b = (randn(shape).bfloat16() for shape in shapes)
+    check(lambda a, b: torch._grouped_mm(a, b, ends), a, b, calls=1, tolerance=2e-2, options={"device": "ndarray"})
 
 
 @pytest.mark.slow

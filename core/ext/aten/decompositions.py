@@ -124,6 +124,21 @@ def _cholesky_inverse(factor: Any, upper: bool = False) -> Any:
     return torch.cholesky_solve(torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device), factor, upper)
 
 
+def _search_rows(
+    keys: Any, values: Any, *, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Any:
+    """`searchsorted` in each row of the keys, by bisection: each step decides one bit of the result."""
+    count, right, dtype = keys.shape[-1], right or side == "right", torch.result_type(keys, values)
+    keys = (keys if sorter is None else keys.gather(-1, sorter)).to(dtype)
+    rows = (values.reshape(-1) if keys.ndim == 1 else values).to(dtype)
+    found = torch.zeros_like(rows, dtype=torch.int64)
+    for bit in reversed(range(count.bit_length())):
+        ahead = found + (1 << bit)
+        key = keys.gather(-1, ahead.clamp(max=count) - 1)
+        found = torch.where((ahead > count) | (key > rows if right else key >= rows), found, ahead)
+    return found.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten._native_multi_head_attention.default: _multi_head_attention,
@@ -137,6 +152,8 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.hardshrink_backward.default: _shrink_backward,
     aten.angle.default: _angle,
     aten.cholesky_inverse.default: _cholesky_inverse,
+    aten.searchsorted.Tensor: _search_rows,
+    aten.bucketize.Tensor: lambda x, edges, **options: torch.searchsorted(edges, x, **options),
 }
 
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ext import dtypes
 from ext.aten.decompositions import decomposition_of
-from ext.aten.lowerings import LOWERINGS, views
+from ext.aten.lowerings import lowering_of, views
 from ext.aten.lowerings.table import CallInfo, OpLowering
 from ext.aten.values import Value, span_of
 from ext.backend.device import Device
@@ -141,7 +141,7 @@ class StageRecorder(TorchDispatchMode):  # type: ignore[misc]
             op, args = aten.clone.default, [source]
         if isinstance(op, OpOverload) and op._schema.is_mutable:
             return self._write(op, args, kwargs)
-        lowering, decomposition = LOWERINGS.get(op), decomposition_of(op)
+        lowering, decomposition = lowering_of(op), decomposition_of(op)
         if not (lowering or decomposition or getattr(op, "is_view", False)):
             raise NotLowered
         names, given = _in_order(op, args, kwargs)

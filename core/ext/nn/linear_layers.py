@@ -111,6 +111,9 @@ class _Routed:
         raise NotImplementedError
 
 
+routed_outer = _Routed.routed_outer
+
+
 @extension(name="ext.nn")
 class _Transposed:
     @staticmethod
@@ -175,7 +178,7 @@ def _linear_transposed(grad: DispatchTensor, w: DispatchTensor, experts: Dispatc
     return _product(grad, w, True, None, experts)
 
 
-@implements(_Routed.routed_outer, KERNELS)
+@implements(routed_outer, KERNELS)
 @replayed
 def _routed_outer(rows: DispatchTensor, x: DispatchTensor, experts: DispatchTensor, count: int) -> DispatchTensor:
     shape, dtype = (count, rows.shape[1], x.shape[1]), dtypes.promote(rows.dtype, x.dtype)
@@ -228,11 +231,11 @@ def _routed_backward(
         packed = w.kind == "quantized"
         shares["x"] = _Transposed.linear_transposed(grad, w, experts) if packed else routed_linear(grad, w.mT, experts)
     if "w" in needs:
-        shares["w"] = _Routed.routed_outer(grad, x, experts, w.shape[0])
+        shares["w"] = routed_outer(grad, x, experts, w.shape[0])
     return shares
 
 
-@backward(_Routed.routed_outer)
+@backward(routed_outer)
 def _routed_outer_backward(
     grad: DispatchTensor, rows: DispatchTensor, x: DispatchTensor, experts: DispatchTensor
 ) -> dict[str, Any]:

@@ -3,16 +3,18 @@
 from ext.aten.lowerings import (  # noqa: F401 - each registers its lowerings
     attention,
     creation,
+    experts,
     indexing,
     layers,
     linalg,
     pointwise,
     reductions,
+    resizing,
     scans,
     special,
     views,
     windows,
 )
-from ext.aten.lowerings.table import LOWERINGS
+from ext.aten.lowerings.table import lowering_of
 
-__all__ = ["LOWERINGS", "views"]
+__all__ = ["lowering_of", "views"]

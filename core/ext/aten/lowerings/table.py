@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
+from torch._ops import OpOverload
 
 from ext.aten.values import Value
 from ext.backend.device import Device
@@ -77,11 +78,19 @@ class OpLowering(NamedTuple):
         return self.when is None or bool(self.when(call, *args))
 
 
-LOWERINGS: dict[Any, OpLowering] = {}
+_LOWERINGS: dict[Any, OpLowering] = {}
+
+
+def lowering_of(op: Any) -> OpLowering | None:
+    """The lowering of an op, or of a function in `rewrites`."""
+    return _LOWERINGS.get(op) or (_LOWERINGS.get(op.name()) if isinstance(op, OpOverload) else None)
 
 
 def _overload(name: str) -> Any:
+    """Another library's op is known by its name, because that library may not be imported yet."""
     namespace, _, rest = name.rpartition("::")
+    if namespace not in ("", "prims"):
+        return name
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
 
@@ -91,7 +100,7 @@ def lowers(targets: str | Callable[..., Any], **options: Any) -> Callable[[F], F
 
     def register(function: F) -> F:
         for target in map(_overload, targets.split()) if isinstance(targets, str) else [targets]:
-            LOWERINGS[target] = OpLowering(function, **options)
+            _LOWERINGS[target] = OpLowering(function, **options)
         return function
 
     return register

@@ -19,7 +19,7 @@ from ext.nn.common import widened
 Sizes = Sequence[int]
 
 
-def _transposed(layer: Callable[[Tensor], Tensor], shape: Sizes, grad: Tensor) -> Tensor:
+def transposed_layer(layer: Callable[[Tensor], Tensor], shape: Sizes, grad: Tensor) -> Tensor:
     """The transpose of a linear layer whose input has this shape."""
     found: Tensor = vjp(layer, ops.zeros(shape, grad.dtype, device=grad.device))[1](grad)[0]
     return found
@@ -44,7 +44,7 @@ def _convolution(call: CallInfo, x: Tensor, w: Tensor, bias: Tensor | None, *set
     convolve = _convolver(w, stride, padding, dilation, groups)
     if not transposed:
         return convolve(x, w, bias)
-    out = _transposed(lambda image: convolve(image, w), call.shape, x)
+    out = transposed_layer(lambda image: convolve(image, w), call.shape, x)
     return out if bias is None else out + ops.reshape(bias, (-1, *[1] * (x.ndim - 2)))
 
 
@@ -132,7 +132,7 @@ def _pooling(rank: int) -> None:
 
     @lowers(f"avg_pool{rank}d_backward", kinds="float", when=lambda call, *args: args[-1] is None)
     def means_backward(call: CallInfo, grad: Tensor, x: Tensor, *settings: Any) -> Tensor:
-        return _transposed(lambda each: means(call, each, *settings), x.shape, grad)
+        return transposed_layer(lambda each: means(call, each, *settings), x.shape, grad)
 
     @lowers(f"_adaptive_avg_pool{rank}d_backward", kinds="float")
     def adaptive_backward(call: CallInfo, grad: Tensor, x: Tensor) -> Tensor:
