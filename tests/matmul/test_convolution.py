@@ -65,6 +65,19 @@ def test_drawn_strides_dilations_and_paddings(seed):
     )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "x_shape", "w_shape", "options"),
+    [
+        ("f", (2, 11, 5, 15), (11, 1, 3, 5), {"padding": 2, "groups": 11}),
+        ("e", (1, 6, 40), (9, 2, 3), {"stride": 2, "dilation": 3, "padding": 4, "groups": 3}),
+        ("d", (1, 2, 3, 4, 8), (2, 1, 2, 3, 2), {"groups": 2}),
+        ("f", (1, 2, 40), (2, 1, 33), {"groups": 2}),
+    ],
+)
+def test_depthwise_rows_on_a_cpu(dtype, x_shape, w_shape, options):
+    check(ext.device("cpu"), dtype, x_shape, w_shape, options)
+
+
 def test_the_route_for_backends_with_no_compiler_agrees():
     x, w = (ext.asarray(np.random.default_rng(0).integers(-2, 3, s).astype("f")) for s in ((2, 6, 11), (2, 4, 3, 3)))
     sweeps = convolution._sweeps((6, 3, 2, 2, -2))

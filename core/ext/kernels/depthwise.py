@@ -25,6 +25,41 @@ def forward(
         out[f, p, g] = acc if bias is None else acc + bias[f, g]
 
 
+@kl.kernel
+def forward_by_rows(
+    rows: kl.In,
+    w: kl.In,
+    bias: kl.In | None,
+    out: kl.Out,
+    origin: int,
+    windows: kl.Const[tuple[tuple[int, ...], ...]],
+    columns: kl.Const[tuple[int, ...]],
+    stride: int,
+    pitch: int,
+    width: kl.Const[int],
+) -> None:
+    """For a CPU. A thread keeps a run of adjacent results in registers, so that their windows share each load.
+
+    `rows` has the patches over all axes but the last: [column, row, tap and channel and group]. `windows` has the
+    columns that each result of a run reads, and `columns` is their union. The result is [row, filter, column, group].
+    """
+    row, f, first, g = kl.global_id(0), kl.global_id(1), kl.global_id(2) * len(windows), kl.global_id(3) * width
+    wide, taps = dtypes.float64 if out.dtype == dtypes.float64 else dtypes.float32, len(windows[0])
+    zeros, left = kl.vector(kl.cast(0, wide), width=width), origin + first * stride
+    totals = [zeros if bias is None else kl.load(bias, (f, g), width=width, dtype=wide)] * len(windows)
+    for outer in range(w.shape[2] // taps):
+        for c in range(w.shape[1]):
+            weights = [kl.load(w, (f, c, outer * taps + tap, g), width=width, dtype=wide) for tap in range(taps)]
+            for column in columns:
+                x = kl.load(rows, (left + column, row, (outer * w.shape[1] + c) * pitch + g), width=width, dtype=wide)
+                totals = [
+                    total + x * weights[own.index(column)] if column in own else total
+                    for total, own in zip(totals, windows)
+                ]
+    for n, total in enumerate(totals):
+        kl.store(out, (row, f, first + n, g), total)
+
+
 @kl.block
 def weight_gradient(patches: kl.In, grad: kl.In, span: int, parts: kl.Out, pitch: kl.Const[int]) -> None:
     """A partial gradient of the weights for every `span` positions."""

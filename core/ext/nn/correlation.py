@@ -20,6 +20,7 @@ from ext.kernels.patches import Patches, Sweep
 
 _DEPTHWISE = 8  # up to this many channels times filters in a group, a matmul is not worth using
 _POSITIONS_AT_ONCE = 2048
+_TAPS_IN_A_ROW = 32  # the most that a CPU's depthwise kernel unrolls
 
 
 def _last(x: DispatchTensor, count: int) -> DispatchTensor:
@@ -62,6 +63,23 @@ def _prepared(image: DispatchTensor, groups: int, filters: int) -> DispatchTenso
     return _in_runs(split.mT if _is_depthwise(groups, filters, split.shape[-1]) else split)
 
 
+def _depthwise_into(
+    out: DispatchTensor, image: DispatchTensor, w: DispatchTensor, bias: DispatchTensor | None, sweeps: Sequence[Sweep]
+) -> None:
+    """`out` is [position, group, filter]. The other tensors are as `kernels/depthwise.py` describes."""
+    properties, pitch, (length, taps, stride, step, origin) = out.device.properties, image.shape[-1], sweeps[-1]
+    if properties.kind != "cpu" or taps > _TAPS_IN_A_ROW:
+        depthwise.forward.launch(Patches(image, sweeps), w, bias, ops.moveaxis(out, 2, 0), w.shape[2], pitch)
+        return
+    run, width = 8 if length % 7 else 7, max(properties.vector_bytes // dtypes.widened(out.dtype).itemsize, 4)
+    windows = tuple(tuple(n * stride + tap * step for tap in range(taps)) for n in range(run))
+    rows = Patches(ops.reshape(image, (*image.shape[:-2], -1)), sweeps[:-1])
+    target = ops.moveaxis(ops.reshape(out, (-1, length, *out.shape[1:])), 3, 1)
+    threads = *target.shape[:2], -(-length // run), -(-out.shape[1] // width)
+    settings = origin, windows, tuple(sorted(set(itertools.chain(*windows)))), stride, pitch, width
+    depthwise.forward_by_rows.launch(rows, w, bias, target, *settings, threads=threads)
+
+
 def _correlated(
     image: DispatchTensor, w: DispatchTensor, bias: DispatchTensor | None, sweeps: Sequence[Sweep]
 ) -> DispatchTensor:
@@ -71,9 +89,7 @@ def _correlated(
     bias = None if bias is None else ops.reshape(bias, (groups, filters))
     w = ops.reshape(w, (groups, filters, channels, -1))
     if _is_depthwise(groups, filters, channels):
-        weights, target = _in_runs(ops.moveaxis(w, 0, -1)), ops.moveaxis(out, 2, 0)
-        added = None if bias is None else bias.mT
-        depthwise.forward.launch(Patches(image, sweeps), weights, added, target, w.shape[3], image.shape[-1])
+        _depthwise_into(out, image, _in_runs(ops.moveaxis(w, 0, -1)), None if bias is None else bias.mT, sweeps)
     else:
         matrix = operand_of(ops.reshape(_in_runs(w.mT), (groups, filters, -1)))
         multiply_into(ops.moveaxis(out, 0, 1), _as_matrix(image, sweeps, False), matrix, out.dtype, bias)
