@@ -224,6 +224,10 @@ def test_routed_rows_meet_their_own_experts_forward_and_backward(target, rows, c
         np.testing.assert_array_equal(found.numpy(), wanted)
 
 
+def test_an_expert_with_several_tiles_of_rows_on_a_cpu():
+    test_routed_rows_meet_their_own_experts_forward_and_backward("cpu", 1700, 2)
+
+
 @targets("cpu", "webgpu")
 def test_rows_are_grouped_stably_across_shares(target):
     from ext.kernels.routed import grouped

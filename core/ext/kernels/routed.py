@@ -61,16 +61,21 @@ def _by_rows(
         each = kl.arange(count + 1)
         e = (starts[each] // height + each <= tile).astype(dtypes.int32).sum() - 1
         first = starts[e] + (tile - e - starts[e] // height) * height
-        if first < starts[e + 1]:
-            places = first + kl.arange(height)
-            rows = kl.load(order, kl.where(places < starts[e + 1], places, -1), -1)
 
+        def multiply(rows: Any, axis: Any) -> None:
             def left(k: Any) -> Any:
                 tile = kl.load(x, (kl.where(e < count, rows, -1), k))
                 return tile if form.casts[0] is None else tile.astype(form.casts[0])
 
-            acc = accumulate(left, lambda k: read(w, (e,), n, k, form, 1), height, n, 0, x.shape[1], form)
+            acc = accumulate(left, lambda k: read(w, (e,), n, k, form, 1), axis, n, 0, x.shape[1], form)
             kl.store(out, (rows, n), acc)
+
+        if kl.properties().kind == "cpu":  # its loops stop at the end of a short tile
+            for m in kl.tiles(first, min(first + height, starts[e + 1]), size=height):
+                multiply(order[m], m)
+        elif first < starts[e + 1]:
+            places = first + kl.arange(height)
+            multiply(kl.load(order, kl.where(places < starts[e + 1], places, -1), -1), height)
 
 
 def multiply_routed(
