@@ -125,3 +125,15 @@ def test_a_replayed_write_is_one_launch_and_is_seen_by_what_kept_its_target():
     with ext.profile() as found:
         x += 1.0
     assert [row.calls for row in found.rows] == [1]
+
+
+@pytest.mark.parametrize("exponent", [-1, -0.5, 1.5, 3, 4.0])
+def test_a_power_with_a_kernel_of_its_own_is_numpys(exponent):
+    data = np.array([0, -0.0, -2, 0.3, 7, np.inf, -np.inf, np.nan], "f")
+    x = ext.asarray(data, device="cpu")
+    with np.errstate(all="ignore"):
+        expected = np.power(data, np.full_like(data, exponent))
+    np.testing.assert_allclose((x**exponent).numpy(), expected, rtol=3e-7)
+    np.testing.assert_array_equal(ext.jit(lambda each: each**exponent)(x).numpy(), (x**exponent).numpy())
+    slopes = ext.grad(lambda each: ext.sum(each**exponent))(x[3:5])
+    np.testing.assert_allclose(slopes.numpy(), exponent * data[3:5] ** (exponent - 1.0), rtol=1e-6)

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
+
 from ext.autodiff.rules import Rule
 from ext.compiler import Node, build
 from ext.dispatch import declare, hints
@@ -128,7 +130,7 @@ def _derivatives(id: str, pointwise: Pointwise, names: Sequence[str]) -> Callabl
     @functools.lru_cache(maxsize=64)
     def derivative(wanted: tuple[int, ...], weights: int) -> Callable[..., Any]:
         roles = [*pointwise.roles, *[ANY_INPUT] * weights]
-        roles = [Role(f"x{k}", role.access, role.numbers, role.const, role.optional) for k, role in enumerate(roles)]
+        roles = [attrs.evolve(role, name=f"x{k}") for k, role in enumerate(roles)]
         body = Builtin(lambda *args: _pull_back(pointwise.function, args[: len(names)], args[len(names) :], wanted))
         label = f"gradient of {pointwise.name.lstrip('_')}"
         op = lift(f"{id}.gradient[{','.join(map(str, wanted))}]/{weights}", label, body, roles, _RESULTS)

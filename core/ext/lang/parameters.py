@@ -55,6 +55,8 @@ class Role:
     optional: bool = False
     items: Role | None = None
     structs: tuple[Fields, ...] = ()
+    #: Python numbers that become compile-time values, because they give much faster code.
+    literals: tuple[float, ...] = ()
 
     def of_parts(self, group: Group) -> list[Role]:
         """The roles of the tokens that follow a `Group`."""
@@ -268,6 +270,8 @@ class Arguments:
     def _add_other(self, role: Role, arg: Any) -> None:
         if arg is None and role.optional:
             self.tokens.append(None)
+        elif role.literals and arg.__class__ in (int, float) and arg in role.literals:
+            self.tokens.append(Constant(arg))
         elif role.items and isinstance(arg, tuple | list):
             self.tokens.append(Group(None, len(arg)))
             self.add([role.items] * len(arg), arg)

@@ -24,8 +24,12 @@ def ufunc(
     names: str,
     result: Any,
     prepare: Callable[..., Sequence[Any]] | None = None,
+    literals: tuple[float, ...] = (),
 ) -> Ufunc:
-    """The op `ext.name`, whose parameters have these names. `prepare` converts the arguments on the host."""
+    """The op `ext.name`, whose parameters have these names. `prepare` converts the arguments on the host.
+
+    Each of the `literals` gets a kernel of its own, when it is the last argument.
+    """
 
     def on_any(*operands: Any) -> Any:
         """A kernel may call the op on tiles, or on small vectors and matrices."""
@@ -33,6 +37,7 @@ def ufunc(
         return function(*operands) if whole is None else whole.lift(function, operands)
 
     roles = [attrs.evolve(ANY_INPUT, name=each) for each in names.split()]
+    roles[-1].literals = literals
     caller = lift(f"ext.{name}", name, Builtin(on_any), roles, result, prepare)
     caller.__name__ = caller.__qualname__ = name
     caller.__module__, caller.__doc__ = "ext", docstrings.for_op(name, doc)

@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
+
 from ext import ops
 from ext.compiler import Node, build
 from ext.dispatch import declare, trees
@@ -21,7 +23,7 @@ from ext.lang.frontend.context import current
 from ext.lang.frontend.functions import Builtin
 from ext.lang.frontend.operators import operate
 from ext.lang.frontend.values import Complex
-from ext.lang.parameters import ANY_INPUT, Role
+from ext.lang.parameters import ANY_INPUT
 from ext.transforms.shadows import written_below
 
 
@@ -126,7 +128,7 @@ def elementwise(call: Perturbed) -> Any:
 def _tangent_op(op: Op, wanted: tuple[int, ...]) -> Callable[..., Any]:
     pointwise, count = elementwise_of(op).pointwise, len(op.parameters)
     roles = [*pointwise.roles, *[ANY_INPUT] * len(wanted)]
-    roles = [Role(f"x{k}", role.access, role.numbers, role.const, role.optional) for k, role in enumerate(roles)]
+    roles = [attrs.evolve(role, name=f"x{k}") for k, role in enumerate(roles)]
     body = Builtin(lambda *args: _push_forward(pointwise.function, args[:count], dict(zip(wanted, args[count:]))))
     id = f"{op.id}.tangent[{','.join(map(str, wanted))}]"
     made = lift(id, f"tangent of {op.name}", body, roles, tuple[DenseTensor, ...])

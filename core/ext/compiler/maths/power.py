@@ -15,16 +15,23 @@ from ext.compiler.maths.logarithm import log_as_sum
 _SHORTCUTS: dict[float, Callable[[Node], Node]] = {
     -1: lambda x: 1 / x,
     0.5: lambda x: where(x.eq(-math.inf), math.inf, abs(apply("sqrt", x))),
+    -0.5: lambda x: 1 / _SHORTCUTS[0.5](x),
     1: lambda x: x,
+    1.5: lambda x: abs(x) * _SHORTCUTS[0.5](x),
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
 }
 
 
+def has_shortcut(exponent: Node) -> bool:
+    """Whether a few instructions give this power, which is then faster than a target's own `pow`."""
+    return exponent.op == "const" and exponent.attr in _SHORTCUTS
+
+
 def power(x: Node, y: Node) -> Node:
     """x^y."""
-    if y.op == "const" and y.attr in _SHORTCUTS:
+    if has_shortcut(y):
         return _SHORTCUTS[y.attr](x)
     base = abs(x)
     log_high, log_low = log_as_sum(base)

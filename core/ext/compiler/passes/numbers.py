@@ -32,6 +32,8 @@ def lower_maths(kernel: Kernel, options: Lowering) -> Kernel:
     def lacking(node: Node) -> bool:
         if node.op in ("floordiv", "mod"):
             return node.dtype.is_float
+        if node.op == "pow" and maths.power.has_shortcut(node.args[1]):
+            return True
         known = node.op in opcodes.MATHS_UNARY or node.op in opcodes.MATHS_BINARY
         return known and not (node.dtype.is_float and options.has(node.op, node.dtype))
 
