@@ -14,7 +14,8 @@ from ext.compiler.maths.logarithm import log_as_sum
 # Constant exponents for which plain arithmetic meets the same error bound and special cases.
 _SHORTCUTS: dict[float, Callable[[Node], Node]] = {
     -1: lambda x: 1 / x,
-    0.5: lambda x: where(x.eq(-math.inf), math.inf, abs(apply("sqrt", x))),
+    # A WebGPU driver may drop an `abs` that follows a square root, and so keep the sign of -0.0.
+    0.5: lambda x: where((x < 0) & (x > -math.inf), math.nan, apply("sqrt", abs(x))),
     -0.5: lambda x: 1 / _SHORTCUTS[0.5](x),
     1: lambda x: x,
     1.5: lambda x: abs(x) * _SHORTCUTS[0.5](x),

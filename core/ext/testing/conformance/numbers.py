@@ -316,6 +316,21 @@ def maths_is_accurate_over_the_whole_range(device: Device, dtype: ext.DType) -> 
         )
 
 
+_EXPONENTS = (-1.0, -0.5, 0.5, 1.5, 3.0)
+
+
+def _constant_powers(x: Any, _: Any) -> Any:
+    return [x**exponent for exponent in _EXPONENTS]
+
+
+@case
+def constant_exponents_keep_the_special_values_of_pow(device: Device) -> None:
+    x = np.array([0.0, -0.0, 0.3, 7.0, -2.0, math.inf, -math.inf, math.nan], np.float32)
+    for exponent, ours in zip(_EXPONENTS, _tabulate(device, _constant_powers, x, x, len(_EXPONENTS))):
+        with np.errstate(all="ignore"):
+            assert_close(ours, np.power(x, np.full_like(x, exponent)), rtol=1e-6, atol=0, what=f"x ** {exponent}")
+
+
 @kl.kernel
 def _convert(x: kl.In, outs: tuple[kl.Out, ...]) -> None:
     i = kl.global_id()
