@@ -59,6 +59,20 @@ def test_random_reductions_give_numpys_results(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "formula",
+    [lambda xp, x: [xp.max(x, axis=(1, 3))], lambda xp, x: [xp.sum(x * x, axis=(1, 3)) - xp.min(x, axis=(1, 3))]],
+    ids=["alone", "fused"],
+)
+def test_pooling_by_reshape_is_one_kernel(target, formula):
+    x = np.random.default_rng(0).integers(-9, 10, (37, 2, 301, 3)).astype("f")
+    x[5, 1, 300, 2] = np.nan
+    count, ((ours, theirs),) = jitted_and_expected(formula, simulated.device(target), x)
+    np.testing.assert_array_equal(ours, theirs)
+    assert count == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_split_extreme_is_the_first_of_equals_or_the_first_nan(target, axis):
     x = np.full((4, 70_000), -np.inf, "f")

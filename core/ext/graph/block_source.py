@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ _ROLES = (
     Role("reports", items=Role("a report", "inout")),
     Role("integers", items=Role("an integer", numbers=(int,))),
 )
-_MAX_UNROLLED = 4  # steps, such as the coordinates of a point
+MAX_UNROLLED = 4  # steps, such as the coordinates of a point
 _METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
 
 
@@ -135,7 +136,7 @@ class Writer:
             return Schedule()
         if self._group.device.properties.kind == "cpu":
             return Schedule() if self._structure.chunked else Schedule(tuple(zip(self._pieces, (64, 128))))
-        unrolled = all(self._group.shape[each.axes[0]] <= _MAX_UNROLLED for each in self._structure.sequential)
+        unrolled = all(self._group.shape[each.axes[0]] <= MAX_UNROLLED for each in self._structure.sequential)
         sizes = (64, 64) if not self._structure.chunked else (8, 512) if unrolled else (16, 128)
         return Schedule(tuple(zip(self._pieces, sizes)))
 
@@ -209,7 +210,7 @@ class Writer:
         if value in self._states:
             total = f"kl.cast({self._states[value][-1]}, {self._constant(running_dtype_of(value))})"
             total = self._states[value][-1] if fold in reducers.POSITIONS else total
-        elif self._may_unroll(value) and self._group.shape[value.axes[0]] <= _MAX_UNROLLED:
+        elif self._may_unroll(value) and all(self._group.shape[k] <= MAX_UNROLLED for k in value.axes):
             total = self._unrolled(value, indices, depth)
         elif value in structure.sequential or value in structure.chunked:
             total = self._looped(value, indices, depth)
@@ -245,8 +246,8 @@ class Writer:
 
     def _unrolled(self, value: Reduction, indices: Mapping[int, Index], depth: int) -> str:
         """As `_looped`. What a step loads then stands outside the loops that it does not depend on."""
-        (axis,) = value.axes
-        steps = ({**indices, axis: Index(str(k), 0, False)} for k in range(self._group.shape[axis]))
+        positions = ([(axis, Index(str(k), 0, False)) for k in range(self._group.shape[axis])] for axis in value.axes)
+        steps = ({**indices, **dict(each)} for each in itertools.product(*positions))
         total, *others = (self._terms(value, each) for each in steps)
         for terms in others:
             total = self._define(f"reducers.join({value.fold!r}, ({total},), ({terms},))[0]", depth)

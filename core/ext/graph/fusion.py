@@ -87,10 +87,16 @@ def fused(steps: Sequence[Step], reasons: dict[Slot, str], blocks: bool = True) 
     reused = in_place.reused_slots(steps := without_dead_code(steps))
     steps = [
         renamed(each, reused)
-        for step in kernel_selection.with_kernels(steps)
+        for step in kernel_selection.with_kernels([*map(_grouped_if_window, steps)] if blocks else steps)
         for each in (_launches_of(step) if isinstance(step, FusedGroup) else [step])
     ]
     return list(horizontal.fused_horizontally(steps))
+
+
+def _grouped_if_window(step: Step) -> Step:
+    """The eager kernel would take a pass for each of a window's axes."""
+    group = groups.as_group(step) if isinstance(step, ReductionStep) else None
+    return group if group and not groups.stream_obstacle(group) and streams.is_window(group) else step
 
 
 def _launches_of(group: FusedGroup) -> Sequence[Step]:

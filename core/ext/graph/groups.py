@@ -80,7 +80,8 @@ def suits_tiles(work: PointwiseStep) -> bool:
     return real and all(each.suits_tiles for each in functions(work.values))
 
 
-def _as_group(step: Step | None) -> FusedGroup | None:
+def as_group(step: Step | None) -> FusedGroup | None:
+    """A step as a group of its own, if it can be in one."""
     if isinstance(step, FusedGroup):
         return step
     if isinstance(step, PointwiseStep) and suits_tiles(step):
@@ -261,7 +262,7 @@ def _join(schedule: StepSchedule, first: int, last: int, obstacle: Callable[[Fus
 
     The reason is empty if a step can never be in a group.
     """
-    producer, consumer = _as_group(schedule.steps[first]), _as_group(schedule.steps[last])
+    producer, consumer = as_group(schedule.steps[first]), as_group(schedule.steps[last])
     if not (producer and consumer):
         return ""
     if (position := schedule.common_position(first, last)) is None:
@@ -309,7 +310,7 @@ def fuse_stream(schedule: StepSchedule, last: int) -> int | None:
 
 def recomputing(work: PointwiseStep, step: Step) -> FusedGroup | None:
     """A reduction that computes some work's outputs itself instead of loading them, if it can."""
-    producer, consumer = _as_group(work), _as_group(step)
+    producer, consumer = as_group(work), as_group(step)
     both = _joined(producer, consumer, work.writes, work.writes) if producer and consumer else ""
     return None if isinstance(both, str) or stream_obstacle(both) else both
 

@@ -15,7 +15,7 @@ from ext import dtypes
 from ext.backend.layout import Layout, row_major
 from ext.compiler.blocks.ir import Schedule
 from ext.dtypes import DType
-from ext.graph.block_source import Index, Writer, running_dtype_of
+from ext.graph.block_source import MAX_UNROLLED, Index, Writer, running_dtype_of
 from ext.graph.expressions import Load, Reduction, Value, substituted
 from ext.graph.groups import simplified, size_of
 from ext.graph.steps import FusedGroup, LaunchStep, Place, Slot
@@ -47,6 +47,14 @@ def _is_simple(reduction: Reduction) -> bool:
     return reduction.fold not in (*reducers.POSITIONS, *reducers.MOMENTS)
 
 
+def is_window(group: FusedGroup) -> bool:
+    """Whether it reduces several short axes, as pooling by `reshape` does. One kernel then unrolls them all."""
+    reduced = group.reductions[0].axes
+    extents, stores_terms = [group.shape[k] for k in reduced], any(reduced[0] in p.axes for p, _ in group.outputs)
+    short = len(extents) > 1 and max(extents) <= MAX_UNROLLED and math.prod(extents) <= _SHORT_AXIS
+    return short and not stores_terms and all(map(_is_simple, group.reductions))
+
+
 def _on_cpu(length: int, across: int, along: bool, simple: bool, streams: int) -> tuple[int, int]:
     """A tile's depth and width. Down columns, each row of each tensor is a stream, and a CPU prefetches only a few."""
     if along:
@@ -71,7 +79,8 @@ def _tiling(group: FusedGroup) -> _Tiling:
     reduced = group.reductions[0].axes
     by_rows = properties.kind == "cpu" and order[0] in reduced and shape[order[0]] >= _LONG_ROW
     main = order[0] if by_rows else max(reduced, key=shape.__getitem__)
-    along, side, length = order[0] == main, next((k for k in order if k != main), None), shape[main]
+    inner = reduced if is_window(group) else (main,)
+    along, side, length = order[0] in inner, next((k for k in order if k not in inner), None), shape[main]
     across = 1 if side is None else shape[side]
     # A state with several parts is merged across threads at each tile, so it needs larger tiles and fewer blocks.
     simple = all(map(_is_simple, group.reductions))
@@ -117,14 +126,15 @@ class _StreamWriter(Writer):
 
     def text(self) -> str:
         main, _, side, *_ = self._tiling
-        axes = [k for k in range(len(self._group.shape)) if k != main]
+        inner = self._group.reductions[0].axes if is_window(self._group) else (main,)
+        axes = [k for k in range(len(self._group.shape)) if k not in inner]
         indices = {k: Index(f"i{k}", 0, k == side) for k in axes}
         loops = {f"i{k}": f"{'kl.tiles' if k == side else 'range'}({self._extent(k)})" for k in axes}
         if self._loops:
             loops |= self._loop(indices | {main: Index("part", 0, False)})
         else:
             for position in range(len(self._group.outputs)):
-                self._store(position, indices | {main: Index(":", 0)}, 0)
+                self._store(position, indices | dict.fromkeys(inner, Index(":", 0)), 0)
         last = f"i{side}" if side is not None and side > main else "part"  # so that neighbouring blocks read together
         return self._function(dict(sorted(loops.items(), key=lambda each: each[0] == last)))
 
@@ -160,7 +170,7 @@ def launches_of(group: FusedGroup) -> list[LaunchStep]:
     """The launches of a group that has no `stream_obstacle`."""
     tiling, reduced = _tiling(group), group.reductions[0].axes
     parts = -(-group.shape[tiling.main] // (tiling.depth * tiling.span))
-    if parts == 1 and len(reduced) == 1:
+    if parts == 1 and (len(reduced) == 1 or is_window(group)):
         return [_StreamWriter(group, tiling, False).launch()]
     shape = tuple(parts if k == tiling.main else n for k, n in enumerate(group.shape))
     states = {each: _state_places(group, each, shape) for each in group.reductions}
