@@ -208,7 +208,7 @@ def test_a_result_that_is_a_whole_power_or_its_exponent_is_exact(dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize("exponent", [-1, -0.5, 0.5, 1, 1.5, 2, 3, 4, 5])
+@pytest.mark.parametrize("exponent", [-32, -7, -2, -1, -0.5, 0.5, 1, 1.5, 2, 3, 4, 5, 12, 31, 33])
 def test_a_constant_exponent_obeys_the_rules_of_pow(exponent, dtype):
     x = np.concatenate([*samples("exp", dtype), special_values(dtype)])
     exact = reference("pow", x, np.full_like(x, exponent))

@@ -136,7 +136,9 @@ multiply = _binary("multiply", "mul", "`x1 * x2`; for two masks, their intersect
 divide = _op("divide", "`x1 / x2`; integers give float32.", partial(operate, "div"), "x1 x2", prepare=None)
 floor_divide = _binary("floor_divide", "floordiv", "`x1 // x2`, rounded down. By integer zero it gives 0.")
 remainder = _binary("remainder", "mod", "`x1 % x2`, with the sign of `x2`. By integer zero it gives 0.")
-pow = _binary("pow", "pow", "`x1 ** x2`.", prepare=_prepare_pow, literals=(-1, -0.5, 0.5, 1.5, 2, 3, 4))
+pow = _binary(
+    "pow", "pow", "`x1 ** x2`.", prepare=_prepare_pow, literals=(-0.5, 0.5, 1.5, *range(-16, 0), *range(1, 17))
+)
 atan2 = _op("atan2", "The angle of the point (x2, x1).", partial(operate, "atan2"), "x1 x2", prepare=None)
 hypot = _op("hypot", str(kl.hypot.__doc__), partial(operate, "hypot"), "x1 x2", prepare=None)
 copysign = _op(

@@ -316,7 +316,7 @@ def maths_is_accurate_over_the_whole_range(device: Device, dtype: ext.DType) -> 
         )
 
 
-_EXPONENTS = (-1.0, -0.5, 0.5, 1.5, 3.0)
+_EXPONENTS = (-7.0, -1.0, -0.5, 0.5, 1.5, 3.0, 12.0)
 
 
 def _constant_powers(x: Any, _: Any) -> Any:
