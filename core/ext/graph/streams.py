@@ -40,6 +40,8 @@ class _Tiling(NamedTuple):
     width: int
     #: The tiles along `main` that one block takes.
     span: int
+    #: The reduced axes that one block covers: `main`, or all of a window's.
+    inner: tuple[int, ...]
 
 
 def _is_simple(reduction: Reduction) -> bool:
@@ -96,7 +98,7 @@ def _tiling(group: FusedGroup) -> _Tiling:
         depth, width = _on_gpu(length, across, along, simple, room, best)
     steps, blocks = -(-length // depth), count // across * -(-across // width)
     parts = 1 if steps <= _FEW_STEPS or 2 * blocks > wanted else -(-wanted // blocks)
-    return _Tiling(main, depth, side, width, min(-(-steps // parts), _MAX_STEPS))
+    return _Tiling(main, depth, side, width, min(-(-steps // parts), _MAX_STEPS), inner)
 
 
 class _StreamWriter(Writer):
@@ -112,7 +114,7 @@ class _StreamWriter(Writer):
         self._loops = is_partial or merges or group.shape[tiling.main] > _SHORT_AXIS
 
     def schedule(self) -> Schedule:
-        _, depth, side, width, _ = self._tiling
+        _, depth, side, width, *_ = self._tiling
         return Schedule((*[(f"i{side}", width)] * (side is not None), *[("k", depth)] * self._loops))
 
     def _may_unroll(self, value: Reduction) -> bool:
@@ -125,8 +127,7 @@ class _StreamWriter(Writer):
         return dtypes.int32 if small and value.source.bits <= 8 else running_dtype_of(value)
 
     def text(self) -> str:
-        main, _, side, *_ = self._tiling
-        inner = self._group.reductions[0].axes if is_window(self._group) else (main,)
+        main, _, side, *_, inner = self._tiling
         axes = [k for k in range(len(self._group.shape)) if k not in inner]
         indices = {k: Index(f"i{k}", 0, k == side) for k in axes}
         loops = {f"i{k}": f"{'kl.tiles' if k == side else 'range'}({self._extent(k)})" for k in axes}
@@ -140,7 +141,7 @@ class _StreamWriter(Writer):
 
     def _loop(self, outer: dict[int, Index]) -> dict[str, str]:
         """Emit the loop over tiles and the stores after it. Returns the grid's axis of splits, if there is one."""
-        group, (main, depth, *_, span) = self._group, self._tiling
+        group, (main, depth, _, _, span, _) = self._group, self._tiling
         inner, length, size = outer | {main: Index("k", 1)}, self._extent(main), f"(integers[0] * {depth})"
         states = {each: self._new_state(each, main, outer, 0) for each in group.reductions}
         self._blocks.append(body := list[str]())
@@ -170,7 +171,7 @@ def launches_of(group: FusedGroup) -> list[LaunchStep]:
     """The launches of a group that has no `stream_obstacle`."""
     tiling, reduced = _tiling(group), group.reductions[0].axes
     parts = -(-group.shape[tiling.main] // (tiling.depth * tiling.span))
-    if parts == 1 and (len(reduced) == 1 or is_window(group)):
+    if parts == 1 and tiling.inner == reduced:
         return [_StreamWriter(group, tiling, False).launch()]
     shape = tuple(parts if k == tiling.main else n for k, n in enumerate(group.shape))
     states = {each: _state_places(group, each, shape) for each in group.reductions}

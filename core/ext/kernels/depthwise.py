@@ -6,7 +6,6 @@ and results [filter, position, group].
 
 from __future__ import annotations
 
-from ext import dtypes
 from ext import lang as kl
 
 _MOST_UNROLLED = 27
@@ -18,7 +17,7 @@ def forward(
 ) -> None:
     """`pitch` is the number of groups, with their padding."""
     for f, p, g in kl.grid(range(out.shape[0]), kl.tiles(out.shape[1]), kl.tiles(out.shape[2])):
-        acc = kl.zeros((p, g), dtypes.float64 if out.dtype == dtypes.float64 else dtypes.float32)
+        acc = kl.zeros((p, g), kl.widened(out.dtype))
         for c in range(w.shape[1]):
             for tap in kl.unroll(taps) if taps <= _MOST_UNROLLED else range(taps):
                 acc += kl.load(patches, (c, p.index[:, None], tap * pitch + g.index)) * w[f, c, tap, g]
@@ -44,7 +43,7 @@ def forward_by_rows(
     columns that each result of a run reads, and `columns` is their union. The result is [row, filter, column, group].
     """
     row, f, first, g = kl.global_id(0), kl.global_id(1), kl.global_id(2) * len(windows), kl.global_id(3) * width
-    wide, taps = dtypes.float64 if out.dtype == dtypes.float64 else dtypes.float32, len(windows[0])
+    wide, taps = kl.widened(out.dtype), len(windows[0])
     zeros, left = kl.vector(kl.cast(0, wide), width=width), origin + first * stride
     totals = [zeros if bias is None else kl.load(bias, (f, g), width=width, dtype=wide)] * len(windows)
     for outer in range(w.shape[2] // taps):

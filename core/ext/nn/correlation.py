@@ -17,6 +17,7 @@ from ext.kernels import depthwise
 from ext.kernels.matmul import multiply_into
 from ext.kernels.matmul_operands import MatmulOperand, operand_of
 from ext.kernels.patches import Patches, Sweep
+from ext.kernels.sizing import vector_width
 
 _DEPTHWISE = 8  # up to this many channels times filters in a group, a matmul is not worth using
 _POSITIONS_AT_ONCE = 2048
@@ -71,7 +72,7 @@ def _depthwise_into(
     if properties.kind != "cpu" or taps > _TAPS_IN_A_ROW:
         depthwise.forward.launch(Patches(image, sweeps), w, bias, ops.moveaxis(out, 2, 0), w.shape[2], pitch)
         return
-    run, width = 8 if length % 7 else 7, max(properties.vector_bytes // dtypes.widened(out.dtype).itemsize, 4)
+    run, width = 8 if length % 7 else 7, max(vector_width(properties, out.dtype), 4)
     windows = tuple(tuple(n * stride + tap * step for tap in range(taps)) for n in range(run))
     rows = Patches(ops.reshape(image, (*image.shape[:-2], -1)), sweeps[:-1])
     target = ops.moveaxis(ops.reshape(out, (-1, length, *out.shape[1:])), 3, 1)

@@ -29,4 +29,5 @@ def _grouped_product(call: CallInfo, a: Tensor, b: Tensor, ends: Tensor | None, 
 
 @lowers("transformers::grouped_mm_fallback_backward", kinds="float")
 def _grouped_product_backward(call: CallInfo, x: Tensor, w: Tensor, ends: Tensor, grad: Tensor) -> list[Tensor]:
-    return [_grouped_product(call, grad, w.mT, ends), _grouped_product(call, x.mT, grad, ends)]
+    experts = _experts(ends, len(x))
+    return [nn.routed_linear(grad, w, experts), routed_outer(x, grad, experts, len(ends))]

@@ -38,7 +38,7 @@ def _resampled(x: Tensor, axis: int, count: int, step: float, weigh: Filter, rad
 
 def _antialiased(mode: str, weigh: Filter, radius: int) -> None:
     def is_defined(call: CallInfo, x: Any, *args: Any) -> bool:
-        """PyTorch's devices differ on an axis that is scaled but keeps its length."""
+        """An axis that keeps its length is not resampled, so it must not be scaled."""
         return all(n != m or by in (None, 1) for n, m, by in zip(x.shape[2:], call.shape[2:], args[-2:]))
 
     @lowers(f"_upsample_{mode}2d_aa", kinds="float", when=is_defined)
