@@ -79,6 +79,7 @@ def searches(keys, values):
 
 
 IMAGE, QKV = (2, 4, 7, 6), [(1, 4, 5, 16), (1, 2, 7, 16), (1, 2, 7, 16)]
+RESIZES = [((3, 8), "bilinear"), ((3, 8), "bicubic"), ((9, 4), "bicubic")]
 CASES = {
     "causal attention with shared heads": (partial(attend, is_causal=True, enable_gqa=True), *QKV),
     "masked attention": (masked_attention, (1, 2, 5, 16), *QKV[1:]),
@@ -97,7 +98,7 @@ CASES = {
     "adaptive pooling": (lambda x: (F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, (3, 4))), IMAGE),
     "resizing": (lambda x: [F.interpolate(x, (9, 8), mode=mode) for mode in ("nearest", "bilinear", "bicubic")], IMAGE),
     "antialiasing": (
-        lambda x: [F.interpolate(x, (3, 8), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")],
+        lambda x: [F.interpolate(x, size, mode=mode, antialias=True) for size, mode in RESIZES],
         IMAGE,
     ),
     "padding": (lambda x: [F.pad(x, (1, 2, 0, 1), mode) for mode in ("reflect", "replicate", "circular")], IMAGE),

@@ -44,7 +44,8 @@ def _antialiased(mode: str, weigh: Filter, radius: int) -> None:
     @lowers(f"_upsample_{mode}2d_aa", kinds="float", when=is_defined)
     def resize(call: CallInfo, x: Tensor, counts: Sequence[int], corners: bool, *scales: float | None) -> Tensor:
         out = widened(x)
-        for axis in (-1, -2):
+        # Gathering within rows is the slower pass, so it runs on the image with fewer rows.
+        for axis in (-2, -1) if counts[-2] < x.shape[-2] else (-1, -2):
             length, count, scale = x.shape[axis], counts[axis], scales[axis]
             step = (length - 1) / max(count - 1, 1) * (count > 1) if corners else 1 / scale if scale else length / count
             out = out if count == length else _resampled(out, axis, count, step, weigh, radius)
