@@ -216,3 +216,21 @@ def test_a_read_before_the_grid_of_what_it_writes_is_refused():
 def test_tiles_belong_to_block_kernels():
     with pytest.raises(CompileError, match=r"@kl\.block"):
         kl.kernel("def f(out: kl.Out):\n    out[0] = kl.zeros(4)").launch(ext.zeros(1), threads=1)
+
+
+def test_the_interpreter_counts_no_steps_across_calls(monkeypatch):
+    from ext.lang.frontend import expressions
+
+    @kl.func
+    def larger(a, b):
+        return (kl.maximum(a[0], b[0]),)
+
+    @kl.block
+    def maxima(x: kl.In, out: kl.Out):
+        for m in kl.grid(range(x.shape[0])):
+            out[m] = kl.reduce(larger, (x[m, :],), 0)[0]
+
+    monkeypatch.setattr(expressions, "MAX_STEPS", 1000)
+    x = np.random.default_rng(0).standard_normal((100, 8), "f")
+    maxima.launch(ext.asarray(x, device="ndarray"), out := ext.empty(100, device="ndarray"))
+    np.testing.assert_array_equal(out.numpy(), x.max(1))

@@ -128,6 +128,7 @@ class _NumPy(TileOps):
 
         context, frame, given = current(), _users_frame(), tiles.mapped(parameter, tuple(operands))
         shape, context.level = np.broadcast_shapes(*(array.shape for array in inputs.values())), None
+        context.steps = 0  # the limit is on one function's size, and not on how often a run calls it
         try:
             with build.into([]) as block:
                 cursor.trace = ((frame.f_code.co_filename, frame.f_lineno),)
