@@ -63,7 +63,8 @@ class Properties:
     atomics_64: bool = True
     matrix: tuple[MatrixInstruction, ...] = ()
     #: The families of `opcodes.INTRINSICS` that the compiler prints, and "tensor_map" where `Operand.tensor_map` is
-    #: allowed. "report" and "python" are the interpreter's.
+    #: allowed. "exact_fma" promises a fast, correctly rounded `fma`, and a correctly rounded `div`. "report" and
+    #: "python" are the interpreter's.
     intrinsics: frozenset[str] = attrs.field(default=frozenset(), repr=False)
 
 

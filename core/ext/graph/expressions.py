@@ -12,6 +12,7 @@ from ext.compiler import Node, build
 from ext.compiler.rewrite import Rewriter
 from ext.dtypes import DType
 from ext.lang.frontend import mathematics, values
+from ext.lang.frontend.context import current
 from ext.lang.frontend.values import Complex
 from ext.lang.parameters import Number as Number
 from ext.lang.pointwise import TracedFunction, lane_of
@@ -70,7 +71,7 @@ class Gather:
 
 Value: TypeAlias = Load | Number | Result | Reduction | Gather
 
-# A product passes through an exclusive or with this, so that no compiler joins it with the next op's sum. Eagerly it
+# A product is combined with this run-time zero, so that no compiler joins it with the next op's sum. Eagerly it
 # is rounded in between, and `sqrt(x * x - y * y)` must not turn to NaN where x equals y.
 _ZERO = Number(0, dtypes.uint32)
 
@@ -206,7 +207,10 @@ def _fenced(value: Any, zero: Node) -> Any:
     if isinstance(value, Complex):
         return Complex(*(_fenced(part, zero) for part in value))
     bits = build.unsigned(value)
-    return build.bitcast(bits ^ build.cast(zero, bits.dtype), value.dtype)
+    hidden = build.cast(zero, bits.dtype)
+    if "exact_fma" in current().properties.intrinsics:  # the product absorbs an added -0.0 instead, at no cost
+        return value + build.bitcast(hidden ^ 1 << bits.dtype.bits - 1, value.dtype)
+    return build.bitcast(bits ^ hidden, value.dtype)
 
 
 class _Widening(Rewriter):

@@ -168,7 +168,7 @@ class CudaCompiler(Compiler):
             capability >= 80,
             capability == 90,
         )  # later chips have no wgmma
-        intrinsics = ["mma", "ldmatrix"] * turing + ["pair", "async_copy", "resident"] * ampere
+        intrinsics = ["exact_fma"] + ["mma", "ldmatrix"] * turing + ["pair", "async_copy", "resident"] * ampere
         intrinsics += ["tensor_map", "tma", "wgmma"] * hopper
         intrinsics += ["dependent_launch"] * (capability >= dependent_launches.FIRST_CAPABILITY)
         super().__init__(

@@ -28,6 +28,7 @@ import attrs
 from ext.compiler.ir import Kernel
 from ext.compiler.passes.atomics import lower_atomics
 from ext.compiler.passes.bitfields import keep_words
+from ext.compiler.passes.divisions import share_reciprocals
 from ext.compiler.passes.grid import lower_grid
 from ext.compiler.passes.interior import split_interiors
 from ext.compiler.passes.matrices import lower_matrices
@@ -74,6 +75,8 @@ def lower(kernel: Kernel, properties: Properties, options: Lowering) -> Kernel:
     if not options.grid:
         kernel = lower_grid(kernel, properties)
     kernel = simplify(kernel)
+    if "exact_fma" in properties.intrinsics:
+        kernel = share_reciprocals(kernel)
     if not options.masks:
         kernel = remove_masks(kernel)
     verify(kernel)

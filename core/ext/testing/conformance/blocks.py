@@ -122,6 +122,24 @@ def a_whole_axis_has_any_length(device: Device, *shape: int) -> None:
         same(found, expected)
 
 
+@kl.block
+def _divide_rows(x: kl.In, divisors: kl.In, out: kl.Out) -> None:
+    for m in kl.grid(range(x.shape[0])):
+        out[m, :] = x[m, :] / divisors[m]
+
+
+@case
+def a_row_is_divided_by_one_value(device: Device) -> None:
+    """A target with "exact_fma" shares a reciprocal here, and must still round each quotient correctly."""
+    x, divisors = sample((9, 2000)), np.array([3, 0.1, 2 - 2**-23, 1e-9, 7e11, 1e20, -3, 0, math.inf], np.float32)
+    x[:, 1:1000:200] = 0, -0.0, 1e-30, math.inf, math.nan
+    _divide_rows.launch(put(device, x), put(device, divisors), out := blank(device, x.shape))
+    with np.errstate(all="ignore"):
+        expected = x / divisors[:, None]
+    rtol, atol = (0, 0) if "exact_fma" in device.properties.intrinsics else (3e-7, 2**-126)
+    assert_close(out, expected, rtol=rtol, atol=atol)
+
+
 @kl.func
 def _compose(first: Any, second: Any) -> Any:
     return first[0] * second[0], first[1] * second[0] + second[1]
