@@ -31,6 +31,7 @@ _ROLES = (
     Role("integers", items=Role("an integer", numbers=(int,))),
 )
 MAX_UNROLLED = 4  # steps, such as the coordinates of a point
+_RUN = 32  # contiguous elements
 _METHODS = {"add": "sum", "mean": "sum", "any": "max", "all": "min"}
 
 
@@ -105,7 +106,10 @@ class Writer:
         """The kernel's source."""
         group, parallel = self._group, self._structure.parallel
         largest = max(group.places, key=size_of)
-        tiled = sorted(parallel, key=lambda k: (group.shape[k] < 8, abs(largest.strides[k]) or -group.shape[k]))
+        # A GPU reads long runs well in any order, so it can pass over any axis that is too short to fill a tile.
+        has_runs = any(largest.strides[k] == 1 and group.shape[k] >= _RUN for k in largest.axes.difference(parallel))
+        short = 64 if has_runs and group.device.properties.kind == "gpu" else 8
+        tiled = sorted(parallel, key=lambda k: (group.shape[k] < short, abs(largest.strides[k]) or -group.shape[k]))
         tiled = tiled[
             : 2 if (self._structure.sequential and not self._structure.chunked) or not group.reductions else 1
         ]

@@ -42,6 +42,8 @@ class _Tiling(NamedTuple):
     span: int
     #: The reduced axes that one block covers: `main`, or all of a window's.
     inner: tuple[int, ...]
+    #: The tile sizes of further axes, which fill a GPU's block where `main` and `side` are both short.
+    heights: dict[int, int]
 
 
 def _is_simple(reduction: Reduction) -> bool:
@@ -87,6 +89,7 @@ def _tiling(group: FusedGroup) -> _Tiling:
     # A state with several parts is merged across threads at each tile, so it needs larger tiles and fewer blocks.
     simple = all(map(_is_simple, group.reductions))
     count, wanted = math.prod(shape) // length, properties.compute_units * _BLOCKS_PER_UNIT // (1 if simple else 2)
+    heights: dict[int, int] = {}
     if properties.kind == "cpu":
         streams = sum(2 * size_of(place) > size_of(largest) for place in group.places)
         depth, width = _on_cpu(length, across, along, simple, streams)
@@ -96,9 +99,13 @@ def _tiling(group: FusedGroup) -> _Tiling:
         run = _RUN_BYTES // largest.dtype.itemsize if room > _LEAST_GPU_TILE else 8
         best = power_of_two(min(-(-count // wanted), across)) if along else run
         depth, width = _on_gpu(length, across, along, simple, room, best)
+        spare = room // (width * math.prod(power_of_two(shape[k]) for k in inner))
+        outer = max((k for k in order if k not in (*reduced, side)), key=shape.__getitem__, default=None)
+        if outer is not None and spare > 1 and length <= _SHORT_AXIS:
+            heights[outer] = min(spare, power_of_two(shape[outer]))
     steps, blocks = -(-length // depth), count // across * -(-across // width)
     parts = 1 if steps <= _FEW_STEPS or 2 * blocks > wanted else -(-wanted // blocks)
-    return _Tiling(main, depth, side, width, min(-(-steps // parts), _MAX_STEPS), inner)
+    return _Tiling(main, depth, side, width, min(-(-steps // parts), _MAX_STEPS), inner, heights)
 
 
 class _StreamWriter(Writer):
@@ -107,6 +114,7 @@ class _StreamWriter(Writer):
     def __init__(self, group: FusedGroup, tiling: _Tiling, is_partial: bool) -> None:
         super().__init__(group)
         self._tiling, self._is_partial = tiling, is_partial
+        self._tiled = {} if tiling.side is None else {tiling.side: tiling.width, **tiling.heights}
         varying = ((k, value) for k, (place, value) in enumerate(group.outputs) if tiling.main in place.axes)
         #: The outputs that are stored at each element.
         self._kept = [position for position, value in varying if not isinstance(value, Reduction)]
@@ -114,8 +122,8 @@ class _StreamWriter(Writer):
         self._loops = is_partial or merges or group.shape[tiling.main] > _SHORT_AXIS
 
     def schedule(self) -> Schedule:
-        _, depth, side, width, *_ = self._tiling
-        return Schedule((*[(f"i{side}", width)] * (side is not None), *[("k", depth)] * self._loops))
+        sizes = ((f"i{k}", size) for k, size in self._tiled.items())
+        return Schedule((*sizes, *[("k", self._tiling.depth)] * self._loops))
 
     def _may_unroll(self, value: Reduction) -> bool:
         """Not beside a stored term, which would be computed a second time and might round another way."""
@@ -127,10 +135,10 @@ class _StreamWriter(Writer):
         return dtypes.int32 if small and value.source.bits <= 8 else running_dtype_of(value)
 
     def text(self) -> str:
-        main, _, side, *_, inner = self._tiling
+        main, _, side, *_, inner, _ = self._tiling
         axes = [k for k in range(len(self._group.shape)) if k not in inner]
-        indices = {k: Index(f"i{k}", 0, k == side) for k in axes}
-        loops = {f"i{k}": f"{'kl.tiles' if k == side else 'range'}({self._extent(k)})" for k in axes}
+        indices = {k: Index(f"i{k}", 0, k in self._tiled) for k in axes}
+        loops = {f"i{k}": f"{'kl.tiles' if k in self._tiled else 'range'}({self._extent(k)})" for k in axes}
         if self._loops:
             loops |= self._loop(indices | {main: Index("part", 0, False)})
         else:
@@ -141,7 +149,7 @@ class _StreamWriter(Writer):
 
     def _loop(self, outer: dict[int, Index]) -> dict[str, str]:
         """Emit the loop over tiles and the stores after it. Returns the grid's axis of splits, if there is one."""
-        group, (main, depth, _, _, span, _) = self._group, self._tiling
+        group, (main, depth, _, _, span, *_) = self._group, self._tiling
         inner, length, size = outer | {main: Index("k", 1)}, self._extent(main), f"(integers[0] * {depth})"
         states = {each: self._new_state(each, main, outer, 0) for each in group.reductions}
         self._blocks.append(body := list[str]())
