@@ -9,10 +9,13 @@ from blocks import simulated
 
 import ext
 from ext import lang as kl
+from ext.backend import DeviceInfo
+from ext.compiler import Properties
 from ext.compiler.blocks.tile_tables import MatmulSchedule
 from ext.graph import streams
 from ext.kernels.matmul import multiply_into
 from ext.kernels.matmul_operands import operand_of
+from ext.reference.ndarray import ListingCompiler, NdarrayEngine
 
 FOLDS = ["sum", "max", "min", "any", "all", "mean", "var", "std"]
 TARGETS = ["cpu", *(simulated.gpus() or ["vulkan"])]
@@ -69,6 +72,15 @@ def test_pooling_by_reshape_is_one_kernel(target, formula):
     x[5, 1, 300, 2] = np.nan
     count, ((ours, theirs),) = jitted_and_expected(formula, simulated.device(target), x)
     np.testing.assert_array_equal(ours, theirs)
+    assert count == 1
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize(("shape", "axes"), [((3, 2, 21, 2, 24), (1, 3)), ((70, 9, 3), 1), ((37, 3, 5, 2), (1, 3))])
+def test_short_axes_are_reduced_in_tiles_of_two_other_axes(target, shape, axes):
+    x = np.random.default_rng(0).integers(-9, 10, shape).astype("f")
+    count, pairs = jitted_and_expected(lambda xp, x: [xp.sum(x * x, axis=axes) + 1], simulated.device(target), x)
+    np.testing.assert_array_equal(*next(pairs))
     assert count == 1
 
 
@@ -184,3 +196,25 @@ def test_random_numbers_take_an_epilogue():
     jitted = ext.jit(lambda x: ext.nn.dropout(x, 0.5, key))
     assert jitted(x).tolist() == (2.0 * ~ext.random.bernoulli(key, 0.5, x.shape).numpy()).tolist()
     assert len(jitted.explain().splitlines()) == 1
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_product_that_absorbs_its_fence_keeps_every_bit(dtype):
+    engine = NdarrayEngine(ListingCompiler(Properties(intrinsics=frozenset({"exact_fma"}))))
+    device = ext.Device("opencl", 0, DeviceInfo("exact_fma"), engine)  # a backend whose ops are all kernels
+    x = np.array([0, -0.0, 0.1, -3, 1e-44, np.inf], dtype)
+    jitted = ext.jit(lambda x: -(x * 3) / 7)
+    assert jitted(ext.asarray(x, device=device)).numpy().tobytes() == (-(x * 3) / 7).tobytes()
+    assert len(jitted.explain().splitlines()) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", ["f4", "c8"])
+def test_a_stencil_reads_each_shifted_view_up_to_its_edges(target, dtype):
+    def formula(xp, x, y):
+        return [y * 2 + x[1:-1, 2:] - x[1:-1, :-2] + 3 * x[2:, 1:-1] - x[:-2, 1:-1] * y[0] + x[:-2, :-2][::-1]]
+
+    x, y = (np.random.default_rng(0).integers(-9, 10, shape).astype(dtype) for shape in ((9, 77), (7, 75)))
+    count, pairs = jitted_and_expected(formula, simulated.device(target), x, y)
+    np.testing.assert_array_equal(*next(pairs))
+    assert count == 1

@@ -302,6 +302,9 @@ def lane_of(value: Any, k: int) -> Any:
 def _apply(function: Any, given: tuple[Any, ...], inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
     way = traversal.Traversal(*given)
     width, default = way.width, 0 if way.is_ragged else None
+    if way.shifted:
+        every = tuple(traversal.unmasked(way, (*inputs, *outputs)))
+        inputs, outputs = every[: len(inputs)], every[len(inputs) :]
 
     def compute(index: tuple[Node, ...], loaded: list[Any]) -> None:
         results = [statements.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]
@@ -313,7 +316,7 @@ def _apply(function: Any, given: tuple[Any, ...], inputs: tuple[Any, ...], outpu
         traversal.in_tiles(way, inputs, compute)
         return
     # All loads come first, so that they are in flight together.
-    places = way.places()
+    places = way.places(outputs[0].shape)
     loads = [[each.load(at, width, default) if isinstance(each, View) else each for each in inputs] for at in places]
     for index, loaded in zip(places, loads):
         compute(index, loaded)

@@ -19,6 +19,7 @@ _SECTOR_BYTES = 32  # the smallest transfer between a GPU's caches
 _TILE_THREADS = 256
 _CPU_TILES = 8
 _CPU_SHORT_ROW = 4
+_FEWEST_SHIFTED = 4  # inputs; fewer do not repay another compiled variant
 _WORTH_TILES = 1 << 14  # elements; fewer do not repay the longer compile time
 
 
@@ -30,6 +31,9 @@ class Traversal(NamedTuple):
 
     With `transposed`, a CPU's group is one subgroup, and takes `repeats` square tiles down the last two axes. The
     tensors that `transposed` names are read along their own rows, and transposed in registers.
+
+    The input tensors that `shifted` names differ only in their offsets, as a stencil's do. They share their address
+    arithmetic, and no access has a mask.
     """
 
     width: int = 1
@@ -38,13 +42,14 @@ class Traversal(NamedTuple):
     rows: int = 0
     run: int = 0
     transposed: tuple[int, ...] = ()
+    shifted: tuple[int, ...] = ()
 
     @property
     def is_ragged(self) -> bool:
         """Whether a thread may go out of bounds."""
-        return self.width > 1 or self.repeats > 1 or self.rows > 0 or bool(self.transposed)
+        return self.width > 1 or (self.repeats > 1 and not self.shifted) or self.rows > 0 or bool(self.transposed)
 
-    def places(self) -> list[tuple[Node, ...]]:
+    def places(self, shape: Sequence[Node]) -> list[tuple[Node, ...]]:
         """In a kernel: the index of each of this thread's vectors."""
         axes = range(current().rank)
         if self.rows:
@@ -54,8 +59,14 @@ class Traversal(NamedTuple):
             index[-1] = index[-1] * columns + own // self.run % columns
         else:
             index, apart = [bare(groups.global_id(axis)) for axis in axes], bare(groups.global_size(self.axis))
+
+        def later(at: Node, repeat: int) -> Node:
+            """With no masks, a thread that is past the edge computes its first element again."""
+            own = at + apart * repeat
+            return build.where(own < shape[self.axis], own, at) if self.shifted else own
+
         moved = (
-            [at + apart * repeat if repeat and axis == self.axis else at for axis, at in enumerate(index)]
+            [later(at, repeat) if repeat and axis == self.axis else at for axis, at in enumerate(index)]
             for repeat in range(self.repeats)
         )
         return [(*outer, last * self.width) for *outer, last in moved]
@@ -78,6 +89,14 @@ def in_tiles(way: Traversal, inputs: Sequence[Any], compute: Callable[[tuple[Nod
             at = (*outer, row + k, left + own)
             places = [(tiles[id(each)], (k, own), None) if id(each) in tiles else (each, at, 0) for each in inputs]
             compute(at, [x.load(place, 1, default) if isinstance(x, View) else x for x, place, default in places])
+
+
+def unmasked(way: Traversal, arguments: Sequence[Any]) -> list[Any]:
+    """With `shifted` tensors: the inputs and then the outputs, with no bounds checks."""
+    views: list[Any] = [each for each in arguments if isinstance(each, View)]
+    first = views[way.shifted[0]]
+    own = {id(view): (view.shaped_by(first) if k in way.shifted else view).trusted() for k, view in enumerate(views)}
+    return [own.get(id(each), each) for each in arguments]
 
 
 def _transposed(values: list[Node], lane: Node) -> list[Node]:
@@ -112,6 +131,14 @@ def _moved(layout: Layout, axis: int) -> Layout:
 def _swapped(layout: Layout) -> Layout:
     shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (layout.shape, layout.strides))
     return Layout.of(shape, layout.dtype, strides, layout.offset)
+
+
+def _shifted(layouts: Sequence[Layout]) -> tuple[int, ...]:
+    """The positions of the most layouts that have one dtype and the same strides, if there are enough."""
+    kinds = [(layout.dtype, layout.strides) for layout in layouts]
+    common = max(kinds, key=kinds.count, default=None)
+    positions = tuple(k for k, kind in enumerate(kinds) if kind == common)
+    return positions if len(positions) >= _FEWEST_SHIFTED else ()
 
 
 def chosen(
@@ -159,4 +186,5 @@ def chosen(
     axis = max(range(len(shape)), key=shape.__getitem__)
     repeats = widest if shape[axis] >= 8 * widest else 1
     extents = tuple(-(-extent // repeats) if k == axis else extent for k, extent in enumerate(shape))
-    return layouts, Traversal(1, repeats, axis if repeats > 1 else 0), Grid(extents, None)
+    way = Traversal(1, repeats, axis if repeats > 1 else 0, shifted=_shifted(layouts[:-outputs]))
+    return layouts, way, Grid(extents, None)

@@ -58,6 +58,12 @@ class Array(View):
         twin.node = Node("view", self.node.dtype, args=self.node.args, attr=False)
         return twin
 
+    def shaped_by(self, other: Array) -> Array:
+        """The same array, described by the extents and strides of another whose values are known to be equal."""
+        twin = copy.copy(self)
+        twin.node = Node("view", self.node.dtype, args=(*self.node.args[:2], *other.node.args[2:]), attr=self.node.attr)
+        return twin
+
     def inside(self, index: Sequence[Node], width: int) -> Node:
         """The mask of the lanes that are in bounds."""
         if self.dtype.is_complex:
