@@ -132,6 +132,7 @@ def test_aligned_vectors_move_as_sixteen_bytes_and_buffers_stay_cached_unless_a_
         compiler.source(specialised(compiler, _normalise, blank(1024), blank(1024), flag)) for flag in (False, True)
     )
     assert "OpLoad %i32x4" in plain and "Coherent" not in plain and "Aliased" not in plain
+    assert "%b0_i32x4 Restrict" in plain and "%b1_i32x4 Restrict" not in plain
     assert "%b1_f32 Coherent" in ordered and "%b1_i32x4 Aliased" in ordered
 
 

@@ -106,8 +106,11 @@ class Storage:
                 self._module.decorate(variable, "DescriptorSet", 0)
                 self._module.decorate(variable, "Binding", self._bindings[buffer])
                 written = buffer.attr == "write"
-                self._module.decorate(variable, "Aliased" if written and len(variables) > 1 else "Restrict")
+                if written and len(variables) > 1:
+                    self._module.decorate(variable, "Aliased")
+                # A written buffer is never Restrict. NVIDIA's driver moved a load of one past a store to its element.
                 if not written:
+                    self._module.decorate(variable, "Restrict")
                     self._module.decorate(variable, "NonWritable")
                 elif self.model == "GLSL450" and self._is_coherent(buffer):
                     self._module.decorate(variable, "Coherent")

@@ -124,3 +124,36 @@ def the_points_that_a_transform_drops_get_no_gradient(device: Device) -> None:
     needs_fft(device)
     slope = ext.grad(lambda x: ext.sum(ext.real(fft.fft(x, n=2))))
     assert_close(slope(put(device, [1.0, 2.0, 3.0, 4.0])), [2, 0, 0, 0])
+
+
+def _load_then_store(x: kl.InOut, places: kl.In) -> None:
+    i = kl.global_id()
+    at = [places[i, k] for k in range(4)]
+    old = [x[i, k] for k in at]
+    for k in kl.unroll(4):
+        x[i, at[k]] = old[k] * 3 + k
+    x[i, 4] = x[i, at[0]]
+
+
+@case
+def accesses_keep_their_order_where_indices_meet_at_run_time(device: Device) -> None:
+    needs_compiler(device)
+    places, rows = np.indices((4,) * 4, np.int32).reshape(4, -1).T, np.arange(256)
+    old = np.arange(256 * 5, dtype=np.int32).reshape(256, 5)
+    expected = old.copy()
+    for k, at in enumerate(places.T):
+        expected[rows, at] = old[rows, at] * 3 + k
+    expected[:, 4] = expected[rows, places[:, 0]]
+    for unchecked in (False, True):
+        kl.kernel(_load_then_store, unchecked=unchecked).launch(x := put(device, old), put(device, places), threads=256)
+        same(x, expected)
+
+
+@case
+def a_fused_stencil_updates_each_element_once(device: Device) -> None:
+    def update(x: Any, y: Any) -> Any:
+        y[1:, 1:] = x[1:, 1:] * y[1:, 1:] - x[:-1, 1:] - x[1:, :-1] - x[:-1, :-1] - x[1:, 1:]
+        return y
+
+    x, y = (np.random.default_rng(seed).integers(-9, 10, (4, 68), np.int32) for seed in range(2))
+    same(ext.jit(update)(put(device, x), put(device, y)), update(x, y.copy()))
