@@ -135,7 +135,7 @@ class _StreamWriter(Writer):
         return dtypes.int32 if small and value.source.bits <= 8 else running_dtype_of(value)
 
     def text(self) -> str:
-        main, _, side, *_, inner, _ = self._tiling
+        main, side, inner = self._tiling.main, self._tiling.side, self._tiling.inner
         axes = [k for k in range(len(self._group.shape)) if k not in inner]
         indices = {k: Index(f"i{k}", 0, k in self._tiled) for k in axes}
         loops = {f"i{k}": f"{'kl.tiles' if k in self._tiled else 'range'}({self._extent(k)})" for k in axes}
@@ -149,7 +149,7 @@ class _StreamWriter(Writer):
 
     def _loop(self, outer: dict[int, Index]) -> dict[str, str]:
         """Emit the loop over tiles and the stores after it. Returns the grid's axis of splits, if there is one."""
-        group, (main, depth, _, _, span, *_) = self._group, self._tiling
+        group, main, depth = self._group, self._tiling.main, self._tiling.depth
         inner, length, size = outer | {main: Index("k", 1)}, self._extent(main), f"(integers[0] * {depth})"
         states = {each: self._new_state(each, main, outer, 0) for each in group.reductions}
         self._blocks.append(body := list[str]())
@@ -171,7 +171,7 @@ class _StreamWriter(Writer):
             place, value = group.outputs[position]
             assert isinstance(value, Reduction)
             self._blocks[0].append(f"out[{position}][{self._subscript(place, outer)}] = {next(parts[value])}")
-        self.integers.append(span)
+        self.integers.append(self._tiling.span)
         return {"part": f"range(({length} - 1) // {size} + 1)"}
 
 
