@@ -132,8 +132,15 @@ def test_aligned_vectors_move_as_sixteen_bytes_and_buffers_stay_cached_unless_a_
         compiler.source(specialised(compiler, _normalise, blank(1024), blank(1024), flag)) for flag in (False, True)
     )
     assert "OpLoad %i32x4" in plain and "Coherent" not in plain and "Aliased" not in plain
-    assert "%b0_i32x4 Restrict" in plain and "%b1_i32x4 Restrict" not in plain
     assert "%b1_f32 Coherent" in ordered and "%b1_i32x4 Aliased" in ordered
+
+
+def test_no_two_buffers_share_a_block_type() -> None:
+    compiler = TARGETS["desktop"]()
+    for kernel in _examples(compiler):
+        lines = [line.split() for line in compiler.source(kernel).split("\n")]
+        types = [words[3] for words in lines if words[2:3] == ["OpVariable"] and words[4] == "StorageBuffer"]
+        assert types and len(set(types)) == len(types)
 
 
 def test_parameters_are_pushed_where_they_fit_and_refused_beyond_a_uniform_buffer() -> None:

@@ -53,7 +53,6 @@ _CAPABILITIES = _table("""
 _ENUMERANTS = _table("""
     None=0 DontUnroll=2 Logical=0 GLSL450=1 Vulkan=3 GLCompute=5 BFloat16KHR=0
     MakePointerAvailable|NonPrivatePointer=40 MakePointerVisible|NonPrivatePointer=48
-    Volatile=1 Volatile|MakePointerVisible|NonPrivatePointer=49
     LocalSize=17 SubgroupUniformControlFlowKHR=4421
     DenormPreserve=4459 SignedZeroInfNanPreserve=4461 RoundingModeRTE=4462
     Input=1 Uniform=2 Workgroup=4 Function=7 PushConstant=9 StorageBuffer=12

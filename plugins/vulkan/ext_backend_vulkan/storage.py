@@ -44,7 +44,6 @@ class Storage:
         self._as_bits = {node.args[0] for node in atomics if not node.dtype.is_float}
         self._across_barriers = _written_across_barriers(kernel)
         self._coherent = self._across_barriers | {node.args[0] for node in atomics}
-        self._rereads = _rereads(nodes)
         matrices = any(node.op in ("matrix", "matrix_load", "mma") for node in nodes)
         vectors = any(node.op.endswith("_words") and node.args[0].op == "shared" for node in nodes)
         self._starts = _shared_starts(kernel) if matrices or vectors else {}
@@ -71,10 +70,7 @@ class Storage:
         if values:
             module.do("Store", pointer, self._convert(values[0], value.dtype, held), *self.available(memory))
             return None
-        how = self.visible(memory)
-        if node in self._rereads:
-            how = (f"Volatile|{how[0]}", *how[1:]) if how else ("Volatile",)
-        loaded = module.compute("Load", module.type(held, value.width), pointer, *how)
+        loaded = module.compute("Load", module.type(held, value.width), pointer, *self.visible(memory))
         return self._convert(loaded, held, node.dtype)
 
     def vector(self, memory: Node, offset: str, index: DType, further: int) -> str:
@@ -106,11 +102,8 @@ class Storage:
                 self._module.decorate(variable, "DescriptorSet", 0)
                 self._module.decorate(variable, "Binding", self._bindings[buffer])
                 written = buffer.attr == "write"
-                if written and len(variables) > 1:
-                    self._module.decorate(variable, "Aliased")
-                # A written buffer is never Restrict. NVIDIA's driver moved a load of one past a store to its element.
+                self._module.decorate(variable, "Aliased" if written and len(variables) > 1 else "Restrict")
                 if not written:
-                    self._module.decorate(variable, "Restrict")
                     self._module.decorate(variable, "NonWritable")
                 elif self.model == "GLSL450" and self._is_coherent(buffer):
                     self._module.decorate(variable, "Coherent")
@@ -165,23 +158,27 @@ class Storage:
         return module.compute("AccessChain", pointer, variable, module.constant(0), position)
 
     def _view(self, memory: Node, dtype: DType, width: int) -> str:
-        """The variable of a block whose one member is the memory, as an array of this type."""
+        """The variable of a block whose one member is the memory, as an array of this type.
+
+        No two variables share a block type. If a written buffer shares one with a `NonWritable` buffer, NVIDIA's driver
+        can treat it as constant, and move its loads past its stores.
+        """
         module, type, size = self._module, self._module.type(dtype, width), dtype.itemsize * width
         if memory.op == "buffer":
-            stem, name = type, f"%b{self._bindings[memory]}_{type[1:]}"
-            array = module.declare(f"{stem}_array", "TypeRuntimeArray", type)
+            name = f"%b{self._bindings[memory]}_{type[1:]}"
+            array = module.declare(f"{name}_array", "TypeRuntimeArray", type)
             access = f"StorageBuffer{dtype.bits}BitAccess"
         else:
-            stem = name = f"{self._arrays[memory]}_{type[1:]}"
+            name = f"{self._arrays[memory]}_{type[1:]}"
             length = module.constant(-(-memory.attr * memory.dtype.itemsize // size))
-            array = module.declare(f"{stem}_array", "TypeArray", type, length)
+            array = module.declare(f"{name}_array", "TypeArray", type, length)
             access = f"WorkgroupMemoryExplicitLayout{dtype.bits}BitAccessKHR"
             module.extend("SPV_KHR_workgroup_memory_explicit_layout")
             module.require("WorkgroupMemoryExplicitLayoutKHR")
         if dtype.bits < 32:
             module.require(access)
         module.decorate(array, "ArrayStride", size)
-        block = module.declare(f"{stem}_block", "TypeStruct", array)
+        block = module.declare(f"{name}_block", "TypeStruct", array)
         module.decorate(block, "Block")
         module.state("decorations", "MemberDecorate", block, 0, "Offset", self._starts.get(memory, 0))
         return module.variable(name, _CLASSES[memory.op], block)
@@ -231,22 +228,6 @@ def _shared_starts(kernel: Kernel) -> dict[Node, int]:
             starts[array] = end
             end += -(-array.attr * array.dtype.itemsize // 16) * 16
     return starts
-
-
-def _rereads(nodes: list[Node]) -> set[Node]:
-    """The reads of a buffer's element that the thread has read before, and has written since.
-
-    On an H200, NVIDIA's driver gave such a read the older value, where all three accesses had one condition.
-    """
-    found, last = set(), dict[tuple[Node, ...], str]()
-    for node in nodes:
-        if node.op in ("read", "write", "read_words", "write_words") and node.args[0].op == "buffer":
-            place, kind = node.args[:2], node.op.partition("_")[0]
-            if kind == "read" and last.get(place) == "write":
-                found.add(node)
-            elif kind == "read" or place in last:
-                last[place] = kind
-    return found
 
 
 def _written_across_barriers(kernel: Kernel) -> set[Node]:

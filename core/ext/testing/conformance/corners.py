@@ -132,7 +132,7 @@ def _load_then_store(x: kl.InOut, places: kl.In) -> None:
     old = [x[i, k] for k in at]
     for k in kl.unroll(4):
         x[i, at[k]] = old[k] * 3 + k
-    x[i, 4] = x[i, at[0]]
+    x[i, 4] = x[i, at[0]] + x[i, at[1]] + x[i, at[2]]
 
 
 @case
@@ -143,7 +143,7 @@ def accesses_keep_their_order_where_indices_meet_at_run_time(device: Device) -> 
     expected = old.copy()
     for k, at in enumerate(places.T):
         expected[rows, at] = old[rows, at] * 3 + k
-    expected[:, 4] = expected[rows, places[:, 0]]
+    expected[:, 4] = expected[rows[:, None], places[:, :3]].sum(1)
     for unchecked in (False, True):
         kl.kernel(_load_then_store, unchecked=unchecked).launch(x := put(device, old), put(device, places), threads=256)
         same(x, expected)
