@@ -299,9 +299,12 @@ def lane_of(value: Any, k: int) -> Any:
 
 
 @Builtin
-def _apply(function: Any, given: tuple[Any, ...], inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    way, inputs, outputs = traversal.unmasked(traversal.Traversal(*given), inputs, outputs)
+def _apply(function: Any, given: tuple[Any, ...], inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+    way = traversal.Traversal(*given)
     width, default = way.width, 0 if way.is_ragged else None
+    if way.shifted:
+        every = tuple(traversal.unmasked(way, (*inputs, *outputs)))
+        inputs, outputs = every[: len(inputs)], every[len(inputs) :]
 
     def compute(index: tuple[Node, ...], loaded: list[Any]) -> None:
         results = [statements.call(function, [lane_of(value, k) for value in loaded], {}) for k in range(width)]

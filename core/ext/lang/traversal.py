@@ -91,17 +91,12 @@ def in_tiles(way: Traversal, inputs: Sequence[Any], compute: Callable[[tuple[Nod
             compute(at, [x.load(place, 1, default) if isinstance(x, View) else x for x, place, default in places])
 
 
-def unmasked(way: Traversal, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Traversal, list[Any], list[Any]]:
-    """The traversal, and the arguments without their bounds checks if it has `shifted` tensors.
-
-    An update in place keeps its masks, so that no thread ever loads an element twice and also stores it.
-    """
-    views: list[Any] = [each for each in inputs if isinstance(each, View)]
-    if not way.shifted or any(view.node.args[0] is out.node.args[0] for view in views for out in outputs):
-        return way._replace(shifted=()), [*inputs], [*outputs]
+def unmasked(way: Traversal, arguments: Sequence[Any]) -> list[Any]:
+    """With `shifted` tensors: the inputs and then the outputs, with no bounds checks."""
+    views: list[Any] = [each for each in arguments if isinstance(each, View)]
     first = views[way.shifted[0]]
     own = {id(view): (view.shaped_by(first) if k in way.shifted else view).trusted() for k, view in enumerate(views)}
-    return way, [own.get(id(each), each) for each in inputs], [out.trusted() for out in outputs]
+    return [own.get(id(each), each) for each in arguments]
 
 
 def _transposed(values: list[Node], lane: Node) -> list[Node]:
