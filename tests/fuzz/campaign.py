@@ -1,4 +1,4 @@
-"""Random kernels against the interpreter, and random op chains against NumPy, eager and replayed.
+"""Random kernels against the interpreter; random updates in place and op chains, eager and replayed, against NumPy.
 
 python tests/fuzz/campaign.py cuda vulkan --count 2000 --jobs 16
 """
@@ -23,6 +23,7 @@ from ext.testing.random_kernels import COLUMNS, RESULTS, ROWS, random_kernel
 
 sys.path.insert(0, str(Path(__file__).parent))
 from chains import Chain
+from updates import Update
 
 # The shape to allocate, and the view of it that has (ROWS, COLUMNS); the last two do not, and read zeros outside.
 VIEWS = [
@@ -61,6 +62,14 @@ def check_kernel(seed, devices):
             same(result(device, n), expected, f"on {device} with n={n}, the result of\n{text}")
 
 
+def check_update(seed, devices):
+    update = Update(seed, frozenset.intersection(*(device.properties.dtypes for device in devices)))
+    expected = update.in_numpy()
+    for device in devices:
+        for found, wanted in zip(update.on(device), expected):
+            same(found, wanted, f"on {device}, an argument of\n{update.text}\n")
+
+
 def check_chain(seed, devices):
     chain = Chain(seed, frozenset.intersection(*(device.properties.dtypes for device in devices)))
     eager = functools.partial(chain.run, ext)
@@ -94,10 +103,10 @@ def main():
     parser.add_argument("devices", nargs="+")
     parser.add_argument("--count", type=int, default=2000, help="of each kind")
     parser.add_argument("--first", type=int, default=0, help="seed")
-    parser.add_argument("--only", choices=("kernel", "chain"))
+    parser.add_argument("--only", choices=("kernel", "update", "chain"))
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     options = parser.parse_args()
-    checks = [check for check in (check_kernel, check_chain) if check.__name__.endswith(options.only or "")]
+    checks = [each for each in (check_kernel, check_update, check_chain) if each.__name__.endswith(options.only or "")]
     jobs = [(check, seed) for seed in range(options.first, options.first + options.count) for check in checks]
     run, failures = functools.partial(attempt, options.devices), 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
