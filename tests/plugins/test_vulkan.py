@@ -143,6 +143,18 @@ def test_no_two_buffers_share_a_block_type() -> None:
         assert types and len(set(types)) == len(types)
 
 
+def test_local_arrays_that_nvidias_driver_cannot_compile_are_refused() -> None:
+    def lookup(x: kl.InOut) -> None:
+        table = kl.local(4096, ext.float32)
+        table[int(x[0])] = x[1]
+        x[2] = table[int(x[3])]
+
+    desktop, nvidia = TARGETS["desktop"](), TARGETS["nvidia"]()
+    desktop.check(specialised(desktop, kl.kernel(lookup), blank(4)))
+    with pytest.raises(ResourceLimit, match="16384 bytes of local"):
+        nvidia.check(specialised(nvidia, kl.kernel(lookup), blank(4)))
+
+
 def test_parameters_are_pushed_where_they_fit_and_refused_beyond_a_uniform_buffer() -> None:
     compiler: Any = TARGETS["baseline"]()
     few, many = (specialised(compiler, _weigh, blank(9, ext.int32), [1] * count) for count in (2, 70))

@@ -11,7 +11,7 @@ from ext import dtypes
 from ext.compiler import MatrixInstruction, Properties, dtypes_with
 from ext_backend_vulkan import cooperative
 from ext_backend_vulkan.driver import API_VERSION, create, extension_names, ffi, lib, listed, vk
-from ext_backend_vulkan.features import Features
+from ext_backend_vulkan.features import NVIDIA_LOCAL_BYTES, Features
 
 _PUSH = "VK_KHR_push_descriptor"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
@@ -124,6 +124,7 @@ class Adapter:
         x, y, z = (min(count, (1 << 31) - 1) for count in limits.maxComputeWorkGroupCount)
         descriptors = min(self._query("PushDescriptorPropertiesKHR").maxPushDescriptors, 256)
         allocation = self._query("Vulkan11Properties").maxMemoryAllocationSize
+        nvidia = self._query("Vulkan12Properties").driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY
         return Properties(
             dtypes=dtypes_with(int64=self.has("shaderInt64"), float64=self.has("shaderFloat64")),
             subgroup_size=subgroup,
@@ -132,6 +133,7 @@ class Adapter:
             max_group_size=largest,
             max_groups=(x, y, z),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
+            max_local_bytes=NVIDIA_LOCAL_BYTES if nvidia else Properties().max_local_bytes,
             # One descriptor is kept for the parameters.
             max_buffers=min(descriptors - 1, limits.maxPerStageDescriptorStorageBuffers),
             max_buffer_bytes=min(limits.maxStorageBufferRange, allocation) & -256,

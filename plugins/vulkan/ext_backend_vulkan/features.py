@@ -63,12 +63,15 @@ _DESKTOP = (
         reconvergence=True,
     ),
 )
+#: NVIDIA's driver fails to compile a kernel with over 15 KiB of local arrays. Vulkan has no query for that limit.
+NVIDIA_LOCAL_BYTES = 15360
 TARGETS = {
     "desktop": _DESKTOP,
     "nvidia": (
         attrs.evolve(
             _DESKTOP[0],
             max_shared_bytes=49152,
+            max_local_bytes=NVIDIA_LOCAL_BYTES,
             matrix=tuple(_tensor_core(dtype, n) for n in (16, 8) for dtype in (float16, bfloat16)),
             intrinsics=frozenset({"mma", "mma_load"}),
         ),

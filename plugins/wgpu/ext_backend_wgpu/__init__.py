@@ -54,7 +54,7 @@ class WgpuBackend(Backend):
         return start(adapter)
 
     def is_verified(self, index: int) -> bool:
-        return self._adapters[index].verified
+        return self._adapters[index].nvidia
 
     def targets(self) -> Mapping[str, Callable[[], Compiler]]:
         return {name: partial(_compiler, name) for name in ("vulkan", "webgpu")}

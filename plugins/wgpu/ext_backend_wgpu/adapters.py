@@ -53,8 +53,8 @@ class Adapter(NamedTuple):
     limits: Any
     #: Whether every shader gets subgroups of one size.
     fixed_subgroups: bool
-    #: Whether the backend has run on this vendor's driver, through this API.
-    verified: bool = False
+    #: Whether this is NVIDIA's own Vulkan driver.
+    nvidia: bool = False
 
 
 def text(view: Any) -> str:

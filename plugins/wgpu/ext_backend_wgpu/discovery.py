@@ -19,6 +19,8 @@ from ext_backend_wgpu.queue import Queue
 
 # A folded grid is rounded up to whole rows, whose spare groups start and do nothing. Short rows waste few.
 _ROW_GROUPS = 4096
+# NVIDIA's driver fails to compile a kernel with over 15 KiB of local arrays, and wgpu then treats the device as lost.
+_NVIDIA_LOCAL_BYTES = 15360
 
 
 def usable_adapters() -> list[Adapter]:
@@ -94,6 +96,7 @@ def _properties(queue: Queue) -> Properties:
         max_group_size=limits.maxComputeInvocationsPerWorkgroup,
         max_groups=(min(groups, _ROW_GROUPS), groups, groups),
         max_shared_bytes=limits.maxComputeWorkgroupStorageSize & -16,
+        max_local_bytes=_NVIDIA_LOCAL_BYTES if adapter.nvidia else Properties().max_local_bytes,
         max_buffers=min(limits.maxStorageBuffersPerShaderStage, limits.maxBindingsPerBindGroup, 256),
         max_buffer_bytes=min(limits.maxStorageBufferBindingSize, limits.maxBufferSize) & -256,
         atomics_64="int64" in features and "int64 atomics" in features,
