@@ -104,6 +104,10 @@ class Adapter:
     @property
     def verified(self) -> bool:
         """Whether the backend has run on this vendor's driver."""
+        return self._nvidia
+
+    @property
+    def _nvidia(self) -> bool:
         return bool(self._query("Vulkan12Properties").driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY)
 
     @cached_property
@@ -124,7 +128,6 @@ class Adapter:
         x, y, z = (min(count, (1 << 31) - 1) for count in limits.maxComputeWorkGroupCount)
         descriptors = min(self._query("PushDescriptorPropertiesKHR").maxPushDescriptors, 256)
         allocation = self._query("Vulkan11Properties").maxMemoryAllocationSize
-        nvidia = self._query("Vulkan12Properties").driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY
         return Properties(
             dtypes=dtypes_with(int64=self.has("shaderInt64"), float64=self.has("shaderFloat64")),
             subgroup_size=subgroup,
@@ -133,7 +136,7 @@ class Adapter:
             max_group_size=largest,
             max_groups=(x, y, z),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
-            max_local_bytes=NVIDIA_LOCAL_BYTES if nvidia else Properties().max_local_bytes,
+            max_local_bytes=NVIDIA_LOCAL_BYTES if self._nvidia else Properties().max_local_bytes,
             # One descriptor is kept for the parameters.
             max_buffers=min(descriptors - 1, limits.maxPerStageDescriptorStorageBuffers),
             max_buffer_bytes=min(limits.maxStorageBufferRange, allocation) & -256,
@@ -162,7 +165,7 @@ class Adapter:
             reconvergence=self.has("shaderSubgroupUniformControlFlow"),
             exact_division=self.software,
             rounds_doubles=not self.software,
-            accurate_exp2=floats.driverID == vk.VK_DRIVER_ID_NVIDIA_PROPRIETARY,
+            accurate_exp2=self._nvidia,
             max_push_bytes=self.limits.maxPushConstantsSize,
             max_uniform_bytes=min(self.limits.maxUniformBufferRange, 65536),
         )
